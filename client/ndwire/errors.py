@@ -1,0 +1,136 @@
+"""The exceptions, and the stable reasons that travel with them."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class Error(Exception):
+    """The base of every ndwire exception.
+
+    `reason` is a stable name for the cause, or None if the failure came from the network.
+    """
+
+    code: ClassVar[str] = "UNKNOWN"
+    """The name of the gRPC status code."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class InvalidArgument(Error, ValueError):
+    """The request is wrong, and would fail again."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class ResourceExhausted(Error):
+    """The request needs more than the server has, or has free."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class Unauthenticated(Error):
+    """The server, or a proxy before it, does not know the caller."""
+
+    code = "UNAUTHENTICATED"
+
+
+class NotFound(Error):
+    """The request names something that the server does not hold."""
+
+    code = "NOT_FOUND"
+
+
+class SessionLost(NotFound):
+    """The session has ended, and its tensors with it."""
+
+
+class DeadlineExceeded(Error):
+    """The call ran out of time, or the server stopped showing signs of life."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class Cancelled(Error):
+    """The call was abandoned, or its client was closed."""
+
+    code = "CANCELLED"
+
+
+class Unavailable(Error):
+    """The server or a device cannot be reached."""
+
+    code = "UNAVAILABLE"
+
+
+class Internal(Error):
+    """The server failed. Its log has the details."""
+
+    code = "INTERNAL"
+
+
+REASONS: dict[str, tuple[type[Error], str]] = {
+    "UNKNOWN_OP": (InvalidArgument, "The catalogue has no op of that name."),
+    "BAD_ARGUMENT": (
+        InvalidArgument,
+        "An input, attribute, output or option is unknown, missing or of the wrong type, or a "
+        "shape or dtype breaks the op's contract.",
+    ),
+    "BAD_VALUE": (InvalidArgument, "A tensor's elements break the op's contract, as NaN may."),
+    "BAD_TENSOR": (
+        InvalidArgument,
+        "A tensor has no supported dtype or shape, or its data does not match them.",
+    ),
+    "BAD_GRAPH": (InvalidArgument, "A cycle, or a name that is undefined or defined twice."),
+    "BAD_MESSAGE": (InvalidArgument, "The request cannot be parsed, or is out of order."),
+    "NO_GRADIENT": (InvalidArgument, "A gradient was asked for that does not exist."),
+    "NO_SUCH_DEVICE": (InvalidArgument, "The server has no such device."),
+    "MEMORY_LIMIT": (ResourceExhausted, "The work or tensor does not fit in host memory."),
+    "GPU_MEMORY_LIMIT": (ResourceExhausted, "Work pinned to a GPU does not fit in its memory."),
+    "SERVER_BUSY": (ResourceExhausted, "Too many requests or sessions at once. Try again."),
+    "SESSION_LOST": (SessionLost, "The session was closed, expired or belongs to another run."),
+    "NO_SUCH_HANDLE": (NotFound, "The session holds no tensor with that id."),
+    "DEVICE_FAILED": (Unavailable, "A GPU that the request needs has failed."),
+    "CANCELLED": (Cancelled, "The caller went away before the work was done."),
+    "INTERNAL": (Internal, "A fault in the server."),
+}
+
+
+def error(reason: str, message: str) -> Error:
+    """The exception that goes with a reason."""
+    return REASONS[reason][0](message, reason)
+
+
+def within(context: str, cause: Error) -> Error:
+    """The same failure, with a message that starts by saying where it happened."""
+    return type(cause)(f"{context}: {cause}", cause.reason)
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+_SHORT.maxlist = 34
+
+
+def quote(value: object) -> str:
+    """A caller's value, escaped and cut short enough for a one-line message."""
+    return _SHORT.repr(value)
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Says that a name is unknown, and what was probably meant."""
+    choices = list(known)
+    if nearest := difflib.get_close_matches(name[:80].lower(), choices, n=1):
+        return f"unknown {kind} {quote(name)}; did you mean {quote(nearest[0])}?"
+    if not choices:
+        return f"unknown {kind} {quote(name)}; there are none"
+    return f"unknown {kind} {quote(name)}; choose from {quote(choices)}"
+
+
+def format_size(count: int) -> str:
+    """A number of bytes, in the largest binary unit that suits it."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+    power = min(max(count.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{count / 1024**power:.4g} {units[power]}"

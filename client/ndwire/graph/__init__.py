@@ -1,0 +1,1 @@
+"""Flat lists of steps: check, differentiate, prune. Internal, and shared with the server."""

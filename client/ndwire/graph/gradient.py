@@ -1,0 +1,52 @@
+"""Reverse-mode differentiation, as steps added to a graph."""
+
+from collections.abc import Iterable, Sequence
+
+from ndwire.graph.builder import Graph
+from ndwire.ops.compose import fit
+from ndwire.ops.dtypes import is_inexact
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
+
+
+def differentiate(
+    graph: Graph, cotangents: Iterable[tuple[Spec, Spec]], wrt: Sequence[Spec]
+) -> list[Spec | None]:
+    """The gradient of each value in `wrt`, or None where no gradient reaches it.
+
+    `cotangents` pairs values with their cotangents, of the same shape and dtype.
+    """
+    forward = list(graph.steps)
+    varying = _varying(forward, wrt)
+    gradients: dict[Spec, Spec] = {}
+
+    def accumulate(value: Spec, term: Spec) -> None:
+        gradients[value] = graph.emit("add", gradients[value], term) if value in gradients else term
+
+    for value, cotangent in cotangents:
+        if value in varying:
+            accumulate(value, cotangent)
+    for step in reversed(forward):
+        arriving = tuple(gradients.get(value) for value in step.outputs)
+        if not any(arriving):
+            continue
+        g = arriving if len(arriving) > 1 else arriving[0]
+        for port, source in zip(step.op.inputs, step.inputs, strict=True):
+            if port.vjp and source and source in varying:
+                term = port.vjp(graph.emit, step, g, *step.inputs)
+                accumulate(source, fit(graph.emit, term, source))
+    return [gradients.get(value) for value in wrt]
+
+
+def _varying(steps: Sequence[Step], wrt: Sequence[Spec]) -> set[Spec]:
+    """The values that depend differentiably on `wrt`. No others need a gradient."""
+    varying = {value for value in wrt if is_inexact(value.dtype)}
+    for step in steps:
+        ports = zip(step.op.inputs, step.inputs, strict=True)
+        if any(port.vjp and value in varying for port, value in ports):
+            varying.update(
+                value
+                for port, value in zip(step.op.outputs, step.outputs, strict=True)
+                if is_inexact(value.dtype) and not port.constant
+            )
+    return varying

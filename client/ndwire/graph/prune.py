@@ -1,0 +1,32 @@
+"""Finds the steps that some results need."""
+
+from collections.abc import Container, Iterable, Sequence
+
+from ndwire.ops.record import Reads, Step
+from ndwire.ops.spec import Spec
+
+
+def operands(step: Step) -> list[Spec | None]:
+    """The inputs whose elements the kernel reads, with None in place of the others."""
+    return [
+        value if port.reads is Reads.ELEMENTS else None
+        for port, value in zip(step.op.inputs, step.inputs, strict=True)
+    ]
+
+
+def prune(
+    steps: Sequence[Step], targets: Iterable[Spec], known: Container[Spec]
+) -> tuple[list[Step], set[Spec]]:
+    """The steps that compute the targets from known values, and the values they start from."""
+    needed = set(targets)
+    kept = []
+    for step in reversed(steps):
+        wanted = tuple(value in needed and value not in known for value in step.outputs)
+        if any(wanted):
+            kept.append(step if wanted == step.wanted else step._replace(wanted=wanted))
+            needed.difference_update(
+                value for value, want in zip(step.outputs, wanted, strict=True) if want
+            )
+            needed.update(filter(None, operands(step)))
+    kept.reverse()
+    return kept, needed

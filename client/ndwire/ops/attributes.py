@@ -1,0 +1,77 @@
+"""An op's constant arguments, and the Python values that may stand for them."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ndwire.errors import quote
+from ndwire.ops.dtypes import BFLOAT16, DTYPES, Dtype
+from ndwire.ops.spec import invalid
+
+Attrs: TypeAlias = dict[str, Any]
+AttributeType: TypeAlias = Literal["bool", "int", "float", "ints", "dtype"]
+
+
+def _unwrap(value: Any) -> Any:
+    """NumPy's scalars and 0-d arrays as Python numbers."""
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        return float(value) if value.dtype == BFLOAT16 else value.item()
+    return value
+
+
+def _bool(value: Any) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError
+    return bool(value)
+
+
+def _int(value: Any) -> int:
+    number = operator.index(value)
+    if isinstance(value, bool) or not -(2**63) <= number < 2**63:
+        raise TypeError
+    return number
+
+
+def _float(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError
+    return float(value)
+
+
+def _ints(value: Any) -> tuple[int, ...]:
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return tuple(map(_int, value))
+    return (_int(value),)
+
+
+def _dtype(value: Any) -> Dtype:
+    return DTYPES[np.dtype(value).name]
+
+
+_TYPES: dict[AttributeType, tuple[Callable[[Any], object], str]] = {
+    "bool": (_bool, "true or false"),
+    "int": (_int, "a 64-bit integer"),
+    "float": (_float, "a real number"),
+    "ints": (_ints, "a list of 64-bit integers"),
+    "dtype": (_dtype, f"one of {', '.join(DTYPES)}"),
+}
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    type: AttributeType
+    doc: str
+    default: bool | int | float | None = None
+    """None leaves it unset, which differs from zero and from an empty list."""
+
+    def coerce(self, value: object) -> object:
+        convert, expected = _TYPES[self.type]
+        try:
+            return convert(_unwrap(value))
+        except (TypeError, ValueError, KeyError, OverflowError):
+            raise invalid(f"{self.name} must be {expected}, not {quote(value)}") from None

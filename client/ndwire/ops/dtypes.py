@@ -1,0 +1,59 @@
+"""The dtypes that tensors may have, and how they combine."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Dtype: TypeAlias = np.dtype[Any]
+
+BFLOAT16: Dtype = np.dtype(ml_dtypes.bfloat16)
+FLOAT16: Dtype = np.dtype("float16")
+FLOAT32: Dtype = np.dtype("float32")
+FLOAT64: Dtype = np.dtype("float64")
+COMPLEX128: Dtype = np.dtype("complex128")
+INT64: Dtype = np.dtype("int64")
+UINT64: Dtype = np.dtype("uint64")
+
+DTYPES: dict[str, Dtype] = {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+
+
+def kind(dtype: Dtype) -> str:
+    """NumPy's kind letter, but "f" for bfloat16, which NumPy files under "V"."""
+    return "f" if dtype == BFLOAT16 else dtype.kind
+
+
+def is_inexact(dtype: Dtype) -> bool:
+    return kind(dtype) in "fc"
+
+
+def is_half(dtype: Dtype) -> bool:
+    return dtype in (FLOAT16, BFLOAT16)
+
+
+def working_dtype(dtype: Dtype) -> Dtype:
+    """The dtype in which values of this one are multiplied, summed and factored."""
+    return FLOAT32 if is_half(dtype) else dtype
+
+
+def real_dtype(dtype: Dtype) -> Dtype:
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+@cache
+def promote(strong: tuple[Dtype, ...], weak: tuple[Dtype, ...]) -> Dtype:
+    """NumPy 2's result type for tensors and Python scalars, extended to bfloat16."""
+    if not strong:
+        return np.result_type(*weak)
+    stand_ins = [FLOAT16 if dtype == BFLOAT16 else dtype for dtype in strong]
+    result = np.result_type(*stand_ins, *(dtype.type(0).item() for dtype in weak))
+    if result == FLOAT16 and BFLOAT16 in strong:
+        return FLOAT32 if FLOAT16 in strong else BFLOAT16
+    return result

@@ -1,0 +1,177 @@
+"""The matrix product."""
+
+import math
+from typing import NamedTuple
+
+from ndwire.ops.attributes import Attribute
+from ndwire.ops.compose import conj, permute, reshape
+from ndwire.ops.dtypes import is_inexact, real_dtype, working_dtype
+from ndwire.ops.record import Cost, Emit, Input, Layout, Op, Step
+from ndwire.ops.spec import (
+    Shape,
+    Spec,
+    broadcast,
+    invalid,
+    padded,
+    result_dtype,
+    stretched_axes,
+)
+
+
+class Factor(NamedTuple):
+    """An operand as a stack of matrices."""
+
+    shape: Shape
+    """As it is stored, with a vector's added axis."""
+    swapped: bool
+
+    @property
+    def batch(self) -> Shape:
+        return self.shape[:-2]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-1 if self.swapped else -2]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-2 if self.swapped else -1]
+
+
+def factors(x: Shape, y: Shape, transpose_x: bool, transpose_y: bool) -> tuple[Factor, Factor]:
+    return (
+        Factor((1, *x), False) if len(x) == 1 else Factor(x, transpose_x),
+        Factor((*y, 1), False) if len(y) == 1 else Factor(y, transpose_y),
+    )
+
+
+def step_factors(step: Step, x: Shape, y: Shape) -> tuple[Factor, Factor, Shape]:
+    """A step's two factors, and the batch shape of their product."""
+    a, b = factors(x, y, step.attrs["transpose_x"], step.attrs["transpose_y"])
+    return a, b, step.out.shape[: max(len(a.batch), len(b.batch))]
+
+
+def _infer(x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool, alpha: float) -> Spec:
+    for name, operand in (("x", x), ("y", y)):
+        if not operand.ndim:
+            raise invalid(f"{name} is 0-d, and needs at least one axis")
+    a, b = factors(x.shape, y.shape, transpose_x, transpose_y)
+    if a.columns != b.rows:
+        raise invalid(
+            f"the inner sizes {a.columns} and {b.rows} differ: "
+            f"x is {list(x.shape)}{' transposed' * a.swapped} "
+            f"and y is {list(y.shape)}{' transposed' * b.swapped}"
+        )
+    batch = broadcast(a.batch, b.batch, "the batch axes of x and y")
+    dtype = result_dtype(x, y)
+    if alpha != 1 and not is_inexact(dtype):
+        raise invalid(f"alpha must be 1 for a product of {dtype}, not {alpha}")
+    return Spec(dtype, batch + (a.rows,) * (x.ndim > 1) + (b.columns,) * (y.ndim > 1))
+
+
+def _cost(step: Step, x: Spec, y: Spec) -> Cost:
+    out = step.out
+    working = working_dtype(out.dtype)
+    inner = step_factors(step, x.shape, y.shape)[0].columns
+    flops = (8 if working.kind == "c" else 2) * out.size * inner
+    if is_inexact(working):
+        scratch = sum(t.size for t in (x, y, out) if t.dtype != working) * working.itemsize
+    else:
+        # Float64 copies for the BLAS route, and an int64 result that then wraps.
+        scratch = 8 * (x.size + y.size + 2 * out.size)
+    moved = x.nbytes + y.nbytes + out.nbytes + 2 * scratch
+    if not is_inexact(working):
+        # Priced for the loop without BLAS, since the elements decide which route is taken.
+        return Cost(double_flops=30 * flops, bytes=moved, scratch=scratch)
+    if real_dtype(working).itemsize == 8:
+        return Cost(double_flops=flops, bytes=moved, scratch=scratch)
+    return Cost(flops=flops, bytes=moved, scratch=scratch)
+
+
+class _Side(NamedTuple):
+    """One side of a gradient's product, and which of its last two axes is summed over."""
+
+    value: Spec
+    shape: Shape
+    sums_last: bool
+
+
+def _fold(emit: Emit, side: _Side, batch: Shape, folded: Shape) -> tuple[Spec, bool]:
+    """Merges the `folded` batch axes into the summed axis. Also says if that axis is last."""
+    if not folded:
+        return reshape(emit, side.value, side.shape), side.sums_last
+    rank = len(batch)
+    shape = padded(side.shape, rank + 2)
+    kept = [axis for axis in range(rank) if axis not in folded]
+    summed, free = (rank + 1, rank) if side.sums_last else (rank, rank + 1)
+    moved = permute(emit, reshape(emit, side.value, shape), (*kept, *folded, summed, free))
+    merged = math.prod(shape[axis] for axis in (*folded, summed))
+    return reshape(emit, moved, (*(shape[axis] for axis in kept), merged, shape[free])), False
+
+
+def _gradient(
+    emit: Emit, step: Step, rows: _Side, columns: _Side, factor: Factor, batch: Shape
+) -> Spec:
+    """One product, which also sums over the batch axes that `factor` was broadcast along."""
+    if factor.swapped:
+        rows, columns = columns, rows
+    folded = stretched_axes(factor.batch, batch)
+    left, left_sums_last = _fold(emit, rows, batch, folded)
+    right, right_sums_last = _fold(emit, columns, batch, folded)
+    return emit(
+        "matmul",
+        left,
+        right,
+        transpose_x=not left_sums_last,
+        transpose_y=right_sums_last,
+        alpha=step.attrs["alpha"],
+    )
+
+
+def _x_vjp(emit: Emit, step: Step, g: Spec, x: Spec, y: Spec) -> Spec:
+    a, b, batch = step_factors(step, x.shape, y.shape)
+    rows = _Side(g, (*batch, a.rows, b.columns), sums_last=True)
+    columns = _Side(conj(emit, y), b.shape, sums_last=not b.swapped)
+    return reshape(emit, _gradient(emit, step, rows, columns, a, batch), x.shape)
+
+
+def _y_vjp(emit: Emit, step: Step, g: Spec, x: Spec, y: Spec) -> Spec:
+    a, b, batch = step_factors(step, x.shape, y.shape)
+    rows = _Side(conj(emit, x), a.shape, sums_last=a.swapped)
+    columns = _Side(g, (*batch, a.rows, b.columns), sums_last=False)
+    return reshape(emit, _gradient(emit, step, rows, columns, b, batch), y.shape)
+
+
+OPS = (
+    Op(
+        "matmul",
+        "The matrix product, batched and scaled.",
+        """\
+`out = alpha * (A @ B)`. A is x, with its last two axes swapped if `transpose_x`, and B is y \
+likewise. Nothing is conjugated. A 1-D x is a row and a 1-D y is a column: the added axis is \
+dropped again, and that operand's flag is ignored. Batch axes broadcast. An inner size of 0 gives \
+zeros. Integer products are exact and wrap on overflow.
+
+Errors: a 0-d operand, inner sizes that differ (1 does not stretch), batch axes that do not \
+broadcast, an `alpha` other than 1 for integers or bool.
+
+Gradient: `dA = alpha * g @ conj(B)ᵀ` and `dB = alpha * conj(A)ᵀ @ g`, each summed over the batch \
+axes that its operand was broadcast along.
+
+Paddle's early kernel dropped size-1 axes after the first, applied a flag to a 1-D operand, scaled \
+gradients by `1/alpha`, and spelled the flags `transpose_X` and `transpose_Y`. Here shapes are \
+NumPy's, the factor is `alpha`, and the flags are lower case.""",
+        (
+            Input("x", "The left operand.", vjp=_x_vjp),
+            Input("y", "The right operand.", vjp=_y_vjp),
+        ),
+        _infer,
+        _cost,
+        (
+            Attribute("transpose_x", "bool", "Swap the last two axes of x.", False),
+            Attribute("transpose_y", "bool", "Swap the last two axes of y.", False),
+            Attribute("alpha", "float", "A factor on the product.", 1.0),
+        ),
+        layout=Layout.DENSE,
+    ),
+)

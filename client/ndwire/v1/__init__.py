@@ -1,0 +1,1 @@
+"""Messages and stubs generated from `protos/ndwire/v1` by `make protos`."""

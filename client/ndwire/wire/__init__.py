@@ -1,0 +1,1 @@
+"""Arrays to and from messages. Internal, and shared by the SDK and the server."""

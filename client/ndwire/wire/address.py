@@ -1,0 +1,16 @@
+"""Server addresses."""
+
+import re
+
+from ndwire.errors import InvalidArgument, quote
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", str(address))
+    if not match or int(match[3]) > 65535:
+        raise InvalidArgument(
+            f"an address is HOST:PORT, such as {DEFAULT_ADDRESS}, not {quote(address)}"
+        )
+    return match[1] or match[2], int(match[3])

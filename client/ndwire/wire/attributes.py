@@ -1,0 +1,39 @@
+"""Attributes to and from messages."""
+
+from collections.abc import Mapping
+
+from ndwire.errors import error, quote
+from ndwire.ops.dtypes import Dtype
+from ndwire.v1 import graph_pb2
+from ndwire.wire.tensors import decode_dtype, encode_dtype
+
+
+def write_attribute(
+    message: graph_pb2.Attribute, value: bool | int | float | tuple[int, ...] | Dtype
+) -> None:
+    if isinstance(value, bool):
+        message.bool_value = value
+    elif isinstance(value, int):
+        message.int_value = value
+    elif isinstance(value, float):
+        message.float_value = value
+    elif isinstance(value, tuple):
+        message.ints.CopyFrom(graph_pb2.IntList(values=value))
+    else:
+        message.dtype = encode_dtype(value)
+
+
+def read_attributes(messages: Mapping[str, graph_pb2.Attribute]) -> dict[str, object]:
+    attrs: dict[str, object] = {}
+    for name in messages:
+        message = messages[name]
+        match message.WhichOneof("value"):
+            case None:
+                raise error("BAD_ARGUMENT", f"the attribute {quote(name)} has no value")
+            case "ints":
+                attrs[name] = list(message.ints.values)
+            case "dtype":
+                attrs[name] = decode_dtype(message.dtype)
+            case field:
+                attrs[name] = getattr(message, field)
+    return attrs

@@ -1,0 +1,65 @@
+"""Large arrays whose memory is used again, since first touching a page costs more than a copy."""
+
+import math
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.spec import Shape
+from ndwire.wire.tensors import Array
+
+_SMALLEST = 1 << 20
+
+
+class BufferPool:
+    """Keeps up to `capacity` bytes of memory that no array refers to any more."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._spare: deque[Array] = deque()
+        self._spare_bytes = 0
+        # Reentrant, because the garbage collector may return a block in the middle of anything.
+        self._lock = threading.RLock()
+
+    def empty(self, shape: Shape, dtype: Dtype) -> Array:
+        """Like `np.empty`. The memory comes back when the array and all its views are gone."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST:
+            return np.empty(shape, dtype)
+        block = self._take(size)
+        # The memoryview stops NumPy from making `block` the base of later views, so each of them
+        # keeps `loan` alive.
+        loan = np.frombuffer(block.data, dtype)
+        weakref.finalize(loan, self._keep, block).atexit = False
+        return loan.reshape(shape)
+
+    def trim(self, most: int = 0) -> None:
+        """Gives the oldest spare memory back to the system, until at most `most` bytes are left."""
+        with self._lock:
+            while self._spare and self._spare_bytes > most:
+                size = len(self._spare.popleft())
+                self._spare_bytes -= size
+
+    def _take(self, size: int) -> Array:
+        with self._lock:
+            for _ in range(len(self._spare)):
+                if not self._spare:
+                    break
+                block = self._spare.pop()
+                if len(block) == size:
+                    self._spare_bytes -= size
+                    return block
+                self._spare.appendleft(block)
+            # Spare blocks make way for a new one, so that keeping them never raises the peak.
+            self.trim(self._spare_bytes - size)
+        return np.empty(size, np.uint8)
+
+    def _keep(self, block: Array) -> None:
+        with self._lock:
+            if len(block) <= self.capacity:
+                self._spare.append(block)
+                self._spare_bytes += len(block)
+                self.trim(self.capacity)

@@ -1,0 +1,80 @@
+"""Bulk bytes as a stream of chunks.
+
+protobuf copies a bytes field on every read and write, so chunk messages are framed and parsed
+here instead. They are ordinary protobuf all the same: field 2 of `UploadRequest` and of
+`DownloadResponse`.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ndwire.errors import error
+from ndwire.v1 import session_pb2
+from ndwire.wire.tensors import Array, little_endian, spec_of
+
+CHUNK_BYTES = 1 << 20
+_CHUNK_TAG = 2 << 3 | 2
+
+
+def pieces(array: Array, limit: int = CHUNK_BYTES) -> Iterator[Array]:
+    """The array's little-endian row-major bytes, as uint8 arrays of at most `limit` bytes.
+
+    An array of another layout is converted a piece at a time, so a view is never built whole.
+    """
+    if array.flags.c_contiguous and array.dtype.isnative:
+        flat = array.reshape(-1).view(np.uint8)
+        for start in range(0, len(flat), limit):
+            yield flat[start : start + limit]
+    elif array.nbytes <= limit:
+        yield from pieces(np.ascontiguousarray(little_endian(array)), limit)
+    elif rows := limit // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield from pieces(array[start : start + rows], limit)
+    else:
+        for row in array:
+            yield from pieces(row, limit)
+
+
+def _prefix(length: int) -> bytes:
+    prefix = bytearray([_CHUNK_TAG])
+    while length > 0x7F:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    prefix.append(length)
+    return bytes(prefix)
+
+
+def frames(array: Array) -> Iterator[bytes]:
+    """The serialised chunk messages that carry an array."""
+    for piece in pieces(array):
+        yield b"".join((_prefix(len(piece)), piece.data))
+
+
+def _payload(frame: bytes) -> bytes | memoryview:
+    for start in range(2, min(len(frame), 6) + 1):
+        if frame[:start] == _prefix(len(frame) - start):
+            return memoryview(frame)[start:]
+    # Another encoder may pad the length, or add fields from a later schema.
+    message = session_pb2.UploadRequest.FromString(frame)
+    if not message.HasField("chunk"):
+        raise error("BAD_MESSAGE", "every message after the first must be a chunk")
+    return message.chunk
+
+
+def fill(array: Array, stream: Iterable[bytes]) -> None:
+    """Writes serialised chunk messages into a row-major array, which they must fill exactly."""
+    flat = array.reshape(-1).view(np.uint8)
+    filled = 0
+    for frame in stream:
+        piece = np.frombuffer(_payload(frame), np.uint8)
+        if filled + len(piece) > len(flat):
+            raise error("BAD_TENSOR", f"{spec_of(array)} takes {len(flat)} bytes, but more came")
+        flat[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    if filled < len(flat):
+        raise error(
+            "BAD_TENSOR",
+            f"the transfer is truncated: {spec_of(array)} takes {len(flat)} bytes, "
+            f"but only {filled} came",
+        )
