@@ -1,0 +1,1 @@
+"""The ndwire server. Internal: run it with `ndwire serve` or `ndwire.local()`."""

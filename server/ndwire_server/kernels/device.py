@@ -1,0 +1,65 @@
+"""All that a kernel may ask of the hardware that it runs on."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from ndwire.errors import error
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.spec import Shape
+from ndwire.wire.tensors import Array
+
+DeviceArray: TypeAlias = Any
+"""A NumPy or CuPy array."""
+
+Kernels: TypeAlias = dict[str, Callable[..., DeviceArray]]
+
+Part = TypeVar("Part")
+
+
+class Device(ABC):
+    """One run's use of a worker."""
+
+    xp: Any
+    """The array library."""
+    cores: int = 1
+    """The number of parts that `each` can work on at once."""
+    block_bytes: int
+    """The best size for a temporary that a kernel streams its input through."""
+    is_host: bool
+    """Whether this is NumPy, which multiplies integers without BLAS and may keep the GIL."""
+
+    def __init__(self, cancelled: threading.Event) -> None:
+        self._cancelled = cancelled
+
+    def checkpoint(self) -> None:
+        """Raises if nobody is waiting for this run any more."""
+        if self._cancelled.is_set():
+            raise error("CANCELLED", "the call was cancelled")
+
+    def each(
+        self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int | None = None
+    ) -> None:
+        """Calls `work` on each of the independent parts, on at most `lanes` of them at once."""
+        for part in parts:
+            self.checkpoint()
+            work(part)
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: Dtype) -> DeviceArray: ...
+
+    @abstractmethod
+    def from_host(self, array: Array) -> DeviceArray: ...
+
+    @abstractmethod
+    def assign(self, out: DeviceArray, x: DeviceArray) -> None:
+        """`out[...] = x`, converting as NumPy's `astype` does."""
+
+    @abstractmethod
+    def singular_values(self, stack: DeviceArray) -> DeviceArray:
+        """For a row-major `[count, m, n]` stack with m <= n, which it may overwrite."""
+
+    @abstractmethod
+    def eigenvalues(self, stack: DeviceArray) -> DeviceArray:
+        """For the lower triangles of a row-major `[count, n, n]` stack, which it may overwrite."""

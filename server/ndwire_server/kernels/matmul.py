@@ -1,0 +1,102 @@
+"""The matrix product, split into tiles so that each core runs its own one-thread BLAS call."""
+
+import math
+
+from ndwire.ops.dtypes import FLOAT64, INT64, Dtype, is_inexact, working_dtype
+from ndwire.ops.matmul import Factor, step_factors
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Shape
+from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.tiles import Tile, dense, grid, leading_cuts
+
+# A part is worth a thread if it has this many multiplications, or reads this many elements.
+_WORK_PER_PART = 1 << 23
+_READS_PER_PART = 1 << 19
+# NumPy's matmul keeps the GIL for an output this small, however long it runs.
+_GIL_OUTPUT = 500
+_GIL_WORK = 1 << 22
+
+
+def _cuts(shape: Shape, parts: int) -> Shape:
+    """Cuts the batch first, then the matrix into the squarest tiles, which read the least."""
+    *batch, rows, columns = shape
+    outer = leading_cuts(tuple(batch), parts)
+    parts = -(-parts // math.prod(outer))
+    down = min(
+        (count for count in range(parts, 0, -1) if parts % count == 0),
+        key=lambda count: rows / count + columns * count / parts,
+    )
+    return (*outer, min(down, rows), min(parts // down, columns))
+
+
+def _multiply(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
+    inner = a.shape[-1]
+    if not device.is_host or out.size > _GIL_OUTPUT or out.size * inner <= _GIL_WORK:
+        device.xp.matmul(a, b, out=out)
+        return
+    out.fill(0)
+    panel = _GIL_WORK // out.size
+    for start in range(0, inner, panel):
+        device.checkpoint()
+        out += device.xp.matmul(a[..., start : start + panel], b[..., start : start + panel, :])
+
+
+def product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> DeviceArray:
+    """`out = a @ b`, for stacks of matrices of one dtype. None of them may be empty."""
+    worth = max(out.size * a.shape[-1] // _WORK_PER_PART, (a.size + b.size) // _READS_PER_PART)
+    parts = min(device.cores, worth)
+    if parts <= 1:
+        _multiply(device, a, b, out)
+        return out
+    a = device.xp.broadcast_to(a, out.shape[:-2] + a.shape[-2:])
+    b = device.xp.broadcast_to(b, out.shape[:-2] + b.shape[-2:])
+
+    def multiply(tile: Tile) -> None:
+        *batch, rows, columns = tile
+        _multiply(device, a[*batch, rows], b[*batch, :, columns], out[tile])
+
+    device.each(multiply, grid(out.shape, _cuts(out.shape, parts)))
+    return out
+
+
+def _fits_float64(x: DeviceArray, y: DeviceArray, inner: int) -> bool:
+    """Whether every partial sum of an integer product is exact in float64."""
+    largest = math.prod(max(int(t.max()), -int(t.min())) for t in (x, y))
+    return largest * inner <= 2**53
+
+
+def _stack(device: Device, x: DeviceArray, factor: Factor, dtype: Dtype) -> DeviceArray:
+    x = dense(device, x, dtype).reshape(factor.shape)
+    return x.swapaxes(-1, -2) if factor.swapped else x
+
+
+def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> DeviceArray:
+    left, right, batch = step_factors(step, x.shape, y.shape)
+    result, inner = step.out, left.columns
+    if not result.size or not inner:
+        return device.xp.zeros(result.shape, result.dtype)
+    dtype = working_dtype(result.dtype)
+    through_floats = (
+        not is_inexact(dtype)
+        and device.is_host
+        and result.size * inner > 8 * (x.size + y.size + result.size)
+        and _fits_float64(x, y, inner)
+    )
+    if through_floats:
+        dtype = FLOAT64
+    a, b = _stack(device, x, left, dtype), _stack(device, y, right, dtype)
+    shape = (*batch, left.rows, right.columns)
+    if batch and math.prod(right.batch) == 1 and not left.swapped:
+        # One matrix serves the whole batch, so the batch's rows make one tall product.
+        a, b = a.reshape(-1, inner), b.reshape(inner, right.columns)
+        shape = (a.shape[0], right.columns)
+    out = product(device, a, b, device.empty(shape, dtype))
+    if step.attrs["alpha"] != 1:
+        out *= step.attrs["alpha"]
+    if through_floats:
+        # A float that is out of range does not wrap as an integer does.
+        out = dense(device, out, INT64)
+    return dense(device, out, result.dtype).reshape(result.shape)
+
+
+KERNELS: Kernels = {"matmul": matmul}

@@ -1,0 +1,62 @@
+"""Cuts arrays into parts for a device's cores."""
+
+import itertools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.spec import Shape
+from ndwire_server.kernels.device import Device, DeviceArray
+
+Tile: TypeAlias = tuple[slice, ...]
+
+# Less than this is done before another thread could wake.
+_BYTES_PER_PART = 2 << 20
+
+
+def spans(size: int, count: int) -> list[slice]:
+    """`count` nearly equal ranges that cover `range(size)`."""
+    return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
+
+
+def grid(shape: Shape, counts: Shape) -> list[Tile]:
+    return list(itertools.product(*map(spans, shape, counts)))
+
+
+def leading_cuts(shape: Shape, parts: int) -> Shape:
+    """How often to cut each axis to get at least `parts` tiles, if it can, outer axes first."""
+    counts = []
+    for size in shape:
+        # A short axis is cut all the way, as uneven tiles would leave cores idle.
+        count = parts if size % parts == 0 or size >= 8 * parts else size
+        counts.append(max(count, 1))
+        parts = -(-parts // counts[-1])
+    return tuple(counts)
+
+
+def slabs(device: Device, shape: Shape, nbytes: int) -> list[Tile]:
+    """Tiles for work that moves `nbytes` of memory. One tile if it is not worth splitting."""
+    return grid(shape, leading_cuts(shape, max(min(device.cores, nbytes // _BYTES_PER_PART), 1)))
+
+
+def map_into(
+    device: Device, out: DeviceArray, apply: Callable[..., object], *inputs: DeviceArray
+) -> DeviceArray:
+    """Fills `out` by `apply(out, *inputs)`, which must work element by element."""
+    if device.cores == 1 or out.nbytes < 2 * _BYTES_PER_PART:
+        apply(out, *inputs)
+    else:
+        inputs = tuple(device.xp.broadcast_to(x, out.shape) for x in inputs)
+        tiles = slabs(device, out.shape, out.nbytes)
+        device.each(lambda tile: apply(out[tile], *(x[tile] for x in inputs)), tiles)
+    return out
+
+
+def copy(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
+    """A new row-major array of x's values."""
+    return map_into(device, device.empty(x.shape, dtype), device.assign, x)
+
+
+def dense(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
+    """x as a row-major array of `dtype`, copied only if it is not one already."""
+    return x if x.dtype == dtype and x.flags.c_contiguous else copy(device, x, dtype)

@@ -1,0 +1,19 @@
+"""Kernels that only change how memory is indexed."""
+
+from ndwire.ops.record import Step
+from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+
+
+def reshape(device: Device, step: Step, x: DeviceArray, shape_tensor: None) -> DeviceArray:
+    return x.reshape(step.out.shape)
+
+
+def expand_as(device: Device, step: Step, x: DeviceArray, target: None) -> DeviceArray:
+    return device.xp.broadcast_to(x, step.out.shape)
+
+
+def permute_dims(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    return x.transpose(step.attrs["axes"])
+
+
+KERNELS: Kernels = {"reshape": reshape, "expand_as": expand_as, "permute_dims": permute_dims}

@@ -1,0 +1,48 @@
+"""The catalogue and the workers, as messages."""
+
+from ndwire.ops.attributes import Attribute
+from ndwire.ops.record import Op
+from ndwire.v1 import catalogue_pb2, server_pb2
+from ndwire.wire.attributes import write_attribute
+from ndwire_server.workers.interface import Worker
+
+
+def _attribute(attribute: Attribute) -> catalogue_pb2.AttributeInfo:
+    info = catalogue_pb2.AttributeInfo(
+        name=attribute.name,
+        doc=attribute.doc,
+        type=catalogue_pb2.AttributeType.Value(f"ATTRIBUTE_TYPE_{attribute.type.upper()}"),
+    )
+    if attribute.default is not None:
+        write_attribute(info.default_value, attribute.default)
+    return info
+
+
+def describe_op(op: Op) -> catalogue_pb2.OpInfo:
+    return catalogue_pb2.OpInfo(
+        name=op.name,
+        summary=op.summary,
+        doc=op.doc,
+        inputs=[
+            catalogue_pb2.InputInfo(
+                name=port.name, doc=port.doc, optional=port.optional, differentiable=bool(port.vjp)
+            )
+            for port in op.inputs
+        ],
+        attributes=map(_attribute, op.attributes),
+        outputs=[catalogue_pb2.OutputInfo(name=port.name, doc=port.doc) for port in op.outputs],
+    )
+
+
+def describe_worker(worker: Worker) -> server_pb2.WorkerInfo:
+    return server_pb2.WorkerInfo(
+        name=f"local/{worker.device}",
+        device=worker.device,
+        description=worker.description,
+        fault=worker.fault,
+        memory_limit_bytes=worker.memory_limit,
+        memory_used_bytes=worker.memory_used(),
+        active=worker.active,
+        completed=worker.completed,
+        cpu_fallbacks=worker.cpu_fallbacks,
+    )

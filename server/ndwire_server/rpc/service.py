@@ -1,0 +1,121 @@
+"""`TensorService`. The contract of each method is in `protos/ndwire/v1/service.proto`."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from threading import Event
+
+from grpc import ServicerContext
+
+from ndwire import __version__
+from ndwire.errors import error
+from ndwire.ops import CATALOGUE
+from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, tensor_pb2
+from ndwire.wire.chunks import fill, frames
+from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
+from ndwire_server.rpc.describe import describe_op, describe_worker
+from ndwire_server.rpc.work import Work
+from ndwire_server.runtime.executor import Executor
+from ndwire_server.sessions.registry import Sessions
+from ndwire_server.workers.interface import Tensor
+
+
+def _cancellation(context: ServicerContext) -> Event:
+    """Is set when the RPC ends. A handler runs on after a cancel or a deadline unless it looks."""
+    cancelled = Event()
+    if not context.add_callback(cancelled.set):
+        cancelled.set()
+    return cancelled
+
+
+class TensorService:
+    def __init__(
+        self,
+        executor: Executor,
+        sessions: Sessions,
+        limits: server_pb2.Limits,
+        identify: Callable[[ServicerContext], str],
+    ) -> None:
+        self.limits = limits
+        self._executor = executor
+        self._sessions = sessions
+        self._identify = identify
+        self._started = time.monotonic()
+
+    def _work(self, context: ServicerContext) -> Work:
+        return Work(self._executor, self._sessions, self._identify(context), _cancellation(context))
+
+    def Call(self, request: run_pb2.CallRequest, context: ServicerContext) -> run_pb2.CallResponse:
+        with self._work(context) as work:
+            return work.call(request)
+
+    def Run(self, request: run_pb2.RunRequest, context: ServicerContext) -> run_pb2.RunResponse:
+        with self._work(context) as work:
+            return work.run(request)
+
+    def OpenSession(
+        self, request: session_pb2.OpenSessionRequest, context: ServicerContext
+    ) -> session_pb2.OpenSessionResponse:
+        session = self._sessions.open(self._identify(context), request.lease_seconds)
+        return session_pb2.OpenSessionResponse(
+            session_id=session.id, lease_seconds=session.lease_seconds
+        )
+
+    def RenewSession(
+        self, request: session_pb2.RenewSessionRequest, context: ServicerContext
+    ) -> session_pb2.RenewSessionResponse:
+        with self._sessions.use(self._identify(context), request.session_id) as session:
+            return session_pb2.RenewSessionResponse(lease_seconds=session.lease_seconds)
+
+    def CloseSession(
+        self, request: session_pb2.CloseSessionRequest, context: ServicerContext
+    ) -> session_pb2.CloseSessionResponse:
+        self._sessions.close(self._identify(context), request.session_id)
+        return session_pb2.CloseSessionResponse()
+
+    def Free(
+        self, request: session_pb2.FreeRequest, context: ServicerContext
+    ) -> session_pb2.FreeResponse:
+        with self._sessions.use(self._identify(context), request.session_id) as session:
+            session.free(request.ids)
+        return session_pb2.FreeResponse()
+
+    def Upload(
+        self, stream: Iterator[bytes], context: ServicerContext
+    ) -> session_pb2.UploadResponse:
+        first = session_pb2.UploadRequest.FromString(next(stream, b""))
+        if not first.HasField("header"):
+            raise error("BAD_MESSAGE", "an upload must start with a header")
+        spec = decode_spec(first.header.spec)
+        with self._sessions.use(self._identify(context), first.header.session_id) as session:
+            what = f"an upload of {spec}"
+            array = self._executor.memory.allocate(spec, what, _cancellation(context))
+            fill(array, stream)
+            handle = tensor_pb2.Handle(session_id=session.id, id=session.hold(Tensor(array)))
+        return session_pb2.UploadResponse(handle=handle)
+
+    def Download(
+        self, request: session_pb2.DownloadRequest, context: ServicerContext
+    ) -> Iterator[bytes]:
+        with self._sessions.use(self._identify(context), request.handle.session_id) as session:
+            array = self._executor.to_host(session.get(request.handle.id), _cancellation(context))
+            yield session_pb2.DownloadResponse(spec=encode_spec(spec_of(array))).SerializeToString()
+            yield from frames(array)
+
+    def ListOps(
+        self, request: catalogue_pb2.ListOpsRequest, context: ServicerContext
+    ) -> catalogue_pb2.ListOpsResponse:
+        return catalogue_pb2.ListOpsResponse(ops=map(describe_op, CATALOGUE.values()))
+
+    def GetServerInfo(
+        self, request: server_pb2.GetServerInfoRequest, context: ServicerContext
+    ) -> server_pb2.GetServerInfoResponse:
+        loaded = [name for name in ("numpy", "scipy", "cupy", "grpc") if name in sys.modules]
+        return server_pb2.GetServerInfoResponse(
+            version=__version__,
+            libraries={name: sys.modules[name].__version__ for name in loaded},
+            workers=map(describe_worker, self._executor.workers),
+            limits=self.limits,
+            uptime_seconds=time.monotonic() - self._started,
+            sessions=len(self._sessions),
+        )

@@ -1,0 +1,136 @@
+"""`Call` and `Run`: from a request message to the executor, and back to a reply."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from threading import Event
+
+from ndwire.errors import Error, error, quote, within
+from ndwire.graph.request import Node, Request, call_request
+from ndwire.ops import find_op
+from ndwire.ops.spec import Spec, invalid
+from ndwire.v1 import run_pb2, tensor_pb2
+from ndwire.wire import tensors as wire
+from ndwire.wire.attributes import read_attributes
+from ndwire_server.runtime.executor import Executor
+from ndwire_server.sessions.registry import Session, Sessions
+from ndwire_server.workers.interface import Tensor
+
+# A result's spec, handle and framing take less than this, besides its name and elements.
+_ENTRY_BYTES = 512
+
+
+class Work(ExitStack):
+    """One request. The sessions that it names stay open until it is left."""
+
+    def __init__(
+        self, executor: Executor, sessions: Sessions, owner: str, cancelled: Event
+    ) -> None:
+        super().__init__()
+        self._executor = executor
+        self._sessions = sessions
+        self._owner = owner
+        self._cancelled = cancelled
+        self._tensors: dict[Spec, Tensor] = {}
+
+    def call(self, message: run_pb2.CallRequest) -> run_pb2.CallResponse:
+        op = find_op(message.op)
+        gradient = message.gradient
+        try:
+            inputs = self._operands(message.inputs, "input")
+            cotangents = self._operands(gradient.cotangents, "cotangent")
+            attrs = read_attributes(message.attributes)
+        except Error as cause:
+            raise within(op.name, cause) from None
+        outputs = list(message.outputs) or op.output_names
+        request = call_request(op, inputs, attrs, outputs, cotangents, list(gradient.wrt))
+        response = run_pb2.CallResponse()
+        self._answer(request, message, response)
+        return response
+
+    def run(self, message: run_pb2.RunRequest) -> run_pb2.RunResponse:
+        if not message.outputs and not message.gradient.wrt:
+            raise invalid("the request asks for no outputs and no gradients")
+        cotangents = self._operands(message.gradient.cotangents, "cotangent")
+        request = Request(
+            [
+                Node(n.op, list(n.inputs), read_attributes(n.attributes), list(n.outputs))
+                for n in message.graph.nodes
+            ],
+            self._operands(message.inputs, "input"),
+            {name: name for name in message.outputs},
+            {name: (name, cotangent) for name, cotangent in cotangents.items()},
+            list(message.gradient.wrt),
+        )
+        response = run_pb2.RunResponse()
+        self._answer(request, message, response)
+        return response
+
+    def _session(self, session_id: str) -> Session:
+        return self.enter_context(self._sessions.use(self._owner, session_id))
+
+    def _operands(self, messages: Mapping[str, tensor_pb2.Operand], role: str) -> dict[str, Spec]:
+        values = {}
+        for name in messages:
+            try:
+                values[name] = self._operand(messages[name])
+            except Error as cause:
+                raise within(f"{role} {quote(name)}", cause) from None
+        return values
+
+    def _operand(self, message: tensor_pb2.Operand) -> Spec:
+        source = message.WhichOneof("source")
+        match source:
+            case "tensor":
+                tensor = Tensor(wire.read_tensor(message.tensor))
+            case "scalar":
+                tensor = Tensor(wire.read_scalar(message.scalar))
+            case "handle":
+                tensor = self._session(message.handle.session_id).get(message.handle.id)
+            case "spec":
+                return wire.decode_spec(message.spec)
+            case _:
+                raise invalid("set one of tensor, handle, scalar and spec")
+        value = wire.spec_of(tensor.array, weak=source == "scalar")
+        self._tensors[value] = tensor
+        return value
+
+    def _answer(
+        self,
+        request: Request,
+        message: run_pb2.CallRequest | run_pb2.RunRequest,
+        response: run_pb2.CallResponse | run_pb2.RunResponse,
+    ) -> None:
+        options = message.options
+        form = options.result_form
+        if form not in run_pb2.ResultForm.DESCRIPTOR.values_by_number:
+            raise invalid(f"unknown result_form {form}")
+        if message.gradient.omit_outputs:
+            if not request.wrt:
+                raise invalid("omit_outputs needs a gradient to return instead")
+            request = request._replace(outputs={})
+        session = self._session(options.session_id) if options.session_id else None
+        keep = form == run_pb2.RESULT_FORM_HANDLE
+        outcome = self._executor.execute(
+            request, self._tensors, options.device, keep, self._cancelled
+        )
+        if self._cancelled.is_set():
+            raise error("CANCELLED", "the call was cancelled")
+        response.device = outcome.device
+        results = [(n, t, response.outputs[n]) for n, t in outcome.outputs.items()]
+        results += [(n, t, response.gradients[n]) for n, t in outcome.gradients.items()]
+        room = wire.MAX_REPLY_BYTES - sum(_ENTRY_BYTES + len(n.encode()) for n, _, _ in results)
+        # Smallest first, so that the fewest results need a download.
+        for _, tensor, result in sorted(results, key=lambda entry: entry[1].array.nbytes):
+            spec = wire.spec_of(tensor.array)
+            as_numbers = form == run_pb2.RESULT_FORM_NUMBERS
+            size = wire.numbers_size(spec) if as_numbers else spec.nbytes
+            if not keep and size <= max(room, 0):
+                room -= size
+                (wire.write_numbers if as_numbers else wire.write_bytes)(
+                    result.tensor, tensor.array
+                )
+            else:
+                session = session or self._sessions.open(self._owner)
+                result.held.handle.session_id = session.id
+                result.held.handle.id = session.hold(tensor)
+                result.held.spec.CopyFrom(wire.encode_spec(spec))

@@ -1,0 +1,1 @@
+"""Admits, places and runs graphs."""

@@ -1,0 +1,95 @@
+"""Puts the server together, keeps house while it runs, and takes it down."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from grpc import ServicerContext
+
+from ndwire.errors import Unavailable
+from ndwire.v1 import server_pb2
+from ndwire.wire.tensors import MAX_REPLY_BYTES
+from ndwire_server.rpc.listener import Listener, check_address
+from ndwire_server.rpc.service import TensorService
+from ndwire_server.runtime.executor import Executor
+from ndwire_server.sessions.registry import DEFAULT_LEASE_SECONDS, MAX_LEASE_SECONDS, Sessions
+from ndwire_server.workers.cpu import CpuWorker
+from ndwire_server.workers.discovery import parse_devices, start_gpus
+from ndwire_server.workers.host_memory import HostMemory
+from ndwire_server.workers.machine import usable_cores, usable_memory
+
+_SHARE_OF_MEMORY = 0.75
+_GRACE_SECONDS = 5.0
+_TICK_SECONDS = 0.1
+# Spare buffers go back to the system once the server has been idle this long.
+_IDLE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: str
+    devices: str = "auto"
+    memory_limit: int | None = None
+    gpu_memory_limit: int | None = None
+    insecure: bool = False
+    max_requests: int = 256
+    max_sessions: int = 4096
+
+
+def _anonymous(context: ServicerContext) -> str:
+    return "anonymous"
+
+
+class Server:
+    """Serves from the moment that it is made. `identify` names the owner of each RPC."""
+
+    def __init__(
+        self, settings: Settings, identify: Callable[[ServicerContext], str] = _anonymous
+    ) -> None:
+        named = parse_devices(settings.devices)
+        check_address(settings.listen, settings.insecure)
+        self._stopping = False
+        self._memory = HostMemory(settings.memory_limit or int(usable_memory() * _SHARE_OF_MEMORY))
+        gpus = start_gpus(named, settings.gpu_memory_limit, self._memory.pool)
+        self._required = gpus if named else []
+        executor = Executor(CpuWorker(usable_cores(), self._memory), gpus, self._memory)
+        self.workers = executor.workers
+        self._sessions = Sessions(settings.max_sessions)
+        limits = server_pb2.Limits(
+            max_request_bytes=64 << 20,
+            max_reply_bytes=MAX_REPLY_BYTES,
+            max_sessions=settings.max_sessions,
+            max_requests=settings.max_requests,
+            default_lease_seconds=DEFAULT_LEASE_SECONDS,
+            max_lease_seconds=MAX_LEASE_SECONDS,
+        )
+        service = TensorService(executor, self._sessions, limits, identify)
+        self._listener = Listener(settings.listen, service)
+        self.address = self._listener.address
+
+    def stop(self) -> None:
+        """Makes `serve` return. It is safe in a signal handler."""
+        self._stopping = True
+
+    def serve(self) -> None:
+        """Keeps house until `stop`. Raises if a device that was asked for by name fails."""
+        completed, idle_since = 0, time.monotonic()
+        try:
+            while not self._stopping:
+                time.sleep(_TICK_SECONDS)
+                for worker in self._required:
+                    if worker.fault:
+                        raise Unavailable(
+                            f"{worker.device} has failed, and only a restart brings it back: "
+                            f"{worker.fault}"
+                        )
+                self._sessions.expire()
+                before, completed = completed, sum(worker.completed for worker in self.workers)
+                if completed != before:
+                    idle_since = time.monotonic()
+                elif time.monotonic() - idle_since > _IDLE_SECONDS:
+                    self._memory.pool.trim()
+        finally:
+            self._listener.stop(_GRACE_SECONDS)
+            for worker in self.workers:
+                worker.close()

@@ -1,0 +1,123 @@
+"""Shares the CPU's cores: all of them for one big op, and one each for many small ones.
+
+A BLAS thread limit is process-wide, so it cannot differ between two ops that run at once. BLAS is
+therefore held to one thread, and kernels split their own work over helper threads.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from ndwire_server.kernels.device import Part
+
+Result = TypeVar("Result")
+
+
+def _ignore_float_errors() -> None:
+    np.seterr(all="ignore")
+
+
+class Cores:
+    """Make it after SciPy's LAPACK is loaded, since only loaded libraries can be limited."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._runners = ThreadPoolExecutor(count, "ndwire-cpu", _ignore_float_errors)
+        self._helpers = ThreadPoolExecutor(count, "ndwire-helper", _ignore_float_errors)
+        self._idle = count
+        self._lock = threading.Lock()
+        blas = ThreadpoolController().select(user_api="blas")
+        self._limits = blas.limit(limits=1)
+        # The wheels of NumPy and SciPy each bring a BLAS, and only SciPy's runs the solvers.
+        numpy_folder = str(Path(np.__file__).resolve().parent)
+        self._lapack = [
+            library
+            for library in blas.lib_controllers
+            if not library.filepath.startswith(numpy_folder)
+        ]
+
+    def run(self, task: Callable[[], Result]) -> Result:
+        """Runs a task on a core of its own, after those that came before it."""
+
+        def occupy() -> Result:
+            with self._lock:
+                self._idle -= 1
+            try:
+                return task()
+            finally:
+                self._give_back(1)
+
+        outcome = [self._runners.submit(occupy)]
+        # Popped, so that a raised exception does not keep its own future alive in a cycle.
+        return outcome.pop().result()
+
+    def each(self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int) -> None:
+        """Works through the parts on this thread, helped by the cores that are idle."""
+        queue = deque(parts)
+
+        def drain() -> None:
+            while True:
+                try:
+                    part = queue.popleft()
+                except IndexError:
+                    return
+                try:
+                    work(part)
+                except BaseException:
+                    queue.clear()
+                    raise
+
+        def assist() -> None:
+            try:
+                drain()
+            finally:
+                self._give_back(1)
+
+        borrowed = self._borrow(min(lanes, len(parts)) - 1)
+        helpers = [self._helpers.submit(assist) for _ in range(borrowed)]
+        try:
+            drain()
+            while helpers:
+                helpers.pop().result()
+        finally:
+            wait(helpers)
+            helpers.clear()
+
+    @contextmanager
+    def threaded_lapack(self) -> Iterator[None]:
+        """Lends the idle cores to a solver, whose work a kernel cannot split."""
+        borrowed = self._borrow(self.count - 1)
+        try:
+            if borrowed:
+                self._set_lapack_threads(borrowed + 1)
+            yield
+        finally:
+            if borrowed:
+                self._set_lapack_threads(1)
+                self._give_back(borrowed)
+
+    def close(self) -> None:
+        self._runners.shutdown(wait=False, cancel_futures=True)
+        self._helpers.shutdown(wait=False)
+        self._limits.restore_original_limits()
+
+    def _set_lapack_threads(self, count: int) -> None:
+        for library in self._lapack:
+            library.set_num_threads(count)
+
+    def _borrow(self, most: int) -> int:
+        with self._lock:
+            count = max(min(most, self._idle), 0)
+            self._idle -= count
+        return count
+
+    def _give_back(self, count: int) -> None:
+        with self._lock:
+            self._idle += count

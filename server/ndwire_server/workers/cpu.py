@@ -1,0 +1,127 @@
+"""The worker that runs kernels with NumPy."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.spec import Shape
+from ndwire.wire.tensors import Array
+from ndwire_server.kernels.device import Device, Part
+from ndwire_server.workers import lapack
+from ndwire_server.workers.cores import Cores
+from ndwire_server.workers.host_memory import HostMemory
+from ndwire_server.workers.interface import Speed, Tensor, Tensors, Worker
+from ndwire_server.workers.plan import Plan
+
+_ONE_CORE = Speed(
+    flops=6e10,
+    double_flops=3e10,
+    bytes=5e9,
+    launches=3e5,
+    transfer_bytes=math.inf,
+    start_seconds=0,
+)
+# Work this short runs on its RPC's own thread: handing it over would take as long.
+_INLINE_SECONDS = 1e-3
+# Below the first, NumPy's loop over a stack beats one LAPACK call a matrix. From the second, a
+# solver gains from more threads. Both are in units of m * n * min(m, n).
+_LAPACK_WORK = 1 << 18
+_THREADED_WORK = 1 << 28
+
+
+def _is_tiny(plan: Plan) -> bool:
+    return _ONE_CORE.seconds(plan.cost) < _INLINE_SECONDS
+
+
+class _CpuDevice(Device):
+    xp = np
+    is_host = True
+    block_bytes = 2 << 20
+
+    def __init__(self, cores: Cores, count: int, memory: HostMemory, cancelled: threading.Event):
+        super().__init__(cancelled)
+        self.cores = count
+        self._pool = cores
+        self._memory = memory
+
+    def each(
+        self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int | None = None
+    ) -> None:
+        if len(parts) == 1 or self.cores == 1:
+            super().each(work, parts)
+            return
+
+        def checked(part: Part) -> None:
+            self.checkpoint()
+            work(part)
+
+        self._pool.each(checked, parts, lanes or self.cores)
+
+    def empty(self, shape: Shape, dtype: Dtype) -> Array:
+        return self._memory.pool.empty(shape, dtype)
+
+    def from_host(self, array: Array) -> Array:
+        return array
+
+    def assign(self, out: Array, x: Array) -> None:
+        np.copyto(out, x, casting="unsafe")
+
+    def singular_values(self, stack: Array) -> Array:
+        return self._solve(stack, np.linalg.svdvals, lapack.singular_values)
+
+    def eigenvalues(self, stack: Array) -> Array:
+        return self._solve(stack, np.linalg.eigvalsh, lapack.eigenvalues)
+
+    def _solve(
+        self, stack: Array, stacked: Callable[[Array], Array], single: Callable[[Array], Array]
+    ) -> Array:
+        _, short, long = stack.shape
+        work = short * short * long
+        if work < _LAPACK_WORK or long > lapack.MAX_SIDE:
+            return stacked(stack)
+        with self._pool.threaded_lapack() if work >= _THREADED_WORK else nullcontext():
+            return np.stack([single(matrix) for matrix in stack])
+
+
+class CpuWorker(Worker):
+    def __init__(self, cores: int, memory: HostMemory) -> None:
+        speed = _ONE_CORE._replace(
+            flops=_ONE_CORE.flops * cores,
+            double_flops=_ONE_CORE.double_flops * cores,
+            # A few cores use up the memory's bandwidth.
+            bytes=_ONE_CORE.bytes * min(cores, 8),
+        )
+        super().__init__("cpu", f"{cores} core{'s' * (cores > 1)}", speed, memory.limit)
+        self._cores = Cores(cores)
+        self._memory = memory
+
+    def wait_seconds(self, plan: Plan) -> float:
+        starts_now = _is_tiny(plan) or self.active < self._cores.count
+        return 0.0 if starts_now else self.backlog_seconds
+
+    def run(self, plan: Plan, inputs: Tensors, keep: bool, cancelled: threading.Event) -> Tensors:
+        arrays = {value: tensor.array for value, tensor in inputs.items()}
+        inline = _is_tiny(plan)
+        device = _CpuDevice(
+            self._cores, 1 if inline else self._cores.count, self._memory, cancelled
+        )
+        if inline:
+            with np.errstate(all="ignore"):
+                results = plan.run(device, arrays)
+        else:
+            results = self._cores.run(partial(plan.run, device, arrays))
+        return {value: Tensor(array) for value, array in results.items()}
+
+    def to_host(self, array: Array) -> Array:
+        return array
+
+    def memory_used(self) -> int:
+        return self._memory.used
+
+    def close(self) -> None:
+        self._cores.close()

@@ -1,0 +1,74 @@
+"""CuPy as kernels see it, with the places where it differs from NumPy made good."""
+
+import threading
+from collections.abc import Callable
+from types import ModuleType
+
+import numpy as np
+
+from ndwire.ops.dtypes import BFLOAT16, COMPLEX128, FLOAT32, FLOAT64, INT64, Dtype, kind
+from ndwire.ops.spec import Shape
+from ndwire.wire.tensors import Array
+from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.workers.staging import Staging
+
+# cuSOLVER's batched solvers are fast only up to this size.
+_BATCHED_SIDE = 32
+
+
+class CudaDevice(Device):
+    is_host = False
+    block_bytes = 256 << 20
+
+    def __init__(self, cupy: ModuleType, staging: Staging, cancelled: threading.Event) -> None:
+        super().__init__(cancelled)
+        self.xp = cupy
+        self._staging = staging
+
+    def empty(self, shape: Shape, dtype: Dtype) -> DeviceArray:
+        return self.xp.empty(shape, dtype)
+
+    def from_host(self, array: Array) -> DeviceArray:
+        return self._staging.to_device(array)
+
+    def assign(self, out: DeviceArray, x: DeviceArray) -> None:
+        if x.dtype == np.complex64 and out.dtype == COMPLEX128:
+            self.assign(out.real, x.real)
+            self.assign(out.imag, x.imag)
+            return
+        if x.dtype != out.dtype:
+            # CuPy's bfloat16 is young, so it only ever meets float32.
+            if x.dtype == BFLOAT16 or (out.dtype == BFLOAT16 and x.dtype != FLOAT64):
+                x = x.astype(FLOAT32, copy=False)
+            if x.dtype == FLOAT32 and out.dtype == FLOAT64:
+                x = self._widen(x)
+            elif kind(x.dtype) == "f" and out.dtype.kind in "iu" and out.dtype.itemsize < 8:
+                # A GPU saturates where a CPU wraps, as for a negative float made unsigned.
+                x = x.astype(INT64)
+        self.xp.copyto(out, x, casting="unsafe")
+
+    def _widen(self, x: DeviceArray) -> DeviceArray:
+        """float32 as float64. CuPy compiles with -ftz=true, so its own cast loses subnormals."""
+        xp = self.xp
+        bits = x.view(np.int32)
+        tiny = (bits & 0x007FFFFF).astype(FLOAT64) * 2.0**-149
+        return xp.where(
+            (bits & 0x7F800000) == 0, xp.where(bits < 0, -tiny, tiny), x.astype(FLOAT64)
+        )
+
+    def singular_values(self, stack: DeviceArray) -> DeviceArray:
+        return self._solve(stack, lambda a: self.xp.linalg.svd(a, compute_uv=False))
+
+    def eigenvalues(self, stack: DeviceArray) -> DeviceArray:
+        return self._solve(stack, self.xp.linalg.eigvalsh)
+
+    def _solve(
+        self, stack: DeviceArray, solver: Callable[[DeviceArray], DeviceArray]
+    ) -> DeviceArray:
+        if len(stack) > 1 and max(stack.shape[1:]) <= _BATCHED_SIDE:
+            return solver(stack)
+        values = self.empty(stack.shape[:2], FLOAT64)
+        for index in range(len(stack)):
+            self.checkpoint()
+            values[index] = solver(stack[index])
+        return values

@@ -1,0 +1,77 @@
+"""The host's memory: one limit, shared by held tensors and by work under way."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from ndwire.errors import Error, error, format_size
+from ndwire.ops.spec import Spec
+from ndwire.wire.buffers import BufferPool
+from ndwire.wire.tensors import Array
+
+
+class HostMemory:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.pool = BufferPool(limit // 4)
+        self._held = 0
+        self._reserved = 0
+        self._charged: set[int] = set()
+        # Its lock is reentrant, which a finalizer needs.
+        self._changed = threading.Condition()
+
+    @property
+    def used(self) -> int:
+        return self._held + self._reserved
+
+    @contextmanager
+    def reserve(self, size: int, what: object, cancelled: threading.Event) -> Iterator[None]:
+        """Sets bytes aside. It waits for work under way to end, if that is all that it takes."""
+        with self._changed:
+            while self.used + size > self.limit:
+                if self._held + size > self.limit:
+                    raise self.refusal(size, what)
+                if cancelled.is_set():
+                    raise error("CANCELLED", "the call was cancelled while it waited for memory")
+                self._changed.wait(0.05)
+            self._reserved += size
+            self.pool.trim(self.limit - self._held - self._reserved + size)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._reserved -= size
+                self._changed.notify_all()
+
+    def refusal(self, size: int, what: object) -> Error:
+        held = f", of which tensors hold {format_size(self._held)}" if size <= self.limit else ""
+        return error(
+            "MEMORY_LIMIT",
+            f"{what} needs {format_size(size)}, but the server's --memory-limit is "
+            f"{format_size(self.limit)}{held}",
+        )
+
+    def charge(self, array: Array) -> None:
+        """Counts the memory behind an array, once, until the last view of it is gone."""
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        with self._changed:
+            if id(array) not in self._charged:
+                self._charged.add(id(array))
+                self._held += array.nbytes
+                weakref.finalize(array, self._release, id(array), array.nbytes).atexit = False
+
+    def allocate(self, spec: Spec, what: str, cancelled: threading.Event) -> Array:
+        with self.reserve(spec.nbytes, what, cancelled):
+            array = self.pool.empty(spec.shape, spec.dtype)
+            self.charge(array)
+        return array
+
+    def _release(self, key: int, size: int) -> None:
+        with self._changed:
+            self._charged.discard(key)
+            self._held -= size
+            self._changed.notify_all()

@@ -1,0 +1,108 @@
+"""What the runtime knows of a worker."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
+
+from ndwire.ops.record import Cost
+from ndwire.ops.spec import Spec
+from ndwire.wire.tensors import Array
+from ndwire_server.kernels.device import DeviceArray
+from ndwire_server.workers.plan import Plan
+
+
+class Tensor(NamedTuple):
+    """An array, and the worker whose memory holds it. None is the host's memory."""
+
+    array: DeviceArray
+    home: "Worker | None" = None
+
+
+Tensors: TypeAlias = Mapping[Spec, Tensor]
+
+
+class Speed(NamedTuple):
+    """Nominal rates, per second. They need only be right enough to choose between devices."""
+
+    flops: float
+    double_flops: float
+    bytes: float
+    launches: float
+    transfer_bytes: float
+    """To or from the host."""
+    start_seconds: float
+
+    def seconds(self, cost: Cost) -> float:
+        return (
+            self.start_seconds
+            + cost.flops / self.flops
+            + cost.double_flops / self.double_flops
+            + cost.bytes / self.bytes
+            + cost.launches / self.launches
+        )
+
+
+class WorkerFailure(Exception):
+    """The worker could not finish, for a reason of its own. Another one might."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Worker(ABC):
+    def __init__(self, device: str, description: str, speed: Speed, memory_limit: int) -> None:
+        self.device = device
+        self.description = description
+        self.speed = speed
+        self.memory_limit = memory_limit
+        self.fault = ""
+        """Why it left the pool, once it has."""
+        self.active = 0
+        self.completed = 0
+        self.cpu_fallbacks = 0
+        self.backlog_seconds = 0.0
+        self._counters = threading.Lock()
+
+    @contextmanager
+    def busy(self, seconds: float) -> Iterator[None]:
+        """Counts one run, estimated at `seconds`, from when it is queued until it ends."""
+        with self._counters:
+            self.active += 1
+            self.backlog_seconds += seconds
+        done = False
+        try:
+            yield
+            done = True
+        finally:
+            with self._counters:
+                self.active -= 1
+                self.completed += done
+                self.backlog_seconds = self.backlog_seconds - seconds if self.active else 0.0
+
+    def wait_seconds(self, plan: Plan) -> float:
+        """How long the plan would queue here."""
+        return self.backlog_seconds
+
+    def count_fallback(self) -> None:
+        with self._counters:
+            self.cpu_fallbacks += 1
+
+    @abstractmethod
+    def run(self, plan: Plan, inputs: Tensors, keep: bool, cancelled: threading.Event) -> Tensors:
+        """Computes the plan's targets from inputs that are on the host or on this worker.
+
+        The results stay on this worker if `keep`, and otherwise go to the host.
+        """
+
+    @abstractmethod
+    def to_host(self, array: DeviceArray) -> Array:
+        """One of this worker's arrays, in host memory."""
+
+    @abstractmethod
+    def memory_used(self) -> int: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

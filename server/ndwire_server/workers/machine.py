@@ -1,0 +1,49 @@
+"""The cores and memory that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The affinity mask, cut down to the cgroup's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = []
+    for folder in _cgroups(root, "cpu"):
+        words = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        # No quota is "max" in cgroup v2, and -1 in v1.
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(math.ceil(int(words[0]) / int(words[1])))
+    return min([cores or 1, *quotas])
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, cut down to the cgroup's limit."""
+    limits = [
+        int(word)
+        for folder in _cgroups(root, "memory")
+        for word in _words(folder, "memory.max", "memory.limit_in_bytes")
+        if word.isdigit()
+    ]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    files = [folder / name for name in names]
+    return [word for file in files if file.is_file() for word in file.read_text().split()]
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folder and each one above it, since any of them may set a limit."""
+    membership = root / "proc/self/cgroup"
+    if not membership.is_file():
+        return
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / folder

@@ -1,0 +1,101 @@
+"""The steps of a run in order, with when each value dies and the most memory in use at once."""
+
+from collections import Counter
+from collections.abc import Collection, Container, Sequence
+from typing import NamedTuple
+
+from ndwire.errors import Error, within
+from ndwire.graph.prune import operands
+from ndwire.ops.record import Cost, Layout, Step
+from ndwire.ops.spec import Spec
+from ndwire_server.kernels import KERNELS
+from ndwire_server.kernels.device import Device, DeviceArray
+
+
+class _Instruction(NamedTuple):
+    step: Step
+    operands: list[Spec | None]
+    last_uses: list[Spec]
+
+
+class Plan:
+    """Pruned steps that compute `targets`. `strided` holds the inputs that are not row-major."""
+
+    def __init__(
+        self, steps: Sequence[Step], targets: Collection[Spec], strided: Collection[Spec]
+    ) -> None:
+        self.targets = targets
+        self._instructions = _schedule(steps, targets)
+        costs = [step.op.cost(step, *step.inputs) for step in steps]
+        self.cost = Cost(*map(sum, zip(*costs, strict=True)))
+        self.peak_bytes = _peak_bytes(self._instructions, costs, set(strided))
+        """Results, intermediates and scratch space, but not inputs."""
+
+    def __str__(self) -> str:
+        """Names the work in a refusal."""
+        ops = {instruction.step.op.name for instruction in self._instructions}
+        name = ops.pop() if len(ops) == 1 else "the graph"
+        largest = max(self.targets, key=lambda value: value.nbytes, default=None)
+        return f"{name}, with a result of {largest},"
+
+    def run(self, device: Device, arrays: dict[Spec, DeviceArray]) -> dict[Spec, DeviceArray]:
+        """Computes the targets from the inputs in `arrays`, which it uses up."""
+        for step, sources, last_uses in self._instructions:
+            device.checkpoint()
+            arrays.update(_apply(device, step, [s and arrays[s] for s in sources]))
+            for value in last_uses:
+                del arrays[value]
+        return {value: arrays[value] for value in self.targets}
+
+
+def _apply(device: Device, step: Step, inputs: list[DeviceArray]) -> dict[Spec, DeviceArray]:
+    try:
+        result = KERNELS[step.op.name](device, step, *inputs)
+    except Error as cause:
+        raise within(step.op.name, cause) from None
+    results = result if isinstance(result, tuple) else (result,)
+    outputs = {}
+    for value, wanted, array in zip(step.outputs, step.wanted, results, strict=True):
+        if wanted:
+            if array.shape != value.shape or array.dtype != value.dtype:
+                raise RuntimeError(f"{step.op.name} gave {array.dtype}{array.shape}, not {value}")
+            outputs[value] = array
+    return outputs
+
+
+def _schedule(steps: Sequence[Step], targets: Container[Spec]) -> list[_Instruction]:
+    read_later: set[Spec] = set()
+    instructions = []
+    for step in reversed(steps):
+        sources = operands(step)
+        last_uses = {s for s in sources if s and s not in read_later and s not in targets}
+        read_later |= last_uses
+        instructions.append(_Instruction(step, sources, list(last_uses)))
+    return instructions[::-1]
+
+
+def _peak_bytes(
+    instructions: Sequence[_Instruction], costs: Sequence[Cost], strided: set[Spec]
+) -> int:
+    owners: dict[Spec, list[Spec]] = {}
+    """For each live value, the values whose memory it may keep alive."""
+    users: Counter[Spec] = Counter()
+    live = peak = 0
+    for (step, sources, last_uses), cost in zip(instructions, costs, strict=True):
+        layout, first = step.op.layout, sources[0] if sources else None
+        is_view = layout is Layout.VIEW or (layout is Layout.RESHAPE and first not in strided)
+        shared = owners.get(first, []) if first and layout in (Layout.VIEW, Layout.RESHAPE) else []
+        for value, wanted in zip(step.outputs, step.wanted, strict=True):
+            if wanted:
+                owners[value] = shared if is_view else [*shared[:1], value]
+                users.update(owners[value])
+                live += 0 if is_view else value.nbytes
+        if layout is Layout.VIEW or (layout is Layout.RESHAPE and not is_view):
+            strided.add(step.out)
+        copies = sum(s.nbytes for s in sources if s and s in strided) * (layout is Layout.DENSE)
+        peak = max(peak, live + cost.scratch + copies)
+        for value in last_uses:
+            for owner in owners.pop(value, ()):
+                users[owner] -= 1
+                live -= 0 if users[owner] else owner.nbytes
+    return peak
