@@ -1,0 +1,65 @@
+"""A caller's Python values as an op's inputs and attributes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndwire._dlpack import from_dlpack
+from ndwire.errors import Error, error, within
+from ndwire.graph.builder import check_count
+from ndwire.ops.attributes import Attrs
+from ndwire.ops.dtypes import DTYPES
+from ndwire.ops.record import Op
+from ndwire.ops.spec import Spec, invalid
+from ndwire.wire.tensors import Array, is_supported, spec_of
+
+
+class Operand(NamedTuple):
+    array: Array
+    spec: Spec
+
+
+def to_operand(value: Any, name: str) -> Operand:
+    """Views the value as an array where it can, and copies nothing but lists."""
+    try:
+        weak = isinstance(value, int | float | complex) and not isinstance(value, np.generic)
+        array = _to_array(value)
+        if not is_supported(array.dtype):
+            hint = " (it holds more than numbers that fit in 64 bits)" * array.dtype.hasobject
+            raise error(
+                "BAD_TENSOR",
+                f"the dtype {array.dtype} cannot be sent{hint}; use one of {', '.join(DTYPES)}",
+            )
+        return Operand(array, spec_of(array, weak))
+    except Error as cause:
+        raise within(name, cause) from None
+    except (TypeError, ValueError, BufferError, RuntimeError) as cause:
+        raise error("BAD_TENSOR", f"{name}: cannot be read as an array: {cause}") from None
+
+
+def _to_array(value: Any) -> Array:
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise error("BAD_TENSOR", "a masked array would lose its mask; fill it first")
+    elif hasattr(value, "__dlpack__"):
+        return from_dlpack(value)
+    return np.asarray(value)
+
+
+def bind(
+    op: Op, positional: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[dict[str, Operand | None], Attrs]:
+    """The inputs that were given, in the op's order, and the attributes. None skips an input."""
+    try:
+        check_count(op, len(positional))
+        given = dict(zip(op.input_names, positional, strict=False))
+        for name in op.input_names:
+            if name in named:
+                if name in given:
+                    raise invalid(f"the input {name} is given both by position and by name")
+                given[name] = named[name]
+        attrs = op.coerce({name: value for name, value in named.items() if name not in given})
+        return {n: None if v is None else to_operand(v, n) for n, v in given.items()}, attrs
+    except Error as cause:
+        raise within(op.name, cause) from None

@@ -1,0 +1,156 @@
+"""One call on the wire: small tensors inside the messages, large ones by upload and download."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ndwire._arguments import Operand
+from ndwire._transport import Deadline, Transport
+from ndwire.errors import Error, ResourceExhausted, SessionLost, format_size
+from ndwire.graph.builder import Graph
+from ndwire.graph.request import build, call_request
+from ndwire.ops.attributes import Attrs
+from ndwire.ops.record import Op, Reads
+from ndwire.v1 import run_pb2, session_pb2, tensor_pb2
+from ndwire.wire import tensors as wire
+from ndwire.wire.attributes import write_attribute
+from ndwire.wire.buffers import BufferPool
+from ndwire.wire.chunks import fill, frames
+
+# Below the 4 MiB that a proxy with default settings lets through.
+_INLINE_BYTES = 3 << 20
+# If a session cannot be closed this quickly, its lease ends it.
+_CLOSE_SECONDS = 1.0
+
+Arrays = dict[str, wire.Array]
+
+
+class Call(NamedTuple):
+    op: Op
+    inputs: Mapping[str, Operand]
+    attrs: Attrs
+    outputs: Sequence[str]
+    cotangents: Mapping[str, Operand]
+    wrt: Sequence[str]
+    device: str
+
+    def check(self) -> None:
+        """Runs the server's own validator here, which saves sending what it would refuse."""
+        arrays = {operand.spec: operand.array for operand in self.inputs.values()}
+        request = call_request(
+            self.op,
+            {name: operand.spec for name, operand in self.inputs.items()},
+            self.attrs,
+            self.outputs,
+            {name: operand.spec for name, operand in self.cotangents.items()},
+            self.wrt,
+        )
+        build(Graph(lambda steps, value: tuple(arrays[value].tolist())), request)
+
+
+def perform(call: Call, transport: Transport, pool: BufferPool, deadline: Deadline) -> Arrays:
+    """The call's gradients if it asks for any, and otherwise its outputs."""
+    try:
+        return _Exchange(transport, pool, deadline).run(call)
+    except SessionLost:
+        # The session was only this call's luggage, and ops are pure, so it can start again.
+        return _Exchange(transport, pool, deadline).run(call)
+
+
+class _Exchange:
+    """Large tensors need a session. One is opened for this call alone, and closed after it."""
+
+    def __init__(self, transport: Transport, pool: BufferPool, deadline: Deadline) -> None:
+        self._transport = transport
+        self._pool = pool
+        self._deadline = deadline
+        self._session = ""
+
+    def run(self, call: Call) -> Arrays:
+        request = run_pb2.CallRequest(op=call.op.name, outputs=call.outputs)
+        for name, value in call.attrs.items():
+            write_attribute(request.attributes[name], value)
+        if call.wrt:
+            request.gradient.wrt.extend(call.wrt)
+            request.gradient.omit_outputs = True
+        try:
+            self._send_operands(call, request)
+            request.options.device = call.device
+            request.options.session_id = self._session
+            reply = self._transport.unary("Call", request, run_pb2.CallResponse, self._deadline)
+            results = reply.gradients if call.wrt else reply.outputs
+            return {name: self._receive(results[name]) for name in results}
+        finally:
+            if self._session:
+                self._close()
+
+    def _send_operands(self, call: Call, request: run_pb2.CallRequest) -> None:
+        operands = [(v, request.gradient.cotangents[name]) for name, v in call.cotangents.items()]
+        for port in call.op.inputs:
+            if operand := call.inputs.get(port.name):
+                if port.reads is Reads.SPEC:
+                    request.inputs[port.name].spec.CopyFrom(wire.encode_spec(operand.spec))
+                else:
+                    operands.append((operand, request.inputs[port.name]))
+        room = _INLINE_BYTES
+        uploads: dict[int, tensor_pb2.Handle] = {}
+        for (array, spec), message in sorted(operands, key=lambda pair: pair[0].spec.nbytes):
+            if spec.weak:
+                wire.write_scalar(message.scalar, array.item())
+            elif spec.nbytes <= room:
+                room -= spec.nbytes
+                wire.write_bytes(message.tensor, array)
+            else:
+                if not uploads:
+                    call.check()
+                    self._open()
+                if id(array) not in uploads:
+                    uploads[id(array)] = self._upload(array)
+                message.handle.CopyFrom(uploads[id(array)])
+
+    def _open(self) -> None:
+        self._session = self._transport.unary(
+            "OpenSession",
+            session_pb2.OpenSessionRequest(),
+            session_pb2.OpenSessionResponse,
+            self._deadline,
+        ).session_id
+
+    def _close(self) -> None:
+        with suppress(Error):
+            self._transport.unary(
+                "CloseSession",
+                session_pb2.CloseSessionRequest(session_id=self._session),
+                session_pb2.CloseSessionResponse,
+                Deadline(_CLOSE_SECONDS),
+            )
+
+    def _upload(self, array: wire.Array) -> tensor_pb2.Handle:
+        spec = wire.encode_spec(wire.spec_of(array))
+        header = session_pb2.UploadHeader(session_id=self._session, spec=spec)
+        first = session_pb2.UploadRequest(header=header).SerializeToString()
+        reply = self._transport.upload(
+            lambda: itertools.chain([first], frames(array)), self._deadline
+        )
+        return session_pb2.UploadResponse.FromString(reply).handle
+
+    def _receive(self, result: tensor_pb2.Result) -> wire.Array:
+        if result.HasField("tensor"):
+            return wire.read_tensor(result.tensor).copy()
+        self._session = result.held.handle.session_id
+        spec = wire.decode_spec(result.held.spec)
+        try:
+            array = self._pool.empty(spec.shape, spec.dtype)
+        except MemoryError:
+            raise ResourceExhausted(
+                f"the result {spec} takes {format_size(spec.nbytes)}, more than this machine has"
+            ) from None
+
+        def read(stream: Iterator[bytes]) -> None:
+            # The first message repeats the spec.
+            fill(array, itertools.islice(stream, 1, None))
+
+        request = session_pb2.DownloadRequest(handle=result.held.handle)
+        self._transport.download(request, read, self._deadline)
+        return array

@@ -1,0 +1,68 @@
+"""A private server in a child process."""
+
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import ExitStack
+
+from ndwire._client import DEFAULT_TIMEOUT, Client
+from ndwire._transport import check_timeout
+from ndwire.errors import Unavailable
+
+READY = "ndwire is serving on "
+
+# Enough for CuPy to compile its first kernels.
+_START_SECONDS = 300
+_STOP_SECONDS = 10
+
+
+def _stop(process: "subprocess.Popen[str]", parent: int) -> None:
+    if os.getpid() != parent:
+        return
+    with process:
+        process.terminate()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+def local(
+    *,
+    devices: str | None = None,
+    memory_limit: int | str | None = None,
+    gpu_memory_limit: int | str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Client:
+    """Starts a server on a free loopback port, and returns a client of it.
+
+    The options are those of `ndwire serve` and `connect`. The server ends when the client is
+    closed or collected, or when this process ends, even if it is killed.
+    """
+    check_timeout(timeout)
+    flags = {"devices": devices, "memory-limit": memory_limit, "gpu-memory-limit": gpu_memory_limit}
+    # -P keeps a file in the working directory from shadowing a module.
+    command = [sys.executable, "-P", "-m", "ndwire.cli", "serve", "--listen=127.0.0.1:0", "--child"]
+    command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    # In a session of its own, so that Ctrl-C interrupts the caller's call and not the server.
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
+    assert process.stdout
+    watchdog = threading.Timer(_START_SECONDS, process.kill)
+    watchdog.start()
+    try:
+        line = process.stdout.readline().strip()
+        if not line.startswith(READY):
+            raise Unavailable(f"the local server did not start: {line or 'see its stderr'}")
+        cleanup = ExitStack()
+        client = Client(line.removeprefix(READY), timeout, cleanup)
+    except BaseException:
+        _stop(process, os.getpid())
+        raise
+    finally:
+        watchdog.cancel()
+    cleanup.callback(weakref.finalize(client, _stop, process, os.getpid()))
+    return client

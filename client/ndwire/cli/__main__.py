@@ -1,0 +1,3 @@
+from ndwire.cli import main
+
+main()

@@ -1,0 +1,59 @@
+"""`ndwire ops` and `ndwire status`."""
+
+import dataclasses
+import json
+from datetime import timedelta
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.markdown import Markdown
+from rich.table import Table
+
+import ndwire
+from ndwire.cli.options import Address, AsJson
+from ndwire.errors import format_size
+from ndwire.ops import CATALOGUE, find_op
+from ndwire.ops.reference import reference
+from ndwire.wire.address import DEFAULT_ADDRESS
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def ops(
+    name: Annotated[str | None, typer.Argument(metavar="[OP]", help="An op to explain.")] = None,
+) -> None:
+    """List the ops, or print one op's contract. It needs no server."""
+    if name is not None:
+        _console().print(Markdown(reference(find_op(name))))
+        return
+    for op in CATALOGUE.values():
+        print(f"{op.signature}\n    {op.summary}")
+
+
+def status(address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
+    """Show a server's version, workers and memory."""
+    with ndwire.connect(address) as client:
+        info = client.info()
+    if as_json:
+        print(json.dumps(dataclasses.asdict(info), indent=2))
+        return
+    libraries = ", ".join(f"{name} {version}" for name, version in info.libraries.items())
+    print(f"ndwire {info.version} at {address} ({libraries})")
+    print(f"up {timedelta(seconds=int(info.uptime_seconds))}, sessions open: {info.sessions}")
+    columns = ("device", "hardware", "state", "memory", "active", "done", "fell back")
+    table = Table(*columns, box=None, pad_edge=False)
+    for worker in info.workers:
+        table.add_row(
+            worker.device,
+            worker.description,
+            "failed" if worker.fault else "ready",
+            f"{format_size(worker.memory_used_bytes)} of {format_size(worker.memory_limit_bytes)}",
+            *map(str, (worker.active, worker.completed, worker.cpu_fallbacks)),
+        )
+    _console().print(table)
+    for worker in info.workers:
+        if worker.fault:
+            print(f"{worker.device} has failed: {worker.fault}")
