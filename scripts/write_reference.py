@@ -1,0 +1,68 @@
+"""Writes the pages that come from the code, into the folder that is named."""
+
+import sys
+from pathlib import Path
+
+from ndwire.errors import REASONS
+from ndwire.ops import CATALOGUE
+from ndwire.ops.reference import reference
+
+NOTICE = "<!-- Written by `make docs` from {}. Edit that, not this. -->\n\n"
+
+OPS_INTRO = """\
+# Ops
+
+`ndwire ops NAME` prints one entry of this page, and the `ListOps` RPC returns them all.
+
+## Rules for every op
+
+- A tensor is an immutable row-major value with 0 to 32 axes. 0-d and empty tensors are legal.
+- The dtypes are bool, int8 to int64, uint8 to uint64, float16, bfloat16, float32, float64,
+  complex64 and complex128.
+- Mixed dtypes promote as in NumPy 2, and bfloat16 with float16 gives float32. A Python scalar is
+  weak, so a float32 tensor times `2.0` is float32. A 0-d tensor is not.
+- float16 and bfloat16 are multiplied, summed and factored in float32, and then rounded once.
+- An unset attribute differs from zero, and from an empty list.
+- Only float and complex inputs have gradients, which take their input's shape and dtype. Complex
+  gradients follow PyTorch's convention. `g` is the cotangent of the first output.
+- Each error listed is `INVALID_ARGUMENT`.
+
+The five founding ops come from PaddlePaddle's operator set, and their entries say where they differ
+from its kernels of 2016 to 2021. The other ops follow the Python array API standard. Gradients are
+written in them, and each has a gradient of its own.
+"""
+
+ERRORS_INTRO = """\
+# Errors
+
+A failure has a gRPC status code, a message that says what to change, and a stable reason. The
+reason travels in `google.rpc.ErrorInfo` under the domain `ndwire`, and is `.reason` on the SDK's
+exceptions. Match on reasons, as messages may be reworded.
+
+Every exception derives from `ndwire.Error`. `InvalidArgument` is also a `ValueError`, and
+`SessionLost` is a `NotFound`. A failure of the network has no reason: it is `Unavailable` for a
+server that cannot be reached, `DeadlineExceeded` for a timeout, or `Cancelled` for a closed client.
+
+| Reason | Status | Exception | Meaning |
+|---|---|---|---|
+"""
+
+
+def ops_page() -> str:
+    rows = "".join(f"| [{name}](#{name}) | {op.summary} |\n" for name, op in CATALOGUE.items())
+    parts = [OPS_INTRO, f"| Op | Summary |\n|---|---|\n{rows}", *map(reference, CATALOGUE.values())]
+    return NOTICE.format("client/ndwire/ops") + "\n".join(parts)
+
+
+def errors_page() -> str:
+    rows = "".join(
+        f"| `{reason}` | `{kind.code}` | `{kind.__name__}` | {meaning} |\n"
+        for reason, (kind, meaning) in REASONS.items()
+    )
+    return NOTICE.format("client/ndwire/errors.py") + ERRORS_INTRO + rows
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    (folder / "ops.md").write_text(ops_page(), encoding="utf-8")
+    (folder / "errors.md").write_text(errors_page(), encoding="utf-8")
