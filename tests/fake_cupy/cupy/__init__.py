@@ -1,0 +1,134 @@
+"""A stand-in for CuPy, over NumPy, that proves the CUDA worker's control flow and no more.
+
+It has only the names that ndwire uses: check a name against CuPy's source before adding it. As in
+CuPy, host and device arrays do not mix, reductions give 0-d arrays, and casts flush float32
+subnormals to zero.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from cupy import cuda
+
+__version__ = "0+fake"
+
+
+def _unwrap(value, seen):
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(value, ndarray):
+        if value._memory.device != cuda.current.device:
+            raise ValueError("the array is on another device")
+        seen.append(value)
+        return value._host
+    return tuple(_unwrap(each, seen) for each in value) if isinstance(value, tuple) else value
+
+
+def _wrap(result, seen):
+    if isinstance(result, tuple):
+        return tuple(_wrap(each, seen) for each in result)
+    if not isinstance(result, np.ndarray | np.generic):
+        return result
+    result = np.asarray(result)
+    for source in seen:
+        if np.may_share_memory(result, source._host):
+            return ndarray(result, source._memory)
+    return ndarray(result, cuda.current.allocator(result.nbytes))
+
+
+def _kernel(function, launches=True):
+    def run(*args, **options):
+        if launches:
+            cuda.launch()
+        seen = []
+        options = {name: _unwrap(value, seen) for name, value in options.items()}
+        with np.errstate(all="ignore"):
+            return _wrap(function(*_unwrap(args, seen), **options), seen)
+
+    return run
+
+
+def _flushed(x, dtype):
+    if isinstance(x, np.ndarray) and x.dtype in (np.float32, np.complex64) and x.dtype != dtype:
+        return np.where(np.abs(x) < np.finfo(np.float32).tiny, x.dtype.type(0), x)
+    return x
+
+
+class ndarray:
+    __array_ufunc__ = None
+
+    def __init__(self, host, memory):
+        self._host = host
+        self._memory = memory
+
+    def __array__(self, *args, **options):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __len__(self):
+        return len(self._host)
+
+    def set(self, array, stream):
+        self._check_copy(array)
+        stream.copy_later(self._host, array)
+
+    def get(self, stream, out, blocking):
+        self._check_copy(out)
+        stream.copy_later(out, self._host)
+        if blocking:
+            stream.synchronize()
+
+    def _check_copy(self, array):
+        assert (array.shape, array.dtype) == (self.shape, self.dtype)
+        assert self.flags.c_contiguous
+        cuda.require_pinned(array)
+
+    astype = _kernel(lambda x, dtype, copy=True: _flushed(x, dtype).astype(dtype, copy=copy))
+    __getitem__ = _kernel(lambda x, key: x[key], launches=False)
+
+
+def _method(name, launches=True):
+    return _kernel(lambda x, *args, **options: getattr(x, name)(*args, **options), launches)
+
+
+for _name in ("shape", "dtype", "size", "ndim", "nbytes", "flags"):
+    setattr(ndarray, _name, property(lambda self, name=_name: getattr(self._host, name)))
+for _name in ("T", "real", "imag"):
+    setattr(ndarray, _name, property(_kernel(lambda x, name=_name: getattr(x, name), False)))
+for _name in ("view", "transpose", "swapaxes", "diagonal"):
+    setattr(ndarray, _name, _method(_name, launches=False))
+for _name in ("reshape", "fill", "sum", "max", "min", "any", "all", "argmin", "dot", "item"):
+    setattr(ndarray, _name, _method(_name))
+for _name in (
+    *("add", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "neg", "and"),
+    *("iadd", "imul", "itruediv", "eq", "ne", "lt", "gt", "ge", "setitem", "bool", "int", "float"),
+):
+    setattr(ndarray, f"__{_name}__", _method(f"__{_name}__"))
+for _name in (
+    *("zeros", "full", "arange", "asarray", "ascontiguousarray", "broadcast_to", "moveaxis"),
+    *("add", "subtract", "multiply", "divide", "negative", "conjugate", "sqrt", "isfinite"),
+    *("maximum", "minimum", "fmax", "frexp", "ldexp", "where", "flatnonzero", "sum", "matmul"),
+):
+    globals()[_name] = _kernel(getattr(np, _name))
+
+
+def _empty(shape, dtype):
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8).fill(0x7F)
+    return array
+
+
+def _solver(function):
+    def solve(*args, **options):
+        assert cuda.current.linalg == "raise", "a failure of cuSOLVER would be silent"
+        if cuda.told_to("solver"):
+            raise np.linalg.LinAlgError("Error reported by gesvd in cuSOLVER. devInfo = 1")
+        return function(*args, **options)
+
+    return _kernel(solve)
+
+
+abs = _kernel(np.abs)
+empty = _kernel(_empty, launches=False)
+copyto = _kernel(lambda out, x, **options: np.copyto(out, _flushed(x, out.dtype), **options))
+linalg = SimpleNamespace(svd=_solver(np.linalg.svd), eigvalsh=_solver(np.linalg.eigvalsh))

@@ -1,0 +1,162 @@
+"""Real servers, started as a user starts them, and ways to talk to them without the SDK."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from google.protobuf.json_format import ParseDict
+from google.rpc.error_details_pb2 import ErrorInfo
+from grpc_status import rpc_status
+
+import ndwire
+from ndwire.v1 import run_pb2, service_pb2_grpc, session_pb2, tensor_pb2
+
+ROOT = Path(__file__).parent.parent
+NDWIRE = [sys.executable, "-m", "ndwire.cli"]
+
+
+def command(*arguments, env=None, cwd=None):
+    return subprocess.run(
+        [*NDWIRE, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+        timeout=60,
+    )
+
+
+def fake_gpus(folder, count=1):
+    """The environment in which a server finds the fake CuPy."""
+    return {
+        "PYTHONPATH": str(ROOT / "tests/fake_cupy"),
+        "FAKE_CUPY_DEVICES": str(count),
+        "FAKE_CUPY_CONTROL": str(folder),
+    }
+
+
+def eventually(condition, seconds=15):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.02)
+
+
+def tensor(array):
+    array = np.asarray(array)
+    dtype = f"DTYPE_{array.dtype.name.upper()}"
+    return tensor_pb2.Tensor(dtype=dtype, shape=array.shape, data=array.tobytes())
+
+
+def numpy_dtype(code):
+    return np.dtype(tensor_pb2.Dtype.Name(code).removeprefix("DTYPE_").lower())
+
+
+def array(result):
+    message = result.tensor
+    return np.frombuffer(message.data, numpy_dtype(message.dtype)).reshape(message.shape)
+
+
+def operand(value):
+    if isinstance(value, tensor_pb2.Handle):
+        return tensor_pb2.Operand(handle=value)
+    return tensor_pb2.Operand(tensor=tensor(value))
+
+
+@contextmanager
+def fails(code, reason, match=""):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    info = ErrorInfo()
+    assert caught.value.code().name == code, caught.value.details()
+    assert rpc_status.from_call(caught.value).details[0].Unpack(info)
+    assert (info.domain, info.reason) == ("ndwire", reason)
+    assert match in caught.value.details()
+
+
+class Raw:
+    """A client with nothing but the generated stub and gRPC's default limits."""
+
+    def __init__(self, address):
+        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self.stub = service_pb2_grpc.TensorServiceStub(self.channel)
+
+    def request(self, kind, fields, inputs, cotangents):
+        request = ParseDict(fields, kind())
+        for name, value in (inputs or {}).items():
+            request.inputs[name].CopyFrom(operand(value))
+        for name, value in (cotangents or {}).items():
+            request.gradient.cotangents[name].CopyFrom(operand(value))
+        return request
+
+    def call(self, op, values=None, cotangents=None, **fields):
+        fields["op"] = op
+        return self.stub.Call(self.request(run_pb2.CallRequest, fields, values, cotangents))
+
+    def run(self, nodes, values=None, cotangents=None, **fields):
+        """Each node is (op, inputs, outputs) or (op, inputs, outputs, attributes)."""
+        keys = ("op", "inputs", "outputs", "attributes")
+        fields["graph"] = {"nodes": [dict(zip(keys, node, strict=False)) for node in nodes]}
+        return self.stub.Run(self.request(run_pb2.RunRequest, fields, values, cotangents))
+
+    def open(self, lease=0):
+        return self.stub.OpenSession(session_pb2.OpenSessionRequest(lease_seconds=lease)).session_id
+
+    def close(self, session):
+        self.stub.CloseSession(session_pb2.CloseSessionRequest(session_id=session))
+
+    def header(self, session, dtype, shape):
+        spec = {"dtype": f"DTYPE_{np.dtype(dtype).name.upper()}", "shape": shape}
+        return session_pb2.UploadRequest(header={"session_id": session, "spec": spec})
+
+    def upload(self, session, value, chunk=1 << 20):
+        data = value.tobytes()
+        messages = [self.header(session, value.dtype, value.shape)] + [
+            session_pb2.UploadRequest(chunk=data[i : i + chunk]) for i in range(0, len(data), chunk)
+        ]
+        return self.stub.Upload(iter(messages)).handle
+
+    def download(self, handle):
+        first, *rest = self.stub.Download(session_pb2.DownloadRequest(handle=handle))
+        data = b"".join(message.chunk for message in rest)
+        return np.frombuffer(data, numpy_dtype(first.spec.dtype)).reshape(first.spec.shape)
+
+
+class Server:
+    def __init__(self, folder, *flags, env=None, listen="127.0.0.1:0"):
+        self._log = folder / f"server-{time.monotonic_ns()}.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*NDWIRE, "serve", f"--listen={listen}", *flags],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env={**os.environ, "NDWIRE_DEVICES": "cpu", **(env or {})},
+            )
+        line = self.process.stdout.readline()
+        assert line.startswith("ndwire is serving on "), self.log
+        self.address = line.split()[-1]
+        self.client = ndwire.connect(self.address)
+        self.raw = Raw(self.address)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def worker(self, device="cpu"):
+        return next(w for w in self.client.info().workers if w.device == device)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *failure):
+        self.client.close()
+        self.raw.channel.close()
+        with self.process:
+            self.process.kill()
