@@ -6,7 +6,7 @@ GENERATOR := .venv-protos
 # The extra that `make test-gpu` installs: cuda12 or cuda13.
 CUDA ?= cuda12
 
-.PHONY: demo serve test test-gpu bench lint protos check-protos docs pins clean
+.PHONY: demo serve test test-gpu test-install bench lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ test: $(VENV)/.test
 test-gpu: $(VENV)/.test
 	$(INSTALL) --editable '.[$(CUDA)]'
 	$(BIN)/pytest --gpu tests/ops $(ARGS)
+
+test-install: $(VENV)/.base
+	$(BIN)/python scripts/check_install.py
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+
 from servers import Server
 
 settings.register_profile(

@@ -9,17 +9,21 @@ from ndwire._arguments import Operand
 from ndwire._transport import Deadline, Transport
 from ndwire.errors import Error, ResourceExhausted, SessionLost, format_size
 from ndwire.graph.builder import Graph
+from ndwire.graph.prune import prune
 from ndwire.graph.request import build, call_request
 from ndwire.ops.attributes import Attrs
-from ndwire.ops.record import Op, Reads
+from ndwire.ops.record import Op, Step
+from ndwire.ops.spec import Shape, Spec
 from ndwire.v1 import run_pb2, session_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import write_attribute
 from ndwire.wire.buffers import BufferPool
 from ndwire.wire.chunks import fill, frames
 
-# Below the 4 MiB that a proxy with default settings lets through.
-_INLINE_BYTES = 3 << 20
+# Past this, protobuf's copies cost more than an upload's extra round trips.
+_INLINE_BYTES = 1 << 20
+# From this size, it pays to find out here what the server would refuse or never read.
+_CHECK_BYTES = 256 << 10
 # If a session cannot be closed this quickly, its lease ends it.
 _CLOSE_SECONDS = 1.0
 
@@ -35,8 +39,8 @@ class Call(NamedTuple):
     wrt: Sequence[str]
     device: str
 
-    def check(self) -> None:
-        """Runs the server's own validator here, which saves sending what it would refuse."""
+    def check(self) -> set[Spec]:
+        """Runs the server's own validator here, and returns the operands that it will read."""
         arrays = {operand.spec: operand.array for operand in self.inputs.values()}
         request = call_request(
             self.op,
@@ -46,7 +50,15 @@ class Call(NamedTuple):
             {name: operand.spec for name, operand in self.cotangents.items()},
             self.wrt,
         )
-        build(Graph(lambda steps, value: tuple(arrays[value].tolist())), request)
+        sizes = set()
+
+        def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
+            sizes.add(value)
+            return tuple(arrays[value].tolist())
+
+        graph = Graph(read_sizes)
+        outputs, gradients = build(graph, request)
+        return prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
 
 
 def perform(call: Call, transport: Transport, pool: BufferPool, deadline: Deadline) -> Arrays:
@@ -54,7 +66,7 @@ def perform(call: Call, transport: Transport, pool: BufferPool, deadline: Deadli
     try:
         return _Exchange(transport, pool, deadline).run(call)
     except SessionLost:
-        # The session was only this call's luggage, and ops are pure, so it can start again.
+        # The session was for this call alone, and ops are pure, so it can start again.
         return _Exchange(transport, pool, deadline).run(call)
 
 
@@ -87,24 +99,20 @@ class _Exchange:
 
     def _send_operands(self, call: Call, request: run_pb2.CallRequest) -> None:
         operands = [(v, request.gradient.cotangents[name]) for name, v in call.cotangents.items()]
-        for port in call.op.inputs:
-            if operand := call.inputs.get(port.name):
-                if port.reads is Reads.SPEC:
-                    request.inputs[port.name].spec.CopyFrom(wire.encode_spec(operand.spec))
-                else:
-                    operands.append((operand, request.inputs[port.name]))
+        operands += [(v, request.inputs[name]) for name, v in call.inputs.items()]
+        operands.sort(key=lambda pair: pair[0].spec.nbytes)
+        needed = call.check() if operands and operands[-1][0].spec.nbytes > _CHECK_BYTES else None
         room = _INLINE_BYTES
         uploads: dict[int, tensor_pb2.Handle] = {}
-        for (array, spec), message in sorted(operands, key=lambda pair: pair[0].spec.nbytes):
+        for (array, spec), message in operands:
             if spec.weak:
                 wire.write_scalar(message.scalar, array.item())
+            elif needed is not None and spec not in needed:
+                message.spec.CopyFrom(wire.encode_spec(spec))
             elif spec.nbytes <= room:
                 room -= spec.nbytes
                 wire.write_bytes(message.tensor, array)
             else:
-                if not uploads:
-                    call.check()
-                    self._open()
                 if id(array) not in uploads:
                     uploads[id(array)] = self._upload(array)
                 message.handle.CopyFrom(uploads[id(array)])
@@ -127,6 +135,8 @@ class _Exchange:
             )
 
     def _upload(self, array: wire.Array) -> tensor_pb2.Handle:
+        if not self._session:
+            self._open()
         spec = wire.encode_spec(wire.spec_of(array))
         header = session_pb2.UploadHeader(session_id=self._session, spec=spec)
         first = session_pb2.UploadRequest(header=header).SerializeToString()

@@ -1,9 +1,10 @@
-"""Each test here runs on the CPU and on the CUDA worker: with the fake CuPy, or `--gpu` for real."""
+"""Each test here runs on the CPU and on the fake CuPy, or with `--gpu` on a real GPU."""
 
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
+
 from servers import Server, fake_gpus
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+
 from numerics import COMPLEXES, DTYPES, REALS
 
 

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from numerics import BFLOAT16, DTYPES, HALVES, assert_same, sample
 
 import ndwire
+from numerics import BFLOAT16, DTYPES, HALVES, assert_same, sample
 
 
 def test_every_pair_of_dtypes_promotes_as_in_numpy(on):

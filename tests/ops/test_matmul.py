@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
-from numerics import BFLOAT16, DTYPES, HALVES, INTEGERS, assert_same, finite_difference, sample
 
 import ndwire
+from numerics import BFLOAT16, DTYPES, HALVES, INTEGERS, assert_same, finite_difference, sample
 
 
 def swap(x, flag):

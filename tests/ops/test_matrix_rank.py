@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numerics import BFLOAT16, HALVES, assert_same, double, sample, with_singular_values
 
 import ndwire
+from numerics import BFLOAT16, HALVES, assert_same, double, sample, with_singular_values
 
 FLOATS = ["float32", "float64", "complex64", "complex128"]
 SEEDS = st.integers(0, 2**32).map(np.random.default_rng)

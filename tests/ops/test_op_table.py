@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from numerics import COMPLEXES, HALVES, REALS, assert_same, double, finite_difference, sample
 from op_table import TABLE
-from servers import array
 
 from ndwire.v1 import catalogue_pb2
+from numerics import COMPLEXES, HALVES, REALS, assert_same, double, finite_difference, sample
+from servers import array
 
 
 def cases(keep):

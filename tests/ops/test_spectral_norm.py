@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
-from numerics import HALVES, assert_same, double, finite_difference, sample, with_singular_values
 
 import ndwire
+from numerics import HALVES, assert_same, double, finite_difference, sample, with_singular_values
 
 
 def flatten(weight, dim):

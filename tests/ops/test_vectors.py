@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numerics import double
 
 import ndwire
+from numerics import double
 
 LINES = Path(__file__).with_name("op_vectors.jsonl").read_text().splitlines()
 CASES = [json.loads(line) for line in LINES]

@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,28 +20,34 @@ from ndwire_server.kernels.device import Part
 Result = TypeVar("Result")
 
 
-def _ignore_float_errors() -> None:
-    np.seterr(all="ignore")
-
-
 class Cores:
     """Make it after SciPy's LAPACK is loaded, since only loaded libraries can be limited."""
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._runners = ThreadPoolExecutor(count, "ndwire-cpu", _ignore_float_errors)
-        self._helpers = ThreadPoolExecutor(count, "ndwire-helper", _ignore_float_errors)
         self._idle = count
         self._lock = threading.Lock()
-        blas = ThreadpoolController().select(user_api="blas")
-        self._limits = blas.limit(limits=1)
+        self._solver = threading.Lock()
+        self._blas = ThreadpoolController().select(user_api="blas")
+        # From threadpoolctl 3.8, only the thread that set a limit may change it while it lives.
+        setter = threading.Thread(target=self._blas.limit, kwargs={"limits": 1})
+        setter.start()
+        setter.join()
         # The wheels of NumPy and SciPy each bring a BLAS, and only SciPy's runs the solvers.
         numpy_folder = str(Path(np.__file__).resolve().parent)
-        self._lapack = [
-            library
-            for library in blas.lib_controllers
-            if not library.filepath.startswith(numpy_folder)
-        ]
+        paths = [library["filepath"] for library in self._blas.info()]
+        self._lapack = self._blas.select(
+            filepath=[path for path in paths if not path.startswith(numpy_folder)]
+        )
+        self._runners = ThreadPoolExecutor(count, "ndwire-cpu", self._prepare_thread)
+        self._helpers = ThreadPoolExecutor(count, "ndwire-helper", self._prepare_thread)
+
+    def _prepare_thread(self) -> None:
+        np.seterr(all="ignore")
+        # A BLAS that is built on OpenMP keeps a limit for each thread.
+        for library in self._blas.lib_controllers:
+            if library.threading_layer != "pthreads":
+                library.set_num_threads(1)
 
     def run(self, task: Callable[[], Result]) -> Result:
         """Runs a task on a core of its own, after those that came before it."""
@@ -93,24 +99,17 @@ class Cores:
     @contextmanager
     def threaded_lapack(self) -> Iterator[None]:
         """Lends the idle cores to a solver, whose work a kernel cannot split."""
-        borrowed = self._borrow(self.count - 1)
-        try:
-            if borrowed:
-                self._set_lapack_threads(borrowed + 1)
+        with ExitStack() as undo:
+            if self._solver.acquire(blocking=False):
+                undo.callback(self._solver.release)
+                borrowed = self._borrow(self.count - 1)
+                undo.callback(self._give_back, borrowed)
+                undo.enter_context(self._lapack.limit(limits=borrowed + 1))
             yield
-        finally:
-            if borrowed:
-                self._set_lapack_threads(1)
-                self._give_back(borrowed)
 
     def close(self) -> None:
         self._runners.shutdown(wait=False, cancel_futures=True)
         self._helpers.shutdown(wait=False)
-        self._limits.restore_original_limits()
-
-    def _set_lapack_threads(self, count: int) -> None:
-        for library in self._lapack:
-            library.set_num_threads(count)
 
     def _borrow(self, most: int) -> int:
         with self._lock:

@@ -1,0 +1,57 @@
+"""Installs ndwire outside the checkout, from a wheel and from a git URL, and uses each install.
+
+The git URL gives the last commit, so it does not see uncommitted changes.
+"""
+
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+USE = """
+import subprocess, sys
+from pathlib import Path
+import ndwire
+
+package = Path(ndwire.__file__).parent
+assert package.is_relative_to(sys.prefix), package
+for name in ("py.typed", "v1/service.proto", "v1/service_pb2_grpc.pyi"):
+    assert (package / name).is_file(), name
+
+command = [Path(sys.executable).with_name("ndwire"), "serve", "--listen=127.0.0.1:0"]
+with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    try:
+        with ndwire.connect(server.stdout.readline().split()[-1]) as client:
+            assert client.call("matmul", [[1, 2]], [3, 4]).tolist() == [11]
+    finally:
+        server.terminate()
+with ndwire.local() as client:
+    assert client.call("matrix_rank", [[1, 2], [2, 4]]) == 1
+"""
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        python = folder / "venv/bin/python"
+        venv.create(folder / "venv", symlinks=True)
+
+        def run(*command: str | Path) -> None:
+            subprocess.run(command, cwd=folder, check=True)
+
+        def pip(*arguments: str | Path) -> None:
+            run(sys.executable, "-m", "pip", "--quiet", "--python", python, *arguments)
+
+        pip("wheel", "--no-deps", ROOT)
+        for source in (next(folder.glob("*.whl")), f"git+{ROOT.as_uri()}"):
+            pip("install", "--no-compile", "--constraint", ROOT / "constraints.txt", source)
+            run(python, "-c", USE)
+            pip("uninstall", "--yes", "ndwire")
+            print(f"works when installed from {source}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from threadpoolctl import threadpool_info
+
+import ndwire
+from ndwire_server.workers import lapack
+from ndwire_server.workers.cores import Cores
+from ndwire_server.workers.machine import usable_cores, usable_memory
+from servers import eventually
+
+
+@pytest.mark.parametrize("rank", [400, 399], ids=["by-gram", "by-svd"])
+def test_health_answers_during_a_long_rank(server, rank):
+    x = np.random.default_rng(0).random((120_000, 400))
+    x[:, rank:] = x[:, :1]
+    health = health_pb2_grpc.HealthStub(server.raw.channel)
+    answered_while_busy = 0
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(server.client.call, "matrix_rank", x)
+        while not result.done():
+            health.Check(health_pb2.HealthCheckRequest(), timeout=1)
+            answered_while_busy += server.worker().active
+            time.sleep(0.01)
+    assert result.result() == rank
+    assert answered_while_busy
+
+
+def test_a_deadline_stops_an_endless_iteration(server):
+    with pytest.raises(ndwire.DeadlineExceeded, match=r"timeout of 0\.3 s"):
+        server.client.call("spectral_norm", np.eye(2), power_iters=10**12, timeout=0.3)
+    eventually(lambda: server.worker().active == 0)
+
+
+def test_tiny_work_passes_a_full_queue(serve):
+    server = serve()
+    count = usable_cores() + 1
+    with ndwire.connect(server.address) as hog, ThreadPoolExecutor(count) as threads:
+        for _ in range(count):
+            threads.submit(hog.call, "spectral_norm", np.eye(2), power_iters=10**12)
+        try:
+            eventually(lambda: server.worker().active == count)
+            assert server.client.call("negative", 1, timeout=10) == -1
+        finally:
+            hog.close()
+    eventually(lambda: server.worker().active == 0)
+
+
+@pytest.fixture
+def cores():
+    pool = Cores(4)
+    yield pool
+    pool.close()
+
+
+def test_one_big_op_gets_every_core(cores):
+    together = threading.Barrier(4, timeout=10)
+    threads = set()
+
+    def work(part):
+        together.wait()
+        threads.add(threading.get_ident())
+
+    cores.run(lambda: cores.each(work, range(8), lanes=4))
+    assert len(threads) == 4
+
+
+def test_many_ops_get_one_core_each(cores):
+    together = threading.Barrier(4, timeout=10)
+
+    def op():
+        threads = set()
+        together.wait()
+        cores.each(lambda _: (threads.add(threading.get_ident()), time.sleep(0.01)), range(4), 4)
+        together.wait()
+        return len(threads)
+
+    with ThreadPoolExecutor(4) as callers:
+        assert list(callers.map(cores.run, [op] * 4)) == [1] * 4
+
+
+def test_a_failed_part_is_reported_and_gives_its_cores_back(cores):
+    with pytest.raises(ZeroDivisionError):
+        cores.run(lambda: cores.each(lambda part: 1 / part, range(-20, 20), lanes=4))
+    test_one_big_op_gets_every_core(cores)
+
+
+def test_blas_has_one_thread_except_for_a_lone_solver(cores):
+    def most_threads():
+        return max(library["num_threads"] for library in threadpool_info())
+
+    def solve():
+        with cores.threaded_lapack():
+            assert lapack.singular_values(np.diag([3.0, 2.0])) == pytest.approx([3, 2])
+            return most_threads()
+
+    assert most_threads() == 1
+    assert cores.run(solve) == 4
+    # The limit is not tied to the thread that raised it first.
+    assert solve() == 4
+    assert most_threads() == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity mask here")
+def test_the_worker_is_sized_from_the_affinity_mask(serve):
+    mask = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(mask)])
+    try:
+        server = serve()
+    finally:
+        os.sched_setaffinity(0, mask)
+    assert server.worker().description == "1 core"
+    assert server.client.call("matmul", np.ones((500, 500)), np.ones((500, 500))).min() == 500
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores", "memory"),
+    [
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 64, None),
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": "1000"}, 3, 1000),
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "800000 100000"}, 1, None),
+        ("0::/", {"cpu.max": "9900000 100000"}, 64, None),
+        (
+            "4:memory:/docker/x\n2:cpu,cpuacct:/docker/x",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "400000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "2000",
+            },
+            4,
+            2000,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64, None),
+    ],
+)
+def test_cgroup_limits(tmp_path, monkeypatch, membership, files, cores, memory):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {**files, "proc/self/cgroup": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (cores, memory or physical)
