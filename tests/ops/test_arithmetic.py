@@ -7,6 +7,7 @@ import pytest
 
 import ndwire
 from numerics import BFLOAT16, DTYPES, HALVES, assert_same, sample
+from servers import array
 
 
 def test_every_pair_of_dtypes_promotes_as_in_numpy(on):
@@ -45,6 +46,21 @@ def test_every_conversion_matches_numpy(on):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_half_precision_sums_do_not_stall(on, dtype):
     assert_same(on.call("sum", np.ones((4096, 2), dtype), axis=0), np.full(2, 4096, dtype))
+
+
+def test_a_widening_sum_of_a_column_major_view(on):
+    x = np.arange(768, dtype="int32").reshape(3, 2, 128)
+    nodes = [
+        ("permute_dims", ["x"], ["view"], {"axes": {"ints": {"values": [2, 1, 0]}}}),
+        ("sum", ["view"], ["out"], {"axis": {"int_value": 0}}),
+    ]
+    reply = on.raw.run(nodes, {"x": x}, outputs=["out"], options={"device": on.device})
+    assert_same(array(reply.outputs["out"]), x.T.sum(0))
+
+
+def test_widening_keeps_subnormals(on):
+    x = (np.arange(-2_500_000, 2_500_000) * 2.0**-146).astype("float32").reshape(5, -1)
+    assert_same(on.call("astype", x, dtype="float64"), x.astype("float64"))
 
 
 def test_work_large_enough_to_split(on):

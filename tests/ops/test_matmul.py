@@ -81,6 +81,12 @@ def test_integer_products_are_exact_and_wrap(on, dtype, bits):
     assert_same(on.call("matmul", x, y, transpose_y=True), want)
 
 
+def test_an_integer_product_with_more_rows_than_a_gpu_launches(on):
+    rng = np.random.default_rng(0)
+    x, y = sample(rng, (3_000_000, 3, 2), "int8"), sample(rng, (2, 1), "int8")
+    assert_same(on.call("matmul", x, y), x @ y)
+
+
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_half_precision_rounds_once(on, dtype):
     ones = np.ones(4096, dtype)

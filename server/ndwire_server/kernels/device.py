@@ -27,8 +27,8 @@ class Device(ABC):
     """The number of parts that `each` can work on at once."""
     block_bytes: int
     """The best size for a temporary that a kernel streams its input through."""
-    is_host: bool
-    """Whether this is NumPy, which multiplies integers without BLAS and may keep the GIL."""
+    slow_integers: bool
+    """Whether an integer product is far slower than a float64 one, as in NumPy."""
 
     def __init__(self, cancelled: threading.Event) -> None:
         self._cancelled = cancelled
@@ -55,6 +55,14 @@ class Device(ABC):
     @abstractmethod
     def assign(self, out: DeviceArray, x: DeviceArray) -> None:
         """`out[...] = x`, converting as NumPy's `astype` does."""
+
+    @abstractmethod
+    def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
+        """`out[...] = a @ b`, for stacks of matrices of one dtype, on one core."""
+
+    @abstractmethod
+    def sum(self, x: DeviceArray, axes: Shape, out: DeviceArray) -> None:
+        """Sums in out's dtype. Each summed axis has size 1 in `out`."""
 
     @abstractmethod
     def singular_values(self, stack: DeviceArray) -> DeviceArray:

@@ -12,9 +12,6 @@ from ndwire_server.kernels.tiles import Tile, dense, grid, leading_cuts
 # A part is worth a thread if it has this many multiplications, or reads this many elements.
 _WORK_PER_PART = 1 << 23
 _READS_PER_PART = 1 << 19
-# NumPy's matmul keeps the GIL for an output this small, however long it runs.
-_GIL_OUTPUT = 500
-_GIL_WORK = 1 << 22
 
 
 def _cuts(shape: Shape, parts: int) -> Shape:
@@ -29,31 +26,19 @@ def _cuts(shape: Shape, parts: int) -> Shape:
     return (*outer, min(down, rows), min(parts // down, columns))
 
 
-def _multiply(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
-    inner = a.shape[-1]
-    if not device.is_host or out.size > _GIL_OUTPUT or out.size * inner <= _GIL_WORK:
-        device.xp.matmul(a, b, out=out)
-        return
-    out.fill(0)
-    panel = _GIL_WORK // out.size
-    for start in range(0, inner, panel):
-        device.checkpoint()
-        out += device.xp.matmul(a[..., start : start + panel], b[..., start : start + panel, :])
-
-
 def product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> DeviceArray:
     """`out = a @ b`, for stacks of matrices of one dtype. None of them may be empty."""
     worth = max(out.size * a.shape[-1] // _WORK_PER_PART, (a.size + b.size) // _READS_PER_PART)
     parts = min(device.cores, worth)
     if parts <= 1:
-        _multiply(device, a, b, out)
+        device.matmul(a, b, out)
         return out
     a = device.xp.broadcast_to(a, out.shape[:-2] + a.shape[-2:])
     b = device.xp.broadcast_to(b, out.shape[:-2] + b.shape[-2:])
 
     def multiply(tile: Tile) -> None:
         *batch, rows, columns = tile
-        _multiply(device, a[*batch, rows], b[*batch, :, columns], out[tile])
+        device.matmul(a[*batch, rows], b[*batch, :, columns], out[tile])
 
     device.each(multiply, grid(out.shape, _cuts(out.shape, parts)))
     return out
@@ -78,7 +63,7 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
     dtype = working_dtype(result.dtype)
     through_floats = (
         not is_inexact(dtype)
-        and device.is_host
+        and device.slow_integers
         and result.size * inner > 8 * (x.size + y.size + result.size)
         and _fits_float64(x, y, inner)
     )

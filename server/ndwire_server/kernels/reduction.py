@@ -18,7 +18,7 @@ def sum_(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
 
     def add_up(tile: Tile) -> None:
         whole = tuple(slice(None) if axis in axes else span for axis, span in enumerate(tile))
-        device.xp.sum(x[whole], axis=axes, dtype=dtype, out=totals[tile], keepdims=True)
+        device.sum(x[whole], axes, totals[tile])
 
     if x.size:
         device.each(add_up, slabs(device, totals.shape, x.nbytes))

@@ -2,18 +2,13 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 
-from ndwire.ops.dtypes import Dtype
-from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
-from ndwire_server.kernels.device import Device, Part
-from ndwire_server.workers import lapack
 from ndwire_server.workers.cores import Cores
+from ndwire_server.workers.cpu_device import CpuDevice
 from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.interface import Speed, Tensor, Tensors, Worker
 from ndwire_server.workers.plan import Plan
@@ -28,64 +23,10 @@ _ONE_CORE = Speed(
 )
 # Work this short runs on its RPC's own thread: handing it over would take as long.
 _INLINE_SECONDS = 1e-3
-# Below the first, NumPy's loop over a stack beats one LAPACK call a matrix. From the second, a
-# solver gains from more threads. Both are in units of m * n * min(m, n).
-_LAPACK_WORK = 1 << 18
-_THREADED_WORK = 1 << 28
 
 
 def _is_tiny(plan: Plan) -> bool:
     return _ONE_CORE.seconds(plan.cost) < _INLINE_SECONDS
-
-
-class _CpuDevice(Device):
-    xp = np
-    is_host = True
-    block_bytes = 2 << 20
-
-    def __init__(self, cores: Cores, count: int, memory: HostMemory, cancelled: threading.Event):
-        super().__init__(cancelled)
-        self.cores = count
-        self._pool = cores
-        self._memory = memory
-
-    def each(
-        self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int | None = None
-    ) -> None:
-        if len(parts) == 1 or self.cores == 1:
-            super().each(work, parts)
-            return
-
-        def checked(part: Part) -> None:
-            self.checkpoint()
-            work(part)
-
-        self._pool.each(checked, parts, lanes or self.cores)
-
-    def empty(self, shape: Shape, dtype: Dtype) -> Array:
-        return self._memory.pool.empty(shape, dtype)
-
-    def from_host(self, array: Array) -> Array:
-        return array
-
-    def assign(self, out: Array, x: Array) -> None:
-        np.copyto(out, x, casting="unsafe")
-
-    def singular_values(self, stack: Array) -> Array:
-        return self._solve(stack, np.linalg.svdvals, lapack.singular_values)
-
-    def eigenvalues(self, stack: Array) -> Array:
-        return self._solve(stack, np.linalg.eigvalsh, lapack.eigenvalues)
-
-    def _solve(
-        self, stack: Array, stacked: Callable[[Array], Array], single: Callable[[Array], Array]
-    ) -> Array:
-        _, short, long = stack.shape
-        work = short * short * long
-        if work < _LAPACK_WORK or long > lapack.MAX_SIDE:
-            return stacked(stack)
-        with self._pool.threaded_lapack() if work >= _THREADED_WORK else nullcontext():
-            return np.stack([single(matrix) for matrix in stack])
 
 
 class CpuWorker(Worker):
@@ -107,9 +48,7 @@ class CpuWorker(Worker):
     def run(self, plan: Plan, inputs: Tensors, keep: bool, cancelled: threading.Event) -> Tensors:
         arrays = {value: tensor.array for value, tensor in inputs.items()}
         inline = _is_tiny(plan)
-        device = _CpuDevice(
-            self._cores, 1 if inline else self._cores.count, self._memory, cancelled
-        )
+        device = CpuDevice(self._cores, 1 if inline else self._cores.count, self._memory, cancelled)
         if inline:
             with np.errstate(all="ignore"):
                 results = plan.run(device, arrays)

@@ -110,9 +110,9 @@ class CudaWorker(Worker):
     def memory_used(self) -> int:
         if self.fault:
             return 0
-        # The pool answers for the calling thread's device.
-        with self._cupy.cuda.Device(self._device.id):
-            return int(self._pool.used_bytes())
+        # The pool answers for this thread's device. Switching back would open a context on GPU 0.
+        self._device.use()
+        return int(self._pool.used_bytes())
 
     def close(self) -> None:
         self._thread.submit(self._contexts.close)

@@ -6,18 +6,24 @@ from types import ModuleType
 
 import numpy as np
 
-from ndwire.ops.dtypes import BFLOAT16, COMPLEX128, FLOAT32, FLOAT64, INT64, Dtype, kind
+from ndwire.ops.dtypes import BFLOAT16, COMPLEX128, FLOAT32, FLOAT64, INT64, Dtype, is_inexact, kind
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.tiles import grid, leading_cuts, spans
 from ndwire_server.workers.staging import Staging
 
 # cuSOLVER's batched solvers are fast only up to this size.
 _BATCHED_SIDE = 32
+# CuPy's integer product launches a grid of at most this many rows, and indexes with 32 bits.
+_INTEGER_ROWS = 65535 * 128
+_INTEGER_ELEMENTS = 2**31 - 1
+# Widening float32 takes several temporaries, so it goes this many elements at a time.
+_WIDEN_ELEMENTS = 1 << 22
 
 
 class CudaDevice(Device):
-    is_host = False
+    slow_integers = False
     block_bytes = 256 << 20
 
     def __init__(self, cupy: ModuleType, staging: Staging, cancelled: threading.Event) -> None:
@@ -41,11 +47,34 @@ class CudaDevice(Device):
             if x.dtype == BFLOAT16 or (out.dtype == BFLOAT16 and x.dtype != FLOAT64):
                 x = x.astype(FLOAT32, copy=False)
             if x.dtype == FLOAT32 and out.dtype == FLOAT64:
-                x = self._widen(x)
-            elif kind(x.dtype) == "f" and out.dtype.kind in "iu" and out.dtype.itemsize < 8:
+                for tile in grid(x.shape, leading_cuts(x.shape, x.size // _WIDEN_ELEMENTS + 1)):
+                    out[*tile, ...] = self._widen(x[*tile, ...])
+                return
+            if kind(x.dtype) == "f" and out.dtype.kind in "iu" and out.dtype.itemsize < 8:
                 # A GPU saturates where a CPU wraps, as for a negative float made unsigned.
                 x = x.astype(INT64)
         self.xp.copyto(out, x, casting="unsafe")
+
+    def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
+        rows, inner, columns = *a.shape[-2:], b.shape[-1]
+        largest = max(rows * inner, inner * columns, rows * columns)
+        if is_inexact(out.dtype) or (rows <= _INTEGER_ROWS and largest <= _INTEGER_ELEMENTS):
+            self.xp.matmul(a, b, out=out)
+        elif rows > _INTEGER_ROWS or rows >= max(inner, columns):
+            for half in spans(rows, 2):
+                self.matmul(a[..., half, :], b, out[..., half, :])
+        elif columns >= inner:
+            for half in spans(columns, 2):
+                self.matmul(a, b[..., half], out[..., half])
+        else:
+            rest = self.empty(out.shape, out.dtype)
+            for half, part in zip(spans(inner, 2), (out, rest), strict=True):
+                self.matmul(a[..., half], b[..., half, :], part)
+            out += rest
+
+    def sum(self, x: DeviceArray, axes: Shape, out: DeviceArray) -> None:
+        # Not `out=`: for a column-major x, CuPy rewrites that array's strides.
+        out[...] = self.xp.sum(x, axis=axes, dtype=out.dtype, keepdims=True)
 
     def _widen(self, x: DeviceArray) -> DeviceArray:
         """float32 as float64. CuPy compiles with -ftz=true, so its own cast loses subnormals."""

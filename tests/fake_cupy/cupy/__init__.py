@@ -107,7 +107,7 @@ for _name in (
 for _name in (
     *("zeros", "full", "arange", "asarray", "ascontiguousarray", "broadcast_to", "moveaxis"),
     *("add", "subtract", "multiply", "divide", "negative", "conjugate", "sqrt", "isfinite"),
-    *("maximum", "minimum", "fmax", "frexp", "ldexp", "where", "flatnonzero", "sum", "matmul"),
+    *("maximum", "minimum", "fmax", "frexp", "ldexp", "where", "flatnonzero"),
 ):
     globals()[_name] = _kernel(getattr(np, _name))
 
@@ -116,6 +116,12 @@ def _empty(shape, dtype):
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8).fill(0x7F)
     return array
+
+
+def _matmul(a, b, out=None):
+    if a.dtype.kind in "biu" and a.shape[-2] > 65535 * 128:
+        raise RuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
+    return np.matmul(a, b, out=out)
 
 
 def _solver(function):
@@ -129,6 +135,9 @@ def _solver(function):
 
 
 abs = _kernel(np.abs)
+matmul = _kernel(_matmul)
+# It has no `out`, whose strides CuPy may rewrite.
+sum = _kernel(lambda x, axis, dtype, keepdims: np.sum(x, axis, dtype, keepdims=keepdims))
 empty = _kernel(_empty, launches=False)
 copyto = _kernel(lambda out, x, **options: np.copyto(out, _flushed(x, out.dtype), **options))
 linalg = SimpleNamespace(svd=_solver(np.linalg.svd), eigvalsh=_solver(np.linalg.eigvalsh))

@@ -86,12 +86,6 @@ class Device:
     def use(self):
         current.device = self.id
 
-    def __enter__(self):
-        self._before, current.device = current.device, self.id
-
-    def __exit__(self, *failure):
-        current.device = self._before
-
 
 class Stream:
     """Puts copies off for as long as it may, so that a buffer reused too soon gives wrong data."""

@@ -1,0 +1,87 @@
+"""NumPy as kernels see it, with the calls that would keep the GIL routed around it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.spec import Shape
+from ndwire.wire.tensors import Array
+from ndwire_server.kernels.device import Device, Part
+from ndwire_server.workers import lapack
+from ndwire_server.workers.cores import Cores
+from ndwire_server.workers.host_memory import HostMemory
+
+# NumPy's matmul keeps the GIL for an output this small, so a long one is done in panels.
+_GIL_OUTPUT = 500
+_GIL_WORK = 1 << 22
+# Below the first, NumPy's loop over a stack beats one LAPACK call a matrix. From the second, a
+# solver gains from more threads. Both are in units of m * n * min(m, n).
+_LAPACK_WORK = 1 << 18
+_THREADED_WORK = 1 << 28
+
+
+class CpuDevice(Device):
+    xp = np
+    slow_integers = True
+    block_bytes = 2 << 20
+
+    def __init__(self, cores: Cores, count: int, memory: HostMemory, cancelled: threading.Event):
+        super().__init__(cancelled)
+        self.cores = count
+        self._pool = cores
+        self._memory = memory
+
+    def each(
+        self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int | None = None
+    ) -> None:
+        if len(parts) == 1 or self.cores == 1:
+            super().each(work, parts)
+            return
+
+        def checked(part: Part) -> None:
+            self.checkpoint()
+            work(part)
+
+        self._pool.each(checked, parts, lanes or self.cores)
+
+    def empty(self, shape: Shape, dtype: Dtype) -> Array:
+        return self._memory.pool.empty(shape, dtype)
+
+    def from_host(self, array: Array) -> Array:
+        return array
+
+    def assign(self, out: Array, x: Array) -> None:
+        np.copyto(out, x, casting="unsafe")
+
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
+        inner = a.shape[-1]
+        if out.size > _GIL_OUTPUT or out.size * inner <= _GIL_WORK:
+            np.matmul(a, b, out=out)
+            return
+        out.fill(0)
+        panel = _GIL_WORK // out.size
+        for start in range(0, inner, panel):
+            self.checkpoint()
+            out += a[..., start : start + panel] @ b[..., start : start + panel, :]
+
+    def sum(self, x: Array, axes: Shape, out: Array) -> None:
+        np.sum(x, axes, out.dtype, out, keepdims=True)
+
+    def singular_values(self, stack: Array) -> Array:
+        return self._solve(stack, np.linalg.svdvals, lapack.singular_values)
+
+    def eigenvalues(self, stack: Array) -> Array:
+        return self._solve(stack, np.linalg.eigvalsh, lapack.eigenvalues)
+
+    def _solve(
+        self, stack: Array, stacked: Callable[[Array], Array], single: Callable[[Array], Array]
+    ) -> Array:
+        _, short, long = stack.shape
+        work = short * short * long
+        if work < _LAPACK_WORK or long > lapack.MAX_SIDE:
+            return stacked(stack)
+        with self._pool.threaded_lapack() if work >= _THREADED_WORK else nullcontext():
+            return np.stack([single(matrix) for matrix in stack])
