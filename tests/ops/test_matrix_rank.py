@@ -35,6 +35,18 @@ def test_values_close_to_the_threshold(on, rng, dtype, threshold, relative):
     assert_same(on.call("matrix_rank", x, **attrs), reference(x, **attrs))
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("rtol", [0.5, 1e-3, 1e-6, 1e-7, 1e-8, 1e-12])
+@pytest.mark.parametrize("bulk", [1, 0], ids=["flat", "peaked"])
+def test_a_large_matrix_that_is_full_rank_or_just_not(on, dtype, rtol, bulk):
+    """With one dominant value, the bound that a proof of full rank rests on is at its tightest."""
+    rng = np.random.default_rng(0)
+    for factor in (0, 0.5, 0.999, 1.001, 1.02, 1.9):
+        values = np.r_[1, np.full(62, bulk or 1.9 * rtol), factor * rtol]
+        x = with_singular_values(rng, values, 80, 64, dtype)
+        assert on.call("matrix_rank", x, rtol=rtol) == reference(x, rtol=rtol)
+
+
 def test_20000_float32_matrices_at_the_default_threshold(on):
     rng = np.random.default_rng(0)
     left, _, right = np.linalg.svd(sample(rng, (20_000, 8, 8)))

@@ -46,6 +46,10 @@ class Device(ABC):
             self.checkpoint()
             work(part)
 
+    def eigenvalues_exceed(self, stack: DeviceArray, floors: DeviceArray) -> bool:
+        """True if each Hermitian matrix's eigenvalues are cheaply shown to pass its floor."""
+        return False
+
     @abstractmethod
     def empty(self, shape: Shape, dtype: Dtype) -> DeviceArray: ...
 

@@ -86,10 +86,11 @@ def matrix_rank(device: Device, step: Step, x: DeviceArray, tol: DeviceArray) ->
         return count(low, low)
 
     high = device.empty(low.shape, FLOAT64)
+    sole_rtol = 0.0 if step.attrs["atol"] else tolerance.relative
 
     def bound(span: slice) -> None:
         shift[span] = spectrum.scaling(device, stack[span])
-        low[span], high[span] = spectrum.bounds(device, stack[span], shift[span])
+        low[span], high[span] = spectrum.bounds(device, stack[span], shift[span], sole_rtol)
 
     _in_groups(device, stack, len(stack), bound)
     rank = count(low, high)

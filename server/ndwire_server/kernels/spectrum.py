@@ -12,6 +12,8 @@ _EPS = float(np.finfo(FLOAT64).eps)
 # Between these powers of two, neither a Gram matrix nor its rounding error leaves float64's range.
 _LOWEST, _HIGHEST = -100, 450
 _WORK_PER_STRIP = 1 << 24
+# Smaller matrices are solved many to a call, which leaves no room to try a proof on each.
+_PROOF_SIDE = 64
 
 
 def _peaks(device: Device, stack: DeviceArray) -> DeviceArray:
@@ -92,16 +94,28 @@ def _gram(device: Device, stack: DeviceArray, shift: DeviceArray) -> DeviceArray
     return sums[0]
 
 
-def bounds(device: Device, stack: DeviceArray, shift: DeviceArray) -> tuple[DeviceArray, ...]:
-    """A lower and an upper bound on each singular value of each scaled matrix."""
+def bounds(
+    device: Device, stack: DeviceArray, shift: DeviceArray, rtol: float
+) -> tuple[DeviceArray, DeviceArray]:
+    """A lower and an upper bound on each singular value of each scaled matrix.
+
+    They are loose, and far cheaper, if all the values can be shown to pass a non-zero `rtol`.
+    """
     xp = device.xp
     gram = _gram(device, stack, shift)
     # The trace is the squared Frobenius norm. Dividing by it keeps any solver well in range.
     trace = gram.diagonal(0, 1, 2).real.sum(axis=1).reshape(-1, 1)
     gram /= xp.where(trace > 0, trace, 1.0).reshape(-1, 1, 1)
-    squares = device.eigenvalues(gram)
     # Rounding in the long sums, and a margin for the solver's own on the smallest matrices.
     slack = (2 * max(stack.shape[1:]) + 32) * _EPS
+    if 0 < rtol < 1 and gram.shape[1] >= _PROOF_SIDE:
+        # No eigenvalue passes the Frobenius norm. The margins cover the rounding of these lines.
+        flat = gram.reshape(len(gram), 1, -1).view(FLOAT64)
+        ceiling = 1.01 * xp.sqrt(xp.matmul(flat, flat.swapaxes(1, 2))).reshape(-1, 1)
+        floor = 1.01 * rtol**2 * ceiling + slack
+        if device.eigenvalues_exceed(gram, floor + 3 * slack):
+            return xp.sqrt(floor * trace), xp.sqrt(ceiling * trace)
+    squares = device.eigenvalues(gram)
     return xp.sqrt(xp.maximum(squares - slack, 0) * trace), xp.sqrt((squares + slack) * trace)
 
 

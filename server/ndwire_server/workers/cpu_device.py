@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -76,6 +76,18 @@ class CpuDevice(Device):
     def eigenvalues(self, stack: Array) -> Array:
         return self._solve(stack, np.linalg.eigvalsh, lapack.eigenvalues)
 
+    def eigenvalues_exceed(self, stack: Array, floors: Array) -> bool:
+        for matrix, floor in zip(stack, floors, strict=True):
+            shifted = matrix.copy()
+            shifted.reshape(-1)[:: len(matrix) + 1] -= floor
+            with self._threads_for(len(matrix) ** 3):
+                if not lapack.is_positive_definite(shifted):
+                    return False
+        return True
+
+    def _threads_for(self, work: int) -> AbstractContextManager[None]:
+        return self._pool.threaded_lapack() if work >= _THREADED_WORK else nullcontext()
+
     def _solve(
         self, stack: Array, stacked: Callable[[Array], Array], single: Callable[[Array], Array]
     ) -> Array:
@@ -83,5 +95,5 @@ class CpuDevice(Device):
         work = short * short * long
         if work < _LAPACK_WORK or long > lapack.MAX_SIDE:
             return stacked(stack)
-        with self._pool.threaded_lapack() if work >= _THREADED_WORK else nullcontext():
+        with self._threads_for(work):
             return np.stack([single(matrix) for matrix in stack])

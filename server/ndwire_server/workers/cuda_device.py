@@ -56,7 +56,7 @@ class CudaDevice(Device):
         self.xp.copyto(out, x, casting="unsafe")
 
     def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
-        rows, inner, columns = *a.shape[-2:], b.shape[-1]
+        rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
         largest = max(rows * inner, inner * columns, rows * columns)
         if is_inexact(out.dtype) or (rows <= _INTEGER_ROWS and largest <= _INTEGER_ELEMENTS):
             self.xp.matmul(a, b, out=out)

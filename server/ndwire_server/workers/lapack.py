@@ -81,3 +81,13 @@ def eigenvalues(matrix: Array) -> Array:
     else:
         _with_workspace(matrix, "dsyev", before, [])
     return values
+
+
+def is_positive_definite(matrix: Array) -> bool:
+    """Whether a Hermitian matrix, which it overwrites, has a Cholesky factor."""
+    name = "zpotrf" if matrix.dtype.kind == "c" else "dpotrf"
+    try:
+        _call(name, b"L", len(matrix), matrix, len(matrix))
+    except np.linalg.LinAlgError:
+        return False
+    return True
