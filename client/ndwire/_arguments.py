@@ -14,6 +14,11 @@ from ndwire.ops.record import Op
 from ndwire.ops.spec import Spec, invalid
 from ndwire.wire.tensors import Array, is_supported, spec_of
 
+_HINTS = {
+    "O": " (it holds None, other objects, or integers that do not fit in 64 bits)",
+    "U": " (it holds text)",
+}
+
 
 class Operand(NamedTuple):
     array: Array
@@ -26,7 +31,7 @@ def to_operand(value: Any, name: str) -> Operand:
         weak = isinstance(value, int | float | complex) and not isinstance(value, np.generic)
         array = _to_array(value)
         if not is_supported(array.dtype):
-            hint = " (it holds more than numbers that fit in 64 bits)" * array.dtype.hasobject
+            hint = _HINTS.get(array.dtype.kind, "")
             raise error(
                 "BAD_TENSOR",
                 f"the dtype {array.dtype} cannot be sent{hint}; use one of {', '.join(DTYPES)}",

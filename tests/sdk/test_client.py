@@ -70,7 +70,7 @@ def test_vjp_gives_one_entry_for_each_input_given(client):
         ("matmul", [A], {"x": A}, "both by position and by name"),
         ("negative", [np.array([1, None])], {}, "x: the dtype object cannot be sent"),
         ("negative", [2**64], {}, "fit in 64 bits"),
-        ("negative", ["one"], {}, "the dtype <U3 cannot be sent"),
+        ("negative", ["one"], {}, r"the dtype <U3 cannot be sent \(it holds text"),
         ("negative", [np.zeros(1, "M8[s]")], {}, "cannot be sent"),
         ("negative", [np.zeros(1, "V2")], {}, "cannot be sent"),
         ("negative", [[[1], [2, 3]]], {}, "x: cannot be read as an array"),
