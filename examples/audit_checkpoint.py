@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -29,7 +30,10 @@ READABLE = ("F16", "BF16", "F32", "F64")
 
 # The norm has settled once twice as many iterations move it by less than this.
 SETTLED = 2e-6
-FIRST_ITERATIONS, MOST_ITERATIONS = 32, 16384
+# A top value that barely stands out turns u long before it lifts the norm, so u must be still too.
+# Values within 0.1% of each other may turn it for ever, so that rule ends after a time.
+STILL, STILL_UNTIL = 1e-3, 4096
+FIRST_ITERATIONS, MOST_ITERATIONS = 128, 32768
 
 
 class Matrix(NamedTuple):
@@ -75,7 +79,7 @@ def shards(source: str) -> list[Path]:
 
 def list_matrices(files: list[Path]) -> list[Matrix]:
     """The 2-D float tensors, in natural order. Only the files' headers are read."""
-    matrices = []
+    matrices, skipped = [], 0
     for file in files:
         try:
             with safe_open(file, "numpy") as checkpoint:
@@ -84,10 +88,14 @@ def list_matrices(files: list[Path]) -> list[Matrix]:
                     dtype, shape = header.get_dtype(), header.get_shape()
                     if len(shape) == 2 and dtype.startswith(("F", "BF")):
                         matrices.append(Matrix(file, name, dtype, shape))
+                    else:
+                        skipped += len(shape) >= 2
         except SafetensorError as cause:
             raise ValueError(f"{file.name} is damaged or is not safetensors: {cause}") from None
     if not matrices:
         raise ValueError("it holds no 2-D float tensors")
+    if skipped:
+        print(f"Tensors left out, for more than 2 axes or no floats: {skipped}", file=sys.stderr)
     return sorted(matrices, key=lambda m: re.sub(r"\d+", lambda n: n[0].zfill(9), m.name))
 
 
@@ -106,11 +114,12 @@ def settled_norm(client: ndwire.Client, weight: NDArray[Any]) -> float:
         return 0.0
     u, norm, iterations = None, 0.0, FIRST_ITERATIONS
     while iterations <= MOST_ITERATIONS:
-        u, sigma = client.call(
+        result = client.call(
             "spectral_norm", weight, u, power_iters=iterations, eps=0, outputs=["u", "sigma"]
         )
-        before, norm = norm, float(sigma)
-        if abs(norm - before) <= SETTLED * norm:
+        turning = u is None or np.linalg.norm(result.u - u) > STILL
+        u, before, norm = result.u, norm, float(result.sigma)
+        if abs(norm - before) <= SETTLED * norm and (not turning or iterations >= STILL_UNTIL):
             return norm
         iterations *= 2
     raise ValueError(f"the norm did not settle; it had reached {norm:.6g}")
@@ -128,13 +137,14 @@ def audit(client: ndwire.Client, matrices: list[Matrix], rtol: float | None) -> 
         for name, matrix in zip(
             names, progress.track(matrices, description="Auditing"), strict=True
         ):
+            result = ""
             try:
                 weight = read(matrix)
-                rank = int(client.call("matrix_rank", weight, rtol=rtol))
-                result = f"{rank:>6}  {settled_norm(client, weight):>13.6g}"
+                result = f"{int(client.call('matrix_rank', weight, rtol=rtol)):>6}  "
+                result += f"{settled_norm(client, weight):>13.6g}"
             except (ValueError, ndwire.ResourceExhausted) as cause:
                 failures += 1
-                result = f"failed: {cause}"
+                result += f"failed: {cause}"
             print(f"{name:<{width}}  {'x'.join(map(str, matrix.shape)):>12}  {result}", flush=True)
     if rtol is None and any(matrix.dtype in ("F16", "BF16") for matrix in matrices):
         console.print(

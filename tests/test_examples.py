@@ -69,6 +69,18 @@ def test_audit_of_a_sharded_checkpoint(audit, tmp_path):
     assert "--rtol" in result.stderr
 
 
+def test_a_top_value_that_barely_stands_out_is_found(audit, tmp_path):
+    tensors = {f"{top}@{i}": np.eye(768, dtype="f4") for top in (1.01, 1.002) for i in (0, 6, 99)}
+    for name, weight in tensors.items():
+        top, index = name.split("@")
+        weight[int(index), int(index)] = float(top)
+    save_file({**tensors, "conv": np.ones((1, 1, 1))}, tmp_path / "model.safetensors")
+    rows, result = audit(tmp_path)
+    for name in tensors:
+        assert float(rows[name][1]) == pytest.approx(float(name.split("@")[0]), rel=1e-3)
+    assert "no floats: 1" in result.stderr
+
+
 def test_a_bad_matrix_fails_alone(audit, tmp_path):
     tensors = {"a": np.full((2, 2), np.nan), "b": np.eye(2).astype("float8_e5m2"), "c": np.eye(2)}
     save_file(tensors, tmp_path / "model.safetensors")

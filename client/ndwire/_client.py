@@ -29,7 +29,9 @@ _SPARE_BYTES = 256 << 20
 
 def _names(value: str | Sequence[str], argument: str) -> tuple[str, ...]:
     names = (value,) if isinstance(value, str) else value
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+    if not isinstance(names, list | tuple) or not all(
+        isinstance(name, str) and name.isascii() for name in names
+    ):
         raise invalid(f"{argument} must be a name or a list of names, not {quote(value)}")
     if not names or len(set(names)) < len(names):
         raise invalid(f"{argument} must give at least one name, each once, not {quote(value)}")
@@ -37,7 +39,7 @@ def _names(value: str | Sequence[str], argument: str) -> tuple[str, ...]:
 
 
 def _device(device: str | None) -> str:
-    if not isinstance(device, str | None):
+    if device is not None and not (isinstance(device, str) and device.isascii()):
         raise invalid(f'device must be a name such as "cpu" or "cuda:0", not {quote(device)}')
     return device or ""
 

@@ -1,6 +1,9 @@
 """One call on the wire: small tensors inside the messages, large ones by upload and download."""
 
 import itertools
+import math
+import random
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -24,6 +27,8 @@ from ndwire.wire.chunks import fill, frames
 _INLINE_BYTES = 1 << 20
 # From this size, it pays to find out here what the server would refuse or never read.
 _CHECK_BYTES = 256 << 10
+# The longest waits for memory that other tensors hold.
+_BACKOFF_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.5, 1.5, 3, 3, 3, 3)
 # If a session cannot be closed this quickly, its lease ends it.
 _CLOSE_SECONDS = 1.0
 
@@ -63,11 +68,21 @@ class Call(NamedTuple):
 
 def perform(call: Call, transport: Transport, pool: BufferPool, deadline: Deadline) -> Arrays:
     """The call's gradients if it asks for any, and otherwise its outputs."""
-    try:
-        return _Exchange(transport, pool, deadline).run(call)
-    except SessionLost:
-        # The session was for this call alone, and ops are pure, so it can start again.
-        return _Exchange(transport, pool, deadline).run(call)
+    restarted = False
+    for pause in (*_BACKOFF_SECONDS, math.inf):
+        try:
+            return _Exchange(transport, pool, deadline).run(call)
+        except SessionLost:
+            # The session was for this call alone, and ops are pure, so it can start again.
+            if restarted or pause == math.inf:
+                raise
+            restarted = True
+        except ResourceExhausted as refusal:
+            # Calls that each hold their inputs could wait for ever, so this one has let go.
+            if refusal.reason != "MEMORY_BUSY" or pause >= deadline.left:
+                raise
+            time.sleep(pause * random.uniform(0.2, 1))
+    raise AssertionError("the last attempt returns or raises")
 
 
 class _Exchange:

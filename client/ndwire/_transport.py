@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from numbers import Real
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -33,11 +34,11 @@ _BY_CODE: dict[str, type[errors.Error]] = {
 
 
 def check_timeout(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not timeout > 0:
+    if not isinstance(timeout, Real) or not float(timeout) > 0:
         raise errors.InvalidArgument(
             f"timeout must be a positive number of seconds, not {errors.quote(timeout)}"
         )
-    return timeout
+    return float(timeout)
 
 
 class Deadline:

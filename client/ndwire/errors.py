@@ -89,6 +89,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "NO_GRADIENT": (InvalidArgument, "A gradient was asked for that does not exist."),
     "NO_SUCH_DEVICE": (InvalidArgument, "The server has no such device."),
     "MEMORY_LIMIT": (ResourceExhausted, "The work or tensor does not fit in host memory."),
+    "MEMORY_BUSY": (ResourceExhausted, "It would fit but for other tensors. Try again."),
     "GPU_MEMORY_LIMIT": (ResourceExhausted, "Work pinned to a GPU does not fit in its memory."),
     "SERVER_BUSY": (ResourceExhausted, "Too many requests or sessions at once. Try again."),
     "SESSION_LOST": (SessionLost, "The session was closed, expired or belongs to another run."),

@@ -81,6 +81,14 @@ def test_integer_products_are_exact_and_wrap(on, dtype, bits):
     assert_same(on.call("matmul", x, y, transpose_y=True), want)
 
 
+def test_an_integer_product_long_enough_to_be_cut(on):
+    rng = np.random.default_rng(0)
+    x, y, probe = (
+        sample(rng, shape, "int64") for shape in [(2, 500, 600), (2, 600, 300), (300, 2)]
+    )
+    assert_same(on.call("matmul", x, y) @ probe, x @ (y @ probe))
+
+
 def test_an_integer_product_with_more_rows_than_a_gpu_launches(on):
     rng = np.random.default_rng(0)
     x, y = sample(rng, (3_000_000, 3, 2), "int8"), sample(rng, (2, 1), "int8")
@@ -121,6 +129,8 @@ def test_each_gradient_takes_its_own_inputs_dtype(on):
 
 def test_alpha_travels_as_a_double(on):
     assert on.call("matmul", [1.0], [1.0], alpha=0.1) == 0.1
+    x = np.float32([2.0**-60])
+    assert on.call("matmul", x, x, alpha=2.0**130) == 1024
 
 
 @pytest.mark.parametrize(

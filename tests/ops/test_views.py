@@ -61,6 +61,13 @@ def test_a_half_precision_gradient_is_summed_in_float32(on, dtype):
     assert_same(dx, np.full(2, 4096, dtype))
 
 
+@pytest.mark.parametrize(("dtype", "value"), [("float32", 0.1), ("float16", 0.01), (HALVES[1], 1)])
+def test_a_gradient_summed_over_millions_of_rows_does_not_drift(on, dtype, value):
+    g = np.full((4_000_000, 4), value, dtype)
+    (dx,) = on.vjp("expand_as", g[0], target_shape=g.shape, cotangent=g)
+    assert_same(dx, np.full(4, float(g[0, 0]) * len(g)).astype(dtype), ulps=1)
+
+
 def test_32_axes(on):
     shape = (1,) * 31 + (2,)
     assert on.call("reshape", [1, 2], shape=shape).shape == shape

@@ -33,6 +33,7 @@ def test_json_literals_and_attributes(call):
     result = call("matmul", "[[1, 2], [3, 4]]", "y=[[1.0, 0]]", "transpose_y=True", "alpha=-2")
     assert printed(result) == "out: float64[2, 1]\n[[-2.]\n [-6.]]\n"
     assert printed(call("divide", "[0, -1]", "-0.0", "--json")) == '["nan", "inf"]\n'
+    assert printed(call("negative", '["inf", 1]', "--json")) == '["-inf", -1.0]\n'
     assert printed(call("astype", "1", "dtype=complex64", "--json")) == "[1.0, 0.0]\n"
 
 
@@ -85,6 +86,8 @@ def test_bfloat16_is_written_only_where_it_has_a_name(call, tmp_path):
         (["matmul", "[1]", "[1, 2]"], "inner sizes 1 and 2"),
         (["negative", "[1, 2"], "is neither a file"),
         (["negative", "absent.npy"], "cannot read 'absent.npy': No such file"),
+        (["negative", "~no such user/a.npy"], "No such file"),
+        (["negative", f"{'n' * 300}=1.npy"], "unknown input or attribute"),
         (["negative", "objects.npy"], "'objects.npy': it holds pickled Python objects"),
         (["negative", "bfloat16.npy"], "use .safetensors"),
         (["negative", "cut.npy"], "cannot read 'cut.npy'"),

@@ -2,6 +2,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from threadpoolctl import threadpool_info
 
 import ndwire
+from ndwire.v1.run_pb2 import RunRequest
 from ndwire_server.workers import lapack
 from ndwire_server.workers.cores import Cores
 from ndwire_server.workers.machine import usable_cores, usable_memory
@@ -37,6 +39,24 @@ def test_a_deadline_stops_an_endless_iteration(server):
     eventually(lambda: server.worker().active == 0)
 
 
+def test_a_deadline_stops_a_long_sum_or_integer_product(server):
+    nodes = [
+        ("expand_as", ["x"], ["wide"], {"target_shape": {"int_value": 2**50}}),
+        ("sum", ["wide"], ["total"]),
+    ]
+    graph = {
+        "nodes": [
+            dict(zip(("op", "inputs", "outputs", "attributes"), n, strict=False)) for n in nodes
+        ]
+    }
+    request = server.raw.request(RunRequest, {"graph": graph, "outputs": ["total"]}, {"x": 1.0}, {})
+    assert server.raw.stub.Run.future(request, timeout=0.3).code().name == "DEADLINE_EXCEEDED"
+    big = np.full((3000, 3000), 2**40)
+    with pytest.raises(ndwire.DeadlineExceeded):
+        server.client.call("matmul", big, big, timeout=2)
+    eventually(lambda: server.worker().active == 0)
+
+
 def test_tiny_work_passes_a_full_queue(serve):
     server = serve()
     count = usable_cores() + 1
@@ -46,6 +66,11 @@ def test_tiny_work_passes_a_full_queue(serve):
         try:
             eventually(lambda: server.worker().active == count)
             assert server.client.call("negative", 1, timeout=10) == -1
+            # Larger work queues, and leaves the queue with its memory when its time is up.
+            with pytest.raises(ndwire.DeadlineExceeded):
+                server.client.call("negative", np.ones(2 << 20), timeout=1)
+            eventually(lambda: server.worker().memory_used_bytes < 1 << 20)
+            assert server.worker().active == count
         finally:
             hog.close()
     eventually(lambda: server.worker().active == 0)
@@ -54,6 +79,7 @@ def test_tiny_work_passes_a_full_queue(serve):
 @pytest.fixture
 def cores():
     pool = Cores(4)
+    pool.run = partial(pool.run, cancelled=threading.Event())
     yield pool
     pool.close()
 

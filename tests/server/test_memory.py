@@ -94,6 +94,28 @@ def test_work_waits_for_memory_that_other_work_will_free(small):
         assert_same(np.array(list(threads.map(total, np.arange(8.0)))), np.arange(8.0) * -5 * MIB)
 
 
+def test_calls_that_each_fit_alone_all_succeed(small):
+    x = np.ones(20 * MIB, "int8")
+    with ThreadPoolExecutor(5) as threads:
+        for out in threads.map(small.client.call, ["negative"] * 5, [x] * 5):
+            assert (out == -1).all()
+
+
+def test_an_inline_tensor_cannot_be_held_past_the_limit(serve):
+    raw, options = serve("--memory-limit=1MiB").raw, {"result_form": "RESULT_FORM_HANDLE"}
+    shape = {"target_shape": {"int_value": 2 * MIB}}
+    with fails("RESOURCE_EXHAUSTED", "MEMORY_LIMIT", "needs 2 MiB"):
+        raw.call("expand_as", {"x": np.ones(2 * MIB, "int8")}, attributes=shape, options=options)
+    view = raw.call("expand_as", {"x": 1}, attributes=shape, options=options).outputs["out"].held
+    with fails("RESOURCE_EXHAUSTED", "MEMORY_LIMIT", "sending the tensor needs 16 MiB"):
+        raw.download(view.handle)
+
+
+def test_a_thin_integer_product_declares_no_float_copies(small):
+    x = np.ones((5000, 5000), "int8")
+    assert_same(small.client.call("matmul", x, x[0]), x @ x[0])
+
+
 @pytest.mark.parametrize("op", ["matrix_rank", "spectral_norm"])
 def test_a_failed_call_gives_its_memory_back(small, op):
     with pytest.raises(ndwire.InvalidArgument):

@@ -42,6 +42,12 @@ def test_the_readmes_grpcurl_line_works_by_reflection_alone(raw):
     assert list(out.tensor.values) == (x @ y).ravel().tolist()
 
 
+def test_reflection_finds_a_method_by_name(raw):
+    database = ProtoReflectionDescriptorDatabase(raw.channel)
+    file = database.FindFileContainingSymbol("ndwire.v1.TensorService.Call")
+    assert file.name == "ndwire/v1/service.proto"
+
+
 def test_list_ops(raw):
     ops = {op.name: op for op in raw.stub.ListOps(catalogue_pb2.ListOpsRequest()).ops}
     assert list(ops) == sorted(ops)
@@ -107,7 +113,7 @@ def test_gradients_come_with_the_outputs_unless_those_are_omitted(raw):
     ("tensor", "message"),
     [
         ({"dtype": "DTYPE_FLOAT32", "shape": [2], "data": "AAAA"}, "takes 8 bytes, but data has 3"),
-        ({"dtype": "DTYPE_INT8", "shape": [2**40]}, "but data has 0"),
+        ({"dtype": "DTYPE_INT8", "shape": [2**40]}, "needs its elements"),
         ({"shape": [1], "data": "AA=="}, "dtype is not set"),
         ({"dtype": 99, "values": [1]}, "unknown dtype 99"),
         ({"shape": [-1], "values": [1]}, "negative size"),

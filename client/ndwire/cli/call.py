@@ -1,6 +1,7 @@
 """`ndwire call`."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,19 +20,24 @@ from ndwire.wire.address import DEFAULT_ADDRESS
 from ndwire.wire.tensors import Array, spec_of
 
 
+def _path(text: str) -> Path:
+    # Unlike pathlib's, the functions of os.path leave a bad name for the read to report.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def _split_file(text: str) -> tuple[Path, str | None] | None:
     """The file that an argument names, if it does, and the tensor after its colon."""
     if match := re.fullmatch(r"(.*?\.(?:npz|safetensors)):(.*)", text, re.IGNORECASE | re.DOTALL):
-        return Path(match[1]).expanduser(), match[2]
-    path = Path(text)
-    return (path.expanduser(), None) if files.format_of(path) in files.FORMATS else None
+        return _path(match[1]), match[2]
+    path = _path(text)
+    return (path, None) if files.format_of(path) in files.FORMATS else None
 
 
 def _read_input(text: str) -> Any:
     file = _split_file(text)
     if file is None:
         try:
-            return json.loads(text)
+            return files.from_json(text)
         except (ValueError, RecursionError) as cause:
             raise InvalidArgument(
                 f"{quote(text)} is neither a file ({', '.join(files.FORMATS)}) nor JSON: {cause}"
@@ -94,7 +100,7 @@ def _parse(op: Op, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
 
 def _is_file(text: str) -> bool:
     file = _split_file(text)
-    return file is not None and file[0].is_file()
+    return file is not None and os.path.isfile(file[0])  # noqa: PTH113
 
 
 def _show(name: str, array: Array) -> str:

@@ -81,7 +81,7 @@ def read_file(path: Path) -> Any:
     """A .npy file's array, or a .json file's number or lists."""
     with _naming("read", path):
         if format_of(path) == ".json":
-            return json.loads(path.read_bytes())
+            return from_json(path.read_bytes())
         with path.open("rb") as file:
             return _named_dtype(np.lib.format.read_array(file))
 
@@ -90,6 +90,17 @@ def _named_dtype(array: Array) -> Array:
     if array.dtype == np.dtype("V2"):
         raise ValueError("its dtype has no name, as when bfloat16 is saved here; use .safetensors")
     return array
+
+
+def from_json(text: str | bytes) -> Any:
+    """A number or nested lists, with the words that `to_json` writes for NaN and inf."""
+
+    def restore(value: Any) -> Any:
+        if isinstance(value, list):
+            return [restore(each) for each in value]
+        return float(value) if value in ("nan", "inf", "-inf") else value
+
+    return restore(json.loads(text))
 
 
 def to_json(arrays: Mapping[str, Array]) -> str:
@@ -134,7 +145,8 @@ def write_file(path: Path, arrays: Mapping[str, Array]) -> None:
         elif form == ".npz":
             np.savez(draft, allow_pickle=False, **arrays)
         elif form == ".safetensors":
-            safetensors.numpy.save_file(dict(arrays), draft)
+            # Its own `save_file` ignores the umask.
+            draft.write_bytes(safetensors.numpy.save(dict(arrays)))
         else:
             draft.write_text(to_json(arrays) + "\n")
         draft.replace(path)

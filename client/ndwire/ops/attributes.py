@@ -73,5 +73,5 @@ class Attribute:
         convert, expected = _TYPES[self.type]
         try:
             return convert(_unwrap(value))
-        except (TypeError, ValueError, KeyError, OverflowError):
+        except (TypeError, ValueError, KeyError, OverflowError, SyntaxError):
             raise invalid(f"{self.name} must be {expected}, not {quote(value)}") from None

@@ -69,15 +69,20 @@ def _infer(x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool, alpha: flo
     return Spec(dtype, batch + (a.rows,) * (x.ndim > 1) + (b.columns,) * (y.ndim > 1))
 
 
+def repays_floats(x: int, y: int, out: int, inner: int) -> bool:
+    """Whether an integer product of these sizes is worth converting to float64, for BLAS."""
+    return out * inner > 8 * (x + y + out)
+
+
 def _cost(step: Step, x: Spec, y: Spec) -> Cost:
     out = step.out
     working = working_dtype(out.dtype)
     inner = step_factors(step, x.shape, y.shape)[0].columns
     flops = (8 if working.kind == "c" else 2) * out.size * inner
-    if is_inexact(working):
+    if is_inexact(working) or not repays_floats(x.size, y.size, out.size, inner):
         scratch = sum(t.size for t in (x, y, out) if t.dtype != working) * working.itemsize
     else:
-        # Float64 copies for the BLAS route, and an int64 result that then wraps.
+        # Float64 copies, and an int64 result that then wraps.
         scratch = 8 * (x.size + y.size + 2 * out.size)
     moved = x.nbytes + y.nbytes + out.nbytes + 2 * scratch
     if not is_inexact(working):

@@ -2,7 +2,7 @@
 
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.compose import reshape
-from ndwire.ops.dtypes import INT64, UINT64, Dtype, is_half
+from ndwire.ops.dtypes import INT64, UINT64, Dtype
 from ndwire.ops.record import Cost, Emit, Input, Op, Step
 from ndwire.ops.spec import Shape, Spec, invalid, normalise_axes
 
@@ -32,7 +32,8 @@ def _cost(step: Step, x: Spec) -> Cost:
     return Cost(
         flops=x.size,
         bytes=x.nbytes + out.nbytes,
-        scratch=4 * out.size if is_half(out.dtype) else 0,
+        # Each core holds a tile of totals and one of terms, in double precision.
+        scratch=min(32 * out.size, 32 << 20),
     )
 
 
@@ -45,8 +46,8 @@ OPS = (
     Op(
         "sum",
         "Adds up elements along axes.",
-        "Signed integers and bool give int64, and unsigned integers give uint64. Half precision is "
-        "summed in float32 and rounded once. The sum of no elements is 0.",
+        "Signed integers and bool give int64, and unsigned integers give uint64. Floats are "
+        "summed in double precision and rounded once. The sum of no elements is 0.",
         (Input("x", "A tensor.", vjp=_vjp),),
         _infer,
         _cost,

@@ -92,6 +92,8 @@ def read_tensor(message: tensor_pb2.Tensor) -> Array:
     if lists:
         return _read_numbers(message, lists[0])
     spec = Spec(decode_dtype(message.dtype) if data or message.dtype else FLOAT64, message.shape)
+    if spec.size and not data:
+        raise error("BAD_TENSOR", f"{spec} needs its elements, in data or values")
     if len(data) != spec.nbytes:
         raise error("BAD_TENSOR", f"{spec} takes {spec.nbytes} bytes, but data has {len(data)}")
     return np.frombuffer(data, spec.dtype).reshape(spec.shape)
@@ -102,7 +104,10 @@ def _read_numbers(message: tensor_pb2.Tensor, field: str) -> Array:
     numbers = np.fromiter(getattr(message, field), _LISTS[field])
     count = spec.size * (2 if spec.dtype.kind == "c" else 1)
     if len(numbers) != count:
-        raise error("BAD_TENSOR", f"{spec} takes {count} numbers, but {field} has {len(numbers)}")
+        hint = "" if spec.ndim else "; give its shape"
+        raise error(
+            "BAD_TENSOR", f"{spec} takes {count} numbers, but {field} has {len(numbers)}{hint}"
+        )
     if spec.dtype.kind == "c":
         numbers = numbers.astype(FLOAT64).view(np.complex128)
     with np.errstate(all="ignore"):

@@ -65,10 +65,6 @@ class Device(ABC):
         """`out[...] = a @ b`, for stacks of matrices of one dtype, on one core."""
 
     @abstractmethod
-    def sum(self, x: DeviceArray, axes: Shape, out: DeviceArray) -> None:
-        """Sums in out's dtype. Each summed axis has size 1 in `out`."""
-
-    @abstractmethod
     def singular_values(self, stack: DeviceArray) -> DeviceArray:
         """For a row-major `[count, m, n]` stack with m <= n, which it may overwrite."""
 

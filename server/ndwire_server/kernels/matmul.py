@@ -3,7 +3,7 @@
 import math
 
 from ndwire.ops.dtypes import FLOAT64, INT64, Dtype, is_inexact, working_dtype
-from ndwire.ops.matmul import Factor, step_factors
+from ndwire.ops.matmul import Factor, repays_floats, step_factors
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
@@ -64,7 +64,7 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
     through_floats = (
         not is_inexact(dtype)
         and device.slow_integers
-        and result.size * inner > 8 * (x.size + y.size + result.size)
+        and repays_floats(x.size, y.size, result.size, inner)
         and _fits_float64(x, y, inner)
     )
     if through_floats:
@@ -77,7 +77,8 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
         shape = (a.shape[0], right.columns)
     out = product(device, a, b, device.empty(shape, dtype))
     if step.attrs["alpha"] != 1:
-        out *= step.attrs["alpha"]
+        # As a float64 tensor, since a Python float would first be rounded to out's dtype.
+        out *= device.xp.full((), step.attrs["alpha"], FLOAT64)
     if through_floats:
         # A float that is out of range does not wrap as an integer does.
         out = dense(device, out, INT64)

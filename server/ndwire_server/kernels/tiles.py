@@ -1,7 +1,8 @@
 """Cuts arrays into parts for a device's cores."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from ndwire.ops.dtypes import Dtype
@@ -21,6 +22,18 @@ def spans(size: int, count: int) -> list[slice]:
 
 def grid(shape: Shape, counts: Shape) -> list[Tile]:
     return list(itertools.product(*map(spans, shape, counts)))
+
+
+def blocks(shape: Shape, limit: int) -> Iterator[Tile]:
+    """Tiles of at most `limit` elements, in row-major order. There may be too many to list."""
+    if math.prod(shape) <= limit:
+        yield (slice(None),) * len(shape)
+        return
+    rows = max(limit // math.prod(shape[1:]), 1)
+    for start in range(0, shape[0], rows):
+        for rest in blocks(shape[1:], limit):
+            # An axis of size 1 stays whole, so that a tile also suits a broadcast array.
+            yield (slice(start, start + rows) if shape[0] > 1 else slice(None), *rest)
 
 
 def leading_cuts(shape: Shape, parts: int) -> Shape:

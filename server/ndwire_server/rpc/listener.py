@@ -3,8 +3,11 @@
 import ipaddress
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, cast
 
 import grpc
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -35,6 +38,18 @@ def check_address(address: str, insecure: bool) -> None:
         raise Unavailable(f"cannot listen on {address}: {why}; choose another --listen") from None
 
 
+class _Symbols:
+    """The default descriptor pool, made to find methods by name too, as `grpcurl describe` does."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(descriptor_pool.Default(), name)
+
+    def FindFileContainingSymbol(self, symbol: str) -> Any:
+        with suppress(KeyError):
+            symbol = self.FindMethodByName(symbol).containing_service.full_name
+        return descriptor_pool.Default().FindFileContainingSymbol(symbol)
+
+
 class Listener:
     def __init__(self, address: str, service: TensorService) -> None:
         self._threads = ThreadPoolExecutor(service.limits.max_requests + _RESERVE, "ndwire-rpc")
@@ -56,7 +71,7 @@ class Listener:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
         names = (SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, self._server)
+        reflection.enable_server_reflection(names, self._server, cast(Any, _Symbols()))
         try:
             port = self._server.add_insecure_port(address)
         except RuntimeError:

@@ -89,7 +89,8 @@ class TensorService:
         spec = decode_spec(first.header.spec)
         with self._sessions.use(self._identify(context), first.header.session_id) as session:
             what = f"an upload of {spec}"
-            array = self._executor.memory.allocate(spec, what, _cancellation(context))
+            own = session.host_arrays()
+            array = self._executor.memory.allocate(spec, what, _cancellation(context), own)
             fill(array, stream)
             handle = tensor_pb2.Handle(session_id=session.id, id=session.hold(Tensor(array)))
         return session_pb2.UploadResponse(handle=handle)

@@ -65,11 +65,12 @@ class Executor:
 
     def to_host(self, tensor: Tensor, cancelled: Event) -> Array:
         array: Array = tensor.array
+        self.memory.require_sendable(array.nbytes, "sending the tensor")
         if tensor.home:
             what = f"a copy of a tensor on {tensor.home.device}"
             with self.memory.reserve(array.nbytes, what, cancelled):
                 try:
-                    array = tensor.home.to_host(array)
+                    array = tensor.home.to_host(array, cancelled)
                 except WorkerFailure as failure:
                     raise error(failure.reason, str(failure)) from None
                 self.memory.charge(array)
@@ -78,10 +79,8 @@ class Executor:
     def _run(
         self, plan: Plan, inputs: Tensors, device: str, keep: bool, cancelled: Event
     ) -> tuple[Worker, Tensors]:
-        # A view takes no memory here, but whoever receives it has to hold all of it.
         sent = 0 if keep else sum(value.nbytes for value in plan.targets)
-        if sent > self.memory.limit:
-            raise self.memory.refusal(sent, plan)
+        self.memory.require_sendable(sent, plan)
         worker = place(candidates(self.workers, device), self.cpu, plan, inputs, keep)
         if worker is not self.cpu:
             try:
@@ -108,8 +107,11 @@ class Executor:
             else Tensor(self.to_host(tensor, cancelled))
             for value, tensor in inputs.items()
         }
+        on_host = [tensor.array for tensor in inputs.values() if not tensor.home]
+        # Inputs that came in the request are not counted yet, and a result may be a view of one.
+        host_bytes += self.memory.uncharged_bytes(on_host)
         with (
-            self.memory.reserve(host_bytes, plan, cancelled),
+            self.memory.reserve(host_bytes, plan, cancelled, on_host),
             worker.busy(worker.speed.seconds(plan.cost)),
         ):
             results = worker.run(plan, inputs, keep, cancelled)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from ndwire.errors import error, quote
+from ndwire.wire.tensors import Array
 from ndwire_server.workers.interface import Tensor
 
 DEFAULT_LEASE_SECONDS = 60.0
@@ -39,6 +40,11 @@ class Session:
         if tensor is None:
             raise error("NO_SUCH_HANDLE", f"the session holds no tensor {key}; was it freed?")
         return tensor
+
+    def host_arrays(self) -> Iterator[Array]:
+        for tensor in list(self._tensors.values()):
+            if not tensor.home:
+                yield tensor.array
 
     def free(self, keys: Iterable[int]) -> None:
         for key in keys:

@@ -10,14 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ndwire_server.kernels.device import Part
-
-Result = TypeVar("Result")
+from ndwire_server.workers.queueing import Result, run_queued
 
 
 class Cores:
@@ -49,7 +47,7 @@ class Cores:
             if library.threading_layer != "pthreads":
                 library.set_num_threads(1)
 
-    def run(self, task: Callable[[], Result]) -> Result:
+    def run(self, task: Callable[[], Result], cancelled: threading.Event) -> Result:
         """Runs a task on a core of its own, after those that came before it."""
 
         def occupy() -> Result:
@@ -60,9 +58,7 @@ class Cores:
             finally:
                 self._give_back(1)
 
-        outcome = [self._runners.submit(occupy)]
-        # Popped, so that a raised exception does not keep its own future alive in a cycle.
-        return outcome.pop().result()
+        return run_queued(self._runners, occupy, cancelled)
 
     def each(self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int) -> None:
         """Works through the parts on this thread, helped by the cores that are idle."""

@@ -53,10 +53,10 @@ class CpuWorker(Worker):
             with np.errstate(all="ignore"):
                 results = plan.run(device, arrays)
         else:
-            results = self._cores.run(partial(plan.run, device, arrays))
+            results = self._cores.run(partial(plan.run, device, arrays), cancelled)
         return {value: Tensor(array) for value, array in results.items()}
 
-    def to_host(self, array: Array) -> Array:
+    def to_host(self, array: Array, cancelled: threading.Event) -> Array:
         return array
 
     def memory_used(self) -> int:

@@ -10,6 +10,7 @@ from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import Device, Part
+from ndwire_server.kernels.tiles import blocks
 from ndwire_server.workers import lapack
 from ndwire_server.workers.cores import Cores
 from ndwire_server.workers.host_memory import HostMemory
@@ -17,6 +18,9 @@ from ndwire_server.workers.host_memory import HostMemory
 # NumPy's matmul keeps the GIL for an output this small, so a long one is done in panels.
 _GIL_OUTPUT = 500
 _GIL_WORK = 1 << 22
+# The most multiplications between two looks for a cancel, with BLAS and without.
+_BLAS_WORK = 1 << 37
+_LOOP_WORK = 1 << 26
 # Below the first, NumPy's loop over a stack beats one LAPACK call a matrix. From the second, a
 # solver gains from more threads. Both are in units of m * n * min(m, n).
 _LAPACK_WORK = 1 << 18
@@ -58,6 +62,14 @@ class CpuDevice(Device):
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
         inner = a.shape[-1]
+        limit = max((_BLAS_WORK if out.dtype.kind in "fc" else _LOOP_WORK) // inner, 1)
+        if out.size > limit:
+            a = np.broadcast_to(a, out.shape[:-2] + a.shape[-2:])
+            b = np.broadcast_to(b, out.shape[:-2] + b.shape[-2:])
+            for *batch, rows, columns in blocks(out.shape, limit):
+                self.checkpoint()
+                self.matmul(a[*batch, rows], b[*batch, :, columns], out[*batch, rows, columns])
+            return
         if out.size > _GIL_OUTPUT or out.size * inner <= _GIL_WORK:
             np.matmul(a, b, out=out)
             return
@@ -66,9 +78,6 @@ class CpuDevice(Device):
         for start in range(0, inner, panel):
             self.checkpoint()
             out += a[..., start : start + panel] @ b[..., start : start + panel, :]
-
-    def sum(self, x: Array, axes: Shape, out: Array) -> None:
-        np.sum(x, axes, out.dtype, out, keepdims=True)
 
     def singular_values(self, stack: Array) -> Array:
         return self._solve(stack, np.linalg.svdvals, lapack.singular_values)

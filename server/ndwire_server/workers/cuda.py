@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from types import ModuleType
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,11 +17,10 @@ from ndwire_server.kernels.device import DeviceArray
 from ndwire_server.workers.cuda_device import CudaDevice
 from ndwire_server.workers.interface import Speed, Tensor, Tensors, Worker, WorkerFailure
 from ndwire_server.workers.plan import Plan
+from ndwire_server.workers.queueing import Result, run_queued
 from ndwire_server.workers.staging import Staging
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 # The rest is for cuBLAS and cuSOLVER, which allocate outside the pool.
 _SHARE_OF_FREE_MEMORY = 0.9
@@ -102,10 +101,11 @@ class CudaWorker(Worker):
                 for value, array in results.items()
             }
 
-        return self._submit(task)
+        return run_queued(self._thread, partial(self._guarded, task), cancelled)
 
-    def to_host(self, array: DeviceArray) -> Array:
-        return self._submit(lambda: self._download(array))
+    def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
+        task = partial(self._download, array)
+        return run_queued(self._thread, partial(self._guarded, task), cancelled)
 
     def memory_used(self) -> int:
         if self.fault:
@@ -120,9 +120,6 @@ class CudaWorker(Worker):
 
     def _download(self, array: DeviceArray) -> Array:
         return self._staging.to_host(array, self._host.empty(array.shape, array.dtype))
-
-    def _submit(self, task: Callable[[], Result]) -> Result:
-        return self._thread.submit(self._guarded, task).result()
 
     def _guarded(self, task: Callable[[], Result]) -> Result:
         if self.fault:

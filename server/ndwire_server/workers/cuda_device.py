@@ -10,7 +10,7 @@ from ndwire.ops.dtypes import BFLOAT16, COMPLEX128, FLOAT32, FLOAT64, INT64, Dty
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import Device, DeviceArray
-from ndwire_server.kernels.tiles import grid, leading_cuts, spans
+from ndwire_server.kernels.tiles import blocks, spans
 from ndwire_server.workers.staging import Staging
 
 # cuSOLVER's batched solvers are fast only up to this size.
@@ -47,7 +47,7 @@ class CudaDevice(Device):
             if x.dtype == BFLOAT16 or (out.dtype == BFLOAT16 and x.dtype != FLOAT64):
                 x = x.astype(FLOAT32, copy=False)
             if x.dtype == FLOAT32 and out.dtype == FLOAT64:
-                for tile in grid(x.shape, leading_cuts(x.shape, x.size // _WIDEN_ELEMENTS + 1)):
+                for tile in blocks(x.shape, _WIDEN_ELEMENTS):
                     out[*tile, ...] = self._widen(x[*tile, ...])
                 return
             if kind(x.dtype) == "f" and out.dtype.kind in "iu" and out.dtype.itemsize < 8:
@@ -71,10 +71,6 @@ class CudaDevice(Device):
             for half, part in zip(spans(inner, 2), (out, rest), strict=True):
                 self.matmul(a[..., half], b[..., half, :], part)
             out += rest
-
-    def sum(self, x: DeviceArray, axes: Shape, out: DeviceArray) -> None:
-        # Not `out=`: for a column-major x, CuPy rewrites that array's strides.
-        out[...] = self.xp.sum(x, axis=axes, dtype=out.dtype, keepdims=True)
 
     def _widen(self, x: DeviceArray) -> DeviceArray:
         """float32 as float64. CuPy compiles with -ftz=true, so its own cast loses subnormals."""

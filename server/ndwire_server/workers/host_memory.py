@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,6 +11,12 @@ from ndwire.errors import Error, error, format_size
 from ndwire.ops.spec import Spec
 from ndwire.wire.buffers import BufferPool
 from ndwire.wire.tensors import Array
+
+
+def _root(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 class HostMemory:
@@ -28,12 +34,18 @@ class HostMemory:
         return self._held + self._reserved
 
     @contextmanager
-    def reserve(self, size: int, what: object, cancelled: threading.Event) -> Iterator[None]:
-        """Sets bytes aside. It waits for work under way to end, if that is all that it takes."""
+    def reserve(
+        self, size: int, what: object, cancelled: threading.Event, own: Iterable[Array] = ()
+    ) -> Iterator[None]:
+        """Sets bytes aside. It waits for work under way to end, if that is all that it takes.
+
+        `own` are the arrays that this caller cannot do without. If others are in the way instead,
+        the refusal says that another try may succeed.
+        """
         with self._changed:
             while self.used + size > self.limit:
                 if self._held + size > self.limit:
-                    raise self.refusal(size, what)
+                    raise self._shortage(size, what, own)
                 if cancelled.is_set():
                     raise error("CANCELLED", "the call was cancelled while it waited for memory")
                 self._changed.wait(0.05)
@@ -46,26 +58,36 @@ class HostMemory:
                 self._reserved -= size
                 self._changed.notify_all()
 
-    def refusal(self, size: int, what: object) -> Error:
+    def require_sendable(self, size: int, what: object) -> None:
+        """A view takes no memory here, but whoever receives it has to hold all of it."""
+        if size > self.limit:
+            raise self._shortage(size, what, ())
+
+    def _shortage(self, size: int, what: object, own: Iterable[Array]) -> Error:
+        roots = {id(root): root.nbytes for root in map(_root, own) if id(root) in self._charged}
         held = f", of which tensors hold {format_size(self._held)}" if size <= self.limit else ""
         return error(
-            "MEMORY_LIMIT",
+            "MEMORY_LIMIT" if size + sum(roots.values()) > self.limit else "MEMORY_BUSY",
             f"{what} needs {format_size(size)}, but the server's --memory-limit is "
             f"{format_size(self.limit)}{held}",
         )
 
+    def uncharged_bytes(self, arrays: Iterable[Array]) -> int:
+        return sum(root.nbytes for root in map(_root, arrays) if id(root) not in self._charged)
+
     def charge(self, array: Array) -> None:
         """Counts the memory behind an array, once, until the last view of it is gone."""
-        while isinstance(array.base, np.ndarray):
-            array = array.base
+        array = _root(array)
         with self._changed:
             if id(array) not in self._charged:
                 self._charged.add(id(array))
                 self._held += array.nbytes
                 weakref.finalize(array, self._release, id(array), array.nbytes).atexit = False
 
-    def allocate(self, spec: Spec, what: str, cancelled: threading.Event) -> Array:
-        with self.reserve(spec.nbytes, what, cancelled):
+    def allocate(
+        self, spec: Spec, what: str, cancelled: threading.Event, own: Iterable[Array]
+    ) -> Array:
+        with self.reserve(spec.nbytes, what, cancelled, own):
             array = self.pool.empty(spec.shape, spec.dtype)
             self.charge(array)
         return array

@@ -98,7 +98,7 @@ class Worker(ABC):
         """
 
     @abstractmethod
-    def to_host(self, array: DeviceArray) -> Array:
+    def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
         """One of this worker's arrays, in host memory."""
 
     @abstractmethod

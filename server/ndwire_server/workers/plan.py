@@ -27,9 +27,8 @@ class Plan:
         self.targets = targets
         self._instructions = _schedule(steps, targets)
         costs = [step.op.cost(step, *step.inputs) for step in steps]
-        self.cost = Cost(*map(sum, zip(*costs, strict=True)))
-        self.peak_bytes = _peak_bytes(self._instructions, costs, set(strided))
-        """Results, intermediates and scratch space, but not inputs."""
+        self.peak_bytes, copied = _memory(self._instructions, costs, set(strided))
+        self.cost = Cost(*map(sum, zip(Cost(bytes=2 * copied, launches=0), *costs, strict=True)))
 
     def __str__(self) -> str:
         """Names the work in a refusal."""
@@ -74,13 +73,14 @@ def _schedule(steps: Sequence[Step], targets: Container[Spec]) -> list[_Instruct
     return instructions[::-1]
 
 
-def _peak_bytes(
+def _memory(
     instructions: Sequence[_Instruction], costs: Sequence[Cost], strided: set[Spec]
-) -> int:
+) -> tuple[int, int]:
+    """The peak of results, intermediates and scratch space, and the bytes copied for layout."""
     owners: dict[Spec, list[Spec]] = {}
     """For each live value, the values whose memory it may keep alive."""
     users: Counter[Spec] = Counter()
-    live = peak = 0
+    live = peak = copied = 0
     for (step, sources, last_uses), cost in zip(instructions, costs, strict=True):
         layout, first = step.op.layout, sources[0] if sources else None
         is_view = layout is Layout.VIEW or (layout is Layout.RESHAPE and first not in strided)
@@ -93,9 +93,10 @@ def _peak_bytes(
         if layout is Layout.VIEW or (layout is Layout.RESHAPE and not is_view):
             strided.add(step.out)
         copies = sum(s.nbytes for s in sources if s and s in strided) * (layout is Layout.DENSE)
+        copied += copies + step.out.nbytes * (layout is Layout.RESHAPE and not is_view)
         peak = max(peak, live + cost.scratch + copies)
         for value in last_uses:
             for owner in owners.pop(value, ()):
                 users[owner] -= 1
                 live -= 0 if users[owner] else owner.nbytes
-    return peak
+    return peak, copied
