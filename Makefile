@@ -24,7 +24,7 @@ test-gpu: $(VENV)/.test
 test-install: $(VENV)/.base
 	$(BIN)/python scripts/check_install.py
 
-bench: $(VENV)/.test
+bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lint: $(VENV)/.lint check-protos
@@ -75,7 +75,7 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --group $*
 	@touch $@
 

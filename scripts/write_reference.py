@@ -28,8 +28,8 @@ OPS_INTRO = """\
 - Each error listed is `INVALID_ARGUMENT`.
 
 The five founding ops come from PaddlePaddle's operator set, and their entries say where they differ
-from its kernels of 2016 to 2021. The other ops follow the Python array API standard. Gradients are
-written in them, and each has a gradient of its own.
+from its kernels of 2016 to 2021. Gradients are written in the other ops, which follow the Python
+array API standard where it has them.
 """
 
 ERRORS_INTRO = """\

@@ -116,7 +116,9 @@ def test_the_generated_pages_are_current(tmp_path):
         assert (ROOT / "docs" / name).read_bytes() == (tmp_path / name).read_bytes(), "make docs"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/sdk.md", "docs/remote-arrays.md", "docs/gradients.md"]
+)
 def test_the_python_in_the_docs_runs(server, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks

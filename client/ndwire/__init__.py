@@ -3,9 +3,13 @@
 The public API is the names in `__all__`, and the generated messages in `ndwire.v1`.
 """
 
+from ndwire import aio
 from ndwire._client import Client, connect
 from ndwire._info import ServerInfo, Stats, WorkerInfo
 from ndwire._local import local
+from ndwire._remote.array import RemoteArray, op
+from ndwire._remote.gradients import grad, stop_gradient, value_and_grad
+from ndwire._remote.program import program
 from ndwire._version import __version__
 from ndwire.errors import (
     Cancelled,
@@ -28,6 +32,7 @@ __all__ = [
     "Internal",
     "InvalidArgument",
     "NotFound",
+    "RemoteArray",
     "ResourceExhausted",
     "ServerInfo",
     "SessionLost",
@@ -36,6 +41,12 @@ __all__ = [
     "Unavailable",
     "WorkerInfo",
     "__version__",
+    "aio",
     "connect",
+    "grad",
     "local",
+    "op",
+    "program",
+    "stop_gradient",
+    "value_and_grad",
 ]

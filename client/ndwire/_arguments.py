@@ -52,10 +52,10 @@ def _to_array(value: Any) -> Array:
     return np.asarray(value)
 
 
-def bind(
+def split_arguments(
     op: Op, positional: Sequence[Any], named: Mapping[str, Any]
-) -> tuple[dict[str, Operand | None], Attrs]:
-    """The inputs that were given, in the op's order, and the attributes. None skips an input."""
+) -> tuple[dict[str, Any], Attrs]:
+    """The inputs that were given, in the op's order, and the attributes."""
     try:
         check_count(op, len(positional))
         given = dict(zip(op.input_names, positional, strict=False))
@@ -64,7 +64,6 @@ def bind(
                 if name in given:
                     raise invalid(f"the input {name} is given both by position and by name")
                 given[name] = named[name]
-        attrs = op.coerce({name: value for name, value in named.items() if name not in given})
-        return {n: None if v is None else to_operand(v, n) for n, v in given.items()}, attrs
+        return given, op.coerce({name: v for name, v in named.items() if name not in given})
     except Error as cause:
         raise within(op.name, cause) from None

@@ -1,30 +1,28 @@
 """The client."""
 
 import os
-from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache
-from typing import Any, Self
+from typing import Any, Self, overload
 
-from ndwire._arguments import Operand, bind, to_operand
-from ndwire._exchange import Arrays, Call, perform
+from ndwire._arguments import Operand, split_arguments, to_operand
+from ndwire._deadline import Deadline
+from ndwire._exchange import Call, Held, perform
 from ndwire._info import ServerInfo, Stats, read_info
-from ndwire._transport import Deadline, Transport
+from ndwire._outputs import named_outputs
+from ndwire._remote import recording
+from ndwire._remote.array import RemoteArray
+from ndwire._remote.link import Link, enter, leave
+from ndwire._transport import DEFAULT_TIMEOUT
 from ndwire.errors import quote
 from ndwire.graph.request import check_names
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact
-from ndwire.ops.spec import invalid
-from ndwire.v1 import server_pb2
-from ndwire.wire.address import DEFAULT_ADDRESS, split_address
-from ndwire.wire.buffers import BufferPool
+from ndwire.ops.record import Op, Reads
+from ndwire.ops.spec import Spec, invalid
+from ndwire.v1 import server_pb2, tensor_pb2
+from ndwire.wire.address import DEFAULT_ADDRESS
 from ndwire.wire.tensors import Array
-
-DEFAULT_TIMEOUT = 30.0
-
-# Memory of large results that the caller has dropped, kept for the next ones.
-_SPARE_BYTES = 256 << 20
 
 
 def _names(value: str | Sequence[str], argument: str) -> tuple[str, ...]:
@@ -44,28 +42,29 @@ def _device(device: str | None) -> str:
     return device or ""
 
 
-@cache
-def _outputs_type(names: tuple[str, ...]) -> Any:
-    """A named tuple that can be pickled, although its class is made on demand."""
-    members = {"__slots__": (), "__reduce__": lambda self: (_outputs, (names, tuple(self)))}
-    return type("Outputs", (namedtuple("Outputs", names),), members)
-
-
-def _outputs(names: tuple[str, ...], arrays: tuple[Array, ...]) -> Any:
-    return _outputs_type(names)(*arrays)
-
-
-def _present(inputs: Mapping[str, Operand | None]) -> dict[str, Operand]:
-    return {name: operand for name, operand in inputs.items() if operand}
+def _operands(
+    op: Op, given: Mapping[str, Any], what: str, deadline: Deadline
+) -> dict[str, Operand | Held]:
+    """The values that are not None. Remote arrays are waited for, and go by their handles."""
+    sizes = [port.name for port in op.inputs if port.reads is Reads.SIZES]
+    operands: dict[str, Operand | Held] = {}
+    for name, argument in given.items():
+        if isinstance(argument, RemoteArray) and name not in sizes:
+            value = argument._value
+            recording.export([value]).wait([value], deadline)
+            handle = tensor_pb2.Handle(session_id=value.session.stream.session_id, id=value.id)
+            operands[name] = Held(handle, Spec(argument.dtype, argument.shape))
+        elif argument is not None:
+            operands[name] = to_operand(argument, f"{op.name}: {what}{name}")
+    return operands
 
 
 class Client:
     """A connection to a server, from `connect` or `local`. Threads may share it."""
 
     def __init__(self, address: str, timeout: float, cleanup: ExitStack | None = None) -> None:
-        split_address(address)
-        self._transport = Transport(address, timeout)
-        self._pool = BufferPool(_SPARE_BYTES)
+        self._link = Link(address, timeout)
+        self._transport = self._link.transport
         self._cleanup = cleanup or ExitStack()
 
     @property
@@ -90,13 +89,15 @@ class Client:
         """
         deadline = Deadline(timeout)
         record = find_op(op)
-        given, attrs = bind(record, inputs, named)
+        given, attrs = split_arguments(record, inputs, named)
         names = record.output_names if outputs is None else _names(outputs, "outputs")
-        call = Call(record, _present(given), attrs, names, {}, (), _device(device))
-        results = self._perform(call, deadline)
+        call = Call(
+            record, _operands(record, given, "", deadline), attrs, names, {}, (), _device(device)
+        )
+        results = perform(call, self._link.transfers, deadline)
         if isinstance(outputs, str) or (outputs is None and len(names) == 1):
             return results[names[0]]
-        return _outputs(names, tuple(results[name] for name in names))
+        return named_outputs(names, tuple(results[name] for name in names))
 
     def vjp(
         self,
@@ -116,17 +117,16 @@ class Client:
         """
         deadline = Deadline(timeout)
         record = find_op(op)
-        given, attrs = bind(record, inputs, named)
-        present = _present(given)
+        given, attrs = split_arguments(record, inputs, named)
+        present = _operands(record, given, "", deadline)
         asked = tuple(present) if wrt is None else _names(wrt, "wrt")
         check_names(record, "input", asked, present)
         if not isinstance(cotangent, Mapping):
             cotangent = {record.output_names[0]: cotangent}
-        cotangents = {
-            name: to_operand(cotangent[name], f"{op}: the cotangent of {quote(name)}")
-            for name in _names(list(cotangent), "cotangent")
-        }
-        check_names(record, "output", list(cotangents), record.output_names)
+        check_names(record, "output", _names(list(cotangent), "cotangent"), record.output_names)
+        cotangents = _operands(record, cotangent, "the cotangent of ", deadline)
+        if not cotangents:
+            raise invalid(f"{op}: the cotangent is None")
         flows = any(port.name in cotangents and not port.constant for port in record.outputs)
         wanted = [
             port.name
@@ -136,11 +136,40 @@ class Client:
         ]
         if wanted:
             call = Call(record, present, attrs, (), cotangents, wanted, _device(device))
-            gradients = self._perform(call, deadline)
+            gradients = perform(call, self._link.transfers, deadline)
         else:
             Call(record, present, attrs, (), {}, (), _device(device)).check()
             gradients = {}
         return tuple(gradients.get(name) for name in given)
+
+    def put(self, array: Any, device: str | None = None) -> RemoteArray:
+        """Copies an array to the server. The original may be changed as soon as this returns.
+
+        With `device`, the copy is moved there, and later work on it tends to follow.
+        """
+        deadline = Deadline()
+        operand = to_operand(array, "put")
+        session = self._link.session(deadline)
+        value = session.put(*operand, deadline)
+        if _device(device):
+            value = session.move(value, _device(device))
+            session.wait([value], deadline)
+        return RemoteArray(value)
+
+    @overload
+    def get(self, array: RemoteArray, /, *, timeout: float | None = None) -> Array: ...
+
+    @overload
+    def get(self, *arrays: RemoteArray, timeout: float | None = None) -> tuple[Array, ...]: ...
+
+    def get(self, *arrays: RemoteArray, timeout: float | None = None) -> Array | tuple[Array, ...]:
+        """Waits for remote arrays, and returns them as NumPy arrays: several as a tuple."""
+        for array in arrays:
+            if not isinstance(array, RemoteArray):
+                raise invalid(f"get takes remote arrays, not {quote(array)}")
+        values = [array._value for array in arrays]
+        results = recording.read(values, Deadline(timeout)) if values else []
+        return results[0] if len(results) == 1 else tuple(results)
 
     def info(self) -> ServerInfo:
         """The server's versions, workers and limits."""
@@ -154,22 +183,19 @@ class Client:
 
     def close(self) -> None:
         """Cancels the calls under way. It also stops the server of a `local` client."""
-        self._transport.close()
-        self._pool.capacity = 0
-        self._pool.trim()
+        self._link.close()
         self._cleanup.close()
 
     def __enter__(self) -> Self:
+        enter(self._link)
         return self
 
     def __exit__(self, *failure: object) -> None:
+        leave(self._link)
         self.close()
 
     def __repr__(self) -> str:
         return f"<ndwire.Client of {self.address}>"
-
-    def _perform(self, call: Call, deadline: Deadline) -> Arrays:
-        return perform(call, self._transport, self._pool, deadline)
 
 
 def connect(address: str | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> Client:

@@ -1,52 +1,52 @@
 """One call on the wire: small tensors inside the messages, large ones by upload and download."""
 
-import itertools
 import math
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ndwire._arguments import Operand
-from ndwire._transport import Deadline, Transport
-from ndwire.errors import Error, ResourceExhausted, SessionLost, format_size
+from ndwire._deadline import Deadline
+from ndwire._transfers import INLINE_BYTES, Transfers
+from ndwire.errors import ResourceExhausted, SessionLost
 from ndwire.graph.builder import Graph
 from ndwire.graph.prune import prune
 from ndwire.graph.request import build, call_request
 from ndwire.ops.attributes import Attrs
 from ndwire.ops.record import Op, Step
 from ndwire.ops.spec import Shape, Spec
-from ndwire.v1 import run_pb2, session_pb2, tensor_pb2
+from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import write_attribute
-from ndwire.wire.buffers import BufferPool
-from ndwire.wire.chunks import fill, frames
 
-# Past this, protobuf's copies cost more than an upload's extra round trips.
-_INLINE_BYTES = 1 << 20
 # From this size, it pays to find out here what the server would refuse or never read.
 _CHECK_BYTES = 256 << 10
 # The longest waits for memory that other tensors hold.
 _BACKOFF_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.5, 1.5, 3, 3, 3, 3)
-# If a session cannot be closed this quickly, its lease ends it.
-_CLOSE_SECONDS = 1.0
 
 Arrays = dict[str, wire.Array]
 
 
+class Held(NamedTuple):
+    """An operand that is on the server already."""
+
+    handle: tensor_pb2.Handle
+    spec: Spec
+
+
 class Call(NamedTuple):
     op: Op
-    inputs: Mapping[str, Operand]
+    inputs: Mapping[str, Operand | Held]
     attrs: Attrs
     outputs: Sequence[str]
-    cotangents: Mapping[str, Operand]
+    cotangents: Mapping[str, Operand | Held]
     wrt: Sequence[str]
     device: str
 
     def check(self) -> set[Spec]:
         """Runs the server's own validator here, and returns the operands that it will read."""
-        arrays = {operand.spec: operand.array for operand in self.inputs.values()}
+        arrays = {v.spec: v.array for v in self.inputs.values() if isinstance(v, Operand)}
         request = call_request(
             self.op,
             {name: operand.spec for name, operand in self.inputs.items()},
@@ -66,12 +66,12 @@ class Call(NamedTuple):
         return prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
 
 
-def perform(call: Call, transport: Transport, pool: BufferPool, deadline: Deadline) -> Arrays:
+def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
     """The call's gradients if it asks for any, and otherwise its outputs."""
     restarted = False
     for pause in (*_BACKOFF_SECONDS, math.inf):
         try:
-            return _Exchange(transport, pool, deadline).run(call)
+            return _Exchange(transfers, deadline).run(call)
         except SessionLost:
             # The session was for this call alone, and ops are pure, so it can start again.
             if restarted or pause == math.inf:
@@ -82,15 +82,15 @@ def perform(call: Call, transport: Transport, pool: BufferPool, deadline: Deadli
             if refusal.reason != "MEMORY_BUSY" or pause >= deadline.left:
                 raise
             time.sleep(pause * random.uniform(0.2, 1))
+            deadline.check_abort()
     raise AssertionError("the last attempt returns or raises")
 
 
 class _Exchange:
     """Large tensors need a session. One is opened for this call alone, and closed after it."""
 
-    def __init__(self, transport: Transport, pool: BufferPool, deadline: Deadline) -> None:
-        self._transport = transport
-        self._pool = pool
+    def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
+        self._transfers = transfers
         self._deadline = deadline
         self._session = ""
 
@@ -105,21 +105,27 @@ class _Exchange:
             self._send_operands(call, request)
             request.options.device = call.device
             request.options.session_id = self._session
-            reply = self._transport.unary("Call", request, run_pb2.CallResponse, self._deadline)
+            reply = self._transfers.transport.unary(
+                "Call", request, run_pb2.CallResponse, self._deadline
+            )
             results = reply.gradients if call.wrt else reply.outputs
             return {name: self._receive(results[name]) for name in results}
         finally:
             if self._session:
-                self._close()
+                self._transfers.close_session(self._session)
 
     def _send_operands(self, call: Call, request: run_pb2.CallRequest) -> None:
         operands = [(v, request.gradient.cotangents[name]) for name, v in call.cotangents.items()]
         operands += [(v, request.inputs[name]) for name, v in call.inputs.items()]
         operands.sort(key=lambda pair: pair[0].spec.nbytes)
         needed = call.check() if operands and operands[-1][0].spec.nbytes > _CHECK_BYTES else None
-        room = _INLINE_BYTES
+        room = INLINE_BYTES
         uploads: dict[int, tensor_pb2.Handle] = {}
-        for (array, spec), message in operands:
+        for operand, message in operands:
+            if isinstance(operand, Held):
+                message.handle.CopyFrom(operand.handle)
+                continue
+            array, spec = operand
             if spec.weak:
                 wire.write_scalar(message.scalar, array.item())
             elif needed is not None and spec not in needed:
@@ -132,50 +138,10 @@ class _Exchange:
                     uploads[id(array)] = self._upload(array)
                 message.handle.CopyFrom(uploads[id(array)])
 
-    def _open(self) -> None:
-        self._session = self._transport.unary(
-            "OpenSession",
-            session_pb2.OpenSessionRequest(),
-            session_pb2.OpenSessionResponse,
-            self._deadline,
-        ).session_id
-
-    def _close(self) -> None:
-        with suppress(Error):
-            self._transport.unary(
-                "CloseSession",
-                session_pb2.CloseSessionRequest(session_id=self._session),
-                session_pb2.CloseSessionResponse,
-                Deadline(_CLOSE_SECONDS),
-            )
-
     def _upload(self, array: wire.Array) -> tensor_pb2.Handle:
-        if not self._session:
-            self._open()
-        spec = wire.encode_spec(wire.spec_of(array))
-        header = session_pb2.UploadHeader(session_id=self._session, spec=spec)
-        first = session_pb2.UploadRequest(header=header).SerializeToString()
-        reply = self._transport.upload(
-            lambda: itertools.chain([first], frames(array)), self._deadline
-        )
-        return session_pb2.UploadResponse.FromString(reply).handle
+        self._session = self._session or self._transfers.open_session(self._deadline)
+        return self._transfers.upload(self._session, array, self._deadline)
 
     def _receive(self, result: tensor_pb2.Result) -> wire.Array:
-        if result.HasField("tensor"):
-            return wire.read_tensor(result.tensor).copy()
-        self._session = result.held.handle.session_id
-        spec = wire.decode_spec(result.held.spec)
-        try:
-            array = self._pool.empty(spec.shape, spec.dtype)
-        except MemoryError:
-            raise ResourceExhausted(
-                f"the result {spec} takes {format_size(spec.nbytes)}, more than this machine has"
-            ) from None
-
-        def read(stream: Iterator[bytes]) -> None:
-            # The first message repeats the spec.
-            fill(array, itertools.islice(stream, 1, None))
-
-        request = session_pb2.DownloadRequest(handle=result.held.handle)
-        self._transport.download(request, read, self._deadline)
-        return array
+        self._session = self._session or result.held.handle.session_id
+        return self._transfers.receive(result, self._deadline)

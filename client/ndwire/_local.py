@@ -7,8 +7,9 @@ import threading
 import weakref
 from contextlib import ExitStack
 
-from ndwire._client import DEFAULT_TIMEOUT, Client
-from ndwire._transport import check_timeout
+from ndwire._client import Client
+from ndwire._deadline import check_timeout
+from ndwire._transport import DEFAULT_TIMEOUT
 from ndwire.errors import Unavailable
 
 READY = "ndwire is serving on "
@@ -39,7 +40,7 @@ def local(
     """Starts a server on a free loopback port, and returns a client of it.
 
     The options are those of `ndwire serve` and `connect`. The server ends when the client is
-    closed or collected, or when this process ends, even if it is killed.
+    closed, when it and its arrays are collected, or when this process ends, even if it is killed.
     """
     check_timeout(timeout)
     flags = {"devices": devices, "memory-limit": memory_limit, "gpu-memory-limit": gpu_memory_limit}
@@ -64,5 +65,6 @@ def local(
         raise
     finally:
         watchdog.cancel()
-    cleanup.callback(weakref.finalize(client, _stop, process, os.getpid()))
+    # Remote arrays keep the transport alive, and so the server too.
+    cleanup.callback(weakref.finalize(client._transport, _stop, process, os.getpid()))
     return client

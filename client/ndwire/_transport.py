@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from numbers import Real
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -16,16 +16,18 @@ from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
 from ndwire import errors
+from ndwire._deadline import LONGEST_SECONDS, Deadline, check_timeout
 from ndwire._info import Stats
+from ndwire.wire.address import split_address
 
 Result = TypeVar("Result")
 Reply = TypeVar("Reply", bound=Message)
 
+DEFAULT_TIMEOUT = 30.0
+
 _SERVICE = "/ndwire.v1.TensorService/"
 # The waits between attempts. Together they outlast gRPC's own pause between reconnections.
 _BACKOFF_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8)
-# gRPC takes milliseconds as 32-bit integers.
-_LONGEST_SECONDS = 2e6
 # How gRPC words an unanswered ping, and an unanswered connection.
 _SILENCE = ("ping timeout", "keepalive", "timed out", "timeout occurred")
 _BY_CODE: dict[str, type[errors.Error]] = {
@@ -33,31 +35,8 @@ _BY_CODE: dict[str, type[errors.Error]] = {
 }
 
 
-def check_timeout(timeout: float) -> float:
-    if not isinstance(timeout, Real) or not float(timeout) > 0:
-        raise errors.InvalidArgument(
-            f"timeout must be a positive number of seconds, not {errors.quote(timeout)}"
-        )
-    return float(timeout)
-
-
-class Deadline:
-    """The end of a call's time, which all of its RPCs and their retries share."""
-
-    def __init__(self, timeout: float | None = None) -> None:
-        self.timeout = math.inf if timeout is None else check_timeout(timeout)
-        self._end = time.monotonic() + self.timeout
-
-    @property
-    def left(self) -> float:
-        return max(self._end - time.monotonic(), 0.0)
-
-    def for_grpc(self) -> float | None:
-        return None if self.timeout > _LONGEST_SECONDS else self.left
-
-
 def _channel_options(timeout: float) -> list[tuple[str, int]]:
-    whole = max(int(min(timeout, _LONGEST_SECONDS) * 1000), 200)
+    whole = max(int(min(timeout, LONGEST_SECONDS) * 1000), 200)
     return [
         # http_proxy would otherwise apply to loopback too.
         ("grpc.enable_http_proxy", 0),
@@ -76,10 +55,21 @@ def _channel_options(timeout: float) -> list[tuple[str, int]]:
     ]
 
 
+def _invoke(method: Any, request: object, deadline: Deadline) -> Any:
+    if not deadline.abort:
+        return method(request, timeout=deadline.for_grpc())
+    # A future can be cancelled from another thread, but takes a thread of gRPC's to complete.
+    future = method.future(request, timeout=deadline.for_grpc())
+    with deadline.on_abort(future.cancel), suppress(grpc.FutureCancelledError):
+        return future.result()
+    raise errors.Cancelled("the call was cancelled")
+
+
 class Transport:
     def __init__(self, address: str, timeout: float) -> None:
+        split_address(address)
         self.address = address
-        self._timeout = check_timeout(timeout)
+        self.timeout = check_timeout(timeout)
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._pid = 0
@@ -104,7 +94,7 @@ class Transport:
     def upload(self, frames: Callable[[], Iterable[bytes]], deadline: Deadline) -> bytes:
         def attempt() -> bytes:
             method = self._method("Upload", "stream_unary")
-            return self._came(method(map(self._went, frames()), timeout=deadline.for_grpc()))
+            return self._came(_invoke(method, map(self._went, frames()), deadline))
 
         return self._retry(attempt, deadline)
 
@@ -115,15 +105,41 @@ class Transport:
             method = self._method("Download", "unary_stream")
             stream = method(self._went(request.SerializeToString()), timeout=deadline.for_grpc())
             try:
-                read(map(self._came, stream))
+                with deadline.on_abort(stream.cancel):
+                    read(map(self._came, stream))
             finally:
                 stream.cancel()
 
         self._retry(attempt, deadline)
 
+    def converse(
+        self, frames: Iterable[bytes], started: Callable[[Callable[[], object]], None]
+    ) -> Iterator[bytes]:
+        """One `Session` stream, with no retry. `started` is handed the means to cancel it."""
+        try:
+            stream = self._method("Session", "stream_stream")(map(self._went, frames))
+            started(stream.cancel)
+            yield from map(self._came, stream)
+        except grpc.RpcError as cause:
+            raise self._translate(cause, Deadline()) from None
+        except ValueError:
+            raise errors.Cancelled("the client is closed") from None
+
+    def count_round_trip(self) -> None:
+        with self._lock:
+            self._round_trips += 1
+
+    def check_process(self) -> None:
+        """Call it before taking any lock, since a fork may have copied one that was held."""
+        if self._pid not in (0, os.getpid()):
+            raise errors.Unavailable(
+                "this client was in use before a fork, which a gRPC channel does not survive; "
+                "start child processes with spawn"
+            )
+
     def _unary(self, name: str, payload: bytes, deadline: Deadline) -> bytes:
         method = self._method(name, "unary_unary")
-        return self._came(method(self._went(payload), timeout=deadline.for_grpc()))
+        return self._came(_invoke(method, self._went(payload), deadline))
 
     def _went(self, frame: bytes) -> bytes:
         with self._lock:
@@ -137,16 +153,12 @@ class Transport:
 
     def _method(self, name: str, shape: str) -> Any:
         """Counts one round trip, and opens the channel for the first."""
-        if self._pid not in (0, os.getpid()):
-            raise errors.Unavailable(
-                "this client was in use before a fork, which a gRPC channel does not survive; "
-                "start child processes with spawn"
-            )
+        self.check_process()
         with self._lock:
             if self._closed:
                 raise errors.Cancelled("the client is closed")
             if self._channel is None:
-                self._channel = grpc.insecure_channel(self.address, _channel_options(self._timeout))
+                self._channel = grpc.insecure_channel(self.address, _channel_options(self.timeout))
                 self._pid = os.getpid()
             if name not in self._methods:
                 self._methods[name] = getattr(self._channel, shape)(_SERVICE + name)
@@ -166,6 +178,7 @@ class Transport:
                     raise
                 failure = errors.Cancelled("the client is closed")
             away = isinstance(failure, errors.Unavailable) and failure.reason is None
+            deadline.check_abort()
             if not (away or failure.reason == "SERVER_BUSY") or pause >= deadline.left:
                 break
             time.sleep(pause * random.uniform(0.8, 1.0))
@@ -175,14 +188,14 @@ class Transport:
         code, details = cause.code().name, cause.details() or ""
         kind = _BY_CODE.get(code, errors.Error)
         if reason := _reason(cause):
-            return errors.REASONS.get(reason, [kind])[0](details, reason)
+            return errors.received(reason, details, kind)
         if self._closed:
             return errors.Cancelled("the client is closed")
         if kind is errors.DeadlineExceeded:
-            return kind(f"the call did not finish within its timeout of {deadline.timeout:g} s")
+            return deadline.exceeded()
         if kind is errors.Unavailable and any(sign in details.lower() for sign in _SILENCE):
             return errors.DeadlineExceeded(
-                f"the server at {self.address} gave no sign of life for {self._timeout:g} s"
+                f"the server at {self.address} gave no sign of life for {self.timeout:g} s"
             )
         # gRPC's text is a chain of causes, of which the last says the most.
         why = " ".join(details.rpartition(": ")[2].split())

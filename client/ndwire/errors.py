@@ -94,8 +94,10 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "SERVER_BUSY": (ResourceExhausted, "Too many requests or sessions at once. Try again."),
     "SESSION_LOST": (SessionLost, "The session was closed, expired or belongs to another run."),
     "NO_SUCH_HANDLE": (NotFound, "The session holds no tensor with that id."),
+    "NO_SUCH_GRAPH": (NotFound, "The session holds no graph with that hash."),
     "DEVICE_FAILED": (Unavailable, "A GPU that the request needs has failed."),
-    "CANCELLED": (Cancelled, "The caller went away before the work was done."),
+    "STREAM_ENDED": (Unavailable, "A newer stream took the session, or the server is stopping."),
+    "CANCELLED": (Cancelled, "The work was cancelled before it was done."),
     "INTERNAL": (Internal, "A fault in the server."),
 }
 
@@ -106,8 +108,13 @@ def error(reason: str, message: str) -> Error:
 
 
 def within(context: str, cause: Error) -> Error:
-    """The same failure, with a message that starts by saying where it happened."""
-    return type(cause)(f"{context}: {cause}", cause.reason)
+    """The same failure without its traceback, starting with where it happened if that is known."""
+    return type(cause)(f"{context}: {cause}" if context else str(cause), cause.reason)
+
+
+def received(reason: str, message: str, otherwise: type[Error] = Error) -> Error:
+    """The exception for a server's failure, whose reason may be newer than this code."""
+    return (REASONS[reason][0] if reason in REASONS else otherwise)(message, reason)
 
 
 _SHORT = reprlib.Repr()

@@ -12,7 +12,7 @@ from ndwire.wire.tensors import MAX_REPLY_BYTES
 from ndwire_server.rpc.listener import Listener, check_address
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.runtime.executor import Executor
-from ndwire_server.sessions.registry import DEFAULT_LEASE_SECONDS, MAX_LEASE_SECONDS, Sessions
+from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
 from ndwire_server.workers.cpu import CpuWorker
 from ndwire_server.workers.discovery import parse_devices, start_gpus
 from ndwire_server.workers.host_memory import HostMemory
@@ -32,7 +32,9 @@ class Settings:
     memory_limit: int | None = None
     gpu_memory_limit: int | None = None
     insecure: bool = False
+    lease_seconds: float = 60.0
     max_requests: int = 256
+    max_streams: int = 1024
     max_sessions: int = 4096
 
 
@@ -54,13 +56,14 @@ class Server:
         self._required = gpus if named else []
         executor = Executor(CpuWorker(usable_cores(), self._memory), gpus, self._memory)
         self.workers = executor.workers
-        self._sessions = Sessions(settings.max_sessions)
+        self._sessions = Sessions(settings.max_sessions, settings.lease_seconds)
         limits = server_pb2.Limits(
             max_request_bytes=64 << 20,
             max_reply_bytes=MAX_REPLY_BYTES,
             max_sessions=settings.max_sessions,
             max_requests=settings.max_requests,
-            default_lease_seconds=DEFAULT_LEASE_SECONDS,
+            max_streams=settings.max_streams,
+            default_lease_seconds=settings.lease_seconds,
             max_lease_seconds=MAX_LEASE_SECONDS,
         )
         service = TensorService(executor, self._sessions, limits, identify)
@@ -90,6 +93,6 @@ class Server:
                 elif time.monotonic() - idle_since > _IDLE_SECONDS:
                     self._memory.pool.trim()
         finally:
-            self._listener.stop(_GRACE_SECONDS)
+            self._listener.stop(_GRACE_SECONDS, self._sessions.end_streams)
             for worker in self.workers:
                 worker.close()

@@ -4,13 +4,13 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 
 import ndwire
 from numerics import assert_same
+from proxies import cutting_proxy
 from servers import command, eventually
 
 LARGE = np.arange(2.0**21)
@@ -22,34 +22,6 @@ def absent():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{held.getsockname()[1]}"
-
-
-@contextmanager
-def cutting_proxy(targets, after):
-    """Cuts its first connection after some bytes. Later ones go to the last target."""
-    passed = 0
-
-    def pump(source, sink, fragile):
-        nonlocal passed
-        with suppress(OSError):
-            while (data := source.recv(1 << 16)) and not (fragile and passed > after):
-                passed += len(data)
-                sink.sendall(data)
-        for end in (source, sink):
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-
-    def accept():
-        with suppress(OSError):
-            for count in range(20):
-                near = listener.accept()[0]
-                far = socket.create_connection(targets[-1 if count else 0].address.split(":"))
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=pump, args=(*ends, not count), daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 def test_an_absent_server_gives_one_clear_line(absent):

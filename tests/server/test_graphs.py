@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ndwire.graph.builder import Graph
+from ndwire.graph.builder import Graph, no_sizes
 from ndwire.graph.gradient import differentiate
 from ndwire.graph.prune import prune
 from ndwire.ops.spec import Spec
@@ -111,9 +111,10 @@ def test_a_gradient_that_does_not_exist_is_never_a_zero(raw, cotangents, wrt, re
 
 
 def test_a_shared_matrix_gets_its_gradient_from_one_folded_product():
-    graph = Graph(read_sizes=None)
+    graph = Graph(no_sizes)
     x, y, g = (Spec(np.dtype("f4"), shape) for shape in [(64, 8, 16), (16, 32), (64, 8, 32)])
-    (dy,) = differentiate(graph, [(graph.emit("matmul", x, y), g)], [y])
+    out = graph.emit("matmul", x, y)
+    (dy,) = differentiate(graph.steps, graph.emit, [(out, g)], [y])
     steps, sources = prune(graph.steps, [dy], {x, y, g})
     assert [(step.op.name, step.out.shape) for step in steps] == [
         ("reshape", (512, 16)),

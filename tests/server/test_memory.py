@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ndwire
-from ndwire.graph.builder import Graph
+from ndwire.graph.builder import Graph, no_sizes
 from ndwire.graph.prune import prune
 from ndwire.graph.request import build, call_request
 from ndwire.ops import find_op
@@ -132,7 +132,7 @@ def declared(op, inputs, attrs, cotangent=None):
     else:
         seed = {"out": Spec(cotangent.dtype, cotangent.shape)}
         request = call_request(op, specs, attrs, [], seed, list(specs))
-    graph = Graph(read_sizes=None)
+    graph = Graph(no_sizes)
     targets = {value for group in build(graph, request) for value in group.values()}
     steps, sources = prune(graph.steps, targets, ())
     return Plan(steps, targets, ()).peak_bytes + sum(value.nbytes for value in sources)

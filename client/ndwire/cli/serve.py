@@ -52,6 +52,16 @@ def serve(
             "--insecure", envvar="NDWIRE_INSECURE", help="Allow an address that is not loopback."
         ),
     ] = False,
+    lease: Annotated[
+        int,
+        typer.Option(
+            envvar="NDWIRE_LEASE",
+            metavar="SECONDS",
+            min=1,
+            max=3600,
+            help="How long a vanished client's tensors are kept.",
+        ),
+    ] = 60,
     # For `ndwire.local()`: stay quiet, report a failed start on stdout, and end with the parent.
     child: Annotated[bool, typer.Option("--child", hidden=True)] = False,
 ) -> None:
@@ -70,6 +80,7 @@ def serve(
                 parse_size(memory_limit, "--memory-limit"),
                 parse_size(gpu_memory_limit, "--gpu-memory-limit"),
                 insecure,
+                lease,
             )
         )
     except Error as failure:

@@ -2,26 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 
-from ndwire.graph.builder import Graph
 from ndwire.ops.compose import fit
 from ndwire.ops.dtypes import is_inexact
-from ndwire.ops.record import Step
+from ndwire.ops.record import Emit, Step
 from ndwire.ops.spec import Spec
 
 
 def differentiate(
-    graph: Graph, cotangents: Iterable[tuple[Spec, Spec]], wrt: Sequence[Spec]
+    steps: Sequence[Step], emit: Emit, cotangents: Iterable[tuple[Spec, Spec]], wrt: Sequence[Spec]
 ) -> list[Spec | None]:
     """The gradient of each value in `wrt`, or None where no gradient reaches it.
 
     `cotangents` pairs values with their cotangents, of the same shape and dtype.
     """
-    forward = list(graph.steps)
+    forward = list(steps)
     varying = _varying(forward, wrt)
     gradients: dict[Spec, Spec] = {}
 
     def accumulate(value: Spec, term: Spec) -> None:
-        gradients[value] = graph.emit("add", gradients[value], term) if value in gradients else term
+        gradients[value] = emit("add", gradients[value], term) if value in gradients else term
 
     for value, cotangent in cotangents:
         if value in varying:
@@ -33,8 +32,8 @@ def differentiate(
         g = arriving if len(arriving) > 1 else arriving[0]
         for port, source in zip(step.op.inputs, step.inputs, strict=True):
             if port.vjp and source and source in varying:
-                term = port.vjp(graph.emit, step, g, *step.inputs)
-                accumulate(source, fit(graph.emit, term, source))
+                term = port.vjp(emit, step, g, *step.inputs)
+                accumulate(source, fit(emit, term, source))
     return [gradients.get(value) for value in wrt]
 
 

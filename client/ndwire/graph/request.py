@@ -19,6 +19,7 @@ class Node(NamedTuple):
     inputs: Sequence[str]
     attrs: Mapping[str, object]
     outputs: Sequence[str]
+    label: str = ""
 
 
 class Request(NamedTuple):
@@ -79,11 +80,11 @@ def build(graph: Graph, request: Request) -> Targets:
                     f"{op.name}: {len(node.outputs)} outputs were named, but it has only "
                     f"{', '.join(op.output_names)}"
                 )
-            step = graph.add(op, [values[n] if n else None for n in node.inputs], node.attrs)
+            inputs = [values[name] if name else None for name in node.inputs]
+            step = graph.add(op, inputs, node.attrs, node.label)
         except Error as cause:
-            if len(request.nodes) == 1:
-                raise
-            raise within(f"node {index}", cause) from None
+            position = f"node {index}" if len(request.nodes) > 1 else ""
+            raise within(node.label or position, cause) from None
         values.update(zip(node.outputs, step.outputs, strict=False))
     outputs = {name: values[source] for name, source in request.outputs.items()}
     return Targets(outputs, _gradients(graph, request, values))
@@ -130,7 +131,9 @@ def _gradients(graph: Graph, request: Request, values: Mapping[str, Spec]) -> di
         (values[source], _seed(graph, source, values[source], cotangent))
         for source, cotangent in request.cotangents.values()
     ]
-    found = differentiate(graph, seeds, [request.inputs[name] for name in request.wrt])
+    found = differentiate(
+        graph.steps, graph.emit, seeds, [request.inputs[name] for name in request.wrt]
+    )
     gradients = {}
     for name, gradient in zip(request.wrt, found, strict=True):
         if gradient is None:

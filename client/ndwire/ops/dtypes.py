@@ -48,8 +48,10 @@ def real_dtype(dtype: Dtype) -> Dtype:
 
 
 @cache
-def promote(strong: tuple[Dtype, ...], weak: tuple[Dtype, ...]) -> Dtype:
-    """NumPy 2's result type for tensors and Python scalars, extended to bfloat16."""
+def promote(*operands: tuple[Dtype, bool]) -> Dtype:
+    """NumPy 2's result type, extended to bfloat16. Each operand also says if it is weak."""
+    strong = [dtype for dtype, is_weak in operands if not is_weak]
+    weak = [dtype for dtype, is_weak in operands if is_weak]
     if not strong:
         return np.result_type(*weak)
     stand_ins = [FLOAT16 if dtype == BFLOAT16 else dtype for dtype in strong]

@@ -40,7 +40,9 @@ def _arithmetic(
 
     def infer(*operands: Spec) -> Spec:
         shape = broadcast(operands[0].shape, operands[-1].shape, " and ".join(vjps))
-        return Spec(dtype(result_dtype(*operands)), shape)
+        # Arithmetic on Python scalars alone gives another, as in `1 - rate`.
+        weak = operands[0].weak and operands[-1].weak
+        return Spec(dtype(result_dtype(*operands)), shape, weak)
 
     inputs = tuple(Input(port, "A tensor or scalar.", vjp=vjp) for port, vjp in vjps.items())
     return Op(name, summary, doc, inputs, infer, _arithmetic_cost)

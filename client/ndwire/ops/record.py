@@ -56,6 +56,8 @@ class Step(NamedTuple):
     outputs: tuple[Spec, ...]
     wanted: tuple[bool, ...]
     """The outputs that anything needs. A kernel may skip the others."""
+    label: str = ""
+    """Where it came from, for its errors."""
 
     @property
     def out(self) -> Spec:
@@ -77,6 +79,8 @@ class Input:
     vjp: Callable[..., Spec] | None = None
     """`vjp(emit, step, g, *inputs)`, where g is the cotangent, or a tuple with one or None for
     each of several outputs. Its result may still be broadcast, and of a wider dtype."""
+    stands_for: str = ""
+    """For an input that only gives a shape, the attribute that can say the same."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,14 @@ class Op:
         return tuple(port.name for port in self.outputs)
 
     @cached_property
+    def has_shape_inputs(self) -> bool:
+        return any(port.reads is not Reads.ELEMENTS for port in self.inputs)
+
+    @cached_property
+    def _defaults(self) -> Attrs:
+        return {each.name: each.default for each in self.attributes}
+
+    @cached_property
     def _attributes(self) -> dict[str, Attribute]:
         return {attribute.name: attribute for attribute in self.attributes}
 
@@ -131,7 +143,7 @@ class Op:
         return attrs
 
     def with_defaults(self, given: Mapping[str, object]) -> Attrs:
-        return {each.name: each.default for each in self.attributes} | self.coerce(given)
+        return self._defaults | self.coerce(given) if given else self._defaults
 
     @property
     def signature(self) -> str:

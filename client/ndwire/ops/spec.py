@@ -55,14 +55,13 @@ def invalid(message: str) -> Error:
 
 
 def result_dtype(*specs: Spec) -> Dtype:
-    return promote(
-        tuple(spec.dtype for spec in specs if not spec.weak),
-        tuple(spec.dtype for spec in specs if spec.weak),
-    )
+    return promote(*[(spec.dtype, spec.weak) for spec in specs])
 
 
 def broadcast(first: Shape, second: Shape, what: str) -> Shape:
     """The shape that both stretch to. `what` names them in the error."""
+    if first == second or not second:
+        return first
     sizes = []
     for a, b in zip_longest(reversed(first), reversed(second), fillvalue=1):
         if a != b and 1 not in (a, b):

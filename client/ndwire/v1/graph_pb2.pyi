@@ -91,8 +91,11 @@ class Node(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
     op: builtins.str
     """A name from `ListOps`."""
+    label: builtins.str
+    """Says where the node came from, such as a source line, at the start of its errors."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The values to read, in the op's order. An empty name skips an optional input."""
@@ -110,8 +113,9 @@ class Node(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[builtins.str] | None = ...,
         attributes: collections.abc.Mapping[builtins.str, global___Attribute] | None = ...,
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
+        label: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "inputs", b"inputs", "op", b"op", "outputs", b"outputs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "inputs", b"inputs", "label", b"label", "op", b"op", "outputs", b"outputs"]) -> None: ...
 
 global___Node = Node
 

@@ -72,6 +72,7 @@ class Limits(google.protobuf.message.Message):
     MAX_REQUESTS_FIELD_NUMBER: builtins.int
     DEFAULT_LEASE_SECONDS_FIELD_NUMBER: builtins.int
     MAX_LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    MAX_STREAMS_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     max_reply_bytes: builtins.int
     """Results that would take a reply past this size come as handles."""
@@ -80,6 +81,8 @@ class Limits(google.protobuf.message.Message):
     """Calls and transfers in flight at once."""
     default_lease_seconds: builtins.float
     max_lease_seconds: builtins.float
+    max_streams: builtins.int
+    """`Session` streams open at once."""
     def __init__(
         self,
         *,
@@ -89,8 +92,9 @@ class Limits(google.protobuf.message.Message):
         max_requests: builtins.int = ...,
         default_lease_seconds: builtins.float = ...,
         max_lease_seconds: builtins.float = ...,
+        max_streams: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["default_lease_seconds", b"default_lease_seconds", "max_lease_seconds", b"max_lease_seconds", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_requests", b"max_requests", "max_sessions", b"max_sessions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_lease_seconds", b"default_lease_seconds", "max_lease_seconds", b"max_lease_seconds", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_requests", b"max_requests", "max_sessions", b"max_sessions", "max_streams", b"max_streams"]) -> None: ...
 
 global___Limits = Limits
 

@@ -7,6 +7,7 @@ from ndwire.v1 import catalogue_pb2 as ndwire_dot_v1_dot_catalogue__pb2
 from ndwire.v1 import run_pb2 as ndwire_dot_v1_dot_run__pb2
 from ndwire.v1 import server_pb2 as ndwire_dot_v1_dot_server__pb2
 from ndwire.v1 import session_pb2 as ndwire_dot_v1_dot_session__pb2
+from ndwire.v1 import stream_pb2 as ndwire_dot_v1_dot_stream__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -72,6 +73,11 @@ class TensorServiceStub(object):
                 '/ndwire.v1.TensorService/Free',
                 request_serializer=ndwire_dot_v1_dot_session__pb2.FreeRequest.SerializeToString,
                 response_deserializer=ndwire_dot_v1_dot_session__pb2.FreeResponse.FromString,
+                _registered_method=True)
+        self.Session = channel.stream_stream(
+                '/ndwire.v1.TensorService/Session',
+                request_serializer=ndwire_dot_v1_dot_stream__pb2.SessionRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_stream__pb2.SessionResponse.FromString,
                 _registered_method=True)
         self.Upload = channel.stream_unary(
                 '/ndwire.v1.TensorService/Upload',
@@ -166,6 +172,22 @@ class TensorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Session(self, request_iterator, context):
+        """Carries numbered commands into an open session. The client names results before they exist,
+        so it waits only for what it fetches. Commands are ordered by their dependencies alone. The
+        lease stands still while the stream is open.
+
+        A new stream replaces the old one. Resend on it the commands past `received`, and the fetches
+        that have no answer: a repeated fetch is answered again, and any other repeat is skipped.
+
+        Fails with NOT_FOUND if the session has ended, INVALID_ARGUMENT for a gap in the numbers or an
+        id that is not new, RESOURCE_EXHAUSTED if too many streams, runs or graphs are open, and
+        UNAVAILABLE when it is replaced or the server stops.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Upload(self, request_iterator, context):
         """Sends a tensor of any size into a session.
 
@@ -238,6 +260,11 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     servicer.Free,
                     request_deserializer=ndwire_dot_v1_dot_session__pb2.FreeRequest.FromString,
                     response_serializer=ndwire_dot_v1_dot_session__pb2.FreeResponse.SerializeToString,
+            ),
+            'Session': grpc.stream_stream_rpc_method_handler(
+                    servicer.Session,
+                    request_deserializer=ndwire_dot_v1_dot_stream__pb2.SessionRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_stream__pb2.SessionResponse.SerializeToString,
             ),
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
@@ -428,6 +455,33 @@ class TensorService(object):
             '/ndwire.v1.TensorService/Free',
             ndwire_dot_v1_dot_session__pb2.FreeRequest.SerializeToString,
             ndwire_dot_v1_dot_session__pb2.FreeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Session(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/ndwire.v1.TensorService/Session',
+            ndwire_dot_v1_dot_stream__pb2.SessionRequest.SerializeToString,
+            ndwire_dot_v1_dot_stream__pb2.SessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

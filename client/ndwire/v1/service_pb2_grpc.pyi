@@ -11,6 +11,7 @@ import ndwire.v1.catalogue_pb2
 import ndwire.v1.run_pb2
 import ndwire.v1.server_pb2
 import ndwire.v1.session_pb2
+import ndwire.v1.stream_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -90,6 +91,22 @@ class TensorServiceStub:
     """Drops some of a session's tensors.
 
     A repeat is harmless: unknown ids are ignored. Fails with NOT_FOUND if the session has ended.
+    """
+
+    Session: grpc.StreamStreamMultiCallable[
+        ndwire.v1.stream_pb2.SessionRequest,
+        ndwire.v1.stream_pb2.SessionResponse,
+    ]
+    """Carries numbered commands into an open session. The client names results before they exist,
+    so it waits only for what it fetches. Commands are ordered by their dependencies alone. The
+    lease stands still while the stream is open.
+
+    A new stream replaces the old one. Resend on it the commands past `received`, and the fetches
+    that have no answer: a repeated fetch is answered again, and any other repeat is skipped.
+
+    Fails with NOT_FOUND if the session has ended, INVALID_ARGUMENT for a gap in the numbers or an
+    id that is not new, RESOURCE_EXHAUSTED if too many streams, runs or graphs are open, and
+    UNAVAILABLE when it is replaced or the server stops.
     """
 
     Upload: grpc.StreamUnaryMultiCallable[
@@ -201,6 +218,22 @@ class TensorServiceAsyncStub:
     """Drops some of a session's tensors.
 
     A repeat is harmless: unknown ids are ignored. Fails with NOT_FOUND if the session has ended.
+    """
+
+    Session: grpc.aio.StreamStreamMultiCallable[
+        ndwire.v1.stream_pb2.SessionRequest,
+        ndwire.v1.stream_pb2.SessionResponse,
+    ]
+    """Carries numbered commands into an open session. The client names results before they exist,
+    so it waits only for what it fetches. Commands are ordered by their dependencies alone. The
+    lease stands still while the stream is open.
+
+    A new stream replaces the old one. Resend on it the commands past `received`, and the fetches
+    that have no answer: a repeated fetch is answered again, and any other repeat is skipped.
+
+    Fails with NOT_FOUND if the session has ended, INVALID_ARGUMENT for a gap in the numbers or an
+    id that is not new, RESOURCE_EXHAUSTED if too many streams, runs or graphs are open, and
+    UNAVAILABLE when it is replaced or the server stops.
     """
 
     Upload: grpc.aio.StreamUnaryMultiCallable[
@@ -324,6 +357,24 @@ class TensorServiceServicer(metaclass=abc.ABCMeta):
         """Drops some of a session's tensors.
 
         A repeat is harmless: unknown ids are ignored. Fails with NOT_FOUND if the session has ended.
+        """
+
+    @abc.abstractmethod
+    def Session(
+        self,
+        request_iterator: _MaybeAsyncIterator[ndwire.v1.stream_pb2.SessionRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[ndwire.v1.stream_pb2.SessionResponse], collections.abc.AsyncIterator[ndwire.v1.stream_pb2.SessionResponse]]:
+        """Carries numbered commands into an open session. The client names results before they exist,
+        so it waits only for what it fetches. Commands are ordered by their dependencies alone. The
+        lease stands still while the stream is open.
+
+        A new stream replaces the old one. Resend on it the commands past `received`, and the fetches
+        that have no answer: a repeated fetch is answered again, and any other repeat is skipped.
+
+        Fails with NOT_FOUND if the session has ended, INVALID_ARGUMENT for a gap in the numbers or an
+        id that is not new, RESOURCE_EXHAUSTED if too many streams, runs or graphs are open, and
+        UNAVAILABLE when it is replaced or the server stops.
         """
 
     @abc.abstractmethod

@@ -36,7 +36,7 @@ class Device(ABC):
     def checkpoint(self) -> None:
         """Raises if nobody is waiting for this run any more."""
         if self._cancelled.is_set():
-            raise error("CANCELLED", "the call was cancelled")
+            raise error("CANCELLED", "it was cancelled")
 
     def each(
         self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int | None = None

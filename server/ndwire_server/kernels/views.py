@@ -16,4 +16,13 @@ def permute_dims(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return x.transpose(step.attrs["axes"])
 
 
-KERNELS: Kernels = {"reshape": reshape, "expand_as": expand_as, "permute_dims": permute_dims}
+def stop_gradient(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    return x
+
+
+KERNELS: Kernels = {
+    "reshape": reshape,
+    "expand_as": expand_as,
+    "permute_dims": permute_dims,
+    "stop_gradient": stop_gradient,
+}

@@ -86,13 +86,15 @@ def _handler(
             _report(cause, name, context)
             return b""
 
-    def stream(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+    def stream(request: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
         try:
             with slot:
-                yield from serve(parse(request), context)
+                yield from serve(request if method.client_streaming else parse(request), context)
         except Exception as cause:
             _report(cause, name, context)
 
+    if method.server_streaming and method.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(stream)
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(stream)
     if method.client_streaming:
@@ -101,12 +103,11 @@ def _handler(
 
 
 def register(server: grpc.Server, service: TensorService) -> None:
-    slots = _Slots(service.limits.max_requests)
+    slots = dict.fromkeys(_LONG, _Slots(service.limits.max_requests))
+    slots["Session"] = _Slots(service.limits.max_streams)
     handlers = {
-        method.name: _handler(
-            method, getattr(service, method.name), slots if method.name in _LONG else nullcontext()
-        )
-        for method in SERVICE.methods
+        name: _handler(method, getattr(service, name), slots.get(name, nullcontext()))
+        for name, method in SERVICE.methods_by_name.items()
     }
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]

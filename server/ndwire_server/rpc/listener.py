@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, cast
@@ -52,7 +53,8 @@ class _Symbols:
 
 class Listener:
     def __init__(self, address: str, service: TensorService) -> None:
-        self._threads = ThreadPoolExecutor(service.limits.max_requests + _RESERVE, "ndwire-rpc")
+        threads = service.limits.max_requests + service.limits.max_streams + _RESERVE
+        self._threads = ThreadPoolExecutor(threads, "ndwire-rpc")
         self._server = grpc.server(
             self._threads,
             options=[
@@ -79,7 +81,9 @@ class Listener:
         self.address = f"{address.rpartition(':')[0]}:{port}"
         self._server.start()
 
-    def stop(self, grace_seconds: float) -> None:
+    def stop(self, grace_seconds: float, end_streams: Callable[[], None]) -> None:
         self._health.enter_graceful_shutdown()
-        self._server.stop(grace_seconds).wait()
+        stopped = self._server.stop(grace_seconds)
+        end_streams()
+        stopped.wait()
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,5 +1,6 @@
 """`TensorService`. The contract of each method is in `protos/ndwire/v1/service.proto`."""
 
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,13 +11,15 @@ from grpc import ServicerContext
 from ndwire import __version__
 from ndwire.errors import error
 from ndwire.ops import CATALOGUE
-from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, tensor_pb2
+from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.chunks import fill, frames
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
 from ndwire_server.rpc.describe import describe_op, describe_worker
+from ndwire_server.rpc.stream import SessionStream
 from ndwire_server.rpc.work import Work
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.registry import Sessions
+from ndwire_server.sessions.scheduler import Scheduler
 from ndwire_server.workers.interface import Tensor
 
 
@@ -39,6 +42,7 @@ class TensorService:
         self.limits = limits
         self._executor = executor
         self._sessions = sessions
+        self._scheduler = Scheduler(executor, limits.max_requests)
         self._identify = identify
         self._started = time.monotonic()
 
@@ -79,6 +83,14 @@ class TensorService:
         with self._sessions.use(self._identify(context), request.session_id) as session:
             session.free(request.ids)
         return session_pb2.FreeResponse()
+
+    def Session(self, stream: Iterator[bytes], context: ServicerContext) -> Iterator[bytes]:
+        requests = map(stream_pb2.SessionRequest.FromString, stream)
+        first = next(requests, stream_pb2.SessionRequest())
+        with self._sessions.use(self._identify(context), first.session_id) as session:
+            serving = SessionStream(session, self._scheduler, self._executor.memory)
+            context.add_callback(serving.detach)
+            yield from serving.serve(itertools.chain([first], requests))
 
     def Upload(
         self, stream: Iterator[bytes], context: ServicerContext

@@ -5,18 +5,18 @@ from contextlib import ExitStack
 from threading import Event
 
 from ndwire.errors import Error, error, quote, within
-from ndwire.graph.request import Node, Request, call_request
+from ndwire.graph.request import Request, call_request
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import read_attributes
+from ndwire.wire.graphs import read_nodes
+from ndwire_server.rpc.results import write_results
 from ndwire_server.runtime.executor import Executor
-from ndwire_server.sessions.registry import Session, Sessions
+from ndwire_server.sessions.registry import Sessions
+from ndwire_server.sessions.session import Session
 from ndwire_server.workers.interface import Tensor
-
-# A result's spec, handle and framing take less than this, besides its name and elements.
-_ENTRY_BYTES = 512
 
 
 class Work(ExitStack):
@@ -52,10 +52,7 @@ class Work(ExitStack):
             raise invalid("the request asks for no outputs and no gradients")
         cotangents = self._operands(message.gradient.cotangents, "cotangent")
         request = Request(
-            [
-                Node(n.op, list(n.inputs), read_attributes(n.attributes), list(n.outputs))
-                for n in message.graph.nodes
-            ],
+            read_nodes(message.graph),
             self._operands(message.inputs, "input"),
             {name: name for name in message.outputs},
             {name: (name, cotangent) for name, cotangent in cotangents.items()},
@@ -116,21 +113,13 @@ class Work(ExitStack):
         if self._cancelled.is_set():
             raise error("CANCELLED", "the call was cancelled")
         response.device = outcome.device
-        results = [(n, t, response.outputs[n]) for n, t in outcome.outputs.items()]
-        results += [(n, t, response.gradients[n]) for n, t in outcome.gradients.items()]
-        room = wire.MAX_REPLY_BYTES - sum(_ENTRY_BYTES + len(n.encode()) for n, _, _ in results)
-        # Smallest first, so that the fewest results need a download.
-        for _, tensor, result in sorted(results, key=lambda entry: entry[1].array.nbytes):
-            spec = wire.spec_of(tensor.array)
-            as_numbers = form == run_pb2.RESULT_FORM_NUMBERS
-            size = wire.numbers_size(spec) if as_numbers else spec.nbytes
-            if not keep and size <= max(room, 0):
-                room -= size
-                (wire.write_numbers if as_numbers else wire.write_bytes)(
-                    result.tensor, tensor.array
-                )
-            else:
-                session = session or self._sessions.open(self._owner)
-                result.held.handle.session_id = session.id
-                result.held.handle.id = session.hold(tensor)
-                result.held.spec.CopyFrom(wire.encode_spec(spec))
+        entries = [(t, response.outputs[name]) for name, t in outcome.outputs.items()]
+        entries += [(t, response.gradients[name]) for name, t in outcome.gradients.items()]
+
+        def hold(index: int) -> tensor_pb2.Handle:
+            nonlocal session
+            session = session or self._sessions.open(self._owner)
+            return tensor_pb2.Handle(session_id=session.id, id=session.hold(entries[index][0]))
+
+        names = "".join([*outcome.outputs, *outcome.gradients])
+        write_results(entries, form, len(names.encode()), hold)

@@ -14,7 +14,7 @@ from ndwire.ops.spec import Shape, Spec, invalid
 from ndwire.wire.tensors import Array
 from ndwire_server.runtime.placement import candidates, place
 from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.interface import Tensor, Tensors, Worker, WorkerFailure
+from ndwire_server.workers.interface import Tensor, Tensors, Terms, Worker, WorkerFailure
 from ndwire_server.workers.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -43,9 +43,8 @@ class Executor:
             steps, sources = prune(steps, targets, known)
             _require_elements(request, sources - known.keys())
             inputs = {value: known[value] for value in sources}
-            strided = [v for v, tensor in inputs.items() if not tensor.array.flags.c_contiguous]
-            plan = Plan(steps, targets, strided)
-            worker, results = self._run(plan, inputs, device, keep, cancelled)
+            plan = Plan(steps, targets, strided(inputs))
+            worker, results = self.run(plan, inputs, Terms(cancelled, device, keep))
             known.update(results)
             return worker
 
@@ -76,31 +75,26 @@ class Executor:
                 self.memory.charge(array)
         return array
 
-    def _run(
-        self, plan: Plan, inputs: Tensors, device: str, keep: bool, cancelled: Event
-    ) -> tuple[Worker, Tensors]:
+    def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> tuple[Worker, Tensors]:
+        """Places, admits and runs a plan."""
+        device, keep = terms.device, terms.keep
         sent = 0 if keep else sum(value.nbytes for value in plan.targets)
         self.memory.require_sendable(sent, plan)
         worker = place(candidates(self.workers, device), self.cpu, plan, inputs, keep)
         if worker is not self.cpu:
             try:
-                return worker, self._run_on(worker, plan, inputs, sent, keep, cancelled)
+                return worker, self._run_on(worker, plan, inputs, sent, terms)
             except WorkerFailure as failure:
                 if device:
                     raise error(failure.reason, str(failure)) from None
                 log.warning("%s; running the work on the CPU instead", str(failure))
                 worker.count_fallback()
-        return self.cpu, self._run_on(self.cpu, plan, inputs, plan.peak_bytes, keep, cancelled)
+        return self.cpu, self._run_on(self.cpu, plan, inputs, plan.peak_bytes, terms)
 
     def _run_on(
-        self,
-        worker: Worker,
-        plan: Plan,
-        inputs: Tensors,
-        host_bytes: int,
-        keep: bool,
-        cancelled: Event,
+        self, worker: Worker, plan: Plan, inputs: Tensors, host_bytes: int, terms: Terms
     ) -> Tensors:
+        cancelled = terms.cancelled
         inputs = {
             value: tensor
             if tensor.home in (None, worker)
@@ -114,11 +108,16 @@ class Executor:
             self.memory.reserve(host_bytes, plan, cancelled, on_host),
             worker.busy(worker.speed.seconds(plan.cost)),
         ):
-            results = worker.run(plan, inputs, keep, cancelled)
+            results = worker.run(plan, inputs, terms)
             for tensor in results.values():
                 if not tensor.home:
                     self.memory.charge(tensor.array)
         return results
+
+
+def strided(inputs: Tensors) -> frozenset[Spec]:
+    """The values whose arrays are not row-major."""
+    return frozenset(v for v, tensor in inputs.items() if not tensor.array.flags.c_contiguous)
 
 
 def _require_elements(request: Request, missing: set[Spec]) -> None:

@@ -10,7 +10,7 @@ from ndwire.wire.tensors import Array
 from ndwire_server.workers.cores import Cores
 from ndwire_server.workers.cpu_device import CpuDevice
 from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.interface import Speed, Tensor, Tensors, Worker
+from ndwire_server.workers.interface import Speed, Tensor, Tensors, Terms, Worker
 from ndwire_server.workers.plan import Plan
 
 _ONE_CORE = Speed(
@@ -25,7 +25,7 @@ _ONE_CORE = Speed(
 _INLINE_SECONDS = 1e-3
 
 
-def _is_tiny(plan: Plan) -> bool:
+def is_tiny(plan: Plan) -> bool:
     return _ONE_CORE.seconds(plan.cost) < _INLINE_SECONDS
 
 
@@ -42,18 +42,21 @@ class CpuWorker(Worker):
         self._memory = memory
 
     def wait_seconds(self, plan: Plan) -> float:
-        starts_now = _is_tiny(plan) or self.active < self._cores.count
+        starts_now = is_tiny(plan) or self.active < self._cores.count
         return 0.0 if starts_now else self.backlog_seconds
 
-    def run(self, plan: Plan, inputs: Tensors, keep: bool, cancelled: threading.Event) -> Tensors:
+    def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> Tensors:
         arrays = {value: tensor.array for value, tensor in inputs.items()}
-        inline = _is_tiny(plan)
-        device = CpuDevice(self._cores, 1 if inline else self._cores.count, self._memory, cancelled)
+        inline = is_tiny(plan)
+        device = CpuDevice(
+            self._cores, 1 if inline else self._cores.count, self._memory, terms.cancelled
+        )
         if inline:
             with np.errstate(all="ignore"):
-                results = plan.run(device, arrays)
+                results = plan.run(device, arrays, terms.failures)
         else:
-            results = self._cores.run(partial(plan.run, device, arrays), cancelled)
+            task = partial(plan.run, device, arrays, terms.failures)
+            results = self._cores.run(task, terms.cancelled)
         return {value: Tensor(array) for value, array in results.items()}
 
     def to_host(self, array: Array, cancelled: threading.Event) -> Array:

@@ -15,7 +15,7 @@ from ndwire.wire.buffers import BufferPool
 from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import DeviceArray
 from ndwire_server.workers.cuda_device import CudaDevice
-from ndwire_server.workers.interface import Speed, Tensor, Tensors, Worker, WorkerFailure
+from ndwire_server.workers.interface import Speed, Tensor, Tensors, Terms, Worker, WorkerFailure
 from ndwire_server.workers.plan import Plan
 from ndwire_server.workers.queueing import Result, run_queued
 from ndwire_server.workers.staging import Staging
@@ -85,9 +85,9 @@ class CudaWorker(Worker):
         float(self._cupy.linalg.eigvalsh(self._cupy.matmul(probe, probe)).sum())
         self._device = device
 
-    def run(self, plan: Plan, inputs: Tensors, keep: bool, cancelled: threading.Event) -> Tensors:
+    def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> Tensors:
         def task() -> Tensors:
-            device = CudaDevice(self._cupy, self._staging, cancelled)
+            device = CudaDevice(self._cupy, self._staging, terms.cancelled)
             device.checkpoint()
             results = plan.run(
                 device,
@@ -95,13 +95,14 @@ class CudaWorker(Worker):
                     value: tensor.array if tensor.home else device.from_host(tensor.array)
                     for value, tensor in inputs.items()
                 },
+                terms.failures,
             )
             return {
-                value: Tensor(array, self) if keep else Tensor(self._download(array))
+                value: Tensor(array, self) if terms.keep else Tensor(self._download(array))
                 for value, array in results.items()
             }
 
-        return run_queued(self._thread, partial(self._guarded, task), cancelled)
+        return run_queued(self._thread, partial(self._guarded, task), terms.cancelled)
 
     def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
         task = partial(self._download, array)

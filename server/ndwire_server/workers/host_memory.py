@@ -84,6 +84,13 @@ class HostMemory:
                 self._held += array.nbytes
                 weakref.finalize(array, self._release, id(array), array.nbytes).atexit = False
 
+    def admit(self, array: Array, what: str) -> None:
+        """Charges for an array that is already here. Work under way is no reason to refuse it."""
+        with self._changed:
+            if self._held + array.nbytes > self.limit:
+                raise self._shortage(array.nbytes, what, ())
+            self.charge(array)
+
     def allocate(
         self, spec: Spec, what: str, cancelled: threading.Event, own: Iterable[Array]
     ) -> Array:

@@ -10,7 +10,7 @@ from ndwire.ops.record import Cost
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import DeviceArray
-from ndwire_server.workers.plan import Plan
+from ndwire_server.workers.plan import Failures, Plan
 
 
 class Tensor(NamedTuple):
@@ -21,6 +21,18 @@ class Tensor(NamedTuple):
 
 
 Tensors: TypeAlias = Mapping[Spec, Tensor]
+
+
+class Terms(NamedTuple):
+    """How a plan is to be run."""
+
+    cancelled: threading.Event
+    device: str = ""
+    """The device that it is pinned to, if any."""
+    keep: bool = False
+    """Leave the results on the worker, instead of bringing them to the host."""
+    failures: Failures | None = None
+    """As in `Plan.run`."""
 
 
 class Speed(NamedTuple):
@@ -91,11 +103,8 @@ class Worker(ABC):
             self.cpu_fallbacks += 1
 
     @abstractmethod
-    def run(self, plan: Plan, inputs: Tensors, keep: bool, cancelled: threading.Event) -> Tensors:
-        """Computes the plan's targets from inputs that are on the host or on this worker.
-
-        The results stay on this worker if `keep`, and otherwise go to the host.
-        """
+    def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> Tensors:
+        """Computes the plan's targets from inputs that are on the host or on this worker."""
 
     @abstractmethod
     def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Container, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ndwire.errors import Error, within
 from ndwire.graph.prune import operands
@@ -10,6 +10,8 @@ from ndwire.ops.record import Cost, Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.device import Device, DeviceArray
+
+Failures: TypeAlias = dict[Spec, Error]
 
 
 class _Instruction(NamedTuple):
@@ -37,29 +39,40 @@ class Plan:
         largest = max(self.targets, key=lambda value: value.nbytes, default=None)
         return f"{name}, with a result of {largest},"
 
-    def run(self, device: Device, arrays: dict[Spec, DeviceArray]) -> dict[Spec, DeviceArray]:
-        """Computes the targets from the inputs in `arrays`, which it uses up."""
+    def run(
+        self, device: Device, arrays: dict[Spec, DeviceArray], failures: Failures | None
+    ) -> dict[Spec, DeviceArray]:
+        """Computes the targets from the inputs in `arrays`, which it uses up.
+
+        Without `failures`, the first failure is raised. With it, each goes to the values that
+        depend on it, and the others are still computed.
+        """
         for step, sources, last_uses in self._instructions:
-            device.checkpoint()
-            arrays.update(_apply(device, step, [s and arrays[s] for s in sources]))
+            failure = failures and next((failures[s] for s in sources if s in failures), None)
+            if failure := failure or _apply(device, step, sources, arrays):
+                if failures is None:
+                    raise within("", failure)
+                failures.update(dict.fromkeys(step.outputs, failure))
             for value in last_uses:
-                del arrays[value]
-        return {value: arrays[value] for value in self.targets}
+                arrays.pop(value, None)
+        return {value: arrays[value] for value in self.targets if value in arrays}
 
 
-def _apply(device: Device, step: Step, inputs: list[DeviceArray]) -> dict[Spec, DeviceArray]:
+def _apply(
+    device: Device, step: Step, sources: list[Spec | None], arrays: dict[Spec, DeviceArray]
+) -> Error | None:
     try:
-        result = KERNELS[step.op.name](device, step, *inputs)
+        device.checkpoint()
+        result = KERNELS[step.op.name](device, step, *[s and arrays[s] for s in sources])
     except Error as cause:
-        raise within(step.op.name, cause) from None
+        return within(step.label, within(step.op.name, cause))
     results = result if isinstance(result, tuple) else (result,)
-    outputs = {}
     for value, wanted, array in zip(step.outputs, step.wanted, results, strict=True):
         if wanted:
             if array.shape != value.shape or array.dtype != value.dtype:
                 raise RuntimeError(f"{step.op.name} gave {array.dtype}{array.shape}, not {value}")
-            outputs[value] = array
-    return outputs
+            arrays[value] = array
+    return None
 
 
 def _schedule(steps: Sequence[Step], targets: Container[Spec]) -> list[_Instruction]:

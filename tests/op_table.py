@@ -48,6 +48,7 @@ TABLE = [
     Row("permute_dims", [(2, 3, 4)], lambda x: x.transpose(1, 2, 0), {"axes": [1, -1, 0]}),
     Row("reshape", [(2, 3, 4)], lambda x: x.reshape(2, 6, 2), {"shape": [0, -1, 2]}),
     Row("expand_as", [(3, 1), (2, 3, 4)], lambda x, t: np.broadcast_to(x, t.shape), constant=(1,)),
+    Row("stop_gradient", [(2, 3)], lambda x: x, constant=(0,)),
     Row("matmul", [(2, 1, 3, 4), (3, 4, 2)], np.matmul),
     Row("matmul", [(2, 3, 4), (4,)], np.matmul),
     Row(

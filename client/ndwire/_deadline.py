@@ -1,0 +1,77 @@
+"""When a caller stops waiting: at a time, or at a word from another thread."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from numbers import Real
+
+from ndwire.errors import Cancelled, DeadlineExceeded, InvalidArgument, quote
+
+# gRPC takes milliseconds as 32-bit integers.
+LONGEST_SECONDS = 2e6
+
+
+class Abort:
+    """What Ctrl-C is to a blocking call, for a call that runs on behalf of an asyncio task."""
+
+    def __init__(self) -> None:
+        self.fired = False
+        self.callbacks: set[Callable[[], object]] = set()
+        self.lock = threading.Lock()
+
+    def fire(self) -> None:
+        with self.lock:
+            self.fired = True
+            callbacks = list(self.callbacks)
+        for callback in callbacks:
+            callback()
+
+
+ABORT: ContextVar[Abort | None] = ContextVar("ndwire.abort", default=None)
+
+
+def check_timeout(timeout: float) -> float:
+    if not isinstance(timeout, Real) or not float(timeout) > 0:
+        raise InvalidArgument(f"timeout must be a positive number of seconds, not {quote(timeout)}")
+    return float(timeout)
+
+
+class Deadline:
+    """The end of a call's time, which all of its RPCs and their retries share."""
+
+    def __init__(self, timeout: float | None = None, abortable: bool = True) -> None:
+        self.timeout = math.inf if timeout is None else check_timeout(timeout)
+        self.abort = ABORT.get() if abortable else None
+        self._end = time.monotonic() + self.timeout
+
+    @property
+    def left(self) -> float:
+        return max(self._end - time.monotonic(), 0.0)
+
+    def for_grpc(self) -> float | None:
+        return None if self.timeout > LONGEST_SECONDS else self.left
+
+    def exceeded(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"the call did not finish within its timeout of {self.timeout:g} s")
+
+    def check_abort(self) -> None:
+        if self.abort and self.abort.fired:
+            raise Cancelled("the call was cancelled")
+
+    @contextmanager
+    def on_abort(self, callback: Callable[[], object]) -> Iterator[None]:
+        if not self.abort:
+            yield
+            return
+        with self.abort.lock:
+            self.abort.callbacks.add(callback)
+        try:
+            if self.abort.fired:
+                callback()
+            yield
+        finally:
+            with self.abort.lock:
+                self.abort.callbacks.discard(callback)

@@ -1,0 +1,154 @@
+"""Functions that are traced once, and then run by the hash of their graph."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from ndwire._remote import recording
+from ndwire._remote.array import RemoteArray, session_for, to_source
+from ndwire._remote.definitions import Definition, define
+from ndwire._remote.recording import Trace, current
+from ndwire._remote.session import Session
+from ndwire._remote.trees import Structure, flatten, unflatten
+from ndwire._remote.values import Source, Value
+from ndwire.errors import quote
+from ndwire.graph.prune import prune
+from ndwire.ops import find_op
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec, invalid
+
+Arguments = ParamSpec("Arguments")
+
+
+class _Traced(NamedTuple):
+    definition: Definition
+    steps: list[Step]
+    inputs: list[Spec]
+    captured: list[Source]
+    """The graph's inputs after the arguments: what the function closed over."""
+    outputs: list[Spec]
+    structure: Structure
+    leaves: list[Any]
+    """The result's leaves, with `_Output` for each array."""
+    updated: list[int]
+    """The arguments that it changes in place. Their new values are the last outputs."""
+
+
+class _Output:
+    """Marks the place of a value that differs from run to run."""
+
+
+def _is_run_time(leaf: Any) -> bool:
+    return isinstance(leaf, RemoteArray | float | complex | np.generic) or hasattr(
+        leaf, "__dlpack__"
+    )
+
+
+def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
+    """Traces f once for each signature of its arguments. Later calls send only ids.
+
+    Arrays and Python floats, also inside lists, tuples and dicts, are run-time inputs. Any other
+    argument is part of the signature, by value. What f closes over is fixed when it is traced.
+    """
+    traces: dict[tuple[Session, Hashable], _Traced] = {}
+
+    @functools.wraps(f)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        leaves: list[Any] = []
+        structure = flatten((args, kwargs), leaves)
+        session = session_for(leaves)
+        arguments = [leaf for leaf in leaves if _is_run_time(leaf)]
+        sources = [to_source(session, leaf, "an argument") for leaf in arguments]
+        for source in sources:
+            if isinstance(source, Value):
+                recording.check_usable(source, session)
+        key = session, (structure, _signature(leaves, sources))
+        if (traced := traces.get(key)) is None:
+            for stale in [each for each in list(traces) if each[0].stream.ended]:
+                traces.pop(stale, None)
+            traced = traces[key] = _trace(f, session, structure, leaves, sources)
+        sources += traced.captured
+        if current.trace or session.histories:
+            values = iter(_replay(traced, session, sources))
+        else:
+            values = iter(session.run(traced.definition, sources, traced.outputs))
+        results = [RemoteArray(next(values)) if v is _Output else v for v in traced.leaves]
+        for index in traced.updated:
+            arguments[index]._value = next(values)
+        return unflatten(traced.structure, iter(results))
+
+    return run
+
+
+def _replay(traced: _Traced, session: Session, sources: Sequence[Source]) -> list[Value]:
+    """Records the steps one by one, for an enclosing program or gradient to see."""
+    bound = dict(zip(traced.inputs, sources, strict=True))
+    for step in traced.steps:
+        inputs = [bound[spec] if spec else None for spec in step.inputs]
+        outputs = recording.apply(session, step.op, inputs, step.attrs, step.label)
+        bound.update(zip(step.outputs, outputs, strict=True))
+    return [_as_array(session, bound[spec]) for spec in traced.outputs]
+
+
+def _as_array(session: Session, source: Source) -> Value:
+    """A float that a program returns is a 0-d array."""
+    if isinstance(source, Value) and not source.spec.weak:
+        return source
+    return recording.apply(session, find_op("astype"), [source], {"dtype": source.spec.dtype})[0]
+
+
+def _signature(leaves: Sequence[Any], sources: Sequence[Source]) -> tuple[Any, ...]:
+    static = tuple(_Output if _is_run_time(leaf) else (type(leaf), leaf) for leaf in leaves)
+    try:
+        hash(static)
+    except TypeError:
+        raise invalid(
+            f"a program's arguments must be arrays, floats or hashable, not {quote(list(leaves))}"
+        ) from None
+    return static, tuple([(each.spec.dtype, each.spec.shape, each.spec.weak) for each in sources])
+
+
+def _trace(
+    f: Callable[..., Any],
+    session: Session,
+    structure: Structure,
+    leaves: Sequence[Any],
+    sources: Sequence[Source],
+) -> _Traced:
+    trace = Trace()
+    inputs = [Value(Spec(s.spec.dtype, s.spec.shape, s.spec.weak), session, trace) for s in sources]
+    stand_ins = list(map(RemoteArray, inputs))
+    supply = iter(stand_ins)
+    args, kwargs = unflatten(structure, (next(supply) if _is_run_time(v) else v for v in leaves))
+    outer, current.trace = current.trace, trace
+    try:
+        results: list[Any] = []
+        result_structure = flatten(f(*args, **kwargs), results)
+        updated = [i for i, array in enumerate(stand_ins) if array._value is not inputs[i]]
+        arrays = [leaf for leaf in results if isinstance(leaf, RemoteArray)]
+        outputs = [array._value for array in (*arrays, *(stand_ins[i] for i in updated))]
+        for value in outputs:
+            recording.check_usable(value, session)
+            if value.tape is not trace:
+                trace.sources[value.spec] = value
+    finally:
+        current.trace = outer
+    originals = [leaf for leaf in leaves if _is_run_time(leaf)]
+    if not all(isinstance(originals[index], RemoteArray) for index in updated):
+        raise invalid("a program cannot change a local array in place; put it first")
+    specs = [value.spec for value in outputs]
+    steps, needed = prune(trace.steps, specs, ())
+    captured = [source for spec, source in trace.sources.items() if spec in needed]
+    graph_inputs = [each.spec for each in (*inputs, *captured)]
+    return _Traced(
+        define(steps, graph_inputs, specs),
+        steps,
+        graph_inputs,
+        captured,
+        specs,
+        result_structure,
+        [_Output if isinstance(leaf, RemoteArray) else leaf for leaf in results],
+        updated,
+    )

@@ -1,0 +1,100 @@
+"""Where an op on remote values goes: to the session's tape or a program's, and to gradients."""
+
+import threading
+from collections.abc import Mapping, Sequence
+
+from ndwire._deadline import Deadline
+from ndwire._remote.session import Session
+from ndwire._remote.values import Source, Tape, Value, caller
+from ndwire.errors import InvalidArgument
+from ndwire.graph.builder import check_step
+from ndwire.ops.record import Op, Reads, Step
+from ndwire.ops.spec import Shape, Spec
+from ndwire.wire.tensors import Array
+
+
+class Trace(Tape):
+    """The tape of a program. It is never sent, so its values have no elements."""
+
+
+class _Thread(threading.local):
+    trace: Trace | None = None
+
+
+current = _Thread()
+
+
+def apply(
+    session: Session,
+    op: Op,
+    inputs: Sequence[Source | None],
+    attrs: Mapping[str, object],
+    label: str = "",
+) -> list[Value]:
+    """Checks an op here and now, and records it to be run later."""
+    for source in inputs:
+        if isinstance(source, Value):
+            check_usable(source, session)
+
+    def read_sizes(spec: Spec) -> Shape:
+        value = next(each for each in inputs if isinstance(each, Value) and each.spec is spec)
+        return tuple(read([value], Deadline())[0].tolist())
+
+    specs = [source.spec if source else None for source in inputs]
+    step = check_step(op, specs, attrs, read_sizes, label or caller())
+    if op.has_shape_inputs:
+        step, inputs = _with_shape_attributes(step, inputs)
+    trace = current.trace
+    values = trace.append(step, inputs, session) if trace else session.record(step, inputs)
+    for history in tuple(session.histories):
+        history.note(step, inputs, values)
+    return values
+
+
+def _with_shape_attributes(
+    step: Step, inputs: Sequence[Source | None]
+) -> tuple[Step, list[Source | None]]:
+    """The same step, with its known shape in place of any input that only gave it."""
+    attrs, kept = dict(step.attrs), list(inputs)
+    for index, (port, source) in enumerate(zip(step.op.inputs, inputs, strict=False)):
+        if source and port.reads is not Reads.ELEMENTS:
+            attrs[port.stands_for], kept[index] = step.out.shape, None
+    specs = [source.spec if source else None for source in kept]
+    specs += [None] * (len(step.inputs) - len(specs))
+    return step._replace(inputs=tuple(specs), attrs=attrs), kept
+
+
+def check_usable(value: Value, session: Session) -> None:
+    if value.session is not session:
+        value.session.require_alive()
+        session.require_alive()
+        raise InvalidArgument("these arrays belong to different clients; get one, and put it")
+    if isinstance(value.tape, Trace) and value.tape is not current.trace:
+        raise InvalidArgument(
+            f"{caller()}: this array was made while a program was traced, and has no value outside "
+            "it; return it from the program instead"
+        )
+
+
+def require_elements(values: Sequence[Value]) -> Session:
+    """The session of values that are about to be read or waited for."""
+    for value in values:
+        check_usable(value, values[0].session)
+        if isinstance(value.tape, Trace):
+            raise InvalidArgument(
+                f"{caller()}: a value cannot be read while a program is traced, since it differs "
+                "from run to run; return it from the program instead"
+            )
+    return values[0].session
+
+
+def export(values: Sequence[Value]) -> Session:
+    """The session of values whose elements are about to go where no gradient can follow."""
+    session = require_elements(values)
+    for history in tuple(session.histories):
+        history.read.update((v.spec, caller()) for v in values if v.spec in history.dependent)
+    return session
+
+
+def read(values: Sequence[Value], deadline: Deadline) -> list[Array]:
+    return export(values).read(values, deadline)

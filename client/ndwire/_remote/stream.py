@@ -1,0 +1,189 @@
+"""The client's end of a session: numbered commands, over a stream that resumes if it breaks."""
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+from ndwire._deadline import Deadline
+from ndwire._transfers import Transfers
+from ndwire.errors import Cancelled, DeadlineExceeded, Error, SessionLost, Unavailable, within
+from ndwire.v1 import stream_pb2
+
+# A thread that is this many commands ahead of the server pauses, so that no queue grows.
+_WINDOW = 64
+_RECONNECT_SECONDS = 0.1
+# A server that refuses connections for this long is reported to those who wait.
+_PATIENCE_SECONDS = 5.0
+
+
+class Stream:
+    def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
+        self.session_id = transfers.open_session(deadline)
+        self.ended: Error | None = None
+        """Why the session is over, once it is."""
+        self._transfers = transfers
+        self._changed = threading.Condition()
+        self._numbered = 0
+        self._unsent: list[stream_pb2.Command] = []
+        self._unacknowledged: deque[stream_pb2.Command] = deque()
+        self._fetches: dict[int, stream_pb2.Command] = {}
+        self._answers: dict[int, stream_pb2.Fetched] = {}
+        self._unfinished_runs = 0
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._cancel_call: Callable[[], object] = lambda: None
+        self._outage: tuple[float, Error] | None = None
+        """Since when there has been no stream, and why."""
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._keep_connected, name="ndwire", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def add(self, command: stream_pb2.Command) -> None:
+        """Queues a command for the next `send`."""
+        with self._changed:
+            command.number = self._numbered + 1
+            self._unsent.append(command)
+            self._numbered += 1
+
+    def send(self) -> None:
+        with self._changed:
+            if self._unsent:
+                commands, self._unsent = self._unsent, []
+                self._unacknowledged.extend(commands)
+                self._outbox.put(stream_pb2.SessionRequest(commands=commands).SerializeToString())
+
+    def fetch(self, ids: Sequence[int], wait_only: bool, deadline: Deadline) -> stream_pb2.Fetched:
+        """If the wait is given up, by Ctrl-C or a deadline, the work for it is cancelled."""
+        command = stream_pb2.Command(fetch=stream_pb2.FetchCommand(ids=ids, wait_only=wait_only))
+        with self._changed:
+            self.add(command)
+            number = command.number
+            self._fetches[number] = command
+            try:
+                self._wait(lambda: number in self._answers, deadline)
+                return self._answers[number]
+            except (KeyboardInterrupt, Cancelled, DeadlineExceeded):
+                # The silence of a server is no reason to drop the work that it may still finish.
+                if not self._outage:
+                    self.add(stream_pb2.Command(cancel=stream_pb2.CancelCommand(ids=ids)))
+                    self.send()
+                raise
+            finally:
+                self._fetches.pop(number, None)
+                self._answers.pop(number, None)
+
+    def throttle(self) -> None:
+        with self._changed:
+            if self._backlog() > _WINDOW:
+                self._wait(lambda: self._backlog() <= _WINDOW // 2, Deadline())
+
+    def drain(self, deadline: Deadline) -> None:
+        """Waits until the server has done everything so far."""
+        with self._changed:
+            self._wait(lambda: not self._backlog(), deadline)
+
+    def is_alive(self, deadline: Deadline) -> bool:
+        """Whether the session goes on. If its stream is broken, this waits to find out."""
+        with self._changed:
+            if self._outage and not self.ended:
+                self._wait(lambda: bool(self.ended or not self._outage), deadline)
+            return not self.ended
+
+    def abandon(self) -> None:
+        """Ends the session without waiting. It takes no lock, so a finalizer may call it."""
+        if os.getpid() == self._pid:
+            self.ended = self.ended or Cancelled("the client is closed")
+            self._cancel_call()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self.abandon()
+            self._thread.join()
+
+    def _backlog(self) -> int:
+        return len(self._unsent) + len(self._unacknowledged) + self._unfinished_runs
+
+    def _wait(self, done: Callable[[], bool], deadline: Deadline) -> None:
+        self.send()
+        if done():
+            return
+        self._transfers.transport.count_round_trip()
+        began = time.monotonic()
+        patience = min(self._transfers.transport.timeout, _PATIENCE_SECONDS)
+        with deadline.on_abort(self._notify):
+            while not done():
+                deadline.check_abort()
+                if self.ended:
+                    raise within("", self.ended)
+                if self._outage and time.monotonic() - max(self._outage[0], began) > patience:
+                    raise within("", self._outage[1])
+                if not deadline.left:
+                    raise deadline.exceeded()
+                self._changed.wait(min(deadline.left, _RECONNECT_SECONDS if self._outage else 60))
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _keep_connected(self) -> None:
+        try:
+            while not self.ended:
+                try:
+                    self._converse()
+                except Error as cause:
+                    self._broke(cause)
+        finally:
+            self.ended = self.ended or SessionLost("the session's thread failed")
+            self._notify()
+            atexit.unregister(self.close)
+            self._transfers.close_session(self.session_id)
+
+    def _converse(self) -> None:
+        with self._changed:
+            # The server skips what it has already seen, except that it answers a fetch again.
+            again = {command.number: command for command in self._unacknowledged} | self._fetches
+            outbox = self._outbox = SimpleQueue()
+            outbox.put(stream_pb2.SessionRequest(session_id=self.session_id).SerializeToString())
+            for number in sorted(again):
+                outbox.put(stream_pb2.SessionRequest(commands=[again[number]]).SerializeToString())
+        try:
+            for frame in self._transfers.transport.converse(iter(outbox.get, None), self._started):
+                self._take(stream_pb2.SessionResponse.FromString(frame))
+        finally:
+            outbox.put(None)
+        raise Unavailable("the server ended the session's stream")
+
+    def _started(self, cancel: Callable[[], object]) -> None:
+        self._cancel_call = cancel
+        if self.ended:
+            cancel()
+
+    def _take(self, response: stream_pb2.SessionResponse) -> None:
+        with self._changed:
+            self._outage = None
+            self._unfinished_runs = response.unfinished_runs
+            while self._unacknowledged and self._unacknowledged[0].number <= response.received:
+                self._unacknowledged.popleft()
+            if self._fetches.pop(response.fetched.number, None):
+                self._answers[response.fetched.number] = response.fetched
+            self._changed.notify_all()
+
+    def _broke(self, cause: Error) -> None:
+        passing = isinstance(cause, Unavailable | DeadlineExceeded) or cause.reason == "SERVER_BUSY"
+        with self._changed:
+            first = not self._outage
+            if passing:
+                self._outage = (self._outage[0] if self._outage else time.monotonic(), cause)
+            elif not self.ended:
+                self.ended = (
+                    cause
+                    if isinstance(cause, SessionLost | Cancelled)
+                    else SessionLost(f"the session has ended: {cause}", "SESSION_LOST")
+                )
+            self._changed.notify_all()
+        if not first and not self.ended:
+            time.sleep(_RECONNECT_SECONDS)

@@ -1,0 +1,106 @@
+"""Immutable values on the server, and the tapes of steps that will compute them."""
+
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, TypeAlias
+
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
+from ndwire.wire.tensors import Array, Number
+
+if TYPE_CHECKING:
+    from ndwire._remote.session import Session
+
+
+def caller() -> str:
+    """The innermost line of code that is not ndwire's own, as `file.py:12`."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ndwire."):
+        frame = frame.f_back
+    return _label(frame.f_code.co_filename, frame.f_lineno)
+
+
+@lru_cache(4096)
+def _label(file: str, line: int) -> str:
+    name = os.fsencode(Path(file).name).decode(errors="replace")
+    return f"{name}:{line}"
+
+
+class Value:
+    """One tensor. When the last reference to it goes, the server is told to free it."""
+
+    __slots__ = ("__weakref__", "copy", "id", "session", "spec", "tape")
+
+    def __init__(self, spec: Spec, session: "Session", tape: "Tape | None" = None) -> None:
+        self.id = 0
+        """Its id in the session, once its command is queued."""
+        self.spec = spec
+        self.session = session
+        self.tape = tape
+        """The tape that will compute it, until that is sent."""
+        self.copy: Array | None = None
+        """Its elements, if it is small and has been fetched."""
+
+    def __del__(self) -> None:
+        if self.id:
+            self.session.drop(self.id)
+
+
+class Scalar:
+    """A Python number among an op's inputs."""
+
+    __slots__ = ("number", "spec")
+
+    def __init__(self, number: Number, spec: Spec) -> None:
+        self.number = number
+        self.spec = spec
+
+
+Source: TypeAlias = Value | Scalar
+
+
+class Tape:
+    """Steps that have not been sent.
+
+    It keeps what they read alive, but not what they make: a result that nothing refers to by the
+    time that the tape is sent is an intermediate, or is not computed at all.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.sources: dict[Spec, Source] = {}
+        self.results: list[weakref.ref[Value]] = []
+
+    def append(
+        self, step: Step, inputs: Sequence[Source | None], session: "Session"
+    ) -> list[Value]:
+        for source in inputs:
+            if source and not (isinstance(source, Value) and source.tape is self):
+                self.sources[source.spec] = source
+        self.steps.append(step)
+        values = [Value(spec, session, self) for spec in step.outputs]
+        self.results.extend(map(weakref.ref, values))
+        return values
+
+
+class History:
+    """The steps that depend on a function's arguments, kept for its gradient."""
+
+    def __init__(self, arguments: Sequence[Value]) -> None:
+        self.steps: list[Step] = []
+        self.sources: dict[Spec, Source] = {value.spec: value for value in arguments}
+        """Everything that the steps read or made, which keeps it all alive."""
+        self.dependent = set(self.sources)
+        self.read: dict[Spec, str] = {}
+        """The dependent values that were brought to the client, and on which line."""
+
+    def note(self, step: Step, inputs: Sequence[Source | None], outputs: Sequence[Value]) -> None:
+        if not self.dependent.isdisjoint(step.inputs):
+            self.steps.append(step)
+            self.dependent.update(step.outputs)
+            self.sources.update((each.spec, each) for each in (*inputs, *outputs) if each)

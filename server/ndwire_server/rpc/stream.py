@@ -1,0 +1,118 @@
+"""One `Session` stream: a thread that reads its commands, and the replies that they earn."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from ndwire.errors import Error, error, within
+from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
+from ndwire_server.rpc.commands import Commands
+from ndwire_server.rpc.results import write_results
+from ndwire_server.sessions.scheduler import Scheduler
+from ndwire_server.sessions.session import Session, Slot
+from ndwire_server.workers.host_memory import HostMemory
+from ndwire_server.workers.interface import Tensor
+
+
+class SessionStream:
+    def __init__(self, session: Session, scheduler: Scheduler, memory: HostMemory) -> None:
+        self._session = session
+        self._scheduler = scheduler
+        self._memory = memory
+        self._ready: deque[tuple[stream_pb2.Command, list[Slot]]] = deque()
+        self._news = threading.Event()
+        self._reader: threading.Thread | None = None
+        self._reading = True
+        self._asked = self._answered = 0
+        self._failure: list[Exception] = []
+
+    def wake(self) -> None:
+        # The reader reports once, at the end of each message.
+        if threading.current_thread() is not self._reader:
+            self._news.set()
+
+    def detach(self) -> None:
+        with self._session.lock:
+            if self._session.stream is self:
+                self._session.attach(None)
+
+    def serve(self, requests: Iterable[stream_pb2.SessionRequest]) -> Iterator[bytes]:
+        session = self._session
+        with session.lock:
+            session.attach(self)
+        self._reader = threading.Thread(target=self._read, args=[requests], daemon=True)
+        self._reader.start()
+        try:
+            while True:
+                self._news.wait()
+                self._news.clear()
+                reading = self._reading
+                session.require_open()
+                if session.stream is not self:
+                    raise error(
+                        "STREAM_ENDED", "this stream was replaced, or the server is stopping"
+                    )
+                yield self._response()
+                while self._ready:
+                    yield self._response()
+                if self._failure:
+                    raise self._failure.pop()
+                if not reading and self._answered == self._asked:
+                    return
+        finally:
+            self.detach()
+            self._ready.clear()
+
+    def _read(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
+        commands = Commands(self._session, self._scheduler, self._memory, self._answer)
+        try:
+            for request in requests:
+                for command in request.commands:
+                    self._asked += command.HasField("fetch")
+                    commands.apply(command)
+                self._news.set()
+        except Exception as cause:
+            self._failure.append(cause)
+        finally:
+            self._reading = False
+            self._news.set()
+
+    def _answer(self, command: stream_pb2.Command, slots: list[Slot]) -> None:
+        if self._session.stream is self:
+            self._ready.append((command, slots))
+
+    def _response(self) -> bytes:
+        with self._session.lock:
+            response = stream_pb2.SessionResponse(
+                received=self._session.received, unfinished_runs=len(self._session.runs)
+            )
+        if self._ready:
+            command, slots = self._ready.popleft()
+            self._answered += 1
+            response.fetched.number = command.number
+            if failure := self._fill(response.fetched, command.fetch, slots):
+                response.fetched.failure.reason = failure.reason or ""
+                response.fetched.failure.message = str(failure)[:2000]
+        return response.SerializeToString()
+
+    def _fill(
+        self, fetched: stream_pb2.Fetched, fetch: stream_pb2.FetchCommand, slots: list[Slot]
+    ) -> Error | None:
+        for slot in slots:
+            if isinstance(slot.value, Error):
+                return slot.value
+        if fetch.wait_only:
+            return None
+        tensors = [slot.value for slot in slots if isinstance(slot.value, Tensor)]
+        try:
+            for tensor in tensors:
+                self._memory.require_sendable(tensor.array.nbytes, "sending the tensor")
+        except Error as refusal:
+            return within("", refusal)
+        write_results(
+            [(tensor, fetched.results.add()) for tensor in tensors],
+            run_pb2.RESULT_FORM_UNSPECIFIED,
+            0,
+            lambda index: tensor_pb2.Handle(session_id=self._session.id, id=fetch.ids[index]),
+        )
+        return None

@@ -1,0 +1,61 @@
+"""A graph that is checked once and run many times, in which a failure spares what it can."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+
+from ndwire.errors import Error, within
+from ndwire.graph.builder import Graph, no_sizes
+from ndwire.graph.prune import operands, prune
+from ndwire.graph.request import Node, Request, build
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
+from ndwire_server.runtime.executor import Executor, strided
+from ndwire_server.workers.cpu import is_tiny
+from ndwire_server.workers.interface import Tensor, Tensors, Terms
+from ndwire_server.workers.plan import Plan
+
+
+class Program:
+    def __init__(
+        self, nodes: Sequence[Node], inputs: Mapping[str, Spec], outputs: Sequence[str]
+    ) -> None:
+        graph = Graph(no_sizes)
+        request = Request(nodes, inputs, {name: name for name in outputs}, {}, ())
+        values = build(graph, request).outputs
+        self.inputs = list(inputs.values())
+        self.outputs = [values[name] for name in outputs]
+        self._steps, self._sources = prune(graph.steps, self.outputs, ())
+        self._plan = lru_cache(4)(partial(Plan, self._steps, set(self.outputs)))
+        self.is_tiny = is_tiny(self._plan(frozenset()))
+
+    def run(self, executor: Executor, inputs: Tensors, terms: Terms) -> Tensors:
+        """The outputs that could be computed. Each of the others is in `terms.failures`."""
+        inputs = {value: tensor for value, tensor in inputs.items() if value in self._sources}
+        return _run(executor, self._steps, self._plan(strided(inputs)), inputs, terms)
+
+
+def _run(
+    executor: Executor, steps: Sequence[Step], plan: Plan, inputs: Tensors, terms: Terms
+) -> Tensors:
+    """Steps that do not fit in memory together are run in halves, so one huge step fails alone."""
+    assert terms.failures is not None
+    try:
+        return executor.run(plan, inputs, terms)[1]
+    except Error as cause:
+        if cause.reason not in ("MEMORY_LIMIT", "MEMORY_BUSY") or len(steps) < 2:
+            # An input that had failed already is the better explanation.
+            earlier = (terms.failures.get(v) for step in steps for v in step.inputs if v)
+            label = steps[0].label if len(steps) == 1 else ""
+            failure = next(filter(None, earlier), None) or within(label, cause)
+            terms.failures.update({v: failure for v in plan.targets if v not in terms.failures})
+            return {}
+    known: dict[Spec, Tensor] = dict(inputs)
+    middle = len(steps) // 2
+    for half, later in ((steps[:middle], steps[middle:]), (steps[middle:], ())):
+        needed = {*plan.targets, *(value for step in later for value in operands(step) if value)}
+        targets = {value for step in half for value in step.outputs if value in needed}
+        half, sources = prune(half, targets, ())
+        given = {value: known[value] for value in sources if value in known}
+        known |= _run(executor, half, Plan(half, targets, strided(given)), given, terms)
+        known = {value: tensor for value, tensor in known.items() if value in needed}
+    return known

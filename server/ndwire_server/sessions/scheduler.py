@@ -1,0 +1,104 @@
+"""Starts each of a session's runs when its inputs are ready, whatever order they came in."""
+
+import logging
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from ndwire.errors import Error, error
+from ndwire_server.runtime.executor import Executor
+from ndwire_server.sessions.session import Run, Session, Slot
+from ndwire_server.workers.interface import Tensor, Terms
+from ndwire_server.workers.plan import Failures
+
+log = logging.getLogger(__name__)
+
+
+def when_ready(slots: Iterable[Slot], then: Callable[[], None]) -> None:
+    """Calls `then`, under the session's lock, once every slot is filled. That may be now."""
+    waiting = {slot for slot in slots if slot.value is None}
+    left = len(waiting)
+
+    def count_down() -> None:
+        nonlocal left
+        left -= 1
+        if not left:
+            then()
+
+    for slot in waiting:
+        slot.waiters.append(count_down)
+    if not waiting:
+        then()
+
+
+def cancel(slots: Iterable[Slot]) -> None:
+    """Stops the unfinished runs that the slots wait for. Call it under the session's lock."""
+    stack, seen = list(slots), set()
+    while stack:
+        if (run := stack.pop().producer) and run not in seen:
+            seen.add(run)
+            run.cancelled.set()
+            stack.extend(run.inputs)
+
+
+class Scheduler:
+    def __init__(self, executor: Executor, threads: int) -> None:
+        self._executor = executor
+        # Each thread only waits for a worker, or for memory.
+        self._threads = ThreadPoolExecutor(threads, "ndwire-run")
+
+    def submit(self, session: Session, run: Run) -> bool:
+        """Takes a run, under the session's lock.
+
+        Returns True for one that is ready and too short to hand over: the caller then passes it
+        to `perform` itself, outside the lock.
+        """
+        session.runs.add(run)
+        for slot in run.outputs:
+            slot.producer = run
+        if run.program.is_tiny and not run.device and all(map(_on_host, run.inputs)):
+            return True
+
+        def start() -> None:
+            self._threads.submit(self.perform, session, run)
+
+        when_ready(run.inputs, start)
+        return False
+
+    def perform(self, session: Session, run: Run) -> None:
+        values = self._compute(run)
+        with session.lock:
+            # Inputs that the client has freed go now, before the next run asks for memory.
+            outputs, run.inputs, run.outputs = run.outputs, (), ()
+            session.runs.discard(run)
+            for slot, value in zip(outputs, values, strict=True):
+                slot.value, slot.producer = value, None
+            for slot in outputs:
+                while slot.waiters:
+                    slot.waiters.pop()()
+        if stream := session.stream:
+            stream.wake()
+
+    def _compute(self, run: Run) -> list[Tensor | Error]:
+        program = run.program
+        given = {value: slot.value for value, slot in zip(program.inputs, run.inputs, strict=True)}
+        failures: Failures = {v: each for v, each in given.items() if isinstance(each, Error)}
+        tensors = {v: each for v, each in given.items() if isinstance(each, Tensor)}
+        try:
+            for value, (array, _) in tensors.items():
+                if (array.dtype, array.shape) != (value.dtype, value.shape):
+                    held = f"{array.dtype}{list(array.shape)}"
+                    wrong = error("BAD_ARGUMENT", f"the graph takes {value}, but was given {held}")
+                    return [wrong] * len(run.outputs)
+            terms = Terms(run.cancelled, run.device, True, failures)
+            results = program.run(self._executor, tensors, terms)
+            return [results.get(value) or failures[value] for value in program.outputs]
+        except MemoryError:
+            failure = error("MEMORY_LIMIT", "the server's machine is out of memory")
+        except Exception:
+            log.exception("a run failed")
+            failure = error("INTERNAL", "a run failed inside the server: see its log")
+        return [failure] * len(run.outputs)
+
+
+def _on_host(slot: Slot) -> bool:
+    return isinstance(slot.value, Tensor) and not slot.value.home

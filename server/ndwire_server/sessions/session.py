@@ -1,0 +1,122 @@
+"""What one session holds: tensors, graphs, and the runs that will fill its promised ids."""
+
+import itertools
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
+
+from ndwire.errors import Error, error, quote, within
+from ndwire.wire.tensors import Array
+from ndwire_server.runtime.program import Program
+from ndwire_server.workers.interface import Tensor
+
+_FIRST_SERVER_ID = 2**63
+
+
+class Slot:
+    """What an id stands for: a tensor, a failure, or the promise of one of them."""
+
+    __slots__ = ("producer", "value", "waiters")
+
+    def __init__(self, value: Tensor | Error | None = None) -> None:
+        self.value = value
+        self.producer: Run | None = None
+        self.waiters: list[Callable[[], None]] = []
+
+
+class Run:
+    """One run of a program, from when it is asked for until it ends."""
+
+    def __init__(
+        self, program: Program, inputs: Sequence[Slot], outputs: Sequence[Slot], device: str
+    ) -> None:
+        self.program = program
+        self.inputs = inputs
+        self.outputs = outputs
+        self.device = device
+        self.cancelled = threading.Event()
+
+
+class Stream(Protocol):
+    def wake(self) -> None:
+        """Has it report the session's progress, or end if it is no longer the session's."""
+
+
+class Session:
+    def __init__(self, owner: str, lease_seconds: float) -> None:
+        # Random, so that an id from an earlier run of the server matches nothing.
+        self.id = secrets.token_hex(16)
+        self.owner = owner
+        self.lease_seconds = lease_seconds
+        self.expires = time.monotonic() + lease_seconds
+        self.users = 0
+        self.closed = False
+        self.stream: Stream | None = None
+        self.received = 0
+        """The number of the last command taken."""
+        self.programs: dict[bytes, Program | Error] = {}
+        self.runs: set[Run] = set()
+        self.lock = threading.RLock()
+        """Guards commands, runs and promised slots. No kernel runs under it."""
+        self._slots: dict[int, Slot] = {}
+        self._server_ids = itertools.count(_FIRST_SERVER_ID)
+        self._last_client_id = 0
+
+    def hold(self, tensor: Tensor) -> int:
+        """Keeps a tensor under an id that this session has never used."""
+        self.require_open()
+        key = next(self._server_ids)
+        self._slots[key] = Slot(tensor)
+        return key
+
+    def promise(self, keys: Sequence[int]) -> list[Slot]:
+        """Empty slots under ids that the client picked. They only rise, so none is used twice."""
+        for before, key in itertools.pairwise([self._last_client_id, *keys]):
+            if not before < key < _FIRST_SERVER_ID:
+                raise error("BAD_MESSAGE", f"a new id must be above {before} and below 2^63: {key}")
+        slots = [Slot() for _ in keys]
+        self._slots.update(zip(keys, slots, strict=True))
+        self._last_client_id = keys[-1] if keys else self._last_client_id
+        return slots
+
+    def slot(self, key: int) -> Slot:
+        return self._slots.get(key) or Slot(
+            error("NO_SUCH_HANDLE", f"the session holds no tensor {key}; was it freed?")
+        )
+
+    def get(self, key: int) -> Tensor:
+        value = self.slot(key).value
+        if value is None:
+            raise error("NO_SUCH_HANDLE", f"the tensor {key} is not computed yet; fetch it first")
+        if isinstance(value, Error):
+            raise within("", value)
+        return value
+
+    def host_arrays(self) -> Iterator[Array]:
+        for slot in list(self._slots.values()):
+            if isinstance(slot.value, Tensor) and not slot.value.home:
+                yield slot.value.array
+
+    def free(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._slots.pop(key, None)
+
+    def attach(self, stream: Stream | None) -> None:
+        before, self.stream = self.stream, stream
+        if before:
+            before.wake()
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise error("SESSION_LOST", f"the session {quote(self.id)} was closed meanwhile")
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            self._slots.clear()
+            self.programs.clear()
+            for run in self.runs:
+                run.cancelled.set()
+        self.attach(None)
