@@ -14,10 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
 import ndwire
-from ndwire.v1 import run_pb2, service_pb2_grpc, session_pb2, tensor_pb2
-from ndwire.wire.chunks import CHUNK_BYTES
-from ndwire.wire.tensors import Array, encode_spec, spec_of
+from ndwire.wire.tensors import Array
 from plain_servicer import plain_negate
+from remote_arrays import chains, loops
 from timing import Row, race
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -46,46 +45,19 @@ def wire() -> Iterator[Row]:
         yield negate("16 floats there and back, negated", floats(16), 9, 200, None)
 
 
-def resident_matmul(client: ndwire.Client, x: Array, y: Array) -> Row:
-    """Times the kernel by the RPC that runs it on held tensors, and leaves its result held."""
-    with grpc.insecure_channel(client.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        stub = service_pb2_grpc.TensorServiceStub(channel)
-        session = stub.OpenSession(session_pb2.OpenSessionRequest()).session_id
-
-        def upload(array: Array) -> tensor_pb2.Operand:
-            header = session_pb2.UploadHeader(session_id=session, spec=encode_spec(spec_of(array)))
-            data = array.tobytes()
-            messages = [session_pb2.UploadRequest(header=header)] + [
-                session_pb2.UploadRequest(chunk=data[start : start + CHUNK_BYTES])
-                for start in range(0, len(data), CHUNK_BYTES)
-            ]
-            return tensor_pb2.Operand(handle=stub.Upload(iter(messages)).handle)
-
-        request = run_pb2.CallRequest(
-            op="matmul",
-            inputs={"x": upload(x), "y": upload(y)},
-            options=run_pb2.RunOptions(session_id=session, result_form=run_pb2.RESULT_FORM_HANDLE),
-        )
-        held: list[int] = []
-
-        def multiply() -> tensor_pb2.Handle:
-            stub.Free(session_pb2.FreeRequest(session_id=session, ids=held))
-            handle = stub.Call(request).outputs["out"].held.handle
-            held[:] = [handle.id]
-            return handle
-
-        def check(handle: tensor_pb2.Handle, want: Array) -> None:
-            messages = stub.Download(session_pb2.DownloadRequest(handle=handle))
-            got = np.frombuffer(b"".join(message.chunk for message in messages), want.dtype)
-            assert_allclose(got, want.ravel(), atol=1e-2)
-
-        work = "`matmul`, 2048×2048 float32, resident"
-        return race(work, multiply, lambda: x @ y, "NumPy", check, rounds=31, target=0.9)
-
-
 def matmul() -> Iterator[Row]:
     with ndwire.local(devices="cpu") as client:
-        yield resident_matmul(client, *floats(2, 2048, 2048))
+        a, b = floats(2, 2048, 2048)
+        held_a, held_b = client.put(a), client.put(b)
+        yield race(
+            "`matmul`, 2048×2048 float32, resident",
+            lambda: (held_a @ held_b).wait(),
+            lambda: a @ b,
+            "NumPy",
+            lambda got, want: assert_allclose(got.numpy(), want, atol=1e-2),
+            rounds=31,
+            target=0.9,
+        )
         x, y = floats(2, 512, 512).astype(np.float16)
         yield race(
             "`matmul`, 512×512 float16, wire included",
@@ -134,7 +106,14 @@ def memory() -> Iterator[Row]:
     yield peak_memory(work.format("`reshape`"), lambda c: c.call("reshape", x, shape=[-1]), x)
 
 
-BENCHMARKS = {"wire": wire, "matmul": matmul, "ranks": ranks, "memory": memory}
+BENCHMARKS = {
+    "wire": wire,
+    "matmul": matmul,
+    "ranks": ranks,
+    "memory": memory,
+    "loops": loops,
+    "chains": chains,
+}
 
 
 def main() -> None:

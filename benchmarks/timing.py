@@ -18,7 +18,7 @@ class Row(NamedTuple):
     met: bool | None
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
 
 
@@ -47,8 +47,8 @@ def race(
     ratio = peer_time / our_time
     return Row(
         work,
-        _duration(our_time),
-        f"{_duration(peer_time)}, {peer_name}",
+        duration(our_time),
+        f"{duration(peer_time)}, {peer_name}",
         f"{ratio:.2f}× as fast",
         f"at least {target:g}×" if target else "",
         ratio >= target if target else None,
