@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ def _negate(reference: Any) -> Any:
 def _join(rank: int, rendezvous: str) -> None:
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "You are using a Backend")
     options = rpc.TensorPipeRpcBackendOptions(init_method=rendezvous)
     rpc.init_rpc(("client", "server")[rank], rank=rank, world_size=2, rpc_backend_options=options)
 

@@ -35,14 +35,18 @@ def test_cancelling_a_task_cancels_its_work_and_the_loop_runs_meanwhile(server, 
     async def main():
         async with ndwire.aio.connect(server.address) as client:
             x = await client.put(A)
-            task = asyncio.create_task(
-                client.call("spectral_norm", A, **ENDLESS)
-                if how == "call"
-                else client.get(ndwire.op("spectral_norm", x, **ENDLESS).sigma)
-            )
+
+            async def slow():
+                if how == "call":
+                    await client.call("spectral_norm", A, **ENDLESS)
+                await client.get(ndwire.op("spectral_norm", x, **ENDLESS).sigma)
+
+            task = asyncio.create_task(slow())
+            await asyncio.sleep(0)
+            bystander = -x
             await asyncio.to_thread(eventually, lambda: server.worker().active)
             task.cancel()
             await asyncio.to_thread(eventually, lambda: not server.worker().active)
-            assert_same(await client.get(-x), -A)
+            assert_same(await client.get(bystander), -A)
 
     asyncio.run(main())

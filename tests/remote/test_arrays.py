@@ -206,6 +206,12 @@ def test_dropping_an_array_frees_it(serve):
     eventually(lambda: server.worker().memory_used_bytes == 0)
 
 
+def test_a_burst_of_puts_larger_than_any_message(remote):
+    for _ in range(3):
+        arrays = [remote.put(np.ones(1 << 17)) for _ in range(100)]
+        assert float(sum(arrays).sum()) == 100 << 17
+
+
 def test_work_starts_without_a_read(server, remote):
     before = server.worker().completed
     y = remote.put(A) + 1

@@ -114,6 +114,8 @@ def test_stop_gradient(remote):
             "only through matrix_rank at test",
         ),
         (lambda x: ndwire.op("spectral_norm", x).u.sum(), np.eye(2), "only through spectral_norm"),
+        (lambda x: (x * np.exp(x)).sum(), X, "NumPy would cut this array off"),
+        (lambda x: (x * [x, x]).sum(), 1.0, "NumPy would cut this array off"),
         (lambda x: x.astype(int).sum() / 2, X, "only through astype"),
         (lambda x: ndwire.op("sum", x.numpy()), X, "brought to the client at test_gradients.py"),
     ],

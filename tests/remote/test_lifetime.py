@@ -64,6 +64,27 @@ def test_giving_up_cancels_the_work_and_leaves_the_session_usable(server, remote
     assert int(earlier + 1) == 3
 
 
+def test_ctrl_c_at_any_moment_leaves_the_client_usable(server):
+    code = """
+import random, signal
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+random.seed(0)
+x = client.put(1.0).wait()
+for _ in range(400):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 3e-3))
+        for _ in range(100):
+            (x * 2 + 1).numpy()
+    except KeyboardInterrupt:
+        pass
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert (x + 1).numpy(timeout=10) == 2
+print("usable")
+"""
+    with python(code, server.address) as process:
+        assert process.stdout.read() == "usable\n"
+
+
 def test_a_cut_connection_resumes_with_nothing_lost_or_run_twice(serve):
     server = serve()
     add_one = ndwire.program(lambda x: x + 1)

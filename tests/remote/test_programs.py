@@ -69,6 +69,57 @@ def test_in_place_changes_reach_the_callers_arrays(remote):
         halve([X.astype(float)], 1.0)
 
 
+def test_changes_that_would_be_lost_are_errors(remote):
+    x = remote.put(X)
+
+    def captured(y):
+        nonlocal x
+        x += y
+
+    def both(a, b):
+        a += b
+
+    for f, arguments, message in [
+        (captured, [X], "only its arguments and its own results"),
+        (both, [x, x], "passed twice"),
+        (lambda params: params.update(w=params["w"] - 1), [{"w": x}], "assign into a list or dict"),
+    ]:
+        with pytest.raises(ndwire.InvalidArgument, match=message):
+            ndwire.program(f)(*arguments)
+    assert_same(x.numpy(), X)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x, r: x * ndwire.stop_gradient(r), lambda x, r: x * ndwire.op("add", r, 1.0)]
+)
+def test_a_traced_float_promotes_as_a_plain_one(remote, f):
+    x = remote.put(X)
+    assert_same(ndwire.program(f)(x, 0.1).numpy(), f(x, 0.1).numpy())
+
+
+def test_gradients_through_a_program_across_batches(remote):
+    decay = ndwire.program(lambda w, rate: w * (1 - rate))
+
+    def loss(w):
+        for _ in range(600):
+            w = decay(w, 0.001)
+        return w
+
+    assert float(ndwire.grad(loss)(1.0)) == pytest.approx(0.999**600)
+
+
+def test_a_program_that_closes_over_the_variable_is_not_fixed_to_it(remote):
+    model = {}
+    forward = ndwire.program(lambda x: (x * model["w"]).sum())
+
+    def loss(w):
+        model["w"] = w
+        return forward(X)
+
+    for _ in range(2):
+        assert_same(ndwire.grad(loss)(X).numpy(), X)
+
+
 def test_programs_nest(remote):
     inner = ndwire.program(lambda x, k: (x * k, k))
     outer = ndwire.program(lambda x, k: inner(inner(x, k)[0], 2.0))

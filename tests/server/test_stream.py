@@ -17,7 +17,7 @@ def define(op="multiply", inputs=("x", "k")):
     node = {"op": op, "inputs": list(inputs), "outputs": ["y"], "label": "here"}
     given = [
         {"name": "x", "spec": FLOAT},
-        {"name": "k", "spec": {"dtype": "DTYPE_INT64"}, "scalar": True},
+        {"name": "k", "spec": {"dtype": "DTYPE_INT64"}, "scalar": True, "weak": True},
     ]
     return {"define": {"hash": HASH, "graph": {"nodes": [node]}, "inputs": given, "outputs": ["y"]}}
 

@@ -12,12 +12,12 @@ from ndwire._outputs import named_outputs
 from ndwire._remote import recording
 from ndwire._remote.link import ambient
 from ndwire._remote.session import Session
-from ndwire._remote.values import Scalar, Source, Value
-from ndwire.errors import Error, InvalidArgument, within
+from ndwire._remote.values import Scalar, Source, Value, caller
+from ndwire.errors import Error, InvalidArgument, error, within
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import FLOAT64, Dtype, is_inexact, kind, working_dtype
 from ndwire.ops.record import Op, Reads
-from ndwire.ops.spec import Shape, Spec, invalid
+from ndwire.ops.spec import Shape, invalid
 from ndwire.wire.tensors import Array
 
 _SCALAR_DTYPES = {each: np.dtype(each) for each in (bool, int, float, complex)}
@@ -37,9 +37,9 @@ def to_source(session: Session, argument: Any, name: str) -> Source:
         return argument._value
     dtype = _SCALAR_DTYPES.get(type(argument))
     if dtype is not None and (dtype.kind != "i" or abs(argument) < 2**63):
-        return Scalar(argument, Spec(dtype, (), weak=True))
+        return Scalar(argument, dtype)
     array, spec = to_operand(argument, name)
-    return Scalar(array.item(), spec) if spec.weak else session.put(array, spec, Deadline())
+    return Scalar(array.item(), spec.dtype) if spec.weak else session.put(array, spec, Deadline())
 
 
 def _apply(op: Op, arguments: Sequence[Any], attrs: Mapping[str, object]) -> list[Value]:
@@ -58,9 +58,6 @@ def _apply(op: Op, arguments: Sequence[Any], attrs: Mapping[str, object]) -> lis
                 stand_in.copy = array
         except Error as cause:
             raise within(op.name, cause) from None
-    if all(source is None or isinstance(source, Scalar) for source in inputs) and inputs[0]:
-        # Scalars alone would give a weakly typed result, which no array is.
-        inputs[0] = to_source(session, np.asarray(arguments[0]), op.inputs[0].name)
     return recording.apply(session, op, inputs, attrs)
 
 
@@ -73,7 +70,7 @@ def op(name: str, /, *inputs: Any, **named: Any) -> Any:
     record = find_op(name)
     given, attrs = split_arguments(record, inputs, named)
     values = _apply(record, [given.get(port) for port in record.input_names], attrs)
-    arrays = tuple(map(RemoteArray, values))
+    arrays = tuple(RemoteArray(recording.strong(value, values[0].session)) for value in values)
     return arrays[0] if len(arrays) == 1 else named_outputs(record.output_names, arrays)
 
 
@@ -92,6 +89,11 @@ def _in_place(name: str) -> Callable[["RemoteArray", Any], "RemoteArray"]:
     def method(self: "RemoteArray", other: Any) -> "RemoteArray":
         result = compute(self, other)
         if not self._value.spec.weak:
+            if recording.current.trace not in (None, self._value.tape):
+                raise invalid(
+                    f"{caller()}: a program can change in place only its arguments and its own "
+                    "results; pass this array in, or write `x = x + y`"
+                )
             # NumPy's "same kind" rule.
             narrows = "buifc".index(kind(result.dtype)) > "buifc".index(kind(self.dtype))
             if result.shape != self.shape or narrows:
@@ -169,6 +171,12 @@ class RemoteArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgument("a remote array cannot become a NumPy array without a copy")
+        if any(self._value.spec in each.varying for each in tuple(self._value.session.histories)):
+            raise error(
+                "NO_GRADIENT",
+                f"{caller()}: NumPy would cut this array off from its gradient; use ops on remote "
+                "arrays, or .numpy() if it is meant as a constant",
+            )
         return np.asarray(self.numpy(), dtype)
 
     def tolist(self) -> Any:

@@ -31,7 +31,7 @@ def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec
 def _structure(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Hashable:
     """Equal for graphs that have the same definition, and far quicker to make."""
     positions: dict[Spec | None, int] = {value: index for index, value in enumerate(inputs)}
-    key: list[Hashable] = [(value.dtype, value.shape, value.weak) for value in inputs]
+    key: list[Hashable] = [(type(value), value.dtype, value.shape, value.weak) for value in inputs]
     for step in steps:
         # By repr, since 0.0 equals -0.0.
         attrs = step.attrs and repr(step.attrs)

@@ -22,7 +22,11 @@ def stop_gradient(x: Any) -> Any:
     """An array, or nested lists, tuples and dicts of them, as constants."""
     leaves: list[Any] = []
     structure = flatten(x, leaves)
-    stopped = (op("stop_gradient", v) if isinstance(v, RemoteArray) else v for v in leaves)
+    # A traced Python float is a constant already, and stays weakly typed.
+    stopped = (
+        op("stop_gradient", v) if isinstance(v, RemoteArray) and not v._value.spec.weak else v
+        for v in leaves
+    )
     return unflatten(structure, stopped)
 
 

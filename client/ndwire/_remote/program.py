@@ -1,7 +1,9 @@
 """Functions that are traced once, and then run by the hash of their graph."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
@@ -15,7 +17,6 @@ from ndwire._remote.trees import Structure, flatten, unflatten
 from ndwire._remote.values import Source, Value
 from ndwire.errors import quote
 from ndwire.graph.prune import prune
-from ndwire.ops import find_op
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec, invalid
 
@@ -68,7 +69,16 @@ def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
         if (traced := traces.get(key)) is None:
             for stale in [each for each in list(traces) if each[0].stream.ended]:
                 traces.pop(stale, None)
-            traced = traces[key] = _trace(f, session, structure, leaves, sources)
+            traced = _trace(f, session, structure, leaves, sources)
+            # What is being differentiated is new in each call, so fixing it would give zeros.
+            captured = [source.spec for source in traced.captured]
+            if all(each.dependent.isdisjoint(captured) for each in tuple(session.histories)):
+                traces[key] = traced
+        for index in traced.updated:
+            if sum(each is arguments[index] for each in arguments) > 1:
+                raise invalid("a program cannot change in place an array that is passed twice")
+            if not isinstance(arguments[index], RemoteArray):
+                raise invalid("a program cannot change a local array in place; put it first")
         sources += traced.captured
         if current.trace or session.histories:
             values = iter(_replay(traced, session, sources))
@@ -89,14 +99,7 @@ def _replay(traced: _Traced, session: Session, sources: Sequence[Source]) -> lis
         inputs = [bound[spec] if spec else None for spec in step.inputs]
         outputs = recording.apply(session, step.op, inputs, step.attrs, step.label)
         bound.update(zip(step.outputs, outputs, strict=True))
-    return [_as_array(session, bound[spec]) for spec in traced.outputs]
-
-
-def _as_array(session: Session, source: Source) -> Value:
-    """A float that a program returns is a 0-d array."""
-    if isinstance(source, Value) and not source.spec.weak:
-        return source
-    return recording.apply(session, find_op("astype"), [source], {"dtype": source.spec.dtype})[0]
+    return [recording.strong(bound[spec], session) for spec in traced.outputs]
 
 
 def _signature(leaves: Sequence[Any], sources: Sequence[Source]) -> tuple[Any, ...]:
@@ -107,7 +110,7 @@ def _signature(leaves: Sequence[Any], sources: Sequence[Source]) -> tuple[Any, .
         raise invalid(
             f"a program's arguments must be arrays, floats or hashable, not {quote(list(leaves))}"
         ) from None
-    return static, tuple([(each.spec.dtype, each.spec.shape, each.spec.weak) for each in sources])
+    return static, tuple([(type(s.spec), s.spec.dtype, s.spec.shape, s.spec.weak) for s in sources])
 
 
 def _trace(
@@ -118,14 +121,20 @@ def _trace(
     sources: Sequence[Source],
 ) -> _Traced:
     trace = Trace()
-    inputs = [Value(Spec(s.spec.dtype, s.spec.shape, s.spec.weak), session, trace) for s in sources]
+    inputs = [Value(copy(source.spec), session, trace) for source in sources]
     stand_ins = list(map(RemoteArray, inputs))
     supply = iter(stand_ins)
-    args, kwargs = unflatten(structure, (next(supply) if _is_run_time(v) else v for v in leaves))
+    given = [next(supply) if _is_run_time(leaf) else leaf for leaf in leaves]
+    args, kwargs = unflatten(structure, iter(given))
     outer, current.trace = current.trace, trace
     try:
         results: list[Any] = []
         result_structure = flatten(f(*args, **kwargs), results)
+        left: list[Any] = []
+        if flatten((args, kwargs), left) != structure or any(map(operator.is_not, left, given)):
+            raise invalid(
+                "a program cannot assign into a list or dict that it is given; return one"
+            )
         updated = [i for i, array in enumerate(stand_ins) if array._value is not inputs[i]]
         arrays = [leaf for leaf in results if isinstance(leaf, RemoteArray)]
         outputs = [array._value for array in (*arrays, *(stand_ins[i] for i in updated))]
@@ -135,9 +144,6 @@ def _trace(
                 trace.sources[value.spec] = value
     finally:
         current.trace = outer
-    originals = [leaf for leaf in leaves if _is_run_time(leaf)]
-    if not all(isinstance(originals[index], RemoteArray) for index in updated):
-        raise invalid("a program cannot change a local array in place; put it first")
     specs = [value.spec for value in outputs]
     steps, needed = prune(trace.steps, specs, ())
     captured = [source for spec, source in trace.sources.items() if spec in needed]

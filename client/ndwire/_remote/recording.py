@@ -8,6 +8,7 @@ from ndwire._remote.session import Session
 from ndwire._remote.values import Source, Tape, Value, caller
 from ndwire.errors import InvalidArgument
 from ndwire.graph.builder import check_step
+from ndwire.ops import find_op
 from ndwire.ops.record import Op, Reads, Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire.wire.tensors import Array
@@ -51,6 +52,13 @@ def apply(
     return values
 
 
+def strong(source: Source, session: Session) -> Value:
+    """A weakly typed scalar as a 0-d array."""
+    if isinstance(source, Value) and not source.spec.weak:
+        return source
+    return apply(session, find_op("astype"), [source], {"dtype": source.spec.dtype})[0]
+
+
 def _with_shape_attributes(
     step: Step, inputs: Sequence[Source | None]
 ) -> tuple[Step, list[Source | None]]:
@@ -72,7 +80,7 @@ def check_usable(value: Value, session: Session) -> None:
     if isinstance(value.tape, Trace) and value.tape is not current.trace:
         raise InvalidArgument(
             f"{caller()}: this array was made while a program was traced, and has no value outside "
-            "it; return it from the program instead"
+            "it, nor in an inner program that closes over it; return it, or pass it in"
         )
 
 

@@ -1,13 +1,13 @@
 """A client's session: the tapes that its threads record, and when they are sent."""
 
+import asyncio
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from queue import SimpleQueue
 
 from ndwire._deadline import Deadline
+from ndwire._remote.chores import Chores
 from ndwire._remote.definitions import Definition, Definitions, define
 from ndwire._remote.stream import Stream
 from ndwire._remote.values import History, Scalar, Source, Tape, Value
@@ -19,12 +19,22 @@ from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
 from ndwire.wire import tensors as wire
 
-# A tape is sent when one of its values is read, when it is this long, or when it has stood still
-# for this long.
+# A tape is sent when one of its values is read, when it is this long, or when it stops growing.
 _TAPE_STEPS = 1024
-_IDLE_SECONDS = 0.05
 # Fetched values up to this size are kept, since consumers of arrays read the same scalar often.
 _COPY_BYTES = 1024
+
+
+class _Watch(weakref.ref[Value]):
+    key = 0
+
+
+def _recorder() -> int:
+    """Each thread, and each asyncio task, has its own tape, so that a cancel spares the others."""
+    try:
+        return id(asyncio.current_task())
+    except RuntimeError:
+        return threading.get_ident()
 
 
 class Session:
@@ -38,15 +48,22 @@ class Session:
         self._lock = threading.Lock()
         self._definitions = Definitions(self.stream)
         self._tapes: dict[int, Tape] = {}
+        self._lengths: dict[Tape, int] = {}
         self._last_id = 0
-        self._dropped: deque[int] = deque()
-        self._chores = _Chores(self)
+        self._watches: dict[int, tuple[_Watch, object]] = {}
+        self._dropped: deque[_Watch] = deque()
+        self._chores = Chores(self, self._tidy)
         weakref.finalize(self, self.stream.abandon).atexit = False
 
-    def drop(self, key: int) -> None:
-        """Frees an id soon. It takes no lock, so `__del__` may call it."""
-        self._dropped.append(key)
-        self._chores.request()
+    def _own(self, value: Value, key: int) -> None:
+        """Gives a value its id, which is freed soon after the value is gone."""
+        # Both callbacks are C functions. In a Python one, Ctrl-C would be swallowed.
+        self._watches[key] = (
+            _Watch(value, self._dropped.append),
+            weakref.ref(value, self._chores.alarm.put),
+        )
+        self._watches[key][0].key = key
+        value.id, value.tape = key, None
 
     def require_alive(self) -> None:
         self.transfers.transport.check_process()
@@ -57,7 +74,7 @@ class Session:
         self.require_alive()
         value = Value(Spec(spec.dtype, spec.shape), self)
         if spec.nbytes > INLINE_BYTES:
-            value.id = self._upload(array, deadline)
+            self._own(value, self._upload(array, deadline))
             return value
         command = stream_pb2.Command()
         wire.write_bytes(command.put.tensor, array)
@@ -65,7 +82,7 @@ class Session:
             self._queue_frees()
             (command.put.id,) = self._new_ids(1)
             self.stream.add(command)
-            value.id = command.put.id
+            self._own(value, command.put.id)
         self._chores.request()
         self.stream.throttle()
         return value
@@ -83,7 +100,7 @@ class Session:
 
     def record(self, step: Step, inputs: Sequence[Source | None]) -> list[Value]:
         self.require_alive()
-        thread = threading.get_ident()
+        thread = _recorder()
         with self._lock:
             tape = self._tapes.get(thread)
             for source in inputs:
@@ -105,7 +122,7 @@ class Session:
     def flush(self) -> None:
         """Sends this thread's tape, and whatever else is queued."""
         with self._lock:
-            if tape := self._tapes.get(threading.get_ident()):
+            if tape := self._tapes.get(_recorder()):
                 self._send_tape(tape)
             self._queue_frees()
         self.stream.send()
@@ -158,16 +175,18 @@ class Session:
             raise received(fetched.failure.reason, fetched.failure.message)
         return fetched
 
-    def tidy(self, lengths: dict[Tape, int]) -> dict[Tape, int]:
-        """Sends the frees, and each tape that is still as long as it was. Returns the others."""
+    def _tidy(self) -> bool:
+        """Sends the frees, and each tape that has not grown since the last time."""
+        if self.stream.ended:
+            return False
         with self._lock:
             for tape in list(self._tapes.values()):
-                if lengths.get(tape) == len(tape.steps):
+                if self._lengths.get(tape) == len(tape.steps):
                     self._send_tape(tape)
             self._queue_frees()
-            lengths = {tape: len(tape.steps) for tape in self._tapes.values()}
+            self._lengths = {tape: len(tape.steps) for tape in self._tapes.values()}
         self.stream.send()
-        return lengths
+        return bool(self._lengths)
 
     def _send_tapes_of(self, sources: Sequence[Source]) -> None:
         for source in sources:
@@ -201,40 +220,14 @@ class Session:
         run.output_ids.extend(ids)
         self.stream.add(command)
         for value, key in zip(values, ids, strict=True):
-            value.id, value.tape = key, None
+            self._own(value, key)
 
     def _queue_frees(self) -> None:
-        if ids := [self._dropped.popleft() for _ in range(len(self._dropped))]:
+        if ids := [self._dropped.popleft().key for _ in range(len(self._dropped))]:
+            for key in ids:
+                self._watches.pop(key, None)
             self.stream.add(stream_pb2.Command(free=stream_pb2.FreeCommand(ids=ids)))
 
     def _new_ids(self, count: int) -> range:
         self._last_id += count
         return range(self._last_id - count + 1, self._last_id + 1)
-
-
-class _Chores:
-    """A thread that tidies a session shortly after each request, and otherwise sleeps."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = weakref.ref(session)
-        self._requested = False
-        self._alarm: SimpleQueue[bool] = SimpleQueue()
-        weakref.finalize(session, self._alarm.put, False).atexit = False
-        threading.Thread(target=self._serve, name="ndwire-chores", daemon=True).start()
-
-    def request(self) -> None:
-        if not self._requested:
-            self._requested = True
-            self._alarm.put(True)
-
-    def _serve(self) -> None:
-        lengths: dict[Tape, int] = {}
-        while self._alarm.get():
-            time.sleep(_IDLE_SECONDS)
-            self._requested = False
-            session = self._session()
-            if session is None or session.stream.ended:
-                return
-            if lengths := session.tidy(lengths):
-                self.request()
-            del session

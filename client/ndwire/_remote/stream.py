@@ -15,6 +15,7 @@ from ndwire.v1 import stream_pb2
 
 # A thread that is this many commands ahead of the server pauses, so that no queue grows.
 _WINDOW = 64
+_MESSAGE_BYTES = 1 << 20
 _RECONNECT_SECONDS = 0.1
 # A server that refuses connections for this long is reported to those who wait.
 _PATIENCE_SECONDS = 5.0
@@ -26,7 +27,10 @@ class Stream:
         self.ended: Error | None = None
         """Why the session is over, once it is."""
         self._transfers = transfers
-        self._changed = threading.Condition()
+        # Taken directly: a Condition's own `with` is Python code, where Ctrl-C would leak it.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._unsent_bytes = 0
         self._numbered = 0
         self._unsent: list[stream_pb2.Command] = []
         self._unacknowledged: deque[stream_pb2.Command] = deque()
@@ -43,23 +47,29 @@ class Stream:
         atexit.register(self.close)
 
     def add(self, command: stream_pb2.Command) -> None:
-        """Queues a command for the next `send`."""
-        with self._changed:
-            command.number = self._numbered + 1
+        """Queues a command for the next `send`, which comes at once if much is queued."""
+        with self._lock:
+            # Python delivers Ctrl-C only around calls, so it cannot come between these.
+            command.number = self._numbered = self._numbered + 1
             self._unsent.append(command)
-            self._numbered += 1
+            self._unsent_bytes += command.ByteSize()
+            if self._unsent_bytes > _MESSAGE_BYTES:
+                self.send()
 
     def send(self) -> None:
-        with self._changed:
+        with self._lock:
             if self._unsent:
-                commands, self._unsent = self._unsent, []
-                self._unacknowledged.extend(commands)
-                self._outbox.put(stream_pb2.SessionRequest(commands=commands).SerializeToString())
+                # In this order, Ctrl-C can make a command go twice, which is harmless, but not
+                # go missing.
+                request = stream_pb2.SessionRequest(commands=self._unsent)
+                self._outbox.put(request.SerializeToString())
+                self._unacknowledged.extend(self._unsent)
+                self._unsent, self._unsent_bytes = [], 0
 
     def fetch(self, ids: Sequence[int], wait_only: bool, deadline: Deadline) -> stream_pb2.Fetched:
         """If the wait is given up, by Ctrl-C or a deadline, the work for it is cancelled."""
         command = stream_pb2.Command(fetch=stream_pb2.FetchCommand(ids=ids, wait_only=wait_only))
-        with self._changed:
+        with self._lock:
             self.add(command)
             number = command.number
             self._fetches[number] = command
@@ -77,18 +87,18 @@ class Stream:
                 self._answers.pop(number, None)
 
     def throttle(self) -> None:
-        with self._changed:
+        with self._lock:
             if self._backlog() > _WINDOW:
                 self._wait(lambda: self._backlog() <= _WINDOW // 2, Deadline())
 
     def drain(self, deadline: Deadline) -> None:
         """Waits until the server has done everything so far."""
-        with self._changed:
+        with self._lock:
             self._wait(lambda: not self._backlog(), deadline)
 
     def is_alive(self, deadline: Deadline) -> bool:
         """Whether the session goes on. If its stream is broken, this waits to find out."""
-        with self._changed:
+        with self._lock:
             if self._outage and not self.ended:
                 self._wait(lambda: bool(self.ended or not self._outage), deadline)
             return not self.ended
@@ -126,7 +136,7 @@ class Stream:
                 self._changed.wait(min(deadline.left, _RECONNECT_SECONDS if self._outage else 60))
 
     def _notify(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.notify_all()
 
     def _keep_connected(self) -> None:
@@ -143,7 +153,7 @@ class Stream:
             self._transfers.close_session(self.session_id)
 
     def _converse(self) -> None:
-        with self._changed:
+        with self._lock:
             # The server skips what it has already seen, except that it answers a fetch again.
             again = {command.number: command for command in self._unacknowledged} | self._fetches
             outbox = self._outbox = SimpleQueue()
@@ -163,7 +173,7 @@ class Stream:
             cancel()
 
     def _take(self, response: stream_pb2.SessionResponse) -> None:
-        with self._changed:
+        with self._lock:
             self._outage = None
             self._unfinished_runs = response.unfinished_runs
             while self._unacknowledged and self._unacknowledged[0].number <= response.received:
@@ -174,7 +184,7 @@ class Stream:
 
     def _broke(self, cause: Error) -> None:
         passing = isinstance(cause, Unavailable | DeadlineExceeded) or cause.reason == "SERVER_BUSY"
-        with self._changed:
+        with self._lock:
             first = not self._outage
             if passing:
                 self._outage = (self._outage[0] if self._outage else time.monotonic(), cause)

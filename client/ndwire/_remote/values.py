@@ -9,8 +9,11 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, TypeAlias
 
+from ndwire.graph.gradient import varying_outputs
+from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
+from ndwire.wire.graphs import Immediate
 from ndwire.wire.tensors import Array, Number
 
 if TYPE_CHECKING:
@@ -46,19 +49,15 @@ class Value:
         self.copy: Array | None = None
         """Its elements, if it is small and has been fetched."""
 
-    def __del__(self) -> None:
-        if self.id:
-            self.session.drop(self.id)
-
 
 class Scalar:
     """A Python number among an op's inputs."""
 
     __slots__ = ("number", "spec")
 
-    def __init__(self, number: Number, spec: Spec) -> None:
+    def __init__(self, number: Number, dtype: Dtype) -> None:
         self.number = number
-        self.spec = spec
+        self.spec: Spec = Immediate(dtype, (), weak=True)
 
 
 Source: TypeAlias = Value | Scalar
@@ -96,6 +95,8 @@ class History:
         self.sources: dict[Spec, Source] = {value.spec: value for value in arguments}
         """Everything that the steps read or made, which keeps it all alive."""
         self.dependent = set(self.sources)
+        self.varying = set(self.sources)
+        """The dependent values that a gradient can flow back from."""
         self.read: dict[Spec, str] = {}
         """The dependent values that were brought to the client, and on which line."""
 
@@ -103,4 +104,5 @@ class History:
         if not self.dependent.isdisjoint(step.inputs):
             self.steps.append(step)
             self.dependent.update(step.outputs)
+            self.varying.update(varying_outputs(step, self.varying))
             self.sources.update((each.spec, each) for each in (*inputs, *outputs) if each)

@@ -1,6 +1,6 @@
 """Reverse-mode differentiation, as steps added to a graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from ndwire.ops.compose import fit
 from ndwire.ops.dtypes import is_inexact
@@ -16,7 +16,9 @@ def differentiate(
     `cotangents` pairs values with their cotangents, of the same shape and dtype.
     """
     forward = list(steps)
-    varying = _varying(forward, wrt)
+    varying = {value for value in wrt if is_inexact(value.dtype)}
+    for step in forward:
+        varying.update(varying_outputs(step, varying))
     gradients: dict[Spec, Spec] = {}
 
     def accumulate(value: Spec, term: Spec) -> None:
@@ -37,15 +39,13 @@ def differentiate(
     return [gradients.get(value) for value in wrt]
 
 
-def _varying(steps: Sequence[Step], wrt: Sequence[Spec]) -> set[Spec]:
-    """The values that depend differentiably on `wrt`. No others need a gradient."""
-    varying = {value for value in wrt if is_inexact(value.dtype)}
-    for step in steps:
-        ports = zip(step.op.inputs, step.inputs, strict=True)
-        if any(port.vjp and value in varying for port, value in ports):
-            varying.update(
-                value
-                for port, value in zip(step.op.outputs, step.outputs, strict=True)
-                if is_inexact(value.dtype) and not port.constant
-            )
-    return varying
+def varying_outputs(step: Step, varying: Container[Spec]) -> list[Spec]:
+    """The outputs from which a gradient flows back to any of the `varying` values."""
+    ports = zip(step.op.inputs, step.inputs, strict=True)
+    if not any(port.vjp and value in varying for port, value in ports):
+        return []
+    return [
+        value
+        for port, value in zip(step.op.outputs, step.outputs, strict=True)
+        if is_inexact(value.dtype) and not port.constant
+    ]

@@ -45,9 +45,12 @@ class GraphInput(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     SCALAR_FIELD_NUMBER: builtins.int
+    WEAK_FIELD_NUMBER: builtins.int
     name: builtins.str
     scalar: builtins.bool
-    """It is a weak scalar, which each run gives in `RunCommand.scalars`."""
+    """Each run gives it in `RunCommand.scalars`, and not by an id."""
+    weak: builtins.bool
+    """It is weakly typed, as a `Scalar` operand is."""
     @property
     def spec(self) -> ndwire.v1.tensor_pb2.TensorSpec: ...
     def __init__(
@@ -56,9 +59,10 @@ class GraphInput(google.protobuf.message.Message):
         name: builtins.str = ...,
         spec: ndwire.v1.tensor_pb2.TensorSpec | None = ...,
         scalar: builtins.bool = ...,
+        weak: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "scalar", b"scalar", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "scalar", b"scalar", "spec", b"spec", "weak", b"weak"]) -> None: ...
 
 global___GraphInput = GraphInput
 

@@ -10,6 +10,12 @@ from ndwire.wire.attributes import read_attributes, write_attribute
 from ndwire.wire.tensors import encode_spec
 
 
+class Immediate(Spec):
+    """A scalar input of a defined graph, whose value comes inside each run's command."""
+
+    __slots__ = ()
+
+
 def read_nodes(graph: graph_pb2.Graph) -> list[Node]:
     return [
         Node(n.op, list(n.inputs), read_attributes(n.attributes), list(n.outputs), n.label)
@@ -28,7 +34,8 @@ def write_definition(
         return names.setdefault(value, str(len(names)))
 
     for value in inputs:
-        define.inputs.add(name=name(value), spec=encode_spec(value), scalar=value.weak)
+        scalar = isinstance(value, Immediate)
+        define.inputs.add(name=name(value), spec=encode_spec(value), scalar=scalar, weak=value.weak)
     for step in steps:
         node = define.graph.nodes.add(
             op=step.op.name,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ndwire.errors import Error, error, within
 from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import stream_pb2
-from ndwire.wire.graphs import read_nodes
+from ndwire.wire.graphs import Immediate, read_nodes
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
 from ndwire_server.runtime.program import Program
 from ndwire_server.sessions.scheduler import Scheduler, cancel, when_ready
@@ -24,7 +24,8 @@ def _program(define: stream_pb2.DefineCommand) -> Program | Error:
             spec = decode_spec(each.spec)
             if each.name in inputs:
                 raise error("BAD_GRAPH", "two inputs have one name")
-            inputs[each.name] = Spec(spec.dtype, spec.shape, each.scalar)
+            kind = Immediate if each.scalar else Spec
+            inputs[each.name] = kind(spec.dtype, spec.shape, each.weak)
         return Program(read_nodes(define.graph), inputs, list(define.outputs))
     except Error as cause:
         return within("", cause)
@@ -111,12 +112,12 @@ class Commands:
             raise error("NO_SUCH_GRAPH", "the session has no graph with that hash; define it")
         if isinstance(program, Error):
             raise within("", program)
-        weak = sum(value.weak for value in program.inputs)
-        takes = (len(program.inputs) - weak, weak, len(program.outputs))
+        is_scalar = [isinstance(value, Immediate) for value in program.inputs]
+        takes = (is_scalar.count(False), is_scalar.count(True), len(program.outputs))
         if (given := (len(held), len(command.scalars), len(outputs))) != takes:
             raise invalid(f"the graph has (tensors, scalars, outputs) of {takes}, not {given}")
         tensors, scalars = iter(held), map(read_scalar, command.scalars)
-        inputs = [Slot(Tensor(next(scalars))) if v.weak else next(tensors) for v in program.inputs]
+        inputs = [Slot(Tensor(next(scalars))) if each else next(tensors) for each in is_scalar]
         return Run(program, inputs, outputs, command.device)
 
 
