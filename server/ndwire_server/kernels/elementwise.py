@@ -11,10 +11,10 @@ from ndwire.ops.spec import Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.tiles import copy, dense, map_into
 
+_SMALL = 1 << 14
+
 
 def _promoted(device: Device, spec: Spec | None, x: DeviceArray, dtype: Dtype) -> DeviceArray:
-    if x.dtype == dtype:
-        return x
     if spec and spec.weak and dtype.kind in "iu":
         limits = np.iinfo(dtype)
         if not limits.min <= int(x) <= limits.max:
@@ -26,8 +26,12 @@ def _arithmetic(ufunc: str, device: Device, step: Step, *inputs: DeviceArray) ->
     function = getattr(device.xp, ufunc)
     dtype = step.out.dtype
     promoted = [
-        _promoted(device, spec, x, dtype) for spec, x in zip(step.inputs, inputs, strict=True)
+        x if x.dtype == dtype else _promoted(device, step.inputs[index], x, dtype)
+        for index, x in enumerate(inputs)
     ]
+    if step.out.size < _SMALL:
+        # In a long chain of small ops, pooling and tiling would cost more than the arithmetic.
+        return function(*promoted, out=device.xp.empty(step.out.shape, dtype))
     out = device.empty(step.out.shape, dtype)
     return map_into(device, out, lambda into, *parts: function(*parts, out=into), *promoted)
 

@@ -16,7 +16,7 @@ Failures: TypeAlias = dict[Spec, Error]
 
 class _Instruction(NamedTuple):
     step: Step
-    operands: list[Spec | None]
+    operands: Sequence[Spec | None]
     last_uses: list[Spec]
 
 
@@ -59,7 +59,7 @@ class Plan:
 
 
 def _apply(
-    device: Device, step: Step, sources: list[Spec | None], arrays: dict[Spec, DeviceArray]
+    device: Device, step: Step, sources: Sequence[Spec | None], arrays: dict[Spec, DeviceArray]
 ) -> Error | None:
     try:
         device.checkpoint()
