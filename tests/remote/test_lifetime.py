@@ -70,7 +70,7 @@ import random, signal
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 random.seed(0)
 x = client.put(1.0).wait()
-for _ in range(400):
+for _ in range(1000):
     try:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 3e-3))
         for _ in range(100):

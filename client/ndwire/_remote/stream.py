@@ -6,7 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from ndwire._deadline import Deadline
 from ndwire._transfers import Transfers
@@ -27,9 +28,10 @@ class Stream:
         self.ended: Error | None = None
         """Why the session is over, once it is."""
         self._transfers = transfers
-        # Taken directly: a Condition's own `with` is Python code, where Ctrl-C would leak it.
+        # No Condition: it is Python code, in which Ctrl-C would leave the lock held or not held.
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._bells: set[SimpleQueue[None]] = set()
+        """One for each thread that waits."""
         self._unsent_bytes = 0
         self._numbered = 0
         self._unsent: list[stream_pb2.Command] = []
@@ -69,39 +71,36 @@ class Stream:
     def fetch(self, ids: Sequence[int], wait_only: bool, deadline: Deadline) -> stream_pb2.Fetched:
         """If the wait is given up, by Ctrl-C or a deadline, the work for it is cancelled."""
         command = stream_pb2.Command(fetch=stream_pb2.FetchCommand(ids=ids, wait_only=wait_only))
-        with self._lock:
-            self.add(command)
-            number = command.number
-            self._fetches[number] = command
-            try:
-                self._wait(lambda: number in self._answers, deadline)
-                return self._answers[number]
-            except (KeyboardInterrupt, Cancelled, DeadlineExceeded):
-                # The silence of a server is no reason to drop the work that it may still finish.
-                if not self._outage:
-                    self.add(stream_pb2.Command(cancel=stream_pb2.CancelCommand(ids=ids)))
-                    self.send()
-                raise
-            finally:
-                self._fetches.pop(number, None)
-                self._answers.pop(number, None)
+        try:
+            with self._lock:
+                self.add(command)
+                self._fetches[command.number] = command
+            self._wait(lambda: command.number in self._answers, deadline)
+            return self._answers[command.number]
+        except (KeyboardInterrupt, Cancelled, DeadlineExceeded):
+            # The silence of a server is no reason to drop the work that it may still finish.
+            if not self._outage:
+                self.add(stream_pb2.Command(cancel=stream_pb2.CancelCommand(ids=ids)))
+                self.send()
+            raise
+        finally:
+            with self._lock:
+                self._fetches.pop(command.number, None)
+                self._answers.pop(command.number, None)
 
     def throttle(self) -> None:
-        with self._lock:
-            if self._backlog() > _WINDOW:
-                self._wait(lambda: self._backlog() <= _WINDOW // 2, Deadline())
+        if self._backlog() > _WINDOW:
+            self._wait(lambda: self._backlog() <= _WINDOW // 2, Deadline())
 
     def drain(self, deadline: Deadline) -> None:
         """Waits until the server has done everything so far."""
-        with self._lock:
-            self._wait(lambda: not self._backlog(), deadline)
+        self._wait(lambda: not self._backlog(), deadline)
 
     def is_alive(self, deadline: Deadline) -> bool:
         """Whether the session goes on. If its stream is broken, this waits to find out."""
-        with self._lock:
-            if self._outage and not self.ended:
-                self._wait(lambda: bool(self.ended or not self._outage), deadline)
-            return not self.ended
+        if self._outage and not self.ended:
+            self._wait(lambda: bool(self.ended or not self._outage), deadline)
+        return not self.ended
 
     def abandon(self) -> None:
         """Ends the session without waiting. It takes no lock, so a finalizer may call it."""
@@ -115,29 +114,37 @@ class Stream:
             self._thread.join()
 
     def _backlog(self) -> int:
-        return len(self._unsent) + len(self._unacknowledged) + self._unfinished_runs
+        with self._lock:
+            return len(self._unsent) + len(self._unacknowledged) + self._unfinished_runs
 
     def _wait(self, done: Callable[[], bool], deadline: Deadline) -> None:
-        self.send()
         if done():
             return
         self._transfers.transport.count_round_trip()
         began = time.monotonic()
         patience = min(self._transfers.transport.timeout, _PATIENCE_SECONDS)
-        with deadline.on_abort(self._notify):
-            while not done():
-                deadline.check_abort()
-                if self.ended:
-                    raise within("", self.ended)
-                if self._outage and time.monotonic() - max(self._outage[0], began) > patience:
-                    raise within("", self._outage[1])
-                if not deadline.left:
-                    raise deadline.exceeded()
-                self._changed.wait(min(deadline.left, _RECONNECT_SECONDS if self._outage else 60))
+        bell: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._bells.add(bell)
+            self.send()
+            with deadline.on_abort(self._notify):
+                while not done():
+                    deadline.check_abort()
+                    ended, outage = self.ended, self._outage
+                    if ended and not done():
+                        raise within("", ended)
+                    if outage and time.monotonic() - max(outage[0], began) > patience:
+                        raise within("", outage[1])
+                    if not deadline.left:
+                        raise deadline.exceeded()
+                    with suppress(Empty):
+                        bell.get(timeout=min(deadline.left, _RECONNECT_SECONDS if outage else 1))
+        finally:
+            self._bells.discard(bell)
 
     def _notify(self) -> None:
-        with self._lock:
-            self._changed.notify_all()
+        for bell in tuple(self._bells):
+            bell.put(None)
 
     def _keep_connected(self) -> None:
         try:
@@ -180,7 +187,7 @@ class Stream:
                 self._unacknowledged.popleft()
             if self._fetches.pop(response.fetched.number, None):
                 self._answers[response.fetched.number] = response.fetched
-            self._changed.notify_all()
+            self._notify()
 
     def _broke(self, cause: Error) -> None:
         passing = isinstance(cause, Unavailable | DeadlineExceeded) or cause.reason == "SERVER_BUSY"
@@ -194,6 +201,6 @@ class Stream:
                     if isinstance(cause, SessionLost | Cancelled)
                     else SessionLost(f"the session has ended: {cause}", "SESSION_LOST")
                 )
-            self._changed.notify_all()
+            self._notify()
         if not first and not self.ended:
             time.sleep(_RECONNECT_SECONDS)
