@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from op_table import TABLE
 
 from ndwire.v1 import catalogue_pb2
 from numerics import COMPLEXES, HALVES, REALS, assert_same, double, finite_difference, sample
+from op_table import TABLE
 from servers import array
 
 
