@@ -68,22 +68,22 @@ class Call(NamedTuple):
 
 def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
     """The call's gradients if it asks for any, and otherwise its outputs."""
-    restarted = False
-    for pause in (*_BACKOFF_SECONDS, math.inf):
+    restarted, pauses = False, iter(_BACKOFF_SECONDS)
+    while True:
         try:
             return _Exchange(transfers, deadline).run(call)
         except SessionLost:
             # The session was for this call alone, and ops are pure, so it can start again.
-            if restarted or pause == math.inf:
+            if restarted:
                 raise
             restarted = True
         except ResourceExhausted as refusal:
             # Calls that each hold their inputs could wait for ever, so this one has let go.
+            pause = next(pauses, math.inf)
             if refusal.reason != "MEMORY_BUSY" or pause >= deadline.left:
                 raise
             time.sleep(pause * random.uniform(0.2, 1))
             deadline.check_abort()
-    raise AssertionError("the last attempt returns or raises")
 
 
 class _Exchange:

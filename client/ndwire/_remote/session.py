@@ -103,9 +103,7 @@ class Session:
         thread = _recorder()
         with self._lock:
             tape = self._tapes.get(thread)
-            for source in inputs:
-                if isinstance(source, Value) and source.tape and source.tape is not tape:
-                    self._send_tape(source.tape)
+            self._send_tapes_of(inputs, but=tape)
             if tape is None:
                 tape = self._tapes[thread] = Tape()
                 self._chores.request()
@@ -151,17 +149,15 @@ class Session:
     def read(self, values: Sequence[Value], deadline: Deadline) -> list[wire.Array]:
         """A new array for each value, in one round trip if they are small."""
         self.require_alive()
-        missing = [value for value in values if value.copy is None]
+        copies = [value.copy for value in values]
+        missing = [value for value, copy in zip(values, copies, strict=True) if copy is None]
         results = iter(self._fetch(missing, False, deadline).results if missing else ())
-        wanted = set(missing)
         arrays = []
-        for value in values:
-            if value in wanted or value.copy is None:
-                arrays.append(self.transfers.receive(next(results), deadline))
-                if value.spec.nbytes <= _COPY_BYTES:
-                    value.copy = arrays[-1].copy()
-            else:
-                arrays.append(value.copy.copy())
+        for value, copy in zip(values, copies, strict=True):
+            array = self.transfers.receive(next(results), deadline) if copy is None else copy.copy()
+            if copy is None and value.spec.nbytes <= _COPY_BYTES:
+                value.copy = array.copy()
+            arrays.append(array)
         return arrays
 
     def _fetch(
@@ -188,9 +184,9 @@ class Session:
         self.stream.send()
         return bool(self._lengths)
 
-    def _send_tapes_of(self, sources: Sequence[Source]) -> None:
+    def _send_tapes_of(self, sources: Sequence[Source | None], but: Tape | None = None) -> None:
         for source in sources:
-            if isinstance(source, Value) and source.tape:
+            if isinstance(source, Value) and source.tape and source.tape is not but:
                 self._send_tape(source.tape)
 
     def _send_tape(self, tape: Tape) -> None:

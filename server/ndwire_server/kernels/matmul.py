@@ -7,7 +7,7 @@ from ndwire.ops.matmul import Factor, repays_floats, step_factors
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.tiles import Tile, dense, grid, leading_cuts
+from ndwire_server.kernels.tiles import dense, grid, leading_cuts, product_tile
 
 # A part is worth a thread if it has this many multiplications, or reads this many elements.
 _WORK_PER_PART = 1 << 23
@@ -33,14 +33,8 @@ def product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) ->
     if parts <= 1:
         device.matmul(a, b, out)
         return out
-    a = device.xp.broadcast_to(a, out.shape[:-2] + a.shape[-2:])
-    b = device.xp.broadcast_to(b, out.shape[:-2] + b.shape[-2:])
-
-    def multiply(tile: Tile) -> None:
-        *batch, rows, columns = tile
-        device.matmul(a[*batch, rows], b[*batch, :, columns], out[tile])
-
-    device.each(multiply, grid(out.shape, _cuts(out.shape, parts)))
+    tiles = grid(out.shape, _cuts(out.shape, parts))
+    device.each(lambda tile: device.matmul(*product_tile(a, b, out, tile)), tiles)
     return out
 
 

@@ -52,6 +52,20 @@ def slabs(device: Device, shape: Shape, nbytes: int) -> list[Tile]:
     return grid(shape, leading_cuts(shape, max(min(device.cores, nbytes // _BYTES_PER_PART), 1)))
 
 
+def product_tile(
+    a: DeviceArray, b: DeviceArray, out: DeviceArray, tile: Tile
+) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
+    """The rows of a and the columns of b that make one tile of `out = a @ b`, and that tile."""
+    *batch, rows, columns = tile
+
+    def part(x: DeviceArray) -> DeviceArray:
+        # Batch axes line up from the right, and one of size 1 is broadcast, so it stays whole.
+        spans = zip(batch[len(batch) + 2 - x.ndim :], x.shape, strict=False)
+        return x[*(span if size > 1 else slice(None) for span, size in spans), ...]
+
+    return part(a)[..., rows, :], part(b)[..., columns], out[tile]
+
+
 def map_into(
     device: Device, out: DeviceArray, apply: Callable[..., object], *inputs: DeviceArray
 ) -> DeviceArray:

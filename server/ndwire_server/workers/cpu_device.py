@@ -10,7 +10,7 @@ from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import Device, Part
-from ndwire_server.kernels.tiles import blocks
+from ndwire_server.kernels.tiles import blocks, product_tile
 from ndwire_server.workers import lapack
 from ndwire_server.workers.cores import Cores
 from ndwire_server.workers.host_memory import HostMemory
@@ -64,11 +64,9 @@ class CpuDevice(Device):
         inner = a.shape[-1]
         limit = max((_BLAS_WORK if out.dtype.kind in "fc" else _LOOP_WORK) // inner, 1)
         if out.size > limit:
-            a = np.broadcast_to(a, out.shape[:-2] + a.shape[-2:])
-            b = np.broadcast_to(b, out.shape[:-2] + b.shape[-2:])
-            for *batch, rows, columns in blocks(out.shape, limit):
+            for tile in blocks(out.shape, limit):
                 self.checkpoint()
-                self.matmul(a[*batch, rows], b[*batch, :, columns], out[*batch, rows, columns])
+                self.matmul(*product_tile(a, b, out, tile))
             return
         if out.size > _GIL_OUTPUT or out.size * inner <= _GIL_WORK:
             np.matmul(a, b, out=out)
