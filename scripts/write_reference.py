@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from ndwire.errors import REASONS
-from ndwire.ops import CATALOGUE
+from ndwire.ops import CATALOGUE, FAMILIES
 from ndwire.ops.reference import reference
 
 NOTICE = "<!-- Written by `make docs` from {}. Edit that, not this. -->\n\n"
@@ -25,11 +25,15 @@ OPS_INTRO = """\
 - An unset attribute differs from zero, and from an empty list.
 - Only float and complex inputs have gradients, which take their input's shape and dtype. Complex
   gradients follow PyTorch's convention. `g` is the cotangent of the first output.
+- A function that is constant between jumps, such as `floor`, has the gradient 0.
+- Where an op makes floats of integers and says no more, it gives NumPy's dtype: the smallest float
+  that holds them.
+- An input such as `x0, x1, ...` takes any number of tensors, by position or under those names.
 - Each error listed is `INVALID_ARGUMENT`.
 
 The five founding ops come from PaddlePaddle's operator set, and their entries say where they differ
-from its kernels of 2016 to 2021. Gradients are written in the other ops, which follow the Python
-array API standard where it has them.
+from its kernels of 2016 to 2021. The other ops follow the Python array API standard where it has
+them, and NumPy where it is silent. [The array API](array-api.md) lists the differences.
 """
 
 ERRORS_INTRO = """\
@@ -49,8 +53,11 @@ server that cannot be reached, `DeadlineExceeded` for a timeout, or `Cancelled` 
 
 
 def ops_page() -> str:
-    rows = "".join(f"| [{name}](#{name}) | {op.summary} |\n" for name, op in CATALOGUE.items())
-    parts = [OPS_INTRO, f"| Op | Summary |\n|---|---|\n{rows}", *map(reference, CATALOGUE.values())]
+    rows = "".join(
+        f"| {family} | {', '.join(f'[{op.name}](#{op.name})' for op in ops)} |\n"
+        for family, ops in FAMILIES.items()
+    )
+    parts = [OPS_INTRO, f"| Family | Ops |\n|---|---|\n{rows}", *map(reference, CATALOGUE.values())]
     return NOTICE.format("client/ndwire/ops") + "\n".join(parts)
 
 

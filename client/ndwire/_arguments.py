@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndwire._dlpack import from_dlpack
-from ndwire.errors import Error, error, within
+from ndwire.errors import Error, error, quote, within
 from ndwire.graph.builder import check_count
 from ndwire.ops.attributes import Attrs
 from ndwire.ops.dtypes import DTYPES
@@ -25,11 +25,11 @@ class Operand(NamedTuple):
     spec: Spec
 
 
-def to_operand(value: Any, name: str) -> Operand:
-    """Views the value as an array where it can, and copies nothing but lists."""
+def to_operand(value: Any, name: str, dtype: Any = None) -> Operand:
+    """Views the value as an array where it can, and copies nothing but lists and other dtypes."""
     try:
         weak = isinstance(value, int | float | complex) and not isinstance(value, np.generic)
-        array = _to_array(value)
+        array = _to_array(value, dtype)
         if not is_supported(array.dtype):
             hint = _HINTS.get(array.dtype.kind, "")
             raise error(
@@ -39,23 +39,31 @@ def to_operand(value: Any, name: str) -> Operand:
         return Operand(array, spec_of(array, weak))
     except Error as cause:
         raise within(name, cause) from None
-    except (TypeError, ValueError, BufferError, RuntimeError) as cause:
+    except (TypeError, ValueError, BufferError, RuntimeError, OverflowError) as cause:
         raise error("BAD_TENSOR", f"{name}: cannot be read as an array: {cause}") from None
 
 
-def _to_array(value: Any) -> Array:
+def _to_array(value: Any, dtype: Any) -> Array:
     if isinstance(value, np.ndarray):
         if hasattr(value, "mask"):
             raise error("BAD_TENSOR", "a masked array would lose its mask; fill it first")
     elif hasattr(value, "__dlpack__"):
-        return from_dlpack(value)
-    return np.asarray(value)
+        value = from_dlpack(value)
+    return np.asarray(value, dtype)
+
+
+def device_name(device: object) -> str:
+    if device is not None and not (isinstance(device, str) and device.isascii()):
+        raise invalid(f'device must be a name such as "cpu" or "cuda:0", not {quote(device)}')
+    return device or ""
 
 
 def split_arguments(
     op: Op, positional: Sequence[Any], named: Mapping[str, Any]
-) -> tuple[dict[str, Any], Attrs]:
-    """The inputs that were given, in the op's order, and the attributes."""
+) -> tuple[Op, dict[str, Any], Attrs]:
+    """The op with a port for each input, the inputs that were given, and the attributes."""
+    if op.is_variadic:
+        op = op.taking(len(positional) + sum(name[-1:].isdigit() for name in named))
     try:
         check_count(op, len(positional))
         given = dict(zip(op.input_names, positional, strict=False))
@@ -64,6 +72,6 @@ def split_arguments(
                 if name in given:
                     raise invalid(f"the input {name} is given both by position and by name")
                 given[name] = named[name]
-        return given, op.coerce({name: v for name, v in named.items() if name not in given})
+        return op, given, op.coerce({name: v for name, v in named.items() if name not in given})
     except Error as cause:
         raise within(op.name, cause) from None

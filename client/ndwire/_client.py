@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, overload
 
-from ndwire._arguments import Operand, split_arguments, to_operand
+import numpy as np
+
+from ndwire._arguments import Operand, device_name, split_arguments, to_operand
 from ndwire._deadline import Deadline
 from ndwire._exchange import Call, Held, perform
 from ndwire._info import ServerInfo, Stats, read_info
 from ndwire._outputs import named_outputs
 from ndwire._remote import recording
 from ndwire._remote.array import RemoteArray
+from ndwire._remote.device import placed
 from ndwire._remote.link import Link, enter, leave
 from ndwire._transport import DEFAULT_TIMEOUT
 from ndwire.errors import quote
@@ -36,10 +39,9 @@ def _names(value: str | Sequence[str], argument: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _device(device: str | None) -> str:
-    if device is not None and not (isinstance(device, str) and device.isascii()):
-        raise invalid(f'device must be a name such as "cpu" or "cuda:0", not {quote(device)}')
-    return device or ""
+def _local(argument: Any) -> Any:
+    # DLPack, which comes first for other arrays, has no bfloat16 in NumPy.
+    return np.asarray(argument) if isinstance(argument, RemoteArray) else argument
 
 
 def _operands(
@@ -55,7 +57,7 @@ def _operands(
             handle = tensor_pb2.Handle(session_id=value.session.stream.session_id, id=value.id)
             operands[name] = Held(handle, Spec(argument.dtype, argument.shape))
         elif argument is not None:
-            operands[name] = to_operand(argument, f"{op.name}: {what}{name}")
+            operands[name] = to_operand(_local(argument), f"{op.name}: {what}{name}")
     return operands
 
 
@@ -88,11 +90,16 @@ class Client:
         outputs. `device` pins the work. `timeout` is a deadline for the whole call, in seconds.
         """
         deadline = Deadline(timeout)
-        record = find_op(op)
-        given, attrs = split_arguments(record, inputs, named)
+        record, given, attrs = split_arguments(find_op(op), inputs, named)
         names = record.output_names if outputs is None else _names(outputs, "outputs")
         call = Call(
-            record, _operands(record, given, "", deadline), attrs, names, {}, (), _device(device)
+            record,
+            _operands(record, given, "", deadline),
+            attrs,
+            names,
+            {},
+            (),
+            device_name(device),
         )
         results = perform(call, self._link.transfers, deadline)
         if isinstance(outputs, str) or (outputs is None and len(names) == 1):
@@ -116,8 +123,7 @@ class Client:
         that has no gradient, or that `wrt` leaves out.
         """
         deadline = Deadline(timeout)
-        record = find_op(op)
-        given, attrs = split_arguments(record, inputs, named)
+        record, given, attrs = split_arguments(find_op(op), inputs, named)
         present = _operands(record, given, "", deadline)
         asked = tuple(present) if wrt is None else _names(wrt, "wrt")
         check_names(record, "input", asked, present)
@@ -131,14 +137,14 @@ class Client:
         wanted = [
             port.name
             for port in record.inputs
-            if flows and port.vjp and port.name in asked
+            if flows and port.differentiable and port.name in asked
             if is_inexact(present[port.name].spec.dtype)
         ]
         if wanted:
-            call = Call(record, present, attrs, (), cotangents, wanted, _device(device))
+            call = Call(record, present, attrs, (), cotangents, wanted, device_name(device))
             gradients = perform(call, self._link.transfers, deadline)
         else:
-            Call(record, present, attrs, (), {}, (), _device(device)).check()
+            Call(record, present, attrs, (), {}, (), device_name(device)).check()
             gradients = {}
         return tuple(gradients.get(name) for name in given)
 
@@ -148,13 +154,8 @@ class Client:
         With `device`, the copy is moved there, and later work on it tends to follow.
         """
         deadline = Deadline()
-        operand = to_operand(array, "put")
-        session = self._link.session(deadline)
-        value = session.put(*operand, deadline)
-        if _device(device):
-            value = session.move(value, _device(device))
-            session.wait([value], deadline)
-        return RemoteArray(value)
+        operand, worker = to_operand(_local(array), "put"), device_name(device)
+        return RemoteArray(placed(self._link.session(deadline).put(*operand, deadline), worker))
 
     @overload
     def get(self, array: RemoteArray, /, *, timeout: float | None = None) -> Array: ...

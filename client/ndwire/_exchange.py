@@ -35,6 +35,10 @@ class Held(NamedTuple):
     spec: Spec
 
 
+class _NeedsElements(Exception):
+    """A shape depends on a computed value, so only the server can check the rest."""
+
+
 class Call(NamedTuple):
     op: Op
     inputs: Mapping[str, Operand | Held]
@@ -58,11 +62,16 @@ class Call(NamedTuple):
         sizes = set()
 
         def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
+            if value not in arrays:
+                raise _NeedsElements
             sizes.add(value)
             return tuple(arrays[value].tolist())
 
         graph = Graph(read_sizes)
-        outputs, gradients = build(graph, request)
+        try:
+            outputs, gradients = build(graph, request)
+        except _NeedsElements:
+            return {operand.spec for operand in (*self.inputs.values(), *self.cotangents.values())}
         return prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
 
 

@@ -1,113 +1,171 @@
+from contextlib import contextmanager, suppress
+
 import numpy as np
 import pytest
 
-from ndwire.v1 import catalogue_pb2
-from numerics import COMPLEXES, HALVES, REALS, assert_same, double, finite_difference, sample
+import ndwire
+import ndwire.array_api as xp
+from ndwire.ops import find_op
+from ndwire.v1 import catalogue_pb2, run_pb2
+from ndwire.wire.attributes import write_attribute
+from numerics import DTYPES, HALVES, assert_same, double, finite_difference, sample
 from op_table import TABLE
 from servers import array
 
-
-def cases(keep):
-    return pytest.mark.parametrize(
-        ("row", "dtype"),
-        [
-            pytest.param(row, dtype, id=f"{row.op}-{index}-{dtype}")
-            for index, row in enumerate(TABLE)
-            for dtype in row.dtypes
-            if keep(row, dtype)
-        ],
-    )
+REAL = np.dtype(float)
 
 
-def differentiable(row):
-    return len(row.constant) < len(row.shapes)
+def is_inexact(x):
+    return x.dtype.kind in "fcV"
 
 
-def draw(row, dtype):
-    rng = np.random.default_rng(2)
-    return rng, [sample(rng, shape, dtype) for shape in row.shapes]
+def rows(keep=lambda row: True):
+    chosen = [pytest.param(r, id=f"{r.op}-{index}") for index, r in enumerate(TABLE) if keep(r)]
+    return pytest.mark.parametrize("row", chosen)
 
 
-def first(result):
-    return result[0] if isinstance(result, tuple) else result
+def dtypes_of(row):
+    """A row whose inputs are all fixed is the same in any dtype."""
+    return row.dtypes if any(not isinstance(x, np.ndarray) for x in row.inputs) else DTYPES[:1]
 
 
-def expected(row, inputs):
-    """Half precision is worked in float32, and rounded once."""
-    dtype = inputs[0].dtype
-    with np.errstate(all="ignore"):
-        want = np.asarray(
-            row.reference(*(x.astype("f4") if dtype in HALVES else x for x in inputs))
-        )
-    return want.astype(dtype) if dtype in HALVES and want.dtype == "f4" else want
+def gradient_dtypes(row):
+    if not row.varying:
+        return []
+    dtypes = [dtype for dtype in row.dtypes if dtype.kind in "fcV"]
+    return [dtype for dtype in dtypes if is_inexact(row.expected(row.draw(dtype))[0])]
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+@contextmanager
+def noting(dtype):
+    try:
+        yield
+    except Exception as failure:
+        failure.add_note(f"with {dtype}")
+        raise
 
 
 def test_every_op_has_a_row(raw):
     ops = raw.stub.ListOps(catalogue_pb2.ListOpsRequest()).ops
     assert {op.name for op in ops} == {row.op for row in TABLE}
+    differentiable = {op.name for op in ops if any(port.differentiable for port in op.inputs)}
+    assert differentiable == {row.op for row in TABLE if gradient_dtypes(row)}
+    names = {each.name for op in ops for each in (*op.inputs, *op.attributes)}
+    assert not names & {"outputs", "device", "timeout", "wrt", "cotangent"}
 
 
-@cases(lambda row, dtype: True)
-def test_values(on, row, dtype):
-    _, inputs = draw(row, dtype)
-    got = first(on.call(row.op, *inputs, **row.attrs))
-    assert_same(got, expected(row, inputs), ulps=1 if dtype in HALVES else 16)
+@rows()
+def test_values(on, row):
+    for dtype in dtypes_of(row):
+        with noting(dtype):
+            inputs = row.draw(dtype)
+            results = as_tuple(on.call(row.op, *inputs, **row.attrs))
+            for got, want in zip(results, row.expected(inputs), strict=False):
+                assert_same(got, want, ulps=1 if want.dtype in HALVES else 16 * row.slack)
 
 
-@cases(lambda row, dtype: dtype == "float64")
-def test_inputs_that_are_views_on_the_server(on, raw, row, dtype):
-    _, inputs = draw(row, dtype)
+@rows(lambda row: row.dtypes != DTYPES)
+def test_other_dtypes_work_or_are_refused(on, row):
+    for dtype in set(DTYPES) - set(row.dtypes):
+        with noting(dtype), suppress(ndwire.InvalidArgument):
+            inputs = row.draw(dtype)
+            got = as_tuple(on.call(row.op, *inputs, **row.attrs))[0]
+            assert got.ndim == row.expected(row.draw(row.dtypes[-1]))[0].ndim
+
+
+@rows(lambda row: row.inputs)
+def test_inputs_that_are_views_on_the_server(on, row):
+    inputs = row.draw(row.dtypes[-1])
     names = [f"x{index}" for index in range(len(inputs))]
     nodes = [
-        (
-            "permute_dims",
-            [f"{name}.T"],
-            [name],
-            {"axes": {"ints": {"values": [*range(x.ndim)][::-1]}}},
-        )
+        {
+            "op": "permute_dims",
+            "inputs": [f"{name}.T"],
+            "outputs": [name],
+            "attributes": {"axes": {"ints": {"values": [*range(x.ndim)][::-1]}}},
+        }
         for name, x in zip(names, inputs, strict=True)
     ]
-    kinds = {bool: "bool_value", int: "int_value", float: "float_value"}
-    attributes = {
-        name: {"ints": {"values": value}}
-        if isinstance(value, list)
-        else {"dtype": f"DTYPE_{value.upper()}"}
-        if isinstance(value, str)
-        else {kinds[type(value)]: value}
-        for name, value in row.attrs.items()
-    }
-    reply = on.raw.run(
-        [*nodes, (row.op, names, ["out"], attributes)],
-        {f"{name}.T": x.T for name, x in zip(names, inputs, strict=True)},
-        outputs=["out"],
-        options={"device": on.device},
-    )
-    assert reply.device == on.device
-    assert_same(array(reply.outputs["out"]), expected(row, inputs), ulps=16)
+    nodes.append({"op": row.op, "inputs": names, "outputs": ["out"]})
+    fields = {"graph": {"nodes": nodes}, "outputs": ["out"], "options": {"device": on.device}}
+    values = {f"{name}.T": x.T for name, x in zip(names, inputs, strict=True)}
+    request = on.raw.request(run_pb2.RunRequest, fields, values, None)
+    for name, value in find_op(row.op).coerce(row.attrs).items():
+        write_attribute(request.graph.nodes[-1].attributes[name], value)
+    reply = on.raw.stub.Run(request)
+    assert reply.device == ("cpu" if find_op(row.op).cpu_only else on.device)
+    assert_same(array(reply.outputs["out"]), row.expected(inputs)[0], ulps=16 * row.slack)
 
 
-@cases(lambda row, dtype: dtype in [*REALS, *COMPLEXES] and differentiable(row))
-def test_gradients_match_finite_differences(on, row, dtype):
-    rng, inputs = draw(row, dtype)
-    out = expected(row, inputs)
-    g = sample(rng, out.shape, out.dtype)
-    gradients = on.vjp(row.op, *inputs, cotangent=g, **row.attrs)
-    wide = [double(x) for x in inputs]
-    for index, gradient in enumerate(gradients):
-        if index in row.constant:
-            assert gradient is None
-            continue
+@rows(gradient_dtypes)
+def test_gradients_match_finite_differences(on, row):
+    for dtype in gradient_dtypes(row):
+        inputs, rng = row.draw(dtype), np.random.default_rng(3)
+        wants = dict(zip(find_op(row.op).output_names, row.expected(inputs), strict=False))
+        g = {n: sample(rng, x.shape, x.dtype) for n, x in wants.items() if is_inexact(x)}
+        flat = np.concat([double(each).ravel() for each in g.values()])
+        with noting(dtype):
+            gradients = on.vjp(row.op, *inputs, cotangent=g, **row.attrs)
+        wide = [double(x) if is_inexact(x) else x for x in inputs]
+        for index in row.varying:
 
-        def f(x, index=index):
-            return row.reference(*wide[:index], x, *wide[index + 1 :])
+            def f(x, wide=wide, index=index):
+                outputs = row.outputs(*wide[:index], x, *wide[index + 1 :])
+                return np.concat([each.ravel() for each in outputs if is_inexact(each)])
 
-        want = finite_difference(f, wide[index], double(g)).astype(dtype)
-        ulps = 2 if dtype in HALVES else 32 if dtype.char in "fF" else 1e8
-        assert_same(gradient, want, ulps)
+            want = finite_difference(f, wide[index], flat).astype(dtype)
+            ulps = 2 if dtype in HALVES else 32 if dtype.char in "fF" else 1e8
+            with noting(f"{dtype}, for input {index}"):
+                assert_same(gradients[index], want, ulps * row.slack)
 
 
-@cases(lambda row, dtype: dtype == "int32" or (dtype == "float32" and not differentiable(row)))
-def test_no_gradient(on, row, dtype):
-    _, inputs = draw(row, dtype)
-    g = np.ones(expected(row, inputs).shape)
+@rows(lambda row: REAL in gradient_dtypes(row))
+def test_second_derivatives_match_finite_differences(client, row):
+    """Of the first derivative, which the test above has checked."""
+    for dtype in {REAL, gradient_dtypes(row)[-1]}:
+        inputs, rng = row.draw(dtype), np.random.default_rng(3)
+        weights = [sample(rng, x.shape, x.dtype) for x in row.expected(inputs)]
+        start = {index: inputs[index] for index in row.varying}
+        direction = {index: sample(rng, x.shape, dtype) for index, x in start.items()}
+        if row.op in ("cholesky", "eigh", "eigvalsh"):
+            direction[0] += direction[0].conj().mT
+
+        def loss(varying, inputs=inputs, weights=weights):
+            operands = [varying.get(index, x) for index, x in enumerate(inputs)]
+            outputs = zip(
+                as_tuple(ndwire.op(row.op, *operands, **row.attrs)), weights, strict=False
+            )
+            return sum(xp.sum(xp.real(y * y * w)) for y, w in outputs if is_inexact(y))
+
+        def slope(varying, loss=loss, direction=direction):
+            gradients = ndwire.grad(loss)(varying)
+            return sum(xp.sum(xp.real(gradients[i] * v.conj())) for i, v in direction.items())
+
+        def at(step, start=start, direction=direction):
+            return {i: client.put(x + step * direction[i]) for i, x in start.items()}
+
+        ahead, behind = (ndwire.grad(loss)(at(step)) for step in (1e-6, -1e-6))
+        for index, got in ndwire.grad(slope)(at(0)).items():
+            with noting(f"{dtype}, for input {index}"):
+                want = ((ahead[index] - behind[index]) / 2e-6).numpy()
+                assert_same(got.numpy(), want, ulps=1e9 * row.slack)
+
+
+@rows(lambda row: np.dtype("int32") in row.dtypes and row.inputs)
+def test_integers_have_no_gradient(on, row):
+    inputs = [x.astype("int32") if is_inexact(x) else x for x in row.draw("int32")]
+    g = np.ones(row.expected(row.draw("int32"))[0].shape)
+    assert on.vjp(row.op, *inputs, cotangent=g, **row.attrs) == (None,) * len(inputs)
+
+
+@rows(
+    lambda row: row.inputs and not gradient_dtypes(row) and REAL in row.dtypes and not row.constant
+)
+def test_results_that_are_not_floats_have_no_gradient(on, row):
+    inputs = row.draw(REAL)
+    g = np.ones(row.expected(inputs)[0].shape)
     assert on.vjp(row.op, *inputs, cotangent=g, **row.attrs) == (None,) * len(inputs)

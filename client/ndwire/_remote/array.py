@@ -1,7 +1,9 @@
-"""The remote array, and ops on it."""
+"""The remote array: its elements, its operators and its indexing."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -9,152 +11,139 @@ import numpy as np
 from ndwire._arguments import split_arguments, to_operand
 from ndwire._deadline import Deadline
 from ndwire._outputs import named_outputs
-from ndwire._remote import recording
-from ndwire._remote.link import ambient
-from ndwire._remote.session import Session
-from ndwire._remote.values import Scalar, Source, Value, caller
-from ndwire.errors import Error, InvalidArgument, error, within
+from ndwire._remote import indexing, recording
+from ndwire._remote.device import Device, placed, session_on
+from ndwire._remote.methods import Methods
+from ndwire._remote.operands import apply_op
+from ndwire._remote.values import caller
+from ndwire.errors import InvalidArgument, error, quote
 from ndwire.ops import find_op
-from ndwire.ops.dtypes import FLOAT64, Dtype, is_inexact, kind, working_dtype
-from ndwire.ops.record import Op, Reads
-from ndwire.ops.spec import Shape, invalid
+from ndwire.ops.dtypes import outranks
+from ndwire.ops.spec import invalid
 from ndwire.wire.tensors import Array
 
-_SCALAR_DTYPES = {each: np.dtype(each) for each in (bool, int, float, complex)}
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_DLPACK_CPU = (1, 0)
 
-
-def session_for(arguments: Sequence[object]) -> Session:
-    """That of the first remote array, or else that of the ambient client."""
-    for argument in arguments:
-        if isinstance(argument, RemoteArray):
-            return argument._value.session
-    return ambient().session(Deadline())
-
-
-def to_source(session: Session, argument: Any, name: str) -> Source:
-    """A remote array's value, a weak scalar, or a local array put on the server."""
-    if isinstance(argument, RemoteArray):
-        return argument._value
-    dtype = _SCALAR_DTYPES.get(type(argument))
-    if dtype is not None and (dtype.kind != "i" or abs(argument) < 2**63):
-        return Scalar(argument, dtype)
-    array, spec = to_operand(argument, name)
-    return Scalar(array.item(), spec.dtype) if spec.weak else session.put(array, spec, Deadline())
-
-
-def _apply(op: Op, arguments: Sequence[Any], attrs: Mapping[str, object]) -> list[Value]:
-    session = session_for(arguments)
-    inputs: list[Source | None] = []
-    for port, argument in zip(op.inputs, arguments, strict=False):
-        try:
-            if argument is None:
-                inputs.append(None)
-            elif port.reads is Reads.ELEMENTS or isinstance(argument, RemoteArray):
-                inputs.append(to_source(session, argument, port.name))
-            else:
-                # It only gives a shape, so it need not travel.
-                array, spec = to_operand(argument, port.name)
-                inputs.append(stand_in := Value(spec, session))
-                stand_in.copy = array
-        except Error as cause:
-            raise within(op.name, cause) from None
-    return recording.apply(session, op, inputs, attrs)
+_Binary = Callable[["RemoteArray", Any], "RemoteArray"]
 
 
 def op(name: str, /, *inputs: Any, **named: Any) -> Any:
-    """Any op of the catalogue, on remote arrays. It does not wait.
+    """Any op of the catalogue, on remote arrays. It waits only if a shape depends on elements.
 
     Arguments are as for `Client.call`, and local arrays among them are put on the server. The
     result is a remote array, or a named tuple of them.
     """
-    record = find_op(name)
-    given, attrs = split_arguments(record, inputs, named)
-    values = _apply(record, [given.get(port) for port in record.input_names], attrs)
+    record, given, attrs = split_arguments(find_op(name), inputs, named)
+    values = apply_op(record, [given.get(port) for port in record.input_names], attrs)
     arrays = tuple(RemoteArray(recording.strong(value, values[0].session)) for value in values)
     return arrays[0] if len(arrays) == 1 else named_outputs(record.output_names, arrays)
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[["RemoteArray", Any], "RemoteArray"]:
+def _unary(name: str) -> Callable[["RemoteArray"], "RemoteArray"]:
     record = find_op(name)
 
-    def method(self: "RemoteArray", other: Any) -> "RemoteArray":
-        return RemoteArray(_apply(record, (other, self) if reflected else (self, other), {})[0])
+    def method(self: "RemoteArray") -> "RemoteArray":
+        return RemoteArray(recording.apply(self._value.session, record, [self._value], {})[0])
 
     return method
 
 
-def _in_place(name: str) -> Callable[["RemoteArray", Any], "RemoteArray"]:
-    compute = _operator(name)
+def _binary(name: str, reflected: bool = False) -> _Binary:
+    record = find_op(name)
 
-    def method(self: "RemoteArray", other: Any) -> "RemoteArray":
+    def method(self: "RemoteArray", other: Any, /) -> "RemoteArray":
+        operands = (other, self) if reflected else (self, other)
+        return RemoteArray(apply_op(record, operands, {}, self._value.session)[0])
+
+    return method
+
+
+def _equality(name: str) -> Callable[["RemoteArray", Any], Any]:
+    compare = _binary(name)
+
+    def method(self: "RemoteArray", other: Any, /) -> Any:
+        # So that `option == "auto"` is False for an array, and no error.
+        return NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+
+    return method
+
+
+def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
+    """The plain, the reflected and the in-place operator."""
+    compute = _binary(name)
+
+    def in_place(self: "RemoteArray", other: Any, /) -> "RemoteArray":
         result = compute(self, other)
-        if not self._value.spec.weak:
-            if recording.current.trace not in (None, self._value.tape):
-                raise invalid(
-                    f"{caller()}: a program can change in place only its arguments and its own "
-                    "results; pass this array in, or write `x = x + y`"
-                )
-            # NumPy's "same kind" rule.
-            narrows = "buifc".index(kind(result.dtype)) > "buifc".index(kind(self.dtype))
-            if result.shape != self.shape or narrows:
-                raise invalid(
-                    f"{name}: a result of {result._value.spec} cannot replace {self._value.spec}"
-                )
-            self._value = result.astype(self.dtype)._value
-            return self
-        # A traced Python float is as immutable as a plain one.
-        return result
+        if self._value.spec.weak:
+            # A traced Python float is as immutable as a plain one.
+            return result
+        # NumPy's "same kind" rule.
+        signs = self.dtype.kind + result.dtype.kind
+        if result.shape != self.shape or outranks(result.dtype, self.dtype) or signs == "ui":
+            raise invalid(
+                f"{name}: a result of {result._value.spec} cannot replace {self._value.spec}"
+            )
+        self._rebind(result.astype(self.dtype)._value)
+        return self
 
-    return method
+    return compute, _binary(name, reflected=True), in_place
 
 
-class RemoteArray:
-    """An array on a server, from `Client.put` or from ops on other remote arrays.
+class RemoteArray(Methods):
+    """An array on a server, from `Client.put`, `ndwire.array_api` or ops on other remote arrays.
 
     Its shape and dtype are always known. Only reading its elements waits. Values are immutable:
-    `x += 1` rebinds this one object, and nothing made from it earlier changes.
+    `x += 1` and `x[0] = 1` rebind this one object, and nothing made from it earlier changes.
     """
 
-    __slots__ = ("__weakref__", "_value")
+    __slots__ = ()
     # Makes NumPy leave `ndarray + remote` to the reflected operators below.
     __array_priority__ = 1000
 
-    def __init__(self, value: Value) -> None:
-        self._value = value
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise invalid(f"api_version must be one of {API_VERSIONS}, not {quote(api_version)}")
+        return import_module("ndwire.array_api")
 
     @property
-    def shape(self) -> Shape:
-        return self._value.spec.shape
+    def device(self) -> Device:
+        """The array's client, in the form that `device=` takes to make arrays beside it."""
+        return Device(self._value.session)
 
-    @property
-    def dtype(self) -> Dtype:
-        return self._value.spec.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._value.spec.ndim
-
-    @property
-    def size(self) -> int:
-        return self._value.spec.size
-
-    @property
-    def nbytes(self) -> int:
-        return self._value.spec.nbytes
+    def to_device(self, device: Device | str, /, *, stream: None = None) -> "RemoteArray":
+        """The array on another client, or on a worker such as "cuda:0". It waits for a move."""
+        if stream is not None:
+            raise invalid(f"stream must be None, not {quote(stream)}")
+        if device == self.device or not (session := session_on(device)):
+            return RemoteArray(placed(self._value, device))
+        return RemoteArray(session.put(*to_operand(np.asarray(self), "to_device"), Deadline()))
 
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a 0-d array has no length")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator["RemoteArray"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return bool(self._op("equal", value).any())
+
+    def __getitem__(self, key: Any, /) -> "RemoteArray":
+        return RemoteArray(indexing.get_item(self._value, key))
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        self._rebind(indexing.set_item(self._value, key, value))
+
     def __repr__(self) -> str:
         return f"<ndwire.RemoteArray {self._value.spec}>"
 
     def __copy__(self) -> "RemoteArray":
-        return RemoteArray(self._value)
+        return self.copy()
 
     def __deepcopy__(self, memo: object) -> "RemoteArray":
-        return RemoteArray(self._value)
+        return self.copy()
 
     def __reduce__(self) -> Any:
         raise TypeError("a remote array cannot be pickled; pickle its .numpy() instead")
@@ -178,6 +167,24 @@ class RemoteArray:
                 "arrays, or .numpy() if it is meant as a constant",
             )
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Downloads the array, and exports that copy."""
+        if copy is False:
+            raise BufferError("a remote array cannot be exported without a copy")
+        local = np.asarray(self)
+        return local.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -209,67 +216,24 @@ class RemoteArray:
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def __eq__(self, other: object) -> bool:
-        # Python's default would answer by identity, which reads as a comparison of elements.
-        raise TypeError("remote arrays cannot be compared; compare their .numpy() instead")
+    def __divmod__(self, other: Any, /) -> tuple["RemoteArray", "RemoteArray"]:
+        return self // other, self % other
 
-    __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _in_place("add")
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __isub__ = _in_place("subtract")
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __imul__ = _in_place("multiply")
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __itruediv__ = _in_place("divide")
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __imatmul__ = _in_place("matmul")
-
-    def _unary(self, name: str, **attrs: object) -> "RemoteArray":
-        return RemoteArray(_apply(find_op(name), (self,), attrs)[0])
-
-    def __neg__(self) -> "RemoteArray":
-        return self._unary("negative")
-
-    @property
-    def real(self) -> "RemoteArray":
-        return self._unary("real")
-
-    def conj(self) -> "RemoteArray":
-        return self._unary("conj")
-
-    def astype(self, dtype: Any) -> "RemoteArray":
-        if self.dtype == dtype and not self._value.spec.weak:
-            return RemoteArray(self._value)
-        return self._unary("astype", dtype=dtype)
-
-    def reshape(self, *shape: int | Sequence[int]) -> "RemoteArray":
-        """As in NumPy, so a 0 is a plain zero, unlike in the op."""
-        sizes = find_op("reshape").coerce({"shape": shape[0] if len(shape) == 1 else shape})
-        if self.size and 0 in sizes.get("shape", ()):
-            raise invalid(f"reshape: x of shape {list(self.shape)} cannot take an empty shape")
-        return self._unary("reshape", **sizes)
-
-    def transpose(self, *axes: int | Sequence[int]) -> "RemoteArray":
-        order = (axes[0] if len(axes) == 1 else axes) if axes else range(self.ndim)[::-1]
-        return self._unary("permute_dims", axes=order)
-
-    @property
-    def T(self) -> "RemoteArray":
-        return self.transpose()
-
-    @property
-    def mT(self) -> "RemoteArray":
-        if self.ndim < 2:
-            raise invalid(f"mT needs at least 2 axes, but the shape is {list(self.shape)}")
-        return self.transpose((*range(self.ndim - 2), -1, -2))
-
-    def sum(
-        self, axis: int | Sequence[int] | None = None, dtype: Any = None, *, keepdims: bool = False
-    ) -> "RemoteArray":
-        return self._unary("sum", axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(
-        self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False
-    ) -> "RemoteArray":
-        dtype = self.dtype if is_inexact(self.dtype) else FLOAT64
-        total = self.sum(axis, working_dtype(dtype), keepdims=keepdims)
-        return (total / (self.size // max(total.size, 1))).astype(dtype)
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")

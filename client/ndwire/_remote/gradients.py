@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from ndwire._remote import recording
-from ndwire._remote.array import RemoteArray, op, session_for, to_source
+from ndwire._remote.array import RemoteArray, op
+from ndwire._remote.operands import session_for, to_source
 from ndwire._remote.session import Session
 from ndwire._remote.trees import flatten, unflatten
 from ndwire._remote.values import History, Value
 from ndwire.errors import error, quote
-from ndwire.graph.gradient import differentiate
+from ndwire.graph.gradient import GRADIENT_OF, differentiate
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact, kind
 from ndwire.ops.spec import Spec, invalid
+from ndwire.ops.term import Term
 
 
 def stop_gradient(x: Any) -> Any:
@@ -104,28 +106,16 @@ def _loss(result: Any, has_aux: bool) -> Value:
 
 
 def _backward(history: History, loss: Value, variables: Sequence[Value]) -> list[RemoteArray]:
-    session, sources = loss.session, history.sources
-
-    def emit(name: str, /, *inputs: Spec, **attrs: Any) -> Spec:
-        value = recording.apply(session, find_op(name), [sources[v] for v in inputs], attrs)[0]
-        sources[value.spec] = value
-        return value.spec
-
-    def filled(number: float, like: Spec) -> Spec:
-        scalar = to_source(session, number, "")
-        sources[scalar.spec] = scalar
-        typed = emit("astype", scalar.spec, dtype=like.dtype)
-        return emit("expand_as", typed, target_shape=like.shape) if like.ndim else typed
-
+    recorder = recording.Recorder(loss.session, history.sources)
+    one = recorder("ones", shape=(), dtype=loss.spec.dtype)
     wrt = [variable.spec for variable in variables]
-    found = differentiate(history.steps, emit, [(loss.spec, filled(1.0, loss.spec))], wrt)
+    found = differentiate(history.steps, recorder, [(loss.spec, one.value)], wrt)
     gradients = []
     for variable, gradient in zip(wrt, found, strict=True):
         if gradient is None:
             _require_unused(history, variable, loss.spec)
-        value = sources[gradient or filled(0.0, variable)]
-        assert isinstance(value, Value)
-        gradients.append(RemoteArray(value))
+        term = Term(recorder, gradient) if gradient else Term(recorder, variable).zeros()
+        gradients.append(RemoteArray(recorder.value(term)))
     return gradients
 
 
@@ -133,17 +123,19 @@ def _require_unused(history: History, variable: Spec, loss: Spec) -> None:
     """No gradient reached the variable. That is a true zero only if it could not sway the loss."""
     blocked_at = {variable: ""}
     for step in history.steps:
+        # A rule uses masks and indices as the constants that they are, wherever it is smooth.
+        is_rule = step.label.startswith(GRADIENT_OF)
         reached = [
             (port, v)
             for port, v in zip(step.op.inputs, step.inputs, strict=True)
-            if v in blocked_at
+            if v and v in blocked_at and not (is_rule and not is_inexact(v.dtype))
         ]
         if reached and step.op.name != "stop_gradient":
             port, source = reached[0]
             for output, value in zip(step.op.outputs, step.outputs, strict=True):
                 flows = port.vjp and not output.constant and is_inexact(value.dtype)
                 here = "" if flows else f"{step.op.name} at {step.label}"
-                blocked_at[value] = blocked_at[source or variable] or here
+                blocked_at[value] = blocked_at[source] or here
     reads = [line for value, line in history.read.items() if value in blocked_at]
     if loss in blocked_at:
         why = f"it reaches the result only through {blocked_at[loss]}"

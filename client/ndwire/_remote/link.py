@@ -27,7 +27,7 @@ class Link:
             return session
         with self._lock:
             if self._session is None or self._session.stream.ended:
-                self._session = Session(self.transfers, deadline)
+                self._session = Session(self.transfers, deadline, self.session)
             return self._session
 
     def close(self) -> None:

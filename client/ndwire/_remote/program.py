@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 
 from ndwire._remote import recording
-from ndwire._remote.array import RemoteArray, session_for, to_source
+from ndwire._remote.array import RemoteArray
 from ndwire._remote.definitions import Definition, define
+from ndwire._remote.operands import session_for, to_source
 from ndwire._remote.recording import Trace, current
 from ndwire._remote.session import Session
 from ndwire._remote.trees import Structure, flatten, unflatten

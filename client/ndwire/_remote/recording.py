@@ -2,15 +2,20 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
+
+import numpy as np
 
 from ndwire._deadline import Deadline
 from ndwire._remote.session import Session
-from ndwire._remote.values import Source, Tape, Value, caller
+from ndwire._remote.values import Scalar, Source, Tape, Value, caller
 from ndwire.errors import InvalidArgument
-from ndwire.graph.builder import check_step
+from ndwire.graph.builder import Builder, check_step
 from ndwire.ops import find_op
-from ndwire.ops.record import Op, Reads, Step
+from ndwire.ops.record import Op, Primitive, Reads, Step
 from ndwire.ops.spec import Shape, Spec
+from ndwire.ops.term import Term
 from ndwire.wire.tensors import Array
 
 
@@ -25,6 +30,42 @@ class _Thread(threading.local):
 current = _Thread()
 
 
+class Recorder(Builder):
+    """Records the ops that are applied to its terms. It keeps their values alive."""
+
+    def __init__(self, session: Session, sources: dict[Spec, Source] | None = None) -> None:
+        self.session = session
+        self.label = caller()
+        self._sources = {} if sources is None else sources
+
+    def term(self, source: Source) -> Term:
+        if isinstance(source, Value):
+            check_usable(source, self.session)
+        self._sources[source.spec] = source
+        return Term(self, source.spec)
+
+    def value(self, term: Term) -> Value:
+        source = self._sources[term.value]
+        if current.trace and isinstance(source, Value) and source.tape is not current.trace:
+            # What a program makes is its own to change, even if it equals what it closes over.
+            return self.value(term.op("reshape", shape=term.shape))
+        return strong(source, self.session)
+
+    def _append(
+        self, op: Primitive, inputs: Sequence[Spec | None], given: Mapping[str, object]
+    ) -> Sequence[Spec]:
+        sources = [self._sources[spec] if spec else None for spec in inputs]
+        values = apply(self.session, op, sources, given, self.label)
+        self._sources.update((value.spec, value) for value in values)
+        return [value.spec for value in values]
+
+    def _constant(self, number: complex) -> Spec:
+        return self.term(Scalar(number, np.asarray(number).dtype)).value
+
+    def read(self, x: Term) -> Shape:
+        return tuple(read([self.value(x)], Deadline())[0].tolist())
+
+
 def apply(
     session: Session,
     op: Op,
@@ -33,6 +74,10 @@ def apply(
     label: str = "",
 ) -> list[Value]:
     """Checks an op here and now, and records it to be run later."""
+    if not isinstance(op, Primitive):
+        recorder = Recorder(session)
+        specs = [recorder.term(source).value if source else None for source in inputs]
+        return [recorder.value(Term(recorder, spec)) for spec in recorder.add(op, specs, attrs)]
     for source in inputs:
         if isinstance(source, Value):
             check_usable(source, session)
@@ -105,4 +150,9 @@ def export(values: Sequence[Value]) -> Session:
 
 
 def read(values: Sequence[Value], deadline: Deadline) -> list[Array]:
-    return export(values).read(values, deadline)
+    origins = [value.origin or (value, ()) for value in values]
+    wholes = export(values).read([whole for whole, _ in origins], deadline)
+    return [
+        np.array(reduce(getitem, keys, array)) if keys else array
+        for array, (_, keys) in zip(wholes, origins, strict=True)
+    ]

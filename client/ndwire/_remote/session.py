@@ -4,13 +4,13 @@ import asyncio
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ndwire._deadline import Deadline
 from ndwire._remote.chores import Chores
 from ndwire._remote.definitions import Definition, Definitions, define
 from ndwire._remote.stream import Stream
-from ndwire._remote.values import History, Scalar, Source, Tape, Value
+from ndwire._remote.values import COPY_BYTES, History, Scalar, Source, Tape, Value
 from ndwire._transfers import INLINE_BYTES, Transfers
 from ndwire.errors import ResourceExhausted, received, within
 from ndwire.graph.prune import prune
@@ -21,8 +21,6 @@ from ndwire.wire import tensors as wire
 
 # A tape is sent when one of its values is read, when it is this long, or when it stops growing.
 _TAPE_STEPS = 1024
-# Fetched values up to this size are kept, since consumers of arrays read the same scalar often.
-_COPY_BYTES = 1024
 
 
 class _Watch(weakref.ref[Value]):
@@ -40,8 +38,12 @@ def _recorder() -> int:
 class Session:
     """It ends when it is closed, or when nothing refers to it or to its values."""
 
-    def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
+    def __init__(
+        self, transfers: Transfers, deadline: Deadline, renew: Callable[[Deadline], "Session"]
+    ) -> None:
         self.transfers = transfers
+        self.renew = weakref.WeakMethod(renew)
+        """Gives its client's current session, for as long as there is a client."""
         self.stream = Stream(transfers, deadline)
         self.histories: list[History] = []
         """One for each gradient under way. They see every thread's steps, so none is missed."""
@@ -155,7 +157,7 @@ class Session:
         arrays = []
         for value, copy in zip(values, copies, strict=True):
             array = self.transfers.receive(next(results), deadline) if copy is None else copy.copy()
-            if copy is None and value.spec.nbytes <= _COPY_BYTES:
+            if copy is None and value.spec.nbytes <= COPY_BYTES:
                 value.copy = array.copy()
             arrays.append(array)
         return arrays

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ndwire.graph.gradient import varying_outputs
 from ndwire.ops.dtypes import Dtype
@@ -18,6 +18,9 @@ from ndwire.wire.tensors import Array, Number
 
 if TYPE_CHECKING:
     from ndwire._remote.session import Session
+
+# Fetched values up to this size are kept, since consumers of arrays read the same scalar often.
+COPY_BYTES = 8 << 10
 
 
 def caller() -> str:
@@ -37,7 +40,7 @@ def _label(file: str, line: int) -> str:
 class Value:
     """One tensor. When the last reference to it goes, the server is told to free it."""
 
-    __slots__ = ("__weakref__", "copy", "id", "session", "spec", "tape")
+    __slots__ = ("__weakref__", "copy", "id", "origin", "session", "spec", "tape")
 
     def __init__(self, spec: Spec, session: "Session", tape: "Tape | None" = None) -> None:
         self.id = 0
@@ -48,6 +51,8 @@ class Value:
         """The tape that will compute it, until that is sent."""
         self.copy: Array | None = None
         """Its elements, if it is small and has been fetched."""
+        self.origin: tuple[Value, tuple[Any, ...]] | None = None
+        """A small value, and the keys that pick this one from it. One fetch serves every part."""
 
 
 class Scalar:

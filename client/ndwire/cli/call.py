@@ -61,7 +61,7 @@ def _read_attribute(text: str) -> Any:
     try:
         return json.loads({"True": "true", "False": "false"}.get(text, text))
     except (ValueError, RecursionError):
-        return text
+        return float(text) if text in ("inf", "-inf") else text
 
 
 def _whole_archive(op: Op, text: str) -> dict[str, Array]:
@@ -70,7 +70,7 @@ def _whole_archive(op: Op, text: str) -> dict[str, Array]:
     if name is not None or files.format_of(path) not in files.ARCHIVES:
         return {}
     names = files.tensor_names(path)
-    if len(names) < 2 or not set(names) <= set(op.input_names):
+    if len(names) < 2 or not set(names) <= set(op.taking(len(names)).input_names):
         return {}
     return {name: files.read_tensor(path, name) for name in names}
 
@@ -83,7 +83,7 @@ def _parse(op: Op, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
         name, equals, value = text.partition("=")
         if text.startswith("--"):
             raise InvalidArgument(f"no such option {quote(name)}; an attribute is NAME=VALUE")
-        if equals and name in op.input_names:
+        if equals and name in op.taking(len(arguments)).input_names:
             found = {name: _read_input(value)}
         elif equals and name in attributes:
             found = {name: _read_attribute(value)}

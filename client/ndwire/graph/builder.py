@@ -1,17 +1,19 @@
 """The one validator: every step of every graph is checked here."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from ndwire.errors import Error, within
-from ndwire.ops import find_op
-from ndwire.ops.record import Input, Op, Reads, Step
+from ndwire.ops import CATALOGUE
+from ndwire.ops.record import Composite, Input, Op, Primitive, Reads, Step
 from ndwire.ops.spec import MAX_RANK, Shape, Spec, invalid
+from ndwire.ops.term import Operand, Term
 
 
 def check_step(
-    op: Op,
+    op: Primitive,
     inputs: Sequence[Spec | None],
     given: Mapping[str, object],
     read_sizes: Callable[[Spec], Shape],
@@ -19,11 +21,10 @@ def check_step(
 ) -> Step:
     """An op applied to values. `read_sizes` gives the elements of one that decides a shape."""
     try:
-        check_count(op, len(inputs))
-        inputs = (*inputs, *[None] * (len(op.inputs) - len(inputs)))
+        inputs = _complete(op, inputs)
         attrs = op.with_defaults(given)
         arguments = [
-            value if value and port.reads is not Reads.SIZES else _argument(port, value, read_sizes)
+            _sizes(port, value, read_sizes) if value and port.reads is Reads.SIZES else value
             for port, value in zip(op.inputs, inputs, strict=True)
         ]
         inferred = op.infer(*arguments, **attrs)
@@ -35,14 +36,21 @@ def check_step(
 
 def check_count(op: Op, count: int) -> None:
     if count > len(op.inputs):
-        raise invalid(f"{count} inputs were given, but it takes only {', '.join(op.input_names)}")
+        takes = f"only {', '.join(op.input_names)}" if op.inputs else "none"
+        raise invalid(f"{count} inputs were given, but it takes {takes}")
 
 
-def _argument(port: Input, value: Spec | None, read_sizes: Callable[[Spec], Shape]) -> Shape | None:
-    if value is None:
-        if not port.optional:
+def _complete(op: Op, inputs: Sequence[Spec | None]) -> tuple[Spec | None, ...]:
+    """One entry for each port."""
+    check_count(op, len(inputs))
+    inputs = (*inputs, *[None] * (len(op.inputs) - len(inputs)))
+    for port, value in zip(op.inputs, inputs, strict=True):
+        if value is None and not port.optional:
             raise invalid(f"the input {port.name} is missing")
-        return None
+    return inputs
+
+
+def _sizes(port: Input, value: Spec, read_sizes: Callable[[Spec], Shape]) -> Shape:
     if value.ndim != 1 or value.dtype.name not in ("int32", "int64") or value.size > MAX_RANK:
         raise invalid(
             f"{port.name} must be 1-D int32 or int64 with at most {MAX_RANK} entries, not {value}"
@@ -50,7 +58,63 @@ def _argument(port: Input, value: Spec | None, read_sizes: Callable[[Spec], Shap
     return read_sizes(value)
 
 
-class Graph:
+class Builder(ABC):
+    """Turns ops into steps, wherever those are kept. It is the `Emit` of its terms."""
+
+    label = ""
+    """Where the next steps come from."""
+    _expanding = False
+
+    @abstractmethod
+    def _append(
+        self, op: Primitive, inputs: Sequence[Spec | None], given: Mapping[str, object]
+    ) -> Sequence[Spec]: ...
+
+    @abstractmethod
+    def _constant(self, number: complex) -> Spec: ...
+
+    @abstractmethod
+    def read(self, x: Term) -> Shape: ...
+
+    def add(
+        self, op: Op, inputs: Sequence[Spec | None], given: Mapping[str, object]
+    ) -> Sequence[Spec]:
+        op = op.taking(len(inputs))
+        if isinstance(op, Primitive):
+            return self._append(op, inputs, given)
+        assert isinstance(op, Composite)
+        if self._expanding:
+            return self._expand(op, inputs, given)
+        # Errors name the op that was asked for, both now and when its steps run.
+        label = self.label
+        self.label, self._expanding = f"{label}: {op.name}" if label else op.name, True
+        try:
+            return self._expand(op, inputs, given)
+        except Error as cause:
+            raise within(op.name, cause) from None
+        finally:
+            self.label, self._expanding = label, False
+
+    def _expand(
+        self, op: Composite, inputs: Sequence[Spec | None], given: Mapping[str, object]
+    ) -> list[Spec]:
+        terms: list[object] = [value and Term(self, value) for value in _complete(op, inputs)]
+        result = op.expand(*terms or [self], **op.with_defaults(given))
+        results = result if isinstance(result, tuple) else (result,)
+        return [term.astype(term.dtype).value for term in results]
+
+    def outputs(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> tuple[Term, ...]:
+        values = [
+            x.value if isinstance(x, Term) else x if x is None else self._constant(x)
+            for x in inputs
+        ]
+        return tuple([Term(self, value) for value in self.add(CATALOGUE[op], values, attrs)])
+
+    def __call__(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> Term:
+        return self.outputs(op, *inputs, **attrs)[0]
+
+
+class Graph(Builder):
     """Checked steps, each after the steps that it reads from.
 
     `read_sizes` is also handed the steps so far, since it may have to run some of them.
@@ -60,16 +124,19 @@ class Graph:
         self.steps: list[Step] = []
         self._read_sizes = partial(read_sizes, self.steps)
 
-    def add(
-        self, op: Op, inputs: Sequence[Spec | None], given: Mapping[str, object], label: str = ""
-    ) -> Step:
-        self.steps.append(check_step(op, inputs, given, self._read_sizes, label))
-        return self.steps[-1]
+    def _append(
+        self, op: Primitive, inputs: Sequence[Spec | None], given: Mapping[str, object]
+    ) -> Sequence[Spec]:
+        self.steps.append(check_step(op, inputs, given, self._read_sizes, self.label))
+        return self.steps[-1].outputs
 
-    def emit(self, op: str, /, *inputs: Spec, **attrs: Any) -> Spec:
-        return self.add(find_op(op), inputs, attrs).out
+    def _constant(self, number: complex) -> Spec:
+        return self("constant", value=number).value
+
+    def read(self, x: Term) -> Shape:
+        return self._read_sizes(x.value)
 
 
 def no_sizes(*arguments: object) -> Shape:
     """The `read_sizes` of a graph whose shapes must all be known before it runs."""
-    raise invalid("here a shape cannot come from a tensor; give the attribute instead")
+    raise invalid("here a shape cannot depend on a tensor's elements")

@@ -2,14 +2,21 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-from ndwire.ops.compose import fit
-from ndwire.ops.dtypes import is_inexact
-from ndwire.ops.record import Emit, Step
-from ndwire.ops.spec import Spec
+from ndwire.graph.builder import Builder
+from ndwire.ops.dtypes import is_half, is_inexact, real_dtype, working_dtype
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec, result_dtype, stretched_axes
+from ndwire.ops.term import Term
+
+GRADIENT_OF = "the gradient of "
+"""How the label of each step that a gradient rule adds begins."""
 
 
 def differentiate(
-    steps: Sequence[Step], emit: Emit, cotangents: Iterable[tuple[Spec, Spec]], wrt: Sequence[Spec]
+    steps: Sequence[Step],
+    graph: Builder,
+    cotangents: Iterable[tuple[Spec, Spec]],
+    wrt: Sequence[Spec],
 ) -> list[Spec | None]:
     """The gradient of each value in `wrt`, or None where no gradient reaches it.
 
@@ -19,24 +26,50 @@ def differentiate(
     varying = {value for value in wrt if is_inexact(value.dtype)}
     for step in forward:
         varying.update(varying_outputs(step, varying))
-    gradients: dict[Spec, Spec] = {}
+    gradients: dict[Spec, Term] = {}
 
-    def accumulate(value: Spec, term: Spec) -> None:
-        gradients[value] = emit("add", gradients[value], term) if value in gradients else term
+    def accumulate(value: Spec, term: Term) -> None:
+        gradients[value] = gradients[value] + term if value in gradients else term
 
     for value, cotangent in cotangents:
         if value in varying:
-            accumulate(value, cotangent)
+            accumulate(value, Term(graph, cotangent))
     for step in reversed(forward):
-        arriving = tuple(gradients.get(value) for value in step.outputs)
+        arriving = [gradients.get(value) for value in step.outputs]
         if not any(arriving):
             continue
-        g = arriving if len(arriving) > 1 else arriving[0]
+        graph.label = f"{GRADIENT_OF}{step.op.name}{' at ' * bool(step.label)}{step.label}"
+        arguments = _rule_arguments(graph, step, arriving)
         for port, source in zip(step.op.inputs, step.inputs, strict=True):
             if port.vjp and source and source in varying:
-                term = port.vjp(emit, step, g, *step.inputs)
-                accumulate(source, fit(emit, term, source))
-    return [gradients.get(value) for value in wrt]
+                accumulate(source, _fit(port.vjp(*arguments, **step.attrs), source))
+    return [gradients[value].value if value in gradients else None for value in wrt]
+
+
+def _rule_arguments(graph: Builder, step: Step, arriving: list[Term | None]) -> list[object]:
+    inputs = [Term(graph, value) if value else None for value in step.inputs]
+    outputs = tuple([Term(graph, value) for value in step.outputs])
+    if step.op.widens:
+        # Real inputs stay real, even if the output is not.
+        precision = Spec(real_dtype(step.out.dtype), ())
+        dtype = working_dtype(result_dtype(*filter(None, step.inputs), precision))
+        inputs = [x.astype(dtype) if x and not x.weak else x for x in inputs]
+        if is_half(step.out.dtype):
+            # It was rounded, so a rule that reads it has it computed again.
+            outputs = graph.outputs(step.op.name, *inputs, **step.attrs)
+            arriving = [g and g.widen() for g in arriving]
+    if len(outputs) > 1:
+        return [tuple(arriving), outputs, *inputs]
+    return [*arriving, *outputs, *inputs]
+
+
+def _fit(gradient: Term, x: Spec) -> Term:
+    """Undoes broadcasting and promotion, which gives a gradient its input's shape and dtype."""
+    if x.dtype.kind != "c":
+        gradient = gradient.real
+    if axes := stretched_axes(x.shape, gradient.shape):
+        gradient = gradient.sum(axes)
+    return gradient.reshape(x.shape).astype(x.dtype)
 
 
 def varying_outputs(step: Step, varying: Container[Spec]) -> list[Spec]:

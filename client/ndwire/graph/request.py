@@ -8,10 +8,10 @@ from ndwire.errors import Error, error, quote, unknown, within
 from ndwire.graph.builder import Graph
 from ndwire.graph.gradient import differentiate
 from ndwire.ops import find_op
-from ndwire.ops.compose import cast
 from ndwire.ops.dtypes import is_inexact
 from ndwire.ops.record import Op
 from ndwire.ops.spec import Spec, invalid
+from ndwire.ops.term import Term
 
 
 class Node(NamedTuple):
@@ -48,6 +48,7 @@ def call_request(
     wrt: Sequence[str],
 ) -> Request:
     """One call, as a graph of one node."""
+    op = op.taking(len(inputs))
     check_names(op, "input", (*inputs, *wrt), op.input_names)
     check_names(op, "output", (*outputs, *cotangents), op.output_names)
     # An output may share its name with an input.
@@ -81,11 +82,12 @@ def build(graph: Graph, request: Request) -> Targets:
                     f"{', '.join(op.output_names)}"
                 )
             inputs = [values[name] if name else None for name in node.inputs]
-            step = graph.add(op, inputs, node.attrs, node.label)
+            graph.label = node.label
+            results = graph.add(op, inputs, node.attrs)
         except Error as cause:
             position = f"node {index}" if len(request.nodes) > 1 else ""
             raise within(node.label or position, cause) from None
-        values.update(zip(node.outputs, step.outputs, strict=False))
+        values.update(zip(node.outputs, results, strict=False))
     outputs = {name: values[source] for name, source in request.outputs.items()}
     return Targets(outputs, _gradients(graph, request, values))
 
@@ -131,9 +133,7 @@ def _gradients(graph: Graph, request: Request, values: Mapping[str, Spec]) -> di
         (values[source], _seed(graph, source, values[source], cotangent))
         for source, cotangent in request.cotangents.values()
     ]
-    found = differentiate(
-        graph.steps, graph.emit, seeds, [request.inputs[name] for name in request.wrt]
-    )
+    found = differentiate(graph.steps, graph, seeds, [request.inputs[name] for name in request.wrt])
     gradients = {}
     for name, gradient in zip(request.wrt, found, strict=True):
         if gradient is None:
@@ -150,4 +150,4 @@ def _seed(graph: Graph, name: str, value: Spec, cotangent: Spec) -> Spec:
         raise error("NO_GRADIENT", f"{quote(name)} is {value.dtype}, so it takes no cotangent")
     if cotangent.shape != value.shape or (cotangent.dtype.kind == "c" and value.dtype.kind != "c"):
         raise invalid(f"the cotangent of {quote(name)} must match {value}, but is {cotangent}")
-    return cast(graph.emit, cotangent, value.dtype)
+    return Term(graph, cotangent).astype(value.dtype).value

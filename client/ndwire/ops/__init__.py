@@ -1,12 +1,52 @@
 """The catalogue: one record per op. Internal, and shared by the SDK and the server."""
 
 from ndwire.errors import error, quote, unknown
-from ndwire.ops import elementwise, matmul, matrix_rank, reduction, spectral_norm, views
+from ndwire.ops.families import (
+    arithmetic,
+    conversion,
+    creation,
+    cumulative,
+    decompositions,
+    einsum,
+    fft,
+    indexing,
+    logic,
+    manipulation,
+    matmul,
+    matrix_rank,
+    norms,
+    products,
+    random,
+    reduction,
+    sets,
+    solvers,
+    sorting,
+    special,
+    spectral_norm,
+    transcendental,
+    views,
+)
 from ndwire.ops.record import Op
 
-_FAMILIES = (elementwise, matmul, matrix_rank, reduction, spectral_norm, views)
+FAMILIES: dict[str, tuple[Op, ...]] = {
+    "Products": (*matmul.OPS, *products.OPS, *einsum.OPS),
+    "Linear algebra": (
+        *matrix_rank.OPS,
+        *spectral_norm.OPS,
+        *solvers.OPS,
+        *decompositions.OPS,
+        *norms.OPS,
+    ),
+    "Shapes": (*views.OPS, *manipulation.OPS),
+    "Creation": (*creation.OPS, *random.OPS),
+    "Elementwise": (*arithmetic.OPS, *transcendental.OPS, *logic.OPS, *conversion.OPS),
+    "Special functions": special.OPS,
+    "Reductions": (*reduction.OPS, *cumulative.OPS),
+    "Indexing, sorting and sets": (*indexing.OPS, *sorting.OPS, *sets.OPS),
+    "Fourier transforms": fft.OPS,
+}
 
-CATALOGUE: dict[str, Op] = dict(sorted((op.name, op) for family in _FAMILIES for op in family.OPS))
+CATALOGUE: dict[str, Op] = dict(sorted((op.name, op) for ops in FAMILIES.values() for op in ops))
 
 
 def find_op(name: str) -> Op:

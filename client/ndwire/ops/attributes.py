@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, TypeAlias
@@ -13,7 +14,9 @@ from ndwire.ops.dtypes import BFLOAT16, DTYPES, Dtype
 from ndwire.ops.spec import invalid
 
 Attrs: TypeAlias = dict[str, Any]
-AttributeType: TypeAlias = Literal["bool", "int", "float", "ints", "dtype"]
+AttributeType: TypeAlias = Literal["bool", "int", "float", "number", "ints", "dtype", "text"]
+
+_NATIVE = {dtype: dtype for dtype in DTYPES.values()}
 
 
 def _unwrap(value: Any) -> Any:
@@ -42,6 +45,19 @@ def _float(value: Any) -> float:
     return float(value)
 
 
+def _number(value: Any) -> complex:
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return float(value)
+    if not isinstance(value, int | float | complex):
+        raise TypeError
+    return value
+
+
+def _text(value: Any) -> str:
+    # A choice may be a number, such as the order of a norm.
+    return value if isinstance(value, str) else f"{_float(value):.17g}"
+
+
 def _ints(value: Any) -> tuple[int, ...]:
     if isinstance(value, list | tuple | range | np.ndarray):
         return tuple(map(_int, value))
@@ -49,13 +65,16 @@ def _ints(value: Any) -> tuple[int, ...]:
 
 
 def _dtype(value: Any) -> Dtype:
-    return DTYPES[np.dtype(value).name]
+    dtype = np.dtype(value)
+    return _NATIVE[dtype if dtype.isnative else dtype.newbyteorder()]
 
 
 _TYPES: dict[AttributeType, tuple[Callable[[Any], object], str]] = {
     "bool": (_bool, "true or false"),
     "int": (_int, "a 64-bit integer"),
     "float": (_float, "a real number"),
+    "number": (_number, "a number"),
+    "text": (_text, "text"),
     "ints": (_ints, "a list of 64-bit integers"),
     "dtype": (_dtype, f"one of {', '.join(DTYPES)}"),
 }
@@ -66,12 +85,16 @@ class Attribute:
     name: str
     type: AttributeType
     doc: str
-    default: bool | int | float | None = None
+    default: bool | int | float | str | None = None
     """None leaves it unset, which differs from zero and from an empty list."""
+    required: bool = False
+    choices: tuple[str, ...] = ()
 
     def coerce(self, value: object) -> object:
         convert, expected = _TYPES[self.type]
-        try:
-            return convert(_unwrap(value))
-        except (TypeError, ValueError, KeyError, OverflowError, SyntaxError):
-            raise invalid(f"{self.name} must be {expected}, not {quote(value)}") from None
+        with suppress(TypeError, ValueError, KeyError, OverflowError, SyntaxError):
+            converted = convert(_unwrap(value))
+            if not self.choices or converted in self.choices:
+                return converted
+        expected = f"one of {', '.join(self.choices)}" if self.choices else expected
+        raise invalid(f"{self.name} must be {expected}, not {quote(value)}")

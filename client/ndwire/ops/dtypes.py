@@ -1,5 +1,6 @@
 """The dtypes that tensors may have, and how they combine."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 
 Dtype: TypeAlias = np.dtype[Any]
 
+BOOL: Dtype = np.dtype("bool")
 BFLOAT16: Dtype = np.dtype(ml_dtypes.bfloat16)
 FLOAT16: Dtype = np.dtype("float16")
 FLOAT32: Dtype = np.dtype("float32")
@@ -23,11 +25,12 @@ DTYPES: dict[str, Dtype] = {
         *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
     )
 }
+_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 def kind(dtype: Dtype) -> str:
     """NumPy's kind letter, but "f" for bfloat16, which NumPy files under "V"."""
-    return "f" if dtype == BFLOAT16 else dtype.kind
+    return "f" if dtype.kind == "V" else dtype.kind
 
 
 def is_inexact(dtype: Dtype) -> bool:
@@ -35,7 +38,7 @@ def is_inexact(dtype: Dtype) -> bool:
 
 
 def is_half(dtype: Dtype) -> bool:
-    return dtype in (FLOAT16, BFLOAT16)
+    return dtype.itemsize == 2 and dtype.kind in "fV"
 
 
 def working_dtype(dtype: Dtype) -> Dtype:
@@ -45,6 +48,30 @@ def working_dtype(dtype: Dtype) -> Dtype:
 
 def real_dtype(dtype: Dtype) -> Dtype:
     return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def complex_dtype(dtype: Dtype) -> Dtype:
+    return np.result_type(working_dtype(inexact_dtype(dtype)), np.complex64)
+
+
+def inexact_dtype(dtype: Dtype) -> Dtype:
+    """The dtype itself, or float64 for integers and bool."""
+    return dtype if is_inexact(dtype) else FLOAT64
+
+
+def double_dtype(dtype: Dtype) -> Dtype:
+    return COMPLEX128 if dtype.kind == "c" else FLOAT64
+
+
+def float_limits(dtype: Dtype) -> "np.finfo[Any]":
+    """Like `np.finfo`, which does not know bfloat16."""
+    limits: Callable[[Dtype], np.finfo[Any]] = ml_dtypes.finfo
+    return limits(dtype)
+
+
+def outranks(dtype: Dtype, other: Dtype) -> bool:
+    """Whether it is of a higher kind, in the order bool, integer, float, complex."""
+    return _RANKS[kind(dtype)] > _RANKS[kind(other)]
 
 
 @cache

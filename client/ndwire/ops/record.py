@@ -1,14 +1,26 @@
 """The record that describes an op: its signature, docs, shape rule, cost and gradient."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple, TypeAlias
 
 from ndwire.errors import unknown
 from ndwire.ops.attributes import Attribute, Attrs
 from ndwire.ops.spec import Spec, invalid
+from ndwire.ops.term import Term
+
+Rule: TypeAlias = Callable[..., Term]
+"""`rule(g, out, *inputs, **attrs)` gives one input's gradient, which may still be broadcast and of
+a wider dtype. With several outputs, `out` is a tuple, and so is `g`, with None for each that has no
+cotangent. The rule of a variadic input is first given which of them it is for."""
+
+
+WORKSPACE = 64 << 20
+"""The bytes that the matrices or rows being worked on share, unless one alone needs more."""
+ROW_BYTES = 256
+"""The most temporary bytes for each element of a row that is sorted, scanned or transformed."""
 
 
 class Reads(Enum):
@@ -50,7 +62,7 @@ class Cost(NamedTuple):
 class Step(NamedTuple):
     """An op applied to values, checked, with every attribute filled in."""
 
-    op: "Op"
+    op: "Primitive"
     inputs: tuple[Spec | None, ...]
     attrs: Attrs
     outputs: tuple[Spec, ...]
@@ -64,23 +76,23 @@ class Step(NamedTuple):
         return self.outputs[0]
 
 
-class Emit(Protocol):
-    """Adds a step to the graph that is being differentiated, and returns its first output."""
-
-    def __call__(self, op: str, /, *inputs: Spec, **attrs: Any) -> Spec: ...
-
-
 @dataclass(frozen=True)
 class Input:
     name: str
     doc: str
     optional: bool = False
     reads: Reads = Reads.ELEMENTS
-    vjp: Callable[..., Spec] | None = None
-    """`vjp(emit, step, g, *inputs)`, where g is the cotangent, or a tuple with one or None for
-    each of several outputs. Its result may still be broadcast, and of a wider dtype."""
+    vjp: Rule | None = None
     stands_for: str = ""
     """For an input that only gives a shape, the attribute that can say the same."""
+    variadic: bool = False
+    """It is the last input, and stands for one or more, named with 0, 1 and so on after it."""
+    flows: bool = False
+    """Whether a gradient flows to it through the ops that a composite is made of."""
+
+    @property
+    def differentiable(self) -> bool:
+        return self.flows or self.vjp is not None
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,8 @@ class Output:
 
 
 OUT = (Output("out", "The result."),)
+X = Input("x", "A tensor.", flows=True)
+"""The usual input of a composite."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,14 +114,17 @@ class Op:
     summary: str
     doc: str
     inputs: tuple[Input, ...]
-    infer: Callable[..., Spec | tuple[Spec, ...]]
-    """`infer(*inputs, **attrs)` returns new specs, or raises. It never sees elements, except
-    that an input that it reads as sizes comes as a tuple of them."""
-    cost: Callable[..., Cost]
-    """`cost(step, *inputs)`."""
-    attributes: tuple[Attribute, ...] = ()
-    outputs: tuple[Output, ...] = OUT
-    layout: Layout = Layout.STRIDED
+    attributes: tuple[Attribute, ...] = field(default=(), kw_only=True)
+    outputs: tuple[Output, ...] = field(default=OUT, kw_only=True)
+    cpu_only: bool = field(default=False, kw_only=True)
+
+    def taking(self, count: int) -> "Op":
+        """The op with a port for each of `count` inputs, if it is variadic."""
+        return _spread(self, count) if self.is_variadic else self
+
+    @cached_property
+    def is_variadic(self) -> bool:
+        return bool(self.inputs) and self.inputs[-1].variadic
 
     @cached_property
     def input_names(self) -> tuple[str, ...]:
@@ -143,14 +160,85 @@ class Op:
         return attrs
 
     def with_defaults(self, given: Mapping[str, object]) -> Attrs:
-        return self._defaults | self.coerce(given) if given else self._defaults
+        attrs = self._defaults | self.coerce(given) if given else self._defaults
+        for each in self.attributes:
+            if each.required and attrs[each.name] is None:
+                raise invalid(f"{each.name} is required")
+        return attrs
 
     @property
     def signature(self) -> str:
-        inputs = ", ".join(f"[{p.name}]" if p.optional else p.name for p in self.inputs)
+        inputs = ", ".join(
+            f"{p.name}0, {p.name}1, ..." if p.variadic else f"[{p.name}]" if p.optional else p.name
+            for p in self.inputs
+        )
         attributes = ", ".join(
             each.name if each.default is None else f"{each.name}={each.default}"
             for each in self.attributes
         )
-        arguments = f"{inputs}; {attributes}" if attributes else inputs
+        arguments = "; ".join(filter(None, (inputs, attributes)))
         return f"{self.name}({arguments}) -> {', '.join(self.output_names)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive(Op):
+    """An op with a kernel."""
+
+    infer: Callable[..., Spec | tuple[Spec, ...]]
+    """`infer(*inputs, **attrs)` returns new specs, or raises. It never sees elements, except
+    that an input that it reads as sizes comes as a tuple of them."""
+    cost: Callable[..., Cost]
+    """`cost(step, *inputs)`."""
+    layout: Layout = Layout.STRIDED
+    widens: bool = False
+    """Its rules get every input in the dtype that it works in, so half precision as float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class Composite(Op):
+    """An op that is replaced by others as it is added to a graph. They give it its gradient."""
+
+    expand: Callable[..., Term | tuple[Term, ...]]
+    """`expand(*inputs, **attrs)`. With no inputs, it is given the `Emit` in their place."""
+
+
+@lru_cache(256)
+def _spread(op: Op, count: int) -> Op:
+    *fixed, last = op.inputs
+    ports = [
+        replace(last, name=f"{last.name}{i}", variadic=False, vjp=last.vjp and partial(last.vjp, i))
+        for i in range(max(count - len(fixed), 1))
+    ]
+    return replace(op, inputs=(*fixed, *ports))
+
+
+def passthrough(g: Term, *rest: object, **attrs: object) -> Term:
+    """The rule of an op that only broadcasts or converts, which is undone for every rule."""
+    return g
+
+
+def free(step: Step, *inputs: Spec | None) -> Cost:
+    """The cost of a view."""
+    return Cost(launches=0)
+
+
+def streaming(step: Step, *inputs: Spec | None) -> Cost:
+    """The cost of one pass over the inputs and the output."""
+    return Cost(flops=step.out.size, bytes=sum(x.nbytes for x in (*inputs, step.out) if x))
+
+
+def blockwise(step: Step, *inputs: Spec | None, flops: int = 1) -> Cost:
+    """The same, for `flops` an element and with temporaries that are the size of a block."""
+    size = step.out.size
+    return Cost(flops * size, 0, streaming(step, *inputs).bytes, 1, min(64 * size, 4 << 20))
+
+
+def in_hand(count: int, each: int) -> int:
+    """The scratch space for `count` matrices or rows that need `each` bytes."""
+    return min(count * each, max(WORKSPACE, each))
+
+
+def rowwise(x: Spec, length: int, flops: float, scratch: int) -> Cost:
+    """The cost of working through x in rows. `flops` and `scratch` are for one element."""
+    rows = x.size // max(length, 1)
+    return Cost(flops * x.size, 0, 2 * scratch * x.size, 3, in_hand(rows, scratch * length))

@@ -1,18 +1,20 @@
 """What is known of a tensor before it exists, and the shape rules that ops share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from itertools import zip_longest
 from typing import TypeAlias
 
-from ndwire.errors import Error, error, quote
-from ndwire.ops.dtypes import Dtype, promote
+from ndwire.errors import Error, InvalidArgument, error, quote
+from ndwire.ops.dtypes import Dtype, kind, promote
 
 Shape: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32
 # NumPy needs the product of the non-zero sizes and the item size to fit in 63 bits.
 _MAX_EXTENT = 2**58
+_KINDS = {"b": "bool", "i": "integer", "f": "real float", "c": "complex"}
 
 
 class Spec:
@@ -54,6 +56,14 @@ def invalid(message: str) -> Error:
     return error("BAD_ARGUMENT", message)
 
 
+class _OutOfRange(InvalidArgument, IndexError):
+    """An index or an axis that is out of range. As in NumPy, it is also an `IndexError`."""
+
+
+def out_of_range(message: str) -> Error:
+    return _OutOfRange(message, "BAD_ARGUMENT")
+
+
 def result_dtype(*specs: Spec) -> Dtype:
     return promote(*[(spec.dtype, spec.weak) for spec in specs])
 
@@ -68,6 +78,10 @@ def broadcast(first: Shape, second: Shape, what: str) -> Shape:
             raise invalid(f"{what} do not broadcast: {list(first)} and {list(second)}")
         sizes.append(b if a == 1 else a)
     return tuple(reversed(sizes))
+
+
+def broadcast_all(shapes: Iterable[Shape], what: str) -> Shape:
+    return reduce(partial(broadcast, what=what), shapes, ())
 
 
 def padded(shape: Shape, ndim: int) -> Shape:
@@ -85,8 +99,43 @@ def normalise_axes(axes: Sequence[int], x: Spec, name: str) -> tuple[int, ...]:
     """Distinct axes of x, counted from the front."""
     for axis in axes:
         if not -x.ndim <= axis < x.ndim:
-            raise invalid(f"{name} {axis} is out of range for the shape {list(x.shape)}")
+            raise out_of_range(f"{name} {axis} is out of range for the shape {list(x.shape)}")
     result = tuple(axis % x.ndim for axis in axes)
     if len(set(result)) < len(result):
         raise invalid(f"{name} {quote(list(axes))} repeats an axis")
     return result
+
+
+def normalise_axis(axis: int, x: Spec, name: str = "axis") -> int:
+    return normalise_axes([axis], x, name)[0]
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """The shape with one axis, counted from the front, replaced by any number of others."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def require_kind(name: str, dtype: Dtype, kinds: str) -> None:
+    """`kinds` holds NumPy's letters for the dtypes that are allowed."""
+    if kind(dtype) not in kinds:
+        allowed = " or ".join(word for letter, word in _KINDS.items() if letter in kinds)
+        raise invalid(f"{name} must be {allowed}, not {dtype}")
+
+
+def require_matrices(name: str, x: Spec, square: bool = False) -> None:
+    if x.ndim < 2:
+        raise invalid(f"{name} needs at least 2 axes, but its shape is {list(x.shape)}")
+    if square and x.shape[-1] != x.shape[-2]:
+        raise invalid(f"{name} must hold square matrices, but its shape is {list(x.shape)}")
+
+
+def require_convertible(name: str, source: Dtype, target: Dtype) -> None:
+    if source.kind == "c" and target.kind not in "cb":
+        raise invalid(f"{name} is {source} and dtype is {target}; take its real part first")
+
+
+def require_fits(name: str, x: Spec, shape: Shape) -> None:
+    """Requires that x broadcasts to the shape."""
+    sizes = zip(padded(x.shape, len(shape)), shape, strict=False)
+    if x.ndim > len(shape) or any(have not in (1, want) for have, want in sizes):
+        raise invalid(f"{name} of shape {list(x.shape)} does not broadcast to {list(shape)}")

@@ -32,6 +32,9 @@ class _AttributeTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     ATTRIBUTE_TYPE_FLOAT: _AttributeType.ValueType  # 3
     ATTRIBUTE_TYPE_INTS: _AttributeType.ValueType  # 4
     ATTRIBUTE_TYPE_DTYPE: _AttributeType.ValueType  # 5
+    ATTRIBUTE_TYPE_TEXT: _AttributeType.ValueType  # 6
+    ATTRIBUTE_TYPE_NUMBER: _AttributeType.ValueType  # 7
+    """A bool, an integer, a float or a complex number, which keeps its kind."""
 
 class AttributeType(_AttributeType, metaclass=_AttributeTypeEnumTypeWrapper):
     """The kind of value that an attribute takes."""
@@ -42,6 +45,9 @@ ATTRIBUTE_TYPE_INT: AttributeType.ValueType  # 2
 ATTRIBUTE_TYPE_FLOAT: AttributeType.ValueType  # 3
 ATTRIBUTE_TYPE_INTS: AttributeType.ValueType  # 4
 ATTRIBUTE_TYPE_DTYPE: AttributeType.ValueType  # 5
+ATTRIBUTE_TYPE_TEXT: AttributeType.ValueType  # 6
+ATTRIBUTE_TYPE_NUMBER: AttributeType.ValueType  # 7
+"""A bool, an integer, a float or a complex number, which keeps its kind."""
 global___AttributeType = AttributeType
 
 @typing.final
@@ -54,11 +60,14 @@ class InputInfo(google.protobuf.message.Message):
     DOC_FIELD_NUMBER: builtins.int
     OPTIONAL_FIELD_NUMBER: builtins.int
     DIFFERENTIABLE_FIELD_NUMBER: builtins.int
+    VARIADIC_FIELD_NUMBER: builtins.int
     name: builtins.str
     doc: builtins.str
     optional: builtins.bool
     differentiable: builtins.bool
     """Whether it has a gradient when it is a float or complex tensor."""
+    variadic: builtins.bool
+    """It stands for one or more inputs, whose names are this one followed by 0, 1 and so on."""
     def __init__(
         self,
         *,
@@ -66,8 +75,9 @@ class InputInfo(google.protobuf.message.Message):
         doc: builtins.str = ...,
         optional: builtins.bool = ...,
         differentiable: builtins.bool = ...,
+        variadic: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["differentiable", b"differentiable", "doc", b"doc", "name", b"name", "optional", b"optional"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["differentiable", b"differentiable", "doc", b"doc", "name", b"name", "optional", b"optional", "variadic", b"variadic"]) -> None: ...
 
 global___InputInfo = InputInfo
 
@@ -81,12 +91,19 @@ class AttributeInfo(google.protobuf.message.Message):
     DOC_FIELD_NUMBER: builtins.int
     TYPE_FIELD_NUMBER: builtins.int
     DEFAULT_VALUE_FIELD_NUMBER: builtins.int
+    REQUIRED_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
     name: builtins.str
     doc: builtins.str
     type: global___AttributeType.ValueType
+    required: builtins.bool
     @property
     def default_value(self) -> ndwire.v1.graph_pb2.Attribute:
         """Absent if the attribute is unset by default."""
+
+    @property
+    def choices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The values that a text attribute may have. Empty allows any."""
 
     def __init__(
         self,
@@ -95,9 +112,11 @@ class AttributeInfo(google.protobuf.message.Message):
         doc: builtins.str = ...,
         type: global___AttributeType.ValueType = ...,
         default_value: ndwire.v1.graph_pb2.Attribute | None = ...,
+        required: builtins.bool = ...,
+        choices: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_value", b"default_value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_value", b"default_value", "doc", b"doc", "name", b"name", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "default_value", b"default_value", "doc", b"doc", "name", b"name", "required", b"required", "type", b"type"]) -> None: ...
 
 global___AttributeInfo = AttributeInfo
 
@@ -133,11 +152,14 @@ class OpInfo(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    CPU_ONLY_FIELD_NUMBER: builtins.int
     name: builtins.str
     summary: builtins.str
     """One line."""
     doc: builtins.str
     """The full contract, in Markdown."""
+    cpu_only: builtins.bool
+    """It has no GPU kernel, so it runs on the CPU whichever device is asked for."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InputInfo]: ...
     @property
@@ -153,8 +175,9 @@ class OpInfo(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[global___InputInfo] | None = ...,
         attributes: collections.abc.Iterable[global___AttributeInfo] | None = ...,
         outputs: collections.abc.Iterable[global___OutputInfo] | None = ...,
+        cpu_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "doc", b"doc", "inputs", b"inputs", "name", b"name", "outputs", b"outputs", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "cpu_only", b"cpu_only", "doc", b"doc", "inputs", b"inputs", "name", b"name", "outputs", b"outputs", "summary", b"summary"]) -> None: ...
 
 global___OpInfo = OpInfo
 

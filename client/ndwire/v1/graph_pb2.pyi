@@ -42,12 +42,19 @@ class Attribute(google.protobuf.message.Message):
     FLOAT_VALUE_FIELD_NUMBER: builtins.int
     INTS_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    SCALAR_FIELD_NUMBER: builtins.int
     bool_value: builtins.bool
     int_value: builtins.int
     float_value: builtins.float
     dtype: ndwire.v1.tensor_pb2.Dtype.ValueType
+    text: builtins.str
     @property
     def ints(self) -> global___IntList: ...
+    @property
+    def scalar(self) -> ndwire.v1.tensor_pb2.Scalar:
+        """For a number that no field above can hold."""
+
     def __init__(
         self,
         *,
@@ -56,10 +63,12 @@ class Attribute(google.protobuf.message.Message):
         float_value: builtins.float = ...,
         ints: global___IntList | None = ...,
         dtype: ndwire.v1.tensor_pb2.Dtype.ValueType = ...,
+        text: builtins.str = ...,
+        scalar: ndwire.v1.tensor_pb2.Scalar | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bool_value", b"bool_value", "dtype", b"dtype", "float_value", b"float_value", "int_value", b"int_value", "ints", b"ints", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bool_value", b"bool_value", "dtype", b"dtype", "float_value", b"float_value", "int_value", b"int_value", "ints", b"ints", "value", b"value"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["bool_value", "int_value", "float_value", "ints", "dtype"] | None: ...
+    def HasField(self, field_name: typing.Literal["bool_value", b"bool_value", "dtype", b"dtype", "float_value", b"float_value", "int_value", b"int_value", "ints", b"ints", "scalar", b"scalar", "text", b"text", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bool_value", b"bool_value", "dtype", b"dtype", "float_value", b"float_value", "int_value", b"int_value", "ints", b"ints", "scalar", b"scalar", "text", b"text", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["bool_value", "int_value", "float_value", "ints", "dtype", "text", "scalar"] | None: ...
 
 global___Attribute = Attribute
 

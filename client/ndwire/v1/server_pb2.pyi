@@ -42,7 +42,7 @@ class WorkerInfo(google.protobuf.message.Message):
     completed: builtins.int
     """Graphs that ran to their end."""
     cpu_fallbacks: builtins.int
-    """Graphs that failed here and were run again on the CPU."""
+    """Graphs that were meant to run here and ran on the CPU, after a failure or for a CPU-only op."""
     def __init__(
         self,
         *,

@@ -5,18 +5,22 @@ from collections.abc import Mapping
 from ndwire.errors import error, quote
 from ndwire.ops.dtypes import Dtype
 from ndwire.v1 import graph_pb2
-from ndwire.wire.tensors import decode_dtype, encode_dtype
+from ndwire.wire.tensors import decode_dtype, encode_dtype, read_scalar, write_scalar
 
 
 def write_attribute(
-    message: graph_pb2.Attribute, value: bool | int | float | tuple[int, ...] | Dtype
+    message: graph_pb2.Attribute, value: complex | str | tuple[int, ...] | Dtype
 ) -> None:
     if isinstance(value, bool):
         message.bool_value = value
-    elif isinstance(value, int):
+    elif isinstance(value, int) and value < 2**63:
         message.int_value = value
     elif isinstance(value, float):
         message.float_value = value
+    elif isinstance(value, int | complex):
+        write_scalar(message.scalar, value)
+    elif isinstance(value, str):
+        message.text = value
     elif isinstance(value, tuple):
         message.ints.CopyFrom(graph_pb2.IntList(values=value))
     else:
@@ -34,6 +38,8 @@ def read_attributes(messages: Mapping[str, graph_pb2.Attribute]) -> dict[str, ob
                 attrs[name] = list(message.ints.values)
             case "dtype":
                 attrs[name] = decode_dtype(message.dtype)
+            case "scalar":
+                attrs[name] = read_scalar(message.scalar).item()
             case field:
                 attrs[name] = getattr(message, field)
     return attrs

@@ -1,12 +1,36 @@
-"""One kernel per op, written once for NumPy and CuPy.
+"""One kernel per primitive op, written once for NumPy and CuPy.
 
 A kernel is `kernel(device, step, *arrays)`. It returns an array, or a tuple with an entry for each
 output, and never writes to its inputs. An input that is absent, or not read, is None.
 """
 
-from ndwire_server.kernels import elementwise, matmul, matrix_rank, reduction, spectral_norm, views
+from ndwire_server.kernels import (
+    creation,
+    elementwise,
+    fft,
+    indexing,
+    linalg,
+    matmul,
+    matrix_rank,
+    reduction,
+    sorting,
+    spectral_norm,
+    views,
+)
 from ndwire_server.kernels.device import Kernels
 
-_FAMILIES = (elementwise, matmul, matrix_rank, reduction, spectral_norm, views)
+_FAMILIES = (
+    creation,
+    elementwise,
+    fft,
+    indexing,
+    linalg,
+    matmul,
+    matrix_rank,
+    reduction,
+    sorting,
+    spectral_norm,
+    views,
+)
 
 KERNELS: Kernels = {name: kernel for family in _FAMILIES for name, kernel in family.KERNELS.items()}

@@ -17,6 +17,9 @@ Kernels: TypeAlias = dict[str, Callable[..., DeviceArray]]
 
 Part = TypeVar("Part")
 
+SPECIAL = ("erf", "expit", "gammaln", "digamma", "polygamma", "ndtri")
+TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
+
 
 class Device(ABC):
     """One run's use of a worker."""
@@ -31,11 +34,11 @@ class Device(ABC):
     """Whether an integer product is far slower than a float64 one, as in NumPy."""
 
     def __init__(self, cancelled: threading.Event) -> None:
-        self._cancelled = cancelled
+        self.cancelled = cancelled.is_set
 
     def checkpoint(self) -> None:
         """Raises if nobody is waiting for this run any more."""
-        if self._cancelled.is_set():
+        if self.cancelled():
             raise error("CANCELLED", "it was cancelled")
 
     def each(
@@ -49,6 +52,18 @@ class Device(ABC):
     def eigenvalues_exceed(self, stack: DeviceArray, floors: DeviceArray) -> bool:
         """True if each Hermitian matrix's eigenvalues are cheaply shown to pass its floor."""
         return False
+
+    @abstractmethod
+    def function(self, name: str) -> Callable[..., DeviceArray]:
+        """NumPy's function of that name, or one of `SPECIAL` or `TRANSFORMS`, for this device.
+
+        `sort` and `argsort` are stable and work on the last axis. `put(out, indices, values)` is
+        `out[indices] = values`. The function holds nothing of this run, so it may be kept.
+        """
+
+    @abstractmethod
+    def factor(self, name: str, *stacks: DeviceArray, **options: Any) -> Sequence[DeviceArray]:
+        """The results of that function of `numpy.linalg`, for double-precision 3-D stacks."""
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: Dtype) -> DeviceArray: ...

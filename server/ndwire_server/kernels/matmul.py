@@ -3,7 +3,7 @@
 import math
 
 from ndwire.ops.dtypes import FLOAT64, INT64, Dtype, is_inexact, working_dtype
-from ndwire.ops.matmul import Factor, repays_floats, step_factors
+from ndwire.ops.families.matmul import Factor, product_factors, repays_floats
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
@@ -45,12 +45,14 @@ def _fits_float64(x: DeviceArray, y: DeviceArray, inner: int) -> bool:
 
 
 def _stack(device: Device, x: DeviceArray, factor: Factor, dtype: Dtype) -> DeviceArray:
-    x = dense(device, x, dtype).reshape(factor.shape)
+    # BLAS reads a transposed matrix where it lies.
+    if x.ndim < 2 or x.dtype != dtype or not x.swapaxes(-1, -2).flags.c_contiguous:
+        x = dense(device, x, dtype).reshape(factor.shape)
     return x.swapaxes(-1, -2) if factor.swapped else x
 
 
 def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> DeviceArray:
-    left, right, batch = step_factors(step, x.shape, y.shape)
+    left, right, batch = product_factors(x.shape, y.shape, step.out.shape, step.attrs)
     result, inner = step.out, left.columns
     if not result.size or not inner:
         return device.xp.zeros(result.shape, result.dtype)
@@ -65,7 +67,7 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
         dtype = FLOAT64
     a, b = _stack(device, x, left, dtype), _stack(device, y, right, dtype)
     shape = (*batch, left.rows, right.columns)
-    if batch and math.prod(right.batch) == 1 and not left.swapped:
+    if batch and math.prod(right.batch) == 1 and a.flags.c_contiguous:
         # One matrix serves the whole batch, so the batch's rows make one tall product.
         a, b = a.reshape(-1, inner), b.reshape(inner, right.columns)
         shape = (a.shape[0], right.columns)

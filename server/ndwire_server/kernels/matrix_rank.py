@@ -1,22 +1,18 @@
 """The rank of matrices: counted from cheap bounds where they settle it, and by SVD elsewhere."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ndwire.errors import error
 from ndwire.ops.dtypes import FLOAT64, INT64, is_inexact, working_dtype
-from ndwire.ops.matrix_rank import WORKSPACE, footprint
+from ndwire.ops.families.matrix_rank import footprint
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, stretched_axes
 from ndwire.wire.tensors import spec_of
 from ndwire_server.kernels import spectrum
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.tiles import dense, spans
-
-# The fewest elements that are worth a thread.
-_GROUP_ELEMENTS = 1 << 13
+from ndwire_server.kernels.tiles import dense, in_groups
 
 
 class _Tolerance(NamedTuple):
@@ -53,17 +49,6 @@ def _count(
     return xp.asarray((values.reshape(*batch, -1) > threshold).sum(axis=-1, dtype=INT64))
 
 
-def _in_groups(
-    device: Device, stack: DeviceArray, count: int, work: Callable[[slice], None]
-) -> None:
-    """Calls `work` on ranges of `count` matrices, keeping those in hand within the workspace."""
-    each = footprint(spec_of(stack))
-    lanes = max(min(device.cores, WORKSPACE // each), 1)
-    size = max(min(WORKSPACE // lanes, 2 * device.block_bytes) // each, 1)
-    worth = min(lanes, count, count * stack[0].size // _GROUP_ELEMENTS)
-    device.each(work, spans(count, max(-(-count // size), worth)), lanes)
-
-
 def matrix_rank(device: Device, step: Step, x: DeviceArray, tol: DeviceArray) -> DeviceArray:
     xp = device.xp
     tolerance = _tolerance(device, step, x, tol)
@@ -82,7 +67,7 @@ def matrix_rank(device: Device, step: Step, x: DeviceArray, tol: DeviceArray) ->
         low[span], shift[span] = spectrum.hermitian(device, stack[span])
 
     if step.attrs["hermitian"]:
-        _in_groups(device, stack, len(stack), solve_hermitian)
+        in_groups(device, len(stack), footprint(spec_of(stack)), solve_hermitian)
         return count(low, low)
 
     high = device.empty(low.shape, FLOAT64)
@@ -92,7 +77,7 @@ def matrix_rank(device: Device, step: Step, x: DeviceArray, tol: DeviceArray) ->
         shift[span] = spectrum.scaling(device, stack[span])
         low[span], high[span] = spectrum.bounds(device, stack[span], shift[span], sole_rtol)
 
-    _in_groups(device, stack, len(stack), bound)
+    in_groups(device, len(stack), footprint(spec_of(stack)), bound)
     rank = count(low, high)
     doubtful = xp.asarray(rank != count(high, low))
     if not doubtful.any():
@@ -108,7 +93,7 @@ def matrix_rank(device: Device, step: Step, x: DeviceArray, tol: DeviceArray) ->
         values = spectrum.exact(device, stack[index], shift[index])
         low[index] = high[index] = values
 
-    _in_groups(device, stack, len(unsettled), solve)
+    in_groups(device, len(unsettled), footprint(spec_of(stack)), solve)
     return count(low, high)
 
 

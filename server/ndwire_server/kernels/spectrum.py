@@ -4,7 +4,7 @@ import numpy as np
 
 from ndwire.errors import error
 from ndwire.ops.dtypes import COMPLEX128, FLOAT64, Dtype, real_dtype
-from ndwire.ops.matrix_rank import gram_strips
+from ndwire.ops.families.matrix_rank import gram_strips
 from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.tiles import copy, spans
 

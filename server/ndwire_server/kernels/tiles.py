@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from ndwire.ops.dtypes import Dtype
+from ndwire.ops.dtypes import Dtype, is_half, working_dtype
+from ndwire.ops.record import ROW_BYTES, WORKSPACE
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray
 
@@ -13,6 +14,8 @@ Tile: TypeAlias = tuple[slice, ...]
 
 # Less than this is done before another thread could wake.
 _BYTES_PER_PART = 2 << 20
+# The same, for the workspace of a solver.
+_GROUP_BYTES = 1 << 19
 
 
 def spans(size: int, count: int) -> list[slice]:
@@ -67,16 +70,62 @@ def product_tile(
 
 
 def map_into(
-    device: Device, out: DeviceArray, apply: Callable[..., object], *inputs: DeviceArray
+    device: Device,
+    out: DeviceArray,
+    apply: Callable[..., object],
+    *inputs: DeviceArray,
+    temporaries: bool = False,
 ) -> DeviceArray:
-    """Fills `out` by `apply(out, *inputs)`, which must work element by element."""
-    if device.cores == 1 or out.nbytes < 2 * _BYTES_PER_PART:
+    """Fills `out` by `apply(out, *inputs)`, which must work element by element.
+
+    If that makes `temporaries`, it is given a block at a time.
+    """
+    limit = device.block_bytes // 16 if temporaries else out.size
+    if out.size <= limit and (device.cores == 1 or out.nbytes < 2 * _BYTES_PER_PART):
         apply(out, *inputs)
-    else:
-        inputs = tuple(device.xp.broadcast_to(x, out.shape) for x in inputs)
-        tiles = slabs(device, out.shape, out.nbytes)
-        device.each(lambda tile: apply(out[tile], *(x[tile] for x in inputs)), tiles)
+        return out
+    inputs = tuple(device.xp.broadcast_to(x, out.shape) for x in inputs)
+
+    def work(slab: Tile) -> None:
+        target, sources = out[slab], [x[slab] for x in inputs]
+        for tile in blocks(target.shape, limit):
+            device.checkpoint()
+            apply(target[tile], *[x[tile] for x in sources])
+
+    device.each(work, slabs(device, out.shape, out.nbytes + temporaries * inputs[0].nbytes))
     return out
+
+
+def map_rows(
+    device: Device,
+    out: DeviceArray,
+    x: DeviceArray,
+    axis: int,
+    apply: Callable[[DeviceArray], DeviceArray],
+) -> DeviceArray:
+    """Fills `out` from x's rows along an axis. `apply` gets some of them, with that axis last."""
+    if not out.size:
+        return out
+    source, target = x.swapaxes(axis, -1), out.swapaxes(axis, -1)
+    length = max(source.shape[-1], target.shape[-1])
+    rows = max(device.block_bytes // 32 // length, 1)
+
+    def work(slab: Tile) -> None:
+        for tile in blocks(target[slab].shape[:-1], rows):
+            device.checkpoint()
+            device.assign(target[slab][tile], apply(source[slab][tile]))
+
+    lanes = max(WORKSPACE // (ROW_BYTES * rows * length), 1)
+    device.each(work, slabs(device, source.shape[:-1], 4 * (x.nbytes + out.nbytes)), lanes)
+    return out
+
+
+def in_groups(device: Device, count: int, each: int, work: Callable[[slice], None]) -> None:
+    """Calls `work` on ranges of `count` problems, keeping those in hand within the workspace."""
+    lanes = max(min(device.cores, WORKSPACE // each), 1)
+    size = max(min(WORKSPACE // lanes, 2 * device.block_bytes) // each, 1)
+    worth = min(lanes, count, count * each // _GROUP_BYTES)
+    device.each(work, spans(count, max(-(-count // size), worth)), lanes)
 
 
 def copy(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
@@ -87,3 +136,7 @@ def copy(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
 def dense(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
     """x as a row-major array of `dtype`, copied only if it is not one already."""
     return x if x.dtype == dtype and x.flags.c_contiguous else copy(device, x, dtype)
+
+
+def widened(device: Device, x: DeviceArray) -> DeviceArray:
+    return copy(device, x, working_dtype(x.dtype)) if is_half(x.dtype) else x

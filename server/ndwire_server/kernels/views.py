@@ -1,5 +1,6 @@
 """Kernels that only change how memory is indexed."""
 
+from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 
@@ -16,6 +17,10 @@ def permute_dims(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return x.transpose(step.attrs["axes"])
 
 
+def slice_(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    return x[*slices(step.attrs), ...]
+
+
 def stop_gradient(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return x
 
@@ -24,5 +29,6 @@ KERNELS: Kernels = {
     "reshape": reshape,
     "expand_as": expand_as,
     "permute_dims": permute_dims,
+    "slice": slice_,
     "stop_gradient": stop_gradient,
 }

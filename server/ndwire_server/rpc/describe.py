@@ -12,6 +12,8 @@ def _attribute(attribute: Attribute) -> catalogue_pb2.AttributeInfo:
         name=attribute.name,
         doc=attribute.doc,
         type=catalogue_pb2.AttributeType.Value(f"ATTRIBUTE_TYPE_{attribute.type.upper()}"),
+        required=attribute.required,
+        choices=attribute.choices,
     )
     if attribute.default is not None:
         write_attribute(info.default_value, attribute.default)
@@ -25,12 +27,17 @@ def describe_op(op: Op) -> catalogue_pb2.OpInfo:
         doc=op.doc,
         inputs=[
             catalogue_pb2.InputInfo(
-                name=port.name, doc=port.doc, optional=port.optional, differentiable=bool(port.vjp)
+                name=port.name,
+                doc=port.doc,
+                optional=port.optional,
+                differentiable=port.differentiable,
+                variadic=port.variadic,
             )
             for port in op.inputs
         ],
         attributes=map(_attribute, op.attributes),
         outputs=[catalogue_pb2.OutputInfo(name=port.name, doc=port.doc) for port in op.outputs],
+        cpu_only=op.cpu_only,
     )
 
 

@@ -81,7 +81,9 @@ class Executor:
         sent = 0 if keep else sum(value.nbytes for value in plan.targets)
         self.memory.require_sendable(sent, plan)
         worker = place(candidates(self.workers, device), self.cpu, plan, inputs, keep)
-        if worker is not self.cpu:
+        if worker is not self.cpu and plan.cpu_only:
+            worker.count_fallback()
+        elif worker is not self.cpu:
             try:
                 return worker, self._run_on(worker, plan, inputs, sent, terms)
             except WorkerFailure as failure:

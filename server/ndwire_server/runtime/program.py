@@ -1,7 +1,8 @@
 """A graph that is checked once and run many times, in which a failure spares what it can."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import groupby
 
 from ndwire.errors import Error, within
 from ndwire.graph.builder import Graph, no_sizes
@@ -31,7 +32,12 @@ class Program:
     def run(self, executor: Executor, inputs: Tensors, terms: Terms) -> Tensors:
         """The outputs that could be computed. Each of the others is in `terms.failures`."""
         inputs = {value: tensor for value, tensor in inputs.items() if value in self._sources}
-        return _run(executor, self._steps, self._plan(strided(inputs)), inputs, terms)
+        plan = self._plan(strided(inputs))
+        if plan.cpu_only and len(executor.workers) > 1:
+            # Only the ops that need the CPU are sent there.
+            parts = [list(part) for _, part in groupby(self._steps, lambda step: step.op.cpu_only)]
+            return _run_parts(executor, parts, plan.targets, inputs, terms)
+        return _run(executor, self._steps, plan, inputs, terms)
 
 
 def _run(
@@ -49,13 +55,24 @@ def _run(
             failure = next(filter(None, earlier), None) or within(label, cause)
             terms.failures.update({v: failure for v in plan.targets if v not in terms.failures})
             return {}
-    known: dict[Spec, Tensor] = dict(inputs)
     middle = len(steps) // 2
-    for half, later in ((steps[:middle], steps[middle:]), (steps[middle:], ())):
-        needed = {*plan.targets, *(value for step in later for value in operands(step) if value)}
-        targets = {value for step in half for value in step.outputs if value in needed}
-        half, sources = prune(half, targets, ())
+    return _run_parts(executor, [steps[:middle], steps[middle:]], plan.targets, inputs, terms)
+
+
+def _run_parts(
+    executor: Executor,
+    parts: Sequence[Sequence[Step]],
+    results: Collection[Spec],
+    inputs: Tensors,
+    terms: Terms,
+) -> Tensors:
+    last_use = {v: i for i, part in enumerate(parts) for step in part for v in operands(step)}
+    last_use |= dict.fromkeys(results, len(parts))
+    known: dict[Spec, Tensor] = dict(inputs)
+    for index, part in enumerate(parts):
+        targets = {v for step in part for v in step.outputs if last_use.get(v, -1) > index}
+        steps, sources = prune(part, targets, ())
         given = {value: known[value] for value in sources if value in known}
-        known |= _run(executor, half, Plan(half, targets, strided(given)), given, terms)
-        known = {value: tensor for value, tensor in known.items() if value in needed}
+        known |= _run(executor, steps, Plan(steps, targets, strided(given)), given, terms)
+        known = {value: each for value, each in known.items() if last_use.get(value, -1) > index}
     return known

@@ -1,15 +1,19 @@
 """NumPy as kernels see it, with the calls that would keep the GIL routed around it."""
 
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
-from ndwire_server.kernels.device import Device, Part
+from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, Part
 from ndwire_server.kernels.tiles import blocks, product_tile
 from ndwire_server.workers import lapack
 from ndwire_server.workers.cores import Cores
@@ -25,6 +29,27 @@ _LOOP_WORK = 1 << 26
 # solver gains from more threads. Both are in units of m * n * min(m, n).
 _LAPACK_WORK = 1 << 18
 _THREADED_WORK = 1 << 28
+
+
+def _sort(x: Array) -> Array:
+    # The vectorised sort is many times faster, and only zeros of both signs show it is not stable.
+    has_signed_zeros = x.dtype.kind == "c" or (x.dtype.kind == "f" and np.signbit(x[x == 0]).any())
+    return np.sort(x, stable=bool(has_signed_zeros))
+
+
+_OVERRIDES: dict[str, Callable[..., Any]] = {
+    "sort": _sort,
+    "argsort": partial(np.argsort, stable=True),
+    "put": operator.setitem,
+}
+
+
+@cache
+def _function(name: str) -> Callable[..., Array]:
+    # These parts of SciPy are slow to import, and many servers never need them.
+    home = "scipy.special" if name in SPECIAL else "scipy.fft" if name in TRANSFORMS else "numpy"
+    function: Callable[..., Array] = _OVERRIDES.get(name) or getattr(import_module(home), name)
+    return function
 
 
 class CpuDevice(Device):
@@ -50,6 +75,26 @@ class CpuDevice(Device):
             work(part)
 
         self._pool.each(checked, parts, lanes or self.cores)
+
+    def function(self, name: str) -> Callable[..., Array]:
+        return _function(name)
+
+    def factor(self, name: str, *stacks: Array, **options: Any) -> Sequence[Array]:
+        short, long = sorted(stacks[0].shape[1:])
+        work = short * sum(stack[0].size for stack in stacks)
+        # LAPACK counts its workspace in 32 bits.
+        too_large = 8 * max(stack[0].size for stack in stacks) > lapack.MAX_SIDE
+        if work < _LAPACK_WORK or too_large or name not in lapack.FACTORISATIONS:
+            results = getattr(np.linalg, name)(*stacks, **options)
+            return results if isinstance(results, tuple) else (results,)
+        with self._threads_for(work):
+            solved = [
+                lapack.FACTORISATIONS[name](*[m.copy("F") for m in matrices], **options)
+                for matrices in zip(*stacks, strict=True)
+            ]
+        return [
+            np.stack(each) if len(each) > 1 else each[0][None] for each in zip(*solved, strict=True)
+        ]
 
     def empty(self, shape: Shape, dtype: Dtype) -> Array:
         return self._memory.pool.empty(shape, dtype)

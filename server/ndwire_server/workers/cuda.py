@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # The rest is for cuBLAS and cuSOLVER, which allocate outside the pool.
 _SHARE_OF_FREE_MEMORY = 0.9
+_FFT_PLANS = 4
 # How the CUDA runtime, the driver and the maths libraries each say that memory ran out.
 _OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_ALLOC_FAILED")
 
@@ -79,6 +80,8 @@ class CudaWorker(Worker):
         self._contexts.enter_context(cuda.using_allocator(self._pool.malloc))
         # Without this, a solver that fails returns garbage in silence.
         self._contexts.enter_context(cupyx.errstate(linalg="raise"))
+        # A cached plan keeps its workspace. A bound in bytes would refuse the larger plans.
+        self._cupy.fft.config.get_plan_cache().set_size(_FFT_PLANS)
         self._staging = Staging(self._cupy, self._stream)
         # A missing compiler, cuBLAS or cuSOLVER shows now, and not in somebody's call.
         probe = self._staging.to_device(np.eye(2))
@@ -146,6 +149,7 @@ class CudaWorker(Worker):
             log.error("%s has failed and leaves the pool: %s", self.device, self.fault)
             return self._failed()
         if isinstance(cause, MemoryError) or any(sign in str(cause) for sign in _OUT_OF_MEMORY):
+            self._cupy.fft.config.get_plan_cache().clear()
             self._pool.free_all_blocks()
             return WorkerFailure(
                 "GPU_MEMORY_LIMIT",

@@ -1,16 +1,20 @@
 """CuPy as kernels see it, with the places where it differs from NumPy made good."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from ndwire.ops.dtypes import BFLOAT16, COMPLEX128, FLOAT32, FLOAT64, INT64, Dtype, is_inexact, kind
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
-from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, DeviceArray
 from ndwire_server.kernels.tiles import blocks, spans
+from ndwire_server.workers.cuda_functions import OVERRIDES
 from ndwire_server.workers.staging import Staging
 
 # cuSOLVER's batched solvers are fast only up to this size.
@@ -30,6 +34,27 @@ class CudaDevice(Device):
         super().__init__(cancelled)
         self.xp = cupy
         self._staging = staging
+
+    def function(self, name: str) -> Callable[..., DeviceArray]:
+        if name in OVERRIDES:
+            return partial(OVERRIDES[name], self.xp)
+        home = self.xp.fft if name in TRANSFORMS else self.xp
+        function: Callable[..., DeviceArray] = getattr(
+            import_module("cupyx.scipy.special") if name in SPECIAL else home, name
+        )
+        return function
+
+    def factor(self, name: str, *stacks: DeviceArray, **options: Any) -> Sequence[DeviceArray]:
+        def solve(*operands: DeviceArray) -> Sequence[DeviceArray]:
+            self.checkpoint()
+            results = getattr(self.xp.linalg, name)(*operands, **options)
+            return results if isinstance(results, tuple) else (results,)
+
+        count = len(stacks[0])
+        if count > 1 and max(stacks[0].shape[1:]) <= _BATCHED_SIDE:
+            return solve(*stacks)
+        solved = [solve(*[stack[index] for stack in stacks]) for index in range(count)]
+        return [self.xp.stack(each) for each in zip(*solved, strict=True)]
 
     def empty(self, shape: Shape, dtype: Dtype) -> DeviceArray:
         return self.xp.empty(shape, dtype)
@@ -82,18 +107,7 @@ class CudaDevice(Device):
         )
 
     def singular_values(self, stack: DeviceArray) -> DeviceArray:
-        return self._solve(stack, lambda a: self.xp.linalg.svd(a, compute_uv=False))
+        return self.factor("svd", stack, compute_uv=False)[0]
 
     def eigenvalues(self, stack: DeviceArray) -> DeviceArray:
-        return self._solve(stack, self.xp.linalg.eigvalsh)
-
-    def _solve(
-        self, stack: DeviceArray, solver: Callable[[DeviceArray], DeviceArray]
-    ) -> DeviceArray:
-        if len(stack) > 1 and max(stack.shape[1:]) <= _BATCHED_SIDE:
-            return solver(stack)
-        values = self.empty(stack.shape[:2], FLOAT64)
-        for index in range(len(stack)):
-            self.checkpoint()
-            values[index] = solver(stack[index])
-        return values
+        return self.factor("eigvalsh", stack)[0]

@@ -1,4 +1,4 @@
-"""LAPACK's solvers, called without the GIL.
+"""LAPACK's solvers, called without the GIL, each on one float64 or complex128 matrix.
 
 NumPy keeps the GIL while it solves for 500 values or fewer, however large the matrix, and SciPy
 always does. Every other request would stall, so these call SciPy's routines through ctypes.
@@ -38,7 +38,9 @@ def _call(name: str, *arguments: _Argument) -> None:
         raise np.linalg.LinAlgError(f"{name} failed with info={info[0]}")
 
 
-def _with_workspace(matrix: Array, name: str, before: list[_Argument], after: list[Array]) -> None:
+def _with_workspace(
+    matrix: Array, name: str, before: list[_Argument], after: list[_Argument]
+) -> None:
     """Asks the routine how much workspace it wants, then runs it."""
     size = np.zeros(1, matrix.dtype)
     _call(name, *before, size, -1, *after)
@@ -91,3 +93,87 @@ def is_positive_definite(matrix: Array) -> bool:
     except np.linalg.LinAlgError:
         return False
     return True
+
+
+def _named(matrix: Array, name: str) -> str:
+    return ("z" if matrix.dtype.kind == "c" else "d") + name
+
+
+def _cholesky(matrix: Array) -> tuple[Array, ...]:
+    _call(_named(matrix, "potrf"), b"L", len(matrix), matrix, len(matrix))
+    return (np.tril(matrix),)
+
+
+def _solve(matrix: Array, values: Array) -> tuple[Array, ...]:
+    size, columns = values.shape
+    pivots = np.empty(size, np.int32)
+    _call(_named(matrix, "gesv"), size, columns, matrix, size, pivots, values, size)
+    return (values,)
+
+
+def _inv(matrix: Array) -> tuple[Array, ...]:
+    return _solve(matrix, np.eye(len(matrix), dtype=matrix.dtype, order="F"))
+
+
+def _slogdet(matrix: Array) -> tuple[Array, ...]:
+    size = len(matrix)
+    pivots = np.empty(size, np.int32)
+    try:
+        _call(_named(matrix, "getrf"), size, size, matrix, size, pivots)
+    except np.linalg.LinAlgError:
+        return np.zeros((), matrix.dtype), np.array(-np.inf)
+    diagonal = matrix.diagonal()
+    swaps = np.count_nonzero(pivots != np.arange(1, size + 1))
+    sign = (-1) ** swaps * np.prod(diagonal / np.abs(diagonal))
+    return np.array(sign), np.array(np.log(np.abs(diagonal)).sum())
+
+
+def _qr(matrix: Array, mode: str) -> tuple[Array, ...]:
+    rows, columns = matrix.shape
+    scales = np.empty(min(rows, columns), matrix.dtype)
+    _with_workspace(matrix, _named(matrix, "geqrf"), [rows, columns, matrix, rows, scales], [])
+    inner = rows if mode == "complete" else len(scales)
+    q = np.empty((rows, inner), matrix.dtype, order="F")
+    q[:, : len(scales)] = matrix[:, : len(scales)]
+    name = "zungqr" if matrix.dtype.kind == "c" else "dorgqr"
+    _with_workspace(matrix, name, [rows, inner, len(scales), q, rows, scales], [])
+    return q, np.triu(matrix[:inner])
+
+
+def _svd(matrix: Array, full_matrices: bool) -> tuple[Array, ...]:
+    rows, columns = matrix.shape
+    short, long = sorted(matrix.shape)
+    values = np.empty(short)
+    u = np.empty((rows, rows if full_matrices else short), matrix.dtype, order="F")
+    vh = np.empty((columns if full_matrices else short, columns), matrix.dtype, order="F")
+    job = b"A" if full_matrices else b"S"
+    before: list[_Argument] = [job, rows, columns, matrix, rows, values, u, rows, vh, len(vh)]
+    after: list[_Argument] = [np.empty(8 * short, np.int32)]
+    if matrix.dtype.kind == "c":
+        after.insert(0, np.empty(short * max(5 * short + 7, 2 * long + 2 * short + 1)))
+    _with_workspace(matrix, _named(matrix, "gesdd"), before, after)
+    return u, values, vh
+
+
+def _eigh(matrix: Array) -> tuple[Array, ...]:
+    size = len(matrix)
+    values, integers, reals = np.empty(size), 5 * size + 3, 2 * size**2 + 5 * size + 1
+    before: list[_Argument] = [b"V", b"L", size, matrix, size, values]
+    after: list[_Argument] = [np.empty(integers, np.int32), integers]
+    if matrix.dtype.kind == "c":
+        _with_workspace(matrix, "zheevd", before, [np.empty(reals), reals, *after])
+    else:
+        _with_workspace(matrix, "dsyevd", before, after)
+    return values, matrix
+
+
+FACTORISATIONS: dict[str, Callable[..., tuple[Array, ...]]] = {
+    "cholesky": _cholesky,
+    "solve": _solve,
+    "inv": _inv,
+    "slogdet": _slogdet,
+    "qr": _qr,
+    "svd": _svd,
+    "eigh": _eigh,
+}
+"""Like those of `numpy.linalg`, for column-major matrices, which they overwrite."""

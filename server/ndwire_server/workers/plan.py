@@ -1,7 +1,7 @@
 """The steps of a run in order, with when each value dies and the most memory in use at once."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ndwire.errors import Error, within
@@ -10,6 +10,7 @@ from ndwire.ops.record import Cost, Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.elementwise import shortcut
 
 Failures: TypeAlias = dict[Spec, Error]
 
@@ -28,6 +29,8 @@ class Plan:
     ) -> None:
         self.targets = targets
         self._instructions = _schedule(steps, targets)
+        self.cpu_only = any(step.op.cpu_only for step in steps)
+        self._shortcuts: dict[type[Device], list[Callable[..., DeviceArray] | None]] = {}
         costs = [step.op.cost(step, *step.inputs) for step in steps]
         self.peak_bytes, copied = _memory(self._instructions, costs, set(strided))
         self.cost = Cost(*map(sum, zip(Cost(bytes=2 * copied, launches=0), *costs, strict=True)))
@@ -47,15 +50,24 @@ class Plan:
         Without `failures`, the first failure is raised. With it, each goes to the values that
         depend on it, and the others are still computed.
         """
-        for step, sources, last_uses in self._instructions:
-            failure = failures and next((failures[s] for s in sources if s in failures), None)
-            if failure := failure or _apply(device, step, sources, arrays):
+        if (shortcuts := self._shortcuts.get(type(device))) is None:
+            shortcuts = [shortcut(device, each.step) for each in self._instructions]
+            self._shortcuts[type(device)] = shortcuts
+        device_array: Callable[..., DeviceArray] = arrays.get
+        for (step, sources, last_uses), direct in zip(self._instructions, shortcuts, strict=True):
+            if direct and not failures and not device.cancelled():
+                arrays[step.outputs[0]] = direct(*map(device_array, sources))
+            elif failure := _inherited(sources, failures) or _apply(device, step, sources, arrays):
                 if failures is None:
                     raise within("", failure)
                 failures.update(dict.fromkeys(step.outputs, failure))
             for value in last_uses:
                 arrays.pop(value, None)
         return {value: arrays[value] for value in self.targets if value in arrays}
+
+
+def _inherited(sources: Sequence[Spec | None], failures: Failures | None) -> Error | None:
+    return next((failures[s] for s in sources if s in failures), None) if failures else None
 
 
 def _apply(

@@ -2,14 +2,14 @@
 
 It has only the names that ndwire uses: check a name against CuPy's source before adding it. As in
 CuPy, host and device arrays do not mix, reductions give 0-d arrays, and casts flush float32
-subnormals to zero.
+subnormals to zero. `_quirks.py` has its other differences from NumPy.
 """
 
 from types import SimpleNamespace
 
 import numpy as np
 
-from cupy import cuda
+from cupy import _quirks, cuda
 
 __version__ = "0+fake"
 
@@ -22,7 +22,9 @@ def _unwrap(value, seen):
             raise ValueError("the array is on another device")
         seen.append(value)
         return value._host
-    return tuple(_unwrap(each, seen) for each in value) if isinstance(value, tuple) else value
+    if isinstance(value, tuple | list):
+        return tuple(_unwrap(each, seen) for each in value)
+    return value
 
 
 def _wrap(result, seen):
@@ -85,6 +87,9 @@ class ndarray:
 
     astype = _kernel(lambda x, dtype, copy=True: _flushed(x, dtype).astype(dtype, copy=copy))
     __getitem__ = _kernel(lambda x, key: x[key], launches=False)
+    __setitem__ = _kernel(_quirks.setitem)
+    argmax, argmin = (_kernel(_quirks.position(each)) for each in (np.argmax, np.argmin))
+    take = _kernel(lambda x, indices, axis: x.take(indices, axis, mode="wrap"))
 
 
 def _method(name, launches=True):
@@ -97,19 +102,33 @@ for _name in ("T", "real", "imag"):
     setattr(ndarray, _name, property(_kernel(lambda x, name=_name: getattr(x, name), False)))
 for _name in ("view", "transpose", "swapaxes", "diagonal"):
     setattr(ndarray, _name, _method(_name, launches=False))
-for _name in ("reshape", "fill", "sum", "max", "min", "any", "all", "argmin", "dot", "item"):
+for _name in ("reshape", "copy", "fill", "sum", "prod", "max", "min", "any", "all", "dot", "item"):
     setattr(ndarray, _name, _method(_name))
 for _name in (
-    *("add", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "neg", "and"),
-    *("iadd", "imul", "itruediv", "eq", "ne", "lt", "gt", "ge", "setitem", "bool", "int", "float"),
+    *("add", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "floordiv", "mod", "neg"),
+    *("and", "or", "rshift", "iadd", "imul", "itruediv", "ixor", "eq", "ne", "lt", "le", "gt"),
+    *("ge", "bool", "int", "float"),
 ):
     setattr(ndarray, f"__{_name}__", _method(f"__{_name}__"))
 for _name in (
     *("zeros", "full", "arange", "asarray", "ascontiguousarray", "broadcast_to", "moveaxis"),
-    *("add", "subtract", "multiply", "divide", "negative", "conjugate", "sqrt", "isfinite"),
-    *("maximum", "minimum", "fmax", "frexp", "ldexp", "where", "flatnonzero"),
+    *("stack", "take_along_axis", "searchsorted", "count_nonzero", "flatnonzero", "where"),
+    *("add", "subtract", "multiply", "divide", "negative", "positive", "conjugate", "abs", "sign"),
+    *("square", "sqrt", "reciprocal", "power", "fmod", "hypot", "copysign", "nextafter"),
+    *("maximum", "minimum", "fmax", "frexp", "ldexp", "floor", "ceil", "trunc", "rint"),
+    *("exp", "log", "log1p", "log2", "log10", "logaddexp", "sin", "cos", "tan", "sinh", "cosh"),
+    *("tanh", "arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
+    *("isfinite", "isinf", "isnan", "signbit", "bitwise_and", "bitwise_or", "bitwise_xor"),
+    *("invert", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("cumsum", "cumprod"),
 ):
     globals()[_name] = _kernel(getattr(np, _name))
+for _name in ("floor_divide", "remainder", "left_shift", "right_shift", "expm1", "argsort"):
+    globals()[_name] = _kernel(getattr(_quirks, _name))
+for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
+    globals()[_name] = _kernel(_quirks.logical(getattr(np, _name)))
+for _name in ("add", "maximum"):
+    globals()[_name].at = _kernel(_quirks.at(getattr(np, _name)))
 
 
 def _empty(shape, dtype):
@@ -134,10 +153,19 @@ def _solver(function):
     return _kernel(solve)
 
 
-abs = _kernel(np.abs)
 matmul = _kernel(_matmul)
-# It has no `out`, whose strides CuPy may rewrite.
-sum = _kernel(lambda x, axis, dtype, keepdims: np.sum(x, axis, dtype, keepdims=keepdims))
 empty = _kernel(_empty, launches=False)
 copyto = _kernel(lambda out, x, **options: np.copyto(out, _flushed(x, out.dtype), **options))
-linalg = SimpleNamespace(svd=_solver(np.linalg.svd), eigvalsh=_solver(np.linalg.eigvalsh))
+linalg = SimpleNamespace(
+    **{name: _solver(getattr(_quirks, name)) for name in ("solve", "svd", "eigh")},
+    **{
+        name: _solver(getattr(np.linalg, name))
+        for name in ("eigvalsh", "cholesky", "inv", "slogdet", "qr")
+    },
+)
+_plans = SimpleNamespace(set_size=lambda size: None, clear=lambda: None)
+fft = SimpleNamespace(
+    config=SimpleNamespace(get_plan_cache=lambda: _plans),
+    irfft=_kernel(_quirks.irfft),
+    **{name: _kernel(getattr(np.fft, name)) for name in ("fft", "ifft", "rfft")},
+)

@@ -3,17 +3,16 @@
 import math
 
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.compose import reshape, widen
 from ndwire.ops.dtypes import is_half, kind, working_dtype
-from ndwire.ops.record import Cost, Emit, Input, Layout, Op, Output, Step
-from ndwire.ops.spec import Spec, invalid, normalise_axes
+from ndwire.ops.record import Cost, Input, Layout, Output, Primitive, Step
+from ndwire.ops.spec import Spec, invalid, normalise_axis, require_matrices, resized
+from ndwire.ops.term import Term
 
 
 def _infer(
     weight: Spec, u: Spec | None, v: Spec | None, *, dim: int, power_iters: int, eps: float
 ) -> tuple[Spec, ...]:
-    if weight.ndim < 2:
-        raise invalid(f"weight needs at least 2 axes, but its shape is {list(weight.shape)}")
+    require_matrices("weight", weight)
     if not weight.size:
         raise invalid(f"weight is empty: its shape is {list(weight.shape)}")
     if kind(weight.dtype) != "f":
@@ -22,7 +21,7 @@ def _infer(
         raise invalid(f"power_iters must be 0 or more, not {power_iters}")
     if not 0 <= eps < math.inf:
         raise invalid(f"eps must be finite and 0 or more, not {eps}")
-    height = weight.shape[normalise_axes([dim], weight, "dim")[0]]
+    height = weight.shape[normalise_axis(dim, weight, "dim")]
     width = weight.size // height
     for name, vector, size in (("u", u, height), ("v", v, width)):
         if vector is None:
@@ -54,29 +53,31 @@ def _cost(step: Step, weight: Spec, *vectors: Spec | None) -> Cost:
 
 
 def _vjp(
-    emit: Emit, step: Step, cotangents: tuple[Spec | None, ...], weight: Spec, *vectors: Spec | None
-) -> Spec:
+    cotangents: tuple[Term | None, ...],
+    outputs: tuple[Term, ...],
+    weight: Term,
+    *vectors: Term | None,
+    dim: int,
+    **attrs: object,
+) -> Term:
     """`g / sigma + (g_sigma - sum(g * out) / sigma) * outer(u, v)`."""
-    out, u, v, sigma = step.outputs
+    out, u, v, sigma = outputs
     g, _, _, factor = cotangents
     direct = None
     if g is not None:
         if is_half(out.dtype):
-            out = emit("divide", widen(emit, weight), sigma)
-        direct = emit("divide", widen(emit, g), sigma)
-        overlap = emit("sum", emit("multiply", direct, out))
-        factor = emit("negative", overlap) if factor is None else emit("subtract", factor, overlap)
+            out = weight.widen() / sigma
+        direct = g.widen() / sigma
+        overlap = (direct * out).sum()
+        factor = -overlap if factor is None else factor - overlap
     assert factor is not None
-    dim = step.attrs["dim"] % weight.ndim
-    sizes = list(enumerate(weight.shape))
-    u = reshape(emit, u, tuple(size if axis == dim else 1 for axis, size in sizes))
-    v = reshape(emit, v, tuple(1 if axis == dim else size for axis, size in sizes))
-    through_sigma = emit("multiply", emit("multiply", factor, u), v)
-    return through_sigma if direct is None else emit("add", direct, through_sigma)
+    v = v.reshape(resized(weight.shape, dim % weight.ndim, 1))
+    through_sigma = factor * u.along(dim, weight.ndim) * v
+    return through_sigma if direct is None else direct + through_sigma
 
 
 OPS = (
-    Op(
+    Primitive(
         "spectral_norm",
         "Divides a weight by an estimate of its largest singular value.",
         """\
@@ -119,17 +120,17 @@ v, and had an empty gradient. For that meaning of `dim`, reshape first.""",
         ),
         _infer,
         _cost,
-        (
+        attributes=(
             Attribute("dim", "int", "The axis of W's rows. Negative counts from the end.", 0),
             Attribute("power_iters", "int", "The number of iterations.", 1),
             Attribute("eps", "float", "Added to each norm before dividing by it.", 1e-12),
         ),
-        (
+        outputs=(
             Output("out", "`weight / sigma`, in the weight's shape and dtype."),
             Output("u", "The final u.", constant=True),
             Output("v", "The final v.", constant=True),
             Output("sigma", "The estimate of the norm, 0-d."),
         ),
-        Layout.DENSE,
+        layout=Layout.DENSE,
     ),
 )

@@ -4,11 +4,8 @@ import math
 
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import INT64
-from ndwire.ops.record import Cost, Input, Layout, Op, Output, Step
-from ndwire.ops.spec import Spec, broadcast, invalid
-
-WORKSPACE = 64 << 20
-"""The bytes that the matrices being worked on share, unless one alone needs more."""
+from ndwire.ops.record import Cost, Input, Layout, Output, Primitive, Step, in_hand
+from ndwire.ops.spec import Spec, broadcast, invalid, require_matrices
 
 
 def gram_strips(short: int, long: int) -> int:
@@ -31,8 +28,7 @@ def footprint(x: Spec) -> int:
 def _infer(
     x: Spec, tol: Spec | None, *, atol: float | None, rtol: float | None, hermitian: bool
 ) -> Spec:
-    if x.ndim < 2:
-        raise invalid(f"x needs at least 2 axes, but its shape is {list(x.shape)}")
+    require_matrices("x", x)
     if hermitian and x.shape[-1] != x.shape[-2]:
         raise invalid(f"hermitian needs square matrices, but x is {list(x.shape)}")
     for name, value in (("atol", atol), ("rtol", rtol)):
@@ -53,7 +49,7 @@ def _cost(step: Step, x: Spec, tol: Spec | None) -> Cost:
         return Cost(bytes=step.out.nbytes, scratch=thresholds)
     short, long = sorted(x.shape[-2:])
     count = math.prod(x.shape[:-2])
-    matrices = min(count * footprint(x), max(WORKSPACE, footprint(x)))
+    matrices = in_hand(count, footprint(x))
     # Two bounds on each singular value, and one comparison for each value and threshold.
     counting = count * (16 * short + 64) + step.out.size * (short + 48)
     # The solver runs at about a tenth of a matrix product's speed.
@@ -67,7 +63,7 @@ def _cost(step: Step, x: Spec, tol: Spec | None) -> Cost:
 
 
 OPS = (
-    Op(
+    Primitive(
         "matrix_rank",
         "Counts each matrix's singular values above a threshold.",
         """\
@@ -100,7 +96,7 @@ honour a tolerance. Here one matrix gives 0-d, and a given tolerance is always u
         ),
         _infer,
         _cost,
-        (
+        attributes=(
             Attribute("atol", "float", "The absolute threshold."),
             Attribute("rtol", "float", "The threshold relative to the largest singular value."),
             Attribute(
@@ -110,7 +106,7 @@ honour a tolerance. Here one matrix gives 0-d, and a given tolerance is always u
                 False,
             ),
         ),
-        (Output("out", "int64, of the batch shape: 0-d for one matrix."),),
-        Layout.DENSE,
+        outputs=(Output("out", "int64, of the batch shape: 0-d for one matrix."),),
+        layout=Layout.DENSE,
     ),
 )

@@ -1,12 +1,11 @@
 """The matrix product."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ndwire.ops.attributes import Attribute
-from ndwire.ops.compose import conj, permute, reshape
+from ndwire.ops.attributes import Attribute, Attrs
 from ndwire.ops.dtypes import is_inexact, real_dtype, working_dtype
-from ndwire.ops.record import Cost, Emit, Input, Layout, Op, Step
+from ndwire.ops.record import Cost, Input, Layout, Primitive, Step
 from ndwire.ops.spec import (
     Shape,
     Spec,
@@ -16,6 +15,7 @@ from ndwire.ops.spec import (
     result_dtype,
     stretched_axes,
 )
+from ndwire.ops.term import Term
 
 
 class Factor(NamedTuple):
@@ -45,10 +45,10 @@ def factors(x: Shape, y: Shape, transpose_x: bool, transpose_y: bool) -> tuple[F
     )
 
 
-def step_factors(step: Step, x: Shape, y: Shape) -> tuple[Factor, Factor, Shape]:
+def product_factors(x: Shape, y: Shape, out: Shape, attrs: Attrs) -> tuple[Factor, Factor, Shape]:
     """A step's two factors, and the batch shape of their product."""
-    a, b = factors(x, y, step.attrs["transpose_x"], step.attrs["transpose_y"])
-    return a, b, step.out.shape[: max(len(a.batch), len(b.batch))]
+    a, b = factors(x, y, attrs["transpose_x"], attrs["transpose_y"])
+    return a, b, out[: max(len(a.batch), len(b.batch))]
 
 
 def _infer(x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool, alpha: float) -> Spec:
@@ -77,7 +77,7 @@ def repays_floats(x: int, y: int, out: int, inner: int) -> bool:
 def _cost(step: Step, x: Spec, y: Spec) -> Cost:
     out = step.out
     working = working_dtype(out.dtype)
-    inner = step_factors(step, x.shape, y.shape)[0].columns
+    inner = product_factors(x.shape, y.shape, out.shape, step.attrs)[0].columns
     flops = (8 if working.kind == "c" else 2) * out.size * inner
     if is_inexact(working) or not repays_floats(x.size, y.size, out.size, inner):
         scratch = sum(t.size for t in (x, y, out) if t.dtype != working) * working.itemsize
@@ -96,59 +96,52 @@ def _cost(step: Step, x: Spec, y: Spec) -> Cost:
 class _Side(NamedTuple):
     """One side of a gradient's product, and which of its last two axes is summed over."""
 
-    value: Spec
+    value: Term
     shape: Shape
     sums_last: bool
 
 
-def _fold(emit: Emit, side: _Side, batch: Shape, folded: Shape) -> tuple[Spec, bool]:
+def _fold(side: _Side, batch: Shape, folded: Shape) -> tuple[Term, bool]:
     """Merges the `folded` batch axes into the summed axis. Also says if that axis is last."""
     if not folded:
-        return reshape(emit, side.value, side.shape), side.sums_last
+        return side.value.reshape(side.shape), side.sums_last
     rank = len(batch)
     shape = padded(side.shape, rank + 2)
     kept = [axis for axis in range(rank) if axis not in folded]
     summed, free = (rank + 1, rank) if side.sums_last else (rank, rank + 1)
-    moved = permute(emit, reshape(emit, side.value, shape), (*kept, *folded, summed, free))
+    moved = side.value.reshape(shape).permute((*kept, *folded, summed, free))
     merged = math.prod(shape[axis] for axis in (*folded, summed))
-    return reshape(emit, moved, (*(shape[axis] for axis in kept), merged, shape[free])), False
+    return moved.reshape((*(shape[axis] for axis in kept), merged, shape[free])), False
 
 
-def _gradient(
-    emit: Emit, step: Step, rows: _Side, columns: _Side, factor: Factor, batch: Shape
-) -> Spec:
+def _gradient(rows: _Side, columns: _Side, factor: Factor, batch: Shape, alpha: float) -> Term:
     """One product, which also sums over the batch axes that `factor` was broadcast along."""
     if factor.swapped:
         rows, columns = columns, rows
     folded = stretched_axes(factor.batch, batch)
-    left, left_sums_last = _fold(emit, rows, batch, folded)
-    right, right_sums_last = _fold(emit, columns, batch, folded)
-    return emit(
-        "matmul",
-        left,
-        right,
-        transpose_x=not left_sums_last,
-        transpose_y=right_sums_last,
-        alpha=step.attrs["alpha"],
+    left, left_sums_last = _fold(rows, batch, folded)
+    right, right_sums_last = _fold(columns, batch, folded)
+    return left.op(
+        "matmul", right, transpose_x=not left_sums_last, transpose_y=right_sums_last, alpha=alpha
     )
 
 
-def _x_vjp(emit: Emit, step: Step, g: Spec, x: Spec, y: Spec) -> Spec:
-    a, b, batch = step_factors(step, x.shape, y.shape)
+def _x_vjp(g: Term, out: Term, x: Term, y: Term, **attrs: Any) -> Term:
+    a, b, batch = product_factors(x.shape, y.shape, out.shape, attrs)
     rows = _Side(g, (*batch, a.rows, b.columns), sums_last=True)
-    columns = _Side(conj(emit, y), b.shape, sums_last=not b.swapped)
-    return reshape(emit, _gradient(emit, step, rows, columns, a, batch), x.shape)
+    columns = _Side(y.conj(), b.shape, sums_last=not b.swapped)
+    return _gradient(rows, columns, a, batch, attrs["alpha"]).reshape(x.shape)
 
 
-def _y_vjp(emit: Emit, step: Step, g: Spec, x: Spec, y: Spec) -> Spec:
-    a, b, batch = step_factors(step, x.shape, y.shape)
-    rows = _Side(conj(emit, x), a.shape, sums_last=a.swapped)
+def _y_vjp(g: Term, out: Term, x: Term, y: Term, **attrs: Any) -> Term:
+    a, b, batch = product_factors(x.shape, y.shape, out.shape, attrs)
+    rows = _Side(x.conj(), a.shape, sums_last=a.swapped)
     columns = _Side(g, (*batch, a.rows, b.columns), sums_last=False)
-    return reshape(emit, _gradient(emit, step, rows, columns, b, batch), y.shape)
+    return _gradient(rows, columns, b, batch, attrs["alpha"]).reshape(y.shape)
 
 
 OPS = (
-    Op(
+    Primitive(
         "matmul",
         "The matrix product, batched and scaled.",
         """\
@@ -172,7 +165,7 @@ NumPy's, the factor is `alpha`, and the flags are lower case.""",
         ),
         _infer,
         _cost,
-        (
+        attributes=(
             Attribute("transpose_x", "bool", "Swap the last two axes of x.", False),
             Attribute("transpose_y", "bool", "Swap the last two axes of y.", False),
             Attribute("alpha", "float", "A factor on the product.", 1.0),

@@ -4,13 +4,9 @@ import math
 
 from ndwire.errors import quote
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.compose import passthrough, permute, reshape
-from ndwire.ops.record import Cost, Emit, Input, Layout, Op, Reads, Step
+from ndwire.ops.record import Input, Layout, Primitive, Reads, free, passthrough
 from ndwire.ops.spec import MAX_RANK, Shape, Spec, invalid, normalise_axes, padded
-
-
-def _free(step: Step, *inputs: Spec | None) -> Cost:
-    return Cost(launches=0)
+from ndwire.ops.term import Term
 
 
 def _infer_reshape(x: Spec, shape_tensor: Shape | None, *, shape: Shape | None) -> Spec:
@@ -67,21 +63,19 @@ def _infer_expand_as(x: Spec, target: Spec | None, *, target_shape: Shape | None
     return Spec(x.dtype, shape)
 
 
-def _infer_permute_dims(x: Spec, *, axes: Shape | None) -> Spec:
-    if axes is None:
-        raise invalid("axes is required")
+def _infer_permute_dims(x: Spec, *, axes: Shape) -> Spec:
     if len(axes) != x.ndim:
         raise invalid(f"axes {quote(list(axes))} must name each axis of the shape {list(x.shape)}")
     return Spec(x.dtype, [x.shape[axis] for axis in normalise_axes(axes, x, "axes")])
 
 
-def _permute_dims_vjp(emit: Emit, step: Step, g: Spec, x: Spec) -> Spec:
-    axes = normalise_axes(step.attrs["axes"], x, "axes")
-    return permute(emit, g, tuple(axes.index(axis) for axis in range(x.ndim)))
+def _permute_dims_vjp(g: Term, out: Term, x: Term, *, axes: Shape) -> Term:
+    axes = normalise_axes(axes, x, "axes")
+    return g.permute([axes.index(axis) for axis in range(x.ndim)])
 
 
 OPS = (
-    Op(
+    Primitive(
         "reshape",
         "The same elements in another shape.",
         """\
@@ -99,7 +93,7 @@ Paddle's early kernel refused a size of 1, truncated a -1 that did not divide, r
 shape tensor and had an `inplace` flag. Here 1 is allowed, that -1 is an error, the shape tensor \
 is 1-D, and no flag is needed because values are immutable.""",
         (
-            Input("x", "A tensor.", vjp=lambda emit, step, g, x, _: reshape(emit, g, x.shape)),
+            Input("x", "A tensor.", vjp=lambda g, out, x, _, shape: g.reshape(x.shape)),
             Input(
                 "shape_tensor",
                 "The shape, as 1-D int32 or int64.",
@@ -109,11 +103,11 @@ is 1-D, and no flag is needed because values are immutable.""",
             ),
         ),
         _infer_reshape,
-        _free,
-        (Attribute("shape", "ints", "The shape."),),
+        free,
+        attributes=(Attribute("shape", "ints", "The shape."),),
         layout=Layout.RESHAPE,
     ),
-    Op(
+    Primitive(
         "expand_as",
         "Broadcasts a tensor to a shape.",
         """\
@@ -137,27 +131,27 @@ Paddle's early kernel refused 0-d input, zero sizes and more than 6 axes. All ar
             ),
         ),
         _infer_expand_as,
-        _free,
-        (Attribute("target_shape", "ints", "The shape."),),
+        free,
+        attributes=(Attribute("target_shape", "ints", "The shape."),),
         layout=Layout.VIEW,
     ),
-    Op(
+    Primitive(
         "permute_dims",
         "Reorders the axes.",
         "Axis i of the result is axis `axes[i]` of x. On the server the result is a view.",
         (Input("x", "A tensor.", vjp=_permute_dims_vjp),),
         _infer_permute_dims,
-        _free,
-        (Attribute("axes", "ints", "Each of x's axes, once. Required."),),
+        free,
+        attributes=(Attribute("axes", "ints", "Each of x's axes, once.", required=True),),
         layout=Layout.VIEW,
     ),
-    Op(
+    Primitive(
         "stop_gradient",
         "The same tensor, as a constant.",
         "No gradient flows back through it.",
         (Input("x", "A tensor."),),
         lambda x: Spec(x.dtype, x.shape),
-        _free,
+        free,
         layout=Layout.RESHAPE,
     ),
 )

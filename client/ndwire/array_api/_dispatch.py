@@ -1,0 +1,64 @@
+"""How the namespace's functions reach the catalogue."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from ndwire._outputs import named_outputs
+from ndwire._remote.array import RemoteArray
+from ndwire._remote.device import Device, placed, session_on
+from ndwire._remote.operands import apply_op, session_for, to_source
+from ndwire._remote.recording import strong
+from ndwire.ops import CATALOGUE
+
+Axes: TypeAlias = int | Sequence[int] | None
+Where: TypeAlias = Device | str | None
+"""A client's device, or the name of one of its server's workers."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def call(name: str, /, *inputs: Any, device: Where = None, **attrs: object) -> RemoteArray:
+    (value,) = apply_op(CATALOGUE[name], inputs, attrs, session_on(device))
+    return RemoteArray(placed(strong(value, value.session), device))
+
+
+def call_for_tuple(name: str, /, *inputs: Any, **attrs: object) -> Any:
+    op = CATALOGUE[name]
+    return named_outputs(op.output_names, tuple(map(RemoteArray, apply_op(op, inputs, attrs))))
+
+
+def remote(*arguments: Any) -> list[RemoteArray]:
+    """Each argument as a remote array, all on one client."""
+    session = session_for(arguments)
+    return [
+        RemoteArray(strong(to_source(session, each, "an array"), session)) for each in arguments
+    ]
+
+
+def documented(function: Function, name: str = "") -> Function:
+    """Gives a function the docs of the op that it is named after."""
+    op = CATALOGUE[name or function.__name__]
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = f"{op.summary}\n\n{op.doc}".strip()
+    return function
+
+
+def unary(name: str) -> Callable[[Any], RemoteArray]:
+    def function(x: Any, /) -> RemoteArray:
+        return call(name, x)
+
+    return documented(function, name)
+
+
+def binary(name: str) -> Callable[[Any, Any], RemoteArray]:
+    def function(x1: Any, x2: Any, /) -> RemoteArray:
+        return call(name, x1, x2)
+
+    return documented(function, name)
+
+
+def to_tuple(name: str) -> Callable[[Any], Any]:
+    def function(x: Any, /) -> Any:
+        return call_for_tuple(name, x)
+
+    return documented(function, name)

@@ -1,0 +1,42 @@
+"""The standard's inspection API."""
+
+from typing import Any
+
+from ndwire._remote.device import Device
+from ndwire._remote.operands import session_for
+from ndwire.array_api._dispatch import Where
+from ndwire.array_api._dtypes import isdtype
+from ndwire.ops.dtypes import COMPLEX128, DTYPES, FLOAT64, INT64, Dtype, is_half
+from ndwire.ops.spec import MAX_RANK
+
+
+class _Info:
+    def capabilities(self) -> dict[str, bool | int]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
+
+    def default_device(self) -> Device:
+        """The client that a function with no remote operand would use."""
+        return Device(session_for(()))
+
+    def devices(self) -> tuple[Device, ...]:
+        return (self.default_device(),)
+
+    def default_dtypes(self, *, device: Where = None) -> dict[str, Dtype]:
+        return {
+            "real floating": FLOAT64,
+            "complex floating": COMPLEX128,
+            "integral": INT64,
+            "indexing": INT64,
+        }
+
+    def dtypes(self, *, device: Where = None, kind: Any = None) -> dict[str, Dtype]:
+        """Those that the standard names, which leaves out half precision."""
+        return {
+            name: dtype
+            for name, dtype in DTYPES.items()
+            if not is_half(dtype) and (kind is None or isdtype(dtype, kind))
+        }
+
+
+def __array_namespace_info__() -> _Info:
+    return _Info()

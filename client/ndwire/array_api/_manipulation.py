@@ -1,0 +1,108 @@
+"""Functions that join, split and rearrange arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ndwire._remote.array import RemoteArray
+from ndwire.array_api._dispatch import Axes, call, documented, remote
+from ndwire.ops.spec import Shape, broadcast_all, normalise_axis
+
+__all__ = [
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "concat",
+    "expand_dims",
+    "flip",
+    "moveaxis",
+    "permute_dims",
+    "repeat",
+    "reshape",
+    "roll",
+    "squeeze",
+    "stack",
+    "tile",
+    "unstack",
+]
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    """The shape that all of them stretch to."""
+    return broadcast_all(map(tuple, shapes), "the shapes")
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[RemoteArray, ...]:
+    """Each array, stretched to their common shape."""
+    held = remote(*arrays) if arrays else []
+    shape = broadcast_shapes(*(x.shape for x in held))
+    return tuple(broadcast_to(x, shape) for x in held)
+
+
+@documented
+def broadcast_to(x: Any, /, shape: Sequence[int]) -> RemoteArray:
+    return call("broadcast_to", x, shape=shape)
+
+
+def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> RemoteArray:
+    """Joins arrays along an axis that they have, or flattened if it is None."""
+    if axis is None:
+        return call("concat", *[x.ravel() for x in remote(*arrays)])
+    return call("concat", *arrays, axis=axis)
+
+
+@documented
+def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> RemoteArray:
+    return call("stack", *arrays, axis=axis)
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[RemoteArray, ...]:
+    """The slices along an axis."""
+    (array,) = remote(x)
+    axis = normalise_axis(axis, array._value.spec)
+    return tuple(array[*[slice(None)] * axis, index] for index in range(array.shape[axis]))
+
+
+@documented
+def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> RemoteArray:
+    return call("expand_dims", x, axis=axis)
+
+
+@documented
+def squeeze(x: Any, /, axis: Axes = None) -> RemoteArray:
+    return call("squeeze", x, axis=axis)
+
+
+@documented
+def flip(x: Any, /, *, axis: Axes = None) -> RemoteArray:
+    return call("flip", x, axis=axis)
+
+
+@documented
+def moveaxis(x: Any, source: Axes, destination: Axes, /) -> RemoteArray:
+    return call("moveaxis", x, source=source, destination=destination)
+
+
+@documented
+def permute_dims(x: Any, /, axes: Sequence[int]) -> RemoteArray:
+    return call("permute_dims", x, axes=axes)
+
+
+def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> RemoteArray:
+    """Repeats each element. It waits unless `repeats` is one local integer."""
+    (array,) = remote(x, repeats)[:1] if isinstance(repeats, RemoteArray) else remote(x)
+    return array.repeat(repeats, axis)
+
+
+def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> RemoteArray:
+    """The same elements in another shape. Values are immutable, so `copy` changes nothing."""
+    return remote(x)[0].reshape(shape)
+
+
+@documented
+def roll(x: Any, /, shift: int | Sequence[int], *, axis: Axes = None) -> RemoteArray:
+    return call("roll", x, shift=shift, axis=axis)
+
+
+@documented
+def tile(x: Any, repetitions: Sequence[int], /) -> RemoteArray:
+    return call("tile", x, repetitions=repetitions)

@@ -1,0 +1,82 @@
+"""Functions that index, search and sort, and that find distinct elements."""
+
+from typing import Any
+
+from ndwire._remote.array import RemoteArray
+from ndwire.array_api._dispatch import call, documented, remote, to_tuple, unary
+
+__all__ = [
+    "argmax",
+    "argmin",
+    "argsort",
+    "isin",
+    "nonzero",
+    "searchsorted",
+    "sort",
+    "take",
+    "take_along_axis",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "where",
+]
+
+unique_all = to_tuple("unique_all")
+unique_counts = to_tuple("unique_counts")
+unique_inverse = to_tuple("unique_inverse")
+unique_values = unary("unique_values")
+
+
+@documented
+def take(x: Any, indices: Any, /, *, axis: int | None = None) -> RemoteArray:
+    return call("take", x, indices, axis=axis)
+
+
+@documented
+def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> RemoteArray:
+    return call("take_along_axis", x, indices, axis=axis)
+
+
+@documented
+def argmax(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> RemoteArray:
+    return call("argmax", x, axis=axis, keepdims=keepdims)
+
+
+@documented
+def argmin(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> RemoteArray:
+    return call("argmin", x, axis=axis, keepdims=keepdims)
+
+
+def nonzero(x: Any, /) -> tuple[RemoteArray, ...]:
+    """The indices of the non-zero elements, for each axis. It waits for their number."""
+    return remote(x)[0].nonzero()
+
+
+@documented
+def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None) -> RemoteArray:
+    return call("searchsorted", x1, x2, sorter, side=side)
+
+
+@documented
+def where(condition: Any, x1: Any, x2: Any, /) -> RemoteArray:
+    return call("where", condition, x1, x2)
+
+
+@documented
+def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> RemoteArray:
+    return call("isin", x1, x2, invert=invert)
+
+
+@documented
+def argsort(
+    x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> RemoteArray:
+    return call("argsort", x, axis=axis, descending=descending, stable=stable)
+
+
+@documented
+def sort(
+    x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> RemoteArray:
+    return call("sort", x, axis=axis, descending=descending, stable=stable)

@@ -1,0 +1,138 @@
+"""The standard's linear algebra extension, and `einsum`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ndwire._remote.array import RemoteArray
+from ndwire.array_api._dispatch import (
+    Axes,
+    binary,
+    call,
+    call_for_tuple,
+    documented,
+    remote,
+    to_tuple,
+    unary,
+)
+
+__all__ = [
+    "cholesky",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "einsum",
+    "inv",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
+
+det = unary("det")
+eig = to_tuple("eig")
+eigh = to_tuple("eigh")
+eigvals = unary("eigvals")
+eigvalsh = unary("eigvalsh")
+inv = unary("inv")
+matmul = binary("matmul")
+matrix_transpose = unary("matrix_transpose")
+outer = binary("outer")
+slogdet = to_tuple("slogdet")
+solve = binary("solve")
+svdvals = unary("svdvals")
+
+
+@documented
+def cholesky(x: Any, /, *, upper: bool = False) -> RemoteArray:
+    return call("cholesky", x, upper=upper)
+
+
+@documented
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> RemoteArray:
+    return call("cross", x1, x2, axis=axis)
+
+
+@documented
+def diagonal(x: Any, /, *, offset: int = 0) -> RemoteArray:
+    return call("diagonal", x, offset=offset)
+
+
+@documented
+def einsum(subscripts: str, /, *operands: Any) -> RemoteArray:
+    return call("einsum", *operands, subscripts=subscripts)
+
+
+@documented
+def matrix_norm(
+    x: Any, /, *, keepdims: bool = False, ord: float | str | None = "fro"
+) -> RemoteArray:
+    return call("matrix_norm", x, keepdims=keepdims, ord=ord)
+
+
+@documented
+def matrix_power(x: Any, n: int, /) -> RemoteArray:
+    return call("matrix_power", x, n=n)
+
+
+def matrix_rank(x: Any, /, *, rtol: Any = None) -> RemoteArray:
+    """Counts each matrix's singular values above `rtol` times its largest."""
+    if rtol is None or isinstance(rtol, int | float):
+        return call("matrix_rank", x, rtol=rtol)
+    x, rtol = remote(x, rtol)
+    values = svdvals(x.astype("complex128" if x.dtype.kind == "c" else "float64"))
+    return call("count_nonzero", values > values[..., :1] * rtol[..., None], axis=-1)
+
+
+@documented
+def pinv(x: Any, /, *, rtol: Any = None) -> RemoteArray:
+    return call("pinv", x, rtol)
+
+
+@documented
+def qr(x: Any, /, *, mode: str = "reduced") -> Any:
+    return call_for_tuple("qr", x, mode=mode)
+
+
+@documented
+def svd(x: Any, /, *, full_matrices: bool = True) -> Any:
+    return call_for_tuple("svd", x, full_matrices=full_matrices)
+
+
+@documented
+def tensordot(x1: Any, x2: Any, /, *, axes: int | Sequence[Axes] = 2) -> RemoteArray:
+    if isinstance(axes, Sequence) and len(axes) == 2:
+        return call("tensordot", x1, x2, axes1=axes[0], axes2=axes[1])
+    return call("tensordot", x1, x2, axes=axes)
+
+
+@documented
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> RemoteArray:
+    return call("trace", x, offset=offset, dtype=dtype)
+
+
+@documented
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> RemoteArray:
+    return call("vecdot", x1, x2, axis=axis)
+
+
+@documented
+def vector_norm(
+    x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+) -> RemoteArray:
+    return call("vector_norm", x, axis=axis, keepdims=keepdims, ord=ord)

@@ -1,0 +1,1 @@
+"""The ops, by family. Each module lists its records in `OPS`."""

@@ -1,0 +1,104 @@
+"""Running totals along an axis, and the differences that undo them."""
+
+from ndwire.ops.attributes import Attribute
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.families.reduction import TOTAL_DTYPE, TOTALS, total_dtype
+from ndwire.ops.record import Composite, Cost, Input, Primitive, Rule, Step, X, rowwise
+from ndwire.ops.spec import Spec, invalid, normalise_axis, resized
+from ndwire.ops.term import Term
+
+# Each order is three steps of the graph.
+_MAX_ORDER = 4096
+
+
+def _infer(x: Spec, *, axis: int | None, dtype: Dtype | None, include_initial: bool) -> Spec:
+    if axis is None and x.ndim != 1:
+        raise invalid(f"axis is required unless x is 1-D, and its shape is {list(x.shape)}")
+    axis = normalise_axis(axis or 0, x)
+    return Spec(total_dtype(x, dtype), resized(x.shape, axis, x.shape[axis] + include_initial))
+
+
+def _cost(step: Step, x: Spec) -> Cost:
+    return rowwise(
+        x, x.shape[step.attrs["axis"] or 0], 200, 32 if step.out.dtype.kind == "c" else 16
+    )
+
+
+def _sum_vjp(
+    g: Term, out: Term, x: Term, *, axis: int | None, dtype: object, include_initial: bool
+) -> Term:
+    axis = axis or 0
+    backward = g.cut(axis, int(include_initial), None).op("flip", axis=axis)
+    return backward.op("cumulative_sum", axis=axis).op("flip", axis=axis)
+
+
+def _prod_vjp(
+    g: Term, out: Term, x: Term, *, axis: int | None, dtype: object, include_initial: bool
+) -> Term:
+    """`before[i] * s[i]`, where `s[i] = g[i] + x[i + 1] * s[i + 1]`.
+
+    The recurrence is solved by doubling its reach. Nothing is divided, so zeros need no care.
+    """
+    axis, x = axis or 0, x.conj()
+    size = x.shape[axis]
+
+    def ahead(y: Term, distance: int) -> Term:
+        return y.cut(axis, distance, None).resize(axis, size)
+
+    total, factor, reach = g.cut(axis, int(include_initial), None), ahead(x, 1), 1
+    while reach < size:
+        total, factor = total + factor * ahead(total, reach), factor * ahead(factor, reach)
+        reach *= 2
+    return total * x.op("cumulative_prod", axis=axis, include_initial=True).cut(axis, 0, -1)
+
+
+def _diff(x: Term, prepend: Term | None, append: Term | None, *, axis: int, n: int) -> Term:
+    axis = normalise_axis(axis, x)
+    if not 0 <= n <= _MAX_ORDER:
+        raise invalid(f"n must be from 0 to {_MAX_ORDER}, not {n}")
+    if n and (prepend or append):
+        edge = resized(x.shape, axis, 1)
+        parts = [part if part.ndim else part.expand(edge) for part in (prepend, x, append) if part]
+        x = x.emit("concat", *parts, axis=axis)
+    difference = "not_equal" if x.dtype.kind == "b" else "subtract"
+    for _ in range(min(n, x.shape[axis])):
+        x = x.cut(axis, 1, None).op(difference, x.cut(axis, 0, -1))
+    return x
+
+
+def _running(name: str, summary: str, vjp: Rule) -> Primitive:
+    return Primitive(
+        name,
+        summary,
+        TOTALS,
+        (Input("x", "A tensor with at least one axis.", vjp=vjp),),
+        _infer,
+        _cost,
+        widens=True,
+        attributes=(
+            Attribute("axis", "int", "It may be unset if x is 1-D."),
+            TOTAL_DTYPE,
+            Attribute("include_initial", "bool", "Start with the total of no elements.", False),
+        ),
+    )
+
+
+OPS = (
+    _running("cumulative_sum", "The running sum.", _sum_vjp),
+    _running("cumulative_prod", "The running product.", _prod_vjp),
+    Composite(
+        "diff",
+        "Each element less the one before it.",
+        "For bool, whether the two differ.",
+        (
+            X,
+            Input("prepend", "Joined to x's start first.", optional=True, flows=True),
+            Input("append", "Joined to x's end first.", optional=True, flows=True),
+        ),
+        _diff,
+        attributes=(
+            Attribute("axis", "int", "The axis.", -1),
+            Attribute("n", "int", "How many times to take differences.", 1),
+        ),
+    ),
+)

@@ -1,0 +1,262 @@
+"""Ops that read or replace the elements at some indices."""
+
+import math
+from collections.abc import Sequence
+
+from ndwire.errors import quote
+from ndwire.ops.attributes import Attribute, Attrs
+from ndwire.ops.dtypes import BOOL, INT64
+from ndwire.ops.record import (
+    Composite,
+    Cost,
+    Input,
+    Layout,
+    Primitive,
+    Rule,
+    Step,
+    X,
+    free,
+    passthrough,
+    streaming,
+)
+from ndwire.ops.spec import (
+    Shape,
+    Spec,
+    broadcast_all,
+    invalid,
+    normalise_axis,
+    require_convertible,
+    require_fits,
+    require_kind,
+    resized,
+)
+from ndwire.ops.term import Term
+
+_INDICES = Input("indices", "Integers of any shape. Negative ones count from the end.")
+_BOUNDS = "An index that is out of range is an error."
+_SLICE = (
+    Attribute("start", "ints", "The first index, for each leading axis.", required=True),
+    Attribute("stop", "ints", "The index to stop short of, for each.", required=True),
+    Attribute("step", "ints", "The step for each: 1 if unset."),
+)
+
+
+def slices(attrs: Attrs) -> tuple[slice, ...]:
+    steps = attrs["step"] or [1] * len(attrs["start"])
+    return tuple(map(slice, attrs["start"], attrs["stop"], steps))
+
+
+def gather(x: Term, indices: Sequence[Term], axis: int) -> tuple[Term, Term]:
+    """x with the indexed axes, which start at `axis`, as one, and the indices into that."""
+    if len(indices) == 1:
+        return x, indices[0]
+    end = axis + len(indices)
+    sizes = x.shape[axis:end]
+    merged = x.reshape((*x.shape[:axis], math.prod(sizes), *x.shape[end:]))
+    return merged, x.emit("ravel_index", *indices, shape=sizes)
+
+
+def true_positions(mask: Term) -> Term:
+    """The flat index of each non-zero element. It waits for their number."""
+    mask = mask.astype(BOOL)
+    (count,) = mask.emit.read(mask.sum().flatten())
+    return mask.op("flatnonzero", size=count)
+
+
+def _infer_slice(x: Spec, **attrs: Shape) -> Spec:
+    counts = {len(given) for given in attrs.values() if given is not None}
+    if len(counts) > 1 or counts.pop() > x.ndim or 0 in (attrs["step"] or ()):
+        raise invalid(
+            f"start, stop and step must be of one length, within the axes of {list(x.shape)}, "
+            f"and no step 0: {quote(list(attrs.values()))}"
+        )
+    sizes = [len(range(size)[part]) for size, part in zip(x.shape, slices(attrs), strict=False)]
+    return Spec(x.dtype, (*sizes, *x.shape[len(sizes) :]))
+
+
+def _replaced(x: Spec, values: Spec, region: Spec) -> Spec:
+    require_convertible("values", values.dtype, x.dtype)
+    require_fits("values", values, region.shape)
+    return Spec(x.dtype, x.shape)
+
+
+def _infer_take(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
+    require_kind("indices", indices.dtype, "iu")
+    if axis is None:
+        return Spec(x.dtype, indices.shape)
+    return Spec(x.dtype, resized(x.shape, normalise_axis(axis, x), *indices.shape))
+
+
+def _take_cost(step: Step, x: Spec, indices: Spec) -> Cost:
+    flattened = x.nbytes * (step.attrs["axis"] is None and x.ndim > 1)
+    scratch = flattened + 24 * indices.size + step.out.nbytes
+    return Cost(bytes=3 * step.out.nbytes + flattened + 40 * indices.size, scratch=scratch)
+
+
+def _take_vjp(g: Term, out: Term, x: Term, indices: Term, *, axis: int | None) -> Term:
+    shape = [x.size] if axis is None else x.shape
+    zeros = g.emit("zeros", shape=shape, dtype=g.dtype)
+    return zeros.op("index_add", indices, g, axis=axis or 0).reshape(x.shape)
+
+
+def _infer_put(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
+    return _replaced(x, values, _infer_take(x, indices, axis=axis))
+
+
+def _infer_add(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
+    require_kind("x", x.dtype, "fc")
+    return _infer_put(x, indices, values, axis=axis)
+
+
+def _update_cost(step: Step, x: Spec, indices: Spec, values: Spec) -> Cost:
+    region = _infer_take(x, indices, axis=step.attrs["axis"])
+    wide = 2 * max(x.dtype.itemsize, 4)
+    scratch = 24 * indices.size + wide * region.size + 2 * x.nbytes * (x.dtype.itemsize == 2)
+    return Cost(flops=500 * region.size, bytes=2 * x.nbytes + scratch, scratch=scratch)
+
+
+def _put_values_vjp(g: Term, out: Term, x: Term, indices: Term, values: Term, *, axis: int) -> Term:
+    """Where an index repeats, only the last of its values reached the result."""
+    axis %= x.ndim
+    order = g.emit("arange", stop=indices.size).reshape(indices.shape)
+    writers = g.emit("zeros", shape=x.shape[axis], dtype=INT64).op("index_put", indices, order)
+    last = writers.op("take", indices).equal(order)
+    last = last.reshape((*indices.shape, *[1] * (x.ndim - axis - 1)))
+    return last.choose(g.op("take", indices, axis=axis), 0)
+
+
+def _infer_ravel_index(*indices: Spec, shape: Shape) -> Spec:
+    if len(indices) != Spec(INT64, shape).ndim:
+        raise invalid(f"the shape {list(shape)} needs {len(shape)} indices, not {len(indices)}")
+    for index in indices:
+        require_kind("indices", index.dtype, "iu")
+    return Spec(INT64, broadcast_all([index.shape for index in indices], "the indices"))
+
+
+def _ravel_cost(step: Step, *indices: Spec) -> Cost:
+    scratch = 32 * max(index.size for index in indices)
+    return Cost(bytes=len(indices) * 2 * step.out.nbytes + scratch, scratch=scratch)
+
+
+def _take_along_axis(x: Term, indices: Term, *, axis: int) -> Term:
+    axis = normalise_axis(axis, x)
+    if indices.ndim != x.ndim:
+        raise invalid(f"indices {list(indices.shape)} needs as many axes as x {list(x.shape)}")
+    grid = [
+        indices if each == axis else x.emit("arange", stop=size).along(each, x.ndim)
+        for each, size in enumerate(x.shape)
+    ]
+    flat, positions = gather(x, grid, 0)
+    return flat.op("take", positions, axis=0)
+
+
+def _nonzero(x: Term) -> Term:
+    if not x.ndim:
+        raise invalid("x is 0-d, and needs at least one axis")
+    positions, coordinates = true_positions(x), []
+    for size in x.shape[:0:-1]:
+        coordinates.append(positions % size)
+        positions = positions // size
+    return positions.op("stack", *coordinates[::-1])
+
+
+def _update(name: str, summary: str, doc: str, x: Rule, values: Rule) -> Primitive:
+    return Primitive(
+        name,
+        summary,
+        f"{doc} {_BOUNDS}",
+        (
+            Input("x", "A tensor.", vjp=x),
+            _INDICES,
+            Input("values", "It broadcasts to the shape that `take` would give.", vjp=values),
+        ),
+        _infer_add if x is passthrough else _infer_put,
+        _update_cost,
+        attributes=(Attribute("axis", "int", "The axis.", 0),),
+    )
+
+
+OPS = (
+    Primitive(
+        "slice",
+        "x[start:stop:step, ...].",
+        "Indices count from the end and are clamped as in Python. On the server the result is a "
+        "view.",
+        (Input("x", "A tensor.", vjp=lambda g, out, x, **at: x.zeros().op("slice_put", g, **at)),),
+        _infer_slice,
+        free,
+        Layout.VIEW,
+        attributes=_SLICE,
+    ),
+    Primitive(
+        "slice_put",
+        "x with a slice replaced.",
+        "The values are converted to x's dtype.",
+        (
+            Input("x", "A tensor.", vjp=lambda g, *_, **at: g.op("slice_put", 0, **at)),
+            Input(
+                "values", "It broadcasts to the slice.", vjp=lambda g, *_, **at: g.op("slice", **at)
+            ),
+        ),
+        lambda x, values, **attrs: _replaced(x, values, _infer_slice(x, **attrs)),
+        streaming,
+        attributes=_SLICE,
+    ),
+    Primitive(
+        "take",
+        "The elements at indices along an axis.",
+        f"The axes of indices take the place of that axis. {_BOUNDS}",
+        (Input("x", "A tensor.", vjp=_take_vjp), _INDICES),
+        _infer_take,
+        _take_cost,
+        attributes=(Attribute("axis", "int", "If unset, x is taken as flat."),),
+    ),
+    Composite(
+        "take_along_axis",
+        "For each 1-D slice of x, the elements at that slice of indices.",
+        f"The other axes broadcast. {_BOUNDS}",
+        (X, Input("indices", "Integers, with as many axes as x.")),
+        _take_along_axis,
+        attributes=(Attribute("axis", "int", "The axis.", -1),),
+    ),
+    _update(
+        "index_put",
+        "x with the elements at indices along an axis replaced.",
+        "Where an index repeats, its last value wins.",
+        lambda g, out, x, indices, values, axis: g.op("index_put", indices, 0, axis=axis),
+        _put_values_vjp,
+    ),
+    _update(
+        "index_add",
+        "A float or complex x, with values added at indices along an axis.",
+        "Where an index repeats, all of its values are added.",
+        passthrough,
+        lambda g, out, x, indices, values, axis: g.op("take", indices, axis=axis),
+    ),
+    Primitive(
+        "ravel_index",
+        "Row-major flat indices, from one index for each axis.",
+        f"Negative ones count from the end. {_BOUNDS}",
+        (Input("index", "Integers that broadcast together.", variadic=True),),
+        _infer_ravel_index,
+        _ravel_cost,
+        attributes=(Attribute("shape", "ints", "The shape that is indexed.", required=True),),
+    ),
+    Primitive(
+        "flatnonzero",
+        "The flat indices of the non-zero elements, whose number is known.",
+        "Any other number is an error.",
+        (Input("x", "A tensor."),),
+        lambda x, size: Spec(INT64, [size]),
+        lambda step, x: streaming(step, x)._replace(scratch=x.size),
+        Layout.DENSE,
+        attributes=(Attribute("size", "int", "How many there are.", required=True),),
+    ),
+    Composite(
+        "nonzero",
+        "The indices of the non-zero elements.",
+        "The result has a row for each axis of x, and a column for each such element.",
+        (Input("x", "A tensor with at least one axis."),),
+        _nonzero,
+    ),
+)

@@ -1,0 +1,77 @@
+"""Random tensors. Each is a pure function of its seed and shape."""
+
+from functools import partial
+
+import numpy as np
+
+from ndwire.ops.attributes import Attribute
+from ndwire.ops.dtypes import FLOAT64, INT64, UINT64, Dtype
+from ndwire.ops.families.creation import DTYPE, SHAPE, dtype_or
+from ndwire.ops.record import Composite, Input, Primitive, blockwise
+from ndwire.ops.spec import Shape, Spec, invalid, require_kind
+from ndwire.ops.term import Term
+
+_SEED = Input("seed", "An integer scalar.")
+_PURE = (
+    "Element i comes from a SplitMix64 hash of the op, the seed and i, so it is the same on every "
+    "device, within rounding, and on every retry. It is not for cryptography."
+)
+_cost = partial(blockwise, flops=800)
+
+
+def _seeded(seed: Spec, dtype: Dtype, kinds: str, shape: Shape) -> Spec:
+    if seed.ndim or seed.dtype.kind not in "iu":
+        raise invalid(f"seed must be an integer scalar, not {seed}")
+    require_kind("dtype", dtype, kinds)
+    return Spec(dtype, shape)
+
+
+def _infer_floats(seed: Spec, *, shape: Shape, dtype: Dtype | None) -> Spec:
+    return _seeded(seed, dtype_or(dtype, FLOAT64), "f", shape)
+
+
+def _infer_integers(seed: Spec, *, shape: Shape, low: int, high: int, dtype: Dtype | None) -> Spec:
+    out = _seeded(seed, dtype_or(dtype, INT64), "iu", shape)
+    limits = np.iinfo(out.dtype)
+    whole = isinstance(low, int) and isinstance(high, int)
+    if not whole or not limits.min <= low < high <= limits.max + 1:
+        raise invalid(f"low must be below high, within {out.dtype}, not {low} and {high}")
+    return out
+
+
+def _permutation(seed: Term, *, n: int) -> Term:
+    return seed.op("random_integers", shape=n, high=2**64 - 1, dtype=UINT64).op("argsort")
+
+
+def _floats(name: str, summary: str) -> Primitive:
+    return Primitive(
+        name, summary, _PURE, (_SEED,), _infer_floats, _cost, attributes=(SHAPE, DTYPE)
+    )
+
+
+OPS = (
+    _floats("random_uniform", "Uniform floats, from 0 and below 1."),
+    _floats("random_normal", "Standard normal floats."),
+    Primitive(
+        "random_integers",
+        "Uniform integers, from low and below high.",
+        f"{_PURE} Each is 64 bits modulo the range, so its bias is at most the range over 2^64.",
+        (_SEED,),
+        _infer_integers,
+        _cost,
+        attributes=(
+            SHAPE,
+            Attribute("low", "number", "The least.", 0),
+            Attribute("high", "number", "One past the greatest.", required=True),
+            Attribute("dtype", "dtype", "The result's dtype: int64 if unset."),
+        ),
+    ),
+    Composite(
+        "random_permutation",
+        "The integers below n, in a random order.",
+        "",
+        (_SEED,),
+        _permutation,
+        attributes=(Attribute("n", "int", "How many.", required=True),),
+    ),
+)

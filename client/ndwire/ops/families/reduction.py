@@ -1,0 +1,194 @@
+"""Ops that combine elements along axes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from ndwire.ops.attributes import Attribute
+from ndwire.ops.dtypes import BOOL, INT64, UINT64, Dtype, inexact_dtype, real_dtype
+from ndwire.ops.families.elementwise import REAL
+from ndwire.ops.record import Composite, Cost, Input, Layout, Primitive, Rule, Step, X, rowwise
+from ndwire.ops.spec import (
+    Shape,
+    Spec,
+    invalid,
+    normalise_axes,
+    require_convertible,
+    require_kind,
+)
+from ndwire.ops.term import Term
+
+AXES = Attribute("axis", "ints", "The axes to reduce: all if unset, none if empty.")
+KEEPDIMS = Attribute("keepdims", "bool", "Keep each reduced axis, with size 1.", False)
+TOTAL_DTYPE = Attribute("dtype", "dtype", "The result's dtype, in place of the usual one.")
+TOTALS = (
+    "Signed integers and bool give int64, and unsigned integers give uint64. Floats are "
+    "accumulated in double precision and rounded once."
+)
+
+
+def reduced_axes(x: Spec, axis: Shape | int | None) -> Shape:
+    if axis is None:
+        return tuple(range(x.ndim))
+    return normalise_axes([axis] if isinstance(axis, int) else axis, x, "axis")
+
+
+def reduced_shape(x: Spec, axes: Shape, keepdims: bool = True) -> Shape:
+    if keepdims:
+        return tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    return tuple([size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def reduced_count(x: Spec, axis: Shape | int | None) -> int:
+    return math.prod(x.shape[each] for each in reduced_axes(x, axis))
+
+
+def total_dtype(x: Spec, dtype: Dtype | None) -> Dtype:
+    if dtype is None:
+        return {"b": INT64, "i": INT64, "u": UINT64}.get(x.dtype.kind, x.dtype)
+    require_convertible("x", x.dtype, dtype)
+    return dtype
+
+
+def root(x: Term, degree: float = 2) -> Term:
+    """The root of a sum of powers. Its gradient at 0 is 0, like that of `abs`."""
+    safe = x.nonzero_or_one()
+    return x.equal(0).choose(0, safe.op("sqrt") if degree == 2 else safe ** (1 / degree))
+
+
+def _infer(dtype: Dtype, x: Spec, axis: Shape | int | None, keepdims: bool) -> Spec:
+    return Spec(dtype, reduced_shape(x, reduced_axes(x, axis), keepdims))
+
+
+def _infer_total(x: Spec, *, axis: Shape | None, keepdims: bool, dtype: Dtype | None) -> Spec:
+    return _infer(total_dtype(x, dtype), x, axis, keepdims)
+
+
+def _infer_extreme(x: Spec, *, axis: Shape | int | None, keepdims: bool) -> Spec:
+    require_kind("x", x.dtype, REAL)
+    if not reduced_count(x, axis):
+        raise invalid(f"x of shape {list(x.shape)} has no elements to choose from")
+    return _infer(x.dtype, x, axis, keepdims)
+
+
+def _cost(step: Step, x: Spec) -> Cost:
+    out = step.out
+    return Cost(
+        flops=x.size,
+        bytes=x.nbytes + out.nbytes,
+        # Each core holds a tile of totals and one of terms, in double precision.
+        scratch=min(32 * out.size, 32 << 20),
+    )
+
+
+def _search_cost(step: Step, x: Spec) -> Cost:
+    axis = step.attrs["axis"]
+    # NumPy copies rows that are not contiguous, and half precision is widened.
+    copies = axis not in (None, -1, x.ndim - 1) or x.dtype.itemsize == 2
+    return rowwise(x, reduced_count(x, axis), 1, 8 * copies)._replace(bytes=x.nbytes)
+
+
+def _kept(reduced: Term, x: Term, axis: Shape | None) -> Term:
+    return reduced.reshape(reduced_shape(x, reduced_axes(x, axis)))
+
+
+def _sum_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: object) -> Term:
+    return _kept(g, x, axis).expand(x.shape)
+
+
+def _mean_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
+    return _sum_vjp(g.widen() / reduced_count(x, axis), out, x, axis=axis)
+
+
+def _prod_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: object) -> Term:
+    """The product of the elements before each, times that of those after. Zeros need no care."""
+    axes = reduced_axes(x, axis)
+    order = [*(each for each in range(x.ndim) if each not in axes), *axes]
+    moved = x.permute(order)
+    rows = moved.reshape([*reduced_shape(x, axes, False), reduced_count(x, axis)])
+
+    def before(y: Term) -> Term:
+        return y.op("cumulative_prod", axis=-1, include_initial=True).cut(-1, 0, -1)
+
+    others = before(rows) * before(rows.op("flip", axis=-1)).op("flip", axis=-1)
+    others = others.reshape(moved.shape).permute([order.index(each) for each in range(x.ndim)])
+    return _kept(g, x, axis) * others.conj()
+
+
+def _extreme_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
+    g = _kept(g, x, axis).widen()
+    chosen = x.equal(_kept(out, x, axis)).astype(g.dtype)
+    return chosen * (g / chosen.sum(axis, keepdims=True))
+
+
+def _variance(x: Term, axis: Shape | None, keepdims: bool, correction: float) -> Term:
+    x = x.astype(inexact_dtype(x.dtype)).widen()
+    deviations = x - x.op("mean", axis=axis, keepdims=True)
+    biased = deviations.squared_magnitude().op("mean", axis=axis, keepdims=keepdims)
+    count = reduced_count(x, axis)
+    if not correction:
+        return biased
+    return biased * (count / (count - correction) if count > correction else math.nan)
+
+
+def _spread(name: str, summary: str, finish: Callable[[Term], Term]) -> Composite:
+    def expand(x: Term, *, axis: Shape | None, keepdims: bool, correction: float) -> Term:
+        variance = _variance(x, axis, keepdims, correction)
+        return finish(variance).astype(real_dtype(inexact_dtype(x.dtype)))
+
+    doc = "The divisor is the count less `correction`. Unless that is positive, it gives NaN."
+    correction = Attribute("correction", "float", "1 gives the sample estimate.", 0.0)
+    return Composite(name, summary, doc, (X,), expand, attributes=(AXES, KEEPDIMS, correction))
+
+
+def _reduction(
+    name: str, summary: str, doc: str, infer: Callable[..., Spec], vjp: Rule | None = None
+) -> Primitive:
+    attributes = (AXES, KEEPDIMS, TOTAL_DTYPE)[: 3 if infer is _infer_total else 2]
+    inputs = (Input("x", "A tensor.", vjp=vjp),)
+    widens = vjp is _prod_vjp
+    return Primitive(name, summary, doc, inputs, infer, _cost, widens=widens, attributes=attributes)
+
+
+def _position(name: str, which: str) -> Primitive:
+    return Primitive(
+        name,
+        f"The index of the first {which} element, or of the first NaN.",
+        "",
+        (Input("x", "A real tensor."),),
+        lambda x, **attrs: Spec(INT64, _infer_extreme(x, **attrs).shape),
+        _search_cost,
+        Layout.DENSE,
+        attributes=(Attribute("axis", "int", "If unset, x is taken as flat."), KEEPDIMS),
+    )
+
+
+_EXTREME = "NaN gives NaN, and no elements are an error. Equal elements share the gradient."
+
+OPS = (
+    _reduction("sum", "Adds up elements.", TOTALS, _infer_total, _sum_vjp),
+    _reduction("prod", "Multiplies elements.", TOTALS, _infer_total, _prod_vjp),
+    _reduction(
+        "mean",
+        "The arithmetic mean.",
+        "Integers and bool give float64. No elements give NaN.",
+        lambda x, **attrs: _infer(inexact_dtype(x.dtype), x, **attrs),
+        _mean_vjp,
+    ),
+    _spread("var", "The variance.", lambda variance: variance),
+    _spread("std", "The standard deviation.", root),
+    _reduction("max", "The largest element.", _EXTREME, _infer_extreme, _extreme_vjp),
+    _reduction("min", "The smallest element.", _EXTREME, _infer_extreme, _extreme_vjp),
+    _position("argmax", "largest"),
+    _position("argmin", "smallest"),
+    _reduction("all", "Whether every element is non-zero.", "", partial(_infer, BOOL)),
+    _reduction("any", "Whether any element is non-zero.", "", partial(_infer, BOOL)),
+    Composite(
+        "count_nonzero",
+        "Counts the non-zero elements.",
+        "",
+        (Input("x", "A tensor."),),
+        lambda x, **attrs: x.astype(BOOL).sum(**attrs),
+        attributes=(AXES, KEEPDIMS),
+    ),
+)

@@ -1,0 +1,90 @@
+"""Special functions, with SciPy's names and conventions."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from ndwire.ops.attributes import Attribute
+from ndwire.ops.dtypes import inexact_dtype
+from ndwire.ops.families.elementwise import REAL, elementwise, times
+from ndwire.ops.families.reduction import AXES, KEEPDIMS, reduced_axes, reduced_shape
+from ndwire.ops.record import Composite, Input, Primitive, X, blockwise
+from ndwire.ops.spec import Shape, Spec, invalid, require_kind
+from ndwire.ops.term import Term
+
+_function = partial(elementwise, kinds=REAL, result=inexact_dtype, flops=400)
+
+
+def _infer_polygamma(x: Spec, *, n: int) -> Spec:
+    require_kind("x", x.dtype, REAL)
+    if not 0 <= n <= 170:
+        raise invalid(f"n must be from 0 to 170, not {n}")
+    return Spec(inexact_dtype(x.dtype), x.shape)
+
+
+def _shifted(x: Term, axis: Shape | None) -> tuple[Term, Term]:
+    """x less its peak, so that no exponential overflows, and that peak."""
+    require_kind("x", x.dtype, REAL)
+    x = x.astype(inexact_dtype(x.dtype)).widen()
+    if not x.size:
+        return x, x.sum(axis, keepdims=True)
+    peak = x.op("stop_gradient").op("max", axis=axis, keepdims=True)
+    peak = peak.op("isfinite").choose(peak, 0)
+    return x - peak, peak
+
+
+def _log_total(shifted: Term, axis: Shape | None) -> Term:
+    return shifted.op("exp").sum(axis, keepdims=True).op("log")
+
+
+def _logsumexp(x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
+    shifted, peak = _shifted(x, axis)
+    out = (_log_total(shifted, axis) + peak).astype(inexact_dtype(x.dtype))
+    return out.reshape(reduced_shape(x, reduced_axes(x, axis), keepdims))
+
+
+def _softmax(x: Term, *, axis: Shape | None) -> Term:
+    powers = _shifted(x, axis)[0].op("exp")
+    return (powers / powers.sum(axis, keepdims=True)).astype(inexact_dtype(x.dtype))
+
+
+def _log_softmax(x: Term, *, axis: Shape | None) -> Term:
+    shifted = _shifted(x, axis)[0]
+    return (shifted - _log_total(shifted, axis)).astype(inexact_dtype(x.dtype))
+
+
+def _normaliser(name: str, summary: str, expand: Callable[..., Term]) -> Composite:
+    return Composite(name, summary, "", (X,), expand, attributes=(AXES,))
+
+
+OPS = (
+    _function(
+        "erf", "The error function.", x=times(lambda out, x: (-x * x).op("exp") * 2 / math.pi**0.5)
+    ),
+    _function("expit", "1 / (1 + exp(-x)).", x=times(lambda out, x: out * (-x).op("expit"))),
+    _function(
+        "gammaln",
+        "The logarithm of the gamma function's magnitude.",
+        x=times(lambda out, x: x.op("polygamma", n=0)),
+    ),
+    Primitive(
+        "polygamma",
+        "Derivative n + 1 of gammaln.",
+        "",
+        (Input("x", "A real tensor.", vjp=lambda g, out, x, n: g * x.op("polygamma", n=n + 1)),),
+        _infer_polygamma,
+        partial(blockwise, flops=4000),
+        widens=True,
+        attributes=(Attribute("n", "int", "0 gives the digamma function.", 0),),
+    ),
+    _normaliser("softmax", "exp(x) / sum(exp(x)), without overflow.", _softmax),
+    _normaliser("log_softmax", "x - logsumexp(x).", _log_softmax),
+    Composite(
+        "logsumexp",
+        "log(sum(exp(x))), without overflow.",
+        "No elements give -inf.",
+        (X,),
+        _logsumexp,
+        attributes=(AXES, KEEPDIMS),
+    ),
+)

@@ -1,0 +1,122 @@
+"""Kernels that read, replace or join elements by position."""
+
+import math
+
+from ndwire.errors import error
+from ndwire.ops.dtypes import BOOL, INT64, real_dtype, working_dtype
+from ndwire.ops.families.indexing import slices
+from ndwire.ops.record import Step
+from ndwire.ops.spec import resized
+from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.elementwise import promoted
+from ndwire_server.kernels.tiles import blocks, copy, dense, map_into
+
+
+def checked(device: Device, indices: DeviceArray, size: int) -> DeviceArray:
+    """The indices as a flat int64 array, counted from the front. CuPy would wrap a bad one."""
+    least, most = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
+    if least < -size or most >= size:
+        bad = least if least < -size else most
+        raise error("BAD_VALUE", f"the index {bad} is out of range for an axis of size {size}")
+    indices = dense(device, indices, INT64).reshape(-1)
+    return indices % size if least < 0 else indices
+
+
+def _fill(device: Device, step: Step, target: DeviceArray, values: DeviceArray) -> None:
+    if not values.ndim:
+        values = promoted(device, step.inputs[-1], values, target.dtype)
+    map_into(device, target, device.assign, values)
+
+
+def concat(device: Device, step: Step, *parts: DeviceArray) -> DeviceArray:
+    out = device.empty(step.out.shape, step.out.dtype)
+    axis, start = step.attrs["axis"] % out.ndim, 0
+    for part in parts:
+        span = slice(start, start := start + part.shape[axis])
+        map_into(device, out[*[slice(None)] * axis, span], device.assign, part)
+    return out
+
+
+def slice_put(device: Device, step: Step, x: DeviceArray, values: DeviceArray) -> DeviceArray:
+    out = copy(device, x, x.dtype)
+    _fill(device, step, out[*slices(step.attrs), ...], values)
+    return out
+
+
+def take(device: Device, step: Step, x: DeviceArray, indices: DeviceArray) -> DeviceArray:
+    axis = step.attrs["axis"]
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.ndim)
+    indices = checked(device, indices, x.shape[axis])
+    if not step.out.size:
+        return device.empty(step.out.shape, x.dtype)
+    # `take` is the faster, but would first copy the whole of a view.
+    taken = x.take(indices, axis) if x.flags.c_contiguous else x[*[slice(None)] * axis, indices]
+    return dense(device, taken, x.dtype).reshape(step.out.shape)
+
+
+def _region(
+    device: Device, x: DeviceArray, indices: DeviceArray, values: DeviceArray, axis: int
+) -> DeviceArray:
+    """The values, stretched to the shape that `take` gives for flat indices."""
+    stretched = device.xp.broadcast_to(values, resized(x.shape, axis, *indices.shape))
+    return stretched.reshape(resized(x.shape, axis, indices.size))
+
+
+def index_put(
+    device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
+) -> DeviceArray:
+    xp, axis = device.xp, step.attrs["axis"] % x.ndim
+    positions = checked(device, indices, x.shape[axis])
+    values = _region(device, x, indices, promoted(device, step.inputs[2], values, x.dtype), axis)
+    out = copy(device, x, x.dtype)
+    if values.size:
+        device.function("put")(xp.moveaxis(out, axis, 0), positions, xp.moveaxis(values, axis, 0))
+    return out
+
+
+def index_add(
+    device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
+) -> DeviceArray:
+    xp, axis, dtype = device.xp, step.attrs["axis"] % x.ndim, working_dtype(x.dtype)
+    positions = checked(device, indices, x.shape[axis])
+    terms = dense(device, _region(device, x, indices, values, axis), dtype)
+    out = copy(device, x, dtype)
+    if terms.size:
+        # `add.at` is fast in NumPy only for flat arrays, and CuPy has it only for real ones.
+        flat = out.reshape(-1).view(real_dtype(dtype))
+        terms = terms.reshape(math.prod(x.shape[:axis]), len(positions), -1).view(flat.dtype)
+        for tile in blocks(terms.shape, device.block_bytes // 16):
+            device.checkpoint()
+            outer, _, inner = (
+                xp.arange(*s.indices(n)) for s, n in zip(tile, terms.shape, strict=True)
+            )
+            rows = outer[:, None] * x.shape[axis] + positions[tile[1]]
+            targets = rows[:, :, None] * terms.shape[2] + inner
+            xp.add.at(flat, targets.reshape(-1), terms[tile].reshape(-1))
+    return dense(device, out, x.dtype)
+
+
+def ravel_index(device: Device, step: Step, *indices: DeviceArray) -> DeviceArray:
+    out = device.xp.zeros(step.out.shape, INT64)
+    for index, size in zip(indices, step.attrs["shape"], strict=True) if out.size else ():
+        out *= size
+        out += checked(device, index, size).reshape(index.shape)
+    return out
+
+
+def flatnonzero(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    mask = dense(device, x, BOOL)
+    if (count := int(device.xp.count_nonzero(mask))) != step.out.size:
+        raise error("BAD_VALUE", f"x has {count} non-zero elements, not {step.out.size}")
+    return dense(device, device.xp.flatnonzero(mask), INT64)
+
+
+KERNELS: Kernels = {
+    "concat": concat,
+    "slice_put": slice_put,
+    "take": take,
+    "index_put": index_put,
+    "index_add": index_add,
+    "ravel_index": ravel_index,
+    "flatnonzero": flatnonzero,
+}

@@ -1,0 +1,106 @@
+"""NumPy's results from CuPy, for the functions where its own differ. Each is first given CuPy."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from ndwire.ops.dtypes import UINT64
+from ndwire_server.kernels.device import DeviceArray
+
+
+def _like_ufunc(formula: Callable[..., DeviceArray]) -> Callable[..., DeviceArray]:
+    @wraps(formula)
+    def function(xp: Any, *operands: DeviceArray, out: DeviceArray = None) -> DeviceArray:
+        result = formula(xp, *operands)
+        if out is not None:
+            xp.copyto(out, result)
+        return result
+
+    return function
+
+
+def _remainder(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
+    if x1.dtype.kind != "f":
+        # The least integer over -1 is undefined in C++.
+        return xp.remainder(x1, xp.where(x2 == -1, -x2, x2) if x1.dtype.kind == "i" else x2)
+    # CuPy's is `x - floor(x / y) * y`, which is inexact, and NaN for an infinite y.
+    rest = xp.fmod(x1, x2)
+    return xp.copysign(xp.where((rest != 0) & ((rest < 0) != (x2 < 0)), rest + x2, rest), x2)
+
+
+def _floor_divide(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
+    if x1.dtype.kind == "u":
+        return xp.floor_divide(x1, x2)
+    if x1.dtype.kind == "i":
+        return xp.where(x2 == -1, -x1, xp.floor_divide(x1, xp.where(x2 == -1, -x2, x2)))
+    # CuPy's is `floor(x / y)`, which gives 10 for `1 // 0.1`.
+    rest, plain = xp.fmod(x1, x2), x1 / x2
+    whole = xp.rint((x1 - rest) / x2)
+    whole = xp.where((rest != 0) & ((rest < 0) != (x2 < 0)), whole - 1, whole)
+    return xp.where(x2 == 0, plain, xp.copysign(whole, plain))
+
+
+def _shift(name: str, xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
+    # A count outside the width is undefined in C++, so the last bit is shifted out by itself.
+    shift, last = getattr(xp, name), 8 * x1.dtype.itemsize - 1
+    inside = (x2 >= 0) & (x2 <= last)
+    return xp.where(inside, shift(x1, x2 & last), shift(shift(x1, last), 1))
+
+
+def _expm1(xp: Any, x: DeviceArray) -> DeviceArray:
+    if x.dtype.kind != "c":
+        return xp.expm1(x)
+    # CuPy's is `exp(z) - 1`, which loses a small z.
+    out = xp.exp(x)
+    xp.copyto(out.real, xp.expm1(x.real) * xp.cos(x.imag) - 2 * xp.square(xp.sin(x.imag / 2)))
+    return out
+
+
+def _position(name: str, xp: Any, x: DeviceArray, **options: object) -> DeviceArray:
+    found = getattr(x, name)(**options)
+    if x.dtype.kind != "f":
+        return found
+    # CuPy finds any one of several NaNs.
+    missing = xp.isnan(x)
+    return xp.where(missing.any(**options), missing.argmax(**options), found)
+
+
+def _argsort(xp: Any, x: DeviceArray) -> DeviceArray:
+    if x.dtype.kind == "f":
+        # A radix sort would put a NaN with its sign bit set first, and -0 before 0.
+        x = xp.where(xp.isnan(x) | (x == 0), xp.abs(x), x)
+    return xp.argsort(x, axis=-1)
+
+
+def _sort(xp: Any, x: DeviceArray) -> DeviceArray:
+    return xp.take_along_axis(x, _argsort(xp, x), axis=-1)
+
+
+def _put(xp: Any, out: DeviceArray, indices: DeviceArray, values: DeviceArray) -> None:
+    # Any of a repeated index's values might win, so each is replaced by the last.
+    last = xp.zeros(len(out), UINT64)
+    xp.maximum.at(last, indices, xp.arange(len(indices), dtype=UINT64))
+    out[indices] = values[last[indices]]
+
+
+def _irfft(xp: Any, x: DeviceArray, n: int, norm: str) -> DeviceArray:
+    # These imaginary parts cannot come from a real signal. NumPy ignores them, and cuFFT may not.
+    x = x.copy()
+    x.imag[..., 0] = 0
+    x.imag[..., (n + 1) // 2 :] = 0
+    return xp.fft.irfft(x, n=n, norm=norm)
+
+
+OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
+    "remainder": _like_ufunc(_remainder),
+    "floor_divide": _floor_divide,
+    "left_shift": _like_ufunc(partial(_shift, "left_shift")),
+    "right_shift": _like_ufunc(partial(_shift, "right_shift")),
+    "expm1": _expm1,
+    "argmax": partial(_position, "argmax"),
+    "argmin": partial(_position, "argmin"),
+    "argsort": _argsort,
+    "sort": _sort,
+    "put": _put,
+    "irfft": _irfft,
+}

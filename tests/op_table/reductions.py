@@ -1,0 +1,102 @@
+"""Reductions, running totals, sorting, sets and Fourier transforms."""
+
+from functools import partial
+
+import numpy as np
+import scipy.fft
+
+from numerics import DTYPES, INTEGERS, REALS
+from op_table.row import INEXACT, NUMBERS, ORDERED, Row, distinct, shaped, small
+
+CUBE = [(2, 3, 4)]
+WITH_ZEROS = [shaped((3, 5), lambda x: x * [[1, 1, 1, 1, 1], [1, 0, 1, 1, 1], [0, 1, 1, 0, 1]])]
+
+
+def numpy(op, inputs, dtypes=DTYPES, **attrs):
+    return Row(op, inputs, partial(getattr(np, op), **attrs), attrs, dtypes)
+
+
+def fourier(op, shape=(3, 4, 5), dtypes=DTYPES, **attrs):
+    return Row(op, [shape], partial(getattr(scipy.fft, op), **attrs), attrs, dtypes)
+
+
+def unique(op, *fields):
+    def reference(x):
+        found = np.unique(x, return_index=True, return_inverse=True, return_counts=True)
+        return tuple(found[field] for field in fields)
+
+    return [
+        Row(op, [small((3, 5))], reference, constant=(0,)),
+        Row(op, [distinct((2, 3))], reference, dtypes=REALS),
+    ]
+
+
+def descending_order(x):
+    """Python's sort keeps equal elements in order, also in reverse."""
+    return np.array([sorted(range(len(row)), key=row.__getitem__, reverse=True) for row in x])
+
+
+ROWS = [
+    numpy("sum", CUBE),
+    numpy("sum", CUBE, axis=(0, -1)),
+    numpy("sum", [(2, 0)], axis=1, keepdims=True),
+    numpy("sum", [(2, 3)], axis=()),
+    numpy("prod", CUBE, axis=(2, 0)),
+    numpy("prod", WITH_ZEROS, axis=1, keepdims=True),
+    numpy("prod", [(0, 2)], axis=0),
+    numpy("mean", CUBE, axis=1),
+    numpy("var", CUBE, axis=(0, 2), correction=1),
+    numpy("std", CUBE, axis=-1, keepdims=True),
+    numpy("max", [distinct((2, 3, 4))], ORDERED, axis=(0, 2)),
+    numpy("min", [distinct((2, 3, 4))], ORDERED),
+    numpy("argmax", [small((2, 3, 4))], ORDERED, axis=1),
+    numpy("argmin", [small((2, 3, 4))], ORDERED, keepdims=True),
+    numpy(
+        "argmax", [shaped((1, 4), lambda x: x + np.array([9, np.nan, 0, np.nan]))], REALS, axis=1
+    ),
+    numpy("all", [small((6, 3))], axis=1),
+    numpy("any", [small((20, 1))], axis=1),
+    numpy("count_nonzero", [small((6, 3))], axis=0),
+    numpy("cumulative_sum", [(5,)]),
+    numpy("cumulative_sum", CUBE, axis=1, include_initial=True),
+    numpy("cumulative_prod", WITH_ZEROS, axis=-1),
+    numpy("cumulative_prod", CUBE, axis=1, include_initial=True),
+    numpy("diff", [(3, 5)], n=2),
+    Row("diff", [(3, 2), (), (2, 2)], lambda x, *ends: np.diff(x, 1, 0, *ends), {"axis": 0}),
+    numpy("sort", [distinct((2, 3, 4))], axis=1),
+    Row("sort", [distinct((2, 4))], lambda x: np.sort(x)[:, ::-1], {"descending": True}),
+    Row("argsort", [small((30, 2))], partial(np.argsort, axis=0, stable=True), {"axis": 0}),
+    Row("argsort", [small((2, 30))], descending_order, {"descending": True}, ORDERED),
+    Row("argsort", [np.array([1, -np.nan, 0.0, -0.0, -1])], partial(np.argsort, stable=True)),
+    numpy("searchsorted", [lambda rng, t: np.array([0, 1, 1, 3]).astype(t), small((2, 5))]),
+    Row(
+        "searchsorted",
+        [lambda rng, t: np.array([3, 1, 0, 1]).astype(t), small((9,)), np.array([2, 1, 3, 0])],
+        lambda x1, x2, sorter: np.searchsorted(x1, x2, "right", sorter),
+        {"side": "right"},
+    ),
+    numpy("isin", [small((4, 5)), small((2, 1))]),
+    numpy("isin", [small((4, 5)), small((0,))], invert=True),
+    *unique("unique_values", 0),
+    *unique("unique_counts", 0, 3),
+    *unique("unique_inverse", 0, 2),
+    *unique("unique_all", 0, 1, 2, 3),
+    fourier("fft"),
+    fourier("fft", n=6, axis=1, norm="ortho"),
+    fourier("ifft", n=2, axis=0, norm="forward"),
+    fourier("rfft", dtypes=ORDERED),
+    fourier("rfft", dtypes=ORDERED, n=6, axis=0, norm="forward"),
+    fourier("irfft"),
+    fourier("irfft", n=5, norm="ortho"),
+    fourier("irfft", n=12, axis=1),
+    fourier("hfft", dtypes=NUMBERS, n=7),
+    fourier("ihfft", dtypes=[*INTEGERS, *REALS], axis=1),
+    fourier("fftn", s=(2, 5), axes=(2, 0)),
+    fourier("ifftn", norm="ortho"),
+    fourier("rfftn", dtypes=ORDERED, axes=(2, 1)),
+    fourier("irfftn", dtypes=INEXACT, s=(3, 7)),
+    Row("fftshift", [(3, 4)], np.fft.fftshift),
+    Row("ifftshift", [(3, 5)], partial(np.fft.ifftshift, axes=1), {"axes": 1}),
+    Row("fftfreq", [], lambda: np.fft.fftfreq(5, 0.3), {"n": 5, "d": 0.3}),
+    Row("rfftfreq", [], lambda: np.fft.rfftfreq(6).astype("f4"), {"n": 6, "dtype": "float32"}),
+]
