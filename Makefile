@@ -6,7 +6,7 @@ GENERATOR := .venv-protos
 # The extra that `make test-gpu` installs: cuda12 or cuda13.
 CUDA ?= cuda12
 
-.PHONY: demo serve test test-gpu test-install bench lint protos check-protos docs pins clean
+.PHONY: demo serve test test-all test-gpu test-install bench lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ serve: $(VENV)/.base
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
+
+# The empty marker expression adds the tests that download a model or need PyTorch.
+test-all: $(VENV)/.test $(VENV)/.torch
+	$(BIN)/pytest -m '' $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(INSTALL) --editable '.[$(CUDA)]'
@@ -75,7 +79,7 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.torch $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --group $*
 	@touch $@
 

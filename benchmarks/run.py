@@ -17,6 +17,7 @@ import ndwire
 from ndwire.wire.tensors import Array
 from plain_servicer import plain_negate
 from remote_arrays import chains, loops
+from text import text
 from timing import Row, race
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -113,6 +114,7 @@ BENCHMARKS = {
     "memory": memory,
     "loops": loops,
     "chains": chains,
+    "text": text,
 }
 
 
