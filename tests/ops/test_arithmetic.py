@@ -75,7 +75,7 @@ def test_work_large_enough_to_split(on):
     ("op", "inputs", "attrs", "message"),
     [
         ("add", [[1, 2], [1, 2, 3]], {}, r"x1 and x2 do not broadcast: \[2\] and \[3\]"),
-        ("negative", [[True]], {}, "the operands are bool"),
+        ("negative", [[True]], {}, "not bool"),
         ("astype", [[1]], {}, "dtype is required"),
         ("sum", [[1]], {"axis": [0, -1]}, "repeats an axis"),
         ("sum", [1], {"axis": 0}, "axis 0 is out of range"),

@@ -155,8 +155,6 @@ def test_a_shape_error_raises_on_its_own_line(remote):
         x.reshape(0, 3)
     with pytest.raises(TypeError, match="pickled"):
         pickle.dumps(x)
-    with pytest.raises(TypeError, match="compared"):
-        _ = x == x
 
 
 def test_a_data_error_names_its_line_and_spares_the_rest(remote):

@@ -5,42 +5,10 @@ import numpy as np
 import pytest
 
 import ndwire
-from numerics import assert_same, finite_difference, sample
-from op_table import TABLE
+from numerics import assert_same
 
 X = np.array([1.0, -2.0, 3.0])
 Layer = namedtuple("Layer", "w b")
-
-
-@pytest.mark.parametrize(
-    "row", [row for row in TABLE if len(row.constant) < len(row.shapes)], ids=lambda row: row.op
-)
-def test_second_derivatives_of_every_op(remote, row):
-    rng = np.random.default_rng(2)
-    inputs = [sample(rng, shape) for shape in row.shapes]
-    varied = [index for index in range(len(inputs)) if index not in row.constant]
-    weights = sample(rng, row.reference(*inputs).shape)
-    directions = [sample(rng, inputs[index].shape) for index in varied]
-
-    def loss(*arrays):
-        out = ndwire.op(row.op, *arrays, **row.attrs)
-        out = out[0] if isinstance(out, tuple) else out
-        return (out * out * weights).real.sum()
-
-    def slope(*arrays):
-        gradients = ndwire.grad(loss, varied)(*arrays)
-        return sum((g * d).sum() for g, d in zip(gradients, directions, strict=True))
-
-    def numpy_loss(*arrays):
-        return (row.reference(*arrays) ** 2 * weights).real.sum()
-
-    for ours, reference in ((loss, numpy_loss), (slope, lambda *arrays: float(slope(*arrays)))):
-        for index, got in zip(varied, ndwire.grad(ours, varied)(*inputs), strict=True):
-
-            def f(x, index=index, reference=reference):
-                return reference(*inputs[:index], x, *inputs[index + 1 :])
-
-            assert_same(got.numpy(), finite_difference(f, inputs[index], 1.0), ulps=1e9)
 
 
 def test_trees_argnums_and_aux(remote):

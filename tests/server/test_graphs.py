@@ -4,6 +4,7 @@ import pytest
 from ndwire.graph.builder import Graph, no_sizes
 from ndwire.graph.gradient import differentiate
 from ndwire.graph.prune import prune
+from ndwire.ops import find_op
 from ndwire.ops.spec import Spec
 from numerics import assert_same, finite_difference, sample
 from servers import array, fails
@@ -113,8 +114,8 @@ def test_a_gradient_that_does_not_exist_is_never_a_zero(raw, cotangents, wrt, re
 def test_a_shared_matrix_gets_its_gradient_from_one_folded_product():
     graph = Graph(no_sizes)
     x, y, g = (Spec(np.dtype("f4"), shape) for shape in [(64, 8, 16), (16, 32), (64, 8, 32)])
-    out = graph.emit("matmul", x, y)
-    (dy,) = differentiate(graph.steps, graph.emit, [(out, g)], [y])
+    (out,) = graph.add(find_op("matmul"), [x, y], {})
+    (dy,) = differentiate(graph.steps, graph, [(out, g)], [y])
     steps, sources = prune(graph.steps, [dy], {x, y, g})
     assert [(step.op.name, step.out.shape) for step in steps] == [
         ("reshape", (512, 16)),

@@ -80,7 +80,7 @@ class CpuDevice(Device):
         return _function(name)
 
     def factor(self, name: str, *stacks: Array, **options: Any) -> Sequence[Array]:
-        short, long = sorted(stacks[0].shape[1:])
+        short = min(stacks[0].shape[1:])
         work = short * sum(stack[0].size for stack in stacks)
         # LAPACK counts its workspace in 32 bits.
         too_large = 8 * max(stack[0].size for stack in stacks) > lapack.MAX_SIDE
