@@ -120,16 +120,16 @@ def test_blas_has_one_thread_except_for_a_lone_solver(cores):
     def most_threads():
         return max(library["num_threads"] for library in threadpool_info())
 
-    def solve():
-        with cores.threaded_lapack():
-            assert lapack.singular_values(np.diag([3.0, 2.0])) == pytest.approx([3, 2])
-            return most_threads()
+    def solve(threaded=True):
+        assert cores.call_lapack(threaded, lapack.singular_values, np.diag([3.0, 2])).sum() == 5
+        return cores.call_lapack(threaded, most_threads)
 
     assert most_threads() == 1
     assert cores.run(solve) == 4
     # The limit is not tied to the thread that raised it first.
+    assert solve(threaded=False) == 1
     assert solve() == 4
-    assert most_threads() == 1
+    assert solve(threaded=False) == 1
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity mask here")

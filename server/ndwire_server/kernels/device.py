@@ -53,6 +53,13 @@ class Device(ABC):
         """True if each Hermitian matrix's eigenvalues are cheaply shown to pass its floor."""
         return False
 
+    def times_vector(self, shape: Shape, dtype: Dtype) -> Callable[..., DeviceArray] | None:
+        """`f(matrix, vector, out)` for matrices of this shape, if the device has a faster way.
+
+        It fills and returns a contiguous `out`. It holds nothing of this run, so it may be kept.
+        """
+        return None
+
     @abstractmethod
     def function(self, name: str) -> Callable[..., DeviceArray]:
         """NumPy's function of that name, or one of `SPECIAL` or `TRANSFORMS`, for this device.

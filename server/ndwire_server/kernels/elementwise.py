@@ -13,13 +13,13 @@ from ndwire.ops.spec import Spec, result_dtype
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.tiles import copy, dense, map_into
 
-# Below this many elements, pooling and tiling would cost more than the arithmetic.
+# An input of fewer elements is converted whole, before it is broadcast.
 _SMALL = 1 << 14
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not")
 # The ops that are one function of a device, with NumPy's or SciPy's name for it.
-_FUNCTIONS = {
+FUNCTIONS = {
     name: name
     for name in (
         *("add", "subtract", "multiply", "divide", "remainder", "negative", "positive", "abs"),
@@ -45,7 +45,7 @@ def promoted(device: Device, spec: Spec | None, x: DeviceArray, dtype: Dtype) ->
     return copy(device, x, dtype)
 
 
-def _operand_dtypes(step: Step) -> list[Dtype]:
+def operand_dtypes(step: Step) -> list[Dtype]:
     """What each input is converted to."""
     name, inputs = step.op.name, [spec for spec in step.inputs if spec]
     if name in _LOGICAL:
@@ -61,7 +61,7 @@ def _map(
     function: Callable[..., object], device: Device, step: Step, *inputs: DeviceArray
 ) -> DeviceArray:
     """`function(*operands, out=)`. Large inputs are converted a block at a time."""
-    dtypes = _operand_dtypes(step)
+    dtypes = operand_dtypes(step)
     operands = [
         promoted(device, spec, x, dtype) if x.size < _SMALL else x
         for spec, x, dtype in zip(step.inputs, inputs, dtypes, strict=True)
@@ -88,18 +88,6 @@ def _map(
 
 def _by_name(name: str, device: Device, step: Step, *inputs: DeviceArray) -> DeviceArray:
     return _map(device.function(name), device, step, *inputs)
-
-
-def shortcut(device: Device, step: Step) -> Callable[..., DeviceArray] | None:
-    """A function of its inputs alone that does a small step's whole work, if there is one."""
-    out = step.out
-    if step.op.name not in _FUNCTIONS or not out.ndim or out.size >= _SMALL:
-        return None
-    function, dtypes = device.function(_FUNCTIONS[step.op.name]), _operand_dtypes(step)
-    same = [spec and spec.dtype == dtype for spec, dtype in zip(step.inputs, dtypes, strict=True)]
-    if is_half(dtypes[0]) or not all(same):
-        return None
-    return function
 
 
 def _formula(
@@ -166,7 +154,7 @@ def _polygamma(device: Device, x: DeviceArray, *, n: int) -> Any:
 
 
 KERNELS: Kernels = {
-    **{op: partial(_by_name, name) for op, name in _FUNCTIONS.items()},
+    **{op: partial(_by_name, name) for op, name in FUNCTIONS.items()},
     **{name: partial(_unless_whole, name) for name in ("floor", "ceil", "trunc")},
     "round": partial(_unless_whole, "rint"),
     "floor_divide": partial(_formula, _floor_divide),

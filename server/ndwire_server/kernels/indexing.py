@@ -14,7 +14,10 @@ from ndwire_server.kernels.tiles import blocks, copy, dense, map_into
 
 def checked(device: Device, indices: DeviceArray, size: int) -> DeviceArray:
     """The indices as a flat int64 array, counted from the front. CuPy would wrap a bad one."""
-    least, most = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
+    if indices.size == 1:
+        least = most = indices.item()
+    else:
+        least, most = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
     if least < -size or most >= size:
         bad = least if least < -size else most
         raise error("BAD_VALUE", f"the index {bad} is out of range for an axis of size {size}")
@@ -58,19 +61,20 @@ def _region(
     device: Device, x: DeviceArray, indices: DeviceArray, values: DeviceArray, axis: int
 ) -> DeviceArray:
     """The values, stretched to the shape that `take` gives for flat indices."""
-    stretched = device.xp.broadcast_to(values, resized(x.shape, axis, *indices.shape))
+    shape = resized(x.shape, axis, *indices.shape)
+    stretched = values if values.shape == shape else device.xp.broadcast_to(values, shape)
     return stretched.reshape(resized(x.shape, axis, indices.size))
 
 
 def index_put(
     device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
 ) -> DeviceArray:
-    xp, axis = device.xp, step.attrs["axis"] % x.ndim
+    axis = step.attrs["axis"] % x.ndim
     positions = checked(device, indices, x.shape[axis])
     values = _region(device, x, indices, promoted(device, step.inputs[2], values, x.dtype), axis)
     out = copy(device, x, x.dtype)
     if values.size:
-        device.function("put")(xp.moveaxis(out, axis, 0), positions, xp.moveaxis(values, axis, 0))
+        device.function("put")(out.swapaxes(axis, 0), positions, values.swapaxes(axis, 0))
     return out
 
 

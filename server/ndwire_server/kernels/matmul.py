@@ -30,6 +30,10 @@ def product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) ->
     """`out = a @ b`, for stacks of matrices of one dtype. None of them may be empty."""
     worth = max(out.size * a.shape[-1] // _WORK_PER_PART, (a.size + b.size) // _READS_PER_PART)
     parts = min(device.cores, worth)
+    if parts > 1 and out.ndim == 2 and 1 in out.shape:
+        matrix, vector = (a, b) if out.shape[1] == 1 else (b.T, a)
+        if times_vector := device.times_vector(matrix.shape, out.dtype):
+            return times_vector(matrix, vector, out)
     if parts <= 1:
         device.matmul(a, b, out)
         return out

@@ -6,16 +6,26 @@ therefore held to one thread, and kernels split their own work over helper threa
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from ndwire_server.kernels.device import Part
 from ndwire_server.workers.queueing import Result, run_queued
+
+_NO_PART = object()
+
+
+def _set_threads(libraries: ThreadpoolController, count: int) -> None:
+    for library in libraries.lib_controllers:
+        library.set_num_threads(count)
+    # Otherwise no other thread could change it, for as long as this one lives.
+    OpenBLASController.clear_controlling_thread()
 
 
 class Cores:
@@ -26,19 +36,20 @@ class Cores:
         self._idle = count
         self._lock = threading.Lock()
         self._solver = threading.Lock()
+        self._lapack_threads = 1
         self._blas = ThreadpoolController().select(user_api="blas")
-        # From threadpoolctl 3.8, only the thread that set a limit may change it while it lives.
-        setter = threading.Thread(target=self._blas.limit, kwargs={"limits": 1})
-        setter.start()
-        setter.join()
+        _set_threads(self._blas, 1)
         # The wheels of NumPy and SciPy each bring a BLAS, and only SciPy's runs the solvers.
         numpy_folder = str(Path(np.__file__).resolve().parent)
         paths = [library["filepath"] for library in self._blas.info()]
         self._lapack = self._blas.select(
             filepath=[path for path in paths if not path.startswith(numpy_folder)]
         )
+        self._shares_blas = len(self._lapack.lib_controllers) == len(paths)
         self._runners = ThreadPoolExecutor(count, "ndwire-cpu", self._prepare_thread)
-        self._helpers = ThreadPoolExecutor(count, "ndwire-helper", self._prepare_thread)
+        self._requests: SimpleQueue[tuple[Callable[[], None], SimpleQueue[None]]] = SimpleQueue()
+        for _ in range(count):
+            threading.Thread(target=self._assist, name="ndwire-helper", daemon=True).start()
 
     def _prepare_thread(self) -> None:
         np.seterr(all="ignore")
@@ -63,49 +74,69 @@ class Cores:
     def each(self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int) -> None:
         """Works through the parts on this thread, helped by the cores that are idle."""
         queue = deque(parts)
+        failures: list[BaseException] = []
+        finished: SimpleQueue[None] = SimpleQueue()
 
         def drain() -> None:
-            while True:
-                try:
-                    part = queue.popleft()
-                except IndexError:
-                    return
-                try:
-                    work(part)
-                except BaseException:
-                    queue.clear()
-                    raise
-
-        def assist() -> None:
             try:
-                drain()
-            finally:
-                self._give_back(1)
+                for part in iter(take, _NO_PART):
+                    work(part)
+            except BaseException as failure:
+                queue.clear()
+                failures.append(failure)
+
+        def take() -> Any:
+            try:
+                return queue.popleft()
+            except IndexError:
+                return _NO_PART
 
         borrowed = self._borrow(min(lanes, len(parts)) - 1)
-        helpers = [self._helpers.submit(assist) for _ in range(borrowed)]
-        try:
-            drain()
-            while helpers:
-                helpers.pop().result()
-        finally:
-            wait(helpers)
-            helpers.clear()
+        for _ in range(borrowed):
+            self._requests.put((drain, finished))
+        drain()
+        for _ in range(borrowed):
+            finished.get()
+        if failures:
+            del failures[1:]
+            raise failures.pop()
 
-    @contextmanager
-    def threaded_lapack(self) -> Iterator[None]:
-        """Lends the idle cores to a solver, whose work a kernel cannot split."""
-        with ExitStack() as undo:
-            if self._solver.acquire(blocking=False):
-                undo.callback(self._solver.release)
-                borrowed = self._borrow(self.count - 1)
-                undo.callback(self._give_back, borrowed)
-                undo.enter_context(self._lapack.limit(limits=borrowed + 1))
-            yield
+    def _assist(self) -> None:
+        """A helper's life. A pool's futures would cost as much as a part of a small product."""
+        self._prepare_thread()
+        while True:
+            drain, finished = self._requests.get()
+            drain()
+            # What the work refers to must be freed by the time that its caller goes on.
+            del drain
+            self._give_back(1)
+            finished.put(None)
+
+    def call_lapack(self, threaded: bool, call: Callable[..., Result], *args: object) -> Result:
+        """Calls SciPy's LAPACK or BLAS. `threaded` lends it the idle cores, unless it is busy.
+
+        Its thread count is left as it is afterwards, unless NumPy shares the library, since a
+        change takes longer than some calls do. So every call goes through here.
+        """
+        if not self._solver.acquire(blocking=False):
+            return call(*args)
+        borrowed = self._borrow(self.count - 1) if threaded else 0
+        try:
+            self._use_lapack_threads(borrowed + 1)
+            return call(*args)
+        finally:
+            if self._shares_blas:
+                self._use_lapack_threads(1)
+            self._give_back(borrowed)
+            self._solver.release()
+
+    def _use_lapack_threads(self, count: int) -> None:
+        if count != self._lapack_threads:
+            self._lapack_threads = count
+            _set_threads(self._lapack, count)
 
     def close(self) -> None:
         self._runners.shutdown(wait=False, cancel_futures=True)
-        self._helpers.shutdown(wait=False)
 
     def _borrow(self, most: int) -> int:
         with self._lock:

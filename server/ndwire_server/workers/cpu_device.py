@@ -3,7 +3,6 @@
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -18,6 +17,7 @@ from ndwire_server.kernels.tiles import blocks, product_tile
 from ndwire_server.workers import lapack
 from ndwire_server.workers.cores import Cores
 from ndwire_server.workers.host_memory import HostMemory
+from ndwire_server.workers.queueing import Result
 
 # NumPy's matmul keeps the GIL for an output this small, so a long one is done in panels.
 _GIL_OUTPUT = 500
@@ -29,6 +29,8 @@ _LOOP_WORK = 1 << 26
 # solver gains from more threads. Both are in units of m * n * min(m, n).
 _LAPACK_WORK = 1 << 18
 _THREADED_WORK = 1 << 28
+# The elements from which a matrix times a vector gains from more threads.
+_THREADED_READS = 1 << 18
 
 
 def _sort(x: Array) -> Array:
@@ -87,11 +89,8 @@ class CpuDevice(Device):
         if work < _LAPACK_WORK or too_large or name not in lapack.FACTORISATIONS:
             results = getattr(np.linalg, name)(*stacks, **options)
             return results if isinstance(results, tuple) else (results,)
-        with self._threads_for(work):
-            solved = [
-                lapack.FACTORISATIONS[name](*[m.copy("F") for m in matrices], **options)
-                for matrices in zip(*stacks, strict=True)
-            ]
+        solve = partial(self._lapack, work, lapack.FACTORISATIONS[name], **options)
+        solved = [solve(*[m.copy("F") for m in each]) for each in zip(*stacks, strict=True)]
         return [
             np.stack(each) if len(each) > 1 else each[0][None] for each in zip(*solved, strict=True)
         ]
@@ -122,6 +121,13 @@ class CpuDevice(Device):
             self.checkpoint()
             out += a[..., start : start + panel] @ b[..., start : start + panel, :]
 
+    def times_vector(self, shape: Shape, dtype: Dtype) -> Callable[..., Array] | None:
+        suits = dtype.kind in "fc" and max(shape) <= lapack.MAX_SIDE
+        if self.cores == 1 or shape[0] * shape[1] < _THREADED_READS or not suits:
+            return None
+        # It is over so soon that waking a helper takes as long. BLAS's own threads spin instead.
+        return partial(self._pool.call_lapack, True, lapack.times_vector(shape, dtype))
+
     def singular_values(self, stack: Array) -> Array:
         return self._solve(stack, np.linalg.svdvals, lapack.singular_values)
 
@@ -132,13 +138,12 @@ class CpuDevice(Device):
         for matrix, floor in zip(stack, floors, strict=True):
             shifted = matrix.copy()
             shifted.reshape(-1)[:: len(matrix) + 1] -= floor
-            with self._threads_for(len(matrix) ** 3):
-                if not lapack.is_positive_definite(shifted):
-                    return False
+            if not self._lapack(len(matrix) ** 3, lapack.is_positive_definite, shifted):
+                return False
         return True
 
-    def _threads_for(self, work: int) -> AbstractContextManager[None]:
-        return self._pool.threaded_lapack() if work >= _THREADED_WORK else nullcontext()
+    def _lapack(self, work: int, call: Callable[..., Result], *args: Any, **options: Any) -> Result:
+        return self._pool.call_lapack(work >= _THREADED_WORK, partial(call, **options), *args)
 
     def _solve(
         self, stack: Array, stacked: Callable[[Array], Array], single: Callable[[Array], Array]
@@ -147,5 +152,4 @@ class CpuDevice(Device):
         work = short * short * long
         if work < _LAPACK_WORK or long > lapack.MAX_SIDE:
             return stacked(stack)
-        with self._threads_for(work):
-            return np.stack([single(matrix) for matrix in stack])
+        return np.stack([self._lapack(work, single, matrix) for matrix in stack])

@@ -7,10 +7,10 @@ always does. Every other request would stall, so these call SciPy's routines thr
 import ctypes
 from collections.abc import Callable
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
-from scipy.linalg import cython_lapack
+from scipy.linalg import cython_blas, cython_lapack
 
 from ndwire.wire.capsules import open_capsule
 from ndwire.wire.tensors import Array
@@ -18,11 +18,12 @@ from ndwire.wire.tensors import Array
 _Argument: TypeAlias = bytes | int | Array
 
 MAX_SIDE = 2**31 - 1
+_GEMV = {"f": "sgemv", "d": "dgemv", "F": "cgemv", "D": "zgemv"}
 
 
 @cache
 def _routine(name: str, arity: int) -> Callable[..., None]:
-    capsule = vars(cython_lapack)["__pyx_capi__"][name]
+    capsule = vars(cython_blas if name.endswith("gemv") else cython_lapack)["__pyx_capi__"][name]
     prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)
     return prototype(open_capsule(capsule)[1])
 
@@ -36,6 +37,22 @@ def _call(name: str, *arguments: _Argument) -> None:
     _routine(name, len(arrays))(*(array.ctypes.data for array in arrays))
     if info[0]:
         raise np.linalg.LinAlgError(f"{name} failed with info={info[0]}")
+
+
+def times_vector(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[..., Array]:
+    """`f(matrix, vector, out)`, for any of BLAS's dtypes. Its other arguments are made once."""
+    gemv, numbers = _routine(_GEMV[dtype.char], 11), np.array([1, 0], dtype)
+    rows, columns, step = (ctypes.byref(ctypes.c_int(count)) for count in (*shape, 1))
+    one, zero = (numbers[index:].ctypes.data_as(ctypes.c_void_p) for index in (0, 1))
+
+    def multiply(matrix: Array, vector: Array, out: Array) -> Array:
+        matrix, vector = matrix if matrix.flags.forc else matrix.copy(), vector.ravel()
+        way, m, n = (b"T", columns, rows) if matrix.flags.c_contiguous else (b"N", rows, columns)
+        a, x, y = matrix.ctypes.data, vector.ctypes.data, out.ctypes.data
+        gemv(way, m, n, one, a, m, x, step, zero, y, step)
+        return out
+
+    return multiply
 
 
 def _with_workspace(

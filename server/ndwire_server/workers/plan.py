@@ -10,7 +10,7 @@ from ndwire.ops.record import Cost, Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.device import Device, DeviceArray
-from ndwire_server.kernels.elementwise import shortcut
+from ndwire_server.kernels.shortcuts import Shortcut, shortcut
 
 Failures: TypeAlias = dict[Spec, Error]
 
@@ -30,7 +30,7 @@ class Plan:
         self.targets = targets
         self._instructions = _schedule(steps, targets)
         self.cpu_only = any(step.op.cpu_only for step in steps)
-        self._shortcuts: dict[type[Device], list[Callable[..., DeviceArray] | None]] = {}
+        self._shortcuts: dict[type[Device], list[Shortcut | None]] = {}
         costs = [step.op.cost(step, *step.inputs) for step in steps]
         self.peak_bytes, copied = _memory(self._instructions, costs, set(strided))
         self.cost = Cost(*map(sum, zip(Cost(bytes=2 * copied, launches=0), *costs, strict=True)))

@@ -1,0 +1,108 @@
+"""Small steps as single calls of the array library, chosen once for a plan and used by each run.
+
+In a long graph of small steps, a kernel's checks, pooling and tiling cost more than its arithmetic.
+A shortcut cannot fail, and gives its kernel's result.
+"""
+
+import math
+from collections.abc import Callable
+from operator import itemgetter, methodcaller
+from typing import TypeAlias
+
+from ndwire.ops.dtypes import FLOAT32, FLOAT64, is_half, is_inexact
+from ndwire.ops.families.indexing import slices
+from ndwire.ops.families.reduction import reduced_axes
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
+from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.elementwise import FUNCTIONS, operand_dtypes
+
+Shortcut: TypeAlias = Callable[..., DeviceArray]
+"""It takes an array, or None, for each of the step's inputs."""
+
+_ELEMENTS = 1 << 16
+_MULTIPLICATIONS = 1 << 22
+
+
+def _elementwise(device: Device, step: Step, *inputs: Spec) -> Shortcut | None:
+    xp, name, dtypes = device.xp, step.op.name, operand_dtypes(step)
+    function: Shortcut = xp.where if name == "where" else device.function(FUNCTIONS[name])
+    converted = [index for index, x in enumerate(inputs) if x.dtype != dtypes[index]]
+    if is_half(dtypes[-1]) or not all(inputs[i].weak and is_inexact(dtypes[i]) for i in converted):
+        return None
+    if not converted and step.out.ndim:
+        return function
+
+    def apply(*arrays: DeviceArray) -> DeviceArray:
+        operands = list(arrays)
+        for index in converted:
+            operands[index] = arrays[index].astype(dtypes[index])
+        return xp.asarray(function(*operands))
+
+    return apply
+
+
+def _reduction(device: Device, step: Step, x: Spec) -> Shortcut | None:
+    xp, name, dtype = device.xp, step.op.name, step.out.dtype
+    axes, keepdims = reduced_axes(x, step.attrs["axis"]), step.attrs["keepdims"]
+    if not axes or not x.size or x.dtype != dtype or dtype not in (FLOAT32, FLOAT64):
+        return None
+    if name in ("max", "min"):
+        extreme = methodcaller(name, axis=axes, keepdims=keepdims)
+        return lambda array: xp.asarray(extreme(array))
+    total = methodcaller("sum", axis=axes, dtype=FLOAT64, keepdims=keepdims)
+    if name == "sum":
+        return lambda array: xp.asarray(total(array), dtype)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return lambda array: xp.asarray(total(array) / count, dtype)
+
+
+def _matmul(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut | None:
+    xp, attrs, out = device.xp, step.attrs, step.out
+    is_plain = x.dtype == y.dtype and is_inexact(x.dtype) and attrs["alpha"] == 1
+    if not is_plain or min(x.ndim, y.ndim) < 2 or not x.size * y.size:
+        return None
+    swap_x, swap_y = attrs["transpose_x"], attrs["transpose_y"]
+    if out.size * x.shape[-2 if swap_x else -1] > _MULTIPLICATIONS:
+        return None
+    return lambda a, b: xp.matmul(
+        a.swapaxes(-1, -2) if swap_x else a, b.swapaxes(-1, -2) if swap_y else b
+    )
+
+
+def _row_times_matrix(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut | None:
+    """The bulk of a language model's step. It leaves the caches cold, so all else is slow too."""
+    xp, out = device.xp, step.out
+    is_plain = x.dtype == y.dtype and step.attrs["alpha"] == 1 and not step.attrs["transpose_y"]
+    if not is_plain or is_half(x.dtype) or y.ndim != 2 or (x.size, out.size) != y.shape:
+        return None
+    multiply = device.times_vector(y.shape[::-1], out.dtype)
+    return multiply and (lambda a, b: multiply(b.T, a, xp.empty(out.shape, out.dtype)))
+
+
+def _view(step: Step) -> Shortcut | None:
+    shape = step.out.shape
+    match step.op.name:
+        case "reshape":
+            return lambda x, shape_tensor: x.reshape(shape)
+        case "permute_dims":
+            return methodcaller("transpose", step.attrs["axes"])
+        case "slice":
+            return itemgetter((*slices(step.attrs), ...))
+    return None
+
+
+_MAKERS: dict[str, Callable[..., Shortcut | None]] = {
+    **dict.fromkeys((*FUNCTIONS, "where"), _elementwise),
+    **dict.fromkeys(("sum", "mean", "max", "min"), _reduction),
+    "matmul": _matmul,
+}
+
+
+def shortcut(device: Device, step: Step) -> Shortcut | None:
+    if step.op.name not in _MAKERS:
+        return _view(step)
+    values = [value for value in (*step.inputs, step.out) if value]
+    if any(value.size > _ELEMENTS or is_half(value.dtype) for value in values):
+        return _row_times_matrix(device, step, *values[:2]) if step.op.name == "matmul" else None
+    return _MAKERS[step.op.name](device, step, *step.inputs)
