@@ -27,8 +27,8 @@ import ndwire.array_api
 
 Array: TypeAlias = Any
 """An array of whichever namespace the model was given."""
-Cache: TypeAlias = list[tuple[Array, Array]]
-"""Each layer's keys and values, as [heads, positions, head width]."""
+Cache: TypeAlias = list[Array]
+"""Each layer's keys and values, as [2, heads, positions, head width]."""
 
 MODEL = "distilbert/distilgpt2"
 HEADS, POSITIONS = 12, 1024
@@ -55,13 +55,14 @@ class GPT2:
         return 0.5 * x * (1 + self.xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
     def attention(self, layer: int, x: Array, cache: Cache, positions: Array, mask: Array) -> Array:
-        xp, (keys, values), (count, span) = self.xp, cache[layer], mask.shape
+        xp, (count, span) = self.xp, mask.shape
         packed = xp.reshape(self.linear(f"h.{layer}.attn.c_attn", x), (count, 3, self.heads, -1))
-        query, key, value = xp.unstack(xp.permute_dims(packed, (1, 2, 0, 3)))
-        keys[:, positions], values[:, positions] = key, value
-        scores = xp.where(mask, query @ keys[:, :span].mT / math.sqrt(key.shape[-1]), -xp.inf)
+        packed = xp.permute_dims(packed, (1, 2, 0, 3))
+        cache[layer][:, :, positions] = packed[1:]
+        query, (keys, values) = packed[0], cache[layer][:, :, :span]
+        scores = xp.where(mask, query @ keys.mT / math.sqrt(query.shape[-1]), -xp.inf)
         shares = xp.exp(scores - xp.max(scores, axis=-1, keepdims=True))
-        mixed = shares @ values[:, :span] / xp.sum(shares, axis=-1, keepdims=True)
+        mixed = shares @ values / xp.sum(shares, axis=-1, keepdims=True)
         merged = xp.reshape(xp.permute_dims(mixed, (1, 0, 2)), x.shape)
         return self.linear(f"h.{layer}.attn.c_proj", merged)
 
@@ -87,10 +88,8 @@ class GPT2:
         """Yields each new token and its logits. It reads neither, so it waits for no server."""
         xp, embedding = self.xp, self.weights["wte.weight"]
         size = len(prompt) + count - 1
-        shape, dtype = (self.heads, size, embedding.shape[1] // self.heads), embedding.dtype
-        cache = [
-            (xp.zeros(shape, dtype=dtype), xp.zeros(shape, dtype=dtype)) for _ in range(self.layers)
-        ]
+        shape = (2, self.heads, size, embedding.shape[1] // self.heads)
+        cache = [xp.zeros(shape, dtype=embedding.dtype) for _ in range(self.layers)]
         tokens, positions = xp.asarray(prompt), xp.arange(len(prompt))
         remote = xp is ndwire.array_api
         step = ndwire.program(self.step) if remote else self.step

@@ -64,8 +64,10 @@ def _operands(
 class Client:
     """A connection to a server, from `connect` or `local`. Threads may share it."""
 
-    def __init__(self, address: str, timeout: float, cleanup: ExitStack | None = None) -> None:
-        self._link = Link(address, timeout)
+    def __init__(
+        self, address: str, timeout: float, shared_memory: bool, cleanup: ExitStack | None = None
+    ) -> None:
+        self._link = Link(address, timeout, shared_memory)
         self._transport = self._link.transport
         self._cleanup = cleanup or ExitStack()
 
@@ -199,11 +201,15 @@ class Client:
         return f"<ndwire.Client of {self.address}>"
 
 
-def connect(address: str | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> Client:
+def connect(
+    address: str | None = None, *, timeout: float = DEFAULT_TIMEOUT, shared_memory: bool = True
+) -> Client:
     """A client of the server at HOST:PORT. Nothing is sent until it is used.
 
     The address defaults to `NDWIRE_ADDRESS`, and then to 127.0.0.1:50051. `timeout` is the most
     seconds to wait without a sign of life from the server, so a long op or transfer does not trip
-    it.
+    it. `shared_memory=False` keeps all traffic on TCP, even with a server on this host.
     """
-    return Client(address or os.environ.get("NDWIRE_ADDRESS") or DEFAULT_ADDRESS, timeout)
+    return Client(
+        address or os.environ.get("NDWIRE_ADDRESS") or DEFAULT_ADDRESS, timeout, shared_memory
+    )

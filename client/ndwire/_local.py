@@ -59,7 +59,7 @@ def local(
         if not line.startswith(READY):
             raise Unavailable(f"the local server did not start: {line or 'see its stderr'}")
         cleanup = ExitStack()
-        client = Client(line.removeprefix(READY), timeout, cleanup)
+        client = Client(line.removeprefix(READY), timeout, True, cleanup)
     except BaseException:
         _stop(process, os.getpid())
         raise

@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -18,6 +18,7 @@ from grpc_status import rpc_status
 from ndwire import errors
 from ndwire._deadline import LONGEST_SECONDS, Deadline, check_timeout
 from ndwire._info import Stats
+from ndwire.wire import lane
 from ndwire.wire.address import split_address
 
 Result = TypeVar("Result")
@@ -66,8 +67,11 @@ def _invoke(method: Any, request: object, deadline: Deadline) -> Any:
 
 
 class Transport:
-    def __init__(self, address: str, timeout: float) -> None:
-        split_address(address)
+    def __init__(self, address: str, timeout: float, shared_memory: bool = True) -> None:
+        host, port = split_address(address)
+        is_near = host in ("localhost", "::1") or host.startswith("127.")
+        self.local_port = port if shared_memory and is_near and lane.AVAILABLE else 0
+        """The port by which to ask for a lane, or 0 to stay on TCP."""
         self.address = address
         self.timeout = check_timeout(timeout)
         self._lock = threading.Lock()
@@ -94,7 +98,7 @@ class Transport:
     def upload(self, frames: Callable[[], Iterable[bytes]], deadline: Deadline) -> bytes:
         def attempt() -> bytes:
             method = self._method("Upload", "stream_unary")
-            return self._came(_invoke(method, map(self._went, frames()), deadline))
+            return self.came(_invoke(method, map(self.went, frames()), deadline))
 
         return self._retry(attempt, deadline)
 
@@ -103,23 +107,20 @@ class Transport:
     ) -> None:
         def attempt() -> None:
             method = self._method("Download", "unary_stream")
-            stream = method(self._went(request.SerializeToString()), timeout=deadline.for_grpc())
+            stream = method(self.went(request.SerializeToString()), timeout=deadline.for_grpc())
             try:
                 with deadline.on_abort(stream.cancel):
-                    read(map(self._came, stream))
+                    read(map(self.came, stream))
             finally:
                 stream.cancel()
 
         self._retry(attempt, deadline)
 
-    def converse(
-        self, frames: Iterable[bytes], started: Callable[[Callable[[], object]], None]
-    ) -> Iterator[bytes]:
-        """One `Session` stream, with no retry. `started` is handed the means to cancel it."""
+    @contextmanager
+    def converse(self, frames: Iterable[bytes]) -> Iterator[Any]:
+        """One `Session` call, with no retry. Its frames are not counted."""
         try:
-            stream = self._method("Session", "stream_stream")(map(self._went, frames))
-            started(stream.cancel)
-            yield from map(self._came, stream)
+            yield self._method("Session", "stream_stream")(frames)
         except grpc.RpcError as cause:
             raise self._translate(cause, Deadline()) from None
         except ValueError:
@@ -139,14 +140,14 @@ class Transport:
 
     def _unary(self, name: str, payload: bytes, deadline: Deadline) -> bytes:
         method = self._method(name, "unary_unary")
-        return self._came(_invoke(method, self._went(payload), deadline))
+        return self.came(_invoke(method, self.went(payload), deadline))
 
-    def _went(self, frame: bytes) -> bytes:
+    def went(self, frame: bytes) -> bytes:
         with self._lock:
             self._sent += len(frame)
         return frame
 
-    def _came(self, frame: bytes) -> bytes:
+    def came(self, frame: bytes) -> bytes:
         with self._lock:
             self._received += len(frame)
         return frame

@@ -83,6 +83,8 @@ class Client:
             raise
 
 
-def connect(address: str | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> Client:
+def connect(
+    address: str | None = None, *, timeout: float = DEFAULT_TIMEOUT, shared_memory: bool = True
+) -> Client:
     """As `ndwire.connect`. It does no I/O, so it is not awaited."""
-    return Client(_client.connect(address, timeout=timeout))
+    return Client(_client.connect(address, timeout=timeout, shared_memory=shared_memory))

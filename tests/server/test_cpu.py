@@ -80,8 +80,7 @@ def test_tiny_work_passes_a_full_queue(serve):
 def cores():
     pool = Cores(4)
     pool.run = partial(pool.run, cancelled=threading.Event())
-    yield pool
-    pool.close()
+    return pool
 
 
 def test_one_big_op_gets_every_core(cores):

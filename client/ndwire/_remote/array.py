@@ -14,7 +14,7 @@ from ndwire._outputs import named_outputs
 from ndwire._remote import indexing, recording
 from ndwire._remote.device import Device, placed, session_on
 from ndwire._remote.methods import Methods
-from ndwire._remote.operands import apply_op
+from ndwire._remote.operands import apply_op, plain_source
 from ndwire._remote.values import caller
 from ndwire.errors import InvalidArgument, error, quote
 from ndwire.ops import find_op
@@ -53,8 +53,12 @@ def _binary(name: str, reflected: bool = False) -> _Binary:
     record = find_op(name)
 
     def method(self: "RemoteArray", other: Any, /) -> "RemoteArray":
+        value = self._value
+        if source := plain_source(other):
+            sources = (source, value) if reflected else (value, source)
+            return RemoteArray(recording.apply(value.session, record, sources, {})[0])
         operands = (other, self) if reflected else (self, other)
-        return RemoteArray(apply_op(record, operands, {}, self._value.session)[0])
+        return RemoteArray(apply_op(record, operands, {}, value.session)[0])
 
     return method
 

@@ -3,9 +3,13 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from itertools import chain, count
+from operator import attrgetter
 from typing import NamedTuple
 
 from ndwire._remote.stream import Stream
+from ndwire.graph.builder import attributes_key
+from ndwire.graph.prune import prune
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
@@ -14,6 +18,8 @@ from ndwire.wire.graphs import write_definition
 # The most steps that the session's graphs hold between them, and the least that one counts for.
 _CAPACITY = 1 << 16
 _LEAST = 64
+
+_ORIGIN, _INPUTS, _OUTPUTS = attrgetter("op", "label"), attrgetter("inputs"), attrgetter("outputs")
 
 
 class Definition(NamedTuple):
@@ -30,15 +36,15 @@ def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec
 
 def _structure(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Hashable:
     """Equal for graphs that have the same definition, and far quicker to make."""
-    positions: dict[Spec | None, int] = {value: index for index, value in enumerate(inputs)}
-    key: list[Hashable] = [(type(value), value.dtype, value.shape, value.weak) for value in inputs]
-    for step in steps:
-        # By repr, since 0.0 equals -0.0.
-        attrs = step.attrs and repr(step.attrs)
-        key.append((step.op, step.label, attrs or None, *map(positions.get, step.inputs)))
-        for value in step.outputs:
-            positions[value] = len(positions)
-    return tuple(key), tuple(map(positions.get, outputs))
+    made = chain.from_iterable(map(_OUTPUTS, steps))
+    position = dict(zip(chain(inputs, made), count())).get
+    return (
+        tuple([(type(value), value.form) for value in inputs]),
+        tuple(map(_ORIGIN, steps)),
+        tuple([attributes_key(step.op, step.attrs) for step in steps if step.attrs]),
+        tuple(map(position, chain.from_iterable(map(_INPUTS, steps)))),
+        tuple(map(position, outputs)),
+    )
 
 
 class Definitions:
@@ -46,30 +52,36 @@ class Definitions:
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._held: OrderedDict[bytes, tuple[Definition, Hashable]] = OrderedDict()
-        self._by_structure: dict[Hashable, Definition] = {}
+        self._held: OrderedDict[bytes, Definition] = OrderedDict()
         self._weight = 0
+        self._by_structure: dict[Hashable, tuple[Definition, list[int]]] = {}
+        self._known_steps = 0
 
     def find(
         self, steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
-    ) -> Definition:
+    ) -> tuple[Definition, list[int]]:
+        """The graph of the steps that the outputs need, and which of the inputs it takes."""
         structure = _structure(steps, inputs, outputs)
-        definition = self._by_structure.get(structure) or define(steps, inputs, outputs)
-        self.ensure(definition, structure)
-        return definition
+        if (found := self._by_structure.get(structure)) is None:
+            kept, needed = prune(steps, outputs, ())
+            used = [index for index, value in enumerate(inputs) if value in needed]
+            found = define(kept, [inputs[index] for index in used], outputs), used
+            if self._known_steps > _CAPACITY:
+                self._by_structure, self._known_steps = {}, 0
+            self._by_structure[structure] = found
+            self._known_steps += max(len(steps), _LEAST)
+        self.ensure(found[0])
+        return found
 
-    def ensure(self, definition: Definition, structure: Hashable = None) -> None:
+    def ensure(self, definition: Definition) -> None:
         """Sends the definition if the session lacks it, in place of those unused for longest."""
         if definition.hash in self._held:
             self._held.move_to_end(definition.hash)
             return
         while self._held and self._weight + definition.weight > _CAPACITY:
-            _, (old, old_structure) = self._held.popitem(last=False)
-            self._by_structure.pop(old_structure, None)
+            _, old = self._held.popitem(last=False)
             self._weight -= old.weight
             self._stream.add(stream_pb2.Command(free=stream_pb2.FreeCommand(hashes=[old.hash])))
         self._stream.add(stream_pb2.Command(define=definition.message))
-        self._held[definition.hash] = definition, structure
+        self._held[definition.hash] = definition
         self._weight += definition.weight
-        if structure:
-            self._by_structure[structure] = definition

@@ -13,8 +13,8 @@ from ndwire.errors import InvalidArgument
 
 
 class Link:
-    def __init__(self, address: str, timeout: float) -> None:
-        self.transport = Transport(address, timeout)
+    def __init__(self, address: str, timeout: float, shared_memory: bool = True) -> None:
+        self.transport = Transport(address, timeout, shared_memory)
         self.transfers = Transfers(self.transport)
         self._session: Session | None = None
         self._lock = threading.Lock()

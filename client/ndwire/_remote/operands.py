@@ -35,13 +35,20 @@ def session_for(arguments: Sequence[object]) -> Session:
     return ambient().session(Deadline())
 
 
-def to_source(session: Session, argument: Any, name: str) -> Source:
-    """A remote array's value, a weak scalar, or a local array put on the server."""
+def plain_source(argument: Any) -> Source | None:
+    """A remote array's value, or an ordinary Python number as a weak scalar."""
     if isinstance(argument, Holder):
         return argument._value
     dtype = _SCALAR_DTYPES.get(type(argument))
-    if dtype is not None and (dtype.kind != "i" or abs(argument) < 2**63):
+    if dtype is not None and (type(argument) is not int or abs(argument) < 2**63):
         return Scalar(argument, dtype)
+    return None
+
+
+def to_source(session: Session, argument: Any, name: str) -> Source:
+    """The same for any argument. A local array is put on the server."""
+    if source := plain_source(argument):
+        return source
     array, spec = to_operand(argument, name)
     return Scalar(array.item(), spec.dtype) if spec.weak else session.put(array, spec, Deadline())
 

@@ -111,7 +111,7 @@ def _signature(leaves: Sequence[Any], sources: Sequence[Source]) -> tuple[Any, .
         raise invalid(
             f"a program's arguments must be arrays, floats or hashable, not {quote(list(leaves))}"
         ) from None
-    return static, tuple([(type(s.spec), s.spec.dtype, s.spec.shape, s.spec.weak) for s in sources])
+    return static, tuple([(type(s.spec), s.spec.form) for s in sources])
 
 
 def _trace(

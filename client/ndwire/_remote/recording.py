@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 
 import numpy as np
@@ -11,7 +11,7 @@ from ndwire._deadline import Deadline
 from ndwire._remote.session import Session
 from ndwire._remote.values import Scalar, Source, Tape, Value, caller
 from ndwire.errors import InvalidArgument
-from ndwire.graph.builder import Builder, check_step
+from ndwire.graph.builder import Builder, check_step, no_sizes
 from ndwire.ops import find_op
 from ndwire.ops.record import Op, Primitive, Reads, Step
 from ndwire.ops.spec import Shape, Spec
@@ -78,23 +78,27 @@ def apply(
         recorder = Recorder(session)
         specs = [recorder.term(source).value if source else None for source in inputs]
         return [recorder.value(Term(recorder, spec)) for spec in recorder.add(op, specs, attrs)]
+    specs: list[Spec | None] = []
     for source in inputs:
-        if isinstance(source, Value):
+        specs.append(source and source.spec)
+        if type(source) is Value and (source.session is not session or type(source.tape) is Trace):
             check_usable(source, session)
-
-    def read_sizes(spec: Spec) -> Shape:
-        value = next(each for each in inputs if isinstance(each, Value) and each.spec is spec)
-        return tuple(read([value], Deadline())[0].tolist())
-
-    specs = [source.spec if source else None for source in inputs]
-    step = check_step(op, specs, attrs, read_sizes, label or caller())
-    if op.has_shape_inputs:
+    if op.has_shape_inputs and any(specs[1:]):
+        step = check_step(op, specs, attrs, partial(_read_sizes, inputs), label or caller())
         step, inputs = _with_shape_attributes(step, inputs)
+    else:
+        step = check_step(op, specs, attrs, no_sizes, label or caller(2))
     trace = current.trace
     values = trace.append(step, inputs, session) if trace else session.record(step, inputs)
-    for history in tuple(session.histories):
-        history.note(step, inputs, values)
+    if session.histories:
+        for history in tuple(session.histories):
+            history.note(step, inputs, values)
     return values
+
+
+def _read_sizes(inputs: Sequence[Source | None], spec: Spec) -> Shape:
+    value = next(each for each in inputs if isinstance(each, Value) and each.spec is spec)
+    return tuple(read([value], Deadline())[0].tolist())
 
 
 def strong(source: Source, session: Session) -> Value:

@@ -1,10 +1,12 @@
 """A client's session: the tapes that its threads record, and when they are sent."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ndwire._deadline import Deadline
 from ndwire._remote.chores import Chores
@@ -13,7 +15,6 @@ from ndwire._remote.stream import Stream
 from ndwire._remote.values import COPY_BYTES, History, Scalar, Source, Tape, Value
 from ndwire._transfers import INLINE_BYTES, Transfers
 from ndwire.errors import ResourceExhausted, received, within
-from ndwire.graph.prune import prune
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
@@ -22,6 +23,11 @@ from ndwire.wire import tensors as wire
 # A tape is sent when one of its values is read, when it is this long, or when it stops growing.
 _TAPE_STEPS = 1024
 
+# It grows in each child of a fork.
+_FORKS: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(_FORKS.append, None))
+
 
 class _Watch(weakref.ref[Value]):
     key = 0
@@ -29,10 +35,9 @@ class _Watch(weakref.ref[Value]):
 
 def _recorder() -> int:
     """Each thread, and each asyncio task, has its own tape, so that a cancel spares the others."""
-    try:
-        return id(asyncio.current_task())
-    except RuntimeError:
-        return threading.get_ident()
+    # `get_running_loop` would raise, which takes longer than recording an op.
+    loop = asyncio._get_running_loop()
+    return id(asyncio.current_task(loop)) if loop else threading.get_ident()
 
 
 class Session:
@@ -52,6 +57,7 @@ class Session:
         self._tapes: dict[int, Tape] = {}
         self._lengths: dict[Tape, int] = {}
         self._last_id = 0
+        self._forks = len(_FORKS)
         self._watches: dict[int, tuple[_Watch, object]] = {}
         self._dropped: deque[_Watch] = deque()
         self._chores = Chores(self, self._tidy)
@@ -101,14 +107,18 @@ class Session:
             return self.transfers.upload(self.stream.session_id, array, deadline).id
 
     def record(self, step: Step, inputs: Sequence[Source | None]) -> list[Value]:
-        self.require_alive()
+        # Asking for the process's id would take as long as the rest of this.
+        if self.stream.ended or self._forks != len(_FORKS):
+            self.require_alive()
         thread = _recorder()
         with self._lock:
             tape = self._tapes.get(thread)
-            self._send_tapes_of(inputs, but=tape)
             if tape is None:
                 tape = self._tapes[thread] = Tape()
                 self._chores.request()
+            for source in inputs:
+                if source and source.tape is not tape and source.tape:
+                    self._send_tape(source.tape)
             values = tape.append(step, inputs, self)
         if len(tape.steps) >= _TAPE_STEPS:
             self.flush()
@@ -136,7 +146,10 @@ class Session:
     ) -> list[Value]:
         """Runs a graph that was defined beforehand. It is sent with the next read, or soon."""
         self.require_alive()
-        values = [Value(Spec(spec.dtype, spec.shape), self) for spec in outputs]
+        values = [
+            Value(Spec(spec.dtype, spec.shape) if spec.weak else spec.twin(), self)
+            for spec in outputs
+        ]
         with self._lock:
             self._send_tapes_of(sources)
             self._definitions.ensure(definition)
@@ -186,19 +199,18 @@ class Session:
         self.stream.send()
         return bool(self._lengths)
 
-    def _send_tapes_of(self, sources: Sequence[Source | None], but: Tape | None = None) -> None:
+    def _send_tapes_of(self, sources: Sequence[Source]) -> None:
         for source in sources:
-            if isinstance(source, Value) and source.tape and source.tape is not but:
+            if source.tape:
                 self._send_tape(source.tape)
 
     def _send_tape(self, tape: Tape) -> None:
         values = [value for ref in tape.results if (value := ref()) and value.tape]
         if values:
             outputs = [value.spec for value in values]
-            steps, needed = prune(tape.steps, outputs, ())
-            inputs = [spec for spec in tape.sources if spec in needed]
-            definition = self._definitions.find(steps, inputs, outputs)
-            self._queue_run(definition, [tape.sources[spec] for spec in inputs], values, "")
+            definition, used = self._definitions.find(tape.steps, list(tape.sources), outputs)
+            sources = list(tape.sources.values())
+            self._queue_run(definition, [sources[index] for index in used], values, "")
         self._tapes = {thread: each for thread, each in self._tapes.items() if each is not tape}
         tape.sources.clear()
 

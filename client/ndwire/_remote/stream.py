@@ -6,10 +6,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
 from ndwire._deadline import Deadline
+from ndwire._remote.connection import Connection
 from ndwire._transfers import Transfers
 from ndwire.errors import Cancelled, DeadlineExceeded, Error, SessionLost, Unavailable, within
 from ndwire.v1 import stream_pb2
@@ -39,7 +40,7 @@ class Stream:
         self._fetches: dict[int, stream_pb2.Command] = {}
         self._answers: dict[int, stream_pb2.Fetched] = {}
         self._unfinished_runs = 0
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._connection = Connection(transfers.transport)
         self._cancel_call: Callable[[], object] = lambda: None
         self._outage: tuple[float, Error] | None = None
         """Since when there has been no stream, and why."""
@@ -64,7 +65,7 @@ class Stream:
                 # In this order, Ctrl-C can make a command go twice, which is harmless, but not
                 # go missing.
                 request = stream_pb2.SessionRequest(commands=self._unsent)
-                self._outbox.put(request.SerializeToString())
+                self._connection.send(request.SerializeToString())
                 self._unacknowledged.extend(self._unsent)
                 self._unsent, self._unsent_bytes = [], 0
 
@@ -163,15 +164,14 @@ class Stream:
         with self._lock:
             # The server skips what it has already seen, except that it answers a fetch again.
             again = {command.number: command for command in self._unacknowledged} | self._fetches
-            outbox = self._outbox = SimpleQueue()
-            outbox.put(stream_pb2.SessionRequest(session_id=self.session_id).SerializeToString())
+            connection = self._connection = Connection(self._transfers.transport)
             for number in sorted(again):
-                outbox.put(stream_pb2.SessionRequest(commands=[again[number]]).SerializeToString())
-        try:
-            for frame in self._transfers.transport.converse(iter(outbox.get, None), self._started):
+                connection.send(
+                    stream_pb2.SessionRequest(commands=[again[number]]).SerializeToString()
+                )
+        with closing(connection.responses(self.session_id, self._started)) as frames:
+            for frame in frames:
                 self._take(stream_pb2.SessionResponse.FromString(frame))
-        finally:
-            outbox.put(None)
         raise Unavailable("the server ended the session's stream")
 
     def _started(self, cancel: Callable[[], object]) -> None:

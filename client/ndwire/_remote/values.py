@@ -4,7 +4,7 @@ import os
 import sys
 import weakref
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 COPY_BYTES = 8 << 10
 
 
-def caller() -> str:
+def caller(own_frames: int = 1) -> str:
     """The innermost line of code that is not ndwire's own, as `file.py:12`."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ndwire."):
+    frame: FrameType = sys._getframe(own_frames + 1)
+    while frame.f_globals.get("__name__", "")[:7] == "ndwire." and frame.f_back:
         frame = frame.f_back
     return _label(frame.f_code.co_filename, frame.f_lineno)
 
@@ -55,14 +55,20 @@ class Value:
         """A small value, and the keys that pick this one from it. One fetch serves every part."""
 
 
+@cache
+def _scalar_form(dtype: Dtype) -> Spec:
+    return Spec(dtype, (), weak=True)
+
+
 class Scalar:
     """A Python number among an op's inputs."""
 
     __slots__ = ("number", "spec")
+    tape = None
 
     def __init__(self, number: Number, dtype: Dtype) -> None:
         self.number = number
-        self.spec: Spec = Immediate(dtype, (), weak=True)
+        self.spec = _scalar_form(dtype).twin(Immediate)
 
 
 Source: TypeAlias = Value | Scalar
@@ -84,11 +90,13 @@ class Tape:
         self, step: Step, inputs: Sequence[Source | None], session: "Session"
     ) -> list[Value]:
         for source in inputs:
-            if source and not (isinstance(source, Value) and source.tape is self):
+            if source and source.tape is not self:
                 self.sources[source.spec] = source
         self.steps.append(step)
-        values = [Value(spec, session, self) for spec in step.outputs]
-        self.results.extend(map(weakref.ref, values))
+        values = []
+        for spec in step.outputs:
+            values.append(value := Value(spec, session, self))
+            self.results.append(weakref.ref(value))
         return values
 
 

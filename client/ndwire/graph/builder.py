@@ -1,15 +1,22 @@
 """The one validator: every step of every graph is checked here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from ndwire.errors import Error, within
 from ndwire.ops import CATALOGUE
+from ndwire.ops.attributes import Attrs
 from ndwire.ops.record import Composite, Input, Op, Primitive, Reads, Step
 from ndwire.ops.spec import MAX_RANK, Shape, Spec, invalid
 from ndwire.ops.term import Operand, Term
+
+# A program applies few ops to few forms, over and over. These are their results.
+_INFERRED: dict[Hashable, tuple[tuple[Spec, ...], tuple[None, ...], tuple[bool, ...]]] = {}
+_MAX_INFERRED = 4096
+_NO_ATTRIBUTES: Attrs = {}
+_MAX_REMEMBERED_INPUTS = 4
 
 
 def check_step(
@@ -20,18 +27,43 @@ def check_step(
     label: str = "",
 ) -> Step:
     """An op applied to values. `read_sizes` gives the elements of one that decides a shape."""
+    # This is most of the cost of an op on a remote array, hence the plain loops.
+    key: list[Hashable] = [op]
+    for x in inputs:
+        key.append(x and x.form)
     try:
-        inputs = _complete(op, inputs)
-        attrs = op.with_defaults(given)
-        arguments = [
-            _sizes(port, value, read_sizes) if value and port.reads is Reads.SIZES else value
-            for port, value in zip(op.inputs, inputs, strict=True)
-        ]
-        inferred = op.infer(*arguments, **attrs)
+        if attrs := op.with_defaults(given) if given or op.attributes else _NO_ATTRIBUTES:
+            key.append(attributes_key(op, attrs))
+        known = _INFERRED.get(tuple(key)) or _infer(tuple(key), op, inputs, attrs, read_sizes)
     except Error as cause:
         raise within(op.name, cause) from None
+    forms, absent, wanted = known
+    outputs = (forms[0].twin(),) if len(forms) == 1 else tuple(map(Spec.twin, forms))
+    return tuple.__new__(Step, (op, tuple(inputs) + absent, attrs, outputs, wanted, label))
+
+
+def attributes_key(op: Op, attrs: Attrs) -> Hashable:
+    return repr(attrs) if op.has_number_attributes else tuple(attrs.values())
+
+
+def _infer(
+    key: Hashable,
+    op: Primitive,
+    inputs: Sequence[Spec | None],
+    attrs: Attrs,
+    read_sizes: Callable[[Spec], Shape],
+) -> tuple[tuple[Spec, ...], tuple[None, ...], tuple[bool, ...]]:
+    """The outputs, a None for each input that is left out, and a True for each output."""
+    ports = list(zip(op.inputs, _complete(op, inputs), strict=True))
+    arguments = [_sizes(p, x, read_sizes) if x and p.reads is Reads.SIZES else x for p, x in ports]
+    inferred = op.infer(*arguments, **attrs)
     outputs = inferred if isinstance(inferred, tuple) else (inferred,)
-    return Step(op, inputs, attrs, outputs, (True,) * len(outputs), label)
+    result = outputs, (None,) * (len(ports) - len(inputs)), (True,) * len(outputs)
+    if len(ports) <= _MAX_REMEMBERED_INPUTS and not any(isinstance(x, tuple) for x in arguments):
+        if len(_INFERRED) >= _MAX_INFERRED:
+            _INFERRED.clear()
+        _INFERRED[key] = result
+    return result
 
 
 def check_count(op: Op, count: int) -> None:

@@ -139,6 +139,11 @@ class Op:
         return any(port.reads is not Reads.ELEMENTS for port in self.inputs)
 
     @cached_property
+    def has_number_attributes(self) -> bool:
+        """Whether equal attributes may still differ, as 0.0 and -0.0 do, or 1 and 1.0."""
+        return any(each.type in ("float", "number") for each in self.attributes)
+
+    @cached_property
     def _defaults(self) -> Attrs:
         return {each.name: each.default for each in self.attributes}
 
@@ -160,7 +165,7 @@ class Op:
         return attrs
 
     def with_defaults(self, given: Mapping[str, object]) -> Attrs:
-        attrs = self._defaults | self.coerce(given) if given else self._defaults
+        attrs = self._defaults | self.coerce(given)
         for each in self.attributes:
             if each.required and attrs[each.name] is None:
                 raise invalid(f"{each.name} is required")

@@ -23,7 +23,7 @@ class Spec:
     Specs compare by identity: in a graph, each one stands for one value.
     """
 
-    __slots__ = ("dtype", "shape", "size", "weak")
+    __slots__ = ("dtype", "form", "shape", "size", "weak")
 
     def __init__(self, dtype: Dtype, shape: Sequence[int], weak: bool = False) -> None:
         if len(shape) > MAX_RANK:
@@ -32,12 +32,21 @@ class Spec:
         self.shape: Shape = tuple(shape)
         self.size = math.prod(self.shape)
         self.weak = weak
+        self.form = dtype, self.shape, weak
+        """Equal for specs that no op can tell apart."""
         if self.shape and min(self.shape) < 0:
             raise error("BAD_TENSOR", f"the shape {list(shape)} has a negative size")
         if self.size > _MAX_EXTENT:
             raise error("MEMORY_LIMIT", f"a tensor of shape {list(shape)} fits in no memory")
         if not self.size and math.prod(filter(None, self.shape)) > _MAX_EXTENT:
             raise error("BAD_TENSOR", f"the sizes {list(shape)} are too large, even when empty")
+
+    def twin(self, kind: "type[Spec] | None" = None) -> "Spec":
+        """Another value of the same form."""
+        twin = object.__new__(kind or Spec)
+        twin.dtype, twin.shape, twin.weak = twin.form = self.form
+        twin.size = self.size
+        return twin
 
     @property
     def ndim(self) -> int:

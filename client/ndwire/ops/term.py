@@ -34,8 +34,8 @@ class Term(Spec):
     __slots__ = ("emit", "value")
 
     def __init__(self, emit: Emit, value: Spec) -> None:
-        self.dtype, self.shape = value.dtype, value.shape
-        self.size, self.weak = value.size, value.weak
+        self.dtype, self.shape, self.weak = self.form = value.form
+        self.size = value.size
         self.emit = emit
         self.value = value
 

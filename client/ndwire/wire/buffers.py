@@ -11,7 +11,8 @@ from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 
-_SMALLEST = 1 << 20
+# From this size, malloc maps fresh pages for each array.
+_SMALLEST = 128 << 10
 
 
 class BufferPool:

@@ -18,7 +18,7 @@ from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.elementwise import FUNCTIONS, operand_dtypes
 
 Shortcut: TypeAlias = Callable[..., DeviceArray]
-"""It takes an array, or None, for each of the step's inputs."""
+"""It takes an array for each of the step's inputs that is read."""
 
 _ELEMENTS = 1 << 16
 _MULTIPLICATIONS = 1 << 22
@@ -81,10 +81,9 @@ def _row_times_matrix(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut 
 
 
 def _view(step: Step) -> Shortcut | None:
-    shape = step.out.shape
     match step.op.name:
         case "reshape":
-            return lambda x, shape_tensor: x.reshape(shape)
+            return methodcaller("reshape", step.out.shape)
         case "permute_dims":
             return methodcaller("transpose", step.attrs["axes"])
         case "slice":

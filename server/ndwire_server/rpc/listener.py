@@ -79,6 +79,7 @@ class Listener:
         except RuntimeError:
             raise Unavailable(f"cannot listen on {address}; choose another --listen") from None
         self.address = f"{address.rpartition(':')[0]}:{port}"
+        service.port = port
         self._server.start()
 
     def stop(self, grace_seconds: float, end_streams: Callable[[], None]) -> None:

@@ -15,7 +15,7 @@ from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, stream_pb
 from ndwire.wire.chunks import fill, frames
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
 from ndwire_server.rpc.describe import describe_op, describe_worker
-from ndwire_server.rpc.stream import SessionStream
+from ndwire_server.rpc.stream import SessionStream, open_lane
 from ndwire_server.rpc.work import Work
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.registry import Sessions
@@ -40,6 +40,8 @@ class TensorService:
         identify: Callable[[ServicerContext], str],
     ) -> None:
         self.limits = limits
+        self.port = 0
+        """Where it is served, once it is."""
         self._executor = executor
         self._sessions = sessions
         self._scheduler = Scheduler(executor, limits.max_requests)
@@ -88,9 +90,16 @@ class TensorService:
         requests = map(stream_pb2.SessionRequest.FromString, stream)
         first = next(requests, stream_pb2.SessionRequest())
         with self._sessions.use(self._identify(context), first.session_id) as session:
-            serving = SessionStream(session, self._scheduler, self._executor.memory)
-            context.add_callback(serving.detach)
-            yield from serving.serve(itertools.chain([first], requests))
+            lane = None
+            if first.local_port:
+                # Another port means a proxy, which is there for a reason.
+                lane = yield from open_lane(requests, first.local_port == self.port)
+            if lane:
+                frames = lane.messages(self.limits.max_request_bytes)
+                requests = map(stream_pb2.SessionRequest.FromString, frames)
+            serving = SessionStream(session, self._scheduler, self._executor.memory, lane)
+            if context.add_callback(serving.detach):
+                yield from serving.serve(itertools.chain([first], requests))
 
     def Upload(
         self, stream: Iterator[bytes], context: ServicerContext

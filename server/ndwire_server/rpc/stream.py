@@ -2,10 +2,12 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
 
 from ndwire.errors import Error, error, within
 from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
+from ndwire.wire.lane import AVAILABLE, Lane, Offer
 from ndwire_server.rpc.commands import Commands
 from ndwire_server.rpc.results import write_results
 from ndwire_server.sessions.scheduler import Scheduler
@@ -14,8 +16,26 @@ from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.interface import Tensor
 
 
+def open_lane(
+    requests: Iterator[stream_pb2.SessionRequest], is_direct: bool
+) -> Generator[bytes, None, Lane | None]:
+    """Answers a request for a lane, and returns the lane if the client has taken it."""
+    with ExitStack() as stack:
+        offer = stack.enter_context(closing(Offer())) if is_direct and AVAILABLE else None
+        yield stream_pb2.SessionResponse(lane=offer.secret if offer else b"").SerializeToString()
+        if not next(requests, stream_pb2.SessionRequest()).uses_lane:
+            return None
+        if lane := offer and offer.accept():
+            return lane
+    raise error("BAD_MESSAGE", "uses_lane is set, but no connection to the lane has its ticket")
+
+
 class SessionStream:
-    def __init__(self, session: Session, scheduler: Scheduler, memory: HostMemory) -> None:
+    def __init__(
+        self, session: Session, scheduler: Scheduler, memory: HostMemory, lane: Lane | None = None
+    ) -> None:
+        self._lane = lane
+        self._writing = threading.Lock()
         self._session = session
         self._scheduler = scheduler
         self._memory = memory
@@ -35,6 +55,8 @@ class SessionStream:
         with self._session.lock:
             if self._session.stream is self:
                 self._session.attach(None)
+        if self._lane:
+            self._lane.end()
 
     def serve(self, requests: Iterable[stream_pb2.SessionRequest]) -> Iterator[bytes]:
         session = self._session
@@ -52,16 +74,18 @@ class SessionStream:
                     raise error(
                         "STREAM_ENDED", "this stream was replaced, or the server is stopping"
                     )
-                yield self._response()
-                while self._ready:
-                    yield self._response()
+                if self._lane:
+                    self._write(self._lane)
+                else:
+                    yield from self._responses()
                 if self._failure:
                     raise self._failure.pop()
                 if not reading and self._answered == self._asked:
                     return
         finally:
             self.detach()
-            self._ready.clear()
+            with self._writing:
+                self._ready.clear()
 
     def _read(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
         commands = Commands(self._session, self._scheduler, self._memory, self._answer)
@@ -70,7 +94,10 @@ class SessionStream:
                 for command in request.commands:
                     self._asked += command.HasField("fetch")
                     commands.apply(command)
-                self._news.set()
+                if self._lane:
+                    self._write(self._lane)
+                else:
+                    self._news.set()
         except Exception as cause:
             self._failure.append(cause)
         finally:
@@ -80,6 +107,16 @@ class SessionStream:
     def _answer(self, command: stream_pb2.Command, slots: list[Slot]) -> None:
         if self._session.stream is self:
             self._ready.append((command, slots))
+
+    def _write(self, lane: Lane) -> None:
+        with self._writing:
+            for response in self._responses():
+                lane.send(response)
+
+    def _responses(self) -> Iterator[bytes]:
+        yield self._response()
+        while self._ready:
+            yield self._response()
 
     def _response(self) -> bytes:
         with self._session.lock:

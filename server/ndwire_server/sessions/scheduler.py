@@ -85,7 +85,7 @@ class Scheduler:
         tensors = {v: each for v, each in given.items() if isinstance(each, Tensor)}
         try:
             for value, (array, _) in tensors.items():
-                if (array.dtype, array.shape) != (value.dtype, value.shape):
+                if array.shape != value.shape or array.dtype != value.dtype:
                     held = f"{array.dtype}{list(array.shape)}"
                     wrong = error("BAD_ARGUMENT", f"the graph takes {value}, but was given {held}")
                     return [wrong] * len(run.outputs)

@@ -7,7 +7,6 @@ therefore held to one thread, and kernels split their own work over helper threa
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from ndwire_server.kernels.device import Part
-from ndwire_server.workers.queueing import Result, run_queued
+from ndwire_server.workers.queueing import Result, Turns
 
 _NO_PART = object()
 
@@ -46,7 +45,7 @@ class Cores:
             filepath=[path for path in paths if not path.startswith(numpy_folder)]
         )
         self._shares_blas = len(self._lapack.lib_controllers) == len(paths)
-        self._runners = ThreadPoolExecutor(count, "ndwire-cpu", self._prepare_thread)
+        self._turns = Turns(count)
         self._requests: SimpleQueue[tuple[Callable[[], None], SimpleQueue[None]]] = SimpleQueue()
         for _ in range(count):
             threading.Thread(target=self._assist, name="ndwire-helper", daemon=True).start()
@@ -59,17 +58,16 @@ class Cores:
                 library.set_num_threads(1)
 
     def run(self, task: Callable[[], Result], cancelled: threading.Event) -> Result:
-        """Runs a task on a core of its own, after those that came before it."""
+        """Runs a task on this thread with a core of its own, after those that came before it."""
 
-        def occupy() -> Result:
+        with self._turns.take(cancelled):
+            self._prepare_thread()
             with self._lock:
                 self._idle -= 1
             try:
                 return task()
             finally:
                 self._give_back(1)
-
-        return run_queued(self._runners, occupy, cancelled)
 
     def each(self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int) -> None:
         """Works through the parts on this thread, helped by the cores that are idle."""
@@ -134,9 +132,6 @@ class Cores:
         if count != self._lapack_threads:
             self._lapack_threads = count
             _set_threads(self._lapack, count)
-
-    def close(self) -> None:
-        self._runners.shutdown(wait=False, cancel_futures=True)
 
     def _borrow(self, most: int) -> int:
         with self._lock:

@@ -64,6 +64,3 @@ class CpuWorker(Worker):
 
     def memory_used(self) -> int:
         return self._memory.used
-
-    def close(self) -> None:
-        self._cores.close()

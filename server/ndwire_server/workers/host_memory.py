@@ -73,7 +73,9 @@ class HostMemory:
         )
 
     def uncharged_bytes(self, arrays: Iterable[Array]) -> int:
-        return sum(root.nbytes for root in map(_root, arrays) if id(root) not in self._charged)
+        charged = self._charged
+        roots = [_root(x) for x in arrays if id(x.base) not in charged]
+        return sum(root.nbytes for root in roots if id(root) not in charged)
 
     def charge(self, array: Array) -> None:
         """Counts the memory behind an array, once, until the last view of it is gone."""

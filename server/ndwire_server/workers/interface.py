@@ -113,5 +113,6 @@ class Worker(ABC):
     @abstractmethod
     def memory_used(self) -> int: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Lets go of its hardware."""
+        return

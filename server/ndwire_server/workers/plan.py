@@ -1,7 +1,7 @@
 """The steps of a run in order, with when each value dies and the most memory in use at once."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ndwire.errors import Error, within
@@ -21,6 +21,17 @@ class _Instruction(NamedTuple):
     last_uses: list[Spec]
 
 
+_Call: TypeAlias = tuple[Shortcut, Spec, list[Spec], Spec, list[Spec]]
+"""A shortcut, its first operand and any others, its result, and the values that then die."""
+
+_Stretch: TypeAlias = tuple[list[_Instruction], list[_Call]]
+"""Instructions, and the same as calls if each has a shortcut."""
+
+# The most shortcuts between two looks for a cancel, and the most elements that those may read.
+_STRETCH = 128
+_SHORT = 1 << 22
+
+
 class Plan:
     """Pruned steps that compute `targets`. `strided` holds the inputs that are not row-major."""
 
@@ -30,7 +41,7 @@ class Plan:
         self.targets = targets
         self._instructions = _schedule(steps, targets)
         self.cpu_only = any(step.op.cpu_only for step in steps)
-        self._shortcuts: dict[type[Device], list[Shortcut | None]] = {}
+        self._stretches: dict[type[Device], list[_Stretch]] = {}
         costs = [step.op.cost(step, *step.inputs) for step in steps]
         self.peak_bytes, copied = _memory(self._instructions, costs, set(strided))
         self.cost = Cost(*map(sum, zip(Cost(bytes=2 * copied, launches=0), *costs, strict=True)))
@@ -50,20 +61,45 @@ class Plan:
         Without `failures`, the first failure is raised. With it, each goes to the values that
         depend on it, and the others are still computed.
         """
-        if (shortcuts := self._shortcuts.get(type(device))) is None:
-            shortcuts = [shortcut(device, each.step) for each in self._instructions]
-            self._shortcuts[type(device)] = shortcuts
-        device_array: Callable[..., DeviceArray] = arrays.get
-        for (step, sources, last_uses), direct in zip(self._instructions, shortcuts, strict=True):
-            if direct and not failures and not device.cancelled():
-                arrays[step.outputs[0]] = direct(*map(device_array, sources))
-            elif failure := _inherited(sources, failures) or _apply(device, step, sources, arrays):
-                if failures is None:
-                    raise within("", failure)
-                failures.update(dict.fromkeys(step.outputs, failure))
-            for value in last_uses:
-                arrays.pop(value, None)
+        if (stretches := self._stretches.get(type(device))) is None:
+            stretches = self._stretches[type(device)] = _stretches(device, self._instructions)
+        for instructions, calls in stretches:
+            if calls and not failures and not device.cancelled():
+                _call_all(calls, arrays)
+                continue
+            for step, sources, last_uses in instructions:
+                if failure := _inherited(sources, failures) or _apply(
+                    device, step, sources, arrays
+                ):
+                    if failures is None:
+                        raise within("", failure)
+                    failures.update(dict.fromkeys(step.outputs, failure))
+                for value in last_uses:
+                    arrays.pop(value, None)
         return {value: arrays[value] for value in self.targets if value in arrays}
+
+
+def _stretches(device: Device, instructions: Sequence[_Instruction]) -> list[_Stretch]:
+    stretches: list[_Stretch] = []
+    for instruction in instructions:
+        step, sources, last_uses = instruction
+        direct = shortcut(device, step)
+        is_short = direct and all(value.size <= _SHORT for value in sources if value)
+        if not stretches or not (is_short and 0 < len(stretches[-1][1]) < _STRETCH):
+            stretches.append(([], []))
+        stretches[-1][0].append(instruction)
+        if direct:
+            first, *others = filter(None, sources)
+            stretches[-1][1].append((direct, first, others, step.out, last_uses))
+    return stretches
+
+
+def _call_all(calls: Sequence[_Call], arrays: dict[Spec, DeviceArray]) -> None:
+    fetch = arrays.__getitem__
+    for call, first, others, out, last_uses in calls:
+        arrays[out] = call(arrays[first], *map(fetch, others)) if others else call(arrays[first])
+        for value in last_uses:
+            del arrays[value]
 
 
 def _inherited(sources: Sequence[Spec | None], failures: Failures | None) -> Error | None:
