@@ -39,19 +39,23 @@ def chains() -> Iterator[Row]:
 
     work = "100 dependent small ops and one read"
     with ndwire.local(devices="cpu") as client:
-        with torch_chain(X, 100) as peer:
-            for name, f, target in (
-                ("", _chain, 15),
-                (", as a `program`", ndwire.program(_chain), 40),
+        with (
+            torch_chain(X, 100) as peer,
+            ndwire.connect(client.address, shared_memory=False) as tcp,
+        ):
+            for name, f, x, target in (
+                ("", _chain, client.put(X), 15),
+                (", as a `program`", ndwire.program(_chain), client.put(X), 40),
+                (", over TCP", _chain, tcp.put(X), None),
+                (", as a `program` over TCP", ndwire.program(_chain), tcp.put(X), None),
             ):
-                ours = partial(_read, f, client.put(X))
                 yield race(
                     work + name,
-                    ours,
+                    partial(_read, f, x),
                     peer,
                     "PyTorch RPC",
                     assert_array_equal,
-                    rounds=9,
+                    rounds=15,
                     repeat=5,
                     target=target,
                 )

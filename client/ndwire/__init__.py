@@ -1,6 +1,7 @@
 """Tensor ops on a server, called like local NumPy.
 
-The public API is the names in `__all__`, and the generated messages in `ndwire.v1`.
+The public API is the names in `__all__`, `ndwire.array_api`, and the generated messages in
+`ndwire.v1`.
 """
 
 from ndwire import aio

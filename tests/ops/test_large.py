@@ -37,6 +37,14 @@ def test_reductions_and_rows_in_blocks(on, axis):
     assert_same(on.call("rfft", x, axis=axis), scipy.fft.rfft(x, axis=axis), ulps=8)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_large_matrix_and_a_vector(on, dtype):
+    matrix, row, column = draw((1100, 1300), dtype), draw((1, 1100), dtype), draw((1300,), dtype)
+    assert_same(on.call("matmul", row, matrix), row @ matrix, ulps=64)
+    assert_same(on.call("matmul", matrix, column), matrix @ column, ulps=64)
+    assert_same(on.call("matmul", column, matrix, transpose_y=True), matrix @ column, ulps=64)
+
+
 def test_a_mean_does_not_overflow(on):
     assert on.call("mean", np.full(10**5, 3e38, "f4")) == np.float32(3e38)
 

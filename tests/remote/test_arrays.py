@@ -266,3 +266,12 @@ def test_arrays_on_a_gpu(serve, tmp_path):
     assert server.worker().completed == 0
     with pytest.raises(ndwire.InvalidArgument, match="no device 'cuda:1'"):
         server.client.put(A, device="cuda:1")
+
+
+@pytest.mark.parametrize("view", [lambda m: m, lambda m: m.T.copy().T, lambda m: m[::-1, 1::2]])
+def test_large_products_of_views(remote, view):
+    matrix = sample(np.random.default_rng(0), (1200, 1400), "float32")
+    held, want = view(remote.put(matrix.T).T), view(matrix)
+    assert_same((held[:, 3] @ held).numpy(), want[:, 3] @ want, ulps=64)
+    assert_same((held @ held[5]).numpy(), want @ want[5], ulps=64)
+    assert_same((held[:40] @ held.T).numpy(), want[:40] @ want.T, ulps=64)

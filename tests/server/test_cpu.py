@@ -33,6 +33,20 @@ def test_health_answers_during_a_long_rank(server, rank):
     assert answered_while_busy
 
 
+@pytest.mark.parametrize(
+    ("op", "shape"), [("slogdet", (4500, 4500)), ("qr", (50_000, 400)), ("sort", (4 * 10**7,))]
+)
+def test_health_answers_during_other_long_kernels(server, op, shape):
+    result = ndwire.op(op, ndwire.op("random_uniform", server.client.put(0), shape=shape))
+    health = health_pb2_grpc.HealthStub(server.raw.channel)
+    with ThreadPoolExecutor(1) as thread:
+        done = thread.submit((result[1] if isinstance(result, tuple) else result).wait)
+        while not done.done():
+            health.Check(health_pb2.HealthCheckRequest(), timeout=1)
+            time.sleep(0.01)
+    done.result()
+
+
 def test_a_deadline_stops_an_endless_iteration(server):
     with pytest.raises(ndwire.DeadlineExceeded, match=r"timeout of 0\.3 s"):
         server.client.call("spectral_norm", np.eye(2), power_iters=10**12, timeout=0.3)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import chain, count
 from operator import attrgetter
 from typing import NamedTuple
@@ -34,7 +34,9 @@ def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec
     return Definition(message, message.hash, max(len(steps), _LEAST))
 
 
-def _structure(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Hashable:
+def _structure(
+    steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
+) -> tuple[object, ...]:
     """Equal for graphs that have the same definition, and far quicker to make."""
     made = chain.from_iterable(map(_OUTPUTS, steps))
     position = dict(zip(chain(inputs, made), count())).get
@@ -54,7 +56,7 @@ class Definitions:
         self._stream = stream
         self._held: OrderedDict[bytes, Definition] = OrderedDict()
         self._weight = 0
-        self._by_structure: dict[Hashable, tuple[Definition, list[int]]] = {}
+        self._by_structure: dict[tuple[object, ...], tuple[Definition, list[int]]] = {}
         self._known_steps = 0
 
     def find(

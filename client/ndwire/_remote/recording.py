@@ -51,6 +51,12 @@ class Recorder(Builder):
             return self.value(term.op("reshape", shape=term.shape))
         return strong(source, self.session)
 
+    def expand(
+        self, op: Op, inputs: Sequence[Source | None], attrs: Mapping[str, object]
+    ) -> list[Value]:
+        specs = [self.term(source).value if source else None for source in inputs]
+        return [self.value(Term(self, spec)) for spec in self.add(op, specs, attrs)]
+
     def _append(
         self, op: Primitive, inputs: Sequence[Spec | None], given: Mapping[str, object]
     ) -> Sequence[Spec]:
@@ -75,12 +81,10 @@ def apply(
 ) -> list[Value]:
     """Checks an op here and now, and records it to be run later."""
     if not isinstance(op, Primitive):
-        recorder = Recorder(session)
-        specs = [recorder.term(source).value if source else None for source in inputs]
-        return [recorder.value(Term(recorder, spec)) for spec in recorder.add(op, specs, attrs)]
+        return Recorder(session).expand(op, inputs, attrs)
     specs: list[Spec | None] = []
     for source in inputs:
-        specs.append(source and source.spec)
+        specs.append(source.spec if source else None)
         if type(source) is Value and (source.session is not session or type(source.tape) is Trace):
             check_usable(source, session)
     if op.has_shape_inputs and any(specs[1:]):

@@ -91,11 +91,9 @@ def _view(step: Step) -> Shortcut | None:
     return None
 
 
-_MAKERS: dict[str, Callable[..., Shortcut | None]] = {
-    **dict.fromkeys((*FUNCTIONS, "where"), _elementwise),
-    **dict.fromkeys(("sum", "mean", "max", "min"), _reduction),
-    "matmul": _matmul,
-}
+_MAKERS: dict[str, Callable[..., Shortcut | None]] = {"matmul": _matmul}
+_MAKERS |= dict.fromkeys((*FUNCTIONS, "where"), _elementwise)
+_MAKERS |= dict.fromkeys(("sum", "mean", "max", "min"), _reduction)
 
 
 def shortcut(device: Device, step: Step) -> Shortcut | None:

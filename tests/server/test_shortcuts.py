@@ -1,0 +1,38 @@
+"""A small step's shortcut against its kernel, which the op table cannot reach at these sizes."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from ndwire.graph.builder import check_step, no_sizes
+from ndwire.ops import find_op
+from ndwire.ops.record import Primitive
+from ndwire.wire.tensors import spec_of
+from ndwire_server.kernels import KERNELS
+from ndwire_server.kernels.shortcuts import shortcut
+from ndwire_server.workers.cores import Cores
+from ndwire_server.workers.cpu_device import CpuDevice
+from ndwire_server.workers.host_memory import HostMemory
+from numerics import assert_same
+from op_table import TABLE
+
+
+def test_each_primitive_has_a_kernel():
+    assert set(KERNELS) == {row.op for row in TABLE if isinstance(find_op(row.op), Primitive)}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_shortcuts_give_what_their_kernels_give():
+    device, taken = CpuDevice(Cores(1), 1, HostMemory(1 << 20), threading.Event()), set()
+    for row in TABLE:
+        op = find_op(row.op).taking(len(row.inputs))
+        for dtype in row.dtypes if isinstance(op, Primitive) else ():
+            arrays = row.draw(dtype)
+            step = check_step(op, [*map(spec_of, arrays)], row.attrs, no_sizes)
+            if direct := shortcut(device, step):
+                absent = [None] * (len(op.inputs) - len(arrays))
+                assert_same(direct(*arrays), KERNELS[op.name](device, step, *arrays, *absent), 4)
+                assert isinstance(direct(*arrays), np.ndarray)
+                taken.add(op.name)
+    assert {"add", "where", "mean", "max", "matmul", "slice"} < taken
