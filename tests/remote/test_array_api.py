@@ -67,6 +67,10 @@ def test_each_function_has_an_op_of_its_name():
         lambda xp, a, b: (a.ravel(), a.flatten(), a[:1].squeeze(), a.swapaxes(0, -1), a.imag),
         lambda xp, a, b: (a.round(2), (b * 26).round(-1), a.clip(1, 4), a.argsort(0), a.take([5])),
         lambda xp, a, b: (b.dot(a), a.dot(2), a[0].dot(A.T), a.diagonal(1), a.trace(), b.repeat(2)),
+        lambda xp, a, b: (a.argsort(None, "stable"), xp.sort(a, axis=None), xp.diff(a, 2)),
+        lambda xp, a, b: (xp.take(a, []), divmod(7, a), xp.einsum("ij->j", a, optimize=True)),
+        lambda xp, a, b: xp.searchsorted(xp.astype(b[1, :2], xp.uint8), 300),
+        lambda xp, a, b: xp.linalg.vector_norm(xp.where(b > 2, xp.nan, b), ord=0),
         lambda xp, a, b: (np.sum(a, axis=0), np.mean(a), np.max(b), np.transpose(a), np.std(a)),
     ],
 )
@@ -108,6 +112,12 @@ def test_integers_compare_exactly(remote):
     assert (big == 2**63).tolist() == [False]
     assert big > xp.asarray([2**63 - 1])
     assert xp.asarray([255], dtype=xp.uint8) != -1
+    assert xp.isin(
+        xp.asarray([2**62 + 1, -1]), np.uint64([2**62, 2**62 + 1, 2**64 - 1])
+    ).tolist() == [1, 0]
+    assert not xp.isin(300, xp.asarray([44, 45], dtype=xp.uint8))
+    big[:] = [2**64 - 1]
+    assert big.tolist() == [2**64 - 1]
 
 
 def test_dtype_functions_need_no_server():
@@ -201,6 +211,10 @@ def test_a_program_takes_its_seed_at_run_time(remote):
         (lambda x: xp.zeros(-1), "negative size"),
         (lambda x: xp.random.normal(3, seed=0.5), "seed must be an integer"),
         (lambda x: xp.repeat(x, xp.asarray([-1])), "0 or more"),
+        (lambda x: operator.setitem(x.astype("u1"), 0, [1, 2, 3, 300]), "300"),
+        (lambda x: operator.setitem(x.astype("i8"), 0, np.nan), "NaN"),
+        (lambda x: x[[[0], [0, 1]]], "an index: cannot be read"),
+        (lambda x: xp.linalg.matrix_rank(x, rtol=np.float32(-1)), "rtol must be 0 or more"),
         (lambda x: x.sum(out=A), "no out"),
     ],
 )
@@ -250,6 +264,17 @@ def test_the_gradient_through_the_columns_that_complete_a_basis(remote, op, dtyp
         (lambda x: xp.sum(xp.linalg.svd(x).S + xp.linalg.eigvalsh(x)), np.eye(2), 2 * np.eye(2)),
         (lambda x: xp.sum(xp.linalg.pinv(x)), np.eye(2), -np.ones((2, 2))),
         (lambda x: xp.sum(ndwire.grad(lambda y: xp.sum(xp.where(y > 0, y, 0)))(x)), [1.0], [0]),
+        (lambda x: xp.linalg.vector_norm(x, ord=0.5), [0.0, 1], [0, 1]),
+        (
+            lambda x: xp.cumulative_prod(x)[1],
+            [2.0**-900, 2.0**900, 2.0**900, 0],
+            [2.0**900, 2.0**-900, 0, 0],
+        ),
+        (
+            lambda x: ndwire.grad(xp.linalg.det)(x)[0, 0],
+            np.arange(1, 10).reshape(3, 3) / 10,
+            [[0, 0, 0], [0, 0.9, -0.8], [0, -0.6, 0.5]],
+        ),
         (lambda x: xp.sum(xp.asarray([x[0] * 2, 1.0])), [5.0], [2]),
     ],
 )
@@ -263,3 +288,18 @@ def test_gradients_at_awkward_points(remote, f, x, want):
 def test_no_gradient_through_indices_or_masks_alone(remote, f):
     with pytest.raises(ndwire.InvalidArgument, match="reaches the result only through"):
         ndwire.grad(f)(remote.put(A))
+
+
+def test_gradients_of_half_precision_add_up_in_single(remote):
+    gradient = ndwire.grad(lambda x: sum(x.astype("f4") for _ in range(600)))
+    assert gradient(xp.ones((), dtype=xp.bfloat16)).item() == 600
+
+
+def test_a_program_may_change_an_array_that_it_made(remote):
+    @ndwire.program
+    def total(x):
+        result = xp.asarray(1.0)
+        result += x.sum()
+        return result
+
+    assert [round(total(xp.ones(2)), 1) for _ in range(2)] == [3, 3]

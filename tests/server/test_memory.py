@@ -53,6 +53,15 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(small, op, inputs, at
     assert (small.client.info().sessions, small.worker().memory_used_bytes) == (0, 0)
 
 
+@linux_only
+def test_reducing_nothing_takes_only_the_result(serve):
+    server = serve()
+    before = peak(server)
+    nothing = ndwire.op("expand_as", server.client.put(np.int8(0)), target_shape=[40 * MIB, 0])
+    assert not nothing.sum(1, "int8").any()
+    assert peak(server) - before < 64 * MIB
+
+
 def test_a_view_takes_no_memory(small):
     nodes = [
         ("expand_as", ["x"], ["wide"], {"target_shape": {"ints": {"values": [10**4, 10**4]}}}),

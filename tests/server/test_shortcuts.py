@@ -7,7 +7,7 @@ import pytest
 
 from ndwire.graph.builder import check_step, no_sizes
 from ndwire.ops import find_op
-from ndwire.ops.record import Primitive
+from ndwire.ops.record import Layout, Primitive
 from ndwire.wire.tensors import spec_of
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.shortcuts import shortcut
@@ -28,11 +28,12 @@ def test_shortcuts_give_what_their_kernels_give():
     for row in TABLE:
         op = find_op(row.op).taking(len(row.inputs))
         for dtype in row.dtypes if isinstance(op, Primitive) else ():
-            arrays = row.draw(dtype)
+            arrays = [x.copy("F") for x in row.draw(dtype)]
             step = check_step(op, [*map(spec_of, arrays)], row.attrs, no_sizes)
-            if direct := shortcut(device, step):
+            if direct := shortcut(device, step, True):
                 absent = [None] * (len(op.inputs) - len(arrays))
                 assert_same(direct(*arrays), KERNELS[op.name](device, step, *arrays, *absent), 4)
                 assert isinstance(direct(*arrays), np.ndarray)
+                assert op.layout is not Layout.STRIDED or direct(*arrays).flags.c_contiguous
                 taken.add(op.name)
     assert {"add", "where", "mean", "max", "matmul", "slice"} < taken

@@ -223,6 +223,12 @@ class RemoteArray(Methods):
     def __divmod__(self, other: Any, /) -> tuple["RemoteArray", "RemoteArray"]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any, /) -> tuple["RemoteArray", "RemoteArray"]:
+        return other // self, other % self
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     __neg__, __pos__ = _unary("negative"), _unary("positive")
     __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")

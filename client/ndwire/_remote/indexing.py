@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndwire._arguments import to_operand
 from ndwire._remote.operands import Holder, to_source
 from ndwire._remote.recording import Recorder
 from ndwire._remote.values import COPY_BYTES, Value
@@ -43,12 +44,13 @@ def _item(item: Any) -> Any:
         if item.step == 0:
             raise invalid("a slice's step cannot be 0")
         return item
+    if isinstance(item, list | tuple | range):
+        item = to_operand(item, "an index").array
+        item = item if item.size else item.astype(int)
     array: Any = item if isinstance(item, Holder) else np.asarray(item)
-    if isinstance(item, list | tuple | range) and not array.size:
-        array = array.astype(int)
     if array.dtype.kind in "biu":
-        is_integer = array is not item or isinstance(item, np.ndarray)
-        return int(array) if is_integer and not array.ndim and array.dtype.kind != "b" else array
+        is_local = isinstance(array, np.ndarray)
+        return int(array) if is_local and not array.ndim and array.dtype.kind != "b" else array
     if hasattr(item, "__index__") and not hasattr(item, "dtype"):
         return operator.index(item)
     raise out_of_range(
@@ -182,6 +184,9 @@ def set_item(value: Value, key: Any, argument: Any) -> Value:
     spans = [range(size)[part] for size, part in zip(x.shape, selection.slices, strict=True)]
     region = tuple(map(len, spans))
     try:
+        if isinstance(argument, list | tuple) or (type(argument) is float and x.dtype.kind in "iu"):
+            # Python's numbers go straight to x's dtype, and one that does not fit is an error.
+            argument = to_operand(argument, "values", x.dtype).array
         values = recorder.term(to_source(value.session, argument, "values"))
         if selection.indices:
             view = x.sliced(selection.slices).reshape(selection.shape)

@@ -121,14 +121,15 @@ class Methods(Holder):
 
     def repeat(self, repeats: Any, axis: int | None = None) -> Self:
         """It waits unless `repeats` is one local integer."""
-        if isinstance(repeats, Holder) or np.ndim(repeats):
+        if isinstance(repeats, Holder | list | tuple) or np.ndim(repeats):
             return self._op("repeat", repeats, axis=axis)
         recorder = recording.Recorder(self._value.session)
         count: Any = _COUNT.coerce(repeats)
         return type(self)(recorder.value(repeat_each(recorder.term(self._value), count, axis)))
 
     def take(self, indices: Any, axis: int | None = None) -> Self:
-        return self._op("take", indices, axis=axis)
+        is_empty = isinstance(indices, list | tuple) and not indices
+        return self._op("take", np.zeros(0, int) if is_empty else indices, axis=axis)
 
     def nonzero(self) -> tuple[Self, ...]:
         rows = self._op("nonzero")._value
@@ -154,17 +155,20 @@ class Methods(Holder):
         if not decimals or (decimals > 0 and not is_inexact(self.dtype)):
             return self._op("round", out=out)
         there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
-        scale = 10.0 ** abs(decimals)
+        scale = 10.0 ** min(abs(decimals), 308)
         return self._op(there, scale)._op("round", out=out)._op(back, scale).astype(self.dtype)
 
     def fill(self, value: Any) -> None:
         self._rebind(self._op("full_like", value)._value)
 
-    def sort(self, axis: int = -1) -> None:
+    def sort(self, axis: int = -1, kind: str | None = None) -> None:
+        """In place. Every kind is stable."""
+        if axis is None:
+            raise invalid("sort: an array that is sorted in place needs an axis")
         self._rebind(self._op("sort", axis=axis)._value)
 
-    def argsort(self, axis: int = -1) -> Self:
-        return self._op("argsort", axis=axis)
+    def argsort(self, axis: int | None = -1, kind: str | None = None) -> Self:
+        return (self.ravel() if axis is None else self)._op("argsort", axis=axis)
 
     def sum(
         self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False

@@ -57,7 +57,8 @@ def asarray(
         return asarray(call("stack", *parts), device=device)
     operand = to_operand(obj, "asarray", dtype)
     session = session_on(device) or session_for(())
-    return RemoteArray(placed(session.put(*operand, Deadline()), device))
+    # Under `program`, the copy is the function's own to change.
+    return RemoteArray(placed(session.put(*operand, Deadline()), device)).copy()
 
 
 def from_dlpack(x: Any, /, *, device: Where = None, copy: bool | None = None) -> RemoteArray:
@@ -97,7 +98,7 @@ def linspace(
     device: Where = None,
     endpoint: bool = True,
 ) -> RemoteArray:
-    start, stop = (float(end) if type(end) is int else end for end in (start, stop))
+    start, stop = (_fill(end, float) if type(end) is int else end for end in (start, stop))
     return call("linspace", start, stop, num=num, endpoint=endpoint, dtype=dtype, device=device)
 
 
@@ -118,7 +119,7 @@ def _fill(value: Any, dtype: Any) -> Any:
     """A Python number that does not suit the dtype is refused now, and not when it is read."""
     if dtype is None or not isinstance(value, int | float | complex):
         return value
-    return to_operand(value, "fill_value", dtype).array.item()
+    return to_operand(value, "a number", dtype).array.item()
 
 
 @documented

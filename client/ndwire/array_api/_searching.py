@@ -30,7 +30,7 @@ unique_values = unary("unique_values")
 
 @documented
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> RemoteArray:
-    return call("take", x, indices, axis=axis)
+    return (x if isinstance(x, RemoteArray) else remote(x, indices)[0]).take(indices, axis)
 
 
 @documented
@@ -70,13 +70,25 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> RemoteArray:
 
 @documented
 def argsort(
-    x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+    x: Any, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True
 ) -> RemoteArray:
-    return call("argsort", x, axis=axis, descending=descending, stable=stable)
+    return call(
+        "argsort",
+        remote(x)[0].ravel() if axis is None else x,
+        axis=axis,
+        descending=descending,
+        stable=stable,
+    )
 
 
 @documented
 def sort(
-    x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+    x: Any, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True
 ) -> RemoteArray:
-    return call("sort", x, axis=axis, descending=descending, stable=stable)
+    return call(
+        "sort",
+        remote(x)[0].ravel() if axis is None else x,
+        axis=axis,
+        descending=descending,
+        stable=stable,
+    )

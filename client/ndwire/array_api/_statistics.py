@@ -73,6 +73,6 @@ cumulative_sum = _running("cumulative_sum")
 
 @documented
 def diff(
-    x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
+    x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
 ) -> RemoteArray:
     return call("diff", x, prepend, append, axis=axis, n=n)

@@ -1,6 +1,7 @@
 """The standard's linear algebra extension, and `einsum`."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from ndwire._remote.array import RemoteArray
@@ -74,7 +75,8 @@ def diagonal(x: Any, /, *, offset: int = 0) -> RemoteArray:
 
 
 @documented
-def einsum(subscripts: str, /, *operands: Any) -> RemoteArray:
+def einsum(subscripts: str, /, *operands: Any, optimize: object = True) -> RemoteArray:
+    # `optimize` is for code that was written for NumPy. An order is always chosen.
     return call("einsum", *operands, subscripts=subscripts)
 
 
@@ -92,11 +94,11 @@ def matrix_power(x: Any, n: int, /) -> RemoteArray:
 
 def matrix_rank(x: Any, /, *, rtol: Any = None) -> RemoteArray:
     """Counts each matrix's singular values above `rtol` times its largest."""
-    if rtol is None or isinstance(rtol, int | float):
+    if rtol is None or isinstance(rtol, Real):
         return call("matrix_rank", x, rtol=rtol)
     x, rtol = remote(x, rtol)
-    values = svdvals(x.astype("complex128" if x.dtype.kind == "c" else "float64"))
-    return call("count_nonzero", values > values[..., :1] * rtol[..., None], axis=-1)
+    largest = svdvals(x.astype("complex128" if x.dtype.kind == "c" else "float64"))[..., :1].sum(-1)
+    return call("matrix_rank", x, largest * rtol)
 
 
 @documented

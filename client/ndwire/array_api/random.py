@@ -48,7 +48,12 @@ def uniform(
     device: Where = None,
 ) -> RemoteArray:
     """Uniform floats from `low` to `high`, which is reached only by rounding."""
-    return _scaled("random_uniform", low, high - low, seed, device, shape=shape, dtype=dtype)
+    span = (
+        high - low
+        if isinstance(high, float | int) and isinstance(low, float | int)
+        else call("subtract", high, low, device=device)
+    )
+    return _scaled("random_uniform", low, span, seed, device, shape=shape, dtype=dtype)
 
 
 def integers(

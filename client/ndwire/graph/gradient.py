@@ -29,13 +29,16 @@ def differentiate(
     gradients: dict[Spec, Term] = {}
 
     def accumulate(value: Spec, term: Term) -> None:
-        gradients[value] = gradients[value] + term if value in gradients else term
+        gradients[value] = gradients[value].widen() + term if value in gradients else term
+
+    def total(value: Spec) -> Term | None:
+        return gradients[value].astype(value.dtype) if value in gradients else None
 
     for value, cotangent in cotangents:
         if value in varying:
             accumulate(value, Term(graph, cotangent))
     for step in reversed(forward):
-        arriving = [gradients.get(value) for value in step.outputs]
+        arriving = [total(value) for value in step.outputs]
         if not any(arriving):
             continue
         graph.label = f"{GRADIENT_OF}{step.op.name}{' at ' * bool(step.label)}{step.label}"
@@ -43,7 +46,7 @@ def differentiate(
         for port, source in zip(step.op.inputs, step.inputs, strict=True):
             if port.vjp and source and source in varying:
                 accumulate(source, _fit(port.vjp(*arguments, **step.attrs), source))
-    return [gradients[value].value if value in gradients else None for value in wrt]
+    return [term.value if term else None for term in map(total, wrt)]
 
 
 def _rule_arguments(graph: Builder, step: Step, arriving: list[Term | None]) -> list[object]:

@@ -43,9 +43,8 @@ def _reduce(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     if not axes:
         return copy(device, x, step.out.dtype)
     if not x.size:
-        return copy(
-            device, device.xp.full(step.out.shape, _OF_NOTHING.get(name, 0)), step.out.dtype
-        )
+        value = device.xp.full((), _OF_NOTHING.get(name, 0))
+        return copy(device, device.xp.broadcast_to(value, step.out.shape), step.out.dtype)
     out = device.empty(reduced_shape(spec, axes), step.out.dtype)
     reduced = tuple([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
     combine = getattr(device.xp, _STAGES[name][1])

@@ -96,10 +96,14 @@ _MAKERS |= dict.fromkeys((*FUNCTIONS, "where"), _elementwise)
 _MAKERS |= dict.fromkeys(("sum", "mean", "max", "min"), _reduction)
 
 
-def shortcut(device: Device, step: Step) -> Shortcut | None:
+def shortcut(device: Device, step: Step, has_strided_input: bool) -> Shortcut | None:
     if step.op.name not in _MAKERS:
         return _view(step)
     values = [value for value in (*step.inputs, step.out) if value]
     if any(value.size > _ELEMENTS or is_half(value.dtype) for value in values):
         return _row_times_matrix(device, step, *values[:2]) if step.op.name == "matmul" else None
-    return _MAKERS[step.op.name](device, step, *step.inputs)
+    direct, xp = _MAKERS[step.op.name](device, step, *step.inputs), device.xp
+    if direct and has_strided_input and step.out.ndim > 1:
+        # NumPy's result keeps its input's order, and the plan counts on it being row-major.
+        return lambda *arrays: xp.ascontiguousarray(direct(*arrays))
+    return direct

@@ -28,6 +28,9 @@ def searchsorted(
     device: Device, step: Step, x1: DeviceArray, x2: DeviceArray, sorter: DeviceArray
 ) -> DeviceArray:
     dtype = result_dtype(*filter(None, step.inputs[:2]))
+    if dtype.kind in "iu" and dtype.itemsize < x2.dtype.itemsize:
+        # A Python integer may lie outside x1's range, and so at one of its ends.
+        dtype = INT64
     if sorter is not None:
         x1 = x1[checked(device, sorter, len(x1))]
     ordered = dense(device, x1, working_dtype(dtype))

@@ -43,7 +43,8 @@ class Plan:
         self.cpu_only = any(step.op.cpu_only for step in steps)
         self._stretches: dict[type[Device], list[_Stretch]] = {}
         costs = [step.op.cost(step, *step.inputs) for step in steps]
-        self.peak_bytes, copied = _memory(self._instructions, costs, set(strided))
+        self._strided = set(strided)
+        self.peak_bytes, copied = _memory(self._instructions, costs, self._strided)
         self.cost = Cost(*map(sum, zip(Cost(bytes=2 * copied, launches=0), *costs, strict=True)))
 
     def __str__(self) -> str:
@@ -62,7 +63,8 @@ class Plan:
         depend on it, and the others are still computed.
         """
         if (stretches := self._stretches.get(type(device))) is None:
-            stretches = self._stretches[type(device)] = _stretches(device, self._instructions)
+            stretches = _stretches(device, self._instructions, self._strided)
+            self._stretches[type(device)] = stretches
         for instructions, calls in stretches:
             if calls and not failures and not device.cancelled():
                 _call_all(calls, arrays)
@@ -79,11 +81,13 @@ class Plan:
         return {value: arrays[value] for value in self.targets if value in arrays}
 
 
-def _stretches(device: Device, instructions: Sequence[_Instruction]) -> list[_Stretch]:
+def _stretches(
+    device: Device, instructions: Sequence[_Instruction], strided: set[Spec]
+) -> list[_Stretch]:
     stretches: list[_Stretch] = []
     for instruction in instructions:
         step, sources, last_uses = instruction
-        direct = shortcut(device, step)
+        direct = shortcut(device, step, not strided.isdisjoint(sources))
         is_short = direct and all(value.size <= _SHORT for value in sources if value)
         if not stretches or not (is_short and 0 < len(stretches[-1][1]) < _STRETCH):
             stretches.append(([], []))
@@ -137,7 +141,10 @@ def _schedule(steps: Sequence[Step], targets: Container[Spec]) -> list[_Instruct
 def _memory(
     instructions: Sequence[_Instruction], costs: Sequence[Cost], strided: set[Spec]
 ) -> tuple[int, int]:
-    """The peak of results, intermediates and scratch space, and the bytes copied for layout."""
+    """The peak of results, intermediates and scratch space, and the bytes copied for layout.
+
+    It adds to `strided` each result that may not be row-major.
+    """
     owners: dict[Spec, list[Spec]] = {}
     """For each live value, the values whose memory it may keep alive."""
     users: Counter[Spec] = Counter()

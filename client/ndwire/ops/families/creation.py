@@ -82,8 +82,10 @@ def _linspace(start: Term, stop: Term, *, num: int, endpoint: bool, dtype: Dtype
 def _against_diagonal(emit: Emit, comparison: str, rows: int, columns: int, k: int) -> Term:
     """Compares each element's column, less k, with its row."""
     shape = Spec(INT64, [rows, columns]).shape
-    shifted = emit("arange", start=-k, stop=columns - k, dtype=INT64) if rows else 0
-    return emit(comparison, shifted, emit("arange", stop=rows).with_axis(1)).expand(shape)
+    if 0 in shape:
+        return emit("zeros", shape=shape, dtype="bool")
+    shifted = emit("arange", start=-k, stop=columns - k, dtype=INT64)
+    return emit(comparison, shifted, emit("arange", stop=rows).with_axis(1))
 
 
 def _eye(emit: Emit, *, n_rows: int, n_cols: int | None, k: int, dtype: Dtype | None) -> Term:
@@ -94,6 +96,8 @@ def _eye(emit: Emit, *, n_rows: int, n_cols: int | None, k: int, dtype: Dtype | 
 def _triangle(name: str, side: str, comparison: str) -> Composite:
     def expand(x: Term, *, k: int) -> Term:
         require_matrices("x", x)
+        if not x.size:
+            return x
         return _against_diagonal(x.emit, comparison, x.shape[-2], x.shape[-1], k).choose(x, False)
 
     summary = f"Each matrix with zeros {side} a diagonal."

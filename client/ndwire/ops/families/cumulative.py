@@ -1,7 +1,7 @@
 """Running totals along an axis, and the differences that undo them."""
 
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.dtypes import Dtype
+from ndwire.ops.dtypes import Dtype, double_dtype
 from ndwire.ops.families.reduction import TOTAL_DTYPE, TOTALS, total_dtype
 from ndwire.ops.record import Composite, Cost, Input, Primitive, Rule, Step, X, rowwise
 from ndwire.ops.spec import Spec, invalid, normalise_axis, resized
@@ -39,7 +39,7 @@ def _prod_vjp(
 
     The recurrence is solved by doubling its reach. Nothing is divided, so zeros need no care.
     """
-    axis, x = axis or 0, x.conj()
+    axis, x = axis or 0, x.conj().astype(double_dtype(x.dtype))
     size = x.shape[axis]
 
     def ahead(y: Term, distance: int) -> Term:
@@ -47,7 +47,10 @@ def _prod_vjp(
 
     total, factor, reach = g.cut(axis, int(include_initial), None), ahead(x, 1), 1
     while reach < size:
-        total, factor = total + factor * ahead(total, reach), factor * ahead(factor, reach)
+        later = ahead(total, reach)
+        # A factor that has overflowed must not turn a zero into NaN.
+        usable = factor.op("isfinite").op("logical_or", later).choose(factor, 0)
+        total, factor = total + usable * later, factor * ahead(factor, reach)
         reach *= 2
     return total * x.op("cumulative_prod", axis=axis, include_initial=True).cut(axis, 0, -1)
 

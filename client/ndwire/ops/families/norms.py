@@ -18,8 +18,13 @@ def _norm(x: Term, axis: Shape | None, keepdims: bool, order: float) -> Term:
     if math.isinf(order):
         return abs(x).op("max" if order > 0 else "min", axis=axis, keepdims=keepdims)
     if not order:
-        return abs(x).op("sign").sum(axis, keepdims)
-    total = (abs(x) ** order).sum(axis, keepdims)
+        return x.op("isnan").choose(1, abs(x).op("sign")).sum(axis, keepdims)
+    sizes = abs(x)
+    # Below 1, the power's slope at 0 is infinite.
+    powers = (
+        sizes.equal(0).choose(0, sizes.nonzero_or_one() ** order) if 0 < order < 1 else sizes**order
+    )
+    total = powers.sum(axis, keepdims)
     return root(total, order) if order > 0 else total ** (1 / order)
 
 

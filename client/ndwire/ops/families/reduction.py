@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.dtypes import BOOL, INT64, UINT64, Dtype, inexact_dtype, real_dtype
+from ndwire.ops.dtypes import BOOL, INT64, UINT64, Dtype, double_dtype, inexact_dtype, real_dtype
 from ndwire.ops.families.elementwise import REAL
 from ndwire.ops.record import Composite, Cost, Input, Layout, Primitive, Rule, Step, X, rowwise
 from ndwire.ops.spec import (
@@ -100,17 +100,24 @@ def _mean_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool
     return _sum_vjp(g.widen() / reduced_count(x, axis), out, x, axis=axis)
 
 
-def _prod_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: object) -> Term:
+def product_of_others(rows: Term) -> Term:
     """The product of the elements before each, times that of those after. Zeros need no care."""
-    axes = reduced_axes(x, axis)
-    order = [*(each for each in range(x.ndim) if each not in axes), *axes]
-    moved = x.permute(order)
-    rows = moved.reshape([*reduced_shape(x, axes, False), reduced_count(x, axis)])
 
     def before(y: Term) -> Term:
         return y.op("cumulative_prod", axis=-1, include_initial=True).cut(-1, 0, -1)
 
-    others = before(rows) * before(rows.op("flip", axis=-1)).op("flip", axis=-1)
+    # Either half may leave single precision's range when the whole does not.
+    rows = rows.astype(double_dtype(rows.dtype))
+    return before(rows) * before(rows.op("flip", axis=-1)).op("flip", axis=-1)
+
+
+def _prod_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: object) -> Term:
+    axes = reduced_axes(x, axis)
+    order = [*(each for each in range(x.ndim) if each not in axes), *axes]
+    moved = x.permute(order)
+    others = product_of_others(
+        moved.reshape([*reduced_shape(x, axes, False), reduced_count(x, axis)])
+    )
     others = others.reshape(moved.shape).permute([order.index(each) for each in range(x.ndim)])
     return _kept(g, x, axis) * others.conj()
 

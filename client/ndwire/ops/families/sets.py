@@ -46,7 +46,10 @@ def _isin(x1: Term, x2: Term, *, invert: bool) -> Term:
     if not x2.ndim:
         return x1.op("not_equal" if invert else "equal", x2)
     ordered = x2.flatten().op("sort")
-    nearest = ordered.op("take", ordered.op("searchsorted", x1).op("minimum", x2.size - 1))
+    # Integers of both signs would meet as float64. One that wraps here fails the comparison below.
+    whole = x1.dtype.kind in "iu" and x2.dtype.kind in "iu"
+    sought = x1.astype(x1.dtype).astype(x2.dtype) if whole else x1
+    nearest = ordered.op("take", ordered.op("searchsorted", sought).op("minimum", x2.size - 1))
     return x1.op("not_equal" if invert else "equal", nearest)
 
 

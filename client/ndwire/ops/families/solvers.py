@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ndwire.ops.dtypes import inexact_dtype, real_dtype
+from ndwire.ops.families.reduction import product_of_others
 from ndwire.ops.record import OUT, Cost, Input, Layout, Output, Primitive, Rule, Step, in_hand
 from ndwire.ops.spec import (
     Spec,
@@ -105,8 +106,14 @@ def _slogdet_vjp(g: tuple[Term | None, Term | None], out: tuple[Term, Term], x: 
 
 
 def _adjugate_vjp(g: Term, out: Term, x: Term) -> Term:
-    inverse = x.op("inv").H
-    return (g * out.conj()).sum((-2, -1), keepdims=True) * inverse - out.H @ g @ inverse
+    """By way of the singular values. The formula with `inv(x)` cancels near a singular matrix."""
+    u, s, vh = x.emit.outputs("svd", x)
+    eye = x.emit("eye", n_rows=x.shape[-1], dtype="bool")
+    # The product of all the values but the row's and the column's.
+    minors = eye.choose(0, product_of_others(eye.choose(1, s.with_axis(-2))))
+    turned = outer_axes((u @ vh).op("det")).conj() * (vh @ g @ u)
+    diagonal = (minors * turned.op("diagonal").with_axis(-2)).sum(-1, keepdims=True)
+    return u @ eye.choose(diagonal, -minors * turned) @ vh
 
 
 def _pinv_vjp(g: Term, out: Term, x: Term, rtol: Term | None) -> Term:
@@ -165,7 +172,7 @@ OPS = (
     _of_squares(
         "adjugate",
         "det(x) * inv(x), which a singular matrix has too.",
-        f"Its gradient at a singular matrix is an error. {DOUBLE}",
+        f"Its second derivative, which is det's third, has the limits of svd's gradient. {DOUBLE}",
         _infer_square,
         _adjugate_vjp,
     ),
