@@ -211,7 +211,11 @@ class Transport:
 
 def _reason(cause: grpc.RpcError) -> str:
     info = error_details_pb2.ErrorInfo()
-    status = rpc_status.from_call(cast(grpc.Call, cause))
+    try:
+        status = rpc_status.from_call(cast(grpc.Call, cause))
+    except ValueError:
+        # The call was cancelled here just as the server ended it with another status.
+        return ""
     for detail in status.details if status else ():
         if detail.Unpack(info) and info.domain == "ndwire":
             return str(info.reason)

@@ -64,6 +64,16 @@ def test_a_broken_lane_resumes_with_nothing_lost_or_run_twice(serve):
     assert (server.worker().completed, lanes(server)) == (100, 1)
 
 
+def test_a_lane_that_fails_to_send_or_to_open_costs_nothing(server, monkeypatch):
+    with ndwire.connect(server.address) as client:
+        x = client.put(1).wait()
+        connection = x._value.session.stream._connection._lane._socket
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        monkeypatch.setattr(lane, "_socket", lambda: socket.socket(12345))
+        assert int(client.put(np.ones(20_000)).sum() + x) == 20_001
+        assert x._value.session.stream._connection._lane is None
+
+
 def test_a_server_that_stops_answering_is_noticed(serve):
     server = serve()
     with ndwire.connect(server.address, timeout=1) as client:

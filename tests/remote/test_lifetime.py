@@ -64,7 +64,8 @@ def test_giving_up_cancels_the_work_and_leaves_the_session_usable(server, remote
     assert int(earlier + 1) == 3
 
 
-def test_ctrl_c_at_any_moment_leaves_the_client_usable(server):
+def test_ctrl_c_at_any_moment_leaves_the_client_usable(serve):
+    server = serve()
     code = """
 import random, signal
 signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -74,15 +75,18 @@ for _ in range(1000):
     try:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 3e-3))
         for _ in range(100):
-            (x * 2 + 1).numpy()
+            (x * client.put(2.0) + 1).numpy()
     except KeyboardInterrupt:
         pass
     signal.setitimer(signal.ITIMER_REAL, 0)
     assert (x + 1).numpy(timeout=10) == 2
-print("usable")
+print("usable", flush=True)
+input()
 """
     with python(code, server.address) as process:
-        assert process.stdout.read() == "usable\n"
+        assert process.stdout.readline() == "usable\n"
+        eventually(lambda: server.worker().memory_used_bytes == 8)
+        print(file=process.stdin, flush=True)
 
 
 def test_a_cut_connection_resumes_with_nothing_lost_or_run_twice(serve):

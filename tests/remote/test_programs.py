@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import ndwire
+import ndwire.array_api as xp
 from numerics import assert_same, sample
 
 X = np.array([1, -2, 3], "float32")
@@ -155,3 +156,9 @@ def test_a_traced_value_cannot_be_read_or_kept(remote):
     with pytest.raises(ndwire.InvalidArgument, match="arrays, floats or hashable"):
         ndwire.program(lambda x, options: x)(X, {1})
     assert_same((remote.put(X) + 1).numpy(), X + 1)
+
+
+def test_new_arrays_inside_a_function_go_to_its_client(client):
+    x = client.put([2.0])
+    assert ndwire.program(lambda x: x + xp.ones(1))(x).tolist() == [3]
+    assert ndwire.grad(lambda x: (x * xp.full(1, 5.0)).sum())(x).tolist() == [5]

@@ -76,7 +76,8 @@ def value_and_grad(
         history = History(variables)
         session.histories.append(history)
         try:
-            result = f(*arguments, **kwargs)
+            with recording.inside(session, recording.current.trace):
+                result = f(*arguments, **kwargs)
         finally:
             session.histories.remove(history)
         trees = unflatten(structure, iter(_backward(history, _loss(result, has_aux), variables)))

@@ -32,7 +32,7 @@ def session_for(arguments: Sequence[object]) -> Session:
     for argument in arguments:
         if isinstance(argument, Holder):
             return argument._value.session
-    return ambient().session(Deadline())
+    return recording.current.session or ambient().session(Deadline())
 
 
 def plain_source(argument: Any) -> Source | None:

@@ -127,8 +127,7 @@ def _trace(
     supply = iter(stand_ins)
     given = [next(supply) if _is_run_time(leaf) else leaf for leaf in leaves]
     args, kwargs = unflatten(structure, iter(given))
-    outer, current.trace = current.trace, trace
-    try:
+    with recording.inside(session, trace):
         results: list[Any] = []
         result_structure = flatten(f(*args, **kwargs), results)
         left: list[Any] = []
@@ -143,8 +142,6 @@ def _trace(
             recording.check_usable(value, session)
             if value.tape is not trace:
                 trace.sources[value.spec] = value
-    finally:
-        current.trace = outer
     specs = [value.spec for value in outputs]
     steps, needed = prune(trace.steps, specs, ())
     captured = [source for spec, source in trace.sources.items() if spec in needed]

@@ -1,7 +1,8 @@
 """Where an op on remote values goes: to the session's tape or a program's, and to gradients."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from operator import getitem
 
@@ -25,9 +26,21 @@ class Trace(Tape):
 
 class _Thread(threading.local):
     trace: Trace | None = None
+    session: Session | None = None
+    """That of the function that is being traced or differentiated."""
 
 
 current = _Thread()
+
+
+@contextmanager
+def inside(session: Session, trace: Trace | None) -> Iterator[None]:
+    outer = current.session, current.trace
+    current.session, current.trace = session, trace
+    try:
+        yield
+    finally:
+        current.session, current.trace = outer
 
 
 class Recorder(Builder):
@@ -129,7 +142,10 @@ def check_usable(value: Value, session: Session) -> None:
     if value.session is not session:
         value.session.require_alive()
         session.require_alive()
-        raise InvalidArgument("these arrays belong to different clients; get one, and put it")
+        raise InvalidArgument(
+            "these arrays belong to different clients; make them in one `with` block, "
+            "or with `device=x.device`"
+        )
     if isinstance(value.tape, Trace) and value.tape is not current.trace:
         raise InvalidArgument(
             f"{caller()}: this array was made while a program was traced, and has no value outside "

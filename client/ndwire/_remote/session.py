@@ -4,7 +4,6 @@ import asyncio
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -59,19 +58,24 @@ class Session:
         self._last_id = 0
         self._forks = len(_FORKS)
         self._watches: dict[int, tuple[_Watch, object]] = {}
-        self._dropped: deque[_Watch] = deque()
+        self._dropped: list[_Watch] = []
         self._chores = Chores(self, self._tidy)
         weakref.finalize(self, self.stream.abandon).atexit = False
 
-    def _own(self, value: Value, key: int) -> None:
-        """Gives a value its id, which is freed soon after the value is gone."""
-        # Both callbacks are C functions. In a Python one, Ctrl-C would be swallowed.
-        self._watches[key] = (
-            _Watch(value, self._dropped.append),
-            weakref.ref(value, self._chores.alarm.put),
-        )
-        self._watches[key][0].key = key
-        value.id, value.tape = key, None
+    def _own(
+        self, values: Sequence[Value], ids: Sequence[int], command: stream_pb2.Command | None
+    ) -> None:
+        """Queues the command that makes the values. An id is freed soon after its value dies."""
+        # In this order, Ctrl-C can free an id that was never used, but not leak one that was.
+        for value, key in zip(values, ids, strict=True):
+            # Both callbacks are C functions. In a Python one, Ctrl-C would be swallowed.
+            watch = _Watch(value, self._dropped.append)
+            watch.key = key
+            self._watches[key] = watch, weakref.ref(value, self._chores.alarm.put)
+        if command is not None:
+            self.stream.add(command)
+        for value, key in zip(values, ids, strict=True):
+            value.id, value.tape = key, None
 
     def require_alive(self) -> None:
         self.transfers.transport.check_process()
@@ -82,15 +86,14 @@ class Session:
         self.require_alive()
         value = Value(Spec(spec.dtype, spec.shape), self)
         if spec.nbytes > INLINE_BYTES:
-            self._own(value, self._upload(array, deadline))
+            self._own([value], [self._upload(array, deadline)], None)
             return value
         command = stream_pb2.Command()
         wire.write_bytes(command.put.tensor, array)
         with self._lock:
             self._queue_frees()
             (command.put.id,) = self._new_ids(1)
-            self.stream.add(command)
-            self._own(value, command.put.id)
+            self._own([value], [command.put.id], command)
         self._chores.request()
         self.stream.throttle()
         return value
@@ -228,15 +231,14 @@ class Session:
                 run.input_ids.append(source.id)
         ids = self._new_ids(len(values))
         run.output_ids.extend(ids)
-        self.stream.add(command)
-        for value, key in zip(values, ids, strict=True):
-            self._own(value, key)
+        self._own(values, ids, command)
 
     def _queue_frees(self) -> None:
-        if ids := [self._dropped.popleft().key for _ in range(len(self._dropped))]:
+        if ids := [watch.key for watch in self._dropped[:]]:
+            self.stream.add(stream_pb2.Command(free=stream_pb2.FreeCommand(ids=ids)))
             for key in ids:
                 self._watches.pop(key, None)
-            self.stream.add(stream_pb2.Command(free=stream_pb2.FreeCommand(ids=ids)))
+            del self._dropped[: len(ids)]
 
     def _new_ids(self, count: int) -> range:
         self._last_id += count

@@ -24,7 +24,11 @@ _BACKLOG = 8
 
 def _socket() -> socket.socket:
     # A packet is sent whole or not at all, so Ctrl-C cannot leave half of one behind.
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    if made.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) < 2 * _PACKET_BYTES:
+        made.close()
+        raise OSError("this host's socket buffers are too small for a lane")
+    return made
 
 
 def _address(offer: bytes) -> str:
@@ -48,10 +52,13 @@ class Lane:
             return False
 
     def send(self, message: bytes) -> None:
-        with suppress(OSError):
+        try:
             for start in range(0, max(len(message), 1), _PACKET_BYTES):
                 stop = start + _PACKET_BYTES
                 self._socket.send((_MORE if stop < len(message) else _LAST) + message[start:stop])
+        except OSError:
+            # The stream is then resumed, which sends again whatever was lost.
+            self.end()
 
     def messages(self, limit: int) -> Iterator[bytes]:
         parts: list[bytes] = []
@@ -86,7 +93,7 @@ class Offer:
     def accept(self) -> Lane | None:
         """The connection that has already sent the ticket, if there is one."""
         for _ in range(_BACKLOG + 1):
-            with suppress(OSError):
+            with suppress(BlockingIOError, ConnectionError):
                 connection = self._listener.accept()[0]
                 lane = Lane(connection)
                 ticket = connection.recv(len(self.secret), socket.MSG_DONTWAIT)
@@ -100,12 +107,12 @@ class Offer:
 
 def take_offer(secret: bytes) -> Lane | None:
     """None if the socket is out of reach, as it is from another machine or container."""
-    connection = _socket()
     try:
+        lane = Lane(connection := _socket())
         connection.setblocking(False)
         connection.connect(_address(secret))
+        connection.setblocking(True)
         connection.send(secret)
     except OSError:
-        connection.close()
         return None
-    return Lane(connection)
+    return lane

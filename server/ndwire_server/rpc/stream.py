@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from ndwire.errors import Error, error, within
 from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
@@ -21,12 +21,17 @@ def open_lane(
 ) -> Generator[bytes, None, Lane | None]:
     """Answers a request for a lane, and returns the lane if the client has taken it."""
     with ExitStack() as stack:
-        offer = stack.enter_context(closing(Offer())) if is_direct and AVAILABLE else None
+        offer = None
+        with suppress(OSError):
+            offer = stack.enter_context(closing(Offer())) if is_direct and AVAILABLE else None
         yield stream_pb2.SessionResponse(lane=offer.secret if offer else b"").SerializeToString()
         if not next(requests, stream_pb2.SessionRequest()).uses_lane:
             return None
-        if lane := offer and offer.accept():
-            return lane
+        try:
+            if lane := offer and offer.accept():
+                return lane
+        except OSError as cause:
+            raise error("SERVER_BUSY", f"the lane could not be opened: {cause.strerror}") from None
     raise error("BAD_MESSAGE", "uses_lane is set, but no connection to the lane has its ticket")
 
 

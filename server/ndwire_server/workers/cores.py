@@ -54,7 +54,7 @@ class Cores:
         np.seterr(all="ignore")
         # A BLAS that is built on OpenMP keeps a limit for each thread.
         for library in self._blas.lib_controllers:
-            if library.threading_layer != "pthreads":
+            if getattr(library, "threading_layer", "") not in ("pthreads", ""):
                 library.set_num_threads(1)
 
     def run(self, task: Callable[[], Result], cancelled: threading.Event) -> Result:
