@@ -19,7 +19,7 @@ test: $(VENV)/.test
 
 # The empty marker expression adds the tests that download a model or need PyTorch.
 test-all: $(VENV)/.test $(VENV)/.torch
-	$(BIN)/pytest -m '' $(ARGS)
+	$(BIN)/pytest -m '' --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(INSTALL) --editable '.[$(CUDA)]'

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
 import ndwire
+from jobs import jobs
 from ndwire.wire.tensors import Array
 from plain_servicer import plain_negate
 from remote_arrays import chains, loops
@@ -112,6 +113,7 @@ BENCHMARKS = {
     "matmul": matmul,
     "ranks": ranks,
     "memory": memory,
+    "jobs": jobs,
     "loops": loops,
     "chains": chains,
     "text": text,

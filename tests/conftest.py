@@ -24,6 +24,11 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the op tests on a real GPU")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _spare_the_users_data(tmp_path_factory):
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data-home"))
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server")) as shared:

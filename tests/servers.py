@@ -129,11 +129,12 @@ class Raw:
 
 
 class Server:
-    def __init__(self, folder, *flags, env=None, listen="127.0.0.1:0"):
+    def __init__(self, folder, *flags, env=None, listen="127.0.0.1:0", data=None, program=NDWIRE):
+        self.data = data or folder / f"data-{time.monotonic_ns()}"
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*NDWIRE, "serve", f"--listen={listen}", *flags],
+                [*program, "serve", f"--listen={listen}", f"--data-dir={self.data}", *flags],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,

@@ -6,6 +6,10 @@ The public API is the names in `__all__`, `ndwire.array_api`, and the generated 
 
 from ndwire import aio
 from ndwire._client import Client, connect
+from ndwire._durable.jobs import Job, JobInfo
+from ndwire._durable.results import ItemResult
+from ndwire._durable.submission import Item
+from ndwire._durable.tensors import TensorInfo
 from ndwire._info import ServerInfo, Stats, WorkerInfo
 from ndwire._local import local
 from ndwire._remote.array import RemoteArray, op
@@ -14,6 +18,7 @@ from ndwire._remote.program import program
 from ndwire._version import __version__
 from ndwire.errors import (
     Cancelled,
+    DataLoss,
     DeadlineExceeded,
     Error,
     Internal,
@@ -28,16 +33,22 @@ from ndwire.errors import (
 __all__ = [
     "Cancelled",
     "Client",
+    "DataLoss",
     "DeadlineExceeded",
     "Error",
     "Internal",
     "InvalidArgument",
+    "Item",
+    "ItemResult",
+    "Job",
+    "JobInfo",
     "NotFound",
     "RemoteArray",
     "ResourceExhausted",
     "ServerInfo",
     "SessionLost",
     "Stats",
+    "TensorInfo",
     "Unauthenticated",
     "Unavailable",
     "WorkerInfo",

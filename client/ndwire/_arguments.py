@@ -58,6 +58,17 @@ def device_name(device: object) -> str:
     return device or ""
 
 
+def name_list(value: str | Sequence[str], argument: str) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(
+        isinstance(name, str) and name.isascii() for name in names
+    ):
+        raise invalid(f"{argument} must be a name or a list of names, not {quote(value)}")
+    if not names or len(set(names)) < len(names):
+        raise invalid(f"{argument} must give at least one name, each once, not {quote(value)}")
+    return tuple(names)
+
+
 def split_arguments(
     op: Op, positional: Sequence[Any], named: Mapping[str, Any]
 ) -> tuple[Op, dict[str, Any], Attrs]:

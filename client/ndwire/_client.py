@@ -7,8 +7,10 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from ndwire._arguments import Operand, device_name, split_arguments, to_operand
+from ndwire._arguments import Operand, device_name, name_list, split_arguments, to_operand
 from ndwire._deadline import Deadline
+from ndwire._durable.jobs import Jobs
+from ndwire._durable.tensors import Tensors
 from ndwire._exchange import Call, Held, perform
 from ndwire._info import ServerInfo, Stats, read_info
 from ndwire._outputs import named_outputs
@@ -26,17 +28,6 @@ from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import server_pb2, tensor_pb2
 from ndwire.wire.address import DEFAULT_ADDRESS
 from ndwire.wire.tensors import Array
-
-
-def _names(value: str | Sequence[str], argument: str) -> tuple[str, ...]:
-    names = (value,) if isinstance(value, str) else value
-    if not isinstance(names, list | tuple) or not all(
-        isinstance(name, str) and name.isascii() for name in names
-    ):
-        raise invalid(f"{argument} must be a name or a list of names, not {quote(value)}")
-    if not names or len(set(names)) < len(names):
-        raise invalid(f"{argument} must give at least one name, each once, not {quote(value)}")
-    return tuple(names)
 
 
 def _local(argument: Any) -> Any:
@@ -70,6 +61,8 @@ class Client:
         self._link = Link(address, timeout, shared_memory)
         self._transport = self._link.transport
         self._cleanup = cleanup or ExitStack()
+        self.tensors = Tensors(self._link)
+        self.jobs = Jobs(self._link)
 
     @property
     def address(self) -> str:
@@ -93,7 +86,7 @@ class Client:
         """
         deadline = Deadline(timeout)
         record, given, attrs = split_arguments(find_op(op), inputs, named)
-        names = record.output_names if outputs is None else _names(outputs, "outputs")
+        names = record.output_names if outputs is None else name_list(outputs, "outputs")
         call = Call(
             record,
             _operands(record, given, "", deadline),
@@ -127,11 +120,11 @@ class Client:
         deadline = Deadline(timeout)
         record, given, attrs = split_arguments(find_op(op), inputs, named)
         present = _operands(record, given, "", deadline)
-        asked = tuple(present) if wrt is None else _names(wrt, "wrt")
+        asked = tuple(present) if wrt is None else name_list(wrt, "wrt")
         check_names(record, "input", asked, present)
         if not isinstance(cotangent, Mapping):
             cotangent = {record.output_names[0]: cotangent}
-        check_names(record, "output", _names(list(cotangent), "cotangent"), record.output_names)
+        check_names(record, "output", name_list(list(cotangent), "cotangent"), record.output_names)
         cotangents = _operands(record, cotangent, "the cotangent of ", deadline)
         if not cotangents:
             raise invalid(f"{op}: the cotangent is None")

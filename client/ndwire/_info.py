@@ -28,7 +28,7 @@ class WorkerInfo:
     """Graphs that are queued or running."""
     completed: int
     cpu_fallbacks: int
-    """Graphs that failed here and were run again on the CPU."""
+    """Graphs that were meant to run here and ran on the CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,7 @@ class ServerInfo:
     limits: dict[str, float]
     uptime_seconds: float
     sessions: int
+    disk_used_bytes: int
 
 
 def read_info(message: server_pb2.GetServerInfoResponse) -> ServerInfo:
@@ -52,4 +53,5 @@ def read_info(message: server_pb2.GetServerInfoResponse) -> ServerInfo:
         limits={field.name: value for field, value in message.limits.ListFields()},
         uptime_seconds=message.uptime_seconds,
         sessions=message.sessions,
+        disk_used_bytes=message.disk_used_bytes,
     )

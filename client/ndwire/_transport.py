@@ -20,13 +20,13 @@ from ndwire._deadline import LONGEST_SECONDS, Deadline, check_timeout
 from ndwire._info import Stats
 from ndwire.wire import lane
 from ndwire.wire.address import split_address
+from ndwire.wire.services import PATHS
 
 Result = TypeVar("Result")
 Reply = TypeVar("Reply", bound=Message)
 
 DEFAULT_TIMEOUT = 30.0
 
-_SERVICE = "/ndwire.v1.TensorService/"
 # The waits between attempts. Together they outlast gRPC's own pause between reconnections.
 _BACKOFF_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8)
 # How gRPC words an unanswered ping, and an unanswered connection.
@@ -162,7 +162,7 @@ class Transport:
                 self._channel = grpc.insecure_channel(self.address, _channel_options(self.timeout))
                 self._pid = os.getpid()
             if name not in self._methods:
-                self._methods[name] = getattr(self._channel, shape)(_SERVICE + name)
+                self._methods[name] = getattr(self._channel, shape)(PATHS[name])
             self._round_trips += 1
             return self._methods[name]
 

@@ -5,14 +5,17 @@ Cancelling the task cancels the work on the server, as Ctrl-C does for the block
 """
 
 import asyncio
+import builtins
 import contextvars
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from ndwire import _client
 from ndwire._deadline import ABORT, Abort
+from ndwire._durable import jobs, tensors
+from ndwire._durable.results import ItemResult
 from ndwire._info import ServerInfo, Stats
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.link import enter, leave
@@ -20,12 +23,85 @@ from ndwire._transport import DEFAULT_TIMEOUT
 from ndwire.errors import Cancelled
 from ndwire.wire.tensors import Array
 
-__all__ = ["Client", "connect"]
+__all__ = ["Client", "Job", "connect"]
 
 _Result = TypeVar("_Result")
 
 # Calls beyond this many wait their turn.
 _CALLS_AT_ONCE = 64
+
+
+class _Run(Protocol):
+    async def __call__(self, task: Callable[[], _Result]) -> _Result: ...
+
+
+class _Tensors:
+    def __init__(self, blocking: tensors.Tensors, run: _Run) -> None:
+        self._blocking, self._run = blocking, run
+
+    async def put(self, name: str, array: Any) -> tensors.TensorInfo:
+        return await self._run(partial(self._blocking.put, name, array))
+
+    async def get(self, name: str) -> RemoteArray:
+        return await self._run(partial(self._blocking.get, name))
+
+    async def list(self, prefix: str = "") -> builtins.list[tensors.TensorInfo]:
+        return await self._run(partial(self._blocking.list, prefix))
+
+    async def delete(self, name: str) -> None:
+        await self._run(partial(self._blocking.delete, name))
+
+
+class Job:
+    """As `ndwire.Job`, but `state` is the last one seen: `refresh` asks the server."""
+
+    def __init__(self, blocking: jobs.Job, run: _Run) -> None:
+        self._blocking, self._run = blocking, run
+        self.id, self.name = blocking.id, blocking.name
+
+    @property
+    def info(self) -> jobs.JobInfo:
+        return self._blocking.info
+
+    @property
+    def state(self) -> str:
+        return self.info.state
+
+    async def refresh(self) -> jobs.JobInfo:
+        return await self._run(self._blocking.refresh)
+
+    async def wait(self, timeout: float | None = None, progress: bool = True) -> Self:
+        await self._run(partial(self._blocking.wait, timeout, progress))
+        return self
+
+    async def results(self, start: int = 0) -> AsyncIterator[ItemResult]:
+        while items := await self._run(partial(self._blocking._next_results, start)):
+            for item in items:
+                yield item
+            start = items[-1].index + 1
+
+    async def cancel(self) -> Self:
+        await self._run(self._blocking.cancel)
+        return self
+
+    async def delete(self) -> None:
+        await self._run(self._blocking.delete)
+
+
+class _Jobs:
+    def __init__(self, blocking: jobs.Jobs, run: _Run) -> None:
+        self._blocking, self._run = blocking, run
+
+    async def submit(self, op_or_program: Any, items: Any, **options: Any) -> Job:
+        """The items are read on another thread."""
+        submit = partial(self._blocking.submit, op_or_program, items, **options)
+        return Job(await self._run(submit), self._run)
+
+    async def get(self, id: str) -> Job:
+        return Job(await self._run(partial(self._blocking.get, id)), self._run)
+
+    async def list(self, state: str | Sequence[str] | None = None) -> builtins.list[Job]:
+        return [Job(job, self._run) for job in await self._run(partial(self._blocking.list, state))]
 
 
 class Client:
@@ -34,6 +110,14 @@ class Client:
     def __init__(self, blocking: _client.Client) -> None:
         self._blocking = blocking
         self._threads: ThreadPoolExecutor | None = ThreadPoolExecutor(_CALLS_AT_ONCE, "ndwire-aio")
+
+    @property
+    def tensors(self) -> _Tensors:
+        return _Tensors(self._blocking.tensors, self._run)
+
+    @property
+    def jobs(self) -> _Jobs:
+        return _Jobs(self._blocking.jobs, self._run)
 
     @property
     def address(self) -> str:

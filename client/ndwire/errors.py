@@ -66,6 +66,12 @@ class Unavailable(Error):
     code = "UNAVAILABLE"
 
 
+class DataLoss(Error):
+    """Something that the server had stored is damaged or missing."""
+
+    code = "DATA_LOSS"
+
+
 class Internal(Error):
     """The server failed. Its log has the details."""
 
@@ -91,13 +97,20 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "MEMORY_LIMIT": (ResourceExhausted, "The work or tensor does not fit in host memory."),
     "MEMORY_BUSY": (ResourceExhausted, "It would fit but for other tensors. Try again."),
     "GPU_MEMORY_LIMIT": (ResourceExhausted, "Work pinned to a GPU does not fit in its memory."),
+    "DISK_LIMIT": (ResourceExhausted, "Storing it would pass `--disk-limit`."),
+    "DISK_FULL": (ResourceExhausted, "The data directory's disk is full."),
     "SERVER_BUSY": (ResourceExhausted, "Too many requests or sessions at once. Try again."),
     "SESSION_LOST": (SessionLost, "The session was closed, expired or belongs to another run."),
     "NO_SUCH_HANDLE": (NotFound, "The session holds no tensor with that id."),
     "NO_SUCH_GRAPH": (NotFound, "The session holds no graph with that hash."),
+    "NO_SUCH_TENSOR": (NotFound, "No tensor is stored under that name."),
+    "NO_SUCH_JOB": (NotFound, "The job never existed, was deleted or has expired."),
+    "DATA_LOSS": (DataLoss, "Stored data is missing, or does not match its checksum."),
+    "DISK_FAILED": (Unavailable, "The data directory cannot be read or written."),
     "DEVICE_FAILED": (Unavailable, "A GPU that the request needs has failed."),
     "STREAM_ENDED": (Unavailable, "A newer stream took the session, or the server is stopping."),
     "CANCELLED": (Cancelled, "The work was cancelled before it was done."),
+    "CRASHED": (Internal, "A job's item was running alone at three of the server's deaths."),
     "INTERNAL": (Internal, "A fault in the server."),
 }
 

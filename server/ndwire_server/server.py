@@ -2,17 +2,29 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from grpc import ServicerContext
 
-from ndwire.errors import Unavailable
+from ndwire.errors import Error, Unavailable
 from ndwire.v1 import server_pb2
 from ndwire.wire.tensors import MAX_REPLY_BYTES
+from ndwire_server.jobs.ledger import Ledger
+from ndwire_server.jobs.queue import Queue
+from ndwire_server.jobs.runner import Runner
+from ndwire_server.rpc.jobs import JobService
 from ndwire_server.rpc.listener import Listener, check_address
+from ndwire_server.rpc.operands import Backend
 from ndwire_server.rpc.service import TensorService
+from ndwire_server.rpc.store import StoreService
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
+from ndwire_server.store.blobs import Blobs
+from ndwire_server.store.directory import Directory
+from ndwire_server.store.names import Names
 from ndwire_server.workers.cpu import CpuWorker
 from ndwire_server.workers.discovery import parse_devices, start_gpus
 from ndwire_server.workers.host_memory import HostMemory
@@ -33,6 +45,11 @@ class Settings:
     gpu_memory_limit: int | None = None
     insecure: bool = False
     lease_seconds: float = 60.0
+    data_dir: Path | None = None
+    """None is a temporary one."""
+    disk_limit: int | None = None
+    retention_seconds: float = 30 * 86400
+    submission_seconds: float = 86400
     max_requests: int = 256
     max_streams: int = 1024
     max_sessions: int = 4096
@@ -51,7 +68,14 @@ class Server:
         named = parse_devices(settings.devices)
         check_address(settings.listen, settings.insecure)
         self._stopping = False
+        self._settings = settings
         self._memory = HostMemory(settings.memory_limit or int(usable_memory() * _SHARE_OF_MEMORY))
+        self._storage = ExitStack()
+        path = settings.data_dir or Path(
+            self._storage.enter_context(TemporaryDirectory(prefix="ndwire-"))
+        )
+        directory = self._storage.enter_context(closing(Directory(path)))
+        blobs = Blobs(directory, self._memory, settings.disk_limit)
         gpus = start_gpus(named, settings.gpu_memory_limit, self._memory.pool)
         self._required = gpus if named else []
         executor = Executor(CpuWorker(usable_cores(), self._memory), gpus, self._memory)
@@ -66,16 +90,23 @@ class Server:
             default_lease_seconds=settings.lease_seconds,
             max_lease_seconds=MAX_LEASE_SECONDS,
         )
-        service = TensorService(executor, self._sessions, limits, identify)
-        self._listener = Listener(settings.listen, service)
+        backend = Backend(executor, self._sessions, blobs, Names(directory, blobs), identify)
+        self._ledger = Ledger(directory, blobs)
+        self._queue = Queue(self._ledger)
+        self._jobs = JobService(backend, self._ledger, self._queue)
+        services = TensorService(backend, limits), StoreService(backend, self._queue), self._jobs
+        self._listener = Listener(settings.listen, *services)
         self.address = self._listener.address
+        self._runner = Runner(self._ledger, self._queue, executor, usable_cores() + len(gpus))
 
     def stop(self) -> None:
         """Makes `serve` return. It is safe in a signal handler."""
         self._stopping = True
 
     def serve(self) -> None:
-        """Keeps house until `stop`. Raises if a device that was asked for by name fails."""
+        """Runs jobs and keeps house until `stop`. Raises if a device asked for by name fails."""
+        settings = self._settings
+        self._runner.start()
         completed, idle_since = 0, time.monotonic()
         try:
             while not self._stopping:
@@ -87,12 +118,19 @@ class Server:
                             f"{worker.fault}"
                         )
                 self._sessions.expire()
+                # A disk that fails is reported to those who use it.
+                with suppress(Error):
+                    self._ledger.expire(settings.submission_seconds, settings.retention_seconds)
                 before, completed = completed, sum(worker.completed for worker in self.workers)
                 if completed != before:
                     idle_since = time.monotonic()
                 elif time.monotonic() - idle_since > _IDLE_SECONDS:
                     self._memory.pool.trim()
         finally:
+            self._jobs.stopping.set()
+            with suppress(Error):
+                self._queue.close()
             self._listener.stop(_GRACE_SECONDS, self._sessions.end_streams)
+            self._storage.close()
             for worker in self.workers:
                 worker.close()

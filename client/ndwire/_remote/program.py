@@ -33,16 +33,16 @@ class _Traced(NamedTuple):
     outputs: list[Spec]
     structure: Structure
     leaves: list[Any]
-    """The result's leaves, with `_Output` for each array."""
+    """The result's leaves, with `Output` for each array."""
     updated: list[int]
     """The arguments that it changes in place. Their new values are the last outputs."""
 
 
-class _Output:
+class Output:
     """Marks the place of a value that differs from run to run."""
 
 
-def _is_run_time(leaf: Any) -> bool:
+def is_run_time(leaf: Any) -> bool:
     return isinstance(leaf, RemoteArray | float | complex | np.generic) or hasattr(
         leaf, "__dlpack__"
     )
@@ -61,7 +61,7 @@ def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         session = session_for(leaves)
-        arguments = [leaf for leaf in leaves if _is_run_time(leaf)]
+        arguments = [leaf for leaf in leaves if is_run_time(leaf)]
         sources = [to_source(session, leaf, "an argument") for leaf in arguments]
         for source in sources:
             if isinstance(source, Value):
@@ -70,7 +70,7 @@ def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
         if (traced := traces.get(key)) is None:
             for stale in [each for each in list(traces) if each[0].stream.ended]:
                 traces.pop(stale, None)
-            traced = _trace(f, session, structure, leaves, sources)
+            traced = trace(f, session, structure, leaves, sources)
             # What is being differentiated is new in each call, so fixing it would give zeros.
             captured = [source.spec for source in traced.captured]
             if all(each.dependent.isdisjoint(captured) for each in tuple(session.histories)):
@@ -85,7 +85,7 @@ def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
             values = iter(_replay(traced, session, sources))
         else:
             values = iter(session.run(traced.definition, sources, traced.outputs))
-        results = [RemoteArray(next(values)) if v is _Output else v for v in traced.leaves]
+        results = [RemoteArray(next(values)) if v is Output else v for v in traced.leaves]
         for index in traced.updated:
             arguments[index]._value = next(values)
         return unflatten(traced.structure, iter(results))
@@ -104,7 +104,7 @@ def _replay(traced: _Traced, session: Session, sources: Sequence[Source]) -> lis
 
 
 def _signature(leaves: Sequence[Any], sources: Sequence[Source]) -> tuple[Any, ...]:
-    static = tuple(_Output if _is_run_time(leaf) else (type(leaf), leaf) for leaf in leaves)
+    static = tuple(Output if is_run_time(leaf) else (type(leaf), leaf) for leaf in leaves)
     try:
         hash(static)
     except TypeError:
@@ -114,20 +114,20 @@ def _signature(leaves: Sequence[Any], sources: Sequence[Source]) -> tuple[Any, .
     return static, tuple([(type(s.spec), s.spec.form) for s in sources])
 
 
-def _trace(
+def trace(
     f: Callable[..., Any],
     session: Session,
     structure: Structure,
     leaves: Sequence[Any],
     sources: Sequence[Source],
 ) -> _Traced:
-    trace = Trace()
-    inputs = [Value(copy(source.spec), session, trace) for source in sources]
+    tape = Trace()
+    inputs = [Value(copy(source.spec), session, tape) for source in sources]
     stand_ins = list(map(RemoteArray, inputs))
     supply = iter(stand_ins)
-    given = [next(supply) if _is_run_time(leaf) else leaf for leaf in leaves]
+    given = [next(supply) if is_run_time(leaf) else leaf for leaf in leaves]
     args, kwargs = unflatten(structure, iter(given))
-    with recording.inside(session, trace):
+    with recording.inside(session, tape):
         results: list[Any] = []
         result_structure = flatten(f(*args, **kwargs), results)
         left: list[Any] = []
@@ -140,11 +140,11 @@ def _trace(
         outputs = [array._value for array in (*arrays, *(stand_ins[i] for i in updated))]
         for value in outputs:
             recording.check_usable(value, session)
-            if value.tape is not trace:
-                trace.sources[value.spec] = value
+            if value.tape is not tape:
+                tape.sources[value.spec] = value
     specs = [value.spec for value in outputs]
-    steps, needed = prune(trace.steps, specs, ())
-    captured = [source for spec, source in trace.sources.items() if spec in needed]
+    steps, needed = prune(tape.steps, specs, ())
+    captured = [source for spec, source in tape.sources.items() if spec in needed]
     graph_inputs = [each.spec for each in (*inputs, *captured)]
     return _Traced(
         define(steps, graph_inputs, specs),
@@ -153,6 +153,6 @@ def _trace(
         captured,
         specs,
         result_structure,
-        [_Output if isinstance(leaf, RemoteArray) else leaf for leaf in results],
+        [Output if isinstance(leaf, RemoteArray) else leaf for leaf in results],
         updated,
     )

@@ -98,6 +98,12 @@ class Session:
         self.stream.throttle()
         return value
 
+    def adopt(self, spec: Spec, key: int) -> Value:
+        """A value that the server already holds in this session."""
+        value = Value(spec, self)
+        self._own([value], [key], None)
+        return value
+
     def _upload(self, array: wire.Array, deadline: Deadline) -> int:
         # An unsent tape would keep earlier uploads alive.
         self.flush()

@@ -6,22 +6,20 @@ from typing import Annotated
 import typer
 
 from ndwire import Error, __version__
+from ndwire.cli import job, tensor
 from ndwire.cli.call import call
 from ndwire.cli.inspect import ops, status
+from ndwire.cli.options import group
 from ndwire.cli.serve import serve
 
-app = typer.Typer(
-    help="Tensor ops over gRPC.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = group("Tensor ops over gRPC.")
 app.command()(serve)
 app.command()(ops)
 app.command()(status)
 # A negative number is an input, not an option.
 app.command(context_settings={"ignore_unknown_options": True})(call)
+app.add_typer(job.app, name="job")
+app.add_typer(tensor.app, name="tensor")
 
 
 @app.callback(invoke_without_command=True)

@@ -20,7 +20,7 @@ from ndwire.wire.address import DEFAULT_ADDRESS
 from ndwire.wire.tensors import Array, spec_of
 
 
-def _path(text: str) -> Path:
+def to_path(text: str) -> Path:
     # Unlike pathlib's, the functions of os.path leave a bad name for the read to report.
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
@@ -28,12 +28,12 @@ def _path(text: str) -> Path:
 def _split_file(text: str) -> tuple[Path, str | None] | None:
     """The file that an argument names, if it does, and the tensor after its colon."""
     if match := re.fullmatch(r"(.*?\.(?:npz|safetensors)):(.*)", text, re.IGNORECASE | re.DOTALL):
-        return _path(match[1]), match[2]
-    path = _path(text)
+        return to_path(match[1]), match[2]
+    path = to_path(text)
     return (path, None) if files.format_of(path) in files.FORMATS else None
 
 
-def _read_input(text: str) -> Any:
+def read_input(text: str) -> Any:
     file = _split_file(text)
     if file is None:
         try:
@@ -56,7 +56,7 @@ def _read_input(text: str) -> Any:
     return files.read_tensor(path, name)
 
 
-def _read_attribute(text: str) -> Any:
+def read_attribute(text: str) -> Any:
     """JSON, Python's spelling of booleans, or else the bare word, such as a dtype."""
     try:
         return json.loads({"True": "true", "False": "false"}.get(text, text))
@@ -84,26 +84,26 @@ def _parse(op: Op, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
         if text.startswith("--"):
             raise InvalidArgument(f"no such option {quote(name)}; an attribute is NAME=VALUE")
         if equals and name in op.taking(len(arguments)).input_names:
-            found = {name: _read_input(value)}
+            found = {name: read_input(value)}
         elif equals and name in attributes:
-            found = {name: _read_attribute(value)}
-        elif equals and name.isidentifier() and not _is_file(text):
+            found = {name: read_attribute(value)}
+        elif equals and name.isidentifier() and not is_file(text):
             known = (*attributes, *op.input_names)
             raise InvalidArgument(f"{op.name}: {unknown('input or attribute', name, known)}")
         elif not (found := _whole_archive(op, text)):
-            positional.append(_read_input(text))
+            positional.append(read_input(text))
         if repeated := found.keys() & named.keys():
             raise InvalidArgument(f"{op.name}: {min(repeated)} is given twice")
         named |= found
     return positional, named
 
 
-def _is_file(text: str) -> bool:
+def is_file(text: str) -> bool:
     file = _split_file(text)
     return file is not None and os.path.isfile(file[0])  # noqa: PTH113
 
 
-def _show(name: str, array: Array) -> str:
+def show(name: str, array: Array) -> str:
     shown = array.astype(np.float32) if array.dtype == BFLOAT16 else array
     return f"{name}: {spec_of(array)}\n{np.array2string(shown, floatmode='unique')}"
 
@@ -148,4 +148,4 @@ def call(
     elif as_json:
         print(files.to_json(arrays))
     else:
-        print("\n".join(_show(name, array) for name, array in arrays.items()))
+        print("\n".join(show(name, array) for name, array in arrays.items()))

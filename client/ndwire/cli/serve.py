@@ -6,8 +6,10 @@ import re
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Annotated, Any
 
+import platformdirs
 import typer
 
 from ndwire._local import READY
@@ -26,6 +28,14 @@ def parse_size(text: str | None, flag: str) -> int | None:
         if size := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):
             return size
     raise InvalidArgument(f"{flag} takes a positive size such as 512MiB or 8GB, not {quote(text)}")
+
+
+def parse_time(text: str, flag: str) -> float:
+    """Seconds from `90s`, `15m`, `12h` or `30d`."""
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) *([smhd])", text.strip().lower())
+    if not match or not float(match[1]):
+        raise InvalidArgument(f"{flag} takes a positive time such as 12h or 30d, not {quote(text)}")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
 
 
 def _option(variable: str, metavar: str, text: str) -> Any:
@@ -62,7 +72,24 @@ def serve(
             help="How long a vanished client's tensors are kept.",
         ),
     ] = 60,
-    # For `ndwire.local()`: stay quiet, report a failed start on stdout, and end with the parent.
+    data_dir: Annotated[
+        str | None,
+        _option(
+            "DATA_DIR", "DIR", "Where jobs and named tensors are kept. By default, the user's."
+        ),
+    ] = None,
+    disk_limit: Annotated[
+        str | None,
+        _option("DISK_LIMIT", "SIZE", "The most that they may take. By default, no limit."),
+    ] = None,
+    job_retention: Annotated[
+        str, _option("JOB_RETENTION", "TIME", "How long a finished job is kept.")
+    ] = "30d",
+    submission_timeout: Annotated[
+        str, _option("SUBMISSION_TIMEOUT", "TIME", "How long an abandoned submission is kept.")
+    ] = "24h",
+    # For `ndwire.local()`: keep nothing, stay quiet, report a failed start on stdout, and end
+    # with the parent.
     child: Annotated[bool, typer.Option("--child", hidden=True)] = False,
 ) -> None:
     """Run a server."""
@@ -81,6 +108,12 @@ def serve(
                 parse_size(gpu_memory_limit, "--gpu-memory-limit"),
                 insecure,
                 lease,
+                None
+                if child
+                else Path(data_dir or platformdirs.user_data_dir("ndwire", False)).expanduser(),
+                parse_size(disk_limit, "--disk-limit"),
+                parse_time(job_retention, "--job-retention"),
+                parse_time(submission_timeout, "--submission-timeout"),
             )
         )
     except Error as failure:

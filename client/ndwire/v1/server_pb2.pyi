@@ -134,11 +134,14 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: builtins.int
     SESSIONS_FIELD_NUMBER: builtins.int
+    DISK_USED_BYTES_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The ndwire version."""
     uptime_seconds: builtins.float
     sessions: builtins.int
     """Open sessions."""
+    disk_used_bytes: builtins.int
+    """What jobs and named tensors take in the data directory."""
     @property
     def libraries(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Versions of the libraries that do the work, by name."""
@@ -156,8 +159,9 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         limits: global___Limits | None = ...,
         uptime_seconds: builtins.float = ...,
         sessions: builtins.int = ...,
+        disk_used_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["libraries", b"libraries", "limits", b"limits", "sessions", b"sessions", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["disk_used_bytes", b"disk_used_bytes", "libraries", b"libraries", "limits", b"limits", "sessions", b"sessions", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse

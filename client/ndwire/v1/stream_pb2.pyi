@@ -315,7 +315,7 @@ class Fetched(google.protobuf.message.Message):
     """That command's number."""
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[ndwire.v1.tensor_pb2.Result]:
-        """In the order asked. A tensor that is large, or on a GPU, comes as its handle."""
+        """In the order asked. A tensor that is large, stored or on a GPU comes as its handle."""
 
     @property
     def failure(self) -> global___Failure:

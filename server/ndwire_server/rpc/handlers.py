@@ -3,7 +3,7 @@
 import logging
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,15 +15,14 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from ndwire.errors import Error, error
-from ndwire.v1 import service_pb2
-from ndwire_server.rpc.service import TensorService
+from ndwire.v1 import server_pb2
+from ndwire.wire.services import SERVICES
 
 log = logging.getLogger(__name__)
 
-SERVICE = service_pb2.DESCRIPTOR.services_by_name["TensorService"]
-
 # Each of these holds a pool thread for as long as its work or transfer takes.
-_LONG = ("Call", "Run", "Upload", "Download")
+_LONG = ("Call", "Run", "Upload", "Download", "SaveTensor", "SubmitJob")
+_POLLS = ("WaitJob", "ListJobResults")
 # A status is metadata, of which clients accept 8 KB. The message is in it twice, once escaped.
 _MAX_MESSAGE_BYTES = 1200
 
@@ -102,13 +101,17 @@ def _handler(
     return grpc.unary_unary_rpc_method_handler(reply)
 
 
-def register(server: grpc.Server, service: TensorService) -> None:
-    slots = dict.fromkeys(_LONG, _Slots(service.limits.max_requests))
-    slots["Session"] = _Slots(service.limits.max_streams)
-    handlers = {
-        name: _handler(method, getattr(service, name), slots.get(name, nullcontext()))
-        for name, method in SERVICE.methods_by_name.items()
-    }
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
-    )
+def register(server: grpc.Server, servicers: Iterable[object], limits: server_pb2.Limits) -> None:
+    """Each servicer's class has the name of its service."""
+    slots = dict.fromkeys(_LONG, _Slots(limits.max_requests))
+    slots |= dict.fromkeys(_POLLS, _Slots(limits.max_requests))
+    slots["Session"] = _Slots(limits.max_streams)
+    for servicer in servicers:
+        service = SERVICES[type(servicer).__name__]
+        handlers = {
+            name: _handler(method, getattr(servicer, name), slots.get(name, nullcontext()))
+            for name, method in service.methods_by_name.items()
+        }
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+        )

@@ -14,7 +14,8 @@ from grpc_reflection.v1alpha import reflection
 
 from ndwire.errors import InvalidArgument, Unavailable
 from ndwire.wire.address import split_address
-from ndwire_server.rpc.handlers import SERVICE, register
+from ndwire.wire.services import SERVICES
+from ndwire_server.rpc.handlers import register
 from ndwire_server.rpc.service import TensorService
 
 # Threads that calls and transfers never take, for health, sessions and the catalogue.
@@ -52,8 +53,9 @@ class _Symbols:
 
 
 class Listener:
-    def __init__(self, address: str, service: TensorService) -> None:
-        threads = service.limits.max_requests + service.limits.max_streams + _RESERVE
+    def __init__(self, address: str, service: TensorService, *others: object) -> None:
+        # As many long polls as requests.
+        threads = 2 * service.limits.max_requests + service.limits.max_streams + _RESERVE
         self._threads = ThreadPoolExecutor(threads, "ndwire-rpc")
         self._server = grpc.server(
             self._threads,
@@ -68,11 +70,13 @@ class Listener:
                 ("grpc.keepalive_timeout_ms", 60_000),
             ],
         )
-        register(self._server, service)
+        register(self._server, (service, *others), service.limits)
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
-        names = (SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        names = [each.full_name for each in SERVICES.values()]
+        for name in names:
+            self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server, cast(Any, _Symbols()))
         try:
             port = self._server.add_insecure_port(address)

@@ -3,8 +3,7 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator
-from threading import Event
+from collections.abc import Iterator
 
 from grpc import ServicerContext
 
@@ -15,48 +14,31 @@ from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, stream_pb
 from ndwire.wire.chunks import fill, frames
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
 from ndwire_server.rpc.describe import describe_op, describe_worker
+from ndwire_server.rpc.operands import Backend, cancellation
 from ndwire_server.rpc.stream import SessionStream, open_lane
 from ndwire_server.rpc.work import Work
-from ndwire_server.runtime.executor import Executor
-from ndwire_server.sessions.registry import Sessions
 from ndwire_server.sessions.scheduler import Scheduler
+from ndwire_server.sessions.session import loaded
 from ndwire_server.workers.interface import Tensor
 
 
-def _cancellation(context: ServicerContext) -> Event:
-    """Is set when the RPC ends. A handler runs on after a cancel or a deadline unless it looks."""
-    cancelled = Event()
-    if not context.add_callback(cancelled.set):
-        cancelled.set()
-    return cancelled
-
-
 class TensorService:
-    def __init__(
-        self,
-        executor: Executor,
-        sessions: Sessions,
-        limits: server_pb2.Limits,
-        identify: Callable[[ServicerContext], str],
-    ) -> None:
+    def __init__(self, backend: Backend, limits: server_pb2.Limits) -> None:
         self.limits = limits
         self.port = 0
         """Where it is served, once it is."""
-        self._executor = executor
-        self._sessions = sessions
-        self._scheduler = Scheduler(executor, limits.max_requests)
-        self._identify = identify
+        self._backend = backend
+        self._executor, self._sessions = backend.executor, backend.sessions
+        self._identify = backend.identify
+        self._scheduler = Scheduler(backend.executor, limits.max_requests)
         self._started = time.monotonic()
 
-    def _work(self, context: ServicerContext) -> Work:
-        return Work(self._executor, self._sessions, self._identify(context), _cancellation(context))
-
     def Call(self, request: run_pb2.CallRequest, context: ServicerContext) -> run_pb2.CallResponse:
-        with self._work(context) as work:
+        with Work(self._backend, context) as work:
             return work.call(request)
 
     def Run(self, request: run_pb2.RunRequest, context: ServicerContext) -> run_pb2.RunResponse:
-        with self._work(context) as work:
+        with Work(self._backend, context) as work:
             return work.run(request)
 
     def OpenSession(
@@ -111,7 +93,7 @@ class TensorService:
         with self._sessions.use(self._identify(context), first.header.session_id) as session:
             what = f"an upload of {spec}"
             own = session.host_arrays()
-            array = self._executor.memory.allocate(spec, what, _cancellation(context), own)
+            array = self._executor.memory.allocate(spec, what, cancellation(context), own)
             fill(array, stream)
             handle = tensor_pb2.Handle(session_id=session.id, id=session.hold(Tensor(array)))
         return session_pb2.UploadResponse(handle=handle)
@@ -120,7 +102,10 @@ class TensorService:
         self, request: session_pb2.DownloadRequest, context: ServicerContext
     ) -> Iterator[bytes]:
         with self._sessions.use(self._identify(context), request.handle.session_id) as session:
-            array = self._executor.to_host(session.get(request.handle.id), _cancellation(context))
+            cancelled = cancellation(context)
+            array = self._executor.to_host(
+                loaded(session.get(request.handle.id), cancelled), cancelled
+            )
             yield session_pb2.DownloadResponse(spec=encode_spec(spec_of(array))).SerializeToString()
             yield from frames(array)
 
@@ -140,4 +125,5 @@ class TensorService:
             limits=self.limits,
             uptime_seconds=time.monotonic() - self._started,
             sessions=len(self._sessions),
+            disk_used_bytes=self._backend.blobs.used,
         )

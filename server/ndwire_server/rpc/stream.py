@@ -4,12 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
+from typing import cast
 
 from ndwire.errors import Error, error, within
 from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.lane import AVAILABLE, Lane, Offer
 from ndwire_server.rpc.commands import Commands
-from ndwire_server.rpc.results import write_results
+from ndwire_server.rpc.results import Entries, write_results
 from ndwire_server.sessions.scheduler import Scheduler
 from ndwire_server.sessions.session import Session, Slot
 from ndwire_server.workers.host_memory import HostMemory
@@ -151,10 +152,10 @@ class SessionStream:
                 self._memory.require_sendable(tensor.array.nbytes, "sending the tensor")
         except Error as refusal:
             return within("", refusal)
-        write_results(
-            [(tensor, fetched.results.add()) for tensor in tensors],
-            run_pb2.RESULT_FORM_UNSPECIFIED,
-            0,
-            lambda index: tensor_pb2.Handle(session_id=self._session.id, id=fetch.ids[index]),
-        )
+
+        def handle(index: int) -> tensor_pb2.Handle:
+            return tensor_pb2.Handle(session_id=self._session.id, id=fetch.ids[index])
+
+        entries = [(slot.value, fetched.results.add()) for slot in slots]
+        write_results(cast(Entries, entries), run_pb2.RESULT_FORM_UNSPECIFIED, 0, handle)
         return None

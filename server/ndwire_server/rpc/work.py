@@ -1,8 +1,8 @@
 """`Call` and `Run`: from a request message to the executor, and back to a reply."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
-from threading import Event
+
+from grpc import ServicerContext
 
 from ndwire.errors import Error, error, quote, within
 from ndwire.graph.request import Request, call_request
@@ -12,24 +12,16 @@ from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import read_attributes
 from ndwire.wire.graphs import read_nodes
+from ndwire_server.rpc.operands import Backend, Operands
 from ndwire_server.rpc.results import write_results
-from ndwire_server.runtime.executor import Executor
-from ndwire_server.sessions.registry import Sessions
-from ndwire_server.sessions.session import Session
-from ndwire_server.workers.interface import Tensor
+from ndwire_server.workers.interface import Tensor, Terms
 
 
-class Work(ExitStack):
-    """One request. The sessions that it names stay open until it is left."""
+class Work(Operands):
+    """One request."""
 
-    def __init__(
-        self, executor: Executor, sessions: Sessions, owner: str, cancelled: Event
-    ) -> None:
-        super().__init__()
-        self._executor = executor
-        self._sessions = sessions
-        self._owner = owner
-        self._cancelled = cancelled
+    def __init__(self, backend: Backend, context: ServicerContext) -> None:
+        super().__init__(backend, context)
         self._tensors: dict[Spec, Tensor] = {}
 
     def call(self, message: run_pb2.CallRequest) -> run_pb2.CallResponse:
@@ -62,9 +54,6 @@ class Work(ExitStack):
         self._answer(request, message, response)
         return response
 
-    def _session(self, session_id: str) -> Session:
-        return self.enter_context(self._sessions.use(self._owner, session_id))
-
     def _operands(self, messages: Mapping[str, tensor_pb2.Operand], role: str) -> dict[str, Spec]:
         values = {}
         for name in messages:
@@ -75,19 +64,10 @@ class Work(ExitStack):
         return values
 
     def _operand(self, message: tensor_pb2.Operand) -> Spec:
-        source = message.WhichOneof("source")
-        match source:
-            case "tensor":
-                tensor = Tensor(wire.read_tensor(message.tensor))
-            case "scalar":
-                tensor = Tensor(wire.read_scalar(message.scalar))
-            case "handle":
-                tensor = self._session(message.handle.session_id).get(message.handle.id)
-            case "spec":
-                return wire.decode_spec(message.spec)
-            case _:
-                raise invalid("set one of tensor, handle, scalar and spec")
-        value = wire.spec_of(tensor.array, weak=source == "scalar")
+        if message.HasField("spec"):
+            return wire.decode_spec(message.spec)
+        tensor = self.tensor(message)
+        value = wire.spec_of(tensor.array, weak=message.HasField("scalar"))
         self._tensors[value] = tensor
         return value
 
@@ -105,12 +85,12 @@ class Work(ExitStack):
             if not request.wrt:
                 raise invalid("omit_outputs needs a gradient to return instead")
             request = request._replace(outputs={})
-        session = self._session(options.session_id) if options.session_id else None
+        session = self.session(options.session_id) if options.session_id else None
         keep = form == run_pb2.RESULT_FORM_HANDLE
-        outcome = self._executor.execute(
-            request, self._tensors, options.device, keep, self._cancelled
+        outcome = self.backend.executor.execute(
+            request, self._tensors, Terms(self.cancelled, options.device, keep)
         )
-        if self._cancelled.is_set():
+        if self.cancelled.is_set():
             raise error("CANCELLED", "the call was cancelled")
         response.device = outcome.device
         entries = [(t, response.outputs[name]) for name, t in outcome.outputs.items()]
@@ -118,7 +98,7 @@ class Work(ExitStack):
 
         def hold(index: int) -> tensor_pb2.Handle:
             nonlocal session
-            session = session or self._sessions.open(self._owner)
+            session = session or self.backend.sessions.open(self.owner)
             return tensor_pb2.Handle(session_id=session.id, id=session.hold(entries[index][0]))
 
         names = "".join([*outcome.outputs, *outcome.gradients])

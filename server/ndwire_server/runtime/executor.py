@@ -32,11 +32,9 @@ class Executor:
         self.workers = [cpu, *gpus]
         self.memory = memory
 
-    def execute(
-        self, request: Request, tensors: Tensors, device: str, keep: bool, cancelled: Event
-    ) -> Outcome:
-        """Runs a request on its inputs. Results come to the host unless `keep` is set."""
-        candidates(self.workers, device)
+    def execute(self, request: Request, tensors: Tensors, terms: Terms) -> Outcome:
+        """Runs a request on its inputs."""
+        candidates(self.workers, terms.device)
         known = dict(tensors)
 
         def compute(steps: Sequence[Step], targets: set[Spec], keep: bool) -> Worker:
@@ -44,18 +42,18 @@ class Executor:
             _require_elements(request, sources - known.keys())
             inputs = {value: known[value] for value in sources}
             plan = Plan(steps, targets, strided(inputs))
-            worker, results = self.run(plan, inputs, Terms(cancelled, device, keep))
+            worker, results = self.run(plan, inputs, terms._replace(keep=keep))
             known.update(results)
             return worker
 
         def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
             if value not in known:
                 compute(steps, {value}, keep=False)
-            return tuple(self.to_host(known[value], cancelled).tolist())
+            return tuple(self.to_host(known[value], terms.cancelled).tolist())
 
         graph = Graph(read_sizes)
         outputs, gradients = build(graph, request)
-        worker = compute(graph.steps, {*outputs.values(), *gradients.values()}, keep)
+        worker = compute(graph.steps, {*outputs.values(), *gradients.values()}, terms.keep)
         return Outcome(
             {name: known[value] for name, value in outputs.items()},
             {name: known[value] for name, value in gradients.items()},

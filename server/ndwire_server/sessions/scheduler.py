@@ -4,9 +4,10 @@ import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from ndwire.errors import Error, error
+from ndwire.errors import Error, error, within
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.session import Run, Session, Slot
+from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.interface import Tensor, Terms
 from ndwire_server.workers.plan import Failures
 
@@ -81,6 +82,9 @@ class Scheduler:
     def _compute(self, run: Run) -> list[Tensor | Error]:
         program = run.program
         given = {value: slot.value for value, slot in zip(program.inputs, run.inputs, strict=True)}
+        for value, each in given.items():
+            if isinstance(each, Blob):
+                given[value] = _load(each, run)
         failures: Failures = {v: each for v, each in given.items() if isinstance(each, Error)}
         tensors = {v: each for v, each in given.items() if isinstance(each, Tensor)}
         try:
@@ -100,5 +104,16 @@ class Scheduler:
         return [failure] * len(run.outputs)
 
 
+def _load(blob: Blob, run: Run) -> Tensor | Error:
+    try:
+        return Tensor(blob.load(run.cancelled))
+    except MemoryError:
+        return error("MEMORY_LIMIT", "the server's machine is out of memory")
+    except Error as cause:
+        return within("", cause)
+
+
 def _on_host(slot: Slot) -> bool:
+    if isinstance(slot.value, Blob):
+        return slot.value.is_resident
     return isinstance(slot.value, Tensor) and not slot.value.home

@@ -10,17 +10,22 @@ from typing import Protocol
 from ndwire.errors import Error, error, quote, within
 from ndwire.wire.tensors import Array
 from ndwire_server.runtime.program import Program
+from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.interface import Tensor
 
 _FIRST_SERVER_ID = 2**63
 
 
+def loaded(value: Tensor | Blob, cancelled: threading.Event) -> Tensor:
+    return Tensor(value.load(cancelled)) if isinstance(value, Blob) else value
+
+
 class Slot:
-    """What an id stands for: a tensor, a failure, or the promise of one of them."""
+    """What an id stands for: a tensor in memory or on disk, a failure, or the promise of one."""
 
     __slots__ = ("producer", "value", "waiters")
 
-    def __init__(self, value: Tensor | Error | None = None) -> None:
+    def __init__(self, value: Tensor | Blob | Error | None = None) -> None:
         self.value = value
         self.producer: Run | None = None
         self.waiters: list[Callable[[], None]] = []
@@ -64,7 +69,7 @@ class Session:
         self._server_ids = itertools.count(_FIRST_SERVER_ID)
         self._last_client_id = 0
 
-    def hold(self, tensor: Tensor) -> int:
+    def hold(self, tensor: Tensor | Blob) -> int:
         """Keeps a tensor under an id that this session has never used."""
         self.require_open()
         key = next(self._server_ids)
@@ -86,7 +91,7 @@ class Session:
             error("NO_SUCH_HANDLE", f"the session holds no tensor {key}; was it freed?")
         )
 
-    def get(self, key: int) -> Tensor:
+    def get(self, key: int) -> Tensor | Blob:
         value = self.slot(key).value
         if value is None:
             raise error("NO_SUCH_HANDLE", f"the tensor {key} is not computed yet; fetch it first")

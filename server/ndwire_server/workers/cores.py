@@ -57,8 +57,16 @@ class Cores:
             if getattr(library, "threading_layer", "") not in ("pthreads", ""):
                 library.set_num_threads(1)
 
-    def run(self, task: Callable[[], Result], cancelled: threading.Event) -> Result:
-        """Runs a task on this thread with a core of its own, after those that came before it."""
+    def run(
+        self, task: Callable[[], Result], cancelled: threading.Event, beside: bool = False
+    ) -> Result:
+        """Runs a task on this thread with a core of its own, after those that came before it.
+
+        One that runs `beside` the others starts at once, and leaves them every core to borrow.
+        """
+        if beside:
+            self._prepare_thread()
+            return task()
 
         with self._turns.take(cancelled):
             self._prepare_thread()

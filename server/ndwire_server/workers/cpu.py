@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from ndwire.ops.record import Cost
 from ndwire.wire.tensors import Array
 from ndwire_server.workers.cores import Cores
 from ndwire_server.workers.cpu_device import CpuDevice
@@ -25,8 +26,12 @@ _ONE_CORE = Speed(
 _INLINE_SECONDS = 1e-3
 
 
+def one_core_seconds(cost: Cost) -> float:
+    return _ONE_CORE.seconds(cost)
+
+
 def is_tiny(plan: Plan) -> bool:
-    return _ONE_CORE.seconds(plan.cost) < _INLINE_SECONDS
+    return one_core_seconds(plan.cost) < _INLINE_SECONDS
 
 
 class CpuWorker(Worker):
@@ -48,15 +53,16 @@ class CpuWorker(Worker):
     def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> Tensors:
         arrays = {value: tensor.array for value, tensor in inputs.items()}
         inline = is_tiny(plan)
-        device = CpuDevice(
-            self._cores, 1 if inline else self._cores.count, self._memory, terms.cancelled
-        )
+        # A job's threads take no turn. They share the cores, and have a lower priority instead.
+        sharers = self.active if terms.is_batch else 1
+        count = 1 if inline else max(self._cores.count // max(sharers, 1), 1)
+        device = CpuDevice(self._cores, count, self._memory, terms.cancelled)
         if inline:
             with np.errstate(all="ignore"):
                 results = plan.run(device, arrays, terms.failures)
         else:
             task = partial(plan.run, device, arrays, terms.failures)
-            results = self._cores.run(task, terms.cancelled)
+            results = self._cores.run(task, terms.cancelled, terms.is_batch)
         return {value: Tensor(array) for value, array in results.items()}
 
     def to_host(self, array: Array, cancelled: threading.Event) -> Array:

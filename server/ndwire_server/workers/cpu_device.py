@@ -143,7 +143,9 @@ class CpuDevice(Device):
         return True
 
     def _lapack(self, work: int, call: Callable[..., Result], *args: Any, **options: Any) -> Result:
-        return self._pool.call_lapack(work >= _THREADED_WORK, partial(call, **options), *args)
+        return self._pool.call_lapack(
+            work >= _THREADED_WORK and self.cores > 1, partial(call, **options), *args
+        )
 
     def _solve(
         self, stack: Array, stacked: Callable[[Array], Array], single: Callable[[Array], Array]

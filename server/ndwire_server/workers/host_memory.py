@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -23,6 +23,8 @@ class HostMemory:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.pool = BufferPool(limit // 4)
+        self.evict: Callable[[], bool] = lambda: False
+        """Lets go of one array that can be loaded again, and says whether there was any."""
         self._held = 0
         self._reserved = 0
         self._charged: set[int] = set()
@@ -44,8 +46,10 @@ class HostMemory:
         """
         with self._changed:
             while self.used + size > self.limit:
-                if self._held + size > self.limit:
+                if not self._make_room(size):
                     raise self._shortage(size, what, own)
+                if self.used + size <= self.limit:
+                    break
                 if cancelled.is_set():
                     raise error("CANCELLED", "the call was cancelled while it waited for memory")
                 self._changed.wait(0.05)
@@ -57,6 +61,13 @@ class HostMemory:
             with self._changed:
                 self._reserved -= size
                 self._changed.notify_all()
+
+    def _make_room(self, size: int) -> bool:
+        """Whether the bytes fit beside the tensors that are held, after evicting what it takes."""
+        while self._held + size > self.limit:
+            if size > self.limit or not self.evict():
+                return False
+        return True
 
     def require_sendable(self, size: int, what: object) -> None:
         """A view takes no memory here, but whoever receives it has to hold all of it."""
@@ -89,7 +100,7 @@ class HostMemory:
     def admit(self, array: Array, what: str) -> None:
         """Charges for an array that is already here. Work under way is no reason to refuse it."""
         with self._changed:
-            if self._held + array.nbytes > self.limit:
+            if not self._make_room(array.nbytes):
                 raise self._shortage(array.nbytes, what, ())
             self.charge(array)
 

@@ -33,6 +33,8 @@ class Terms(NamedTuple):
     """Leave the results on the worker, instead of bringing them to the host."""
     failures: Failures | None = None
     """As in `Plan.run`."""
+    is_batch: bool = False
+    """It is a job's, and must not hold up interactive work."""
 
 
 class Speed(NamedTuple):

@@ -1,0 +1,136 @@
+"""Jobs of small items: their rate, how they scale, and what they cost an interactive caller."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.testing import assert_array_equal
+
+import ndwire
+from ndwire.wire.tensors import Array
+from timing import Row, duration, race
+
+ITEMS = 20_000
+MATRICES = np.random.default_rng(0).standard_normal((ITEMS, 8, 8), dtype=np.float32)
+WORK = f"A job of {ITEMS:,} `matrix_rank` items of 8×8"
+
+
+@contextmanager
+def _durable_server() -> Iterator[tuple[ndwire.Client, psutil.Process]]:
+    """Its data is beside the checkout, since the temporary folder may be in memory."""
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        flags = ["--listen=127.0.0.1:0", "--devices=cpu", f"--data-dir={folder}"]
+        command = [sys.executable, "-m", "ndwire.cli", "serve", *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+            assert server.stdout
+            try:
+                with ndwire.connect(server.stdout.readline().split()[-1].decode()) as client:
+                    yield client, psutil.Process(server.pid)
+            finally:
+                server.terminate()
+
+
+def _repeated(times: int) -> Iterator[Array]:
+    for _ in range(times):
+        yield from MATRICES
+
+
+def _ranks(client: ndwire.Client, times: int = 1) -> list[Array]:
+    return [item.value for item in client.jobs.submit("matrix_rank", _repeated(times)).results()]
+
+
+def _against_dask(client: ndwire.Client) -> Row:
+    from distributed import Client, LocalCluster
+
+    cluster = LocalCluster(
+        host="127.0.0.1",
+        protocol="tcp://",
+        processes=True,
+        scheduler_port=0,
+        dashboard_address="127.0.0.1:0",
+        silence_logs=50,
+    )
+    with cluster, Client(cluster) as dask:
+
+        def mapped() -> Any:
+            return dask.gather(dask.map(np.linalg.matrix_rank, list(MATRICES), pure=False))
+
+        ours = partial(_ranks, client)
+        return race(WORK, ours, mapped, "Dask's `map`", assert_array_equal, rounds=1, target=30)
+
+
+def _scaling() -> Iterator[Row]:
+    with _durable_server() as (client, server):
+        _ranks(client)
+        times, peaks = [], []
+        for count in (1, 10):
+            samples = []
+            for _ in range(3):
+                start = time.perf_counter()
+                assert len(_ranks(client, count)) == count * ITEMS
+                samples.append(time.perf_counter() - start)
+            times.append(statistics.median(samples))
+            peaks.append(server.memory_info().rss / 2**20)
+    ratio, fewer = times[1] / times[0], f"{ITEMS:,} items"
+    work = f"The same with {10 * ITEMS:,} items"
+    yield Row(
+        work,
+        duration(times[1]),
+        f"{duration(times[0])}, {fewer}",
+        f"{ratio:.1f}×",
+        "at most 12×",
+        ratio <= 12,
+    )
+    yield Row(
+        "Server's memory after those jobs",
+        f"{peaks[1]:.0f} MiB",
+        f"{peaks[0]:.0f} MiB, {fewer}",
+        f"{peaks[1] / peaks[0]:.2f}×",
+        "",
+        None,
+    )
+
+
+def _latency(client: ndwire.Client) -> Row:
+    def median() -> float:
+        samples = []
+        for _ in range(200):
+            time.sleep(0.002)
+            start = time.perf_counter()
+            client.call("negative", MATRICES[0, :2])
+            samples.append(time.perf_counter() - start)
+        return statistics.median(samples)
+
+    idle = median()
+    job = client.jobs.submit("matrix_rank", _repeated(50))
+    busy = median()
+    assert job.state == "running", "the job ended before the calls did"
+    job.delete()
+    work, ratio = "A small `call` while such a job fills the workers", busy / idle
+    return Row(
+        work, duration(busy), f"{duration(idle)}, idle", f"{ratio:.2f}×", "at most 5×", ratio <= 5
+    )
+
+
+def jobs() -> Iterator[Row]:
+    with _durable_server() as (client, _):
+        yield race(
+            WORK,
+            partial(_ranks, client),
+            lambda: [np.linalg.matrix_rank(matrix) for matrix in MATRICES],
+            "a local loop",
+            assert_array_equal,
+            rounds=7,
+            target=1,
+        )
+        yield _latency(client)
+        yield _against_dask(client)
+    yield from _scaling()

@@ -1,0 +1,1 @@
+"""What outlives a session: named tensors, and jobs."""

@@ -1,0 +1,74 @@
+"""How a job's outputs nest, as JSON, so that any process can put them together again."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from ndwire._outputs import named_outputs
+from ndwire.errors import quote
+from ndwire.ops.spec import invalid
+
+Assemble: TypeAlias = Callable[[Sequence[Any]], Any]
+
+OUTPUT = object()
+"""Stands for the next output, in a tree that is described."""
+
+
+def describe(tree: Any) -> str:
+    return json.dumps(_describe(tree, count()))
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, str | int | float | None):
+        raise invalid(f"a job's results and their keys cannot hold {quote(value)}")
+    return value
+
+
+def _describe(tree: Any, outputs: Iterator[int]) -> dict[str, Any]:
+    if tree is OUTPUT:
+        return {"output": next(outputs)}
+    if not isinstance(tree, dict | list | tuple):
+        return {"value": _plain(tree)}
+    parts = [
+        _describe(each, outputs) for each in (tree.values() if isinstance(tree, dict) else tree)
+    ]
+    if isinstance(tree, dict):
+        return {"dict": parts, "keys": [*map(_plain, tree)]}
+    return (
+        {"list": parts}
+        if isinstance(tree, list)
+        else {"tuple": parts, "fields": getattr(tree, "_fields", ())}
+    )
+
+
+def assembler(layout: str, names: Sequence[str]) -> Assemble:
+    """With a layout that is not the SDK's, several outputs come as a dict."""
+    try:
+        return _assembler(json.loads(layout))
+    except (ValueError, TypeError, KeyError):
+        return (
+            itemgetter(0)
+            if len(names) == 1
+            else lambda arrays: dict(zip(names, arrays, strict=True))
+        )
+
+
+def _assembler(node: dict[str, Any]) -> Assemble:
+    if "output" in node:
+        return itemgetter(node["output"])
+    if "value" in node:
+        return lambda arrays: node["value"]
+    kind = "dict" if "dict" in node else "list" if "list" in node else "tuple"
+    parts = [_assembler(each) for each in node[kind]]
+
+    def assemble(arrays: Sequence[Any]) -> Any:
+        values = [part(arrays) for part in parts]
+        if kind == "dict":
+            return dict(zip(node["keys"], values, strict=True))
+        if node.get("fields"):
+            return named_outputs(tuple(node["fields"]), tuple(values))
+        return values if kind == "list" else tuple(values)
+
+    return assemble

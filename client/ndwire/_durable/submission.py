@@ -1,0 +1,220 @@
+"""Reads a job's items, stacks the small ones by form, and sends them a batch at a time."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndwire._arguments import Operand
+from ndwire._deadline import Deadline
+from ndwire._durable.sending import Cargo, persist, sendable, text
+from ndwire._durable.tasks import Task
+from ndwire._remote.values import Value
+from ndwire._transfers import INLINE_BYTES, Transfers
+from ndwire.errors import Error, InvalidArgument, quote, within
+from ndwire.ops.spec import MAX_RANK, Spec, invalid
+from ndwire.v1 import job_pb2, stream_pb2
+from ndwire.wire import tensors as wire
+
+_BATCH_ITEMS = 4096
+_GRAPHS_AT_ONCE = 64
+_FIRST_SECONDS = 5.0
+# An item with more bytes than this gains nothing from being stacked.
+_STACKED_BYTES = INLINE_BYTES // 4
+
+
+class Item:
+    """A job's item with a key of its own. Its inputs are arrays, local or remote, or numbers."""
+
+    __slots__ = ("inputs", "key")
+
+    def __init__(self, key: object, /, *inputs: Any) -> None:
+        self.key = str(key)
+        self.inputs = inputs
+
+    def __repr__(self) -> str:
+        return f"<ndwire.Item {self.key!r} of {len(self.inputs)} inputs>"
+
+
+def keyed(items: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Each item's key and inputs. Without a key of its own, an item has its index."""
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise invalid(f"items must be an iterable or a mapping, not {quote(items)}")
+    pairs = items.items() if isinstance(items, Mapping) else enumerate(items)
+    return (
+        (item.key, item.inputs)
+        if isinstance(item, Item)
+        else (str(key), item if isinstance(item, tuple) else (item,))
+        for key, item in pairs
+    )
+
+
+class _Stack(NamedTuple):
+    graph: str
+    specs: Sequence[Spec]
+    nbytes: int
+    """Of one item."""
+    positions: list[int]
+    columns: list[list[bytes]]
+
+
+class Submission:
+    """`header` has the request id. `job` is the server's latest word on the job."""
+
+    def __init__(self, transfers: Transfers, header: job_pb2.SubmitJobRequest) -> None:
+        self.job = job_pb2.Job()
+        self._transfers = transfers
+        self._header = header
+        self._deadline = Deadline()
+        self._start_batch()
+
+    def _start_batch(self) -> None:
+        self._keys: list[str] = []
+        self._bytes = 0
+        self._stacks: dict[Hashable, _Stack] = {}
+        self._singles: list[tuple[int, str, list[Operand | Value]]] = []
+        self._failures: list[job_pb2.ItemFailure] = []
+
+    def look_up(self) -> None:
+        """Learns how far an earlier submission with this request id came."""
+        self._send(lambda request, cargo: None)
+
+    def add_all(
+        self, task: Task, items: Iterator[tuple[str, tuple[Any, ...]]], sent: Callable[[], object]
+    ) -> None:
+        """Skips the items that the job has, and stops if another process has completed it."""
+        self._task = task
+        for index, (key, inputs) in enumerate(items):
+            if index >= self.job.items:
+                self._add(key if len(key) < 200 and key.isascii() else text(key, "a key"), inputs)
+                if len(self._keys) == _BATCH_ITEMS or self._bytes >= INLINE_BYTES:
+                    self._flush(last=False)
+                    sent()
+                    if self.job.state != job_pb2.JOB_STATE_SUBMITTING:
+                        return
+        self._flush(last=True)
+
+    def _add(self, key: str, inputs: tuple[Any, ...]) -> None:
+        position = len(self._keys)
+        self._keys.append(key)
+        self._bytes += len(key)
+        # Most items are plain arrays of a form that this batch has seen.
+        forms = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else None for x in inputs])
+        if stack := self._stacks.get(forms):
+            self._append(stack, position, inputs)
+            return
+        try:
+            self._add_unusual(position, inputs)
+        except InvalidArgument as cause:
+            failure = stream_pb2.Failure(
+                reason=cause.reason or "BAD_ARGUMENT", message=_printable(cause)
+            )
+            self._failures.append(job_pb2.ItemFailure(position=position, failure=failure))
+            self._bytes += len(failure.message)
+
+    def _add_unusual(self, position: int, inputs: tuple[Any, ...]) -> None:
+        for x in inputs:
+            if isinstance(x, Error):
+                raise within("", x)
+        values = [sendable(x, f"input {i}", self._deadline) for i, x in enumerate(inputs)]
+        specs = [value.spec for value in values]
+        graph, nbytes = self._task.graph_for(specs), sum(spec.nbytes for spec in specs)
+        local = [x for x in values if isinstance(x, Operand) and x.spec.ndim < MAX_RANK]
+        if (
+            len(local) == len(values) > 0
+            and nbytes <= _STACKED_BYTES
+            and not any(x.weak for x in specs)
+        ):
+            forms = tuple([(spec.dtype, spec.shape) for spec in specs])
+            fresh = _Stack(graph, specs, nbytes, [], [[] for _ in specs])
+            arrays = [wire.little_endian(x.array) for x in local]
+            self._append(self._stacks.setdefault(forms, fresh), position, arrays)
+            return
+        # The caller may fill an array again for its next item. A large one is sent before then.
+        if nbytes < INLINE_BYTES:
+            values = [
+                Operand(x.array.copy(), x.spec) if isinstance(x, Operand) else x for x in values
+            ]
+        self._singles.append((position, graph, values))
+        self._bytes += nbytes + 128 * len(values)
+
+    def _append(self, stack: _Stack, position: int, arrays: Sequence[wire.Array]) -> None:
+        stack.positions.append(position)
+        for column, array in zip(stack.columns, arrays, strict=True):
+            column.append(array.tobytes())
+        self._bytes += stack.nbytes
+
+    def _flush(self, last: bool) -> None:
+        task, first = self._task, self.job.items
+        # Large shared values go one at a time, since the server holds each in memory meanwhile.
+        for name in [name for name, x in task.shared.items() if x.spec.nbytes > _STACKED_BYTES]:
+            self._send(partial(_load_shared, {name: task.shared.pop(name)}))
+        while len(task.graphs) > _GRAPHS_AT_ONCE:
+            some = dict(task.graphs.popitem() for _ in range(_GRAPHS_AT_ONCE))
+            self._send(partial(self._load_definitions, some))
+            task.shared.clear()
+
+        def fill(request: job_pb2.SubmitJobRequest, cargo: Cargo) -> None:
+            self._load_definitions(task.graphs, request, cargo)
+            self._load_batch(request.batch, cargo)
+            request.last = last
+
+        self._send(fill)
+        is_open = self.job.state == job_pb2.JOB_STATE_SUBMITTING
+        if is_open and (last or self.job.items != first + len(self._keys)):
+            raise invalid("another submission with this request_id is under way")
+        task.shared.clear()
+        task.graphs.clear()
+        self._start_batch()
+
+    def _load_definitions(
+        self,
+        graphs: Mapping[str, job_pb2.JobGraph],
+        request: job_pb2.SubmitJobRequest,
+        cargo: Cargo,
+    ) -> None:
+        _load_shared(self._task.shared, request, cargo)
+        for name, graph in graphs.items():
+            request.graphs[name].CopyFrom(graph)
+
+    def _load_batch(self, batch: job_pb2.ItemBatch, cargo: Cargo) -> None:
+        batch.keys.extend(self._keys)
+        batch.failures.extend(self._failures)
+        for graph, specs, _, positions, columns in self._stacks.values():
+            group = batch.groups.add(graph=graph, positions=positions, stacked=True)
+            for spec, column in zip(specs, columns, strict=True):
+                tensor = group.inputs.add().tensor
+                tensor.dtype, tensor.data = wire.encode_dtype(spec.dtype), b"".join(column)
+                tensor.shape.extend((len(positions), *spec.shape))
+        for position, graph, values in self._singles:
+            group = batch.groups.add(graph=graph, positions=[position])
+            for value in values:
+                cargo.load(group.inputs.add(), value)
+
+    def _send(self, fill: Callable[[job_pb2.SubmitJobRequest, Cargo], None]) -> None:
+        transport = self._transfers.transport
+
+        def attempt() -> job_pb2.SubmitJobResponse:
+            request = job_pb2.SubmitJobRequest(first_index=self.job.items)
+            request.MergeFrom(self._header)
+            with Cargo(self._transfers, self._deadline) as cargo:
+                fill(request, cargo)
+                return transport.unary(
+                    "SubmitJob", request, job_pb2.SubmitJobResponse, self._deadline
+                )
+
+        # A server that has never answered is more likely absent than restarting.
+        patience = transport.timeout if self.job.id else min(transport.timeout, _FIRST_SECONDS)
+        self.job = persist(attempt, patience, self._deadline).job
+
+
+def _load_shared(
+    values: Mapping[str, Operand | Value], request: job_pb2.SubmitJobRequest, cargo: Cargo
+) -> None:
+    for name, value in values.items():
+        cargo.load(request.shared[name], value)
+
+
+def _printable(cause: Error) -> str:
+    return str(cause)[:1000].encode(errors="backslashreplace").decode()

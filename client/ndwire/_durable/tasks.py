@@ -1,0 +1,165 @@
+"""What a job computes, as a graph for each form that its items take."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ndwire._arguments import Operand, name_list, to_operand
+from ndwire._deadline import Deadline
+from ndwire._durable import layout
+from ndwire._durable.sending import sendable
+from ndwire._outputs import named_outputs
+from ndwire._remote import program
+from ndwire._remote.array import RemoteArray
+from ndwire._remote.link import Link
+from ndwire._remote.trees import flatten, unflatten
+from ndwire._remote.values import Scalar, Source, Value
+from ndwire.errors import Error, within
+from ndwire.graph.request import check_names
+from ndwire.ops import find_op
+from ndwire.ops.spec import Spec, invalid
+from ndwire.v1 import job_pb2
+from ndwire.wire.attributes import write_attribute
+
+
+class Task(ABC):
+    """`graphs` and `shared` hold what is new, until it is taken to be sent."""
+
+    def __init__(self) -> None:
+        self.graphs: dict[str, job_pb2.JobGraph] = {}
+        self.shared: dict[str, Operand | Value] = {}
+        # A submission that is resumed cannot know which names the job has already.
+        self._prefix = secrets.token_hex(6)
+        self._names: dict[Hashable, str] = {}
+
+    def graph_for(self, specs: Sequence[Spec]) -> str:
+        """The name of the graph for an item with these inputs."""
+        key = "graph", self._signature(specs)
+        if key not in self._names:
+            graph = self._make(specs)
+            self.graphs[self._name(key)] = graph
+        return self._names[key]
+
+    def _name(self, key: Hashable) -> str:
+        return self._names.setdefault(key, f"{self._prefix}.{len(self._names)}")
+
+    def _share(self, key: Hashable, value: Callable[[], Operand | Value]) -> str:
+        if key not in self._names:
+            made = value()
+            self.shared[self._name(key)] = made
+        return self._names[key]
+
+    @abstractmethod
+    def _signature(self, specs: Sequence[Spec]) -> Hashable: ...
+
+    @abstractmethod
+    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph: ...
+
+
+class OpTask(Task):
+    """An item's inputs go, in order, to those of the op that are not shared."""
+
+    def __init__(
+        self,
+        name: str,
+        attrs: Mapping[str, object],
+        outputs: str | Sequence[str] | None,
+        shared: Mapping[str, Any],
+    ) -> None:
+        super().__init__()
+        op = self._op = find_op(name)
+        try:
+            op.with_defaults(attrs)
+            self._attrs = op.coerce(attrs)
+        except Error as cause:
+            raise within(op.name, cause) from None
+        self._outputs = op.output_names if outputs is None else name_list(outputs, "outputs")
+        check_names(op, "output", self._outputs, op.output_names)
+        is_bare = isinstance(outputs, str) or (outputs is None and len(self._outputs) == 1)
+        marks = named_outputs(self._outputs, (layout.OUTPUT,) * len(self._outputs))
+        self._layout = layout.describe(layout.OUTPUT if is_bare else marks)
+        if not op.is_variadic:
+            check_names(op, "input", list(shared), op.input_names)
+        values = {port: sendable(x, f"{name}: {port}", Deadline()) for port, x in shared.items()}
+        self._shared = {
+            port: self._share(port, partial(values.__getitem__, port)) for port in values
+        }
+
+    def _signature(self, specs: Sequence[Spec]) -> Hashable:
+        return len(specs)
+
+    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
+        op = self._op.taking(len(specs) + len(self._shared))
+        check_names(op, "input", list(self._shared), op.input_names)
+        free = [port for port in op.input_names if port not in self._shared]
+        if len(specs) > len(free):
+            raise invalid(
+                f"{op.name}: the item has {len(specs)} inputs, but there is room for {len(free)}"
+            )
+        # An output may share its name with an input.
+        own = {port: f"{op.name}.{port}" for port in (*free[: len(specs)], *self._shared)}
+        graph = job_pb2.JobGraph(
+            item_inputs=[own[port] for port in free[: len(specs)]],
+            shared_inputs={own[port]: name for port, name in self._shared.items()},
+            outputs=self._outputs,
+            layout=self._layout,
+        )
+        inputs = [own.get(port, "") for port in op.input_names]
+        node = graph.graph.nodes.add(op=op.name, inputs=inputs, outputs=op.output_names)
+        for name, value in self._attrs.items():
+            write_attribute(node.attributes[name], value)
+        return graph
+
+
+class ProgramTask(Task):
+    """`f(*item, **shared, **attrs)`, traced for each form of item."""
+
+    def __init__(self, f: Callable[..., Any], keywords: Mapping[str, Any], link: Link) -> None:
+        super().__init__()
+        self._f = f
+        self._session = link.session(Deadline())
+        leaves: list[Any] = []
+        structure = flatten(dict(keywords), leaves)
+        self._fixed: dict[Spec, str] = {}
+        """The shared value behind each keyword's stand-in."""
+        self._keywords = unflatten(structure, map(self._stand_in, leaves))
+
+    def _stand_in(self, leaf: Any) -> Any:
+        if not program.is_run_time(leaf):
+            return leaf
+        value = sendable(leaf, "a shared value", Deadline())
+        spec = value.spec.twin()
+        self._fixed[spec] = self._share(spec, lambda: value)
+        return RemoteArray(Value(spec, self._session))
+
+    def _capture(self, source: Source) -> str:
+        if isinstance(source, Scalar):
+            return self._share(repr(source.number), lambda: to_operand(source.number, "a number"))
+        return self._share(source.spec, lambda: sendable(RemoteArray(source), "", Deadline()))
+
+    def _signature(self, specs: Sequence[Spec]) -> Hashable:
+        return tuple(spec.form for spec in specs)
+
+    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
+        item = [RemoteArray(Value(spec.twin(), self._session)) for spec in specs]
+        leaves: list[Any] = []
+        structure = flatten((tuple(item), self._keywords), leaves)
+        sources = [leaf._value for leaf in leaves if isinstance(leaf, RemoteArray)]
+        traced = program.trace(self._f, self._session, structure, leaves, sources)
+        message = traced.definition.message
+        names = [each.name for each in message.inputs]
+        shared = [self._fixed[source.spec] for source in sources[len(item) :]]
+        shared += map(self._capture, traced.captured)
+        marks = [layout.OUTPUT if leaf is program.Output else leaf for leaf in traced.leaves]
+        outputs = message.outputs[: len(message.outputs) - len(traced.updated)]
+        if not outputs:
+            raise invalid("a job's function must return at least one array")
+        return job_pb2.JobGraph(
+            graph=message.graph,
+            item_inputs=names[: len(item)],
+            shared_inputs=dict(zip(names[len(item) :], shared, strict=True)),
+            outputs=outputs,
+            layout=layout.describe(unflatten(traced.structure, iter(marks))),
+        )

@@ -1,0 +1,270 @@
+"""`ndwire job`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import ndwire
+from ndwire.cli import files
+from ndwire.cli.call import is_file, read_attribute, read_input, to_path
+from ndwire.cli.items import find_files, read_items
+from ndwire.cli.options import Address, AsJson, group
+from ndwire.cli.tables import local_time, plain, print_json, print_table, printable
+from ndwire.errors import InvalidArgument, quote
+from ndwire.ops import find_op
+from ndwire.ops.dtypes import working_dtype
+from ndwire.wire.address import DEFAULT_ADDRESS
+from ndwire.wire.tensors import Array, spec_of
+
+app = group("Run an op over many tensors, durably.")
+
+JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
+
+_LINES = ".jsonl"
+_SHOWN_ELEMENTS = 8
+
+
+def _rows(jobs: Iterable[ndwire.JobInfo]) -> None:
+    def row(job: ndwire.JobInfo) -> tuple[object, ...]:
+        left = timedelta(seconds=round(job.seconds_left)) if job.seconds_left else ""
+        done = f"{job.succeeded + job.failed}/{job.items}"
+        return job.id, job.state, done, job.failed, left, local_time(job.created), job.name
+
+    print_table(("id", "state", "done", "failed", "left", "created", "name"), map(row, jobs))
+
+
+def _report(job: ndwire.JobInfo, as_json: bool) -> None:
+    if as_json:
+        print_json(job)
+        return
+    _rows([job])
+    if job.obstacle:
+        print(f"It is held up: {job.obstacle}")
+
+
+def _exit_by(job: ndwire.JobInfo) -> None:
+    if job.failed or job.state == "cancelled" or job.obstacle:
+        raise typer.Exit(1)
+
+
+def _parse(op: str, arguments: list[str]) -> tuple[list[Path], dict[str, Any], dict[str, Any]]:
+    """The files, the attributes and the shared inputs."""
+    record = find_op(op).taking(len(arguments) + 1)
+    paths, attrs, shared = [], dict[str, Any](), dict[str, Any]()
+    for text in arguments:
+        name, equals, value = text.partition("=")
+        if not (equals and name.isidentifier()) or os.path.exists(text) or is_file(text):  # noqa: PTH110
+            paths.append(to_path(text))
+        elif name in attrs or name in shared:
+            raise InvalidArgument(f"{op}: {name} is given twice")
+        elif name in record.input_names:
+            shared[name] = value[1:] if value.startswith("@") else read_input(value)
+        else:
+            attrs[name] = read_attribute(value)
+    if not paths:
+        raise InvalidArgument("name at least one file or folder of tensors")
+    return paths, attrs, shared
+
+
+@app.command()
+def submit(
+    op: Annotated[str, typer.Argument(metavar="OP", help="An op from `ndwire ops`.")],
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE...",
+            help=".npy, .npz and .safetensors files, and folders of them. NAME=VALUE gives an "
+            "attribute, or an input for every item: a file, JSON, or @ and a stored tensor's name.",
+        ),
+    ],
+    match: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Only tensors whose name or key fits. It may repeat."),
+    ] = None,
+    ndim: Annotated[int | None, typer.Option(min=0, help="Only items with this many axes.")] = None,
+    split: Annotated[
+        bool, typer.Option("--split", help="Make an item of each index of the first axis.")
+    ] = False,
+    outputs: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="The outputs wanted, between commas.")
+    ] = None,
+    name: Annotated[str, typer.Option(help="A name for the job.")] = "",
+    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
+    device: Annotated[
+        str | None, typer.Option(envvar="NDWIRE_DEVICE", help="cpu, cuda or cuda:N.")
+    ] = None,
+    request_id: Annotated[
+        str | None, typer.Option(help="Submitting again with it resumes, or gives the same job.")
+    ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait for the job, with a progress bar.")
+    ] = False,
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """Make a job with an item for each tensor, and print its id."""
+    paths, attrs, shared = _parse(op, arguments)
+    names = [each.strip() for each in outputs.split(",")] if outputs else None
+    with ndwire.connect(address) as client:
+        job = client.jobs.submit(
+            op,
+            read_items(find_files(paths), match or (), ndim, split),
+            attrs=attrs,
+            outputs=names[0] if names and len(names) == 1 else names,
+            shared=shared,
+            name=name,
+            priority=priority,
+            device=device,
+            request_id=request_id,
+            progress=sys.stderr.isatty(),
+        )
+        if not as_json:
+            print(job.id, flush=True)
+        if wait:
+            job.wait()
+    if as_json:
+        print_json(job.info)
+    if wait:
+        _exit_by(job.info)
+
+
+@app.command("list")
+def list_jobs(
+    state: Annotated[
+        list[str] | None, typer.Option(help="Only jobs in this state. It may repeat.")
+    ] = None,
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """List the jobs, newest first."""
+    with ndwire.connect(address) as client:
+        jobs = [job.info for job in client.jobs.list(state)]
+    (print_json if as_json else _rows)(jobs)
+
+
+@app.command()
+def status(job_id: JobId, address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
+    """Show a job's progress."""
+    with ndwire.connect(address) as client:
+        info = client.jobs.get(job_id).info
+    _report(info, as_json)
+    _exit_by(info)
+
+
+@app.command()
+def wait(
+    job_id: JobId,
+    timeout: Annotated[float | None, typer.Option(help="Give up after this many seconds.")] = None,
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """Wait for a job to end, also through a restart of the server."""
+    with ndwire.connect(address) as client:
+        info = client.jobs.get(job_id).wait(timeout).info
+    _report(info, as_json)
+    _exit_by(info)
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each part of a result, after `:name` for each step down to it."""
+    if isinstance(value, dict | list | tuple):
+        names = value if isinstance(value, dict) else getattr(value, "_fields", range(len(value)))
+        for name, part in zip(
+            names, value.values() if isinstance(value, dict) else value, strict=True
+        ):
+            yield from _leaves(part, f"{path}:{name}")
+    else:
+        yield path, value
+
+
+def _brief(value: Any) -> str:
+    if not isinstance(value, np.ndarray):
+        return repr(value)
+    if value.size > _SHOWN_ELEMENTS:
+        return str(spec_of(value))
+    return " ".join(
+        np.array2string(value.astype(working_dtype(value.dtype)), floatmode="unique").split()
+    )
+
+
+def _cells(item: ndwire.ItemResult) -> tuple[str, str]:
+    if item.error:
+        return item.key, f"failed: {item.error}"
+    parts = (f"{path[1:]}={_brief(x)}" if path else _brief(x) for path, x in _leaves(item.value))
+    return item.key, " ".join(parts)
+
+
+def _line(item: ndwire.ItemResult) -> str:
+    def default(value: Any) -> Any:
+        return files.to_lists(value) if isinstance(value, np.ndarray) else plain(value)
+
+    value = item.value._asdict() if hasattr(item.value, "_asdict") else item.value
+    fields = {"index": item.index, "key": item.key, "value": value, "error": item.error}
+    return json.dumps(fields, default=default) + "\n"
+
+
+def _arrays(items: Iterable[ndwire.ItemResult]) -> Iterator[tuple[str, Array]]:
+    for item in items:
+        if item.error:
+            print(printable(f"{item.key} failed: {item.error}"), file=sys.stderr)
+        for path, value in _leaves(item.value):
+            if isinstance(value, np.ndarray):
+                yield item.key + path, value
+
+
+@app.command()
+def results(
+    job_id: JobId,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write a .npz, .safetensors or .jsonl file."),
+    ] = None,
+    start: Annotated[int, typer.Option(min=0, help="The index of the first item.")] = 0,
+    address: Address = DEFAULT_ADDRESS,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines, for scripts.")] = False,
+) -> None:
+    """Print or write a job's results, in item order. It follows a job that is running."""
+    if output and files.format_of(output) not in (*files.ARCHIVES, _LINES):
+        raise InvalidArgument(f"{quote(str(output))} must end in .npz, .safetensors or {_LINES}")
+    failed = False
+    with ndwire.connect(address) as client:
+        job = client.jobs.get(job_id)
+
+        def items() -> Iterator[ndwire.ItemResult]:
+            nonlocal failed
+            for item in job.results(start):
+                failed |= item.error is not None
+                yield item
+
+        if output and files.format_of(output) == _LINES:
+            with files.replacing(output) as draft, draft.open("w") as file:
+                file.writelines(map(_line, items()))
+        elif output:
+            files.write_archive(output, _arrays(items()))
+        elif as_json:
+            sys.stdout.writelines(map(_line, items()))
+        else:
+            print_table(("key", "result"), map(_cells, items()))
+    if failed or job.info.state == "cancelled":
+        raise typer.Exit(1)
+
+
+@app.command()
+def cancel(job_id: JobId, address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
+    """Stop a job, and keep the results that it has."""
+    with ndwire.connect(address) as client:
+        _report(client.jobs.get(job_id).cancel().info, as_json)
+
+
+@app.command()
+def delete(job_id: JobId, address: Address = DEFAULT_ADDRESS) -> None:
+    """Stop a job, and remove it with its results."""
+    with ndwire.connect(address) as client:
+        client.jobs.get(job_id).delete()

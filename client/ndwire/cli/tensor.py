@@ -1,0 +1,95 @@
+"""`ndwire tensor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ndwire
+from ndwire.cli import files
+from ndwire.cli.call import read_input, show
+from ndwire.cli.options import Address, AsJson, group
+from ndwire.cli.tables import local_time, print_json, print_table, printable
+from ndwire.errors import format_size
+from ndwire.wire.address import DEFAULT_ADDRESS
+
+app = group("Keep tensors on a server, under names.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The tensor's name on the server.")]
+
+
+def _rows(tensors: list[ndwire.TensorInfo]) -> None:
+    rows = (
+        (
+            t.name,
+            f"{t.dtype}{list(t.shape)}",
+            format_size(t.nbytes),
+            local_time(t.saved),
+            "yes" * t.resident,
+        )
+        for t in tensors
+    )
+    print_table(("name", "tensor", "size", "saved", "in memory"), rows)
+
+
+@app.command()
+def put(
+    name: Name,
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="INPUT", help="a.npy, a.json, FILE.npz[:NAME], FILE.safetensors[:NAME] or JSON."
+        ),
+    ],
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """Save a tensor, in place of any with that name."""
+    array = read_input(source)
+    with ndwire.connect(address) as client:
+        info = client.tensors.put(name, array)
+    if as_json:
+        print_json(info)
+    else:
+        _rows([info])
+
+
+@app.command()
+def get(
+    name: Name,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write a .npy, .npz, .safetensors or .json file."),
+    ] = None,
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """Print or write a tensor."""
+    if output:
+        files.check_destination(output, 1)
+    with ndwire.connect(address) as client:
+        array = client.tensors.get(name).numpy()
+    if output:
+        files.write_file(output, {name: array})
+    else:
+        print(files.to_json({name: array}) if as_json else show(printable(name), array))
+
+
+@app.command("list")
+def list_tensors(
+    prefix: Annotated[
+        str, typer.Argument(metavar="[PREFIX]", help="Only names that start with it.")
+    ] = "",
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """List the tensors, by name."""
+    with ndwire.connect(address) as client:
+        (print_json if as_json else _rows)(client.tensors.list(prefix))
+
+
+@app.command()
+def delete(name: Name, address: Address = DEFAULT_ADDRESS) -> None:
+    """Remove a tensor. Jobs that use it keep its value."""
+    with ndwire.connect(address) as client:
+        client.tensors.delete(name)

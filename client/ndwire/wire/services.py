@@ -1,0 +1,17 @@
+"""The gRPC services. No two of their methods have one name."""
+
+from google.protobuf.descriptor import ServiceDescriptor
+
+from ndwire.v1 import job_service_pb2, service_pb2, store_service_pb2
+
+SERVICES: dict[str, ServiceDescriptor] = {
+    name: service
+    for file in (service_pb2, store_service_pb2, job_service_pb2)
+    for name, service in file.DESCRIPTOR.services_by_name.items()
+}
+
+PATHS = {
+    method.name: f"/{service.full_name}/{method.name}"
+    for service in SERVICES.values()
+    for method in service.methods
+}

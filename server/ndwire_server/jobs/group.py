@@ -1,0 +1,143 @@
+"""Runs one graph for items of one form: stacked where the graph allows, and else one by one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from ndwire.errors import Error, error, within
+from ndwire.graph.builder import Graph
+from ndwire.graph.prune import prune
+from ndwire.graph.request import Request, build
+from ndwire.graph.stacking import can_stack, stack
+from ndwire.ops.spec import Shape, Spec
+from ndwire.v1 import job_pb2
+from ndwire.wire.graphs import read_nodes
+from ndwire.wire.tensors import Array
+from ndwire_server.jobs.batch import Input
+from ndwire_server.runtime.executor import Executor
+from ndwire_server.store.blobs import Blob
+from ndwire_server.workers.cpu import one_core_seconds
+from ndwire_server.workers.interface import Tensor, Terms
+from ndwire_server.workers.plan import Plan
+
+# The reasons that say nothing about an item.
+PASSING = ("CANCELLED", "MEMORY_BUSY", "DISK_FULL", "DISK_LIMIT", "DISK_FAILED")
+
+# A unit ends once it has this much of any of the three. So a cancel is soon obeyed, other jobs
+# soon have their turn, and the results fit in one reply.
+_UNIT_SECONDS = 0.05
+_UNIT_PEAK_BYTES = 64 << 20
+UNIT_RESULT_BYTES = 1 << 20
+# What the server spends on each run of a plan, and on making one.
+_RUN_SECONDS = 1e-4
+PLANNING_SHARE = 2e-4 / _UNIT_SECONDS
+
+
+class Outcome(NamedTuple):
+    rows: range
+    result: Sequence[Array] | Error
+    """Each output with a first axis for the rows, or their failure."""
+
+
+class _ShapesVary(Exception):
+    pass
+
+
+def _refuse(*arguments: object) -> Shape:
+    raise _ShapesVary
+
+
+class Group:
+    """`share` is the part of a unit that one of its items takes."""
+
+    def __init__(
+        self,
+        graph: job_pb2.JobGraph,
+        inputs: Sequence[Input],
+        shared: Mapping[str, Input],
+        is_stacked: bool,
+    ) -> None:
+        if len(inputs) != len(graph.item_inputs):
+            takes = len(graph.item_inputs)
+            raise error(
+                "BAD_ARGUMENT", f"the item has {len(inputs)} inputs, but its graph takes {takes}"
+            )
+        named = {**shared, **dict(zip(graph.item_inputs, inputs, strict=True))}
+        self._values = dict(named.values())
+        self._stacked = [each.spec for each in inputs] if is_stacked else []
+        specs = {name: each.spec for name, each in named.items()}
+        outputs = {str(index): name for index, name in enumerate(graph.outputs)}
+        self._request = Request(read_nodes(graph.graph), specs, outputs, {}, ())
+        self._plan: Plan | None = None
+        self._stacks = False
+        self.share = 1.0
+        builder = Graph(_refuse)
+        try:
+            self._outputs = list(build(builder, self._request).outputs.values())
+        except _ShapesVary:
+            return
+        self._steps, sources = prune(builder.steps, self._outputs, ())
+        self._values = {spec: value for spec, value in self._values.items() if spec in sources}
+        self._plan = Plan(self._steps, set(self._outputs), ())
+        self._stacks = bool(self._stacked) and can_stack(self._steps, self._stacked)
+        cost = self._plan.cost._replace(launches=0) if self._stacks else self._plan.cost
+        loaded = sum(each.spec.nbytes for each in inputs)
+        self.share = max(
+            (one_core_seconds(cost) + _RUN_SECONDS * (not self._stacks)) / _UNIT_SECONDS,
+            (self._plan.peak_bytes + loaded) / _UNIT_PEAK_BYTES,
+            sum(spec.nbytes + 64 * (not self._stacks) for spec in self._outputs)
+            / UNIT_RESULT_BYTES,
+        )
+
+    def run(self, executor: Executor, rows: range, terms: Terms) -> Iterator[Outcome]:
+        """A failure of several rows is narrowed down, by halves, to those that it belongs to."""
+        if len(rows) > 1 and not self._stacks:
+            outcomes = [next(self.run(executor, range(row, row + 1), terms)) for row in rows]
+            yield from _merged(outcomes) if self._plan else outcomes
+            return
+        try:
+            result: Sequence[Array] | Error = self._compute(executor, rows, terms)
+        except MemoryError:
+            result = error("MEMORY_LIMIT", "the server's machine is out of memory")
+        except Error as cause:
+            if cause.reason in PASSING:
+                raise
+            result = within("", cause)
+        if isinstance(result, Error) and len(rows) > 1:
+            yield from self.run(executor, rows[: len(rows) // 2], terms)
+            yield from self.run(executor, rows[len(rows) // 2 :], terms)
+        else:
+            yield Outcome(rows, result)
+
+    def _compute(self, executor: Executor, rows: range, terms: Terms) -> list[Array]:
+        tensors: dict[Spec, Tensor] = {}
+        for spec, value in self._values.items():
+            array = value.load(terms.cancelled) if isinstance(value, Blob) else value
+            picked = slice(rows.start, rows.stop) if len(rows) > 1 else rows.start
+            tensors[spec] = Tensor(array[picked, ...] if spec in self._stacked else array)
+        if self._plan is None:
+            found = executor.execute(self._request, tensors, terms).outputs
+            return [tensor.array[None] for tensor in found.values()]
+        if len(rows) == 1:
+            results = executor.run(self._plan, tensors, terms)[1]
+            return [results[spec].array[None] for spec in self._outputs]
+        steps, inputs, outputs = stack(
+            self._steps, list(tensors), self._stacked, self._outputs, len(rows)
+        )
+        given = dict(zip(inputs, tensors.values(), strict=True))
+        results = executor.run(Plan(steps, set(outputs), ()), given, terms)[1]
+        return [results[spec].array for spec in outputs]
+
+
+def _merged(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+    """Consecutive rows that succeeded, as one."""
+    for failed, run in groupby(outcomes, lambda each: isinstance(each.result, Error)):
+        members = list(run)
+        if failed:
+            yield from members
+        else:
+            columns = zip(*(cast(Sequence[Array], each.result) for each in members), strict=True)
+            rows = range(members[0].rows.start, members[-1].rows.stop)
+            yield Outcome(rows, [np.concatenate(column) for column in columns])

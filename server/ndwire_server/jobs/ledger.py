@@ -1,0 +1,207 @@
+"""The record of each job, from its submission until it is removed."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from ndwire.errors import Error, error, quote
+from ndwire_server.store.blobs import Blob, Blobs
+from ndwire_server.store.directory import Directory
+
+FINAL = ("succeeded", "completed_with_failures", "cancelled")
+
+Holdings: TypeAlias = Mapping[tuple[str, str], Blob]
+"""Blobs by role and name. The roles are graph, shared, scalar, input and result."""
+
+Found = TypeVar("Found")
+
+_POLL_SECONDS = 0.25
+
+
+class Job(NamedTuple):
+    """A row of the table `jobs`."""
+
+    seq: int
+    id: str
+    owner: str
+    request_id: str
+    name: str
+    priority: int
+    device: str
+    state: str
+    created: float
+    updated: float
+    items: int
+    succeeded: int
+    failed: int
+
+
+class Part(NamedTuple):
+    """What one request adds to a submission."""
+
+    first: int
+    items: int
+    batch: Blob | None
+    holdings: Holdings
+    is_last: bool
+
+
+class Done(NamedTuple):
+    first: int
+    items: int
+    blob: int
+    size: int
+
+
+def lost_submission() -> Error:
+    return error("NO_SUCH_JOB", "the submission was deleted or has expired; start it again")
+
+
+class Ledger:
+    def __init__(self, directory: Directory, blobs: Blobs) -> None:
+        self.directory = directory
+        self.blobs = blobs
+        self.changed = threading.Condition(directory.lock)
+        self.on_end: Callable[[int], None] = lambda seq: None
+        """Told of each job that becomes final or is removed."""
+
+    @contextmanager
+    def change(self, durable: bool = True) -> Iterator[None]:
+        with self.changed:
+            with self.directory.transaction(durable):
+                yield
+            self.changed.notify_all()
+
+    def _where(self, condition: str, *values: object) -> Job | None:
+        row = self.directory.first(f"SELECT * FROM jobs WHERE {condition}", *values)
+        return Job(*row) if row else None
+
+    def by_seq(self, seq: int) -> Job | None:
+        return self._where("seq = ?", seq)
+
+    def by_request(self, owner: str, request_id: str) -> Job | None:
+        return self._where("owner = ? AND request_id = ?", owner, request_id)
+
+    def get(self, owner: str, job_id: str) -> Job:
+        if job := self._where("owner = ? AND id = ?", owner, job_id):
+            return job
+        raise error("NO_SUCH_JOB", f"there is no job {quote(job_id)}; it may have been deleted")
+
+    def page(self, owner: str, states: Collection[str], before: int, count: int) -> list[Job]:
+        rows = self.directory.query(
+            f"SELECT * FROM jobs WHERE +owner = ? AND +state IN ({', '.join('?' * len(states))}) "
+            "AND seq < ? ORDER BY seq DESC LIMIT ?",
+            *(owner, *states, before, count),
+        )
+        return [Job(*row) for row in rows]
+
+    def submit(self, owner: str, request_id: str, header: tuple[str, int, str], part: Part) -> Job:
+        """`header` is the name, priority and device of a new job."""
+        query, now = self.directory.query, time.time()
+        with self.change():
+            job = self.by_request(owner, request_id)
+            if job is None and part.first:
+                raise lost_submission()
+            if job is None:
+                (row,) = query(
+                    "INSERT INTO jobs (id, owner, request_id, name, priority, device, state, "
+                    "created, updated) VALUES (?, ?, ?, ?, ?, ?, 'submitting', ?, ?) RETURNING *",
+                    *(secrets.token_hex(8), owner, request_id, *header, now, now),
+                )
+                job = Job(*row)
+            if job.state == "submitting" and job.items == part.first:
+                self._add(job, part)
+        return self.get(owner, job.id)
+
+    def _add(self, job: Job, part: Part) -> None:
+        self.hold(job.seq, part.holdings)
+        if part.batch:
+            self.hold(job.seq, {("input", str(part.batch.key)): part.batch})
+            self.directory.query(
+                "INSERT INTO units (job, first, count, batch_first, blob, state) "
+                "VALUES (?1, ?2, ?3, ?2, ?4, 'waiting')",
+                *(job.seq, part.first, part.items, part.batch.key),
+            )
+        self.directory.query(
+            "UPDATE jobs SET items = items + ?, state = ?, updated = ? WHERE seq = ?",
+            *(part.items, "queued" if part.is_last else "submitting", time.time(), job.seq),
+        )
+        if part.is_last and not job.items + part.items:
+            self.finish(job.seq, "succeeded")
+
+    def hold(self, seq: int, holdings: Holdings) -> None:
+        """Gives blobs to a job, in a transaction. A name keeps the first that it is given."""
+        for (role, name), blob in holdings.items():
+            sql = "INSERT OR IGNORE INTO job_blobs VALUES (?, ?, ?, ?) RETURNING 1"
+            if self.directory.query(sql, seq, role, name, blob.key):
+                self.blobs.keep(blob)
+
+    def held(self, seq: int, role: str, name: str) -> int | None:
+        sql = "SELECT blob FROM job_blobs WHERE job = ? AND role = ? AND name = ?"
+        row = self.directory.first(sql, seq, role, name)
+        return row[0] if row else None
+
+    def finish(self, seq: int, state: str) -> None:
+        """Makes a job final, in a durable transaction. All that it keeps is its results."""
+        query = self.directory.query
+        query("UPDATE jobs SET state = ?, updated = ? WHERE seq = ?", state, time.time(), seq)
+        query("DELETE FROM units WHERE state IN ('waiting', 'running') AND job = ?", seq)
+        self._release(seq, "role != 'result'")
+
+    def _release(self, seq: int, condition: str) -> None:
+        sql = f"DELETE FROM job_blobs WHERE job = ? AND {condition} RETURNING blob"
+        self.blobs.release(key for (key,) in self.directory.query(sql, seq))
+        self.directory.after_commit(lambda: self.on_end(seq))
+
+    def cancel(self, owner: str, job_id: str) -> Job:
+        with self.change():
+            if (job := self.get(owner, job_id)).state not in FINAL:
+                self.finish(job.seq, "cancelled")
+            return self.get(owner, job_id)
+
+    def delete(self, owner: str, job_id: str) -> bool:
+        return self._remove("owner = ? AND id = ?", owner, job_id)
+
+    def expire(self, submission_seconds: float, retention_seconds: float) -> None:
+        ages = {"submitting": submission_seconds} | dict.fromkeys(FINAL, retention_seconds)
+        for state, seconds in ages.items():
+            self._remove("state = ? AND updated < ?", state, time.time() - seconds)
+
+    def _remove(self, condition: str, *values: object) -> bool:
+        """Removes one job, if any fits."""
+        with self.changed:
+            if job := self._where(condition, *values):
+                with self.change():
+                    self.directory.query("DELETE FROM jobs WHERE seq = ?", job.seq)
+                    self.directory.query("DELETE FROM units WHERE job = ?", job.seq)
+                    self._release(job.seq, "1")
+        return job is not None
+
+    def results(self, job: Job, start: int, count: int) -> Iterable[Done]:
+        """The finished units from the one that has item `start`, up to the first that is not."""
+        rows = self.directory.query(
+            "SELECT first, count, blob, size, state FROM units LEFT JOIN blobs ON blob = id "
+            "WHERE job = ?1 AND first + count > ?2 AND first >= "
+            "coalesce((SELECT max(first) FROM units WHERE job = ?1 AND first <= ?2), 0) "
+            "ORDER BY first LIMIT ?3",
+            *(job.seq, start, count),
+        )
+        for first, items, blob, size, state in rows:
+            if state != "done":
+                return
+            yield Done(first, items, blob, size or 0)
+
+    def poll(
+        self, look: Callable[[], tuple[bool, Found]], seconds: float, gone: Callable[[], bool]
+    ) -> Found:
+        """Looks after each change, until it says to stop, the time is up or the caller is gone."""
+        end = time.monotonic() + seconds
+        with self.changed:
+            while True:
+                stop, found = look()
+                if stop or gone() or (left := end - time.monotonic()) <= 0:
+                    return found
+                self.changed.wait(min(left, _POLL_SECONDS))

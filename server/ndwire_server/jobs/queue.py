@@ -1,0 +1,224 @@
+"""Which items run next, and what becomes of those that were running when the server died.
+
+A unit is a run of consecutive items from one submitted batch. Units are split but never merged, and
+each is marked done in the transaction that stores its results, so an item has exactly one.
+"""
+
+import itertools
+import logging
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from ndwire.errors import Error
+from ndwire_server.jobs.ledger import Holdings, Job, Ledger
+from ndwire_server.store.blobs import Blob
+
+log = logging.getLogger(__name__)
+
+MAX_CRASHES = 3
+_RETRY_SECONDS = 1.0
+# The estimate of the time left goes by this many of a job's latest units.
+_RECENT_UNITS = 64
+
+
+@dataclass(eq=False)
+class Unit:
+    job: Job
+    first: int
+    items: int
+    batch_first: int
+    batch: int
+    alone: bool
+    """It was running at a crash, so its items run one at a time, with nothing beside them."""
+    crashes: int
+    """Those that came while its first item ran alone."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+@dataclass
+class _Progress:
+    """What is known of a job in this run of the server."""
+
+    turn: int = 0
+    marks: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_RECENT_UNITS))
+    """Times, and how many items were done by each."""
+    obstacle: Error | None = None
+    retry_at: float = 0
+
+
+class Queue:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._query = ledger.directory.query
+        self._running: set[Unit] = set()
+        self._progress: dict[int, _Progress] = {}
+        self._turns = itertools.count(1)
+        self._closed = False
+        ledger.on_end = self._forget
+        with ledger.change():
+            interrupted = self._query(
+                "UPDATE units SET state = 'waiting', crashes = crashes + alone, alone = 1 "
+                "WHERE state = 'running' RETURNING count"
+            )
+        if interrupted:
+            count = sum(row["count"] for row in interrupted)
+            log.warning("%d job items were running at a crash, and will run one at a time", count)
+
+    def claim(self) -> Unit | None:
+        """Waits for work. None means that the queue is closed."""
+        with self._ledger.changed:
+            while not self._closed:
+                unit = self._next()
+                if unit and not (self._running and any(u.alone for u in (unit, *self._running))):
+                    try:
+                        return self._start(unit)
+                    except Error as cause:
+                        self._stall(unit, cause)
+                stalled = any(each.obstacle or each.retry_at for each in self._progress.values())
+                self._ledger.changed.wait(_RETRY_SECONDS / 4 if stalled else None)
+        return None
+
+    def _next(self) -> Unit | None:
+        """From the job of the highest priority that has gone longest without a turn."""
+        rows = self._query("SELECT seq, priority FROM jobs WHERE state IN ('queued', 'running')")
+        states = [(row, self._progress.get(row["seq"]) or _NEW) for row in rows]
+        states.sort(key=lambda pair: (-pair[0]["priority"], pair[1].turn, pair[0]["seq"]))
+        for (seq, _), progress in states:
+            row = progress.retry_at <= time.monotonic() and self._ledger.directory.first(
+                "SELECT first, count, batch_first, blob, alone, crashes FROM units "
+                "INDEXED BY units_by_state WHERE state = 'waiting' AND job = ? ORDER BY first",
+                seq,
+            )
+            if row and (job := self._ledger.by_seq(seq)):
+                return Unit(job, *row)
+        return None
+
+    def _start(self, unit: Unit) -> Unit:
+        job = unit.job
+        with self._ledger.directory.transaction(durable=False):
+            self._set_state(unit, "running")
+            self._query("UPDATE jobs SET state = 'running' WHERE seq = ?", job.seq)
+            if unit.alone:
+                self._split(unit, 1)
+        unit.items = 1 if unit.alone else unit.items
+        progress = self._progress.setdefault(job.seq, _Progress())
+        progress.turn = next(self._turns)
+        if not progress.marks:
+            progress.marks.append((time.monotonic(), job.succeeded + job.failed))
+        self._running.add(unit)
+        return unit
+
+    def _set_state(self, unit: Unit, state: str) -> None:
+        sql = "UPDATE units SET state = ? WHERE job = ? AND first = ?"
+        self._query(sql, state, unit.job.seq, unit.first)
+
+    def _split(self, unit: Unit, items: int) -> None:
+        if items < unit.items:
+            seq = unit.job.seq
+            self._query(
+                "UPDATE units SET count = ? WHERE job = ? AND first = ?", items, seq, unit.first
+            )
+            self._query(
+                "INSERT INTO units VALUES (?, ?, ?, ?, ?, 'waiting', ?, 0)",
+                *(
+                    seq,
+                    unit.first + items,
+                    unit.items - items,
+                    unit.batch_first,
+                    unit.batch,
+                    unit.alone,
+                ),
+            )
+
+    def shorten(self, unit: Unit, items: int) -> None:
+        """Keeps the first items, and leaves the rest to other threads and later turns."""
+        with self._ledger.changed:
+            if items < unit.items and not unit.cancelled.is_set():
+                with self._ledger.change(durable=False):
+                    self._split(unit, items)
+                unit.items = items
+
+    def complete(self, unit: Unit, results: Blob, holdings: Holdings, failed: int) -> None:
+        ledger, seq = self._ledger, unit.job.seq
+        with ledger.changed:
+            job = ledger.by_seq(seq)
+            if job and job.state == "running":
+                done = job.succeeded + job.failed + unit.items
+                with ledger.change(durable=done == job.items):
+                    ledger.hold(seq, {**holdings, ("result", str(results.key)): results})
+                    self._query(
+                        "UPDATE units SET state = 'done', blob = ? WHERE job = ? AND first = ?",
+                        *(results.key, seq, unit.first),
+                    )
+                    self._query(
+                        "UPDATE jobs SET succeeded = succeeded + ?, failed = failed + ? "
+                        "WHERE seq = ?",
+                        *(unit.items - failed, failed, seq),
+                    )
+                    if done == job.items:
+                        failures = job.failed + failed
+                        ledger.finish(seq, "completed_with_failures" if failures else "succeeded")
+                if progress := self._progress.get(seq):
+                    progress.marks.append((time.monotonic(), done))
+                    progress.obstacle, progress.retry_at = None, 0
+            self._running.discard(unit)
+            ledger.changed.notify_all()
+
+    def put_back(self, unit: Unit, cause: Error) -> None:
+        """The unit could not be done just now, through no fault of its items."""
+        with self._ledger.changed:
+            if not unit.cancelled.is_set():
+                self._stall(unit, cause)
+            while not self._closed:
+                try:
+                    with self._ledger.change(durable=False):
+                        self._set_state(unit, "waiting")
+                    break
+                except Error:
+                    self._ledger.changed.wait(_RETRY_SECONDS)
+            self._running.discard(unit)
+
+    def _stall(self, unit: Unit, cause: Error) -> None:
+        progress = self._progress.setdefault(unit.job.seq, _Progress())
+        progress.retry_at = time.monotonic() + _RETRY_SECONDS
+        # Memory comes back as other work ends, but the disk needs somebody to act.
+        if cause.reason != "MEMORY_BUSY":
+            if not progress.obstacle:
+                log.warning("job %s is held up: %s", unit.job.id, cause)
+            progress.obstacle = cause
+            progress.marks.clear()
+
+    def retry_now(self) -> None:
+        """Room has been made."""
+        with self._ledger.changed:
+            for progress in self._progress.values():
+                progress.obstacle, progress.retry_at = None, 0
+            self._ledger.changed.notify_all()
+
+    def outlook(self, job: Job) -> tuple[float | None, Error | None]:
+        """The seconds left, and what holds the job up."""
+        with self._ledger.changed:
+            progress = self._progress.get(job.seq) or _NEW
+            if len(progress.marks) < 2:
+                return None, progress.obstacle
+            (began, before), (_, done) = progress.marks[0], progress.marks[-1]
+            return (job.items - done) * (time.monotonic() - began) / (done - before), None
+
+    def _forget(self, seq: int) -> None:
+        self._progress.pop(seq, None)
+        for unit in self._running:
+            if unit.job.seq == seq:
+                unit.cancelled.set()
+
+    def close(self) -> None:
+        """Stops the work under way, which does not count as a crash."""
+        with self._ledger.change():
+            self._closed = True
+            for unit in self._running:
+                unit.cancelled.set()
+            self._query("UPDATE units SET state = 'waiting' WHERE state = 'running'")
+
+
+_NEW = _Progress()

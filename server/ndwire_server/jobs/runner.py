@@ -1,0 +1,174 @@
+"""The threads that take units from the queue, compute their items and store the results."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from ndwire.errors import Error, error, received, within
+from ndwire.ops.spec import Spec
+from ndwire.v1 import job_pb2
+from ndwire_server.jobs.batch import Input, read_inputs
+from ndwire_server.jobs.group import PASSING, PLANNING_SHARE, UNIT_RESULT_BYTES, Group
+from ndwire_server.jobs.ledger import Ledger
+from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
+from ndwire_server.jobs.results import MAX_MESSAGE_BYTES, Results
+from ndwire_server.runtime.executor import Executor
+from ndwire_server.workers.interface import Terms
+
+log = logging.getLogger(__name__)
+
+_NICENESS = 10
+# Any item may fail, and its key and message must then fit in the unit's one reply.
+_TEXT_BYTES = UNIT_RESULT_BYTES + (UNIT_RESULT_BYTES >> 1)
+
+
+class _Batch(NamedTuple):
+    message: job_pb2.ItemBatch
+    keys: list[str]
+    members: list[int | Error]
+    """For each position, the index of its group, or its failure."""
+
+
+class Runner:
+    def __init__(self, ledger: Ledger, queue: Queue, executor: Executor, threads: int) -> None:
+        self._ledger = ledger
+        self._queue = queue
+        self._executor = executor
+        # A batch is read once for all of the units that it is split into.
+        self._batch = lru_cache(threads + 1)(self._read_batch)
+        self._graph = lru_cache(256)(self._read_graph)
+        self._threads = threads
+
+    def start(self) -> None:
+        for _ in range(self._threads):
+            threading.Thread(target=self._serve, name="ndwire-job", daemon=True).start()
+
+    def _serve(self) -> None:
+        if sys.platform == "linux":
+            # There a thread has a priority of its own, so interactive work gets the cores first.
+            with suppress(OSError):
+                os.nice(_NICENESS)
+        while True:
+            try:
+                if not (unit := self._queue.claim()):
+                    return
+                self._attempt(unit)
+            except Exception:
+                log.exception("the job queue failed")
+                time.sleep(1)
+
+    def _attempt(self, unit: Unit) -> None:
+        try:
+            results = self._results(unit)
+            stored = self._ledger.blobs.write(results.message.SerializeToString())
+            self._queue.complete(unit, stored, results.holdings, len(results.message.failures))
+        except Error as cause:
+            self._queue.put_back(unit, within("", cause))
+
+    def _results(self, unit: Unit) -> Results:
+        keys = [str(index) for index in range(unit.first, unit.first + unit.items)]
+        start = unit.first - unit.batch_first
+        try:
+            batch = self._batch(unit.batch)
+            keys = batch.keys[start:]
+            if unit.crashes < MAX_CRASHES:
+                return self._compute(unit, batch, start)
+            failure = error(
+                "CRASHED", f"the server died {MAX_CRASHES} times while this item ran alone"
+            )
+        except Error as cause:
+            if cause.reason in PASSING:
+                raise
+            failure = within("", cause)
+        except Exception:
+            log.exception("items of job %s failed", unit.job.id)
+            failure = error("INTERNAL", "the item failed inside the server: see its log")
+        results = Results(self._ledger.blobs, unit.first, keys[: unit.items])
+        results.fail(range(unit.items), failure)
+        return results
+
+    def _compute(self, unit: Unit, batch: _Batch, start: int) -> Results:
+        groups: dict[int, Group | Error] = {}
+        self._queue.shorten(unit, sum(1 for _ in self._fitting(unit, batch, start, groups)))
+        stop = start + unit.items
+        results = Results(self._ledger.blobs, unit.first, batch.keys[start:stop])
+        for position, member in enumerate(batch.members[start:stop]):
+            if isinstance(member, Error):
+                results.fail([position], member)
+        terms = Terms(unit.cancelled, unit.job.device, is_batch=True)
+        for index, group in groups.items():
+            message = batch.message.groups[index]
+            positions = [position - start for position in message.positions]
+            rows = range(bisect_left(positions, 0), bisect_left(positions, unit.items))
+            if not rows:
+                continue
+            outcomes = (
+                [(rows, group)]
+                if isinstance(group, Error)
+                else group.run(self._executor, rows, terms)
+            )
+            for done, result in outcomes:
+                places = positions[done.start : done.stop]
+                if isinstance(result, Error):
+                    results.fail(places, result)
+                else:
+                    graph = self._graph(unit.job.seq, message.graph)
+                    results.add(message.graph, graph, places, result)
+        return results
+
+    def _fitting(
+        self, unit: Unit, batch: _Batch, start: int, groups: dict[int, Group | Error]
+    ) -> Iterator[int]:
+        """The positions of as many items as make a short turn. It prepares their groups."""
+        total, text = 0.0, 0
+        for position in range(start, start + unit.items):
+            member = batch.members[position]
+            if isinstance(member, int):
+                if member not in groups:
+                    groups[member] = self._prepare(unit, batch.message.groups[member])
+                    total += PLANNING_SHARE
+                total += getattr(groups[member], "share", 0)
+            text += 4 * len(batch.keys[position]) + MAX_MESSAGE_BYTES + 96
+            if position > start and (total > 1 or text > _TEXT_BYTES):
+                return
+            yield position
+
+    def _prepare(self, unit: Unit, message: job_pb2.ItemGroup) -> Group | Error:
+        seq = unit.job.seq
+        try:
+            graph = self._graph(seq, message.graph)
+            shared = {name: self._shared(seq, held) for name, held in graph.shared_inputs.items()}
+            return Group(
+                graph, read_inputs(message, self._ledger.blobs.get), shared, message.stacked
+            )
+        except Error as cause:
+            if cause.reason in PASSING:
+                raise
+            return within("", cause)
+
+    def _shared(self, seq: int, name: str) -> Input:
+        scalar = self._ledger.held(seq, "scalar", name)
+        blob = self._ledger.blobs.get(scalar or self._ledger.held(seq, "shared", name) or 0)
+        blob.stays = True
+        return Input(Spec(blob.spec.dtype, blob.spec.shape, bool(scalar)), blob)
+
+    def _read_graph(self, seq: int, name: str) -> job_pb2.JobGraph:
+        blob = self._ledger.blobs.get(self._ledger.held(seq, "graph", name) or 0)
+        return job_pb2.JobGraph.FromString(blob.read_bytes())
+
+    def _read_batch(self, key: int) -> _Batch:
+        message = job_pb2.ItemBatch.FromString(self._ledger.blobs.get(key).read_bytes())
+        members: list[int | Error] = [0] * len(message.keys)
+        for index, group in enumerate(message.groups):
+            for position in group.positions:
+                members[position] = index
+        for each in message.failures:
+            members[each.position] = received(each.failure.reason, each.failure.message)
+        return _Batch(message, list(message.keys), members)

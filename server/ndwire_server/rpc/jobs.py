@@ -1,0 +1,184 @@
+"""`JobService`. The contract of each method is in `protos/ndwire/v1/job_service.proto`."""
+
+from collections.abc import Callable
+from threading import Event
+from typing import TypeVar
+
+from grpc import ServicerContext
+
+from ndwire.errors import Error, quote
+from ndwire.ops.spec import invalid
+from ndwire.v1 import job_pb2
+from ndwire.wire.tensors import MAX_REPLY_BYTES
+from ndwire_server.jobs.batch import check_text
+from ndwire_server.jobs.ledger import FINAL, Done, Job, Ledger, lost_submission
+from ndwire_server.jobs.queue import Queue
+from ndwire_server.jobs.results import Results
+from ndwire_server.rpc.operands import Backend, Operands
+from ndwire_server.rpc.store import page_size
+from ndwire_server.rpc.submission import read_part
+from ndwire_server.runtime.placement import candidates
+from ndwire_server.store.blobs import Blob
+
+Found = TypeVar("Found")
+
+_STATES = {
+    name.removeprefix("JOB_STATE_").lower(): number
+    for name, number in job_pb2.JobState.items()
+    if number
+}
+_MAX_POLL_SECONDS = 60.0
+_MAX_UNITS = 256
+_LAST_INDEX = 2**63 - 1
+
+
+class JobService:
+    def __init__(self, backend: Backend, ledger: Ledger, queue: Queue) -> None:
+        self.stopping = Event()
+        """Ends the long polls."""
+        self._backend = backend
+        self._ledger = ledger
+        self._queue = queue
+
+    def _describe(self, job: Job) -> job_pb2.Job:
+        is_final = job.state in FINAL
+        seconds_left, obstacle = (0.0, None) if is_final else self._queue.outlook(job)
+        message = job_pb2.Job(
+            id=job.id,
+            name=job.name,
+            state=_STATES[job.state],
+            priority=job.priority,
+            items=job.items,
+            succeeded=job.succeeded,
+            failed=job.failed,
+            created_time=job.created,
+            finished_time=job.updated if is_final else None,
+            seconds_left=seconds_left,
+        )
+        if obstacle:
+            message.obstacle.reason, message.obstacle.message = obstacle.reason or "", str(obstacle)
+        return message
+
+    def _poll(
+        self, look: Callable[[], tuple[bool, Found]], seconds: float, context: ServicerContext
+    ) -> Found:
+        if not seconds >= 0:
+            raise invalid(f"seconds must be 0 or more, not {seconds}")
+        return self._ledger.poll(
+            look,
+            min(seconds, _MAX_POLL_SECONDS),
+            lambda: self.stopping.is_set() or not context.is_active(),
+        )
+
+    def _is_at_rest(self, job: Job) -> bool:
+        return job.state in FINAL or self._queue.outlook(job)[1] is not None
+
+    def SubmitJob(
+        self, request: job_pb2.SubmitJobRequest, context: ServicerContext
+    ) -> job_pb2.SubmitJobResponse:
+        check_text("request_id", request.request_id)
+        check_text("a job's name", request.name, may_be_empty=True)
+        with Operands(self._backend, context) as operands:
+            job = self._ledger.by_request(operands.owner, request.request_id)
+            if job is None and request.first_index:
+                raise lost_submission()
+            if job is None:
+                candidates(self._backend.executor.workers, request.device)
+            if job is None or (job.state, job.items) == ("submitting", request.first_index):
+                part = read_part(request, job, self._ledger, operands)
+                header = request.name, request.priority, request.device
+                job = self._ledger.submit(operands.owner, request.request_id, header, part)
+        return job_pb2.SubmitJobResponse(job=self._describe(job))
+
+    def GetJob(
+        self, request: job_pb2.GetJobRequest, context: ServicerContext
+    ) -> job_pb2.GetJobResponse:
+        job = self._ledger.get(self._backend.identify(context), request.id)
+        return job_pb2.GetJobResponse(job=self._describe(job))
+
+    def WaitJob(
+        self, request: job_pb2.WaitJobRequest, context: ServicerContext
+    ) -> job_pb2.WaitJobResponse:
+        owner = self._backend.identify(context)
+
+        def look() -> tuple[bool, Job]:
+            job = self._ledger.get(owner, request.id)
+            return self._is_at_rest(job), job
+
+        return job_pb2.WaitJobResponse(
+            job=self._describe(self._poll(look, request.seconds, context))
+        )
+
+    def ListJobs(
+        self, request: job_pb2.ListJobsRequest, context: ServicerContext
+    ) -> job_pb2.ListJobsResponse:
+        token, size = request.page_token, page_size(request.page_size)
+        if token and not (token.isascii() and token.isdigit() and len(token) < 19):
+            raise invalid(f"{quote(token)} is no page token")
+        states = [name for name, n in _STATES.items() if n in request.states or not request.states]
+        owner = self._backend.identify(context)
+        jobs = self._ledger.page(owner, states, int(token or _LAST_INDEX), size + 1)
+        return job_pb2.ListJobsResponse(
+            jobs=map(self._describe, jobs[:size]),
+            next_page_token=str(jobs[size - 1].seq) if len(jobs) > size else "",
+        )
+
+    def ListJobResults(
+        self, request: job_pb2.ListJobResultsRequest, context: ServicerContext
+    ) -> job_pb2.ListJobResultsResponse:
+        owner = self._backend.identify(context)
+
+        def look() -> tuple[bool, tuple[Job, list[Done]]]:
+            job = self._ledger.get(owner, request.id)
+            units = list(self._ledger.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS))
+            return bool(units) or self._is_at_rest(job), (job, units)
+
+        job, units = self._poll(look, request.seconds, context)
+        response = job_pb2.ListJobResultsResponse(job=self._describe(job))
+        room, held = MAX_REPLY_BYTES // 2, list[Blob]()
+        for unit in units:
+            if response.batches and (unit.size > room or held):
+                break
+            batch, held = self._read(unit)
+            room -= batch.ByteSize()
+            response.batches.append(batch)
+        # If it was deleted meanwhile, its results are missing and not damaged.
+        self._ledger.get(owner, request.id)
+        if held:
+            session = self._backend.sessions.open(owner)
+            response.session_id = session.id
+            outputs = (each for group in response.batches[-1].groups for each in group.outputs)
+            for result, blob in zip((r for r in outputs if r.HasField("held")), held, strict=True):
+                result.held.handle.session_id, result.held.handle.id = (
+                    session.id,
+                    session.hold(blob),
+                )
+        return response
+
+    def _read(self, unit: Done) -> tuple[job_pb2.ResultBatch, list[Blob]]:
+        """A unit's message, and the blob of each output that is not in it."""
+        blobs = self._ledger.blobs
+        try:
+            batch = job_pb2.ResultBatch.FromString(blobs.get(unit.blob).read_bytes())
+            outputs = (each for group in batch.groups for each in group.outputs)
+            return batch, [blobs.get(r.held.handle.id) for r in outputs if r.HasField("held")]
+        except Error as cause:
+            if cause.reason != "DATA_LOSS":
+                raise
+            lost = Results(blobs, unit.first, [str(unit.first + i) for i in range(unit.items)])
+            lost.fail(range(unit.items), cause)
+            return lost.message, []
+
+    def CancelJob(
+        self, request: job_pb2.CancelJobRequest, context: ServicerContext
+    ) -> job_pb2.CancelJobResponse:
+        job = self._ledger.cancel(self._backend.identify(context), request.id)
+        self._queue.retry_now()
+        return job_pb2.CancelJobResponse(job=self._describe(job))
+
+    def DeleteJob(
+        self, request: job_pb2.DeleteJobRequest, context: ServicerContext
+    ) -> job_pb2.DeleteJobResponse:
+        existed = self._ledger.delete(self._backend.identify(context), request.id)
+        self._queue.retry_now()
+        return job_pb2.DeleteJobResponse(existed=existed)

@@ -1,0 +1,72 @@
+"""The tensors that a request's operands stand for."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from threading import Event
+from typing import NamedTuple
+
+from grpc import ServicerContext
+
+from ndwire.ops.spec import invalid
+from ndwire.v1 import tensor_pb2
+from ndwire.wire import tensors as wire
+from ndwire_server.runtime.executor import Executor
+from ndwire_server.sessions.registry import Sessions
+from ndwire_server.sessions.session import Session, loaded
+from ndwire_server.store.blobs import Blob, Blobs
+from ndwire_server.store.names import Names
+from ndwire_server.workers.interface import Tensor
+
+
+class Backend(NamedTuple):
+    """What the services have in common."""
+
+    executor: Executor
+    sessions: Sessions
+    blobs: Blobs
+    names: Names
+    identify: Callable[[ServicerContext], str]
+    """Names the owner of an RPC."""
+
+
+def cancellation(context: ServicerContext) -> Event:
+    """Is set when the RPC ends. A handler runs on after a cancel or a deadline unless it looks."""
+    cancelled = Event()
+    if not context.add_callback(cancelled.set):
+        cancelled.set()
+    return cancelled
+
+
+class Operands(ExitStack):
+    """For one request. The sessions that it names stay open until this is left."""
+
+    def __init__(self, backend: Backend, context: ServicerContext) -> None:
+        super().__init__()
+        self.backend = backend
+        self.owner = backend.identify(context)
+        self.cancelled = cancellation(context)
+
+    def session(self, session_id: str) -> Session:
+        return self.enter_context(self.backend.sessions.use(self.owner, session_id))
+
+    def tensor(self, message: tensor_pb2.Operand) -> Tensor:
+        return loaded(self._find(message), self.cancelled)
+
+    def blob(self, message: tensor_pb2.Operand) -> Blob:
+        """The operand on disk. One that is there already is not copied."""
+        found = self._find(message)
+        if isinstance(found, Blob):
+            return found
+        return self.backend.blobs.write(self.backend.executor.to_host(found, self.cancelled))
+
+    def _find(self, message: tensor_pb2.Operand) -> Tensor | Blob:
+        match message.WhichOneof("source"):
+            case "tensor":
+                return Tensor(wire.read_tensor(message.tensor))
+            case "scalar":
+                return Tensor(wire.read_scalar(message.scalar))
+            case "handle":
+                return self.session(message.handle.session_id).get(message.handle.id)
+            case "stored":
+                return self.backend.names.find(self.owner, message.stored)[1]
+        raise invalid("set one of tensor, handle, stored, scalar and, where it is enough, spec")

@@ -1,0 +1,68 @@
+"""`StoreService`. The contract of each method is in `protos/ndwire/v1/store_service.proto`."""
+
+from grpc import ServicerContext
+
+from ndwire.v1 import store_pb2
+from ndwire.wire.tensors import encode_spec
+from ndwire_server.jobs.batch import check_text
+from ndwire_server.jobs.queue import Queue
+from ndwire_server.rpc.operands import Backend, Operands
+from ndwire_server.store.names import Entry
+
+_MAX_PAGE = 1000
+
+
+def page_size(asked: int) -> int:
+    return min(asked or _MAX_PAGE, _MAX_PAGE)
+
+
+def _describe(entry: Entry) -> store_pb2.StoredTensor:
+    return store_pb2.StoredTensor(
+        name=entry.name,
+        spec=encode_spec(entry.spec),
+        saved_time=entry.saved,
+        resident=entry.is_resident,
+    )
+
+
+class StoreService:
+    def __init__(self, backend: Backend, queue: Queue) -> None:
+        self._backend = backend
+        self._queue = queue
+
+    def SaveTensor(
+        self, request: store_pb2.SaveTensorRequest, context: ServicerContext
+    ) -> store_pb2.SaveTensorResponse:
+        check_text("a tensor's name", request.name)
+        with Operands(self._backend, context) as operands:
+            blob = operands.blob(request.value)
+            entry = self._backend.names.save(operands.owner, request.name, blob)
+        return store_pb2.SaveTensorResponse(tensor=_describe(entry))
+
+    def GetTensor(
+        self, request: store_pb2.GetTensorRequest, context: ServicerContext
+    ) -> store_pb2.GetTensorResponse:
+        owner = self._backend.identify(context)
+        entry, blob = self._backend.names.find(owner, request.name)
+        response = store_pb2.GetTensorResponse(tensor=_describe(entry))
+        if request.session_id:
+            with self._backend.sessions.use(owner, request.session_id) as session:
+                response.handle.session_id, response.handle.id = session.id, session.hold(blob)
+        return response
+
+    def ListTensors(
+        self, request: store_pb2.ListTensorsRequest, context: ServicerContext
+    ) -> store_pb2.ListTensorsResponse:
+        owner, size = self._backend.identify(context), page_size(request.page_size)
+        entries = self._backend.names.page(owner, request.prefix, request.page_token, size + 1)
+        return store_pb2.ListTensorsResponse(
+            tensors=map(_describe, entries[:size]),
+            next_page_token=entries[size - 1].name if len(entries) > size else "",
+        )
+
+    def DeleteTensor(
+        self, request: store_pb2.DeleteTensorRequest, context: ServicerContext
+    ) -> store_pb2.DeleteTensorResponse:
+        existed = self._backend.names.delete(self._backend.identify(context), request.name)
+        self._queue.retry_now()
+        return store_pb2.DeleteTensorResponse(existed=existed)

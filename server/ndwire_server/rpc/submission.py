@@ -1,0 +1,65 @@
+"""One `SubmitJob` request, checked and written to disk as a part of its job."""
+
+from ndwire.errors import Error, quote, within
+from ndwire.ops import find_op
+from ndwire.ops.spec import invalid
+from ndwire.v1 import job_pb2
+from ndwire.wire.graphs import read_nodes
+from ndwire_server.jobs.batch import check_batch, check_text
+from ndwire_server.jobs.ledger import Job, Ledger, Part
+from ndwire_server.rpc.operands import Operands
+from ndwire_server.store.blobs import Blob
+
+# A graph's outputs and layout go into every reply that has its results.
+_MAX_DESCRIPTION_BYTES = 64 << 10
+
+
+def _check_graph(graph: job_pb2.JobGraph) -> None:
+    """What does not depend on an item's shapes."""
+    if not graph.outputs:
+        raise invalid("a job's graph needs at least one output")
+    if (
+        job_pb2.JobGraph(outputs=graph.outputs, layout=graph.layout).ByteSize()
+        > _MAX_DESCRIPTION_BYTES
+    ):
+        raise invalid(f"a graph's outputs and layout may take {_MAX_DESCRIPTION_BYTES} bytes")
+    for node in read_nodes(graph.graph):
+        op = find_op(node.op)
+        try:
+            op.with_defaults(node.attrs)
+        except Error as cause:
+            raise within(op.name, cause) from None
+
+
+def read_part(
+    request: job_pb2.SubmitJobRequest, job: Job | None, ledger: Ledger, operands: Operands
+) -> Part:
+    """Its blobs are deleted again unless the ledger takes them."""
+    batch, holdings = request.batch, dict[tuple[str, str], Blob]()
+
+    def require(kind: str, name: str, *roles: str) -> None:
+        held = job and any(ledger.held(job.seq, role, name) for role in roles)
+        if not held and not any((role, name) in holdings for role in roles):
+            raise invalid(f"the job has no {kind} {quote(name)}; send it first")
+
+    check_batch(batch)
+    for name, operand in request.shared.items():
+        check_text("a shared value's name", name)
+        holdings["scalar" if operand.HasField("scalar") else "shared", name] = operands.blob(
+            operand
+        )
+    for name, graph in request.graphs.items():
+        check_text("a graph's name", name)
+        _check_graph(graph)
+        for shared in graph.shared_inputs.values():
+            require("shared value", shared, "shared", "scalar")
+        holdings["graph", name] = ledger.blobs.write(graph.SerializeToString())
+    for name in {group.graph for group in batch.groups}:
+        require("graph", name, "graph")
+    for operand in (each for group in batch.groups for each in group.inputs):
+        if operand.WhichOneof("source") not in ("tensor", "scalar"):
+            blob = operands.blob(operand)
+            operand.stored = str(blob.key)
+            holdings["input", operand.stored] = blob
+    stored = ledger.blobs.write(batch.SerializeToString()) if batch.keys else None
+    return Part(request.first_index, len(batch.keys), stored, holdings, request.last)

@@ -1,0 +1,1 @@
+"""The data directory: its database, the tensors in it, and their names."""

@@ -1,0 +1,234 @@
+"""Immutable tensors on disk, with checksums: small ones in the database, large ones in files."""
+
+import json
+import os
+import secrets
+import shutil
+import threading
+import weakref
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ndwire.errors import Error, error, format_size
+from ndwire.ops.dtypes import DTYPES
+from ndwire.ops.spec import Spec
+from ndwire.wire.chunks import pieces
+from ndwire.wire.tensors import Array, spec_of
+from ndwire_server.store.directory import Directory, disk_failure, sync_folder
+from ndwire_server.workers.host_memory import HostMemory
+
+_INLINE_BYTES = 256 << 10
+# What is left free on the disk, so that the database can still record a delete.
+_HEADROOM = 32 << 20
+
+
+def _checksum(spec: Spec, parts: Iterable[Array]) -> int:
+    total = zlib.crc32(f"{spec.dtype}{list(spec.shape)}".encode())
+    for part in parts:
+        total = zlib.crc32(part.data, total)
+    return total
+
+
+class Blob:
+    """For as long as this object lives it can be loaded, even if nothing on disk refers to it."""
+
+    def __init__(self, blobs: "Blobs", key: int, spec: Spec, checksum: int, data: bytes | None):
+        self.key, self.spec, self.checksum, self.data = key, spec, checksum, data
+        self.stays = False
+        """Whether it stays in memory after it is used, until room is needed."""
+        self.removal: weakref.finalize[[int, int], Blob] | None = None
+        """What deletes it along with this object, while it has no row."""
+        self._blobs = blobs
+        self._loading = threading.Lock()
+
+    @property
+    def is_resident(self) -> bool:
+        return self._blobs.is_resident(self.key)
+
+    def load(self, cancelled: threading.Event) -> Array:
+        """Its elements. All who hold them share one copy."""
+        with self._loading:
+            return self._blobs.load(self, cancelled)
+
+    def read_bytes(self) -> bytes:
+        """A stored message. It is short, and does not count against the memory limit."""
+        array = np.empty(self.spec.shape, self.spec.dtype)
+        self._blobs.read_into(self, array)
+        return array.tobytes()
+
+
+class Blobs:
+    def __init__(self, directory: Directory, memory: HostMemory, limit: int | None) -> None:
+        self._directory = directory
+        self._memory = memory
+        self._limit = limit
+        self._folder = directory.path / "blobs"
+        # Reentrant, because a finalizer may run in the middle of anything.
+        self._lock = threading.RLock()
+        self._objects = weakref.WeakValueDictionary[int, Blob]()
+        self._loaded = weakref.WeakValueDictionary[int, Array]()
+        self._kept: OrderedDict[int, Array] = OrderedDict()
+        """Least recently used first. Each use of it is one atomic call, so it needs no lock."""
+        self.used: int = directory.first("SELECT coalesce(sum(size), 0) FROM blobs")[0]
+        memory.evict = self._evict
+        try:
+            self._folder.mkdir(exist_ok=True)
+            sync_folder(directory.path)
+            # A crash leaves files whose rows were never committed, or were already deleted.
+            for path in self._folder.glob("[0-7]" + "[0-9a-f]" * 15):
+                if not directory.first("SELECT 1 FROM blobs WHERE id = ?", int(path.name, 16)):
+                    path.unlink()
+        except OSError as cause:
+            raise disk_failure(cause) from None
+
+    def _path(self, key: int) -> Path:
+        return self._folder / f"{key:016x}"
+
+    def write(self, value: Array | bytes) -> Blob:
+        """A blob that lasts only as long as its object, unless a transaction then keeps it."""
+        array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+        spec = spec_of(array)
+        blob = Blob(self, secrets.randbits(63), spec, 0, None)
+        try:
+            self._claim(spec.nbytes)
+            self._remove_with(blob)
+            if spec.nbytes <= _INLINE_BYTES:
+                blob.data = array.tobytes()
+            else:
+                with self._path(blob.key).open("xb") as file:
+                    file.writelines(piece.data for piece in pieces(array))
+                    file.flush()
+                    os.fsync(file.fileno())
+                sync_folder(self._folder)
+        except OSError as cause:
+            if blob.removal:
+                blob.removal()
+            raise disk_failure(cause) from None
+        blob.checksum = _checksum(spec, pieces(array))
+        self._objects[blob.key] = blob
+        return blob
+
+    def _claim(self, size: int) -> None:
+        free = shutil.disk_usage(self._folder).free
+        with self._lock:
+            if self._limit is not None and self.used + size > self._limit:
+                raise error(
+                    "DISK_LIMIT",
+                    f"storing {format_size(size)} would pass the server's --disk-limit of "
+                    f"{format_size(self._limit)}, of which {format_size(self.used)} is in use; "
+                    "delete jobs or tensors",
+                )
+            if size + _HEADROOM > free:
+                raise error(
+                    "DISK_FULL",
+                    f"the server's disk has {format_size(free)} free, too little to store "
+                    f"{format_size(size)}; delete jobs or tensors",
+                )
+            self.used += size
+
+    def keep(self, blob: Blob) -> None:
+        """Gives it a row, in the transaction that refers to it."""
+        if blob.removal:
+            spec = blob.spec
+            self._directory.query(
+                "INSERT OR IGNORE INTO blobs VALUES (?, ?, ?, ?, ?, ?)",
+                *(blob.key, spec.dtype.name, json.dumps(spec.shape), spec.nbytes),
+                *(blob.checksum, blob.data),
+            )
+            self._directory.after_commit(partial(self._spare, blob))
+
+    def release(self, keys: Iterable[int]) -> None:
+        """Deletes those that nothing refers to any more, in a durable transaction."""
+        for key in keys:
+            for (size,) in self._directory.query(
+                "DELETE FROM blobs WHERE id = ?1 "
+                "AND NOT EXISTS (SELECT 1 FROM names WHERE blob = ?1) "
+                "AND NOT EXISTS (SELECT 1 FROM job_blobs WHERE blob = ?1) RETURNING size",
+                key,
+            ):
+                self._directory.after_commit(partial(self._remove_when_unused, key, size))
+
+    def get(self, key: int) -> Blob:
+        with self._directory.lock:
+            if blob := self._objects.get(key):
+                return blob
+            row = self._directory.first("SELECT * FROM blobs WHERE id = ?", key)
+            if row is None:
+                raise error("DATA_LOSS", f"the stored tensor {key:016x} is missing")
+            spec = stored_spec(row["dtype"], row["shape"])
+            blob = self._objects[key] = Blob(self, key, spec, row["checksum"], row["data"])
+            return blob
+
+    def is_resident(self, key: int) -> bool:
+        return key in self._loaded
+
+    def load(self, blob: Blob, cancelled: threading.Event) -> Array:
+        array = self._loaded.get(blob.key)
+        if array is None:
+            array = self._memory.allocate(blob.spec, f"loading {blob.spec}", cancelled, ())
+            self.read_into(blob, array)
+            self._loaded[blob.key] = array
+        if blob.stays:
+            self._kept.pop(blob.key, None)
+            self._kept[blob.key] = array
+        return array
+
+    def read_into(self, blob: Blob, array: Array) -> None:
+        flat = array.reshape(-1).view(np.uint8)
+        if blob.data is None:
+            try:
+                with self._path(blob.key).open("rb") as file:
+                    size = file.readinto(flat.data)
+            except OSError as cause:
+                raise _damaged(blob, f"cannot be read: {cause.strerror}") from None
+        elif (size := len(blob.data)) == len(flat):
+            flat[:] = np.frombuffer(blob.data, np.uint8)
+        if size != len(flat) or _checksum(blob.spec, [flat]) != blob.checksum:
+            raise _damaged(blob, "is damaged: its checksum does not match")
+
+    def _evict(self) -> bool:
+        with suppress(KeyError):
+            self._kept.popitem(last=False)
+            return True
+        return False
+
+    def _spare(self, blob: Blob) -> None:
+        if blob.removal:
+            blob.removal.detach()
+            blob.removal = None
+
+    def _remove_with(self, blob: Blob) -> None:
+        blob.removal = weakref.finalize(blob, self._remove, blob.key, blob.spec.nbytes)
+        blob.removal.atexit = False
+
+    def _remove_when_unused(self, key: int, size: int) -> None:
+        if blob := self._objects.get(key):
+            self._remove_with(blob)
+        else:
+            self._remove(key, size)
+
+    def _remove(self, key: int, size: int) -> None:
+        self._kept.pop(key, None)
+        # A file that stays is swept at the next start.
+        with suppress(OSError):
+            self._path(key).unlink()
+        with self._lock:
+            self.used -= size
+
+
+def stored_spec(dtype: str, shape: str) -> Spec:
+    try:
+        return Spec(DTYPES[dtype], json.loads(shape))
+    except (KeyError, TypeError, ValueError, Error):
+        raise error("DATA_LOSS", "a stored tensor's dtype or shape is damaged") from None
+
+
+def _damaged(blob: Blob, how: str) -> Error:
+    where = f"blobs/{blob.key:016x}" if blob.data is None else f"{blob.key:016x}"
+    return error("DATA_LOSS", f"the server's stored tensor {where} {how}")

@@ -1,0 +1,62 @@
+"""Tensors that are kept under names."""
+
+import time
+from typing import Any, NamedTuple
+
+from ndwire.errors import error, quote
+from ndwire.ops.spec import Spec
+from ndwire_server.store.blobs import Blob, Blobs, stored_spec
+from ndwire_server.store.directory import Directory
+
+
+class Entry(NamedTuple):
+    name: str
+    spec: Spec
+    saved: float
+    is_resident: bool
+
+
+class Names:
+    def __init__(self, directory: Directory, blobs: Blobs) -> None:
+        self._directory = directory
+        self._blobs = blobs
+
+    def save(self, owner: str, name: str, blob: Blob) -> Entry:
+        with self._directory.transaction():
+            old = self._unlink(owner, name)
+            self._blobs.keep(blob)
+            row = owner, name, blob.key, time.time()
+            self._directory.query("INSERT INTO names VALUES (?, ?, ?, ?)", *row)
+            self._blobs.release(old)
+        return Entry(name, blob.spec, row[-1], blob.is_resident)
+
+    def find(self, owner: str, name: str) -> tuple[Entry, Blob]:
+        with self._directory.lock:
+            sql = "SELECT blob, saved FROM names WHERE owner = ? AND name = ?"
+            if not (row := self._directory.first(sql, owner, name)):
+                raise error("NO_SUCH_TENSOR", f"no tensor is stored as {quote(name)}")
+            blob = self._blobs.get(row["blob"])
+        blob.stays = True
+        return Entry(name, blob.spec, row["saved"], blob.is_resident), blob
+
+    def page(self, owner: str, prefix: str, after: str, count: int) -> list[Entry]:
+        rows: list[Any] = self._directory.query(
+            "SELECT name, dtype, shape, saved, blob FROM names JOIN blobs ON blob = id "
+            "WHERE owner = ? AND name >= ? AND name > ? ORDER BY name LIMIT ?",
+            *(owner, prefix, after, count),
+        )
+        return [
+            Entry(name, stored_spec(dtype, shape), saved, self._blobs.is_resident(key))
+            for name, dtype, shape, saved, key in rows
+            if name.startswith(prefix)
+        ]
+
+    def delete(self, owner: str, name: str) -> bool:
+        with self._directory.transaction():
+            old = self._unlink(owner, name)
+            self._blobs.release(old)
+        return bool(old)
+
+    def _unlink(self, owner: str, name: str) -> list[int]:
+        sql = "DELETE FROM names WHERE owner = ? AND name = ? RETURNING blob"
+        return [key for (key,) in self._directory.query(sql, owner, name)]

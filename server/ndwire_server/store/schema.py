@@ -1,0 +1,33 @@
+"""The data directory's format. `docs/data-directory.md` explains it."""
+
+MIGRATIONS = (
+    """
+    CREATE TABLE blobs (
+        id INTEGER PRIMARY KEY, dtype TEXT NOT NULL, shape TEXT NOT NULL, size INTEGER NOT NULL,
+        checksum INTEGER NOT NULL, data BLOB
+    );
+    CREATE TABLE names (
+        owner TEXT, name TEXT, blob INTEGER NOT NULL, saved REAL NOT NULL, PRIMARY KEY (owner, name)
+    ) WITHOUT ROWID;
+    CREATE INDEX names_by_blob ON names (blob);
+    CREATE TABLE jobs (
+        seq INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
+        request_id TEXT NOT NULL, name TEXT NOT NULL, priority INTEGER NOT NULL,
+        device TEXT NOT NULL, state TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL,
+        items INTEGER NOT NULL DEFAULT 0, succeeded INTEGER NOT NULL DEFAULT 0,
+        failed INTEGER NOT NULL DEFAULT 0, UNIQUE (owner, request_id)
+    );
+    CREATE INDEX jobs_by_state ON jobs (state, updated);
+    CREATE TABLE job_blobs (
+        job INTEGER, role TEXT, name TEXT, blob INTEGER NOT NULL, PRIMARY KEY (job, role, name)
+    ) WITHOUT ROWID;
+    CREATE INDEX job_blobs_by_blob ON job_blobs (blob);
+    CREATE TABLE units (
+        job INTEGER, first INTEGER, count INTEGER NOT NULL, batch_first INTEGER NOT NULL,
+        blob INTEGER NOT NULL, state TEXT NOT NULL, alone INTEGER NOT NULL DEFAULT 0,
+        crashes INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (job, first)
+    ) WITHOUT ROWID;
+    CREATE INDEX units_by_state ON units (state, job, first);
+    """,
+)
+"""Script i takes a directory from version i to i + 1. One that has been released never changes."""
