@@ -118,7 +118,14 @@ def test_the_generated_pages_are_current(tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/sdk.md", "docs/remote-arrays.md", "docs/gradients.md", "docs/array-api.md"],
+    [
+        "README.md",
+        "docs/sdk.md",
+        "docs/remote-arrays.md",
+        "docs/gradients.md",
+        "docs/array-api.md",
+        "docs/jobs.md",
+    ],
 )
 def test_the_python_in_the_docs_runs(server, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
