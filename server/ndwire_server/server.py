@@ -118,6 +118,7 @@ class Server:
                             f"{worker.fault}"
                         )
                 self._sessions.expire()
+                self._ledger.directory.shrink()
                 # A disk that fails is reported to those who use it.
                 with suppress(Error):
                     self._ledger.expire(settings.submission_seconds, settings.retention_seconds)

@@ -14,9 +14,13 @@ import psutil
 import pytest
 
 import ndwire
+from ndwire_server.jobs.ledger import Ledger, Part
+from ndwire_server.jobs.queue import Queue
 from ndwire_server.store import directory
+from ndwire_server.store.blobs import Blobs
+from ndwire_server.workers.host_memory import HostMemory
 from numerics import assert_same
-from servers import command, eventually
+from servers import command, eventually, fake_gpus
 
 MIB = 1 << 20
 CRASHING = [sys.executable, Path(__file__).with_name("crashing.py")]
@@ -85,6 +89,47 @@ def test_a_stop_is_no_crash(serve, restart):
         before, server = server, restart(server, signal=signal.SIGTERM)
         assert (before.process.returncode, "crash" in server.log) == (0, False)
     assert server.client.jobs.get(job.id).state == "running"
+
+
+def test_a_job_waits_for_its_device_to_come_back(serve, restart, tmp_path):
+    server = serve("--devices=auto", env=fake_gpus(tmp_path))
+    server.client.jobs.submit(
+        "spectral_norm", [np.eye(2)] * 64, attrs={"power_iters": 10**12}, priority=1, device="cuda"
+    )
+    job = server.client.jobs.submit("negative", [1], device="cuda")
+    server = restart(server, signal=signal.SIGTERM)
+    with pytest.raises(ndwire.InvalidArgument, match=r"held up.*no device 'cuda'"):
+        job.wait(progress=False)
+    server.client.jobs.list()[-1].delete()
+    server = restart(server, "--devices=auto", env=fake_gpus(tmp_path))
+    assert [item.value for item in job.results()] == [-1]
+
+
+def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
+    opened = directory.Directory(tmp_path)
+    blobs = Blobs(opened, HostMemory(MIB), None)
+    ledger = Ledger(opened, blobs)
+    queue = Queue(ledger)
+    job = ledger.submit("", "r", ("", 0, ""), Part(0, 9, blobs.write(b"items"), {}, True))
+    unit = queue.claim()
+    queue.close()
+    for step in (
+        lambda: queue.shorten(unit, 3),
+        lambda: queue.complete(unit, blobs.write(b""), {}, 0),
+    ):
+        with pytest.raises(ndwire.Cancelled):
+            step()
+    assert (ledger.get("", job.id).succeeded, Queue(ledger).claim().items) == (0, 9)
+    opened.close()
+
+
+def test_deleting_gives_the_space_back(serve):
+    server = serve()
+    for index in range(200):
+        server.client.tensors.put(str(index), np.ones(200_000, "int8"))
+    for index in range(200):
+        server.client.tensors.delete(str(index))
+    eventually(lambda: sum(map(len, contents(server.data).values())) < 16 * MIB)
 
 
 def test_a_quota_refuses_and_holds_up_but_damages_nothing(serve):

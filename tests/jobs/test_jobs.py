@@ -354,3 +354,28 @@ def test_a_malformed_submission_changes_nothing(client, raw, changes, code, reas
     with fails(code, reason):
         submit(raw, **changes)
     assert len(client.jobs.list()) == before
+
+
+def test_items_that_fit_only_singly_take_turns_and_one_that_never_fits_fails(serve):
+    client = serve("--memory-limit=17MiB").client
+    job = client.jobs.submit("negative", [np.ones(6 * MIB, "int8")] * 6)
+    assert [x.max() for x in values(job)] == [-1] * 6
+    client.tensors.put("w", np.ones(9 * MIB, "int8"))
+    job = client.jobs.submit("isin", [np.ones(9 * MIB, "int8")], shared={"x2": "w"})
+    assert next(job.results()).error.reason == "MEMORY_LIMIT"
+
+
+def test_finished_inputs_make_room_for_results(serve):
+    client = serve("--disk-limit=10MiB").client
+    job = client.jobs.submit("negative", [np.ones(MIB, "int8")] * 7)
+    eventually(lambda: job.state == "succeeded")
+
+
+def test_results_with_long_descriptions_or_32_axes_can_be_read(client):
+    keys = [f"{index:0100}" for index in range(300)]
+    job = client.jobs.submit(
+        lambda x: dict.fromkeys(keys, x), [np.ones(n, "i1") for n in range(120)]
+    )
+    assert [len(value[keys[-1]]) for value in values(job)] == [*range(120)]
+    job = client.jobs.submit("reshape", np.ones((3, 1)), attrs={"shape": [1] * 32})
+    assert [value.ndim for value in values(job)] == [32] * 3

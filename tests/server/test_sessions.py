@@ -209,3 +209,18 @@ def test_a_full_server_refuses_work_but_still_answers():
             threading.Timer(0.2, upload.cancel).start()
             assert_same(sdk.call("negative", X), -X)
         assert upload.code() == grpc.StatusCode.CANCELLED
+
+
+def test_jobs_and_named_tensors_belong_to_their_owner():
+    caller = ["first"]
+    with embedded(lambda context: caller[0]) as server, ndwire.connect(server.address) as client:
+        client.tensors.put("w", 1)
+        job = client.jobs.submit("negative", [1], request_id="r")
+        caller[0] = "second"
+        assert (client.tensors.list(), client.jobs.list()) == ([], [])
+        for use in (job.refresh, job.cancel, job.delete, lambda: client.tensors.delete("w")):
+            with pytest.raises(ndwire.NotFound):
+                use()
+        assert client.jobs.submit("negative", [2], request_id="r").id != job.id
+        caller[0] = "first"
+        assert [item.value for item in job.results()] == [-1]

@@ -42,8 +42,8 @@ def status(address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
         return
     libraries = ", ".join(f"{name} {version}" for name, version in info.libraries.items())
     print(f"ndwire {info.version} at {address} ({libraries})")
-    print(f"up {timedelta(seconds=int(info.uptime_seconds))}, sessions open: {info.sessions}")
-    print(f"stored: {format_size(info.disk_used_bytes)}")
+    uptime, stored = timedelta(seconds=int(info.uptime_seconds)), format_size(info.disk_used_bytes)
+    print(f"up {uptime}, sessions open: {info.sessions}, stored: {stored}")
     columns = ("device", "hardware", "state", "memory", "active", "done", "fell back")
     table = Table(*columns, box=None, pad_edge=False)
     for worker in info.workers:

@@ -11,7 +11,7 @@ from ndwire.graph.builder import Graph
 from ndwire.graph.prune import prune
 from ndwire.graph.request import Request, build
 from ndwire.graph.stacking import can_stack, stack
-from ndwire.ops.spec import Shape, Spec
+from ndwire.ops.spec import MAX_RANK, Shape, Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.graphs import read_nodes
 from ndwire.wire.tensors import Array
@@ -23,7 +23,15 @@ from ndwire_server.workers.interface import Tensor, Terms
 from ndwire_server.workers.plan import Plan
 
 # The reasons that say nothing about an item.
-PASSING = ("CANCELLED", "MEMORY_BUSY", "DISK_FULL", "DISK_LIMIT", "DISK_FAILED")
+PASSING = (
+    "CANCELLED",
+    "MEMORY_BUSY",
+    "DISK_FULL",
+    "DISK_LIMIT",
+    "DISK_FAILED",
+    "NO_SUCH_DEVICE",
+    "DEVICE_FAILED",
+)
 
 # A unit ends once it has this much of any of the three. So a cancel is soon obeyed, other jobs
 # soon have their turn, and the results fit in one reply.
@@ -73,6 +81,10 @@ class Group:
         self._plan: Plan | None = None
         self._stacks = False
         self.share = 1.0
+        self.output_count = len(outputs)
+        self.description_bytes = job_pb2.JobGraph(
+            outputs=graph.outputs, layout=graph.layout
+        ).ByteSize()
         builder = Graph(_refuse)
         try:
             self._outputs = list(build(builder, self._request).outputs.values())
@@ -95,7 +107,8 @@ class Group:
         """A failure of several rows is narrowed down, by halves, to those that it belongs to."""
         if len(rows) > 1 and not self._stacks:
             outcomes = [next(self.run(executor, range(row, row + 1), terms)) for row in rows]
-            yield from _merged(outcomes) if self._plan else outcomes
+            has_room = self._plan and max(spec.ndim for spec in self._outputs) < MAX_RANK
+            yield from _merged(outcomes) if has_room else outcomes
             return
         try:
             result: Sequence[Array] | Error = self._compute(executor, rows, terms)
@@ -114,7 +127,11 @@ class Group:
     def _compute(self, executor: Executor, rows: range, terms: Terms) -> list[Array]:
         tensors: dict[Spec, Tensor] = {}
         for spec, value in self._values.items():
-            array = value.load(terms.cancelled) if isinstance(value, Blob) else value
+            array = (
+                value.load(terms.cancelled, [each.array for each in tensors.values()])
+                if isinstance(value, Blob)
+                else value
+            )
             picked = slice(rows.start, rows.stop) if len(rows) > 1 else rows.start
             tensors[spec] = Tensor(array[picked, ...] if spec in self._stacked else array)
         if self._plan is None:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from ndwire.errors import Error, error, quote
@@ -56,6 +57,10 @@ class Done(NamedTuple):
     size: int
 
 
+def input_name(batch_first: int, blob: Blob) -> tuple[str, str]:
+    return "input", f"{batch_first}/{blob.key}"
+
+
 def lost_submission() -> Error:
     return error("NO_SUCH_JOB", "the submission was deleted or has expired; start it again")
 
@@ -65,8 +70,8 @@ class Ledger:
         self.directory = directory
         self.blobs = blobs
         self.changed = threading.Condition(directory.lock)
-        self.on_end: Callable[[int], None] = lambda seq: None
-        """Told of each job that becomes final or is removed."""
+        self.on_end: list[Callable[[int], None]] = []
+        """Each is told of each job that becomes final or is removed."""
 
     @contextmanager
     def change(self, durable: bool = True) -> Iterator[None]:
@@ -119,7 +124,7 @@ class Ledger:
     def _add(self, job: Job, part: Part) -> None:
         self.hold(job.seq, part.holdings)
         if part.batch:
-            self.hold(job.seq, {("input", str(part.batch.key)): part.batch})
+            self.hold(job.seq, {input_name(part.first, part.batch): part.batch})
             self.directory.query(
                 "INSERT INTO units (job, first, count, batch_first, blob, state) "
                 "VALUES (?1, ?2, ?3, ?2, ?4, 'waiting')",
@@ -150,11 +155,20 @@ class Ledger:
         query("UPDATE jobs SET state = ?, updated = ? WHERE seq = ?", state, time.time(), seq)
         query("DELETE FROM units WHERE state IN ('waiting', 'running') AND job = ?", seq)
         self._release(seq, "role != 'result'")
+        self._announce_end(seq)
 
-    def _release(self, seq: int, condition: str) -> None:
+    def release_batch(self, seq: int, first: int) -> None:
+        """Drops the inputs of a batch that is done, in a durable transaction."""
+        # "0" is the character after "/".
+        self._release(seq, "role = 'input' AND name > ? AND name < ?", f"{first}/", f"{first}0")
+
+    def _announce_end(self, seq: int) -> None:
+        for listener in self.on_end:
+            self.directory.after_commit(partial(listener, seq))
+
+    def _release(self, seq: int, condition: str, *values: object) -> None:
         sql = f"DELETE FROM job_blobs WHERE job = ? AND {condition} RETURNING blob"
-        self.blobs.release(key for (key,) in self.directory.query(sql, seq))
-        self.directory.after_commit(lambda: self.on_end(seq))
+        self.blobs.release(key for (key,) in self.directory.query(sql, seq, *values))
 
     def cancel(self, owner: str, job_id: str) -> Job:
         with self.change():
@@ -178,6 +192,7 @@ class Ledger:
                     self.directory.query("DELETE FROM jobs WHERE seq = ?", job.seq)
                     self.directory.query("DELETE FROM units WHERE job = ?", job.seq)
                     self._release(job.seq, "1")
+                    self._announce_end(job.seq)
         return job is not None
 
     def results(self, job: Job, start: int, count: int) -> Iterable[Done]:

@@ -4,14 +4,14 @@ A unit is a run of consecutive items from one submitted batch. Units are split b
 each is marked done in the transaction that stores its results, so an item has exactly one.
 """
 
-import itertools
 import logging
 import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from ndwire.errors import Error
+from ndwire.errors import Error, error
+from ndwire_server.jobs.batch import MAX_ITEMS
 from ndwire_server.jobs.ledger import Holdings, Job, Ledger
 from ndwire_server.store.blobs import Blob
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_CRASHES = 3
 _RETRY_SECONDS = 1.0
+_MEMORY_PATIENCE_SECONDS = 60.0
 # The estimate of the time left goes by this many of a job's latest units.
 _RECENT_UNITS = 64
 
@@ -41,11 +42,18 @@ class Unit:
 class _Progress:
     """What is known of a job in this run of the server."""
 
-    turn: int = 0
     marks: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_RECENT_UNITS))
     """Times, and how many items were done by each."""
     obstacle: Error | None = None
     retry_at: float = 0
+    is_cramped: bool = False
+    """Its items have been short of memory, so only one unit of them runs at a time."""
+    short_since: float | None = None
+
+
+def _require_wanted(unit: Unit) -> None:
+    if unit.cancelled.is_set():
+        raise error("CANCELLED", "the job has ended, or the server is stopping")
 
 
 class Queue:
@@ -54,9 +62,8 @@ class Queue:
         self._query = ledger.directory.query
         self._running: set[Unit] = set()
         self._progress: dict[int, _Progress] = {}
-        self._turns = itertools.count(1)
         self._closed = False
-        ledger.on_end = self._forget
+        ledger.on_end.append(self._forget)
         with ledger.change():
             interrupted = self._query(
                 "UPDATE units SET state = 'waiting', crashes = crashes + alone, alone = 1 "
@@ -82,29 +89,38 @@ class Queue:
 
     def _next(self) -> Unit | None:
         """From the job of the highest priority that has gone longest without a turn."""
-        rows = self._query("SELECT seq, priority FROM jobs WHERE state IN ('queued', 'running')")
-        states = [(row, self._progress.get(row["seq"]) or _NEW) for row in rows]
-        states.sort(key=lambda pair: (-pair[0]["priority"], pair[1].turn, pair[0]["seq"]))
-        for (seq, _), progress in states:
-            row = progress.retry_at <= time.monotonic() and self._ledger.directory.first(
+        # Only a job that is held up or has units running can be passed over.
+        held_up = sum(bool(each.retry_at) for each in self._progress.values())
+        for row in self._query(
+            "SELECT * FROM jobs INDEXED BY jobs_by_turn WHERE state IN ('queued', 'running') "
+            "ORDER BY priority DESC, updated LIMIT ?",
+            held_up + len(self._running) + 1,
+        ):
+            job = Job(*row)
+            progress = self._progress.get(job.seq) or _NEW
+            if progress.retry_at > time.monotonic() or (progress.is_cramped and self._count(job)):
+                continue
+            if unit := self._ledger.directory.first(
                 "SELECT first, count, batch_first, blob, alone, crashes FROM units "
                 "INDEXED BY units_by_state WHERE state = 'waiting' AND job = ? ORDER BY first",
-                seq,
-            )
-            if row and (job := self._ledger.by_seq(seq)):
-                return Unit(job, *row)
+                job.seq,
+            ):
+                return Unit(job, *unit)
         return None
+
+    def _count(self, job: Job) -> int:
+        return sum(unit.job.seq == job.seq for unit in self._running)
 
     def _start(self, unit: Unit) -> Unit:
         job = unit.job
         with self._ledger.directory.transaction(durable=False):
             self._set_state(unit, "running")
-            self._query("UPDATE jobs SET state = 'running' WHERE seq = ?", job.seq)
+            sql = "UPDATE jobs SET state = 'running', updated = ? WHERE seq = ?"
+            self._query(sql, time.time(), job.seq)
             if unit.alone:
                 self._split(unit, 1)
         unit.items = 1 if unit.alone else unit.items
         progress = self._progress.setdefault(job.seq, _Progress())
-        progress.turn = next(self._turns)
         if not progress.marks:
             progress.marks.append((time.monotonic(), job.succeeded + job.failed))
         self._running.add(unit)
@@ -135,7 +151,8 @@ class Queue:
     def shorten(self, unit: Unit, items: int) -> None:
         """Keeps the first items, and leaves the rest to other threads and later turns."""
         with self._ledger.changed:
-            if items < unit.items and not unit.cancelled.is_set():
+            _require_wanted(unit)
+            if items < unit.items:
                 with self._ledger.change(durable=False):
                     self._split(unit, items)
                 unit.items = items
@@ -143,28 +160,33 @@ class Queue:
     def complete(self, unit: Unit, results: Blob, holdings: Holdings, failed: int) -> None:
         ledger, seq = self._ledger, unit.job.seq
         with ledger.changed:
-            job = ledger.by_seq(seq)
-            if job and job.state == "running":
-                done = job.succeeded + job.failed + unit.items
-                with ledger.change(durable=done == job.items):
-                    ledger.hold(seq, {**holdings, ("result", str(results.key)): results})
-                    self._query(
-                        "UPDATE units SET state = 'done', blob = ? WHERE job = ? AND first = ?",
-                        *(results.key, seq, unit.first),
+            _require_wanted(unit)
+            job, progress = ledger.get(unit.job.owner, unit.job.id), self._progress[seq]
+            done = job.succeeded + job.failed + unit.items
+            ends_batch = not ledger.directory.first(
+                "SELECT 1 FROM units WHERE state IN ('waiting', 'running') AND job = ?1 "
+                "AND first >= ?2 AND first < ?2 + ?3 AND batch_first = ?2 AND first != ?4",
+                *(seq, unit.batch_first, MAX_ITEMS, unit.first),
+            )
+            with ledger.change(durable=ends_batch):
+                ledger.hold(seq, {**holdings, ("result", str(results.key)): results})
+                self._query(
+                    "UPDATE units SET state = 'done', blob = ? WHERE job = ? AND first = ?",
+                    *(results.key, seq, unit.first),
+                )
+                self._query(
+                    "UPDATE jobs SET succeeded = succeeded + ?, failed = failed + ? WHERE seq = ?",
+                    *(unit.items - failed, failed, seq),
+                )
+                if done == job.items:
+                    ledger.finish(
+                        seq, "completed_with_failures" if job.failed + failed else "succeeded"
                     )
-                    self._query(
-                        "UPDATE jobs SET succeeded = succeeded + ?, failed = failed + ? "
-                        "WHERE seq = ?",
-                        *(unit.items - failed, failed, seq),
-                    )
-                    if done == job.items:
-                        failures = job.failed + failed
-                        ledger.finish(seq, "completed_with_failures" if failures else "succeeded")
-                if progress := self._progress.get(seq):
-                    progress.marks.append((time.monotonic(), done))
-                    progress.obstacle, progress.retry_at = None, 0
+                elif ends_batch:
+                    ledger.release_batch(seq, unit.batch_first)
+            progress.marks.append((time.monotonic(), done))
+            progress.obstacle, progress.retry_at, progress.short_since = None, 0, None
             self._running.discard(unit)
-            ledger.changed.notify_all()
 
     def put_back(self, unit: Unit, cause: Error) -> None:
         """The unit could not be done just now, through no fault of its items."""
@@ -182,13 +204,19 @@ class Queue:
 
     def _stall(self, unit: Unit, cause: Error) -> None:
         progress = self._progress.setdefault(unit.job.seq, _Progress())
-        progress.retry_at = time.monotonic() + _RETRY_SECONDS
-        # Memory comes back as other work ends, but the disk needs somebody to act.
-        if cause.reason != "MEMORY_BUSY":
-            if not progress.obstacle:
-                log.warning("job %s is held up: %s", unit.job.id, cause)
-            progress.obstacle = cause
-            progress.marks.clear()
+        now = time.monotonic()
+        progress.retry_at = now + _RETRY_SECONDS
+        if cause.reason == "MEMORY_BUSY":
+            if self._count(unit.job) > 1 or not progress.is_cramped:
+                progress.is_cramped, progress.retry_at = True, 0
+            # Memory usually comes back as other work ends, and nobody needs to act.
+            progress.short_since = progress.short_since or now
+            if now - progress.short_since < _MEMORY_PATIENCE_SECONDS:
+                return
+        if not progress.obstacle:
+            log.warning("job %s is held up: %s", unit.job.id, cause)
+        progress.obstacle = cause
+        progress.marks.clear()
 
     def retry_now(self) -> None:
         """Room has been made."""

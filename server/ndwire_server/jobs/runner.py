@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ndwire.errors import Error, error, received, within
 from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
-from ndwire_server.jobs.batch import Input, read_inputs
+from ndwire_server.jobs.batch import MAX_TEXT_BYTES, Input, read_inputs
 from ndwire_server.jobs.group import PASSING, PLANNING_SHARE, UNIT_RESULT_BYTES, Group
 from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 _NICENESS = 10
 # Any item may fail, and its key and message must then fit in the unit's one reply.
 _TEXT_BYTES = UNIT_RESULT_BYTES + (UNIT_RESULT_BYTES >> 1)
+_FAILURE_BYTES = MAX_MESSAGE_BYTES + 96
+# A result's dtype, shape and framing take less than this.
+_OUTPUT_BYTES = 400
 
 
 class _Batch(NamedTuple):
@@ -44,6 +47,10 @@ class Runner:
         # A batch is read once for all of the units that it is split into.
         self._batch = lru_cache(threads + 1)(self._read_batch)
         self._graph = lru_cache(256)(self._read_graph)
+        ledger.on_end += [
+            lambda seq: self._batch.cache_clear(),
+            lambda seq: self._graph.cache_clear(),
+        ]
         self._threads = threads
 
     def start(self) -> None:
@@ -71,6 +78,9 @@ class Runner:
             self._queue.complete(unit, stored, results.holdings, len(results.message.failures))
         except Error as cause:
             self._queue.put_back(unit, within("", cause))
+        except Exception:
+            log.exception("the results of job %s could not be stored", unit.job.id)
+            self._queue.put_back(unit, error("INTERNAL", "storing failed: see the server's log"))
 
     def _results(self, unit: Unit) -> Results:
         keys = [str(index) for index in range(unit.first, unit.first + unit.items)]
@@ -90,6 +100,7 @@ class Runner:
         except Exception:
             log.exception("items of job %s failed", unit.job.id)
             failure = error("INTERNAL", "the item failed inside the server: see its log")
+        self._queue.shorten(unit, _TEXT_BYTES // (MAX_TEXT_BYTES + _FAILURE_BYTES))
         results = Results(self._ledger.blobs, unit.first, keys[: unit.items])
         results.fail(range(unit.items), failure)
         return results
@@ -134,8 +145,12 @@ class Runner:
                 if member not in groups:
                     groups[member] = self._prepare(unit, batch.message.groups[member])
                     total += PLANNING_SHARE
-                total += getattr(groups[member], "share", 0)
-            text += 4 * len(batch.keys[position]) + MAX_MESSAGE_BYTES + 96
+                    text += getattr(groups[member], "description_bytes", 0)
+                if isinstance(group := groups[member], Group):
+                    total += group.share
+                    # Failures between its items may leave each with a message of its own.
+                    text += _OUTPUT_BYTES * group.output_count
+            text += 4 * len(batch.keys[position]) + _FAILURE_BYTES
             if position > start and (total > 1 or text > _TEXT_BYTES):
                 return
             yield position

@@ -6,18 +6,21 @@ from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
 from ndwire.wire.graphs import read_nodes
 from ndwire_server.jobs.batch import check_batch, check_text
-from ndwire_server.jobs.ledger import Job, Ledger, Part
+from ndwire_server.jobs.ledger import Job, Ledger, Part, input_name
 from ndwire_server.rpc.operands import Operands
 from ndwire_server.store.blobs import Blob
 
 # A graph's outputs and layout go into every reply that has its results.
 _MAX_DESCRIPTION_BYTES = 64 << 10
+_MAX_OUTPUTS = 1024
 
 
 def _check_graph(graph: job_pb2.JobGraph) -> None:
     """What does not depend on an item's shapes."""
-    if not graph.outputs:
-        raise invalid("a job's graph needs at least one output")
+    if not 0 < len(graph.outputs) <= _MAX_OUTPUTS:
+        raise invalid(
+            f"a job's graph must have 1 to {_MAX_OUTPUTS} outputs, not {len(graph.outputs)}"
+        )
     if (
         job_pb2.JobGraph(outputs=graph.outputs, layout=graph.layout).ByteSize()
         > _MAX_DESCRIPTION_BYTES
@@ -60,6 +63,6 @@ def read_part(
         if operand.WhichOneof("source") not in ("tensor", "scalar"):
             blob = operands.blob(operand)
             operand.stored = str(blob.key)
-            holdings["input", operand.stored] = blob
+            holdings[input_name(request.first_index, blob)] = blob
     stored = ledger.blobs.write(batch.SerializeToString()) if batch.keys else None
     return Part(request.first_index, len(batch.keys), stored, holdings, request.last)

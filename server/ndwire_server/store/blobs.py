@@ -1,5 +1,6 @@
 """Immutable tensors on disk, with checksums: small ones in the database, large ones in files."""
 
+import errno
 import json
 import os
 import secrets
@@ -51,10 +52,10 @@ class Blob:
     def is_resident(self) -> bool:
         return self._blobs.is_resident(self.key)
 
-    def load(self, cancelled: threading.Event) -> Array:
-        """Its elements. All who hold them share one copy."""
+    def load(self, cancelled: threading.Event, own: Iterable[Array] = ()) -> Array:
+        """Its elements, of which there is one copy. `own` is as in `HostMemory.reserve`."""
         with self._loading:
-            return self._blobs.load(self, cancelled)
+            return self._blobs.load(self, cancelled, own)
 
     def read_bytes(self) -> bytes:
         """A stored message. It is short, and does not count against the memory limit."""
@@ -168,10 +169,10 @@ class Blobs:
     def is_resident(self, key: int) -> bool:
         return key in self._loaded
 
-    def load(self, blob: Blob, cancelled: threading.Event) -> Array:
+    def load(self, blob: Blob, cancelled: threading.Event, own: Iterable[Array]) -> Array:
         array = self._loaded.get(blob.key)
         if array is None:
-            array = self._memory.allocate(blob.spec, f"loading {blob.spec}", cancelled, ())
+            array = self._memory.allocate(blob.spec, f"loading {blob.spec}", cancelled, own)
             self.read_into(blob, array)
             self._loaded[blob.key] = array
         if blob.stays:
@@ -186,6 +187,8 @@ class Blobs:
                 with self._path(blob.key).open("rb") as file:
                     size = file.readinto(flat.data)
             except OSError as cause:
+                if cause.errno not in (errno.ENOENT, errno.EIO):
+                    raise disk_failure(cause) from None
                 raise _damaged(blob, f"cannot be read: {cause.strerror}") from None
         elif (size := len(blob.data)) == len(flat):
             flat[:] = np.frombuffer(blob.data, np.uint8)

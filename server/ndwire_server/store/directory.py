@@ -5,7 +5,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ndwire_server.store.schema import MIGRATIONS
 # Long enough for a server that was just killed to be gone.
 _LOCK_SECONDS = 2.0
 _JOURNAL_BYTES = 8 << 20
+_SHRINK_PAGES = 1024
 
 
 def disk_failure(cause: OSError | sqlite3.Error) -> Error:
@@ -72,7 +73,9 @@ class Directory:
         self._db.row_factory = sqlite3.Row
         # SQLite's exclusive lock is the directory's, and the system lifts it if the server dies.
         self._db.executescript(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = INCREMENTAL;"
+            # Otherwise a delete would write as much as it frees, which a full disk has no room for.
+            "PRAGMA secure_delete = OFF; PRAGMA journal_mode = WAL;"
             f"PRAGMA journal_size_limit = {_JOURNAL_BYTES}; PRAGMA temp_store = MEMORY;"
             "BEGIN EXCLUSIVE; COMMIT"
         )
@@ -116,6 +119,14 @@ class Directory:
 
     def after_commit(self, action: Callable[[], object]) -> None:
         self._after_commit.append(action)
+
+    def shrink(self) -> None:
+        """Gives a little of the database's free space back to the disk."""
+        with self.lock, suppress(sqlite3.Error):
+            if self._db.execute("PRAGMA freelist_count").fetchone()[0] > _SHRINK_PAGES:
+                self._db.executescript(
+                    f"PRAGMA incremental_vacuum({_SHRINK_PAGES}); PRAGMA wal_checkpoint"
+                )
 
     def close(self) -> None:
         with self.lock:

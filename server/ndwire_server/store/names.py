@@ -42,8 +42,8 @@ class Names:
     def page(self, owner: str, prefix: str, after: str, count: int) -> list[Entry]:
         rows: list[Any] = self._directory.query(
             "SELECT name, dtype, shape, saved, blob FROM names JOIN blobs ON blob = id "
-            "WHERE owner = ? AND name >= ? AND name > ? ORDER BY name LIMIT ?",
-            *(owner, prefix, after, count),
+            "WHERE owner = ? AND name >= ? AND name != ? ORDER BY name LIMIT ?",
+            *(owner, max(prefix, after), after, count),
         )
         return [
             Entry(name, stored_spec(dtype, shape), saved, self._blobs.is_resident(key))

@@ -18,6 +18,7 @@ MIGRATIONS = (
         failed INTEGER NOT NULL DEFAULT 0, UNIQUE (owner, request_id)
     );
     CREATE INDEX jobs_by_state ON jobs (state, updated);
+    CREATE INDEX jobs_by_turn ON jobs (priority DESC, updated) WHERE state IN ('queued', 'running');
     CREATE TABLE job_blobs (
         job INTEGER, role TEXT, name TEXT, blob INTEGER NOT NULL, PRIMARY KEY (job, role, name)
     ) WITHOUT ROWID;
