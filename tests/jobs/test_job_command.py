@@ -1,6 +1,7 @@
 import json
 import pickle
 import subprocess
+import zipfile
 
 import numpy as np
 import pytest
@@ -109,7 +110,8 @@ def test_cancel(run, tmp_path):
         ("objects.npy", "pickled"),
         ("pickle.npy", "pickled"),
         ("cut.npy", "truncated"),
-        ("cut.npz", "zip"),
+        ("cut.npz", "truncated"),
+        ("torch.npz", "pickled"),
         ("cut.safetensors", "incomplete"),
         ("absent.npy", "No such file"),
     ],
@@ -118,6 +120,8 @@ def test_a_bad_file_is_named_and_leaves_no_job(run, client, tmp_path, name, mess
     save(tmp_path / "good.npy", np.ones(300_000))
     save(tmp_path / "objects.npy", np.array([{}]))
     (tmp_path / "pickle.npy").write_bytes(pickle.dumps(RANK_2))
+    with zipfile.ZipFile(tmp_path / "torch.npz", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps(RANK_2))
     np.savez(tmp_path / "good.npz", a=RANK_2)
     save_file({"a": RANK_2}, tmp_path / "good.safetensors")
     for form in ("npy", "npz", "safetensors"):

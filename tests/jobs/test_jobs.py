@@ -228,11 +228,10 @@ def test_listing_is_paged_and_filtered(serve):
     )
 
 
-def failing_after(count, seen):
+def failing_after(count):
     for index in itertools.count():
         if index == count:
             raise OSError("the source failed")
-        seen.append(index)
         yield np.array(index)
 
 
@@ -240,7 +239,7 @@ def test_a_submission_resumes_from_its_last_acknowledged_item(serve):
     server = serve()
     jobs = server.client.jobs
     with pytest.raises(OSError, match="the source failed"):
-        jobs.submit("negative", failing_after(9000, []), request_id="r")
+        jobs.submit("negative", failing_after(9000), request_id="r")
     (partial,) = jobs.list()
     time.sleep(0.2)
     assert (partial.state, partial.info.items, server.worker().completed) == ("submitting", 8192, 0)
@@ -248,17 +247,39 @@ def test_a_submission_resumes_from_its_last_acknowledged_item(serve):
     job = jobs.submit("negative", map(np.array, range(9000)), request_id="r")
     assert server.client.stats().bytes_sent - before < 20_000
     assert (job.id, values(job)) == (partial.id, [*range(0, -9000, -1)])
-    assert jobs.submit("negative", failing_after(0, []), request_id="r").id == job.id
+    assert jobs.submit("negative", failing_after(0), request_id="r").id == job.id
     with pytest.raises(OSError, match="the source failed"):
-        jobs.submit("negative", failing_after(9000, []))
+        jobs.submit("negative", failing_after(9000))
     assert len(jobs.list()) == 1
+
+
+def test_a_resumed_submission_is_the_same_job_or_is_refused(client):
+    def submit(items, op="multiply"):
+        return client.jobs.submit(op, items, shared={"x2": "resumed/w"}, request_id="same")
+
+    client.tensors.put("resumed/w", 2)
+    with pytest.raises(OSError, match="the source failed"):
+        submit(failing_after(5000))
+    client.tensors.put("resumed/w", 10)
+    items = np.arange(5000)
+    for other in ((items, "add"), (items[:3],), (dict(enumerate(items, 1)),)):
+        with pytest.raises(ndwire.InvalidArgument, match="another op or other keys"):
+            submit(*other)
+    assert values(submit(items)) == [*range(0, 10_000, 2)]
+
+
+def test_a_function_that_trips_on_one_shape_fails_that_item(client):
+    job = client.jobs.submit(lambda x: x.sum() / x.shape[1], [np.eye(2), np.ones(2), np.eye(2)])
+    assert values(job) == [1, None, 1]
+    assert "float64[2]], the function raised IndexError" in str(next(job.results(1)).error)
+    assert values(client.jobs.submit("clip", [(5, None)], shared={"min": None, "max": 3})) == [3]
 
 
 def test_abandoned_and_old_jobs_are_removed(serve):
     server = serve("--submission-timeout=1s", "--job-retention=2s")
     jobs = server.client.jobs
     with pytest.raises(OSError, match="the source failed"):
-        jobs.submit("negative", failing_after(5000, []), request_id="r")
+        jobs.submit("negative", failing_after(5000), request_id="r")
     jobs.submit("negative", [1]).wait(progress=False)
     running = jobs.submit("spectral_norm", [np.eye(2)], **ENDLESS)
     assert len(jobs.list()) == 3

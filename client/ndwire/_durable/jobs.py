@@ -247,8 +247,11 @@ class Jobs:
             raise invalid("a program takes no outputs, and no name in both attrs and shared")
         return ProgramTask(what, {**attrs, **shared}, self._link)
 
+    def _unseen(self, id: str) -> Job:
+        return Job(self._link, job_pb2.Job(id=text(id, "a job's id")))
+
     def get(self, id: str) -> Job:
-        job = Job(self._link, job_pb2.Job(id=text(id, "a job's id")))
+        job = self._unseen(id)
         job.refresh()
         return job
 

@@ -1,7 +1,9 @@
 """Reads a job's items, stacks the small ones by form, and sends them a batch at a time."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +69,9 @@ class Submission:
         self._transfers = transfers
         self._header = header
         self._deadline = Deadline()
+        self._digest = hashlib.sha256()
+        """Of the task and the keys so far."""
+        self._bookmark = ""
         self._start_batch()
 
     def _start_batch(self) -> None:
@@ -85,15 +90,26 @@ class Submission:
     ) -> None:
         """Skips the items that the job has, and stops if another process has completed it."""
         self._task = task
-        for index, (key, inputs) in enumerate(items):
-            if index >= self.job.items:
-                self._add(key if len(key) < 200 and key.isascii() else text(key, "a key"), inputs)
-                if len(self._keys) == _BATCH_ITEMS or self._bytes >= INLINE_BYTES:
-                    self._flush(last=False)
-                    sent()
-                    if self.job.state != job_pb2.JOB_STATE_SUBMITTING:
-                        return
+        self._digest.update(task.fingerprint.encode(errors="backslashreplace"))
+        if skipped := self.job.items:
+            self._note(key for key, _ in islice(items, skipped))
+            if self._digest.hexdigest() != self._bookmark:
+                raise invalid(
+                    f"job {self.job.id} has this request_id, but was begun with another op or "
+                    f"other keys for its first {skipped} items; delete it, or use another id"
+                )
+        for key, inputs in items:
+            self._add(key if len(key) < 200 and key.isascii() else text(key, "a key"), inputs)
+            if len(self._keys) == _BATCH_ITEMS or self._bytes >= INLINE_BYTES:
+                self._flush(last=False)
+                sent()
+                if self.job.state != job_pb2.JOB_STATE_SUBMITTING:
+                    return
         self._flush(last=True)
+
+    def _note(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._digest.update(key.encode(errors="backslashreplace") + b"\xff")
 
     def _add(self, key: str, inputs: tuple[Any, ...]) -> None:
         position = len(self._keys)
@@ -114,6 +130,8 @@ class Submission:
             self._bytes += len(failure.message)
 
     def _add_unusual(self, position: int, inputs: tuple[Any, ...]) -> None:
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
         for x in inputs:
             if isinstance(x, Error):
                 raise within("", x)
@@ -147,6 +165,7 @@ class Submission:
 
     def _flush(self, last: bool) -> None:
         task, first = self._task, self.job.items
+        self._note(self._keys)
         # Large shared values go one at a time, since the server holds each in memory meanwhile.
         for name in [name for name, x in task.shared.items() if x.spec.nbytes > _STACKED_BYTES]:
             self._send(partial(_load_shared, {name: task.shared.pop(name)}))
@@ -158,7 +177,7 @@ class Submission:
         def fill(request: job_pb2.SubmitJobRequest, cargo: Cargo) -> None:
             self._load_definitions(task.graphs, request, cargo)
             self._load_batch(request.batch, cargo)
-            request.last = last
+            request.last, request.bookmark = last, self._digest.hexdigest()
 
         self._send(fill)
         is_open = self.job.state == job_pb2.JOB_STATE_SUBMITTING
@@ -206,7 +225,8 @@ class Submission:
 
         # A server that has never answered is more likely absent than restarting.
         patience = transport.timeout if self.job.id else min(transport.timeout, _FIRST_SECONDS)
-        self.job = persist(attempt, patience, self._deadline).job
+        reply = persist(attempt, patience, self._deadline)
+        self.job, self._bookmark = reply.job, reply.bookmark
 
 
 def _load_shared(

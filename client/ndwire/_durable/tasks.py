@@ -3,7 +3,6 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from ndwire._arguments import Operand, name_list, to_operand
@@ -16,7 +15,7 @@ from ndwire._remote.array import RemoteArray
 from ndwire._remote.link import Link
 from ndwire._remote.trees import flatten, unflatten
 from ndwire._remote.values import Scalar, Source, Value
-from ndwire.errors import Error, within
+from ndwire.errors import Error, InvalidArgument, within
 from ndwire.graph.request import check_names
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec, invalid
@@ -27,7 +26,11 @@ from ndwire.wire.attributes import write_attribute
 class Task(ABC):
     """`graphs` and `shared` hold what is new, until it is taken to be sent."""
 
+    fingerprint: str
+    """The same in any process that submits the same job."""
+
     def __init__(self) -> None:
+        self._failures: dict[Hashable, Error] = {}
         self.graphs: dict[str, job_pb2.JobGraph] = {}
         self.shared: dict[str, Operand | Value] = {}
         # A submission that is resumed cannot know which names the job has already.
@@ -38,12 +41,23 @@ class Task(ABC):
         """The name of the graph for an item with these inputs."""
         key = "graph", self._signature(specs)
         if key not in self._names:
-            graph = self._make(specs)
+            if key in self._failures:
+                raise within("", self._failures[key])
+            try:
+                graph = self._make(specs)
+            except InvalidArgument as cause:
+                self._failures[key] = within("", cause)
+                raise
             self.graphs[self._name(key)] = graph
         return self._names[key]
 
     def _name(self, key: Hashable) -> str:
         return self._names.setdefault(key, f"{self._prefix}.{len(self._names)}")
+
+    def _share_argument(self, place: object, value: Operand | Value) -> str:
+        """Its name is the same each time, so a resumed job keeps the value that it began with."""
+        self.shared[name := f"argument {place}"] = value
+        return name
 
     def _share(self, key: Hashable, value: Callable[[], Operand | Value]) -> str:
         if key not in self._names:
@@ -82,10 +96,14 @@ class OpTask(Task):
         self._layout = layout.describe(layout.OUTPUT if is_bare else marks)
         if not op.is_variadic:
             check_names(op, "input", list(shared), op.input_names)
-        values = {port: sendable(x, f"{name}: {port}", Deadline()) for port, x in shared.items()}
         self._shared = {
-            port: self._share(port, partial(values.__getitem__, port)) for port in values
+            port: self._share_argument(port, sendable(x, f"{name}: {port}", Deadline()))
+            for port, x in shared.items()
+            if x is not None
         }
+        self.fingerprint = repr(
+            (name, sorted(self._attrs.items()), self._layout, sorted(self._shared))
+        )
 
     def _signature(self, specs: Sequence[Spec]) -> Hashable:
         return len(specs)
@@ -121,7 +139,8 @@ class ProgramTask(Task):
         self._f = f
         self._session = link.session(Deadline())
         leaves: list[Any] = []
-        structure = flatten(dict(keywords), leaves)
+        structure = flatten(dict(sorted(keywords.items())), leaves)
+        self.fingerprint = repr((getattr(f, "__name__", ""), structure))
         self._fixed: dict[Spec, str] = {}
         """The shared value behind each keyword's stand-in."""
         self._keywords = unflatten(structure, map(self._stand_in, leaves))
@@ -131,7 +150,7 @@ class ProgramTask(Task):
             return leaf
         value = sendable(leaf, "a shared value", Deadline())
         spec = value.spec.twin()
-        self._fixed[spec] = self._share(spec, lambda: value)
+        self._fixed[spec] = self._share_argument(len(self._fixed), value)
         return RemoteArray(Value(spec, self._session))
 
     def _capture(self, source: Source) -> str:
@@ -147,7 +166,13 @@ class ProgramTask(Task):
         leaves: list[Any] = []
         structure = flatten((tuple(item), self._keywords), leaves)
         sources = [leaf._value for leaf in leaves if isinstance(leaf, RemoteArray)]
-        traced = program.trace(self._f, self._session, structure, leaves, sources)
+        try:
+            traced = program.trace(self._f, self._session, structure, leaves, sources)
+        except Error:
+            raise
+        except (IndexError, ValueError, ZeroDivisionError, AssertionError) as cause:
+            # This is how Python code meets a shape that it does not expect.
+            raise invalid(f"for an item of {list(specs)}, the function raised {cause!r}") from None
         message = traced.definition.message
         names = [each.name for each in message.inputs]
         shared = [self._fixed[source.spec] for source in sources[len(item) :]]

@@ -1,5 +1,6 @@
 """The `ndwire` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -32,7 +33,9 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="ndwire")
-    except Error as failure:
+    except (Error, OSError) as failure:
         sys.exit(f"ndwire: {failure}")

@@ -48,6 +48,8 @@ def naming(verb: str, path: Path) -> Iterator[None]:
         why = getattr(cause, "strerror", None) or str(cause)
         if "allow_pickle" in why or "Python objects" in why:
             why = _PICKLED
+        if "not a zip file" in why:
+            why = "it is truncated, or is not the zip file that NumPy writes"
         if "mmap length" in why:
             why = "it is truncated: it has fewer elements than its header says"
         raise InvalidArgument(f"cannot {verb} {str(path)!r}: {why}") from None
@@ -76,6 +78,8 @@ def tensors_in(path: Path) -> Iterator[tuple[str | None, int, Reader]]:
             yield None, len(shape), partial(_guarded, path, read)
         elif format_of(path) == ".npz":
             with zipfile.ZipFile(path) as archive:
+                if any(name.endswith(".pkl") for name in archive.namelist()):
+                    raise ValueError(_PICKLED)
                 for name in (each for each in archive.namelist() if each.endswith(".npy")):
                     with archive.open(name) as member:
                         shape = _shape(member)

@@ -65,11 +65,12 @@ def read_items(
             splits = split and axes > 0
             if ndim is not None and axes - splits != ndim:
                 continue
-            count += 1
             tensor = read()
             if splits and not isinstance(tensor, InvalidArgument):
+                count += len(tensor)
                 yield from (Item(f"{key}[{row}]", tensor[row, ...]) for row in range(len(tensor)))
             else:
+                count += 1
                 yield Item(key, tensor)
     if not count:
-        raise InvalidArgument("no tensor in those files passes --match and --ndim")
+        raise InvalidArgument("those files give no items; check --match, --ndim and --split")

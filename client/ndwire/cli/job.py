@@ -167,7 +167,9 @@ def wait(
 ) -> None:
     """Wait for a job to end, also through a restart of the server."""
     with ndwire.connect(address) as client:
-        info = client.jobs.get(job_id).wait(timeout).info
+        # With no timeout, a wrong address would be waited for for ever.
+        job = client.jobs._unseen(job_id) if timeout else client.jobs.get(job_id)
+        info = job.wait(timeout).info
     _report(info, as_json)
     _exit_by(info)
 
@@ -215,8 +217,8 @@ def _arrays(items: Iterable[ndwire.ItemResult]) -> Iterator[tuple[str, Array]]:
         if item.error:
             print(printable(f"{item.key} failed: {item.error}"), file=sys.stderr)
         for path, value in _leaves(item.value):
-            if isinstance(value, np.ndarray):
-                yield item.key + path, value
+            if isinstance(value, np.ndarray | int | float):
+                yield item.key + path, np.asarray(value)
 
 
 @app.command()
@@ -233,14 +235,14 @@ def results(
     """Print or write a job's results, in item order. It follows a job that is running."""
     if output and files.format_of(output) not in (*files.ARCHIVES, _LINES):
         raise InvalidArgument(f"{quote(str(output))} must end in .npz, .safetensors or {_LINES}")
-    failed = False
+    failed = 0
     with ndwire.connect(address) as client:
         job = client.jobs.get(job_id)
 
         def items() -> Iterator[ndwire.ItemResult]:
             nonlocal failed
             for item in job.results(start):
-                failed |= item.error is not None
+                failed += item.error is not None
                 yield item
 
         if output and files.format_of(output) == _LINES:
@@ -251,9 +253,12 @@ def results(
         elif as_json:
             sys.stdout.writelines(map(_line, items()))
         else:
-            print_table(("key", "result"), map(_cells, items()))
-    if failed or job.info.state == "cancelled":
-        raise typer.Exit(1)
+            lookahead = 200 if job.info.finished else 2
+            print_table(("key", "result"), map(_cells, items()), lookahead)
+    if job.info.state == "cancelled":
+        sys.exit("ndwire: the job was cancelled, so some items have no result")
+    if failed:
+        sys.exit(f"ndwire: {failed} of the items failed")
 
 
 @app.command()

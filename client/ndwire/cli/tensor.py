@@ -32,7 +32,8 @@ def _rows(tensors: list[ndwire.TensorInfo]) -> None:
     print_table(("name", "tensor", "size", "saved", "in memory"), rows)
 
 
-@app.command()
+# A negative number is an input, not an option.
+@app.command(context_settings={"ignore_unknown_options": True})
 def put(
     name: Name,
     source: Annotated[

@@ -27,7 +27,7 @@ from ndwire.v1 import stream_pb2 as ndwire_dot_v1_dot_stream__pb2
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13ndwire/v1/job.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x16ndwire/v1/stream.proto\x1a\x16ndwire/v1/tensor.proto\"\x9d\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\"\n\x05state\x18\x03 \x01(\x0e\x32\x13.ndwire.v1.JobState\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\r\n\x05items\x18\x05 \x01(\x04\x12\x11\n\tsucceeded\x18\x06 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x07 \x01(\x04\x12\x14\n\x0c\x63reated_time\x18\x08 \x01(\x01\x12\x1a\n\rfinished_time\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cseconds_left\x18\n \x01(\x01H\x01\x88\x01\x01\x12$\n\x08obstacle\x18\x0b \x01(\x0b\x32\x12.ndwire.v1.FailureB\x10\n\x0e_finished_timeB\x0f\n\r_seconds_left\"\xd4\x01\n\x08JobGraph\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\x13\n\x0bitem_inputs\x18\x02 \x03(\t\x12<\n\rshared_inputs\x18\x03 \x03(\x0b\x32%.ndwire.v1.JobGraph.SharedInputsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x0e\n\x06layout\x18\x05 \x01(\t\x1a\x33\n\x11SharedInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"b\n\tItemGroup\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\"\n\x06inputs\x18\x03 \x03(\x0b\x32\x12.ndwire.v1.Operand\x12\x0f\n\x07stacked\x18\x04 \x01(\x08\"D\n\x0bItemFailure\x12\x10\n\x08position\x18\x01 \x01(\r\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Failure\"i\n\tItemBatch\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12$\n\x06groups\x18\x02 \x03(\x0b\x32\x14.ndwire.v1.ItemGroup\x12(\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.ItemFailure\"d\n\x0bResultGroup\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\"\n\x07outputs\x18\x03 \x03(\x0b\x32\x11.ndwire.v1.Result\x12\x0f\n\x07stacked\x18\x04 \x01(\x08\"\xfa\x01\n\x0bResultBatch\x12\x13\n\x0b\x66irst_index\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x03(\t\x12&\n\x06groups\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.ResultGroup\x12(\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x16.ndwire.v1.ItemFailure\x12\x32\n\x06graphs\x18\x05 \x03(\x0b\x32\".ndwire.v1.ResultBatch.GraphsEntry\x1a\x42\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.JobGraph:\x02\x38\x01\"\x97\x03\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x37\n\x06shared\x18\x05 \x03(\x0b\x32\'.ndwire.v1.SubmitJobRequest.SharedEntry\x12\x37\n\x06graphs\x18\x06 \x03(\x0b\x32\'.ndwire.v1.SubmitJobRequest.GraphsEntry\x12\x13\n\x0b\x66irst_index\x18\x07 \x01(\x04\x12#\n\x05\x62\x61tch\x18\x08 \x01(\x0b\x32\x14.ndwire.v1.ItemBatch\x12\x0c\n\x04last\x18\t \x01(\x08\x1a\x41\n\x0bSharedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x1a\x42\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.JobGraph:\x02\x38\x01\"0\n\x11SubmitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"-\n\x0eGetJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"-\n\x0eWaitJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\".\n\x0fWaitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"]\n\x0fListJobsRequest\x12#\n\x06states\x18\x01 \x03(\x0e\x32\x13.ndwire.v1.JobState\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x10ListJobsResponse\x12\x1c\n\x04jobs\x18\x01 \x03(\x0b\x32\x0e.ndwire.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x15ListJobResultsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"r\n\x16ListJobResultsResponse\x12\'\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x16.ndwire.v1.ResultBatch\x12\x1b\n\x03job\x18\x02 \x01(\x0b\x32\x0e.ndwire.v1.Job\x12\x12\n\nsession_id\x18\x03 \x01(\t\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"0\n\x11\x43\x61ncelJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"\x1e\n\x10\x44\x65leteJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x11\x44\x65leteJobResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08*\xc5\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14JOB_STATE_SUBMITTING\x10\x01\x12\x14\n\x10JOB_STATE_QUEUED\x10\x02\x12\x15\n\x11JOB_STATE_RUNNING\x10\x03\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x04\x12%\n!JOB_STATE_COMPLETED_WITH_FAILURES\x10\x05\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x06\x42+\n\tndwire.v1B\x08JobProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13ndwire/v1/job.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x16ndwire/v1/stream.proto\x1a\x16ndwire/v1/tensor.proto\"\x9d\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\"\n\x05state\x18\x03 \x01(\x0e\x32\x13.ndwire.v1.JobState\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\r\n\x05items\x18\x05 \x01(\x04\x12\x11\n\tsucceeded\x18\x06 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x07 \x01(\x04\x12\x14\n\x0c\x63reated_time\x18\x08 \x01(\x01\x12\x1a\n\rfinished_time\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cseconds_left\x18\n \x01(\x01H\x01\x88\x01\x01\x12$\n\x08obstacle\x18\x0b \x01(\x0b\x32\x12.ndwire.v1.FailureB\x10\n\x0e_finished_timeB\x0f\n\r_seconds_left\"\xd4\x01\n\x08JobGraph\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\x13\n\x0bitem_inputs\x18\x02 \x03(\t\x12<\n\rshared_inputs\x18\x03 \x03(\x0b\x32%.ndwire.v1.JobGraph.SharedInputsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x0e\n\x06layout\x18\x05 \x01(\t\x1a\x33\n\x11SharedInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"b\n\tItemGroup\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\"\n\x06inputs\x18\x03 \x03(\x0b\x32\x12.ndwire.v1.Operand\x12\x0f\n\x07stacked\x18\x04 \x01(\x08\"D\n\x0bItemFailure\x12\x10\n\x08position\x18\x01 \x01(\r\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Failure\"i\n\tItemBatch\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12$\n\x06groups\x18\x02 \x03(\x0b\x32\x14.ndwire.v1.ItemGroup\x12(\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.ItemFailure\"d\n\x0bResultGroup\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\"\n\x07outputs\x18\x03 \x03(\x0b\x32\x11.ndwire.v1.Result\x12\x0f\n\x07stacked\x18\x04 \x01(\x08\"\xfa\x01\n\x0bResultBatch\x12\x13\n\x0b\x66irst_index\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x03(\t\x12&\n\x06groups\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.ResultGroup\x12(\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x16.ndwire.v1.ItemFailure\x12\x32\n\x06graphs\x18\x05 \x03(\x0b\x32\".ndwire.v1.ResultBatch.GraphsEntry\x1a\x42\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.JobGraph:\x02\x38\x01\"\xa9\x03\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x37\n\x06shared\x18\x05 \x03(\x0b\x32\'.ndwire.v1.SubmitJobRequest.SharedEntry\x12\x37\n\x06graphs\x18\x06 \x03(\x0b\x32\'.ndwire.v1.SubmitJobRequest.GraphsEntry\x12\x13\n\x0b\x66irst_index\x18\x07 \x01(\x04\x12#\n\x05\x62\x61tch\x18\x08 \x01(\x0b\x32\x14.ndwire.v1.ItemBatch\x12\x0c\n\x04last\x18\t \x01(\x08\x12\x10\n\x08\x62ookmark\x18\n \x01(\t\x1a\x41\n\x0bSharedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x1a\x42\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.JobGraph:\x02\x38\x01\"B\n\x11SubmitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\x12\x10\n\x08\x62ookmark\x18\x02 \x01(\t\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"-\n\x0eGetJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"-\n\x0eWaitJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\".\n\x0fWaitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"]\n\x0fListJobsRequest\x12#\n\x06states\x18\x01 \x03(\x0e\x32\x13.ndwire.v1.JobState\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x10ListJobsResponse\x12\x1c\n\x04jobs\x18\x01 \x03(\x0b\x32\x0e.ndwire.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x15ListJobResultsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"r\n\x16ListJobResultsResponse\x12\'\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x16.ndwire.v1.ResultBatch\x12\x1b\n\x03job\x18\x02 \x01(\x0b\x32\x0e.ndwire.v1.Job\x12\x12\n\nsession_id\x18\x03 \x01(\t\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"0\n\x11\x43\x61ncelJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"\x1e\n\x10\x44\x65leteJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x11\x44\x65leteJobResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08*\xc5\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14JOB_STATE_SUBMITTING\x10\x01\x12\x14\n\x10JOB_STATE_QUEUED\x10\x02\x12\x15\n\x11JOB_STATE_RUNNING\x10\x03\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x04\x12%\n!JOB_STATE_COMPLETED_WITH_FAILURES\x10\x05\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x06\x42+\n\tndwire.v1B\x08JobProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,8 +43,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_options = b'8\001'
   _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._loaded_options = None
   _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._serialized_options = b'8\001'
-  _globals['_JOBSTATE']._serialized_start=2379
-  _globals['_JOBSTATE']._serialized_end=2576
+  _globals['_JOBSTATE']._serialized_start=2415
+  _globals['_JOBSTATE']._serialized_end=2612
   _globals['_JOB']._serialized_start=106
   _globals['_JOB']._serialized_end=391
   _globals['_JOBGRAPH']._serialized_start=394
@@ -64,35 +64,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESULTBATCH_GRAPHSENTRY']._serialized_start=1172
   _globals['_RESULTBATCH_GRAPHSENTRY']._serialized_end=1238
   _globals['_SUBMITJOBREQUEST']._serialized_start=1241
-  _globals['_SUBMITJOBREQUEST']._serialized_end=1648
-  _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_start=1515
-  _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_end=1580
+  _globals['_SUBMITJOBREQUEST']._serialized_end=1666
+  _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_start=1533
+  _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_end=1598
   _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._serialized_start=1172
   _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._serialized_end=1238
-  _globals['_SUBMITJOBRESPONSE']._serialized_start=1650
-  _globals['_SUBMITJOBRESPONSE']._serialized_end=1698
-  _globals['_GETJOBREQUEST']._serialized_start=1700
-  _globals['_GETJOBREQUEST']._serialized_end=1727
-  _globals['_GETJOBRESPONSE']._serialized_start=1729
-  _globals['_GETJOBRESPONSE']._serialized_end=1774
-  _globals['_WAITJOBREQUEST']._serialized_start=1776
-  _globals['_WAITJOBREQUEST']._serialized_end=1821
-  _globals['_WAITJOBRESPONSE']._serialized_start=1823
-  _globals['_WAITJOBRESPONSE']._serialized_end=1869
-  _globals['_LISTJOBSREQUEST']._serialized_start=1871
-  _globals['_LISTJOBSREQUEST']._serialized_end=1964
-  _globals['_LISTJOBSRESPONSE']._serialized_start=1966
-  _globals['_LISTJOBSRESPONSE']._serialized_end=2039
-  _globals['_LISTJOBRESULTSREQUEST']._serialized_start=2041
-  _globals['_LISTJOBRESULTSREQUEST']._serialized_end=2108
-  _globals['_LISTJOBRESULTSRESPONSE']._serialized_start=2110
-  _globals['_LISTJOBRESULTSRESPONSE']._serialized_end=2224
-  _globals['_CANCELJOBREQUEST']._serialized_start=2226
-  _globals['_CANCELJOBREQUEST']._serialized_end=2256
-  _globals['_CANCELJOBRESPONSE']._serialized_start=2258
-  _globals['_CANCELJOBRESPONSE']._serialized_end=2306
-  _globals['_DELETEJOBREQUEST']._serialized_start=2308
-  _globals['_DELETEJOBREQUEST']._serialized_end=2338
-  _globals['_DELETEJOBRESPONSE']._serialized_start=2340
-  _globals['_DELETEJOBRESPONSE']._serialized_end=2376
+  _globals['_SUBMITJOBRESPONSE']._serialized_start=1668
+  _globals['_SUBMITJOBRESPONSE']._serialized_end=1734
+  _globals['_GETJOBREQUEST']._serialized_start=1736
+  _globals['_GETJOBREQUEST']._serialized_end=1763
+  _globals['_GETJOBRESPONSE']._serialized_start=1765
+  _globals['_GETJOBRESPONSE']._serialized_end=1810
+  _globals['_WAITJOBREQUEST']._serialized_start=1812
+  _globals['_WAITJOBREQUEST']._serialized_end=1857
+  _globals['_WAITJOBRESPONSE']._serialized_start=1859
+  _globals['_WAITJOBRESPONSE']._serialized_end=1905
+  _globals['_LISTJOBSREQUEST']._serialized_start=1907
+  _globals['_LISTJOBSREQUEST']._serialized_end=2000
+  _globals['_LISTJOBSRESPONSE']._serialized_start=2002
+  _globals['_LISTJOBSRESPONSE']._serialized_end=2075
+  _globals['_LISTJOBRESULTSREQUEST']._serialized_start=2077
+  _globals['_LISTJOBRESULTSREQUEST']._serialized_end=2144
+  _globals['_LISTJOBRESULTSRESPONSE']._serialized_start=2146
+  _globals['_LISTJOBRESULTSRESPONSE']._serialized_end=2260
+  _globals['_CANCELJOBREQUEST']._serialized_start=2262
+  _globals['_CANCELJOBREQUEST']._serialized_end=2292
+  _globals['_CANCELJOBRESPONSE']._serialized_start=2294
+  _globals['_CANCELJOBRESPONSE']._serialized_end=2342
+  _globals['_DELETEJOBREQUEST']._serialized_start=2344
+  _globals['_DELETEJOBREQUEST']._serialized_end=2374
+  _globals['_DELETEJOBRESPONSE']._serialized_start=2376
+  _globals['_DELETEJOBRESPONSE']._serialized_end=2412
 # @@protoc_insertion_point(module_scope)

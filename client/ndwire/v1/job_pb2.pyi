@@ -382,6 +382,7 @@ class SubmitJobRequest(google.protobuf.message.Message):
     FIRST_INDEX_FIELD_NUMBER: builtins.int
     BATCH_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
+    BOOKMARK_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Names the submission, in 1 to 1,024 bytes. Make it random."""
     name: builtins.str
@@ -394,10 +395,15 @@ class SubmitJobRequest(google.protobuf.message.Message):
     """The number of items before this batch."""
     last: builtins.bool
     """There are no more items, so the job may run."""
+    bookmark: builtins.str
+    """Up to 1,024 bytes of the client's own, kept with the batch. With a digest of the items so far, a
+    client that resumes can tell whether it has the same ones.
+    """
     @property
     def shared(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.Operand]:
         """Values and graphs, by names of the client's choosing. Each is sent once, no later than what
-        refers to it. The job keeps the value that a handle or a stored name has now.
+        refers to it, and a name keeps its first. The job keeps the value that a handle or a
+        stored name has now.
         """
 
     @property
@@ -416,9 +422,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
         first_index: builtins.int = ...,
         batch: global___ItemBatch | None = ...,
         last: builtins.bool = ...,
+        bookmark: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["batch", b"batch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch", "device", b"device", "first_index", b"first_index", "graphs", b"graphs", "last", b"last", "name", b"name", "priority", b"priority", "request_id", b"request_id", "shared", b"shared"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "bookmark", b"bookmark", "device", b"device", "first_index", b"first_index", "graphs", b"graphs", "last", b"last", "name", b"name", "priority", b"priority", "request_id", b"request_id", "shared", b"shared"]) -> None: ...
 
 global___SubmitJobRequest = SubmitJobRequest
 
@@ -427,6 +434,9 @@ class SubmitJobResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    BOOKMARK_FIELD_NUMBER: builtins.int
+    bookmark: builtins.str
+    """That of the last batch that was added."""
     @property
     def job(self) -> global___Job:
         """`items` says where the next batch starts."""
@@ -435,9 +445,10 @@ class SubmitJobResponse(google.protobuf.message.Message):
         self,
         *,
         job: global___Job | None = ...,
+        bookmark: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bookmark", b"bookmark", "job", b"job"]) -> None: ...
 
 global___SubmitJobResponse = SubmitJobResponse
 

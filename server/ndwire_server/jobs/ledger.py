@@ -38,6 +38,7 @@ class Job(NamedTuple):
     items: int
     succeeded: int
     failed: int
+    bookmark: str
 
 
 class Part(NamedTuple):
@@ -48,6 +49,7 @@ class Part(NamedTuple):
     batch: Blob | None
     holdings: Holdings
     is_last: bool
+    bookmark: str = ""
 
 
 class Done(NamedTuple):
@@ -124,6 +126,9 @@ class Ledger:
     def _add(self, job: Job, part: Part) -> None:
         self.hold(job.seq, part.holdings)
         if part.batch:
+            self.directory.query(
+                "UPDATE jobs SET bookmark = ? WHERE seq = ?", part.bookmark, job.seq
+            )
             self.hold(job.seq, {input_name(part.first, part.batch): part.batch})
             self.directory.query(
                 "INSERT INTO units (job, first, count, batch_first, blob, state) "

@@ -88,7 +88,7 @@ class JobService:
                 part = read_part(request, job, self._ledger, operands)
                 header = request.name, request.priority, request.device
                 job = self._ledger.submit(operands.owner, request.request_id, header, part)
-        return job_pb2.SubmitJobResponse(job=self._describe(job))
+        return job_pb2.SubmitJobResponse(job=self._describe(job), bookmark=job.bookmark)
 
     def GetJob(
         self, request: job_pb2.GetJobRequest, context: ServicerContext

@@ -46,6 +46,7 @@ def read_part(
             raise invalid(f"the job has no {kind} {quote(name)}; send it first")
 
     check_batch(batch)
+    check_text("the bookmark", request.bookmark, may_be_empty=True)
     for name, operand in request.shared.items():
         check_text("a shared value's name", name)
         holdings["scalar" if operand.HasField("scalar") else "shared", name] = operands.blob(
@@ -65,4 +66,6 @@ def read_part(
             operand.stored = str(blob.key)
             holdings[input_name(request.first_index, blob)] = blob
     stored = ledger.blobs.write(batch.SerializeToString()) if batch.keys else None
-    return Part(request.first_index, len(batch.keys), stored, holdings, request.last)
+    return Part(
+        request.first_index, len(batch.keys), stored, holdings, request.last, request.bookmark
+    )

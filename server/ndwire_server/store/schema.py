@@ -15,7 +15,8 @@ MIGRATIONS = (
         request_id TEXT NOT NULL, name TEXT NOT NULL, priority INTEGER NOT NULL,
         device TEXT NOT NULL, state TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL,
         items INTEGER NOT NULL DEFAULT 0, succeeded INTEGER NOT NULL DEFAULT 0,
-        failed INTEGER NOT NULL DEFAULT 0, UNIQUE (owner, request_id)
+        failed INTEGER NOT NULL DEFAULT 0, bookmark TEXT NOT NULL DEFAULT '',
+        UNIQUE (owner, request_id)
     );
     CREATE INDEX jobs_by_state ON jobs (state, updated);
     CREATE INDEX jobs_by_turn ON jobs (priority DESC, updated) WHERE state IN ('queued', 'running');
