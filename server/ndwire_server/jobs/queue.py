@@ -35,6 +35,8 @@ class Unit:
     """It was running at a crash, so its items run one at a time, with nothing beside them."""
     crashes: int
     """Those that came while its first item ran alone."""
+    is_sized: bool = False
+    """What does not fit in its turn has been split off."""
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
@@ -106,6 +108,9 @@ class Queue:
                 job.seq,
             ):
                 return Unit(job, *unit)
+            if any(each.job.seq == job.seq and not each.is_sized for each in self._running):
+                # It may be about to have more, which must not lose their place to a later job.
+                break
         return None
 
     def _count(self, job: Job) -> int:
@@ -156,6 +161,8 @@ class Queue:
                 with self._ledger.change(durable=False):
                     self._split(unit, items)
                 unit.items = items
+            unit.is_sized = True
+            self._ledger.changed.notify_all()
 
     def complete(self, unit: Unit, results: Blob, holdings: Holdings, failed: int) -> None:
         ledger, seq = self._ledger, unit.job.seq
