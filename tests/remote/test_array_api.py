@@ -92,6 +92,12 @@ def test_in_place_operators_and_methods(remote):
     assert (2 in x, 3 in x, x == "auto", x != None) == (True, False, False, True)  # noqa: E711
 
 
+def test_a_diagonal_of_any_distance(remote):
+    assert not xp.eye(2, k=2**70).any()
+    assert_all_same((xp.tril(A, k=2**63), xp.triu(A, k=2**63)), (A, 0 * A))
+    assert_same(remote.call("triu", A, k=-(2**63)), A)
+
+
 def test_special_functions(remote):
     x = np.array([[-np.inf, -np.inf], [1000, 1001], [0, -np.inf]])
     assert_all_same(xp.special.logsumexp(x, axis=1), scipy.special.logsumexp(x, axis=1))

@@ -102,6 +102,11 @@ def linspace(
     return call("linspace", start, stop, num=num, endpoint=endpoint, dtype=dtype, device=device)
 
 
+def _diagonal(k: Any) -> Any:
+    """One that an attribute cannot hold misses every matrix, as the furthest that it can does."""
+    return min(max(k, -(2**62)), 2**62) if type(k) is int else k
+
+
 @documented
 def eye(
     n_rows: int,
@@ -112,7 +117,7 @@ def eye(
     dtype: Any = None,
     device: Where = None,
 ) -> RemoteArray:
-    return call("eye", n_rows=n_rows, n_cols=n_cols, k=k, dtype=dtype, device=device)
+    return call("eye", n_rows=n_rows, n_cols=n_cols, k=_diagonal(k), dtype=dtype, device=device)
 
 
 def _fill(value: Any, dtype: Any) -> Any:
@@ -163,12 +168,12 @@ zeros, zeros_like = _filled("zeros")
 
 @documented
 def tril(x: Any, /, *, k: int = 0) -> RemoteArray:
-    return call("tril", x, k=k)
+    return call("tril", x, k=_diagonal(k))
 
 
 @documented
 def triu(x: Any, /, *, k: int = 0) -> RemoteArray:
-    return call("triu", x, k=k)
+    return call("triu", x, k=_diagonal(k))
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[RemoteArray, ...]:

@@ -84,6 +84,7 @@ def _against_diagonal(emit: Emit, comparison: str, rows: int, columns: int, k: i
     shape = Spec(INT64, [rows, columns]).shape
     if 0 in shape:
         return emit("zeros", shape=shape, dtype="bool")
+    k = min(max(k, -rows), columns)
     shifted = emit("arange", start=-k, stop=columns - k, dtype=INT64)
     return emit(comparison, shifted, emit("arange", stop=rows).with_axis(1))
 
