@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from ndwire._arguments import device_name
 from ndwire._deadline import Deadline
-from ndwire._durable.progress import progress_bar, state_name
+from ndwire._durable.progress import progress_bar
 from ndwire._durable.results import ItemResult, read_batch
 from ndwire._durable.sending import persist, text
 from ndwire._durable.submission import Submission, keyed
@@ -23,9 +23,8 @@ from ndwire._remote.link import Link
 from ndwire.errors import Error, error, quote, received, unknown, within
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
+from ndwire.wire.jobs import FINAL, STATES, state_name
 
-_STATES = {state_name(number): number for number in job_pb2.JobState.values() if number}
-_FINAL = ("succeeded", "completed_with_failures", "cancelled")
 _POLL_SECONDS = 20.0
 _REDRAW_SECONDS = 0.25
 _CLEANUP_SECONDS = 5.0
@@ -90,7 +89,7 @@ class Job:
     @property
     def state(self) -> str:
         """It asks the server, unless the job is known to be final."""
-        return (self.info if self.info.state in _FINAL else self.refresh()).state
+        return (self.info if self.info.state in FINAL else self.refresh()).state
 
     def __repr__(self) -> str:
         info = self.info
@@ -129,7 +128,7 @@ class Job:
                         partial(self._ask, "WaitJob", deadline, seconds=seconds), math.inf, deadline
                     ).job
                 )
-                if self.info.state in _FINAL:
+                if self.info.state in FINAL:
                     return self
                 self._raise_obstacle()
 
@@ -161,7 +160,7 @@ class Job:
 
         while True:
             items = persist(attempt, math.inf, deadline)
-            if items or self.info.state in _FINAL:
+            if items or self.info.state in FINAL:
                 return items
             self._raise_obstacle()
 
@@ -259,9 +258,9 @@ class Jobs:
         """The jobs in any of these states, newest first."""
         request, found = job_pb2.ListJobsRequest(), []
         for each in [state] if isinstance(state, str) else state or ():
-            if each not in _STATES:
-                raise invalid(unknown("state", str(each), _STATES))
-            request.states.append(_STATES[each])
+            if each not in STATES:
+                raise invalid(unknown("state", str(each), STATES))
+            request.states.append(STATES[each])
         while True:
             page = self._link.transport.unary(
                 "ListJobs", request, job_pb2.ListJobsResponse, Deadline()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from ndwire.v1 import job_pb2
+from ndwire.wire.jobs import state_name
 
 
 @contextmanager
@@ -41,7 +42,3 @@ def progress_bar(
             )
 
         yield update
-
-
-def state_name(state: job_pb2.JobState.ValueType) -> str:
-    return job_pb2.JobState.Name(state).removeprefix("JOB_STATE_").lower()

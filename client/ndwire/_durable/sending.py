@@ -15,10 +15,10 @@ from ndwire.errors import DeadlineExceeded, Error, SessionLost, Unavailable, quo
 from ndwire.ops.spec import invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
+from ndwire.wire.jobs import MAX_TEXT_BYTES
 
 Result = TypeVar("Result")
 
-MAX_TEXT_BYTES = 1024
 _PAUSE_SECONDS = 0.2
 
 

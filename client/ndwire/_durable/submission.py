@@ -18,8 +18,8 @@ from ndwire.errors import Error, InvalidArgument, quote, within
 from ndwire.ops.spec import MAX_RANK, Spec, invalid
 from ndwire.v1 import job_pb2, stream_pb2
 from ndwire.wire import tensors as wire
+from ndwire.wire.jobs import MAX_ITEMS
 
-_BATCH_ITEMS = 4096
 _GRAPHS_AT_ONCE = 64
 _FIRST_SECONDS = 5.0
 # An item with more bytes than this gains nothing from being stacked.
@@ -100,7 +100,7 @@ class Submission:
                 )
         for key, inputs in items:
             self._add(key if len(key) < 200 and key.isascii() else text(key, "a key"), inputs)
-            if len(self._keys) == _BATCH_ITEMS or self._bytes >= INLINE_BYTES:
+            if len(self._keys) == MAX_ITEMS or self._bytes >= INLINE_BYTES:
                 self._flush(last=False)
                 sent()
                 if self.job.state != job_pb2.JOB_STATE_SUBMITTING:

@@ -7,10 +7,8 @@ from ndwire.errors import error, quote
 from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire import tensors as wire
+from ndwire.wire.jobs import MAX_ITEMS, MAX_TEXT_BYTES
 from ndwire_server.store.blobs import Blob
-
-MAX_ITEMS = 4096
-MAX_TEXT_BYTES = 1024
 
 
 def check_text(what: str, text: str, may_be_empty: bool = False) -> None:

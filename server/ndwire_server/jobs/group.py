@@ -19,6 +19,7 @@ from ndwire_server.jobs.batch import Input
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.cpu import one_core_seconds
+from ndwire_server.workers.host_memory import out_of_memory
 from ndwire_server.workers.interface import Tensor, Terms
 from ndwire_server.workers.plan import Plan
 
@@ -113,7 +114,7 @@ class Group:
         try:
             result: Sequence[Array] | Error = self._compute(executor, rows, terms)
         except MemoryError:
-            result = error("MEMORY_LIMIT", "the server's machine is out of memory")
+            result = out_of_memory()
         except Error as cause:
             if cause.reason in PASSING:
                 raise

@@ -9,10 +9,9 @@ from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from ndwire.errors import Error, error, quote
+from ndwire.wire.jobs import FINAL
 from ndwire_server.store.blobs import Blob, Blobs
 from ndwire_server.store.directory import Directory
-
-FINAL = ("succeeded", "completed_with_failures", "cancelled")
 
 Holdings: TypeAlias = Mapping[tuple[str, str], Blob]
 """Blobs by role and name. The roles are graph, shared, scalar, input and result."""

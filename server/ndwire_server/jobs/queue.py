@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ndwire.errors import Error, error
-from ndwire_server.jobs.batch import MAX_ITEMS
+from ndwire.wire.jobs import MAX_ITEMS
 from ndwire_server.jobs.ledger import Holdings, Job, Ledger
 from ndwire_server.store.blobs import Blob
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 from ndwire.errors import Error, error, received, within
 from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
-from ndwire_server.jobs.batch import MAX_TEXT_BYTES, Input, read_inputs
+from ndwire.wire.jobs import MAX_TEXT_BYTES
+from ndwire_server.jobs.batch import Input, read_inputs
 from ndwire_server.jobs.group import PASSING, PLANNING_SHARE, UNIT_RESULT_BYTES, Group
 from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit

@@ -17,6 +17,7 @@ from grpc_status import rpc_status
 from ndwire.errors import Error, error
 from ndwire.v1 import server_pb2
 from ndwire.wire.services import SERVICES
+from ndwire_server.workers.host_memory import out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def _status(cause: Exception, method: str) -> grpc.Status:
     if isinstance(cause, DecodeError):
         cause = error("BAD_MESSAGE", f"the request is not a valid {method} message")
     elif isinstance(cause, MemoryError):
-        cause = error("MEMORY_LIMIT", "the server's machine is out of memory")
+        cause = out_of_memory()
     elif isinstance(cause, grpc.RpcError):
         cause = error("CANCELLED", "the request's stream was cut")
     if not isinstance(cause, Error):

@@ -9,9 +9,10 @@ from grpc import ServicerContext
 from ndwire.errors import Error, quote
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
+from ndwire.wire.jobs import FINAL, STATES
 from ndwire.wire.tensors import MAX_REPLY_BYTES
 from ndwire_server.jobs.batch import check_text
-from ndwire_server.jobs.ledger import FINAL, Done, Job, Ledger, lost_submission
+from ndwire_server.jobs.ledger import Done, Job, Ledger, lost_submission
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.results import Results
 from ndwire_server.rpc.operands import Backend, Operands
@@ -22,11 +23,6 @@ from ndwire_server.store.blobs import Blob
 
 Found = TypeVar("Found")
 
-_STATES = {
-    name.removeprefix("JOB_STATE_").lower(): number
-    for name, number in job_pb2.JobState.items()
-    if number
-}
 _MAX_POLL_SECONDS = 60.0
 _MAX_UNITS = 256
 _LAST_INDEX = 2**63 - 1
@@ -46,7 +42,7 @@ class JobService:
         message = job_pb2.Job(
             id=job.id,
             name=job.name,
-            state=_STATES[job.state],
+            state=STATES[job.state],
             priority=job.priority,
             items=job.items,
             succeeded=job.succeeded,
@@ -115,7 +111,7 @@ class JobService:
         token, size = request.page_token, page_size(request.page_size)
         if token and not (token.isascii() and token.isdigit() and len(token) < 19):
             raise invalid(f"{quote(token)} is no page token")
-        states = [name for name, n in _STATES.items() if n in request.states or not request.states]
+        states = [name for name, n in STATES.items() if n in request.states or not request.states]
         owner = self._backend.identify(context)
         jobs = self._ledger.page(owner, states, int(token or _LAST_INDEX), size + 1)
         return job_pb2.ListJobsResponse(

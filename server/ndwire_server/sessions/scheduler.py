@@ -8,6 +8,7 @@ from ndwire.errors import Error, error, within
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.session import Run, Session, Slot
 from ndwire_server.store.blobs import Blob
+from ndwire_server.workers.host_memory import out_of_memory
 from ndwire_server.workers.interface import Tensor, Terms
 from ndwire_server.workers.plan import Failures
 
@@ -97,7 +98,7 @@ class Scheduler:
             results = program.run(self._executor, tensors, terms)
             return [results.get(value) or failures[value] for value in program.outputs]
         except MemoryError:
-            failure = error("MEMORY_LIMIT", "the server's machine is out of memory")
+            failure = out_of_memory()
         except Exception:
             log.exception("a run failed")
             failure = error("INTERNAL", "a run failed inside the server: see its log")
@@ -108,7 +109,7 @@ def _load(blob: Blob, run: Run) -> Tensor | Error:
     try:
         return Tensor(blob.load(run.cancelled))
     except MemoryError:
-        return error("MEMORY_LIMIT", "the server's machine is out of memory")
+        return out_of_memory()
     except Error as cause:
         return within("", cause)
 

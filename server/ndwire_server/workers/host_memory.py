@@ -13,6 +13,11 @@ from ndwire.wire.buffers import BufferPool
 from ndwire.wire.tensors import Array
 
 
+def out_of_memory() -> Error:
+    """What a `MemoryError` is to a client."""
+    return error("MEMORY_LIMIT", "the server's machine is out of memory")
+
+
 def _root(array: Array) -> Array:
     while isinstance(array.base, np.ndarray):
         array = array.base

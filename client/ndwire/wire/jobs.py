@@ -1,0 +1,16 @@
+"""The states and limits of `job.proto`, on which the client and the server must agree."""
+
+from ndwire.v1 import job_pb2
+
+MAX_ITEMS = 4096
+"""In one batch."""
+MAX_TEXT_BYTES = 1024
+"""In a key or a name."""
+
+
+def state_name(state: job_pb2.JobState.ValueType) -> str:
+    return job_pb2.JobState.Name(state).removeprefix("JOB_STATE_").lower()
+
+
+STATES = {state_name(number): number for number in job_pb2.JobState.values() if number}
+FINAL = ("succeeded", "completed_with_failures", "cancelled")
