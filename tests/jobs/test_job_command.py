@@ -153,10 +153,11 @@ def test_a_real_checkpoint_with_the_server_killed_halfway(serve, restart):
         [*line, "--address", server.address], stdout=subprocess.PIPE, text=True
     ) as shell:
         job = server.client.jobs.get(shell.stdout.readline().strip())
-        eventually(lambda: job.refresh().succeeded >= 5)
+        eventually(lambda: job.refresh().succeeded >= 20)
         server = restart(server)
         assert job.info.succeeded < 41
         assert shell.wait(60) == 0
+    assert 0 < server.worker().completed <= 21
     wants = {
         f"model.safetensors:{n}": np.linalg.matrix_rank(w)
         for n, w in load_file(path).items()

@@ -50,6 +50,8 @@ def test_many_clients_share_one_copy_that_loads_on_first_use(serve):
         assert_same(np.array(list(threads.map(web_worker, range(8)))), weight[:8] @ weight.T, 64)
     reply = server.raw.call("sum", inputs={"x": {"stored": "w"}})
     assert array(reply.outputs["out"]) == pytest.approx(weight.sum())
+    reply = server.raw.run([("min", ["x"], ["y"])], inputs={"x": {"stored": "w"}}, outputs=["y"])
+    assert array(reply.outputs["y"]) == weight.min()
     assert server.client.call("max", held) == weight.max()
     eventually(lambda: server.worker().memory_used_bytes == weight.nbytes)
     assert server.client.tensors.list()[0].resident
