@@ -10,7 +10,7 @@ from ndwire._arguments import Operand
 from ndwire._deadline import Deadline
 from ndwire._transfers import INLINE_BYTES, Transfers
 from ndwire.errors import ResourceExhausted, SessionLost
-from ndwire.graph.builder import Graph
+from ndwire.graph.builder import Graph, NeedsElements
 from ndwire.graph.prune import prune
 from ndwire.graph.request import build, call_request
 from ndwire.ops.attributes import Attrs
@@ -33,10 +33,6 @@ class Held(NamedTuple):
 
     handle: tensor_pb2.Handle
     spec: Spec
-
-
-class _NeedsElements(Exception):
-    """A shape depends on a computed value, so only the server can check the rest."""
 
 
 class Call(NamedTuple):
@@ -63,14 +59,14 @@ class Call(NamedTuple):
 
         def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
             if value not in arrays:
-                raise _NeedsElements
+                raise NeedsElements
             sizes.add(value)
             return tuple(arrays[value].tolist())
 
         graph = Graph(read_sizes)
         try:
             outputs, gradients = build(graph, request)
-        except _NeedsElements:
+        except NeedsElements:
             return {operand.spec for operand in (*self.inputs.values(), *self.cotangents.values())}
         return prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
 

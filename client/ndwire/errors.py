@@ -100,7 +100,11 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "DISK_LIMIT": (ResourceExhausted, "Storing it would pass `--disk-limit`."),
     "DISK_FULL": (ResourceExhausted, "The data directory's disk is full."),
     "SERVER_BUSY": (ResourceExhausted, "Too many requests or sessions at once. Try again."),
-    "SESSION_LOST": (SessionLost, "The session was closed, expired or belongs to another run."),
+    "SESSION_LOST": (
+        SessionLost,
+        "The session was closed, expired or belongs to another run, or a tensor that was lost "
+        "on the cluster cannot be rebuilt.",
+    ),
     "NO_SUCH_HANDLE": (NotFound, "The session holds no tensor with that id."),
     "NO_SUCH_GRAPH": (NotFound, "The session holds no graph with that hash."),
     "NO_SUCH_TENSOR": (NotFound, "No tensor is stored under that name."),
@@ -110,7 +114,13 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "DEVICE_FAILED": (Unavailable, "A GPU that the request needs has failed."),
     "STREAM_ENDED": (Unavailable, "A newer stream took the session, or the server is stopping."),
     "CANCELLED": (Cancelled, "The work was cancelled before it was done."),
-    "CRASHED": (Internal, "A job's item was running alone at three of the server's deaths."),
+    "NO_WORKERS": (Unavailable, "The cluster has had no worker for it for `--worker-timeout`."),
+    "DEADLINE_NO_WORKERS": (DeadlineExceeded, "The cluster had no worker for it by its deadline."),
+    "CRASHED": (
+        Internal,
+        "A job's item was running alone at three of the server's deaths, or work was running at "
+        "the deaths of several workers.",
+    ),
     "INTERNAL": (Internal, "A fault in the server."),
 }
 

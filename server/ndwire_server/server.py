@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +12,7 @@ from grpc import ServicerContext
 from ndwire.errors import Error, Unavailable
 from ndwire.v1 import server_pb2
 from ndwire.wire.tensors import MAX_REPLY_BYTES
+from ndwire_server.jobs.group import UNIT_SECONDS, run_all
 from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.runner import Runner
@@ -22,6 +23,7 @@ from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.store import StoreService
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
+from ndwire_server.settings import Settings
 from ndwire_server.store.blobs import Blobs
 from ndwire_server.store.directory import Directory
 from ndwire_server.store.names import Names
@@ -35,24 +37,6 @@ _GRACE_SECONDS = 5.0
 _TICK_SECONDS = 0.1
 # Spare buffers go back to the system once the server has been idle this long.
 _IDLE_SECONDS = 10.0
-
-
-@dataclass(frozen=True)
-class Settings:
-    listen: str
-    devices: str = "auto"
-    memory_limit: int | None = None
-    gpu_memory_limit: int | None = None
-    insecure: bool = False
-    lease_seconds: float = 60.0
-    data_dir: Path | None = None
-    """None is a temporary one."""
-    disk_limit: int | None = None
-    retention_seconds: float = 30 * 86400
-    submission_seconds: float = 86400
-    max_requests: int = 256
-    max_streams: int = 1024
-    max_sessions: int = 4096
 
 
 def _anonymous(context: ServicerContext) -> str:
@@ -76,9 +60,28 @@ class Server:
         )
         directory = self._storage.enter_context(closing(Directory(path)))
         blobs = Blobs(directory, self._memory, settings.disk_limit)
-        gpus = start_gpus(named, settings.gpu_memory_limit, self._memory.pool)
+        self._cluster = ExitStack()
+        cpu = CpuWorker(usable_cores(), self._memory)
+        gpus = (
+            []
+            if settings.cluster
+            else start_gpus(named, settings.gpu_memory_limit, self._memory.pool)
+        )
         self._required = gpus if named else []
-        executor = Executor(CpuWorker(usable_cores(), self._memory), gpus, self._memory)
+        executor = Executor(cpu, gpus, self._memory)
+        compute, unit_seconds = partial(run_all, executor), UNIT_SECONDS
+        if settings.cluster:
+            # These import Dask, which is optional.
+            from ndwire_server.cluster.dispatch import Cluster
+            from ndwire_server.cluster.executor import ClusterExecutor
+            from ndwire_server.cluster.joining import join
+            from ndwire_server.jobs import shipping
+
+            members = join(settings, self._cluster)
+            cluster = Cluster(members, blobs, self._memory, settings.worker_timeout_seconds)
+            executor = ClusterExecutor(cpu, self._memory, cluster, settings.local_work_seconds)
+            compute, unit_seconds = partial(shipping.ship, cluster), shipping.UNIT_SECONDS
+        self._executor = executor
         self.workers = executor.workers
         self._sessions = Sessions(settings.max_sessions, settings.lease_seconds)
         limits = server_pb2.Limits(
@@ -97,7 +100,7 @@ class Server:
         services = TensorService(backend, limits), StoreService(backend, self._queue), self._jobs
         self._listener = Listener(settings.listen, *services)
         self.address = self._listener.address
-        self._runner = Runner(self._ledger, self._queue, executor, usable_cores() + len(gpus))
+        self._runner = Runner(self._ledger, self._queue, compute, unit_seconds)
 
     def stop(self) -> None:
         """Makes `serve` return. It is safe in a signal handler."""
@@ -106,10 +109,10 @@ class Server:
     def serve(self) -> None:
         """Runs jobs and keeps house until `stop`. Raises if a device asked for by name fails."""
         settings = self._settings
-        self._runner.start()
         completed, idle_since = 0, time.monotonic()
         try:
             while not self._stopping:
+                self._runner.resize(self._executor.lanes)
                 time.sleep(_TICK_SECONDS)
                 for worker in self._required:
                     if worker.fault:
@@ -133,5 +136,6 @@ class Server:
                 self._queue.close()
             self._listener.stop(_GRACE_SECONDS, self._sessions.end_streams)
             self._storage.close()
+            self._cluster.close()
             for worker in self.workers:
                 worker.close()

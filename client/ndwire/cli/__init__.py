@@ -12,9 +12,11 @@ from ndwire.cli.call import call
 from ndwire.cli.inspect import ops, status
 from ndwire.cli.options import group
 from ndwire.cli.serve import serve
+from ndwire.cli.worker import worker
 
 app = group("Tensor ops over gRPC.")
 app.command()(serve)
+app.command()(worker)
 app.command()(ops)
 app.command()(status)
 # A negative number is an input, not an option.

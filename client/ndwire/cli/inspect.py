@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.markdown import Markdown
 from rich.table import Table
 
 import ndwire
@@ -18,8 +17,8 @@ from ndwire.ops.reference import reference
 from ndwire.wire.address import DEFAULT_ADDRESS
 
 
-def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False)
+def _console(width: int | None = None) -> Console:
+    return Console(width=width, markup=False, highlight=False, emoji=False)
 
 
 def ops(
@@ -27,6 +26,9 @@ def ops(
 ) -> None:
     """List the ops, or print one op's contract. It needs no server."""
     if name is not None:
+        # It would add a tenth of a second to every command.
+        from rich.markdown import Markdown
+
         _console().print(Markdown(reference(find_op(name))))
         return
     for op in CATALOGUE.values():
@@ -44,17 +46,19 @@ def status(address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
     print(f"ndwire {info.version} at {address} ({libraries})")
     uptime, stored = timedelta(seconds=int(info.uptime_seconds)), format_size(info.disk_used_bytes)
     print(f"up {uptime}, sessions open: {info.sessions}, stored: {stored}")
-    columns = ("device", "hardware", "state", "memory", "active", "done", "fell back")
+    columns = ("worker", "device", "hardware", "state", "memory", "active", "done", "fell back")
     table = Table(*columns, box=None, pad_edge=False)
     for worker in info.workers:
         table.add_row(
+            worker.name,
             worker.device,
             worker.description,
             "failed" if worker.fault else "ready",
             f"{format_size(worker.memory_used_bytes)} of {format_size(worker.memory_limit_bytes)}",
             *map(str, (worker.active, worker.completed, worker.cpu_fallbacks)),
         )
-    _console().print(table)
+    # Folded cells would make addresses hard to copy.
+    _console(width=200).print(table, crop=False)
     for worker in info.workers:
         if worker.fault:
-            print(f"{worker.device} has failed: {worker.fault}")
+            print(f"{worker.name} has failed: {worker.fault}")

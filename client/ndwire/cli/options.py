@@ -1,9 +1,59 @@
 """Options that several commands share."""
 
-from typing import Annotated
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from ndwire.errors import InvalidArgument, Unavailable, quote
+
+
+def parse_size(text: str | None, flag: str) -> int | None:
+    """Bytes from `512MiB`, `8G` or `1.5GB`. As in `dd`, GB is decimal, and G and GiB are binary."""
+    if text is None:
+        return None
+    if match := re.fullmatch(r"([0-9]*\.?[0-9]+) *(?:([kmgt])(i?b?)|b?)", text.strip().lower()):
+        base = 1000 if match[3] == "b" else 1024
+        if size := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):
+            return size
+    raise InvalidArgument(f"{flag} takes a positive size such as 512MiB or 8GB, not {quote(text)}")
+
+
+def parse_time(text: str, flag: str, may_be_zero: bool = False) -> float:
+    """Seconds from `10ms`, `90s`, `15m`, `12h` or `30d`."""
+    if may_be_zero and re.fullmatch(r"0 *(ms|[smhd])?", text.strip().lower()):
+        return 0.0
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) *(ms|[smhd])", text.strip().lower())
+    if not match or not float(match[1]):
+        raise InvalidArgument(f"{flag} takes a positive time such as 12h or 30d, not {quote(text)}")
+    return float(match[1]) * {"ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def require_dask() -> None:
+    if not find_spec("distributed"):
+        raise Unavailable("a cluster needs Dask: install ndwire with its `cluster` extra")
+
+
+def option(variable: str, metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(envvar=f"NDWIRE_{variable}", metavar=metavar, help=text, **more)
+
+
+def file_option(variable: str, text: str) -> Any:
+    return option(variable, "FILE", text, exists=True, dir_okay=False)
+
+
+Devices = Annotated[
+    str, option("DEVICES", "LIST", "auto, or devices that must be there, such as cpu,cuda:0.")
+]
+GpuMemoryLimit = Annotated[
+    str | None,
+    option("GPU_MEMORY_LIMIT", "SIZE", "Memory on each GPU. By default, 90% of what is free."),
+]
+ClusterCa = Annotated[Path | None, file_option("CLUSTER_CA", "For tls://, the cluster's CA.")]
+ClusterCert = Annotated[Path | None, file_option("CLUSTER_CERT", "For tls://, a certificate.")]
+ClusterKey = Annotated[Path | None, file_option("CLUSTER_KEY", "For tls://, its private key.")]
 Address = Annotated[
     str, typer.Option(envvar="NDWIRE_ADDRESS", metavar="HOST:PORT", help="The server.")
 ]

@@ -169,6 +169,10 @@ class Graph(Builder):
         return self._read_sizes(x.value)
 
 
+class NeedsElements(Exception):
+    """A shape depends on a computed value, so the rest can be checked only as the graph runs."""
+
+
 def no_sizes(*arguments: object) -> Shape:
     """The `read_sizes` of a graph whose shapes must all be known before it runs."""
     raise invalid("here a shape cannot depend on a tensor's elements")

@@ -45,6 +45,11 @@ def check_batch(batch: job_pb2.ItemBatch) -> None:
         raise error("BAD_MESSAGE", "each key must have one position among the groups and failures")
 
 
+def description_bytes(graph: job_pb2.JobGraph) -> int:
+    """A graph's outputs and layout go into every reply that has its results."""
+    return job_pb2.JobGraph(outputs=graph.outputs, layout=graph.layout).ByteSize()
+
+
 class Input(NamedTuple):
     spec: Spec
     """That of one item."""

@@ -7,15 +7,16 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from ndwire.errors import Error, error, within
-from ndwire.graph.builder import Graph
+from ndwire.graph.builder import Graph, NeedsElements
 from ndwire.graph.prune import prune
 from ndwire.graph.request import Request, build
 from ndwire.graph.stacking import can_stack, stack
+from ndwire.ops.record import Cost
 from ndwire.ops.spec import MAX_RANK, Shape, Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.graphs import read_nodes
 from ndwire.wire.tensors import Array
-from ndwire_server.jobs.batch import Input
+from ndwire_server.jobs.batch import Input, description_bytes
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.cpu import one_core_seconds
@@ -32,16 +33,17 @@ PASSING = (
     "DISK_FAILED",
     "NO_SUCH_DEVICE",
     "DEVICE_FAILED",
+    "NO_WORKERS",
 )
 
 # A unit ends once it has this much of any of the three. So a cancel is soon obeyed, other jobs
 # soon have their turn, and the results fit in one reply.
-_UNIT_SECONDS = 0.05
+UNIT_SECONDS = 0.05
 _UNIT_PEAK_BYTES = 64 << 20
 UNIT_RESULT_BYTES = 1 << 20
 # What the server spends on each run of a plan, and on making one.
 _RUN_SECONDS = 1e-4
-PLANNING_SHARE = 2e-4 / _UNIT_SECONDS
+PLANNING_SECONDS = 2e-4
 
 
 class Outcome(NamedTuple):
@@ -50,17 +52,11 @@ class Outcome(NamedTuple):
     """Each output with a first axis for the rows, or their failure."""
 
 
-class _ShapesVary(Exception):
-    pass
-
-
 def _refuse(*arguments: object) -> Shape:
-    raise _ShapesVary
+    raise NeedsElements
 
 
 class Group:
-    """`share` is the part of a unit that one of its items takes."""
-
     def __init__(
         self,
         graph: job_pb2.JobGraph,
@@ -73,6 +69,7 @@ class Group:
             raise error(
                 "BAD_ARGUMENT", f"the item has {len(inputs)} inputs, but its graph takes {takes}"
             )
+        self.graph, self.inputs, self.shared, self.is_stacked = graph, inputs, shared, is_stacked
         named = {**shared, **dict(zip(graph.item_inputs, inputs, strict=True))}
         self._values = dict(named.values())
         self._stacked = [each.spec for each in inputs] if is_stacked else []
@@ -81,24 +78,36 @@ class Group:
         self._request = Request(read_nodes(graph.graph), specs, outputs, {}, ())
         self._plan: Plan | None = None
         self._stacks = False
-        self.share = 1.0
+        self.result_bytes = 0
+        """Of one item, if that is known."""
         self.output_count = len(outputs)
-        self.description_bytes = job_pb2.JobGraph(
-            outputs=graph.outputs, layout=graph.layout
-        ).ByteSize()
+        self.description_bytes = description_bytes(graph)
         builder = Graph(_refuse)
         try:
             self._outputs = list(build(builder, self._request).outputs.values())
-        except _ShapesVary:
+        except NeedsElements:
             return
         self._steps, sources = prune(builder.steps, self._outputs, ())
         self._values = {spec: value for spec, value in self._values.items() if spec in sources}
         self._plan = Plan(self._steps, set(self._outputs), ())
         self._stacks = bool(self._stacked) and can_stack(self._steps, self._stacked)
+        self.result_bytes = sum(spec.nbytes for spec in self._outputs)
+
+    def cost(self, items: int) -> Cost:
+        if not self._plan:
+            return Cost()
+        flops, double_flops, moved, launches, _ = self._plan.cost
+        launches *= 1 if self._stacks else items
+        return Cost(flops * items, double_flops * items, moved * items, launches)
+
+    def share(self, unit_seconds: float) -> float:
+        """The part of a unit that one of its items takes."""
+        if not self._plan:
+            return 1.0
         cost = self._plan.cost._replace(launches=0) if self._stacks else self._plan.cost
-        loaded = sum(each.spec.nbytes for each in inputs)
-        self.share = max(
-            (one_core_seconds(cost) + _RUN_SECONDS * (not self._stacks)) / _UNIT_SECONDS,
+        loaded = sum(each.spec.nbytes for each in self.inputs)
+        return max(
+            (one_core_seconds(cost) + _RUN_SECONDS * (not self._stacks)) / unit_seconds,
             (self._plan.peak_bytes + loaded) / _UNIT_PEAK_BYTES,
             sum(spec.nbytes + 64 * (not self._stacks) for spec in self._outputs)
             / UNIT_RESULT_BYTES,
@@ -147,6 +156,17 @@ class Group:
         given = dict(zip(inputs, tensors.values(), strict=True))
         results = executor.run(Plan(steps, set(outputs), ()), given, terms)[1]
         return [results[spec].array for spec in outputs]
+
+
+class Portion(NamedTuple):
+    """The items of a group that are in one unit."""
+
+    group: Group
+    rows: range
+
+
+def run_all(executor: Executor, portions: Sequence[Portion], terms: Terms) -> list[list[Outcome]]:
+    return [list(group.run(executor, rows, terms)) for group, rows in portions]
 
 
 def _merged(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:

@@ -65,6 +65,7 @@ class Queue:
         self._running: set[Unit] = set()
         self._progress: dict[int, _Progress] = {}
         self._closed = False
+        self._lanes = 0
         ledger.on_end.append(self._forget)
         with ledger.change():
             interrupted = self._query(
@@ -75,11 +76,17 @@ class Queue:
             count = sum(row["count"] for row in interrupted)
             log.warning("%d job items were running at a crash, and will run one at a time", count)
 
+    def set_lanes(self, count: int) -> None:
+        """The most units that may run at once."""
+        if count != self._lanes:
+            self._lanes = count
+            self.retry_now()
+
     def claim(self) -> Unit | None:
         """Waits for work. None means that the queue is closed."""
         with self._ledger.changed:
             while not self._closed:
-                unit = self._next()
+                unit = self._next() if len(self._running) < self._lanes else None
                 if unit and not (self._running and any(u.alone for u in (unit, *self._running))):
                     try:
                         return self._start(unit)
@@ -198,12 +205,20 @@ class Queue:
     def put_back(self, unit: Unit, cause: Error) -> None:
         """The unit could not be done just now, through no fault of its items."""
         with self._ledger.changed:
-            if not unit.cancelled.is_set():
+            if is_suspect := cause.reason == "CRASHED":
+                log.warning(
+                    "workers died under %d items of job %s, which will run one at a time",
+                    *(unit.items, unit.job.id),
+                )
+            elif not unit.cancelled.is_set():
                 self._stall(unit, cause)
             while not self._closed:
                 try:
                     with self._ledger.change(durable=False):
                         self._set_state(unit, "waiting")
+                        if is_suspect:
+                            sql = "UPDATE units SET alone = 1 WHERE job = ? AND first = ?"
+                            self._query(sql, unit.job.seq, unit.first)
                     break
                 except Error:
                     self._ledger.changed.wait(_RETRY_SECONDS)

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,16 +16,23 @@ from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import MAX_TEXT_BYTES
 from ndwire_server.jobs.batch import Input, read_inputs
-from ndwire_server.jobs.group import PASSING, PLANNING_SHARE, UNIT_RESULT_BYTES, Group
+from ndwire_server.jobs.group import (
+    PASSING,
+    PLANNING_SECONDS,
+    UNIT_RESULT_BYTES,
+    Group,
+    Outcome,
+    Portion,
+)
 from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
 from ndwire_server.jobs.results import MAX_MESSAGE_BYTES, Results
-from ndwire_server.runtime.executor import Executor
 from ndwire_server.workers.interface import Terms
 
 log = logging.getLogger(__name__)
 
 _NICENESS = 10
+_BATCHES = 8
 # Any item may fail, and its key and message must then fit in the unit's one reply.
 _TEXT_BYTES = UNIT_RESULT_BYTES + (UNIT_RESULT_BYTES >> 1)
 _FAILURE_BYTES = MAX_MESSAGE_BYTES + 96
@@ -41,21 +48,33 @@ class _Batch(NamedTuple):
 
 
 class Runner:
-    def __init__(self, ledger: Ledger, queue: Queue, executor: Executor, threads: int) -> None:
+    """`compute` is `group.run_all` on an executor, or what does the same on a cluster."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        queue: Queue,
+        compute: Callable[[Sequence[Portion], Terms], list[list[Outcome]]],
+        unit_seconds: float,
+    ) -> None:
         self._ledger = ledger
         self._queue = queue
-        self._executor = executor
+        self._compute_all = compute
+        self._unit_seconds = unit_seconds
         # A batch is read once for all of the units that it is split into.
-        self._batch = lru_cache(threads + 1)(self._read_batch)
+        self._batch = lru_cache(_BATCHES)(self._read_batch)
         self._graph = lru_cache(256)(self._read_graph)
         ledger.on_end += [
             lambda seq: self._batch.cache_clear(),
             lambda seq: self._graph.cache_clear(),
         ]
-        self._threads = threads
+        self._threads = 0
 
-    def start(self) -> None:
-        for _ in range(self._threads):
+    def resize(self, lanes: int) -> None:
+        """Has this many units run at once from now on."""
+        self._queue.set_lanes(lanes)
+        while self._threads < lanes:
+            self._threads += 1
             threading.Thread(target=self._serve, name="ndwire-job", daemon=True).start()
 
     def _serve(self) -> None:
@@ -95,7 +114,8 @@ class Runner:
                 "CRASHED", f"the server died {MAX_CRASHES} times while this item ran alone"
             )
         except Error as cause:
-            if cause.reason in PASSING:
+            # A worker's death is blamed on an item only when that has run alone.
+            if cause.reason in PASSING or (cause.reason == "CRASHED" and not unit.alone):
                 raise
             failure = within("", cause)
         except Exception:
@@ -115,24 +135,24 @@ class Runner:
             if isinstance(member, Error):
                 results.fail([position], member)
         terms = Terms(unit.cancelled, unit.job.device, is_batch=True)
+        portions, members = [], []
         for index, group in groups.items():
             message = batch.message.groups[index]
             positions = [position - start for position in message.positions]
             rows = range(bisect_left(positions, 0), bisect_left(positions, unit.items))
-            if not rows:
-                continue
-            outcomes = (
-                [(rows, group)]
-                if isinstance(group, Error)
-                else group.run(self._executor, rows, terms)
-            )
+            if rows and isinstance(group, Error):
+                results.fail(positions[rows.start : rows.stop], group)
+            elif rows and isinstance(group, Group):
+                portions.append(Portion(group, rows))
+                members.append((message.graph, positions))
+        computed = self._compute_all(portions, terms) if portions else []
+        for (name, positions), outcomes in zip(members, computed, strict=True):
             for done, result in outcomes:
                 places = positions[done.start : done.stop]
                 if isinstance(result, Error):
                     results.fail(places, result)
                 else:
-                    graph = self._graph(unit.job.seq, message.graph)
-                    results.add(message.graph, graph, places, result)
+                    results.add(name, self._graph(unit.job.seq, name), places, result)
         return results
 
     def _fitting(
@@ -140,17 +160,21 @@ class Runner:
     ) -> Iterator[int]:
         """The positions of as many items as make a short turn. It prepares their groups."""
         total, text = 0.0, 0
+        shares: dict[int, tuple[float, int]] = {}
         for position in range(start, start + unit.items):
             member = batch.members[position]
             if isinstance(member, int):
                 if member not in groups:
-                    groups[member] = self._prepare(unit, batch.message.groups[member])
-                    total += PLANNING_SHARE
-                    text += getattr(groups[member], "description_bytes", 0)
-                if isinstance(group := groups[member], Group):
-                    total += group.share
-                    # Failures between its items may leave each with a message of its own.
-                    text += _OUTPUT_BYTES * group.output_count
+                    group = groups[member] = self._prepare(unit, batch.message.groups[member])
+                    total += PLANNING_SECONDS / self._unit_seconds
+                    shares[member] = 0, 0
+                    if isinstance(group, Group):
+                        text += group.description_bytes
+                        # Failures between its items may leave each with a message of its own.
+                        outputs = _OUTPUT_BYTES * group.output_count
+                        shares[member] = group.share(self._unit_seconds), outputs
+                total += shares[member][0]
+                text += shares[member][1]
             text += 4 * len(batch.keys[position]) + _FAILURE_BYTES
             if position > start and (total > 1 or text > _TEXT_BYTES):
                 return

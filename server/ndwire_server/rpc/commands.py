@@ -7,10 +7,10 @@ from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import Immediate, read_nodes
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
+from ndwire_server.runtime.executor import Executor
 from ndwire_server.runtime.program import Program
 from ndwire_server.sessions.scheduler import Scheduler, cancel, when_ready
 from ndwire_server.sessions.session import Run, Session, Slot
-from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.interface import Tensor
 
 # Far above what the SDK keeps open in one session.
@@ -38,12 +38,12 @@ class Commands:
         self,
         session: Session,
         scheduler: Scheduler,
-        memory: HostMemory,
+        executor: Executor,
         answer: Callable[[stream_pb2.Command, list[Slot]], None],
     ) -> None:
         self._session = session
         self._scheduler = scheduler
-        self._memory = memory
+        self._executor = executor
         self._answer = answer
 
     def apply(self, command: stream_pb2.Command) -> None:
@@ -87,10 +87,10 @@ class Commands:
     def _tensor(self, put: stream_pb2.PutCommand) -> Tensor | Error:
         try:
             array = read_tensor(put.tensor)
-            self._memory.admit(array, f"a put of {spec_of(array)}")
+            self._executor.memory.admit(array, f"a put of {spec_of(array)}")
+            return self._executor.hold(array)
         except Error as cause:
             return within("", cause)
-        return Tensor(array)
 
     def _submit(self, command: stream_pb2.RunCommand) -> Run | None:
         session = self._session

@@ -1,10 +1,9 @@
-"""The catalogue and the workers, as messages."""
+"""The catalogue, as messages."""
 
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.record import Op
-from ndwire.v1 import catalogue_pb2, server_pb2
+from ndwire.v1 import catalogue_pb2
 from ndwire.wire.attributes import write_attribute
-from ndwire_server.workers.interface import Worker
 
 
 def _attribute(attribute: Attribute) -> catalogue_pb2.AttributeInfo:
@@ -38,18 +37,4 @@ def describe_op(op: Op) -> catalogue_pb2.OpInfo:
         attributes=map(_attribute, op.attributes),
         outputs=[catalogue_pb2.OutputInfo(name=port.name, doc=port.doc) for port in op.outputs],
         cpu_only=op.cpu_only,
-    )
-
-
-def describe_worker(worker: Worker) -> server_pb2.WorkerInfo:
-    return server_pb2.WorkerInfo(
-        name=f"local/{worker.device}",
-        device=worker.device,
-        description=worker.description,
-        fault=worker.fault,
-        memory_limit_bytes=worker.memory_limit,
-        memory_used_bytes=worker.memory_used(),
-        active=worker.active,
-        completed=worker.completed,
-        cpu_fallbacks=worker.cpu_fallbacks,
     )

@@ -18,7 +18,6 @@ from ndwire_server.jobs.results import Results
 from ndwire_server.rpc.operands import Backend, Operands
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.submission import read_part
-from ndwire_server.runtime.placement import candidates
 from ndwire_server.store.blobs import Blob
 
 Found = TypeVar("Found")
@@ -79,7 +78,7 @@ class JobService:
             if job is None and request.first_index:
                 raise lost_submission()
             if job is None:
-                candidates(self._backend.executor.workers, request.device)
+                self._backend.executor.check_device(request.device)
             if job is None or (job.state, job.items) == ("submitting", request.first_index):
                 part = read_part(request, job, self._ledger, operands)
                 header = request.name, request.priority, request.device

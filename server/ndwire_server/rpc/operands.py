@@ -1,5 +1,7 @@
 """The tensors that a request's operands stand for."""
 
+import math
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from threading import Event
@@ -12,10 +14,10 @@ from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.registry import Sessions
-from ndwire_server.sessions.session import Session, loaded
+from ndwire_server.sessions.session import Session
 from ndwire_server.store.blobs import Blob, Blobs
 from ndwire_server.store.names import Names
-from ndwire_server.workers.interface import Tensor
+from ndwire_server.workers.interface import Tensor, Terms
 
 
 class Backend(NamedTuple):
@@ -29,12 +31,14 @@ class Backend(NamedTuple):
     """Names the owner of an RPC."""
 
 
-def cancellation(context: ServicerContext) -> Event:
-    """Is set when the RPC ends. A handler runs on after a cancel or a deadline unless it looks."""
+def terms_of(context: ServicerContext) -> Terms:
+    """A handler runs on after a cancel or a deadline unless it looks at these."""
     cancelled = Event()
     if not context.add_callback(cancelled.set):
         cancelled.set()
-    return cancelled
+    # With no deadline, gRPC reports billions of years.
+    left = context.time_remaining()
+    return Terms(cancelled, deadline=time.monotonic() + left if left < 1e9 else math.inf)
 
 
 class Operands(ExitStack):
@@ -44,20 +48,23 @@ class Operands(ExitStack):
         super().__init__()
         self.backend = backend
         self.owner = backend.identify(context)
-        self.cancelled = cancellation(context)
+        self.terms = terms_of(context)
 
     def session(self, session_id: str) -> Session:
         return self.enter_context(self.backend.sessions.use(self.owner, session_id))
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
-        return loaded(self._find(message), self.cancelled)
+        return self.backend.executor.open(self._find(message), self.terms.cancelled)
 
     def blob(self, message: tensor_pb2.Operand) -> Blob:
         """The operand on disk. One that is there already is not copied."""
         found = self._find(message)
         if isinstance(found, Blob):
             return found
-        return self.backend.blobs.write(self.backend.executor.to_host(found, self.cancelled))
+        executor, blobs = self.backend.executor, self.backend.blobs
+        if blob := executor.on_disk(found):
+            return blobs.sync(blob)
+        return blobs.write(executor.to_host(found, self.terms))
 
     def _find(self, message: tensor_pb2.Operand) -> Tensor | Blob:
         match message.WhichOneof("source"):

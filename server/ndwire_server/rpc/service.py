@@ -13,13 +13,11 @@ from ndwire.ops import CATALOGUE
 from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.chunks import fill, frames
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
-from ndwire_server.rpc.describe import describe_op, describe_worker
-from ndwire_server.rpc.operands import Backend, cancellation
+from ndwire_server.rpc.describe import describe_op
+from ndwire_server.rpc.operands import Backend, terms_of
 from ndwire_server.rpc.stream import SessionStream, open_lane
 from ndwire_server.rpc.work import Work
 from ndwire_server.sessions.scheduler import Scheduler
-from ndwire_server.sessions.session import loaded
-from ndwire_server.workers.interface import Tensor
 
 
 class TensorService:
@@ -79,7 +77,7 @@ class TensorService:
             if lane:
                 frames = lane.messages(self.limits.max_request_bytes)
                 requests = map(stream_pb2.SessionRequest.FromString, frames)
-            serving = SessionStream(session, self._scheduler, self._executor.memory, lane)
+            serving = SessionStream(session, self._scheduler, self._executor, lane)
             if context.add_callback(serving.detach):
                 yield from serving.serve(itertools.chain([first], requests))
 
@@ -93,19 +91,19 @@ class TensorService:
         with self._sessions.use(self._identify(context), first.header.session_id) as session:
             what = f"an upload of {spec}"
             own = session.host_arrays()
-            array = self._executor.memory.allocate(spec, what, cancellation(context), own)
+            array = self._executor.memory.allocate(spec, what, terms_of(context).cancelled, own)
             fill(array, stream)
-            handle = tensor_pb2.Handle(session_id=session.id, id=session.hold(Tensor(array)))
+            key = session.hold(self._executor.hold(array))
+            handle = tensor_pb2.Handle(session_id=session.id, id=key)
         return session_pb2.UploadResponse(handle=handle)
 
     def Download(
         self, request: session_pb2.DownloadRequest, context: ServicerContext
     ) -> Iterator[bytes]:
         with self._sessions.use(self._identify(context), request.handle.session_id) as session:
-            cancelled = cancellation(context)
-            array = self._executor.to_host(
-                loaded(session.get(request.handle.id), cancelled), cancelled
-            )
+            terms = terms_of(context)
+            tensor = self._executor.open(session.get(request.handle.id), terms.cancelled)
+            array = self._executor.to_host(tensor, terms)
             yield session_pb2.DownloadResponse(spec=encode_spec(spec_of(array))).SerializeToString()
             yield from frames(array)
 
@@ -121,7 +119,7 @@ class TensorService:
         return server_pb2.GetServerInfoResponse(
             version=__version__,
             libraries={name: sys.modules[name].__version__ for name in loaded},
-            workers=map(describe_worker, self._executor.workers),
+            workers=[server_pb2.WorkerInfo(**each._asdict()) for each in self._executor.statuses()],
             limits=self.limits,
             uptime_seconds=time.monotonic() - self._started,
             sessions=len(self._sessions),

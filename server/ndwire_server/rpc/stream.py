@@ -11,9 +11,9 @@ from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.lane import AVAILABLE, Lane, Offer
 from ndwire_server.rpc.commands import Commands
 from ndwire_server.rpc.results import Entries, write_results
+from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.scheduler import Scheduler
 from ndwire_server.sessions.session import Session, Slot
-from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.interface import Tensor
 
 
@@ -38,13 +38,13 @@ def open_lane(
 
 class SessionStream:
     def __init__(
-        self, session: Session, scheduler: Scheduler, memory: HostMemory, lane: Lane | None = None
+        self, session: Session, scheduler: Scheduler, executor: Executor, lane: Lane | None = None
     ) -> None:
         self._lane = lane
         self._writing = threading.Lock()
         self._session = session
         self._scheduler = scheduler
-        self._memory = memory
+        self._executor = executor
         self._ready: deque[tuple[stream_pb2.Command, list[Slot]]] = deque()
         self._news = threading.Event()
         self._reader: threading.Thread | None = None
@@ -94,7 +94,7 @@ class SessionStream:
                 self._ready.clear()
 
     def _read(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
-        commands = Commands(self._session, self._scheduler, self._memory, self._answer)
+        commands = Commands(self._session, self._scheduler, self._executor, self._answer)
         try:
             for request in requests:
                 for command in request.commands:
@@ -149,7 +149,7 @@ class SessionStream:
         tensors = [slot.value for slot in slots if isinstance(slot.value, Tensor)]
         try:
             for tensor in tensors:
-                self._memory.require_sendable(tensor.array.nbytes, "sending the tensor")
+                self._executor.memory.require_sendable(tensor.array.nbytes, "sending the tensor")
         except Error as refusal:
             return within("", refusal)
 

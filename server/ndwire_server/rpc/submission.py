@@ -5,12 +5,11 @@ from ndwire.ops import find_op
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
 from ndwire.wire.graphs import read_nodes
-from ndwire_server.jobs.batch import check_batch, check_text
+from ndwire_server.jobs.batch import check_batch, check_text, description_bytes
 from ndwire_server.jobs.ledger import Job, Ledger, Part, input_name
 from ndwire_server.rpc.operands import Operands
 from ndwire_server.store.blobs import Blob
 
-# A graph's outputs and layout go into every reply that has its results.
 _MAX_DESCRIPTION_BYTES = 64 << 10
 _MAX_OUTPUTS = 1024
 
@@ -21,10 +20,7 @@ def _check_graph(graph: job_pb2.JobGraph) -> None:
         raise invalid(
             f"a job's graph must have 1 to {_MAX_OUTPUTS} outputs, not {len(graph.outputs)}"
         )
-    if (
-        job_pb2.JobGraph(outputs=graph.outputs, layout=graph.layout).ByteSize()
-        > _MAX_DESCRIPTION_BYTES
-    ):
+    if description_bytes(graph) > _MAX_DESCRIPTION_BYTES:
         raise invalid(f"a graph's outputs and layout may take {_MAX_DESCRIPTION_BYTES} bytes")
     for node in read_nodes(graph.graph):
         op = find_op(node.op)

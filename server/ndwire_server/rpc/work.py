@@ -14,7 +14,7 @@ from ndwire.wire.attributes import read_attributes
 from ndwire.wire.graphs import read_nodes
 from ndwire_server.rpc.operands import Backend, Operands
 from ndwire_server.rpc.results import write_results
-from ndwire_server.workers.interface import Tensor, Terms
+from ndwire_server.workers.interface import Tensor
 
 
 class Work(Operands):
@@ -88,9 +88,9 @@ class Work(Operands):
         session = self.session(options.session_id) if options.session_id else None
         keep = form == run_pb2.RESULT_FORM_HANDLE
         outcome = self.backend.executor.execute(
-            request, self._tensors, Terms(self.cancelled, options.device, keep)
+            request, self._tensors, self.terms._replace(device=options.device, keep=keep)
         )
-        if self.cancelled.is_set():
+        if self.terms.cancelled.is_set():
             raise error("CANCELLED", "the call was cancelled")
         response.device = outcome.device
         entries = [(t, response.outputs[name]) for name, t in outcome.outputs.items()]

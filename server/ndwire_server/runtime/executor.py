@@ -13,8 +13,10 @@ from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, invalid
 from ndwire.wire.tensors import Array
 from ndwire_server.runtime.placement import candidates, place
+from ndwire_server.store.blobs import Blob
+from ndwire_server.workers.cpu import is_tiny
 from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.interface import Tensor, Tensors, Terms, Worker, WorkerFailure
+from ndwire_server.workers.interface import Status, Tensor, Tensors, Terms, Worker, WorkerFailure
 from ndwire_server.workers.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -32,35 +34,66 @@ class Executor:
         self.workers = [cpu, *gpus]
         self.memory = memory
 
+    @property
+    def has_gpu(self) -> bool:
+        return len(self.workers) > 1
+
+    @property
+    def lanes(self) -> int:
+        """How many of jobs' units it takes to keep the workers busy."""
+        return sum(worker.lanes for worker in self.workers)
+
+    def statuses(self) -> list[Status]:
+        return [worker.status() for worker in self.workers]
+
+    def check_device(self, device: str) -> None:
+        candidates(self.workers, device)
+
+    def is_inline(self, plan: Plan) -> bool:
+        """Whether the plan, given inputs on the host, is over too soon to be worth a thread."""
+        return is_tiny(plan)
+
+    def hold(self, array: Array) -> Tensor:
+        """An array that a client has sent, in the form in which a session keeps it."""
+        return Tensor(array)
+
+    def open(self, value: Tensor | Blob, cancelled: Event) -> Tensor:
+        return Tensor(value.load(cancelled)) if isinstance(value, Blob) else value
+
+    def on_disk(self, tensor: Tensor) -> Blob | None:
+        """A blob that has its elements already."""
+        return None
+
     def execute(self, request: Request, tensors: Tensors, terms: Terms) -> Outcome:
         """Runs a request on its inputs."""
-        candidates(self.workers, terms.device)
+        self.check_device(terms.device)
         known = dict(tensors)
 
-        def compute(steps: Sequence[Step], targets: set[Spec], keep: bool) -> Worker:
+        def compute(steps: Sequence[Step], targets: set[Spec], keep: bool) -> str:
             steps, sources = prune(steps, targets, known)
             _require_elements(request, sources - known.keys())
             inputs = {value: known[value] for value in sources}
             plan = Plan(steps, targets, strided(inputs))
-            worker, results = self.run(plan, inputs, terms._replace(keep=keep))
+            device, results = self.run(plan, inputs, terms._replace(keep=keep))
             known.update(results)
-            return worker
+            return device
 
         def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
             if value not in known:
                 compute(steps, {value}, keep=False)
-            return tuple(self.to_host(known[value], terms.cancelled).tolist())
+            return tuple(self.to_host(known[value], terms).tolist())
 
         graph = Graph(read_sizes)
         outputs, gradients = build(graph, request)
-        worker = compute(graph.steps, {*outputs.values(), *gradients.values()}, terms.keep)
+        device = compute(graph.steps, {*outputs.values(), *gradients.values()}, terms.keep)
         return Outcome(
             {name: known[value] for name, value in outputs.items()},
             {name: known[value] for name, value in gradients.items()},
-            worker.device,
+            device,
         )
 
-    def to_host(self, tensor: Tensor, cancelled: Event) -> Array:
+    def to_host(self, tensor: Tensor, terms: Terms) -> Array:
+        cancelled = terms.cancelled
         array: Array = tensor.array
         self.memory.require_sendable(array.nbytes, "sending the tensor")
         if tensor.home:
@@ -73,32 +106,30 @@ class Executor:
                 self.memory.charge(array)
         return array
 
-    def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> tuple[Worker, Tensors]:
-        """Places, admits and runs a plan."""
+    def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> tuple[str, Tensors]:
+        """Places, admits and runs a plan. Returns the device that it ran on, and its results."""
         device, keep = terms.device, terms.keep
-        sent = 0 if keep else sum(value.nbytes for value in plan.targets)
+        sent = 0 if keep else plan.result_bytes
         self.memory.require_sendable(sent, plan)
         worker = place(candidates(self.workers, device), self.cpu, plan, inputs, keep)
         if worker is not self.cpu and plan.cpu_only:
             worker.count_fallback()
         elif worker is not self.cpu:
             try:
-                return worker, self._run_on(worker, plan, inputs, sent, terms)
+                return worker.device, self._run_on(worker, plan, inputs, sent, terms)
             except WorkerFailure as failure:
                 if device:
                     raise error(failure.reason, str(failure)) from None
                 log.warning("%s; running the work on the CPU instead", str(failure))
                 worker.count_fallback()
-        return self.cpu, self._run_on(self.cpu, plan, inputs, plan.peak_bytes, terms)
+        return "cpu", self._run_on(self.cpu, plan, inputs, plan.peak_bytes, terms)
 
     def _run_on(
         self, worker: Worker, plan: Plan, inputs: Tensors, host_bytes: int, terms: Terms
     ) -> Tensors:
         cancelled = terms.cancelled
         inputs = {
-            value: tensor
-            if tensor.home in (None, worker)
-            else Tensor(self.to_host(tensor, cancelled))
+            value: tensor if tensor.home in (None, worker) else Tensor(self.to_host(tensor, terms))
             for value, tensor in inputs.items()
         }
         on_host = [tensor.array for tensor in inputs.values() if not tensor.home]

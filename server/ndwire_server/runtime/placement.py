@@ -29,11 +29,9 @@ def place(
         home = None if worker is cpu else worker
         moved = [(value, tensor) for value, tensor in inputs.items() if tensor.home is not home]
         arriving = sum(value.nbytes for value, _ in moved)
-        leaving = 0 if keep else sum(value.nbytes for value in plan.targets)
+        leaving = 0 if keep else plan.result_bytes
         transfers = (arriving + leaving) / worker.speed.transfer_bytes + sum(
-            value.nbytes / tensor.home.speed.transfer_bytes
-            for value, tensor in moved
-            if tensor.home
+            value.nbytes / tensor.home.transfer_bytes for value, tensor in moved if tensor.home
         )
         full = plan.peak_bytes + arriving > worker.memory_limit - worker.memory_used()
         return full, worker.wait_seconds(plan) + transfers + worker.speed.seconds(plan.cost)

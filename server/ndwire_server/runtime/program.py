@@ -11,7 +11,6 @@ from ndwire.graph.request import Node, Request, build
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire_server.runtime.executor import Executor, strided
-from ndwire_server.workers.cpu import is_tiny
 from ndwire_server.workers.interface import Tensor, Tensors, Terms
 from ndwire_server.workers.plan import Plan
 
@@ -27,13 +26,14 @@ class Program:
         self.outputs = [values[name] for name in outputs]
         self._steps, self._sources = prune(graph.steps, self.outputs, ())
         self._plan = lru_cache(4)(partial(Plan, self._steps, set(self.outputs)))
-        self.is_tiny = is_tiny(self._plan(frozenset()))
+        self.plan = self._plan(frozenset())
+        """The one for row-major inputs."""
 
     def run(self, executor: Executor, inputs: Tensors, terms: Terms) -> Tensors:
         """The outputs that could be computed. Each of the others is in `terms.failures`."""
         inputs = {value: tensor for value, tensor in inputs.items() if value in self._sources}
         plan = self._plan(strided(inputs))
-        if plan.cpu_only and len(executor.workers) > 1:
+        if plan.cpu_only and executor.has_gpu:
             # Only the ops that need the CPU are sent there.
             parts = [list(part) for _, part in groupby(self._steps, lambda step: step.op.cpu_only)]
             return _run_parts(executor, parts, plan.targets, inputs, terms)

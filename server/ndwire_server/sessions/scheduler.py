@@ -57,7 +57,8 @@ class Scheduler:
         session.runs.add(run)
         for slot in run.outputs:
             slot.producer = run
-        if run.program.is_tiny and not run.device and all(map(_on_host, run.inputs)):
+        is_near = not run.device and all(map(_on_host, run.inputs))
+        if is_near and self._executor.is_inline(run.program.plan):
             return True
 
         def start() -> None:
@@ -85,7 +86,7 @@ class Scheduler:
         given = {value: slot.value for value, slot in zip(program.inputs, run.inputs, strict=True)}
         for value, each in given.items():
             if isinstance(each, Blob):
-                given[value] = _load(each, run)
+                given[value] = self._open(each, run)
         failures: Failures = {v: each for v, each in given.items() if isinstance(each, Error)}
         tensors = {v: each for v, each in given.items() if isinstance(each, Tensor)}
         try:
@@ -104,14 +105,13 @@ class Scheduler:
             failure = error("INTERNAL", "a run failed inside the server: see its log")
         return [failure] * len(run.outputs)
 
-
-def _load(blob: Blob, run: Run) -> Tensor | Error:
-    try:
-        return Tensor(blob.load(run.cancelled))
-    except MemoryError:
-        return out_of_memory()
-    except Error as cause:
-        return within("", cause)
+    def _open(self, blob: Blob, run: Run) -> Tensor | Error:
+        try:
+            return self._executor.open(blob, run.cancelled)
+        except MemoryError:
+            return out_of_memory()
+        except Error as cause:
+            return within("", cause)
 
 
 def _on_host(slot: Slot) -> bool:

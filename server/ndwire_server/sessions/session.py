@@ -16,10 +16,6 @@ from ndwire_server.workers.interface import Tensor
 _FIRST_SERVER_ID = 2**63
 
 
-def loaded(value: Tensor | Blob, cancelled: threading.Event) -> Tensor:
-    return Tensor(value.load(cancelled)) if isinstance(value, Blob) else value
-
-
 class Slot:
     """What an id stands for: a tensor in memory or on disk, a failure, or the promise of one."""
 

@@ -2,14 +2,13 @@
 
 import errno
 import json
-import os
 import secrets
 import shutil
 import threading
 import weakref
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,7 @@ from ndwire.ops.dtypes import DTYPES
 from ndwire.ops.spec import Spec
 from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of
-from ndwire_server.store.directory import Directory, disk_failure, sync_folder
+from ndwire_server.store.directory import Directory, disk_failure, sync_path
 from ndwire_server.workers.host_memory import HostMemory
 
 _INLINE_BYTES = 256 << 10
@@ -43,6 +42,8 @@ class Blob:
         self.key, self.spec, self.checksum, self.data = key, spec, checksum, data
         self.stays = False
         """Whether it stays in memory after it is used, until room is needed."""
+        self.is_synced = True
+        """Whether it would survive the machine's death. A spooled one need not."""
         self.removal: weakref.finalize[[int, int], Blob] | None = None
         """What deletes it along with this object, while it has no row."""
         self._blobs = blobs
@@ -77,10 +78,12 @@ class Blobs:
         self._kept: OrderedDict[int, Array] = OrderedDict()
         """Least recently used first. Each use of it is one atomic call, so it needs no lock."""
         self.used: int = directory.first("SELECT coalesce(sum(size), 0) FROM blobs")[0]
+        self.on_remove: list[Callable[[int], object]] = []
+        """Each is told the key of a blob that is gone, perhaps by a finalizer."""
         memory.evict = self._evict
         try:
             self._folder.mkdir(exist_ok=True)
-            sync_folder(directory.path)
+            sync_path(directory.path)
             # A crash leaves files whose rows were never committed, or were already deleted.
             for path in self._folder.glob("[0-7]" + "[0-9a-f]" * 15):
                 if not directory.first("SELECT 1 FROM blobs WHERE id = ?", int(path.name, 16)):
@@ -94,19 +97,37 @@ class Blobs:
     def write(self, value: Array | bytes) -> Blob:
         """A blob that lasts only as long as its object, unless a transaction then keeps it."""
         array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+        return self.sync(self._create(array, array.nbytes <= _INLINE_BYTES))
+
+    def spool(self, array: Array) -> Blob:
+        """A blob for this run of the server. The array stays in memory until room is needed."""
+        blob = self._create(array, False)
+        blob.stays = True
+        self._loaded[blob.key] = self._kept[blob.key] = array
+        return blob
+
+    def sync(self, blob: Blob) -> Blob:
+        if not blob.is_synced:
+            try:
+                sync_path(self._path(blob.key))
+                sync_path(self._folder)
+            except OSError as cause:
+                raise disk_failure(cause) from None
+            blob.is_synced = True
+        return blob
+
+    def _create(self, array: Array, is_inline: bool) -> Blob:
         spec = spec_of(array)
         blob = Blob(self, secrets.randbits(63), spec, 0, None)
         try:
             self._claim(spec.nbytes)
             self._remove_with(blob)
-            if spec.nbytes <= _INLINE_BYTES:
+            if is_inline:
                 blob.data = array.tobytes()
             else:
+                blob.is_synced = False
                 with self._path(blob.key).open("xb") as file:
                     file.writelines(piece.data for piece in pieces(array))
-                    file.flush()
-                    os.fsync(file.fileno())
-                sync_folder(self._folder)
         except OSError as cause:
             if blob.removal:
                 blob.removal()
@@ -218,6 +239,8 @@ class Blobs:
 
     def _remove(self, key: int, size: int) -> None:
         self._kept.pop(key, None)
+        for forget in self.on_remove:
+            forget(key)
         # A file that stays is swept at the next start.
         with suppress(OSError):
             self._path(key).unlink()

@@ -29,8 +29,8 @@ def disk_failure(cause: OSError | sqlite3.Error) -> Error:
     return error("DISK_FAILED", f"the server cannot use its data directory: {why}")
 
 
-def sync_folder(path: Path) -> None:
-    """Makes the names of new files durable."""
+def sync_path(path: Path) -> None:
+    """Makes a file's contents durable, or the names of a folder's new files."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -85,7 +85,7 @@ class Directory:
                 print(len(MIGRATIONS), file=file, flush=True)
                 os.fsync(file.fileno())
             draft.replace(marker)
-            sync_folder(self.path)
+            sync_path(self.path)
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")

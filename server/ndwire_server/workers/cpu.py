@@ -23,7 +23,7 @@ _ONE_CORE = Speed(
     start_seconds=0,
 )
 # Work this short runs on its RPC's own thread: handing it over would take as long.
-_INLINE_SECONDS = 1e-3
+INLINE_SECONDS = 1e-3
 
 
 def one_core_seconds(cost: Cost) -> float:
@@ -31,7 +31,7 @@ def one_core_seconds(cost: Cost) -> float:
 
 
 def is_tiny(plan: Plan) -> bool:
-    return one_core_seconds(plan.cost) < _INLINE_SECONDS
+    return one_core_seconds(plan.cost) < INLINE_SECONDS
 
 
 class CpuWorker(Worker):
@@ -43,6 +43,7 @@ class CpuWorker(Worker):
             bytes=_ONE_CORE.bytes * min(cores, 8),
         )
         super().__init__("cpu", f"{cores} core{'s' * (cores > 1)}", speed, memory.limit)
+        self.lanes = cores
         self._cores = Cores(cores)
         self._memory = memory
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from types import ModuleType
+from importlib import import_module
 
 from ndwire.errors import InvalidArgument, Unavailable, quote
 from ndwire.wire.buffers import BufferPool
@@ -30,7 +30,7 @@ def _one_line(cause: Exception) -> str:
     return lines[0] if lines else type(cause).__name__
 
 
-def _load_cupy() -> tuple[ModuleType, int]:
+def _count_gpus() -> int:
     try:
         import cupy
 
@@ -43,15 +43,15 @@ def _load_cupy() -> tuple[ModuleType, int]:
         raise Unavailable(f"CuPy finds no usable GPU ({_one_line(cause)})") from None
     if not count:
         raise Unavailable("CuPy finds no GPU")
-    return cupy, count
+    return int(count)
 
 
-def start_gpus(named: list[int] | None, memory_limit: int | None, host: BufferPool) -> list[Worker]:
-    """A worker for each named GPU, which must be there, or else for each one that works."""
+def find_gpus(named: list[int] | None) -> list[int]:
+    """The named GPUs, which must be there, or else all that there are."""
     if named == []:
         return []
     try:
-        cupy, count = _load_cupy()
+        count = _count_gpus()
     except Unavailable as cause:
         if named:
             raise Unavailable(f"--devices names cuda:{named[0]}, but {cause}") from None
@@ -59,10 +59,17 @@ def start_gpus(named: list[int] | None, memory_limit: int | None, host: BufferPo
         return []
     if named and named[-1] >= count:
         raise Unavailable(f"--devices names cuda:{named[-1]}, but the last GPU is cuda:{count - 1}")
+    return named or list(range(count))
+
+
+def start_gpus(
+    named: list[int] | None, memory_limit: int | None, host: BufferPool, most: int | None = None
+) -> list[Worker]:
+    """A worker for each named GPU, or else for each one that works."""
     workers: list[Worker] = []
-    for index in named or range(count):
+    for index in find_gpus(named)[:most]:
         try:
-            workers.append(CudaWorker(cupy, index, memory_limit, host))
+            workers.append(CudaWorker(import_module("cupy"), index, memory_limit, host))
         except Exception as cause:
             problem = f"cuda:{index} does not start ({_one_line(cause)})"
             if named:

@@ -1,5 +1,6 @@
 """What the runtime knows of a worker."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,10 @@ from ndwire_server.workers.plan import Failures, Plan
 
 
 class Tensor(NamedTuple):
-    """An array, and the worker whose memory holds it. None is the host's memory."""
+    """An array, and the GPU or cluster whose memory holds it. None is the host's memory."""
 
     array: DeviceArray
-    home: "Worker | None" = None
+    home: "Home | None" = None
 
 
 Tensors: TypeAlias = Mapping[Spec, Tensor]
@@ -35,6 +36,8 @@ class Terms(NamedTuple):
     """As in `Plan.run`."""
     is_batch: bool = False
     """It is a job's, and must not hold up interactive work."""
+    deadline: float = math.inf
+    """When its caller stops waiting, by `time.monotonic`."""
 
 
 class Speed(NamedTuple):
@@ -66,11 +69,41 @@ class WorkerFailure(Exception):
         self.reason = reason
 
 
-class Worker(ABC):
+class Status(NamedTuple):
+    """The fields of a `WorkerInfo` message."""
+
+    name: str
+    device: str
+    description: str
+    fault: str = ""
+    memory_limit_bytes: int = 0
+    memory_used_bytes: int = 0
+    active: int = 0
+    completed: int = 0
+    cpu_fallbacks: int = 0
+
+
+class Home(ABC):
+    """Memory other than the host's."""
+
+    device: str
+    transfer_bytes: float
+    """To or from the host, per second."""
+
+    @abstractmethod
+    def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
+        """One of its arrays, in host memory."""
+
+
+class Worker(Home):
+    lanes = 1
+    """How many plans it runs at once."""
+
     def __init__(self, device: str, description: str, speed: Speed, memory_limit: int) -> None:
         self.device = device
         self.description = description
         self.speed = speed
+        self.transfer_bytes = speed.transfer_bytes
         self.memory_limit = memory_limit
         self.fault = ""
         """Why it left the pool, once it has."""
@@ -100,6 +133,13 @@ class Worker(ABC):
         """How long the plan would queue here."""
         return self.backlog_seconds
 
+    def status(self) -> Status:
+        return Status(
+            *(f"local/{self.device}", self.device, self.description, self.fault),
+            *(self.memory_limit, self.memory_used()),
+            *(self.active, self.completed, self.cpu_fallbacks),
+        )
+
     def count_fallback(self) -> None:
         with self._counters:
             self.cpu_fallbacks += 1
@@ -107,10 +147,6 @@ class Worker(ABC):
     @abstractmethod
     def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> Tensors:
         """Computes the plan's targets from inputs that are on the host or on this worker."""
-
-    @abstractmethod
-    def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
-        """One of this worker's arrays, in host memory."""
 
     @abstractmethod
     def memory_used(self) -> int: ...

@@ -1,7 +1,7 @@
 """The steps of a run in order, with when each value dies and the most memory in use at once."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ndwire.errors import Error, within
@@ -32,20 +32,26 @@ _STRETCH = 128
 _SHORT = 1 << 22
 
 
+def total_cost(costs: Iterable[Cost]) -> Cost:
+    return Cost(*map(sum, zip(Cost(launches=0), *costs, strict=True)))
+
+
 class Plan:
     """Pruned steps that compute `targets`. `strided` holds the inputs that are not row-major."""
 
     def __init__(
         self, steps: Sequence[Step], targets: Collection[Spec], strided: Collection[Spec]
     ) -> None:
+        self.steps = steps
         self.targets = targets
+        self.result_bytes = sum(value.nbytes for value in targets)
         self._instructions = _schedule(steps, targets)
         self.cpu_only = any(step.op.cpu_only for step in steps)
         self._stretches: dict[type[Device], list[_Stretch]] = {}
-        costs = [step.op.cost(step, *step.inputs) for step in steps]
+        self.costs = costs = [step.op.cost(step, *step.inputs) for step in steps]
         self._strided = set(strided)
         self.peak_bytes, copied = _memory(self._instructions, costs, self._strided)
-        self.cost = Cost(*map(sum, zip(Cost(bytes=2 * copied, launches=0), *costs, strict=True)))
+        self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *costs])
 
     def __str__(self) -> str:
         """Names the work in a refusal."""

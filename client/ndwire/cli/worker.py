@@ -1,0 +1,59 @@
+"""`ndwire worker`."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from ndwire.cli.options import (
+    ClusterCa,
+    ClusterCert,
+    ClusterKey,
+    Devices,
+    GpuMemoryLimit,
+    option,
+    parse_size,
+    require_dask,
+)
+
+
+def worker(
+    address: Annotated[
+        str,
+        typer.Argument(
+            envvar="NDWIRE_CLUSTER", metavar="ADDRESS", help="The scheduler: tcp://HOST:8786."
+        ),
+    ],
+    processes: Annotated[
+        int, option("PROCESSES", "N", "Workers that share the cores. 0 leaves only GPUs.", min=0)
+    ] = 1,
+    cores: Annotated[
+        int | None, option("CORES", "N", "Cores to use in all. By default, every one.", min=1)
+    ] = None,
+    devices: Devices = "auto",
+    memory_limit: Annotated[
+        str | None,
+        option("MEMORY_LIMIT", "SIZE", "Memory for these workers in all. By default, all of it."),
+    ] = None,
+    gpu_memory_limit: GpuMemoryLimit = None,
+    host: Annotated[
+        str | None,
+        option("HOST", "HOST", "Where to listen. By default, the address facing the scheduler."),
+    ] = None,
+    cluster_ca: ClusterCa = None,
+    cluster_cert: ClusterCert = None,
+    cluster_key: ClusterKey = None,
+) -> None:
+    """Lend this machine's CPUs and GPUs to a cluster."""
+    require_dask()
+    from ndwire_server.cluster.processes import Credentials, Team, run_workers
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    team = Team(
+        processes,
+        cores,
+        devices,
+        parse_size(memory_limit, "--memory-limit"),
+        parse_size(gpu_memory_limit, "--gpu-memory-limit"),
+    )
+    run_workers(address, team, Credentials(cluster_ca, cluster_cert, cluster_key), host)

@@ -1,0 +1,273 @@
+"""One try at having Dask produce something: scatter, submit and wait."""
+
+import math
+import secrets
+import time
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, contextmanager
+from operator import call
+from pkgutil import resolve_name
+from threading import Lock
+from typing import Any
+
+from dask.task_spec import Task, TaskRef
+from distributed import KilledWorker
+
+from ndwire.errors import Error, error
+from ndwire.wire.tensors import Array
+from ndwire_server.cluster import node
+from ndwire_server.cluster.lineage import Copy, Order, Place, Result, Source
+from ndwire_server.cluster.members import Member, Members
+from ndwire_server.cluster.parcel import Parcel
+from ndwire_server.store.blobs import Blob
+from ndwire_server.workers.interface import Tensor, Terms
+
+NETWORK_BYTES = 3e8
+"""A nominal rate between two processes, per second."""
+
+_POLL_SECONDS = 0.05
+# A refusal must arrive before the caller's own clock runs out.
+_NOTICE_SECONDS = 0.2
+_CHOOSING = Lock()
+
+
+class Setback(Exception):
+    """A worker or the scheduler went away. Another attempt may succeed."""
+
+
+def crashed() -> Error:
+    return error(
+        "CRASHED",
+        "the workers that ran this died, one after another; if it is their memory that ran out, "
+        "their logs say so",
+    )
+
+
+def lost(why: str) -> Error:
+    return error("SESSION_LOST", f"a tensor was lost with a worker or the scheduler, and {why}")
+
+
+def eligible(members: Members, device: str) -> list[Member]:
+    ready = list(members.ready.values())
+    named = [member for member in ready if not device or device in member.names]
+    # A GPU's worker has a core too.
+    return named or (ready if device == "cpu" else [])
+
+
+def _task(key: object, function: str, *arguments: object) -> Any:
+    """The function goes by its name, so that the scheduler needs no ndwire."""
+    return Task(key, call, Task(None, resolve_name, f"{node.__name__}:{function}"), *arguments)
+
+
+class Attempt(ExitStack):
+    def __init__(self, members: Members, terms: Terms, patience_seconds: float) -> None:
+        super().__init__()
+        self._members = members
+        self._terms = terms
+        self._patience_seconds = patience_seconds
+        self._client: Any = None
+        self._copies: dict[Source, Copy] = {}
+        self._rebuilt: dict[Order, list[Copy]] = {}
+
+    def run(self, order: Order) -> tuple[list[Copy], Parcel]:
+        """The results that are kept, and the others with the report."""
+        with self._choose(order) as member:
+            kept, reply = self._submit(order, member, with_reply=True)
+            assert reply
+            self.callback(reply.future.release)
+            try:
+                inputs = [self._copies[source] for source in order.sources]
+                return kept, self._gather(reply, inputs)
+            except BaseException:
+                for copy in kept:
+                    copy.future.release()
+                raise
+
+    def fetch(self, source: Source) -> Parcel:
+        self._await_members("")
+        return self._gather(self._copy(source, None), [])
+
+    def _await_members(self, device: str) -> list[Member]:
+        members, terms = self._members, self._terms
+        end = terms.deadline - _NOTICE_SECONDS
+        if end == math.inf:
+            end = time.monotonic() + (0 if terms.is_batch else self._patience_seconds)
+        while not ((found := eligible(members, device)) and (client := members.client)):
+            self._check_wanted()
+            if time.monotonic() >= end:
+                what = f"no worker with {device}" if members.ready else "no worker"
+                why = members.trouble or f"the cluster has {what}; start one with `ndwire worker`"
+                if terms.deadline < time.monotonic() + _NOTICE_SECONDS:
+                    raise error("DEADLINE_NO_WORKERS", f"the deadline has come, and {why}")
+                raise error("NO_WORKERS", why)
+            time.sleep(_POLL_SECONDS)
+        self._client = self._client or client
+        if self._client is not client:
+            raise Setback
+        return found
+
+    def _check_wanted(self) -> None:
+        if self._terms.cancelled.is_set():
+            raise error("CANCELLED", "it was cancelled")
+
+    @contextmanager
+    def _choose(self, order: Order) -> Iterator[Member]:
+        """Where the order should finish first. Unless it spreads, Dask has the last word."""
+        members = self._await_members(order.device)
+        held = dict.fromkeys((member.address for member in members), 0)
+        for source in order.sources:
+            copy = (place := source.place()) and place.copy
+            if copy and copy.address in held:
+                held[copy.address] += source.spec.nbytes
+        total = sum(source.spec.nbytes for source in order.sources)
+        on_host = sum(source.spec.nbytes for source in order.sources if not source.on_gpu)
+
+        def finish(member: Member) -> tuple[float, int]:
+            moving = (total - held[member.address]) / NETWORK_BYTES
+            speed = member.speed
+            own = speed.seconds(order.cost) + on_host / speed.transfer_bytes
+            return member.backlog_seconds + moving + own, member.stored_bytes
+
+        with _CHOOSING:
+            member = min(members, key=finish)
+            seconds = member.speed.seconds(order.cost)
+            member.backlog_seconds += seconds
+        try:
+            yield member
+        finally:
+            with _CHOOSING:
+                member.backlog_seconds = round(member.backlog_seconds - seconds, 9)
+
+    def _submit(
+        self, order: Order, member: Member, with_reply: bool
+    ) -> tuple[list[Copy], Copy | None]:
+        operands = [self._copy(x, member) if isinstance(x, Source) else x for x in order.inputs]
+        need = member.address if order.spread else order.device
+        need = need if need in member.names else member.kind
+        needs = frozenset([need]).union(*(x.needs for x in operands if isinstance(x, Copy)))
+        token = secrets.token_hex(8)
+        # Dask learns how long tasks take by their names, so a name says about how long.
+        size = "abcdefgh"[min(int(member.speed.seconds(order.cost) * 100).bit_length() // 2, 7)]
+        main = f"ndwire_{size}", token
+        graph = {
+            main: _task(
+                main,
+                "perform",
+                order.work,
+                order.description,
+                (order.device, bool(order.kept), order.is_batch),
+                *(TaskRef(x.future.key) if isinstance(x, Copy) else x for x in operands),
+            )
+        }
+        keys: list[Any] = [main]
+        if len(order.kept) > 1:
+            keys = [("ndwire_pick", token, index) for index in range(len(order.kept))]
+            graph |= {key: _task(key, "pick", TaskRef(main), key[-1]) for key in keys}
+        if order.kept and with_reply:
+            keys.append(key := ("ndwire_rest", token))
+            graph[key] = _task(key, "rest", TaskRef(main), len(order.kept))
+        try:
+            futures = self._client.get(
+                graph,
+                keys,
+                sync=False,
+                resources={node.resource(need): 1},
+                priority=-order.is_batch,
+            )
+        except Exception as cause:
+            if self._client.status == "running":
+                raise
+            raise Setback from cause
+        kept = [Copy(future, member.address, needs) for future in futures[: len(order.kept)]]
+        return kept, Copy(futures[-1], member.address, frozenset([need])) if with_reply else None
+
+    def _is_usable(self, copy: Copy) -> bool:
+        """It is there, or Dask is able to bring it back."""
+        future = copy.future
+        if future.client is not self._client or self._members.client is not self._client:
+            return False
+        is_coming = future.status in ("pending", "lost") and copy.needs <= self._members.offered
+        return is_coming or bool(future.status == "finished")
+
+    def _copy(self, source: Source, near: Member | None) -> Copy:
+        if source not in self._copies:
+            place = source.place() or Place()
+            with place.lock:
+                if not (place.copy and self._is_usable(place.copy)):
+                    place.copy = self._restore(source, near)
+                self._copies[source] = place.copy
+        return self._copies[source]
+
+    def _restore(self, source: Source, near: Member | None) -> Copy:
+        origin = source.origin
+        if origin is None:
+            raise lost("it was too large for the server to keep a copy")
+        if isinstance(origin, Result):
+            order = origin.order
+            if order not in self._rebuilt:
+                with self._choose(order) as member:
+                    self._rebuilt[order] = self._submit(order, member, with_reply=False)[0]
+                for reference, copy in zip(order.places, self._rebuilt[order], strict=True):
+                    place = reference()
+                    if place and not (place.copy and self._is_usable(place.copy)):
+                        place.copy = copy
+            return self._rebuilt[order][origin.position]
+        member = near or self._await_members("")[0]
+        array = load(origin, self._terms) if isinstance(origin, Blob) else origin
+        parcel = Parcel([Tensor(array)], on_gpu=source.on_gpu)
+        member.stored_bytes += source.spec.nbytes
+
+        async def scatter() -> Any:
+            key = "ndwire_data", secrets.token_hex(8)
+            sent = await self._client.scatter({key: parcel}, [member.address], direct=True)
+            return sent[key]
+
+        return Copy(self._wait(scatter(), [], member.address), member.address)
+
+    def _gather(self, copy: Copy, inputs: Sequence[Copy]) -> Parcel:
+        async def gather() -> Any:
+            return await self._client.gather(copy.future, direct=True)
+
+        parcel: Parcel = self._wait(gather(), [copy, *inputs])
+        return parcel
+
+    def _wait(
+        self, coroutine: Coroutine[Any, Any, Any], copies: Sequence[Copy], address: str = ""
+    ) -> Any:
+        """The coroutine is never cancelled, since Dask shares one transfer among several."""
+        # It is popped from its list, so that no cycle through an exception keeps tensors alive.
+        pending = [self._members.start(_outcome(coroutine))]
+        while not wait(pending, _POLL_SECONDS).done:
+            self._check_wanted()
+            has_left = address and address not in self._members.offered
+            stuck = [copy for copy in copies if not self._is_usable(copy)]
+            if (has_left or stuck) and not wait(pending, _POLL_SECONDS).done:
+                for copy in stuck:
+                    copy.future.release()
+                raise Setback
+        value, failure = pending.pop().result()
+        if failure is KilledWorker:
+            raise crashed()
+        if failure:
+            raise Setback(value)
+        return value
+
+
+async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, type | None]:
+    try:
+        return await coroutine, None
+    except GeneratorExit:
+        raise
+    except BaseException as cause:
+        # What Dask raises for a lost key is a `CancelledError`.
+        return repr(cause)[:200], type(cause)
+
+
+def load(blob: Blob, terms: Terms) -> Array:
+    try:
+        return blob.load(terms.cancelled)
+    except Error as cause:
+        if cause.reason == "DATA_LOSS" and not blob.is_synced:
+            raise lost(f"its copy on disk is gone too: {cause}") from None
+        raise

@@ -1,0 +1,102 @@
+"""How each tensor on the cluster can be had again, if Dask cannot bring it back by itself.
+
+Dask recomputes a task's result, but not data that was scattered, nor anything after its scheduler
+restarts. So the server remembers the spooled tensors and the orders that each value came from.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndwire.ops.record import Cost
+from ndwire.ops.spec import Spec
+from ndwire.wire.tensors import Array
+from ndwire_server.store.blobs import Blob
+
+_NUMBERS = itertools.count()
+
+
+class Copy(NamedTuple):
+    """A `Parcel` on the cluster, whose first tensor is the value."""
+
+    future: Any
+    address: str
+    """Where it was put or made. Dask may have moved it since."""
+    needs: frozenset[str] = frozenset()
+    """The devices and workers without which Dask could not compute it again."""
+
+
+class Place:
+    """Dask frees the copy when this goes."""
+
+    def __init__(self) -> None:
+        self.copy: Copy | None = None
+        self.lock = threading.Lock()
+
+
+@dataclass(eq=False)
+class Order:
+    """One task's worth of work. An input that is bytes is a `Tensor` message."""
+
+    work: str
+    """The name of a `node.Work`."""
+    description: bytes
+    inputs: Sequence["Source | bytes"]
+    cost: Cost
+    device: str
+    kept: Sequence[Spec] = ()
+    """The first of its results, which stay on the cluster."""
+    is_batch: bool = False
+    spread: bool = False
+    """It goes to the least busy worker. Dask would consider only those that hold its inputs."""
+    places: Sequence[weakref.ref[Place]] = ()
+    number: int = field(default_factory=_NUMBERS.__next__)
+
+    @property
+    def sources(self) -> list["Source"]:
+        return [each for each in self.inputs if isinstance(each, Source)]
+
+    @property
+    def ancestry(self) -> frozenset[int]:
+        """The orders that losing everything would run again, and that the scheduler remembers."""
+        return frozenset([self.number]).union(*(source.ancestry for source in self.sources))
+
+
+class Result(NamedTuple):
+    order: Order
+    position: int
+
+
+class Source:
+    """A value's origin, which outlives the value while others descend from it."""
+
+    def __init__(self, spec: Spec, origin: Blob | Array | Result | None, place: Place) -> None:
+        self.spec = spec
+        self.origin = origin
+        self.place = weakref.ref(place)
+        self.ancestry = origin.order.ancestry if isinstance(origin, Result) else frozenset[int]()
+        self.on_gpu = False
+
+
+class Resident:
+    """What stands for the array in a `Tensor` whose home is the cluster."""
+
+    flags = np.empty(0).flags
+    """A node plans for the real layout."""
+
+    def __init__(
+        self, spec: Spec, origin: Blob | Array | Result, place: Place | None = None
+    ) -> None:
+        self.dtype, self.shape, self.nbytes = spec.dtype, spec.shape, spec.nbytes
+        self.place = place or Place()
+        self.source = Source(spec, origin, self.place)
+
+    @property
+    def blob(self) -> Blob | None:
+        origin = self.source.origin
+        return origin if isinstance(origin, Blob) else None
