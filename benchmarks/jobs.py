@@ -1,41 +1,22 @@
 """Jobs of small items: their rate, how they scale, and what they cost an interactive caller."""
 
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.testing import assert_array_equal
 
 import ndwire
 from ndwire.wire.tensors import Array
+from serving import started
 from timing import Row, duration, race
 
 ITEMS = 20_000
 MATRICES = np.random.default_rng(0).standard_normal((ITEMS, 8, 8), dtype=np.float32)
 WORK = f"A job of {ITEMS:,} `matrix_rank` items of 8×8"
-
-
-@contextmanager
-def _durable_server() -> Iterator[tuple[ndwire.Client, psutil.Process]]:
-    """Its data is beside the checkout, since the temporary folder may be in memory."""
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        flags = ["--listen=127.0.0.1:0", "--devices=cpu", f"--data-dir={folder}"]
-        command = [sys.executable, "-m", "ndwire.cli", "serve", *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-            assert server.stdout
-            try:
-                with ndwire.connect(server.stdout.readline().split()[-1].decode()) as client:
-                    yield client, psutil.Process(server.pid)
-            finally:
-                server.terminate()
 
 
 def _repeated(times: int) -> Iterator[Array]:
@@ -68,7 +49,7 @@ def _against_dask(client: ndwire.Client) -> Row:
 
 
 def _scaling() -> Iterator[Row]:
-    with _durable_server() as (client, server):
+    with started() as (client, server):
         _ranks(client)
         times, peaks = [], []
         for count in (1, 10):
@@ -121,7 +102,7 @@ def _latency(client: ndwire.Client) -> Row:
 
 
 def jobs() -> Iterator[Row]:
-    with _durable_server() as (client, _):
+    with started() as (client, _):
         yield race(
             WORK,
             partial(_ranks, client),

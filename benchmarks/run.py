@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
+import cluster
 import ndwire
 from jobs import jobs
 from ndwire.wire.tensors import Array
@@ -117,6 +118,7 @@ BENCHMARKS = {
     "loops": loops,
     "chains": chains,
     "text": text,
+    **cluster.BENCHMARKS,
 }
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,21 +16,22 @@ from google.rpc.error_details_pb2 import ErrorInfo
 from grpc_status import rpc_status
 
 import ndwire
+from launcher import Process
 from ndwire.v1 import run_pb2, service_pb2_grpc, session_pb2, tensor_pb2
 
 ROOT = Path(__file__).parent.parent
-NDWIRE = [sys.executable, "-m", "ndwire.cli"]
+NDWIRE = "ndwire.cli"
 
 
 def command(*arguments, env=None, cwd=None):
-    return subprocess.run(
-        [*NDWIRE, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env={**os.environ, **(env or {})},
-        cwd=cwd,
-        timeout=60,
-    )
+    if any(name.startswith(("PYTHON", "LC_")) for name in env or ()):
+        # Only a new interpreter reads these.
+        line, env = [sys.executable, "-m", NDWIRE, *map(str, arguments)], {**os.environ, **env}
+        return subprocess.run(line, capture_output=True, text=True, env=env, cwd=cwd, timeout=60)
+    with tempfile.TemporaryDirectory() as folder:
+        out, err = Path(folder, "out"), Path(folder, "err")
+        status = Process(NDWIRE, arguments, out, err, env, cwd).wait()
+        return subprocess.CompletedProcess(arguments, status, out.read_text(), err.read_text())
 
 
 def fake_gpus(folder, count=1):
@@ -132,15 +134,12 @@ class Server:
     def __init__(self, folder, *flags, env=None, listen="127.0.0.1:0", data=None, program=NDWIRE):
         self.data = data or folder / f"data-{time.monotonic_ns()}"
         self._log = folder / f"server-{time.monotonic_ns()}.log"
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*program, "serve", f"--listen={listen}", f"--data-dir={self.data}", *flags],
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env={**os.environ, "NDWIRE_DEVICES": "cpu", **(env or {})},
-            )
-        line = self.process.stdout.readline()
+        out = self._log.with_suffix(".out")
+        arguments = ["serve", f"--listen={listen}", f"--data-dir={self.data}", *flags]
+        env = {"NDWIRE_DEVICES": "cpu", **(env or {})}
+        self.process = Process(program, arguments, out, self._log, env)
+        eventually(lambda: "\n" in out.read_text() or self.process.poll() is not None, 90)
+        line = out.read_text()
         assert line.startswith("ndwire is serving on "), self.log
         self.address = line.split()[-1]
         self.client = ndwire.connect(self.address)
@@ -159,5 +158,5 @@ class Server:
     def __exit__(self, *failure):
         self.client.close()
         self.raw.channel.close()
-        with self.process:
-            self.process.kill()
+        self.process.kill()
+        self.process.wait()

@@ -25,5 +25,6 @@ class Settings:
     cluster_cert: Path | None = None
     cluster_key: Path | None = None
     local_workers: int = 2
+    local_cores: int | None = None
     local_work_seconds: float = 0.01
     worker_timeout_seconds: float = 60.0

@@ -7,6 +7,7 @@ import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from numerics import assert_same
 from servers import command, eventually, fake_gpus
 
 MIB = 1 << 20
-CRASHING = [sys.executable, Path(__file__).with_name("crashing.py")]
+CRASHING = Path(__file__).with_name("crashing.py")
 
 
 def test_kills_at_any_step_leave_each_item_exactly_one_result(serve):
@@ -66,10 +67,14 @@ def test_kills_at_any_step_leave_each_item_exactly_one_result(serve):
 def test_an_item_that_kills_the_server_fails_alone_after_three_tries(serve):
     items = np.arange(600, 700).reshape(100, 1)
     first = server = serve(program=CRASHING)
+    # Otherwise the server might die before it has answered the submission.
+    endless = {"attrs": {"power_iters": 10**12}, "priority": 1}
+    hog = first.client.jobs.submit("spectral_norm", [np.eye(2)] * 256, **endless)
+    job = first.client.jobs.submit("cumulative_sum", items)
     with ThreadPoolExecutor(1) as thread, first.client:
-        outcome = thread.submit(
-            lambda: list(first.client.jobs.submit("cumulative_sum", items).results())
-        )
+        with suppress(ndwire.Error):
+            hog.cancel()
+        outcome = thread.submit(lambda: list(job.results()))
         # Once in its group, and then three times alone.
         for _ in range(4):
             assert server.process.wait(30) == -signal.SIGKILL

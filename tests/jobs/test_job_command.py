@@ -1,6 +1,7 @@
 import json
 import pickle
 import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -148,7 +149,18 @@ def test_tensor_commands(run, tmp_path):
 def test_a_real_checkpoint_with_the_server_killed_halfway(serve, restart):
     path = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     server = serve()
-    line = [*NDWIRE, "job", "submit", "matrix_rank", path, "--ndim", "2", "--wait"]
+    line = [
+        sys.executable,
+        "-m",
+        NDWIRE,
+        "job",
+        "submit",
+        "matrix_rank",
+        path,
+        "--ndim",
+        "2",
+        "--wait",
+    ]
     with subprocess.Popen(
         [*line, "--address", server.address], stdout=subprocess.PIPE, text=True
     ) as shell:

@@ -107,7 +107,8 @@ class Job:
         return reply
 
     def _raise_obstacle(self) -> None:
-        if self.info.obstacle:
+        # Workers come and go without anybody having to act.
+        if self.info.obstacle and self.info.obstacle.reason != "NO_WORKERS":
             raise within(f"job {self.id} is held up, and goes on when it can", self.info.obstacle)
 
     def refresh(self) -> JobInfo:

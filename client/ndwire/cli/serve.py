@@ -78,6 +78,9 @@ def serve(
     local_workers: Annotated[
         int, option("LOCAL_WORKERS", "N", "CPU workers for --cluster local.", min=0)
     ] = 2,
+    local_cores: Annotated[
+        int | None, option("LOCAL_CORES", "N", "Cores that they share. By default, all.", min=1)
+    ] = None,
     local_work: Annotated[
         str, option("LOCAL_WORK", "TIME", "Work this short skips the cluster. With 0, none does.")
     ] = "10ms",
@@ -116,6 +119,7 @@ def serve(
             cluster_cert=cluster_cert,
             cluster_key=cluster_key,
             local_workers=local_workers,
+            local_cores=local_cores,
             local_work_seconds=parse_time(local_work, "--local-work", may_be_zero=True),
             worker_timeout_seconds=parse_time(worker_timeout, "--worker-timeout"),
         )

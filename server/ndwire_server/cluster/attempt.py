@@ -3,9 +3,10 @@
 import math
 import secrets
 import time
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from operator import call
 from pkgutil import resolve_name
 from threading import Lock
@@ -20,6 +21,7 @@ from ndwire_server.cluster import node
 from ndwire_server.cluster.lineage import Copy, Order, Place, Result, Source
 from ndwire_server.cluster.members import Member, Members
 from ndwire_server.cluster.parcel import Parcel
+from ndwire_server.cluster.spans import in_our_span
 from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.interface import Tensor, Terms
 
@@ -61,8 +63,17 @@ def _task(key: object, function: str, *arguments: object) -> Any:
 
 
 class Attempt(ExitStack):
-    def __init__(self, members: Members, terms: Terms, patience_seconds: float) -> None:
+    """`room` sets memory aside for what comes back. It is entered after the inputs have gone."""
+
+    def __init__(
+        self,
+        members: Members,
+        terms: Terms,
+        patience_seconds: float,
+        room: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         super().__init__()
+        self._room = room
         self._members = members
         self._terms = terms
         self._patience_seconds = patience_seconds
@@ -92,10 +103,11 @@ class Attempt(ExitStack):
         members, terms = self._members, self._terms
         end = terms.deadline - _NOTICE_SECONDS
         if end == math.inf:
-            end = time.monotonic() + (0 if terms.is_batch else self._patience_seconds)
+            end = time.monotonic() + self._patience_seconds
         while not ((found := eligible(members, device)) and (client := members.client)):
             self._check_wanted()
-            if time.monotonic() >= end:
+            # With no worker at all, a job's unit holds up nothing by waiting.
+            if time.monotonic() >= end and (members.ready or not terms.is_batch):
                 what = f"no worker with {device}" if members.ready else "no worker"
                 why = members.trouble or f"the cluster has {what}; start one with `ndwire worker`"
                 if terms.deadline < time.monotonic() + _NOTICE_SECONDS:
@@ -167,14 +179,13 @@ class Attempt(ExitStack):
         if order.kept and with_reply:
             keys.append(key := ("ndwire_rest", token))
             graph[key] = _task(key, "rest", TaskRef(main), len(order.kept))
+        resources = {node.resource(need): 1} | ({node.BATCH: 1} if order.is_batch else {})
+        self._members.submitted += 1
         try:
-            futures = self._client.get(
-                graph,
-                keys,
-                sync=False,
-                resources={node.resource(need): 1},
-                priority=-order.is_batch,
-            )
+            with in_our_span():
+                futures = self._client.get(
+                    graph, keys, sync=False, resources=resources, priority=-order.is_batch
+                )
         except Exception as cause:
             if self._client.status == "running":
                 raise
@@ -206,8 +217,12 @@ class Attempt(ExitStack):
         if isinstance(origin, Result):
             order = origin.order
             if order not in self._rebuilt:
-                with self._choose(order) as member:
-                    self._rebuilt[order] = self._submit(order, member, with_reply=False)[0]
+                # A value is the same on any device, and its own may never come back.
+                again = (
+                    order if eligible(self._members, order.device) else replace(order, device="")
+                )
+                with self._choose(again) as member:
+                    self._rebuilt[order] = self._submit(again, member, with_reply=False)[0]
                 for reference, copy in zip(order.places, self._rebuilt[order], strict=True):
                     place = reference()
                     if place and not (place.copy and self._is_usable(place.copy)):
@@ -229,6 +244,7 @@ class Attempt(ExitStack):
         async def gather() -> Any:
             return await self._client.gather(copy.future, direct=True)
 
+        self.enter_context(self._room())
         parcel: Parcel = self._wait(gather(), [copy, *inputs])
         return parcel
 

@@ -5,6 +5,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ndwire.errors import Error, error, received
@@ -104,8 +105,7 @@ class Cluster(Home):
             tensors = [*(Tensor(resident, self) for resident in kept), *parcel.tensors]
             return Delivery(tensors, report["notes"], report["device"])
 
-        with self._memory.reserve(returned_bytes, what, terms.cancelled):
-            return self._persist(run, terms, crashed())
+        return self._persist(run, terms, returned_bytes, what, crashed)
 
     def to_host(self, array: Resident, cancelled: threading.Event) -> Array:
         return self.fetch(array.source, Terms(cancelled))
@@ -122,22 +122,34 @@ class Cluster(Home):
             self._memory.charge(array)
             return array
 
-        with self._memory.reserve(source.spec.nbytes, f"fetching {source.spec}", terms.cancelled):
-            return self._persist(gather, terms, lost("workers keep dying as it is computed again"))
+        otherwise = partial(lost, "workers keep dying as it is computed again")
+        return self._persist(
+            gather, terms, source.spec.nbytes, f"fetching {source.spec}", otherwise
+        )
 
-    def _persist(self, work: Callable[[Attempt], Value], terms: Terms, otherwise: Error) -> Value:
-        for _ in range(TRIES):
+    def _persist(
+        self,
+        work: Callable[[Attempt], Value],
+        terms: Terms,
+        size: int,
+        what: object,
+        otherwise: Callable[[], Error],
+    ) -> Value:
+        room = partial(self._memory.reserve, size, what, terms.cancelled)
+        for tried in range(TRIES):
+            # A job's unit can go back to its queue, but would then lose count of its tries.
+            patience = 0 if terms.is_batch and not tried else self._patience_seconds
             try:
-                with Attempt(self.members, terms, self._patience_seconds) as attempt:
+                with Attempt(self.members, terms, patience, room) as attempt:
                     return work(attempt)
             except Setback as setback:
                 self.setbacks += 1
-                log.info("work is sent again, after a loss on the cluster %s", setback)
+                log.info("work met a loss on the cluster: %s", str(setback) or "a worker left")
                 lacks_input = isinstance(setback, _LacksInput)
             # The list of workers may not show the loss yet.
             if terms.cancelled.wait(0.6):
                 raise error("CANCELLED", "it was cancelled")
-        raise lost("computing it again fails") if lacks_input else otherwise
+        raise lost("computing it again fails") if lacks_input else otherwise()
 
     def _shorten(self, order: Order, terms: Terms) -> None:
         """Inputs are cut, not results, so a value that a loop keeps reading is cut only once."""

@@ -46,7 +46,7 @@ class ClusterExecutor(Executor):
     @property
     def lanes(self) -> int:
         # A second unit waits at each thread, so that none idles while results travel.
-        return 2 * sum(member.threads for member in self._members.ready.values()) or 1
+        return 2 * sum(member.lanes for member in self._members.ready.values())
 
     def statuses(self) -> list[Status]:
         return [*super().statuses(), *self._members.statuses()]

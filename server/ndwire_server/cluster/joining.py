@@ -27,7 +27,13 @@ def join(settings: Settings, cleanup: ExitStack) -> Members:
     if any(credentials):
         raise InvalidArgument("--cluster local takes no certificates")
     local = LocalCluster(
-        Team(settings.local_workers, None, settings.devices, None, settings.gpu_memory_limit)
+        Team(
+            settings.local_workers,
+            settings.local_cores,
+            settings.devices,
+            None,
+            settings.gpu_memory_limit,
+        )
     )
     cleanup.callback(local.close)
     local.locate()

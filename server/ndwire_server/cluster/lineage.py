@@ -53,7 +53,8 @@ class Order:
     """The first of its results, which stay on the cluster."""
     is_batch: bool = False
     spread: bool = False
-    """It goes to the least busy worker. Dask would consider only those that hold its inputs."""
+    """It goes to the least busy worker. Dask would consider only those that hold its inputs, and
+    does not count jobs' tasks as load."""
     places: Sequence[weakref.ref[Place]] = ()
     number: int = field(default_factory=_NUMBERS.__next__)
 

@@ -17,6 +17,7 @@ from distributed import Client
 from ndwire import __version__
 from ndwire.errors import quote
 from ndwire_server.cluster import node
+from ndwire_server.cluster.spans import empty_our_span
 from ndwire_server.workers.interface import Speed, Status
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ _POLL_SECONDS = 0.5
 _SILENCE_SECONDS = 30.0
 _CONNECT_SECONDS = 5.0
 _STATUS_SECONDS = 0.5
+_REMEMBERED = 100
 
 
 @dataclass(eq=False)
@@ -34,7 +36,7 @@ class Member:
 
     status: Status
     speed: Speed
-    threads: int
+    lanes: int
     stored_bytes: int = 0
     backlog_seconds: float = 0
     """Of the work that this server expects to run there."""
@@ -64,6 +66,8 @@ class Members:
         self.ever_offered: frozenset[str] = frozenset()
         self.trouble = ""
         """Why the scheduler cannot be reached, while it cannot."""
+        self.submitted = 0
+        """Graphs, since the scheduler was last made to forget them."""
         self.polled = threading.Event()
         self._locate = locate
         self._security = security
@@ -93,8 +97,10 @@ class Members:
 
     async def _refresh(self) -> None:
         async def ask(client: Any, members: dict[str, Member]) -> None:
-            with suppress(Exception):
-                answers = await client.run(node.status, workers=list(members), on_error="ignore")
+            with suppress(OSError):
+                answers = await client.scheduler.broadcast(
+                    msg={"op": node.STATUS}, workers=list(members), on_error="ignore"
+                )
                 for address, answer in answers.items():
                     members[address].status = Status(**answer)
 
@@ -134,6 +140,11 @@ class Members:
             self._update(found["workers"])
             if all(task.done() for _, task in self._known.values()):
                 self.polled.set()
+            if self.submitted > _REMEMBERED:
+                self.submitted = 0
+                # A scheduler may block this, and then only grows.
+                with suppress(Exception):
+                    await asyncio.wait_for(empty_our_span(client), _SILENCE_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
         raise ConnectionError("the connection was lost")
 
@@ -149,7 +160,7 @@ class Members:
                 self._publish({a: m for a, m in self.ready.items() if a != address})
         for address, each in workers.items():
             if address not in self._known:
-                task = asyncio.create_task(self._enrol(self.client, address, each["nthreads"]))
+                task = asyncio.create_task(self._enrol(self.client, address))
                 self._known[address] = present[address], task
             elif member := self.ready.get(address):
                 member.stored_bytes = each["metrics"].get("managed_bytes", 0)
@@ -159,7 +170,7 @@ class Members:
         self.ever_offered |= {name for member in ready.values() for name in member.names[1:]}
         self.ready = ready
 
-    async def _enrol(self, client: Any, address: str, threads: int) -> None:
+    async def _enrol(self, client: Any, address: str) -> None:
         async def run(function: Callable[..., Any], *arguments: object) -> Any:
             return (await client.run(function, *arguments, workers=[address]))[address]
 
@@ -168,7 +179,7 @@ class Members:
             version = await run(pkgutil.resolve_name, "ndwire:__version__")
             if version == __version__:
                 found = await run(node.enrol)
-                member = Member(Status(**found["status"]), Speed(*found["speed"]), threads)
+                member = Member(Status(**found["status"]), Speed(*found["speed"]), found["lanes"])
                 self._publish(self.ready | {address: member})
                 log.info("worker %s: %s, %s", address, *member.status[1:3])
                 return

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
 import dask
-from distributed import get_worker
+from distributed import get_worker, secede
 from distributed.worker import thread_state
 
 from ndwire import __version__
@@ -23,7 +23,7 @@ from ndwire_server.workers.cpu import CpuWorker
 from ndwire_server.workers.discovery import parse_devices, start_gpus
 from ndwire_server.workers.host_memory import HostMemory, out_of_memory
 from ndwire_server.workers.interface import Tensor, Terms
-from ndwire_server.workers.machine import usable_memory
+from ndwire_server.workers.machine import usable_memory, yield_to_others
 from ndwire_server.workers.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ Work: TypeAlias = Callable[
     [Executor, bytes, Sequence[Tensor], Terms], tuple[Sequence[Tensor | None], Any]
 ]
 """`work(executor, description, inputs, terms)` gives tensors, and notes on them for JSON."""
+
+STATUS = "ndwire_status"
 
 # Dask spills from 60% of a worker's memory, and pauses it at 80%.
 _SHARE_OF_MEMORY = 0.75
@@ -46,10 +48,14 @@ def resource(name: str) -> str:
     return f"ndwire-{__version__}/{name}"
 
 
+BATCH = resource("batch")
+"""Jobs' tasks give their threads back for interactive work, so this is what limits them."""
+
+
 class _Node:
     def __init__(self, worker: Any) -> None:
         limit = worker.memory_manager.memory_limit or usable_memory()
-        memory = HostMemory(int(limit * _SHARE_OF_MEMORY))
+        memory = HostMemory(int(limit * _SHARE_OF_MEMORY), "its memory for tensors")
         memory.pool.capacity = int(limit * _SHARE_FOR_SPARES)
         named = parse_devices(os.environ.get("NDWIRE_DEVICES") or "auto")
         gpu_limit = dask.config.get("ndwire.gpu-memory-limit", None)
@@ -77,12 +83,19 @@ def _start(worker: Any) -> _Node:
 async def enrol(dask_worker: Any) -> dict[str, Any]:
     """Readies this worker, offers its resources to the scheduler, and describes it."""
     node = await asyncio.to_thread(_start, dask_worker)
+
+    def status() -> dict[str, Any]:
+        return _status(dask_worker)
+
+    # Unlike `Client.run`, a handler is not logged each time.
+    dask_worker.handlers[STATUS] = status
     names = {node.device, node.device.partition(":")[0], dask_worker.address}
-    await dask_worker.set_resources(**{resource(name): _PLENTY for name in names})
-    return {"speed": list(node.main.speed), "status": status(dask_worker)}
+    offered = {resource(name): _PLENTY for name in names}
+    await dask_worker.set_resources(**offered, **{BATCH: node.main.lanes})
+    return {"speed": list(node.main.speed), "lanes": node.main.lanes, "status": status()}
 
 
-def status(dask_worker: Any) -> dict[str, Any]:
+def _status(dask_worker: Any) -> dict[str, Any]:
     node = _NODES[dask_worker.id]
     own = node.main.status()._replace(name=dask_worker.address, device=node.device)
     workers = node.executor.workers
@@ -122,6 +135,9 @@ def perform(
     device, keep, is_batch = options
     pinned = node.main.device if device.startswith("cuda") else device
     terms = Terms(_Released(worker), pinned, keep, is_batch=is_batch)
+    if is_batch:
+        secede()
+        yield_to_others()
     report: dict[str, Any] = {"address": worker.address, "device": node.device}
     tensors: Sequence[Tensor | None] = ()
     if any(isinstance(each, Parcel) and not each.tensors[0] for each in operands):

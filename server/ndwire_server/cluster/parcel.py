@@ -28,21 +28,24 @@ class Parcel:
 
     def __sizeof__(self) -> int:
         """Dask spills and places by this."""
-        return len(self.report) + sum(_compact(t.array).nbytes for t in self.tensors if t)
+        return len(self.report) + sum(_compact(t).nbytes for t in self.tensors if t)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpack, (list(map(_pack, self.tensors)), self.report, self.on_gpu)
 
 
-def _compact(array: Array) -> Array:
-    """A broadcast view without its repeats."""
+def _compact(tensor: Tensor) -> Array:
+    """A broadcast view without its repeats. A GPU's array is for that GPU's thread alone."""
+    array: Array = tensor.array
+    if tensor.home:
+        return array
     return array[*(slice(None if stride else 1) for stride in array.strides), ...]
 
 
 def _pack(tensor: Tensor | None) -> _Packed:
     if tensor is None:
         return None
-    array = _compact(tensor.array)
+    array = _compact(tensor)
     if tensor.home:
         array = tensor.home.to_host(array, threading.Event())
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import dask
 from distributed import Nanny, Scheduler, Security
+from distributed.utils import get_ip
 
 from ndwire.errors import InvalidArgument, Unavailable, quote
 from ndwire.wire.address import split_address
@@ -145,6 +146,9 @@ def _configure() -> None:
 def run_workers(address: str, team: Team, credentials: Credentials, host: str | None) -> None:
     """Until SIGTERM or Ctrl-C."""
     extra = {"security": security(address, "worker", credentials), "host": host}
+    if not host:
+        # Left to itself, a worker would listen on every interface.
+        extra["host"] = get_ip(split_address(address.partition("://")[2])[0])
     nannies = [options | extra for options in _nannies(team)]
     _configure()
 

@@ -65,7 +65,8 @@ class Queue:
         self._running: set[Unit] = set()
         self._progress: dict[int, _Progress] = {}
         self._closed = False
-        self._lanes = 0
+        self._lanes = -1
+        """Negative until the server runs jobs."""
         ledger.on_end.append(self._forget)
         with ledger.change():
             interrupted = self._query(
@@ -251,6 +252,8 @@ class Queue:
         """The seconds left, and what holds the job up."""
         with self._ledger.changed:
             progress = self._progress.get(job.seq) or _NEW
+            if self._lanes == 0:
+                return None, error("NO_WORKERS", "the cluster has no worker")
             if len(progress.marks) < 2:
                 return None, progress.obstacle
             (began, before), (_, done) = progress.marks[0], progress.marks[-1]

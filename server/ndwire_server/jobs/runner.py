@@ -1,13 +1,10 @@
 """The threads that take units from the queue, compute their items and store the results."""
 
 import logging
-import os
-import sys
 import threading
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,10 +25,10 @@ from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
 from ndwire_server.jobs.results import MAX_MESSAGE_BYTES, Results
 from ndwire_server.workers.interface import Terms
+from ndwire_server.workers.machine import yield_to_others
 
 log = logging.getLogger(__name__)
 
-_NICENESS = 10
 _BATCHES = 8
 # Any item may fail, and its key and message must then fit in the unit's one reply.
 _TEXT_BYTES = UNIT_RESULT_BYTES + (UNIT_RESULT_BYTES >> 1)
@@ -78,10 +75,7 @@ class Runner:
             threading.Thread(target=self._serve, name="ndwire-job", daemon=True).start()
 
     def _serve(self) -> None:
-        if sys.platform == "linux":
-            # There a thread has a priority of its own, so interactive work gets the cores first.
-            with suppress(OSError):
-                os.nice(_NICENESS)
+        yield_to_others()
         while True:
             try:
                 if not (unit := self._queue.claim()):

@@ -9,7 +9,7 @@ from ndwire.errors import Error, received
 from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire_server.cluster.dispatch import Cluster
-from ndwire_server.cluster.lineage import Order, Source
+from ndwire_server.cluster.lineage import Order
 from ndwire_server.jobs.batch import Input
 from ndwire_server.jobs.group import Group, Outcome, Portion
 from ndwire_server.runtime.executor import Executor
@@ -56,7 +56,7 @@ def ship(cluster: Cluster, portions: Sequence[Portion], terms: Terms) -> list[li
         total_cost([group.cost(len(rows)) for group, rows in portions]),
         terms.device,
         is_batch=True,
-        spread=any(isinstance(each, Source) for each in inputs),
+        spread=True,
     )
     size = sum(group.result_bytes * len(rows) for group, rows in portions)
     delivery = cluster.perform(order, size, "the job's results", terms)

@@ -66,7 +66,8 @@ class JobService:
         )
 
     def _is_at_rest(self, job: Job) -> bool:
-        return job.state in FINAL or self._queue.outlook(job)[1] is not None
+        obstacle = self._queue.outlook(job)[1]
+        return job.state in FINAL or (obstacle is not None and obstacle.reason != "NO_WORKERS")
 
     def SubmitJob(
         self, request: job_pb2.SubmitJobRequest, context: ServicerContext

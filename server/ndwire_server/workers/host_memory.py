@@ -25,7 +25,8 @@ def _root(array: Array) -> Array:
 
 
 class HostMemory:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, name: str = "the server's --memory-limit") -> None:
+        self._name = name
         self.limit = limit
         self.pool = BufferPool(limit // 4)
         self.evict: Callable[[], bool] = lambda: False
@@ -84,7 +85,7 @@ class HostMemory:
         held = f", of which tensors hold {format_size(self._held)}" if size <= self.limit else ""
         return error(
             "MEMORY_LIMIT" if size + sum(roots.values()) > self.limit else "MEMORY_BUSY",
-            f"{what} needs {format_size(size)}, but the server's --memory-limit is "
+            f"{what} needs {format_size(size)}, but {self._name} is "
             f"{format_size(self.limit)}{held}",
         )
 

@@ -2,10 +2,14 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+_NICENESS = 10
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -29,6 +33,13 @@ def usable_memory(root: Path = Path("/")) -> int:
         if word.isdigit()
     ]
     return min([psutil.virtual_memory().total, *limits])
+
+
+def yield_to_others() -> None:
+    """Lowers this thread's priority for good, on Linux, where a thread has one of its own."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(_NICENESS)
 
 
 def _words(folder: Path, *names: str) -> list[str]:
