@@ -15,14 +15,14 @@ from serving import started
 from timing import Row, duration, race, race_all
 
 LOCAL = "--cluster=local"
-MATRICES = np.random.default_rng(0).standard_normal((240, 192, 192), dtype=np.float32)
-WORK = f"A job of {len(MATRICES)} items, each 400 products of 192×192"
+MATRICES = np.random.default_rng(0).standard_normal((64, 256, 256), dtype=np.float32)
+WORK = f"A job of {len(MATRICES)} items, each 200 products of 256×256"
 
 
 def _heavy(x: ndwire.RemoteArray) -> ndwire.RemoteArray:
     y = x
-    for _ in range(400):
-        y = y @ x * 0.065
+    for _ in range(200):
+        y = y @ x * 0.058
     return abs(y).max()
 
 

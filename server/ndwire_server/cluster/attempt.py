@@ -57,6 +57,19 @@ def eligible(members: Members, device: str) -> list[Member]:
     return named or (ready if device == "cpu" else [])
 
 
+class _Unhashed:
+    """Bytes that arrive as bytes. Dask would hash their `repr`, which takes 60 ms a megabyte."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __dask_tokenize__(self) -> int:
+        return len(self._data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self._data,)
+
+
 def _task(key: object, function: str, *arguments: object) -> Any:
     """The function goes by its name, so that the scheduler needs no ndwire."""
     return Task(key, call, Task(None, resolve_name, f"{node.__name__}:{function}"), *arguments)
@@ -167,9 +180,9 @@ class Attempt(ExitStack):
                 main,
                 "perform",
                 order.work,
-                order.description,
+                _Unhashed(order.description),
                 (order.device, bool(order.kept), order.is_batch),
-                *(TaskRef(x.future.key) if isinstance(x, Copy) else x for x in operands),
+                *(TaskRef(x.future.key) if isinstance(x, Copy) else _Unhashed(x) for x in operands),
             )
         }
         keys: list[Any] = [main]
@@ -232,6 +245,7 @@ class Attempt(ExitStack):
         array = load(origin, self._terms) if isinstance(origin, Blob) else origin
         parcel = Parcel([Tensor(array)], on_gpu=source.on_gpu)
         member.stored_bytes += source.spec.nbytes
+        self._members.submitted += 1
 
         async def scatter() -> Any:
             key = "ndwire_data", secrets.token_hex(8)

@@ -67,7 +67,7 @@ class Members:
         self.trouble = ""
         """Why the scheduler cannot be reached, while it cannot."""
         self.submitted = 0
-        """Graphs, since the scheduler was last made to forget them."""
+        """Graphs and scatters, since the scheduler was last made to forget them."""
         self.polled = threading.Event()
         self._locate = locate
         self._security = security

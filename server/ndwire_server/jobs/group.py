@@ -1,8 +1,9 @@
 """Runs one graph for items of one form: stacked where the graph allows, and else one by one."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -56,6 +57,44 @@ def _refuse(*arguments: object) -> Shape:
     raise NeedsElements
 
 
+class _Layout:
+    """A graph, checked and planned for inputs of some forms. Units of one job share it."""
+
+    def __init__(self, message: bytes, forms: tuple[tuple[str, Any], ...], is_stacked: bool):
+        graph = job_pb2.JobGraph.FromString(message)
+        self.specs = {name: Spec(*form) for name, form in forms}
+        self.stacked = [self.specs[name] for name in graph.item_inputs] if is_stacked else []
+        outputs = {str(index): name for index, name in enumerate(graph.outputs)}
+        self.request = Request(read_nodes(graph.graph), self.specs, outputs, {}, ())
+        self.used = list(self.specs.values())
+        self.outputs: list[Spec] = []
+        self.plan: Plan | None = None
+        self.stacks = False
+        self._last_stack: tuple[int, Plan, Sequence[Spec], Sequence[Spec]] | None = None
+        builder = Graph(_refuse)
+        try:
+            self.outputs = list(build(builder, self.request).outputs.values())
+        except NeedsElements:
+            return
+        steps, sources = prune(builder.steps, self.outputs, ())
+        self.used = [spec for spec in self.used if spec in sources]
+        self.plan = Plan(steps, set(self.outputs), ())
+        self.stacks = bool(self.stacked) and can_stack(steps, self.stacked)
+
+    def stack(self, count: int) -> tuple[Plan, Sequence[Spec], Sequence[Spec]]:
+        """The plan for that many items at once, with its inputs and outputs."""
+        assert self.plan
+        if not (last := self._last_stack) or last[0] != count:
+            steps, inputs, outputs = stack(
+                self.plan.steps, self.used, self.stacked, self.outputs, count
+            )
+            last = self._last_stack = count, Plan(steps, set(outputs), ()), inputs, outputs
+        return last[1:]
+
+
+_layout = lru_cache(16)(_Layout)
+
+
 class Group:
     def __init__(
         self,
@@ -69,29 +108,17 @@ class Group:
             raise error(
                 "BAD_ARGUMENT", f"the item has {len(inputs)} inputs, but its graph takes {takes}"
             )
-        self.graph, self.inputs, self.shared, self.is_stacked = graph, inputs, shared, is_stacked
-        named = {**shared, **dict(zip(graph.item_inputs, inputs, strict=True))}
-        self._values = dict(named.values())
-        self._stacked = [each.spec for each in inputs] if is_stacked else []
-        specs = {name: each.spec for name, each in named.items()}
-        outputs = {str(index): name for index, name in enumerate(graph.outputs)}
-        self._request = Request(read_nodes(graph.graph), specs, outputs, {}, ())
-        self._plan: Plan | None = None
-        self._stacks = False
-        self.result_bytes = 0
-        """Of one item, if that is known."""
-        self.output_count = len(outputs)
+        self.message = graph.SerializeToString(deterministic=True)
+        self.inputs, self.shared, self.is_stacked = inputs, shared, is_stacked
+        self.output_count = len(graph.outputs)
         self.description_bytes = description_bytes(graph)
-        builder = Graph(_refuse)
-        try:
-            self._outputs = list(build(builder, self._request).outputs.values())
-        except NeedsElements:
-            return
-        self._steps, sources = prune(builder.steps, self._outputs, ())
-        self._values = {spec: value for spec, value in self._values.items() if spec in sources}
-        self._plan = Plan(self._steps, set(self._outputs), ())
-        self._stacks = bool(self._stacked) and can_stack(self._steps, self._stacked)
+        named = {**shared, **dict(zip(graph.item_inputs, inputs, strict=True))}
+        forms = tuple((name, each.spec.form) for name, each in named.items())
+        self._layout = layout = _layout(self.message, forms, is_stacked)
+        self._values = {layout.specs[name]: each.value for name, each in named.items()}
+        self._plan, self._stacks, self._outputs = layout.plan, layout.stacks, layout.outputs
         self.result_bytes = sum(spec.nbytes for spec in self._outputs)
+        """Of one item, or 0 if that is not known."""
 
     def cost(self, items: int) -> Cost:
         if not self._plan:
@@ -136,25 +163,24 @@ class Group:
 
     def _compute(self, executor: Executor, rows: range, terms: Terms) -> list[Array]:
         tensors: dict[Spec, Tensor] = {}
-        for spec, value in self._values.items():
+        for spec in self._layout.used:
+            value = self._values[spec]
             array = (
                 value.load(terms.cancelled, [each.array for each in tensors.values()])
                 if isinstance(value, Blob)
                 else value
             )
             picked = slice(rows.start, rows.stop) if len(rows) > 1 else rows.start
-            tensors[spec] = Tensor(array[picked, ...] if spec in self._stacked else array)
+            tensors[spec] = Tensor(array[picked, ...] if spec in self._layout.stacked else array)
         if self._plan is None:
-            found = executor.execute(self._request, tensors, terms).outputs
+            found = executor.execute(self._layout.request, tensors, terms).outputs
             return [tensor.array[None] for tensor in found.values()]
         if len(rows) == 1:
             results = executor.run(self._plan, tensors, terms)[1]
             return [results[spec].array[None] for spec in self._outputs]
-        steps, inputs, outputs = stack(
-            self._steps, list(tensors), self._stacked, self._outputs, len(rows)
-        )
+        plan, inputs, outputs = self._layout.stack(len(rows))
         given = dict(zip(inputs, tensors.values(), strict=True))
-        results = executor.run(Plan(steps, set(outputs), ()), given, terms)[1]
+        results = executor.run(plan, given, terms)[1]
         return [results[spec].array for spec in outputs]
 
 

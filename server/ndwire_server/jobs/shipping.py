@@ -17,7 +17,7 @@ from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.interface import Tensor, Terms
 from ndwire_server.workers.plan import total_cost
 
-UNIT_SECONDS = 0.25
+UNIT_SECONDS = 0.5
 """A task costs the server, the scheduler and a worker some milliseconds each."""
 
 
@@ -39,7 +39,7 @@ def ship(cluster: Cluster, portions: Sequence[Portion], terms: Terms) -> list[li
 
     groups = [
         (
-            graphs.setdefault(group.graph.SerializeToString(), len(graphs)),
+            graphs.setdefault(group.message, len(graphs)),
             [refer(each, rows if group.is_stacked else None) for each in group.inputs],
             {name: refer(each, None) for name, each in group.shared.items()},
             group.is_stacked,
