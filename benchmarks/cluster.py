@@ -15,14 +15,14 @@ from serving import started
 from timing import Row, duration, race, race_all
 
 LOCAL = "--cluster=local"
-MATRICES = np.random.default_rng(0).standard_normal((64, 256, 256), dtype=np.float32)
-WORK = f"A job of {len(MATRICES)} items, each 200 products of 256×256"
+MATRICES = np.random.default_rng(0).standard_normal((96, 192, 192), dtype=np.float32)
+WORK = f"A job of {len(MATRICES)} items, each 500 products of 192×192"
 
 
 def _heavy(x: ndwire.RemoteArray) -> ndwire.RemoteArray:
     y = x
-    for _ in range(200):
-        y = y @ x * 0.058
+    for _ in range(500):
+        y = y @ x * 0.068
     return abs(y).max()
 
 

@@ -29,9 +29,11 @@ _HTTP = "127.0.0.1:0"
 _RETRY_SECONDS = 1.0
 _STOP_SECONDS = 10.0
 _CONFIG = {
-    # The profiler and the loop's tick wake each process 150 times a second.
+    # Dask's profiler and monitors would wake each process over 150 times a second.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "2s",
+    "distributed.worker.memory.monitor-interval": "500ms",
     # A low threshold has every large temporary fault its pages in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
     # Its default is 30 s, and a refused connection is tried again for all of that time.
