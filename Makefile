@@ -6,7 +6,7 @@ GENERATOR := .venv-protos
 # The extra that `make test-gpu` installs: cuda12 or cuda13.
 CUDA ?= cuda12
 
-.PHONY: demo serve test test-all test-gpu test-install bench lint protos check-protos docs pins clean
+.PHONY: demo serve test test-all test-system test-gpu test-install stress up down bench lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -17,9 +17,22 @@ serve: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
 
-# The empty marker expression adds the tests that download a model or need PyTorch.
+# This adds the tests that download a model or need PyTorch.
 test-all: $(VENV)/.test $(VENV)/.torch
-	$(BIN)/pytest -m '' --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m 'not system and not stress' --numprocesses 2 --dist loadfile $(ARGS)
+
+# `scripts/install_system_tools.sh` installs the programs that these need.
+test-system: $(VENV)/.test $(VENV)/.system
+	$(BIN)/pytest -m system --numprocesses 2 --dist loadfile tests/system $(ARGS)
+
+stress: $(VENV)/.test
+	$(BIN)/pytest -m stress --capture=no --quiet tests/stress $(ARGS)
+
+up:
+	$(PYTHON) docker/up.py $(PROFILE)
+
+down:
+	$(PYTHON) docker/up.py --down
 
 test-gpu: $(VENV)/.test
 	$(INSTALL) --editable '.[$(CUDA)]'
@@ -79,7 +92,7 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.torch $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.system $(VENV)/.torch $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --group $*
 	@touch $@
 

@@ -15,7 +15,13 @@ import ndwire
 def started(*flags: str) -> Iterator[tuple[ndwire.Client, psutil.Process]]:
     """Its data is beside the checkout, since the temporary folder may be in memory."""
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
-        flags = ("--listen=127.0.0.1:0", "--devices=cpu", f"--data-dir={folder}", *flags)
+        flags = (
+            "--listen=127.0.0.1:0",
+            "--http=127.0.0.1:0",
+            "--devices=cpu",
+            f"--data-dir={folder}",
+            *flags,
+        )
         command = [sys.executable, "-m", "ndwire.cli", "serve", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
             assert server.stdout

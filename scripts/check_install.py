@@ -22,7 +22,7 @@ for name in ("py.typed", "v1/service.proto", "v1/service_pb2_grpc.pyi"):
     assert (package / name).is_file(), name
 
 command = [Path(sys.executable).with_name("ndwire"), "serve", "--listen=127.0.0.1:0"]
-command.append("--data-dir=data")
+command += ["--data-dir=data", "--http=127.0.0.1:0"]
 with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
     try:
         with ndwire.connect(server.stdout.readline().split()[-1]) as client:

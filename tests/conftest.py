@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("NDWIRE_")]:
     del os.environ[name]
+os.environ["NDWIRE_HTTP"] = "off"
 
 
 def pytest_addoption(parser):

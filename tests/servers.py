@@ -1,10 +1,12 @@
 """Real servers, started as a user starts them, and ways to talk to them without the SDK."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 from google.rpc.error_details_pb2 import ErrorInfo
 from grpc_status import rpc_status
+from prometheus_client.parser import text_string_to_metric_families
 
 import ndwire
 from launcher import Process
@@ -21,6 +24,13 @@ from ndwire.v1 import run_pb2, service_pb2_grpc, session_pb2, tensor_pb2
 
 ROOT = Path(__file__).parent.parent
 NDWIRE = "ndwire.cli"
+SERVER_DEFAULTS = {
+    "NDWIRE_DEVICES": "cpu",
+    "NDWIRE_HTTP": "127.0.0.1:0",
+    # Tests keep workers busy with work that never ends.
+    "NDWIRE_MAX_POWER_ITERS": str(2**63 - 1),
+    "NDWIRE_MAX_WORK": f"{10**20}d",
+}
 
 
 def command(*arguments, env=None, cwd=None):
@@ -131,19 +141,44 @@ class Raw:
 
 
 class Server:
-    def __init__(self, folder, *flags, env=None, listen="127.0.0.1:0", data=None, program=NDWIRE):
+    def __init__(
+        self, folder, *flags, env=None, listen="127.0.0.1:0", data=None, program=NDWIRE, token=None
+    ):
         self.data = data or folder / f"data-{time.monotonic_ns()}"
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         out = self._log.with_suffix(".out")
         arguments = ["serve", f"--listen={listen}", f"--data-dir={self.data}", *flags]
-        env = {"NDWIRE_DEVICES": "cpu", **(env or {})}
+        env = {**SERVER_DEFAULTS, **(env or {})}
         self.process = Process(program, arguments, out, self._log, env)
         eventually(lambda: "\n" in out.read_text() or self.process.poll() is not None, 90)
         line = out.read_text()
         assert line.startswith("ndwire is serving on "), self.log
         self.address = line.split()[-1]
-        self.client = ndwire.connect(self.address)
+        self.client = ndwire.connect(self.address, token=token)
         self.raw = Raw(self.address)
+
+    @property
+    def http(self):
+        """The URL of its HTTP port."""
+        return re.search(r"/healthz are at (https?://[\w.:]+)", self.log)[1]
+
+    def get(self, path, **headers):
+        """The status and text of a page."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            response = opener.open(
+                urllib.request.Request(self.http + path, None, headers), None, 30
+            )
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        with response:
+            return response.status, response.read().decode()
+
+    def metrics(self):
+        """Each sample's value, by its name and then its labels' values."""
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        samples = (sample for family in families for sample in family.samples)
+        return {(s.name.removeprefix("ndwire_"), *s.labels.values()): s.value for s in samples}
 
     @property
     def log(self):

@@ -5,7 +5,9 @@ The public API is the names in `__all__`, `ndwire.array_api`, and the generated 
 """
 
 from ndwire import aio
+from ndwire._admin import SessionUsage, Usage
 from ndwire._client import Client, connect
+from ndwire._credentials import TLS
 from ndwire._durable.jobs import Job, JobInfo
 from ndwire._durable.results import ItemResult
 from ndwire._durable.submission import Item
@@ -24,6 +26,7 @@ from ndwire.errors import (
     Internal,
     InvalidArgument,
     NotFound,
+    PermissionDenied,
     ResourceExhausted,
     SessionLost,
     Unauthenticated,
@@ -31,6 +34,7 @@ from ndwire.errors import (
 )
 
 __all__ = [
+    "TLS",
     "Cancelled",
     "Client",
     "DataLoss",
@@ -43,14 +47,17 @@ __all__ = [
     "Job",
     "JobInfo",
     "NotFound",
+    "PermissionDenied",
     "RemoteArray",
     "ResourceExhausted",
     "ServerInfo",
     "SessionLost",
+    "SessionUsage",
     "Stats",
     "TensorInfo",
     "Unauthenticated",
     "Unavailable",
+    "Usage",
     "WorkerInfo",
     "__version__",
     "aio",

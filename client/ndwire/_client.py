@@ -7,7 +7,9 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from ndwire._admin import Admin
 from ndwire._arguments import Operand, device_name, name_list, split_arguments, to_operand
+from ndwire._credentials import TLS, credentials
 from ndwire._deadline import Deadline
 from ndwire._durable.jobs import Jobs
 from ndwire._durable.tensors import Tensors
@@ -18,7 +20,7 @@ from ndwire._remote import recording
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.device import placed
 from ndwire._remote.link import Link, enter, leave
-from ndwire._transport import DEFAULT_TIMEOUT
+from ndwire._transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import quote
 from ndwire.graph.request import check_names
 from ndwire.ops import find_op
@@ -55,14 +57,13 @@ def _operands(
 class Client:
     """A connection to a server, from `connect` or `local`. Threads may share it."""
 
-    def __init__(
-        self, address: str, timeout: float, shared_memory: bool, cleanup: ExitStack | None = None
-    ) -> None:
-        self._link = Link(address, timeout, shared_memory)
-        self._transport = self._link.transport
+    def __init__(self, transport: Transport, cleanup: ExitStack | None = None) -> None:
+        self._link = Link(transport)
+        self._transport = transport
         self._cleanup = cleanup or ExitStack()
         self.tensors = Tensors(self._link)
         self.jobs = Jobs(self._link)
+        self.admin = Admin(transport)
 
     @property
     def address(self) -> str:
@@ -195,14 +196,23 @@ class Client:
 
 
 def connect(
-    address: str | None = None, *, timeout: float = DEFAULT_TIMEOUT, shared_memory: bool = True
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls: bool | TLS | None = None,
+    insecure: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    shared_memory: bool = True,
 ) -> Client:
     """A client of the server at HOST:PORT. Nothing is sent until it is used.
 
     The address defaults to `NDWIRE_ADDRESS`, and then to 127.0.0.1:50051. `timeout` is the most
     seconds to wait without a sign of life from the server, so a long op or transfer does not trip
     it. `shared_memory=False` keeps all traffic on TCP, even with a server on this host.
+
+    `token` defaults to `NDWIRE_TOKEN`. Without TLS it goes only to loopback, unless `insecure`.
+    `tls` is True for a publicly trusted server, or a `TLS`. `NDWIRE_TLS_CA` turns it on too.
     """
-    return Client(
-        address or os.environ.get("NDWIRE_ADDRESS") or DEFAULT_ADDRESS, timeout, shared_memory
-    )
+    address = address or os.environ.get("NDWIRE_ADDRESS") or DEFAULT_ADDRESS
+    proof = credentials(address, token, tls, insecure)
+    return Client(Transport(address, timeout, shared_memory, proof))

@@ -1,15 +1,12 @@
 """One call on the wire: small tensors inside the messages, large ones by upload and download."""
 
-import math
-import random
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ndwire._arguments import Operand
 from ndwire._deadline import Deadline
-from ndwire._transfers import INLINE_BYTES, Transfers
-from ndwire.errors import ResourceExhausted, SessionLost
+from ndwire._transfers import INLINE_BYTES, Transfers, await_memory
+from ndwire.errors import SessionLost
 from ndwire.graph.builder import Graph, NeedsElements
 from ndwire.graph.prune import prune
 from ndwire.graph.request import build, call_request
@@ -22,8 +19,6 @@ from ndwire.wire.attributes import write_attribute
 
 # From this size, it pays to find out here what the server would refuse or never read.
 _CHECK_BYTES = 256 << 10
-# The longest waits for memory that other tensors hold.
-_BACKOFF_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.5, 1.5, 3, 3, 3, 3)
 
 Arrays = dict[str, wire.Array]
 
@@ -73,22 +68,11 @@ class Call(NamedTuple):
 
 def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
     """The call's gradients if it asks for any, and otherwise its outputs."""
-    restarted, pauses = False, iter(_BACKOFF_SECONDS)
-    while True:
-        try:
-            return _Exchange(transfers, deadline).run(call)
-        except SessionLost:
-            # The session was for this call alone, and ops are pure, so it can start again.
-            if restarted:
-                raise
-            restarted = True
-        except ResourceExhausted as refusal:
-            # Calls that each hold their inputs could wait for ever, so this one has let go.
-            pause = next(pauses, math.inf)
-            if refusal.reason != "MEMORY_BUSY" or pause >= deadline.left:
-                raise
-            time.sleep(pause * random.uniform(0.2, 1))
-            deadline.check_abort()
+    try:
+        return await_memory(lambda: _Exchange(transfers, deadline).run(call), deadline)
+    except SessionLost:
+        # The session was for this call alone, and ops are pure, so it can start again.
+        return await_memory(lambda: _Exchange(transfers, deadline).run(call), deadline)
 
 
 class _Exchange:

@@ -8,8 +8,9 @@ import weakref
 from contextlib import ExitStack
 
 from ndwire._client import Client
+from ndwire._credentials import Credentials
 from ndwire._deadline import check_timeout
-from ndwire._transport import DEFAULT_TIMEOUT
+from ndwire._transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import Unavailable
 
 READY = "ndwire is serving on "
@@ -17,6 +18,8 @@ READY = "ndwire is serving on "
 # Enough for CuPy to compile its first kernels.
 _START_SECONDS = 300
 _STOP_SECONDS = 10
+# These are meant for a shared server.
+_NOT_FOR_IT = ("NDWIRE_TOKEN", "NDWIRE_TLS", "NDWIRE_HTTP", "NDWIRE_CLUSTER")
 
 
 def _stop(process: "subprocess.Popen[str]", parent: int) -> None:
@@ -36,6 +39,7 @@ def local(
     memory_limit: int | str | None = None,
     gpu_memory_limit: int | str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    shared_memory: bool = True,
 ) -> Client:
     """Starts a server on a free loopback port, and returns a client of it.
 
@@ -46,10 +50,17 @@ def local(
     flags = {"devices": devices, "memory-limit": memory_limit, "gpu-memory-limit": gpu_memory_limit}
     # -P keeps a file in the working directory from shadowing a module.
     command = [sys.executable, "-P", "-m", "ndwire.cli", "serve", "--listen=127.0.0.1:0", "--child"]
+    command += ["--http=off", "--log-level=warning", "--drain-timeout=0"]
     command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_IT)}
     # In a session of its own, so that Ctrl-C interrupts the caller's call and not the server.
     process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=env,
+        start_new_session=True,
     )
     assert process.stdout
     watchdog = threading.Timer(_START_SECONDS, process.kill)
@@ -59,7 +70,9 @@ def local(
         if not line.startswith(READY):
             raise Unavailable(f"the local server did not start: {line or 'see its stderr'}")
         cleanup = ExitStack()
-        client = Client(line.removeprefix(READY), timeout, True, cleanup)
+        client = Client(
+            Transport(line.removeprefix(READY), timeout, shared_memory, Credentials()), cleanup
+        )
     except BaseException:
         _stop(process, os.getpid())
         raise

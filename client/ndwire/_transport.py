@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -16,6 +17,7 @@ from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
 from ndwire import errors
+from ndwire._credentials import Credentials, is_loopback
 from ndwire._deadline import LONGEST_SECONDS, Deadline, check_timeout
 from ndwire._info import Stats
 from ndwire.wire import lane
@@ -31,6 +33,7 @@ DEFAULT_TIMEOUT = 30.0
 _BACKOFF_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8)
 # How gRPC words an unanswered ping, and an unanswered connection.
 _SILENCE = ("ping timeout", "keepalive", "timed out", "timeout occurred")
+_NOBODY = ("connection refused", "resolv", "unreachable", "no route")
 _BY_CODE: dict[str, type[errors.Error]] = {
     kind.code: kind for kind in errors.Error.__subclasses__()
 }
@@ -60,18 +63,26 @@ def _invoke(method: Any, request: object, deadline: Deadline) -> Any:
     if not deadline.abort:
         return method(request, timeout=deadline.for_grpc())
     # A future can be cancelled from another thread, but takes a thread of gRPC's to complete.
-    future = method.future(request, timeout=deadline.for_grpc())
+    future = method.func.future(request, timeout=deadline.for_grpc(), **method.keywords)
     with deadline.on_abort(future.cancel), suppress(grpc.FutureCancelledError):
         return future.result()
     raise errors.Cancelled("the call was cancelled")
 
 
+def pause_after(refusal: errors.Error, otherwise: float) -> float:
+    """No shorter than the server asks, and uneven, so that refused clients come back apart."""
+    return max(otherwise, refusal.retry_after or 0) * random.uniform(1, 1.25)
+
+
 class Transport:
-    def __init__(self, address: str, timeout: float, shared_memory: bool = True) -> None:
-        host, port = split_address(address)
-        is_near = host in ("localhost", "::1") or host.startswith("127.")
-        self.local_port = port if shared_memory and is_near and lane.AVAILABLE else 0
+    def __init__(
+        self, address: str, timeout: float, shared_memory: bool, credentials: Credentials
+    ) -> None:
+        is_near = shared_memory and lane.AVAILABLE and is_loopback(address)
+        port = split_address(address)[1]
+        self.local_port = port if is_near else 0
         """The port by which to ask for a lane, or 0 to stay on TCP."""
+        self._credentials = credentials
         self.address = address
         self.timeout = check_timeout(timeout)
         self._lock = threading.Lock()
@@ -93,11 +104,13 @@ class Transport:
 
     def unary(self, name: str, request: Message, reply: type[Reply], deadline: Deadline) -> Reply:
         payload = request.SerializeToString()
-        return reply.FromString(self._retry(lambda: self._unary(name, payload, deadline), deadline))
+        return reply.FromString(
+            self._retry(partial(self._unary, name, payload, deadline), deadline)
+        )
 
     def upload(self, frames: Callable[[], Iterable[bytes]], deadline: Deadline) -> bytes:
-        def attempt() -> bytes:
-            method = self._method("Upload", "stream_unary")
+        def attempt(is_repeat: bool) -> bytes:
+            method = self._method("Upload", "stream_unary", is_repeat)
             return self.came(_invoke(method, map(self.went, frames()), deadline))
 
         return self._retry(attempt, deadline)
@@ -105,8 +118,8 @@ class Transport:
     def download(
         self, request: Message, read: Callable[[Iterator[bytes]], None], deadline: Deadline
     ) -> None:
-        def attempt() -> None:
-            method = self._method("Download", "unary_stream")
+        def attempt(is_repeat: bool) -> None:
+            method = self._method("Download", "unary_stream", is_repeat)
             stream = method(self.went(request.SerializeToString()), timeout=deadline.for_grpc())
             try:
                 with deadline.on_abort(stream.cancel):
@@ -138,8 +151,8 @@ class Transport:
                 "start child processes with spawn"
             )
 
-    def _unary(self, name: str, payload: bytes, deadline: Deadline) -> bytes:
-        method = self._method(name, "unary_unary")
+    def _unary(self, name: str, payload: bytes, deadline: Deadline, is_repeat: bool) -> bytes:
+        method = self._method(name, "unary_unary", is_repeat)
         return self.came(_invoke(method, self.went(payload), deadline))
 
     def went(self, frame: bytes) -> bytes:
@@ -152,25 +165,32 @@ class Transport:
             self._received += len(frame)
         return frame
 
-    def _method(self, name: str, shape: str) -> Any:
+    def _method(self, name: str, shape: str, is_repeat: bool = False) -> Any:
         """Counts one round trip, and opens the channel for the first."""
         self.check_process()
         with self._lock:
             if self._closed:
                 raise errors.Cancelled("the client is closed")
             if self._channel is None:
-                self._channel = grpc.insecure_channel(self.address, _channel_options(self.timeout))
+                options, tls = _channel_options(self.timeout), self._credentials.channel
+                self._channel = (
+                    grpc.secure_channel(self.address, tls, options)
+                    if tls
+                    else grpc.insecure_channel(self.address, options)
+                )
                 self._pid = os.getpid()
             if name not in self._methods:
                 self._methods[name] = getattr(self._channel, shape)(PATHS[name])
             self._round_trips += 1
-            return self._methods[name]
+            metadata = self._credentials.metadata + (("ndwire-retry", "1"),) * is_repeat
+            return partial(self._methods[name], metadata=metadata)
 
-    def _retry(self, attempt: Callable[[], Result], deadline: Deadline) -> Result:
+    def _retry(self, attempt: Callable[[bool], Result], deadline: Deadline) -> Result:
         """Every RPC is safe to repeat, so it is while the server is away or busy."""
-        for pause in itertools.chain(_BACKOFF_SECONDS, [math.inf]):
+        began, pauses = time.monotonic(), iter(_BACKOFF_SECONDS)
+        for tried in itertools.count():
             try:
-                return attempt()
+                return attempt(bool(tried))
             except grpc.RpcError as cause:
                 failure = self._translate(cause, deadline)
             except ValueError:
@@ -178,18 +198,27 @@ class Transport:
                 if not self._closed:
                     raise
                 failure = errors.Cancelled("the client is closed")
-            away = isinstance(failure, errors.Unavailable) and failure.reason is None
             deadline.check_abort()
-            if not (away or failure.reason == "SERVER_BUSY") or pause >= deadline.left:
+            pause = math.inf
+            if isinstance(failure, errors.Unavailable) and failure.reason in (
+                None,
+                "SHUTTING_DOWN",
+            ):
+                pause = pause_after(failure, next(pauses, math.inf))
+            elif failure.reason == "SERVER_BUSY" and time.monotonic() - began < self.timeout:
+                pause = pause_after(
+                    failure, _BACKOFF_SECONDS[min(tried, len(_BACKOFF_SECONDS) - 1)]
+                )
+            if pause >= deadline.left:
                 break
-            time.sleep(pause * random.uniform(0.8, 1.0))
+            time.sleep(pause)
         raise failure
 
     def _translate(self, cause: grpc.RpcError, deadline: Deadline) -> errors.Error:
         code, details = cause.code().name, cause.details() or ""
         kind = _BY_CODE.get(code, errors.Error)
-        if reason := _reason(cause):
-            return errors.received(reason, details, kind)
+        if reported := _reported(cause, details, kind):
+            return reported
         if self._closed:
             return errors.Cancelled("the client is closed")
         if kind is errors.DeadlineExceeded:
@@ -201,22 +230,29 @@ class Transport:
         # gRPC's text is a chain of causes, of which the last says the most.
         why = " ".join(details.rpartition(": ")[2].split())
         if kind in (errors.Unavailable, errors.Cancelled):
-            return errors.Unavailable(
-                f"cannot reach a server at {self.address} ({why}); is `ndwire serve` running?"
-            )
+            hint = "is `ndwire serve` running?"
+            if not any(sign in details.lower() for sign in _NOBODY):
+                hint = "is it running, and do both sides agree on TLS and its certificates?"
+            return errors.Unavailable(f"cannot reach a server at {self.address} ({why}); {hint}")
         if code == "UNIMPLEMENTED":
             return errors.Error(f"the server at {self.address} is not an ndwire server ({why})")
         return kind(f"{self.address} answered {code}: {details}")
 
 
-def _reason(cause: grpc.RpcError) -> str:
-    info = error_details_pb2.ErrorInfo()
+def _reported(cause: grpc.RpcError, message: str, kind: type[errors.Error]) -> errors.Error | None:
+    """The failure, if it was ndwire that reported it."""
     try:
         status = rpc_status.from_call(cast(grpc.Call, cause))
     except ValueError:
         # The call was cancelled here just as the server ended it with another status.
-        return ""
+        return None
+    info, request = error_details_pb2.ErrorInfo(), error_details_pb2.RequestInfo()
+    hint = error_details_pb2.RetryInfo()
     for detail in status.details if status else ():
-        if detail.Unpack(info) and info.domain == "ndwire":
-            return str(info.reason)
-    return ""
+        any(map(detail.Unpack, (info, request, hint)))
+    if info.domain != "ndwire":
+        return None
+    failure = errors.received(info.reason, message, kind)
+    failure.request_id = request.request_id or None
+    failure.retry_after = hint.retry_delay.ToMilliseconds() / 1000 or None
+    return failure

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from ndwire import _client
+from ndwire._credentials import TLS
 from ndwire._deadline import ABORT, Abort
 from ndwire._durable import jobs, tensors
 from ndwire._durable.results import ItemResult
@@ -168,7 +169,22 @@ class Client:
 
 
 def connect(
-    address: str | None = None, *, timeout: float = DEFAULT_TIMEOUT, shared_memory: bool = True
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls: bool | TLS | None = None,
+    insecure: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    shared_memory: bool = True,
 ) -> Client:
     """As `ndwire.connect`. It does no I/O, so it is not awaited."""
-    return Client(_client.connect(address, timeout=timeout, shared_memory=shared_memory))
+    return Client(
+        _client.connect(
+            address,
+            token=token,
+            tls=tls,
+            insecure=insecure,
+            timeout=timeout,
+            shared_memory=shared_memory,
+        )
+    )

@@ -14,6 +14,10 @@ class Error(Exception):
 
     code: ClassVar[str] = "UNKNOWN"
     """The name of the gRPC status code."""
+    request_id: str | None = None
+    """What to look for in the server's log."""
+    retry_after: float | None = None
+    """The seconds after which an overloaded server would like another try."""
 
     def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
@@ -36,6 +40,12 @@ class Unauthenticated(Error):
     """The server, or a proxy before it, does not know the caller."""
 
     code = "UNAUTHENTICATED"
+
+
+class PermissionDenied(Error):
+    """The caller is known, but may not do this."""
+
+    code = "PERMISSION_DENIED"
 
 
 class NotFound(Error):
@@ -94,7 +104,13 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "BAD_MESSAGE": (InvalidArgument, "The request cannot be parsed, or is out of order."),
     "NO_GRADIENT": (InvalidArgument, "A gradient was asked for that does not exist."),
     "NO_SUCH_DEVICE": (InvalidArgument, "The server has no such device."),
-    "MEMORY_LIMIT": (ResourceExhausted, "The work or tensor does not fit in host memory."),
+    "NO_TOKEN": (Unauthenticated, "The server needs a token, and none was sent."),
+    "BAD_TOKEN": (Unauthenticated, "The token is unknown, or the certificate has no name."),
+    "NOT_ADMIN": (PermissionDenied, "It needs an admin token."),
+    "GRAPH_LIMIT": (ResourceExhausted, "The graph passes `--max-nodes`."),
+    "WORK_LIMIT": (ResourceExhausted, "The graph's estimated time passes `--max-work`."),
+    "ITERATION_LIMIT": (ResourceExhausted, "`power_iters` passes `--max-power-iters`."),
+    "MEMORY_LIMIT": (ResourceExhausted, "It does not fit in host memory, or in its name's share."),
     "MEMORY_BUSY": (ResourceExhausted, "It would fit but for other tensors. Try again."),
     "GPU_MEMORY_LIMIT": (ResourceExhausted, "Work pinned to a GPU does not fit in its memory."),
     "DISK_LIMIT": (ResourceExhausted, "Storing it would pass `--disk-limit`."),
@@ -109,10 +125,15 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "NO_SUCH_GRAPH": (NotFound, "The session holds no graph with that hash."),
     "NO_SUCH_TENSOR": (NotFound, "No tensor is stored under that name."),
     "NO_SUCH_JOB": (NotFound, "The job never existed, was deleted or has expired."),
+    "NO_SUCH_SERVICE": (NotFound, "A health check names a service that is not there."),
     "DATA_LOSS": (DataLoss, "Stored data is missing, or does not match its checksum."),
     "DISK_FAILED": (Unavailable, "The data directory cannot be read or written."),
     "DEVICE_FAILED": (Unavailable, "A GPU that the request needs has failed."),
-    "STREAM_ENDED": (Unavailable, "A newer stream took the session, or the server is stopping."),
+    "STREAM_ENDED": (
+        Unavailable,
+        "A newer stream took the session, a token was revoked, or the server is stopping.",
+    ),
+    "SHUTTING_DOWN": (Unavailable, "The server is draining, and takes no new work."),
     "CANCELLED": (Cancelled, "The work was cancelled before it was done."),
     "NO_WORKERS": (Unavailable, "The cluster has had no worker for it for `--worker-timeout`."),
     "DEADLINE_NO_WORKERS": (DeadlineExceeded, "The cluster had no worker for it by its deadline."),
@@ -132,7 +153,9 @@ def error(reason: str, message: str) -> Error:
 
 def within(context: str, cause: Error) -> Error:
     """The same failure without its traceback, starting with where it happened if that is known."""
-    return type(cause)(f"{context}: {cause}" if context else str(cause), cause.reason)
+    copy = type(cause)(f"{context}: {cause}" if context else str(cause), cause.reason)
+    copy.request_id, copy.retry_after = cause.request_id, cause.retry_after
+    return copy
 
 
 def received(reason: str, message: str, otherwise: type[Error] = Error) -> Error:

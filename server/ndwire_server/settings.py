@@ -1,4 +1,4 @@
-"""What an operator can set. `docs/server.md` explains each."""
+"""What an operator can set. Its flag in `ndwire serve` explains each, and gives its default."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,24 +7,42 @@ from pathlib import Path
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     listen: str
-    devices: str = "auto"
-    memory_limit: int | None = None
-    gpu_memory_limit: int | None = None
-    insecure: bool = False
-    lease_seconds: float = 60.0
-    data_dir: Path | None = None
+    http: str | None
+    http_is_optional: bool
+    """It is the default address, which another server may have."""
+    devices: str
+    data_dir: Path | None
     """None is a temporary one."""
-    disk_limit: int | None = None
-    retention_seconds: float = 30 * 86400
-    submission_seconds: float = 86400
-    max_requests: int = 256
-    max_streams: int = 1024
-    max_sessions: int = 4096
-    cluster: str | None = None
-    cluster_ca: Path | None = None
-    cluster_cert: Path | None = None
-    cluster_key: Path | None = None
-    local_workers: int = 2
-    local_cores: int | None = None
-    local_work_seconds: float = 0.01
-    worker_timeout_seconds: float = 60.0
+
+    tokens: Path | None
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    http_tls: bool
+    insecure: bool
+
+    memory_limit: int | None
+    memory_limit_per_name: int | None
+    gpu_memory_limit: int | None
+    disk_limit: int | None
+    max_nodes: int
+    max_work_seconds: float
+    max_power_iters: int
+    max_sessions: int
+    queue_depth: int
+
+    lease_seconds: float
+    memory_wait_seconds: float
+    stall_seconds: float
+    drain_seconds: float
+    retention_seconds: float
+    submission_seconds: float
+
+    cluster: str | None
+    cluster_ca: Path | None
+    cluster_cert: Path | None
+    cluster_key: Path | None
+    local_workers: int
+    local_cores: int | None
+    local_work_seconds: float
+    worker_timeout_seconds: float

@@ -6,9 +6,9 @@ import sys
 import time
 from pathlib import Path
 
-import ndwire
+from ndwire import _version
 
-ndwire.__version__ = os.environ.get("RIGGED_VERSION", ndwire.__version__)
+_version.__version__ = os.environ.get("RIGGED_VERSION", _version.__version__)
 
 from distributed.cli.dask_worker import main  # noqa: E402
 

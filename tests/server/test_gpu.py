@@ -136,7 +136,7 @@ def test_a_named_gpu_that_is_poisoned_ends_the_server(serve, tmp_path):
     with pytest.raises(ndwire.Unavailable):
         heavy(server, device="cuda:0")
     assert server.process.wait(30) == 1
-    assert server.log.splitlines()[-1].startswith("ndwire: cuda:0 has failed")
+    assert "ERROR cuda:0 has failed, and only" in server.log.splitlines()[-1]
 
 
 @pytest.fixture(params=["no CuPy", "no driver", "no start"])

@@ -4,15 +4,12 @@ import threading
 import time
 from contextlib import contextmanager
 
-import grpc
 import numpy as np
 import pytest
 
-import ndwire
 from ndwire.v1 import session_pb2
-from ndwire_server.server import Server, Settings
 from numerics import assert_same, sample
-from servers import Raw, array, eventually, fails
+from servers import array, eventually, fails
 
 X = np.arange(6.0)
 HANDLES = {"result_form": "RESULT_FORM_HANDLE"}
@@ -45,18 +42,6 @@ def stalled_upload(raw, session, size):
         yield raw.stub.Upload.future(messages())
     finally:
         go_on.set()
-
-
-@contextmanager
-def embedded(identify=lambda context: "", **settings):
-    server = Server(Settings("127.0.0.1:0", "cpu", **settings), identify)
-    thread = threading.Thread(target=server.serve)
-    thread.start()
-    try:
-        yield server
-    finally:
-        server.stop()
-        thread.join()
 
 
 @pytest.fixture
@@ -172,55 +157,3 @@ def test_lease_bounds(raw):
     for asked in (-1, np.nan):
         with fails("INVALID_ARGUMENT", "BAD_ARGUMENT", "lease_seconds"):
             raw.open(asked)
-
-
-def test_to_anyone_else_a_session_does_not_exist():
-    caller = ["ada"]
-    with embedded(lambda context: caller[0]) as server:
-        raw = Raw(server.address)
-        session = raw.open()
-        handle = raw.upload(session, X)
-        caller[0] = "bob"
-        for attempt in (
-            lambda: raw.download(handle),
-            lambda: raw.call("negative", {"x": handle}),
-            lambda: raw.call("negative", {"x": X}, options={"session_id": session}),
-            lambda: raw.upload(session, X),
-            lambda: renew(raw, session),
-            lambda: free(raw, handle),
-        ):
-            with fails("NOT_FOUND", "SESSION_LOST"):
-                attempt()
-        raw.close(session)
-        caller[0] = "ada"
-        assert_same(raw.download(handle), X)
-
-
-def test_a_full_server_refuses_work_but_still_answers():
-    with embedded(max_requests=1, max_sessions=1) as server, ndwire.connect(server.address) as sdk:
-        raw = Raw(server.address)
-        session = raw.open()
-        with fails("RESOURCE_EXHAUSTED", "SERVER_BUSY"):
-            raw.open()
-        with stalled_upload(raw, session, 10) as upload:
-            eventually(lambda: sdk.info().workers[0].memory_used_bytes == 10)
-            with fails("RESOURCE_EXHAUSTED", "SERVER_BUSY"):
-                raw.call("negative", {"x": X})
-            threading.Timer(0.2, upload.cancel).start()
-            assert_same(sdk.call("negative", X), -X)
-        assert upload.code() == grpc.StatusCode.CANCELLED
-
-
-def test_jobs_and_named_tensors_belong_to_their_owner():
-    caller = ["first"]
-    with embedded(lambda context: caller[0]) as server, ndwire.connect(server.address) as client:
-        client.tensors.put("w", 1)
-        job = client.jobs.submit("negative", [1], request_id="r")
-        caller[0] = "second"
-        assert (client.tensors.list(), client.jobs.list()) == ([], [])
-        for use in (job.refresh, job.cancel, job.delete, lambda: client.tensors.delete("w")):
-            with pytest.raises(ndwire.NotFound):
-                use()
-        assert client.jobs.submit("negative", [2], request_id="r").id != job.id
-        caller[0] = "first"
-        assert [item.value for item in job.results()] == [-1]

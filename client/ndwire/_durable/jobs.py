@@ -50,7 +50,7 @@ class JobInfo:
     """Why it cannot go on just now, such as a full disk."""
 
 
-def _info(job: job_pb2.Job) -> JobInfo:
+def read_job(job: job_pb2.Job) -> JobInfo:
     has = job.HasField
     return JobInfo(
         id=job.id,
@@ -80,7 +80,7 @@ class Job:
     def __init__(self, link: Link, message: job_pb2.Job) -> None:
         self._link = link
         self.id = message.id
-        self.info = _info(message)
+        self.info = read_job(message)
 
     @property
     def name(self) -> str:
@@ -103,7 +103,7 @@ class Job:
             method, request, getattr(job_pb2, f"{method}Response"), deadline
         )
         if hasattr(reply, "job"):
-            self.info = _info(reply.job)
+            self.info = read_job(reply.job)
         return reply
 
     def _raise_obstacle(self) -> None:

@@ -73,7 +73,10 @@ def persist(attempt: Callable[[], Result], patience: float, deadline: Deadline) 
         try:
             return attempt()
         except Error as cause:
-            is_away = isinstance(cause, Unavailable | DeadlineExceeded) and not cause.reason
+            is_away = isinstance(cause, Unavailable | DeadlineExceeded) and cause.reason in (
+                None,
+                "SHUTTING_DOWN",
+            )
             # A session that keeps being lost is a remote array's, and will not come back.
             losses += isinstance(cause, SessionLost)
             passes = is_away or cause.reason in ("SERVER_BUSY", "MEMORY_BUSY", "SESSION_LOST")
@@ -85,5 +88,6 @@ def persist(attempt: Callable[[], Result], patience: float, deadline: Deadline) 
                 raise DeadlineExceeded(f"{deadline.exceeded()}: {cause}") from None
             if not passes or losses > 3 or time.monotonic() > end or not deadline.left:
                 raise
+            pause = max(_PAUSE_SECONDS, cause.retry_after or 0)
         deadline.check_abort()
-        time.sleep(_PAUSE_SECONDS)
+        time.sleep(pause)

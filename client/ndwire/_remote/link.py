@@ -5,6 +5,7 @@ import threading
 from contextvars import ContextVar
 from functools import cache
 
+from ndwire._credentials import credentials
 from ndwire._deadline import Deadline
 from ndwire._remote.session import Session
 from ndwire._transfers import Transfers
@@ -13,8 +14,8 @@ from ndwire.errors import InvalidArgument
 
 
 class Link:
-    def __init__(self, address: str, timeout: float, shared_memory: bool = True) -> None:
-        self.transport = Transport(address, timeout, shared_memory)
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
         self.transfers = Transfers(self.transport)
         self._session: Session | None = None
         self._lock = threading.Lock()
@@ -50,7 +51,7 @@ def leave(link: Link) -> None:
 
 @cache
 def _link_to(address: str) -> Link:
-    return Link(address, DEFAULT_TIMEOUT)
+    return Link(Transport(address, DEFAULT_TIMEOUT, True, credentials(address)))
 
 
 def ambient() -> Link:

@@ -12,7 +12,7 @@ from ndwire._remote.chores import Chores
 from ndwire._remote.definitions import Definition, Definitions, define
 from ndwire._remote.stream import Stream
 from ndwire._remote.values import COPY_BYTES, History, Scalar, Source, Tape, Value
-from ndwire._transfers import INLINE_BYTES, Transfers
+from ndwire._transfers import INLINE_BYTES, Transfers, await_memory
 from ndwire.errors import ResourceExhausted, received, within
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
@@ -107,13 +107,14 @@ class Session:
     def _upload(self, array: wire.Array, deadline: Deadline) -> int:
         # An unsent tape would keep earlier uploads alive.
         self.flush()
+        upload = partial(self.transfers.upload, self.stream.session_id, array, deadline)
         try:
-            return self.transfers.upload(self.stream.session_id, array, deadline).id
+            return upload().id
         except ResourceExhausted:
             # What was in the way may be about to be freed, or still be read by a run.
             self.flush()
             self.stream.drain(deadline)
-            return self.transfers.upload(self.stream.session_id, array, deadline).id
+            return await_memory(upload, deadline).id
 
     def record(self, step: Step, inputs: Sequence[Source | None]) -> list[Value]:
         # Asking for the process's id would take as long as the rest of this.
@@ -192,7 +193,9 @@ class Session:
             self._send_tapes_of(values)
         fetched = self.stream.fetch([value.id for value in values], wait_only, deadline)
         if fetched.HasField("failure"):
-            raise received(fetched.failure.reason, fetched.failure.message)
+            failure = received(fetched.failure.reason, fetched.failure.message)
+            failure.request_id = fetched.failure.request_id
+            raise within("", failure)
         return fetched
 
     def _tidy(self) -> bool:

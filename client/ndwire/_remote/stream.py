@@ -12,7 +12,15 @@ from queue import Empty, SimpleQueue
 from ndwire._deadline import Deadline
 from ndwire._remote.connection import Connection
 from ndwire._transfers import Transfers
-from ndwire.errors import Cancelled, DeadlineExceeded, Error, SessionLost, Unavailable, within
+from ndwire.errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Error,
+    SessionLost,
+    Unauthenticated,
+    Unavailable,
+    within,
+)
 from ndwire.v1 import stream_pb2
 
 # A thread that is this many commands ahead of the server pauses, so that no queue grows.
@@ -198,9 +206,9 @@ class Stream:
             elif not self.ended:
                 self.ended = (
                     cause
-                    if isinstance(cause, SessionLost | Cancelled)
+                    if isinstance(cause, SessionLost | Cancelled | Unauthenticated)
                     else SessionLost(f"the session has ended: {cause}", "SESSION_LOST")
                 )
             self._notify()
-        if not first and not self.ended:
-            time.sleep(_RECONNECT_SECONDS)
+        if (not first or cause.retry_after) and not self.ended:
+            time.sleep(max(_RECONNECT_SECONDS, cause.retry_after or 0))

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ndwire import Error, __version__
-from ndwire.cli import job, tensor
+from ndwire import Error, Internal, __version__
+from ndwire.cli import admin, job, tensor
 from ndwire.cli.call import call
 from ndwire.cli.inspect import ops, status
 from ndwire.cli.options import group
@@ -23,6 +23,7 @@ app.command()(status)
 app.command(context_settings={"ignore_unknown_options": True})(call)
 app.add_typer(job.app, name="job")
 app.add_typer(tensor.app, name="tensor")
+app.add_typer(admin.app, name="admin")
 
 
 @app.callback(invoke_without_command=True)
@@ -40,4 +41,5 @@ def main() -> None:
     try:
         app(prog_name="ndwire")
     except (Error, OSError) as failure:
-        sys.exit(f"ndwire: {failure}")
+        request = isinstance(failure, Internal) and failure.request_id
+        sys.exit(f"ndwire: {failure}" + (f" (request {request})" if request else ""))

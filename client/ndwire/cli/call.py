@@ -9,14 +9,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-import ndwire
 from ndwire.cli import files
-from ndwire.cli.options import Address, AsJson
+from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.options import AsJson
 from ndwire.errors import InvalidArgument, quote, unknown
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import BFLOAT16
 from ndwire.ops.record import Op
-from ndwire.wire.address import DEFAULT_ADDRESS
 from ndwire.wire.tensors import Array, spec_of
 
 
@@ -108,7 +107,9 @@ def show(name: str, array: Array) -> str:
     return f"{name}: {spec_of(array)}\n{np.array2string(shown, floatmode='unique')}"
 
 
+@connects
 def call(
+    connect: Connect,
     op: Annotated[str, typer.Argument(metavar="OP", help="An op from `ndwire ops`.")],
     arguments: Annotated[
         list[str] | None,
@@ -131,7 +132,6 @@ def call(
     timeout: Annotated[
         float | None, typer.Option(envvar="NDWIRE_TIMEOUT", help="A deadline, in seconds.")
     ] = None,
-    address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
     """Run one op on a server, and print or write its result."""
@@ -140,7 +140,7 @@ def call(
     if output:
         files.check_destination(output, len(names))
     inputs, named = _parse(record, arguments or [])
-    with ndwire.connect(address) as client:
+    with connect() as client:
         results = client.call(op, *inputs, outputs=names, device=device, timeout=timeout, **named)
     arrays = dict(zip(names, results, strict=True))
     if output:

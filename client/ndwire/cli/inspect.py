@@ -9,12 +9,11 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-import ndwire
-from ndwire.cli.options import Address, AsJson
+from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.options import AsJson
 from ndwire.errors import format_size
 from ndwire.ops import CATALOGUE, find_op
 from ndwire.ops.reference import reference
-from ndwire.wire.address import DEFAULT_ADDRESS
 
 
 def _console(width: int | None = None) -> Console:
@@ -35,15 +34,16 @@ def ops(
         print(f"{op.signature}\n    {op.summary}")
 
 
-def status(address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
+@connects
+def status(connect: Connect, as_json: AsJson = False) -> None:
     """Show a server's version, workers and memory."""
-    with ndwire.connect(address) as client:
+    with connect() as client:
         info = client.info()
     if as_json:
         print(json.dumps(dataclasses.asdict(info), indent=2))
         return
     libraries = ", ".join(f"{name} {version}" for name, version in info.libraries.items())
-    print(f"ndwire {info.version} at {address} ({libraries})")
+    print(f"ndwire {info.version} at {client.address} ({libraries})")
     uptime, stored = timedelta(seconds=int(info.uptime_seconds)), format_size(info.disk_used_bytes)
     print(f"up {uptime}, sessions open: {info.sessions}, stored: {stored}")
     columns = ("worker", "device", "hardware", "state", "memory", "active", "done", "fell back")

@@ -14,13 +14,13 @@ import typer
 import ndwire
 from ndwire.cli import files
 from ndwire.cli.call import is_file, read_attribute, read_input, to_path
+from ndwire.cli.connecting import Connect, connects
 from ndwire.cli.items import find_files, read_items
-from ndwire.cli.options import Address, AsJson, group
+from ndwire.cli.options import AsJson, group
 from ndwire.cli.tables import local_time, plain, print_json, print_table, printable
 from ndwire.errors import InvalidArgument, quote
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import working_dtype
-from ndwire.wire.address import DEFAULT_ADDRESS
 from ndwire.wire.tensors import Array, spec_of
 
 app = group("Run an op over many tensors, durably.")
@@ -74,7 +74,9 @@ def _parse(op: str, arguments: list[str]) -> tuple[list[Path], dict[str, Any], d
 
 
 @app.command()
+@connects
 def submit(
+    connect: Connect,
     op: Annotated[str, typer.Argument(metavar="OP", help="An op from `ndwire ops`.")],
     arguments: Annotated[
         list[str],
@@ -106,13 +108,12 @@ def submit(
     wait: Annotated[
         bool, typer.Option("--wait", help="Wait for the job, with a progress bar.")
     ] = False,
-    address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
     """Make a job with an item for each tensor, and print its id."""
     paths, attrs, shared = _parse(op, arguments)
     names = [each.strip() for each in outputs.split(",")] if outputs else None
-    with ndwire.connect(address) as client:
+    with connect() as client:
         job = client.jobs.submit(
             op,
             read_items(find_files(paths), match or (), ndim, split),
@@ -136,37 +137,40 @@ def submit(
 
 
 @app.command("list")
+@connects
 def list_jobs(
+    connect: Connect,
     state: Annotated[
         list[str] | None, typer.Option(help="Only jobs in this state. It may repeat.")
     ] = None,
-    address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
     """List the jobs, newest first."""
-    with ndwire.connect(address) as client:
+    with connect() as client:
         jobs = [job.info for job in client.jobs.list(state)]
     (print_json if as_json else _rows)(jobs)
 
 
 @app.command()
-def status(job_id: JobId, address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
+@connects
+def status(connect: Connect, job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job's progress."""
-    with ndwire.connect(address) as client:
+    with connect() as client:
         info = client.jobs.get(job_id).info
     _report(info, as_json)
     _exit_by(info)
 
 
 @app.command()
+@connects
 def wait(
+    connect: Connect,
     job_id: JobId,
     timeout: Annotated[float | None, typer.Option(help="Give up after this many seconds.")] = None,
-    address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
     """Wait for a job to end, also through a restart of the server."""
-    with ndwire.connect(address) as client:
+    with connect() as client:
         # With no timeout, a wrong address would be waited for for ever.
         job = client.jobs._unseen(job_id) if timeout else client.jobs.get(job_id)
         info = job.wait(timeout).info
@@ -222,21 +226,22 @@ def _arrays(items: Iterable[ndwire.ItemResult]) -> Iterator[tuple[str, Array]]:
 
 
 @app.command()
+@connects
 def results(
+    connect: Connect,
     job_id: JobId,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Write a .npz, .safetensors or .jsonl file."),
     ] = None,
     start: Annotated[int, typer.Option(min=0, help="The index of the first item.")] = 0,
-    address: Address = DEFAULT_ADDRESS,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines, for scripts.")] = False,
 ) -> None:
     """Print or write a job's results, in item order. It follows a job that is running."""
     if output and files.format_of(output) not in (*files.ARCHIVES, _LINES):
         raise InvalidArgument(f"{quote(str(output))} must end in .npz, .safetensors or {_LINES}")
     failed = 0
-    with ndwire.connect(address) as client:
+    with connect() as client:
         job = client.jobs.get(job_id)
 
         def items() -> Iterator[ndwire.ItemResult]:
@@ -262,14 +267,19 @@ def results(
 
 
 @app.command()
-def cancel(job_id: JobId, address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
+@connects
+def cancel(connect: Connect, job_id: JobId, as_json: AsJson = False) -> None:
     """Stop a job, and keep the results that it has."""
-    with ndwire.connect(address) as client:
+    with connect() as client:
         _report(client.jobs.get(job_id).cancel().info, as_json)
 
 
 @app.command()
-def delete(job_id: JobId, address: Address = DEFAULT_ADDRESS) -> None:
+@connects
+def delete(
+    connect: Connect,
+    job_id: JobId,
+) -> None:
     """Stop a job, and remove it with its results."""
-    with ndwire.connect(address) as client:
+    with connect() as client:
         client.jobs.get(job_id).delete()

@@ -3,7 +3,7 @@
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -40,6 +40,11 @@ def option(variable: str, metavar: str, text: str, **more: Any) -> Any:
     return typer.Option(envvar=f"NDWIRE_{variable}", metavar=metavar, help=text, **more)
 
 
+def switch(flag: str, text: str) -> Any:
+    variable = flag.removeprefix("--").replace("-", "_").upper()
+    return typer.Option(flag, envvar=f"NDWIRE_{variable}", help=text)
+
+
 def file_option(variable: str, text: str) -> Any:
     return option(variable, "FILE", text, exists=True, dir_okay=False)
 
@@ -51,12 +56,14 @@ GpuMemoryLimit = Annotated[
     str | None,
     option("GPU_MEMORY_LIMIT", "SIZE", "Memory on each GPU. By default, 90% of what is free."),
 ]
+LogFormat = Annotated[Literal["text", "json"], option("LOG_FORMAT", "FORMAT", "text or json.")]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"],
+    option("LOG_LEVEL", "LEVEL", "debug, which has every request, info, warning or error."),
+]
 ClusterCa = Annotated[Path | None, file_option("CLUSTER_CA", "For tls://, the cluster's CA.")]
 ClusterCert = Annotated[Path | None, file_option("CLUSTER_CERT", "For tls://, a certificate.")]
 ClusterKey = Annotated[Path | None, file_option("CLUSTER_KEY", "For tls://, its private key.")]
-Address = Annotated[
-    str, typer.Option(envvar="NDWIRE_ADDRESS", metavar="HOST:PORT", help="The server.")
-]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import platformdirs
 import typer
@@ -18,10 +18,14 @@ from ndwire.cli.options import (
     ClusterKey,
     Devices,
     GpuMemoryLimit,
+    LogFormat,
+    LogLevel,
+    file_option,
     option,
     parse_size,
     parse_time,
     require_dask,
+    switch,
 )
 from ndwire.errors import Error
 from ndwire.wire.address import DEFAULT_ADDRESS
@@ -29,21 +33,62 @@ from ndwire.wire.address import DEFAULT_ADDRESS
 log = logging.getLogger("ndwire")
 
 
+_HTTP = "127.0.0.1:9464"
+
+
+def _count(variable: str, text: str, most: int = 2**63 - 1) -> Any:
+    return option(variable, "N", text, min=1, max=most)
+
+
 def serve(
     listen: Annotated[
         str, option("LISTEN", "HOST:PORT", "Where to listen. Port 0 picks a free one.")
     ] = DEFAULT_ADDRESS,
+    http: Annotated[
+        str | None,
+        option("HTTP", "HOST:PORT", f"The dashboard and metrics, or off. By default, {_HTTP}."),
+    ] = None,
     devices: Devices = "auto",
     memory_limit: Annotated[
         str | None, option("MEMORY_LIMIT", "SIZE", "Host memory for tensors. By default, 75%.")
     ] = None,
     gpu_memory_limit: GpuMemoryLimit = None,
+    memory_limit_per_name: Annotated[
+        str | None,
+        option("MEMORY_LIMIT_PER_NAME", "SIZE", "One name's share, GPUs too. By default, all."),
+    ] = None,
+    tokens: Annotated[
+        Path | None, file_option("TOKENS", "Lines of name:token or name:token:admin.")
+    ] = None,
+    tls_cert: Annotated[Path | None, file_option("TLS_CERT", "Serve TLS, with this.")] = None,
+    tls_key: Annotated[Path | None, file_option("TLS_KEY", "Its private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, file_option("TLS_CLIENT_CA", "Take only clients that this has certified.")
+    ] = None,
+    http_tls: Annotated[bool, switch("--http-tls", "Use the certificate for --http too.")] = False,
     insecure: Annotated[
-        bool,
-        typer.Option(
-            "--insecure", envvar="NDWIRE_INSECURE", help="Allow an address that is not loopback."
-        ),
+        bool, switch("--insecure", "Leave loopback with neither tokens nor mutual TLS.")
     ] = False,
+    max_nodes: Annotated[int, _count("MAX_NODES", "The most nodes in a graph.")] = 500_000,
+    max_work: Annotated[
+        str, option("MAX_WORK", "TIME", "The most that a graph may need of one core.")
+    ] = "7d",
+    max_power_iters: Annotated[int, _count("MAX_POWER_ITERS", "The most power_iters.")] = 1_000_000,
+    max_sessions: Annotated[int, _count("MAX_SESSIONS", "The most open sessions.", 65536)] = 4096,
+    queue_depth: Annotated[
+        int, _count("QUEUE_DEPTH", "The most calls that are queued or running.", 65536)
+    ] = 256,
+    memory_wait: Annotated[
+        str, option("MEMORY_WAIT", "TIME", "How long work waits for others to free tensors.")
+    ] = "10s",
+    stall_timeout: Annotated[
+        str, option("STALL_TIMEOUT", "TIME", "How long a client may take over one message.")
+    ] = "60s",
+    drain_timeout: Annotated[
+        str, option("DRAIN_TIMEOUT", "TIME", "How long calls may go on after SIGTERM.")
+    ] = "25s",
+    log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
     lease: Annotated[
         int,
         typer.Option(
@@ -87,25 +132,39 @@ def serve(
     worker_timeout: Annotated[
         str, option("WORKER_TIMEOUT", "TIME", "How long work with no deadline waits for a worker.")
     ] = "60s",
-    # For `ndwire.local()`: keep nothing, stay quiet, report a failed start on stdout, and end
-    # with the parent.
+    # For `ndwire.local()`: keep nothing, report a failed start on stdout, and end with
+    # the parent.
     child: Annotated[bool, typer.Option("--child", hidden=True)] = False,
 ) -> None:
     """Run a server."""
+    from ndwire_server import logs
     from ndwire_server.server import Server
     from ndwire_server.settings import Settings
 
-    logging.basicConfig(
-        level=logging.WARNING if child else logging.INFO,
-        format="%(asctime)s %(levelname)s %(message)s",
-    )
+    logs.configure(log_level, log_format == "json")
     try:
         if cluster:
             require_dask()
         folder = Path(data_dir or platformdirs.user_data_dir("ndwire", False)).expanduser()
         settings = Settings(
             listen=listen,
+            http=None if http == "off" else http or _HTTP,
+            http_is_optional=not http,
             devices=devices,
+            tokens=tokens,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            tls_client_ca=tls_client_ca,
+            http_tls=http_tls,
+            memory_limit_per_name=parse_size(memory_limit_per_name, "--memory-limit-per-name"),
+            max_nodes=max_nodes,
+            max_work_seconds=parse_time(max_work, "--max-work"),
+            max_power_iters=max_power_iters,
+            max_sessions=max_sessions,
+            queue_depth=queue_depth,
+            memory_wait_seconds=parse_time(memory_wait, "--memory-wait", may_be_zero=True),
+            stall_seconds=parse_time(stall_timeout, "--stall-timeout"),
+            drain_seconds=parse_time(drain_timeout, "--drain-timeout", may_be_zero=True),
             memory_limit=parse_size(memory_limit, "--memory-limit"),
             gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
             insecure=insecure,
@@ -145,7 +204,7 @@ def serve(
     try:
         server.serve()
     except Error as failure:
-        print(f"ndwire: {failure}", file=sys.stderr, flush=True)
+        log.error("%s", failure)
         status = 1
     # A normal exit would wait for any kernel that is still running, and nobody wants its result.
     os._exit(status)

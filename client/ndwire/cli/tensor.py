@@ -8,10 +8,10 @@ import typer
 import ndwire
 from ndwire.cli import files
 from ndwire.cli.call import read_input, show
-from ndwire.cli.options import Address, AsJson, group
+from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.options import AsJson, group
 from ndwire.cli.tables import local_time, print_json, print_table, printable
 from ndwire.errors import format_size
-from ndwire.wire.address import DEFAULT_ADDRESS
 
 app = group("Keep tensors on a server, under names.")
 
@@ -34,7 +34,9 @@ def _rows(tensors: list[ndwire.TensorInfo]) -> None:
 
 # A negative number is an input, not an option.
 @app.command(context_settings={"ignore_unknown_options": True})
+@connects
 def put(
+    connect: Connect,
     name: Name,
     source: Annotated[
         str,
@@ -42,12 +44,11 @@ def put(
             metavar="INPUT", help="a.npy, a.json, FILE.npz[:NAME], FILE.safetensors[:NAME] or JSON."
         ),
     ],
-    address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
     """Save a tensor, in place of any with that name."""
     array = read_input(source)
-    with ndwire.connect(address) as client:
+    with connect() as client:
         info = client.tensors.put(name, array)
     if as_json:
         print_json(info)
@@ -56,19 +57,20 @@ def put(
 
 
 @app.command()
+@connects
 def get(
+    connect: Connect,
     name: Name,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Write a .npy, .npz, .safetensors or .json file."),
     ] = None,
-    address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
     """Print or write a tensor."""
     if output:
         files.check_destination(output, 1)
-    with ndwire.connect(address) as client:
+    with connect() as client:
         array = client.tensors.get(name).numpy()
     if output:
         files.write_file(output, {name: array})
@@ -77,20 +79,25 @@ def get(
 
 
 @app.command("list")
+@connects
 def list_tensors(
+    connect: Connect,
     prefix: Annotated[
         str, typer.Argument(metavar="[PREFIX]", help="Only names that start with it.")
     ] = "",
-    address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
     """List the tensors, by name."""
-    with ndwire.connect(address) as client:
+    with connect() as client:
         (print_json if as_json else _rows)(client.tensors.list(prefix))
 
 
 @app.command()
-def delete(name: Name, address: Address = DEFAULT_ADDRESS) -> None:
+@connects
+def delete(
+    connect: Connect,
+    name: Name,
+) -> None:
     """Remove a tensor. Jobs that use it keep its value."""
-    with ndwire.connect(address) as client:
+    with connect() as client:
         client.tensors.delete(name)

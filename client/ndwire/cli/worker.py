@@ -1,6 +1,5 @@
 """`ndwire worker`."""
 
-import logging
 from typing import Annotated
 
 import typer
@@ -11,6 +10,8 @@ from ndwire.cli.options import (
     ClusterKey,
     Devices,
     GpuMemoryLimit,
+    LogFormat,
+    LogLevel,
     option,
     parse_size,
     require_dask,
@@ -43,12 +44,15 @@ def worker(
     cluster_ca: ClusterCa = None,
     cluster_cert: ClusterCert = None,
     cluster_key: ClusterKey = None,
+    log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
 ) -> None:
     """Lend this machine's CPUs and GPUs to a cluster."""
     require_dask()
+    from ndwire_server import logs
     from ndwire_server.cluster.processes import Credentials, Team, run_workers
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure(log_level, log_format == "json")
     team = Team(
         processes,
         cores,

@@ -105,7 +105,8 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WaitJob(self, request, context):
-        """Returns when the job is final or has an obstacle, or when the time is up.
+        """Returns when the job is final or has an obstacle other than NO_WORKERS, or when
+        the time is up.
 
         A repeat is harmless. Fails with RESOURCE_EXHAUSTED if too many callers are waiting.
         """

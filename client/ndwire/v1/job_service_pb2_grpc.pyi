@@ -50,7 +50,8 @@ class JobServiceStub:
         ndwire.v1.job_pb2.WaitJobRequest,
         ndwire.v1.job_pb2.WaitJobResponse,
     ]
-    """Returns when the job is final or has an obstacle, or when the time is up.
+    """Returns when the job is final or has an obstacle other than NO_WORKERS, or when
+    the time is up.
 
     A repeat is harmless. Fails with RESOURCE_EXHAUSTED if too many callers are waiting.
     """
@@ -124,7 +125,8 @@ class JobServiceAsyncStub:
         ndwire.v1.job_pb2.WaitJobRequest,
         ndwire.v1.job_pb2.WaitJobResponse,
     ]
-    """Returns when the job is final or has an obstacle, or when the time is up.
+    """Returns when the job is final or has an obstacle other than NO_WORKERS, or when
+    the time is up.
 
     A repeat is harmless. Fails with RESOURCE_EXHAUSTED if too many callers are waiting.
     """
@@ -204,7 +206,8 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request: ndwire.v1.job_pb2.WaitJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[ndwire.v1.job_pb2.WaitJobResponse, collections.abc.Awaitable[ndwire.v1.job_pb2.WaitJobResponse]]:
-        """Returns when the job is final or has an obstacle, or when the time is up.
+        """Returns when the job is final or has an obstacle other than NO_WORKERS, or when
+        the time is up.
 
         A repeat is harmless. Fails with RESOURCE_EXHAUSTED if too many callers are waiting.
         """

@@ -28,6 +28,7 @@ class WorkerInfo(google.protobuf.message.Message):
     COMPLETED_FIELD_NUMBER: builtins.int
     CPU_FALLBACKS_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """"local/" and its device, or on a cluster its address."""
     device: builtins.str
     """"cpu", "cuda:0" and so on: what `RunOptions.device` takes."""
     description: builtins.str
@@ -73,16 +74,30 @@ class Limits(google.protobuf.message.Message):
     DEFAULT_LEASE_SECONDS_FIELD_NUMBER: builtins.int
     MAX_LEASE_SECONDS_FIELD_NUMBER: builtins.int
     MAX_STREAMS_FIELD_NUMBER: builtins.int
+    MAX_NODES_FIELD_NUMBER: builtins.int
+    MAX_WORK_SECONDS_FIELD_NUMBER: builtins.int
+    MAX_POWER_ITERS_FIELD_NUMBER: builtins.int
+    MEMORY_PER_NAME_BYTES_FIELD_NUMBER: builtins.int
+    DISK_BYTES_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     max_reply_bytes: builtins.int
     """Results that would take a reply past this size come as handles."""
     max_sessions: builtins.int
     max_requests: builtins.int
-    """Calls and transfers in flight at once."""
+    """Calls that may be queued or running at once. As many transfers, and as many waits, may be too."""
     default_lease_seconds: builtins.float
     max_lease_seconds: builtins.float
     max_streams: builtins.int
     """`Session` streams open at once."""
+    max_nodes: builtins.int
+    """In one graph, as it is sent."""
+    max_work_seconds: builtins.float
+    """The most that one graph may be estimated to take on one core."""
+    max_power_iters: builtins.int
+    memory_per_name_bytes: builtins.int
+    """On the host, on GPUs and on the cluster together. Zero is no limit of its own."""
+    disk_bytes: builtins.int
+    """Zero is no limit but the disk's."""
     def __init__(
         self,
         *,
@@ -93,8 +108,13 @@ class Limits(google.protobuf.message.Message):
         default_lease_seconds: builtins.float = ...,
         max_lease_seconds: builtins.float = ...,
         max_streams: builtins.int = ...,
+        max_nodes: builtins.int = ...,
+        max_work_seconds: builtins.float = ...,
+        max_power_iters: builtins.int = ...,
+        memory_per_name_bytes: builtins.int = ...,
+        disk_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["default_lease_seconds", b"default_lease_seconds", "max_lease_seconds", b"max_lease_seconds", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_requests", b"max_requests", "max_sessions", b"max_sessions", "max_streams", b"max_streams"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_lease_seconds", b"default_lease_seconds", "disk_bytes", b"disk_bytes", "max_lease_seconds", b"max_lease_seconds", "max_nodes", b"max_nodes", "max_power_iters", b"max_power_iters", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_requests", b"max_requests", "max_sessions", b"max_sessions", "max_streams", b"max_streams", "max_work_seconds", b"max_work_seconds", "memory_per_name_bytes", b"memory_per_name_bytes"]) -> None: ...
 
 global___Limits = Limits
 

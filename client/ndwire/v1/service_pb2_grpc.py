@@ -33,9 +33,11 @@ class TensorServiceStub(object):
     """Runs tensor ops.
 
     Every failure that the service reports carries a `google.rpc.ErrorInfo` with the domain
-    "ndwire" and a stable reason. Any RPC fails with INVALID_ARGUMENT if its request cannot be
-    parsed. `Call`, `Run`, `Upload` and `Download` fail with RESOURCE_EXHAUSTED (SERVER_BUSY) when
-    too many of them are in flight. To anyone but its owner, a session does not exist.
+    "ndwire" and a stable reason, and a `google.rpc.RequestInfo` with its id in the server's log.
+    Any RPC fails with UNAUTHENTICATED without a token that the server needs, INVALID_ARGUMENT if
+    its request cannot be parsed, and RESOURCE_EXHAUSTED with a `google.rpc.RetryInfo` when too
+    many of its kind are in flight. New work fails with UNAVAILABLE while the server stops. To
+    anyone but its owner, a session does not exist.
     """
 
     def __init__(self, channel):
@@ -105,9 +107,11 @@ class TensorServiceServicer(object):
     """Runs tensor ops.
 
     Every failure that the service reports carries a `google.rpc.ErrorInfo` with the domain
-    "ndwire" and a stable reason. Any RPC fails with INVALID_ARGUMENT if its request cannot be
-    parsed. `Call`, `Run`, `Upload` and `Download` fail with RESOURCE_EXHAUSTED (SERVER_BUSY) when
-    too many of them are in flight. To anyone but its owner, a session does not exist.
+    "ndwire" and a stable reason, and a `google.rpc.RequestInfo` with its id in the server's log.
+    Any RPC fails with UNAUTHENTICATED without a token that the server needs, INVALID_ARGUMENT if
+    its request cannot be parsed, and RESOURCE_EXHAUSTED with a `google.rpc.RetryInfo` when too
+    many of its kind are in flight. New work fails with UNAVAILABLE while the server stops. To
+    anyone but its owner, a session does not exist.
     """
 
     def Call(self, request, context):
@@ -118,7 +122,8 @@ class TensorServiceServicer(object):
 
         Fails with INVALID_ARGUMENT for a request that breaks the op's contract or names a device
         that is not there, NOT_FOUND for a lost session or handle, RESOURCE_EXHAUSTED for work that
-        does not fit in memory, and UNAVAILABLE if a GPU that it needs has failed.
+        does not fit in memory or passes a limit, and UNAVAILABLE if a GPU that it needs has failed or
+        the cluster has no worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -298,9 +303,11 @@ class TensorService(object):
     """Runs tensor ops.
 
     Every failure that the service reports carries a `google.rpc.ErrorInfo` with the domain
-    "ndwire" and a stable reason. Any RPC fails with INVALID_ARGUMENT if its request cannot be
-    parsed. `Call`, `Run`, `Upload` and `Download` fail with RESOURCE_EXHAUSTED (SERVER_BUSY) when
-    too many of them are in flight. To anyone but its owner, a session does not exist.
+    "ndwire" and a stable reason, and a `google.rpc.RequestInfo` with its id in the server's log.
+    Any RPC fails with UNAUTHENTICATED without a token that the server needs, INVALID_ARGUMENT if
+    its request cannot be parsed, and RESOURCE_EXHAUSTED with a `google.rpc.RetryInfo` when too
+    many of its kind are in flight. New work fails with UNAVAILABLE while the server stops. To
+    anyone but its owner, a session does not exist.
     """
 
     @staticmethod

@@ -25,9 +25,11 @@ class TensorServiceStub:
     """Runs tensor ops.
 
     Every failure that the service reports carries a `google.rpc.ErrorInfo` with the domain
-    "ndwire" and a stable reason. Any RPC fails with INVALID_ARGUMENT if its request cannot be
-    parsed. `Call`, `Run`, `Upload` and `Download` fail with RESOURCE_EXHAUSTED (SERVER_BUSY) when
-    too many of them are in flight. To anyone but its owner, a session does not exist.
+    "ndwire" and a stable reason, and a `google.rpc.RequestInfo` with its id in the server's log.
+    Any RPC fails with UNAUTHENTICATED without a token that the server needs, INVALID_ARGUMENT if
+    its request cannot be parsed, and RESOURCE_EXHAUSTED with a `google.rpc.RetryInfo` when too
+    many of its kind are in flight. New work fails with UNAVAILABLE while the server stops. To
+    anyone but its owner, a session does not exist.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -42,7 +44,8 @@ class TensorServiceStub:
 
     Fails with INVALID_ARGUMENT for a request that breaks the op's contract or names a device
     that is not there, NOT_FOUND for a lost session or handle, RESOURCE_EXHAUSTED for work that
-    does not fit in memory, and UNAVAILABLE if a GPU that it needs has failed.
+    does not fit in memory or passes a limit, and UNAVAILABLE if a GPU that it needs has failed or
+    the cluster has no worker.
     """
 
     Run: grpc.UnaryUnaryMultiCallable[
@@ -153,9 +156,11 @@ class TensorServiceAsyncStub:
     """Runs tensor ops.
 
     Every failure that the service reports carries a `google.rpc.ErrorInfo` with the domain
-    "ndwire" and a stable reason. Any RPC fails with INVALID_ARGUMENT if its request cannot be
-    parsed. `Call`, `Run`, `Upload` and `Download` fail with RESOURCE_EXHAUSTED (SERVER_BUSY) when
-    too many of them are in flight. To anyone but its owner, a session does not exist.
+    "ndwire" and a stable reason, and a `google.rpc.RequestInfo` with its id in the server's log.
+    Any RPC fails with UNAUTHENTICATED without a token that the server needs, INVALID_ARGUMENT if
+    its request cannot be parsed, and RESOURCE_EXHAUSTED with a `google.rpc.RetryInfo` when too
+    many of its kind are in flight. New work fails with UNAVAILABLE while the server stops. To
+    anyone but its owner, a session does not exist.
     """
 
     Call: grpc.aio.UnaryUnaryMultiCallable[
@@ -169,7 +174,8 @@ class TensorServiceAsyncStub:
 
     Fails with INVALID_ARGUMENT for a request that breaks the op's contract or names a device
     that is not there, NOT_FOUND for a lost session or handle, RESOURCE_EXHAUSTED for work that
-    does not fit in memory, and UNAVAILABLE if a GPU that it needs has failed.
+    does not fit in memory or passes a limit, and UNAVAILABLE if a GPU that it needs has failed or
+    the cluster has no worker.
     """
 
     Run: grpc.aio.UnaryUnaryMultiCallable[
@@ -280,9 +286,11 @@ class TensorServiceServicer(metaclass=abc.ABCMeta):
     """Runs tensor ops.
 
     Every failure that the service reports carries a `google.rpc.ErrorInfo` with the domain
-    "ndwire" and a stable reason. Any RPC fails with INVALID_ARGUMENT if its request cannot be
-    parsed. `Call`, `Run`, `Upload` and `Download` fail with RESOURCE_EXHAUSTED (SERVER_BUSY) when
-    too many of them are in flight. To anyone but its owner, a session does not exist.
+    "ndwire" and a stable reason, and a `google.rpc.RequestInfo` with its id in the server's log.
+    Any RPC fails with UNAUTHENTICATED without a token that the server needs, INVALID_ARGUMENT if
+    its request cannot be parsed, and RESOURCE_EXHAUSTED with a `google.rpc.RetryInfo` when too
+    many of its kind are in flight. New work fails with UNAVAILABLE while the server stops. To
+    anyone but its owner, a session does not exist.
     """
 
     @abc.abstractmethod
@@ -298,7 +306,8 @@ class TensorServiceServicer(metaclass=abc.ABCMeta):
 
         Fails with INVALID_ARGUMENT for a request that breaks the op's contract or names a device
         that is not there, NOT_FOUND for a lost session or handle, RESOURCE_EXHAUSTED for work that
-        does not fit in memory, and UNAVAILABLE if a GPU that it needs has failed.
+        does not fit in memory or passes a limit, and UNAVAILABLE if a GPU that it needs has failed or
+        the cluster has no worker.
         """
 
     @abc.abstractmethod

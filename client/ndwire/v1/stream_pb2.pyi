@@ -289,16 +289,20 @@ class Failure(google.protobuf.message.Message):
 
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """As in `google.rpc.ErrorInfo`."""
     message: builtins.str
+    request_id: builtins.str
+    """For a fetch, its stream's id in the server's log."""
     def __init__(
         self,
         *,
         reason: builtins.str = ...,
         message: builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "reason", b"reason", "request_id", b"request_id"]) -> None: ...
 
 global___Failure = Failure
 
@@ -315,7 +319,7 @@ class Fetched(google.protobuf.message.Message):
     """That command's number."""
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[ndwire.v1.tensor_pb2.Result]:
-        """In the order asked. A tensor that is large, stored or on a GPU comes as its handle."""
+        """In the order asked. A tensor that is large, stored, or on a GPU or a cluster comes as its handle."""
 
     @property
     def failure(self) -> global___Failure:

@@ -1,10 +1,12 @@
-"""Server addresses."""
+"""Server addresses, and the form of a token."""
 
 import re
 
 from ndwire.errors import InvalidArgument, quote
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+TOKEN = re.compile(r"[!-9;-~]+")
+"""Printable ASCII but for the colon, which separates the token file's fields."""
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -22,6 +22,7 @@ from ndwire_server.cluster.lineage import Copy, Order, Place, Result, Source
 from ndwire_server.cluster.members import Member, Members
 from ndwire_server.cluster.parcel import Parcel
 from ndwire_server.cluster.spans import in_our_span
+from ndwire_server.meter import METER
 from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.interface import Tensor, Terms
 
@@ -252,7 +253,8 @@ class Attempt(ExitStack):
             sent = await self._client.scatter({key: parcel}, [member.address], direct=True)
             return sent[key]
 
-        return Copy(self._wait(scatter(), [], member.address), member.address)
+        with METER.timing("transfer"):
+            return Copy(self._wait(scatter(), [], member.address), member.address)
 
     def _gather(self, copy: Copy, inputs: Sequence[Copy]) -> Parcel:
         async def gather() -> Any:
@@ -296,7 +298,7 @@ async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, type | Non
 
 def load(blob: Blob, terms: Terms) -> Array:
     try:
-        return blob.load(terms.cancelled)
+        return blob.load(terms)
     except Error as cause:
         if cause.reason == "DATA_LOSS" and not blob.is_synced:
             raise lost(f"its copy on disk is gone too: {cause}") from None

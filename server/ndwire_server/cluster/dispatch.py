@@ -5,6 +5,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ndwire.wire.tensors import Array, spec_of, write_bytes
 from ndwire_server.cluster.attempt import NETWORK_BYTES, Attempt, Setback, crashed, load, lost
 from ndwire_server.cluster.lineage import Order, Place, Resident, Result, Source
 from ndwire_server.cluster.members import Members
+from ndwire_server.meter import METER
 from ndwire_server.store.blobs import Blob, Blobs
 from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.interface import Home, Tensor, Terms
@@ -47,7 +49,6 @@ class Cluster(Home):
         self, members: Members, blobs: Blobs, memory: HostMemory, patience_seconds: float
     ) -> None:
         self.members = members
-        self.setbacks = 0
         self._blobs = blobs
         self._memory = memory
         self._patience_seconds = patience_seconds
@@ -91,6 +92,7 @@ class Cluster(Home):
             if report.get("lacks_input"):
                 _forget_computed(order.sources)
                 raise _LacksInput
+            METER.take_over(report["counted"])
             if failure := report["failure"]:
                 # Dask may have taken the task away, and then asked for it after all.
                 raise Setback if failure[0] == "CANCELLED" else received(*failure)
@@ -99,13 +101,16 @@ class Cluster(Home):
                 kept.append(resident := Resident(spec, Result(order, index)))
                 resident.place.copy = copy._replace(address=report["address"])
                 resident.source.on_gpu = report["on_gpu"][index]
+                self._memory.charge(resident, terms.owner)
             order.places = [weakref.ref(resident.place) for resident in kept]
             for tensor in filter(None, parcel.tensors):
-                self._memory.charge(tensor.array)
+                self._memory.charge(tensor.array, terms.owner)
             tensors = [*(Tensor(resident, self) for resident in kept), *parcel.tensors]
             return Delivery(tensors, report["notes"], report["device"])
 
-        return self._persist(run, terms, returned_bytes, what, crashed)
+        kept_bytes = sum(spec.nbytes for spec in order.kept)
+        room = partial(self._memory.reserve, returned_bytes, what, terms, (), kept_bytes)
+        return self._persist(run, terms, room, crashed)
 
     def to_host(self, array: Resident, cancelled: threading.Event) -> Array:
         return self.fetch(array.source, Terms(cancelled))
@@ -119,23 +124,21 @@ class Cluster(Home):
                 _forget_computed([source])
                 raise _LacksInput
             array: Array = tensor.array
-            self._memory.charge(array)
+            self._memory.charge(array, terms.owner)
             return array
 
         otherwise = partial(lost, "workers keep dying as it is computed again")
-        return self._persist(
-            gather, terms, source.spec.nbytes, f"fetching {source.spec}", otherwise
-        )
+        room = partial(self._memory.reserve, source.spec.nbytes, f"fetching {source.spec}", terms)
+        with METER.timing("transfer"):
+            return self._persist(gather, terms, room, otherwise)
 
     def _persist(
         self,
         work: Callable[[Attempt], Value],
         terms: Terms,
-        size: int,
-        what: object,
+        room: Callable[[], AbstractContextManager[None]],
         otherwise: Callable[[], Error],
     ) -> Value:
-        room = partial(self._memory.reserve, size, what, terms.cancelled)
         for tried in range(TRIES):
             # A job's unit can go back to its queue, but would then lose count of its tries.
             patience = 0 if terms.is_batch and not tried else self._patience_seconds
@@ -143,7 +146,7 @@ class Cluster(Home):
                 with Attempt(self.members, terms, patience, room) as attempt:
                     return work(attempt)
             except Setback as setback:
-                self.setbacks += 1
+                METER.retried("cluster")
                 log.info("work met a loss on the cluster: %s", str(setback) or "a worker left")
                 lacks_input = isinstance(setback, _LacksInput)
             # The list of workers may not show the loss yet.

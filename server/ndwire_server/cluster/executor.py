@@ -17,8 +17,9 @@ from ndwire_server.cluster.branches import Segment, split
 from ndwire_server.cluster.dispatch import Cluster
 from ndwire_server.cluster.lineage import Order
 from ndwire_server.runtime.executor import Executor
+from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.store.blobs import Blob
-from ndwire_server.workers.cpu import is_tiny, one_core_seconds
+from ndwire_server.workers.cpu import one_core_seconds
 from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.interface import Status, Tensor, Tensors, Terms, Worker
 from ndwire_server.workers.plan import Failures, Plan, total_cost
@@ -32,9 +33,14 @@ class ClusterExecutor(Executor):
     """`local_seconds` is the most work that stays in the server. With 0, nothing does."""
 
     def __init__(
-        self, cpu: Worker, memory: HostMemory, cluster: Cluster, local_seconds: float
+        self,
+        cpu: Worker,
+        memory: HostMemory,
+        limits: WorkLimits,
+        cluster: Cluster,
+        local_seconds: float,
     ) -> None:
-        super().__init__(cpu, (), memory)
+        super().__init__(cpu, (), memory, limits)
         self.cluster = cluster
         self._members = cluster.members
         self._local_seconds = local_seconds
@@ -63,16 +69,16 @@ class ClusterExecutor(Executor):
                 f"this cluster has no device {quote(device)}, only {', '.join(there)}",
             )
 
-    def is_inline(self, plan: Plan) -> bool:
-        return is_tiny(plan) and self._stays_here(plan, {}, _KEPT)
+    def is_inline(self, plan: Plan, owner: str) -> bool:
+        return super().is_inline(plan, owner) and self._stays_here(plan, {}, _KEPT)
 
     def hold(self, array: Array) -> Tensor:
         return Tensor(array) if self._holds(array.nbytes) else self.cluster.spool(array)
 
-    def open(self, value: Tensor | Blob, cancelled: threading.Event) -> Tensor:
+    def open(self, value: Tensor | Blob, terms: Terms) -> Tensor:
         if isinstance(value, Blob) and not self._holds(value.spec.nbytes):
             return self.cluster.adopt(value)
-        return super().open(value, cancelled)
+        return super().open(value, terms)
 
     def on_disk(self, tensor: Tensor) -> Blob | None:
         return tensor.array.blob if tensor.home else None
@@ -86,6 +92,7 @@ class ClusterExecutor(Executor):
     def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> tuple[str, Tensors]:
         if self._stays_here(plan, inputs, terms):
             return super().run(plan, inputs, terms)
+        self.limits.check(plan)
         self.check_device(terms.device)
         if not terms.keep:
             self.memory.require_sendable(plan.result_bytes, plan)

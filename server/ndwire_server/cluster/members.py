@@ -14,7 +14,7 @@ from typing import Any
 import dask
 from distributed import Client
 
-from ndwire import __version__
+from ndwire._version import __version__
 from ndwire.errors import quote
 from ndwire_server.cluster import node
 from ndwire_server.cluster.spans import empty_our_span
@@ -176,7 +176,7 @@ class Members:
 
         try:
             # Only the standard library is asked for, until the version is known.
-            version = await run(pkgutil.resolve_name, "ndwire:__version__")
+            version = await run(pkgutil.resolve_name, "ndwire._version:__version__")
             if version == __version__:
                 found = await run(node.enrol)
                 member = Member(Status(**found["status"]), Speed(*found["speed"]), found["lanes"])

@@ -13,12 +13,14 @@ import dask
 from distributed import get_worker, secede
 from distributed.worker import thread_state
 
-from ndwire import __version__
+from ndwire._version import __version__
 from ndwire.errors import Error, error
 from ndwire.v1 import tensor_pb2
 from ndwire.wire.tensors import read_tensor, spec_of
 from ndwire_server.cluster.parcel import Parcel
+from ndwire_server.meter import METER
 from ndwire_server.runtime.executor import Executor
+from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.workers.cpu import CpuWorker
 from ndwire_server.workers.discovery import parse_devices, start_gpus
 from ndwire_server.workers.host_memory import HostMemory, out_of_memory
@@ -55,12 +57,14 @@ BATCH = resource("batch")
 class _Node:
     def __init__(self, worker: Any) -> None:
         limit = worker.memory_manager.memory_limit or usable_memory()
-        memory = HostMemory(int(limit * _SHARE_OF_MEMORY), "its memory for tensors")
+        memory = HostMemory(int(limit * _SHARE_OF_MEMORY), label="its memory for tensors")
         memory.pool.capacity = int(limit * _SHARE_FOR_SPARES)
         named = parse_devices(os.environ.get("NDWIRE_DEVICES") or "auto")
         gpu_limit = dask.config.get("ndwire.gpu-memory-limit", None)
         gpus = start_gpus(named, gpu_limit, memory.pool, most=1)
-        self.executor = Executor(CpuWorker(worker.state.nthreads, memory), gpus, memory)
+        self.executor = Executor(
+            CpuWorker(worker.state.nthreads, memory), gpus, memory, WorkLimits()
+        )
         self.main = self.executor.workers[-1]
         self.device = self.main.device
         # dask-cuda gives each worker its GPU by listing that one first.
@@ -158,7 +162,7 @@ def perform(
     if node.main.fault:
         # Only a new process has a sound GPU. A nanny starts one, and what was here is rebuilt.
         os._exit(1)
-    report["failure"] = failure
+    report["failure"], report["counted"] = failure, METER.hand_over()
     report["on_gpu"] = [bool(tensor and tensor.home) for tensor in tensors]
     return Parcel(tensors or [None], json.dumps(report).encode(), any(report["on_gpu"][:1]))
 

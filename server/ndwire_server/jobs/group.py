@@ -166,7 +166,7 @@ class Group:
         for spec in self._layout.used:
             value = self._values[spec]
             array = (
-                value.load(terms.cancelled, [each.array for each in tensors.values()])
+                value.load(terms, [each.array for each in tensors.values()])
                 if isinstance(value, Blob)
                 else value
             )

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from ndwire.errors import Error, error, quote
-from ndwire.wire.jobs import FINAL
+from ndwire.wire.jobs import FINAL, STATES
 from ndwire_server.store.blobs import Blob, Blobs
 from ndwire_server.store.directory import Directory
 
@@ -91,18 +91,39 @@ class Ledger:
     def by_request(self, owner: str, request_id: str) -> Job | None:
         return self._where("owner = ? AND request_id = ?", owner, request_id)
 
-    def get(self, owner: str, job_id: str) -> Job:
-        if job := self._where("owner = ? AND id = ?", owner, job_id):
+    def get(self, owner: str | None, job_id: str) -> Job:
+        """None is any owner."""
+        if job := self._where("owner = coalesce(?, owner) AND id = ?", owner, job_id):
             return job
         raise error("NO_SUCH_JOB", f"there is no job {quote(job_id)}; it may have been deleted")
 
-    def page(self, owner: str, states: Collection[str], before: int, count: int) -> list[Job]:
+    def newest(
+        self, owner: str | None, states: Collection[str], count: int, before: int = 2**63 - 1
+    ) -> list[Job]:
         rows = self.directory.query(
-            f"SELECT * FROM jobs WHERE +owner = ? AND +state IN ({', '.join('?' * len(states))}) "
-            "AND seq < ? ORDER BY seq DESC LIMIT ?",
+            "SELECT * FROM jobs WHERE +owner = coalesce(?, owner) "
+            f"AND +state IN ({', '.join('?' * len(states))}) AND seq < ? ORDER BY seq DESC LIMIT ?",
             *(owner, *states, before, count),
         )
         return [Job(*row) for row in rows]
+
+    def census(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The jobs by state, and their items by state."""
+        jobs = dict.fromkeys(STATES, 0)
+        items = dict.fromkeys(("waiting", "running", "succeeded", "failed", "cancelled"), 0)
+        with self.changed:
+            for state, count, total, succeeded, failed in self.directory.query(
+                "SELECT state, count(), sum(items), sum(succeeded), sum(failed) FROM jobs "
+                "GROUP BY state"
+            ):
+                jobs[state] = count
+                items["succeeded"] += succeeded
+                items["failed"] += failed
+                items["cancelled" if state in FINAL else "waiting"] += total - succeeded - failed
+            sql = "SELECT coalesce(sum(count), 0) FROM units WHERE state = 'running'"
+            items["running"] = self.directory.first(sql)[0]
+        items["waiting"] -= items["running"]
+        return jobs, items
 
     def submit(self, owner: str, request_id: str, header: tuple[str, int, str], part: Part) -> Job:
         """`header` is the name, priority and device of a new job."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from ndwire.errors import Error, error
 from ndwire.wire.jobs import MAX_ITEMS
 from ndwire_server.jobs.ledger import Holdings, Job, Ledger
+from ndwire_server.meter import METER
 from ndwire_server.store.blobs import Blob
 
 log = logging.getLogger(__name__)
@@ -199,6 +200,7 @@ class Queue:
                     )
                 elif ends_batch:
                     ledger.release_batch(seq, unit.batch_first)
+            METER.finished_items(unit.items - failed, failed)
             progress.marks.append((time.monotonic(), done))
             progress.obstacle, progress.retry_at, progress.short_since = None, 0, None
             self._running.discard(unit)
@@ -206,6 +208,8 @@ class Queue:
     def put_back(self, unit: Unit, cause: Error) -> None:
         """The unit could not be done just now, through no fault of its items."""
         with self._ledger.changed:
+            if not unit.cancelled.is_set():
+                METER.retried("job")
             if is_suspect := cause.reason == "CRASHED":
                 log.warning(
                     "workers died under %d items of job %s, which will run one at a time",
@@ -258,6 +262,11 @@ class Queue:
                 return None, progress.obstacle
             (began, before), (_, done) = progress.marks[0], progress.marks[-1]
             return (job.items - done) * (time.monotonic() - began) / (done - before), None
+
+    def count_held_up(self, unfinished: int) -> int:
+        with self._ledger.changed:
+            held_up = sum(bool(each.obstacle) for each in self._progress.values())
+        return unfinished if self._lanes == 0 else held_up
 
     def _forget(self, seq: int) -> None:
         self._progress.pop(seq, None)

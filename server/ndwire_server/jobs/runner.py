@@ -128,7 +128,7 @@ class Runner:
         for position, member in enumerate(batch.members[start:stop]):
             if isinstance(member, Error):
                 results.fail([position], member)
-        terms = Terms(unit.cancelled, unit.job.device, is_batch=True)
+        terms = Terms(unit.cancelled, unit.job.device, is_batch=True, owner=unit.job.owner)
         portions, members = [], []
         for index, group in groups.items():
             message = batch.message.groups[index]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from copy import copy
 from itertools import islice
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from ndwire_server.cluster.lineage import Order
 from ndwire_server.jobs.batch import Input
 from ndwire_server.jobs.group import Group, Outcome, Portion
 from ndwire_server.runtime.executor import Executor
+from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.interface import Tensor, Terms
 from ndwire_server.workers.plan import total_cost
@@ -21,7 +23,9 @@ UNIT_SECONDS = 0.5
 """A task costs the server, the scheduler and a worker some milliseconds each."""
 
 
-def ship(cluster: Cluster, portions: Sequence[Portion], terms: Terms) -> list[list[Outcome]]:
+def ship(
+    cluster: Cluster, limits: WorkLimits, portions: Sequence[Portion], terms: Terms
+) -> list[list[Outcome]]:
     """As `group.run_all`. The description is a line of JSON, and then the graphs' messages."""
     tensors: list[Tensor] = []
     positions: dict[int, int] = {}
@@ -47,7 +51,7 @@ def ship(cluster: Cluster, portions: Sequence[Portion], terms: Terms) -> list[li
         )
         for group, rows in portions
     ]
-    header = json.dumps([groups, list(map(len, graphs))]).encode()
+    header = json.dumps([limits, groups, list(map(len, graphs))]).encode()
     inputs, held = cluster.operands(tensors, lasting=False)
     order = Order(
         f"{__name__}:run",
@@ -78,7 +82,9 @@ def run(
     executor: Executor, description: bytes, tensors: Sequence[Tensor], terms: Terms
 ) -> tuple[list[Tensor], Any]:
     header, _, rest = description.partition(b"\n")
-    groups, sizes = json.loads(header)
+    limits, groups, sizes = json.loads(header)
+    executor = copy(executor)
+    executor.limits = WorkLimits(*limits)
     graphs = []
     for size in sizes:
         graphs.append(job_pb2.JobGraph.FromString(rest[:size]))

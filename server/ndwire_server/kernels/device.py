@@ -24,6 +24,8 @@ TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 class Device(ABC):
     """One run's use of a worker."""
 
+    kind: str
+    """Either "cpu" or "cuda"."""
     xp: Any
     """The array library."""
     cores: int = 1
@@ -40,6 +42,10 @@ class Device(ABC):
         """Raises if nobody is waiting for this run any more."""
         if self.cancelled():
             raise error("CANCELLED", "it was cancelled")
+
+    def finish(self) -> None:
+        """Waits for the work that was launched."""
+        return
 
     def each(
         self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int | None = None

@@ -8,6 +8,7 @@ from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import Immediate, read_nodes
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
 from ndwire_server.runtime.executor import Executor
+from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.runtime.program import Program
 from ndwire_server.sessions.scheduler import Scheduler, cancel, when_ready
 from ndwire_server.sessions.session import Run, Session, Slot
@@ -17,8 +18,9 @@ from ndwire_server.workers.interface import Tensor
 _MAX_RUNS = _MAX_PROGRAMS = 4096
 
 
-def _program(define: stream_pb2.DefineCommand) -> Program | Error:
+def _program(define: stream_pb2.DefineCommand, limits: WorkLimits) -> Program | Error:
     try:
+        limits.check_nodes(len(define.graph.nodes))
         inputs = {}
         for each in define.inputs:
             spec = decode_spec(each.spec)
@@ -51,7 +53,8 @@ class Commands:
         action = command.WhichOneof("action")
         # What takes long, or may wait, is done before the lock is taken.
         is_new = command.number > session.received
-        program = _program(command.define) if is_new and action == "define" else None
+        limits = self._executor.limits
+        program = _program(command.define, limits) if is_new and action == "define" else None
         tensor = self._tensor(command.put) if is_new and action == "put" else None
         tiny_run = None
         with session.lock:
@@ -87,7 +90,7 @@ class Commands:
     def _tensor(self, put: stream_pb2.PutCommand) -> Tensor | Error:
         try:
             array = read_tensor(put.tensor)
-            self._executor.memory.admit(array, f"a put of {spec_of(array)}")
+            self._executor.memory.admit(array, f"a put of {spec_of(array)}", self._session.owner)
             return self._executor.hold(array)
         except Error as cause:
             return within("", cause)

@@ -1,9 +1,12 @@
-"""The catalogue, as messages."""
+"""Ops and jobs, as messages."""
 
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.record import Op
-from ndwire.v1 import catalogue_pb2
+from ndwire.v1 import catalogue_pb2, job_pb2
 from ndwire.wire.attributes import write_attribute
+from ndwire.wire.jobs import FINAL, STATES
+from ndwire_server.jobs.ledger import Job
+from ndwire_server.jobs.queue import Queue
 
 
 def _attribute(attribute: Attribute) -> catalogue_pb2.AttributeInfo:
@@ -38,3 +41,23 @@ def describe_op(op: Op) -> catalogue_pb2.OpInfo:
         outputs=[catalogue_pb2.OutputInfo(name=port.name, doc=port.doc) for port in op.outputs],
         cpu_only=op.cpu_only,
     )
+
+
+def describe_job(job: Job, queue: Queue) -> job_pb2.Job:
+    is_final = job.state in FINAL
+    seconds_left, obstacle = (0.0, None) if is_final else queue.outlook(job)
+    message = job_pb2.Job(
+        id=job.id,
+        name=job.name,
+        state=STATES[job.state],
+        priority=job.priority,
+        items=job.items,
+        succeeded=job.succeeded,
+        failed=job.failed,
+        created_time=job.created,
+        finished_time=job.updated if is_final else None,
+        seconds_left=seconds_left,
+    )
+    if obstacle:
+        message.obstacle.reason, message.obstacle.message = obstacle.reason or "", str(obstacle)
+    return message

@@ -1,118 +1,148 @@
-"""Registers the servicer's methods, with parsing, error statuses and a cap on long requests."""
+"""Registers servicers' methods, each behind the same door: identity, a place, parsing, statuses."""
 
 import logging
-import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from threading import Event
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from ndwire.errors import Error, error
+from ndwire.errors import Error, error, within
 from ndwire.v1 import server_pb2
-from ndwire.wire.services import SERVICES
+from ndwire_server.access import Access
+from ndwire_server.meter import METER
+from ndwire_server.rpc.visit import Room, Visit
 from ndwire_server.workers.host_memory import out_of_memory
 
 log = logging.getLogger(__name__)
 
-# Each of these holds a pool thread for as long as its work or transfer takes.
-_LONG = ("Call", "Run", "Upload", "Download", "SaveTensor", "SubmitJob")
-_POLLS = ("WaitJob", "ListJobResults")
+HEALTH = "grpc.health.v1.Health"
+
+_ROOMS = {
+    "requests": ("Call", "Run", "SaveTensor", "SubmitJob"),
+    "transfers": ("Upload", "Download"),
+    "waits": ("WaitJob", "ListJobResults"),
+    "streams": ("Session",),
+    "health checks": ("Check",),
+    "health watches": ("Watch",),
+}
+_SHORT_PLACES = 256
 # A status is metadata, of which clients accept 8 KB. The message is in it twice, once escaped.
 _MAX_MESSAGE_BYTES = 1200
+# A reply up to this size leaves whether or not the client reads.
+_WINDOW_BYTES = 60_000
+_HINT_SECONDS = {"SERVER_BUSY": 0.5, "MEMORY_BUSY": 0.25}
 
 
-def _status(cause: Exception, method: str) -> grpc.Status:
+def _as_error(cause: Exception, method: str) -> Error:
+    if isinstance(cause, Error):
+        return within("", cause)
     if isinstance(cause, DecodeError):
-        cause = error("BAD_MESSAGE", f"the request is not a valid {method} message")
-    elif isinstance(cause, MemoryError):
-        cause = out_of_memory()
-    elif isinstance(cause, grpc.RpcError):
-        cause = error("CANCELLED", "the request's stream was cut")
-    if not isinstance(cause, Error):
-        log.error("%s failed", method, exc_info=cause)
-        cause = error("INTERNAL", f"{method} failed inside the server: see its log")
-    status = status_pb2.Status(
-        code=grpc.StatusCode[cause.code].value[0],
-        message=str(cause).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"),
-    )
-    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=cause.reason, domain="ndwire"))
-    return rpc_status.to_status(status)
+        return error("BAD_MESSAGE", f"the request is not a valid {method} message")
+    if isinstance(cause, MemoryError):
+        return out_of_memory()
+    if isinstance(cause, grpc.RpcError):
+        return error("CANCELLED", "the request's stream was cut")
+    log.error("%s failed", method, exc_info=cause)
+    return error("INTERNAL", f"{method} failed inside the server: see its log")
 
 
-def _report(cause: Exception, method: str, context: grpc.ServicerContext) -> None:
+def _report(cause: Exception, visit: Visit) -> Error:
     """Sets the status. `abort` would raise, and its traceback would hold the request's tensors."""
-    status = _status(cause, method)
-    context.set_code(status.code)
-    context.set_details(status.details)
-    context.set_trailing_metadata(status.trailing_metadata)
+    failure = _as_error(cause, visit.method)
     traceback.clear_frames(cause.__traceback__)
+    status = status_pb2.Status(
+        code=grpc.StatusCode[failure.code].value[0],
+        message=str(failure).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"),
+    )
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=failure.reason, domain="ndwire"))
+    status.details.add().Pack(error_details_pb2.RequestInfo(request_id=visit.request_id))
+    trailers = [("ndwire-request-id", visit.request_id)]
+    if seconds := failure.retry_after or _HINT_SECONDS.get(failure.reason or ""):
+        hint = error_details_pb2.RetryInfo()
+        hint.retry_delay.FromMilliseconds(round(seconds * 1000))
+        status.details.add().Pack(hint)
+        # This is the form that gRPC's own retry policies obey.
+        trailers.append(("grpc-retry-pushback-ms", str(round(seconds * 1000))))
+    packed = rpc_status.to_status(status)
+    visit.context.set_code(packed.code)
+    visit.context.set_details(packed.details)
+    visit.context.set_trailing_metadata((*packed.trailing_metadata, *trailers))
+    return failure
 
 
-class _Slots:
-    """Keeps long requests from taking every pool thread, so that health still answers."""
+class Door:
+    def __init__(self, access: Access, limits: server_pb2.Limits, stopping: Event) -> None:
+        self._stopping = stopping
+        self._access = access
+        sizes = dict.fromkeys(("requests", "transfers", "waits"), limits.max_requests)
+        sizes["streams"] = limits.max_streams
+        self.rooms = {
+            what: Room(sizes.get(what, _SHORT_PLACES), what) for what in (*_ROOMS, "short requests")
+        }
 
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._free = threading.Semaphore(count)
-
-    def __enter__(self) -> None:
-        if not self._free.acquire(blocking=False):
-            raise error("SERVER_BUSY", f"{self._count} requests are in flight; try again")
-
-    def __exit__(self, *failure: object) -> None:
-        self._free.release()
-
-
-def _handler(
-    method: MethodDescriptor, serve: Callable[..., Any], slot: AbstractContextManager[None]
-) -> "grpc.RpcMethodHandler[Any, Any]":
-    """Streams stay serialised on their way to and from the servicer, which frames chunks itself."""
-    name = method.name
-    parse = GetMessageClass(method.input_type).FromString
-
-    def reply(request: Any, context: grpc.ServicerContext) -> bytes:
-        try:
-            with slot:
-                response = serve(request if method.client_streaming else parse(request), context)
-                return bytes(response.SerializeToString())
-        except Exception as cause:
-            _report(cause, name, context)
-            return b""
-
-    def stream(request: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
-        try:
-            with slot:
-                yield from serve(request if method.client_streaming else parse(request), context)
-        except Exception as cause:
-            _report(cause, name, context)
-
-    if method.server_streaming and method.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(stream)
-    if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(stream)
-    if method.client_streaming:
-        return grpc.stream_unary_rpc_method_handler(reply)
-    return grpc.unary_unary_rpc_method_handler(reply)
-
-
-def register(server: grpc.Server, servicers: Iterable[object], limits: server_pb2.Limits) -> None:
-    """Each servicer's class has the name of its service."""
-    slots = dict.fromkeys(_LONG, _Slots(limits.max_requests))
-    slots |= dict.fromkeys(_POLLS, _Slots(limits.max_requests))
-    slots["Session"] = _Slots(limits.max_streams)
-    for servicer in servicers:
-        service = SERVICES[type(servicer).__name__]
+    def register(self, server: grpc.Server, service: ServiceDescriptor, servicer: object) -> None:
         handlers = {
-            name: _handler(method, getattr(servicer, name), slots.get(name, nullcontext()))
+            name: self._handler(method, getattr(servicer, name))
             for name, method in service.methods_by_name.items()
+            if hasattr(servicer, name)
         }
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service.full_name, handlers)]
         )
+
+    def _handler(
+        self, method: MethodDescriptor, serve: Callable[..., Any]
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        """Streams stay serialised to and from the servicer, which frames chunks itself.
+
+        Every request is taken as a stream, so that none is read before its caller is admitted.
+        """
+        name, parse = method.name, GetMessageClass(method.input_type).FromString
+        access = None if method.containing_service.full_name == HEALTH else self._access
+        room = self.rooms[next((k for k in _ROOMS if name in _ROOMS[k]), "short requests")]
+
+        def start(visit: Visit, messages: Iterator[bytes]) -> Any:
+            visit.admit(access)
+            visit.is_last = self._stopping.is_set()
+            messages = visit.read(messages, may_idle=name == "Session")
+            if method.client_streaming:
+                return serve(messages, visit)
+            if (message := next(messages, None)) is None:
+                raise error("BAD_MESSAGE", f"{name} takes one message, but none came")
+            return serve(parse(message), visit)
+
+        def reply(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+            visit = Visit(name, context, room)
+            try:
+                response = bytes(start(visit, messages).SerializeToString())
+            except Exception as cause:
+                visit.finish(_report(cause, visit))
+                return b""
+            METER.moved("sent", len(response), 0)
+            visit.finish(None, len(response) > _WINDOW_BYTES)
+            return response
+
+        def stream(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            visit = Visit(name, context, room)
+            failure: Error | None = error("CANCELLED", "the client stopped reading")
+            try:
+                for response in start(visit, messages):
+                    visit.begin_sending()
+                    yield response
+                    visit.end_sending(len(response))
+                failure = None
+            except Exception as cause:
+                failure = _report(cause, visit)
+            finally:
+                visit.finish(failure)
+
+        if method.server_streaming:
+            return grpc.stream_stream_rpc_method_handler(stream)
+        return grpc.stream_unary_rpc_method_handler(reply)

@@ -1,10 +1,8 @@
 """`JobService`. The contract of each method is in `protos/ndwire/v1/job_service.proto`."""
 
 from collections.abc import Callable
-from threading import Event
+from functools import partial
 from typing import TypeVar
-
-from grpc import ServicerContext
 
 from ndwire.errors import Error, quote
 from ndwire.ops.spec import invalid
@@ -15,9 +13,11 @@ from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.ledger import Done, Job, Ledger, lost_submission
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.results import Results
+from ndwire_server.rpc.describe import describe_job
 from ndwire_server.rpc.operands import Backend, Operands
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.submission import read_part
+from ndwire_server.rpc.visit import Visit
 from ndwire_server.store.blobs import Blob
 
 Found = TypeVar("Found")
@@ -29,40 +29,18 @@ _LAST_INDEX = 2**63 - 1
 
 class JobService:
     def __init__(self, backend: Backend, ledger: Ledger, queue: Queue) -> None:
-        self.stopping = Event()
-        """Ends the long polls."""
         self._backend = backend
         self._ledger = ledger
         self._queue = queue
+        self._describe = partial(describe_job, queue=queue)
 
-    def _describe(self, job: Job) -> job_pb2.Job:
-        is_final = job.state in FINAL
-        seconds_left, obstacle = (0.0, None) if is_final else self._queue.outlook(job)
-        message = job_pb2.Job(
-            id=job.id,
-            name=job.name,
-            state=STATES[job.state],
-            priority=job.priority,
-            items=job.items,
-            succeeded=job.succeeded,
-            failed=job.failed,
-            created_time=job.created,
-            finished_time=job.updated if is_final else None,
-            seconds_left=seconds_left,
-        )
-        if obstacle:
-            message.obstacle.reason, message.obstacle.message = obstacle.reason or "", str(obstacle)
-        return message
-
-    def _poll(
-        self, look: Callable[[], tuple[bool, Found]], seconds: float, context: ServicerContext
-    ) -> Found:
+    def _poll(self, look: Callable[[], tuple[bool, Found]], seconds: float, visit: Visit) -> Found:
         if not seconds >= 0:
             raise invalid(f"seconds must be 0 or more, not {seconds}")
         return self._ledger.poll(
             look,
             min(seconds, _MAX_POLL_SECONDS),
-            lambda: self.stopping.is_set() or not context.is_active(),
+            visit.cancelled.is_set,
         )
 
     def _is_at_rest(self, job: Job) -> bool:
@@ -70,11 +48,11 @@ class JobService:
         return job.state in FINAL or (obstacle is not None and obstacle.reason != "NO_WORKERS")
 
     def SubmitJob(
-        self, request: job_pb2.SubmitJobRequest, context: ServicerContext
+        self, request: job_pb2.SubmitJobRequest, visit: Visit
     ) -> job_pb2.SubmitJobResponse:
         check_text("request_id", request.request_id)
         check_text("a job's name", request.name, may_be_empty=True)
-        with Operands(self._backend, context) as operands:
+        with Operands(self._backend, visit) as operands:
             job = self._ledger.by_request(operands.owner, request.request_id)
             if job is None and request.first_index:
                 raise lost_submission()
@@ -86,50 +64,42 @@ class JobService:
                 job = self._ledger.submit(operands.owner, request.request_id, header, part)
         return job_pb2.SubmitJobResponse(job=self._describe(job), bookmark=job.bookmark)
 
-    def GetJob(
-        self, request: job_pb2.GetJobRequest, context: ServicerContext
-    ) -> job_pb2.GetJobResponse:
-        job = self._ledger.get(self._backend.identify(context), request.id)
+    def GetJob(self, request: job_pb2.GetJobRequest, visit: Visit) -> job_pb2.GetJobResponse:
+        job = self._ledger.get(visit.owner, request.id)
         return job_pb2.GetJobResponse(job=self._describe(job))
 
-    def WaitJob(
-        self, request: job_pb2.WaitJobRequest, context: ServicerContext
-    ) -> job_pb2.WaitJobResponse:
-        owner = self._backend.identify(context)
+    def WaitJob(self, request: job_pb2.WaitJobRequest, visit: Visit) -> job_pb2.WaitJobResponse:
+        owner = visit.owner
 
         def look() -> tuple[bool, Job]:
             job = self._ledger.get(owner, request.id)
             return self._is_at_rest(job), job
 
-        return job_pb2.WaitJobResponse(
-            job=self._describe(self._poll(look, request.seconds, context))
-        )
+        return job_pb2.WaitJobResponse(job=self._describe(self._poll(look, request.seconds, visit)))
 
-    def ListJobs(
-        self, request: job_pb2.ListJobsRequest, context: ServicerContext
-    ) -> job_pb2.ListJobsResponse:
+    def ListJobs(self, request: job_pb2.ListJobsRequest, visit: Visit) -> job_pb2.ListJobsResponse:
         token, size = request.page_token, page_size(request.page_size)
         if token and not (token.isascii() and token.isdigit() and len(token) < 19):
             raise invalid(f"{quote(token)} is no page token")
         states = [name for name, n in STATES.items() if n in request.states or not request.states]
-        owner = self._backend.identify(context)
-        jobs = self._ledger.page(owner, states, int(token or _LAST_INDEX), size + 1)
+        owner = visit.owner
+        jobs = self._ledger.newest(owner, states, size + 1, int(token or _LAST_INDEX))
         return job_pb2.ListJobsResponse(
             jobs=map(self._describe, jobs[:size]),
             next_page_token=str(jobs[size - 1].seq) if len(jobs) > size else "",
         )
 
     def ListJobResults(
-        self, request: job_pb2.ListJobResultsRequest, context: ServicerContext
+        self, request: job_pb2.ListJobResultsRequest, visit: Visit
     ) -> job_pb2.ListJobResultsResponse:
-        owner = self._backend.identify(context)
+        owner = visit.owner
 
         def look() -> tuple[bool, tuple[Job, list[Done]]]:
             job = self._ledger.get(owner, request.id)
             units = list(self._ledger.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS))
             return bool(units) or self._is_at_rest(job), (job, units)
 
-        job, units = self._poll(look, request.seconds, context)
+        job, units = self._poll(look, request.seconds, visit)
         response = job_pb2.ListJobResultsResponse(job=self._describe(job))
         room, held = MAX_REPLY_BYTES // 2, list[Blob]()
         for unit in units:
@@ -166,15 +136,15 @@ class JobService:
             return lost.message, []
 
     def CancelJob(
-        self, request: job_pb2.CancelJobRequest, context: ServicerContext
+        self, request: job_pb2.CancelJobRequest, visit: Visit
     ) -> job_pb2.CancelJobResponse:
-        job = self._ledger.cancel(self._backend.identify(context), request.id)
+        job = self._ledger.cancel(visit.owner, request.id)
         self._queue.retry_now()
         return job_pb2.CancelJobResponse(job=self._describe(job))
 
     def DeleteJob(
-        self, request: job_pb2.DeleteJobRequest, context: ServicerContext
+        self, request: job_pb2.DeleteJobRequest, visit: Visit
     ) -> job_pb2.DeleteJobResponse:
-        existed = self._ledger.delete(self._backend.identify(context), request.id)
+        existed = self._ledger.delete(visit.owner, request.id)
         self._queue.retry_now()
         return job_pb2.DeleteJobResponse(existed=existed)

@@ -1,23 +1,18 @@
 """The tensors that a request's operands stand for."""
 
-import math
-import time
-from collections.abc import Callable
 from contextlib import ExitStack
-from threading import Event
 from typing import NamedTuple
-
-from grpc import ServicerContext
 
 from ndwire.ops.spec import invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
+from ndwire_server.rpc.visit import Visit
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.registry import Sessions
 from ndwire_server.sessions.session import Session
 from ndwire_server.store.blobs import Blob, Blobs
 from ndwire_server.store.names import Names
-from ndwire_server.workers.interface import Tensor, Terms
+from ndwire_server.workers.interface import Tensor
 
 
 class Backend(NamedTuple):
@@ -27,34 +22,25 @@ class Backend(NamedTuple):
     sessions: Sessions
     blobs: Blobs
     names: Names
-    identify: Callable[[ServicerContext], str]
-    """Names the owner of an RPC."""
-
-
-def terms_of(context: ServicerContext) -> Terms:
-    """A handler runs on after a cancel or a deadline unless it looks at these."""
-    cancelled = Event()
-    if not context.add_callback(cancelled.set):
-        cancelled.set()
-    # With no deadline, gRPC reports billions of years.
-    left = context.time_remaining()
-    return Terms(cancelled, deadline=time.monotonic() + left if left < 1e9 else math.inf)
+    memory_wait_seconds: float
 
 
 class Operands(ExitStack):
     """For one request. The sessions that it names stay open until this is left."""
 
-    def __init__(self, backend: Backend, context: ServicerContext) -> None:
+    def __init__(self, backend: Backend, visit: Visit) -> None:
         super().__init__()
         self.backend = backend
-        self.owner = backend.identify(context)
-        self.terms = terms_of(context)
+        self.owner = visit.owner
+        self.terms = visit.terms(backend.memory_wait_seconds)
 
     def session(self, session_id: str) -> Session:
+        # Two calls that each hold their inputs could wait for each other.
+        self.terms = self.terms._replace(patience=0)
         return self.enter_context(self.backend.sessions.use(self.owner, session_id))
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
-        return self.backend.executor.open(self._find(message), self.terms.cancelled)
+        return self.backend.executor.open(self._find(message), self.terms)
 
     def blob(self, message: tensor_pb2.Operand) -> Blob:
         """The operand on disk. One that is there already is not copied."""

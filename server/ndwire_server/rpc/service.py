@@ -5,19 +5,24 @@ import sys
 import time
 from collections.abc import Iterator
 
-from grpc import ServicerContext
-
 from ndwire import __version__
 from ndwire.errors import error
 from ndwire.ops import CATALOGUE
 from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.chunks import fill, frames
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
+from ndwire_server.meter import METER
 from ndwire_server.rpc.describe import describe_op
-from ndwire_server.rpc.operands import Backend, terms_of
+from ndwire_server.rpc.operands import Backend
 from ndwire_server.rpc.stream import SessionStream, open_lane
+from ndwire_server.rpc.visit import Visit
 from ndwire_server.rpc.work import Work
 from ndwire_server.sessions.scheduler import Scheduler
+
+
+def _counted(frame: bytes) -> bytes:
+    METER.moved("received", len(frame), 0)
+    return frame
 
 
 class TensorService:
@@ -27,93 +32,91 @@ class TensorService:
         """Where it is served, once it is."""
         self._backend = backend
         self._executor, self._sessions = backend.executor, backend.sessions
-        self._identify = backend.identify
-        self._scheduler = Scheduler(backend.executor, limits.max_requests)
+        self._scheduler = Scheduler(
+            backend.executor, limits.max_requests, backend.memory_wait_seconds
+        )
         self._started = time.monotonic()
 
-    def Call(self, request: run_pb2.CallRequest, context: ServicerContext) -> run_pb2.CallResponse:
-        with Work(self._backend, context) as work:
+    def Call(self, request: run_pb2.CallRequest, visit: Visit) -> run_pb2.CallResponse:
+        with Work(self._backend, visit) as work:
             return work.call(request)
 
-    def Run(self, request: run_pb2.RunRequest, context: ServicerContext) -> run_pb2.RunResponse:
-        with Work(self._backend, context) as work:
+    def Run(self, request: run_pb2.RunRequest, visit: Visit) -> run_pb2.RunResponse:
+        with Work(self._backend, visit) as work:
             return work.run(request)
 
     def OpenSession(
-        self, request: session_pb2.OpenSessionRequest, context: ServicerContext
+        self, request: session_pb2.OpenSessionRequest, visit: Visit
     ) -> session_pb2.OpenSessionResponse:
-        session = self._sessions.open(self._identify(context), request.lease_seconds)
+        visit.refuse_if_last()
+        session = self._sessions.open(visit.owner, request.lease_seconds)
         return session_pb2.OpenSessionResponse(
             session_id=session.id, lease_seconds=session.lease_seconds
         )
 
     def RenewSession(
-        self, request: session_pb2.RenewSessionRequest, context: ServicerContext
+        self, request: session_pb2.RenewSessionRequest, visit: Visit
     ) -> session_pb2.RenewSessionResponse:
-        with self._sessions.use(self._identify(context), request.session_id) as session:
+        with self._sessions.use(visit.owner, request.session_id) as session:
             return session_pb2.RenewSessionResponse(lease_seconds=session.lease_seconds)
 
     def CloseSession(
-        self, request: session_pb2.CloseSessionRequest, context: ServicerContext
+        self, request: session_pb2.CloseSessionRequest, visit: Visit
     ) -> session_pb2.CloseSessionResponse:
-        self._sessions.close(self._identify(context), request.session_id)
+        self._sessions.close(visit.owner, request.session_id)
         return session_pb2.CloseSessionResponse()
 
-    def Free(
-        self, request: session_pb2.FreeRequest, context: ServicerContext
-    ) -> session_pb2.FreeResponse:
-        with self._sessions.use(self._identify(context), request.session_id) as session:
+    def Free(self, request: session_pb2.FreeRequest, visit: Visit) -> session_pb2.FreeResponse:
+        with self._sessions.use(visit.owner, request.session_id) as session:
             session.free(request.ids)
         return session_pb2.FreeResponse()
 
-    def Session(self, stream: Iterator[bytes], context: ServicerContext) -> Iterator[bytes]:
+    def Session(self, stream: Iterator[bytes], visit: Visit) -> Iterator[bytes]:
         requests = map(stream_pb2.SessionRequest.FromString, stream)
         first = next(requests, stream_pb2.SessionRequest())
-        with self._sessions.use(self._identify(context), first.session_id) as session:
+        with self._sessions.use(visit.owner, first.session_id) as session:
             lane = None
             if first.local_port:
                 # Another port means a proxy, which is there for a reason.
                 lane = yield from open_lane(requests, first.local_port == self.port)
             if lane:
-                frames = lane.messages(self.limits.max_request_bytes)
+                frames = map(_counted, lane.messages(self.limits.max_request_bytes))
                 requests = map(stream_pb2.SessionRequest.FromString, frames)
-            serving = SessionStream(session, self._scheduler, self._executor, lane)
-            if context.add_callback(serving.detach):
+            serving = SessionStream(session, self._scheduler, self._executor, visit, lane)
+            if visit.context.add_callback(serving.detach):
                 yield from serving.serve(itertools.chain([first], requests))
 
-    def Upload(
-        self, stream: Iterator[bytes], context: ServicerContext
-    ) -> session_pb2.UploadResponse:
+    def Upload(self, stream: Iterator[bytes], visit: Visit) -> session_pb2.UploadResponse:
         first = session_pb2.UploadRequest.FromString(next(stream, b""))
         if not first.HasField("header"):
             raise error("BAD_MESSAGE", "an upload must start with a header")
         spec = decode_spec(first.header.spec)
-        with self._sessions.use(self._identify(context), first.header.session_id) as session:
+        with self._sessions.use(visit.owner, first.header.session_id) as session:
             what = f"an upload of {spec}"
+            # Two sessions that each hold tensors could wait for each other.
+            terms = visit.terms(0 if session.tensor_count else self._backend.memory_wait_seconds)
             own = session.host_arrays()
-            array = self._executor.memory.allocate(spec, what, terms_of(context).cancelled, own)
+            array = self._executor.memory.allocate(spec, what, terms, own)
             fill(array, stream)
             key = session.hold(self._executor.hold(array))
             handle = tensor_pb2.Handle(session_id=session.id, id=key)
         return session_pb2.UploadResponse(handle=handle)
 
-    def Download(
-        self, request: session_pb2.DownloadRequest, context: ServicerContext
-    ) -> Iterator[bytes]:
-        with self._sessions.use(self._identify(context), request.handle.session_id) as session:
-            terms = terms_of(context)
-            tensor = self._executor.open(session.get(request.handle.id), terms.cancelled)
+    def Download(self, request: session_pb2.DownloadRequest, visit: Visit) -> Iterator[bytes]:
+        with self._sessions.use(visit.owner, request.handle.session_id) as session:
+            terms = visit.terms(self._backend.memory_wait_seconds)
+            tensor = self._executor.open(session.get(request.handle.id), terms)
             array = self._executor.to_host(tensor, terms)
             yield session_pb2.DownloadResponse(spec=encode_spec(spec_of(array))).SerializeToString()
             yield from frames(array)
 
     def ListOps(
-        self, request: catalogue_pb2.ListOpsRequest, context: ServicerContext
+        self, request: catalogue_pb2.ListOpsRequest, visit: Visit
     ) -> catalogue_pb2.ListOpsResponse:
         return catalogue_pb2.ListOpsResponse(ops=map(describe_op, CATALOGUE.values()))
 
     def GetServerInfo(
-        self, request: server_pb2.GetServerInfoRequest, context: ServicerContext
+        self, request: server_pb2.GetServerInfoRequest, visit: Visit
     ) -> server_pb2.GetServerInfoResponse:
         loaded = [name for name in ("numpy", "scipy", "cupy", "grpc") if name in sys.modules]
         return server_pb2.GetServerInfoResponse(

@@ -9,12 +9,17 @@ from typing import cast
 from ndwire.errors import Error, error, within
 from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.lane import AVAILABLE, Lane, Offer
+from ndwire_server import logs
 from ndwire_server.rpc.commands import Commands
 from ndwire_server.rpc.results import Entries, write_results
+from ndwire_server.rpc.visit import Visit
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.scheduler import Scheduler
 from ndwire_server.sessions.session import Session, Slot
 from ndwire_server.workers.interface import Tensor
+
+# Each keeps its tensors alive until its answer has been sent.
+_MAX_FETCHES = 4096
 
 
 def open_lane(
@@ -38,9 +43,15 @@ def open_lane(
 
 class SessionStream:
     def __init__(
-        self, session: Session, scheduler: Scheduler, executor: Executor, lane: Lane | None = None
+        self,
+        session: Session,
+        scheduler: Scheduler,
+        executor: Executor,
+        visit: Visit,
+        lane: Lane | None,
     ) -> None:
         self._lane = lane
+        self._visit = visit
         self._writing = threading.Lock()
         self._session = session
         self._scheduler = scheduler
@@ -78,7 +89,8 @@ class SessionStream:
                 session.require_open()
                 if session.stream is not self:
                     raise error(
-                        "STREAM_ENDED", "this stream was replaced, or the server is stopping"
+                        "STREAM_ENDED",
+                        "this stream was replaced, tokens have changed, or the server is stopping",
                     )
                 if self._lane:
                     self._write(self._lane)
@@ -94,11 +106,14 @@ class SessionStream:
                 self._ready.clear()
 
     def _read(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
+        logs.current.request_id = self._visit.request_id
         commands = Commands(self._session, self._scheduler, self._executor, self._answer)
         try:
             for request in requests:
                 for command in request.commands:
                     self._asked += command.HasField("fetch")
+                    if self._asked - self._answered > _MAX_FETCHES:
+                        raise error("SERVER_BUSY", f"{_MAX_FETCHES} fetches are unanswered")
                     commands.apply(command)
                 if self._lane:
                     self._write(self._lane)
@@ -117,7 +132,9 @@ class SessionStream:
     def _write(self, lane: Lane) -> None:
         with self._writing:
             for response in self._responses():
+                self._visit.begin_sending()
                 lane.send(response)
+                self._visit.end_sending(len(response))
 
     def _responses(self) -> Iterator[bytes]:
         yield self._response()
@@ -136,6 +153,7 @@ class SessionStream:
             if failure := self._fill(response.fetched, command.fetch, slots):
                 response.fetched.failure.reason = failure.reason or ""
                 response.fetched.failure.message = str(failure)[:2000]
+                response.fetched.failure.request_id = self._visit.request_id
         return response.SerializeToString()
 
     def _fill(

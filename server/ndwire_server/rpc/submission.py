@@ -8,13 +8,14 @@ from ndwire.wire.graphs import read_nodes
 from ndwire_server.jobs.batch import check_batch, check_text, description_bytes
 from ndwire_server.jobs.ledger import Job, Ledger, Part, input_name
 from ndwire_server.rpc.operands import Operands
+from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.store.blobs import Blob
 
 _MAX_DESCRIPTION_BYTES = 64 << 10
 _MAX_OUTPUTS = 1024
 
 
-def _check_graph(graph: job_pb2.JobGraph) -> None:
+def _check_graph(graph: job_pb2.JobGraph, limits: WorkLimits) -> None:
     """What does not depend on an item's shapes."""
     if not 0 < len(graph.outputs) <= _MAX_OUTPUTS:
         raise invalid(
@@ -22,10 +23,11 @@ def _check_graph(graph: job_pb2.JobGraph) -> None:
         )
     if description_bytes(graph) > _MAX_DESCRIPTION_BYTES:
         raise invalid(f"a graph's outputs and layout may take {_MAX_DESCRIPTION_BYTES} bytes")
+    limits.check_nodes(len(graph.graph.nodes))
     for node in read_nodes(graph.graph):
         op = find_op(node.op)
         try:
-            op.with_defaults(node.attrs)
+            limits.check_iterations(op.with_defaults(node.attrs).get("power_iters") or 0)
         except Error as cause:
             raise within(op.name, cause) from None
 
@@ -50,7 +52,7 @@ def read_part(
         )
     for name, graph in request.graphs.items():
         check_text("a graph's name", name)
-        _check_graph(graph)
+        _check_graph(graph, operands.backend.executor.limits)
         for shared in graph.shared_inputs.values():
             require("shared value", shared, "shared", "scalar")
         holdings["graph", name] = ledger.blobs.write(graph.SerializeToString())

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from grpc import ServicerContext
-
 from ndwire.errors import Error, error, quote, within
 from ndwire.graph.request import Request, call_request
 from ndwire.ops import find_op
@@ -14,14 +12,16 @@ from ndwire.wire.attributes import read_attributes
 from ndwire.wire.graphs import read_nodes
 from ndwire_server.rpc.operands import Backend, Operands
 from ndwire_server.rpc.results import write_results
+from ndwire_server.rpc.visit import Visit
 from ndwire_server.workers.interface import Tensor
 
 
 class Work(Operands):
     """One request."""
 
-    def __init__(self, backend: Backend, context: ServicerContext) -> None:
-        super().__init__(backend, context)
+    def __init__(self, backend: Backend, visit: Visit) -> None:
+        super().__init__(backend, visit)
+        self._visit = visit
         self._tensors: dict[Spec, Tensor] = {}
 
     def call(self, message: run_pb2.CallRequest) -> run_pb2.CallResponse:
@@ -42,6 +42,7 @@ class Work(Operands):
     def run(self, message: run_pb2.RunRequest) -> run_pb2.RunResponse:
         if not message.outputs and not message.gradient.wrt:
             raise invalid("the request asks for no outputs and no gradients")
+        self.backend.executor.limits.check_nodes(len(message.graph.nodes))
         cotangents = self._operands(message.gradient.cotangents, "cotangent")
         request = Request(
             read_nodes(message.graph),
@@ -85,6 +86,8 @@ class Work(Operands):
             if not request.wrt:
                 raise invalid("omit_outputs needs a gradient to return instead")
             request = request._replace(outputs={})
+        if not options.session_id:
+            self._visit.refuse_if_last()
         session = self.session(options.session_id) if options.session_id else None
         keep = form == run_pb2.RESULT_FORM_HANDLE
         outcome = self.backend.executor.execute(

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from threading import Event
 from typing import NamedTuple
 
 from ndwire.errors import error, quote
@@ -12,6 +11,7 @@ from ndwire.graph.request import Request, build
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, invalid
 from ndwire.wire.tensors import Array
+from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.runtime.placement import candidates, place
 from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.cpu import is_tiny
@@ -22,6 +22,10 @@ from ndwire_server.workers.plan import Plan
 log = logging.getLogger(__name__)
 
 
+# Room for the scalars that come with a run, which no plan counts.
+_SCALAR_BYTES = 4096
+
+
 class Outcome(NamedTuple):
     outputs: dict[str, Tensor]
     gradients: dict[str, Tensor]
@@ -29,7 +33,10 @@ class Outcome(NamedTuple):
 
 
 class Executor:
-    def __init__(self, cpu: Worker, gpus: Sequence[Worker], memory: HostMemory) -> None:
+    def __init__(
+        self, cpu: Worker, gpus: Sequence[Worker], memory: HostMemory, limits: WorkLimits
+    ) -> None:
+        self.limits = limits
         self.cpu = cpu
         self.workers = [cpu, *gpus]
         self.memory = memory
@@ -49,16 +56,16 @@ class Executor:
     def check_device(self, device: str) -> None:
         candidates(self.workers, device)
 
-    def is_inline(self, plan: Plan) -> bool:
+    def is_inline(self, plan: Plan, owner: str) -> bool:
         """Whether the plan, given inputs on the host, is over too soon to be worth a thread."""
-        return is_tiny(plan)
+        return is_tiny(plan) and self.memory.fits(plan.peak_bytes + _SCALAR_BYTES, owner)
 
     def hold(self, array: Array) -> Tensor:
         """An array that a client has sent, in the form in which a session keeps it."""
         return Tensor(array)
 
-    def open(self, value: Tensor | Blob, cancelled: Event) -> Tensor:
-        return Tensor(value.load(cancelled)) if isinstance(value, Blob) else value
+    def open(self, value: Tensor | Blob, terms: Terms) -> Tensor:
+        return Tensor(value.load(terms)) if isinstance(value, Blob) else value
 
     def on_disk(self, tensor: Tensor) -> Blob | None:
         """A blob that has its elements already."""
@@ -98,16 +105,17 @@ class Executor:
         self.memory.require_sendable(array.nbytes, "sending the tensor")
         if tensor.home:
             what = f"a copy of a tensor on {tensor.home.device}"
-            with self.memory.reserve(array.nbytes, what, cancelled):
+            with self.memory.reserve(array.nbytes, what, terms):
                 try:
                     array = tensor.home.to_host(array, cancelled)
                 except WorkerFailure as failure:
                     raise error(failure.reason, str(failure)) from None
-                self.memory.charge(array)
+                self.memory.charge(array, terms.owner)
         return array
 
     def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> tuple[str, Tensors]:
         """Places, admits and runs a plan. Returns the device that it ran on, and its results."""
+        self.limits.check(plan)
         device, keep = terms.device, terms.keep
         sent = 0 if keep else plan.result_bytes
         self.memory.require_sendable(sent, plan)
@@ -127,7 +135,6 @@ class Executor:
     def _run_on(
         self, worker: Worker, plan: Plan, inputs: Tensors, host_bytes: int, terms: Terms
     ) -> Tensors:
-        cancelled = terms.cancelled
         inputs = {
             value: tensor if tensor.home in (None, worker) else Tensor(self.to_host(tensor, terms))
             for value, tensor in inputs.items()
@@ -135,14 +142,14 @@ class Executor:
         on_host = [tensor.array for tensor in inputs.values() if not tensor.home]
         # Inputs that came in the request are not counted yet, and a result may be a view of one.
         host_bytes += self.memory.uncharged_bytes(on_host)
+        elsewhere = plan.result_bytes if terms.keep and worker is not self.cpu else 0
         with (
-            self.memory.reserve(host_bytes, plan, cancelled, on_host),
+            self.memory.reserve(host_bytes, plan, terms, on_host, elsewhere),
             worker.busy(worker.speed.seconds(plan.cost)),
         ):
             results = worker.run(plan, inputs, terms)
             for tensor in results.values():
-                if not tensor.home:
-                    self.memory.charge(tensor.array)
+                self.memory.charge(tensor.array, terms.owner)
         return results
 
 

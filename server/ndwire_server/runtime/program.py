@@ -14,6 +14,8 @@ from ndwire_server.runtime.executor import Executor, strided
 from ndwire_server.workers.interface import Tensor, Tensors, Terms
 from ndwire_server.workers.plan import Plan
 
+_OF_ONE_STEP = ("MEMORY_LIMIT", "MEMORY_BUSY", "ITERATION_LIMIT")
+
 
 class Program:
     def __init__(
@@ -46,9 +48,11 @@ def _run(
     """Steps that do not fit in memory together are run in halves, so one huge step fails alone."""
     assert terms.failures is not None
     try:
-        return executor.run(plan, inputs, terms)[1]
+        # Halves may fit at once, so only a single step waits for memory.
+        now = terms._replace(patience=0) if len(steps) > 1 and terms.patience else terms
+        return executor.run(plan, inputs, now)[1]
     except Error as cause:
-        if cause.reason not in ("MEMORY_LIMIT", "MEMORY_BUSY") or len(steps) < 2:
+        if cause.reason not in _OF_ONE_STEP or len(steps) < 2:
             # An input that had failed already is the better explanation.
             earlier = (terms.failures.get(v) for step in steps for v in step.inputs if v)
             label = steps[0].label if len(steps) == 1 else ""

@@ -57,6 +57,18 @@ class Sessions:
             if session is not None and session.owner == owner:
                 self._open.pop(session_id).close()
 
+    def all(self) -> list[Session]:
+        with self._lock:
+            return list(self._open.values())
+
+    def end(self, session_id: str) -> str:
+        """Closes anybody's session, and says whose it was."""
+        with self._lock:
+            if not (session := self._open.pop(session_id, None)):
+                raise error("SESSION_LOST", f"there is no session {quote(session_id)}")
+            session.close()
+        return session.owner
+
     def expire(self) -> None:
         """Closes each session whose lease has ended."""
         now = time.monotonic()
@@ -65,7 +77,7 @@ class Sessions:
                 self._open.pop(session.id).close()
 
     def end_streams(self) -> None:
-        """A stream never ends by itself, so a server that is stopping would wait for it."""
+        """A stream never ends by itself. The sessions stay, so their clients may resume."""
         with self._lock:
             for session in self._open.values():
                 session.attach(None)

@@ -1,10 +1,13 @@
 """Starts each of a session's runs when its inputs are ready, whatever order they came in."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 from ndwire.errors import Error, error, within
+from ndwire_server import logs
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.session import Run, Session, Slot
 from ndwire_server.store.blobs import Blob
@@ -43,7 +46,8 @@ def cancel(slots: Iterable[Slot]) -> None:
 
 
 class Scheduler:
-    def __init__(self, executor: Executor, threads: int) -> None:
+    def __init__(self, executor: Executor, threads: int, memory_wait_seconds: float) -> None:
+        self._patience = memory_wait_seconds
         self._executor = executor
         # Each thread only waits for a worker, or for memory.
         self._threads = ThreadPoolExecutor(threads, "ndwire-run")
@@ -58,7 +62,7 @@ class Scheduler:
         for slot in run.outputs:
             slot.producer = run
         is_near = not run.device and all(map(_on_host, run.inputs))
-        if is_near and self._executor.is_inline(run.program.plan):
+        if is_near and self._executor.is_inline(run.program.plan, session.owner):
             return True
 
         def start() -> None:
@@ -68,7 +72,17 @@ class Scheduler:
         return False
 
     def perform(self, session: Session, run: Run) -> None:
-        values = self._compute(run)
+        logs.current.request_id = run.request_id
+        terms = Terms(
+            *(run.cancelled, run.device, True, {}),
+            owner=session.owner,
+            patience=self._patience,
+            holding=session.footprint,
+        )
+        values = self._compute(run, terms)
+        failure = next((each for each in values if isinstance(each, Error)), None)
+        status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
+        logs.request("Session.run", session.owner, status, reason, time.monotonic() - run.began)
         with session.lock:
             # Inputs that the client has freed go now, before the next run asks for memory.
             outputs, run.inputs, run.outputs = run.outputs, (), ()
@@ -81,13 +95,14 @@ class Scheduler:
         if stream := session.stream:
             stream.wake()
 
-    def _compute(self, run: Run) -> list[Tensor | Error]:
+    def _compute(self, run: Run, terms: Terms) -> list[Tensor | Error]:
         program = run.program
         given = {value: slot.value for value, slot in zip(program.inputs, run.inputs, strict=True)}
         for value, each in given.items():
             if isinstance(each, Blob):
-                given[value] = self._open(each, run)
-        failures: Failures = {v: each for v, each in given.items() if isinstance(each, Error)}
+                given[value] = self._open(each, terms)
+        failures = cast(Failures, terms.failures)
+        failures |= {v: each for v, each in given.items() if isinstance(each, Error)}
         tensors = {v: each for v, each in given.items() if isinstance(each, Tensor)}
         try:
             for value, (array, _) in tensors.items():
@@ -95,7 +110,6 @@ class Scheduler:
                     held = f"{array.dtype}{list(array.shape)}"
                     wrong = error("BAD_ARGUMENT", f"the graph takes {value}, but was given {held}")
                     return [wrong] * len(run.outputs)
-            terms = Terms(run.cancelled, run.device, True, failures)
             results = program.run(self._executor, tensors, terms)
             return [results.get(value) or failures[value] for value in program.outputs]
         except MemoryError:
@@ -105,9 +119,9 @@ class Scheduler:
             failure = error("INTERNAL", "a run failed inside the server: see its log")
         return [failure] * len(run.outputs)
 
-    def _open(self, blob: Blob, run: Run) -> Tensor | Error:
+    def _open(self, blob: Blob, terms: Terms) -> Tensor | Error:
         try:
-            return self._executor.open(blob, run.cancelled)
+            return self._executor.open(blob, terms)
         except MemoryError:
             return out_of_memory()
         except Error as cause:

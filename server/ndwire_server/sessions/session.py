@@ -9,8 +9,10 @@ from typing import Protocol
 
 from ndwire.errors import Error, error, quote, within
 from ndwire.wire.tensors import Array
+from ndwire_server import logs
 from ndwire_server.runtime.program import Program
 from ndwire_server.store.blobs import Blob
+from ndwire_server.workers.host_memory import footprint
 from ndwire_server.workers.interface import Tensor
 
 _FIRST_SERVER_ID = 2**63
@@ -38,6 +40,8 @@ class Run:
         self.outputs = outputs
         self.device = device
         self.cancelled = threading.Event()
+        self.began = time.monotonic()
+        self.request_id = logs.current.request_id
 
 
 class Stream(Protocol):
@@ -50,6 +54,7 @@ class Session:
         # Random, so that an id from an earlier run of the server matches nothing.
         self.id = secrets.token_hex(16)
         self.owner = owner
+        self.opened = time.time()
         self.lease_seconds = lease_seconds
         self.expires = time.monotonic() + lease_seconds
         self.users = 0
@@ -99,6 +104,15 @@ class Session:
         for slot in list(self._slots.values()):
             if isinstance(slot.value, Tensor) and not slot.value.home:
                 yield slot.value.array
+
+    @property
+    def tensor_count(self) -> int:
+        return len(self._slots)
+
+    def footprint(self) -> tuple[int, int]:
+        """The bytes of its tensors: on the host, and in all."""
+        values = (slot.value for slot in list(self._slots.values()))
+        return footprint(value for value in values if isinstance(value, Tensor))
 
     def free(self, keys: Iterable[int]) -> None:
         for key in keys:

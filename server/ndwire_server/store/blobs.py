@@ -22,6 +22,7 @@ from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of
 from ndwire_server.store.directory import Directory, disk_failure, sync_path
 from ndwire_server.workers.host_memory import HostMemory
+from ndwire_server.workers.interface import Terms
 
 _INLINE_BYTES = 256 << 10
 # What is left free on the disk, so that the database can still record a delete.
@@ -53,10 +54,10 @@ class Blob:
     def is_resident(self) -> bool:
         return self._blobs.is_resident(self.key)
 
-    def load(self, cancelled: threading.Event, own: Iterable[Array] = ()) -> Array:
+    def load(self, terms: Terms, own: Iterable[Array] = ()) -> Array:
         """Its elements, of which there is one copy. `own` is as in `HostMemory.reserve`."""
         with self._loading:
-            return self._blobs.load(self, cancelled, own)
+            return self._blobs.load(self, terms, own)
 
     def read_bytes(self) -> bytes:
         """A stored message. It is short, and does not count against the memory limit."""
@@ -69,7 +70,7 @@ class Blobs:
     def __init__(self, directory: Directory, memory: HostMemory, limit: int | None) -> None:
         self._directory = directory
         self._memory = memory
-        self._limit = limit
+        self.limit = limit
         self._folder = directory.path / "blobs"
         # Reentrant, because a finalizer may run in the middle of anything.
         self._lock = threading.RLock()
@@ -139,11 +140,11 @@ class Blobs:
     def _claim(self, size: int) -> None:
         free = shutil.disk_usage(self._folder).free
         with self._lock:
-            if self._limit is not None and self.used + size > self._limit:
+            if self.limit is not None and self.used + size > self.limit:
                 raise error(
                     "DISK_LIMIT",
                     f"storing {format_size(size)} would pass the server's --disk-limit of "
-                    f"{format_size(self._limit)}, of which {format_size(self.used)} is in use; "
+                    f"{format_size(self.limit)}, of which {format_size(self.used)} is in use; "
                     "delete jobs or tensors",
                 )
             if size + _HEADROOM > free:
@@ -190,10 +191,10 @@ class Blobs:
     def is_resident(self, key: int) -> bool:
         return key in self._loaded
 
-    def load(self, blob: Blob, cancelled: threading.Event, own: Iterable[Array]) -> Array:
+    def load(self, blob: Blob, terms: Terms, own: Iterable[Array]) -> Array:
         array = self._loaded.get(blob.key)
         if array is None:
-            array = self._memory.allocate(blob.spec, f"loading {blob.spec}", cancelled, own)
+            array = self._memory.allocate(blob.spec, f"loading {blob.spec}", terms, own)
             self.read_into(blob, array)
             self._loaded[blob.key] = array
         if blob.stays:
@@ -216,10 +217,22 @@ class Blobs:
         if size != len(flat) or _checksum(blob.spec, [flat]) != blob.checksum:
             raise _damaged(blob, "is damaged: its checksum does not match")
 
-    def _evict(self) -> bool:
-        with suppress(KeyError):
-            self._kept.popitem(last=False)
-            return True
+    def used_by_name(self) -> dict[str, int]:
+        rows = self._directory.query(
+            "SELECT owner, sum(size) FROM (SELECT owner, blob FROM names UNION "
+            "SELECT owner, blob FROM job_blobs JOIN jobs ON job = seq) JOIN blobs ON blob = id "
+            "GROUP BY owner"
+        )
+        return dict(map(tuple, rows))
+
+    def _evict(self, owner: str | None) -> bool:
+        if owner is None:
+            with suppress(KeyError):
+                return self._kept.popitem(last=False) is not None
+        for key, array in list(self._kept.items()):
+            if self._memory.owner_of(array) == owner:
+                self._kept.pop(key, None)
+                return True
         return False
 
     def _spare(self, blob: Blob) -> None:

@@ -55,6 +55,7 @@ def _function(name: str) -> Callable[..., Array]:
 
 
 class CpuDevice(Device):
+    kind = "cpu"
     xp = np
     slow_integers = True
     block_bytes = 2 << 20

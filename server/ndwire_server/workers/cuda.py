@@ -14,6 +14,7 @@ from ndwire.errors import Error, format_size
 from ndwire.wire.buffers import BufferPool
 from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import DeviceArray
+from ndwire_server.meter import METER
 from ndwire_server.workers.cuda_device import CudaDevice
 from ndwire_server.workers.interface import Speed, Tensor, Tensors, Terms, Worker, WorkerFailure
 from ndwire_server.workers.plan import Plan
@@ -92,14 +93,12 @@ class CudaWorker(Worker):
         def task() -> Tensors:
             device = CudaDevice(self._cupy, self._staging, terms.cancelled)
             device.checkpoint()
-            results = plan.run(
-                device,
-                {
+            with METER.timing("transfer"):
+                arrays = {
                     value: tensor.array if tensor.home else device.from_host(tensor.array)
                     for value, tensor in inputs.items()
-                },
-                terms.failures,
-            )
+                }
+            results = plan.run(device, arrays, terms.failures)
             return {
                 value: Tensor(array, self) if terms.keep else Tensor(self._download(array))
                 for value, array in results.items()
@@ -123,7 +122,8 @@ class CudaWorker(Worker):
         self._thread.shutdown(wait=False)
 
     def _download(self, array: DeviceArray) -> Array:
-        return self._staging.to_host(array, self._host.empty(array.shape, array.dtype))
+        with METER.timing("transfer"):
+            return self._staging.to_host(array, self._host.empty(array.shape, array.dtype))
 
     def _guarded(self, task: Callable[[], Result]) -> Result:
         if self.fault:
@@ -156,7 +156,9 @@ class CudaWorker(Worker):
                 f"{self.device} ran out of memory: its --gpu-memory-limit is "
                 f"{format_size(self.memory_limit)}",
             )
-        log.error("work failed on %s", self.device, exc_info=cause)
+        # CUDA's own errors name a routine and a status, and never an element.
+        why = cause if type(cause).__name__.startswith(("CU", "LinAlg")) else "see the trace"
+        log.error("work failed on %s: %s", self.device, why, exc_info=cause)
         return WorkerFailure("INTERNAL", f"work failed on {self.device}: see the server's log")
 
     def _failed(self) -> WorkerFailure:

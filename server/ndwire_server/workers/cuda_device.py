@@ -27,6 +27,7 @@ _WIDEN_ELEMENTS = 1 << 22
 
 
 class CudaDevice(Device):
+    kind = "cuda"
     slow_integers = False
     block_bytes = 256 << 20
 
@@ -34,6 +35,9 @@ class CudaDevice(Device):
         super().__init__(cancelled)
         self.xp = cupy
         self._staging = staging
+
+    def finish(self) -> None:
+        self._staging.stream.synchronize()
 
     def function(self, name: str) -> Callable[..., DeviceArray]:
         if name in OVERRIDES:

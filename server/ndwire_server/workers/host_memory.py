@@ -1,16 +1,25 @@
-"""The host's memory: one limit, shared by held tensors and by work under way."""
+"""Memory's books: the host's one limit, shared by held tensors and work, and each name's share."""
 
 import threading
+import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-from ndwire.errors import Error, error, format_size
+from ndwire.errors import Error, error, format_size, within
 from ndwire.ops.spec import Spec
 from ndwire.wire.buffers import BufferPool
 from ndwire.wire.tensors import Array
+from ndwire_server.meter import METER
+from ndwire_server.workers.interface import Tensor, Terms
+
+# Work that has waited this long for running work to end goes before all but small newcomers.
+_SENIOR_SECONDS = 1.0
+_SMALL_SHARE = 64
 
 
 def out_of_memory() -> Error:
@@ -18,75 +27,154 @@ def out_of_memory() -> Error:
     return error("MEMORY_LIMIT", "the server's machine is out of memory")
 
 
-def _root(array: Array) -> Array:
-    while isinstance(array.base, np.ndarray):
+def _root(array: Any) -> Any:
+    while isinstance(getattr(array, "base", None), type(array)):
         array = array.base
     return array
 
 
+def footprint(tensors: Iterable[Tensor]) -> tuple[int, int]:
+    """The memory behind tensors: on the host, and in all."""
+    roots = {id(root): root for root in (_root(tensor.array) for tensor in tensors)}.values()
+    on_host = sum(root.nbytes for root in roots if isinstance(root, np.ndarray))
+    return on_host, sum(root.nbytes for root in roots)
+
+
 class HostMemory:
-    def __init__(self, limit: int, name: str = "the server's --memory-limit") -> None:
-        self._name = name
+    """`name_limit` also counts what a name keeps on GPUs and on the cluster."""
+
+    def __init__(
+        self,
+        limit: int,
+        name_limit: int | None = None,
+        label: str = "the server's --memory-limit",
+    ) -> None:
         self.limit = limit
+        self.name_limit = name_limit
         self.pool = BufferPool(limit // 4)
-        self.evict: Callable[[], bool] = lambda: False
-        """Lets go of one array that can be loaded again, and says whether there was any."""
-        self._held = 0
-        self._reserved = 0
-        self._charged: set[int] = set()
+        self.evict: Callable[[str | None], bool] = lambda owner: False
+        """Lets go of an array that can be loaded again, and says whether there was any."""
+        self.held = 0
+        self.held_elsewhere = 0
+        self.reserved = 0
+        self._label = label
+        self._held_by: Counter[str] = Counter()
+        self._reserved_by: Counter[str] = Counter()
+        self._charged: dict[int, str] = {}
+        self._senior: tuple[int, object] = 0, None
         # Its lock is reentrant, which a finalizer needs.
         self._changed = threading.Condition()
 
     @property
     def used(self) -> int:
-        return self._held + self._reserved
+        return self.held + self.reserved
+
+    def by_name(self) -> Counter[str]:
+        with self._changed:
+            return Counter(dict(self._held_by)) + self._reserved_by
+
+    def owner_of(self, array: Array) -> str | None:
+        return self._charged.get(id(_root(array)))
+
+    def fits(self, size: int, owner: str, elsewhere: int = 0) -> bool:
+        """Whether the bytes could be reserved just now."""
+        ahead = self._senior[0] if size > self.limit // _SMALL_SHARE else 0
+        return self._fits(size + ahead, owner, size + elsewhere)
+
+    def _fits(self, size: int, owner: str, own_size: int) -> bool:
+        return self.held + self.reserved + size <= self.limit and (
+            not self.name_limit
+            or self._held_by[owner] + self._reserved_by[owner] + own_size <= self.name_limit
+        )
 
     @contextmanager
     def reserve(
-        self, size: int, what: object, cancelled: threading.Event, own: Iterable[Array] = ()
+        self, size: int, what: object, terms: Terms, own: Iterable[Array] = (), elsewhere: int = 0
     ) -> Iterator[None]:
-        """Sets bytes aside. It waits for work under way to end, if that is all that it takes.
+        """Sets bytes aside, after waiting for running work, and for a while for others' tensors.
 
         `own` are the arrays that this caller cannot do without. If others are in the way instead,
-        the refusal says that another try may succeed.
+        the refusal says that another try may succeed. `elsewhere` counts only for the name.
         """
+        owner = terms.owner
         with self._changed:
-            while self.used + size > self.limit:
-                if not self._make_room(size):
-                    raise self._shortage(size, what, own)
-                if self.used + size <= self.limit:
-                    break
-                if cancelled.is_set():
-                    raise error("CANCELLED", "the call was cancelled while it waited for memory")
-                self._changed.wait(0.05)
-            self._reserved += size
-            self.pool.trim(self.limit - self._held - self._reserved + size)
+            if not self.fits(size, owner, elsewhere):
+                self._await_room(size, elsewhere, what, terms, list(own))
+            self.reserved += size
+            self._reserved_by[owner] += size + elsewhere
+            self.pool.trim(self.limit - self.held - self.reserved + size)
         try:
             yield
         finally:
             with self._changed:
-                self._reserved -= size
+                self.reserved -= size
+                self._reserved_by[owner] -= size + elsewhere
                 self._changed.notify_all()
 
-    def _make_room(self, size: int) -> bool:
-        """Whether the bytes fit beside the tensors that are held, after evicting what it takes."""
-        while self._held + size > self.limit:
-            if size > self.limit or not self.evict():
-                return False
-        return True
+    def _await_room(
+        self, size: int, elsewhere: int, what: object, terms: Terms, own: list[Array]
+    ) -> None:
+        began, me, owner, in_all = time.monotonic(), object(), terms.owner, size + elsewhere
+        patience = terms.patience
+        if patience and terms.holding:
+            # Waiting cannot help if it is the caller's own tensors that are in the way.
+            on_host, anywhere = terms.holding()
+            if on_host + size > self.limit or 0 < (self.name_limit or 0) < anywhere + in_all:
+                patience = 0
+        try:
+            while True:
+                waited = time.monotonic() - began
+                if refusal := self._refusal(size, in_all, what, owner, own):
+                    if refusal.reason != "MEMORY_BUSY" or waited >= patience:
+                        raise within("", refusal)
+                    if self._senior[1] is me:
+                        self._senior = 0, None
+                elif self._senior[1] is me:
+                    if self._fits(size, owner, in_all):
+                        return
+                elif self.fits(size, owner, elsewhere):
+                    return
+                elif (
+                    waited > _SENIOR_SECONDS
+                    and not self._senior[1]
+                    and self._fits(0, owner, in_all)
+                ):
+                    self._senior = size, me
+                if terms.cancelled.is_set():
+                    raise error("CANCELLED", "the call was cancelled while it waited for memory")
+                self._changed.wait(0.05)
+        finally:
+            if self._senior[1] is me:
+                self._senior = 0, None
+            METER.spent("queue", time.monotonic() - began)
+
+    def _refusal(
+        self, size: int, in_all: int, what: object, owner: str, own: Iterable[Array]
+    ) -> Error | None:
+        """Why the bytes do not fit beside the tensors that are held, after evicting what helps."""
+        while self.name_limit and self._held_by[owner] + in_all > self.name_limit:
+            if in_all > self.name_limit or not self.evict(owner):
+                held, label = self._held_by[owner], "the server's --memory-limit-per-name"
+                return self._shortage(in_all, what, own, (label, self.name_limit, held))
+        while self.held + size > self.limit:
+            if size > self.limit or not self.evict(None):
+                return self._shortage(size, what, own, (self._label, self.limit, self.held))
+        return None
 
     def require_sendable(self, size: int, what: object) -> None:
         """A view takes no memory here, but whoever receives it has to hold all of it."""
         if size > self.limit:
-            raise self._shortage(size, what, ())
+            raise self._shortage(size, what, (), (self._label, self.limit, 0))
 
-    def _shortage(self, size: int, what: object, own: Iterable[Array]) -> Error:
+    def _shortage(
+        self, size: int, what: object, own: Iterable[Array], book: tuple[str, int, int]
+    ) -> Error:
+        label, limit, held = book
         roots = {id(root): root.nbytes for root in map(_root, own) if id(root) in self._charged}
-        held = f", of which tensors hold {format_size(self._held)}" if size <= self.limit else ""
+        in_the_way = f", of which tensors hold {format_size(held)}" if size <= limit else ""
         return error(
-            "MEMORY_LIMIT" if size + sum(roots.values()) > self.limit else "MEMORY_BUSY",
-            f"{what} needs {format_size(size)}, but {self._name} is "
-            f"{format_size(self.limit)}{held}",
+            "MEMORY_LIMIT" if size + sum(roots.values()) > limit else "MEMORY_BUSY",
+            f"{what} needs {format_size(size)}, but {label} is {format_size(limit)}{in_the_way}",
         )
 
     def uncharged_bytes(self, arrays: Iterable[Array]) -> int:
@@ -94,32 +182,37 @@ class HostMemory:
         roots = [_root(x) for x in arrays if id(x.base) not in charged]
         return sum(root.nbytes for root in roots if id(root) not in charged)
 
-    def charge(self, array: Array) -> None:
-        """Counts the memory behind an array, once, until the last view of it is gone."""
+    def charge(self, array: Any, owner: str) -> None:
+        """Counts the memory behind an array of any home, once, until its last view is gone."""
         array = _root(array)
         with self._changed:
             if id(array) not in self._charged:
-                self._charged.add(id(array))
-                self._held += array.nbytes
-                weakref.finalize(array, self._release, id(array), array.nbytes).atexit = False
+                self._charged[id(array)] = owner
+                entry = id(array), array.nbytes, isinstance(array, np.ndarray)
+                self._book(owner, *entry[1:])
+                weakref.finalize(array, self._release, *entry).atexit = False
 
-    def admit(self, array: Array, what: str) -> None:
+    def admit(self, array: Array, what: str, owner: str) -> None:
         """Charges for an array that is already here. Work under way is no reason to refuse it."""
         with self._changed:
-            if not self._make_room(array.nbytes):
-                raise self._shortage(array.nbytes, what, ())
-            self.charge(array)
+            if refusal := self._refusal(array.nbytes, array.nbytes, what, owner, ()):
+                raise within("", refusal)
+            self.charge(array, owner)
 
-    def allocate(
-        self, spec: Spec, what: str, cancelled: threading.Event, own: Iterable[Array]
-    ) -> Array:
-        with self.reserve(spec.nbytes, what, cancelled, own):
+    def allocate(self, spec: Spec, what: str, terms: Terms, own: Iterable[Array]) -> Array:
+        with self.reserve(spec.nbytes, what, terms, own):
             array = self.pool.empty(spec.shape, spec.dtype)
-            self.charge(array)
+            self.charge(array, terms.owner)
         return array
 
-    def _release(self, key: int, size: int) -> None:
+    def _book(self, owner: str, size: int, on_host: bool) -> None:
+        self._held_by[owner] += size
+        if on_host:
+            self.held += size
+        else:
+            self.held_elsewhere += size
+
+    def _release(self, key: int, size: int, on_host: bool) -> None:
         with self._changed:
-            self._charged.discard(key)
-            self._held -= size
+            self._book(self._charged.pop(key), -size, on_host)
             self._changed.notify_all()

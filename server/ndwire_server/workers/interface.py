@@ -3,7 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
@@ -38,6 +38,12 @@ class Terms(NamedTuple):
     """It is a job's, and must not hold up interactive work."""
     deadline: float = math.inf
     """When its caller stops waiting, by `time.monotonic`."""
+    owner: str = ""
+    """The name that its memory counts against."""
+    patience: float = 0
+    """The seconds for which it waits for others to free their tensors."""
+    holding: Callable[[], tuple[int, int]] | None = None
+    """The bytes that its session holds meanwhile: on the host, and in all."""
 
 
 class Speed(NamedTuple):

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Sequence
+from functools import cached_property
+from time import perf_counter
 from typing import NamedTuple, TypeAlias
 
 from ndwire.errors import Error, within
@@ -11,6 +13,7 @@ from ndwire.ops.spec import Spec
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.shortcuts import Shortcut, shortcut
+from ndwire_server.meter import METER, OpShare
 
 Failures: TypeAlias = dict[Spec, Error]
 
@@ -53,6 +56,23 @@ class Plan:
         self.peak_bytes, copied = _memory(self._instructions, costs, self._strided)
         self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *costs])
 
+    @cached_property
+    def power_iters(self) -> int:
+        return max((step.attrs.get("power_iters") or 0 for step in self.steps), default=0)
+
+    @cached_property
+    def shares(self) -> list[OpShare]:
+        if len(self.steps) == 1:
+            return [OpShare(self.steps[0].op.name, 1, 1.0)]
+        counts, weights = Counter[str](), dict[str, float]()
+        for step, cost in zip(self.steps, self.costs, strict=True):
+            counts[name := step.op.name] += 1
+            # In the time of one float32 operation, on a typical core.
+            weight = cost.flops + 2 * cost.double_flops + 12 * cost.bytes + 2e5 * cost.launches
+            weights[name] = weights.get(name, 0) + weight + 1
+        total = sum(weights.values())
+        return [OpShare(name, counts[name], weights[name] / total) for name in counts]
+
     def __str__(self) -> str:
         """Names the work in a refusal."""
         ops = {instruction.step.op.name for instruction in self._instructions}
@@ -68,6 +88,17 @@ class Plan:
         Without `failures`, the first failure is raised. With it, each goes to the values that
         depend on it, and the others are still computed.
         """
+        began = perf_counter()
+        try:
+            results = self._run(device, arrays, failures)
+            device.finish()
+            return results
+        finally:
+            METER.ran(self.shares, device.kind, perf_counter() - began)
+
+    def _run(
+        self, device: Device, arrays: dict[Spec, DeviceArray], failures: Failures | None
+    ) -> dict[Spec, DeviceArray]:
         if (stretches := self._stretches.get(type(device))) is None:
             stretches = _stretches(device, self._instructions, self._strided)
             self._stretches[type(device)] = stretches

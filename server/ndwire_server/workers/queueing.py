@@ -1,5 +1,6 @@
 """Waiting for a worker's thread or core, for as long as anybody wants the result."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -8,6 +9,7 @@ from threading import Event, Lock
 from typing import TypeVar
 
 from ndwire.errors import Error, error
+from ndwire_server.meter import METER
 
 Result = TypeVar("Result")
 
@@ -33,11 +35,9 @@ class Turns:
                 self._waiting.append(turn)
             else:
                 self._free -= 1
-        while turn and not turn.wait(_POLL_SECONDS):
-            with self._lock:
-                if cancelled.is_set() and not turn.is_set():
-                    self._waiting.remove(turn)
-                    raise _gave_up()
+        if turn:
+            with METER.timing("queue"):
+                self._await(turn, cancelled)
         try:
             yield
         finally:
@@ -47,12 +47,24 @@ class Turns:
                 else:
                     self._free += 1
 
+    def _await(self, turn: Event, cancelled: Event) -> None:
+        while not turn.wait(_POLL_SECONDS):
+            with self._lock:
+                if cancelled.is_set() and not turn.is_set():
+                    self._waiting.remove(turn)
+                    raise _gave_up()
+
 
 def run_queued(threads: ThreadPoolExecutor, task: Callable[[], Result], cancelled: Event) -> Result:
     """A task that is cancelled before its turn leaves at once, and lets go of its tensors."""
-    tasks = [task]
+    tasks, began = [task], time.monotonic()
+
+    def start() -> Result:
+        METER.spent("queue", time.monotonic() - began)
+        return tasks.pop()()
+
     # Each is popped from its list, so that neither the queue nor an exception keeps it alive.
-    futures = [threads.submit(lambda: tasks.pop()())]
+    futures = [threads.submit(start)]
     while not wait(futures, _POLL_SECONDS).done:
         if cancelled.is_set() and futures[0].cancel():
             tasks.clear()

@@ -18,7 +18,7 @@ class Staging:
 
     def __init__(self, cupy: ModuleType, stream: Any) -> None:
         self._cupy = cupy
-        self._stream = stream
+        self.stream = stream
         self._turn = 0
         self._buffers = [
             np.frombuffer(cupy.cuda.alloc_pinned_memory(_BUFFER_BYTES), np.uint8, _BUFFER_BYTES)
@@ -35,8 +35,8 @@ class Staging:
         for piece in pieces(array, _BUFFER_BYTES):
             buffer, event = self._next(len(piece))
             buffer[:] = piece
-            flat[start : start + len(piece)].set(buffer, stream=self._stream)
-            event.record(self._stream)
+            flat[start : start + len(piece)].set(buffer, stream=self.stream)
+            event.record(self.stream)
             start += len(piece)
         return out
 
@@ -52,8 +52,8 @@ class Staging:
             arrived, arriving = arriving, None
             if size := len(target[span]):
                 buffer, event = self._next(size)
-                flat[span].get(stream=self._stream, out=buffer, blocking=False)
-                event.record(self._stream)
+                flat[span].get(stream=self.stream, out=buffer, blocking=False)
+                event.record(self.stream)
                 arriving = target[span], buffer, event
             if arrived:
                 part, buffer, event = arrived

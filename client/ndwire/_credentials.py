@@ -1,0 +1,89 @@
+"""How a client proves who it is, and checks its server."""
+
+import ipaddress
+import os
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+import grpc
+
+from ndwire.errors import InvalidArgument, quote
+from ndwire.wire.address import TOKEN, split_address
+
+File: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TLS:
+    """Paths of PEM files. Without `ca`, the server's certificate must be publicly trusted.
+
+    `cert` and `key` are the client's own, for a server that asks for mutual TLS.
+    """
+
+    ca: File | None = None
+    cert: File | None = None
+    key: File | None = None
+
+
+def is_loopback(address: str) -> bool:
+    host = split_address(address)[0]
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    metadata: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    channel: grpc.ChannelCredentials | None = None
+
+
+def _channel(tls: TLS) -> grpc.ChannelCredentials:
+    if bool(tls.cert) != bool(tls.key):
+        raise InvalidArgument("TLS needs both cert and key, or neither")
+    ca, key, cert = (Path(p).expanduser() if p else None for p in (tls.ca, tls.key, tls.cert))
+    # gRPC would only log that something is wrong with one of them.
+    context, what = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), f"the CA {quote(str(ca))}"
+    try:
+        if ca:
+            context.load_verify_locations(ca)
+        what = f"the certificate {quote(str(cert))} and its key"
+        if cert and key:
+            context.load_cert_chain(cert, key, password="")
+    except OSError as cause:
+        why = (
+            "PEM is needed, with no password" if isinstance(cause, ssl.SSLError) else cause.strerror
+        )
+        raise InvalidArgument(f"{what} cannot be used: {why}") from None
+    return grpc.ssl_channel_credentials(*(p.read_bytes() if p else None for p in (ca, key, cert)))
+
+
+def credentials(
+    address: str, token: str | None = None, tls: bool | TLS | None = None, insecure: bool = False
+) -> Credentials:
+    """The environment fills in what is None."""
+    if not isinstance(tls, bool | TLS | None):
+        raise InvalidArgument(f"tls must be True, False or an ndwire.TLS, not {quote(tls)}")
+    channel = None
+    if tls is not False:
+        given, env = tls if isinstance(tls, TLS) else TLS(), os.environ.get
+        files = TLS(
+            ca=given.ca or env("NDWIRE_TLS_CA") or None,
+            cert=given.cert or env("NDWIRE_TLS_CLIENT_CERT") or None,
+            key=given.key or env("NDWIRE_TLS_CLIENT_KEY") or None,
+        )
+        channel = _channel(files) if tls or files != TLS() else None
+    token = os.environ.get("NDWIRE_TOKEN", "") if token is None else token
+    if not isinstance(token, str) or not TOKEN.fullmatch(token.strip() or "-"):
+        raise InvalidArgument("a token is printable ASCII text, with no space or colon")
+    if not token.strip():
+        return Credentials((), channel)
+    if not (channel or insecure or is_loopback(address)):
+        raise InvalidArgument(
+            f"the token would travel to {address} unencrypted; use TLS, or if the network is "
+            "trusted pass insecure=True, or --insecure to the command"
+        )
+    return Credentials((("authorization", f"Bearer {token.strip()}"),), channel)

@@ -1,0 +1,71 @@
+"""`ndwire admin`."""
+
+from typing import Annotated
+
+import typer
+
+from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.options import AsJson, group
+from ndwire.cli.tables import local_time, print_json, print_table
+from ndwire.errors import format_size
+
+app = group("See and end what anybody holds, with an admin token.")
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="From `ndwire admin usage`.")]
+
+
+@app.command()
+@connects
+def usage(connect: Connect, as_json: AsJson = False) -> None:
+    """Show each name's memory, disk, sessions and unfinished jobs."""
+    with connect() as client:
+        names = client.admin.usage()
+    if as_json:
+        print_json(names)
+        return
+    print_table(
+        ("name", "memory", "disk", "sessions", "jobs"),
+        (
+            (
+                n.name,
+                *map(format_size, (n.memory_bytes, n.disk_bytes)),
+                len(n.sessions),
+                len(n.jobs),
+            )
+            for n in names
+        ),
+    )
+    if sessions := [
+        (each.id, n.name, format_size(each.memory_bytes), each.tensors, local_time(each.opened))
+        for n in names
+        for each in n.sessions
+    ]:
+        print()
+        print_table(("session", "name", "memory", "tensors", "opened"), sessions)
+    if jobs := [
+        (job.id, n.name, job.state, f"{job.succeeded + job.failed}/{job.items}", job.name)
+        for n in names
+        for job in n.jobs
+    ]:
+        print()
+        print_table(("job", "name", "state", "done", "label"), jobs)
+
+
+@app.command()
+@connects
+def end_session(connect: Connect, session_id: Id) -> None:
+    """Stop a session, and free its tensors."""
+    with connect() as client:
+        client.admin.end_session(session_id)
+
+
+@app.command()
+@connects
+def end_job(
+    connect: Connect,
+    job_id: Id,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove its results too.")] = False,
+) -> None:
+    """Cancel a job."""
+    with connect() as client:
+        client.admin.end_job(job_id, delete=delete)

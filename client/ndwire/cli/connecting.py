@@ -1,0 +1,48 @@
+"""The options by which each client command finds its server and says who it is."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import ndwire
+from ndwire.cli.options import file_option, option, switch
+from ndwire.wire.address import DEFAULT_ADDRESS
+
+Connect: TypeAlias = Callable[[], ndwire.Client]
+
+
+def _connect(
+    *,
+    address: Annotated[str, option("ADDRESS", "HOST:PORT", "The server.")] = DEFAULT_ADDRESS,
+    token: Annotated[
+        str | None, option("TOKEN", "TOKEN", "Prefer the variable, which `ps` does not show.")
+    ] = None,
+    tls: Annotated[bool, switch("--tls", "Use TLS, with the public authorities.")] = False,
+    tls_ca: Annotated[Path | None, file_option("TLS_CA", "Use TLS, with this authority.")] = None,
+    tls_client_cert: Annotated[
+        Path | None, file_option("TLS_CLIENT_CERT", "A certificate, for mutual TLS.")
+    ] = None,
+    tls_client_key: Annotated[Path | None, file_option("TLS_CLIENT_KEY", "Its key.")] = None,
+    insecure: Annotated[bool, switch("--insecure", "Send the token even without TLS.")] = False,
+) -> ndwire.Client:
+    files = ndwire.TLS(ca=tls_ca, cert=tls_client_cert, key=tls_client_key)
+    uses_tls = tls or files != ndwire.TLS()
+    return ndwire.connect(address, token=token, tls=uses_tls and files, insecure=insecure)
+
+
+def connects(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts those options in place of a command's parameter `connect`."""
+    shared = inspect.signature(_connect).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "connect"]
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        connect = partial(_connect, **{name: arguments.pop(name) for name in shared})
+        command(connect=connect, **arguments)
+
+    parameters = [*own, *shared.values()]
+    run.__dict__["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run

@@ -1,0 +1,73 @@
+"""One line an event, as text or JSON, with the id of the request that it belongs to."""
+
+import json
+import logging
+import threading
+import traceback
+from datetime import UTC, datetime
+
+from ndwire_server.meter import METER, REFUSALS
+
+log = logging.getLogger(__name__)
+
+
+class _Current(threading.local):
+    request_id = ""
+
+
+current = _Current()
+
+
+def _trace(record: logging.LogRecord) -> str:
+    """An exception's own message is left out, since it may quote a tensor's elements."""
+    if not (record.exc_info and (cause := record.exc_info[1])):
+        return ""
+    frames = traceback.extract_tb(cause.__traceback__)
+    places = " > ".join(f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames)
+    return f"Traceback of {type(cause).__name__}: {places}"
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        head = {"time": moment, "level": record.levelname, "message": record.getMessage()}
+        fields = {"request_id": current.request_id, **getattr(record, "fields", {})}
+        fields = {k: v for k, v in (fields | {"trace": _trace(record)}).items() if v != ""}
+        if self._as_json:
+            return json.dumps(head | fields)
+        pairs = (f"{key}={_word(value)}" for key, value in fields.items())
+        return _one_line(" ".join([*head.values(), *pairs]))
+
+
+def _word(value: object) -> str:
+    text = str(value)
+    return json.dumps(text, ensure_ascii=False) if " " in text or '"' in text else text
+
+
+def _one_line(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def configure(level: str, as_json: bool) -> None:
+    """`level` is ndwire's own. Libraries are heard from warnings up."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    for name in ("ndwire", "ndwire_server"):
+        logging.getLogger(name).setLevel(level.upper())
+
+
+def request(method: str, name: str, status: str, reason: str, seconds: float) -> None:
+    """Counts and logs one. A failure's message is left out, as it may quote the client."""
+    METER.request(method, status, seconds, reason if status in REFUSALS else "")
+    level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
+    if log.isEnabledFor(level):
+        fields = {"method": method, "name": name, "status": status, "reason": reason}
+        log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 6)}})

@@ -1,0 +1,129 @@
+"""The process's running totals, which metrics and the dashboard are read from.
+
+They are plain numbers, since a labelled Prometheus counter takes several times as long to add to.
+Every key comes from a fixed set: methods, statuses, reasons, catalogued ops and kinds of device.
+"""
+
+import threading
+import time
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+BUCKETS = (5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 15, 60, 300)
+"""The upper bounds of request durations, in seconds."""
+
+PHASES = ("queue", "transfer", "compute")
+REFUSALS = ("RESOURCE_EXHAUSTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
+"""The statuses that mean a limit or a check of credentials was doing its work."""
+RETRIES = ("client", "job", "cluster")
+
+
+class OpShare(NamedTuple):
+    op: str
+    steps: int
+    share: float
+    """Of a plan's estimated time."""
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.requests: dict[tuple[str, str], int] = defaultdict(int)
+        """By method and status."""
+        self.durations: dict[str, list[int]] = defaultdict(lambda: [0] * (len(BUCKETS) + 1))
+        self.request_seconds: dict[str, float] = defaultdict(float)
+        self.ops: dict[tuple[str, str], int] = defaultdict(int)
+        """By op and device."""
+        self.op_seconds: dict[tuple[str, str], float] = defaultdict(float)
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.bytes = {"received": 0, "sent": 0}
+        self.refusals: dict[str, int] = defaultdict(int)
+        self.retries = dict.fromkeys(RETRIES, 0)
+        self.items = {"succeeded": 0, "failed": 0}
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.is_on = True
+        self._totals = Totals()
+        self._lock = threading.Lock()
+
+    def request(self, method: str, status: str, seconds: float, refusal: str = "") -> None:
+        if self.is_on:
+            totals = self._totals
+            with self._lock:
+                totals.requests[method, status] += 1
+                totals.durations[method][bisect_left(BUCKETS, seconds)] += 1
+                totals.request_seconds[method] += seconds
+                if refusal:
+                    totals.refusals[refusal] += 1
+
+    def moved(self, direction: Literal["received", "sent"], size: int, seconds: float) -> None:
+        if self.is_on:
+            with self._lock:
+                self._totals.bytes[direction] += size
+                self._totals.seconds["transfer"] += seconds
+
+    def spent(self, phase: Literal["queue", "transfer"], seconds: float) -> None:
+        if self.is_on:
+            with self._lock:
+                self._totals.seconds[phase] += seconds
+
+    @contextmanager
+    def timing(self, phase: Literal["queue", "transfer"]) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.spent(phase, time.monotonic() - began)
+
+    def ran(self, shares: Iterable[OpShare], device: str, seconds: float) -> None:
+        """Only the whole plan is timed. Its ops split that time as their estimates do."""
+        if self.is_on:
+            totals = self._totals
+            with self._lock:
+                totals.seconds["compute"] += seconds
+                for op, steps, share in shares:
+                    totals.ops[op, device] += steps
+                    totals.op_seconds[op, device] += seconds * share
+
+    def retried(self, kind: Literal["client", "job", "cluster"]) -> None:
+        with self._lock:
+            self._totals.retries[kind] += 1
+
+    def finished_items(self, succeeded: int, failed: int) -> None:
+        with self._lock:
+            self._totals.items["succeeded"] += succeeded
+            self._totals.items["failed"] += failed
+
+    def read(self) -> Totals:
+        copy = Totals()
+        with self._lock:
+            for name, table in vars(self._totals).items():
+                getattr(copy, name).update(table)
+            copy.durations = {method: list(row) for method, row in copy.durations.items()}
+        return copy
+
+    def hand_over(self) -> list[Any]:
+        """What a cluster's worker has counted since the last time, for `take_over` on a server."""
+        totals = self._totals
+        with self._lock:
+            ops = [(*key, count, totals.op_seconds[key]) for key, count in totals.ops.items()]
+            seconds, totals.seconds = totals.seconds, dict.fromkeys(PHASES, 0.0)
+            totals.ops.clear()
+            totals.op_seconds.clear()
+        return [ops, seconds]
+
+    def take_over(self, counted: list[Any]) -> None:
+        ops, seconds = counted
+        with self._lock:
+            for op, device, count, op_seconds in ops:
+                self._totals.ops[op, device] += count
+                self._totals.op_seconds[op, device] += op_seconds
+            for phase in PHASES:
+                self._totals.seconds[phase] += seconds[phase]
+
+
+METER = Meter()

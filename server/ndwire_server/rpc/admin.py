@@ -1,0 +1,72 @@
+"""`AdminService`. The contract of each method is in `protos/ndwire/v1/admin_service.proto`."""
+
+import logging
+
+from ndwire.errors import error
+from ndwire.v1 import admin_pb2
+from ndwire_server.jobs.ledger import Ledger
+from ndwire_server.jobs.queue import Queue
+from ndwire_server.rpc.describe import describe_job
+from ndwire_server.rpc.operands import Backend
+from ndwire_server.rpc.visit import Visit
+
+log = logging.getLogger(__name__)
+
+_MAX_JOBS = 1000
+_UNFINISHED = ("submitting", "queued", "running")
+
+
+def _require_admin(visit: Visit) -> None:
+    if not visit.caller.is_admin:
+        raise error("NOT_ADMIN", f"{visit.method} needs an admin token")
+
+
+class AdminService:
+    def __init__(self, backend: Backend, ledger: Ledger, queue: Queue) -> None:
+        self._backend = backend
+        self._ledger = ledger
+        self._queue = queue
+
+    def GetUsage(
+        self, request: admin_pb2.GetUsageRequest, visit: Visit
+    ) -> admin_pb2.GetUsageResponse:
+        _require_admin(visit)
+        names: dict[str, admin_pb2.Usage] = {}
+
+        def of(name: str) -> admin_pb2.Usage:
+            return names.setdefault(name, admin_pb2.Usage(name=name))
+
+        for name, size in self._backend.executor.memory.by_name().items():
+            of(name).memory_bytes = size
+        for name, size in self._backend.blobs.used_by_name().items():
+            of(name).disk_bytes = size
+        sizes = {session: session.footprint()[1] for session in self._backend.sessions.all()}
+        for session in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            of(session.owner).sessions.add(
+                id=session.id,
+                memory_bytes=sizes[session],
+                tensors=session.tensor_count,
+                opened_time=session.opened,
+            )
+        for job in self._ledger.newest(None, _UNFINISHED, _MAX_JOBS):
+            of(job.owner).jobs.append(describe_job(job, self._queue))
+        return admin_pb2.GetUsageResponse(
+            names=sorted(names.values(), key=lambda each: (-each.memory_bytes, each.name))
+        )
+
+    def EndSession(
+        self, request: admin_pb2.EndSessionRequest, visit: Visit
+    ) -> admin_pb2.EndSessionResponse:
+        _require_admin(visit)
+        owner = self._backend.sessions.end(request.session_id)
+        log.info("an admin ended a session", extra={"fields": {"name": visit.owner, "of": owner}})
+        return admin_pb2.EndSessionResponse()
+
+    def EndJob(self, request: admin_pb2.EndJobRequest, visit: Visit) -> admin_pb2.EndJobResponse:
+        _require_admin(visit)
+        job = self._ledger.get(None, request.id)
+        (self._ledger.delete if request.delete else self._ledger.cancel)(job.owner, job.id)
+        self._queue.retry_now()
+        fields = {"name": visit.owner, "of": job.owner, "job": job.id}
+        log.info("an admin ended a job", extra={"fields": fields})
+        return admin_pb2.EndJobResponse()

@@ -1,0 +1,63 @@
+"""gRPC's own health and reflection services, in the form that ndwire's handlers take."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from threading import Event
+from typing import Any, cast
+
+from google.protobuf import descriptor_pool
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from ndwire.errors import error
+from ndwire_server.rpc.visit import Visit
+
+_POLL_SECONDS = 0.25
+
+
+class Health:
+    """Every service has the state of the whole server."""
+
+    def __init__(self, services: Sequence[str], stopping: Event) -> None:
+        self._services = {"", *services}
+        self._stopping = stopping
+
+    def _answer(self, service: str) -> HealthCheckResponse:
+        status = "NOT_SERVING" if self._stopping.is_set() else "SERVING"
+        return HealthCheckResponse(
+            status=cast(Any, status if service in self._services else "SERVICE_UNKNOWN")
+        )
+
+    def Check(self, request: HealthCheckRequest, visit: Visit) -> HealthCheckResponse:
+        if request.service not in self._services:
+            raise error("NO_SUCH_SERVICE", "the server has no service of that name")
+        return self._answer(request.service)
+
+    def Watch(self, request: HealthCheckRequest, visit: Visit) -> Iterator[bytes]:
+        last = None
+        while not visit.cancelled.is_set():
+            if (answer := self._answer(request.service)) != last:
+                yield (last := answer).SerializeToString()
+            (visit.cancelled if self._stopping.is_set() else self._stopping).wait(_POLL_SECONDS)
+
+
+class _Symbols:
+    """The default descriptor pool, made to find methods by name too, as `grpcurl describe` does."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(descriptor_pool.Default(), name)
+
+    def FindFileContainingSymbol(self, symbol: str) -> Any:
+        with suppress(KeyError):
+            symbol = self.FindMethodByName(symbol).containing_service.full_name
+        return descriptor_pool.Default().FindFileContainingSymbol(symbol)
+
+
+class Reflection:
+    def __init__(self, services: Sequence[str]) -> None:
+        self._servicer = reflection.ReflectionServicer(services, cast(Any, _Symbols()))
+
+    def ServerReflectionInfo(self, stream: Iterator[bytes], visit: Visit) -> Iterator[bytes]:
+        requests = map(reflection_pb2.ServerReflectionRequest.FromString, stream)
+        for response in self._servicer.ServerReflectionInfo(requests, visit.context):
+            yield response.SerializeToString()
