@@ -1,0 +1,61 @@
+// The top of the page: whether the server is well, and its headline figures.
+
+import { find, list, write } from "./dom.js";
+import { bytes, clock, counted, percent, span, whole } from "./format.js";
+
+const RESTART_NOTICE_SECONDS = 60;
+
+function trouble(snapshot, failure) {
+  if (failure) {
+    const age = snapshot ? ` The figures below are from ${clock(snapshot.time)}.` : "";
+    const text = `${failure}${age} This page keeps trying.`;
+    return { status: "Unreachable", tone: "bad", title: "The server is unreachable.", text };
+  }
+  if (snapshot.stopping) {
+    const text = "Calls under way may finish, and jobs go on at the next start.";
+    return { status: "Stopping", tone: "warn", title: "The server is stopping.", text };
+  }
+  const failed = snapshot.workers.filter((worker) => worker.fault).length;
+  if (failed) {
+    const title = `${counted(failed, "worker")} cannot take work.`;
+    return { status: "Degraded", tone: "warn", title, text: "The reason is under Workers." };
+  }
+  return null;
+}
+
+/** `snapshot` is the last that came, if any did. */
+export function showStatus(snapshot, failure, hasRestarted) {
+  const found = trouble(snapshot, failure);
+  const notices = found ? [found] : [];
+  if (!failure && hasRestarted && snapshot.time - snapshot.started < RESTART_NOTICE_SECONDS) {
+    const title = `The server restarted at ${clock(snapshot.started)}.`;
+    notices.push({ tone: "blue", title, text: "Its totals count from then." });
+  }
+  write(find("#status"), found?.status ?? "Serving", found?.tone ?? "good");
+  document.title = found ? `${found.status} · ndwire` : "ndwire";
+  find("#version").hidden = Boolean(failure);
+  find("main").classList.toggle("stale", Boolean(failure));
+  list(find("#notices"), "notice", notices, ({ title }) => title, (row, { tone, title, text }) => {
+    row.dataset.tone = tone;
+    write(find("strong", row), title);
+    write(find("span", row), text);
+  });
+}
+
+export function showFacts(snapshot, latest) {
+  const { workers, job_counts: jobs, memory_limit: limit } = snapshot;
+  const facts = [
+    ["In flight", whole(snapshot.in_flight), snapshot.in_flight === 1 ? "request" : "requests"],
+    ["Sessions", whole(snapshot.sessions), "open"],
+    ["Workers", whole(workers.filter((worker) => !worker.fault).length), `of ${whole(workers.length)} up`],
+    ["Jobs", whole(jobs.running), `running, ${whole(jobs.queued)} queued`],
+    ["Host memory", latest ? percent(latest.used / limit) : "–", `of ${bytes(limit)}`],
+    ["Disk", ...bytes(snapshot.disk_used).split(" ")],
+  ];
+  list(find("#facts"), "fact", facts, ([label]) => label, (row, [label, value, note]) => {
+    write(find("dt", row), label);
+    write(find("b", row), value);
+    write(find("span", row), note);
+  });
+  write(find("#version"), `Version ${snapshot.version} · up ${span(snapshot.time - snapshot.started)}`);
+}
