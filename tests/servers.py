@@ -92,11 +92,30 @@ def fails(code, reason, match=""):
     assert match in caught.value.details()
 
 
+class _Bearer(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamUnaryClientInterceptor,
+    grpc.StreamStreamClientInterceptor,
+):
+    def __init__(self, token):
+        self._metadata = [("authorization", f"Bearer {token}")]
+
+    def intercept_unary_unary(self, go_on, details, request):
+        return go_on(details._replace(metadata=self._metadata), request)
+
+    intercept_unary_stream = intercept_stream_unary = intercept_stream_stream = (
+        intercept_unary_unary
+    )
+
+
 class Raw:
     """A client with nothing but the generated stub and gRPC's default limits."""
 
-    def __init__(self, address):
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+    def __init__(self, address, token=None, options=()):
+        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
+        if token:
+            self.channel = grpc.intercept_channel(self.channel, _Bearer(token))
         self.stub = service_pb2_grpc.TensorServiceStub(self.channel)
 
     def request(self, kind, fields, inputs, cotangents):
@@ -155,7 +174,7 @@ class Server:
         assert line.startswith("ndwire is serving on "), self.log
         self.address = line.split()[-1]
         self.client = ndwire.connect(self.address, token=token)
-        self.raw = Raw(self.address)
+        self.raw = Raw(self.address, token)
 
     @property
     def http(self):

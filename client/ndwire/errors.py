@@ -136,6 +136,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "SHUTTING_DOWN": (Unavailable, "The server is draining, and takes no new work."),
     "CANCELLED": (Cancelled, "The work was cancelled before it was done."),
     "NO_WORKERS": (Unavailable, "The cluster has had no worker for it for `--worker-timeout`."),
+    "CLUSTER_FAILED": (Unavailable, "The server cannot exchange data with its workers."),
     "DEADLINE_NO_WORKERS": (DeadlineExceeded, "The cluster had no worker for it by its deadline."),
     "CRASHED": (
         Internal,

@@ -178,3 +178,5 @@ class Server:
         stopped = self._listener.stop()
         self._sessions.end_streams()
         stopped.wait()
+        for session in self._sessions.all():
+            session.close()

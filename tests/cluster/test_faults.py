@@ -209,3 +209,38 @@ def test_a_real_checkpoint_with_a_worker_killed(start):
     matrices = {name: w for name, w in load_file(path).items() if w.ndim == 2}
     wants = {f"model.safetensors:{n}": np.linalg.matrix_rank(w) for n, w in matrices.items()}
     assert {item.key: item.value for item in job.results()} == wants
+
+
+def test_a_loop_on_a_tensor_larger_than_the_server_is_cut_too(start):
+    cluster, server = start(1, "--memory-limit=1MiB")
+    x = (xp.broadcast_to(server.client.put(np.arange(1000.0)), (200, 1000)) + 0).T
+    for _ in range(36):
+        x = (x + 1).T.wait()
+    cluster.kill(cluster.workers[0].address)
+    cluster.add()
+    assert_array_equal(x.sum(axis=1).numpy(), 200 * (np.arange(1000) + 36))
+    assert members(server)[0].completed < 10
+
+
+def test_retired_workers_are_no_crashes(start):
+    cluster, server = start(4, program=RIGGED)
+    job = server.client.jobs.submit("cumulative_sum", [[777]])
+    with Client(cluster.address, set_as_default=False) as dask:
+        for _ in range(3):
+            eventually(lambda: any(cluster.folder.glob("waiting-*")))
+            (mark,) = cluster.folder.glob("waiting-*")
+            mark.unlink()
+            worker = next(w for w in cluster.workers if mark.name == f"waiting-{w.pid}")
+            dask.retire_workers([worker.address])
+    eventually(lambda: any(cluster.folder.glob("waiting-*")))
+    (cluster.folder / "go").touch()
+    assert ([item.value for item in job.results()], "died" in server.log) == ([777], False)
+
+
+def test_a_worker_that_refuses_data_holds_a_job_up(start):
+    _, server = start(1, env={"DASK_DISTRIBUTED__WORKER__BLOCKED_HANDLERS": "['update_data']"})
+    job = server.client.jobs.submit("max", [np.ones(1 << 20)])
+    with pytest.raises(ndwire.Unavailable, match=r"cannot exchange data .* tcp://"):
+        server.client.call("max", np.ones(1 << 20))
+    eventually(lambda: job.refresh().obstacle)
+    assert (job.info.obstacle.reason, job.info.failed) == ("CLUSTER_FAILED", 0)

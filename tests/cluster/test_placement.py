@@ -183,3 +183,25 @@ def test_gpu_workers(start, tmp_path):
     )
     (tmp_path / "poison-0").touch()
     assert_same((x @ x.T).numpy()[0], 41**2 * X[0] @ X[:200].T, ulps=1e3)
+
+
+def test_dropped_uploads_leave_the_spool_and_the_shortcut_stays_on(join):
+    server = join("--disk-limit=60MiB", "--memory-limit=40MiB")
+    client, batch = server.client, np.ones((16, 50_000))
+    total, held = client.put(batch[0]), [client.put(X) for _ in range(4)]
+    for _ in range(8):
+        total = (total + client.put(batch).sum(axis=0)).wait()
+    assert (total.numpy()[0], len(held)) == (129, 4)
+    assert done_by(server, lambda: (client.put(X[0]) + 1).wait()) == [1, 0, 0]
+    server.process.terminate()
+    assert (server.process.wait(), list((server.data / "blobs").iterdir())) == (0, [])
+
+
+def test_work_goes_to_a_worker_that_has_the_memory(start):
+    cluster, server = start(1)
+    cluster.add(1, "--memory-limit=300MiB")
+    await_members(server, 2)
+    job = server.client.jobs.submit(
+        lambda x: (xp.broadcast_to(x, (240 * MIB,)) + 1).max(), np.ones(3, "i1")
+    )
+    assert [item.value for item in job.results()] == [2] * 3

@@ -95,6 +95,7 @@ def test_a_worker_of_another_version_gets_no_work(start):
         (["serve", "--cluster=local", "--devices=cuda:0"], "CuPy is not installed"),
         (["serve", "--cluster=local", "--local-work=soon"], "--local-work takes"),
         (["worker", "tcp://127.0.0.1"], "HOST:PORT"),
+        (["worker", "tcp://127.0.0.1:1", "--memory-limit=10MB"], "but needs 256 MiB"),
         (["worker", "tcp://127.0.0.1:1", "--processes=0"], "no worker to start"),
         (["worker", "tcp://127.0.0.1:1", f"--cluster-ca={__file__}"], "must be tls://"),
         (

@@ -122,7 +122,7 @@ def test_ops():
 def test_status(server):
     lines = printed(command("status", "--address", server.address)).splitlines()
     assert server.address in lines[0]
-    assert lines[3].split()[0] == "cpu"
+    assert lines[3].split()[:2] == ["local/cpu", "cpu"]
     assert "ready" in lines[3]
     info = json.loads(printed(command("status", "--json", "--address", server.address)))
     assert info["workers"][0]["memory_limit_bytes"] == server.worker().memory_limit_bytes

@@ -58,6 +58,14 @@ def eligible(members: Members, device: str) -> list[Member]:
     return named or (ready if device == "cpu" else [])
 
 
+def _memory(member: Member) -> int:
+    return member.status.memory_limit_bytes
+
+
+def _with_room(members: Sequence[Member], order: Order) -> list[Member]:
+    return [member for member in members if _memory(member) >= order.memory_bytes]
+
+
 class _Unhashed:
     """Bytes that arrive as bytes. Dask would hash their `repr`, which takes 60 ms a megabyte."""
 
@@ -109,9 +117,18 @@ class Attempt(ExitStack):
                     copy.future.release()
                 raise
 
-    def fetch(self, source: Source) -> Parcel:
-        self._await_members("")
-        return self._gather(self._copy(source, None), [])
+    def fetch(self, source: Source, span: range | None = None) -> Parcel:
+        """The value, or some of its elements in row-major order."""
+        members = self._await_members("")
+        copy = self._copy(source, None)
+        if span is None:
+            return self._gather(copy, [])
+        key = "ndwire_piece", secrets.token_hex(8)
+        task = _task(key, "piece", TaskRef(copy.future.key), span.start, span.stop)
+        need = next((m for m in members if m.address == copy.address), members[0]).kind
+        (future,) = self._send({key: task}, [key], need, is_batch=False)
+        self.callback(future.release)
+        return self._gather(Copy(future, copy.address, frozenset([need])), [copy])
 
     def _await_members(self, device: str) -> list[Member]:
         members, terms = self._members, self._terms
@@ -141,6 +158,7 @@ class Attempt(ExitStack):
     def _choose(self, order: Order) -> Iterator[Member]:
         """Where the order should finish first. Unless it spreads, Dask has the last word."""
         members = self._await_members(order.device)
+        members = _with_room(members, order) or [max(members, key=_memory)]
         held = dict.fromkeys((member.address for member in members), 0)
         for source in order.sources:
             copy = (place := source.place()) and place.copy
@@ -169,7 +187,9 @@ class Attempt(ExitStack):
         self, order: Order, member: Member, with_reply: bool
     ) -> tuple[list[Copy], Copy | None]:
         operands = [self._copy(x, member) if isinstance(x, Source) else x for x in order.inputs]
-        need = member.address if order.spread else order.device
+        others = eligible(self._members, order.device)
+        is_picky = 0 < len(_with_room(others, order)) < len(others)
+        need = member.address if order.spread or is_picky else order.device
         need = need if need in member.names else member.kind
         needs = frozenset([need]).union(*(x.needs for x in operands if isinstance(x, Copy)))
         token = secrets.token_hex(8)
@@ -193,19 +213,22 @@ class Attempt(ExitStack):
         if order.kept and with_reply:
             keys.append(key := ("ndwire_rest", token))
             graph[key] = _task(key, "rest", TaskRef(main), len(order.kept))
-        resources = {node.resource(need): 1} | ({node.BATCH: 1} if order.is_batch else {})
+        futures = self._send(graph, keys, need, order.is_batch)
+        kept = [Copy(future, member.address, needs) for future in futures[: len(order.kept)]]
+        return kept, Copy(futures[-1], member.address, frozenset([need])) if with_reply else None
+
+    def _send(self, graph: dict[Any, Any], keys: list[Any], need: str, is_batch: bool) -> Any:
+        resources = {node.resource(need): 1} | ({node.BATCH: 1} if is_batch else {})
         self._members.submitted += 1
         try:
             with in_our_span():
-                futures = self._client.get(
-                    graph, keys, sync=False, resources=resources, priority=-order.is_batch
+                return self._client.get(
+                    graph, keys, sync=False, resources=resources, priority=-is_batch
                 )
         except Exception as cause:
             if self._client.status == "running":
                 raise
             raise Setback from cause
-        kept = [Copy(future, member.address, needs) for future in futures[: len(order.kept)]]
-        return kept, Copy(futures[-1], member.address, frozenset([need])) if with_reply else None
 
     def _is_usable(self, copy: Copy) -> bool:
         """It is there, or Dask is able to bring it back."""
@@ -219,15 +242,13 @@ class Attempt(ExitStack):
         if source not in self._copies:
             place = source.place() or Place()
             with place.lock:
-                if not (place.copy and self._is_usable(place.copy)):
-                    place.copy = self._restore(source, near)
-                self._copies[source] = place.copy
+                if not ((copy := place.copy) and self._is_usable(copy)):
+                    copy = place.copy = self._restore(source, near)
+                self._copies[source] = copy
         return self._copies[source]
 
     def _restore(self, source: Source, near: Member | None) -> Copy:
         origin = source.origin
-        if origin is None:
-            raise lost("it was too large for the server to keep a copy")
         if isinstance(origin, Result):
             order = origin.order
             if order not in self._rebuilt:
@@ -239,11 +260,11 @@ class Attempt(ExitStack):
                     self._rebuilt[order] = self._submit(again, member, with_reply=False)[0]
                 for reference, copy in zip(order.places, self._rebuilt[order], strict=True):
                     place = reference()
-                    if place and not (place.copy and self._is_usable(place.copy)):
+                    if place and not ((old := place.copy) and self._is_usable(old)):
                         place.copy = copy
             return self._rebuilt[order][origin.position]
         member = near or self._await_members("")[0]
-        array = load(origin, self._terms) if isinstance(origin, Blob) else origin
+        array = load(origin, self._terms, may_map=True) if isinstance(origin, Blob) else origin
         parcel = Parcel([Tensor(array)], on_gpu=source.on_gpu)
         member.stored_bytes += source.spec.nbytes
         self._members.submitted += 1
@@ -282,7 +303,7 @@ class Attempt(ExitStack):
         if failure is KilledWorker:
             raise crashed()
         if failure:
-            raise Setback(value)
+            raise Setback(f"{address}: {value}" if address else value)
         return value
 
 
@@ -296,9 +317,9 @@ async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, type | Non
         return repr(cause)[:200], type(cause)
 
 
-def load(blob: Blob, terms: Terms) -> Array:
+def load(blob: Blob, terms: Terms, may_map: bool = False) -> Array:
     try:
-        return blob.load(terms)
+        return blob.map() if may_map and blob.is_large else blob.load(terms)
     except Error as cause:
         if cause.reason == "DATA_LOSS" and not blob.is_synced:
             raise lost(f"its copy on disk is gone too: {cause}") from None

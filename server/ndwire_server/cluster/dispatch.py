@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from ndwire.errors import Error, error, received
 from ndwire.v1 import tensor_pb2
+from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of, write_bytes
 from ndwire_server.cluster.attempt import NETWORK_BYTES, Attempt, Setback, crashed, load, lost
-from ndwire_server.cluster.lineage import Order, Place, Resident, Result, Source
+from ndwire_server.cluster.lineage import Order, Place, Resident, Result, Source, burden
 from ndwire_server.cluster.members import Members
 from ndwire_server.meter import METER
 from ndwire_server.store.blobs import Blob, Blobs
@@ -23,9 +24,14 @@ from ndwire_server.workers.queueing import Result as Value
 
 log = logging.getLogger(__name__)
 
-TRIES = 3
-# The most orders that a value descends from, before its inputs are spooled and start afresh.
-_MAX_ANCESTRY = 32
+_TRIES = 3
+# An attempt is no try if a worker was retired meanwhile, or the scheduler went away.
+_MAX_ATTEMPTS = 20
+# A value is spooled, and starts afresh, once it descends from this many orders, or once they keep
+# this many times its size.
+_MAX_HISTORY = 32
+_BURDEN_SHARE = 4
+_PIECE_BYTES = 64 << 20
 # What a task may carry through the scheduler. Larger inputs go straight to a worker.
 _INLINE_BYTES = 2 << 20
 
@@ -55,6 +61,14 @@ class Cluster(Home):
         self._stored: dict[int, Place] = {}
         """Named tensors and jobs' shared values stay on the workers until they are deleted."""
         blobs.on_remove.append(lambda key: self._stored.pop(key, None))
+
+    def has_room(self) -> bool:
+        """Whether half of the server's memory is free, once it has let go of spooled tensors."""
+        memory = self._memory
+        while memory.used >= memory.limit // 2:
+            if not memory.evict(None):
+                return False
+        return True
 
     def adopt(self, blob: Blob) -> Tensor:
         """It goes to a worker when work there first needs it."""
@@ -118,9 +132,11 @@ class Cluster(Home):
     def fetch(self, source: Source, terms: Terms) -> Array:
         if isinstance(blob := source.origin, Blob):
             return load(blob, terms)
+        return self._gather(source, terms)
 
+    def _gather(self, source: Source, terms: Terms, span: range | None = None) -> Array:
         def gather(attempt: Attempt) -> Array:
-            if not (tensor := attempt.fetch(source).tensors[0]):
+            if not (tensor := attempt.fetch(source, span).tensors[0]):
                 _forget_computed([source])
                 raise _LacksInput
             array: Array = tensor.array
@@ -128,7 +144,8 @@ class Cluster(Home):
             return array
 
         otherwise = partial(lost, "workers keep dying as it is computed again")
-        room = partial(self._memory.reserve, source.spec.nbytes, f"fetching {source.spec}", terms)
+        size = len(span) * source.spec.dtype.itemsize if span else source.spec.nbytes
+        room = partial(self._memory.reserve, size, f"fetching {source.spec}", terms)
         with METER.timing("transfer"):
             return self._persist(gather, terms, room, otherwise)
 
@@ -139,36 +156,56 @@ class Cluster(Home):
         room: Callable[[], AbstractContextManager[None]],
         otherwise: Callable[[], Error],
     ) -> Value:
-        for tried in range(TRIES):
+        members, tries, deaths = self.members, 0, self.members.deaths
+        for attempts in range(_MAX_ATTEMPTS):
             # A job's unit can go back to its queue, but would then lose count of its tries.
-            patience = 0 if terms.is_batch and not tried else self._patience_seconds
+            patience = 0 if terms.is_batch and not attempts else self._patience_seconds
+            farewells = members.farewells
             try:
-                with Attempt(self.members, terms, patience, room) as attempt:
+                with Attempt(members, terms, patience, room) as attempt:
                     return work(attempt)
             except Setback as setback:
                 METER.retried("cluster")
-                log.info("work met a loss on the cluster: %s", str(setback) or "a worker left")
-                lacks_input = isinstance(setback, _LacksInput)
+                why, lacks_input = str(setback), isinstance(setback, _LacksInput)
+                log.info("work met a loss on the cluster: %s", why or "a worker left")
             # The list of workers may not show the loss yet.
             if terms.cancelled.wait(0.6):
                 raise error("CANCELLED", "it was cancelled")
-        raise lost("computing it again fails") if lacks_input else otherwise()
+            if (tries := tries + (members.farewells == farewells)) == _TRIES:
+                break
+        if lacks_input:
+            raise lost("computing it again fails")
+        if members.deaths > deaths:
+            raise otherwise()
+        raise error("CLUSTER_FAILED", f"the server cannot exchange data with its workers: {why}")
 
     def _shorten(self, order: Order, terms: Terms) -> None:
         """Inputs are cut, not results, so a value that a loop keeps reading is cut only once."""
-        if len(order.ancestry) <= _MAX_ANCESTRY:
-            return
-        for source in sorted(order.sources, key=lambda each: -len(each.ancestry)):
-            if len(order.ancestry) <= _MAX_ANCESTRY // 2:
-                return
-            if source.spec.nbytes > self._memory.limit // 2:
-                source.origin, source.ancestry = None, frozenset()
-                continue
+        is_long = len(order.history()) > _MAX_HISTORY
+        made: dict[Order, list[Source]] = {}
+        for source in dict.fromkeys(order.sources):
+            if isinstance(origin := source.origin, Result):
+                made.setdefault(origin.order, []).append(source)
+        histories = {parent: parent.history() for parent in made}
+        for parent in sorted(made, key=lambda each: -len(histories[each])):
+            size = sum(source.spec.nbytes for source in made[parent])
+            is_heavy = burden(histories[parent]) > max(_BURDEN_SHARE * size, _INLINE_BYTES)
+            if is_heavy or (is_long and len(order.history()) > _MAX_HISTORY // 2):
+                for source in made[parent]:
+                    self._cut(source, terms)
+
+    def _cut(self, source: Source, terms: Terms) -> None:
+        spec = source.spec
+        if self._blobs.is_large(spec):
+            count = min(self._memory.limit // 8, _PIECE_BYTES) // spec.dtype.itemsize + 1
+            spans = (range(i, min(i + count, spec.size)) for i in range(0, spec.size, count))
+            parts = (part for span in spans for part in pieces(self._gather(source, terms, span)))
+            source.origin = self._blobs.spool_pieces(spec, parts)
+        else:
             source.origin = self._blobs.spool(self.fetch(source, terms))
-            source.ancestry = frozenset()
-            # The scheduler remembers the ancestors of a key for as long as it is in use.
-            if place := source.place():
-                place.copy = None
+        # The scheduler remembers the ancestors of a key for as long as it is in use.
+        if place := source.place():
+            place.copy = None
 
 
 def _forget_computed(sources: Sequence[Source]) -> None:

@@ -72,6 +72,9 @@ class ClusterExecutor(Executor):
     def is_inline(self, plan: Plan, owner: str) -> bool:
         return super().is_inline(plan, owner) and self._stays_here(plan, {}, _KEPT)
 
+    def is_near(self, blob: Blob) -> bool:
+        return self._holds(blob.spec.nbytes) and super().is_near(blob)
+
     def hold(self, array: Array) -> Tensor:
         return Tensor(array) if self._holds(array.nbytes) else self.cluster.spool(array)
 
@@ -123,8 +126,7 @@ class ClusterExecutor(Executor):
 
     def _holds(self, size: int) -> bool:
         """Whether the server itself keeps a tensor of this size."""
-        has_room = self.memory.used < self.memory.limit // 2
-        return bool(self._local_seconds) and size <= _SMALL_BYTES and has_room
+        return bool(self._local_seconds) and size <= _SMALL_BYTES and self.cluster.has_room()
 
     def _stays_here(self, plan: Plan, inputs: Tensors, terms: Terms) -> bool:
         if not self._local_seconds or terms.device not in ("", "cpu"):
@@ -172,6 +174,7 @@ class ClusterExecutor(Executor):
             what.cost if steps is what.steps else _cost(steps),
             terms.device,
             kept,
+            what.peak_bytes + sum(value.nbytes for value in sources),
             spread=spread,
         )
         size = sum(value.nbytes for value in returned)

@@ -4,11 +4,10 @@ Dask recomputes a task's result, but not data that was scattered, nor anything a
 restarts. So the server remembers the spooled tensors and the orders that each value came from.
 """
 
-import itertools
 import threading
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,6 @@ from ndwire.ops.record import Cost
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
 from ndwire_server.store.blobs import Blob
-
-_NUMBERS = itertools.count()
 
 
 class Copy(NamedTuple):
@@ -51,21 +48,38 @@ class Order:
     device: str
     kept: Sequence[Spec] = ()
     """The first of its results, which stay on the cluster."""
+    memory_bytes: int = 0
+    """About what it needs of a worker."""
     is_batch: bool = False
     spread: bool = False
     """It goes to the least busy worker. Dask would consider only those that hold its inputs, and
     does not count jobs' tasks as load."""
     places: Sequence[weakref.ref[Place]] = ()
-    number: int = field(default_factory=_NUMBERS.__next__)
 
     @property
     def sources(self) -> list["Source"]:
         return [each for each in self.inputs if isinstance(each, Source)]
 
     @property
-    def ancestry(self) -> frozenset[int]:
+    def parents(self) -> set["Order"]:
+        return {each.origin.order for each in self.sources if isinstance(each.origin, Result)}
+
+    def history(self) -> set["Order"]:
         """The orders that losing everything would run again, and that the scheduler remembers."""
-        return frozenset([self.number]).union(*(source.ancestry for source in self.sources))
+        found, stack = {self}, [self]
+        while stack:
+            new = stack.pop().parents - found
+            found |= new
+            stack += new
+        return found
+
+
+def burden(orders: Collection[Order]) -> int:
+    """The bytes that are kept only for the sake of running these again."""
+    inputs = [each for order in orders for each in order.inputs]
+    spooled = {x for x in inputs if isinstance(x, Source) and isinstance(x.origin, Blob)}
+    inline = sum(len(each) for each in inputs if isinstance(each, bytes))
+    return inline + sum(source.spec.nbytes for source in spooled if not source.place())
 
 
 class Result(NamedTuple):
@@ -76,11 +90,10 @@ class Result(NamedTuple):
 class Source:
     """A value's origin, which outlives the value while others descend from it."""
 
-    def __init__(self, spec: Spec, origin: Blob | Array | Result | None, place: Place) -> None:
+    def __init__(self, spec: Spec, origin: Blob | Array | Result, place: Place) -> None:
         self.spec = spec
         self.origin = origin
         self.place = weakref.ref(place)
-        self.ancestry = origin.order.ancestry if isinstance(origin, Result) else frozenset[int]()
         self.on_gpu = False
 
 

@@ -66,6 +66,9 @@ class Members:
         self.ever_offered: frozenset[str] = frozenset()
         self.trouble = ""
         """Why the scheduler cannot be reached, while it cannot."""
+        self.deaths = 0
+        self.farewells = 0
+        """Workers that were retired, and losses of the scheduler."""
         self.submitted = 0
         """Graphs and scatters, since the scheduler was last made to forget them."""
         self.polled = threading.Event()
@@ -76,7 +79,7 @@ class Members:
         self._asking: asyncio.Task[None] | None = None
         dask.config.set({"distributed.comm.timeouts.connect": _CONNECT_SECONDS})
         # It would repeat, with tracebacks, what is logged here.
-        for name in ("distributed", "tornado"):
+        for name in ("asyncio", "distributed", "tornado"):
             logging.getLogger(name).setLevel(logging.CRITICAL + 1)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="ndwire-dask", daemon=True).start()
@@ -124,6 +127,7 @@ class Members:
                 if not self.trouble:
                     log.warning("cannot reach the scheduler at %s (%s); trying on", address, why)
                 self.trouble = f"the scheduler at {address} cannot be reached ({why})"
+            self.farewells += bool(self.client)
             self.client = None
             self._update({})
             self.polled.set()
@@ -137,6 +141,12 @@ class Members:
         connection = client.scheduler_comm
         while client.scheduler_comm is connection:
             found = await asyncio.wait_for(client.scheduler.identity(), _SILENCE_SECONDS)
+            for gone in self._known.keys() - found["workers"].keys():
+                events = await asyncio.wait_for(client.get_events(gone), _SILENCE_SECONDS)
+                if any(event.get("expected") for _, event in events if isinstance(event, dict)):
+                    self.farewells += 1
+                else:
+                    self.deaths += 1
             self._update(found["workers"])
             if all(task.done() for _, task in self._known.values()):
                 self.polled.set()

@@ -173,6 +173,15 @@ def pick(parcel: Parcel, index: int) -> Parcel:
     return Parcel([tensor], on_gpu=parcel.on_gpu)
 
 
+def piece(parcel: Parcel, start: int, stop: int) -> Parcel:
+    if not (tensor := parcel.tensors[0]):
+        return parcel
+    array = tensor.home.to_host(tensor.array, threading.Event()) if tensor.home else tensor.array
+    return Parcel(
+        [Tensor((array.reshape(-1) if array.flags.c_contiguous else array.flat)[start:stop])]
+    )
+
+
 def rest(parcel: Parcel, start: int) -> Parcel:
     """The report, and the results that go to the server."""
     return Parcel(parcel.tensors[start:], parcel.report)

@@ -17,7 +17,7 @@ import dask
 from distributed import Nanny, Scheduler, Security
 from distributed.utils import get_ip
 
-from ndwire.errors import InvalidArgument, Unavailable, quote
+from ndwire.errors import InvalidArgument, Unavailable, format_size, quote
 from ndwire.wire.address import split_address
 from ndwire_server.workers.discovery import find_gpus, parse_devices
 from ndwire_server.workers.machine import usable_cores, usable_memory
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # Dask always opens an HTTP port, and by default on every interface.
 _HTTP = "127.0.0.1:0"
+# A worker's interpreter and libraries take nearly half of this.
+_LEAST_MEMORY = 256 << 20
 _RETRY_SECONDS = 1.0
 _STOP_SECONDS = 10.0
 _CONFIG = {
@@ -93,6 +95,9 @@ def _nannies(team: Team) -> list[dict[str, Any]]:
     workers = [("cpu", count) for count in shares] + [(f"cuda:{index}", 2) for index in gpus]
     if not workers:
         raise InvalidArgument("with no CPU process and no GPU, there is no worker to start")
+    if memory < _LEAST_MEMORY:
+        each, least = format_size(memory), format_size(_LEAST_MEMORY)
+        raise InvalidArgument(f"each worker would have {each} of memory, but needs {least}")
     return [
         {
             "nthreads": threads,
@@ -218,11 +223,12 @@ async def _host(team: Team) -> None:
 
     def follow_parent() -> None:
         sys.stdin.read()
+        # Dask would report each tensor that is lost with the workers.
+        logging.disable()
         loop.call_soon_threadsafe(stop.set)
 
     threading.Thread(target=follow_parent, daemon=True).start()
     await _serve(scheduler.address, nannies, stop)
-    logging.disable()
     await scheduler.close()
 
 

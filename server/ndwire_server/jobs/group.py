@@ -35,6 +35,7 @@ PASSING = (
     "NO_SUCH_DEVICE",
     "DEVICE_FAILED",
     "NO_WORKERS",
+    "CLUSTER_FAILED",
 )
 
 # A unit ends once it has this much of any of the three. So a cancel is soon obeyed, other jobs
@@ -119,6 +120,13 @@ class Group:
         self._plan, self._stacks, self._outputs = layout.plan, layout.stacks, layout.outputs
         self.result_bytes = sum(spec.nbytes for spec in self._outputs)
         """Of one item, or 0 if that is not known."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """What one item needs, as far as that is known."""
+        return (self._plan.peak_bytes if self._plan else 0) + sum(
+            x.nbytes for x in self._layout.used
+        )
 
     def cost(self, items: int) -> Cost:
         if not self._plan:

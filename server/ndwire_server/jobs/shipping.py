@@ -59,6 +59,7 @@ def ship(
         inputs,
         total_cost([group.cost(len(rows)) for group, rows in portions]),
         terms.device,
+        memory_bytes=max(group.memory_bytes for group, _ in portions),
         is_batch=True,
         spread=True,
     )

@@ -60,6 +60,10 @@ class Executor:
         """Whether the plan, given inputs on the host, is over too soon to be worth a thread."""
         return is_tiny(plan) and self.memory.fits(plan.peak_bytes + _SCALAR_BYTES, owner)
 
+    def is_near(self, blob: Blob) -> bool:
+        """Whether `open` gives it on the host at once."""
+        return blob.is_resident
+
     def hold(self, array: Array) -> Tensor:
         """An array that a client has sent, in the form in which a session keeps it."""
         return Tensor(array)

@@ -61,7 +61,7 @@ class Scheduler:
         session.runs.add(run)
         for slot in run.outputs:
             slot.producer = run
-        is_near = not run.device and all(map(_on_host, run.inputs))
+        is_near = not run.device and all(map(self._on_host, run.inputs))
         if is_near and self._executor.is_inline(run.program.plan, session.owner):
             return True
 
@@ -127,8 +127,7 @@ class Scheduler:
         except Error as cause:
             return within("", cause)
 
-
-def _on_host(slot: Slot) -> bool:
-    if isinstance(slot.value, Blob):
-        return slot.value.is_resident
-    return isinstance(slot.value, Tensor) and not slot.value.home
+    def _on_host(self, slot: Slot) -> bool:
+        if isinstance(slot.value, Blob):
+            return self._executor.is_near(slot.value)
+        return isinstance(slot.value, Tensor) and not slot.value.home

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,14 @@ class Blob:
         with self._loading:
             return self._blobs.load(self, terms, own)
 
+    @property
+    def is_large(self) -> bool:
+        return self.data is None and self._blobs.is_large(self.spec)
+
+    def map(self) -> Array:
+        """Its file as an array, which the system pages in and out. It counts against no limit."""
+        return self._blobs.map(self)
+
     def read_bytes(self) -> bytes:
         """A stored message. It is short, and does not count against the memory limit."""
         array = np.empty(self.spec.shape, self.spec.dtype)
@@ -98,14 +107,30 @@ class Blobs:
     def write(self, value: Array | bytes) -> Blob:
         """A blob that lasts only as long as its object, unless a transaction then keeps it."""
         array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
-        return self.sync(self._create(array, array.nbytes <= _INLINE_BYTES))
+        return self.sync(self._create(spec_of(array), pieces(array), array.nbytes <= _INLINE_BYTES))
 
     def spool(self, array: Array) -> Blob:
         """A blob for this run of the server. The array stays in memory until room is needed."""
-        blob = self._create(array, False)
+        blob = self.spool_pieces(spec_of(array), pieces(array))
         blob.stays = True
         self._loaded[blob.key] = self._kept[blob.key] = array
         return blob
+
+    def spool_pieces(self, spec: Spec, parts: Iterable[Array]) -> Blob:
+        return self._create(spec, parts, False)
+
+    def is_large(self, spec: Spec) -> bool:
+        """Whether it is too much to ask of the server's memory, unless a client reads it."""
+        return spec.nbytes > self._memory.limit // 4
+
+    def map(self, blob: Blob) -> Array:
+        try:
+            flat = np.memmap(self._path(blob.key), np.uint8, "r", shape=blob.spec.nbytes)
+        except (OSError, ValueError):
+            raise _damaged(blob, "cannot be read") from None
+        if _checksum(blob.spec, pieces(flat)) != blob.checksum:
+            raise _damaged(blob, "is damaged: its checksum does not match")
+        return flat.view(blob.spec.dtype).reshape(blob.spec.shape)
 
     def sync(self, blob: Blob) -> Blob:
         if not blob.is_synced:
@@ -117,23 +142,19 @@ class Blobs:
             blob.is_synced = True
         return blob
 
-    def _create(self, array: Array, is_inline: bool) -> Blob:
-        spec = spec_of(array)
+    def _create(self, spec: Spec, parts: Iterable[Array], is_inline: bool) -> Blob:
         blob = Blob(self, secrets.randbits(63), spec, 0, None)
         try:
             self._claim(spec.nbytes)
             self._remove_with(blob)
-            if is_inline:
-                blob.data = array.tobytes()
-            else:
-                blob.is_synced = False
-                with self._path(blob.key).open("xb") as file:
-                    file.writelines(piece.data for piece in pieces(array))
+            with BytesIO() if is_inline else self._path(blob.key).open("xb") as file:
+                blob.checksum = _checksum(spec, (part for part in parts if file.write(part.data)))
+                blob.data = file.getvalue() if isinstance(file, BytesIO) else None
         except OSError as cause:
             if blob.removal:
                 blob.removal()
             raise disk_failure(cause) from None
-        blob.checksum = _checksum(spec, pieces(array))
+        blob.is_synced = is_inline
         self._objects[blob.key] = blob
         return blob
 
@@ -145,7 +166,7 @@ class Blobs:
                     "DISK_LIMIT",
                     f"storing {format_size(size)} would pass the server's --disk-limit of "
                     f"{format_size(self.limit)}, of which {format_size(self.used)} is in use; "
-                    "delete jobs or tensors",
+                    "delete jobs or tensors, or on a cluster drop remote arrays",
                 )
             if size + _HEADROOM > free:
                 raise error(
