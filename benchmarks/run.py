@@ -19,6 +19,7 @@ from jobs import jobs
 from ndwire.wire.tensors import Array
 from plain_servicer import plain_negate
 from remote_arrays import chains, loops
+from serving import started
 from text import text
 from timing import Row, race
 
@@ -46,6 +47,21 @@ def wire() -> Iterator[Row]:
 
         yield negate("64 MiB there and back, negated", floats(16 << 20), 15, 1, 6)
         yield negate("16 floats there and back, negated", floats(16), 9, 200, None)
+
+
+def metrics() -> Iterator[Row]:
+    with started() as (watched, _), started("--http=off") as (unwatched, _):
+        x = floats(16)
+        yield race(
+            "A small `call` with metrics",
+            lambda: watched.call("negative", x),
+            lambda: unwatched.call("negative", x),
+            "without",
+            assert_array_equal,
+            rounds=41,
+            repeat=200,
+            target=1 / 1.05,
+        )
 
 
 def matmul() -> Iterator[Row]:
@@ -111,6 +127,7 @@ def memory() -> Iterator[Row]:
 
 BENCHMARKS = {
     "wire": wire,
+    "metrics": metrics,
     "matmul": matmul,
     "ranks": ranks,
     "memory": memory,

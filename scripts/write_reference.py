@@ -41,7 +41,8 @@ ERRORS_INTRO = """\
 
 A failure has a gRPC status code, a message that says what to change, and a stable reason. The
 reason travels in `google.rpc.ErrorInfo` under the domain `ndwire`, and is `.reason` on the SDK's
-exceptions. Match on reasons, as messages may be reworded.
+exceptions. Match on reasons, as messages may be reworded. `.request_id` finds the failure in the
+[server's log](operations.md#logs), and `.retry_after` is an overloaded server's hint, in seconds.
 
 Every exception derives from `ndwire.Error`. `InvalidArgument` is also a `ValueError`, and
 `SessionLost` is a `NotFound`. A failure of the network has no reason: it is `Unavailable` for a

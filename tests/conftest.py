@@ -23,6 +23,7 @@ os.environ["NDWIRE_HTTP"] = "off"
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the op tests on a real GPU")
+    parser.addoption("--every-dtype", action="store_true", help="on the cluster too")
 
 
 @pytest.fixture(autouse=True, scope="session")

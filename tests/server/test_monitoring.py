@@ -11,6 +11,10 @@ from servers import ROOT, command, eventually, fails, fake_gpus
 MIB = 1 << 20
 
 
+def resident(metrics):
+    return metrics["resident_bytes", "host"] + metrics["resident_bytes", "workers"]
+
+
 def test_metrics_count_what_happened(serve, tmp_path):
     server = serve("--devices=auto", "--memory-limit=64MiB", env=fake_gpus(tmp_path))
     client = server.client
@@ -22,12 +26,12 @@ def test_metrics_count_what_happened(serve, tmp_path):
     with pytest.raises(ndwire.ResourceExhausted):
         client.call("arange", stop=10**9)
     x, on_gpu = client.put(np.ones(MIB)), client.put(np.ones(MIB // 8), device="cuda")
-    y = -abs(-x)
+    y = -x
     assert y.numpy().sum() == -MIB
     client.jobs.submit("det", [np.eye(2), np.ones(3), np.eye(2)], device="cuda").wait(
         progress=False
     )
-    eventually(lambda: server.metrics()["resident_bytes", "host"] == 16 * MIB)
+    eventually(lambda: resident(server.metrics()) == x.nbytes + y.nbytes + on_gpu.nbytes)
     metrics = server.metrics()
     assert {
         ("requests_total", "Call", "OK"): 4,
@@ -36,7 +40,7 @@ def test_metrics_count_what_happened(serve, tmp_path):
         ("requests_total", "Session.run", "OK"): 2,
         ("request_duration_seconds_count", "Call"): 6,
         ("request_duration_seconds_bucket", "+Inf", "Call"): 6,
-        ("ops_total", "cpu", "negative"): 5,
+        ("ops_total", "cpu", "negative"): 4,
         ("ops_total", "cuda", "det"): 1,
         ("refusals_total", "MEMORY_LIMIT"): 1,
         ("refusals_total", "SERVER_BUSY"): 0,

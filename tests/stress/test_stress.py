@@ -86,9 +86,8 @@ def test_many_sessions_and_mixed_requests(capped, tmp_path):
     with ThreadPoolExecutor(SESSIONS) as threads:
         list(threads.map(session, range(SESSIONS)))
     memory, files = zip(*((usage.memory >> 20, usage.files) for usage, _ in marks), strict=True)
-    print(
-        f"\n{REQUESTS} requests in {time.monotonic() - began:.0f} s; after each tenth: {memory} MiB, {files} files"
-    )
+    print(f"\n{REQUESTS} requests in {time.monotonic() - began:.0f} s")
+    print(f"after each tenth: {memory} MiB, {files} files")
     assert [sessions for _, sessions in marks] == [SESSIONS] * rounds
     assert max(memory[-3:]) < 1.2 * max(memory[:3])
     assert max(files) < min(files) + 10
@@ -118,9 +117,8 @@ def test_four_times_more_demand_than_memory(capped):
         metrics["phase_seconds_total", "queue"],
         metrics["refusals_total", "MEMORY_BUSY"],
     )
-    print(
-        f"\n{dict(outcomes)}, after {refusals:.0f} refusals and {waited:.0f} s of waits; peak {server.peak >> 20} MiB"
-    )
+    print(f"\n{dict(outcomes)}, after {refusals:.0f} refusals and {waited:.0f} s of waits")
+    print(f"peak {server.peak >> 20} MiB")
     assert set(outcomes) <= {"answered", "MEMORY_BUSY"}
     assert min(outcomes["answered"], waited, refusals) > 0
     eventually(lambda: not server.worker().memory_used_bytes)
@@ -162,10 +160,8 @@ def test_clients_that_die_or_never_read(capped, tmp_path):
             unread.append(raw.stub.Session(stack.enter_context(fetches(small, 1000))))
         after_silence = seconds_to_free()
     watching.result()
-    print(
-        f"\nfree {after_kills:.1f} s after the kills and {after_silence:.1f} s after the silence; a "
-        f"bystander's median was {statistics.median(samples) * 1e3:.0f} ms, its worst {max(samples):.1f} s"
-    )
+    print(f"\nfree {after_kills:.1f} s after the kills, {after_silence:.1f} s after the silence")
+    print(f"bystander: median {statistics.median(samples):.3f} s, worst {max(samples):.1f} s")
     assert server.log.count("is cut off") >= 32
 
 
@@ -176,8 +172,7 @@ def test_malformed_requests(capped):
         faults = [
             f for each in pool.map(lambda z: z.run(MALFORMED // threads), fuzzers) for f in each
         ]
-    print(
-        f"\n{dict(sum((fuzzer.outcomes for fuzzer in fuzzers), Counter()))}; peak {server.peak >> 20} MiB"
-    )
+    outcomes = sum((fuzzer.outcomes for fuzzer in fuzzers), Counter())
+    print(f"\n{dict(outcomes)}; peak {server.peak >> 20} MiB")
     assert faults == []
     eventually(lambda: not server.client.jobs.list(["queued", "running"]))
