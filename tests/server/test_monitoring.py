@@ -26,8 +26,8 @@ def test_metrics_count_what_happened(serve, tmp_path):
     with pytest.raises(ndwire.ResourceExhausted):
         client.call("arange", stop=10**9)
     x, on_gpu = client.put(np.ones(MIB)), client.put(np.ones(MIB // 8), device="cuda")
-    y = -x
-    assert y.numpy().sum() == -MIB
+    y = -client.put(np.ones(4))
+    assert (x.numpy().sum(), y.numpy().sum()) == (MIB, -4)
     client.jobs.submit("det", [np.eye(2), np.ones(3), np.eye(2)], device="cuda").wait(
         progress=False
     )
