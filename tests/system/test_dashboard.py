@@ -52,7 +52,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails its test on any console error that the test does not take from `page.errors`."""
-    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+    with browser.new_context(viewport={"width": 1280, "height": 600}) as context:
         page = context.new_page()
         page.errors, page.urls = [], []
         page.on("pageerror", lambda error: page.errors.append(str(error)))
@@ -60,7 +60,9 @@ def page(browser):
         page.on("request", lambda request: page.urls.append(request.url))
         yield page
         assert page.errors == []
-        assert {urlsplit(url)[:2] for url in page.urls} == {urlsplit(page.url)[:2]}
+        port = urlsplit(page.url).port
+        own = {("http", f"{host}:{port}") for host in ("127.0.0.1", FOREIGN_NAME)}
+        assert {urlsplit(url)[:2] for url in page.urls} <= own
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +74,10 @@ def idle(tmp_path_factory):
 def excuse(page, pattern):
     """The browser itself logs each request that fails."""
     page.errors[:] = [each for each in page.errors if not re.search(pattern, each)]
+
+
+def from_afar(server):
+    return server.http.replace("127.0.0.1", FOREIGN_NAME)
 
 
 def legend(page, key):
@@ -210,6 +216,13 @@ def test_jobs_show_progress_and_their_names_as_text(serve, page):
     expect(job_row(page, slow)).to_contain_text("left")
     expect(row).to_have_count(0)
 
+    slow.delete()
+    page.goto(from_afar(server))
+    expect(page.locator("#job-counts")).to_have_text("1 with failures")
+    expect(page.get_by_text("jobs are only counted")).to_be_visible()
+    expect(page.get_by_label("Token")).to_be_hidden()
+    assert mixed.id not in page.content()
+
 
 def test_a_failed_gpu_and_the_job_that_it_holds_up(serve, page, tmp_path):
     server = serve("--devices=auto", env=fake_gpus(tmp_path))
@@ -241,6 +254,9 @@ def test_stopping_then_unreachable_then_back(serve, page):
     expect(notices).to_contain_text("The server is unreachable")
     expect(page).to_have_title("Unreachable · ndwire")
     expect(page.locator("#workers li")).to_be_visible()
+    assert notices.bounding_box()["y"] < page.locator("#facts").bounding_box()["y"]
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    expect(notices).to_be_in_viewport()
 
     again = serve(f"--http={urlsplit(server.http).netloc}")
     again.client.call("tanh", np.eye(2))
@@ -293,21 +309,7 @@ def test_a_token_shows_its_owners_jobs(serve, page, tmp_path):
     expect(field).to_be_visible()
     expect(names).to_have_count(0)
     assert not any("secret" in url for url in page.urls)
-    excuse(page, "401")
 
-
-def test_plain_http_from_afar_warns_before_a_token_is_typed(serve, page, tmp_path):
-    (tmp_path / "tokens").write_text("ada:secret-a\n")
-    server = serve(f"--tokens={tmp_path / 'tokens'}", token="secret-a")
-    page.goto(server.http.replace("127.0.0.1", FOREIGN_NAME))
+    page.goto(from_afar(server))
     expect(page.locator("#token-warning")).to_be_visible()
-
-
-def test_jobs_are_only_counted_for_a_viewer_who_cannot_be_known(serve, page):
-    server = serve()
-    server.client.jobs.submit("exp", [np.eye(2)], name="private").wait(progress=False)
-    page.goto(server.http.replace("127.0.0.1", FOREIGN_NAME))
-    expect(page.locator("#job-counts")).to_have_text("1 succeeded")
-    expect(page.get_by_text("jobs are only counted")).to_be_visible()
-    expect(page.get_by_label("Token")).to_be_hidden()
-    assert "private" not in page.content()
+    excuse(page, "401")

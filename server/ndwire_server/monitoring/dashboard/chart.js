@@ -120,7 +120,7 @@ export class Chart {
       shape("text", { class: "value", x: left - 8, y: y(tick) + 4 }, this.#spec.format(tick)),
     ]);
     if (showsLimit) {
-      marks.push(rule(this.#limit, "limit"), shape("text", { x: left + 4, y: y(this.#limit) + 13 }, "limit"));
+      marks.push(rule(this.#limit, "limit"), shape("text", { x: left + 4, y: y(this.#limit) - 4 }, "limit"));
     }
     const step = TICK_SECONDS.find((each) => x(end) - x(end - each) >= TICK_PIXELS) ?? seconds;
     for (let time = Math.ceil((end - seconds) / step) * step; time <= end; time += step) {

@@ -53,8 +53,8 @@ const SPECS = [
     title: "Memory",
     caption: (snapshot) => `host limit ${bytes(snapshot.memory_limit)}`,
     series: [
-      { key: "used", label: "Host, in all", tone: "blue" },
-      { key: "reserved", label: "Host, work", tone: "teal" },
+      { key: "used", label: "Host total", tone: "blue" },
+      { key: "reserved", label: "For work", tone: "teal" },
       { key: "held_elsewhere", label: "GPU, cluster", tone: "violet" },
     ],
     format: bytes,
@@ -65,7 +65,7 @@ const SPECS = [
   {
     id: "time",
     title: "Where time goes",
-    caption: () => "per second, in all",
+    caption: () => "per second, summed",
     series: [
       { key: "compute", label: "Compute", tone: "blue" },
       { key: "transfer", label: "Transfer", tone: "teal" },

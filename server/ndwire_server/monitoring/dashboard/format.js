@@ -17,7 +17,7 @@ export const bytes = (value) => scaled(value, 1024, [" B", " KiB", " MiB", " GiB
 export const percent = (share) => (share > 0 && share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`);
 
 export function seconds(value) {
-  if (value >= 1000) return span(value);
+  if (value >= 3600) return `${short(value / 3600)} h`;
   return value ? scaled(value * 1e6, 1000, [" µs", " ms", " s"]) : "0 s";
 }
 
