@@ -9,6 +9,7 @@ import numpy as np
 
 from ndwire._admin import Admin
 from ndwire._arguments import Operand, device_name, name_list, split_arguments, to_operand
+from ndwire._cargo import sendable
 from ndwire._credentials import TLS, credentials
 from ndwire._deadline import Deadline
 from ndwire._durable.jobs import Jobs
@@ -27,7 +28,7 @@ from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact
 from ndwire.ops.record import Op, Reads
 from ndwire.ops.spec import Spec, invalid
-from ndwire.v1 import server_pb2, tensor_pb2
+from ndwire.v1 import server_pb2
 from ndwire.wire.address import DEFAULT_ADDRESS
 from ndwire.wire.tensors import Array
 
@@ -44,13 +45,12 @@ def _operands(
     sizes = [port.name for port in op.inputs if port.reads is Reads.SIZES]
     operands: dict[str, Operand | Held] = {}
     for name, argument in given.items():
-        if isinstance(argument, RemoteArray) and name not in sizes:
-            value = argument._value
-            recording.export([value]).wait([value], deadline)
-            handle = tensor_pb2.Handle(session_id=value.session.stream.session_id, id=value.id)
-            operands[name] = Held(handle, Spec(argument.dtype, argument.shape))
-        elif argument is not None:
-            operands[name] = to_operand(_local(argument), f"{op.name}: {what}{name}")
+        if argument is not None:
+            sent = _local(argument) if name in sizes else argument
+            found = sendable(sent, f"{op.name}: {what}{name}", deadline)
+            operands[name] = (
+                found if isinstance(found, Operand) else Held(found, Spec(sent.dtype, sent.shape))
+            )
     return operands
 
 

@@ -18,10 +18,8 @@ class _Current(threading.local):
 current = _Current()
 
 
-def _trace(record: logging.LogRecord) -> str:
+def trace(cause: BaseException) -> str:
     """An exception's own message is left out, since it may quote a tensor's elements."""
-    if not (record.exc_info and (cause := record.exc_info[1])):
-        return ""
     frames = traceback.extract_tb(cause.__traceback__)
     places = " > ".join(f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames)
     return f"Traceback of {type(cause).__name__}: {places}"
@@ -36,7 +34,9 @@ class _Formatter(logging.Formatter):
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         head = {"time": moment, "level": record.levelname, "message": record.getMessage()}
         fields = {"request_id": current.request_id, **getattr(record, "fields", {})}
-        fields = {k: v for k, v in (fields | {"trace": _trace(record)}).items() if v != ""}
+        if record.exc_info and (cause := record.exc_info[1]):
+            fields["trace"] = trace(cause)
+        fields = {key: value for key, value in fields.items() if value != ""}
         if self._as_json:
             return json.dumps(head | fields)
         pairs = (f"{key}={_word(value)}" for key, value in fields.items())

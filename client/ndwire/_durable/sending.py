@@ -1,20 +1,12 @@
-"""Requests that carry tensors of any size, and that outlast a server's restart."""
+"""Requests that name things, and that outlast a server's restart."""
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ndwire._arguments import Operand, to_operand
 from ndwire._deadline import Deadline
-from ndwire._remote import recording
-from ndwire._remote.operands import Holder
-from ndwire._remote.values import Value
-from ndwire._transfers import INLINE_BYTES, Transfers
 from ndwire.errors import DeadlineExceeded, Error, SessionLost, Unavailable, quote
 from ndwire.ops.spec import invalid
-from ndwire.v1 import tensor_pb2
-from ndwire.wire import tensors as wire
 from ndwire.wire.jobs import MAX_TEXT_BYTES
 
 Result = TypeVar("Result")
@@ -29,41 +21,6 @@ def text(value: object, what: str) -> str:
     except UnicodeEncodeError:
         pass
     raise invalid(f"{what} must be text of at most {MAX_TEXT_BYTES} bytes, not {quote(value)}")
-
-
-def sendable(argument: Any, name: str, deadline: Deadline) -> Operand | Value:
-    """A local operand, or a remote array's value once it is computed."""
-    if not isinstance(argument, Holder):
-        return to_operand(argument, name)
-    recording.export([argument._value]).wait([argument._value], deadline)
-    return argument._value
-
-
-class Cargo(ExitStack):
-    """The operands of one request. Large ones are uploaded to a session that ends with it."""
-
-    def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
-        super().__init__()
-        self._transfers = transfers
-        self._deadline = deadline
-        self._room = INLINE_BYTES
-        self._session = ""
-
-    def load(self, message: tensor_pb2.Operand, value: Operand | Value) -> None:
-        if isinstance(value, Value):
-            value.session.require_alive()
-            message.handle.session_id, message.handle.id = value.session.stream.session_id, value.id
-        elif value.spec.weak:
-            wire.write_scalar(message.scalar, value.array.item())
-        elif value.spec.nbytes <= self._room:
-            self._room -= value.spec.nbytes
-            wire.write_bytes(message.tensor, value.array)
-        else:
-            if not self._session:
-                self._session = self._transfers.open_session(self._deadline)
-                self.callback(self._transfers.close_session, self._session)
-            handle = self._transfers.upload(self._session, value.array, self._deadline)
-            message.handle.CopyFrom(handle)
 
 
 def persist(attempt: Callable[[], Result], patience: float, deadline: Deadline) -> Result:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndwire._arguments import Operand
+from ndwire._cargo import Cargo, sendable
 from ndwire._deadline import Deadline
-from ndwire._durable.sending import Cargo, persist, sendable, text
+from ndwire._durable.sending import persist, text
 from ndwire._durable.tasks import Task
 from ndwire._remote.values import Value
 from ndwire._transfers import INLINE_BYTES, Transfers

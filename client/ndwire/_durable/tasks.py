@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from ndwire._arguments import Operand, name_list, to_operand
+from ndwire._cargo import sendable
 from ndwire._deadline import Deadline
 from ndwire._durable import layout
-from ndwire._durable.sending import sendable
 from ndwire._outputs import named_outputs
 from ndwire._remote import program
 from ndwire._remote.array import RemoteArray

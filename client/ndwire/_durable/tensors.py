@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from ndwire._cargo import Cargo, sendable
 from ndwire._deadline import Deadline
-from ndwire._durable.sending import Cargo, persist, sendable, text
+from ndwire._durable.sending import persist, text
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.link import Link
 from ndwire.errors import error, quote

@@ -18,6 +18,7 @@ from ndwire.errors import Error, error
 from ndwire.v1 import tensor_pb2
 from ndwire.wire.tensors import read_tensor, spec_of
 from ndwire_server.cluster.parcel import Parcel
+from ndwire_server.logs import trace
 from ndwire_server.meter import METER
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.runtime.limits import WorkLimits
@@ -156,8 +157,9 @@ def perform(
         failure = cause.reason, str(cause)
     except MemoryError:
         failure = "MEMORY_LIMIT", str(out_of_memory())
-    except Exception:
-        log.exception("a task failed")
+    except Exception as cause:
+        # The log is Dask's here, and would print the exception's message.
+        log.error("a task failed: %s", trace(cause))
         failure = "INTERNAL", f"work failed inside the worker {worker.address}: see its log"
     if node.main.fault:
         # Only a new process has a sound GPU. A nanny starts one, and what was here is rebuilt.

@@ -94,7 +94,8 @@ class Plan:
             device.finish()
             return results
         finally:
-            METER.ran(self.shares, device.kind, perf_counter() - began)
+            if self.steps:
+                METER.ran(self.shares, device.kind, perf_counter() - began)
 
     def _run(
         self, device: Device, arrays: dict[Spec, DeviceArray], failures: Failures | None
