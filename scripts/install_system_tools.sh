@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Installs the programs that `make test-system` needs and does not find. It needs Debian, root for
+# Debian's packages, and micromamba for grpcurl, which Debian lacks.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+PATH=$PATH:$PWD/.tools/bin
+
+has() { command -v "$1" >/dev/null; }
+
+packages=()
+has chromium || packages+=(chromium)
+{ has prometheus && has promtool; } || packages+=(prometheus)
+has docker-compose || packages+=(docker-compose)
+has node || packages+=(nodejs)
+has npm || packages+=(npm)
+
+if ((${#packages[@]})); then
+    if ((EUID != 0)); then
+        echo "Run this as root, or first install: ${packages[*]}" >&2
+        exit 1
+    fi
+    apt-get update -qq
+    # Their recommendations include a Docker engine and exporters, which no test uses.
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${packages[@]}"
+fi
+
+if ! has grpcurl; then
+    if ! has micromamba; then
+        echo "Put grpcurl on PATH, or micromamba, with which this script installs it." >&2
+        exit 1
+    fi
+    micromamba create --quiet --yes --prefix "$PWD/.tools" --override-channels \
+        --channel conda-forge grpcurl=1.9.3
+fi
+
+cd tests/system/node
+# A lock file would record the addresses of whichever registry mirror was used.
+npm ls >/dev/null 2>&1 || npm install --no-package-lock --ignore-scripts --no-audit --no-fund
