@@ -76,7 +76,7 @@ docs: $(VENV)/.base
 pins: $(VENV)/.base
 	$(INSTALL) uv
 	$(BIN)/uv pip compile --quiet --universal --upgrade --no-header --no-annotate \
-		--python-version 3.11 pyproject.toml --group test --group system --group lint -o constraints.txt
+		--python-version 3.11 pyproject.toml --extra cuda12 --group test --group system --group lint -o constraints.txt
 
 clean:
 	rm -rf $(VENV) $(GENERATOR) dist

@@ -27,15 +27,15 @@ _MEMORY_PATIENCE_SECONDS = 10.0
 def await_memory(attempt: Callable[[], Result], deadline: Deadline) -> Result:
     """Tries again for a while if others' tensors are in the way.
 
-    A server does not let work wait while it holds tensors, since two such could wait for ever.
+    A server refuses work that would wait for others while they wait for its tensors.
     """
-    end = time.monotonic() + _MEMORY_PATIENCE_SECONDS
-    longest = 0.1
+    end, longest = 0.0, 0.1
     while True:
         try:
             return attempt()
         except ResourceExhausted as refusal:
             pause = pause_after(refusal, random.uniform(0, longest))
+            end = end or time.monotonic() + _MEMORY_PATIENCE_SECONDS
             is_late = time.monotonic() > end or pause >= deadline.left
             if refusal.reason != "MEMORY_BUSY" or is_late:
                 raise

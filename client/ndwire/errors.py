@@ -131,7 +131,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "DEVICE_FAILED": (Unavailable, "A GPU that the request needs has failed."),
     "STREAM_ENDED": (
         Unavailable,
-        "A newer stream took the session, a token was revoked, or the server is stopping.",
+        "A newer stream took the session, or the server is stopping.",
     ),
     "SHUTTING_DOWN": (Unavailable, "The server is draining, and takes no new work."),
     "CANCELLED": (Cancelled, "The work was cancelled before it was done."),

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import threading
 import traceback
 from datetime import UTC, datetime
 
+from ndwire.errors import Error
 from ndwire_server.meter import METER, REFUSALS
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,9 @@ def _one_line(text: str) -> str:
 
 def configure(level: str, as_json: bool) -> None:
     """`level` is ndwire's own. Libraries are heard from warnings up."""
+    # gRPC writes lines in a format of its own, several for each failed TLS handshake.
+    if as_json or level != "debug":
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE" if as_json else "ERROR")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
@@ -71,3 +76,8 @@ def request(method: str, name: str, status: str, reason: str, seconds: float) ->
     if log.isEnabledFor(level):
         fields = {"method": method, "name": name, "status": status, "reason": reason}
         log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 6)}})
+
+
+def failure(method: str, name: str, cause: Error) -> None:
+    """A command of a stream that failed before any work."""
+    request(method, name, cause.code, cause.reason or "", 0)

@@ -150,9 +150,8 @@ class Server:
         time.sleep(_TICK_SECONDS)
         self._sessions.expire()
         self._listener.drop_stalled(self._settings.stall_seconds)
-        if self._access.tokens and self._access.tokens.refresh():
-            # Each client resumes its stream, if its token still lets it.
-            self._sessions.end_streams()
+        if (tokens := self._access.tokens) and tokens.refresh():
+            self._listener.drop_revoked(tokens)
         if self._http:
             self._http.history.tick()
 

@@ -1,6 +1,8 @@
 import json
 import ssl
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import ndwire
 from ndwire.v1 import session_pb2, stream_pb2
 from ndwire.wire.services import PATHS
+from rude import pausing
 from servers import Raw, Server, command, eventually, fails
 
 X = np.arange(6.0)
@@ -167,17 +170,35 @@ def test_an_admin_sees_who_holds_what_and_ends_it(guarded):
     eventually(lambda: not any(usage.memory_bytes for usage in admin.usage()))
 
 
+def test_ending_a_session_stops_its_call(guarded):
+    with as_(guarded, "bob") as bob, ThreadPoolExecutor(1) as thread:
+        call = thread.submit(bob.call, "spectral_norm", np.eye(600), power_iters=10**12, timeout=30)
+        eventually(lambda: guarded.worker().active)
+        guarded.client.admin.end_session(guarded.client.admin.usage()[0].sessions[0].id)
+        assert isinstance(call.exception(), ndwire.Cancelled)
+
+
 def test_the_token_file_is_read_again(serve, tmp_path):
     path = tmp_path / "tokens"
     path.write_bytes(b"\xef\xbb\xbf# team\r\n\r\n ada : ada-secret  # old laptop\r\nbob:bob-secret")
     server = serve(f"--tokens={path}")
-    with as_(server, "ada") as ada, as_(server, "bob") as bob, as_(server, "new") as new:
+    with (
+        as_(server, "ada") as ada,
+        as_(server, "bob") as bob,
+        as_(server, "new") as new,
+        ExitStack() as stack,
+    ):
         hers, his = ada.put(X), bob.put(X)
         ada.tensors.put("w", X)
         assert float(hers.sum()) == float(his.sum()) == 15
+        raw = Raw(server.address, "ada-secret")
+        hello = stream_pb2.SessionRequest(session_id=raw.open(), local_port=1)
+        half_open = raw.stub.Session(stack.enter_context(pausing(hello)), timeout=20)
+        next(half_open)
         (tmp_path / "draft").write_text("ada:new-secret:admin\nbob:bob-secret\nslip-secret\n")
         (tmp_path / "draft").replace(path)
         eventually(lambda: "was read again" in server.log)
+        assert half_open.code().name == "CANCELLED"
         with pytest.raises(ndwire.Unauthenticated):
             (hers + 1).numpy()
         assert (his + 1).sum() == 21
@@ -263,6 +284,7 @@ def test_mutual_tls_names_its_clients(serve, pki):
     for name in (None, "stranger"):
         with connect(name) as client, pytest.raises(ndwire.Unavailable):
             client.call("negative", 1, timeout=0.3)
+    assert all(line[:2] == "20" for line in server.log.splitlines())
     for wrong, message in (
         ({"ca": pki / "missing"}, "No such file"),
         ({"ca": pki / "ada.key"}, "PEM is needed"),

@@ -50,20 +50,22 @@ def test_the_defaults(serve):
 
 
 def test_limits_on_work_hold_for_calls_graphs_remote_arrays_and_jobs(serve):
-    server = serve("--max-nodes=10", "--max-work=0.1s", "--max-power-iters=5")
+    server = serve("--max-nodes=1024", "--max-work=0.1s", "--max-power-iters=5")
     client, big = server.client, np.ones((2000, 2000), "f4")
 
     def chain(x):
-        for _ in range(11):
+        for _ in range(1025):
             x = -x
         return x
 
-    nodes = [("negative", [str(n)], [str(n + 1)]) for n in range(11)]
-    assert server.raw.run(nodes[:10], {"0": X}, outputs=["10"]).outputs
-    with fails("RESOURCE_EXHAUSTED", "GRAPH_LIMIT", "11 nodes"):
-        server.raw.run(nodes, {"0": X}, outputs=["11"])
+    nodes = [("negative", [str(n)], [str(n + 1)]) for n in range(1025)]
+    assert server.raw.run(nodes[:1024], {"0": X}, outputs=["1024"]).outputs
+    with fails("RESOURCE_EXHAUSTED", "GRAPH_LIMIT", "1025 nodes"):
+        server.raw.run(nodes, {"0": X}, outputs=["1025"])
     refused("GRAPH_LIMIT", ndwire.program(chain)(client.put(X)).wait)
     refused("GRAPH_LIMIT", client.jobs.submit, chain, [X])
+    assert server.metrics()["refusals_total", "GRAPH_LIMIT"] == 3
+    assert chain(client.put(X)).tolist() == (-X).tolist()
 
     refused("WORK_LIMIT", client.call, "matmul", big, big)
     refused("WORK_LIMIT", (client.put(big) @ big).wait)
@@ -111,6 +113,42 @@ def test_work_waits_for_memory_that_another_will_free(serve):
         assert waiting[0].result(5).shape == (3 * MIB // 2,)
         assert waiting[1].result(5).outputs
     assert server.metrics()["phase_seconds_total", "queue"] > 0.5
+
+
+def test_sessions_that_would_wait_for_each_other_do_not(serve):
+    server = serve("--memory-limit=36MiB", "--memory-wait=100s")
+    with ExitStack() as stack, ThreadPoolExecutor(3) as threads:
+        clients = [stack.enter_context(ndwire.connect(server.address)) for _ in range(3)]
+        held = [client.put(np.ones(10 * MIB, "int8")) for client in clients]
+
+        def work(index):
+            with clients[index]:
+                try:
+                    return int((-held[index]).wait().max())
+                except ndwire.ResourceExhausted as refusal:
+                    return refusal.reason
+
+        assert sorted(threads.map(work, range(3), timeout=20), key=str) == [-1, -1, "MEMORY_BUSY"]
+
+
+def test_waiting_for_running_work_takes_no_patience_and_nothing_is_evicted_in_vain(serve):
+    server = serve("--memory-limit=64MiB", "--memory-wait=0.3s")
+    client, raw = server.client, server.raw
+    client.tensors.put("w", np.ones(MIB, "int8"))
+    assert int(client.tensors.get("w").max()) == 1
+    weight = raw.upload(raw.open(), np.ones((2500, 2500), "f4"))
+    with fails("RESOURCE_EXHAUSTED", "MEMORY_BUSY"):
+        raw.call("arange", attributes={"stop": {"int_value": 6 * MIB}})
+    assert client.tensors.list()[0].resident
+    fields = {"op": "spectral_norm", "attributes": {"power_iters": {"int_value": 10**12}}}
+    hog = raw.stub.Call.future(raw.request(run_pb2.CallRequest, fields, {"weight": weight}, None))
+    eventually(lambda: server.worker().active)
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(raw.call, "arange", attributes={"stop": {"int_value": 3 * MIB}})
+        time.sleep(1)
+        assert not call.done()
+        hog.cancel()
+        assert call.result().outputs
 
 
 def test_a_full_queue_gives_a_hint_that_the_sdk_obeys(serve):
@@ -205,8 +243,8 @@ def test_sigterm_drains(serve):
     client, health = server.client, health_pb2_grpc.HealthStub(server.raw.channel)
     watch = health.Watch(health_pb2.HealthCheckRequest())
     assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
-    job = client.jobs.submit("spectral_norm", np.ones((300, 2, 2)), attrs={"power_iters": 500})
     session, x = server.raw.open(), client.put(X)
+    job = client.jobs.submit("spectral_norm", np.ones((100, 2, 2)), attrs={"power_iters": 300})
     header, chunk = server.raw.header(session, "uint8", [1]), session_pb2.UploadRequest(chunk=b"\7")
     with pausing(header, then=[chunk]) as messages:
         upload = server.raw.stub.Upload.future(messages)
@@ -219,11 +257,11 @@ def test_sigterm_drains(serve):
             with fails("UNAVAILABLE", "SHUTTING_DOWN"):
                 new_work()
         assert (x + 1).sum() == 21
-        assert job.refresh().succeeded < 300
+        assert job.refresh().succeeded < 100
     assert server.raw.download(upload.result().handle).tolist() == [7]
     assert server.process.wait(10) == 0
     again = serve(data=server.data)
-    assert again.client.jobs.get(job.id).wait(progress=False).info.succeeded == 300
+    assert again.client.jobs.get(job.id).wait(progress=False).info.succeeded == 100
     assert "crash" not in again.log
 
 

@@ -120,7 +120,8 @@ def test_four_times_more_demand_than_memory(capped):
     print(f"\n{dict(outcomes)}, after {refusals:.0f} refusals and {waited:.0f} s of waits")
     print(f"peak {server.peak >> 20} MiB")
     assert set(outcomes) <= {"answered", "MEMORY_BUSY"}
-    assert min(outcomes["answered"], waited, refusals) > 0
+    assert outcomes["answered"] > 2 * outcomes["MEMORY_BUSY"]
+    assert waited > 0
     eventually(lambda: not server.worker().memory_used_bytes)
 
 

@@ -16,8 +16,8 @@ def parse_size(text: str | None, flag: str) -> int | None:
         return None
     if match := re.fullmatch(r"([0-9]*\.?[0-9]+) *(?:([kmgt])(i?b?)|b?)", text.strip().lower()):
         base = 1000 if match[3] == "b" else 1024
-        if size := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):
-            return size
+        if 1 <= (size := float(match[1]) * base ** " kmgt".index(match[2] or " ")) < 2**63:
+            return int(size)
     raise InvalidArgument(f"{flag} takes a positive size such as 512MiB or 8GB, not {quote(text)}")
 
 

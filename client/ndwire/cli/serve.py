@@ -36,8 +36,8 @@ log = logging.getLogger("ndwire")
 _HTTP = "127.0.0.1:9464"
 
 
-def _count(variable: str, text: str, most: int = 2**63 - 1) -> Any:
-    return option(variable, "N", text, min=1, max=most)
+def _count(variable: str, text: str, most: int = 2**63 - 1, least: int = 1) -> Any:
+    return option(variable, "N", text, min=least, max=most)
 
 
 def serve(
@@ -69,7 +69,9 @@ def serve(
     insecure: Annotated[
         bool, switch("--insecure", "Leave loopback with neither tokens nor mutual TLS.")
     ] = False,
-    max_nodes: Annotated[int, _count("MAX_NODES", "The most nodes in a graph.")] = 500_000,
+    max_nodes: Annotated[
+        int, _count("MAX_NODES", "The most nodes in a graph.", least=1024)
+    ] = 500_000,
     max_work: Annotated[
         str, option("MAX_WORK", "TIME", "The most that a graph may need of one core.")
     ] = "7d",

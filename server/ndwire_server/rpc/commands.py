@@ -7,6 +7,7 @@ from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import Immediate, read_nodes
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
+from ndwire_server import logs
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.runtime.program import Program
@@ -93,6 +94,7 @@ class Commands:
             self._executor.memory.admit(array, f"a put of {spec_of(array)}", self._session.owner)
             return self._executor.hold(array)
         except Error as cause:
+            logs.failure("Session.put", self._session.owner, cause)
             return within("", cause)
 
     def _submit(self, command: stream_pb2.RunCommand) -> Run | None:
@@ -104,6 +106,7 @@ class Commands:
         try:
             run = self._bind(command, held, outputs)
         except Error as cause:
+            logs.failure("Session.run", session.owner, cause)
             for slot in outputs:
                 slot.value = within("", cause)
             return None

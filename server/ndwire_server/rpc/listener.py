@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from ndwire.errors import Unavailable
 from ndwire.wire.services import SERVICES
-from ndwire_server.access import Access
+from ndwire_server.access import Access, Tokens
 from ndwire_server.rpc.handlers import Door
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.standard import Health, Reflection
@@ -71,6 +71,11 @@ class Listener:
     def drop_stalled(self, seconds: float) -> None:
         for room in self.door.rooms.values():
             room.drop_stalled(seconds)
+
+    def drop_revoked(self, tokens: Tokens) -> None:
+        for room in self.door.rooms.values():
+            for visit in room.visits.copy():
+                visit.check_again(tokens)
 
     def stop(self) -> Event:
         """Takes no more RPCs. The event is set once those under way have ended or been cut."""

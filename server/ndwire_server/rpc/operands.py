@@ -35,9 +35,11 @@ class Operands(ExitStack):
         self.terms = visit.terms(backend.memory_wait_seconds)
 
     def session(self, session_id: str) -> Session:
-        # Two calls that each hold their inputs could wait for each other.
-        self.terms = self.terms._replace(patience=0)
-        return self.enter_context(self.backend.sessions.use(self.owner, session_id))
+        session = self.enter_context(self.backend.sessions.use(self.owner, session_id))
+        session.calls.add(self.terms.cancelled)
+        self.callback(session.calls.discard, self.terms.cancelled)
+        self.terms = self.terms._replace(holding=self.terms.holding or session.footprint)
+        return session
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
         return self.backend.executor.open(self._find(message), self.terms)

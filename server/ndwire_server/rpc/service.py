@@ -18,6 +18,8 @@ from ndwire_server.rpc.stream import SessionStream, open_lane
 from ndwire_server.rpc.visit import Visit
 from ndwire_server.rpc.work import Work
 from ndwire_server.sessions.scheduler import Scheduler
+from ndwire_server.sessions.session import Session as Held
+from ndwire_server.workers.interface import Terms
 
 
 def _counted(frame: bytes) -> bytes:
@@ -36,6 +38,9 @@ class TensorService:
             backend.executor, limits.max_requests, backend.memory_wait_seconds
         )
         self._started = time.monotonic()
+
+    def _terms(self, visit: Visit, session: Held) -> Terms:
+        return visit.terms(self._backend.memory_wait_seconds)._replace(holding=session.footprint)
 
     def Call(self, request: run_pb2.CallRequest, visit: Visit) -> run_pb2.CallResponse:
         with Work(self._backend, visit) as work:
@@ -93,8 +98,7 @@ class TensorService:
         spec = decode_spec(first.header.spec)
         with self._sessions.use(visit.owner, first.header.session_id) as session:
             what = f"an upload of {spec}"
-            # Two sessions that each hold tensors could wait for each other.
-            terms = visit.terms(0 if session.tensor_count else self._backend.memory_wait_seconds)
+            terms = self._terms(visit, session)
             own = session.host_arrays()
             array = self._executor.memory.allocate(spec, what, terms, own)
             fill(array, stream)
@@ -104,7 +108,7 @@ class TensorService:
 
     def Download(self, request: session_pb2.DownloadRequest, visit: Visit) -> Iterator[bytes]:
         with self._sessions.use(visit.owner, request.handle.session_id) as session:
-            terms = visit.terms(self._backend.memory_wait_seconds)
+            terms = self._terms(visit, session)
             tensor = self._executor.open(session.get(request.handle.id), terms)
             array = self._executor.to_host(tensor, terms)
             yield session_pb2.DownloadResponse(spec=encode_spec(spec_of(array))).SerializeToString()

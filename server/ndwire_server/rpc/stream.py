@@ -90,7 +90,7 @@ class SessionStream:
                 if session.stream is not self:
                     raise error(
                         "STREAM_ENDED",
-                        "this stream was replaced, tokens have changed, or the server is stopping",
+                        "this stream was replaced, or the server is stopping",
                     )
                 if self._lane:
                     self._write(self._lane)
@@ -169,6 +169,7 @@ class SessionStream:
             for tensor in tensors:
                 self._executor.memory.require_sendable(tensor.array.nbytes, "sending the tensor")
         except Error as refusal:
+            logs.failure("Session.fetch", self._session.owner, refusal)
             return within("", refusal)
 
         def handle(index: int) -> tensor_pb2.Handle:

@@ -7,12 +7,13 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import grpc
 
-from ndwire.errors import Error, error
+from ndwire.errors import Error, Unauthenticated, error
 from ndwire_server import logs
-from ndwire_server.access import ANONYMOUS, Access, Caller
+from ndwire_server.access import ANONYMOUS, Access, Caller, Tokens
 from ndwire_server.meter import METER
 from ndwire_server.workers.interface import Terms
 
@@ -22,6 +23,8 @@ _RUN = secrets.token_hex(3)
 _NUMBERS = itertools.count(1)
 # When every place is taken, one whose client has been silent for this long is given away.
 _EVICTION_SECONDS = 2.0
+# A client's deadline ends a little before the server's copy of it.
+_LATE_SECONDS = 0.25
 _SHORTEST_HINT, _LONGEST_HINT = 0.05, 2.0
 
 
@@ -77,6 +80,7 @@ class Visit:
         self.is_last = False
         """The server is stopping, so this may only finish what a session has begun."""
         self._room = room
+        self._authorization = ""
         self._is_replying = False
 
     @property
@@ -85,19 +89,25 @@ class Visit:
 
     def admit(self, access: Access | None) -> None:
         """Without `access`, anybody may call. It comes before any message is read."""
-        authorization = ""
         for key, value in self.context.invocation_metadata():
             if key == "authorization":
-                authorization = str(value)
+                self._authorization = str(value)
             elif key == "ndwire-retry":
                 METER.retried("client")
         if access and access.tokens:
-            self.caller = access.tokens.identify(authorization)
+            self.caller = access.tokens.identify(self._authorization)
         elif access:
             self.caller = ANONYMOUS if access.is_open else self._certified()
         self._room.enter(self)
         if not self.context.add_callback(self._ended):
             self.cancelled.set()
+
+    def check_again(self, tokens: Tokens) -> None:
+        """Cuts it off if its token has since been revoked, or given another name or role."""
+        with suppress(Unauthenticated):
+            if not self.owner or tokens.identify(self._authorization) == self.caller:
+                return
+        self.context.cancel()
 
     def _certified(self) -> Caller:
         facts = self.context.auth_context()
@@ -154,7 +164,7 @@ class Visit:
         if not is_replying or self.cancelled.is_set():
             self._room.leave(self)
         if failure and self.cancelled.is_set():
-            is_late = self.context.time_remaining() < 0.05
+            is_late = self.context.time_remaining() < _LATE_SECONDS
             status, reason = "DEADLINE_EXCEEDED" if is_late else "CANCELLED", ""
         else:
             status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")

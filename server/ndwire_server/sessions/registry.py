@@ -62,11 +62,13 @@ class Sessions:
             return list(self._open.values())
 
     def end(self, session_id: str) -> str:
-        """Closes anybody's session, and says whose it was."""
+        """Closes anybody's session and stops the calls that use it. Says whose it was."""
         with self._lock:
             if not (session := self._open.pop(session_id, None)):
                 raise error("SESSION_LOST", f"there is no session {quote(session_id)}")
             session.close()
+        for cancelled in session.calls.copy():
+            cancelled.set()
         return session.owner
 
     def expire(self) -> None:
@@ -77,7 +79,7 @@ class Sessions:
                 self._open.pop(session.id).close()
 
     def end_streams(self) -> None:
-        """A stream never ends by itself. The sessions stay, so their clients may resume."""
+        """A stream never ends by itself, so a server that is stopping would wait for it."""
         with self._lock:
             for session in self._open.values():
                 session.attach(None)

@@ -2,12 +2,15 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import cast
 
 from ndwire.errors import Error, error, within
 from ndwire_server import logs
+from ndwire_server.meter import METER
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.session import Run, Session, Slot
 from ndwire_server.store.blobs import Blob
@@ -49,8 +52,10 @@ class Scheduler:
     def __init__(self, executor: Executor, threads: int, memory_wait_seconds: float) -> None:
         self._patience = memory_wait_seconds
         self._executor = executor
-        # Each thread only waits for a worker, or for memory.
-        self._threads = ThreadPoolExecutor(threads, "ndwire-run")
+        # Each thread only waits, for a worker or for memory, and no name can take another's.
+        self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
+            partial(ThreadPoolExecutor, threads, "ndwire-run")
+        )
 
     def submit(self, session: Session, run: Run) -> bool:
         """Takes a run, under the session's lock.
@@ -66,10 +71,14 @@ class Scheduler:
             return True
 
         def start() -> None:
-            self._threads.submit(self.perform, session, run)
+            self._threads[session.owner].submit(self._dequeue, session, run, time.monotonic())
 
         when_ready(run.inputs, start)
         return False
+
+    def _dequeue(self, session: Session, run: Run, since: float) -> None:
+        METER.spent("queue", time.monotonic() - since)
+        self.perform(session, run)
 
     def perform(self, session: Session, run: Run) -> None:
         logs.current.request_id = run.request_id

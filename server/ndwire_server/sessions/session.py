@@ -63,6 +63,8 @@ class Session:
         self.received = 0
         """The number of the last command taken."""
         self.programs: dict[bytes, Program | Error] = {}
+        self.calls: set[threading.Event] = set()
+        """What cancels each `Call` or `Run` that is using it."""
         self.runs: set[Run] = set()
         self.lock = threading.RLock()
         """Guards commands, runs and promised slots. No kernel runs under it."""

@@ -90,7 +90,7 @@ class Blobs:
         self.used: int = directory.first("SELECT coalesce(sum(size), 0) FROM blobs")[0]
         self.on_remove: list[Callable[[int], object]] = []
         """Each is told the key of a blob that is gone, perhaps by a finalizer."""
-        memory.evict = self._evict
+        memory.evict, memory.evictable = self._evict, self._evictable
         try:
             self._folder.mkdir(exist_ok=True)
             sync_path(directory.path)
@@ -245,6 +245,10 @@ class Blobs:
             "GROUP BY owner"
         )
         return dict(map(tuple, rows))
+
+    def _evictable(self, owner: str | None) -> int:
+        arrays = list(self._kept.values())
+        return sum(x.nbytes for x in arrays if owner is None or self._memory.owner_of(x) == owner)
 
     def _evict(self, owner: str | None) -> bool:
         if owner is None:

@@ -1,5 +1,6 @@
 """Memory's books: the host's one limit, shared by held tensors and work, and each name's share."""
 
+import math
 import threading
 import time
 import weakref
@@ -17,7 +18,7 @@ from ndwire.wire.tensors import Array
 from ndwire_server.meter import METER
 from ndwire_server.workers.interface import Tensor, Terms
 
-# Work that has waited this long for running work to end goes before all but small newcomers.
+# Work that has waited this long for running work to end is urgent.
 _SENIOR_SECONDS = 1.0
 _SMALL_SHARE = 64
 
@@ -40,6 +41,18 @@ def footprint(tensors: Iterable[Tensor]) -> tuple[int, int]:
     return on_host, sum(root.nbytes for root in roots)
 
 
+class _Waiter:
+    def __init__(self, size: int, terms: Terms) -> None:
+        self.size = size
+        self.terms = terms
+        self.began = time.monotonic()
+        self.holds, self.holds_in_all = terms.holding() if terms.holding else (0, 0)
+        self.rank = not self.holds, self.began
+        """Those who hold tensors go first, since they give most back when they are done."""
+        self.is_urgent = False
+        """All but small work of a later rank must leave room for it."""
+
+
 class HostMemory:
     """`name_limit` also counts what a name keeps on GPUs and on the cluster."""
 
@@ -54,6 +67,8 @@ class HostMemory:
         self.pool = BufferPool(limit // 4)
         self.evict: Callable[[str | None], bool] = lambda owner: False
         """Lets go of an array that can be loaded again, and says whether there was any."""
+        self.evictable: Callable[[str | None], int] = lambda owner: 0
+        """The most bytes that doing so again and again would free."""
         self.held = 0
         self.held_elsewhere = 0
         self.reserved = 0
@@ -61,7 +76,7 @@ class HostMemory:
         self._held_by: Counter[str] = Counter()
         self._reserved_by: Counter[str] = Counter()
         self._charged: dict[int, str] = {}
-        self._senior: tuple[int, object] = 0, None
+        self._waiters: list[_Waiter] = []
         # Its lock is reentrant, which a finalizer needs.
         self._changed = threading.Condition()
 
@@ -77,9 +92,16 @@ class HostMemory:
         return self._charged.get(id(_root(array)))
 
     def fits(self, size: int, owner: str, elsewhere: int = 0) -> bool:
-        """Whether the bytes could be reserved just now."""
-        ahead = self._senior[0] if size > self.limit // _SMALL_SHARE else 0
-        return self._fits(size + ahead, owner, size + elsewhere)
+        """Whether the bytes could be reserved just now, leaving room for those who go first."""
+        return self._fits(size + self._ahead(size, None), owner, size + elsewhere)
+
+    def _ahead(self, size: int, me: _Waiter | None) -> int:
+        if not self._waiters or size <= self.limit // _SMALL_SHARE:
+            return 0
+        rank = me.rank if me else (True, math.inf)
+        return max(
+            (w.size for w in tuple(self._waiters) if w.is_urgent and w.rank < rank), default=0
+        )
 
     def _fits(self, size: int, owner: str, own_size: int) -> bool:
         return self.held + self.reserved + size <= self.limit and (
@@ -114,50 +136,58 @@ class HostMemory:
     def _await_room(
         self, size: int, elsewhere: int, what: object, terms: Terms, own: list[Array]
     ) -> None:
-        began, me, owner, in_all = time.monotonic(), object(), terms.owner, size + elsewhere
-        patience = terms.patience
-        if patience and terms.holding:
-            # Waiting cannot help if it is the caller's own tensors that are in the way.
-            on_host, anywhere = terms.holding()
-            if on_host + size > self.limit or 0 < (self.name_limit or 0) < anywhere + in_all:
-                patience = 0
+        owner, in_all = terms.owner, size + elsewhere
+        me = _Waiter(size, terms)
+        patience = terms.patience if self._is_safe_to_wait(me, in_all) else 0
+        since = me.began
+        self._waiters.append(me)
         try:
             while True:
-                waited = time.monotonic() - began
-                if refusal := self._refusal(size, in_all, what, owner, own):
-                    if refusal.reason != "MEMORY_BUSY" or waited >= patience:
-                        raise within("", refusal)
-                    if self._senior[1] is me:
-                        self._senior = 0, None
-                elif self._senior[1] is me:
-                    if self._fits(size, owner, in_all):
-                        return
-                elif self.fits(size, owner, elsewhere):
+                refusal = self._refusal(size, in_all, what, owner, own)
+                ahead = self._ahead(size, me)
+                if not refusal and self._fits(size + ahead, owner, in_all):
                     return
-                elif (
-                    waited > _SENIOR_SECONDS
-                    and not self._senior[1]
-                    and self._fits(0, owner, in_all)
-                ):
-                    self._senior = size, me
+                if not refusal and self.held + size + ahead > self.limit:
+                    refusal = error("MEMORY_BUSY", f"{what} must wait for work that came first")
+                # Waiting for running work, which is sure to end, takes no patience.
+                since = since if refusal else time.monotonic()
+                is_late = time.monotonic() - since >= patience
+                if refusal and (is_late or refusal.reason != "MEMORY_BUSY"):
+                    raise within("", refusal)
+                # A name that is past its own share must not hold up the others.
+                me.is_urgent = self._fits(-self.used, owner, in_all) and (
+                    me.holds > 0 or (not refusal and time.monotonic() - me.began > _SENIOR_SECONDS)
+                )
                 if terms.cancelled.is_set():
                     raise error("CANCELLED", "the call was cancelled while it waited for memory")
                 self._changed.wait(0.05)
         finally:
-            if self._senior[1] is me:
-                self._senior = 0, None
-            METER.spent("queue", time.monotonic() - began)
+            self._waiters.remove(me)
+            METER.spent("queue", time.monotonic() - me.began)
+
+    def _is_safe_to_wait(self, me: _Waiter, in_all: int) -> bool:
+        """Whether it could run once all who are not waiting had let go of their tensors.
+
+        Otherwise it would wait for itself, or for others who in turn wait for it.
+        """
+        holders = {each.terms.holding: each for each in (*self._waiters, me)}.values()
+        own_name = sum(w.holds_in_all for w in holders if w.terms.owner == me.terms.owner)
+        is_within_share = not self.name_limit or own_name + in_all <= self.name_limit
+        fits = sum(each.holds for each in holders) + me.size <= self.limit
+        return not me.holds_in_all or (fits and is_within_share)
 
     def _refusal(
         self, size: int, in_all: int, what: object, owner: str, own: Iterable[Array]
     ) -> Error | None:
         """Why the bytes do not fit beside the tensors that are held, after evicting what helps."""
         while self.name_limit and self._held_by[owner] + in_all > self.name_limit:
-            if in_all > self.name_limit or not self.evict(owner):
+            if in_all + self._held_by[owner] - self.evictable(
+                owner
+            ) > self.name_limit or not self.evict(owner):
                 held, label = self._held_by[owner], "the server's --memory-limit-per-name"
                 return self._shortage(in_all, what, own, (label, self.name_limit, held))
         while self.held + size > self.limit:
-            if size > self.limit or not self.evict(None):
+            if size + self.held - self.evictable(None) > self.limit or not self.evict(None):
                 return self._shortage(size, what, own, (self._label, self.limit, self.held))
         return None
 
