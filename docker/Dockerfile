@@ -1,7 +1,7 @@
 # Build from the repository's root: docker build --file docker/Dockerfile --tag ndwire .
 
 # Any Debian or Ubuntu whose python3 is 3.11 or later.
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS python
 RUN apt-get update \

@@ -115,7 +115,7 @@ services:
 
   prometheus:
     <<: *service
-    image: docker.io/prom/prometheus:v3.5.0
+    image: prom/prometheus:v3.5.0
     volumes:
       - ./prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
@@ -125,7 +125,7 @@ services:
 
   grafana:
     <<: *service
-    image: docker.io/grafana/grafana:12.1.1
+    image: grafana/grafana:12.1.1
     environment:
       GF_SECURITY_ADMIN_PASSWORD__FILE: /run/secrets/grafana_password
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/ndwire.json

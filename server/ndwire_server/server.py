@@ -31,7 +31,7 @@ from ndwire_server.store.directory import Directory
 from ndwire_server.store.names import Names
 from ndwire_server.workers.discovery import parse_devices
 from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.machine import usable_memory
+from ndwire_server.workers.machine import allow_many_files, usable_memory
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class Server:
         parse_devices(settings.devices)
         self._access = Access(settings)
         self._access.check_address(settings.listen, "--listen")
+        allow_many_files()
         self._settings = settings
         self._stops = 0
         self._stopping = Event()

@@ -274,3 +274,13 @@ def test_a_drain_has_an_end(serve, flags, signals):
         server.process.send_signal(signal.SIGTERM)
         eventually(lambda: "stopping" in server.log)
     assert (server.process.wait(10), hog.code()) == (0, grpc.StatusCode.UNAVAILABLE)
+
+
+def test_the_server_may_open_as_many_files_as_the_system_allows(serve, tmp_path):
+    program = tmp_path / "few_files.py"
+    program.write_text(
+        "import resource as r, ndwire.cli\n"
+        "r.setrlimit(r.RLIMIT_NOFILE, (256, r.getrlimit(r.RLIMIT_NOFILE)[1]))\n"
+        "ndwire.cli.main()"
+    )
+    assert serve(program=program).metrics()["process_max_fds",] > 256

@@ -35,6 +35,15 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
+def allow_many_files() -> None:
+    """Each client takes a descriptor or two, and the usual soft limit is 1,024."""
+    if sys.platform == "linux":
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def yield_to_others() -> None:
     """Lowers this thread's priority for good, on Linux, where a thread has one of its own."""
     if sys.platform == "linux":
