@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 GENERATOR := .venv-protos
 # The extra that `make test-gpu` installs: cuda12 or cuda13.
 CUDA ?= cuda12
@@ -17,9 +17,11 @@ serve: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
 
-# This adds the tests that download a model or need PyTorch.
+# This adds the tests that download a model or need PyTorch. Many tests mostly wait, so three run at
+# once, and BLAS threads in the references would only spin.
 test-all: $(VENV)/.test $(VENV)/.torch
-	$(BIN)/pytest -m 'not system and not stress' --numprocesses 2 --dist loadfile $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -m 'not system and not stress' \
+		--numprocesses 3 --dist loadfile $(ARGS)
 
 # `scripts/install_system_tools.sh` installs the programs that these need.
 test-system: $(VENV)/.test $(VENV)/.system

@@ -77,10 +77,10 @@ def test_a_worker_of_another_version_gets_no_work(start):
     eventually(lambda: f"worker {old.address} gets no work: {line}" in server.log)
     eventually(lambda: line in old.log())
     assert [w.fault for w in server.client.info().workers if w.name == old.address] == [line]
-    items = np.arange(4000.0).reshape(1000, 2, 2)
+    items = np.arange(1.0, 801.0).reshape(200, 2, 2)
     job = server.client.jobs.submit("spectral_norm", items, attrs={"power_iters": 30})
     assert job.wait().state == "succeeded"
-    assert members(server)[0].completed == 1000
+    assert members(server)[0].completed == 200
     cluster.kill(cluster.workers[0].address)
     with pytest.raises(ndwire.DeadlineExceeded, match="no worker"):
         server.client.call("negative", 1, timeout=2.5)

@@ -115,6 +115,7 @@ def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
     blobs = Blobs(opened, HostMemory(MIB), None)
     ledger = Ledger(opened, blobs)
     queue = Queue(ledger)
+    queue.set_lanes(1)
     job = ledger.submit("", "r", ("", 0, ""), Part(0, 9, blobs.write(b"items"), {}, True))
     unit = queue.claim()
     queue.close()
@@ -124,7 +125,9 @@ def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
     ):
         with pytest.raises(ndwire.Cancelled):
             step()
-    assert (ledger.get("", job.id).succeeded, Queue(ledger).claim().items) == (0, 9)
+    queue = Queue(ledger)
+    queue.set_lanes(1)
+    assert (ledger.get("", job.id).succeeded, queue.claim().items) == (0, 9)
     opened.close()
 
 

@@ -146,13 +146,14 @@ def test_blas_has_one_thread_except_for_a_lone_solver(cores):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity mask here")
-def test_the_worker_is_sized_from_the_affinity_mask(serve):
-    mask = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(mask)])
-    try:
-        server = serve()
-    finally:
-        os.sched_setaffinity(0, mask)
+def test_the_worker_is_sized_from_the_affinity_mask(serve, tmp_path):
+    program = tmp_path / "pinned.py"
+    program.write_text(
+        "import os, ndwire.cli\n"
+        "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+        "ndwire.cli.main()"
+    )
+    server = serve(program=program)
     assert server.worker().description == "1 core"
     assert server.client.call("matmul", np.ones((500, 500)), np.ones((500, 500))).min() == 500
 

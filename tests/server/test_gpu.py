@@ -153,7 +153,7 @@ def broken(request, tmp_path):
 
 def test_auto_says_why_in_one_line_and_serves_on_the_cpu(serve, broken):
     env, why = broken
-    server = serve("--devices=auto", env=env)
+    server = serve("--devices=auto", "--http=off", env=env)
     heavy(server)
     assert completed(server) == [1]
     (line,) = [line for line in server.log.splitlines() if "worker cpu" not in line]

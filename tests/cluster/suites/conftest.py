@@ -32,7 +32,7 @@ class ServerOfCluster(Server):
         assert not completed, "work ran in the server"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster")) as shared:
         shared.add(2)
@@ -42,24 +42,24 @@ def cluster(tmp_path_factory):
             assert "ndwire_server" not in process.log(), process.log()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server(cluster):
     with ServerOfCluster(cluster, cluster.folder) as shared:
         yield shared
         assert "Traceback" not in shared.log, shared.log
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(server):
     return server.client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def raw(server):
     return server.raw
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def on(server):
     call, vjp = (partial(verb, device="cpu") for verb in (server.client.call, server.client.vjp))
     return SimpleNamespace(call=call, vjp=vjp, raw=server.raw, device="cpu")
