@@ -31,14 +31,14 @@ from ndwire_server.store.directory import Directory
 from ndwire_server.store.names import Names
 from ndwire_server.workers.discovery import parse_devices
 from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.machine import allow_many_files, usable_memory
+from ndwire_server.workers.machine import allow_many_files, release_freed_memory, usable_memory
 
 log = logging.getLogger(__name__)
 
 _SHARE_OF_MEMORY = 0.75
 _TICK_SECONDS = 0.1
-# Spare buffers go back to the system once the server has been idle this long.
-_IDLE_SECONDS = 10.0
+# Memory that has gone unused for this long goes back to the system.
+_TRIM_SECONDS = 5.0
 # A drain ends after this long with no work. The RPCs of one large call have shorter gaps.
 _QUIET_SECONDS = 0.3
 
@@ -127,7 +127,7 @@ class Server:
 
     def serve(self) -> None:
         """Runs jobs and keeps house until `stop`. Raises if a device asked for by name fails."""
-        completed, idle_since = 0, time.monotonic()
+        trimmed_at = time.monotonic()
         try:
             while not self._stops:
                 self._runner.resize(self._engine.executor.lanes)
@@ -138,11 +138,10 @@ class Server:
                 with suppress(Error):
                     ages = self._settings.submission_seconds, self._settings.retention_seconds
                     self._ledger.expire(*ages)
-                before, completed = completed, sum(worker.completed for worker in self.workers)
-                if completed != before:
-                    idle_since = time.monotonic()
-                elif time.monotonic() - idle_since > _IDLE_SECONDS:
-                    self._engine.executor.memory.pool.trim()
+                if time.monotonic() - trimmed_at > _TRIM_SECONDS:
+                    trimmed_at = time.monotonic()
+                    self._engine.executor.memory.pool.trim_unused()
+                    release_freed_memory()
         finally:
             with self._cleanup:
                 self._drain()

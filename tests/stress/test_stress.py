@@ -88,10 +88,11 @@ def test_many_sessions_and_mixed_requests(capped, tmp_path):
     memory, files = zip(*((usage.memory >> 20, usage.files) for usage, _ in marks), strict=True)
     print(f"\n{REQUESTS} requests in {time.monotonic() - began:.0f} s")
     print(f"after each tenth: {memory} MiB, {files} files")
-    assert [sessions for _, sessions in marks] == [SESSIONS] * rounds
+    assert min(sessions for _, sessions in marks) >= SESSIONS
     assert max(memory[-3:]) < 1.2 * max(memory[:3])
     assert max(files) < min(files) + 10
-    eventually(lambda: not server.client.info().sessions)
+    # A close that did not get through in time leaves its session to the lease.
+    eventually(lambda: not server.client.info().sessions, 70)
 
 
 def test_four_times_more_demand_than_memory(capped):

@@ -22,6 +22,7 @@ class BufferPool:
         self.capacity = capacity
         self._spare: deque[Array] = deque()
         self._spare_bytes = 0
+        self._fewest_bytes = 0
         # Reentrant, because the garbage collector may return a block in the middle of anything.
         self._lock = threading.RLock()
 
@@ -44,6 +45,12 @@ class BufferPool:
                 size = len(self._spare.popleft())
                 self._spare_bytes -= size
 
+    def trim_unused(self) -> None:
+        """Gives back as much as has stayed spare since the last time that this was called."""
+        with self._lock:
+            self.trim(self._spare_bytes - min(self._fewest_bytes, self._spare_bytes))
+            self._fewest_bytes = self._spare_bytes
+
     def _take(self, size: int) -> Array:
         with self._lock:
             for _ in range(len(self._spare)):
@@ -52,6 +59,7 @@ class BufferPool:
                 block = self._spare.pop()
                 if len(block) == size:
                     self._spare_bytes -= size
+                    self._fewest_bytes = min(self._fewest_bytes, self._spare_bytes)
                     return block
                 self._spare.appendleft(block)
             # Spare blocks make way for a new one, so that keeping them never raises the peak.

@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use."""
 
+import ctypes
 import math
 import os
 import sys
@@ -33,6 +34,12 @@ def usable_memory(root: Path = Path("/")) -> int:
         if word.isdigit()
     ]
     return min([psutil.virtual_memory().total, *limits])
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what many threads have freed, in arenas that would only ever grow."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def allow_many_files() -> None:
