@@ -55,7 +55,7 @@ def one_request(client, held, own, rng, name):
 def test_many_sessions_and_mixed_requests(capped, tmp_path):
     (tmp_path / "tokens").write_text("".join(f"user{n}:token{n}\n" for n in range(20)))
     server = capped(f"--tokens={tmp_path / 'tokens'}", "--memory-limit=512MiB", token="token0")
-    marks, rounds = [], 10
+    marks, rounds, warming = [], 10, threading.Semaphore(4)
     # Figures are taken while every session is open and none has a request under way.
     pause = threading.Barrier(
         SESSIONS, lambda: marks.append((server.usage(), server.client.info().sessions))
@@ -72,6 +72,9 @@ def test_many_sessions_and_mixed_requests(capped, tmp_path):
                 shared_memory=index % 2 == 0,
             ) as client:
                 held = client.put(own)
+                # A connection's buffers grow at its first large message, and then stay.
+                with warming:
+                    assert client.call("negative", np.ones(300_000)).max() == -1
                 for _ in range(rounds):
                     for _ in range(REQUESTS // SESSIONS // rounds):
                         one_request(client, held, own, rng, str(index))
