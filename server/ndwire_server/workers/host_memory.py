@@ -181,9 +181,8 @@ class HostMemory:
     ) -> Error | None:
         """Why the bytes do not fit beside the tensors that are held, after evicting what helps."""
         while self.name_limit and self._held_by[owner] + in_all > self.name_limit:
-            if in_all + self._held_by[owner] - self.evictable(
-                owner
-            ) > self.name_limit or not self.evict(owner):
+            least = in_all + self._held_by[owner] - self.evictable(owner)
+            if least > self.name_limit or not self.evict(owner):
                 held, label = self._held_by[owner], "the server's --memory-limit-per-name"
                 return self._shortage(in_all, what, own, (label, self.name_limit, held))
         while self.held + size > self.limit:
