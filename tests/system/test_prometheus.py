@@ -86,7 +86,7 @@ def load(server):
     (held @ held).numpy()
     client.tensors.put("w", matrix)
     client.jobs.submit("matrix_rank", [matrix] * 8).wait()
-    nodes = [("add", ["x", "x"], [f"y{i}"]) for i in range(51)]
+    nodes = [("add", ["x", "x"], [f"y{i}"]) for i in range(1025)]
     with fails("RESOURCE_EXHAUSTED", "GRAPH_LIMIT"):
         server.raw.run(nodes, {"x": matrix}, outputs=["y0"])
     with pytest.raises(ndwire.Unavailable):
@@ -97,7 +97,7 @@ def load(server):
 def loaded(tmp_path_factory):
     """A server with two GPUs, of which the second fails."""
     folder = tmp_path_factory.mktemp("loaded")
-    with Server(folder, "--devices=auto", "--max-nodes=50", env=fake_gpus(folder, 2)) as server:
+    with Server(folder, "--devices=auto", "--max-nodes=1024", env=fake_gpus(folder, 2)) as server:
         (folder / "poison-1").touch()
         load(server)
         yield server
