@@ -205,3 +205,13 @@ def test_work_goes_to_a_worker_that_has_the_memory(start):
         lambda x: (xp.broadcast_to(x, (240 * MIB,)) + 1).max(), np.ones(3, "i1")
     )
     assert [item.value for item in job.results()] == [2] * 3
+
+
+def test_metrics_cover_the_workers_and_their_ops(join):
+    server = join("--local-work=0")
+    held = (server.client.put(X) + 1).wait()
+    metrics, workers = server.metrics(), members(server)
+    assert [metrics["worker_up", "cpu", worker.name] for worker in workers] == [1, 1]
+    used = [metrics["worker_memory_used_bytes", "cpu", worker.name] for worker in workers]
+    assert max(used) >= held.nbytes == metrics["resident_bytes", "workers"]
+    assert metrics["ops_total", "cpu", "add"] == 1
