@@ -174,6 +174,13 @@ def quote(value: object) -> str:
     return _SHORT.repr(value)
 
 
+def printable(text: str) -> str:
+    """With escapes in place of what a terminal would act on, line breaks among them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Says that a name is unknown, and what was probably meant."""
     choices = list(known)

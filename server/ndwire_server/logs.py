@@ -7,7 +7,7 @@ import threading
 import traceback
 from datetime import UTC, datetime
 
-from ndwire.errors import Error
+from ndwire.errors import Error, printable
 from ndwire_server.meter import METER, REFUSALS
 
 log = logging.getLogger(__name__)
@@ -42,18 +42,12 @@ class _Formatter(logging.Formatter):
         if self._as_json:
             return json.dumps(head | fields)
         pairs = (f"{key}={_word(value)}" for key, value in fields.items())
-        return _one_line(" ".join([*head.values(), *pairs]))
+        return printable(" ".join([*head.values(), *pairs]))
 
 
 def _word(value: object) -> str:
     text = str(value)
     return json.dumps(text, ensure_ascii=False) if " " in text or '"' in text else text
-
-
-def _one_line(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def configure(level: str, as_json: bool) -> None:

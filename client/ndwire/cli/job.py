@@ -17,8 +17,8 @@ from ndwire.cli.call import is_file, read_attribute, read_input, to_path
 from ndwire.cli.connecting import Connect, connects
 from ndwire.cli.items import find_files, read_items
 from ndwire.cli.options import AsJson, group
-from ndwire.cli.tables import local_time, plain, print_json, print_table, printable
-from ndwire.errors import InvalidArgument, quote
+from ndwire.cli.tables import local_time, plain, print_json, print_table
+from ndwire.errors import InvalidArgument, printable, quote
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import working_dtype
 from ndwire.wire.tensors import Array, spec_of

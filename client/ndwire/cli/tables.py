@@ -7,12 +7,7 @@ from datetime import datetime
 from itertools import chain, islice
 from typing import Any
 
-from ndwire.errors import Error
-
-
-def printable(text: str) -> str:
-    """With escapes in place of what a terminal would act on."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from ndwire.errors import Error, printable
 
 
 def print_table(

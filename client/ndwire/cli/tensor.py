@@ -10,8 +10,8 @@ from ndwire.cli import files
 from ndwire.cli.call import read_input, show
 from ndwire.cli.connecting import Connect, connects
 from ndwire.cli.options import AsJson, group
-from ndwire.cli.tables import local_time, print_json, print_table, printable
-from ndwire.errors import format_size
+from ndwire.cli.tables import local_time, print_json, print_table
+from ndwire.errors import format_size, printable
 
 app = group("Keep tensors on a server, under names.")
 

@@ -165,7 +165,8 @@ class ClusterExecutor(Executor):
         sources = [v for v in _in_order(steps, targets) if v in known]
         on_gpu = terms.device.startswith("cuda")
         returned = [v for v in targets if not terms.keep or (self._holds(v.nbytes) and not on_gpu)]
-        kept = [value for value in targets if value not in set(returned)] if terms.keep else []
+        leaving = set(returned)
+        kept = [value for value in targets if value not in leaving]
         inputs, held = self.cluster.operands([known[value] for value in sources], bool(kept))
         order = Order(
             segments.RUN,
