@@ -11,13 +11,13 @@ import numpy as np
 import psutil
 from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose, assert_array_equal
+from plain_servicer import plain_negate
 from safetensors.numpy import load_file
 
 import cluster
 import ndwire
 from jobs import jobs
 from ndwire.wire.tensors import Array
-from plain_servicer import plain_negate
 from remote_arrays import chains, loops
 from serving import started
 from text import text

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from numbers import Real
 
@@ -29,7 +29,20 @@ class Abort:
         for callback in callbacks:
             callback()
 
+    @contextmanager
+    def watching(self, callback: Callable[[], object]) -> Iterator[None]:
+        with self.lock:
+            self.callbacks.add(callback)
+        try:
+            if self.fired:
+                callback()
+            yield
+        finally:
+            with self.lock:
+                self.callbacks.discard(callback)
 
+
+_NOTHING = nullcontext()
 ABORT: ContextVar[Abort | None] = ContextVar("ndwire.abort", default=None)
 
 
@@ -61,17 +74,5 @@ class Deadline:
         if self.abort and self.abort.fired:
             raise Cancelled("the call was cancelled")
 
-    @contextmanager
-    def on_abort(self, callback: Callable[[], object]) -> Iterator[None]:
-        if not self.abort:
-            yield
-            return
-        with self.abort.lock:
-            self.abort.callbacks.add(callback)
-        try:
-            if self.abort.fired:
-                callback()
-            yield
-        finally:
-            with self.abort.lock:
-                self.abort.callbacks.discard(callback)
+    def on_abort(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        return self.abort.watching(callback) if self.abort else _NOTHING

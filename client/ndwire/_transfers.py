@@ -1,9 +1,8 @@
 """The session and transfer RPCs, in terms of arrays."""
 
-import itertools
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from ndwire._deadline import Deadline
@@ -12,7 +11,6 @@ from ndwire.errors import Error, ResourceExhausted, format_size
 from ndwire.v1 import session_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire.wire.buffers import BufferPool
-from ndwire.wire.chunks import fill, frames
 
 INLINE_BYTES = 1 << 20
 """Past this, protobuf's copies cost more than an upload's extra round trips."""
@@ -70,7 +68,7 @@ class Transfers:
         spec = wire.encode_spec(wire.spec_of(array))
         header = session_pb2.UploadHeader(session_id=session_id, spec=spec)
         first = session_pb2.UploadRequest(header=header).SerializeToString()
-        reply = self.transport.upload(lambda: itertools.chain([first], frames(array)), deadline)
+        reply = self.transport.upload(first, array, deadline)
         return session_pb2.UploadResponse.FromString(reply).handle
 
     def receive(self, result: tensor_pb2.Result, deadline: Deadline) -> wire.Array:
@@ -84,12 +82,6 @@ class Transfers:
             raise ResourceExhausted(
                 f"the result {spec} takes {format_size(spec.nbytes)}, more than this machine has"
             ) from None
-
-        def read(stream: Iterator[bytes]) -> None:
-            # The first message repeats the spec.
-            fill(array, itertools.islice(stream, 1, None))
-
-        self.transport.download(
-            session_pb2.DownloadRequest(handle=result.held.handle), read, deadline
-        )
+        request = session_pb2.DownloadRequest(handle=result.held.handle)
+        self.transport.download(request.SerializeToString(), array, deadline)
         return array

@@ -1,4 +1,4 @@
-"""The gRPC channel: its options, retries, deadlines, counters, and failures as exceptions."""
+"""RPCs, by gRPC or on a lane: their retries, deadlines, counters, and failures as exceptions."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ import os
 import random
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,16 +14,18 @@ from typing import Any, TypeVar, cast
 
 import grpc
 from google.protobuf.message import Message
-from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
 from ndwire import errors
-from ndwire._credentials import Credentials, is_loopback
+from ndwire._credentials import Credentials
 from ndwire._deadline import LONGEST_SECONDS, Deadline, check_timeout
 from ndwire._info import Stats
-from ndwire.wire import lane
-from ndwire.wire.address import split_address
+from ndwire._lanes import Lanes, OpenLane
+from ndwire.wire import chunks
+from ndwire.wire.lane import MAX_FIRST_BYTES, METHODS, Broken, frame
 from ndwire.wire.services import PATHS
+from ndwire.wire.status import exception_for, read_status
+from ndwire.wire.tensors import Array
 
 Result = TypeVar("Result")
 Reply = TypeVar("Reply", bound=Message)
@@ -34,9 +37,8 @@ _BACKOFF_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8)
 # How gRPC words an unanswered ping, and an unanswered connection.
 _SILENCE = ("ping timeout", "keepalive", "timed out", "timeout occurred")
 _NOBODY = ("connection refused", "resolv", "unreachable", "no route")
-_BY_CODE: dict[str, type[errors.Error]] = {
-    kind.code: kind for kind in errors.Error.__subclasses__()
-}
+# The most that a transfer or a session waits for a lane to be opened.
+_LANE_SECONDS = 2.0
 
 
 def _channel_options(timeout: float) -> list[tuple[str, int]]:
@@ -69,6 +71,11 @@ def _invoke(method: Any, request: object, deadline: Deadline) -> Any:
     raise errors.Cancelled("the call was cancelled")
 
 
+def _close_lanes(lanes: Lanes, pid: int) -> None:
+    if os.getpid() == pid:
+        lanes.close()
+
+
 def pause_after(refusal: errors.Error, otherwise: float) -> float:
     """No shorter than the server asks, and uneven, so that refused clients come back apart."""
     return max(otherwise, refusal.retry_after or 0) * random.uniform(1, 1.25)
@@ -78,10 +85,7 @@ class Transport:
     def __init__(
         self, address: str, timeout: float, shared_memory: bool, credentials: Credentials
     ) -> None:
-        is_near = shared_memory and lane.AVAILABLE and is_loopback(address)
-        port = split_address(address)[1]
-        self.local_port = port if is_near else 0
-        """The port by which to ask for a lane, or 0 to stay on TCP."""
+        self._lanes = Lanes(address, shared_memory)
         self._credentials = credentials
         self.address = address
         self.timeout = check_timeout(timeout)
@@ -100,6 +104,7 @@ class Transport:
         with self._lock:
             self._closed = True
         if self._channel and self._pid == os.getpid():
+            self._lanes.close()
             self._channel.close()
 
     def unary(self, name: str, request: Message, reply: type[Reply], deadline: Deadline) -> Reply:
@@ -108,26 +113,58 @@ class Transport:
             self._retry(partial(self._unary, name, payload, deadline), deadline)
         )
 
-    def upload(self, frames: Callable[[], Iterable[bytes]], deadline: Deadline) -> bytes:
+    def upload(self, header: bytes, array: Array, deadline: Deadline) -> bytes:
+        def send(held: OpenLane, _: bytes) -> bytes:
+            self._count(0, sum(held.lane.send_elements(array)), 0)
+            return self.came(held.reply())
+
         def attempt(is_repeat: bool) -> bytes:
+            if held := self.await_lane(deadline):
+                with suppress(Broken):
+                    return self._by_lane(held, "Upload", header, deadline, is_repeat, send)
             method = self._method("Upload", "stream_unary", is_repeat)
-            return self.came(_invoke(method, map(self.went, frames()), deadline))
+            messages = itertools.chain([header], chunks.frames(array))
+            return self.came(_invoke(method, map(self.went, messages), deadline))
 
         return self._retry(attempt, deadline)
 
-    def download(
-        self, request: Message, read: Callable[[Iterator[bytes]], None], deadline: Deadline
-    ) -> None:
+    def download(self, request: bytes, array: Array, deadline: Deadline) -> None:
+        """Fills the array. The first response only repeats its spec."""
+
+        def receive(held: OpenLane, _: bytes) -> bytes:
+            try:
+                self._count(0, 0, sum(held.lane.receive_elements(array)))
+            except errors.Error:
+                raise Broken from None
+            return held.reply()
+
         def attempt(is_repeat: bool) -> None:
+            if held := self.await_lane(deadline):
+                with suppress(Broken):
+                    self._by_lane(held, "Download", request, deadline, is_repeat, receive)
+                    return
             method = self._method("Download", "unary_stream", is_repeat)
-            stream = method(self.went(request.SerializeToString()), timeout=deadline.for_grpc())
+            stream = method(self.went(request), timeout=deadline.for_grpc())
             try:
                 with deadline.on_abort(stream.cancel):
-                    read(map(self.came, stream))
+                    chunks.fill(array, itertools.islice(map(self.came, stream), 1, None))
             finally:
                 stream.cancel()
 
         self._retry(attempt, deadline)
+
+    def await_lane(self, deadline: Deadline) -> OpenLane | None:
+        return self._lanes.await_one(self._start_lane, min(deadline.left, _LANE_SECONDS))
+
+    def explain(self, held: OpenLane, deadline: Deadline) -> None:
+        """Raises why a lane broke, unless it is something that another try may get past."""
+        deadline.check_abort()
+        if not deadline.left:
+            raise deadline.exceeded()
+        if held.rpc.done() and held.rpc.code() != grpc.StatusCode.OK:
+            failure = self._translate(held.rpc, deadline)
+            if self._closed or isinstance(failure, errors.DeadlineExceeded):
+                raise failure
 
     @contextmanager
     def converse(self, frames: Iterable[bytes]) -> Iterator[Any]:
@@ -140,8 +177,7 @@ class Transport:
             raise errors.Cancelled("the client is closed") from None
 
     def count_round_trip(self) -> None:
-        with self._lock:
-            self._round_trips += 1
+        self._count(1, 0, 0)
 
     def check_process(self) -> None:
         """Call it before taking any lock, since a fork may have copied one that was held."""
@@ -152,22 +188,71 @@ class Transport:
             )
 
     def _unary(self, name: str, payload: bytes, deadline: Deadline, is_repeat: bool) -> bytes:
+        suits_lane = name in METHODS and len(payload) <= MAX_FIRST_BYTES
+        if suits_lane and (held := self._lanes.take()):
+            try:
+                return self._by_lane(held, name, payload, deadline, is_repeat)
+            except Broken:
+                pass
         method = self._method(name, "unary_unary", is_repeat)
-        return self.came(_invoke(method, self.went(payload), deadline))
+        reply = self.came(_invoke(method, self.went(payload), deadline))
+        # A client that makes one call has no use for a lane.
+        if suits_lane and self._round_trips > 1:
+            self._lanes.grow(self._start_lane)
+        return reply
 
-    def went(self, frame: bytes) -> bytes:
+    def _by_lane(
+        self,
+        held: OpenLane,
+        name: str,
+        request: bytes,
+        deadline: Deadline,
+        is_repeat: bool,
+        go_on: Callable[[OpenLane, bytes], bytes] | None = None,
+    ) -> bytes:
+        """The RPC's first response, or what `go_on` makes of it. `Broken` asks for another try."""
+        lane, seconds, reply, is_sound = held.lane, deadline.left, b"", False
+        try:
+            with deadline.on_abort(held.close):
+                lane.allow(seconds if seconds <= LONGEST_SECONDS else math.inf)
+                lane.write(frame(METHODS[name], request, is_repeat, seconds))
+                reply = held.reply()
+                result, is_sound = go_on(held, reply) if go_on else reply, True
+            return result
+        except errors.Error:
+            is_sound = True
+            raise
+        except Broken:
+            self.explain(held, deadline)
+            raise
+        finally:
+            if is_sound:
+                self._lanes.give_back(held)
+            else:
+                held.close()
+            self._count(1, len(request), len(reply))
+
+    def went(self, message: bytes) -> bytes:
+        self._count(0, len(message), 0)
+        return message
+
+    def came(self, message: bytes) -> bytes:
+        self._count(0, 0, len(message))
+        return message
+
+    def _count(self, round_trips: int, sent: int, received: int) -> None:
         with self._lock:
-            self._sent += len(frame)
-        return frame
+            self._round_trips += round_trips
+            self._sent += sent
+            self._received += received
 
-    def came(self, frame: bytes) -> bytes:
-        with self._lock:
-            self._received += len(frame)
-        return frame
+    def _start_lane(self, request: bytes) -> Any:
+        return self._method("OpenLane", "unary_stream", is_counted=False)(request)
 
-    def _method(self, name: str, shape: str, is_repeat: bool = False) -> Any:
+    def _method(
+        self, name: str, shape: str, is_repeat: bool = False, is_counted: bool = True
+    ) -> Any:
         """Counts one round trip, and opens the channel for the first."""
-        self.check_process()
         with self._lock:
             if self._closed:
                 raise errors.Cancelled("the client is closed")
@@ -179,20 +264,24 @@ class Transport:
                     else grpc.insecure_channel(self.address, options)
                 )
                 self._pid = os.getpid()
+                weakref.finalize(self, _close_lanes, self._lanes, self._pid)
             if name not in self._methods:
                 self._methods[name] = getattr(self._channel, shape)(PATHS[name])
-            self._round_trips += 1
+            self._round_trips += is_counted
             metadata = self._credentials.metadata + (("ndwire-retry", "1"),) * is_repeat
             return partial(self._methods[name], metadata=metadata)
 
     def _retry(self, attempt: Callable[[bool], Result], deadline: Deadline) -> Result:
         """Every RPC is safe to repeat, so it is while the server is away or busy."""
+        self.check_process()
         began, pauses = time.monotonic(), iter(_BACKOFF_SECONDS)
         for tried in itertools.count():
             try:
                 return attempt(bool(tried))
             except grpc.RpcError as cause:
                 failure = self._translate(cause, deadline)
+            except errors.Error as cause:
+                failure = errors.within("", cause)
             except ValueError:
                 # gRPC's word for a channel that another thread has just closed.
                 if not self._closed:
@@ -216,8 +305,8 @@ class Transport:
 
     def _translate(self, cause: grpc.RpcError, deadline: Deadline) -> errors.Error:
         code, details = cause.code().name, cause.details() or ""
-        kind = _BY_CODE.get(code, errors.Error)
-        if reported := _reported(cause, details, kind):
+        kind = exception_for(code)
+        if reported := _reported(cause):
             return reported
         if self._closed:
             return errors.Cancelled("the client is closed")
@@ -239,20 +328,10 @@ class Transport:
         return kind(f"{self.address} answered {code}: {details}")
 
 
-def _reported(cause: grpc.RpcError, message: str, kind: type[errors.Error]) -> errors.Error | None:
-    """The failure, if it was ndwire that reported it."""
+def _reported(cause: grpc.RpcError) -> errors.Error | None:
     try:
         status = rpc_status.from_call(cast(grpc.Call, cause))
     except ValueError:
         # The call was cancelled here just as the server ended it with another status.
         return None
-    info, request = error_details_pb2.ErrorInfo(), error_details_pb2.RequestInfo()
-    hint = error_details_pb2.RetryInfo()
-    for detail in status.details if status else ():
-        any(map(detail.Unpack, (info, request, hint)))
-    if info.domain != "ndwire":
-        return None
-    failure = errors.received(info.reason, message, kind)
-    failure.request_id = request.request_id or None
-    failure.retry_after = hint.retry_delay.ToMilliseconds() / 1000 or None
-    return failure
+    return read_status(status) if status else None

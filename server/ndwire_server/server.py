@@ -89,7 +89,7 @@ class Server:
             engine.executor, self._sessions, blobs, names, settings.memory_wait_seconds
         )
         self._listener = Listener(
-            settings.listen,
+            settings,
             self._access,
             self._stopping,
             TensorService(backend, self._limits()),

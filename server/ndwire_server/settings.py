@@ -20,6 +20,7 @@ class Settings:
     tls_client_ca: Path | None
     http_tls: bool
     insecure: bool
+    lanes: str
 
     memory_limit: int | None
     memory_limit_per_name: int | None

@@ -1,15 +1,16 @@
-"""One connection of a session: a gRPC stream, or on one host the lane that is opened through it."""
+"""One connection of a session: a lane if there is one to be had, and otherwise a gRPC stream."""
 
+import itertools
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from queue import SimpleQueue
 
+from ndwire._deadline import Deadline
+from ndwire._lanes import OpenLane
 from ndwire._transport import Transport
 from ndwire.v1 import stream_pb2
-from ndwire.wire.lane import Lane, take_offer
-
-# Twice what a server puts in one.
-_MAX_RESPONSE_BYTES = 8 << 20
+from ndwire.wire.lane import MESSAGE, METHODS, Broken, Lane, frame
 
 
 class Connection:
@@ -17,48 +18,64 @@ class Connection:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._queue: SimpleQueue[bytes | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
+        """Messages, or if flagged the rest of a frame that has begun to go."""
         self._queued = self._written = 0
         self._lane: Lane | None = None
-        self._settled = threading.Event()
 
-    def send(self, frame: bytes) -> None:
-        if self._lane and self._queued == self._written and self._lane.try_send(frame):
-            self._transport.went(frame)
-        else:
+    def send(self, message: bytes) -> None:
+        lane = self._lane
+        self._transport.went(message)
+        if not lane or self._queued != self._written:
             self._queued += 1
-            self._queue.put(frame)
+            self._queue.put((message, False))
+            return
+        try:
+            if rest := lane.write_some(frame(MESSAGE, message)):
+                self._queued += 1
+                self._queue.put((rest, True))
+        except BaseException:
+            # Ctrl-C may have left half a frame. The stream is resumed, and nothing is lost.
+            lane.end()
+            raise
 
     def responses(
         self, session_id: str, started: Callable[[Callable[[], object]], None]
     ) -> Generator[bytes, None, None]:
         """Connects. `started` is handed the means to cancel the connection."""
-        transport, port = self._transport, self._transport.local_port
-        hello = stream_pb2.SessionRequest(session_id=session_id, local_port=port)
+        transport = self._transport
+        hello = transport.went(stream_pb2.SessionRequest(session_id=session_id).SerializeToString())
         try:
-            with transport.converse(self._requests(hello)) as call:
+            if held := transport.await_lane(Deadline()):
+                with closing(held):
+                    started(held.close)
+                    yield from self._by_lane(held, hello)
+                return
+            messages = (message for message, _ in iter(self._queue.get, None))
+            with transport.converse(itertools.chain([hello], messages)) as call:
                 started(call.cancel)
-                if port and (offer := stream_pb2.SessionResponse.FromString(next(call, b"")).lane):
-                    self._lane = take_offer(offer)
-                self._settled.set()
-                if self._lane:
-                    call.add_done_callback(self._lane.end)
-                    yield from map(transport.came, self._lane.messages(_MAX_RESPONSE_BYTES))
                 yield from map(transport.came, call)
         finally:
-            self._settled.set()
             self._queue.put(None)
 
-    def _requests(self, hello: stream_pb2.SessionRequest) -> Iterator[bytes]:
-        """Runs on a thread of gRPC's, which also writes to the lane whatever has to wait."""
-        went = self._transport.went
-        yield went(hello.SerializeToString())
-        self._settled.wait()
-        if hello.local_port:
-            yield went(stream_pb2.SessionRequest(uses_lane=bool(self._lane)).SerializeToString())
-        for frame in map(went, iter(self._queue.get, None)):
-            if self._lane:
-                self._lane.send(frame)
+    def _by_lane(self, held: OpenLane, hello: bytes) -> Generator[bytes, None, None]:
+        self._transport.count_round_trip()
+        lane = held.lane
+        try:
+            lane.allow(Deadline().left)
+            lane.write(frame(METHODS["Session"], hello))
+            self._lane = lane
+            threading.Thread(None, self._write, "ndwire-writer", [lane], daemon=True).start()
+            while True:
+                yield self._transport.came(held.reply())
+        except Broken:
+            self._transport.explain(held, Deadline())
+
+    def _write(self, lane: Lane) -> None:
+        """Writes whatever has had to wait."""
+        try:
+            for data, is_framed in iter(self._queue.get, None):
+                lane.write(data if is_framed else frame(MESSAGE, data))
                 self._written += 1
-            else:
-                yield frame
+        except Broken:
+            lane.end()

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import platformdirs
 import typer
@@ -69,6 +69,10 @@ def serve(
     insecure: Annotated[
         bool, switch("--insecure", "Leave loopback with neither tokens nor mutual TLS.")
     ] = False,
+    lanes: Annotated[
+        Literal["all", "local", "off"],
+        option("LANES", "all|local|off", "Which clients get a socket of their own, beside gRPC."),
+    ] = "all",
     max_nodes: Annotated[
         int, _count("MAX_NODES", "The most nodes in a graph.", least=1024)
     ] = 500_000,
@@ -170,6 +174,7 @@ def serve(
             memory_limit=parse_size(memory_limit, "--memory-limit"),
             gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
             insecure=insecure,
+            lanes=lanes,
             lease_seconds=lease,
             data_dir=None if child else folder,
             disk_limit=parse_size(disk_limit, "--disk-limit"),

@@ -256,17 +256,8 @@ class SessionRequest(google.protobuf.message.Message):
 
     SESSION_ID_FIELD_NUMBER: builtins.int
     COMMANDS_FIELD_NUMBER: builtins.int
-    LOCAL_PORT_FIELD_NUMBER: builtins.int
-    USES_LANE_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Read from a stream's first message."""
-    local_port: builtins.int
-    """In the first message, the port that the client dialled. It asks for a lane: a Unix socket that
-    takes over the stream's messages on one host. The first response then has `lane` alone, which
-    is empty unless this is the server's own port, and the second request has `uses_lane` alone.
-    """
-    uses_lane: builtins.bool
-    """The client has connected to the lane. All later messages go by it, until the stream ends."""
     @property
     def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Command]: ...
     def __init__(
@@ -274,10 +265,8 @@ class SessionRequest(google.protobuf.message.Message):
         *,
         session_id: builtins.str = ...,
         commands: collections.abc.Iterable[global___Command] | None = ...,
-        local_port: builtins.int = ...,
-        uses_lane: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commands", b"commands", "local_port", b"local_port", "session_id", b"session_id", "uses_lane", b"uses_lane"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commands", b"commands", "session_id", b"session_id"]) -> None: ...
 
 global___SessionRequest = SessionRequest
 
@@ -346,16 +335,10 @@ class SessionResponse(google.protobuf.message.Message):
     RECEIVED_FIELD_NUMBER: builtins.int
     UNFINISHED_RUNS_FIELD_NUMBER: builtins.int
     FETCHED_FIELD_NUMBER: builtins.int
-    LANE_FIELD_NUMBER: builtins.int
     received: builtins.int
     """The number of the last command that the server has. Those up to it need no resending."""
     unfinished_runs: builtins.int
     """Runs that are waiting or under way. A client should pause while this is high."""
-    lane: builtins.bytes
-    """32 bytes. The lane is the abstract SOCK_SEQPACKET socket "ndwire-" plus the first 16 in hex, and
-    the client's first packet is all 32. Each later packet is a byte, which is 0 if it ends a
-    message and 1 if not, and then 64 KiB of the message, or the rest of it.
-    """
     @property
     def fetched(self) -> global___Fetched: ...
     def __init__(
@@ -364,9 +347,8 @@ class SessionResponse(google.protobuf.message.Message):
         received: builtins.int = ...,
         unfinished_runs: builtins.int = ...,
         fetched: global___Fetched | None = ...,
-        lane: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fetched", b"fetched"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fetched", b"fetched", "lane", b"lane", "received", b"received", "unfinished_runs", b"unfinished_runs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fetched", b"fetched", "received", b"received", "unfinished_runs", b"unfinished_runs"]) -> None: ...
 
 global___SessionResponse = SessionResponse

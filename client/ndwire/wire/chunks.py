@@ -17,13 +17,18 @@ CHUNK_BYTES = 1 << 20
 _CHUNK_TAG = 2 << 3 | 2
 
 
+def flat_bytes(array: Array) -> Array:
+    """A view of a row-major array's bytes."""
+    return array.reshape(-1).view(np.uint8)
+
+
 def pieces(array: Array, limit: int = CHUNK_BYTES) -> Iterator[Array]:
     """The array's little-endian row-major bytes, as uint8 arrays of at most `limit` bytes.
 
     An array of another layout is converted a piece at a time, so a view is never built whole.
     """
     if array.flags.c_contiguous and array.dtype.isnative:
-        flat = array.reshape(-1).view(np.uint8)
+        flat = flat_bytes(array)
         for start in range(0, len(flat), limit):
             yield flat[start : start + limit]
     elif array.nbytes <= limit:
@@ -64,7 +69,7 @@ def _payload(frame: bytes) -> bytes | memoryview:
 
 def fill(array: Array, stream: Iterable[bytes]) -> None:
     """Writes serialised chunk messages into a row-major array, which they must fill exactly."""
-    flat = array.reshape(-1).view(np.uint8)
+    flat = flat_bytes(array)
     filled = 0
     for frame in stream:
         piece = np.frombuffer(_payload(frame), np.uint8)

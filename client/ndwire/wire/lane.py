@@ -1,77 +1,124 @@
-"""A Unix socket that carries a `Session` stream's messages when both ends are on one host.
+"""A socket that carries RPCs in place of gRPC. `lane.proto` gives its format.
 
-A message through gRPC passes about five threads on its way, and through this socket none. The
-stream stays open beside it: that is what names the caller, and what notices a silent peer.
+A message through gRPC passes about five threads on its way, and bulk bytes are copied four times.
+On a lane, the threads that have the work do the sending and the receiving themselves.
 """
 
-import hmac
-import secrets
+import math
 import socket
-import sys
+import struct
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TypeAlias
 
 from ndwire.errors import error
+from ndwire.v1 import lane_pb2
+from ndwire.wire.chunks import CHUNK_BYTES, flat_bytes, pieces
+from ndwire.wire.segment import SLOT_BYTES, SLOTS, Segment
+from ndwire.wire.tensors import Array
 
-AVAILABLE = sys.platform == "linux"
-"""Only Linux has abstract sockets, which leave no file behind."""
+MESSAGE, FAILURE = lane_pb2.FRAME_KIND_MESSAGE, lane_pb2.FRAME_KIND_FAILURE
+METHODS = {
+    "Call": lane_pb2.FRAME_KIND_CALL,
+    "OpenSession": lane_pb2.FRAME_KIND_OPEN_SESSION,
+    "CloseSession": lane_pb2.FRAME_KIND_CLOSE_SESSION,
+    "Upload": lane_pb2.FRAME_KIND_UPLOAD,
+    "Download": lane_pb2.FRAME_KIND_DOWNLOAD,
+    "Session": lane_pb2.FRAME_KIND_SESSION,
+}
+MAX_FIRST_BYTES = 2 << 20
+"""An RPC's first message is read before it is admitted, so it is kept short."""
 
-_PACKET_BYTES = 1 << 16
-_LAST, _MORE = b"\0", b"\1"
-_SECRET_BYTES = 16
-_BACKLOG = 8
+_HEADER = struct.Struct("<HHId")
+_LENGTH = struct.Struct("<I")
+_AHEAD_BYTES = 1 << 16
+
+Frame: TypeAlias = tuple[int, bytes, bool, float]
+"""Its kind, its message, whether it is a repeat, and the seconds to its deadline."""
 
 
-def _socket() -> socket.socket:
-    # A packet is sent whole or not at all, so Ctrl-C cannot leave half of one behind.
-    made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    if made.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) < 2 * _PACKET_BYTES:
-        made.close()
-        raise OSError("this host's socket buffers are too small for a lane")
-    return made
+class Broken(Exception):
+    """The lane has ended or run out of time, and is of no more use."""
 
 
-def _address(offer: bytes) -> str:
-    # The prefix keeps a server from pointing its clients at any other program's socket.
-    return f"\0ndwire-{offer[:_SECRET_BYTES].hex()}"
+def frame(kind: int, message: bytes, is_repeat: bool = False, seconds: float = math.inf) -> bytes:
+    return _HEADER.pack(kind, is_repeat, len(message), seconds) + message
 
 
 class Lane:
-    """A broken lane drops what is sent, and its reader stops. One thread sends at a time."""
+    """One thread may write while another reads. Elements take both directions."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, segment: Segment | None) -> None:
+        self.segment = segment
         self._socket = connection
+        self._ahead = b""
+        self._until = math.inf
         connection.setblocking(True)
+        if connection.family in (socket.AF_INET, socket.AF_INET6):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
-    def try_send(self, message: bytes) -> bool:
-        """Sends a short message, if that needs no wait."""
+    def allow(self, seconds: float) -> None:
+        """Breaks it if anything is still waiting after this long."""
+        if seconds == math.inf != self._until:
+            self._socket.setblocking(True)
+        self._until = time.monotonic() + seconds
+
+    def write(self, data: bytes | memoryview) -> None:
         try:
-            fits = len(message) <= _PACKET_BYTES
-            return fits and bool(self._socket.send(_LAST + message, socket.MSG_DONTWAIT))
+            if self._until != math.inf:
+                self._set_timeout()
+            self._socket.sendall(data)
         except OSError:
-            return False
+            raise Broken from None
 
-    def send(self, message: bytes) -> None:
+    def write_some(self, data: bytes) -> bytes:
+        """Writes as much as needs no wait, and returns the rest."""
         try:
-            for start in range(0, max(len(message), 1), _PACKET_BYTES):
-                stop = start + _PACKET_BYTES
-                self._socket.send((_MORE if stop < len(message) else _LAST) + message[start:stop])
+            return data[self._socket.send(data, socket.MSG_DONTWAIT) :]
         except OSError:
-            # The stream is then resumed, which sends again whatever was lost.
-            self.end()
+            return data
 
-    def messages(self, limit: int) -> Iterator[bytes]:
-        parts: list[bytes] = []
-        with suppress(OSError):
-            while packet := self._socket.recv(_PACKET_BYTES + 1):
-                parts.append(packet[1:])
-                if len(parts) > limit // _PACKET_BYTES + 1:
-                    raise error("BAD_MESSAGE", f"a message is longer than {limit} bytes")
-                if packet[:1] == _LAST:
-                    yield b"".join(parts)
-                    parts.clear()
+    def receive(self, limit: int) -> Frame:
+        kind, is_repeat, size, seconds = _HEADER.unpack(self._read(_HEADER.size))
+        if size > limit:
+            raise error("BAD_MESSAGE", f"a message is longer than {limit} bytes")
+        return kind, self._read(size), bool(is_repeat), seconds
 
-    def end(self, *ignored: object) -> None:
+    def send_elements(self, array: Array) -> Iterator[int]:
+        """Yields the size of each piece, once it has gone."""
+        if not self.segment:
+            for piece in pieces(array):
+                self.write(piece.data)
+                yield len(piece)
+            return
+        sent = 0
+        for piece in pieces(array, SLOT_BYTES):
+            if sent >= SLOTS:
+                self._read(1)
+            self.segment.slot(sent)[: len(piece)] = piece
+            self.write(_LENGTH.pack(len(piece)))
+            sent += 1
+            yield len(piece)
+        self._read(min(sent, SLOTS))
+
+    def receive_elements(self, array: Array) -> Iterator[int]:
+        """Fills a row-major array. Yields the size of each piece, once it has come."""
+        rest, count = flat_bytes(array), 0
+        while len(rest):
+            if self.segment:
+                (size,) = _LENGTH.unpack(self._read(_LENGTH.size))
+                if not 0 < size <= min(len(rest), SLOT_BYTES):
+                    raise error("BAD_MESSAGE", f"a slot cannot hold {size} bytes of this tensor")
+                rest[:size] = self.segment.slot(count)[:size]
+                self.write(b"\0")
+                count += 1
+            else:
+                self._fill(rest[: (size := min(len(rest), CHUNK_BYTES))].data)
+            rest = rest[size:]
+            yield size
+
+    def end(self) -> None:
         """Wakes both ends. The descriptor stays until no thread refers to the lane."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -79,40 +126,40 @@ class Lane:
     def __del__(self) -> None:
         self._socket.close()
 
+    def _read(self, size: int) -> bytes:
+        # A short frame then takes one system call, and not one for each of its parts.
+        data = self._ahead
+        while len(data) < size:
+            try:
+                if self._until != math.inf:
+                    self._set_timeout()
+                if (missing := size - len(data)) < _AHEAD_BYTES:
+                    more = self._socket.recv(_AHEAD_BYTES)
+                else:
+                    more = self._socket.recv(missing, socket.MSG_WAITALL)
+            except OSError:
+                raise Broken from None
+            if not more:
+                raise Broken
+            data += more
+        self._ahead = data[size:]
+        return data[:size]
 
-class Offer:
-    """A socket for one client. `secret` is its name, which others can see, and then a ticket."""
+    def _fill(self, view: memoryview) -> None:
+        filled = min(len(self._ahead), len(view))
+        view[:filled] = self._read(filled)
+        while filled < len(view):
+            try:
+                if self._until != math.inf:
+                    self._set_timeout()
+                count = self._socket.recv_into(view[filled:], 0, socket.MSG_WAITALL)
+            except OSError:
+                raise Broken from None
+            if not count:
+                raise Broken
+            filled += count
 
-    def __init__(self) -> None:
-        self.secret = secrets.token_bytes(2 * _SECRET_BYTES)
-        self._listener = _socket()
-        self._listener.setblocking(False)
-        self._listener.bind(_address(self.secret))
-        self._listener.listen(_BACKLOG)
-
-    def accept(self) -> Lane | None:
-        """The connection that has already sent the ticket, if there is one."""
-        for _ in range(_BACKLOG + 1):
-            with suppress(BlockingIOError, ConnectionError):
-                connection = self._listener.accept()[0]
-                lane = Lane(connection)
-                ticket = connection.recv(len(self.secret), socket.MSG_DONTWAIT)
-                if hmac.compare_digest(ticket, self.secret):
-                    return lane
-        return None
-
-    def close(self) -> None:
-        self._listener.close()
-
-
-def take_offer(secret: bytes) -> Lane | None:
-    """None if the socket is out of reach, as it is from another machine or container."""
-    try:
-        lane = Lane(connection := _socket())
-        connection.setblocking(False)
-        connection.connect(_address(secret))
-        connection.setblocking(True)
-        connection.send(secret)
-    except OSError:
-        return None
-    return lane
+    def _set_timeout(self) -> None:
+        if (left := self._until - time.monotonic()) <= 0:
+            raise TimeoutError
+        self._socket.settimeout(left)

@@ -2,11 +2,23 @@
 
 from google.protobuf.descriptor import ServiceDescriptor
 
-from ndwire.v1 import admin_service_pb2, job_service_pb2, service_pb2, store_service_pb2
+from ndwire.v1 import (
+    admin_service_pb2,
+    job_service_pb2,
+    lane_service_pb2,
+    service_pb2,
+    store_service_pb2,
+)
 
 SERVICES: dict[str, ServiceDescriptor] = {
     name: service
-    for file in (service_pb2, store_service_pb2, job_service_pb2, admin_service_pb2)
+    for file in (
+        service_pb2,
+        store_service_pb2,
+        job_service_pb2,
+        admin_service_pb2,
+        lane_service_pb2,
+    )
     for name, service in file.DESCRIPTOR.services_by_name.items()
 }
 

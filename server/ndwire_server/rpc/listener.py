@@ -9,11 +9,15 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
 from ndwire.errors import Unavailable
+from ndwire.wire.address import split_address
 from ndwire.wire.services import SERVICES
 from ndwire_server.access import Access, Tokens
+from ndwire_server.rpc.grpc_visit import GrpcVisit
 from ndwire_server.rpc.handlers import Door
+from ndwire_server.rpc.lanes import LaneService
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.standard import Health, Reflection
+from ndwire_server.settings import Settings
 
 # Threads beyond the rooms' places, which only ever refuse.
 _RESERVE = 32
@@ -25,9 +29,19 @@ class Listener:
     """Each servicer's class has the name of its service."""
 
     def __init__(
-        self, address: str, access: Access, stopping: Event, service: TensorService, *others: object
+        self,
+        settings: Settings,
+        access: Access,
+        stopping: Event,
+        service: TensorService,
+        *others: object,
     ) -> None:
+        address = settings.listen
         self.door = Door(access, service.limits, stopping)
+        # A lane over TCP is not encrypted.
+        has_tcp_lanes = settings.lanes == "all" and not access.certificates
+        host = split_address(address)[0] if has_tcp_lanes else None
+        lanes = LaneService(service, self.door, settings.lanes != "off", host)
         places = sum(room.size for room in self.door.rooms.values())
         self._threads = ThreadPoolExecutor(places + _RESERVE, "ndwire-rpc")
         self._server = grpc.server(
@@ -43,7 +57,9 @@ class Listener:
                 ("grpc.keepalive_timeout_ms", 60_000),
             ],
         )
-        servicers: dict[Any, object] = {SERVICES[type(s).__name__]: s for s in (service, *others)}
+        servicers: dict[Any, object] = {
+            SERVICES[type(s).__name__]: s for s in (service, lanes, *others)
+        }
         health = health_pb2.DESCRIPTOR.services_by_name["Health"]
         reflection = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
         servicers[health] = Health([each.full_name for each in servicers], stopping)
@@ -61,7 +77,7 @@ class Listener:
         except RuntimeError:
             raise Unavailable(f"cannot listen on {address}; choose another --listen") from None
         self.address = f"{address.rpartition(':')[0]}:{port}"
-        service.port = port
+        lanes.port = port
         self._server.start()
 
     def in_flight(self) -> int:
@@ -75,8 +91,12 @@ class Listener:
     def drop_revoked(self, tokens: Tokens) -> None:
         for room in self.door.rooms.values():
             for visit in room.visits.copy():
-                visit.check_again(tokens)
+                # An RPC on a lane ends with the one that opened it.
+                if isinstance(visit, GrpcVisit):
+                    visit.check_again(tokens)
 
     def stop(self) -> Event:
         """Takes no more RPCs. The event is set once those under way have ended or been cut."""
-        return self._server.stop(_GRACE_SECONDS)
+        stopped = self._server.stop(_GRACE_SECONDS)
+        self.door.rooms["lanes"].drop_stalled(0)
+        return stopped

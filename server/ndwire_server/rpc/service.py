@@ -9,12 +9,10 @@ from ndwire import __version__
 from ndwire.errors import error
 from ndwire.ops import CATALOGUE
 from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
-from ndwire.wire.chunks import fill, frames
-from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
-from ndwire_server.meter import METER
+from ndwire.wire.tensors import Array, decode_spec, encode_spec, spec_of
 from ndwire_server.rpc.describe import describe_op
 from ndwire_server.rpc.operands import Backend
-from ndwire_server.rpc.stream import SessionStream, open_lane
+from ndwire_server.rpc.stream import SessionStream
 from ndwire_server.rpc.visit import Visit
 from ndwire_server.rpc.work import Work
 from ndwire_server.sessions.scheduler import Scheduler
@@ -22,16 +20,9 @@ from ndwire_server.sessions.session import Session as Held
 from ndwire_server.workers.interface import Terms
 
 
-def _counted(frame: bytes) -> bytes:
-    METER.moved("received", len(frame), 0)
-    return frame
-
-
 class TensorService:
     def __init__(self, backend: Backend, limits: server_pb2.Limits) -> None:
         self.limits = limits
-        self.port = 0
-        """Where it is served, once it is."""
         self._backend = backend
         self._executor, self._sessions = backend.executor, backend.sessions
         self._scheduler = Scheduler(
@@ -80,15 +71,8 @@ class TensorService:
         requests = map(stream_pb2.SessionRequest.FromString, stream)
         first = next(requests, stream_pb2.SessionRequest())
         with self._sessions.use(visit.owner, first.session_id) as session:
-            lane = None
-            if first.local_port:
-                # Another port means a proxy, which is there for a reason.
-                lane = yield from open_lane(requests, first.local_port == self.port)
-            if lane:
-                frames = map(_counted, lane.messages(self.limits.max_request_bytes))
-                requests = map(stream_pb2.SessionRequest.FromString, frames)
-            serving = SessionStream(session, self._scheduler, self._executor, visit, lane)
-            if visit.context.add_callback(serving.detach):
+            serving = SessionStream(session, self._scheduler, self._executor, visit)
+            if visit.when_ended(serving.detach):
                 yield from serving.serve(itertools.chain([first], requests))
 
     def Upload(self, stream: Iterator[bytes], visit: Visit) -> session_pb2.UploadResponse:
@@ -101,18 +85,20 @@ class TensorService:
             terms = self._terms(visit, session)
             own = session.host_arrays()
             array = self._executor.memory.allocate(spec, what, terms, own)
-            fill(array, stream)
+            visit.fill(array, stream)
             key = session.hold(self._executor.hold(array))
             handle = tensor_pb2.Handle(session_id=session.id, id=key)
         return session_pb2.UploadResponse(handle=handle)
 
-    def Download(self, request: session_pb2.DownloadRequest, visit: Visit) -> Iterator[bytes]:
+    def Download(
+        self, request: session_pb2.DownloadRequest, visit: Visit
+    ) -> Iterator[bytes | Array]:
         with self._sessions.use(visit.owner, request.handle.session_id) as session:
             terms = self._terms(visit, session)
             tensor = self._executor.open(session.get(request.handle.id), terms)
             array = self._executor.to_host(tensor, terms)
             yield session_pb2.DownloadResponse(spec=encode_spec(spec_of(array))).SerializeToString()
-            yield from frames(array)
+            yield array
 
     def ListOps(
         self, request: catalogue_pb2.ListOpsRequest, visit: Visit

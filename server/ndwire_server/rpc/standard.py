@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ndwire.errors import error
-from ndwire_server.rpc.visit import Visit
+from ndwire_server.rpc.grpc_visit import GrpcVisit
 
 _POLL_SECONDS = 0.25
 
@@ -28,12 +28,12 @@ class Health:
             status=cast(Any, status if service in self._services else "SERVICE_UNKNOWN")
         )
 
-    def Check(self, request: HealthCheckRequest, visit: Visit) -> HealthCheckResponse:
+    def Check(self, request: HealthCheckRequest, visit: GrpcVisit) -> HealthCheckResponse:
         if request.service not in self._services:
             raise error("NO_SUCH_SERVICE", "the server has no service of that name")
         return self._answer(request.service)
 
-    def Watch(self, request: HealthCheckRequest, visit: Visit) -> Iterator[bytes]:
+    def Watch(self, request: HealthCheckRequest, visit: GrpcVisit) -> Iterator[bytes]:
         last = None
         while not visit.cancelled.is_set():
             if (answer := self._answer(request.service)) != last:
@@ -57,7 +57,7 @@ class Reflection:
     def __init__(self, services: Sequence[str]) -> None:
         self._servicer = reflection.ReflectionServicer(services, cast(Any, _Symbols()))
 
-    def ServerReflectionInfo(self, stream: Iterator[bytes], visit: Visit) -> Iterator[bytes]:
+    def ServerReflectionInfo(self, stream: Iterator[bytes], visit: GrpcVisit) -> Iterator[bytes]:
         requests = map(reflection_pb2.ServerReflectionRequest.FromString, stream)
         for response in self._servicer.ServerReflectionInfo(requests, visit.context):
             yield response.SerializeToString()

@@ -2,13 +2,11 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 from ndwire.errors import Error, error, within
 from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
-from ndwire.wire.lane import AVAILABLE, Lane, Offer
 from ndwire_server import logs
 from ndwire_server.rpc.commands import Commands
 from ndwire_server.rpc.results import Entries, write_results
@@ -22,25 +20,6 @@ from ndwire_server.workers.interface import Tensor
 _MAX_FETCHES = 4096
 
 
-def open_lane(
-    requests: Iterator[stream_pb2.SessionRequest], is_direct: bool
-) -> Generator[bytes, None, Lane | None]:
-    """Answers a request for a lane, and returns the lane if the client has taken it."""
-    with ExitStack() as stack:
-        offer = None
-        with suppress(OSError):
-            offer = stack.enter_context(closing(Offer())) if is_direct and AVAILABLE else None
-        yield stream_pb2.SessionResponse(lane=offer.secret if offer else b"").SerializeToString()
-        if not next(requests, stream_pb2.SessionRequest()).uses_lane:
-            return None
-        try:
-            if lane := offer and offer.accept():
-                return lane
-        except OSError as cause:
-            raise error("SERVER_BUSY", f"the lane could not be opened: {cause.strerror}") from None
-    raise error("BAD_MESSAGE", "uses_lane is set, but no connection to the lane has its ticket")
-
-
 class SessionStream:
     def __init__(
         self,
@@ -48,9 +27,7 @@ class SessionStream:
         scheduler: Scheduler,
         executor: Executor,
         visit: Visit,
-        lane: Lane | None,
     ) -> None:
-        self._lane = lane
         self._visit = visit
         self._writing = threading.Lock()
         self._session = session
@@ -72,8 +49,6 @@ class SessionStream:
         with self._session.lock:
             if self._session.stream is self:
                 self._session.attach(None)
-        if self._lane:
-            self._lane.end()
 
     def serve(self, requests: Iterable[stream_pb2.SessionRequest]) -> Iterator[bytes]:
         session = self._session
@@ -92,8 +67,8 @@ class SessionStream:
                         "STREAM_ENDED",
                         "this stream was replaced, or the server is stopping",
                     )
-                if self._lane:
-                    self._write(self._lane)
+                if self._visit.responds_at_once:
+                    self._write()
                 else:
                     yield from self._responses()
                 if self._failure:
@@ -115,8 +90,8 @@ class SessionStream:
                     if self._asked - self._answered > _MAX_FETCHES:
                         raise error("SERVER_BUSY", f"{_MAX_FETCHES} fetches are unanswered")
                     commands.apply(command)
-                if self._lane:
-                    self._write(self._lane)
+                if self._visit.responds_at_once:
+                    self._write()
                 else:
                     self._news.set()
         except Exception as cause:
@@ -129,12 +104,10 @@ class SessionStream:
         if self._session.stream is self:
             self._ready.append((command, slots))
 
-    def _write(self, lane: Lane) -> None:
+    def _write(self) -> None:
         with self._writing:
             for response in self._responses():
-                self._visit.begin_sending()
-                lane.send(response)
-                self._visit.end_sending(len(response))
+                self._visit.respond(response)
 
     def _responses(self) -> Iterator[bytes]:
         yield self._response()

@@ -6,26 +6,33 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from ndwire.errors import Error, Unauthenticated, error
+from ndwire.errors import Error, error, within
+from ndwire.wire.lane import Broken
+from ndwire.wire.tensors import Array
 from ndwire_server import logs
-from ndwire_server.access import ANONYMOUS, Access, Caller, Tokens
+from ndwire_server.access import Caller
 from ndwire_server.meter import METER
+from ndwire_server.workers.host_memory import out_of_memory
 from ndwire_server.workers.interface import Terms
 
 log = logging.getLogger(__name__)
 
 _RUN = secrets.token_hex(3)
 _NUMBERS = itertools.count(1)
+_NOBODY = Caller("")
 # When every place is taken, one whose client has been silent for this long is given away.
 _EVICTION_SECONDS = 2.0
 # A client's deadline ends a little before the server's copy of it.
 _LATE_SECONDS = 0.25
 _SHORTEST_HINT, _LONGEST_HINT = 0.05, 2.0
+_HINT_SECONDS = {"SERVER_BUSY": 0.5, "MEMORY_BUSY": 0.25}
 
 
 class Room:
@@ -64,85 +71,52 @@ class Room:
         return bool(stalled)
 
 
-class Visit:
-    """What a servicer gets in place of gRPC's context."""
+class Visit(ABC):
+    """What a servicer knows of its RPC, whether that came by gRPC or on a lane."""
 
-    def __init__(self, method: str, context: grpc.ServicerContext, room: Room) -> None:
+    responds_at_once = False
+    """Whether it has `respond`."""
+
+    def __init__(self, method: str, room: Room, seconds: float) -> None:
         self.method = method
-        self.context = context
         self.began = time.monotonic()
+        self.deadline = self.began + seconds
         self.request_id = logs.current.request_id = f"{_RUN}-{next(_NUMBERS):x}"
-        self.caller = Caller("")
+        self.caller = _NOBODY
         self.cancelled = threading.Event()
-        """Is set when the RPC ends. A handler runs on after that unless it looks."""
+        """Is set when the RPC is cut short. A handler runs on after that unless it looks."""
         self.waiting_since = math.inf
         """Since when it has waited for its client to send or to read."""
         self.is_last = False
         """The server is stopping, so this may only finish what a session has begun."""
         self._room = room
-        self._authorization = ""
-        self._is_replying = False
+
+    @abstractmethod
+    def cut(self) -> None:
+        """Ends the RPC, without a word to its client."""
+
+    @abstractmethod
+    def when_ended(self, callback: Callable[[], None]) -> bool:
+        """Has it called when the RPC ends. False if that has happened already."""
+
+    @abstractmethod
+    def fill(self, array: Array, messages: Iterator[bytes]) -> None:
+        """Reads the rest of the request, which is the elements of this array."""
+
+    def respond(self, response: bytes) -> None:
+        """Sends one of a stream's responses, from any thread."""
+        raise NotImplementedError
 
     @property
     def owner(self) -> str:
         return self.caller.name
 
-    def admit(self, access: Access | None) -> None:
-        """Without `access`, anybody may call. It comes before any message is read."""
-        for key, value in self.context.invocation_metadata():
-            if key == "authorization":
-                self._authorization = str(value)
-            elif key == "ndwire-retry":
-                METER.retried("client")
-        if access and access.tokens:
-            self.caller = access.tokens.identify(self._authorization)
-        elif access:
-            self.caller = ANONYMOUS if access.is_open else self._certified()
-        self._room.enter(self)
-        if not self.context.add_callback(self._ended):
-            self.cancelled.set()
-
-    def check_again(self, tokens: Tokens) -> None:
-        """Cuts it off if its token has since been revoked, or given another name or role."""
-        with suppress(Unauthenticated):
-            if not self.owner or tokens.identify(self._authorization) == self.caller:
-                return
-        self.context.cancel()
-
-    def _certified(self) -> Caller:
-        facts = self.context.auth_context()
-        names = [
-            *facts.get("x509_common_name", ()),
-            *facts.get("x509_subject_alternative_name", ()),
-        ]
-        if not names:
-            raise error("BAD_TOKEN", "the client's certificate has no name")
-        return Caller(names[0].decode(errors="backslashreplace"))
-
     def terms(self, patience: float = 0) -> Terms:
-        # With no deadline, gRPC reports billions of years.
-        left = self.context.time_remaining()
-        deadline = time.monotonic() + left if left < 1e9 else math.inf
-        return Terms(self.cancelled, deadline=deadline, owner=self.owner, patience=patience)
+        return Terms(self.cancelled, "", False, None, False, self.deadline, self.owner, patience)
 
     def refuse_if_last(self) -> None:
         if self.is_last:
             raise error("SHUTTING_DOWN", "the server is stopping, and takes no new work")
-
-    def read(self, messages: Iterator[bytes], may_idle: bool = False) -> Iterator[bytes]:
-        """With `may_idle`, the client may take any time over each message but the first."""
-        is_watched = True
-        while True:
-            since = time.monotonic()
-            if is_watched:
-                self.waiting_since = since
-            if (message := next(messages, None)) is not None:
-                METER.moved("received", len(message), is_watched * (time.monotonic() - since))
-            if is_watched:
-                self.waiting_since, is_watched = math.inf, not may_idle
-            if message is None:
-                return
-            yield message
 
     def begin_sending(self) -> None:
         self.waiting_since = time.monotonic()
@@ -152,26 +126,37 @@ class Visit:
         METER.moved("sent", size, max(time.monotonic() - since, 0))
 
     def drop(self) -> None:
-        fields = {"request_id": self.request_id, "method": self.method, "name": self.owner}
-        log.warning("a client that neither sends nor reads is cut off", extra={"fields": fields})
-        self.context.cancel()
+        # A lane that is merely idle has done no wrong.
+        if self.method != "OpenLane":
+            fields = {"request_id": self.request_id, "method": self.method, "name": self.owner}
+            message = "a client that neither sends nor reads is cut off"
+            log.warning(message, extra={"fields": fields})
+        self.cut()
 
-    def finish(self, failure: Error | None, is_replying: bool = False) -> None:
-        """A reply that `is_replying` keeps its place until the client has read it."""
-        if is_replying:
-            self._is_replying = True
-            self.begin_sending()
-        if not is_replying or self.cancelled.is_set():
-            self._room.leave(self)
+    def failure(self, cause: Exception) -> Error:
+        """What the client is told. It has no traceback, which would hold the request's tensors."""
+        if isinstance(cause, Error):
+            failure = within("", cause)
+        elif isinstance(cause, DecodeError):
+            failure = error("BAD_MESSAGE", f"the request is not a valid {self.method} message")
+        elif isinstance(cause, MemoryError):
+            failure = out_of_memory()
+        elif isinstance(cause, grpc.RpcError | Broken):
+            failure = error("CANCELLED", "the request's stream was cut")
+        else:
+            log.error("%s failed", self.method, exc_info=cause)
+            failure = error("INTERNAL", f"{self.method} failed inside the server: see its log")
+        traceback.clear_frames(cause.__traceback__)
+        failure.request_id = self.request_id
+        failure.retry_after = failure.retry_after or _HINT_SECONDS.get(failure.reason or "")
+        return failure
+
+    def record(self, failure: Error | None) -> None:
+        now = time.monotonic()
         if failure and self.cancelled.is_set():
-            is_late = self.context.time_remaining() < _LATE_SECONDS
+            is_late = self.deadline - now < _LATE_SECONDS
             status, reason = "DEADLINE_EXCEEDED" if is_late else "CANCELLED", ""
         else:
             status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
-        logs.request(self.method, self.owner, status, reason, time.monotonic() - self.began)
+        logs.request(self.method, self.owner, status, reason, now - self.began)
         logs.current.request_id = ""
-
-    def _ended(self) -> None:
-        self.cancelled.set()
-        if self._is_replying:
-            self._room.leave(self)

@@ -1,0 +1,161 @@
+"""A client's lanes. They are opened beside its calls, which take gRPC until one is ready."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import grpc
+from google.rpc import status_pb2
+
+from ndwire.errors import Error
+from ndwire.v1 import lane_pb2
+from ndwire.wire import offer
+from ndwire.wire.address import split_address
+from ndwire.wire.lane import FAILURE, Broken, Lane
+from ndwire.wire.status import read_status
+
+# More threads than this share one connection's gRPC.
+_MOST = 16
+# Twice what a server puts in one.
+_MAX_RESPONSE_BYTES = 8 << 20
+# A connection may take this long, and a few of the offer's round trips. A firewall never answers.
+_CONNECT_SECONDS = 0.2
+# After a server has given no lane, it is not asked again for this long.
+_REFUSAL_SECONDS = 60.0
+
+Start = Callable[[bytes], Any]
+"""Starts `OpenLane` with a serialised request."""
+
+
+class OpenLane:
+    """A lane, and the RPC that it lasts as long as."""
+
+    def __init__(self, lane: Lane, rpc: Any) -> None:
+        self.lane = lane
+        self.rpc = rpc
+
+    def reply(self) -> bytes:
+        """The server's next message. Its failure is raised."""
+        try:
+            kind, message, _, _ = self.lane.receive(_MAX_RESPONSE_BYTES)
+        except Error:
+            raise Broken from None
+        if kind == FAILURE:
+            raise read_status(status_pb2.Status.FromString(message)) or Broken
+        return message
+
+    def close(self) -> None:
+        """Cancels the work on it too."""
+        self.lane.end()
+        self.rpc.cancel()
+
+
+def _is_own(host: str) -> bool:
+    """Whether the address is one of this machine's."""
+    with suppress(OSError, UnicodeError):
+        family, kind, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.bind(address)
+        return True
+    return False
+
+
+class Lanes:
+    def __init__(self, address: str, shared_memory: bool) -> None:
+        self._host, self._port = split_address(address)
+        self._shared_memory = shared_memory
+        self._idle: list[OpenLane] = []
+        self._all: set[OpenLane] = set()
+        # Reentrant, since a finalizer may close them in the middle of anything.
+        self._lock = threading.RLock()
+        self._opened: threading.Event | None = None
+        """Is set when the attempt under way ends."""
+        self._refused_at: float | None = None
+        self._closed = not offer.AVAILABLE
+
+    def take(self) -> OpenLane | None:
+        """A lane for the caller alone, until it is given back."""
+        with suppress(IndexError):
+            while (held := self._idle.pop()).rpc.done():
+                pass
+            return held
+        return None
+
+    def give_back(self, held: OpenLane) -> None:
+        self._idle.append(held)
+
+    def await_one(self, start: Start, seconds: float) -> OpenLane | None:
+        """The same, for work that is worth a wait while one is opened."""
+        if held := self.take():
+            return held
+        if (opened := self.grow(start)) and self._refused_at is None:
+            opened.wait(seconds)
+        return self.take()
+
+    def grow(self, start: Start) -> threading.Event | None:
+        """Has one more opened, if that may be. The event is set when it is, or has failed."""
+        with self._lock:
+            refused_at = self._refused_at
+            is_refused = refused_at is not None and time.monotonic() < refused_at + _REFUSAL_SECONDS
+            if not (self._opened or self._closed or is_refused or len(self._all) >= _MOST):
+                opened = threading.Event()
+                arguments = [start], opened
+                threading.Thread(None, self._keep, "ndwire-lane", arguments, daemon=True).start()
+                self._opened = opened
+            return self._opened
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            lanes = list(self._all)
+        for held in lanes:
+            held.close()
+        self._idle.clear()
+
+    def _keep(self, start: list[Start], opened: threading.Event) -> None:
+        """Opens a lane, and ends it when its RPC ends.
+
+        That is how a silent server is noticed. It also keeps a forked child, where this thread's
+        frame is never freed, from cancelling its parent's RPC.
+        """
+        held = None
+        try:
+            # Popped, so that this thread does not keep the client alive.
+            with suppress(Error, ValueError):
+                held = self._open(start.pop())
+        finally:
+            with self._lock:
+                if held:
+                    self._all.add(held)
+                    self._idle.append(held)
+                self._opened = None
+            opened.set()
+        if held:
+            with suppress(grpc.RpcError):
+                next(held.rpc, None)
+            held.lane.end()
+            with self._lock, suppress(ValueError):
+                self._all.discard(held)
+                self._idle.remove(held)
+
+    def _open(self, start: Start) -> OpenLane | None:
+        same_host = self._shared_memory and _is_own(self._host)
+        request = lane_pb2.OpenLaneRequest(port=self._port, same_host=same_host)
+        began, rpc = time.monotonic(), start(request.SerializeToString())
+        try:
+            offered = lane_pb2.OpenLaneResponse.FromString(next(rpc, b""))
+        except grpc.RpcError as cause:
+            if cause.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                self._refused_at = time.monotonic()
+            return None
+        if not same_host:
+            offered.unix_name = b""
+        lane = offer.take(offered, self._host, _CONNECT_SECONDS + 4 * (time.monotonic() - began))
+        self._refused_at = None if lane else time.monotonic()
+        if lane and not self._closed:
+            return OpenLane(lane, rpc)
+        rpc.cancel()
+        return None
