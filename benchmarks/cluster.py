@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ndwire
 from ndwire.wire.tensors import Array
 from serving import started
-from timing import Row, duration, race, race_all
+from timing import Row, Target, duel, duration, race
 
 LOCAL = "--cluster=local"
 MATRICES = np.random.default_rng(0).standard_normal((96, 192, 192), dtype=np.float32)
@@ -33,19 +33,18 @@ def _job(client: ndwire.Client) -> list[Array]:
     return values
 
 
-def _speed() -> Iterator[Row]:
+def speed() -> Iterator[Row]:
     with ExitStack() as stack:
         two, _ = stack.enter_context(started(LOCAL, "--local-workers=2", "--local-cores=2"))
         one, _ = stack.enter_context(started(LOCAL, "--local-workers=1", "--local-cores=1"))
         embedded, _ = stack.enter_context(started())
-        peers = {
-            "one worker": (partial(_job, one), 1.7),
-            "embedded": (partial(_job, embedded), 0.85),
+        ours = {
+            f"{WORK}, on two cluster workers": (partial(_job, two), Target(1.7, ["one worker"]))
         }
-        close = partial(assert_allclose, rtol=1e-2)
-        yield from race_all(f"{WORK}, on two workers", partial(_job, two), peers, close, rounds=5)
+        peers = {"one worker": partial(_job, one), "embedded": partial(_job, embedded)}
+        yield from race(ours, peers, partial(assert_allclose, rtol=1e-2), rounds=5)
         x = MATRICES[0, 0, :16]
-        yield race(
+        yield duel(
             "A small `call` with `--cluster`",
             lambda: two.call("negative", x),
             lambda: embedded.call("negative", x),
@@ -63,7 +62,7 @@ def _cpu_seconds(processes: list[psutil.Process], work: Callable[[], object]) ->
     return [sum(p.cpu_times()[:2]) - start for p, start in zip(processes, before, strict=True)]
 
 
-def _costs() -> Iterator[Row]:
+def costs() -> Iterator[Row]:
     with started(LOCAL, "--local-work=0", "--local-workers=1") as (client, server):
         both = [server, server.children()[0]]
 
@@ -104,6 +103,3 @@ def _costs() -> Iterator[Row]:
             "",
             None,
         )
-
-
-BENCHMARKS = {"cluster": _speed, "cluster-costs": _costs}

@@ -11,8 +11,9 @@ from numpy.testing import assert_array_equal
 
 import ndwire
 from ndwire.wire.tensors import Array
+from peers.dask_futures import local_client
 from serving import started
-from timing import Row, duration, race
+from timing import Row, duel, duration
 
 ITEMS = 20_000
 MATRICES = np.random.default_rng(0).standard_normal((ITEMS, 8, 8), dtype=np.float32)
@@ -29,23 +30,13 @@ def _ranks(client: ndwire.Client, times: int = 1) -> list[Array]:
 
 
 def _against_dask(client: ndwire.Client) -> Row:
-    from distributed import Client, LocalCluster
-
-    cluster = LocalCluster(
-        host="127.0.0.1",
-        protocol="tcp://",
-        processes=True,
-        scheduler_port=0,
-        dashboard_address="127.0.0.1:0",
-        silence_logs=50,
-    )
-    with cluster, Client(cluster) as dask:
+    with local_client() as dask:
 
         def mapped() -> Any:
             return dask.gather(dask.map(np.linalg.matrix_rank, list(MATRICES), pure=False))
 
         ours = partial(_ranks, client)
-        return race(WORK, ours, mapped, "Dask's `map`", assert_array_equal, rounds=1, target=30)
+        return duel(WORK, ours, mapped, "Dask's `map`", assert_array_equal, rounds=1, target=30)
 
 
 def _scaling() -> Iterator[Row]:
@@ -103,7 +94,7 @@ def _latency(client: ndwire.Client) -> Row:
 
 def jobs() -> Iterator[Row]:
     with started() as (client, _):
-        yield race(
+        yield duel(
             WORK,
             partial(_ranks, client),
             lambda: [np.linalg.matrix_rank(matrix) for matrix in MATRICES],

@@ -1,4 +1,4 @@
-"""Chains of small ops, long loops and large graphs on remote arrays."""
+"""A chain of small ops over a slow link, long loops and large graphs on remote arrays."""
 
 import statistics
 import time
@@ -12,13 +12,15 @@ from numpy.testing import assert_array_equal
 
 import ndwire
 from delay_proxy import delayed
-from timing import Row, duration, race
+from timing import Row, duration
 
+STEPS = 100
+CHAIN = f"{STEPS} dependent small ops and one read"
 DELAY_SECONDS = 0.03
 X = np.arange(16, dtype=np.float32)
 
 
-def _chain(x: Any, steps: int = 100) -> Any:
+def chain(x: Any, steps: int = STEPS) -> Any:
     for _ in range(steps):
         x = -x
     return x
@@ -30,48 +32,18 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _read(f: Callable[[Any], Any], x: ndwire.RemoteArray) -> Any:
-    return f(x).numpy()
-
-
-def chains() -> Iterator[Row]:
-    from torch_peer import torch_chain
-
-    work = "100 dependent small ops and one read"
-    with ndwire.local(devices="cpu") as client:
-        with (
-            torch_chain(X, 100) as peer,
-            ndwire.connect(client.address, shared_memory=False) as tcp,
-        ):
-            for name, f, x, target in (
-                ("", _chain, client.put(X), 15),
-                (", as a `program`", ndwire.program(_chain), client.put(X), 40),
-                (", over TCP", _chain, tcp.put(X), None),
-                (", as a `program` over TCP", ndwire.program(_chain), tcp.put(X), None),
-            ):
-                yield race(
-                    work + name,
-                    partial(_read, f, x),
-                    peer,
-                    "PyTorch RPC",
-                    assert_array_equal,
-                    rounds=15,
-                    repeat=5,
-                    target=target,
-                )
-        with delayed(client.address, DELAY_SECONDS) as address, ndwire.connect(address) as far:
-            x = far.put(X)
-            assert_array_equal(_read(_chain, x), X)
-            took = statistics.median(_seconds(lambda: _read(_chain, x)) for _ in range(31))
-        trips = took / DELAY_SECONDS
-        yield Row(
-            f"{work}, with 30 ms of delay",
-            duration(took),
-            "30 ms, one round trip",
-            f"{trips:.2f}×",
-            "under 1.5×",
-            trips < 1.5,
-        )
+def delay() -> Iterator[Row]:
+    with (
+        ndwire.local(devices="cpu") as client,
+        delayed(client.address, DELAY_SECONDS) as address,
+        ndwire.connect(address) as far,
+    ):
+        x = far.put(X)
+        assert_array_equal(chain(x).numpy(), X)
+        took = statistics.median(_seconds(lambda: chain(x).numpy()) for _ in range(31))
+    trips = took / DELAY_SECONDS
+    work, peer = f"{CHAIN}, with 30 ms of delay", "30 ms, one round trip"
+    yield Row(work, duration(took), peer, f"{trips:.2f}×", "under 1.5×", trips < 1.5)
 
 
 def _loss(weights: list[Any], x: Any, y: Any) -> Any:
@@ -117,7 +89,7 @@ def loops() -> Iterator[Row]:
         x = client.put(X)
 
         def trace_and_run(steps: int) -> None:
-            assert_array_equal(ndwire.program(_chain)(x, steps).numpy(), X)
+            assert_array_equal(ndwire.program(chain)(x, steps).numpy(), X)
 
         small, large = (
             statistics.median(

@@ -9,7 +9,8 @@ from numpy.testing import assert_array_equal
 
 import ndwire
 import ndwire.array_api
-from timing import Row, race
+from serving import started
+from timing import Row, duel
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 
@@ -20,9 +21,9 @@ PROMPT, TOKENS = "The meaning of life is", 64
 
 def text() -> Iterator[Row]:
     prompt, weights = encode(load_tokenizer(), PROMPT, TOKENS), load_weights()
-    with ndwire.local(devices="cpu"):
+    with started():
         remote, local = GPT2(ndwire.array_api, weights), GPT2(np, weights)
-        yield race(
+        yield duel(
             f"{TOKENS} tokens from distilgpt2, weights resident",
             lambda: remote.complete(prompt, TOKENS),
             lambda: local.complete(prompt, TOKENS),

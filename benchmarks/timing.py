@@ -1,12 +1,15 @@
-"""Times two ways of doing one thing, in turns, so that the machine's noise falls on both."""
+"""Times ways of doing one thing, in turns, so that the machine's noise falls on them all."""
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 # OpenBLAS's threads spin for a while after a call, and would take cores from the next contender.
-_SETTLE_SECONDS = 0.2
+SETTLE_SECONDS = 0.2
 
 
 class Row(NamedTuple):
@@ -16,13 +19,90 @@ class Row(NamedTuple):
     ratio: str
     target: str
     met: bool | None
+    speedup: float | None = None
+    """How many times as fast as the peer, for a row that belongs in the chart."""
+    rival: str = ""
+
+
+HEADING = "| Work | ndwire | Peers | Ratio | Target |\n|---|---|---|---|---|"
+
+
+def line(row: Row) -> str:
+    verdict = "" if row.met is None else f"{row.target}: {'met' if row.met else 'MISSED'}"
+    return f"| {row.work} | {row.ours} | {row.peer} | {row.ratio} | {verdict} |"
+
+
+class Target(NamedTuple):
+    """How many times as fast as the fastest of some peers. With none named, all count."""
+
+    speedup: float | None
+    peers: Collection[str] = ()
+
+
+def floats(*shape: int, seed: int = 0) -> NDArray[np.float32]:
+    return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
 
 
+def medians(contenders: Sequence[Callable[[], Any]], rounds: int, repeat: int) -> list[float]:
+    times: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds):
+        for contender, samples in zip(contenders, times, strict=True):
+            time.sleep(SETTLE_SECONDS)
+            for _ in range(repeat):
+                start = time.perf_counter()
+                contender()
+                samples.append(time.perf_counter() - start)
+    return list(map(statistics.median, times))
+
+
+def compare(work: str, ours: float, peers: Mapping[str, float], target: Target) -> Row:
+    """Of seconds. The ratio is to the peer that the target is about, and the others follow it."""
+    rival = min(target.peers or peers, key=peers.__getitem__)
+    speedup, least = peers[rival] / ours, target.speedup
+    others = [
+        f"{duration(peers[name])}, {name} ({peers[name] / ours:.2f}×)"
+        for name in sorted(peers.keys() - {rival}, key=peers.__getitem__)
+    ]
+    return Row(
+        work,
+        duration(ours),
+        "; ".join([f"{duration(peers[rival])}, {rival}", *others]),
+        f"{speedup:.2f}× as fast",
+        f"at least {least:.3g}×" if least else "",
+        speedup >= least if least else None,
+        speedup,
+        rival,
+    )
+
+
 def race(
+    ours: Mapping[str, tuple[Callable[[], Any], Target]],
+    peers: Mapping[str, Callable[[], Any]],
+    check: Callable[[Any, Any], object],
+    *,
+    rounds: int,
+    repeat: int = 1,
+) -> list[Row]:
+    """A row for each of ours, after a warm-up in which `check` gets its result and each peer's."""
+    for contender, _ in ours.values():
+        result = contender()
+        for peer in peers.values():
+            check(result, peer())
+        del result
+    contenders = [*(contender for contender, _ in ours.values()), *peers.values()]
+    times = medians(contenders, rounds, repeat)
+    theirs = dict(zip(peers, times[len(ours) :], strict=True))
+    return [
+        compare(work, seconds, theirs, target)
+        for (work, (_, target)), seconds in zip(ours.items(), times, strict=False)
+    ]
+
+
+def duel(
     work: str,
     ours: Callable[[], Any],
     peer: Callable[[], Any],
@@ -33,45 +113,5 @@ def race(
     target: float | None,
     repeat: int = 1,
 ) -> Row:
-    peers = {peer_name: (peer, target)}
-    return race_all(work, ours, peers, check, rounds=rounds, repeat=repeat)[0]
-
-
-def medians(contenders: Sequence[Callable[[], Any]], rounds: int, repeat: int) -> list[float]:
-    times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(rounds):
-        for contender, samples in zip(contenders, times, strict=True):
-            time.sleep(_SETTLE_SECONDS)
-            for _ in range(repeat):
-                start = time.perf_counter()
-                contender()
-                samples.append(time.perf_counter() - start)
-    return list(map(statistics.median, times))
-
-
-def race_all(
-    work: str,
-    ours: Callable[[], Any],
-    peers: Mapping[str, tuple[Callable[[], Any], float | None]],
-    check: Callable[[Any, Any], object],
-    *,
-    rounds: int,
-    repeat: int = 1,
-) -> list[Row]:
-    """A row for each peer and its target, after a warm-up whose results go to `check`."""
-    result = ours()
-    for peer, _ in peers.values():
-        check(result, peer())
-    del result
-    our_time, *times = medians([ours, *(peer for peer, _ in peers.values())], rounds, repeat)
-    return [
-        Row(
-            work,
-            duration(our_time),
-            f"{duration(time)}, {name}",
-            f"{time / our_time:.2f}× as fast",
-            f"at least {target:.3g}×" if target else "",
-            time / our_time >= target if target else None,
-        )
-        for (name, (_, target)), time in zip(peers.items(), times, strict=True)
-    ]
+    contender = {work: (ours, Target(target))}
+    return race(contender, {peer_name: peer}, check, rounds=rounds, repeat=repeat)[0]

@@ -1,4 +1,4 @@
-"""PyTorch RPC, on its same-host transports or on TCP. A process can be in one group at a time."""
+"""PyTorch RPC, on its same-host transports or on TCP. A process can join only once."""
 
 import multiprocessing
 import os
@@ -14,7 +14,7 @@ from torch.distributed import rpc
 
 from peers import Floats, Negate
 
-_TCP = {"_transports": ["uv"], "_channels": [os.environ.get("CH", "basic")]}
+_TCP = {"_transports": ["uv"], "_channels": ["basic"]}
 
 
 def _negate_held(reference: Any) -> Any:

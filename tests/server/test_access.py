@@ -192,7 +192,7 @@ def test_the_token_file_is_read_again(serve, tmp_path):
         ada.tensors.put("w", X)
         assert float(hers.sum()) == float(his.sum()) == 15
         raw = Raw(server.address, "ada-secret")
-        hello = stream_pb2.SessionRequest(session_id=raw.open(), local_port=1)
+        hello = stream_pb2.SessionRequest(session_id=raw.open())
         half_open = raw.stub.Session(stack.enter_context(pausing(hello)), timeout=20)
         next(half_open)
         (tmp_path / "draft").write_text("ada:new-secret:admin\nbob:bob-secret\nslip-secret\n")

@@ -171,7 +171,8 @@ class Stream:
     def _converse(self) -> None:
         with self._lock:
             # The server skips what it has already seen, except that it answers a fetch again.
-            again = {command.number: command for command in self._unacknowledged} | self._fetches
+            unsure = (*self._unacknowledged, *self._unsent)
+            again = {command.number: command for command in unsure} | self._fetches
             connection = self._connection = Connection(self._transfers.transport)
             for number in sorted(again):
                 connection.send(

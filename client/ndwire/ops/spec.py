@@ -10,6 +10,8 @@ from ndwire.errors import Error, InvalidArgument, error, quote
 from ndwire.ops.dtypes import Dtype, kind, promote
 
 Shape: TypeAlias = tuple[int, ...]
+Form: TypeAlias = tuple[Dtype, Shape, bool]
+"""A dtype, a shape, and whether it is weak."""
 
 MAX_RANK = 32
 # NumPy needs the product of the non-zero sizes and the item size to fit in 63 bits.

@@ -40,6 +40,8 @@ class BufferPool:
 
     def trim(self, most: int = 0) -> None:
         """Gives the oldest spare memory back to the system, until at most `most` bytes are left."""
+        if self._spare_bytes <= most:
+            return
         with self._lock:
             while self._spare and self._spare_bytes > most:
                 size = len(self._spare.popleft())

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -125,9 +124,6 @@ class Cluster(Home):
         kept_bytes = sum(spec.nbytes for spec in order.kept)
         room = partial(self._memory.reserve, returned_bytes, what, terms, (), kept_bytes)
         return self._persist(run, terms, room, crashed)
-
-    def to_host(self, array: Resident, cancelled: threading.Event) -> Array:
-        return self.fetch(array.source, Terms(cancelled))
 
     def fetch(self, source: Source, terms: Terms) -> Array:
         if isinstance(blob := source.origin, Blob):

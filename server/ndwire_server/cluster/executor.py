@@ -5,10 +5,11 @@ import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from ndwire.errors import error, quote, received, within
 from ndwire.graph.prune import operands, prune
-from ndwire.ops.record import Cost, Step
+from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
 from ndwire_server.cluster import segments
@@ -21,8 +22,8 @@ from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.cpu import one_core_seconds
 from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.interface import Status, Tensor, Tensors, Terms, Worker
-from ndwire_server.workers.plan import Failures, Plan, total_cost
+from ndwire_server.workers.interface import Home, Status, Tensor, Tensors, Terms, Worker
+from ndwire_server.workers.plan import Failures, Plan, costs_of, pass_on, total_cost
 
 # A tensor up to this size is held by the server, where small work can use it at once.
 _SMALL_BYTES = 256 << 10
@@ -86,11 +87,8 @@ class ClusterExecutor(Executor):
     def on_disk(self, tensor: Tensor) -> Blob | None:
         return tensor.array.blob if tensor.home else None
 
-    def to_host(self, tensor: Tensor, terms: Terms) -> Array:
-        self.memory.require_sendable(tensor.array.nbytes, "sending the tensor")
-        if tensor.home:
-            return self.cluster.fetch(tensor.array.source, terms)
-        return super().to_host(tensor, terms)
+    def _bring(self, home: Home, array: Any, terms: Terms) -> Array:
+        return self.cluster.fetch(array.source, terms)
 
     def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> tuple[str, Tensors]:
         if self._stays_here(plan, inputs, terms):
@@ -172,7 +170,7 @@ class ClusterExecutor(Executor):
             segments.RUN,
             segments.describe(steps, sources, kept, returned),
             inputs,
-            what.cost if steps is what.steps else _cost(steps),
+            what.cost if steps is what.steps else total_cost(costs_of(steps)),
             terms.device,
             kept,
             what.peak_bytes + sum(value.nbytes for value in sources),
@@ -190,10 +188,6 @@ class ClusterExecutor(Executor):
         return device, results
 
 
-def _cost(steps: Sequence[Step]) -> Cost:
-    return total_cost([step.op.cost(step, *step.inputs) for step in steps])
-
-
 def _in_order(steps: Sequence[Step], targets: Sequence[Spec]) -> list[Spec]:
     """What the steps read, in an order that is the same for graphs of the same structure."""
     read = (value for step in steps for value in operands(step) if value)
@@ -205,10 +199,8 @@ def _spare_failed(
 ) -> tuple[Sequence[Step], list[Spec]]:
     """Passes failures on to what depends on them. The steps and targets that are left, in order."""
     if failures:
-        for step in steps:
-            if cause := next((failures[v] for v in operands(step) if v in failures), None):
-                failures.update(dict.fromkeys(step.outputs, cause))
+        spared = pass_on(steps, failures)
         targets = {value for value in targets if value not in failures}
-        steps, _ = prune(steps, targets, failures)
+        steps, _ = prune(spared, targets, failures)
     made = [value for step in steps for value in step.outputs if value in targets]
     return steps, list(dict.fromkeys([*made, *targets]))

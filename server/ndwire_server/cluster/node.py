@@ -25,7 +25,7 @@ from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.workers.cpu import CpuWorker
 from ndwire_server.workers.discovery import parse_devices, start_gpus
 from ndwire_server.workers.host_memory import HostMemory, out_of_memory
-from ndwire_server.workers.interface import Tensor, Terms
+from ndwire_server.workers.interface import Tensor, Terms, Worker
 from ndwire_server.workers.machine import usable_memory, yield_to_others
 from ndwire_server.workers.plan import Plan
 
@@ -178,7 +178,11 @@ def pick(parcel: Parcel, index: int) -> Parcel:
 def piece(parcel: Parcel, start: int, stop: int) -> Parcel:
     if not (tensor := parcel.tensors[0]):
         return parcel
-    array = tensor.home.to_host(tensor.array, threading.Event()) if tensor.home else tensor.array
+    array = (
+        cast(Worker, tensor.home).to_host(tensor.array, threading.Event())
+        if tensor.home
+        else tensor.array
+    )
     return Parcel(
         [Tensor((array.reshape(-1) if array.flags.c_contiguous else array.flat)[start:stop])]
     )

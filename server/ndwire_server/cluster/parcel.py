@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Sequence
 from pickle import PickleBuffer
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from ndwire.ops.dtypes import DTYPES
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
-from ndwire_server.workers.interface import Tensor
+from ndwire_server.workers.interface import Tensor, Worker
 
 _Packed: TypeAlias = tuple[str, Shape, Shape, Any] | None
 
@@ -47,7 +47,7 @@ def _pack(tensor: Tensor | None) -> _Packed:
         return None
     array = _compact(tensor)
     if tensor.home:
-        array = tensor.home.to_host(array, threading.Event())
+        array = cast(Worker, tensor.home).to_host(array, threading.Event())
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return array.dtype.name, array.shape, tensor.array.shape, PickleBuffer(data.data)
 

@@ -1,7 +1,8 @@
 """One kernel per primitive op, written once for NumPy and CuPy.
 
 A kernel is `kernel(device, step, *arrays)`. It returns an array, or a tuple with an entry for each
-output, and never writes to its inputs. An input that is absent, or not read, is None.
+output, and never writes to its inputs, unless its plan says that it may.
+An input that is absent, or not read, is None.
 """
 
 from ndwire_server.kernels import (

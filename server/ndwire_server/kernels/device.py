@@ -55,15 +55,25 @@ class Device(ABC):
             self.checkpoint()
             work(part)
 
-    def eigenvalues_exceed(self, stack: DeviceArray, floors: DeviceArray) -> bool:
-        """True if each Hermitian matrix's eigenvalues are cheaply shown to pass its floor."""
+    def can_prove_definite(self, shape: Shape) -> bool:
+        """Whether it has an `eigenvalues_exceed` for such a stack, cheaper than `eigenvalues`."""
         return False
+
+    def eigenvalues_exceed(self, stack: DeviceArray, floors: DeviceArray) -> DeviceArray:
+        """For each Hermitian matrix, whether it has a Cholesky factor once less its floor."""
+        raise NotImplementedError
 
     def times_vector(self, shape: Shape, dtype: Dtype) -> Callable[..., DeviceArray] | None:
         """`f(matrix, vector, out)` for matrices of this shape, if the device has a faster way.
 
         It fills and returns a contiguous `out`. It holds nothing of this run, so it may be kept.
         """
+        return None
+
+    def fuse(
+        self, functions: Sequence[str], formula: Callable[..., tuple[DeviceArray, ...]]
+    ) -> Callable[..., tuple[DeviceArray, ...]] | None:
+        """A formula of those functions on float32 or float64 as one kernel, if it can be one."""
         return None
 
     @abstractmethod

@@ -14,7 +14,7 @@ from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.tiles import copy, dense, map_into
 
 # An input of fewer elements is converted whole, before it is broadcast.
-_SMALL = 1 << 14
+SMALL = 1 << 14
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not")
@@ -57,48 +57,67 @@ def operand_dtypes(step: Step) -> list[Dtype]:
     return [promote((result_dtype(*inputs), False), (step.out.dtype, False))] * len(inputs)
 
 
-def _map(
-    function: Callable[..., object], device: Device, step: Step, *inputs: DeviceArray
-) -> DeviceArray:
-    """`function(*operands, out=)`. Large inputs are converted a block at a time."""
-    dtypes = operand_dtypes(step)
-    operands = [
-        promoted(device, spec, x, dtype) if x.size < _SMALL else x
-        for spec, x, dtype in zip(step.inputs, inputs, dtypes, strict=True)
-    ]
+def block_function(device: Device, step: Step) -> Callable[..., object]:
+    """`f(*operands, out=)`, which converts its operands and computes one block of the result."""
+    function = _MAKERS[step.op.name](device, step)
     # The next float is the one thing that float32 cannot work out for half precision.
     widens = step.op.name != "nextafter"
+    dtypes = operand_dtypes(step)
     working = [working_dtype(dtype) if widens else dtype for dtype in dtypes]
+    is_narrow = widens and is_half(step.out.dtype)
+    arriving = [
+        dtype if spec.size < SMALL else spec.dtype
+        for spec, dtype in zip(filter(None, step.inputs), dtypes, strict=True)
+    ]
+    if arriving == working and not is_narrow:
+        return function
 
-    def apply(into: DeviceArray, *parts: DeviceArray) -> None:
+    def apply(*parts: DeviceArray, out: DeviceArray) -> None:
         converted = [
             x if x.dtype == dtype else copy(device, x, dtype)
             for x, dtype in zip(parts, working, strict=True)
         ]
-        if widens and is_half(into.dtype):
-            wide = device.empty(into.shape, working_dtype(into.dtype))
+        if is_narrow:
+            wide = device.empty(out.shape, working_dtype(out.dtype))
             function(*converted, out=wide)
-            device.assign(into, wide)
+            device.assign(out, wide)
         else:
-            function(*converted, out=into)
+            function(*converted, out=out)
 
-    out = device.empty(step.out.shape, step.out.dtype)
-    return map_into(device, out, apply, *operands, temporaries=True)
+    return apply
 
 
-def _by_name(name: str, device: Device, step: Step, *inputs: DeviceArray) -> DeviceArray:
-    return _map(device.function(name), device, step, *inputs)
+def is_blockwise(step: Step) -> bool:
+    """Whether `block_function` alone computes it, and cannot fail."""
+    name = step.op.name
+    if name not in _MAKERS or (
+        name in ("pow", "conj", *_ROUNDING) and not is_inexact(step.out.dtype)
+    ):
+        return False
+    pairs = zip(filter(None, step.inputs), operand_dtypes(step), strict=True)
+    return not any(x.weak and x.dtype != dtype and dtype.kind in "iu" for x, dtype in pairs)
+
+
+def _map(device: Device, step: Step, *inputs: DeviceArray) -> DeviceArray:
+    operands = [
+        promoted(device, spec, x, dtype) if x.size < SMALL else x
+        for spec, x, dtype in zip(step.inputs, inputs, operand_dtypes(step), strict=True)
+    ]
+    function, out = block_function(device, step), device.empty(step.out.shape, step.out.dtype)
+    return map_into(
+        device, out, lambda into, *parts: function(*parts, out=into), *operands, temporaries=True
+    )
+
+
+def _by_name(name: str, device: Device, step: Step) -> Callable[..., object]:
+    return device.function(name)
 
 
 def _formula(
-    formula: Callable[..., DeviceArray], device: Device, step: Step, *inputs: DeviceArray
-) -> DeviceArray:
+    formula: Callable[..., DeviceArray], device: Device, step: Step
+) -> Callable[..., object]:
     """`formula(device, *operands, **attrs)` returns the result for one block."""
-
-    def function(*parts: DeviceArray, out: DeviceArray) -> None:
-        device.assign(out, formula(device, *parts, **step.attrs))
-
-    return _map(function, device, step, *inputs)
+    return lambda *parts, out: device.assign(out, formula(device, *parts, **step.attrs))
 
 
 def _floor_divide(device: Device, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
@@ -120,11 +139,11 @@ def _expm1(device: Device, x: DeviceArray) -> DeviceArray:
 def _pow(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
     if step.out.dtype.kind == "i" and step.out.size and (least := int(x2.min())) < 0:
         raise error("BAD_VALUE", f"an integer has no power {least}; convert it with astype")
-    return _by_name("power", device, step, x1, x2)
+    return _map(device, step, x1, x2)
 
 
-def _unless_whole(name: str, device: Device, step: Step, x: DeviceArray) -> DeviceArray:
-    return _by_name(name, device, step, x) if is_inexact(x.dtype) else astype(device, step, x)
+def _unless_whole(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    return _map(device, step, x) if is_inexact(x.dtype) else astype(device, step, x)
 
 
 def astype(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
@@ -132,9 +151,7 @@ def astype(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
 
 
 def conj(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
-    return (
-        _by_name("conjugate", device, step, x) if x.dtype.kind == "c" else astype(device, step, x)
-    )
+    return _map(device, step, x) if x.dtype.kind == "c" else astype(device, step, x)
 
 
 def real(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
@@ -153,14 +170,20 @@ def _polygamma(device: Device, x: DeviceArray, *, n: int) -> Any:
     return device.function("polygamma")(device.xp.full((), n), x)
 
 
-KERNELS: Kernels = {
-    **{op: partial(_by_name, name) for op, name in FUNCTIONS.items()},
-    **{name: partial(_unless_whole, name) for name in ("floor", "ceil", "trunc")},
-    "round": partial(_unless_whole, "rint"),
+_ROUNDING = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
+_MAKERS: dict[str, Callable[[Device, Step], Callable[..., object]]] = {
+    **{op: partial(_by_name, name) for op, name in (FUNCTIONS | _ROUNDING).items()},
+    "pow": partial(_by_name, "power"),
+    "conj": partial(_by_name, "conjugate"),
     "floor_divide": partial(_formula, _floor_divide),
     "expm1": partial(_formula, _expm1),
     "polygamma": partial(_formula, _polygamma),
     "where": partial(_formula, lambda device, *operands: device.xp.where(*operands)),
+}
+
+KERNELS: Kernels = {
+    **dict.fromkeys(_MAKERS, _map),
+    **dict.fromkeys(_ROUNDING, _unless_whole),
     "pow": _pow,
     "astype": astype,
     "conj": conj,

@@ -3,7 +3,7 @@
 import math
 
 from ndwire.errors import error
-from ndwire.ops.dtypes import BOOL, INT64, real_dtype, working_dtype
+from ndwire.ops.dtypes import BOOL, INT64, Dtype, real_dtype, working_dtype
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
 from ndwire.ops.spec import resized
@@ -31,6 +31,11 @@ def _fill(device: Device, step: Step, target: DeviceArray, values: DeviceArray) 
     map_into(device, target, device.assign, values)
 
 
+def _writable(device: Device, step: Step, x: DeviceArray, dtype: Dtype) -> DeviceArray:
+    """A row-major copy of x, or x itself if the plan has found that nothing else needs it."""
+    return dense(device, x, dtype) if step.attrs.get("overwrite") else copy(device, x, dtype)
+
+
 def concat(device: Device, step: Step, *parts: DeviceArray) -> DeviceArray:
     out = device.empty(step.out.shape, step.out.dtype)
     axis, start = step.attrs["axis"] % out.ndim, 0
@@ -41,7 +46,7 @@ def concat(device: Device, step: Step, *parts: DeviceArray) -> DeviceArray:
 
 
 def slice_put(device: Device, step: Step, x: DeviceArray, values: DeviceArray) -> DeviceArray:
-    out = copy(device, x, x.dtype)
+    out = _writable(device, step, x, x.dtype)
     _fill(device, step, out[*slices(step.attrs), ...], values)
     return out
 
@@ -72,7 +77,7 @@ def index_put(
     axis = step.attrs["axis"] % x.ndim
     positions = checked(device, indices, x.shape[axis])
     values = _region(device, x, indices, promoted(device, step.inputs[2], values, x.dtype), axis)
-    out = copy(device, x, x.dtype)
+    out = _writable(device, step, x, x.dtype)
     if values.size:
         device.function("put")(out.swapaxes(axis, 0), positions, values.swapaxes(axis, 0))
     return out
@@ -84,7 +89,7 @@ def index_add(
     xp, axis, dtype = device.xp, step.attrs["axis"] % x.ndim, working_dtype(x.dtype)
     positions = checked(device, indices, x.shape[axis])
     terms = dense(device, _region(device, x, indices, values, axis), dtype)
-    out = copy(device, x, dtype)
+    out = _writable(device, step, x, dtype)
     if terms.size:
         # `add.at` is fast in NumPy only for flat arrays, and CuPy has it only for real ones.
         flat = out.reshape(-1).view(real_dtype(dtype))

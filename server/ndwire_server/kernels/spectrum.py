@@ -12,8 +12,6 @@ _EPS = float(np.finfo(FLOAT64).eps)
 # Between these powers of two, neither a Gram matrix nor its rounding error leaves float64's range.
 _LOWEST, _HIGHEST = -100, 450
 _WORK_PER_STRIP = 1 << 24
-# Smaller matrices are solved many to a call, which leaves no room to try a proof on each.
-_PROOF_SIDE = 64
 
 
 def _peaks(device: Device, stack: DeviceArray) -> DeviceArray:
@@ -99,7 +97,7 @@ def bounds(
 ) -> tuple[DeviceArray, DeviceArray]:
     """A lower and an upper bound on each singular value of each scaled matrix.
 
-    They are loose, and far cheaper, if all the values can be shown to pass a non-zero `rtol`.
+    They are loose, and far cheaper, for a matrix whose values can all be shown to pass `rtol`.
     """
     xp = device.xp
     gram = _gram(device, stack, shift)
@@ -108,14 +106,25 @@ def bounds(
     gram /= xp.where(trace > 0, trace, 1.0).reshape(-1, 1, 1)
     # Rounding in the long sums, and a margin for the solver's own on the smallest matrices.
     slack = (2 * max(stack.shape[1:]) + 32) * _EPS
-    if 0 < rtol < 1 and gram.shape[1] >= _PROOF_SIDE:
-        # No eigenvalue passes the Frobenius norm. The margins cover the rounding of these lines.
-        flat = gram.reshape(len(gram), 1, -1).view(FLOAT64)
-        ceiling = 1.01 * xp.sqrt(xp.matmul(flat, flat.swapaxes(1, 2))).reshape(-1, 1)
-        floor = 1.01 * rtol**2 * ceiling + slack
-        if device.eigenvalues_exceed(gram, floor + 3 * slack):
-            return xp.sqrt(floor * trace), xp.sqrt(ceiling * trace)
-    squares = device.eigenvalues(gram)
+    if not (0 < rtol < 1 and device.can_prove_definite(gram.shape)):
+        return _around(device, device.eigenvalues(gram), slack, trace)
+    # No eigenvalue passes the Frobenius norm. The margins cover the rounding of these lines.
+    flat = gram.reshape(len(gram), 1, -1).view(FLOAT64)
+    ceiling = 1.01 * xp.sqrt(xp.matmul(flat, flat.swapaxes(1, 2))).reshape(-1, 1)
+    floor = 1.01 * rtol**2 * ceiling + slack
+    is_proven = device.eigenvalues_exceed(gram, (floor + 3 * slack).reshape(-1))
+    if not is_proven.any():
+        return _around(device, device.eigenvalues(gram), slack, trace)
+    low, high = (xp.sqrt(each * trace).repeat(gram.shape[1], 1) for each in (floor, ceiling))
+    if len(rest := xp.flatnonzero(~is_proven)):
+        low[rest], high[rest] = _around(device, device.eigenvalues(gram[rest]), slack, trace[rest])
+    return low, high
+
+
+def _around(
+    device: Device, squares: DeviceArray, slack: float, trace: DeviceArray
+) -> tuple[DeviceArray, DeviceArray]:
+    xp = device.xp
     return xp.sqrt(xp.maximum(squares - slack, 0) * trace), xp.sqrt((squares + slack) * trace)
 
 

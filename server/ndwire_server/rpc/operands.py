@@ -1,7 +1,7 @@
 """The tensors that a request's operands stand for."""
 
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ndwire.ops.spec import invalid
 from ndwire.v1 import tensor_pb2
@@ -25,19 +25,28 @@ class Backend(NamedTuple):
     memory_wait_seconds: float
 
 
-class Operands(ExitStack):
+class Operands:
     """For one request. The sessions that it names stay open until this is left."""
 
     def __init__(self, backend: Backend, visit: Visit) -> None:
-        super().__init__()
         self.backend = backend
+        self.visit = visit
         self.owner = visit.owner
         self.terms = visit.terms(backend.memory_wait_seconds)
+        self._in_use: ExitStack | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self._in_use:
+            self._in_use.close()
 
     def session(self, session_id: str) -> Session:
-        session = self.enter_context(self.backend.sessions.use(self.owner, session_id))
+        self._in_use = in_use = self._in_use or ExitStack()
+        session = in_use.enter_context(self.backend.sessions.use(self.owner, session_id))
         session.calls.add(self.terms.cancelled)
-        self.callback(session.calls.discard, self.terms.cancelled)
+        in_use.callback(session.calls.discard, self.terms.cancelled)
         self.terms = self.terms._replace(holding=self.terms.holding or session.footprint)
         return session
 

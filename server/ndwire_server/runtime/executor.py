@@ -1,8 +1,8 @@
 """The one path that all work takes: check, prune, plan, place, admit, run."""
 
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ndwire.errors import error, quote
 from ndwire.graph.builder import Graph
@@ -13,10 +13,19 @@ from ndwire.ops.spec import Shape, Spec, invalid
 from ndwire.wire.tensors import Array
 from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.runtime.placement import candidates, place
+from ndwire_server.runtime.prepared import PlanCache, Prepared
 from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.cpu import is_tiny
 from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.interface import Status, Tensor, Tensors, Terms, Worker, WorkerFailure
+from ndwire_server.workers.interface import (
+    Home,
+    Status,
+    Tensor,
+    Tensors,
+    Terms,
+    Worker,
+    WorkerFailure,
+)
 from ndwire_server.workers.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -24,6 +33,8 @@ log = logging.getLogger(__name__)
 
 # Room for the scalars that come with a run, which no plan counts.
 _SCALAR_BYTES = 4096
+# Results this small that leave at once are not worth entering in the books.
+_PASSING_BYTES = 1 << 14
 
 
 class Outcome(NamedTuple):
@@ -40,6 +51,7 @@ class Executor:
         self.cpu = cpu
         self.workers = [cpu, *gpus]
         self.memory = memory
+        self.plans = PlanCache()
 
     @property
     def has_gpu(self) -> bool:
@@ -75,47 +87,65 @@ class Executor:
         """A blob that has its elements already."""
         return None
 
-    def execute(self, request: Request, tensors: Tensors, terms: Terms) -> Outcome:
-        """Runs a request on its inputs."""
+    def execute(
+        self,
+        request: Request,
+        tensors: Mapping[Spec, Tensor | None],
+        terms: Terms,
+        structure: Hashable = None,
+    ) -> Outcome:
+        """Runs a request on its inputs. Its plan is kept under `structure`, if it has just one."""
         self.check_device(terms.device)
-        known = dict(tensors)
+        known = {value: tensor for value, tensor in tensors.items() if tensor}
 
-        def compute(steps: Sequence[Step], targets: set[Spec], keep: bool) -> str:
+        def prepare(steps: Sequence[Step], targets: set[Spec]) -> tuple[Plan, Tensors]:
             steps, sources = prune(steps, targets, known)
             _require_elements(request, sources - known.keys())
             inputs = {value: known[value] for value in sources}
-            plan = Plan(steps, targets, strided(inputs))
-            device, results = self.run(plan, inputs, terms._replace(keep=keep))
-            known.update(results)
-            return device
+            return Plan(steps, targets, strided(inputs)), inputs
 
         def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
+            nonlocal structure
+            structure = None
             if value not in known:
-                compute(steps, {value}, keep=False)
+                known.update(self.run(*prepare(steps, {value}), terms._replace(keep=False))[1])
             return tuple(self.to_host(known[value], terms).tolist())
 
         graph = Graph(read_sizes)
         outputs, gradients = build(graph, request)
-        device = compute(graph.steps, {*outputs.values(), *gradients.values()}, terms.keep)
+        plan, inputs = prepare(graph.steps, {*outputs.values(), *gradients.values()})
+        values = {**tensors, **known}
+        positions = {value: index for index, value in enumerate(values) if value in inputs}
+        prepared = Prepared(plan, positions, outputs, gradients)
+        if structure:
+            self.plans.put(structure, prepared)
+        return self.repeat(prepared, list(values.values()), terms)
+
+    def repeat(self, prepared: Prepared, tensors: Sequence[Any], terms: Terms) -> Outcome:
+        """Runs a request that has been checked before."""
+        plan, positions, outputs, gradients = prepared
+        inputs = {value: tensors[index] for value, index in positions.items()}
+        device, results = self.run(plan, inputs, terms)
         return Outcome(
-            {name: known[value] for name, value in outputs.items()},
-            {name: known[value] for name, value in gradients.items()},
+            {name: results[value] for name, value in outputs.items()},
+            {name: results[value] for name, value in gradients.items()} if gradients else {},
             device,
         )
 
     def to_host(self, tensor: Tensor, terms: Terms) -> Array:
-        cancelled = terms.cancelled
         array: Array = tensor.array
         self.memory.require_sendable(array.nbytes, "sending the tensor")
-        if tensor.home:
-            what = f"a copy of a tensor on {tensor.home.device}"
-            with self.memory.reserve(array.nbytes, what, terms):
-                try:
-                    array = tensor.home.to_host(array, cancelled)
-                except WorkerFailure as failure:
-                    raise error(failure.reason, str(failure)) from None
-                self.memory.charge(array, terms.owner)
-        return array
+        return self._bring(tensor.home, array, terms) if tensor.home else array
+
+    def _bring(self, home: Home, array: Any, terms: Terms) -> Array:
+        assert isinstance(home, Worker)
+        with self.memory.reserve(array.nbytes, f"a copy of a tensor on {home.device}", terms):
+            try:
+                copy = home.to_host(array, terms.cancelled)
+            except WorkerFailure as failure:
+                raise error(failure.reason, str(failure)) from None
+            self.memory.charge(copy, terms.owner)
+        return copy
 
     def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> tuple[str, Tensors]:
         """Places, admits and runs a plan. Returns the device that it ran on, and its results."""
@@ -123,7 +153,9 @@ class Executor:
         device, keep = terms.device, terms.keep
         sent = 0 if keep else plan.result_bytes
         self.memory.require_sendable(sent, plan)
-        worker = place(candidates(self.workers, device), self.cpu, plan, inputs, keep)
+        worker = self.cpu
+        if device or self.has_gpu:
+            worker = place(candidates(self.workers, device), self.cpu, plan, inputs, keep)
         if worker is not self.cpu and plan.cpu_only:
             worker.count_fallback()
         elif worker is not self.cpu:
@@ -139,21 +171,20 @@ class Executor:
     def _run_on(
         self, worker: Worker, plan: Plan, inputs: Tensors, host_bytes: int, terms: Terms
     ) -> Tensors:
-        inputs = {
-            value: tensor if tensor.home in (None, worker) else Tensor(self.to_host(tensor, terms))
-            for value, tensor in inputs.items()
-        }
-        on_host = [tensor.array for tensor in inputs.values() if not tensor.home]
+        here, on_host = dict(inputs), []
+        for value, tensor in inputs.items():
+            if tensor.home and tensor.home is not worker:
+                tensor = here[value] = Tensor(self.to_host(tensor, terms))
+            if not tensor.home:
+                on_host.append(tensor.array)
         # Inputs that came in the request are not counted yet, and a result may be a view of one.
         host_bytes += self.memory.uncharged_bytes(on_host)
         elsewhere = plan.result_bytes if terms.keep and worker is not self.cpu else 0
-        with (
-            self.memory.reserve(host_bytes, plan, terms, on_host, elsewhere),
-            worker.busy(worker.speed.seconds(plan.cost)),
-        ):
-            results = worker.run(plan, inputs, terms)
-            for tensor in results.values():
-                self.memory.charge(tensor.array, terms.owner)
+        with self.memory.reserve(host_bytes, plan, terms, on_host, elsewhere):
+            results = worker.perform(plan, here, terms)
+            if terms.keep or host_bytes > _PASSING_BYTES:
+                for tensor in results.values():
+                    self.memory.charge(tensor.array, terms.owner)
         return results
 
 

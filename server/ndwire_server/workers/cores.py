@@ -7,6 +7,7 @@ therefore held to one thread, and kernels split their own work over helper threa
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -18,6 +19,14 @@ from ndwire_server.kernels.device import Part
 from ndwire_server.workers.queueing import Result, Turns
 
 _NO_PART = object()
+_QUIET = ContextVar("ndwire.quiet", default=False)
+
+
+def ignore_float_errors() -> None:
+    """Overflow and NaN are results, not warnings. NumPy keeps that setting for each context."""
+    if not _QUIET.get():
+        np.seterr(all="ignore")
+        _QUIET.set(True)
 
 
 def _set_threads(libraries: ThreadpoolController, count: int) -> None:
@@ -51,7 +60,7 @@ class Cores:
             threading.Thread(target=self._assist, name="ndwire-helper", daemon=True).start()
 
     def _prepare_thread(self) -> None:
-        np.seterr(all="ignore")
+        ignore_float_errors()
         # A BLAS that is built on OpenMP keeps a limit for each thread.
         for library in self._blas.lib_controllers:
             if getattr(library, "threading_layer", "") not in ("pthreads", ""):

@@ -4,11 +4,9 @@ import math
 import threading
 from functools import partial
 
-import numpy as np
-
 from ndwire.ops.record import Cost
 from ndwire.wire.tensors import Array
-from ndwire_server.workers.cores import Cores
+from ndwire_server.workers.cores import Cores, ignore_float_errors
 from ndwire_server.workers.cpu_device import CpuDevice
 from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.interface import Speed, Tensor, Tensors, Terms, Worker
@@ -59,8 +57,8 @@ class CpuWorker(Worker):
         count = 1 if inline else max(self._cores.count // max(sharers, 1), 1)
         device = CpuDevice(self._cores, count, self._memory, terms.cancelled)
         if inline:
-            with np.errstate(all="ignore"):
-                results = plan.run(device, arrays, terms.failures)
+            ignore_float_errors()
+            results = plan.run(device, arrays, terms.failures)
         else:
             task = partial(plan.run, device, arrays, terms.failures)
             results = self._cores.run(task, terms.cancelled, terms.is_batch)

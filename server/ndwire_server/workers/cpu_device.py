@@ -31,6 +31,23 @@ _LAPACK_WORK = 1 << 18
 _THREADED_WORK = 1 << 28
 # The elements from which a matrix times a vector gains from more threads.
 _THREADED_READS = 1 << 18
+# Matrices below this side are factored abreast, if there are this many.
+_LAPACK_SIDE, _ABREAST = 64, 32
+
+
+def _are_definite(stack: Array, floors: Array) -> Array:
+    """Cholesky's method, with each step taken in every matrix at once.
+
+    NumPy's own is a call for each matrix, and raises for the whole stack if one of them fails.
+    """
+    factor = stack.transpose(1, 2, 0).copy()
+    for j in range(len(factor)):
+        column = factor[j:, j]
+        column -= np.einsum("ikn,kn->in", factor[j:, :j], factor[j, :j].conj())
+        # A pivot that is not positive leaves a NaN, which reaches every later one.
+        pivot = column[0].real - floors
+        column /= np.sqrt(np.where(pivot > 0, pivot, np.nan))
+    return pivot > 0
 
 
 def _sort(x: Array) -> Array:
@@ -135,13 +152,19 @@ class CpuDevice(Device):
     def eigenvalues(self, stack: Array) -> Array:
         return self._solve(stack, np.linalg.eigvalsh, lapack.eigenvalues)
 
-    def eigenvalues_exceed(self, stack: Array, floors: Array) -> bool:
-        for matrix, floor in zip(stack, floors, strict=True):
+    def can_prove_definite(self, shape: Shape) -> bool:
+        return shape[1] >= _LAPACK_SIDE or shape[0] >= _ABREAST
+
+    def eigenvalues_exceed(self, stack: Array, floors: Array) -> Array:
+        if stack.shape[1] < _LAPACK_SIDE:
+            return _are_definite(stack, floors)
+
+        def is_definite(matrix: Array, floor: float) -> bool:
             shifted = matrix.copy()
             shifted.reshape(-1)[:: len(matrix) + 1] -= floor
-            if not self._lapack(len(matrix) ** 3, lapack.is_positive_definite, shifted):
-                return False
-        return True
+            return self._lapack(len(matrix) ** 3, lapack.is_positive_definite, shifted)
+
+        return np.array(list(map(is_definite, stack, floors)))
 
     def _lapack(self, work: int, call: Callable[..., Result], *args: Any, **options: Any) -> Result:
         return self._pool.call_lapack(

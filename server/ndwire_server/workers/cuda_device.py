@@ -24,6 +24,10 @@ _INTEGER_ROWS = 65535 * 128
 _INTEGER_ELEMENTS = 2**31 - 1
 # Widening float32 takes several temporaries, so it goes this many elements at a time.
 _WIDEN_ELEMENTS = 1 << 22
+# Plain ufuncs in CuPy, which is what its fusion can trace.
+_FUSIBLE = frozenset(
+    ("add", "subtract", "multiply", "divide", "negative", "abs", "square", "sqrt", "exp", "log")
+) | {"log1p", "sin", "cos", "tanh", "maximum", "minimum"}
 
 
 class CudaDevice(Device):
@@ -47,6 +51,11 @@ class CudaDevice(Device):
             import_module("cupyx.scipy.special") if name in SPECIAL else home, name
         )
         return function
+
+    def fuse(
+        self, functions: Sequence[str], formula: Callable[..., tuple[DeviceArray, ...]]
+    ) -> Callable[..., tuple[DeviceArray, ...]] | None:
+        return self.xp.fuse(formula) if _FUSIBLE.issuperset(functions) else None
 
     def factor(self, name: str, *stacks: DeviceArray, **options: Any) -> Sequence[DeviceArray]:
         def solve(*operands: DeviceArray) -> Sequence[DeviceArray]:

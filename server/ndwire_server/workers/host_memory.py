@@ -5,9 +5,8 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,6 +52,21 @@ class _Waiter:
         """All but small work of a later rank must leave room for it."""
 
 
+class Reservation(NamedTuple):
+    """Bytes that stay set aside until its `with` block ends."""
+
+    memory: "HostMemory"
+    size: int
+    owner: str
+    own_size: int
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, *failure: object) -> None:
+        self.memory.unreserve(self.size, self.owner, self.own_size)
+
+
 class HostMemory:
     """`name_limit` also counts what a name keeps on GPUs and on the cluster."""
 
@@ -77,15 +91,16 @@ class HostMemory:
         self._reserved_by: Counter[str] = Counter()
         self._charged: dict[int, str] = {}
         self._waiters: list[_Waiter] = []
-        # Its lock is reentrant, which a finalizer needs.
-        self._changed = threading.Condition()
+        # Reentrant, which a finalizer needs.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     @property
     def used(self) -> int:
         return self.held + self.reserved
 
     def by_name(self) -> Counter[str]:
-        with self._changed:
+        with self._lock:
             return Counter(dict(self._held_by)) + self._reserved_by
 
     def owner_of(self, array: Array) -> str | None:
@@ -109,28 +124,28 @@ class HostMemory:
             or self._held_by[owner] + self._reserved_by[owner] + own_size <= self.name_limit
         )
 
-    @contextmanager
     def reserve(
         self, size: int, what: object, terms: Terms, own: Iterable[Array] = (), elsewhere: int = 0
-    ) -> Iterator[None]:
+    ) -> Reservation:
         """Sets bytes aside, after waiting for running work, and for a while for others' tensors.
 
         `own` are the arrays that this caller cannot do without. If others are in the way instead,
         the refusal says that another try may succeed. `elsewhere` counts only for the name.
         """
         owner = terms.owner
-        with self._changed:
+        with self._lock:
             if not self.fits(size, owner, elsewhere):
                 self._await_room(size, elsewhere, what, terms, list(own))
             self.reserved += size
             self._reserved_by[owner] += size + elsewhere
             self.pool.trim(self.limit - self.held - self.reserved + size)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self.reserved -= size
-                self._reserved_by[owner] -= size + elsewhere
+        return Reservation(self, size, owner, size + elsewhere)
+
+    def unreserve(self, size: int, owner: str, own_size: int) -> None:
+        with self._lock:
+            self.reserved -= size
+            self._reserved_by[owner] -= own_size
+            if self._waiters:
                 self._changed.notify_all()
 
     def _await_room(
@@ -214,7 +229,7 @@ class HostMemory:
     def charge(self, array: Any, owner: str) -> None:
         """Counts the memory behind an array of any home, once, until its last view is gone."""
         array = _root(array)
-        with self._changed:
+        with self._lock:
             if id(array) not in self._charged:
                 self._charged[id(array)] = owner
                 entry = id(array), array.nbytes, isinstance(array, np.ndarray)
@@ -223,7 +238,7 @@ class HostMemory:
 
     def admit(self, array: Array, what: str, owner: str) -> None:
         """Charges for an array that is already here. Work under way is no reason to refuse it."""
-        with self._changed:
+        with self._lock:
             if refusal := self._refusal(array.nbytes, array.nbytes, what, owner, ()):
                 raise within("", refusal)
             self.charge(array, owner)
@@ -242,6 +257,7 @@ class HostMemory:
             self.held_elsewhere += size
 
     def _release(self, key: int, size: int, on_host: bool) -> None:
-        with self._changed:
+        with self._lock:
             self._book(self._charged.pop(key), -size, on_host)
-            self._changed.notify_all()
+            if self._waiters:
+                self._changed.notify_all()

@@ -3,8 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from ndwire.ops.record import Cost
@@ -89,19 +88,15 @@ class Status(NamedTuple):
     cpu_fallbacks: int = 0
 
 
-class Home(ABC):
+class Home:
     """Memory other than the host's."""
 
     device: str
     transfer_bytes: float
     """To or from the host, per second."""
 
-    @abstractmethod
-    def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
-        """One of its arrays, in host memory."""
 
-
-class Worker(Home):
+class Worker(Home, ABC):
     lanes = 1
     """How many plans it runs at once."""
 
@@ -119,16 +114,15 @@ class Worker(Home):
         self.backlog_seconds = 0.0
         self._counters = threading.Lock()
 
-    @contextmanager
-    def busy(self, seconds: float) -> Iterator[None]:
-        """Counts one run, estimated at `seconds`, from when it is queued until it ends."""
+    def perform(self, plan: Plan, inputs: Tensors, terms: Terms) -> Tensors:
+        """`run`, counted from when it is queued until it ends."""
+        seconds, done = self.speed.seconds(plan.cost), False
         with self._counters:
             self.active += 1
             self.backlog_seconds += seconds
-        done = False
         try:
-            yield
-            done = True
+            results, done = self.run(plan, inputs, terms), True
+            return results
         finally:
             with self._counters:
                 self.active -= 1
@@ -153,6 +147,10 @@ class Worker(Home):
     @abstractmethod
     def run(self, plan: Plan, inputs: Tensors, terms: Terms) -> Tensors:
         """Computes the plan's targets from inputs that are on the host or on this worker."""
+
+    @abstractmethod
+    def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
+        """One of its arrays, in host memory."""
 
     @abstractmethod
     def memory_used(self) -> int: ...

@@ -1,42 +1,51 @@
-"""The steps of a run in order, with when each value dies and the most memory in use at once."""
+"""The steps of a run, with what they cost, and the loop that runs them."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from time import perf_counter
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from ndwire.errors import Error, within
-from ndwire.graph.prune import operands
-from ndwire.ops.record import Cost, Layout, Step
+from ndwire.graph.prune import operands, prune
+from ndwire.ops.record import Cost, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels import KERNELS
+from ndwire_server.kernels.chains import CHAIN, chain, run_chain
 from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.shortcuts import Shortcut, shortcut
 from ndwire_server.meter import METER, OpShare
+from ndwire_server.workers.rewrites import overwrite_dead_values, rewrite
+from ndwire_server.workers.schedule import Instruction, memory, schedule
 
 Failures: TypeAlias = dict[Spec, Error]
-
-
-class _Instruction(NamedTuple):
-    step: Step
-    operands: Sequence[Spec | None]
-    last_uses: list[Spec]
 
 
 _Call: TypeAlias = tuple[Shortcut, Spec, list[Spec], Spec, list[Spec]]
 """A shortcut, its first operand and any others, its result, and the values that then die."""
 
-_Stretch: TypeAlias = tuple[list[_Instruction], list[_Call]]
+_Stretch: TypeAlias = tuple[list[Instruction], list[_Call]]
 """Instructions, and the same as calls if each has a shortcut."""
 
 # The most shortcuts between two looks for a cancel, and the most elements that those may read.
 _STRETCH = 128
 _SHORT = 1 << 22
+_SPARE_BYTES = 16 << 20
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:
     return Cost(*map(sum, zip(Cost(launches=0), *costs, strict=True)))
+
+
+def costs_of(steps: Sequence[Step]) -> list[Cost]:
+    return [step.op.cost(step, *step.inputs) for step in steps]
+
+
+def _lay_out(
+    steps: Sequence[Step], costs: list[Cost], targets: Collection[Spec], strided: Collection[Spec]
+) -> tuple[int, int, list[Instruction], set[Spec]]:
+    instructions, strided = overwrite_dead_values(schedule(steps, targets)), set(strided)
+    return *memory(instructions, costs, strided), instructions, strided
 
 
 class Plan:
@@ -48,12 +57,15 @@ class Plan:
         self.steps = steps
         self.targets = targets
         self.result_bytes = sum(value.nbytes for value in targets)
-        self._instructions = _schedule(steps, targets)
         self.cpu_only = any(step.op.cpu_only for step in steps)
+        self.costs = costs = costs_of(steps)
         self._stretches: dict[type[Device], list[_Stretch]] = {}
-        self.costs = costs = [step.op.cost(step, *step.inputs) for step in steps]
-        self._strided = set(strided)
-        self.peak_bytes, copied = _memory(self._instructions, costs, self._strided)
+        layout = _lay_out(steps, costs, targets, strided)
+        if (faster := rewrite(steps, targets)) is not steps:
+            # Values may then live longer, which is worth some memory but not much.
+            other = _lay_out(faster, costs_of(faster), targets, strided)
+            layout = other if other[0] <= layout[0] + max(layout[0] // 4, _SPARE_BYTES) else layout
+        self.peak_bytes, copied, self._instructions, self._strided = layout
         self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *costs])
 
     @cached_property
@@ -75,7 +87,7 @@ class Plan:
 
     def __str__(self) -> str:
         """Names the work in a refusal."""
-        ops = {instruction.step.op.name for instruction in self._instructions}
+        ops = {step.op.name for step in self.steps}
         name = ops.pop() if len(ops) == 1 else "the graph"
         largest = max(self.targets, key=lambda value: value.nbytes, default=None)
         return f"{name}, with a result of {largest},"
@@ -107,20 +119,19 @@ class Plan:
             if calls and not failures and not device.cancelled():
                 _call_all(calls, arrays)
                 continue
-            for step, sources, last_uses in instructions:
-                if failure := _inherited(sources, failures) or _apply(
-                    device, step, sources, arrays
-                ):
+            for step, _, last_uses in instructions:
+                sound = _sound_part(step, failures) if failures else step
+                if sound and (failure := _apply(device, sound, arrays)):
                     if failures is None:
                         raise within("", failure)
-                    failures.update(dict.fromkeys(step.outputs, failure))
+                    failures.update(dict.fromkeys(sound.outputs, failure))
                 for value in last_uses:
                     arrays.pop(value, None)
         return {value: arrays[value] for value in self.targets if value in arrays}
 
 
 def _stretches(
-    device: Device, instructions: Sequence[_Instruction], strided: set[Spec]
+    device: Device, instructions: Sequence[Instruction], strided: set[Spec]
 ) -> list[_Stretch]:
     stretches: list[_Stretch] = []
     for instruction in instructions:
@@ -144,16 +155,30 @@ def _call_all(calls: Sequence[_Call], arrays: dict[Spec, DeviceArray]) -> None:
             del arrays[value]
 
 
-def _inherited(sources: Sequence[Spec | None], failures: Failures | None) -> Error | None:
-    return next((failures[s] for s in sources if s in failures), None) if failures else None
+def pass_on(steps: Sequence[Step], failures: Failures) -> list[Step]:
+    """Gives each failure to the values that depend on it, and returns the steps that are spared."""
+    spared = []
+    for step in steps:
+        if cause := next((failures[v] for v in operands(step) if v in failures), None):
+            failures.update(dict.fromkeys(step.outputs, cause))
+        else:
+            spared.append(step)
+    return spared
 
 
-def _apply(
-    device: Device, step: Step, sources: Sequence[Spec | None], arrays: dict[Spec, DeviceArray]
-) -> Error | None:
+def _sound_part(step: Step, failures: Failures) -> Step | None:
+    if step.op is not CHAIN:
+        return step if pass_on([step], failures) else None
+    spared = pass_on(step.attrs["steps"], failures)
+    outputs = [value for value in step.outputs if value not in failures]
+    return chain(prune(spared, outputs, ())[0], outputs) if outputs else None
+
+
+def _apply(device: Device, step: Step, arrays: dict[Spec, DeviceArray]) -> Error | None:
+    kernel = run_chain if step.op is CHAIN else KERNELS[step.op.name]
     try:
         device.checkpoint()
-        result = KERNELS[step.op.name](device, step, *[s and arrays[s] for s in sources])
+        result = kernel(device, step, *[s and arrays[s] for s in operands(step)])
     except Error as cause:
         return within(step.label, within(step.op.name, cause))
     results = result if isinstance(result, tuple) else (result,)
@@ -163,46 +188,3 @@ def _apply(
                 raise RuntimeError(f"{step.op.name} gave {array.dtype}{array.shape}, not {value}")
             arrays[value] = array
     return None
-
-
-def _schedule(steps: Sequence[Step], targets: Container[Spec]) -> list[_Instruction]:
-    read_later: set[Spec] = set()
-    instructions = []
-    for step in reversed(steps):
-        sources = operands(step)
-        last_uses = {s for s in sources if s and s not in read_later and s not in targets}
-        read_later |= last_uses
-        instructions.append(_Instruction(step, sources, list(last_uses)))
-    return instructions[::-1]
-
-
-def _memory(
-    instructions: Sequence[_Instruction], costs: Sequence[Cost], strided: set[Spec]
-) -> tuple[int, int]:
-    """The peak of results, intermediates and scratch space, and the bytes copied for layout.
-
-    It adds to `strided` each result that may not be row-major.
-    """
-    owners: dict[Spec, list[Spec]] = {}
-    """For each live value, the values whose memory it may keep alive."""
-    users: Counter[Spec] = Counter()
-    live = peak = copied = 0
-    for (step, sources, last_uses), cost in zip(instructions, costs, strict=True):
-        layout, first = step.op.layout, sources[0] if sources else None
-        is_view = layout is Layout.VIEW or (layout is Layout.RESHAPE and first not in strided)
-        shared = owners.get(first, []) if first and layout in (Layout.VIEW, Layout.RESHAPE) else []
-        for value, wanted in zip(step.outputs, step.wanted, strict=True):
-            if wanted:
-                owners[value] = shared if is_view else [*shared[:1], value]
-                users.update(owners[value])
-                live += 0 if is_view else value.nbytes
-        if layout is Layout.VIEW or (layout is Layout.RESHAPE and not is_view):
-            strided.add(step.out)
-        copies = sum(s.nbytes for s in sources if s and s in strided) * (layout is Layout.DENSE)
-        copied += copies + step.out.nbytes * (layout is Layout.RESHAPE and not is_view)
-        peak = max(peak, live + cost.scratch + copies)
-        for value in last_uses:
-            for owner in owners.pop(value, ()):
-                users[owner] -= 1
-                live -= 0 if users[owner] else owner.nbytes
-    return peak, copied

@@ -153,6 +153,16 @@ def _solver(function):
     return _kernel(solve)
 
 
+def fuse(formula):
+    def fused(*arrays):
+        assert len({x.dtype for x in arrays}) == 1, "CuPy would promote, even a 0-d array"
+        if cuda.told_to("fusion"):
+            raise RuntimeError("the kernel did not compile")
+        return formula(*arrays)
+
+    return fused
+
+
 matmul = _kernel(_matmul)
 empty = _kernel(_empty, launches=False)
 copyto = _kernel(lambda out, x, **options: np.copyto(out, _flushed(x, out.dtype), **options))

@@ -1,0 +1,25 @@
+"""The benchmarked work as one would write it for NumPy, CuPy or PyTorch, given as `xp`."""
+
+from typing import Any
+
+POWER_ITERS = 5
+
+
+def spectral_norm(xp: Any, weight: Any, u: Any) -> tuple[Any, ...]:
+    """As in ndwire, sigma takes no pass of its own."""
+    for _ in range(POWER_ITERS):
+        v = weight.T @ u
+        v /= xp.linalg.norm(v) + 1e-12
+        image = weight @ v
+        u = image / (xp.linalg.norm(image) + 1e-12)
+    sigma = u @ image
+    return weight / sigma, u, v, sigma
+
+
+def matmul_gradient(x: Any, y: Any, g: Any) -> tuple[Any, Any]:
+    """Of `x @ y`, for a stack x and one matrix y."""
+    return g @ y.T, (x.swapaxes(1, 2) @ g).sum(0)
+
+
+def seven_ops(xp: Any, x: Any, y: Any) -> Any:
+    return xp.tanh(x * y + 0.5) * x - y * y + 1.0

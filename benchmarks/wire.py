@@ -1,0 +1,84 @@
+"""Small calls, chains of small ops and bulk transfers, beside the other ways to make them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from numpy.testing import assert_array_equal
+
+import ndwire
+from peers import Floats, Negate, arrow_flight, bare_socket, dask_futures, plain_servicer, torch_rpc
+from remote_arrays import CHAIN, STEPS, chain
+from serving import started
+from timing import Row, Target, floats, race
+
+SMALL, BULK = "One small `call`", "64 MiB there and back"
+PLAIN, FLIGHT, TORCH, DASK = "plain servicer", "Arrow Flight", "PyTorch RPC", "Dask"
+
+
+def _peers(stack: ExitStack, over_tcp: bool) -> dict[str, Negate]:
+    return {
+        "bare socket": stack.enter_context(bare_socket.negation()),
+        PLAIN: stack.enter_context(plain_servicer.negation()),
+        FLIGHT: stack.enter_context(arrow_flight.negation()),
+        DASK: stack.enter_context(dask_futures.negation()),
+        TORCH: stack.enter_context(torch_rpc.negation(over_tcp)),
+    }
+
+
+def _negations(
+    x: Floats,
+    ours: Mapping[str, tuple[ndwire.Client, Target]],
+    peers: Mapping[str, Negate],
+    **turns: int,
+) -> list[Row]:
+    calls = {
+        work: (partial(client.call, "negative", x), target)
+        for work, (client, target) in ours.items()
+    }
+    theirs = {name: partial(negate, x) for name, negate in peers.items()}
+    return race(calls, theirs, assert_array_equal, **turns)
+
+
+def _chains(
+    client: ndwire.Client, where: str, plain: float | None, traced: float | None
+) -> list[Row]:
+    x = floats(16)
+    held = client.put(x)
+
+    def read(f: Callable[[Any], Any]) -> Any:
+        return f(held).numpy()
+
+    ours = {
+        f"{CHAIN}{where}": (partial(read, chain), Target(plain)),
+        f"{CHAIN}{where}, as a `program`": (partial(read, ndwire.program(chain)), Target(traced)),
+    }
+    return race(ours, {TORCH: torch_rpc.chain(x, STEPS)}, assert_array_equal, rounds=15, repeat=5)
+
+
+def one_host() -> Iterator[Row]:
+    with started() as (client, _), ExitStack() as stack:
+        peers = _peers(stack, over_tcp=False)
+        small = {SMALL: (client, Target(1 / 0.7, [PLAIN]))}
+        yield from _negations(floats(16), small, peers, rounds=9, repeat=100)
+        yield from _chains(client, "", 20, 50)
+        bulk = {f"{BULK}, on one host": (client, Target(2.5, [PLAIN, FLIGHT, TORCH, DASK]))}
+        yield from _negations(floats(16 << 20), bulk, peers, rounds=15)
+
+
+def tcp() -> Iterator[Row]:
+    with started() as (near, _), started("--lanes=off") as (by_grpc, _), ExitStack() as stack:
+        client = stack.enter_context(ndwire.connect(near.address, shared_memory=False))
+        peers = _peers(stack, over_tcp=True)
+        small = {
+            f"{SMALL}, over TCP": (client, Target(1 / 0.7, [PLAIN])),
+            f"{SMALL}, by gRPC alone": (by_grpc, Target(None, [PLAIN])),
+        }
+        yield from _negations(floats(16), small, peers, rounds=9, repeat=100)
+        yield from _chains(client, ", over TCP", None, None)
+        bulk = {
+            f"{BULK}, over TCP": (client, Target(1, [FLIGHT, TORCH])),
+            f"{BULK}, by gRPC alone": (by_grpc, Target(None, [FLIGHT, TORCH])),
+        }
+        yield from _negations(floats(16 << 20), bulk, peers, rounds=15)

@@ -1,0 +1,151 @@
+"""Elementwise steps of one shape, run together so that what passes between them stays in cache.
+
+Each block goes through the very functions that the steps' own kernels use.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype
+from ndwire.ops.record import Cost, Primitive, Step
+from ndwire.ops.spec import Shape, Spec
+from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.elementwise import (
+    FUNCTIONS,
+    SMALL,
+    block_function,
+    operand_dtypes,
+    promoted,
+)
+from ndwire_server.kernels.tiles import Tile, blocks, dense, slabs
+
+# A block of one value on the CPU. A few of them fit in a core's own cache.
+_BLOCK_BYTES = 256 << 10
+_LANES = 16
+
+
+class _Call(NamedTuple):
+    function: Callable[..., object]
+    operands: list[int]
+    out: int
+
+
+def _registers(step: Step) -> tuple[dict[Spec, int], list[Dtype]]:
+    """A buffer for each value that stays within the chain, and the buffers' dtypes."""
+    steps: Sequence[Step] = step.attrs["steps"]
+    last_use = {value: member for member in steps for value in member.inputs}
+    assigned: dict[Spec, int] = {}
+    dtypes: list[Dtype] = []
+    free: list[int] = []
+    for member in steps:
+        dying = {v for v in member.inputs if v in assigned and last_use[v] is member}
+        free += sorted(assigned[value] for value in dying)
+        if member.out not in step.outputs:
+            fitting = [index for index in free if dtypes[index] == member.out.dtype]
+            assigned[member.out] = fitting[-1] if fitting else len(dtypes)
+            if fitting:
+                free.remove(fitting[-1])
+            else:
+                dtypes.append(member.out.dtype)
+    return assigned, dtypes
+
+
+def _cost(step: Step, *inputs: Spec) -> Cost:
+    steps: Sequence[Step] = step.attrs["steps"]
+    own = max(member.op.cost(member, *member.inputs).scratch for member in steps)
+    sizes = (step.out.size * dtype.itemsize for dtype in _registers(step)[1])
+    return Cost(scratch=own + sum(min(size, _LANES * _BLOCK_BYTES) for size in sizes))
+
+
+CHAIN = Primitive("elementwise ops", "", "", (), lambda: (), _cost)
+"""Only plans make it. Its cost gives the scratch space alone."""
+
+
+def chain(steps: Sequence[Step], outputs: Sequence[Spec]) -> Step:
+    """One step in place of blockwise ones. `outputs` are the results that anything else needs."""
+    made = {step.out for step in steps}
+    inputs = dict.fromkeys(value for step in steps for value in step.inputs if value not in made)
+    return Step(CHAIN, tuple(inputs), {"steps": steps}, tuple(outputs), (True,) * len(outputs))
+
+
+def run_chain(device: Device, step: Step, *inputs: DeviceArray) -> tuple[DeviceArray, ...]:
+    given = dict(zip(step.inputs, inputs, strict=True))
+    return _as_one_kernel(device, step, given) or _in_blocks(device, step, given)
+
+
+def _as_one_kernel(
+    device: Device, step: Step, given: dict[Any, DeviceArray]
+) -> tuple[DeviceArray, ...] | None:
+    steps: Sequence[Step] = step.attrs["steps"]
+    dtype = step.out.dtype
+    names = [FUNCTIONS.get(member.op.name, "") for member in steps]
+
+    def formula(*arrays: DeviceArray) -> tuple[DeviceArray, ...]:
+        values = dict(zip(given, arrays, strict=True))
+        for name, member in zip(names, steps, strict=True):
+            values[member.out] = device.function(name)(*[values[v] for v in member.inputs])
+        return tuple(values[value] for value in step.outputs)
+
+    if (
+        dtype not in (FLOAT32, FLOAT64)
+        or any(member.out.dtype != dtype for member in steps)
+        or any(value.dtype != dtype and not value.weak for value in given)
+        or not (kernel := device.fuse(names, formula))
+    ):
+        return None
+    results = kernel(*[promoted(device, value, x, dtype) for value, x in given.items()])
+    return tuple(dense(device, result, dtype) for result in results)
+
+
+def _in_blocks(
+    device: Device, step: Step, given: dict[Any, DeviceArray]
+) -> tuple[DeviceArray, ...]:
+    steps: Sequence[Step] = step.attrs["steps"]
+    shape = step.out.shape
+    assigned, dtypes = _registers(step)
+    outputs = tuple(device.empty(shape, value.dtype) for value in step.outputs)
+    # A block's arrays are the buffers, and then a part of each of these.
+    arrays = list(outputs)
+    places: dict[Any, int] = {v: len(dtypes) + i for i, v in enumerate(step.outputs)} | assigned
+
+    def place(value: Any, dtype: Dtype) -> int:
+        if value not in given:
+            return places[value]
+        key = (value, dtype) if value.size < SMALL else value
+        if key not in places:
+            x = promoted(device, value, given[value], dtype) if value.size < SMALL else given[value]
+            places[key] = len(dtypes) + len(arrays)
+            arrays.append(device.xp.broadcast_to(x, shape) if x.ndim else x)
+        return places[key]
+
+    calls = [
+        _Call(
+            block_function(device, member),
+            list(map(place, member.inputs, operand_dtypes(member))),
+            places[member.out],
+        )
+        for member in steps
+    ]
+    widest = max(
+        max(value.dtype.itemsize for value in (m.out, *m.inputs) if value and value.ndim)
+        for m in steps
+    )
+    limit = device.block_bytes // 8 // max(widest, 4)
+
+    def work(slab: Tile) -> None:
+        parts = [x[slab] if x.ndim else x for x in arrays]
+        flat = [device.empty((min(limit, parts[0].size),), dtype) for dtype in dtypes]
+        shaped: dict[Shape, list[DeviceArray]] = {}
+        for tile in blocks(parts[0].shape, limit):
+            device.checkpoint()
+            block = [x[tile] if x.ndim else x for x in parts]
+            if (form := block[0].shape) not in shaped:
+                shaped[form] = [x[: block[0].size].reshape(form) for x in flat]
+            block[:0] = shaped[form]
+            for function, operands, out in calls:
+                function(*[block[index] for index in operands], out=block[out])
+
+    device.each(
+        work, slabs(device, shape, len(steps) * outputs[0].nbytes), min(device.cores, _LANES)
+    )
+    return outputs

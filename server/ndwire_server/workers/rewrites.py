@@ -1,0 +1,102 @@
+"""Changes to a plan's steps that save work and leave every result as it was."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+
+from ndwire.graph.builder import attributes_key
+from ndwire.graph.prune import operands, prune
+from ndwire.ops import find_op
+from ndwire.ops.record import Layout, Primitive, Step
+from ndwire.ops.spec import Spec
+from ndwire_server.kernels.chains import CHAIN, chain
+from ndwire_server.kernels.elementwise import FUNCTIONS, is_blockwise
+from ndwire_server.workers.schedule import Instruction
+
+# Values of fewer elements stay in the cache anyway, and cost less to compute than to reason about.
+_LARGE = 1 << 17
+_LONGEST_CHAIN = 32
+_WRITERS = frozenset(("slice_put", "index_put", "index_add"))
+# These never return a view of an input, or the input itself, as `astype` and others may.
+_FRESH = frozenset((*_WRITERS, *FUNCTIONS, CHAIN.name, "matmul", "concat", "take", "where"))
+
+
+def rewrite(steps: Sequence[Step], targets: Collection[Spec]) -> Sequence[Step]:
+    """The same sequence, if there is nothing to gain."""
+    large = (v for step in steps for v in (*step.inputs, step.out) if v and v.size >= _LARGE)
+    if len(steps) < 2 or not any(large):
+        return steps
+    faster = _fuse(_merge_repeats(steps, targets), targets)
+    return steps if faster == steps else faster
+
+
+def _merge_repeats(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:
+    """Ops are pure, so a step that repeats an earlier one can take its results."""
+    identity = find_op("stop_gradient")
+    assert isinstance(identity, Primitive)
+    first: dict[Hashable, Step] = {}
+    same: dict[Spec | None, Spec] = {}
+    kept = []
+    for step in steps:
+        if not same.keys().isdisjoint(step.inputs):
+            step = step._replace(inputs=tuple(same.get(value, value) for value in step.inputs))
+        key = step.op, step.inputs, attributes_key(step.op, step.attrs), step.wanted
+        if (earlier := first.setdefault(key, step)) is step:
+            kept.append(step)
+            continue
+        for value, original in zip(step.outputs, earlier.outputs, strict=True):
+            same[value] = original
+            if value in targets:
+                kept.append(Step(identity, (original,), {}, (value,), (True,)))
+    return prune(kept, targets, ())[0] if same else kept
+
+
+def _fuse(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:
+    """Joins neighbouring elementwise steps. A cheap step between them moves ahead, if it can."""
+    reads = Counter(value for step in steps for value in operands(step))
+    fused: list[Step] = []
+    group: dict[Spec, Step] = {}
+
+    def close() -> None:
+        members = list(group.values())
+        within = Counter(value for member in members for value in member.inputs)
+        outputs = [value for value in group if value in targets or reads[value] > within[value]]
+        fused.extend([chain(members, outputs)] if len(members) > 1 else members)
+        group.clear()
+
+    for step in steps:
+        if step.out.size >= _LARGE and is_blockwise(step):
+            if len(group) == _LONGEST_CHAIN or step.out.shape != next(iter(group), step.out).shape:
+                close()
+            group[step.out] = step
+            continue
+        is_cheap = step.op.layout is Layout.VIEW or all(v.size < _LARGE for v in step.outputs)
+        if not is_cheap or not group.keys().isdisjoint(operands(step)):
+            close()
+        fused.append(step)
+    close()
+    return fused
+
+
+def overwrite_dead_values(instructions: list[Instruction]) -> list[Instruction]:
+    """Lets an assignment write into its array, if the plan made that and nothing else can see it.
+
+    A plan's inputs are never written to, since a handle or a retry may need them.
+    """
+    if not any(each.step.op.name in _WRITERS for each in instructions):
+        return instructions
+    sharing: dict[Spec | None, set[Spec]] = {}
+    """For each live value, the fresh ones whose memory it may share."""
+    viewers: Counter[Spec] = Counter()
+    result = []
+    for step, sources, last_uses in instructions:
+        if step.op.name in _WRITERS and (x := sources[0]) and x in last_uses:
+            is_alone = x in sharing.get(x, ()) and viewers[x] == 1 and x not in sources[1:]
+            step = step._replace(attrs={**step.attrs, "overwrite": True}) if is_alone else step
+        shared = {root for value in sources for root in sharing.get(value, ())}
+        for value in step.outputs:
+            sharing[value] = {value} if step.op.name in _FRESH else shared
+            viewers.update(sharing[value])
+        for value in last_uses:
+            viewers.subtract(sharing.pop(value, ()))
+        result.append(Instruction(step, sources, last_uses))
+    return result
