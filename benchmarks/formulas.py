@@ -21,5 +21,11 @@ def matmul_gradient(x: Any, y: Any, g: Any) -> tuple[Any, Any]:
     return g @ y.T, (x.swapaxes(1, 2) @ g).sum(0)
 
 
+def folded_gradient(x: Any, y: Any, g: Any) -> tuple[Any, Any]:
+    """The same, with the stack's rows as one tall matrix."""
+    tall_x, tall_g = x.reshape(-1, x.shape[-1]), g.reshape(-1, g.shape[-1])
+    return (tall_g @ y.T).reshape(x.shape), tall_x.T @ tall_g
+
+
 def seven_ops(xp: Any, x: Any, y: Any) -> Any:
     return xp.tanh(x * y + 0.5) * x - y * y + 1.0

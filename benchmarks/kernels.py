@@ -67,7 +67,10 @@ def _spectral_norm(client: ndwire.Client) -> list[Row]:
     held = list(map(client.put, arrays))
 
     def ours() -> Any:
-        return computed(ndwire.op("spectral_norm", *held, power_iters=formulas.POWER_ITERS))
+        results = ndwire.op("spectral_norm", *held, power_iters=formulas.POWER_ITERS)
+        # One kernel computes all four.
+        results.out.wait()
+        return results
 
     return race(
         {"`spectral_norm`, 4096×4096 float32, 5 iterations": (ours, Target(1.3))},
@@ -102,6 +105,7 @@ def _gradient(client: ndwire.Client) -> list[Row]:
         {work: (lambda: computed(gradient(x, y)), Target(1.5, ["NumPy"]))},
         {
             "NumPy": partial(formulas.matmul_gradient, *arrays),
+            "NumPy with the batch folded": partial(formulas.folded_gradient, *arrays),
             "PyTorch": partial(torch.autograd.grad, product, leaves, _TORCH(arrays[2]), True),
         },
         each(assert_allclose, rtol=1e-3, atol=1e-2),

@@ -21,6 +21,7 @@ from ndwire._remote import recording
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.device import placed
 from ndwire._remote.link import Link, enter, leave
+from ndwire._repeats import Repeats, signature
 from ndwire._transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import quote
 from ndwire.graph.request import check_names
@@ -61,6 +62,7 @@ class Client:
         self._link = Link(transport)
         self._transport = transport
         self._cleanup = cleanup or ExitStack()
+        self._repeats = Repeats()
         self.tensors = Tensors(self._link)
         self.jobs = Jobs(self._link)
         self.admin = Admin(transport)
@@ -86,18 +88,17 @@ class Client:
         outputs. `device` pins the work. `timeout` is a deadline for the whole call, in seconds.
         """
         deadline = Deadline(timeout)
-        record, given, attrs = split_arguments(find_op(op), inputs, named)
-        names = record.output_names if outputs is None else name_list(outputs, "outputs")
-        call = Call(
-            record,
-            _operands(record, given, "", deadline),
-            attrs,
-            names,
-            {},
-            (),
-            device_name(device),
-        )
-        results = perform(call, self._link.transfers, deadline)
+        key = signature(op, inputs, (outputs, device), named)
+        if repeat := self._repeats.get(key):
+            names, results = repeat.outputs, repeat.perform(inputs, self._transport, deadline)
+        else:
+            record, given, attrs = split_arguments(find_op(op), inputs, named)
+            names = record.output_names if outputs is None else name_list(outputs, "outputs")
+            operands = _operands(record, given, "", deadline)
+            call = Call(record, operands, attrs, names, {}, (), device_name(device))
+            results = perform(call, self._link.transfers, deadline)
+            if key:
+                self._repeats.note(key, call, inputs, results)
         if isinstance(outputs, str) or (outputs is None and len(names) == 1):
             return results[names[0]]
         return named_outputs(names, tuple(results[name] for name in names))

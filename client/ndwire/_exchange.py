@@ -9,10 +9,10 @@ from ndwire._cargo import Cargo
 from ndwire._deadline import Deadline
 from ndwire._remote.values import Value
 from ndwire._transfers import Transfers, await_memory
-from ndwire.errors import SessionLost
-from ndwire.graph.builder import Graph, NeedsElements
+from ndwire.errors import Error, SessionLost
+from ndwire.graph.builder import Graph, NeedsElements, no_sizes
 from ndwire.graph.prune import prune
-from ndwire.graph.request import build, call_request
+from ndwire.graph.request import Request, build, call_request
 from ndwire.ops.attributes import Attrs
 from ndwire.ops.record import Op, Step
 from ndwire.ops.spec import Shape, Spec
@@ -45,14 +45,6 @@ class Call(NamedTuple):
     def check(self) -> set[Spec]:
         """Runs the server's own validator here, and returns the operands that it will read."""
         arrays = {v.spec: v.array for v in self.inputs.values() if isinstance(v, Operand)}
-        request = call_request(
-            self.op,
-            {name: operand.spec for name, operand in self.inputs.items()},
-            self.attrs,
-            self.outputs,
-            {name: operand.spec for name, operand in self.cotangents.items()},
-            self.wrt,
-        )
         sizes = set()
 
         def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
@@ -63,10 +55,28 @@ class Call(NamedTuple):
 
         graph = Graph(read_sizes)
         try:
-            outputs, gradients = build(graph, request)
+            outputs, gradients = build(graph, self._request())
         except NeedsElements:
             return {operand.spec for operand in (*self.inputs.values(), *self.cotangents.values())}
         return prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
+
+    def has_fixed_shapes(self) -> bool:
+        """Whether its results' shapes follow from its operands' alone."""
+        try:
+            build(Graph(no_sizes), self._request())
+        except Error:
+            return False
+        return True
+
+    def _request(self) -> Request:
+        return call_request(
+            self.op,
+            {name: operand.spec for name, operand in self.inputs.items()},
+            self.attrs,
+            self.outputs,
+            {name: operand.spec for name, operand in self.cotangents.items()},
+            self.wrt,
+        )
 
 
 def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
@@ -79,13 +89,21 @@ def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
         return await_memory(attempt, deadline)
 
 
-def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
+def describe(call: Call) -> run_pb2.CallRequest:
+    """Its request, without the operands."""
     request = run_pb2.CallRequest(op=call.op.name, outputs=call.outputs)
     for name, value in call.attrs.items():
         write_attribute(request.attributes[name], value)
     if call.wrt:
         request.gradient.wrt.extend(call.wrt)
         request.gradient.omit_outputs = True
+    if call.device:
+        request.options.device = call.device
+    return request
+
+
+def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
+    request = describe(call)
     operands = [(v, request.gradient.cotangents[name]) for name, v in call.cotangents.items()]
     operands += [(v, request.inputs[name]) for name, v in call.inputs.items()]
     operands.sort(key=lambda pair: pair[0].spec.nbytes)
@@ -99,7 +117,8 @@ def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
                 cargo.load(message, operand)
             else:
                 message.spec.CopyFrom(wire.encode_spec(spec))
-        request.options.device, request.options.session_id = call.device, cargo.session_id
+        if cargo.session_id:
+            request.options.session_id = cargo.session_id
         reply = transfers.transport.unary("Call", request, run_pb2.CallResponse, deadline)
         results = reply.gradients if call.wrt else reply.outputs
         return {name: cargo.unload(results[name]) for name in results}

@@ -36,6 +36,9 @@ class OpenLane:
     def __init__(self, lane: Lane, rpc: Any) -> None:
         self.lane = lane
         self.rpc = rpc
+        self.has_ended = threading.Event()
+        if not rpc.add_callback(self.has_ended.set):
+            self.has_ended.set()
 
     def reply(self) -> bytes:
         """The server's next message. Its failure is raised."""
@@ -51,6 +54,7 @@ class OpenLane:
         """Cancels the work on it too."""
         self.lane.end()
         self.rpc.cancel()
+        self.has_ended.set()
 
 
 def _is_own(host: str) -> bool:
@@ -78,14 +82,15 @@ class Lanes:
 
     def take(self) -> OpenLane | None:
         """A lane for the caller alone, until it is given back."""
-        with suppress(IndexError):
-            while (held := self._idle.pop()).rpc.done():
-                pass
-            return held
-        return None
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
 
     def give_back(self, held: OpenLane) -> None:
         self._idle.append(held)
+        if held.has_ended.is_set():
+            self._forget(held)
 
     def await_one(self, start: Start, seconds: float) -> OpenLane | None:
         """The same, for work that is worth a wait while one is opened."""
@@ -134,12 +139,14 @@ class Lanes:
                 self._opened = None
             opened.set()
         if held:
-            with suppress(grpc.RpcError):
-                next(held.rpc, None)
+            held.has_ended.wait()
             held.lane.end()
-            with self._lock, suppress(ValueError):
-                self._all.discard(held)
-                self._idle.remove(held)
+            self._forget(held)
+
+    def _forget(self, held: OpenLane) -> None:
+        with self._lock, suppress(ValueError):
+            self._all.discard(held)
+            self._idle.remove(held)
 
     def _open(self, start: Start) -> OpenLane | None:
         same_host = self._shared_memory and _is_own(self._host)

@@ -108,10 +108,10 @@ class Transport:
             self._channel.close()
 
     def unary(self, name: str, request: Message, reply: type[Reply], deadline: Deadline) -> Reply:
-        payload = request.SerializeToString()
-        return reply.FromString(
-            self._retry(partial(self._unary, name, payload, deadline), deadline)
-        )
+        return reply.FromString(self.exchange(name, request.SerializeToString(), deadline))
+
+    def exchange(self, name: str, request: bytes, deadline: Deadline) -> bytes:
+        return self._retry(partial(self._unary, name, request, deadline), deadline)
 
     def upload(self, header: bytes, array: Array, deadline: Deadline) -> bytes:
         def send(held: OpenLane, _: bytes) -> bytes:

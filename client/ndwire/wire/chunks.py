@@ -14,7 +14,7 @@ from ndwire.v1 import session_pb2
 from ndwire.wire.tensors import Array, little_endian, spec_of
 
 CHUNK_BYTES = 1 << 20
-_CHUNK_TAG = 2 << 3 | 2
+_CHUNK = 2
 
 
 def flat_bytes(array: Array) -> Array:
@@ -41,8 +41,9 @@ def pieces(array: Array, limit: int = CHUNK_BYTES) -> Iterator[Array]:
             yield from pieces(row, limit)
 
 
-def _prefix(length: int) -> bytes:
-    prefix = bytearray([_CHUNK_TAG])
+def field_prefix(number: int, length: int) -> bytes:
+    """What comes before a field of that many bytes. Its number must be below 16."""
+    prefix = bytearray([number << 3 | 2])
     while length > 0x7F:
         prefix.append(length & 0x7F | 0x80)
         length >>= 7
@@ -53,12 +54,12 @@ def _prefix(length: int) -> bytes:
 def frames(array: Array) -> Iterator[bytes]:
     """The serialised chunk messages that carry an array."""
     for piece in pieces(array):
-        yield b"".join((_prefix(len(piece)), piece.data))
+        yield b"".join((field_prefix(_CHUNK, len(piece)), piece.data))
 
 
 def _payload(frame: bytes) -> bytes | memoryview:
     for start in range(2, min(len(frame), 6) + 1):
-        if frame[:start] == _prefix(len(frame) - start):
+        if frame[:start] == field_prefix(_CHUNK, len(frame) - start):
             return memoryview(frame)[start:]
     # Another encoder may pad the length, or add fields from a later schema.
     message = session_pb2.UploadRequest.FromString(frame)

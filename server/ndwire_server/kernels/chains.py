@@ -21,7 +21,8 @@ from ndwire_server.kernels.tiles import Tile, blocks, dense, slabs
 
 # A block of one value on the CPU. A few of them fit in a core's own cache.
 _BLOCK_BYTES = 256 << 10
-_LANES = 16
+# With more threads than this, they would mostly wait for the GIL between blocks.
+_LANES = 8
 
 
 class _Call(NamedTuple):

@@ -10,10 +10,15 @@ from ndwire.ops.dtypes import FLOAT64, Dtype
 from ndwire.ops.record import Step
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.matmul import product
-from ndwire_server.kernels.tiles import dense, map_into
+from ndwire_server.kernels.tiles import dense, map_into, spans
 
 _SEED = 0x6E647769
 _TINY = float(np.finfo(FLOAT64).smallest_subnormal)
+# A matrix that no cache holds, and a block of it that a core's own does.
+_UNCACHED_BYTES, _BLOCK_BYTES = 32 << 20, 640 << 10
+_STRIPS = 8
+# Within this factor of 1, a norm's square is far from both ends of float32's range.
+_SAFE = 1e10
 
 
 def _start(device: Device, size: int) -> DeviceArray:
@@ -43,6 +48,54 @@ def _normalised(device: Device, vector: DeviceArray, eps: float) -> DeviceArray:
     return dense(device, unit / (xp.sqrt(unit.dot(unit)) + eps / peak), vector.dtype)
 
 
+def _suits_two_products(device: Device, matrix: DeviceArray) -> bool:
+    is_large = matrix.nbytes >= _UNCACHED_BYTES and 4 * matrix[0].nbytes <= _BLOCK_BYTES
+    return device.kind == "cpu" and matrix.flags.c_contiguous and is_large
+
+
+def _two_products(
+    device: Device, matrix: DeviceArray, vector: DeviceArray, eps: float
+) -> tuple[DeviceArray, DeviceArray | None]:
+    """`image = matrix @ vector`, and the transpose times that once it is normalised.
+
+    Each block of rows serves both while it is in the cache, so memory is read once. The second is
+    None if normalising afterwards might have let it overflow or vanish.
+    """
+    image, rows = np.empty(len(matrix), matrix.dtype), _BLOCK_BYTES // matrix[0].nbytes
+    strips = spans(len(matrix), _STRIPS)
+    sums = np.zeros((len(strips), len(vector)), matrix.dtype)
+
+    def work(index: int) -> None:
+        strip, part, total = matrix[strips[index]], image[strips[index]], sums[index]
+        for start in range(0, len(strip), rows):
+            block = strip[start : start + rows]
+            total += block.dot(vector, part[start : start + rows]).dot(block)
+
+    device.each(work, range(len(strips)))
+    norm, back = np.linalg.norm(image.astype(FLOAT64)), sums.sum(0, FLOAT64)
+    is_safe = _SAFE**-1 < norm < _SAFE and _SAFE**-2 < np.abs(back).max() < _SAFE**3
+    return image, (back / (norm + eps)).astype(matrix.dtype) if is_safe else None
+
+
+def _iterate(
+    device: Device, matrix: DeviceArray, u: DeviceArray, count: int, eps: float
+) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
+    """The final u and v, and `matrix @ v`."""
+    sides = [(side, _suits_two_products(device, side)) for side in (matrix.T, matrix)]
+    before, vector, ahead = u, u, None
+    for turn in range(2 * count):
+        device.checkpoint()
+        side, suits = sides[turn % 2]
+        if ahead is not None:
+            image, ahead = ahead, None
+        elif suits and turn + 1 < 2 * count:
+            image, ahead = _two_products(device, side, vector, eps)
+        else:
+            image = _times(device, side, vector)
+        before, vector = vector, _normalised(device, image, eps)
+    return vector, before, image
+
+
 def spectral_norm(
     device: Device, step: Step, weight: DeviceArray, u: DeviceArray, v: DeviceArray
 ) -> tuple[DeviceArray, ...]:
@@ -53,11 +106,8 @@ def spectral_norm(
     if not attrs["power_iters"]:
         v = dense(device, v, dtype)
         image = _times(device, matrix, v)
-    for _ in range(attrs["power_iters"]):
-        device.checkpoint()
-        v = _normalised(device, _times(device, matrix.T, u), attrs["eps"])
-        image = _times(device, matrix, v)
-        u = _normalised(device, image, attrs["eps"])
+    else:
+        u, v, image = _iterate(device, matrix, u, attrs["power_iters"], attrs["eps"])
     sigma = xp.asarray((u * image).sum())
     value = float(sigma)
     if not value or not math.isfinite(value):

@@ -1,6 +1,7 @@
 """Registers servicers' methods, each behind the same door: identity, a place, parsing, statuses."""
 
 from collections.abc import Callable, Iterator
+from operator import methodcaller
 from threading import Event
 from typing import Any
 
@@ -30,6 +31,13 @@ _ROOMS = {
 _SHORT_PLACES = 256
 # A reply up to this size leaves whether or not the client reads.
 _WINDOW_BYTES = 60_000
+
+
+def codec(method: MethodDescriptor) -> tuple[Callable[[bytes], Any], Callable[[Any], bytes]]:
+    """How a lone request is parsed and a lone response serialised. `Call` does its own."""
+    if method.name == "Call":
+        return bytes, bytes
+    return GetMessageClass(method.input_type).FromString, methodcaller("SerializeToString")
 
 
 class Door:
@@ -63,7 +71,7 @@ class Door:
 
         Every request is taken as a stream, so that none is read before its caller is admitted.
         """
-        name, parse = method.name, GetMessageClass(method.input_type).FromString
+        name, (parse, serialise) = method.name, codec(method)
         access = None if method.containing_service.full_name == HEALTH else self._access
         room = self.room_for(name)
 
@@ -80,7 +88,7 @@ class Door:
         def reply(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
             visit = GrpcVisit(name, context, room)
             try:
-                response = bytes(start(visit, messages).SerializeToString())
+                response = serialise(start(visit, messages))
             except Exception as cause:
                 visit.finish(visit.report(cause))
                 return b""

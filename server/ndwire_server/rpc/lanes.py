@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import Any, Literal
 
-from google.protobuf.message_factory import GetMessageClass
-
 from ndwire.errors import Error, error
 from ndwire.v1 import lane_pb2
 from ndwire.wire import lane as wire
@@ -22,7 +20,7 @@ from ndwire.wire.status import write_status
 from ndwire.wire.tensors import Array
 from ndwire_server import logs
 from ndwire_server.meter import METER
-from ndwire_server.rpc.handlers import Door
+from ndwire_server.rpc.handlers import Door, codec
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.visit import Room, Visit
 
@@ -102,7 +100,7 @@ class _Route:
         self.name = name
         self.room = door.room_for(name)
         self.serve: Callable[..., Any] = getattr(service, name)
-        self.parse = GetMessageClass(method.input_type).FromString
+        self.parse, self.serialise = codec(method)
         self.takes_stream, self.gives_stream = method.client_streaming, method.server_streaming
 
 
@@ -181,7 +179,7 @@ class LaneService:
                         visit.respond(response)
                     response = b""
             else:
-                response = answer.SerializeToString()
+                response = route.serialise(answer)
             last = frame(MESSAGE, response)
         except Exception as cause:
             if isinstance(cause, Broken):

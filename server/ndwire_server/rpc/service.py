@@ -12,6 +12,7 @@ from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, stream_pb
 from ndwire.wire.tensors import Array, decode_spec, encode_spec, spec_of
 from ndwire_server.rpc.describe import describe_op
 from ndwire_server.rpc.operands import Backend
+from ndwire_server.rpc.repeats import Repeats
 from ndwire_server.rpc.stream import SessionStream
 from ndwire_server.rpc.visit import Visit
 from ndwire_server.rpc.work import Work
@@ -28,14 +29,19 @@ class TensorService:
         self._scheduler = Scheduler(
             backend.executor, limits.max_requests, backend.memory_wait_seconds
         )
+        self._repeats = Repeats()
         self._started = time.monotonic()
 
     def _terms(self, visit: Visit, session: Held) -> Terms:
         return visit.terms(self._backend.memory_wait_seconds)._replace(holding=session.footprint)
 
-    def Call(self, request: run_pb2.CallRequest, visit: Visit) -> run_pb2.CallResponse:
+    def Call(self, message: bytes, visit: Visit) -> bytes:
+        if found := self._repeats.find(message):
+            visit.refuse_if_last()
+            terms = visit.terms(self._backend.memory_wait_seconds)
+            return found[0].answer(found[1], self._executor, terms)
         with Work(self._backend, visit) as work:
-            return work.call(request)
+            return work.call(message, self._repeats).SerializeToString()
 
     def Run(self, request: run_pb2.RunRequest, visit: Visit) -> run_pb2.RunResponse:
         with Work(self._backend, visit) as work:

@@ -12,8 +12,10 @@ from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import read_attributes
 from ndwire.wire.graphs import read_nodes
 from ndwire_server.rpc.operands import Operands
+from ndwire_server.rpc.repeats import Repeats
 from ndwire_server.rpc.results import write_results
 from ndwire_server.runtime.executor import Outcome
+from ndwire_server.runtime.prepared import Prepared
 from ndwire_server.workers.interface import Tensor
 
 Message = TypeVar("Message", run_pb2.CallRequest, run_pb2.RunRequest)
@@ -47,9 +49,17 @@ def _run_request(message: run_pb2.RunRequest, inputs: Specs, cotangents: Specs) 
 class Work(Operands):
     """One request. Its message is used up."""
 
-    def call(self, message: run_pb2.CallRequest) -> run_pb2.CallResponse:
-        response = run_pb2.CallResponse()
+    _repeated: tuple[Specs, Prepared] | None = None
+    """The inputs and the plan of a request that was like an earlier one."""
+
+    def call(self, serialised: bytes, repeats: Repeats) -> run_pb2.CallResponse:
+        message, response = run_pb2.CallRequest.FromString(serialised), run_pb2.CallResponse()
+        is_plain = not message.HasField("gradient") and not message.options.result_form
         self._answer(message, response, _call_request, find_op(message.op).name)
+        if is_plain and self._repeated and not self._in_use:
+            if self.terms.device:
+                message.options.device = self.terms.device
+            repeats.note(serialised, message, *self._repeated)
         return response
 
     def run(self, message: run_pb2.RunRequest) -> run_pb2.RunResponse:
@@ -121,6 +131,7 @@ class Work(Operands):
         rest = message.SerializeToString(deterministic=True)
         structure: Hashable = message.DESCRIPTOR, rest, tuple(operands)
         if prepared := executor.plans.get(structure):
+            self._repeated = {name: Spec(*form) for _, name, form, _ in operands}, prepared
             return executor.repeat(prepared, tensors, self.terms)
 
         specs: dict[str, Specs] = {"input": {}, "cotangent": {}}
