@@ -3,10 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 GENERATOR := .venv-protos
-# The extra that `make test-gpu` installs: cuda12 or cuda13.
+# The extra that `make test-gpu` and `make bench-gpu` install: cuda12 or cuda13.
 CUDA ?= cuda12
 
-.PHONY: demo serve test test-all test-system test-gpu test-install stress up down bench lint protos check-protos docs pins clean
+.PHONY: demo serve test test-all test-system test-gpu test-install stress up down bench bench-gpu lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -45,6 +45,12 @@ test-install: $(VENV)/.base
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# It looks first, since what it installs is gigabytes.
+bench-gpu:
+	@if nvidia-smi --list-gpus 2>/dev/null | grep -q GPU; then \
+		$(MAKE) $(VENV)/.bench && $(INSTALL) --editable '.[$(CUDA)]' && $(BIN)/python benchmarks/gpu.py; \
+	else echo 'There is no NVIDIA GPU here, so nothing was measured.'; fi
 
 lint: $(VENV)/.lint check-protos
 	$(BIN)/ruff check .

@@ -54,7 +54,7 @@ def _chains(
         f"{CHAIN}{where}": (partial(read, chain), Target(plain)),
         f"{CHAIN}{where}, as a `program`": (partial(read, ndwire.program(chain)), Target(traced)),
     }
-    return race(ours, {TORCH: torch_rpc.chain(x, STEPS)}, assert_array_equal, rounds=15, repeat=5)
+    return race(ours, {TORCH: torch_rpc.chain(x, STEPS)}, assert_array_equal, rounds=11, repeat=20)
 
 
 def one_host() -> Iterator[Row]:
@@ -63,8 +63,10 @@ def one_host() -> Iterator[Row]:
         small = {SMALL: (client, Target(1 / 0.7, [PLAIN]))}
         yield from _negations(floats(16), small, peers, rounds=9, repeat=100)
         yield from _chains(client, "", 20, 50)
-        bulk = {f"{BULK}, on one host": (client, Target(2.5, [PLAIN, FLIGHT, TORCH, DASK]))}
-        yield from _negations(floats(16 << 20), bulk, peers, rounds=15)
+        # It takes ten times as long, and its churn of memory slows the next contender.
+        del peers[PLAIN]
+        bulk = {f"{BULK}, on one host": (client, Target(2.5, [FLIGHT, TORCH, DASK]))}
+        yield from _negations(floats(16 << 20), bulk, peers, rounds=9, repeat=3)
 
 
 def tcp() -> Iterator[Row]:
@@ -77,8 +79,11 @@ def tcp() -> Iterator[Row]:
         }
         yield from _negations(floats(16), small, peers, rounds=9, repeat=100)
         yield from _chains(client, ", over TCP", None, None)
+        plain = {PLAIN: peers.pop(PLAIN)}
         bulk = {
             f"{BULK}, over TCP": (client, Target(1, [FLIGHT, TORCH])),
             f"{BULK}, by gRPC alone": (by_grpc, Target(None, [FLIGHT, TORCH])),
         }
-        yield from _negations(floats(16 << 20), bulk, peers, rounds=15)
+        yield from _negations(floats(16 << 20), bulk, peers, rounds=9, repeat=3)
+        bulk = {f"{BULK}, over TCP, beside the plain servicer": (client, Target(6))}
+        yield from _negations(floats(16 << 20), bulk, plain, rounds=5)

@@ -14,7 +14,8 @@ from torch.distributed import rpc
 
 from peers import Floats, Negate
 
-_TCP = {"_transports": ["uv"], "_channels": ["basic"]}
+# What it picks between two hosts.
+_TCP = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]}
 
 
 def _negate_held(reference: Any) -> Any:

@@ -16,7 +16,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def on(request, tmp_path_factory):
-    """`call` and `vjp`, pinned to one device."""
+    """`call`, `vjp` and `put`, pinned to one device."""
     folder = tmp_path_factory.mktemp(request.param)
     device = "cpu" if request.param == "cpu" else "cuda:0"
     env = fake_gpus(folder) if request.param == "fake-gpu" else {}
@@ -24,7 +24,9 @@ def on(request, tmp_path_factory):
         yield SimpleNamespace(
             call=partial(server.client.call, device=device),
             vjp=partial(server.client.vjp, device=device),
+            put=partial(server.client.put, device=device),
             raw=server.raw,
+            is_numpy=request.param != "gpu",
             device=device,
         )
         assert "Traceback" not in server.log, server.log

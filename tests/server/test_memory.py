@@ -78,7 +78,7 @@ def test_intermediates_are_freed_at_their_last_use(small):
     ]
     assert array(small.raw.run(nodes, {"x": 1.0}, outputs=["total"]).outputs["total"]) == -3 * MIB
     with fails("RESOURCE_EXHAUSTED", "MEMORY_LIMIT", "the graph"):
-        small.raw.run(nodes, {"x": 1.0}, outputs=["total", "v3"])
+        small.raw.run(nodes, {"x": 1.0}, outputs=["total", "v3", "v6"])
 
 
 def test_sigma_alone_does_not_pay_for_out(small):

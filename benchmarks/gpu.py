@@ -1,0 +1,119 @@
+"""`make bench-gpu`: resident work through the server beside CuPy and PyTorch, and placement."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+import formulas
+import ndwire
+import ndwire.array_api as remote
+from ndwire.wire.tensors import Array
+from serving import started
+from timing import HEADING, Row, Target, floats, line, race
+
+_SIDE = 8192
+
+
+class Case(NamedTuple):
+    work: str
+    inputs: tuple[Array, ...]
+    ours: Callable[..., Any]
+    direct: Callable[..., Any]
+    """It is first given CuPy or PyTorch."""
+
+
+def _cases() -> Iterator[Case]:
+    a, b, u = floats(_SIDE, _SIDE), floats(_SIDE, _SIDE, seed=1), floats(_SIDE, seed=2)
+    size = f"{_SIDE}×{_SIDE} float32"
+    yield Case(f"`matmul`, {size}", (a, b), remote.matmul, lambda xp, x, y: x @ y)
+    # Alone, these two are views, which launch nothing.
+    yield Case(
+        f"`reshape` of a transposed {size}",
+        (a,),
+        lambda x: ndwire.op("reshape", x.T, shape=[-1]),
+        lambda xp, x: x.T.reshape(-1),
+    )
+    yield Case(
+        f"`expand_as` to {size}, then added",
+        (u, a),
+        lambda x, y: ndwire.op("expand_as", x, y) + y,
+        lambda xp, x, y: xp.broadcast_to(x, y.shape) + y,
+    )
+    yield Case(
+        f"`matrix_rank`, {_SIDE}×1024 float32",
+        (a[:, :1024].copy(),),
+        partial(ndwire.op, "matrix_rank"),
+        lambda xp, x: xp.linalg.matrix_rank(x),
+    )
+    yield Case(
+        f"`spectral_norm`, {size}, {formulas.POWER_ITERS} iterations",
+        (a, u),
+        lambda *inputs: ndwire.op("spectral_norm", *inputs, power_iters=formulas.POWER_ITERS).out,
+        lambda *inputs: formulas.spectral_norm(*inputs)[0],
+    )
+    work = f"Seven elementwise ops, {size}"
+    yield Case(work, (a, b), partial(formulas.seven_ops, remote), formulas.seven_ops)
+
+
+def _on_host(x: Any) -> Any:
+    return x.cpu().numpy() if hasattr(x, "cpu") else x.get() if hasattr(x, "get") else np.asarray(x)
+
+
+def _close(got: Any, want: Any) -> None:
+    wanted = _on_host(want)
+    assert_allclose(_on_host(got), wanted, atol=1e-4 * np.abs(wanted).max())
+
+
+def _resident(client: ndwire.Client, case: Case, cupy: Any, torch: Any) -> list[Row]:
+    def direct(xp: Any, inputs: list[Any], synchronize: Callable[[], None]) -> Any:
+        result = case.direct(xp, *inputs)
+        synchronize()
+        return result
+
+    arrays = list(map(cupy.asarray, case.inputs))
+    peers = {"CuPy": partial(direct, cupy, arrays, cupy.cuda.Device().synchronize)}
+    if torch.cuda.is_available():
+        tensors = [torch.from_numpy(x).cuda() for x in case.inputs]
+        peers["PyTorch"] = partial(direct, torch, tensors, torch.cuda.synchronize)
+    held = [client.put(x, device="cuda:0") for x in case.inputs]
+    ours = {case.work: (lambda: case.ours(*held).wait(), Target(0.95, ["CuPy"]))}
+    before = client.info().workers[0].completed
+    rows = race(ours, peers, _close, rounds=15, repeat=3)
+    assert client.info().workers[0].completed == before, f"{case.work} ran on the CPU"
+    return rows
+
+
+def _placement(client: ndwire.Client) -> Iterator[Row]:
+    for op, count in (("matmul", 2), ("tanh", 1), ("matrix_rank", 1)):
+        for side in (16, 128, 512, 2048):
+            call = partial(client.call, op, *floats(count, side, side))
+            work = f"Placement of `{op}`, local {side}×{side} float32"
+            pinned = {f"on {name}": partial(call, device=name) for name in ("cpu", "cuda:0")}
+            yield from race({work: (call, Target(1 / 1.2))}, pinned, _close, rounds=7, repeat=5)
+
+
+def main() -> None:
+    try:
+        cupy = import_module("cupy")
+        name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    except (ImportError, RuntimeError) as cause:
+        print(f"There is no GPU that CuPy can use, so nothing was measured ({cause}).")
+        return
+    torch = import_module("torch")
+    note = "" if torch.cuda.is_available() else ", which has no CUDA and is left out"
+    versions = f"CuPy {cupy.__version__}, PyTorch {torch.__version__}{note}"
+    print(f"{name}, {os.cpu_count()} cores, {versions}\n\n{HEADING}", flush=True)
+    with started("--devices=cpu,cuda:0") as (client, _):
+        for case in _cases():
+            print(*map(line, _resident(client, case, cupy, torch)), flush=True)
+        for row in _placement(client):
+            print(line(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()
