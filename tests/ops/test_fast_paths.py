@@ -50,6 +50,9 @@ def random_ops(rng, apply, values, count, names):
         except ndwire.InvalidArgument:
             continue
         done.append(step)
+    # So that early values are still needed when later ones are made.
+    for index in rng.integers(len(values), size=3):
+        values.append(apply("add", values[-1], values[index]))
     return values
 
 

@@ -81,6 +81,17 @@ def test_intermediates_are_freed_at_their_last_use(small):
         small.raw.run(nodes, {"x": 1.0}, outputs=["total", "v3", "v6"])
 
 
+def test_a_chain_keeps_no_intermediate_whole(small):
+    """One by one, these ops would hold three arrays of 24 MiB."""
+    nodes = [
+        ("expand_as", ["x"], ["wide"], {"target_shape": {"int_value": 3 * MIB}}),
+        *[(op, ["wide"], [op]) for op in ("negative", "square")],
+        ("add", ["negative", "square"], ["both"]),
+        ("sum", ["both"], ["total"]),
+    ]
+    assert array(small.raw.run(nodes, {"x": 2.0}, outputs=["total"]).outputs["total"]) == 6 * MIB
+
+
 def test_sigma_alone_does_not_pay_for_out(small):
     weight = np.ones((2048, 2560))
     with pytest.raises(ndwire.ResourceExhausted, match="of which tensors hold 40 MiB"):
