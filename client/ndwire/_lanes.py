@@ -3,14 +3,15 @@
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import grpc
 from google.rpc import status_pb2
 
-from ndwire.errors import Error
+from ndwire._channel import Channel
+from ndwire._deadline import Deadline
+from ndwire.errors import DeadlineExceeded, Error
 from ndwire.v1 import lane_pb2
 from ndwire.wire import offer
 from ndwire.wire.address import split_address
@@ -25,9 +26,8 @@ _MAX_RESPONSE_BYTES = 8 << 20
 _CONNECT_SECONDS = 0.2
 # After a server has given no lane, it is not asked again for this long.
 _REFUSAL_SECONDS = 60.0
-
-Start = Callable[[bytes], Any]
-"""Starts `OpenLane` with a serialised request."""
+# The most that a transfer or a session waits for one to be opened.
+_PATIENCE_SECONDS = 2.0
 
 
 class OpenLane:
@@ -68,8 +68,9 @@ def _is_own(host: str) -> bool:
 
 
 class Lanes:
-    def __init__(self, address: str, shared_memory: bool) -> None:
-        self._host, self._port = split_address(address)
+    def __init__(self, channel: Channel, shared_memory: bool) -> None:
+        self._channel = channel
+        self._host, self._port = split_address(channel.address)
         self._shared_memory = shared_memory
         self._idle: list[OpenLane] = []
         self._all: set[OpenLane] = set()
@@ -92,27 +93,38 @@ class Lanes:
         if held.has_ended.is_set():
             self._forget(held)
 
-    def await_one(self, start: Start, seconds: float) -> OpenLane | None:
+    def await_one(self, deadline: Deadline) -> OpenLane | None:
         """The same, for work that is worth a wait while one is opened."""
         if held := self.take():
             return held
-        if (opened := self.grow(start)) and self._refused_at is None:
-            opened.wait(seconds)
+        if (opened := self.grow()) and self._refused_at is None:
+            opened.wait(min(deadline.left, _PATIENCE_SECONDS))
         return self.take()
 
-    def grow(self, start: Start) -> threading.Event | None:
+    def grow(self) -> threading.Event | None:
         """Has one more opened, if that may be. The event is set when it is, or has failed."""
         with self._lock:
             refused_at = self._refused_at
             is_refused = refused_at is not None and time.monotonic() < refused_at + _REFUSAL_SECONDS
             if not (self._opened or self._closed or is_refused or len(self._all) >= _MOST):
                 opened = threading.Event()
-                arguments = [start], opened
-                threading.Thread(None, self._keep, "ndwire-lane", arguments, daemon=True).start()
+                threading.Thread(None, self._keep, "ndwire-lane", [opened], daemon=True).start()
                 self._opened = opened
             return self._opened
 
+    def explain(self, held: OpenLane, deadline: Deadline) -> None:
+        """Raises why a lane broke, unless it is something that another try may get past."""
+        deadline.check_abort()
+        if not deadline.left:
+            raise deadline.exceeded()
+        if held.rpc.done() and held.rpc.code() != grpc.StatusCode.OK:
+            failure = self._channel.translate(held.rpc, deadline)
+            if isinstance(failure, DeadlineExceeded):
+                raise failure
+
     def close(self) -> None:
+        if self._channel.is_inherited:
+            return
         with self._lock:
             self._closed = True
             lanes = list(self._all)
@@ -120,7 +132,7 @@ class Lanes:
             held.close()
         self._idle.clear()
 
-    def _keep(self, start: list[Start], opened: threading.Event) -> None:
+    def _keep(self, opened: threading.Event) -> None:
         """Opens a lane, and ends it when its RPC ends.
 
         That is how a silent server is noticed. It also keeps a forked child, where this thread's
@@ -128,12 +140,14 @@ class Lanes:
         """
         held = None
         try:
-            # Popped, so that this thread does not keep the client alive.
+            # The client may be closed meanwhile.
             with suppress(Error, ValueError):
-                held = self._open(start.pop())
+                held = self._open()
         finally:
             with self._lock:
-                if held:
+                if held and self._closed:
+                    held.close()
+                elif held:
                     self._all.add(held)
                     self._idle.append(held)
                 self._opened = None
@@ -148,9 +162,10 @@ class Lanes:
             self._all.discard(held)
             self._idle.remove(held)
 
-    def _open(self, start: Start) -> OpenLane | None:
+    def _open(self) -> OpenLane | None:
         same_host = self._shared_memory and _is_own(self._host)
         request = lane_pb2.OpenLaneRequest(port=self._port, same_host=same_host)
+        start = self._channel.method("OpenLane", "unary_stream")
         began, rpc = time.monotonic(), start(request.SerializeToString())
         try:
             offered = lane_pb2.OpenLaneResponse.FromString(next(rpc, b""))
@@ -162,7 +177,7 @@ class Lanes:
             offered.unix_name = b""
         lane = offer.take(offered, self._host, _CONNECT_SECONDS + 4 * (time.monotonic() - began))
         self._refused_at = None if lane else time.monotonic()
-        if lane and not self._closed:
+        if lane:
             return OpenLane(lane, rpc)
         rpc.cancel()
         return None

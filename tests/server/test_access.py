@@ -64,7 +64,7 @@ def test_the_sdk_and_the_command_take_a_token(guarded, monkeypatch):
     monkeypatch.setenv("NDWIRE_TOKEN", "ada-secret\n")
     with ndwire.connect(guarded.address) as client:
         assert (client.put(np.ones(1 << 20)) + 1).numpy().sum() == 2 << 20
-        assert "secret" not in repr((client, vars(client._transport)))
+        assert "secret" not in repr((client, vars(client._transport._channel)))
     assert command("call", "negative", "1", "--address", guarded.address).stdout.split()[-1] == "-1"
     refused = command("status", "--address", guarded.address, "--token=wrong")
     assert (refused.returncode, refused.stderr) == (

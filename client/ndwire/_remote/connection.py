@@ -1,6 +1,7 @@
 """One connection of a session: a lane if there is one to be had, and otherwise a gRPC stream."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -46,7 +47,7 @@ class Connection:
         transport = self._transport
         hello = transport.went(stream_pb2.SessionRequest(session_id=session_id).SerializeToString())
         try:
-            if held := transport.await_lane(Deadline()):
+            if held := transport.lanes.await_one(Deadline()):
                 with closing(held):
                     started(held.close)
                     yield from self._by_lane(held, hello)
@@ -62,14 +63,14 @@ class Connection:
         self._transport.count_round_trip()
         lane = held.lane
         try:
-            lane.allow(Deadline().left)
+            lane.allow(math.inf)
             lane.write(frame(METHODS["Session"], hello))
             self._lane = lane
             threading.Thread(None, self._write, "ndwire-writer", [lane], daemon=True).start()
             while True:
                 yield self._transport.came(held.reply())
         except Broken:
-            self._transport.explain(held, Deadline())
+            self._transport.lanes.explain(held, Deadline())
 
     def _write(self, lane: Lane) -> None:
         """Writes whatever has had to wait."""
