@@ -39,6 +39,7 @@ class SessionStream:
         self._reading = True
         self._asked = self._answered = 0
         self._failure: list[Exception] = []
+        """Emptied if nobody will raise it, as its traceback would keep this and its socket."""
 
     def wake(self) -> None:
         # The reader reports once, at the end of each message.
@@ -77,6 +78,7 @@ class SessionStream:
                     return
         finally:
             self.detach()
+            self._failure.clear()
             with self._writing:
                 self._ready.clear()
 
@@ -96,6 +98,8 @@ class SessionStream:
                     self._news.set()
         except Exception as cause:
             self._failure.append(cause)
+            if self._session.stream is not self:
+                self._failure.clear()
         finally:
             self._reading = False
             self._news.set()
