@@ -1,6 +1,7 @@
 """What metrics and a large call cost the server."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -9,22 +10,18 @@ from numpy.testing import assert_array_equal
 import ndwire
 from ndwire.wire.tensors import Array
 from serving import started
-from timing import Row, duel, floats
+from timing import Row, Target, compare, floats, medians
 
 
 def metrics() -> Iterator[Row]:
+    """Turns are short and have no pause, since the difference is smaller than the drift."""
     with started() as (watched, _), started("--http=off") as (unwatched, _):
         x = floats(16)
-        yield duel(
-            "A small `call` with metrics",
-            lambda: watched.call("negative", x),
-            lambda: unwatched.call("negative", x),
-            "with `--http off`",
-            assert_array_equal,
-            rounds=41,
-            repeat=400,
-            target=1 / 1.05,
-        )
+        calls = [partial(client.call, "negative", x) for client in (watched, unwatched)]
+        assert_array_equal(calls[0](), calls[1]())
+        ours, without = medians(calls, rounds=300, repeat=100, pause=0)
+    work = "A small `call` with metrics"
+    yield compare(work, ours, {"with `--http off`": without}, Target(1 / 1.05))
 
 
 def peak_memory(work: str, call: Callable[[ndwire.Client], Array], *inputs: Array) -> Row:

@@ -47,11 +47,13 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
 
 
-def medians(contenders: Sequence[Callable[[], Any]], rounds: int, repeat: int) -> list[float]:
+def medians(
+    contenders: Sequence[Callable[[], Any]], rounds: int, repeat: int, pause: float = SETTLE_SECONDS
+) -> list[float]:
     times: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds):
         for contender, samples in zip(contenders, times, strict=True):
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(pause)
             for _ in range(repeat):
                 start = time.perf_counter()
                 contender()

@@ -66,7 +66,7 @@ def one_host() -> Iterator[Row]:
         # It takes ten times as long, and its churn of memory slows the next contender.
         del peers[PLAIN]
         bulk = {f"{BULK}, on one host": (client, Target(2.5, [FLIGHT, TORCH, DASK]))}
-        yield from _negations(floats(16 << 20), bulk, peers, rounds=9, repeat=3)
+        yield from _negations(floats(16 << 20), bulk, peers, rounds=15, repeat=3)
 
 
 def tcp() -> Iterator[Row]:
@@ -84,6 +84,6 @@ def tcp() -> Iterator[Row]:
             f"{BULK}, over TCP": (client, Target(1, [FLIGHT, TORCH])),
             f"{BULK}, by gRPC alone": (by_grpc, Target(None, [FLIGHT, TORCH])),
         }
-        yield from _negations(floats(16 << 20), bulk, peers, rounds=9, repeat=3)
+        yield from _negations(floats(16 << 20), bulk, peers, rounds=15, repeat=3)
         bulk = {f"{BULK}, over TCP, beside the plain servicer": (client, Target(6))}
         yield from _negations(floats(16 << 20), bulk, plain, rounds=5)

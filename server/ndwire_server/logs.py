@@ -63,9 +63,16 @@ def configure(level: str, as_json: bool) -> None:
         logging.getLogger(name).setLevel(level.upper())
 
 
-def request(method: str, name: str, status: str, reason: str, seconds: float) -> None:
+def request(
+    method: str,
+    name: str,
+    status: str,
+    reason: str,
+    seconds: float,
+    moved: tuple[int, int] = (0, 0),
+) -> None:
     """Counts and logs one. A failure's message is left out, as it may quote the client."""
-    METER.request(method, status, seconds, reason if status in REFUSALS else "")
+    METER.request(method, status, seconds, reason if status in REFUSALS else "", moved)
     level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
     if log.isEnabledFor(level):
         fields = {"method": method, "name": name, "status": status, "reason": reason}

@@ -7,7 +7,7 @@ Every key comes from a fixed set: methods, statuses, reasons, catalogued ops and
 import threading
 import time
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
@@ -19,6 +19,8 @@ PHASES = ("queue", "transfer", "compute")
 REFUSALS = ("RESOURCE_EXHAUSTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
 """The statuses that mean a limit or a check of credentials was doing its work."""
 RETRIES = ("client", "job", "cluster")
+# Requests and runs are added up this many at a time, while the tables are in the cache.
+_BATCH = 64
 
 
 class OpShare(NamedTuple):
@@ -48,17 +50,18 @@ class Meter:
     def __init__(self) -> None:
         self.is_on = True
         self._totals = Totals()
+        self._requests: deque[tuple[str, str, float, str, tuple[int, int]]] = deque()
+        self._runs: deque[tuple[Iterable[OpShare], str, float]] = deque()
         self._lock = threading.Lock()
 
-    def request(self, method: str, status: str, seconds: float, refusal: str = "") -> None:
+    def request(
+        self, method: str, status: str, seconds: float, refusal: str, moved: tuple[int, int]
+    ) -> None:
+        """`moved` is the bytes received and sent that have not been counted yet."""
         if self.is_on:
-            totals = self._totals
-            with self._lock:
-                totals.requests[method, status] += 1
-                totals.durations[method][bisect_left(BUCKETS, seconds)] += 1
-                totals.request_seconds[method] += seconds
-                if refusal:
-                    totals.refusals[refusal] += 1
+            self._requests.append((method, status, seconds, refusal, moved))
+            if len(self._requests) > _BATCH:
+                self._add_up()
 
     def moved(self, direction: Literal["received", "sent"], size: int, seconds: float) -> None:
         if self.is_on:
@@ -82,8 +85,24 @@ class Meter:
     def ran(self, shares: Iterable[OpShare], device: str, seconds: float) -> None:
         """Only the whole plan is timed. Its ops split that time as their estimates do."""
         if self.is_on:
-            totals = self._totals
-            with self._lock:
+            self._runs.append((shares, device, seconds))
+            if len(self._runs) > _BATCH:
+                self._add_up()
+
+    def _add_up(self) -> None:
+        totals = self._totals
+        with self._lock:
+            for _ in range(len(self._requests)):
+                method, status, seconds, refusal, (received, sent) = self._requests.popleft()
+                totals.requests[method, status] += 1
+                totals.durations[method][bisect_left(BUCKETS, seconds)] += 1
+                totals.request_seconds[method] += seconds
+                totals.bytes["received"] += received
+                totals.bytes["sent"] += sent
+                if refusal:
+                    totals.refusals[refusal] += 1
+            for _ in range(len(self._runs)):
+                shares, device, seconds = self._runs.popleft()
                 totals.seconds["compute"] += seconds
                 for op, steps, share in shares:
                     totals.ops[op, device] += steps
@@ -99,6 +118,7 @@ class Meter:
             self._totals.items["failed"] += failed
 
     def read(self) -> Totals:
+        self._add_up()
         copy = Totals()
         with self._lock:
             for name, table in vars(self._totals).items():
@@ -108,6 +128,7 @@ class Meter:
 
     def hand_over(self) -> list[Any]:
         """What a cluster's worker has counted since the last time, for `take_over` on a server."""
+        self._add_up()
         totals = self._totals
         with self._lock:
             ops = [(*key, count, totals.op_seconds[key]) for key, count in totals.ops.items()]

@@ -26,14 +26,23 @@ def _cuts(shape: Shape, parts: int) -> Shape:
     return (*outer, min(down, rows), min(parts // down, columns))
 
 
+def _parts(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> int:
+    worth = max(out.size * a.shape[-1] // _WORK_PER_PART, (a.size + b.size) // _READS_PER_PART)
+    return int(min(device.cores, worth))
+
+
 def product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> DeviceArray:
     """`out = a @ b`, for stacks of matrices of one dtype. None of them may be empty."""
-    worth = max(out.size * a.shape[-1] // _WORK_PER_PART, (a.size + b.size) // _READS_PER_PART)
-    parts = min(device.cores, worth)
-    if parts > 1 and out.ndim == 2 and 1 in out.shape:
+    if out.ndim == 2 and 1 in out.shape and _parts(device, a, b, out) > 1:
         matrix, vector = (a, b) if out.shape[1] == 1 else (b.T, a)
         if times_vector := device.times_vector(matrix.shape, out.dtype):
             return times_vector(matrix, vector, out)
+    return tiled_product(device, a, b, out)
+
+
+def tiled_product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> DeviceArray:
+    """The same, always on the device's own threads."""
+    parts = _parts(device, a, b, out)
     if parts <= 1:
         device.matmul(a, b, out)
         return out

@@ -9,7 +9,7 @@ from ndwire.errors import error
 from ndwire.ops.dtypes import FLOAT64, Dtype
 from ndwire.ops.record import Step
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.matmul import product
+from ndwire_server.kernels.matmul import product, tiled_product
 from ndwire_server.kernels.tiles import dense, map_into, spans
 
 _SEED = 0x6E647769
@@ -36,7 +36,9 @@ def _matrix(device: Device, weight: DeviceArray, dim: int, dtype: Dtype) -> Devi
 
 def _times(device: Device, matrix: DeviceArray, vector: DeviceArray) -> DeviceArray:
     out = device.empty((len(matrix), 1), matrix.dtype)
-    return product(device, matrix, vector.reshape(-1, 1), out).reshape(-1)
+    # Threads of BLAS's own would go on spinning, in the way of the passes that follow.
+    multiply = tiled_product if matrix.nbytes >= _UNCACHED_BYTES else product
+    return multiply(device, matrix, vector.reshape(-1, 1), out).reshape(-1)
 
 
 def _normalised(device: Device, vector: DeviceArray, eps: float) -> DeviceArray:

@@ -73,7 +73,8 @@ class LaneVisit(Visit):
         try:
             with self._writing:
                 self._lane.write(last)
-            self.end_sending(len(last))
+            if not is_short:
+                self.end_sending(0)
         finally:
             if not is_short:
                 self._room.leave(self)
@@ -152,7 +153,6 @@ class LaneService:
             opener.waiting_since = math.inf
             if not (route := self._routes.get(kind)):
                 raise error("BAD_MESSAGE", f"no RPC starts with a frame of kind {kind}")
-            METER.moved("received", len(message), 0)
             if is_repeat:
                 METER.retried("client")
             visit = LaneVisit(route.name, route.room, seconds, opener, lane)
@@ -186,7 +186,7 @@ class LaneService:
                 visit.cancelled.set()
             failure = visit.failure(cause)
             last = frame(FAILURE, write_status(failure).SerializeToString())
-        visit.record(failure)
+        visit.record(failure, (len(message), len(last)))
         if visit.is_moving_elements:
             route.room.leave(visit)
             return False

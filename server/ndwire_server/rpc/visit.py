@@ -151,12 +151,12 @@ class Visit(ABC):
         failure.retry_after = failure.retry_after or _HINT_SECONDS.get(failure.reason or "")
         return failure
 
-    def record(self, failure: Error | None) -> None:
+    def record(self, failure: Error | None, moved: tuple[int, int] = (0, 0)) -> None:
         now = time.monotonic()
         if failure and self.cancelled.is_set():
             is_late = self.deadline - now < _LATE_SECONDS
             status, reason = "DEADLINE_EXCEEDED" if is_late else "CANCELLED", ""
         else:
             status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
-        logs.request(self.method, self.owner, status, reason, now - self.began)
+        logs.request(self.method, self.owner, status, reason, now - self.began, moved)
         logs.current.request_id = ""

@@ -29,9 +29,8 @@ _LOOP_WORK = 1 << 26
 # solver gains from more threads. Both are in units of m * n * min(m, n).
 _LAPACK_WORK = 1 << 18
 _THREADED_WORK = 1 << 28
-# The elements from which a matrix times a vector gains from more threads, and from which it is
-# worth waking helpers for. BLAS's threads would go on spinning, in the way of the next kernel.
-_THREADED_READS, _HELPER_READS = 1 << 18, 1 << 23
+# The elements from which a matrix times a vector gains from more threads.
+_THREADED_READS = 1 << 18
 # Matrices below this side are factored abreast, if there are this many.
 _LAPACK_SIDE, _ABREAST = 64, 32
 
@@ -142,11 +141,7 @@ class CpuDevice(Device):
 
     def times_vector(self, shape: Shape, dtype: Dtype) -> Callable[..., Array] | None:
         suits = dtype.kind in "fc" and max(shape) <= lapack.MAX_SIDE
-        if (
-            self.cores == 1
-            or not _THREADED_READS <= shape[0] * shape[1] < _HELPER_READS
-            or not suits
-        ):
+        if self.cores == 1 or shape[0] * shape[1] < _THREADED_READS or not suits:
             return None
         # It is over so soon that waking a helper takes as long. BLAS's own threads spin instead.
         return partial(self._pool.call_lapack, True, lapack.times_vector(shape, dtype))
