@@ -1,4 +1,4 @@
-"""Starts a server, runs the five founding ops through it, and checks each against NumPy."""
+"""Starts a server, runs five ops through it, and checks each against NumPy."""
 
 from typing import Any
 

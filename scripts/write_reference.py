@@ -31,7 +31,8 @@ OPS_INTRO = """\
 - An input such as `x0, x1, ...` takes any number of tensors, by position or under those names.
 - Each error listed is `INVALID_ARGUMENT`.
 
-The five founding ops come from PaddlePaddle's operator set, and their entries say where they differ
+`matmul`, `reshape`, `expand_as`, `matrix_rank` and `spectral_norm` come from
+PaddlePaddle's operator set, and their entries say where they differ
 from its kernels of 2016 to 2021. The other ops follow the Python array API standard where it has
 them, and NumPy where it is silent. [The array API](array-api.md) lists the differences.
 """

@@ -22,7 +22,7 @@ FLAGS = (
     "--max-work=0.2s",
     "--max-power-iters=100",
     "--memory-wait=0",
-    "--lease=2",
+    "--lease=2s",
 )
 
 INTEGERS = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from ndwire.v1 import server_pb2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     """Totals since the client was made. Each RPC is a round trip, and so is each retry."""
 
@@ -50,7 +50,9 @@ def read_info(message: server_pb2.GetServerInfoResponse) -> ServerInfo:
             WorkerInfo(**{field.name: getattr(worker, field.name) for field in fields(WorkerInfo)})
             for worker in message.workers
         ),
-        limits={field.name: value for field, value in message.limits.ListFields()},
+        limits={
+            name: getattr(message.limits, name) for name in message.limits.DESCRIPTOR.fields_by_name
+        },
         uptime_seconds=message.uptime_seconds,
         sessions=message.sessions,
         disk_used_bytes=message.disk_used_bytes,

@@ -52,7 +52,9 @@ class Transport:
 
     def stats(self) -> Stats:
         with self._lock:
-            return Stats(self._round_trips, self._sent, self._received)
+            return Stats(
+                round_trips=self._round_trips, bytes_sent=self._sent, bytes_received=self._received
+            )
 
     def close(self) -> None:
         self._channel.is_closed = True

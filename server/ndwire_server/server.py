@@ -130,7 +130,7 @@ class Server:
         trimmed_at = time.monotonic()
         try:
             while not self._stops:
-                self._runner.resize(self._engine.executor.lanes)
+                self._runner.resize(self._engine.executor.concurrency)
                 self._tick()
                 self._require_devices()
                 self._ledger.directory.shrink()

@@ -115,7 +115,7 @@ def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
     blobs = Blobs(opened, HostMemory(MIB), None)
     ledger = Ledger(opened, blobs)
     queue = Queue(ledger)
-    queue.set_lanes(1)
+    queue.set_concurrency(1)
     job = ledger.submit("", "r", ("", 0, ""), Part(0, 9, blobs.write(b"items"), {}, True))
     unit = queue.claim()
     queue.close()
@@ -126,7 +126,7 @@ def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
         with pytest.raises(ndwire.Cancelled):
             step()
     queue = Queue(ledger)
-    queue.set_lanes(1)
+    queue.set_concurrency(1)
     assert (ledger.get("", job.id).succeeded, queue.claim().items) == (0, 9)
     opened.close()
 

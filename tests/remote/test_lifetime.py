@@ -128,7 +128,7 @@ def test_a_read_does_not_wait_for_ever_for_a_dead_server(serve):
 
 
 def test_an_idle_client_keeps_its_arrays_and_a_killed_one_does_not(serve):
-    server = serve("--lease=1")
+    server = serve("--lease=1s")
     code = (
         "x = client.put([1.0] * 100).wait()\nwhile True: print(float(x.sum()), flush=True); input()"
     )

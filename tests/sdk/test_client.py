@@ -112,7 +112,7 @@ def test_stats_and_what_is_not_sent(server):
     with ndwire.connect(server.address) as client:
         with pytest.raises(ndwire.InvalidArgument, match="inner sizes"):
             client.call("matmul", large, A)
-        assert client.stats() == ndwire.Stats(0, 0, 0)
+        assert client.stats() == ndwire.Stats(round_trips=0, bytes_sent=0, bytes_received=0)
         client.call("matrix_rank", A)
         assert client.stats().round_trips == 1
         client.call("expand_as", 1.0, large)

@@ -105,7 +105,7 @@ def test_one_big_op_gets_every_core(cores):
         together.wait()
         threads.add(threading.get_ident())
 
-    cores.run(lambda: cores.each(work, range(8), lanes=4))
+    cores.run(lambda: cores.each(work, range(8), threads=4))
     assert len(threads) == 4
 
 
@@ -125,7 +125,7 @@ def test_many_ops_get_one_core_each(cores):
 
 def test_a_failed_part_is_reported_and_gives_its_cores_back(cores):
     with pytest.raises(ZeroDivisionError):
-        cores.run(lambda: cores.each(lambda part: 1 / part, range(-20, 20), lanes=4))
+        cores.run(lambda: cores.each(lambda part: 1 / part, range(-20, 20), threads=4))
     test_one_big_op_gets_every_core(cores)
 
 

@@ -359,7 +359,7 @@ def test_a_segment_cannot_be_turned_against_the_server(own):
 
 
 def test_a_client_that_stalls_on_a_lane_is_cut_off(serve):
-    server = serve("--stall-timeout=1s", "--lease=1")
+    server = serve("--stall-timeout=1s", "--lease=1s")
     with ByHand(server) as uploader, ByHand(server, same_host=False) as reader:
         handle = reader.raw.upload(reader.raw.open(), np.ones(8 * MIB))
         reader.ask("DOWNLOAD", session_pb2.DownloadRequest(handle=handle))

@@ -203,7 +203,7 @@ def test_health_metrics_and_cancel_answer_while_the_workers_are_full(serve):
 
 
 def test_clients_that_stall_lose_what_they_hold(serve):
-    server = serve("--stall-timeout=1s", "--lease=1")
+    server = serve("--stall-timeout=1s", "--lease=1s")
     raw = deaf(server.address)
     large, small = (raw.upload(raw.open(), np.ones(size, "int8")) for size in (32 * MIB, 3 * MIB))
     with ExitStack() as stack:

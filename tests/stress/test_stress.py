@@ -130,7 +130,7 @@ def test_four_times_more_demand_than_memory(capped):
 
 
 def test_clients_that_die_or_never_read(capped, tmp_path):
-    server = capped("--memory-limit=768MiB", "--lease=5", "--stall-timeout=5s", "--queue-depth=16")
+    server = capped("--memory-limit=768MiB", "--lease=5s", "--stall-timeout=5s", "--queue-depth=16")
     samples, done = [], threading.Event()
 
     def bystander():

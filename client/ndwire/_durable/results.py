@@ -10,7 +10,7 @@ from ndwire.v1 import job_pb2, tensor_pb2
 from ndwire.wire.tensors import Array
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class ItemResult:
     index: int
     """Its place in the job. `results(start=index + 1)` goes on after it."""
@@ -25,7 +25,10 @@ def read_batch(
 ) -> list[ItemResult]:
     """The batch's items from the index `start` on."""
     first, skipped = batch.first_index, max(start - batch.first_index, 0)
-    items = [ItemResult(index, key, None, None) for index, key in enumerate(batch.keys, first)]
+    items = [
+        ItemResult(index=index, key=key, value=None, error=None)
+        for index, key in enumerate(batch.keys, first)
+    ]
     for each in batch.failures:
         items[each.position].error = received(each.failure.reason, each.failure.message)
     for group in batch.groups:

@@ -25,7 +25,6 @@ __all__ = [
     "eigh",
     "eigvals",
     "eigvalsh",
-    "einsum",
     "inv",
     "matmul",
     "matrix_norm",

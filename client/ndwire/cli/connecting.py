@@ -6,8 +6,10 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
+import typer
+
 import ndwire
-from ndwire.cli.options import file_option, option, switch
+from ndwire.cli.options import file_option, option
 from ndwire.wire.address import DEFAULT_ADDRESS
 
 Connect: TypeAlias = Callable[[], ndwire.Client]
@@ -19,13 +21,18 @@ def _connect(
     token: Annotated[
         str | None, option("TOKEN", "TOKEN", "Prefer the variable, which `ps` does not show.")
     ] = None,
-    tls: Annotated[bool, switch("--tls", "Use TLS, with the public authorities.")] = False,
+    tls: Annotated[
+        bool, typer.Option("--tls", help="Use TLS, with the public authorities.")
+    ] = False,
     tls_ca: Annotated[Path | None, file_option("TLS_CA", "Use TLS, with this authority.")] = None,
     tls_client_cert: Annotated[
         Path | None, file_option("TLS_CLIENT_CERT", "A certificate, for mutual TLS.")
     ] = None,
     tls_client_key: Annotated[Path | None, file_option("TLS_CLIENT_KEY", "Its key.")] = None,
-    insecure: Annotated[bool, switch("--insecure", "Send the token even without TLS.")] = False,
+    # It has no variable, since NDWIRE_INSECURE opens a server to everybody.
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Send the token even without TLS.")
+    ] = False,
 ) -> ndwire.Client:
     files = ndwire.TLS(ca=tls_ca, cert=tls_client_cert, key=tls_client_key)
     uses_tls = tls or files != ndwire.TLS()

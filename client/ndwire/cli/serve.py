@@ -27,13 +27,19 @@ from ndwire.cli.options import (
     require_dask,
     switch,
 )
-from ndwire.errors import Error
+from ndwire.errors import Error, InvalidArgument, quote
 from ndwire.wire.address import DEFAULT_ADDRESS
 
 log = logging.getLogger("ndwire")
 
 
 _HTTP = "127.0.0.1:9464"
+
+
+def _lease(text: str) -> float:
+    if not 1 <= (seconds := parse_time(text, "--lease")) <= 3600:
+        raise InvalidArgument(f"--lease must be from 1s to 1h, not {quote(text)}")
+    return seconds
 
 
 def _count(variable: str, text: str, most: int = 2**63 - 1, least: int = 1) -> Any:
@@ -96,15 +102,8 @@ def serve(
     log_format: LogFormat = "text",
     log_level: LogLevel = "info",
     lease: Annotated[
-        int,
-        typer.Option(
-            envvar="NDWIRE_LEASE",
-            metavar="SECONDS",
-            min=1,
-            max=3600,
-            help="How long a vanished client's tensors are kept.",
-        ),
-    ] = 60,
+        str, option("LEASE", "TIME", "How long a vanished client's tensors are kept: 1s to 1h.")
+    ] = "60s",
     data_dir: Annotated[
         str | None,
         option("DATA_DIR", "DIR", "Where jobs and named tensors are kept. By default, the user's."),
@@ -175,7 +174,7 @@ def serve(
             gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
             insecure=insecure,
             lanes=lanes,
-            lease_seconds=lease,
+            lease_seconds=_lease(lease),
             data_dir=None if child else folder,
             disk_limit=parse_size(disk_limit, "--disk-limit"),
             retention_seconds=parse_time(job_retention, "--job-retention"),

@@ -1,8 +1,8 @@
 """Splits a graph whose heavy parts are independent into waves of segments that run side by side.
 
 An anchor is a step at which enough work has built up to be worth a task. A wave holds the anchors
-that follow the same number of others, dealt out to lanes. A light step goes with the anchors that
-it follows, and one that follows none, or several lanes, is repeated wherever it is needed.
+that follow the same number of others, dealt out to tracks. A light step goes with the anchors that
+it follows, and one that follows none, or several tracks, is repeated wherever it is needed.
 """
 
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ _MAX_ANCHORS = 1024
 # A split must promise to take at most this share of the time.
 _WORTHWHILE = 0.8
 
-_Lane: TypeAlias = tuple[int, int]
+_Track: TypeAlias = tuple[int, int]
 """A wave, and a place in it."""
 
 
@@ -40,12 +40,12 @@ def split(
     follows, anchors = _find_anchors(steps, seconds)
     if len(anchors) > _MAX_ANCHORS:
         return []
-    lanes = _deal(anchors, workers)
-    if not any(place for _, place in lanes.values()):
+    tracks = _deal(anchors, workers)
+    if not any(place for _, place in tracks.values()):
         return []
-    owners: dict[Spec, _Lane] = {}
+    owners: dict[Spec, _Track] = {}
     for step, latest in zip(steps, follows, strict=True):
-        if len(found := {lanes[anchor] for anchor in latest}) == 1:
+        if len(found := {tracks[anchor] for anchor in latest}) == 1:
             owners |= dict.fromkeys(step.outputs, found.pop())
     waves, estimate = _segments(steps, seconds, targets, owners, transfer_bytes)
     return waves if estimate < _WORTHWHILE * sum(seconds) else []
@@ -80,12 +80,12 @@ def _find_anchors(
     return follows, anchors
 
 
-def _deal(anchors: dict[int, _Anchor], workers: int) -> dict[int, _Lane]:
-    """Longest first, each to the emptiest lane. Waves of one lane that adjoin become one."""
+def _deal(anchors: dict[int, _Anchor], workers: int) -> dict[int, _Track]:
+    """Longest first, each to the emptiest track. Waves of one track that adjoin become one."""
     by_depth: dict[int, list[int]] = {}
     for index, anchor in anchors.items():
         by_depth.setdefault(anchor.depth, []).append(index)
-    lanes: dict[int, _Lane] = {}
+    tracks: dict[int, _Track] = {}
     wave, was_single = 0, False
     for _, members in sorted(by_depth.items()):
         wave += not (was_single and len(members) == 1)
@@ -94,34 +94,34 @@ def _deal(anchors: dict[int, _Anchor], workers: int) -> dict[int, _Lane]:
         for index in sorted(members, key=lambda each: -anchors[each].seconds):
             place = loads.index(min(loads))
             loads[place] += anchors[index].seconds
-            lanes[index] = wave, place
-    return lanes
+            tracks[index] = wave, place
+    return tracks
 
 
 def _segments(
     steps: Sequence[Step],
     seconds: Sequence[float],
     targets: Collection[Spec],
-    owners: dict[Spec, _Lane],
+    owners: dict[Spec, _Track],
     transfer_bytes: float,
 ) -> tuple[list[list[Segment]], float]:
     """Works back from the targets, and estimates the time that it all takes."""
     cost = {step.out: each for step, each in zip(steps, seconds, strict=True)}
     last = max(owners.values())[0] + 1
-    wanted: dict[_Lane, set[Spec]] = {(last, 0): set(targets)}
+    wanted: dict[_Track, set[Spec]] = {(last, 0): set(targets)}
     waves: dict[int, list[Segment]] = {}
     durations: dict[int, float] = {}
     while wanted:
-        lane = max(wanted)
-        results = wanted.pop(lane)
-        earlier = {value for value, owner in owners.items() if owner[0] < lane[0]}
+        track = max(wanted)
+        results = wanted.pop(track)
+        earlier = {value for value, owner in owners.items() if owner[0] < track[0]}
         own, sources = prune(steps, results, earlier)
         for value in sources & earlier:
             wanted.setdefault(owners[value], set()).add(value)
-        # The lane whose inputs are largest can stay with them.
-        moved = sum(value.nbytes for value in sources) if lane[1] else 0
-        moved += sum(v.nbytes for v in sources & earlier if not lane[1] and owners[v][1])
+        # The track whose inputs are largest can stay with them.
+        moved = sum(value.nbytes for value in sources) if track[1] else 0
+        moved += sum(v.nbytes for v in sources & earlier if not track[1] and owners[v][1])
         duration = _TRIP_SECONDS + moved / transfer_bytes + sum(cost[step.out] for step in own)
-        durations[lane[0]] = max(durations.get(lane[0], 0), duration)
-        waves.setdefault(lane[0], []).insert(0, Segment(own, results))
+        durations[track[0]] = max(durations.get(track[0], 0), duration)
+        waves.setdefault(track[0], []).insert(0, Segment(own, results))
     return [waves[wave] for wave in sorted(waves)], sum(durations.values())

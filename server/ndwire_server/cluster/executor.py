@@ -51,9 +51,9 @@ class ClusterExecutor(Executor):
         return "cuda" in self._members.offered
 
     @property
-    def lanes(self) -> int:
+    def concurrency(self) -> int:
         # A second unit waits at each thread, so that none idles while results travel.
-        return 2 * sum(member.lanes for member in self._members.ready.values())
+        return 2 * sum(member.concurrency for member in self._members.ready.values())
 
     def statuses(self) -> list[Status]:
         return [*super().statuses(), *self._members.statuses()]

@@ -36,7 +36,7 @@ class Member:
 
     status: Status
     speed: Speed
-    lanes: int
+    concurrency: int
     stored_bytes: int = 0
     backlog_seconds: float = 0
     """Of the work that this server expects to run there."""
@@ -189,7 +189,9 @@ class Members:
             version = await run(pkgutil.resolve_name, "ndwire._version:__version__")
             if version == __version__:
                 found = await run(node.enrol)
-                member = Member(Status(**found["status"]), Speed(*found["speed"]), found["lanes"])
+                member = Member(
+                    Status(**found["status"]), Speed(*found["speed"]), found["concurrency"]
+                )
                 self._publish(self.ready | {address: member})
                 log.info("worker %s: %s, %s", address, *member.status[1:3])
                 return

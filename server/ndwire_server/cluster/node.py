@@ -96,8 +96,12 @@ async def enrol(dask_worker: Any) -> dict[str, Any]:
     dask_worker.handlers[STATUS] = status
     names = {node.device, node.device.partition(":")[0], dask_worker.address}
     offered = {resource(name): _PLENTY for name in names}
-    await dask_worker.set_resources(**offered, **{BATCH: node.main.lanes})
-    return {"speed": list(node.main.speed), "lanes": node.main.lanes, "status": status()}
+    await dask_worker.set_resources(**offered, **{BATCH: node.main.concurrency})
+    return {
+        "speed": list(node.main.speed),
+        "concurrency": node.main.concurrency,
+        "status": status(),
+    }
 
 
 def _status(dask_worker: Any) -> dict[str, Any]:

@@ -85,9 +85,6 @@ class Ledger:
         row = self.directory.first(f"SELECT * FROM jobs WHERE {condition}", *values)
         return Job(*row) if row else None
 
-    def by_seq(self, seq: int) -> Job | None:
-        return self._where("seq = ?", seq)
-
     def by_request(self, owner: str, request_id: str) -> Job | None:
         return self._where("owner = ? AND request_id = ?", owner, request_id)
 

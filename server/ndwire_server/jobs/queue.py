@@ -66,7 +66,7 @@ class Queue:
         self._running: set[Unit] = set()
         self._progress: dict[int, _Progress] = {}
         self._closed = False
-        self._lanes = -1
+        self._concurrency = -1
         """Negative until the server runs jobs."""
         ledger.on_end.append(self._forget)
         with ledger.change():
@@ -78,17 +78,17 @@ class Queue:
             count = sum(row["count"] for row in interrupted)
             log.warning("%d job items were running at a crash, and will run one at a time", count)
 
-    def set_lanes(self, count: int) -> None:
+    def set_concurrency(self, count: int) -> None:
         """The most units that may run at once."""
-        if count != self._lanes:
-            self._lanes = count
+        if count != self._concurrency:
+            self._concurrency = count
             self.retry_now()
 
     def claim(self) -> Unit | None:
         """Waits for work. None means that the queue is closed."""
         with self._ledger.changed:
             while not self._closed:
-                unit = self._next() if len(self._running) < self._lanes else None
+                unit = self._next() if len(self._running) < self._concurrency else None
                 if unit and not (self._running and any(u.alone for u in (unit, *self._running))):
                     try:
                         return self._start(unit)
@@ -256,7 +256,7 @@ class Queue:
         """The seconds left, and what holds the job up."""
         with self._ledger.changed:
             progress = self._progress.get(job.seq) or _NEW
-            if self._lanes == 0:
+            if self._concurrency == 0:
                 return None, error("NO_WORKERS", "the cluster has no worker")
             if len(progress.marks) < 2:
                 return None, progress.obstacle
@@ -266,7 +266,7 @@ class Queue:
     def count_held_up(self, unfinished: int) -> int:
         with self._ledger.changed:
             held_up = sum(bool(each.obstacle) for each in self._progress.values())
-        return unfinished if self._lanes == 0 else held_up
+        return unfinished if self._concurrency == 0 else held_up
 
     def _forget(self, seq: int) -> None:
         self._progress.pop(seq, None)

@@ -67,10 +67,10 @@ class Runner:
         ]
         self._threads = 0
 
-    def resize(self, lanes: int) -> None:
+    def resize(self, concurrency: int) -> None:
         """Has this many units run at once from now on."""
-        self._queue.set_lanes(lanes)
-        while self._threads < lanes:
+        self._queue.set_concurrency(concurrency)
+        while self._threads < concurrency:
             self._threads += 1
             threading.Thread(target=self._serve, name="ndwire-job", daemon=True).start()
 

@@ -22,7 +22,7 @@ from ndwire_server.kernels.tiles import Tile, blocks, dense, slabs
 # A block of one value on the CPU. A few of them fit in a core's own cache.
 _BLOCK_BYTES = 256 << 10
 # With more threads than this, they would mostly wait for the GIL between blocks.
-_LANES = 8
+_THREADS = 8
 
 
 class _Call(NamedTuple):
@@ -55,7 +55,7 @@ def _cost(step: Step, *inputs: Spec) -> Cost:
     steps: Sequence[Step] = step.attrs["steps"]
     own = max(member.op.cost(member, *member.inputs).scratch for member in steps)
     sizes = (step.out.size * dtype.itemsize for dtype in _registers(step)[1])
-    return Cost(scratch=own + sum(min(size, _LANES * _BLOCK_BYTES) for size in sizes))
+    return Cost(scratch=own + sum(min(size, _THREADS * _BLOCK_BYTES) for size in sizes))
 
 
 CHAIN = Primitive("elementwise ops", "", "", (), lambda: (), _cost)
@@ -147,6 +147,6 @@ def _in_blocks(
                 function(*[block[index] for index in operands], out=block[out])
 
     device.each(
-        work, slabs(device, shape, len(steps) * outputs[0].nbytes), min(device.cores, _LANES)
+        work, slabs(device, shape, len(steps) * outputs[0].nbytes), min(device.cores, _THREADS)
     )
     return outputs

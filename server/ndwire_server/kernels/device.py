@@ -48,9 +48,9 @@ class Device(ABC):
         return
 
     def each(
-        self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int | None = None
+        self, work: Callable[[Part], object], parts: Sequence[Part], threads: int | None = None
     ) -> None:
-        """Calls `work` on each of the independent parts, on at most `lanes` of them at once."""
+        """Calls `work` on each of the independent parts, on at most `threads` of them at once."""
         for part in parts:
             self.checkpoint()
             work(part)

@@ -71,7 +71,7 @@ def _matmul(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut | None:
 
 
 def _row_times_matrix(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut | None:
-    """The bulk of a language model's step. It leaves the caches cold, so all else is slow too."""
+    """One row times a large matrix as a single BLAS call, as in a language model's step."""
     xp, out = device.xp, step.out
     is_plain = x.dtype == y.dtype and step.attrs["alpha"] == 1 and not step.attrs["transpose_y"]
     if not is_plain or is_half(x.dtype) or y.ndim != 2 or (x.size, out.size) != y.shape:

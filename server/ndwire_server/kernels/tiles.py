@@ -115,17 +115,17 @@ def map_rows(
             device.checkpoint()
             device.assign(target[slab][tile], apply(source[slab][tile]))
 
-    lanes = max(WORKSPACE // (ROW_BYTES * rows * length), 1)
-    device.each(work, slabs(device, source.shape[:-1], 4 * (x.nbytes + out.nbytes)), lanes)
+    threads = max(WORKSPACE // (ROW_BYTES * rows * length), 1)
+    device.each(work, slabs(device, source.shape[:-1], 4 * (x.nbytes + out.nbytes)), threads)
     return out
 
 
 def in_groups(device: Device, count: int, each: int, work: Callable[[slice], None]) -> None:
     """Calls `work` on ranges of `count` problems, keeping those in hand within the workspace."""
-    lanes = max(min(device.cores, WORKSPACE // each), 1)
-    size = max(min(WORKSPACE // lanes, 2 * device.block_bytes) // each, 1)
-    worth = min(lanes, count, count * each // _GROUP_BYTES)
-    device.each(work, spans(count, max(-(-count // size), worth)), lanes)
+    threads = max(min(device.cores, WORKSPACE // each), 1)
+    size = max(min(WORKSPACE // threads, 2 * device.block_bytes) // each, 1)
+    worth = min(threads, count, count * each // _GROUP_BYTES)
+    device.each(work, spans(count, max(-(-count // size), worth)), threads)
 
 
 def copy(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:

@@ -1,1 +1,1 @@
-"""The gRPC face of the server: it translates, and nothing more."""
+"""Admits callers, by gRPC or on a lane, and translates their messages."""

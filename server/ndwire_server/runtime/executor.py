@@ -58,9 +58,9 @@ class Executor:
         return len(self.workers) > 1
 
     @property
-    def lanes(self) -> int:
+    def concurrency(self) -> int:
         """How many of jobs' units it takes to keep the workers busy."""
-        return sum(worker.lanes for worker in self.workers)
+        return sum(worker.concurrency for worker in self.workers)
 
     def statuses(self) -> list[Status]:
         return [worker.status() for worker in self.workers]

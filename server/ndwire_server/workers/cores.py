@@ -1,7 +1,8 @@
 """Shares the CPU's cores: all of them for one big op, and one each for many small ones.
 
 A BLAS thread limit is process-wide, so it cannot differ between two ops that run at once. BLAS is
-therefore held to one thread, and kernels split their own work over helper threads.
+therefore held to one thread, and kernels split their own work over helper threads. Only SciPy's
+solvers and matrix-vector products borrow idle cores for threads of its own.
 """
 
 import threading
@@ -86,7 +87,7 @@ class Cores:
             finally:
                 self._give_back(1)
 
-    def each(self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int) -> None:
+    def each(self, work: Callable[[Part], object], parts: Sequence[Part], threads: int) -> None:
         """Works through the parts on this thread, helped by the cores that are idle."""
         queue = deque(parts)
         failures: list[BaseException] = []
@@ -106,7 +107,7 @@ class Cores:
             except IndexError:
                 return _NO_PART
 
-        borrowed = self._borrow(min(lanes, len(parts)) - 1)
+        borrowed = self._borrow(min(threads, len(parts)) - 1)
         for _ in range(borrowed):
             self._requests.put((drain, finished))
         drain()

@@ -41,7 +41,7 @@ class CpuWorker(Worker):
             bytes=_ONE_CORE.bytes * min(cores, 8),
         )
         super().__init__("cpu", f"{cores} core{'s' * (cores > 1)}", speed, memory.limit)
-        self.lanes = cores
+        self.concurrency = cores
         self._cores = Cores(cores)
         self._memory = memory
 

@@ -84,7 +84,7 @@ class CpuDevice(Device):
         self._memory = memory
 
     def each(
-        self, work: Callable[[Part], object], parts: Sequence[Part], lanes: int | None = None
+        self, work: Callable[[Part], object], parts: Sequence[Part], threads: int | None = None
     ) -> None:
         if len(parts) == 1 or self.cores == 1:
             super().each(work, parts)
@@ -94,7 +94,7 @@ class CpuDevice(Device):
             self.checkpoint()
             work(part)
 
-        self._pool.each(checked, parts, lanes or self.cores)
+        self._pool.each(checked, parts, threads or self.cores)
 
     def function(self, name: str) -> Callable[..., Array]:
         return _function(name)

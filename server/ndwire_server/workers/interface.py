@@ -97,7 +97,7 @@ class Home:
 
 
 class Worker(Home, ABC):
-    lanes = 1
+    concurrency = 1
     """How many plans it runs at once."""
 
     def __init__(self, device: str, description: str, speed: Speed, memory_limit: int) -> None:
