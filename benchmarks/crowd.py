@@ -20,8 +20,12 @@ def _client(orders: Connection, address: str, plain_port: int) -> None:
     """For each order, reports the calls that it has finished between two moments."""
     x = floats(16)
     wanted = (-x).tobytes()
-    with ndwire.connect(address) as client, plain_servicer.dial(plain_port) as plain:
-        contenders = partial(client.call, "negative"), plain
+    with (
+        ndwire.connect(address) as near,
+        ndwire.connect(address, shared_memory=False) as tcp,
+        plain_servicer.dial(plain_port) as plain,
+    ):
+        contenders = partial(near.call, "negative"), partial(tcp.call, "negative"), plain
         orders.send(None)
         for index, start in iter(orders.recv, None):
             count = 0
@@ -55,18 +59,19 @@ def crowd() -> Iterator[Row]:
         try:
             for client in clients:
                 client.recv()
-            _, *turns = [[_rate(clients, index) for index in (0, 1)] for _ in range(_ROUNDS + 1)]
+            _, *turns = [[_rate(clients, index) for index in range(3)] for _ in range(_ROUNDS + 1)]
         finally:
             for process in processes:
                 process.terminate()
-    ours, plain = map(statistics.median, zip(*turns, strict=True))
-    yield Row(
-        f"{CLIENTS} clients making small calls",
-        f"{ours:,.0f} a second",
-        f"{plain:,.0f} a second, plain servicer",
-        f"{ours / plain:.2f}× as fast",
-        "at least 1.5×",
-        ours >= 1.5 * plain,
-        ours / plain,
-        "plain servicer",
-    )
+    *rates, plain = map(statistics.median, zip(*turns, strict=True))
+    for where, ours in zip(("", ", over TCP"), rates, strict=True):
+        yield Row(
+            f"{CLIENTS} clients making small calls{where}",
+            f"{ours:,.0f} a second",
+            f"{plain:,.0f} a second, plain servicer",
+            f"{ours / plain:.2f}× as fast",
+            "at least 1.5×",
+            ours >= 1.5 * plain,
+            ours / plain,
+            "plain servicer",
+        )

@@ -16,7 +16,8 @@ from ndwire.wire.tensors import Array
 from serving import started
 from timing import HEADING, Row, Target, floats, line, race
 
-_SIDE = 8192
+# Work that only moves memory is over in a round trip's time unless it is very large.
+_SIDE, _LARGE_SIDE, _LARGE_GPU_BYTES = 8192, 16384, 60 << 30
 
 
 class Case(NamedTuple):
@@ -25,11 +26,12 @@ class Case(NamedTuple):
     ours: Callable[..., Any]
     direct: Callable[..., Any]
     """It is first given CuPy or PyTorch."""
+    is_fusible: bool = False
 
 
-def _cases() -> Iterator[Case]:
-    a, b, u = floats(_SIDE, _SIDE), floats(_SIDE, _SIDE, seed=1), floats(_SIDE, seed=2)
-    size = f"{_SIDE}×{_SIDE} float32"
+def _cases(side: int) -> Iterator[Case]:
+    a, b, u = floats(side, side), floats(side, side, seed=1), floats(side, seed=2)
+    size = f"{side}×{side} float32"
     yield Case(f"`matmul`, {size}", (a, b), remote.matmul, lambda xp, x, y: x @ y)
     # Alone, these two are views, which launch nothing.
     yield Case(
@@ -45,7 +47,7 @@ def _cases() -> Iterator[Case]:
         lambda xp, x, y: xp.broadcast_to(x, y.shape) + y,
     )
     yield Case(
-        f"`matrix_rank`, {_SIDE}×1024 float32",
+        f"`matrix_rank`, {side}×1024 float32",
         (a[:, :1024].copy(),),
         partial(ndwire.op, "matrix_rank"),
         lambda xp, x: xp.linalg.matrix_rank(x),
@@ -57,7 +59,7 @@ def _cases() -> Iterator[Case]:
         lambda *inputs: formulas.spectral_norm(*inputs)[0],
     )
     work = f"Seven elementwise ops, {size}"
-    yield Case(work, (a, b), partial(formulas.seven_ops, remote), formulas.seven_ops)
+    yield Case(work, (a, b), partial(formulas.seven_ops, remote), formulas.seven_ops, True)
 
 
 def _on_host(x: Any) -> Any:
@@ -70,16 +72,23 @@ def _close(got: Any, want: Any) -> None:
 
 
 def _resident(client: ndwire.Client, case: Case, cupy: Any, torch: Any) -> list[Row]:
-    def direct(xp: Any, inputs: list[Any], synchronize: Callable[[], None]) -> Any:
-        result = case.direct(xp, *inputs)
+    def timed(f: Callable[..., Any], inputs: list[Any], synchronize: Callable[[], None]) -> Any:
+        result = f(*inputs)
         synchronize()
         return result
 
     arrays = list(map(cupy.asarray, case.inputs))
-    peers = {"CuPy": partial(direct, cupy, arrays, cupy.cuda.Device().synchronize)}
+    peers = {
+        "CuPy": partial(timed, partial(case.direct, cupy), arrays, cupy.cuda.Device().synchronize)
+    }
+    if case.is_fusible:
+        kernel = cupy.fuse(lambda *inputs: case.direct(cupy, *inputs))
+        peers["`cupy.fuse`"] = partial(timed, kernel, arrays, cupy.cuda.Device().synchronize)
     if torch.cuda.is_available():
         tensors = [torch.from_numpy(x).cuda() for x in case.inputs]
-        peers["PyTorch"] = partial(direct, torch, tensors, torch.cuda.synchronize)
+        peers["PyTorch"] = partial(
+            timed, partial(case.direct, torch), tensors, torch.cuda.synchronize
+        )
     held = [client.put(x, device="cuda:0") for x in case.inputs]
     ours = {case.work: (lambda: case.ours(*held).wait(), Target(0.95, ["CuPy"]))}
     before = client.info().workers[0].completed
@@ -100,16 +109,16 @@ def _placement(client: ndwire.Client) -> Iterator[Row]:
 def main() -> None:
     try:
         cupy = import_module("cupy")
-        name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        gpu = cupy.cuda.runtime.getDeviceProperties(0)
     except (ImportError, RuntimeError) as cause:
         print(f"There is no GPU that CuPy can use, so nothing was measured ({cause}).")
         return
     torch = import_module("torch")
     note = "" if torch.cuda.is_available() else ", which has no CUDA and is left out"
     versions = f"CuPy {cupy.__version__}, PyTorch {torch.__version__}{note}"
-    print(f"{name}, {os.cpu_count()} cores, {versions}\n\n{HEADING}", flush=True)
+    print(f"{gpu['name'].decode()}, {os.cpu_count()} cores, {versions}\n\n{HEADING}", flush=True)
     with started("--devices=cpu,cuda:0") as (client, _):
-        for case in _cases():
+        for case in _cases(_LARGE_SIDE if gpu["totalGlobalMem"] >= _LARGE_GPU_BYTES else _SIDE):
             print(*map(line, _resident(client, case, cupy, torch)), flush=True)
         for row in _placement(client):
             print(line(row), flush=True)

@@ -1,5 +1,6 @@
 """Times ways of doing one thing, in turns, so that the machine's noise falls on them all."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -51,8 +52,11 @@ def medians(
     contenders: Sequence[Callable[[], Any]], rounds: int, repeat: int, pause: float = SETTLE_SECONDS
 ) -> list[float]:
     times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(rounds):
-        for contender, samples in zip(contenders, times, strict=True):
+    order = list(zip(contenders, times, strict=True))
+    for turn in range(rounds):
+        # One contender can leave the machine slower for the next, so each follows every other.
+        random.Random(turn).shuffle(order)
+        for contender, samples in order:
             time.sleep(pause)
             for _ in range(repeat):
                 start = time.perf_counter()

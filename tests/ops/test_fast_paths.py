@@ -73,11 +73,13 @@ def test_a_chain_gives_what_its_ops_give_one_by_one(on, seed, shape, dtypes, lay
     held = [on.put(x), LAYOUTS[layout](on.put(y)).wait()]
     local = [x, LAYOUTS[layout](y)]
     plain = random_ops(np.random.default_rng(seed), on.call, local, 9, names)
-    fused = random_ops(np.random.default_rng(seed), ndwire.op, [*held], 9, names)
     kept = [int(rng.integers(len(plain))), len(plain) - 1]
-    fused = [fused[index] for index in kept]
-    for got, index in zip(fused, kept, strict=True):
-        assert_same(got.numpy(), plain[index], 0 if on.is_numpy else 64)
+    # A GPU compiles a chain when it comes again.
+    for _ in range(1 + is_plain):
+        fused = random_ops(np.random.default_rng(seed), ndwire.op, [*held], 9, names)
+        fused = [fused[index] for index in kept]
+        for got, index in zip(fused, kept, strict=True):
+            assert_same(got.numpy(), plain[index], 0 if on.is_numpy else 64)
 
 
 def test_a_failed_input_spares_the_rest_of_a_chain(on):

@@ -92,6 +92,22 @@ def test_a_chain_keeps_no_intermediate_whole(small):
     assert array(small.raw.run(nodes, {"x": 2.0}, outputs=["total"]).outputs["total"]) == 6 * MIB
 
 
+def test_a_rewrite_that_does_not_fit_gives_way_to_the_plain_steps(small):
+    """Computed once, `sin` would stay alive beside `large`, which takes 56 MiB."""
+    nodes = [
+        ("expand_as", ["x"], ["wide"], {"target_shape": {"ints": {"values": [MIB, 1]}}}),
+        ("expand_as", ["x"], ["wider"], {"target_shape": {"int_value": 7 * MIB}}),
+        ("sin", ["wide"], ["early"]),
+        ("max", ["early"], ["a"]),
+        ("add", ["wider", "a"], ["large"]),
+        ("max", ["large"], ["b"]),
+        ("sin", ["wide"], ["late"]),
+        ("max", ["late"], ["c"]),
+    ]
+    outputs = small.raw.run(nodes, {"x": 0.0}, outputs=["b", "c"]).outputs
+    assert (array(outputs["b"]), array(outputs["c"])) == (0, 0)
+
+
 def test_sigma_alone_does_not_pay_for_out(small):
     weight = np.ones((2048, 2560))
     with pytest.raises(ndwire.ResourceExhausted, match="of which tensors hold 40 MiB"):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype
 from ndwire.ops.record import Cost, Primitive, Step
 from ndwire.ops.spec import Shape, Spec
-from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.device import Device, DeviceArray, Formula
 from ndwire_server.kernels.elementwise import (
     FUNCTIONS,
     SMALL,
@@ -19,7 +19,7 @@ from ndwire_server.kernels.elementwise import (
 )
 from ndwire_server.kernels.tiles import Tile, blocks, dense, slabs
 
-# A block of one value on the CPU. A few of them fit in a core's own cache.
+# A block of one value on the CPU, where a few fit in a core's own cache. A GPU's are larger.
 _BLOCK_BYTES = 256 << 10
 # With more threads than this, they would mostly wait for the GIL between blocks.
 _THREADS = 8
@@ -55,7 +55,17 @@ def _cost(step: Step, *inputs: Spec) -> Cost:
     steps: Sequence[Step] = step.attrs["steps"]
     own = max(member.op.cost(member, *member.inputs).scratch for member in steps)
     sizes = (step.out.size * dtype.itemsize for dtype in _registers(step)[1])
-    return Cost(scratch=own + sum(min(size, _THREADS * _BLOCK_BYTES) for size in sizes))
+    converted = {
+        (value, dtype): value.size * dtype.itemsize
+        for member in steps
+        for value, dtype in zip(member.inputs, operand_dtypes(member), strict=True)
+        if value and value.size < SMALL and value.dtype != dtype
+    }
+    return Cost(
+        scratch=own
+        + sum(converted.values())
+        + sum(min(size, _THREADS * _BLOCK_BYTES) for size in sizes)
+    )
 
 
 CHAIN = Primitive("elementwise ops", "", "", (), lambda: (), _cost)
@@ -79,19 +89,16 @@ def _as_one_kernel(
 ) -> tuple[DeviceArray, ...] | None:
     steps: Sequence[Step] = step.attrs["steps"]
     dtype = step.out.dtype
-    names = [FUNCTIONS.get(member.op.name, "") for member in steps]
-
-    def formula(*arrays: DeviceArray) -> tuple[DeviceArray, ...]:
-        values = dict(zip(given, arrays, strict=True))
-        for name, member in zip(names, steps, strict=True):
-            values[member.out] = device.function(name)(*[values[v] for v in member.inputs])
-        return tuple(values[value] for value in step.outputs)
-
+    place = {value: index for index, value in enumerate([*given, *(m.out for m in steps)])}
+    formula = Formula(
+        tuple((FUNCTIONS.get(m.op.name, ""), *map(place.__getitem__, m.inputs)) for m in steps),
+        tuple(place[value] for value in step.outputs),
+    )
     if (
         dtype not in (FLOAT32, FLOAT64)
         or any(member.out.dtype != dtype for member in steps)
         or any(value.dtype != dtype and not value.weak for value in given)
-        or not (kernel := device.fuse(names, formula))
+        or not (kernel := device.fuse(formula))
     ):
         return None
     results = kernel(*[promoted(device, value, x, dtype) for value, x in given.items()])

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ndwire.errors import error
 from ndwire.ops.dtypes import Dtype
@@ -19,6 +19,14 @@ Part = TypeVar("Part")
 
 SPECIAL = ("erf", "expit", "gammaln", "digamma", "polygamma", "ndtri")
 TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
+
+
+class Formula(NamedTuple):
+    """Elementwise calls. Values are numbered: the inputs first, and then each call's result."""
+
+    calls: tuple[tuple[Any, ...], ...]
+    """A function's name, and then its operands' numbers."""
+    outputs: tuple[int, ...]
 
 
 class Device(ABC):
@@ -70,10 +78,8 @@ class Device(ABC):
         """
         return None
 
-    def fuse(
-        self, functions: Sequence[str], formula: Callable[..., tuple[DeviceArray, ...]]
-    ) -> Callable[..., tuple[DeviceArray, ...]] | None:
-        """A formula of those functions on float32 or float64 as one kernel, if it can be one."""
+    def fuse(self, formula: Formula) -> Callable[..., tuple[DeviceArray, ...]] | None:
+        """It as one kernel for float32 or float64 arrays, if it can be one."""
         return None
 
     @abstractmethod

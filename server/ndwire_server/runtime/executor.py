@@ -179,6 +179,8 @@ class Executor:
                 on_host.append(tensor.array)
         # Inputs that came in the request are not counted yet, and a result may be a view of one.
         host_bytes += self.memory.uncharged_bytes(on_host)
+        if plan.leaner and worker is self.cpu and not self.memory.fits(host_bytes, terms.owner):
+            host_bytes, plan = host_bytes - plan.peak_bytes + plan.leaner.peak_bytes, plan.leaner
         elsewhere = plan.result_bytes if terms.keep and worker is not self.cpu else 0
         with self.memory.reserve(host_bytes, plan, terms, on_host, elsewhere):
             results = worker.perform(plan, here, terms)

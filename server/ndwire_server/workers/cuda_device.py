@@ -12,9 +12,10 @@ import numpy as np
 from ndwire.ops.dtypes import BFLOAT16, COMPLEX128, FLOAT32, FLOAT64, INT64, Dtype, is_inexact, kind
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
-from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, DeviceArray
+from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, DeviceArray, Formula
 from ndwire_server.kernels.tiles import blocks, spans
 from ndwire_server.workers.cuda_functions import OVERRIDES
+from ndwire_server.workers.cuda_fusion import fused
 from ndwire_server.workers.staging import Staging
 
 # cuSOLVER's batched solvers are fast only up to this size.
@@ -24,10 +25,6 @@ _INTEGER_ROWS = 65535 * 128
 _INTEGER_ELEMENTS = 2**31 - 1
 # Widening float32 takes several temporaries, so it goes this many elements at a time.
 _WIDEN_ELEMENTS = 1 << 22
-# Plain ufuncs in CuPy, which is what its fusion can trace.
-_FUSIBLE = frozenset(
-    ("add", "subtract", "multiply", "divide", "negative", "abs", "square", "sqrt", "exp", "log")
-) | {"log1p", "sin", "cos", "tanh", "maximum", "minimum"}
 
 
 class CudaDevice(Device):
@@ -52,10 +49,8 @@ class CudaDevice(Device):
         )
         return function
 
-    def fuse(
-        self, functions: Sequence[str], formula: Callable[..., tuple[DeviceArray, ...]]
-    ) -> Callable[..., tuple[DeviceArray, ...]] | None:
-        return self.xp.fuse(formula) if _FUSIBLE.issuperset(functions) else None
+    def fuse(self, formula: Formula) -> Callable[..., tuple[DeviceArray, ...]] | None:
+        return fused(self.xp, formula)
 
     def factor(self, name: str, *stacks: DeviceArray, **options: Any) -> Sequence[DeviceArray]:
         def solve(*operands: DeviceArray) -> Sequence[DeviceArray]:

@@ -52,7 +52,11 @@ class Plan:
     """Pruned steps that compute `targets`. `strided` holds the inputs that are not row-major."""
 
     def __init__(
-        self, steps: Sequence[Step], targets: Collection[Spec], strided: Collection[Spec]
+        self,
+        steps: Sequence[Step],
+        targets: Collection[Spec],
+        strided: Collection[Spec],
+        may_rewrite: bool = True,
     ) -> None:
         self.steps = steps
         self.targets = targets
@@ -61,10 +65,14 @@ class Plan:
         self.costs = costs = costs_of(steps)
         self._stretches: dict[type[Device], list[_Stretch]] = {}
         layout = _lay_out(steps, costs, targets, strided)
-        if (faster := rewrite(steps, targets)) is not steps:
+        self.leaner: Plan | None = None
+        """The same work done more slowly, if that takes less memory."""
+        if may_rewrite and (faster := rewrite(steps, targets)) is not steps:
             # Values may then live longer, which is worth some memory but not much.
             other = _lay_out(faster, costs_of(faster), targets, strided)
-            layout = other if other[0] <= layout[0] + max(layout[0] // 4, _SPARE_BYTES) else layout
+            if other[0] <= layout[0] + max(layout[0] // 4, _SPARE_BYTES):
+                self.leaner = Plan(steps, targets, strided, False) if other[0] > layout[0] else None
+                layout = other
         self.peak_bytes, copied, self._instructions, self._strided = layout
         self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *costs])
 

@@ -15,6 +15,7 @@ from ndwire_server.workers.schedule import Instruction
 # Values of fewer elements stay in the cache anyway, and cost less to compute than to reason about.
 _LARGE = 1 << 17
 _LONGEST_CHAIN = 32
+_MOST_SHARED = 8
 _WRITERS = frozenset(("slice_put", "index_put", "index_add"))
 # These never return a view of an input, or the input itself, as `astype` and others may.
 _FRESH = frozenset((*_WRITERS, *FUNCTIONS, CHAIN.name, "matmul", "concat", "take", "where"))
@@ -93,6 +94,10 @@ def overwrite_dead_values(instructions: list[Instruction]) -> list[Instruction]:
             is_alone = x in sharing.get(x, ()) and viewers[x] == 1 and x not in sources[1:]
             step = step._replace(attrs={**step.attrs, "overwrite": True}) if is_alone else step
         shared = {root for value in sources for root in sharing.get(value, ())}
+        if len(shared) > _MOST_SHARED:
+            # These count as seen from now on, so that no set grows with the graph.
+            viewers.update(shared)
+            shared = set()
         for value in step.outputs:
             sharing[value] = {value} if step.op.name in _FRESH else shared
             viewers.update(sharing[value])
