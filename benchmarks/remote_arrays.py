@@ -22,7 +22,7 @@ X = np.arange(16, dtype=np.float32)
 
 def chain(x: Any, steps: int = STEPS) -> Any:
     for _ in range(steps):
-        x = -x
+        x = x + 1
     return x
 
 
@@ -39,7 +39,7 @@ def delay() -> Iterator[Row]:
         ndwire.connect(address) as far,
     ):
         x = far.put(X)
-        assert_array_equal(chain(x).numpy(), X)
+        assert_array_equal(chain(x).numpy(), X + STEPS)
         took = statistics.median(_seconds(lambda: chain(x).numpy()) for _ in range(31))
     trips = took / DELAY_SECONDS
     work, peer = f"{CHAIN}, with 30 ms of delay", "30 ms, one round trip"
@@ -89,7 +89,7 @@ def loops() -> Iterator[Row]:
         x = client.put(X)
 
         def trace_and_run(steps: int) -> None:
-            assert_array_equal(ndwire.program(chain)(x, steps).numpy(), X)
+            assert_array_equal(ndwire.program(chain)(x, steps).numpy(), X + steps)
 
         small, large = (
             statistics.median(

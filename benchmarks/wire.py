@@ -11,7 +11,7 @@ import ndwire
 from peers import Floats, Negate, arrow_flight, bare_socket, dask_futures, plain_servicer, torch_rpc
 from remote_arrays import CHAIN, STEPS, chain
 from serving import started
-from timing import Row, Target, floats, race
+from timing import Row, Target, duel, floats, race
 
 SMALL, BULK = "One small `call`", "64 MiB there and back"
 PLAIN, FLIGHT, TORCH, DASK = "plain servicer", "Arrow Flight", "PyTorch RPC", "Dask"
@@ -62,6 +62,17 @@ def one_host() -> Iterator[Row]:
         peers = _peers(stack, over_tcp=False)
         small = {SMALL: (client, Target(1 / 0.7, [PLAIN]))}
         yield from _negations(floats(16), small, peers, rounds=9, repeat=100)
+        x, plain = floats(16), peers[PLAIN]
+        yield duel(
+            f"{SMALL} with a Python number",
+            lambda: client.call("multiply", x, -1.0),
+            lambda: plain(x),
+            PLAIN,
+            assert_array_equal,
+            rounds=9,
+            repeat=100,
+            target=None,
+        )
         yield from _chains(client, "", 20, 50)
         # It takes ten times as long, and its churn of memory slows the next contender.
         del peers[PLAIN]

@@ -18,8 +18,8 @@ from peers import Floats, Negate
 _TCP = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]}
 
 
-def _negate_held(reference: Any) -> Any:
-    return -reference.local_value()
+def _add_one(reference: Any) -> Any:
+    return reference.local_value() + 1
 
 
 def _join(rank: int, rendezvous: str, over_tcp: bool) -> None:
@@ -54,13 +54,13 @@ def negation(over_tcp: bool) -> Iterator[Negate]:
 
 
 def chain(x: Floats, steps: int) -> Callable[[], Floats]:
-    """Inside `negation`, a function that negates x there `steps` times and reads the result."""
+    """Inside `negation`, a function that adds 1 to x there `steps` times and reads the result."""
     start = rpc.remote("server", torch.clone, (torch.from_numpy(x),))
 
     def run() -> Floats:
         reference = start
         for _ in range(steps):
-            reference = rpc.remote("server", _negate_held, (reference,))
+            reference = rpc.remote("server", _add_one, (reference,))
         result: Floats = reference.to_here().numpy()
         return result
 

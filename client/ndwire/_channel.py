@@ -56,6 +56,7 @@ class Channel:
     def __init__(self, address: str, timeout: float, credentials: Credentials) -> None:
         self.address = address
         self.timeout = timeout
+        self.has_tls = credentials.channel is not None
         self.is_closed = False
         self._credentials = credentials
         self._lock = threading.Lock()

@@ -28,6 +28,7 @@ _CONNECT_SECONDS = 0.2
 _REFUSAL_SECONDS = 60.0
 # The most that a transfer or a session waits for one to be opened.
 _PATIENCE_SECONDS = 2.0
+_POLL_SECONDS = 0.05
 
 
 class OpenLane:
@@ -78,6 +79,7 @@ class Lanes:
         self._lock = threading.RLock()
         self._opened: threading.Event | None = None
         """Is set when the attempt under way ends."""
+        self._failures = 0
         self._refused_at: float | None = None
         self._closed = not offer.AVAILABLE
 
@@ -95,11 +97,17 @@ class Lanes:
 
     def await_one(self, deadline: Deadline) -> OpenLane | None:
         """The same, for work that is worth a wait while one is opened."""
-        if held := self.take():
-            return held
-        if (opened := self.grow()) and self._refused_at is None:
-            opened.wait(min(deadline.left, _PATIENCE_SECONDS))
-        return self.take()
+        end = time.monotonic() + min(deadline.left, _PATIENCE_SECONDS)
+        while not (held := self.take()):
+            failures, opened = self._failures, self.grow()
+            if not opened or self._refused_at is not None:
+                break
+            # Another thread may take the one that this waits for.
+            while not opened.wait(_POLL_SECONDS) and time.monotonic() < end:
+                deadline.check_abort()
+            if self._failures != failures or time.monotonic() >= end:
+                return self.take()
+        return held
 
     def grow(self) -> threading.Event | None:
         """Has one more opened, if that may be. The event is set when it is, or has failed."""
@@ -108,8 +116,10 @@ class Lanes:
             is_refused = refused_at is not None and time.monotonic() < refused_at + _REFUSAL_SECONDS
             if not (self._opened or self._closed or is_refused or len(self._all) >= _MOST):
                 opened = threading.Event()
-                threading.Thread(None, self._keep, "ndwire-lane", [opened], daemon=True).start()
-                self._opened = opened
+                # With no thread to be had, as at the interpreter's exit, gRPC will do.
+                with suppress(RuntimeError):
+                    threading.Thread(None, self._keep, "ndwire-lane", [opened], daemon=True).start()
+                    self._opened = opened
             return self._opened
 
     def explain(self, held: OpenLane, deadline: Deadline) -> None:
@@ -150,6 +160,7 @@ class Lanes:
                 elif held:
                     self._all.add(held)
                     self._idle.append(held)
+                self._failures += not held
                 self._opened = None
             opened.set()
         if held:
@@ -175,9 +186,13 @@ class Lanes:
             return None
         if not same_host:
             offered.unix_name = b""
+        if self._channel.has_tls:
+            # A server behind a proxy that ends TLS knows nothing of it.
+            offered.tcp_port = 0
         lane = offer.take(offered, self._host, _CONNECT_SECONDS + 4 * (time.monotonic() - began))
         self._refused_at = None if lane else time.monotonic()
         if lane:
+            lane.keep_alive(self._channel.timeout)
             return OpenLane(lane, rpc)
         rpc.cancel()
         return None

@@ -33,7 +33,7 @@ def signature(
         if not _PLAIN.issuperset(map(type, items)):
             return None
     # As text, since 1, 1.0 and True are equal, as are 0.0 and -0.0.
-    return op, repr((options, named)), *key
+    return repr((op, options, named)), *key
 
 
 class Repeat:

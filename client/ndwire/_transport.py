@@ -76,7 +76,7 @@ class Transport:
             if held := self.lanes.await_one(deadline):
                 with suppress(Broken):
                     return self._by_lane(held, "Upload", header, deadline, is_repeat, send)
-            method = self._method("Upload", "stream_unary", is_repeat)
+            method = self._method("Upload", "stream_unary", is_repeat or bool(held))
             messages = itertools.chain([header], chunks.frames(array))
             return self.came(invoke(method, map(self.went, messages), deadline))
 
@@ -97,7 +97,7 @@ class Transport:
                 with suppress(Broken):
                     self._by_lane(held, "Download", request, deadline, is_repeat, receive)
                     return
-            method = self._method("Download", "unary_stream", is_repeat)
+            method = self._method("Download", "unary_stream", is_repeat or bool(held))
             stream = method(self.went(request), timeout=deadline.for_grpc())
             try:
                 with deadline.on_abort(stream.cancel):
@@ -134,7 +134,7 @@ class Transport:
             try:
                 return self._by_lane(held, name, payload, deadline, is_repeat)
             except Broken:
-                pass
+                is_repeat = True
         method = self._method(name, "unary_unary", is_repeat)
         reply = self.came(invoke(method, self.went(payload), deadline))
         # A client that makes one call has no use for a lane.

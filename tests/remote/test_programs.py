@@ -162,3 +162,18 @@ def test_new_arrays_inside_a_function_go_to_its_client(client):
     x = client.put([2.0])
     assert ndwire.program(lambda x: x + xp.ones(1))(x).tolist() == [3]
     assert ndwire.grad(lambda x: (x * xp.full(1, 5.0)).sum())(x).tolist() == [5]
+
+
+def test_a_number_that_recurs_travels_once_and_keeps_its_sign_and_type(remote):
+    def chain(x):
+        for _ in range(100):
+            x = x + 1
+        return x * 0.0, x * -0.0, x * True, x * 1.0
+
+    x, step = remote.put(np.int32(1)), ndwire.program(chain)
+    for f in (chain, step, step):
+        before = remote.stats().bytes_sent
+        zero, minus_zero, whole, real = remote.get(*f(x))
+        assert (np.signbit(zero), np.signbit(minus_zero)) == (False, True)
+        assert (whole.dtype, real.dtype, whole, real) == ("int32", "float64", 101, 101)
+    assert remote.stats().bytes_sent - before < 300

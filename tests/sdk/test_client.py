@@ -204,3 +204,8 @@ def test_a_forked_child_gets_an_error_and_leaves_the_parents_server_alone():
         refusal, answer = process.stdout.read().splitlines()
     assert "before a fork" in refusal
     assert answer == "-1"
+
+
+def test_an_op_that_is_no_name_is_refused(client):
+    with pytest.raises(ndwire.InvalidArgument):
+        client.call(["negative"], np.ones(2))

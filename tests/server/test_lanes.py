@@ -106,6 +106,57 @@ def test_tls_is_not_bypassed_over_tcp(serve, tmp_path):
         assert lanes(server) == (0, 0)
 
 
+def test_a_client_with_tls_takes_no_tcp_lane_from_a_server_without(quiet):
+    """As when a proxy ends TLS on the server's own port."""
+    with ndwire.connect(quiet.address, shared_memory=False) as client:
+        client._transport._channel.has_tls = True
+        assert_same(client.call("negative", LARGE), -LARGE)
+        eventually(lambda: lanes(quiet) == (0, 0))
+
+
+def test_a_first_upload_has_a_lane_beside_the_sessions(quiet):
+    with ndwire.connect(quiet.address) as client:
+        client.put(LARGE).wait()
+        assert (lanes(quiet), segments(quiet.process.pid)) == ((2, 0), 1)
+
+
+def test_a_tcp_lane_watches_for_silence_itself(own):
+    with on_lane(own, shared_memory=False, timeout=8) as client:
+        option = client._transport.lanes.take().lane._socket.getsockopt
+        assert option(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 8000
+
+
+def test_a_signal_handlers_timeout_is_raised_and_not_taken_for_a_break(own):
+    def give_up(*arguments):
+        raise TimeoutError("the handler's")
+
+    before = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        with on_lane(own) as client:
+            signalled = threading.main_thread().ident, signal.SIGUSR1
+            threading.Timer(0.2, signal.pthread_kill, signalled).start()
+            with pytest.raises(TimeoutError, match="the handler's"):
+                client.call("spectral_norm", np.eye(2), timeout=20, **ENDLESS)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    eventually(lambda: not own.worker().active)
+
+
+def test_a_call_on_a_broken_lane_is_repeated_and_raises_no_sigpipe(own):
+    heard = []
+    before = signal.signal(signal.SIGPIPE, lambda *arguments: heard.append(arguments))
+    try:
+        with on_lane(own) as client:
+            retries, held = own.metrics()["retries_total", "client"], client._transport.lanes.take()
+            held.lane.end()
+            client._transport.lanes._idle.append(held)
+            assert client.call("negative", 1) == -1
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert (heard, own.metrics()["retries_total", "client"]) == ([], retries + 1)
+
+
 def test_a_lane_that_is_out_of_reach_is_not_asked_for_again(quiet, monkeypatch):
     tries = []
     monkeypatch.setattr(offer, "take", lambda *arguments: tries.append(arguments))

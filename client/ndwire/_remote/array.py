@@ -54,7 +54,7 @@ def _binary(name: str, reflected: bool = False) -> _Binary:
 
     def method(self: "RemoteArray", other: Any, /) -> "RemoteArray":
         value = self._value
-        if source := plain_source(other):
+        if source := plain_source(other, value.tape):
             sources = (source, value) if reflected else (value, source)
             return RemoteArray(recording.apply(value.session, record, sources, {})[0])
         operands = (other, self) if reflected else (self, other)

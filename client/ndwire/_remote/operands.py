@@ -10,7 +10,7 @@ from ndwire._deadline import Deadline
 from ndwire._remote import recording
 from ndwire._remote.link import ambient
 from ndwire._remote.session import Session
-from ndwire._remote.values import Scalar, Source, Value
+from ndwire._remote.values import Scalar, Source, Tape, Value
 from ndwire.errors import Error, within
 from ndwire.ops.dtypes import is_inexact
 from ndwire.ops.record import Op, Reads
@@ -35,14 +35,22 @@ def session_for(arguments: Sequence[object]) -> Session:
     return recording.current.session or ambient().session(Deadline())
 
 
-def plain_source(argument: Any) -> Source | None:
-    """A remote array's value, or an ordinary Python number as a weak scalar."""
+def plain_source(argument: Any, tape: Tape | None = None) -> Source | None:
+    """A remote array's value, or an ordinary Python number as a weak scalar.
+
+    A number that one tape meets again and again, as in a loop, is one input of its graph.
+    """
     if isinstance(argument, Holder):
         return argument._value
+    if tape and (known := tape.scalars.get(id(argument))):
+        return known
     dtype = _SCALAR_DTYPES.get(type(argument))
-    if dtype is not None and (type(argument) is not int or abs(argument) < 2**63):
-        return Scalar(argument, dtype)
-    return None
+    if dtype is None or (type(argument) is int and abs(argument) >= 2**63):
+        return None
+    scalar = Scalar(argument, dtype)
+    if tape:
+        tape.scalars[id(argument)] = scalar
+    return scalar
 
 
 def to_source(session: Session, argument: Any, name: str) -> Source:

@@ -84,6 +84,8 @@ class Tape:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.sources: dict[Spec, Source] = {}
+        self.scalars: dict[int, Scalar] = {}
+        """By the identity of their numbers, which they keep alive."""
         self.results: list[weakref.ref[Value]] = []
 
     def append(

@@ -7,6 +7,7 @@ On a lane, the threads that have the work do the sending and the receiving thems
 import math
 import socket
 import struct
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,6 +34,7 @@ MAX_FIRST_BYTES = 2 << 20
 _HEADER = struct.Struct("<HHId")
 _LENGTH = struct.Struct("<I")
 _AHEAD_BYTES = 1 << 16
+_LONGEST_IDLE_SECONDS = 32767
 
 Frame: TypeAlias = tuple[int, bytes, bool, float]
 """Its kind, its message, whether it is a repeat, and the seconds to its deadline."""
@@ -55,8 +57,21 @@ class Lane:
         self._ahead = b""
         self._until = math.inf
         connection.setblocking(True)
-        if connection.family in (socket.AF_INET, socket.AF_INET6):
+        if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+
+    def keep_alive(self, seconds: float) -> None:
+        """Has it break after that long a silence, which gRPC's own connection may not share."""
+        assert sys.platform == "linux"
+        if self._socket.family != socket.AF_UNIX:
+            half = int(min(max(seconds / 2, 1), _LONGEST_IDLE_SECONDS))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+            for option, value in (
+                (socket.TCP_KEEPIDLE, half),
+                (socket.TCP_KEEPINTVL, 1),
+                (socket.TCP_USER_TIMEOUT, 2000 * half),
+            ):
+                self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def allow(self, seconds: float) -> None:
         """Breaks it if anything is still waiting after this long."""
@@ -68,15 +83,17 @@ class Lane:
         try:
             if self._until != math.inf:
                 self._set_timeout()
-            self._socket.sendall(data)
-        except OSError:
-            raise Broken from None
+            self._socket.sendall(data, socket.MSG_NOSIGNAL)
+        except OSError as cause:
+            raise self._broken(cause) from None
 
     def write_some(self, data: bytes) -> bytes:
         """Writes as much as needs no wait, and returns the rest."""
         try:
-            return data[self._socket.send(data, socket.MSG_DONTWAIT) :]
-        except OSError:
+            return data[self._socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
+        except OSError as cause:
+            if not cause.errno:
+                raise
             return data
 
     def receive(self, limit: int) -> Frame:
@@ -137,8 +154,8 @@ class Lane:
                     more = self._socket.recv(_AHEAD_BYTES)
                 else:
                     more = self._socket.recv(missing, socket.MSG_WAITALL)
-            except OSError:
-                raise Broken from None
+            except OSError as cause:
+                raise self._broken(cause) from None
             if not more:
                 raise Broken
             data += more
@@ -153,11 +170,15 @@ class Lane:
                 if self._until != math.inf:
                     self._set_timeout()
                 count = self._socket.recv_into(view[filled:], 0, socket.MSG_WAITALL)
-            except OSError:
-                raise Broken from None
+            except OSError as cause:
+                raise self._broken(cause) from None
             if not count:
                 raise Broken
             filled += count
+
+    def _broken(self, cause: OSError) -> Exception:
+        """A signal's handler may raise a `TimeoutError` of its own, which is not the lane's."""
+        return Broken() if cause.errno or time.monotonic() >= self._until else cause
 
     def _set_timeout(self) -> None:
         if (left := self._until - time.monotonic()) <= 0:

@@ -63,13 +63,15 @@ class Offer(ExitStack):
         listener.setblocking(False)
         return listener
 
-    def accept(self, is_cancelled: Callable[[], bool], may_share: bool) -> Lane | None:
+    def accept(
+        self, is_cancelled: Callable[[], bool], may_share: Callable[[], bool]
+    ) -> Lane | None:
         """The lane of the first connection that shows the ticket, if one does in time."""
         with suppress(OSError), ExitStack() as stack:
             if connection := self._listeners and self._find_client(is_cancelled):
                 stack.enter_context(connection)
                 descriptors, shared = [], None
-                if may_share and connection.family == socket.AF_UNIX:
+                if connection.family == socket.AF_UNIX and may_share():
                     with suppress(OSError), ExitStack() as unused:
                         unused.callback(os.close, descriptor := segment.create())
                         descriptors, shared = [descriptor], Segment(descriptor)
@@ -130,7 +132,7 @@ def take(offer: lane_pb2.OpenLaneResponse, host: str, seconds: float) -> Lane | 
 
 def _greet(connection: socket.socket, secret: bytes) -> Lane | None:
     connection.settimeout(_OFFER_SECONDS)
-    connection.sendall(_proof(secret, b"client"))
+    connection.sendall(_proof(secret, b"client"), socket.MSG_NOSIGNAL)
     greeting, descriptors, flags, _ = socket.recv_fds(connection, _PROOF_BYTES, 1)
     try:
         # A descriptor is dropped if this process has no room for it.

@@ -32,6 +32,9 @@ def _elementwise(device: Device, step: Step, *inputs: Spec) -> Shortcut | None:
         return None
     if not converted and step.out.ndim:
         return function
+    if converted == [1] and len(inputs) == 2 and step.out.ndim:
+        dtype = dtypes[1]
+        return lambda x, number: function(x, number.astype(dtype))
 
     def apply(*arrays: DeviceArray) -> DeviceArray:
         operands = list(arrays)

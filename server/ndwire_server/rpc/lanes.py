@@ -126,7 +126,7 @@ class LaneService:
         on_unix = is_direct and self._on_unix and request.same_host
         with Offer(on_unix, self._host if is_direct else None) as offer:
             yield offer.message.SerializeToString()
-            lane = offer.accept(visit.cancelled.is_set, len(self._segments) < _SEGMENTS)
+            lane = offer.accept(visit.cancelled.is_set, lambda: len(self._segments) < _SEGMENTS)
         if lane:
             if lane.segment:
                 self._segments.add(lane.segment)
