@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,29 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
 
 
+@dataclass
+class Elsewhere:
+    """A contender in another process, which has given its result and times its own turns."""
+
+    result: Any
+    take_turn: Callable[[int, float], list[float]]
+
+    def __call__(self) -> Any:
+        return self.result
+
+
+def take_turn(work: Callable[[], Any], repeat: int, pause: float) -> list[float]:
+    if isinstance(work, Elsewhere):
+        return work.take_turn(repeat, pause)
+    time.sleep(pause)
+    samples = []
+    for _ in range(repeat):
+        start = time.perf_counter()
+        work()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
 def medians(
     contenders: Sequence[Callable[[], Any]], rounds: int, repeat: int, pause: float = SETTLE_SECONDS
 ) -> list[float]:
@@ -57,11 +81,7 @@ def medians(
         # One contender can leave the machine slower for the next, so each follows every other.
         random.Random(turn).shuffle(order)
         for contender, samples in order:
-            time.sleep(pause)
-            for _ in range(repeat):
-                start = time.perf_counter()
-                contender()
-                samples.append(time.perf_counter() - start)
+            samples += take_turn(contender, repeat, pause)
     return list(map(statistics.median, times))
 
 

@@ -17,13 +17,12 @@ SMALL, BULK = "One small `call`", "64 MiB there and back"
 PLAIN, FLIGHT, TORCH, DASK = "plain servicer", "Arrow Flight", "PyTorch RPC", "Dask"
 
 
-def _peers(stack: ExitStack, over_tcp: bool) -> dict[str, Negate]:
+def _peers(stack: ExitStack) -> dict[str, Negate]:
     return {
         "bare socket": stack.enter_context(bare_socket.negation()),
         PLAIN: stack.enter_context(plain_servicer.negation()),
         FLIGHT: stack.enter_context(arrow_flight.negation()),
         DASK: stack.enter_context(dask_futures.negation()),
-        TORCH: stack.enter_context(torch_rpc.negation(over_tcp)),
     }
 
 
@@ -31,18 +30,27 @@ def _negations(
     x: Floats,
     ours: Mapping[str, tuple[ndwire.Client, Target]],
     peers: Mapping[str, Negate],
+    torch: torch_rpc.Pair | None,
     **turns: int,
 ) -> list[Row]:
     calls = {
         work: (partial(client.call, "negative", x), target)
         for work, (client, target) in ours.items()
     }
-    theirs = {name: partial(negate, x) for name, negate in peers.items()}
+    theirs: dict[str, Callable[[], Any]] = {
+        name: partial(negate, x) for name, negate in peers.items()
+    }
+    if torch:
+        theirs[TORCH] = torch.contender(torch_rpc.negation, x)
     return race(calls, theirs, assert_array_equal, **turns)
 
 
 def _chains(
-    client: ndwire.Client, where: str, plain: float | None, traced: float | None
+    client: ndwire.Client,
+    torch: torch_rpc.Pair,
+    where: str,
+    plain: float | None,
+    traced: float | None,
 ) -> list[Row]:
     x = floats(16)
     held = client.put(x)
@@ -54,14 +62,20 @@ def _chains(
         f"{CHAIN}{where}": (partial(read, chain), Target(plain)),
         f"{CHAIN}{where}, as a `program`": (partial(read, ndwire.program(chain)), Target(traced)),
     }
-    return race(ours, {TORCH: torch_rpc.chain(x, STEPS)}, assert_array_equal, rounds=11, repeat=20)
+    return race(
+        ours,
+        {TORCH: torch.contender(torch_rpc.chain, x, STEPS)},
+        assert_array_equal,
+        rounds=11,
+        repeat=20,
+    )
 
 
 def one_host() -> Iterator[Row]:
     with started() as (client, _), ExitStack() as stack:
-        peers = _peers(stack, over_tcp=False)
+        peers, torch = _peers(stack), stack.enter_context(torch_rpc.pair(over_tcp=False))
         small = {SMALL: (client, Target(1 / 0.7, [PLAIN]))}
-        yield from _negations(floats(16), small, peers, rounds=9, repeat=100)
+        yield from _negations(floats(16), small, peers, torch, rounds=9, repeat=100)
         x, plain = floats(16), peers[PLAIN]
         yield duel(
             f"{SMALL} with a Python number",
@@ -73,28 +87,28 @@ def one_host() -> Iterator[Row]:
             repeat=100,
             target=None,
         )
-        yield from _chains(client, "", 20, 50)
+        yield from _chains(client, torch, "", 20, 50)
         # It takes ten times as long, and its churn of memory slows the next contender.
         del peers[PLAIN]
         bulk = {f"{BULK}, on one host": (client, Target(2.5, [FLIGHT, TORCH, DASK]))}
-        yield from _negations(floats(16 << 20), bulk, peers, rounds=15, repeat=3)
+        yield from _negations(floats(16 << 20), bulk, peers, torch, rounds=15, repeat=3)
 
 
 def tcp() -> Iterator[Row]:
     with started() as (near, _), started("--lanes=off") as (by_grpc, _), ExitStack() as stack:
         client = stack.enter_context(ndwire.connect(near.address, shared_memory=False))
-        peers = _peers(stack, over_tcp=True)
+        peers, torch = _peers(stack), stack.enter_context(torch_rpc.pair(over_tcp=True))
         small = {
             f"{SMALL}, over TCP": (client, Target(1 / 0.7, [PLAIN])),
             f"{SMALL}, by gRPC alone": (by_grpc, Target(None, [PLAIN])),
         }
-        yield from _negations(floats(16), small, peers, rounds=9, repeat=100)
-        yield from _chains(client, ", over TCP", None, None)
+        yield from _negations(floats(16), small, peers, torch, rounds=9, repeat=100)
+        yield from _chains(client, torch, ", over TCP", None, None)
         plain = {PLAIN: peers.pop(PLAIN)}
         bulk = {
             f"{BULK}, over TCP": (client, Target(1, [FLIGHT, TORCH])),
             f"{BULK}, by gRPC alone": (by_grpc, Target(None, [FLIGHT, TORCH])),
         }
-        yield from _negations(floats(16 << 20), bulk, peers, rounds=15, repeat=3)
+        yield from _negations(floats(16 << 20), bulk, peers, torch, rounds=15, repeat=3)
         bulk = {f"{BULK}, over TCP, beside the plain servicer": (client, Target(6))}
-        yield from _negations(floats(16 << 20), bulk, plain, rounds=5)
+        yield from _negations(floats(16 << 20), bulk, plain, None, rounds=5)

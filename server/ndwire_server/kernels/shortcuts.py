@@ -9,7 +9,8 @@ from collections.abc import Callable
 from operator import itemgetter, methodcaller
 from typing import TypeAlias
 
-from ndwire.ops.dtypes import FLOAT32, FLOAT64, is_half, is_inexact
+from ndwire.graph.prune import operands
+from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype, is_half, is_inexact
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.families.reduction import reduced_axes
 from ndwire.ops.record import Step
@@ -18,7 +19,7 @@ from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.elementwise import FUNCTIONS, operand_dtypes
 
 Shortcut: TypeAlias = Callable[..., DeviceArray]
-"""It takes an array for each of the step's inputs that is read."""
+"""It takes an array for each of the step's inputs that is read, after its `conversions`."""
 
 _ELEMENTS = 1 << 16
 _MULTIPLICATIONS = 1 << 22
@@ -30,19 +31,16 @@ def _elementwise(device: Device, step: Step, *inputs: Spec) -> Shortcut | None:
     converted = [index for index, x in enumerate(inputs) if x.dtype != dtypes[index]]
     if is_half(dtypes[-1]) or not all(inputs[i].weak and is_inexact(dtypes[i]) for i in converted):
         return None
-    if not converted and step.out.ndim:
-        return function
-    if converted == [1] and len(inputs) == 2 and step.out.ndim:
-        dtype = dtypes[1]
-        return lambda x, number: function(x, number.astype(dtype))
+    return function if step.out.ndim else lambda *arrays: xp.asarray(function(*arrays))
 
-    def apply(*arrays: DeviceArray) -> DeviceArray:
-        operands = list(arrays)
-        for index in converted:
-            operands[index] = arrays[index].astype(dtypes[index])
-        return xp.asarray(function(*operands))
 
-    return apply
+def conversions(step: Step) -> list[Dtype | None]:
+    """For each input of a step that has a shortcut, the dtype to give it first, if any."""
+    inputs = [x for x in operands(step) if x]
+    if _MAKERS.get(step.op.name) is not _elementwise:
+        return [None] * len(inputs)
+    pairs = zip(inputs, operand_dtypes(step), strict=True)
+    return [None if x.dtype == dtype else dtype for x, dtype in pairs]
 
 
 def _reduction(device: Device, step: Step, x: Spec) -> Shortcut | None:

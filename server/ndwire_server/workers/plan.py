@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from operator import methodcaller
 from time import perf_counter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ndwire.errors import Error, within
 from ndwire.graph.prune import operands, prune
+from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Cost, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.chains import CHAIN, chain, run_chain
 from ndwire_server.kernels.device import Device, DeviceArray
-from ndwire_server.kernels.shortcuts import Shortcut, shortcut
+from ndwire_server.kernels.shortcuts import Shortcut, conversions, shortcut
 from ndwire_server.meter import METER, OpShare
 from ndwire_server.workers.rewrites import overwrite_dead_values, rewrite
 from ndwire_server.workers.schedule import Instruction, memory, schedule
@@ -21,8 +23,8 @@ from ndwire_server.workers.schedule import Instruction, memory, schedule
 Failures: TypeAlias = dict[Spec, Error]
 
 
-_Call: TypeAlias = tuple[Shortcut, Spec, list[Spec], Spec, list[Spec]]
-"""A shortcut, its first operand and any others, its result, and the values that then die."""
+_Call: TypeAlias = tuple[Shortcut, Spec, Spec | None, Spec | None, Spec, list[Spec]]
+"""A shortcut, its one to three operands, its result, and the values that then die."""
 
 _Stretch: TypeAlias = tuple[list[Instruction], list[_Call]]
 """Instructions, and the same as calls if each has a shortcut."""
@@ -142,23 +144,38 @@ def _stretches(
     device: Device, instructions: Sequence[Instruction], strided: set[Spec]
 ) -> list[_Stretch]:
     stretches: list[_Stretch] = []
+    converted: dict[tuple[Spec, Dtype], Spec] = {}
     for instruction in instructions:
         step, sources, last_uses = instruction
         direct = shortcut(device, step, not strided.isdisjoint(sources))
         is_short = direct and all(value.size <= _SHORT for value in sources if value)
         if not stretches or not (is_short and 0 < len(stretches[-1][1]) < _STRETCH):
             stretches.append(([], []))
-        stretches[-1][0].append(instruction)
-        if direct:
-            first, *others = filter(None, sources)
-            stretches[-1][1].append((direct, first, others, step.out, last_uses))
+            converted.clear()
+        members, calls = stretches[-1]
+        members.append(instruction)
+        if not direct:
+            continue
+        given: list[Any] = []
+        for value, dtype in zip(filter(None, sources), conversions(step), strict=True):
+            # A scalar that many steps share is converted once, and stays until the run ends.
+            if dtype is not None and (value, dtype) not in converted:
+                copy = converted[value, dtype] = Spec(dtype, value.shape)
+                calls.append((methodcaller("astype", dtype), value, None, None, copy, []))
+            given.append(value if dtype is None else converted[value, dtype])
+        first, second, third, *_ = *given, None, None
+        calls.append((direct, first, second, third, step.out, last_uses))
     return stretches
 
 
 def _call_all(calls: Sequence[_Call], arrays: dict[Spec, DeviceArray]) -> None:
-    fetch = arrays.__getitem__
-    for call, first, others, out, last_uses in calls:
-        arrays[out] = call(arrays[first], *map(fetch, others)) if others else call(arrays[first])
+    for call, first, second, third, out, last_uses in calls:
+        if second is None:
+            arrays[out] = call(arrays[first])
+        elif third is None:
+            arrays[out] = call(arrays[first], arrays[second])
+        else:
+            arrays[out] = call(arrays[first], arrays[second], arrays[third])
         for value in last_uses:
             del arrays[value]
 
