@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -417,3 +418,14 @@ def test_a_client_that_stalls_on_a_lane_is_cut_off(serve):
         uploader.ask("UPLOAD", uploader.raw.header(uploader.raw.open(), "uint8", [MIB]))
         eventually(lambda: server.worker().memory_used_bytes == 0)
     assert server.log.count("is cut off") == 2
+
+
+def test_threads_that_share_a_sessions_lane_each_get_their_own_answers(own):
+    def count(index):
+        x = client.put(np.full(20_000 if index % 3 else 2, index))
+        for step in range(1, 150):
+            x = x + 1
+            assert (x.numpy(timeout=20) == index + step).all()
+
+    with ndwire.connect(own.address) as client, ThreadPoolExecutor(6) as threads:
+        list(threads.map(count, range(6)))

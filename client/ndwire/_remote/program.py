@@ -23,6 +23,8 @@ from ndwire.ops.spec import Spec, invalid
 
 Arguments = ParamSpec("Arguments")
 
+_RUN_TIME = RemoteArray, float, complex, np.generic
+
 
 class _Traced(NamedTuple):
     definition: Definition
@@ -43,9 +45,7 @@ class Output:
 
 
 def is_run_time(leaf: Any) -> bool:
-    return isinstance(leaf, RemoteArray | float | complex | np.generic) or hasattr(
-        leaf, "__dlpack__"
-    )
+    return isinstance(leaf, _RUN_TIME) or hasattr(leaf, "__dlpack__")
 
 
 def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:

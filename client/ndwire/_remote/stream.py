@@ -86,9 +86,9 @@ class Stream:
                 self._fetches[command.number] = command
             self._wait(lambda: command.number in self._answers, deadline)
             return self._answers[command.number]
-        except (KeyboardInterrupt, Cancelled, DeadlineExceeded):
+        except (KeyboardInterrupt, Cancelled, DeadlineExceeded) as cause:
             # The silence of a server is no reason to drop the work that it may still finish.
-            if not self._outage:
+            if not (self._outage and isinstance(cause, DeadlineExceeded)):
                 self.add(stream_pb2.Command(cancel=stream_pb2.CancelCommand(ids=ids)))
                 self.send()
             raise
@@ -133,6 +133,7 @@ class Stream:
         began = time.monotonic()
         patience = min(self._transfers.transport.timeout, _PATIENCE_SECONDS)
         bell: SimpleQueue[None] = SimpleQueue()
+        is_direct = True
         try:
             self._bells.add(bell)
             self.send()
@@ -146,6 +147,10 @@ class Stream:
                         raise within("", outage[1])
                     if not deadline.left:
                         raise deadline.exceeded()
+                    if not is_direct:
+                        self._connection.recall()
+                    elif is_direct := self._connection.read_directly(self._take):
+                        continue
                     with suppress(Empty):
                         bell.get(timeout=min(deadline.left, _RECONNECT_SECONDS if outage else 1))
         finally:
@@ -180,7 +185,10 @@ class Stream:
                 )
         with closing(connection.responses(self.session_id, self._started)) as frames:
             for frame in frames:
-                self._take(stream_pb2.SessionResponse.FromString(frame))
+                if frame is None:
+                    self._notify()
+                else:
+                    self._take(frame)
         raise Unavailable("the server ended the session's stream")
 
     def _started(self, cancel: Callable[[], object]) -> None:
@@ -188,7 +196,8 @@ class Stream:
         if self.ended:
             cancel()
 
-    def _take(self, response: stream_pb2.SessionResponse) -> None:
+    def _take(self, frame: bytes) -> None:
+        response = stream_pb2.SessionResponse.FromString(frame)
         with self._lock:
             self._outage = None
             self._unfinished_runs = response.unfinished_runs

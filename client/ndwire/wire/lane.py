@@ -5,6 +5,7 @@ On a lane, the threads that have the work do the sending and the receiving thems
 """
 
 import math
+import select
 import socket
 import struct
 import sys
@@ -56,6 +57,8 @@ class Lane:
         self._socket = connection
         self._ahead = b""
         self._until = math.inf
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
         connection.setblocking(True)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
@@ -101,6 +104,15 @@ class Lane:
         if size > limit:
             raise error("BAD_MESSAGE", f"a message is longer than {limit} bytes")
         return kind, self._read(size), bool(is_repeat), seconds
+
+    def has_message(self, seconds: float) -> bool:
+        """Whether `receive` would give a message at once, after at most that long a wait."""
+        if not self._ahead and self._poller.poll(1000 * seconds):
+            self._ahead = self._read(1) + self._ahead
+        if len(self._ahead) < _HEADER.size:
+            return False
+        kind, _, size, _ = _HEADER.unpack_from(self._ahead)
+        return bool(kind == MESSAGE and len(self._ahead) >= _HEADER.size + size)
 
     def send_elements(self, array: Array) -> Iterator[int]:
         """Yields the size of each piece, once it has gone."""
