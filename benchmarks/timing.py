@@ -97,7 +97,7 @@ def compare(work: str, ours: float, peers: Mapping[str, float], target: Target) 
         work,
         duration(ours),
         "; ".join([f"{duration(peers[rival])}, {rival}", *others]),
-        f"{speedup:.2f}× as fast",
+        f"{speedup:.2f}× as fast" if speedup >= 0.1 else f"{1 / speedup:,.0f}× as slow",
         f"at least {least:.3g}×" if least else "",
         speedup >= least if least else None,
         speedup,
