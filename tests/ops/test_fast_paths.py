@@ -183,17 +183,28 @@ def test_proofs_of_full_rank_agree_with_the_svd(on, seed, shape, dtype, rtol, sc
 
 
 @pytest.mark.parametrize(
-    ("dim", "scale", "iterations"),
-    [(0, 1, 3), (1, 1, 2), (0, 1e25, 2), (1, 1e-25, 2), (0, 1e-11, 2)],
+    ("shape", "dtype", "dim", "scale", "iterations"),
+    [
+        ((2051, 4099), "f4", 0, 1, 3),
+        ((2051, 4099), "f4", 1, 1, 2),
+        ((2051, 4099), "f4", 0, 1e25, 2),
+        ((2051, 4099), "f4", 1, 1e-25, 2),
+        ((2051, 4099), "f4", 0, 1e-11, 2),
+        ((2051, 4099), "f4", 0, 1, 1),
+        # Several blocks to a strip, rows too long to keep sums of, and a single column.
+        ((4099, 2200), "f8", 0, 1, 2),
+        ((130, 33_000), "f8", 0, 1, 2),
+        ((4_200_000, 1), "f8", 0, 1, 2),
+    ],
 )
-def test_a_large_weight_iterates_as_the_formula_does(on, dim, scale, iterations):
+def test_a_large_weight_iterates_as_the_formula_does(on, shape, dtype, dim, scale, iterations):
     """From 32 MiB, two products share one pass."""
     rng = np.random.default_rng(0)
     weight = (
-        rng.standard_normal((2051, 4099), "f4") * np.geomspace(1, 1e-6, 4099, dtype="f4") * scale
+        rng.standard_normal(shape, dtype) * np.geomspace(1, 1e-6, shape[1], dtype=dtype) * scale
     )
     matrix, eps = np.moveaxis(double(weight), dim, 0), 1e-12 if scale > 1e-20 else 0
-    u = start = rng.standard_normal(len(matrix), "f4")
+    u = start = rng.standard_normal(len(matrix), dtype)
     for _ in range(iterations):
         v = matrix.T @ u
         v /= np.linalg.norm(v) + eps

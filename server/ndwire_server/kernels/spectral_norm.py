@@ -8,15 +8,14 @@ import numpy as np
 from ndwire.errors import error
 from ndwire.ops.dtypes import FLOAT64, Dtype
 from ndwire.ops.record import Step
+from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.matmul import product, tiled_product
-from ndwire_server.kernels.tiles import dense, map_into, spans
+from ndwire_server.kernels.sweeps import UNCACHED_BYTES, Sweeps
+from ndwire_server.kernels.tiles import dense, map_into
 
 _SEED = 0x6E647769
 _TINY = float(np.finfo(FLOAT64).smallest_subnormal)
-# A matrix that no cache holds, and a block of it that a core's own does.
-_UNCACHED_BYTES, _BLOCK_BYTES = 32 << 20, 640 << 10
-_STRIPS = 8
 # Within this factor of 1, a norm's square is far from both ends of float32's range.
 _SAFE = 1e10
 
@@ -37,63 +36,52 @@ def _matrix(device: Device, weight: DeviceArray, dim: int, dtype: Dtype) -> Devi
 def _times(device: Device, matrix: DeviceArray, vector: DeviceArray) -> DeviceArray:
     out = device.empty((len(matrix), 1), matrix.dtype)
     # Threads of BLAS's own would go on spinning, in the way of the passes that follow.
-    multiply = tiled_product if matrix.nbytes >= _UNCACHED_BYTES else product
+    multiply = tiled_product if matrix.nbytes >= UNCACHED_BYTES else product
     return multiply(device, matrix, vector.reshape(-1, 1), out).reshape(-1)
 
 
 def _normalised(device: Device, vector: DeviceArray, eps: float) -> DeviceArray:
     """`vector / (|vector| + eps)`, without squaring an entry that might overflow or vanish."""
     xp = device.xp
-    wide = dense(device, vector, FLOAT64)
-    peak = xp.maximum(xp.abs(wide).max(), _TINY)
-    unit = wide / peak
-    return dense(device, unit / (xp.sqrt(unit.dot(unit)) + eps / peak), vector.dtype)
+    if vector.dtype != FLOAT64:
+        # The square of every float32 is within float64's range.
+        wide = vector.astype(FLOAT64)
+        wide /= xp.sqrt(wide.dot(wide)) + eps
+        return wide.astype(vector.dtype)
+    peak = xp.maximum(xp.abs(vector).max(), _TINY)
+    unit = vector / peak
+    return unit / (xp.sqrt(unit.dot(unit)) + eps / peak)
 
 
-def _suits_two_products(device: Device, matrix: DeviceArray) -> bool:
-    is_large = matrix.nbytes >= _UNCACHED_BYTES and 4 * matrix[0].nbytes <= _BLOCK_BYTES
-    return device.kind == "cpu" and matrix.flags.c_contiguous and is_large
-
-
-def _two_products(
-    device: Device, matrix: DeviceArray, vector: DeviceArray, eps: float
-) -> tuple[DeviceArray, DeviceArray | None]:
-    """`image = matrix @ vector`, and the transpose times that once it is normalised.
-
-    Each block of rows serves both while it is in the cache, so memory is read once. The second is
-    None if normalising afterwards might have let it overflow or vanish.
-    """
-    image, rows = np.empty(len(matrix), matrix.dtype), _BLOCK_BYTES // matrix[0].nbytes
-    strips = spans(len(matrix), _STRIPS)
-    sums = np.zeros((len(strips), len(vector)), matrix.dtype)
-
-    def work(index: int) -> None:
-        strip, part, total = matrix[strips[index]], image[strips[index]], sums[index]
-        for start in range(0, len(strip), rows):
-            block = strip[start : start + rows]
-            total += block.dot(vector, part[start : start + rows]).dot(block)
-
-    device.each(work, range(len(strips)))
-    norm, back = np.linalg.norm(image.astype(FLOAT64)), sums.sum(0, FLOAT64)
-    is_safe = _SAFE**-1 < norm < _SAFE and _SAFE**-2 < np.abs(back).max() < _SAFE**3
-    return image, (back / (norm + eps)).astype(matrix.dtype) if is_safe else None
+def _next_image(image: Array, back: Array, eps: float) -> Array | None:
+    """`back` as if `image` had been normalised first, unless it may have overflowed or vanished."""
+    wide = image.astype(FLOAT64)
+    norm = math.sqrt(wide.dot(wide))
+    is_safe = _SAFE**-1 < norm < _SAFE - eps and _SAFE**-2 < np.abs(back).max() < _SAFE**3
+    return back / (norm + eps) if is_safe else None
 
 
 def _iterate(
     device: Device, matrix: DeviceArray, u: DeviceArray, count: int, eps: float
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
     """The final u and v, and `matrix @ v`."""
-    sides = [(side, _suits_two_products(device, side)) for side in (matrix.T, matrix)]
+    stored = matrix if matrix.flags.c_contiguous else matrix.T
+    sweeps = Sweeps(device, stored) if Sweeps.suit(device, stored) else None
     before, vector, ahead = u, u, None
     for turn in range(2 * count):
         device.checkpoint()
-        side, suits = sides[turn % 2]
+        is_transposed = turn % 2 == 0
         if ahead is not None:
             image, ahead = ahead, None
-        elif suits and turn + 1 < 2 * count:
-            image, ahead = _two_products(device, side, vector, eps)
+        elif not sweeps:
+            image = _times(device, matrix.T if is_transposed else matrix, vector)
+        elif is_transposed == (stored is matrix):
+            image = sweeps.transpose_times(vector)
+        elif turn + 1 == 2 * count:
+            image = sweeps.times(vector)
         else:
-            image = _times(device, side, vector)
+            image, back = sweeps.both(vector)
+            ahead = _next_image(image, back, eps)
         before, vector = vector, _normalised(device, image, eps)
     return vector, before, image
 

@@ -44,11 +44,12 @@ def _cost(step: Step, weight: Spec, *vectors: Spec | None) -> Cost:
     matrix = weight.size * sigma.dtype.itemsize
     copied = is_half(weight.dtype) or 0 < step.attrs["dim"] % weight.ndim < weight.ndim - 1
     passes = max(2 * step.attrs["power_iters"], 1)
+    partial_sums = min(matrix // 16, 2 << 20)
     return Cost(
         flops=2 * passes * weight.size,
         bytes=(passes + 2 * copied + 2 * step.wanted[0]) * matrix,
         launches=10 * passes + 10,
-        scratch=copied * matrix + 48 * (u.size + v.size),
+        scratch=copied * matrix + 48 * (u.size + v.size) + partial_sums,
     )
 
 

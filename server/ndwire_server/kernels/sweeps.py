@@ -1,0 +1,74 @@
+"""Products of vectors with a matrix that no cache holds, arranged to read less from memory."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ndwire.wire.tensors import Array
+from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.tiles import spans
+
+UNCACHED_BYTES = 32 << 20
+# Each strip keeps a row of sums. Their number is fixed, so that results do not depend on the load.
+_STRIPS, _ROW_BYTES = 16, 128 << 10
+
+
+def _block_bytes() -> int:
+    """How much of a matrix a core can read twice for little more than the price of once.
+
+    That is most of its own cache. Where that is small, threads would do little but pass the GIL
+    back and forth, and blocks that stay in the shared cache are faster.
+    """
+    own = 0
+    with suppress(OSError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        own = int(size.strip().removesuffix("K")) << 10
+    return own * 5 // 8 if own >= 1 << 20 else 4 << 20
+
+
+_BLOCK_BYTES = _block_bytes()
+
+
+class Sweeps:
+    """Each sweep goes the opposite way to the last, and so starts with rows that are cached."""
+
+    def __init__(self, device: Device, matrix: Array) -> None:
+        self._device = device
+        self._matrix = matrix
+        self._rows = _BLOCK_BYTES // matrix[0].nbytes
+        self._strips = list(enumerate(spans(len(matrix), _STRIPS)))
+        self._sums = np.empty((_STRIPS, matrix.shape[1]), matrix.dtype)
+
+    @staticmethod
+    def suit(device: Device, matrix: DeviceArray) -> bool:
+        is_large = matrix.nbytes >= UNCACHED_BYTES and matrix[0].nbytes <= _ROW_BYTES
+        return device.kind == "cpu" and matrix.flags.c_contiguous and is_large
+
+    def _sweep(self, work: Callable[[slice, Array], object]) -> None:
+        self._device.each(lambda strip: work(strip[1], self._sums[strip[0]]), self._strips)
+        self._strips.reverse()
+
+    def times(self, vector: Array) -> Array:
+        image = np.empty(len(self._matrix), self._matrix.dtype)
+        self._sweep(lambda rows, _: self._matrix[rows].dot(vector, image[rows]))
+        return image
+
+    def transpose_times(self, vector: Array) -> Array:
+        self._sweep(lambda rows, total: vector[rows].dot(self._matrix[rows], total))
+        return np.asarray(self._sums.sum(0))
+
+    def both(self, vector: Array) -> tuple[Array, Array]:
+        """`image = matrix @ vector` and `image @ matrix`. A block serves both while cached."""
+        image, step = np.empty(len(self._matrix), self._matrix.dtype), self._rows
+
+        def work(rows: slice, total: Array) -> None:
+            strip, part = self._matrix[rows], image[rows]
+            strip[:step].dot(vector, part[:step]).dot(strip[:step], total)
+            for start in range(step, len(strip), step):
+                block = strip[start : start + step]
+                total += block.dot(vector, part[start : start + step]).dot(block)
+
+        self._sweep(work)
+        return image, self._sums.sum(0)
