@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ndwire
 from ndwire.wire.tensors import Array
 from serving import started
-from timing import Row, Target, duel, duration, race
+from timing import Row, Target, close_race, duration, floats, race
 
 LOCAL = "--cluster=local"
 MATRICES = np.random.default_rng(0).standard_normal((96, 192, 192), dtype=np.float32)
@@ -43,17 +43,8 @@ def speed() -> Iterator[Row]:
         }
         peers = {"one worker": partial(_job, one), "embedded": partial(_job, embedded)}
         yield from race(ours, peers, partial(assert_allclose, rtol=1e-2), rounds=5)
-        x = MATRICES[0, 0, :16]
-        yield duel(
-            "A small `call` with `--cluster`",
-            lambda: two.call("negative", x),
-            lambda: embedded.call("negative", x),
-            "embedded",
-            assert_array_equal,
-            rounds=15,
-            repeat=100,
-            target=1 / 1.2,
-        )
+        call, peer = (partial(each.call, "negative", floats(16)) for each in (two, embedded))
+        yield close_race("A small `call` with `--cluster`", call, peer, "embedded", 1 / 1.2)
 
 
 def _cpu_seconds(processes: list[psutil.Process], work: Callable[[], object]) -> list[float]:

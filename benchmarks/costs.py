@@ -5,23 +5,17 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from numpy.testing import assert_array_equal
 
 import ndwire
 from ndwire.wire.tensors import Array
 from serving import started
-from timing import Row, Target, compare, floats, medians
+from timing import Row, close_race, floats
 
 
 def metrics() -> Iterator[Row]:
-    """Turns are short and have no pause, since the difference is smaller than the drift."""
     with started() as (watched, _), started("--http=off") as (unwatched, _):
-        x = floats(16)
-        calls = [partial(client.call, "negative", x) for client in (watched, unwatched)]
-        assert_array_equal(calls[0](), calls[1]())
-        ours, without = medians(calls, rounds=300, repeat=100, pause=0)
-    work = "A small `call` with metrics"
-    yield compare(work, ours, {"with `--http off`": without}, Target(1 / 1.05))
+        ours, peer = (partial(each.call, "negative", floats(16)) for each in (watched, unwatched))
+        yield close_race("A small `call` with metrics", ours, peer, "with `--http off`", 1 / 1.05)
 
 
 def peak_memory(work: str, call: Callable[[ndwire.Client], Array], *inputs: Array) -> Row:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.testing import assert_array_equal
 from numpy.typing import NDArray
 
 # OpenBLAS's threads spin for a while after a call, and would take cores from the next contender.
@@ -103,6 +104,15 @@ def compare(work: str, ours: float, peers: Mapping[str, float], target: Target) 
         speedup,
         rival,
     )
+
+
+def close_race(
+    work: str, ours: Callable[[], Any], peer: Callable[[], Any], peer_name: str, target: float
+) -> Row:
+    """Of two small calls that differ by less than the drift: many short turns, with no pause."""
+    assert_array_equal(ours(), peer())
+    seconds, theirs = medians([ours, peer], rounds=300, repeat=100, pause=0)
+    return compare(work, seconds, {peer_name: theirs}, Target(target))
 
 
 def race(

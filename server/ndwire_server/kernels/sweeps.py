@@ -18,13 +18,14 @@ _STRIPS, _ROW_BYTES = 16, 128 << 10
 def _block_bytes() -> int:
     """How much of a matrix a core can read twice for little more than the price of once.
 
-    That is most of its own cache. Where that is small, threads would do little but pass the GIL
-    back and forth, and blocks that stay in the shared cache are faster.
+    That is most of its own cache. But small blocks have threads pass the GIL back and forth. So
+    where that cache is small, or the shared one is as quick as AMD's, blocks suit the shared one.
     """
     own = 0
     with suppress(OSError):
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        own = int(size.strip().removesuffix("K")) << 10
+        if "AuthenticAMD" not in Path("/proc/cpuinfo").read_text():
+            size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+            own = int(size.strip().removesuffix("K")) << 10
     return own * 5 // 8 if own >= 1 << 20 else 4 << 20
 
 
