@@ -59,7 +59,8 @@ class Channel:
         self.has_tls = credentials.channel is not None
         self.is_closed = False
         self._credentials = credentials
-        self._lock = threading.Lock()
+        # Reentrant, since a signal handler may close it in the middle of anything.
+        self._lock = threading.RLock()
         self._channel: grpc.Channel | None = None
         self._pid = 0
         self._methods: dict[str, Any] = {}

@@ -1,12 +1,14 @@
 """Sessions that are interrupted, cut off, abandoned, forked or lost."""
 
 import gc
+import itertools
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -87,6 +89,58 @@ input()
         assert process.stdout.readline() == "usable\n"
         eventually(lambda: server.worker().memory_used_bytes == 8)
         print(file=process.stdin, flush=True)
+
+
+def test_ctrl_c_loses_no_answer_that_was_for_another_thread(serve):
+    """A waiting thread reads replies for all. It is interrupted at each call as it files one."""
+    client = serve().client
+    x, stop = client.put(np.arange(2000.0)).wait(), threading.Event()
+
+    def read():
+        while not stop.is_set():
+            assert x.numpy(timeout=10)[-1] == 1999
+
+    def interrupt(moments, frame, event, _):
+        if event == "c_return" and frame.f_code.co_name == "_take" and next(moments):
+            raise KeyboardInterrupt
+
+    def read_until_interrupted(moment):
+        sys.setprofile(partial(interrupt, (step == moment for step in itertools.count())))
+        try:
+            for _ in range(100_000):
+                x.numpy(timeout=10)
+        finally:
+            sys.setprofile(None)
+
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(read)
+        try:
+            for moment in range(100):
+                with pytest.raises(KeyboardInterrupt):
+                    read_until_interrupted(moment)
+        finally:
+            stop.set()
+        other.result()
+
+
+def test_a_signal_handler_may_close_the_client_at_any_moment(serve):
+    code = """
+import faulthandler, random, signal
+signal.signal(signal.SIGALRM, lambda *_: client.close())
+random.seed(0)
+for _ in range(40):
+    faulthandler.dump_traceback_later(20, exit=True)
+    client = ndwire.connect(client.address)
+    x = client.put(1.0).wait()
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-3, 1e-2))
+    try:
+        while True:
+            (x + 1).numpy()
+    except ndwire.Cancelled:
+        print("closed")
+"""
+    with python(code, serve().address) as process:
+        assert process.stdout.read() == "closed\n" * 40
 
 
 def test_a_cut_connection_resumes_with_nothing_lost_or_run_twice(serve):

@@ -122,6 +122,9 @@ class Connection:
                     yield self._transport.came(held.reply())
                     self._reader = None
                 while self._reader or time.monotonic() < self._aside_until:
+                    # The reader may be under a signal handler that is waiting for this to end.
+                    if self._reader and held.has_ended.is_set():
+                        raise Broken
                     yield None
                     with suppress(Empty):
                         self._recall.get(

@@ -120,7 +120,8 @@ class Stream:
     def close(self) -> None:
         if os.getpid() == self._pid:
             self.abandon()
-            self._thread.join()
+            # A signal handler may have interrupted code that holds a lock which the thread needs.
+            self._thread.join(_PATIENCE_SECONDS)
 
     def _backlog(self) -> int:
         with self._lock:
@@ -166,7 +167,8 @@ class Stream:
                 try:
                     self._converse()
                 except Error as cause:
-                    self._broke(cause)
+                    if not self.ended:
+                        self._broke(cause)
         finally:
             self.ended = self.ended or SessionLost("the session's thread failed")
             self._notify()
@@ -203,8 +205,10 @@ class Stream:
             self._unfinished_runs = response.unfinished_runs
             while self._unacknowledged and self._unacknowledged[0].number <= response.received:
                 self._unacknowledged.popleft()
-            if self._fetches.pop(response.fetched.number, None):
-                self._answers[response.fetched.number] = response.fetched
+            # In this order, Ctrl-C cannot leave a fetch neither awaited nor answered.
+            if (number := response.fetched.number) in self._fetches:
+                self._answers[number] = response.fetched
+                del self._fetches[number]
             self._notify()
 
     def _broke(self, cause: Error) -> None:
