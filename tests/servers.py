@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -205,6 +206,12 @@ class Server:
 
     def worker(self, device="cpu"):
         return next(w for w in self.client.info().workers if w.device == device)
+
+    def freeze(self):
+        """Returns once every thread has stopped. Until then, one may still answer."""
+        self.process.send_signal(signal.SIGSTOP)
+        tasks = Path(f"/proc/{self.process.pid}/task")
+        eventually(lambda: all("(stopped)" in path.read_text() for path in tasks.glob("*/status")))
 
     def __enter__(self):
         return self

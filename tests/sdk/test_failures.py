@@ -70,7 +70,7 @@ def test_a_frozen_server_trips_the_default_timeout(serve, connected):
     with ndwire.connect(server.address, timeout=1) as client:
         if connected:
             client.info()
-        server.process.send_signal(signal.SIGSTOP)
+        server.freeze()
         with pytest.raises(ndwire.DeadlineExceeded, match="no sign of life for 1 s"):
             client.call("negative", 1, timeout=15)
 

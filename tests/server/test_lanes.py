@@ -240,7 +240,7 @@ def test_a_server_that_stops_answering_is_noticed(serve, shared_memory):
     with on_lane(server, shared_memory, timeout=1) as client:
         x = client.put(1).wait()
         assert_same(client.call("negative", LARGE), -LARGE)
-        server.process.send_signal(signal.SIGSTOP)
+        server.freeze()
         with pytest.raises(ndwire.DeadlineExceeded, match="no sign of life"):
             client.call("negative", 1)
         y = x + 1
