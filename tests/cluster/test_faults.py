@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 import ndwire
 import ndwire.array_api as xp
 from clusters import await_members, members
+from ndwire_server.cluster.node import resource
 from numerics import assert_same
 from servers import command, eventually
 
@@ -162,6 +163,16 @@ def test_a_call_that_kills_workers_fails_and_the_cluster_lives(start):
     assert call.exception().reason == "CRASHED"
     cluster.add()
     assert_array_equal(held.numpy(), X + 1)
+
+
+def test_a_task_left_with_no_worker_runs_on_the_next_to_join(start):
+    """The server may never see the gap, if one worker follows another quickly."""
+    cluster, _ = start(0)
+    with Client(cluster.address, set_as_default=False) as dask:
+        task = dask.submit(abs, -3, resources={resource("cpu"): 1})
+        eventually(lambda: "no-worker" in str(dask.story(task.key)))
+        cluster.add()
+        assert task.result(15) == 3
 
 
 def test_an_item_that_kills_workers_fails_alone(start):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
 import dask
+from distributed import Status as DaskStatus
 from distributed import get_worker, secede
 from distributed.worker import thread_state
 
@@ -97,6 +98,10 @@ async def enrol(dask_worker: Any) -> dict[str, Any]:
     names = {node.device, node.device.partition(":")[0], dask_worker.address}
     offered = {resource(name): _PLENTY for name in names}
     await dask_worker.set_resources(**offered, **{BATCH: node.main.concurrency})
+    # New resources do not make the scheduler look again at tasks that had no worker. Resuming does.
+    if dask_worker.status == DaskStatus.running:
+        dask_worker.status = DaskStatus.paused
+        dask_worker.status = DaskStatus.running
     return {
         "speed": list(node.main.speed),
         "concurrency": node.main.concurrency,
