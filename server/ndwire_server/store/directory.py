@@ -67,7 +67,7 @@ class Directory:
             raise ValueError(f"{database.name} is missing or empty")
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         self._db = sqlite3.connect(
-            database, _LOCK_SECONDS, isolation_level=None, check_same_thread=False
+            database, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False
         )
         undo.callback(self._db.close)
         self._db.row_factory = sqlite3.Row
