@@ -107,10 +107,10 @@ def _loss(result: Any, has_aux: bool) -> Value:
 
 
 def _backward(history: History, loss: Value, variables: Sequence[Value]) -> list[RemoteArray]:
-    recorder = recording.Recorder(loss.session, history.sources)
+    recorder = recording.GradientRecorder(loss.session, history.sources)
     one = recorder("ones", shape=(), dtype=loss.spec.dtype)
     wrt = [variable.spec for variable in variables]
-    found = differentiate(history.steps, recorder, [(loss.spec, one.value)], wrt)
+    found = differentiate(history.steps, recorder, [(loss.spec, recorder.keep(one))], wrt)
     gradients = []
     for variable, gradient in zip(wrt, found, strict=True):
         if gradient is None:

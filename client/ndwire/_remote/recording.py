@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from operator import getitem
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,10 @@ from ndwire._remote.session import Session
 from ndwire._remote.values import Scalar, Source, Tape, Value, caller
 from ndwire.errors import InvalidArgument
 from ndwire.graph.builder import Builder, check_step, no_sizes
-from ndwire.ops import find_op
+from ndwire.ops import CATALOGUE, find_op
 from ndwire.ops.record import Op, Primitive, Reads, Step
 from ndwire.ops.spec import Shape, Spec
-from ndwire.ops.term import Term
+from ndwire.ops.term import Operand, Term
 from ndwire.wire.tensors import Array
 
 
@@ -85,6 +86,39 @@ class Recorder(Builder):
         return tuple(read([self.value(x)], Deadline())[0].tolist())
 
 
+class _OwningTerm(Term):
+    __slots__ = ("source",)
+
+    def __init__(self, recorder: Recorder, source: Value) -> None:
+        super().__init__(recorder, source.spec)
+        self.source = source
+
+
+class GradientRecorder(Recorder):
+    """Keeps a result alive only for as long as its term.
+
+    A backward pass may fill many tapes, and every value that is alive when one is sent stays whole
+    on the server.
+    """
+
+    def outputs(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> tuple[Term, ...]:
+        sources = [None if x is None else self._source(x) for x in inputs]
+        values = apply(self.session, CATALOGUE[op].taking(len(inputs)), sources, attrs, self.label)
+        return tuple([_OwningTerm(self, value) for value in values])
+
+    def keep(self, x: Term) -> Spec:
+        return self.term(self._source(x)).value
+
+    def value(self, term: Term) -> Value:
+        self.keep(term)
+        return super().value(term)
+
+    def _source(self, x: Operand) -> Source:
+        if isinstance(x, _OwningTerm):
+            return x.source
+        return self._sources[x.value] if isinstance(x, Term) else Scalar(x, np.asarray(x).dtype)
+
+
 def apply(
     session: Session,
     op: Op,
@@ -94,7 +128,9 @@ def apply(
 ) -> list[Value]:
     """Checks an op here and now, and records it to be run later."""
     if not isinstance(op, Primitive):
-        return Recorder(session).expand(op, inputs, attrs)
+        recorder = Recorder(session)
+        recorder.label = label or recorder.label
+        return recorder.expand(op, inputs, attrs)
     specs: list[Spec | None] = []
     for source in inputs:
         specs.append(source.spec if source else None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ndwire.graph.gradient import varying_outputs
+from ndwire.graph.gradient import residuals, varying_outputs
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # Fetched values up to this size are kept, since consumers of arrays read the same scalar often.
 COPY_BYTES = 8 << 10
+# Keeping a value of this many elements for a gradient costs less than asking whether it is needed.
+_SMALL_SIZE = 256
 
 
 def caller(own_frames: int = 1) -> str:
@@ -108,7 +110,7 @@ class History:
     def __init__(self, arguments: Sequence[Value]) -> None:
         self.steps: list[Step] = []
         self.sources: dict[Spec, Source] = {value.spec: value for value in arguments}
-        """Everything that the steps read or made, which keeps it all alive."""
+        """What the gradient will read, which this keeps alive."""
         self.dependent = set(self.sources)
         self.varying = set(self.sources)
         """The dependent values that a gradient can flow back from."""
@@ -116,8 +118,15 @@ class History:
         """The dependent values that were brought to the client, and on which line."""
 
     def note(self, step: Step, inputs: Sequence[Source | None], outputs: Sequence[Value]) -> None:
-        if not self.dependent.isdisjoint(step.inputs):
-            self.steps.append(step)
-            self.dependent.update(step.outputs)
-            self.varying.update(varying_outputs(step, self.varying))
-            self.sources.update((each.spec, each) for each in (*inputs, *outputs) if each)
+        if self.dependent.isdisjoint(step.inputs):
+            return
+        self.steps.append(step)
+        self.dependent.update(step.outputs)
+        varying = varying_outputs(step, self.varying)
+        self.varying.update(varying)
+        # A view's rule reads only the cotangent.
+        if varying and not step.op.is_view:
+            used = {each.spec: each for each in (*inputs, *outputs) if each}
+            if any(spec.size > _SMALL_SIZE for spec in used):
+                used = {spec: used[spec] for spec in residuals(step, self.varying) if spec}
+            self.sources.update(used)

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+from ndwire._cache import SizedCache
 from ndwire.errors import Error, within
 from ndwire.ops import CATALOGUE
 from ndwire.ops.attributes import Attrs
@@ -12,9 +13,12 @@ from ndwire.ops.record import Composite, Input, Op, Primitive, Reads, Step
 from ndwire.ops.spec import MAX_RANK, Shape, Spec, invalid
 from ndwire.ops.term import Operand, Term
 
+_Inferred: TypeAlias = tuple[tuple[Spec, ...], tuple[None, ...], tuple[bool, ...]]
+"""The outputs, a None for each input that is left out, and a True for each output."""
+
 # A program applies few ops to few forms, over and over. These are their results.
-_INFERRED: dict[Hashable, tuple[tuple[Spec, ...], tuple[None, ...], tuple[bool, ...]]] = {}
-_MAX_INFERRED = 4096
+_INFERRED: SizedCache[Hashable, _Inferred] = SizedCache(4 << 20)
+_INFERRED_BYTES = 1024
 _NO_ATTRIBUTES: Attrs = {}
 _MAX_REMEMBERED_INPUTS = 4
 
@@ -52,17 +56,14 @@ def _infer(
     inputs: Sequence[Spec | None],
     attrs: Attrs,
     read_sizes: Callable[[Spec], Shape],
-) -> tuple[tuple[Spec, ...], tuple[None, ...], tuple[bool, ...]]:
-    """The outputs, a None for each input that is left out, and a True for each output."""
+) -> _Inferred:
     ports = list(zip(op.inputs, _complete(op, inputs), strict=True))
     arguments = [_sizes(p, x, read_sizes) if x and p.reads is Reads.SIZES else x for p, x in ports]
     inferred = op.infer(*arguments, **attrs)
     outputs = inferred if isinstance(inferred, tuple) else (inferred,)
     result = outputs, (None,) * (len(ports) - len(inputs)), (True,) * len(outputs)
     if len(ports) <= _MAX_REMEMBERED_INPUTS and not any(isinstance(x, tuple) for x in arguments):
-        if len(_INFERRED) >= _MAX_INFERRED:
-            _INFERRED.clear()
-        _INFERRED[key] = result
+        _INFERRED.put(key, result, _INFERRED_BYTES)
     return result
 
 
@@ -107,6 +108,10 @@ class Builder(ABC):
 
     @abstractmethod
     def read(self, x: Term) -> Shape: ...
+
+    def keep(self, x: Term) -> Spec:
+        """The term's value, which stays usable once the term is gone."""
+        return x.value
 
     def add(
         self, op: Op, inputs: Sequence[Spec | None], given: Mapping[str, object]

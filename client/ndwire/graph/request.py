@@ -1,6 +1,6 @@
 """A request as a client states it, by names, and its translation into a checked graph."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
@@ -63,9 +63,10 @@ def call_request(
     )
 
 
-def check_names(op: Op, kind: str, names: Sequence[str], known: Collection[str]) -> None:
+def check_names(op: Op, kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    allowed = set(known)
     for name in names:
-        if name not in known:
+        if name not in allowed:
             raise invalid(f"{op.name}: {unknown(kind, name, known)}")
 
 

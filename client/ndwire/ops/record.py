@@ -3,18 +3,23 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from ndwire._cache import SizedCache
 from ndwire.errors import unknown
 from ndwire.ops.attributes import Attribute, Attrs
 from ndwire.ops.spec import Spec, invalid
 from ndwire.ops.term import Term
 
-Rule: TypeAlias = Callable[..., Term]
+Scatter: TypeAlias = Callable[[Term | None], Term]
+"""A gradient that is zero outside a part of its input. It adds that part to the input's total so
+far, or to zeros if there is none, so its cost does not depend on the size of the whole."""
+
+Rule: TypeAlias = Callable[..., Term | Scatter | list[Term]]
 """`rule(g, out, *inputs, **attrs)` gives one input's gradient, which may still be broadcast and of
 a wider dtype. With several outputs, `out` is a tuple, and so is `g`, with None for each that has no
-cotangent. The rule of a variadic input is first given which of them it is for."""
+cotangent. The rule of a variadic input gives a list, with a gradient for each input."""
 
 
 WORKSPACE = 64 << 20
@@ -197,6 +202,13 @@ class Primitive(Op):
     layout: Layout = Layout.STRIDED
     widens: bool = False
     """Its rules get every input in the dtype that it works in, so half precision as float32."""
+    updates: bool = field(default=False, kw_only=True)
+    """Its output is its first input with a part changed, so a plan may write in place."""
+
+    @cached_property
+    def is_view(self) -> bool:
+        """Whether its output may be a view of its first input."""
+        return self.layout in (Layout.VIEW, Layout.RESHAPE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,14 +219,23 @@ class Composite(Op):
     """`expand(*inputs, **attrs)`. With no inputs, it is given the `Emit` in their place."""
 
 
-@lru_cache(256)
+_SPREAD_OPS: SizedCache[tuple[Op, int], Op] = SizedCache(1 << 20)
+# The first ports of each variadic op, which all of its spread ops share.
+_NUMBERED_PORTS: dict[Op, tuple[Input, ...]] = {}
+_SHARED_PORTS = 1 << 13
+
+
 def _spread(op: Op, count: int) -> Op:
+    if spread := _SPREAD_OPS.get((op, count)):
+        return spread
     *fixed, last = op.inputs
-    ports = [
-        replace(last, name=f"{last.name}{i}", variadic=False, vjp=last.vjp and partial(last.vjp, i))
-        for i in range(max(count - len(fixed), 1))
-    ]
-    return replace(op, inputs=(*fixed, *ports))
+    numbered, ports = max(count - len(fixed), 1), _NUMBERED_PORTS.get(op, ())
+    if missing := range(len(ports), numbered):
+        ports += tuple(replace(last, name=f"{last.name}{i}", variadic=False) for i in missing)
+        _NUMBERED_PORTS[op] = ports[:_SHARED_PORTS]
+    spread = replace(op, inputs=(*fixed, *ports[:numbered]))
+    _SPREAD_OPS.put((op, count), spread, 1024 + 16 * count + 256 * max(count - _SHARED_PORTS, 0))
+    return spread
 
 
 def passthrough(g: Term, *rest: object, **attrs: object) -> Term:

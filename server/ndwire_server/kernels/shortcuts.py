@@ -87,7 +87,7 @@ def _view(step: Step) -> Shortcut | None:
             return methodcaller("reshape", step.out.shape)
         case "permute_dims":
             return methodcaller("transpose", step.attrs["axes"])
-        case "slice":
+        case "slice" if step.op.is_view:
             return itemgetter((*slices(step.attrs), ...))
     return None
 

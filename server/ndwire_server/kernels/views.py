@@ -3,6 +3,7 @@
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.tiles import copy
 
 
 def reshape(device: Device, step: Step, x: DeviceArray, shape_tensor: None) -> DeviceArray:
@@ -18,7 +19,9 @@ def permute_dims(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
 
 
 def slice_(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
-    return x[*slices(step.attrs), ...]
+    """A view, unless the plan has asked for a copy."""
+    view = x[*slices(step.attrs), ...]
+    return view if step.op.is_view else copy(device, view, x.dtype)
 
 
 def stop_gradient(device: Device, step: Step, x: DeviceArray) -> DeviceArray:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from operator import methodcaller
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ndwire.errors import Error, within
 from ndwire.graph.prune import operands, prune
@@ -43,11 +43,20 @@ def costs_of(steps: Sequence[Step]) -> list[Cost]:
     return [step.op.cost(step, *step.inputs) for step in steps]
 
 
+class _Layout(NamedTuple):
+    peak_bytes: int
+    copied_bytes: int
+    instructions: list[Instruction]
+    strided: set[Spec]
+    costs: list[Cost]
+
+
 def _lay_out(
-    steps: Sequence[Step], costs: list[Cost], targets: Collection[Spec], strided: Collection[Spec]
-) -> tuple[int, int, list[Instruction], set[Spec]]:
+    steps: Sequence[Step], targets: Collection[Spec], strided: Collection[Spec]
+) -> _Layout:
     instructions, strided = overwrite_dead_values(schedule(steps, targets)), set(strided)
-    return *memory(instructions, costs, strided), instructions, strided
+    costs = costs_of([each.step for each in instructions])
+    return _Layout(*memory(instructions, costs, strided), instructions, strided, costs)
 
 
 class Plan:
@@ -64,19 +73,20 @@ class Plan:
         self.targets = targets
         self.result_bytes = sum(value.nbytes for value in targets)
         self.cpu_only = any(step.op.cpu_only for step in steps)
-        self.costs = costs = costs_of(steps)
         self._stretches: dict[type[Device], list[_Stretch]] = {}
-        layout = _lay_out(steps, costs, targets, strided)
+        layout = _lay_out(steps, targets, strided)
+        self.costs = layout.costs
         self.leaner: Plan | None = None
         """The same work done more slowly, if that takes less memory."""
         if may_rewrite and (faster := rewrite(steps, targets)) is not steps:
             # Values may then live longer, which is worth some memory but not much.
-            other = _lay_out(faster, costs_of(faster), targets, strided)
-            if other[0] <= layout[0] + max(layout[0] // 4, _SPARE_BYTES):
-                self.leaner = Plan(steps, targets, strided, False) if other[0] > layout[0] else None
+            other = _lay_out(faster, targets, strided)
+            extra = other.peak_bytes - layout.peak_bytes
+            if extra <= max(layout.peak_bytes // 4, _SPARE_BYTES):
+                self.leaner = Plan(steps, targets, strided, False) if extra > 0 else None
                 layout = other
-        self.peak_bytes, copied, self._instructions, self._strided = layout
-        self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *costs])
+        self.peak_bytes, copied, self._instructions, self._strided, _ = layout
+        self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *self.costs])
 
     @cached_property
     def power_iters(self) -> int:

@@ -1,12 +1,15 @@
 """Changes to a plan's steps that save work and leave every result as it was."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
+from typing import cast
 
 from ndwire.graph.builder import attributes_key
 from ndwire.graph.prune import operands, prune
 from ndwire.ops import find_op
-from ndwire.ops.record import Layout, Primitive, Step
+from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels.chains import CHAIN, chain
 from ndwire_server.kernels.elementwise import FUNCTIONS, is_blockwise
@@ -16,9 +19,12 @@ from ndwire_server.workers.schedule import Instruction
 _LARGE = 1 << 17
 _LONGEST_CHAIN = 32
 _MOST_SHARED = 8
-_WRITERS = frozenset(("slice_put", "index_put", "index_add"))
 # These never return a view of an input, or the input itself, as `astype` and others may.
-_FRESH = frozenset((*_WRITERS, *FUNCTIONS, CHAIN.name, "matmul", "concat", "take", "where"))
+_FRESH = frozenset((*FUNCTIONS, CHAIN.name, "matmul", "concat", "take", "where"))
+_SLICE = cast(Primitive, find_op("slice"))
+_COPIED_SLICE = replace(
+    _SLICE, layout=Layout.STRIDED, cost=lambda step, x: Cost(bytes=2 * step.out.nbytes)
+)
 
 
 def rewrite(steps: Sequence[Step], targets: Collection[Spec]) -> Sequence[Step]:
@@ -78,28 +84,68 @@ def _fuse(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:
     return fused
 
 
+def _is_fresh(op: Primitive) -> bool:
+    return op.updates or op.name in _FRESH or op is _COPIED_SLICE
+
+
+def _copy_surviving_slices(instructions: list[Instruction]) -> list[Instruction]:
+    """Copies the slices that are still needed when their array is updated, if they are smaller.
+
+    As views, they would force the update to copy the whole array, and keep the old one alive.
+    """
+    read_until: dict[Spec | None, float] = {}
+    """The last instruction that may read a value's memory, through any view of it."""
+    updated_at: dict[Spec | None, int] = {}
+    surviving: list[int] = []
+    copied: Counter[Spec | None] = Counter()
+    for index, (step, sources, last_uses) in reversed(list(enumerate(instructions))):
+        end = max(read_until.get(value, math.inf) for value in step.outputs)
+        if step.op.updates and sources[0] in last_uses:
+            updated_at[sources[0]] = index
+        elif step.op.layout is Layout.RESHAPE and step.out in updated_at:
+            updated_at.setdefault(sources[0], updated_at[step.out])
+        elif step.op is _SLICE and sources[0] in updated_at and end >= updated_at[sources[0]]:
+            surviving.append(index)
+            copied[sources[0]] += step.out.size
+        read_until.update(dict.fromkeys(last_uses, index))
+        if not _is_fresh(step.op):
+            read_until.update({x: max(read_until[x], end) for x in sources if x in read_until})
+    result = list(instructions)
+    for index in surviving:
+        step, (x,), _ = instructions[index]
+        if x and copied[x] < x.size:
+            result[index] = result[index]._replace(step=step._replace(op=_COPIED_SLICE))
+    return result
+
+
 def overwrite_dead_values(instructions: list[Instruction]) -> list[Instruction]:
-    """Lets an assignment write into its array, if the plan made that and nothing else can see it.
+    """Lets an update write into its array, if the plan made that and nothing else can see it.
 
     A plan's inputs are never written to, since a handle or a retry may need them.
     """
-    if not any(each.step.op.name in _WRITERS for each in instructions):
+    if not any(each.step.op.updates for each in instructions):
         return instructions
     sharing: dict[Spec | None, set[Spec]] = {}
     """For each live value, the fresh ones whose memory it may share."""
+    wholes: dict[Spec | None, Spec] = {}
+    """For each value that is a fresh one, in whatever shape, that one."""
     viewers: Counter[Spec] = Counter()
     result = []
-    for step, sources, last_uses in instructions:
-        if step.op.name in _WRITERS and (x := sources[0]) and x in last_uses:
-            is_alone = x in sharing.get(x, ()) and viewers[x] == 1 and x not in sources[1:]
+    for step, sources, last_uses in _copy_surviving_slices(instructions):
+        if step.op.updates and (x := sources[0]) in wholes and x in last_uses:
+            is_alone = viewers[wholes[x]] == 1 and x not in sources[1:]
             step = step._replace(attrs={**step.attrs, "overwrite": True}) if is_alone else step
         shared = {root for value in sources for root in sharing.get(value, ())}
-        if len(shared) > _MOST_SHARED:
+        if is_fresh := _is_fresh(step.op):
+            wholes.update(zip(step.outputs, step.outputs, strict=True))
+        elif step.op.layout is Layout.RESHAPE and sources[0] in wholes:
+            wholes[step.out] = wholes[sources[0]]
+        elif len(shared) > _MOST_SHARED:
             # These count as seen from now on, so that no set grows with the graph.
             viewers.update(shared)
             shared = set()
         for value in step.outputs:
-            sharing[value] = {value} if step.op.name in _FRESH else shared
+            sharing[value] = {value} if is_fresh else shared
             viewers.update(sharing[value])
         for value in last_uses:
             viewers.subtract(sharing.pop(value, ()))

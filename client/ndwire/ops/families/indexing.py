@@ -13,6 +13,7 @@ from ndwire.ops.record import (
     Layout,
     Primitive,
     Rule,
+    Scatter,
     Step,
     X,
     free,
@@ -39,6 +40,8 @@ _SLICE = (
     Attribute("stop", "ints", "The index to stop short of, for each.", required=True),
     Attribute("step", "ints", "The step for each: 1 if unset."),
 )
+# Sorting an index costs about as much as clearing this many entries of a table.
+_SORT_COST = 64
 
 
 def slices(attrs: Attrs) -> tuple[slice, ...]:
@@ -74,6 +77,25 @@ def _infer_slice(x: Spec, **attrs: Shape) -> Spec:
     return Spec(x.dtype, (*sizes, *x.shape[len(sizes) :]))
 
 
+def _slice_vjp(g: Term, out: Term, x: Term, **at: Shape) -> Scatter:
+    def add_to(total: Term | None) -> Term:
+        if total is None:
+            return g.emit("zeros", shape=x.shape, dtype=g.dtype).op("slice_put", g, **at)
+        return total.op("slice_put", total.op("slice", **at) + g, **at)
+
+    return add_to
+
+
+def _slice_put_cost(step: Step, x: Spec, values: Spec) -> Cost:
+    region = _infer_slice(x, **{each.name: step.attrs[each.name] for each in _SLICE})
+    return Cost(flops=region.size, bytes=_copied_bytes(step) + region.nbytes + values.nbytes)
+
+
+def _copied_bytes(step: Step) -> int:
+    """What an update reads and writes to copy its array, unless it has leave to overwrite that."""
+    return 0 if step.attrs.get("overwrite") else 2 * step.out.nbytes
+
+
 def _replaced(x: Spec, values: Spec, region: Spec) -> Spec:
     require_convertible("values", values.dtype, x.dtype)
     require_fits("values", values, region.shape)
@@ -93,10 +115,13 @@ def _take_cost(step: Step, x: Spec, indices: Spec) -> Cost:
     return Cost(bytes=3 * step.out.nbytes + flattened + 40 * indices.size, scratch=scratch)
 
 
-def _take_vjp(g: Term, out: Term, x: Term, indices: Term, *, axis: int | None) -> Term:
-    shape = [x.size] if axis is None else x.shape
-    zeros = g.emit("zeros", shape=shape, dtype=g.dtype)
-    return zeros.op("index_add", indices, g, axis=axis or 0).reshape(x.shape)
+def _take_vjp(g: Term, out: Term, x: Term, indices: Term, *, axis: int | None) -> Scatter:
+    def add_to(total: Term | None) -> Term:
+        shape = [x.size] if axis is None else x.shape
+        total = total.reshape(shape) if total else g.emit("zeros", shape=shape, dtype=g.dtype)
+        return total.op("index_add", indices, g, axis=axis or 0).reshape(x.shape)
+
+    return add_to
 
 
 def _infer_put(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
@@ -111,18 +136,33 @@ def _infer_add(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
 def _update_cost(step: Step, x: Spec, indices: Spec, values: Spec) -> Cost:
     region = _infer_take(x, indices, axis=step.attrs["axis"])
     wide = 2 * max(x.dtype.itemsize, 4)
-    scratch = 24 * indices.size + wide * region.size + 2 * x.nbytes * (x.dtype.itemsize == 2)
-    return Cost(flops=500 * region.size, bytes=2 * x.nbytes + scratch, scratch=scratch)
+    widened = 2 * x.nbytes * (x.dtype.itemsize == 2 and step.op.name == "index_add")
+    scratch = 24 * indices.size + wide * region.size + widened
+    return Cost(flops=500 * region.size, bytes=_copied_bytes(step) + scratch, scratch=scratch)
+
+
+def _is_last(indices: Term, size: int) -> Term:
+    """Whether each index into an axis of that size is the last to name its element."""
+    flat, order = indices.flatten(), indices.emit("arange", stop=indices.size)
+    if indices.size * _SORT_COST < size:
+        flat = flat.astype(INT64) % size
+        ranking = flat.op("argsort")
+        ends = flat.op("take", ranking).op("searchsorted", flat, side="right")
+        writers = ranking.op("take", ends - 1)
+    else:
+        table = indices.emit("zeros", shape=size, dtype=INT64)
+        writers = table.op("index_put", flat, order).op("take", flat)
+    return writers.equal(order).reshape(indices.shape)
 
 
 def _put_values_vjp(g: Term, out: Term, x: Term, indices: Term, values: Term, *, axis: int) -> Term:
     """Where an index repeats, only the last of its values reached the result."""
     axis %= x.ndim
-    order = g.emit("arange", stop=indices.size).reshape(indices.shape)
-    writers = g.emit("zeros", shape=x.shape[axis], dtype=INT64).op("index_put", indices, order)
-    last = writers.op("take", indices).equal(order)
-    last = last.reshape((*indices.shape, *[1] * (x.ndim - axis - 1)))
-    return last.choose(g.op("take", indices, axis=axis), 0)
+    taken = g.op("take", indices, axis=axis)
+    if indices.size < 2:
+        return taken
+    last = _is_last(indices, x.shape[axis])
+    return last.reshape((*indices.shape, *[1] * (x.ndim - axis - 1))).choose(taken, 0)
 
 
 def _infer_ravel_index(*indices: Spec, shape: Shape) -> Spec:
@@ -172,6 +212,7 @@ def _update(name: str, summary: str, doc: str, x: Rule, values: Rule) -> Primiti
         ),
         _infer_add if x is passthrough else _infer_put,
         _update_cost,
+        updates=True,
         attributes=(Attribute("axis", "int", "The axis.", 0),),
     )
 
@@ -182,7 +223,7 @@ OPS = (
         "x[start:stop:step, ...].",
         "Indices count from the end and are clamped as in Python. On the server the result is a "
         "view.",
-        (Input("x", "A tensor.", vjp=lambda g, out, x, **at: x.zeros().op("slice_put", g, **at)),),
+        (Input("x", "A tensor.", vjp=_slice_vjp),),
         _infer_slice,
         free,
         Layout.VIEW,
@@ -199,7 +240,8 @@ OPS = (
             ),
         ),
         lambda x, values, **attrs: _replaced(x, values, _infer_slice(x, **attrs)),
-        streaming,
+        _slice_put_cost,
+        updates=True,
         attributes=_SLICE,
     ),
     Primitive(

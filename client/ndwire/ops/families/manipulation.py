@@ -1,6 +1,7 @@
 """Ops that join, repeat and rearrange tensors."""
 
 import math
+from itertools import accumulate, pairwise
 
 from ndwire.errors import error, quote
 from ndwire.ops.attributes import Attribute
@@ -38,9 +39,9 @@ def _infer_concat(*parts: Spec, axis: int) -> Spec:
     return Spec(result_dtype(*one_of_each), resized(first.shape, axis, size))
 
 
-def _concat_vjp(index: int, g: Term, out: Term, *parts: Term, axis: int) -> Term:
-    start = sum([part.shape[axis] for part in parts[:index]])
-    return g.cut(axis, start, start + parts[index].shape[axis])
+def _concat_vjp(g: Term, out: Term, *parts: Term, axis: int) -> list[Term]:
+    edges = accumulate((part.shape[axis] for part in parts), initial=0)
+    return [g.cut(axis, start, stop) for start, stop in pairwise(edges)]
 
 
 def _stack(*parts: Term, axis: int) -> Term:
