@@ -396,8 +396,9 @@ class SubmitJobRequest(google.protobuf.message.Message):
     last: builtins.bool
     """There are no more items, so the job may run."""
     bookmark: builtins.str
-    """Up to 1,024 bytes of the client's own, kept with the batch. With a digest of the items so far, a
-    client that resumes can tell whether it has the same ones.
+    """Up to 1,024 bytes of the client's own, kept with the batch, or with the job that this request
+    makes. With a digest of the items so far, a client that resumes can tell whether it has the same
+    ones.
     """
     @property
     def shared(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.Operand]:
@@ -436,7 +437,7 @@ class SubmitJobResponse(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     BOOKMARK_FIELD_NUMBER: builtins.int
     bookmark: builtins.str
-    """That of the last batch that was added."""
+    """That of the last batch that was added, or else of the first request."""
     @property
     def job(self) -> global___Job:
         """`items` says where the next batch starts."""

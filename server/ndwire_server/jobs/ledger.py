@@ -132,8 +132,9 @@ class Ledger:
             if job is None:
                 (row,) = query(
                     "INSERT INTO jobs (id, owner, request_id, name, priority, device, state, "
-                    "created, updated) VALUES (?, ?, ?, ?, ?, ?, 'submitting', ?, ?) RETURNING *",
-                    *(secrets.token_hex(8), owner, request_id, *header, now, now),
+                    "created, updated, bookmark) VALUES (?, ?, ?, ?, ?, ?, 'submitting', ?, ?, ?) "
+                    "RETURNING *",
+                    *(secrets.token_hex(8), owner, request_id, *header, now, now, part.bookmark),
                 )
                 job = Job(*row)
             if job.state == "submitting" and job.items == part.first:
