@@ -66,7 +66,9 @@ class Transfers:
 
     def upload(self, session_id: str, array: wire.Array, deadline: Deadline) -> tensor_pb2.Handle:
         spec = wire.encode_spec(wire.spec_of(array))
-        header = session_pb2.UploadHeader(session_id=session_id, spec=spec)
+        header = session_pb2.UploadHeader(
+            session_id=session_id, spec=spec, handle_id=wire.random_handle_id()
+        )
         first = session_pb2.UploadRequest(header=header).SerializeToString()
         reply = self.transport.upload(first, array, deadline)
         return session_pb2.UploadResponse.FromString(reply).handle

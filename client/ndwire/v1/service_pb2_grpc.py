@@ -196,9 +196,9 @@ class TensorServiceServicer(object):
     def Upload(self, request_iterator, context):
         """Sends a tensor of any size into a session.
 
-        A repeat holds a second copy. A failed upload holds nothing. Fails with INVALID_ARGUMENT if
-        the bytes do not match the header, NOT_FOUND if the session has ended, and RESOURCE_EXHAUSTED
-        as soon as the header shows that the tensor does not fit.
+        A repeat holds a second copy, unless it has a `handle_id`. A failed upload holds nothing. Fails
+        with INVALID_ARGUMENT if the bytes do not match the header, NOT_FOUND if the session has ended,
+        and RESOURCE_EXHAUSTED as soon as the header shows that the tensor does not fit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -118,9 +118,9 @@ class TensorServiceStub:
     ]
     """Sends a tensor of any size into a session.
 
-    A repeat holds a second copy. A failed upload holds nothing. Fails with INVALID_ARGUMENT if
-    the bytes do not match the header, NOT_FOUND if the session has ended, and RESOURCE_EXHAUSTED
-    as soon as the header shows that the tensor does not fit.
+    A repeat holds a second copy, unless it has a `handle_id`. A failed upload holds nothing. Fails
+    with INVALID_ARGUMENT if the bytes do not match the header, NOT_FOUND if the session has ended,
+    and RESOURCE_EXHAUSTED as soon as the header shows that the tensor does not fit.
     """
 
     Download: grpc.UnaryStreamMultiCallable[
@@ -248,9 +248,9 @@ class TensorServiceAsyncStub:
     ]
     """Sends a tensor of any size into a session.
 
-    A repeat holds a second copy. A failed upload holds nothing. Fails with INVALID_ARGUMENT if
-    the bytes do not match the header, NOT_FOUND if the session has ended, and RESOURCE_EXHAUSTED
-    as soon as the header shows that the tensor does not fit.
+    A repeat holds a second copy, unless it has a `handle_id`. A failed upload holds nothing. Fails
+    with INVALID_ARGUMENT if the bytes do not match the header, NOT_FOUND if the session has ended,
+    and RESOURCE_EXHAUSTED as soon as the header shows that the tensor does not fit.
     """
 
     Download: grpc.aio.UnaryStreamMultiCallable[
@@ -394,9 +394,9 @@ class TensorServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[ndwire.v1.session_pb2.UploadResponse, collections.abc.Awaitable[ndwire.v1.session_pb2.UploadResponse]]:
         """Sends a tensor of any size into a session.
 
-        A repeat holds a second copy. A failed upload holds nothing. Fails with INVALID_ARGUMENT if
-        the bytes do not match the header, NOT_FOUND if the session has ended, and RESOURCE_EXHAUSTED
-        as soon as the header shows that the tensor does not fit.
+        A repeat holds a second copy, unless it has a `handle_id`. A failed upload holds nothing. Fails
+        with INVALID_ARGUMENT if the bytes do not match the header, NOT_FOUND if the session has ended,
+        and RESOURCE_EXHAUSTED as soon as the header shows that the tensor does not fit.
         """
 
     @abc.abstractmethod

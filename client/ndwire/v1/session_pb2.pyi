@@ -145,7 +145,12 @@ class UploadHeader(google.protobuf.message.Message):
 
     SESSION_ID_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    HANDLE_ID_FIELD_NUMBER: builtins.int
     session_id: builtins.str
+    handle_id: builtins.int
+    """A random id of at least 2^63 + 2^62 to hold it under, so that a repeat replaces the first copy.
+    With zero, the server picks one. Either way, use the handle in the response.
+    """
     @property
     def spec(self) -> ndwire.v1.tensor_pb2.TensorSpec: ...
     def __init__(
@@ -153,9 +158,10 @@ class UploadHeader(google.protobuf.message.Message):
         *,
         session_id: builtins.str = ...,
         spec: ndwire.v1.tensor_pb2.TensorSpec | None = ...,
+        handle_id: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["session_id", b"session_id", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["handle_id", b"handle_id", "session_id", b"session_id", "spec", b"spec"]) -> None: ...
 
 global___UploadHeader = UploadHeader
 

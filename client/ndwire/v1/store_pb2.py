@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15ndwire/v1/store.proto\x12\tndwire.v1\x1a\x16ndwire/v1/tensor.proto\"g\n\x0cStoredTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x12\n\nsaved_time\x18\x03 \x01(\x01\x12\x10\n\x08resident\x18\x04 \x01(\x08\"D\n\x11SaveTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand\"=\n\x12SaveTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\"4\n\x10GetTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\"_\n\x11GetTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\x12!\n\x06handle\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Handle\"K\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"X\n\x13ListTensorsResponse\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.ndwire.v1.StoredTensor\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"#\n\x13\x44\x65leteTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\'\n\x14\x44\x65leteTensorResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08\x42-\n\tndwire.v1B\nStoreProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15ndwire/v1/store.proto\x12\tndwire.v1\x1a\x16ndwire/v1/tensor.proto\"g\n\x0cStoredTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x12\n\nsaved_time\x18\x03 \x01(\x01\x12\x10\n\x08resident\x18\x04 \x01(\x08\"D\n\x11SaveTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand\"=\n\x12SaveTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\"G\n\x10GetTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x11\n\thandle_id\x18\x03 \x01(\x04\"_\n\x11GetTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\x12!\n\x06handle\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Handle\"K\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"X\n\x13ListTensorsResponse\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.ndwire.v1.StoredTensor\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"#\n\x13\x44\x65leteTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\'\n\x14\x44\x65leteTensorResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08\x42-\n\tndwire.v1B\nStoreProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,15 +40,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAVETENSORRESPONSE']._serialized_start=235
   _globals['_SAVETENSORRESPONSE']._serialized_end=296
   _globals['_GETTENSORREQUEST']._serialized_start=298
-  _globals['_GETTENSORREQUEST']._serialized_end=350
-  _globals['_GETTENSORRESPONSE']._serialized_start=352
-  _globals['_GETTENSORRESPONSE']._serialized_end=447
-  _globals['_LISTTENSORSREQUEST']._serialized_start=449
-  _globals['_LISTTENSORSREQUEST']._serialized_end=524
-  _globals['_LISTTENSORSRESPONSE']._serialized_start=526
-  _globals['_LISTTENSORSRESPONSE']._serialized_end=614
-  _globals['_DELETETENSORREQUEST']._serialized_start=616
-  _globals['_DELETETENSORREQUEST']._serialized_end=651
-  _globals['_DELETETENSORRESPONSE']._serialized_start=653
-  _globals['_DELETETENSORRESPONSE']._serialized_end=692
+  _globals['_GETTENSORREQUEST']._serialized_end=369
+  _globals['_GETTENSORRESPONSE']._serialized_start=371
+  _globals['_GETTENSORRESPONSE']._serialized_end=466
+  _globals['_LISTTENSORSREQUEST']._serialized_start=468
+  _globals['_LISTTENSORSREQUEST']._serialized_end=543
+  _globals['_LISTTENSORSRESPONSE']._serialized_start=545
+  _globals['_LISTTENSORSRESPONSE']._serialized_end=633
+  _globals['_DELETETENSORREQUEST']._serialized_start=635
+  _globals['_DELETETENSORREQUEST']._serialized_end=670
+  _globals['_DELETETENSORRESPONSE']._serialized_start=672
+  _globals['_DELETETENSORRESPONSE']._serialized_end=711
 # @@protoc_insertion_point(module_scope)

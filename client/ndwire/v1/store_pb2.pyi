@@ -89,16 +89,20 @@ class GetTensorRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
+    HANDLE_ID_FIELD_NUMBER: builtins.int
     name: builtins.str
     session_id: builtins.str
     """If set, this session gets a handle to the tensor."""
+    handle_id: builtins.int
+    """As in `UploadHeader`."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         session_id: builtins.str = ...,
+        handle_id: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["handle_id", b"handle_id", "name", b"name", "session_id", b"session_id"]) -> None: ...
 
 global___GetTensorRequest = GetTensorRequest
 

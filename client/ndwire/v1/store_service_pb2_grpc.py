@@ -80,7 +80,8 @@ class StoreServiceServicer(object):
     def GetTensor(self, request, context):
         """Describes a tensor, and optionally gives a handle to it, for `Download` or a session's runs.
 
-        A repeat gives another handle. Fails with NOT_FOUND for an unknown name or a lost session.
+        A repeat gives another handle, unless it has a `handle_id`. Fails with NOT_FOUND for an unknown
+        name or a lost session.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,7 +41,8 @@ class StoreServiceStub:
     ]
     """Describes a tensor, and optionally gives a handle to it, for `Download` or a session's runs.
 
-    A repeat gives another handle. Fails with NOT_FOUND for an unknown name or a lost session.
+    A repeat gives another handle, unless it has a `handle_id`. Fails with NOT_FOUND for an unknown
+    name or a lost session.
     """
 
     ListTensors: grpc.UnaryUnaryMultiCallable[
@@ -85,7 +86,8 @@ class StoreServiceAsyncStub:
     ]
     """Describes a tensor, and optionally gives a handle to it, for `Download` or a session's runs.
 
-    A repeat gives another handle. Fails with NOT_FOUND for an unknown name or a lost session.
+    A repeat gives another handle, unless it has a `handle_id`. Fails with NOT_FOUND for an unknown
+    name or a lost session.
     """
 
     ListTensors: grpc.aio.UnaryUnaryMultiCallable[
@@ -133,7 +135,8 @@ class StoreServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[ndwire.v1.store_pb2.GetTensorResponse, collections.abc.Awaitable[ndwire.v1.store_pb2.GetTensorResponse]]:
         """Describes a tensor, and optionally gives a handle to it, for `Download` or a session's runs.
 
-        A repeat gives another handle. Fails with NOT_FOUND for an unknown name or a lost session.
+        A repeat gives another handle, unless it has a `handle_id`. Fails with NOT_FOUND for an unknown
+        name or a lost session.
         """
 
     @abc.abstractmethod

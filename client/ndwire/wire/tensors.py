@@ -1,5 +1,6 @@
 """Tensors and scalars that travel inside a message."""
 
+import secrets
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,8 @@ Number: TypeAlias = bool | int | float | complex
 
 MAX_REPLY_BYTES = 4 << 20
 """What a gRPC client accepts by default."""
+FIRST_RANDOM_ID = 2**63 + 2**62
+"""The least `handle_id` that a request may ask for."""
 
 _CODES = {dtype: tensor_pb2.Dtype.Value(f"DTYPE_{name.upper()}") for name, dtype in DTYPES.items()}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
@@ -39,6 +42,10 @@ def decode_dtype(code: tensor_pb2.Dtype.ValueType) -> Dtype:
     return _DTYPES[code]
 
 
+def random_handle_id() -> int:
+    return FIRST_RANDOM_ID + secrets.randbits(62)
+
+
 def spec_of(array: Array, weak: bool = False) -> Spec:
     return Spec(_native(array.dtype), array.shape, weak)
 
@@ -59,7 +66,7 @@ def little_endian(array: Array) -> Array:
 def write_bytes(message: tensor_pb2.Tensor, array: Array) -> None:
     """Fills a message in place, since assigning a finished one would copy its data again."""
     message.dtype = encode_dtype(array.dtype)
-    message.shape.extend(array.shape)
+    message.shape[:] = array.shape
     message.data = little_endian(array).tobytes()
 
 

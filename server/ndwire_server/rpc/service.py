@@ -87,12 +87,13 @@ class TensorService:
             raise error("BAD_MESSAGE", "an upload must start with a header")
         spec = decode_spec(first.header.spec)
         with self._sessions.use(visit.owner, first.header.session_id) as session:
+            session.vacate(first.header.handle_id)
             what = f"an upload of {spec}"
             terms = self._terms(visit, session)
             own = session.host_arrays()
             array = self._executor.memory.allocate(spec, what, terms, own)
             visit.fill(array, stream)
-            key = session.hold(self._executor.hold(array))
+            key = session.hold(self._executor.hold(array), first.header.handle_id)
             handle = tensor_pb2.Handle(session_id=session.id, id=key)
         return session_pb2.UploadResponse(handle=handle)
 

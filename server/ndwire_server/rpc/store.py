@@ -46,7 +46,9 @@ class StoreService:
         response = store_pb2.GetTensorResponse(tensor=_describe(entry))
         if request.session_id:
             with self._backend.sessions.use(owner, request.session_id) as session:
-                response.handle.session_id, response.handle.id = session.id, session.hold(blob)
+                session.vacate(request.handle_id)
+                response.handle.session_id = session.id
+                response.handle.id = session.hold(blob, request.handle_id)
         return response
 
     def ListTensors(

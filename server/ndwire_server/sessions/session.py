@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from ndwire.errors import Error, error, quote, within
-from ndwire.wire.tensors import Array
+from ndwire.wire.tensors import FIRST_RANDOM_ID, Array
 from ndwire_server import logs
 from ndwire_server.runtime.program import Program
 from ndwire_server.store.blobs import Blob
@@ -72,10 +72,16 @@ class Session:
         self._server_ids = itertools.count(_FIRST_SERVER_ID)
         self._last_client_id = 0
 
-    def hold(self, tensor: Tensor | Blob) -> int:
-        """Keeps a tensor under an id that this session has never used."""
+    def vacate(self, key: int) -> None:
+        """Drops what an earlier try of a request left under its `handle_id`, if it has one."""
+        if 0 < key < FIRST_RANDOM_ID:
+            raise error("BAD_MESSAGE", f"handle_id must be 0, or at least 2^63 + 2^62: {key}")
+        self.free([key])
+
+    def hold(self, tensor: Tensor | Blob, key: int = 0) -> int:
+        """Keeps a tensor under a vacated id, or else one that this session has never used."""
         self.require_open()
-        key = next(self._server_ids)
+        key = key or next(self._server_ids)
         self._slots[key] = Slot(tensor)
         return key
 
