@@ -61,9 +61,14 @@ class Admin:
     def end_session(self, id: str) -> None:
         """Stops anybody's session. Its client then gets `SessionLost`."""
         request = admin_pb2.EndSessionRequest(session_id=text(id, "a session's id"))
-        self._transport.unary("EndSession", request, admin_pb2.EndSessionResponse, Deadline())
+        existed = any(each.id == id for name in self.usage() for each in name.sessions)
+        self._transport.remove("EndSession", request, admin_pb2.EndSessionResponse, existed)
 
     def end_job(self, id: str, *, delete: bool = False) -> None:
         """Cancels anybody's job, or with `delete` removes it with its results."""
-        request = admin_pb2.EndJobRequest(id=text(id, "a job's id"), delete=delete)
+        request = admin_pb2.EndJobRequest(id=text(id, "a job's id"))
+        # Cancelling is safe to repeat, and shows that the job exists.
         self._transport.unary("EndJob", request, admin_pb2.EndJobResponse, Deadline())
+        if delete:
+            request.delete = True
+            self._transport.remove("EndJob", request, admin_pb2.EndJobResponse, existed=True)

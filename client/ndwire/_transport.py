@@ -67,6 +67,26 @@ class Transport:
     def exchange(self, name: str, request: bytes, deadline: Deadline) -> bytes:
         return self._retry(partial(self._unary, name, request, deadline), deadline)
 
+    def remove(self, name: str, request: Message, reply: type[Message], existed: bool) -> bool:
+        """Makes an RPC that removes something, and returns whether there was anything to remove.
+
+        A repeat cannot tell if an earlier try removed it, so the caller says if it `existed` first.
+        """
+        deadline, may_be_done = Deadline(), False
+
+        def attempt(is_repeat: bool) -> bytes:
+            nonlocal may_be_done
+            may_be_done = existed and is_repeat
+            return self._unary(name, request.SerializeToString(), deadline, is_repeat)
+
+        try:
+            answer = reply.FromString(self._retry(attempt, deadline))
+        except errors.NotFound:
+            if may_be_done:
+                return True
+            raise
+        return may_be_done or getattr(answer, "existed", True)
+
     def upload(self, header: bytes, array: Array, deadline: Deadline) -> bytes:
         def send(held: OpenLane, _: bytes) -> bytes:
             self._count(0, sum(held.lane.send_elements(array)), 0)
@@ -200,7 +220,8 @@ class Transport:
             try:
                 return attempt(bool(tried))
             except grpc.RpcError as cause:
-                failure = self._channel.translate(cause, deadline)
+                # A future raises itself, and that cycle would keep the callers' arrays alive.
+                failure = self._channel.translate(cause.with_traceback(None), deadline)
             except errors.Error as cause:
                 failure = errors.within("", cause)
             except ValueError:
@@ -220,4 +241,8 @@ class Transport:
             if pause >= deadline.left:
                 break
             time.sleep(pause)
-        raise failure
+        try:
+            raise failure
+        finally:
+            # Its traceback holds this frame, which would make the same kind of cycle.
+            del failure

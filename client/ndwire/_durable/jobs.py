@@ -172,7 +172,9 @@ class Job:
 
     def delete(self) -> None:
         """Stops the job, and removes it with its results."""
-        if not self._ask("DeleteJob", Deadline()).existed:
+        self.refresh()
+        request, reply = job_pb2.DeleteJobRequest(id=self.id), job_pb2.DeleteJobResponse
+        if not self._link.transport.remove("DeleteJob", request, reply, existed=True):
             raise error("NO_SUCH_JOB", f"there is no job {quote(self.id)}")
 
 

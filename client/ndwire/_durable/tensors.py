@@ -14,9 +14,9 @@ from ndwire.errors import error, quote
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape
 from ndwire.v1 import store_pb2
-from ndwire.wire.tensors import decode_spec
+from ndwire.wire.tensors import decode_spec, random_handle_id
 
-# How long a save waits for the server, or for memory that other uploads hold.
+# How long `put` and `get` wait for the server, or for memory that other uploads hold.
 _PATIENCE_SECONDS = 5.0
 
 
@@ -52,10 +52,10 @@ class Tensors:
     def put(self, name: str, array: Any) -> TensorInfo:
         """Saves a local or remote array, in place of any of that name. It is on disk on return."""
         deadline = Deadline()
-        request = store_pb2.SaveTensorRequest(name=text(name, "a tensor's name"))
-        value = sendable(array, "put", deadline)
+        name, value = text(name, "a tensor's name"), sendable(array, "put", deadline)
 
         def attempt() -> store_pb2.SaveTensorResponse:
+            request = store_pb2.SaveTensorRequest(name=name)
             with Cargo(self._link.transfers, deadline) as cargo:
                 cargo.load(request.value, value)
                 reply = store_pb2.SaveTensorResponse
@@ -66,31 +66,38 @@ class Tensors:
     def get(self, name: str) -> RemoteArray:
         """A remote array of the value that the name has now. Nothing is downloaded."""
         deadline = Deadline()
-        request = store_pb2.GetTensorRequest(name=text(name, "a tensor's name"))
-        session = self._link.session(deadline)
-        request.session_id = session.stream.session_id
-        reply = self._link.transport.unary(
-            "GetTensor", request, store_pb2.GetTensorResponse, deadline
+        request = store_pb2.GetTensorRequest(
+            name=text(name, "a tensor's name"), handle_id=random_handle_id()
         )
-        return RemoteArray(session.adopt(decode_spec(reply.tensor.spec), reply.handle.id))
+
+        def attempt() -> RemoteArray:
+            session = self._link.session(deadline)
+            request.session_id = session.stream.session_id
+            reply = self._link.transport.unary(
+                "GetTensor", request, store_pb2.GetTensorResponse, deadline
+            )
+            return RemoteArray(session.adopt(decode_spec(reply.tensor.spec), reply.handle.id))
+
+        return persist(attempt, _PATIENCE_SECONDS, deadline)
 
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """Those whose names start with the prefix, sorted by name."""
         request, found = store_pb2.ListTensorsRequest(prefix=text(prefix, "the prefix")), []
         while True:
-            page = self._link.transport.unary(
-                "ListTensors", request, store_pb2.ListTensorsResponse, Deadline()
-            )
+            page = self._page(request)
             found += [_info(each) for each in page.tensors]
             request.page_token = page.next_page_token
             if not request.page_token:
                 return found
 
+    def _page(self, request: store_pb2.ListTensorsRequest) -> store_pb2.ListTensorsResponse:
+        reply = store_pb2.ListTensorsResponse
+        return self._link.transport.unary("ListTensors", request, reply, Deadline())
+
     def delete(self, name: str) -> None:
         """Remote arrays and jobs that have its value keep it."""
         request = store_pb2.DeleteTensorRequest(name=text(name, "a tensor's name"))
-        reply = self._link.transport.unary(
-            "DeleteTensor", request, store_pb2.DeleteTensorResponse, Deadline()
-        )
-        if not reply.existed:
+        first = self._page(store_pb2.ListTensorsRequest(prefix=name, page_size=1)).tensors
+        reply, existed = store_pb2.DeleteTensorResponse, any(each.name == name for each in first)
+        if not self._link.transport.remove("DeleteTensor", request, reply, existed):
             raise error("NO_SUCH_TENSOR", f"no tensor is stored as {quote(name)}")
