@@ -13,14 +13,16 @@ from typing import Any, Self
 
 from ndwire._arguments import device_name
 from ndwire._deadline import Deadline
+from ndwire._durable.bookmark import SETTINGS, Bookmark
 from ndwire._durable.progress import progress_bar
 from ndwire._durable.results import ItemResult, read_batch
 from ndwire._durable.sending import persist, text
 from ndwire._durable.submission import Submission, keyed
 from ndwire._durable.tasks import OpTask, ProgramTask, Task
 from ndwire._durable.tensors import Tensors
+from ndwire._remote.array import RemoteArray
 from ndwire._remote.link import Link
-from ndwire.errors import Error, error, quote, received, unknown, within
+from ndwire.errors import Error, NotFound, error, quote, received, unknown, within
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import FINAL, STATES, state_name
@@ -203,6 +205,7 @@ class Jobs:
         `items` is read lazily. Each is an array, a tuple of inputs or an `Item`; a mapping gives
         their keys. `shared` holds inputs for every item by name, where a string names a stored
         tensor. Submitting again with one `request_id` returns the same job, or resumes it.
+        It is refused if it is not the same submission.
         """
         header = job_pb2.SubmitJobRequest(
             request_id=secrets.token_hex(16)
@@ -213,16 +216,21 @@ class Jobs:
             device=device_name(device),
         )
         pairs = keyed(items)
-        task = partial(
-            self._task, op_or_program, _by_name(attrs, "attrs"), outputs, _by_name(shared, "shared")
-        )
-        submission = Submission(self._link.transfers, header)
+        attrs, shared = _by_name(attrs, "attrs"), _by_name(shared, "shared")
+        bookmark = Bookmark(is_used=request_id is not None)
+        task = partial(self._task, op_or_program, attrs, outputs, shared, bookmark)
+        submission = Submission(self._link.transfers, header, bookmark)
         if request_id is not None:
             submission.look_up()
         try:
             with progress_bar(progress, len(items) if isinstance(items, Sized) else None) as show:
                 if submission.job.state <= job_pb2.JOB_STATE_SUBMITTING:
                     submission.add_all(task(), pairs, lambda: show(submission.job))
+                elif bookmark.has("op"):
+                    # The job no longer needs its stored tensors, so they may be gone.
+                    with suppress(NotFound):
+                        task()
+                        bookmark.check(SETTINGS)
                 show(job_pb2.Job(state=job_pb2.JOB_STATE_SUBMITTING, items=submission.job.items))
         except BaseException:
             # Nobody could resume it, and it would take room until it expired.
@@ -240,14 +248,19 @@ class Jobs:
         attrs: Mapping[str, Any],
         outputs: str | Sequence[str] | None,
         shared: Mapping[str, Any],
+        bookmark: Bookmark,
     ) -> Task:
-        stored = Tensors(self._link).get
+        def stored(name: str) -> RemoteArray:
+            array = Tensors(self._link).get(name)
+            bookmark.stored[array._value] = name
+            return array
+
         shared = {name: stored(x) if isinstance(x, str) else x for name, x in shared.items()}
         if not callable(what):
-            return OpTask(what, attrs, outputs, shared)
+            return OpTask(what, attrs, outputs, shared, bookmark)
         if outputs is not None or attrs.keys() & shared.keys():
             raise invalid("a program takes no outputs, and no name in both attrs and shared")
-        return ProgramTask(what, {**attrs, **shared}, self._link)
+        return ProgramTask(what, attrs, shared, self._link, bookmark)
 
     def _unseen(self, id: str) -> Job:
         return Job(self._link, job_pb2.Job(id=text(id, "a job's id")))

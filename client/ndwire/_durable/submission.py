@@ -1,6 +1,5 @@
 """Reads a job's items, stacks the small ones by form, and sends them a batch at a time."""
 
-import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -11,6 +10,7 @@ import numpy as np
 from ndwire._arguments import Operand
 from ndwire._cargo import Cargo, sendable
 from ndwire._deadline import Deadline
+from ndwire._durable.bookmark import EVERYTHING, SETTINGS, Bookmark
 from ndwire._durable.sending import persist, text
 from ndwire._durable.tasks import Task
 from ndwire._remote.values import Value
@@ -65,14 +65,14 @@ class _Stack(NamedTuple):
 class Submission:
     """`header` has the request id. `job` is the server's latest word on the job."""
 
-    def __init__(self, transfers: Transfers, header: job_pb2.SubmitJobRequest) -> None:
+    def __init__(
+        self, transfers: Transfers, header: job_pb2.SubmitJobRequest, bookmark: Bookmark
+    ) -> None:
         self.job = job_pb2.Job()
         self._transfers = transfers
         self._header = header
         self._deadline = Deadline()
-        self._digest = hashlib.sha256()
-        """Of the task and the keys so far."""
-        self._bookmark = ""
+        self._bookmark = bookmark
         self._start_batch()
 
     def _start_batch(self) -> None:
@@ -84,59 +84,74 @@ class Submission:
 
     def look_up(self) -> None:
         """Learns how far an earlier submission with this request id came."""
-        self._send(lambda request, cargo: None)
+
+        def fill(request: job_pb2.SubmitJobRequest, cargo: Cargo) -> None:
+            # This request makes the job if there is none, and so fixes its device.
+            request.bookmark = self._bookmark.text(["device"])
+
+        self._bookmark.note("device", self._header.device)
+        earlier = self._send(fill)
+        self._bookmark.resume(self.job, earlier)
 
     def add_all(
         self, task: Task, items: Iterator[tuple[str, tuple[Any, ...]]], sent: Callable[[], object]
     ) -> None:
-        """Skips the items that the job has, and stops if another process has completed it."""
+        """Sends the items that the job lacks, and stops if another process has completed it.
+
+        Those that it has are read and traced all the same, to check that they have not changed.
+        """
         self._task = task
-        self._digest.update(task.fingerprint.encode(errors="backslashreplace"))
-        if skipped := self.job.items:
-            self._note(key for key, _ in islice(items, skipped))
-            if self._digest.hexdigest() != self._bookmark:
-                raise invalid(
-                    f"job {self.job.id} has this request_id, but was begun with another op or "
-                    f"other keys for its first {skipped} items; delete it, or use another id"
-                )
+        self._bookmark.check(SETTINGS)
+        for key, inputs in islice(items, self.job.items):
+            if self._add(key, inputs):
+                self._start_batch()
+        self._start_batch()
+        self._bookmark.check(EVERYTHING)
         for key, inputs in items:
-            self._add(key if len(key) < 200 and key.isascii() else text(key, "a key"), inputs)
-            if len(self._keys) == MAX_ITEMS or self._bytes >= INLINE_BYTES:
+            if self._add(key, inputs):
                 self._flush(last=False)
                 sent()
                 if self.job.state != job_pb2.JOB_STATE_SUBMITTING:
                     return
         self._flush(last=True)
 
-    def _note(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            self._digest.update(key.encode(errors="backslashreplace") + b"\xff")
-
-    def _add(self, key: str, inputs: tuple[Any, ...]) -> None:
+    def _add(self, key: str, inputs: tuple[Any, ...]) -> bool:
+        """Adds an item to the batch, and returns whether that is now full."""
         position = len(self._keys)
-        self._keys.append(key)
+        self._keys.append(key if len(key) < 200 and key.isascii() else text(key, "a key"))
         self._bytes += len(key)
         # Most items are plain arrays of a form that this batch has seen.
         forms = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else None for x in inputs])
         if stack := self._stacks.get(forms):
+            values: Sequence[Operand | Value | wire.Array] = inputs
             self._append(stack, position, inputs)
-            return
-        try:
-            self._add_unusual(position, inputs)
-        except InvalidArgument as cause:
-            failure = stream_pb2.Failure(
-                reason=cause.reason or "BAD_ARGUMENT", message=_printable(cause)
-            )
-            self._failures.append(job_pb2.ItemFailure(position=position, failure=failure))
-            self._bytes += len(failure.message)
+        else:
+            values = ()
+            try:
+                values = operands = self._operands(inputs)
+                self._add_unusual(position, operands)
+            except InvalidArgument as cause:
+                self._add_failure(position, cause)
+        if self._bookmark.is_used:
+            self._bookmark.note_item(key, values)
+        return len(self._keys) == MAX_ITEMS or self._bytes >= INLINE_BYTES
 
-    def _add_unusual(self, position: int, inputs: tuple[Any, ...]) -> None:
+    def _operands(self, inputs: tuple[Any, ...]) -> list[Operand | Value]:
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
         for x in inputs:
             if isinstance(x, Error):
                 raise within("", x)
-        values = [sendable(x, f"input {i}", self._deadline) for i, x in enumerate(inputs)]
+        return [sendable(x, f"input {i}", self._deadline) for i, x in enumerate(inputs)]
+
+    def _add_failure(self, position: int, cause: Error) -> None:
+        failure = stream_pb2.Failure(
+            reason=cause.reason or "BAD_ARGUMENT", message=_printable(cause)
+        )
+        self._failures.append(job_pb2.ItemFailure(position=position, failure=failure))
+        self._bytes += len(failure.message)
+
+    def _add_unusual(self, position: int, values: list[Operand | Value]) -> None:
         specs = [value.spec for value in values]
         graph, nbytes = self._task.graph_for(specs), sum(spec.nbytes for spec in specs)
         local = [x for x in values if isinstance(x, Operand) and x.spec.ndim < MAX_RANK]
@@ -165,8 +180,7 @@ class Submission:
         self._bytes += stack.nbytes
 
     def _flush(self, last: bool) -> None:
-        task, first = self._task, self.job.items
-        self._note(self._keys)
+        task, first, bookmark = self._task, self.job.items, self._bookmark.text()
         # Large shared values go one at a time, since the server holds each in memory meanwhile.
         for name in [name for name, x in task.shared.items() if x.spec.nbytes > _STACKED_BYTES]:
             self._send(partial(_load_shared, {name: task.shared.pop(name)}))
@@ -178,11 +192,10 @@ class Submission:
         def fill(request: job_pb2.SubmitJobRequest, cargo: Cargo) -> None:
             self._load_definitions(task.graphs, request, cargo)
             self._load_batch(request.batch, cargo)
-            request.last, request.bookmark = last, self._digest.hexdigest()
+            request.last, request.bookmark = last, bookmark
 
-        self._send(fill)
-        is_open = self.job.state == job_pb2.JOB_STATE_SUBMITTING
-        if is_open and (last or self.job.items != first + len(self._keys)):
+        is_added = self._send(fill) == bookmark and self.job.items == first + len(self._keys)
+        if self.job.state == job_pb2.JOB_STATE_SUBMITTING and (last or not is_added):
             raise invalid("another submission with this request_id is under way")
         task.shared.clear()
         task.graphs.clear()
@@ -212,7 +225,8 @@ class Submission:
             for value in values:
                 cargo.load(group.inputs.add(), value)
 
-    def _send(self, fill: Callable[[job_pb2.SubmitJobRequest, Cargo], None]) -> None:
+    def _send(self, fill: Callable[[job_pb2.SubmitJobRequest, Cargo], None]) -> str:
+        """Returns the bookmark that the server then has."""
         transport = self._transfers.transport
 
         def attempt() -> job_pb2.SubmitJobResponse:
@@ -227,7 +241,8 @@ class Submission:
         # A server that has never answered is more likely absent than restarting.
         patience = transport.timeout if self.job.id else min(transport.timeout, _FIRST_SECONDS)
         reply = persist(attempt, patience, self._deadline)
-        self.job, self._bookmark = reply.job, reply.bookmark
+        self.job = reply.job
+        return reply.bookmark
 
 
 def _load_shared(

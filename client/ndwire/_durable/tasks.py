@@ -9,6 +9,7 @@ from ndwire._arguments import Operand, name_list, to_operand
 from ndwire._cargo import sendable
 from ndwire._deadline import Deadline
 from ndwire._durable import layout
+from ndwire._durable.bookmark import Bookmark, nesting
 from ndwire._outputs import named_outputs
 from ndwire._remote import program
 from ndwire._remote.array import RemoteArray
@@ -24,12 +25,13 @@ from ndwire.wire.attributes import write_attribute
 
 
 class Task(ABC):
-    """`graphs` and `shared` hold what is new, until it is taken to be sent."""
+    """`graphs` and `shared` hold what is new, until it is taken to be sent.
 
-    fingerprint: str
-    """The same in any process that submits the same job."""
+    Whatever decides the results is noted in the bookmark.
+    """
 
-    def __init__(self) -> None:
+    def __init__(self, bookmark: Bookmark) -> None:
+        self._bookmark = bookmark
         self._failures: dict[Hashable, Error] = {}
         self.graphs: dict[str, job_pb2.JobGraph] = {}
         self.shared: dict[str, Operand | Value] = {}
@@ -56,12 +58,15 @@ class Task(ABC):
 
     def _share_argument(self, place: object, value: Operand | Value) -> str:
         """Its name is the same each time, so a resumed job keeps the value that it began with."""
-        self.shared[name := f"argument {place}"] = value
+        self._bookmark.note("shared", str(place))
+        self._bookmark.note_tensor("shared", value)
+        self.shared[name := f"argument {place}{self._bookmark.suffix}"] = value
         return name
 
     def _share(self, key: Hashable, value: Callable[[], Operand | Value]) -> str:
         if key not in self._names:
             made = value()
+            self._bookmark.note_tensor("function", made)
             self.shared[self._name(key)] = made
         return self._names[key]
 
@@ -81,8 +86,9 @@ class OpTask(Task):
         attrs: Mapping[str, object],
         outputs: str | Sequence[str] | None,
         shared: Mapping[str, Any],
+        bookmark: Bookmark,
     ) -> None:
-        super().__init__()
+        super().__init__(bookmark)
         op = self._op = find_op(name)
         try:
             op.with_defaults(attrs)
@@ -98,11 +104,14 @@ class OpTask(Task):
             check_names(op, "input", list(shared), op.input_names)
         self._shared = {
             port: self._share_argument(port, sendable(x, f"{name}: {port}", Deadline()))
-            for port, x in shared.items()
+            for port, x in sorted(shared.items())
             if x is not None
         }
-        self.fingerprint = repr(
-            (name, sorted(self._attrs.items()), self._layout, sorted(self._shared))
+        bookmark.note("op", name)
+        bookmark.note_settings("attrs", self._attrs)
+        bookmark.note("outputs", repr((self._outputs, is_bare)))
+        bookmark.note(
+            "keys", repr((name, sorted(self._attrs.items()), self._layout, sorted(self._shared)))
         )
 
     def _signature(self, specs: Sequence[Spec]) -> Hashable:
@@ -134,13 +143,24 @@ class OpTask(Task):
 class ProgramTask(Task):
     """`f(*item, **shared, **attrs)`, traced for each form of item."""
 
-    def __init__(self, f: Callable[..., Any], keywords: Mapping[str, Any], link: Link) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        attrs: Mapping[str, Any],
+        shared: Mapping[str, Any],
+        link: Link,
+        bookmark: Bookmark,
+    ) -> None:
+        super().__init__(bookmark)
+        name, keywords = getattr(f, "__name__", ""), dict(sorted({**attrs, **shared}.items()))
+        bookmark.note("op", f"function {name}")
+        bookmark.note_settings("attrs", attrs)
+        bookmark.note_settings("shared", shared)
+        bookmark.note("keys", repr((name, nesting(keywords))))
         self._f = f
         self._session = link.session(Deadline())
         leaves: list[Any] = []
-        structure = flatten(dict(sorted(keywords.items())), leaves)
-        self.fingerprint = repr((getattr(f, "__name__", ""), structure))
+        structure = flatten(keywords, leaves)
         self._fixed: dict[Spec, str] = {}
         """The shared value behind each keyword's stand-in."""
         self._keywords = unflatten(structure, map(self._stand_in, leaves))
@@ -181,10 +201,23 @@ class ProgramTask(Task):
         outputs = message.outputs[: len(message.outputs) - len(traced.updated)]
         if not outputs:
             raise invalid("a job's function must return at least one array")
-        return job_pb2.JobGraph(
+        graph = job_pb2.JobGraph(
             graph=message.graph,
             item_inputs=names[: len(item)],
             shared_inputs=dict(zip(names[len(item) :], shared, strict=True)),
             outputs=outputs,
             layout=layout.describe(unflatten(traced.structure, iter(marks))),
         )
+        if self._bookmark.is_used:
+            self._bookmark.note("function", self._canonical(graph))
+        return graph
+
+    def _canonical(self, graph: job_pb2.JobGraph) -> bytes:
+        """The graph without its line numbers, and without the random part of its names."""
+        bare = job_pb2.JobGraph()
+        bare.CopyFrom(graph)
+        for node in bare.graph.nodes:
+            node.ClearField("label")
+        for port, name in graph.shared_inputs.items():
+            bare.shared_inputs[port] = name.removeprefix(self._prefix)
+        return bare.SerializeToString(deterministic=True)
