@@ -1,7 +1,7 @@
 import os
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
@@ -14,37 +14,60 @@ from ndwire.v1.run_pb2 import RunRequest
 from ndwire_server.workers import lapack
 from ndwire_server.workers.cores import Cores
 from ndwire_server.workers.machine import usable_cores, usable_memory
-from servers import eventually
+from servers import eventually, fails
+
+
+def beside_health_checks(server, work):
+    """Returns `work()`, after checking that the server answered all the while that it ran.
+
+    A kernel that kept the GIL would leave one silence about as long as itself, on any machine.
+    """
+    health = health_pb2_grpc.HealthStub(server.raw.channel)
+    answers, answered_while_busy = [time.monotonic()], 0
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(work)
+        while not wait([result], 0.002).done:
+            health.Check(health_pb2.HealthCheckRequest(), timeout=30)
+            answered_while_busy += server.worker().active
+            answers.append(time.monotonic())
+    answers.append(time.monotonic())
+    assert answered_while_busy, result.result()
+    assert np.diff(answers).max() < (answers[-1] - answers[0]) / 3
+    return result.result()
 
 
 @pytest.mark.parametrize("rank", [400, 399], ids=["by-gram", "by-svd"])
 def test_health_answers_during_a_long_rank(server, rank):
-    x = np.random.default_rng(0).random((120_000, 400))
+    x = ndwire.op("random_uniform", server.client.put(0), shape=(30_000, 400), dtype="float64")
     x[:, rank:] = x[:, :1]
-    health = health_pb2_grpc.HealthStub(server.raw.channel)
-    answered_while_busy = 0
-    with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(server.client.call, "matrix_rank", x)
-        while not result.done():
-            health.Check(health_pb2.HealthCheckRequest(), timeout=1)
-            answered_while_busy += server.worker().active
-            time.sleep(0.01)
-    assert result.result() == rank
-    assert answered_while_busy
+    x.wait()
+    assert beside_health_checks(server, ndwire.op("matrix_rank", x).numpy) == rank
 
 
 @pytest.mark.parametrize(
-    ("op", "shape"), [("slogdet", (4500, 4500)), ("qr", (50_000, 400)), ("sort", (4 * 10**7,))]
+    ("op", "shape"),
+    [
+        ("slogdet", (3000, 3000)),
+        ("qr", (200_000, 35)),
+        ("svdvals", (200_000, 35)),
+        ("eig", (600, 600)),
+        ("fft", (2_000_003,)),
+        ("sort", (2 * 10**7,)),
+    ],
 )
 def test_health_answers_during_other_long_kernels(server, op, shape):
-    result = ndwire.op(op, ndwire.op("random_uniform", server.client.put(0), shape=shape))
-    health = health_pb2_grpc.HealthStub(server.raw.channel)
-    with ThreadPoolExecutor(1) as thread:
-        done = thread.submit((result[1] if isinstance(result, tuple) else result).wait)
-        while not done.done():
-            health.Check(health_pb2.HealthCheckRequest(), timeout=1)
-            time.sleep(0.01)
-    done.result()
+    x = ndwire.op("random_uniform", server.client.put(0), shape=shape)
+    x.wait()
+    result = ndwire.op(op, x)
+    beside_health_checks(server, (result[-1] if isinstance(result, tuple) else result).wait)
+
+
+def test_long_subscripts_are_refused_at_once(server):
+    node = ("einsum", ["x"], ["out"], {"subscripts": {"text": "a" * 10**6 + "!"}})
+    graph = {"nodes": [dict(zip(("op", "inputs", "outputs", "attributes"), node, strict=True))]}
+    request = server.raw.request(RunRequest, {"graph": graph, "outputs": ["out"]}, {"x": 1.0}, {})
+    with fails("INVALID_ARGUMENT", "BAD_ARGUMENT", "must be letters"):
+        server.raw.stub.Run(request, timeout=30)
 
 
 def test_a_deadline_stops_an_endless_iteration(server):

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 from typing import NamedTuple
 
 from ndwire.errors import quote
@@ -17,7 +17,8 @@ from ndwire.ops.term import Term
 
 # Choosing the order takes time that is cubic in this.
 _MAX_OPERANDS = 32
-_GROUP = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+# The first run never gives letters back, or a mismatch would take quadratic time with the GIL held.
+_GROUP = re.compile(r"([a-zA-Z]*+)(\.\.\.)?([a-zA-Z]*)")
 
 
 class _Labelled(NamedTuple):
@@ -115,14 +116,16 @@ def _einsum(*terms: Term, subscripts: str) -> Term:
     operands = [_simplify(operand, sizes) for operand in operands]
 
     def needed(pair: tuple[int, int]) -> set[str]:
-        return set(output).union(*(o.labels for i, o in enumerate(operands) if i not in pair))
+        """The pair's labels that the output or another operand has too."""
+        a, b = (operands[index].labels for index in pair)
+        return {label for label in (*a, *b) if uses[label] > (label in a) + (label in b)}
 
     def growth(pair: tuple[int, int]) -> int:
         a, b = (operands[index] for index in pair)
-        labels = {*a.labels, *b.labels} & needed(pair)
-        return math.prod(sizes[label] for label in labels) - a.term.size - b.term.size
+        return math.prod(sizes[label] for label in needed(pair)) - a.term.size - b.term.size
 
     while len(operands) > 1:
+        uses = Counter(chain(output, *(operand.labels for operand in operands)))
         first, second = pair = min(combinations(range(len(operands)), 2), key=growth)
         operands[first] = _contract(operands[first], operands[second], needed(pair), sizes)
         del operands[second]
