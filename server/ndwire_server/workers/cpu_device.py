@@ -16,6 +16,7 @@ from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, Part
 from ndwire_server.kernels.tiles import blocks, product_tile
 from ndwire_server.workers import lapack
 from ndwire_server.workers.cores import Cores
+from ndwire_server.workers.fortran import MAX_COUNT
 from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.queueing import Result
 
@@ -102,9 +103,7 @@ class CpuDevice(Device):
     def factor(self, name: str, *stacks: Array, **options: Any) -> Sequence[Array]:
         short = min(stacks[0].shape[1:])
         work = short * sum(stack[0].size for stack in stacks)
-        # LAPACK counts its workspace in 32 bits.
-        too_large = 8 * max(stack[0].size for stack in stacks) > lapack.MAX_SIDE
-        if work < _LAPACK_WORK or too_large or name not in lapack.FACTORISATIONS:
+        if work < _LAPACK_WORK or not lapack.can_factor(name, *(s.shape[1:] for s in stacks)):
             results = getattr(np.linalg, name)(*stacks, **options)
             return results if isinstance(results, tuple) else (results,)
         solve = partial(self._lapack, work, lapack.FACTORISATIONS[name], **options)
@@ -140,7 +139,7 @@ class CpuDevice(Device):
             out += a[..., start : start + panel] @ b[..., start : start + panel, :]
 
     def times_vector(self, shape: Shape, dtype: Dtype) -> Callable[..., Array] | None:
-        suits = dtype.kind in "fc" and max(shape) <= lapack.MAX_SIDE
+        suits = dtype.kind in "fc" and max(shape) <= MAX_COUNT
         if self.cores == 1 or shape[0] * shape[1] < _THREADED_READS or not suits:
             return None
         # It is over so soon that waking a helper takes as long. BLAS's own threads spin instead.
@@ -153,7 +152,7 @@ class CpuDevice(Device):
         return self._solve(stack, np.linalg.eigvalsh, lapack.eigenvalues)
 
     def can_prove_definite(self, shape: Shape) -> bool:
-        return shape[1] >= _LAPACK_SIDE or shape[0] >= _ABREAST
+        return shape[0] >= _ABREAST if shape[1] < _LAPACK_SIDE else shape[1] <= MAX_COUNT
 
     def eigenvalues_exceed(self, stack: Array, floors: Array) -> Array:
         if stack.shape[1] < _LAPACK_SIDE:
@@ -176,6 +175,6 @@ class CpuDevice(Device):
     ) -> Array:
         _, short, long = stack.shape
         work = short * short * long
-        if work < _LAPACK_WORK or long > lapack.MAX_SIDE:
+        if work < _LAPACK_WORK or long > MAX_COUNT:
             return stacked(stack)
         return np.stack([self._lapack(work, single, matrix) for matrix in stack])

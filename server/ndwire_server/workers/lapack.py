@@ -2,47 +2,40 @@
 
 NumPy keeps the GIL while it solves for 500 values or fewer, however large the matrix, and SciPy
 always does. Every other request would stall, so these call SciPy's routines through ctypes.
+Callers keep sizes within `fortran.MAX_COUNT`.
 """
 
 import ctypes
+import math
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy.linalg import cython_blas, cython_lapack
 
-from ndwire.wire.capsules import open_capsule
 from ndwire.wire.tensors import Array
+from ndwire_server.workers.fortran import INTEGER, MAX_COUNT, ROUTINES
 
 _Argument: TypeAlias = bytes | int | Array
 
-MAX_SIDE = 2**31 - 1
 _GEMV = {"f": "sgemv", "d": "dgemv", "F": "cgemv", "D": "zgemv"}
 
 
-@cache
-def _routine(name: str, arity: int) -> Callable[..., None]:
-    capsule = vars(cython_blas if name.endswith("gemv") else cython_lapack)["__pyx_capi__"][name]
-    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)
-    return prototype(open_capsule(capsule)[1])
-
-
 def _call(name: str, *arguments: _Argument) -> None:
-    info = np.zeros(1, np.int32)
+    info = np.zeros(1, INTEGER)
     arrays = [
-        np.array(each, np.int32) if isinstance(each, int) else np.asarray(each)
+        np.array(each, INTEGER) if isinstance(each, int) else np.asarray(each)
         for each in (*arguments, info)
     ]
-    _routine(name, len(arrays))(*(array.ctypes.data for array in arrays))
+    ROUTINES[name](*(array.ctypes.data for array in arrays))
     if info[0]:
         raise np.linalg.LinAlgError(f"{name} failed with info={info[0]}")
 
 
 def times_vector(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[..., Array]:
     """`f(matrix, vector, out)`, for any of BLAS's dtypes. Its other arguments are made once."""
-    gemv, numbers = _routine(_GEMV[dtype.char], 11), np.array([1, 0], dtype)
-    rows, columns, step = (ctypes.byref(ctypes.c_int(count)) for count in (*shape, 1))
+    gemv, numbers = ROUTINES[_GEMV[dtype.char]], np.array([1, 0], dtype)
+    integer = np.ctypeslib.as_ctypes_type(INTEGER)
+    rows, columns, step = (ctypes.byref(integer(count)) for count in (*shape, 1))
     one, zero = (numbers[index:].ctypes.data_as(ctypes.c_void_p) for index in (0, 1))
 
     def multiply(matrix: Array, vector: Array, out: Array) -> Array:
@@ -123,7 +116,7 @@ def _cholesky(matrix: Array) -> tuple[Array, ...]:
 
 def _solve(matrix: Array, values: Array) -> tuple[Array, ...]:
     size, columns = values.shape
-    pivots = np.empty(size, np.int32)
+    pivots = np.empty(size, INTEGER)
     _call(_named(matrix, "gesv"), size, columns, matrix, size, pivots, values, size)
     return (values,)
 
@@ -134,7 +127,7 @@ def _inv(matrix: Array) -> tuple[Array, ...]:
 
 def _slogdet(matrix: Array) -> tuple[Array, ...]:
     size = len(matrix)
-    pivots = np.empty(size, np.int32)
+    pivots = np.empty(size, INTEGER)
     try:
         _call(_named(matrix, "getrf"), size, size, matrix, size, pivots)
     except np.linalg.LinAlgError:
@@ -165,7 +158,7 @@ def _svd(matrix: Array, full_matrices: bool) -> tuple[Array, ...]:
     vh = np.empty((columns if full_matrices else short, columns), matrix.dtype, order="F")
     job = b"A" if full_matrices else b"S"
     before: list[_Argument] = [job, rows, columns, matrix, rows, values, u, rows, vh, len(vh)]
-    after: list[_Argument] = [np.empty(8 * short, np.int32)]
+    after: list[_Argument] = [np.empty(8 * short, INTEGER)]
     if matrix.dtype.kind == "c":
         after.insert(0, np.empty(short * max(5 * short + 7, 2 * long + 2 * short + 1)))
     _with_workspace(matrix, _named(matrix, "gesdd"), before, after)
@@ -176,7 +169,7 @@ def _eigh(matrix: Array) -> tuple[Array, ...]:
     size = len(matrix)
     values, integers, reals = np.empty(size), 5 * size + 3, 2 * size**2 + 5 * size + 1
     before: list[_Argument] = [b"V", b"L", size, matrix, size, values]
-    after: list[_Argument] = [np.empty(integers, np.int32), integers]
+    after: list[_Argument] = [np.empty(integers, INTEGER), integers]
     if matrix.dtype.kind == "c":
         _with_workspace(matrix, "zheevd", before, [np.empty(reals), reals, *after])
     else:
@@ -194,3 +187,11 @@ FACTORISATIONS: dict[str, Callable[..., tuple[Array, ...]]] = {
     "eigh": _eigh,
 }
 """Like those of `numpy.linalg`, for column-major matrices, which they overwrite."""
+
+
+def can_factor(name: str, *shapes: tuple[int, ...]) -> bool:
+    """Whether `FACTORISATIONS` has it, and LAPACK's integers can count what these matrices need."""
+    if name in ("qr", "svd", "eigh"):
+        # These have a workspace, of up to several times the matrix.
+        return 8 * math.prod(shapes[0]) <= MAX_COUNT
+    return name in FACTORISATIONS and max(map(max, shapes)) <= MAX_COUNT
