@@ -7,6 +7,7 @@ import logging
 import re
 import socket
 import ssl
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from ndwire.wire.address import TOKEN, split_address
 from ndwire_server.settings import Settings
 
 log = logging.getLogger(__name__)
+
+REUSES_ADDRESSES = sys.platform != "win32"
+"""On Windows, SO_REUSEADDR would let a socket bind a port that another is listening on."""
 
 
 class Caller(NamedTuple):
@@ -168,7 +172,7 @@ class Access:
                     "trusted"
                 )
             with socket.socket(found[0][0]) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, REUSES_ADDRESSES)
                 probe.bind(found[0][4])
         except (OSError, UnicodeError) as cause:
             why = getattr(cause, "strerror", None) or cause

@@ -75,8 +75,11 @@ class Server:
         settings, METER.is_on = self._settings, bool(http)
         limit = settings.memory_limit or int(usable_memory() * _SHARE_OF_MEMORY)
         memory = HostMemory(limit, settings.memory_limit_per_name)
-        path = settings.data_dir or cleanup.enter_context(TemporaryDirectory(prefix="ndwire-"))
-        directory = cleanup.enter_context(closing(Directory(Path(path))))
+        # Windows cannot delete a file that a kernel still has mapped.
+        path = settings.data_dir or cleanup.enter_context(
+            TemporaryDirectory(prefix="ndwire-", ignore_cleanup_errors=True)
+        )
+        directory = cleanup.enter_context(closing(Directory(Path(path), settings.recover)))
         blobs = Blobs(directory, memory, settings.disk_limit)
         self._engine = engine = assemble(settings, memory, blobs, cleanup)
         self.workers = engine.executor.workers
@@ -133,7 +136,7 @@ class Server:
                 self._runner.resize(self._engine.executor.concurrency)
                 self._tick()
                 self._require_devices()
-                self._ledger.directory.shrink()
+                self._ledger.directory.maintain()
                 # A disk that fails is reported to those who use it.
                 with suppress(Error):
                     ages = self._settings.submission_seconds, self._settings.retention_seconds

@@ -13,6 +13,7 @@ class Settings:
     devices: str
     data_dir: Path | None
     """None is a temporary one."""
+    recover: bool
 
     tokens: Path | None
     tls_cert: Path | None

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 import threading
 from pathlib import Path
@@ -108,6 +107,9 @@ def serve(
         str | None,
         option("DATA_DIR", "DIR", "Where jobs and named tensors are kept. By default, the user's."),
     ] = None,
+    recover: Annotated[
+        bool, switch("--recover", "If the data directory is damaged, go on with what is left.")
+    ] = False,
     disk_limit: Annotated[
         str | None,
         option("DISK_LIMIT", "SIZE", "The most that they may take. By default, no limit."),
@@ -145,6 +147,7 @@ def serve(
     from ndwire_server import logs
     from ndwire_server.server import Server
     from ndwire_server.settings import Settings
+    from ndwire_server.workers.machine import on_stop_signal
 
     logs.configure(log_level, log_format == "json")
     try:
@@ -176,6 +179,7 @@ def serve(
             lanes=lanes,
             lease_seconds=_lease(lease),
             data_dir=None if child else folder,
+            recover=recover,
             disk_limit=parse_size(disk_limit, "--disk-limit"),
             retention_seconds=parse_time(job_retention, "--job-retention"),
             submission_seconds=parse_time(submission_timeout, "--submission-timeout"),
@@ -194,8 +198,7 @@ def serve(
             raise
         print(failure)
         raise typer.Exit(1) from None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: server.stop())
+    on_stop_signal(server.stop)
 
     def follow_parent() -> None:
         sys.stdin.read()

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -20,7 +19,7 @@ from distributed.utils import get_ip
 from ndwire.errors import InvalidArgument, Unavailable, format_size, quote
 from ndwire.wire.address import split_address
 from ndwire_server.workers.discovery import find_gpus, parse_devices
-from ndwire_server.workers.machine import usable_cores, usable_memory
+from ndwire_server.workers.machine import on_stop_signal, usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
 
@@ -160,9 +159,9 @@ def run_workers(address: str, team: Team, credentials: Credentials, host: str | 
     _configure()
 
     async def main() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        # On Windows a loop takes no signal handlers of its own.
+        on_stop_signal(lambda: loop.is_closed() or loop.call_soon_threadsafe(stop.set))
         await _serve(address, nannies, stop)
 
     asyncio.run(main())
@@ -190,13 +189,14 @@ class LocalCluster:
             return self._address
 
     def _start(self) -> None:
-        # In a session of its own, so that Ctrl-C reaches only the server.
+        # In a session of its own, or on Windows a group, so that Ctrl-C reaches only the server.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, json.dumps(self._team)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         assert self._process.stdout
         line = self._process.stdout.readline().strip()

@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -19,6 +19,8 @@ Holdings: TypeAlias = Mapping[tuple[str, str], Blob]
 Found = TypeVar("Found")
 
 _POLL_SECONDS = 0.25
+# One transaction drops at most this many of a job's rows, so that it fits in the disk's reserve.
+_PURGE_BLOBS, _PURGE_UNITS = 256, 16384
 
 
 class Job(NamedTuple):
@@ -73,6 +75,17 @@ class Ledger:
         self.changed = threading.Condition(directory.lock)
         self.on_end: list[Callable[[int], None]] = []
         """Each is told of each job that becomes final or is removed."""
+        self._unpurged = {
+            seq
+            for (seq,) in directory.query(
+                "SELECT job FROM job_blobs WHERE role != 'result' UNION "
+                "SELECT job FROM (SELECT job FROM units UNION SELECT job FROM job_blobs "
+                "EXCEPT SELECT seq FROM jobs) "
+                f"EXCEPT SELECT seq FROM jobs WHERE state NOT IN ({', '.join('?' * len(FINAL))})",
+                *FINAL,
+            )
+        }
+        """Jobs that are final or removed, and still have rows to drop."""
 
     @contextmanager
     def change(self, durable: bool = True) -> Iterator[None]:
@@ -177,7 +190,7 @@ class Ledger:
         query = self.directory.query
         query("UPDATE jobs SET state = ?, updated = ? WHERE seq = ?", state, time.time(), seq)
         query("DELETE FROM units WHERE state IN ('waiting', 'running') AND job = ?", seq)
-        self._release(seq, "role != 'result'")
+        self._purge_some(seq)
         self._announce_end(seq)
 
     def release_batch(self, seq: int, first: int) -> None:
@@ -189,34 +202,76 @@ class Ledger:
         for listener in self.on_end:
             self.directory.after_commit(partial(listener, seq))
 
-    def _release(self, seq: int, condition: str, *values: object) -> None:
-        sql = f"DELETE FROM job_blobs WHERE job = ? AND {condition} RETURNING blob"
-        self.blobs.release(key for (key,) in self.directory.query(sql, seq, *values))
+    def _release(self, seq: int, condition: str, *values: object, limit: int = -1) -> int:
+        """Drops the job's blobs that fit the condition, and returns how many."""
+        rows = self.directory.query(
+            "DELETE FROM job_blobs WHERE job = ?1 AND (role, name) IN (SELECT role, name "
+            f"FROM job_blobs WHERE job = ?1 AND {condition} LIMIT ?) RETURNING blob",
+            *(seq, *values, limit),
+        )
+        self.blobs.release(key for (key,) in rows)
+        return len(rows)
+
+    def _purge_some(self, seq: int) -> None:
+        """Drops rows that a final or removed job no longer needs, in a durable transaction."""
+        is_kept = self._where("seq = ?", seq) is not None
+        blobs = self._release(seq, "role != 'result'" if is_kept else "1", limit=_PURGE_BLOBS)
+        units = self.directory.query(
+            "DELETE FROM units WHERE job = ?1 AND first IN "
+            "(SELECT first FROM units WHERE job = ?1 LIMIT ?2) RETURNING 1",
+            *(seq, 0 if is_kept else _PURGE_UNITS),
+        )
+        has_more = blobs == _PURGE_BLOBS or len(units) == _PURGE_UNITS
+        note = self._unpurged.add if has_more else self._unpurged.discard
+        self.directory.after_commit(partial(note, seq))
+
+    def _purge(self) -> None:
+        """Drops the rest of those rows. What a failing disk leaves, `expire` tries again."""
+
+        def step() -> None:
+            with self.change():
+                if self._unpurged:
+                    self._purge_some(min(self._unpurged))
+
+        with suppress(Error):
+            while self._unpurged:
+                self.directory.with_reserve(step)
 
     def cancel(self, owner: str, job_id: str) -> Job:
+        job = self.directory.with_reserve(partial(self._cancel, owner, job_id))
+        self._purge()
+        return job
+
+    def _cancel(self, owner: str, job_id: str) -> Job:
         with self.change():
             if (job := self.get(owner, job_id)).state not in FINAL:
                 self.finish(job.seq, "cancelled")
             return self.get(owner, job_id)
 
     def delete(self, owner: str, job_id: str) -> bool:
-        return self._remove("owner = ? AND id = ?", owner, job_id)
+        existed = self._remove("owner = ? AND id = ?", owner, job_id)
+        self._purge()
+        return existed
 
     def expire(self, submission_seconds: float, retention_seconds: float) -> None:
         ages = {"submitting": submission_seconds} | dict.fromkeys(FINAL, retention_seconds)
         for state, seconds in ages.items():
             self._remove("state = ? AND updated < ?", state, time.time() - seconds)
+        self._purge()
 
     def _remove(self, condition: str, *values: object) -> bool:
         """Removes one job, if any fits."""
         with self.changed:
             if job := self._where(condition, *values):
-                with self.change():
-                    self.directory.query("DELETE FROM jobs WHERE seq = ?", job.seq)
-                    self.directory.query("DELETE FROM units WHERE job = ?", job.seq)
-                    self._release(job.seq, "1")
-                    self._announce_end(job.seq)
+                self.directory.with_reserve(partial(self._drop, job.seq))
         return job is not None
+
+    def _drop(self, seq: int) -> None:
+        with self.change():
+            self.directory.query("DELETE FROM jobs WHERE seq = ?", seq)
+            self.directory.query("DELETE FROM units WHERE state = 'running' AND job = ?", seq)
+            self._purge_some(seq)
+            self._announce_end(seq)
 
     def results(self, job: Job, start: int, count: int) -> Iterable[Done]:
         """The finished units from the one that has item `start`, up to the first that is not."""

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from ndwire.errors import Error, error
+from ndwire.errors import Error, error, within
 from ndwire.wire.jobs import MAX_ITEMS
 from ndwire_server.jobs.ledger import Holdings, Job, Ledger
 from ndwire_server.meter import METER
@@ -69,7 +69,19 @@ class Queue:
         self._concurrency = -1
         """Negative until the server runs jobs."""
         ledger.on_end.append(self._forget)
-        with ledger.change():
+        self._requeue_failure: Error | None = None
+        self._requeue()
+
+    def _requeue(self) -> None:
+        """Puts back the units that were running at a crash. No job runs until that is recorded."""
+        try:
+            self._ledger.directory.with_reserve(self._count_crash)
+            self._requeue_failure = None
+        except Error as cause:
+            self._requeue_failure = within("", cause)
+
+    def _count_crash(self) -> None:
+        with self._ledger.change():
             interrupted = self._query(
                 "UPDATE units SET state = 'waiting', crashes = crashes + alone, alone = 1 "
                 "WHERE state = 'running' RETURNING count"
@@ -88,6 +100,11 @@ class Queue:
         """Waits for work. None means that the queue is closed."""
         with self._ledger.changed:
             while not self._closed:
+                if self._requeue_failure:
+                    self._ledger.changed.wait(_RETRY_SECONDS)
+                    if self._requeue_failure and not self._closed:
+                        self._requeue()
+                    continue
                 unit = self._next() if len(self._running) < self._concurrency else None
                 if unit and not (self._running and any(u.alone for u in (unit, *self._running))):
                     try:
@@ -184,7 +201,9 @@ class Queue:
                 "AND first >= ?2 AND first < ?2 + ?3 AND batch_first = ?2 AND first != ?4",
                 *(seq, unit.batch_first, MAX_ITEMS, unit.first),
             )
-            with ledger.change(durable=ends_batch):
+            # Files whose rows a power cut undid could not be told from the only copy of a result.
+            has_files = any(blob.data is None for blob in (results, *holdings.values()))
+            with ledger.change(durable=ends_batch or has_files):
                 ledger.hold(seq, {**holdings, ("result", str(results.key)): results})
                 self._query(
                     "UPDATE units SET state = 'done', blob = ? WHERE job = ? AND first = ?",
@@ -259,14 +278,14 @@ class Queue:
             if self._concurrency == 0:
                 return None, error("NO_WORKERS", "the cluster has no worker")
             if len(progress.marks) < 2:
-                return None, progress.obstacle
+                return None, progress.obstacle or self._requeue_failure
             (began, before), (_, done) = progress.marks[0], progress.marks[-1]
             return (job.items - done) * (time.monotonic() - began) / (done - before), None
 
     def count_held_up(self, unfinished: int) -> int:
         with self._ledger.changed:
             held_up = sum(bool(each.obstacle) for each in self._progress.values())
-        return unfinished if self._concurrency == 0 else held_up
+        return unfinished if self._concurrency == 0 or self._requeue_failure else held_up
 
     def _forget(self, seq: int) -> None:
         self._progress.pop(seq, None)
@@ -276,10 +295,15 @@ class Queue:
 
     def close(self) -> None:
         """Stops the work under way, which does not count as a crash."""
-        with self._ledger.change():
+        with self._ledger.changed:
             self._closed = True
             for unit in self._running:
                 unit.cancelled.set()
+            if not self._requeue_failure:
+                self._ledger.directory.with_reserve(self._put_all_back)
+
+    def _put_all_back(self) -> None:
+        with self._ledger.change():
             self._query("UPDATE units SET state = 'waiting' WHERE state = 'running'")
 
 

@@ -18,7 +18,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 
 from ndwire.errors import Error, Unauthenticated
 from ndwire.wire.address import split_address
-from ndwire_server.access import ANONYMOUS, Access, Caller
+from ndwire_server.access import ANONYMOUS, REUSES_ADDRESSES, Access, Caller
 from ndwire_server.monitoring import metrics
 from ndwire_server.monitoring.history import History
 from ndwire_server.monitoring.snapshot import snapshot
@@ -103,7 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
 class HttpPort(socketserver.ThreadingTCPServer):
     """Serves from the moment that it is made."""
 
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = REUSES_ADDRESSES
+    daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS
 
     def __init__(

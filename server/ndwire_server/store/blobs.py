@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import secrets
 import shutil
 import threading
@@ -12,22 +13,25 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
-from pathlib import Path
 
 import numpy as np
 
-from ndwire.errors import Error, error, format_size
+from ndwire.errors import Error, error, format_size, quote
 from ndwire.ops.dtypes import DTYPES
 from ndwire.ops.spec import Spec
 from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of
-from ndwire_server.store.directory import Directory, disk_failure, sync_path
+from ndwire_server.store.blob_files import BlobFiles
+from ndwire_server.store.directory import Directory
+from ndwire_server.store.disk import disk_failure, sync_file, sync_folder
+from ndwire_server.store.reserve import HEADROOM
 from ndwire_server.workers.host_memory import HostMemory
 from ndwire_server.workers.interface import Terms
 
+log = logging.getLogger(__name__)
+
 _INLINE_BYTES = 256 << 10
-# What is left free on the disk, so that the database can still record a delete.
-_HEADROOM = 32 << 20
+_REMEDY = "restore it from a backup, or save or submit it again"
 
 
 def _checksum(spec: Spec, parts: Iterable[Array]) -> int:
@@ -80,7 +84,7 @@ class Blobs:
         self._directory = directory
         self._memory = memory
         self.limit = limit
-        self._folder = directory.path / "blobs"
+        self._files = BlobFiles(directory.path)
         # Reentrant, because a finalizer may run in the middle of anything.
         self._lock = threading.RLock()
         self._objects = weakref.WeakValueDictionary[int, Blob]()
@@ -92,17 +96,37 @@ class Blobs:
         """Each is told the key of a blob that is gone, perhaps by a finalizer."""
         memory.evict, memory.evictable = self._evict, self._evictable
         try:
-            self._folder.mkdir(exist_ok=True)
-            sync_path(directory.path)
-            # A crash leaves files whose rows were never committed, or were already deleted.
-            for path in self._folder.glob("[0-7]" + "[0-9a-f]" * 15):
-                if not directory.first("SELECT 1 FROM blobs WHERE id = ?", int(path.name, 16)):
-                    path.unlink()
+            self._files.folder.mkdir(exist_ok=True)
+            sync_folder(directory.path)
+            self.strays = self._take_stock()
+            """The keys of the files that had lost their rows when the server started."""
         except OSError as cause:
             raise disk_failure(cause) from None
 
-    def _path(self, key: int) -> Path:
-        return self._folder / f"{key:016x}"
+    def _take_stock(self) -> set[int]:
+        """Sweeps up after a crash, reports files that do not match the rows, and returns strays."""
+        files, query = self._files, self._directory.query
+        sizes = dict(map(tuple, query("SELECT id, size FROM blobs WHERE typeof(data) = 'null'")))
+        files.sweep(sizes.keys())
+        for key, size in sizes.items():
+            if not (path := files.path(key)).exists() or path.stat().st_size < size:
+                holders = query(
+                    "SELECT 'tensor', name, owner FROM names WHERE blob = ?1 UNION "
+                    "SELECT 'job', id, owner FROM job_blobs JOIN jobs ON job = seq WHERE blob = ?1",
+                    key,
+                )
+                for kind, name, owner in holders:
+                    log.error(
+                        "the %s %s of %s is damaged: blobs/%s is missing or cut short; %s",
+                        *(kind, quote(name), quote(owner), path.name, _REMEDY),
+                    )
+        if strays := files.strays(sizes.keys()):
+            log.warning(
+                "the database does not know %d files in %r, such as %s. They are kept, since it "
+                "may have lost the changes that saved them; if nothing is missing, delete them",
+                *(len(strays), str(files.folder), files.path(min(strays)).name),
+            )
+        return strays
 
     def write(self, value: Array | bytes) -> Blob:
         """A blob that lasts only as long as its object, unless a transaction then keeps it."""
@@ -125,7 +149,7 @@ class Blobs:
 
     def map(self, blob: Blob) -> Array:
         try:
-            flat = np.memmap(self._path(blob.key), np.uint8, "r", shape=blob.spec.nbytes)
+            flat = np.memmap(self._files.path(blob.key), np.uint8, "r", shape=blob.spec.nbytes)
         except (OSError, ValueError):
             raise _damaged(blob, "cannot be read") from None
         if _checksum(blob.spec, pieces(flat)) != blob.checksum:
@@ -135,8 +159,8 @@ class Blobs:
     def sync(self, blob: Blob) -> Blob:
         if not blob.is_synced:
             try:
-                sync_path(self._path(blob.key))
-                sync_path(self._folder)
+                sync_file(self._files.path(blob.key))
+                sync_folder(self._files.folder)
             except OSError as cause:
                 raise disk_failure(cause) from None
             blob.is_synced = True
@@ -147,7 +171,9 @@ class Blobs:
         try:
             self._claim(spec.nbytes)
             self._remove_with(blob)
-            with BytesIO() if is_inline else self._path(blob.key).open("xb") as file:
+            if not is_inline:
+                self._files.mark(blob.key)
+            with BytesIO() if is_inline else self._files.path(blob.key).open("xb") as file:
                 blob.checksum = _checksum(spec, (part for part in parts if file.write(part.data)))
                 blob.data = file.getvalue() if isinstance(file, BytesIO) else None
         except OSError as cause:
@@ -159,7 +185,7 @@ class Blobs:
         return blob
 
     def _claim(self, size: int) -> None:
-        free = shutil.disk_usage(self._folder).free
+        free = shutil.disk_usage(self._files.folder).free
         with self._lock:
             if self.limit is not None and self.used + size > self.limit:
                 raise error(
@@ -168,11 +194,11 @@ class Blobs:
                     f"{format_size(self.limit)}, of which {format_size(self.used)} is in use; "
                     "delete jobs or tensors, or on a cluster drop remote arrays",
                 )
-            if size + _HEADROOM > free:
+            if size + HEADROOM > free + self._directory.reserve.size:
                 raise error(
                     "DISK_FULL",
                     f"the server's disk has {format_size(free)} free, too little to store "
-                    f"{format_size(size)}; delete jobs or tensors",
+                    f"{format_size(size)}; delete jobs or tensors, or other files on it",
                 )
             self.used += size
 
@@ -190,12 +216,15 @@ class Blobs:
     def release(self, keys: Iterable[int]) -> None:
         """Deletes those that nothing refers to any more, in a durable transaction."""
         for key in keys:
-            for (size,) in self._directory.query(
+            for size, is_file in self._directory.query(
                 "DELETE FROM blobs WHERE id = ?1 "
                 "AND NOT EXISTS (SELECT 1 FROM names WHERE blob = ?1) "
-                "AND NOT EXISTS (SELECT 1 FROM job_blobs WHERE blob = ?1) RETURNING size",
+                "AND NOT EXISTS (SELECT 1 FROM job_blobs WHERE blob = ?1) "
+                "RETURNING size, typeof(data) = 'null'",
                 key,
             ):
+                if is_file:
+                    self._files.mark(key)
                 self._directory.after_commit(partial(self._remove_when_unused, key, size))
 
     def get(self, key: int) -> Blob:
@@ -204,7 +233,7 @@ class Blobs:
                 return blob
             row = self._directory.first("SELECT * FROM blobs WHERE id = ?", key)
             if row is None:
-                raise error("DATA_LOSS", f"the stored tensor {key:016x} is missing")
+                raise error("DATA_LOSS", f"the stored tensor {key:016x} is missing; {_REMEDY}")
             spec = stored_spec(row["dtype"], row["shape"])
             blob = self._objects[key] = Blob(self, key, spec, row["checksum"], row["data"])
             return blob
@@ -227,7 +256,7 @@ class Blobs:
         flat = array.reshape(-1).view(np.uint8)
         if blob.data is None:
             try:
-                with self._path(blob.key).open("rb") as file:
+                with self._files.path(blob.key).open("rb") as file:
                     size = file.readinto(flat.data)
             except OSError as cause:
                 if cause.errno not in (errno.ENOENT, errno.EIO):
@@ -264,6 +293,8 @@ class Blobs:
         if blob.removal:
             blob.removal.detach()
             blob.removal = None
+            if blob.data is None:
+                self._files.unmark(blob.key)
 
     def _remove_with(self, blob: Blob) -> None:
         blob.removal = weakref.finalize(blob, self._remove, blob.key, blob.spec.nbytes)
@@ -279,9 +310,7 @@ class Blobs:
         self._kept.pop(key, None)
         for forget in self.on_remove:
             forget(key)
-        # A file that stays is swept at the next start.
-        with suppress(OSError):
-            self._path(key).unlink()
+        self._files.remove(key)
         with self._lock:
             self.used -= size
 
@@ -295,4 +324,4 @@ def stored_spec(dtype: str, shape: str) -> Spec:
 
 def _damaged(blob: Blob, how: str) -> Error:
     where = f"blobs/{blob.key:016x}" if blob.data is None else f"{blob.key:016x}"
-    return error("DATA_LOSS", f"the server's stored tensor {where} {how}")
+    return error("DATA_LOSS", f"the server's stored tensor {where} {how}; {_REMEDY}")

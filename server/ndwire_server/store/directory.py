@@ -1,94 +1,124 @@
 """Opens a data directory for one server alone, and runs transactions on its database."""
 
-import errno
-import os
+import logging
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ndwire.errors import Error, Unavailable, error
-from ndwire_server.store.schema import MIGRATIONS
+from ndwire_server.store import recovery
+from ndwire_server.store.disk import disk_failure, sqlite_code, sync_file, sync_folder
+from ndwire_server.store.inspection import LOCK_SECONDS, find_damage, read_format
+from ndwire_server.store.manifest import Manifest
+from ndwire_server.store.reserve import Reserve
+from ndwire_server.store.schema import (
+    DATABASE,
+    LOG,
+    MARKER,
+    MIGRATIONS,
+    SELECT_COMMITS,
+    SET_COMMITS,
+)
+from ndwire_server.store.wal import PAGE_BYTES
 
-# Long enough for a server that was just killed to be gone.
-_LOCK_SECONDS = 2.0
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
 _JOURNAL_BYTES = 8 << 20
 _SHRINK_PAGES = 1024
-
-
-def disk_failure(cause: OSError | sqlite3.Error) -> Error:
-    code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
-    why = getattr(cause, "strerror", None) or cause
-    is_full = getattr(cause, "errno", 0) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    if is_full or code == sqlite3.SQLITE_FULL:
-        return error("DISK_FULL", f"the server's disk is full ({why}); delete jobs or tensors")
-    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-        return error("DATA_LOSS", f"the server's database is damaged: {why}")
-    return error("DISK_FAILED", f"the server cannot use its data directory: {why}")
-
-
-def sync_path(path: Path) -> None:
-    """Makes a file's contents durable, or the names of a folder's new files."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+# After this long with no commit, the log is emptied into the database.
+_IDLE_SECONDS = 10.0
 
 
 class Directory:
-    def __init__(self, path: Path) -> None:
+    """A damaged directory is refused untouched, unless `recover` says to rebuild its database."""
+
+    def __init__(self, path: Path, recover: bool = False) -> None:
         self.path = path
         self.lock = threading.RLock()
         """Holding it keeps several queries consistent."""
+        self.manifest = Manifest(path)
+        self.reserve = Reserve(path)
+        self.commits = 0
+        """How many durable transactions have changed the database."""
         self._after_commit: list[Callable[[], object]] = []
+        self._written_at: float | None = time.monotonic()
+        """None while the log is known to be empty."""
         try:
             with ExitStack() as undo:
+                self._check(recover)
                 self._open(undo)
                 undo.pop_all()
         except (OSError, sqlite3.Error, ValueError) as cause:
-            busy = getattr(cause, "sqlite_errorcode", 0) == sqlite3.SQLITE_BUSY
+            busy = sqlite_code(cause) == sqlite3.SQLITE_BUSY
             why = "another server is using it" if busy else getattr(cause, "strerror", "") or cause
+            is_full = (
+                not isinstance(cause, ValueError) and disk_failure(cause).reason == "DISK_FULL"
+            )
             raise Unavailable(
-                f"cannot open the data directory {str(path)!r}: {why}; choose another --data-dir"
+                f"cannot open the data directory {str(path)!r}: {why}; "
+                f"{'make room on its disk, or ' * is_full}choose another --data-dir"
             ) from None
 
+    def _check(self, recover: bool) -> None:
+        if damage := find_damage(self.path, MIGRATIONS):
+            summary = f"the data directory {str(self.path)!r} is damaged: {damage}"
+            if not recover:
+                raise error(
+                    "DATA_LOSS",
+                    f"{summary}. Nothing in it was changed. Restore the whole directory from a "
+                    "backup, or start with --recover to go on with what is left",
+                )
+            log.warning("%s", summary)
+            recovery.recover(self.path)
+
     def _open(self, undo: ExitStack) -> None:
-        marker, database = self.path / "ndwire-format", self.path / "ndwire.db"
-        # It is read before SQLite sees the directory, which would replay its journal.
-        marked = int(marker.read_text()) if marker.exists() else 0
-        if marked > len(MIGRATIONS):
-            raise ValueError(
-                f"its format is version {marked}, and this ndwire reads up to {len(MIGRATIONS)}"
-            )
-        if marked and not (database.exists() and database.stat().st_size):
-            raise ValueError(f"{database.name} is missing or empty")
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         self._db = sqlite3.connect(
-            database, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False
+            self.path / DATABASE,
+            timeout=LOCK_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
         )
         undo.callback(self._db.close)
         self._db.row_factory = sqlite3.Row
         # SQLite's exclusive lock is the directory's, and the system lifts it if the server dies.
         self._db.executescript(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = INCREMENTAL;"
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA fullfsync = ON; PRAGMA synchronous = FULL"
+        )
+        if not (version := self._pragma("user_version")):
+            # Setting it is a write even when it changes nothing, which a full disk would refuse.
+            self._db.execute(f"PRAGMA page_size = {PAGE_BYTES}")
+            self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        self._db.executescript(
             # Otherwise a delete would write as much as it frees, which a full disk has no room for.
             "PRAGMA secure_delete = OFF; PRAGMA journal_mode = WAL;"
             f"PRAGMA journal_size_limit = {_JOURNAL_BYTES}; PRAGMA temp_store = MEMORY;"
             "BEGIN EXCLUSIVE; COMMIT"
         )
-        if marked < len(MIGRATIONS):
-            draft = marker.with_suffix(".new")
-            with draft.open("w") as file:
-                print(len(MIGRATIONS), file=file, flush=True)
-                os.fsync(file.fileno())
-            draft.replace(marker)
-            sync_path(self.path)
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if read_format(self.path) != len(MIGRATIONS):
+            draft = self.path / f"{MARKER}.new"
+            draft.write_bytes(b"%d\n" % len(MIGRATIONS))
+            sync_file(draft)
+            draft.replace(self.path / MARKER)
+            sync_folder(self.path)
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+        (self.commits,) = self._db.execute(SELECT_COMMITS).fetchone()
+        if self.commits != self.manifest.commits():
+            # A killed server's last commit may not have reached the disk. It must, to be counted.
+            sync_file(self.path / LOG)
+        self.manifest.create()
+        self.manifest.write_commits(self.commits)
+        self._fit_reserve()
+
+    def _pragma(self, name: str) -> int:
+        return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
 
     def query(self, sql: str, *values: object) -> list[Any]:
         """Runs one statement. One that writes belongs in a transaction."""
@@ -107,9 +137,16 @@ class Directory:
         with self.lock:
             self.query(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self.query("BEGIN")
+            changes = self._db.total_changes
             try:
                 yield
+                if is_counted := durable and self._db.total_changes > changes:
+                    self.query(SET_COMMITS, self.commits + 1)
                 self.query("COMMIT")
+                self._written_at = time.monotonic()
+                if is_counted:
+                    self.commits += 1
+                    self.manifest.write_commits(self.commits)
                 for action in self._after_commit:
                     action()
             finally:
@@ -120,13 +157,49 @@ class Directory:
     def after_commit(self, action: Callable[[], object]) -> None:
         self._after_commit.append(action)
 
-    def shrink(self) -> None:
-        """Gives a little of the database's free space back to the disk."""
-        with self.lock, suppress(sqlite3.Error):
-            if self._db.execute("PRAGMA freelist_count").fetchone()[0] > _SHRINK_PAGES:
-                self._db.executescript(
-                    f"PRAGMA incremental_vacuum({_SHRINK_PAGES}); PRAGMA wal_checkpoint"
-                )
+    def with_reserve(self, transact: Callable[[], Result]) -> Result:
+        """Runs a transaction that must work on a full disk, again and again as room is made."""
+        with self.lock:
+            is_first = True
+            while True:
+                try:
+                    return transact()
+                except Error as cause:
+                    # SQLite reports a user's full quota as a failed write.
+                    if cause.reason not in ("DISK_FULL", "DISK_FAILED"):
+                        raise
+                    # A checkpoint alone may do, since the log is then written from its start.
+                    if not is_first and not self.reserve.release():
+                        raise
+                is_first = False
+                self._checkpoint("RESTART")
+
+    def maintain(self) -> None:
+        """Gives some free pages back to the disk, empties an idle log and refills the reserve."""
+        with self.lock, suppress(sqlite3.Error, Error):
+            self._fit_reserve()
+            if is_shrinking := self._pragma("freelist_count") > _SHRINK_PAGES:
+                self.with_reserve(self._shrink)
+            is_idle = self._written_at and time.monotonic() - self._written_at > _IDLE_SECONDS
+            if is_shrinking or is_idle:
+                # While the disk is short of room, the log keeps its space for the next delete.
+                self._checkpoint("TRUNCATE" if self.reserve.is_whole else "RESTART")
+
+    def _shrink(self) -> None:
+        try:
+            # `execute` would stop after one page.
+            self._db.executescript(f"PRAGMA incremental_vacuum({_SHRINK_PAGES})")
+        except sqlite3.DatabaseError as cause:
+            raise disk_failure(cause) from None
+
+    def _checkpoint(self, mode: str) -> None:
+        self._written_at = time.monotonic()
+        with suppress(sqlite3.Error):
+            self._pragma(f"wal_checkpoint({mode})")
+            self._written_at = None
+
+    def _fit_reserve(self) -> None:
+        self.reserve.fit(self._pragma("page_count") * PAGE_BYTES)
 
     def close(self) -> None:
         with self.lock:

@@ -1,12 +1,15 @@
 """Tensors that are kept under names."""
 
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 from ndwire.errors import error, quote
 from ndwire.ops.spec import Spec
 from ndwire_server.store.blobs import Blob, Blobs, stored_spec
 from ndwire_server.store.directory import Directory
+from ndwire_server.store.disk import damaged_database
+from ndwire_server.store.manifest import SELECT_RECORDS, Record
 
 
 class Entry(NamedTuple):
@@ -20,6 +23,23 @@ class Names:
     def __init__(self, directory: Directory, blobs: Blobs) -> None:
         self._directory = directory
         self._blobs = blobs
+        self._manifest = directory.manifest
+        self._update_manifest()
+
+    def _update_manifest(self) -> None:
+        """Brings it up to the database. The record of a stray file is all that describes that."""
+        records = self._manifest.records()
+        for row in self._directory.query(SELECT_RECORDS):
+            current = Record(*row)
+            record = records.pop(current.key, None)
+            if not record or not (record.agrees_with(current) or record.blob in self._blobs.strays):
+                self._record(current)
+        for record in records.values():
+            if record.blob not in self._blobs.strays:
+                self._manifest.remove(*record.key)
+
+    def _record(self, record: Record) -> None:
+        self._manifest.write(record._replace(commit=self._directory.commits))
 
     def save(self, owner: str, name: str, blob: Blob) -> Entry:
         with self._directory.transaction():
@@ -27,6 +47,10 @@ class Names:
             self._blobs.keep(blob)
             row = owner, name, blob.key, time.time()
             self._directory.query("INSERT INTO names VALUES (?, ?, ?, ?)", *row)
+            stored = self._directory.first(
+                f"{SELECT_RECORDS} WHERE owner = ? AND name = ?", *row[:2]
+            )
+            self._directory.after_commit(partial(self._record, Record(*stored)))
             self._blobs.release(old)
         return Entry(name, blob.spec, row[-1], blob.is_resident)
 
@@ -34,6 +58,8 @@ class Names:
         with self._directory.lock:
             sql = "SELECT blob, saved FROM names WHERE owner = ? AND name = ?"
             if not (row := self._directory.first(sql, owner, name)):
+                if self._manifest.has(owner, name):
+                    raise damaged_database(f"it has lost the tensor {quote(name)}")
                 raise error("NO_SUCH_TENSOR", f"no tensor is stored as {quote(name)}")
             blob = self._blobs.get(row["blob"])
         blob.stays = True
@@ -52,8 +78,12 @@ class Names:
         ]
 
     def delete(self, owner: str, name: str) -> bool:
+        return self._directory.with_reserve(partial(self._delete, owner, name))
+
+    def _delete(self, owner: str, name: str) -> bool:
         with self._directory.transaction():
             old = self._unlink(owner, name)
+            self._directory.after_commit(partial(self._manifest.remove, owner, name))
             self._blobs.release(old)
         return bool(old)
 

@@ -33,3 +33,9 @@ MIGRATIONS = (
     """,
 )
 """Script i takes a directory from version i to i + 1. One that has been released never changes."""
+
+DATABASE, LOG, MARKER = "ndwire.db", "ndwire.db-wal", "ndwire-format"
+
+# SQLite's own table of counters holds the count of durable commits, so that needs no migration.
+SELECT_COMMITS = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'commits'"
+SET_COMMITS = "REPLACE INTO sqlite_sequence (rowid, name, seq) VALUES (0, 'commits', ?)"

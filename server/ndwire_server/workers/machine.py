@@ -1,16 +1,19 @@
-"""The cores and memory that this process may really use."""
+"""What this process gets from its system: cores, memory, open files, priority and signals."""
 
 import ctypes
 import math
 import os
+import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _NICENESS = 10
+# macOS may give no hard limit on open files, and still refuse a soft one above this.
+_MACOS_OPEN_MAX = 10240
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -43,12 +46,22 @@ def release_freed_memory() -> None:
 
 
 def allow_many_files() -> None:
-    """Each client takes a descriptor or two, and the usual soft limit is 1,024."""
-    if sys.platform == "linux":
+    """Each client takes a descriptor or two, and the usual soft limit is 1,024, or 256."""
+    if sys.platform != "win32":
         import resource
 
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = max(soft, min(hard, _MACOS_OPEN_MAX)) if sys.platform == "darwin" else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def on_stop_signal(stop: Callable[[], object]) -> None:
+    """Has Ctrl-C and SIGTERM call `stop`, and on Windows Ctrl-Break, which a program can send."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform == "win32":
+        numbers.append(signal.SIGBREAK)
+    for number in numbers:
+        signal.signal(number, lambda *_: stop())
 
 
 def yield_to_others() -> None:
