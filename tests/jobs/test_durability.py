@@ -13,13 +13,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from stores import Store, contents
 
 import ndwire
-from ndwire_server.jobs.ledger import Ledger, Part
+from ndwire_server.jobs.ledger import Part
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.store import directory
-from ndwire_server.store.blobs import Blobs
-from ndwire_server.workers.host_memory import HostMemory
 from numerics import assert_same
 from servers import command, eventually, fake_gpus
 
@@ -62,6 +61,7 @@ def test_kills_at_any_step_leave_each_item_exactly_one_result(serve):
     for item, x in zip(results, items, strict=True):
         assert_same(item.value, np.cumsum(x))
     assert len(list((first.data / "blobs").iterdir())) == 12
+    assert "does not know" not in server.log
 
 
 def test_an_item_that_kills_the_server_fails_alone_after_three_tries(serve):
@@ -111,11 +111,8 @@ def test_a_job_waits_for_its_device_to_come_back(serve, restart, tmp_path):
 
 
 def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
-    opened = directory.Directory(tmp_path)
-    blobs = Blobs(opened, HostMemory(MIB), None)
-    ledger = Ledger(opened, blobs)
-    queue = Queue(ledger)
-    queue.set_concurrency(1)
+    store = Store(tmp_path)
+    blobs, ledger, queue = store.blobs, store.ledger, store.queue
     job = ledger.submit("", "r", ("", 0, ""), Part(0, 9, blobs.write(b"items"), {}, True))
     unit = queue.claim()
     queue.close()
@@ -128,7 +125,7 @@ def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
     queue = Queue(ledger)
     queue.set_concurrency(1)
     assert (ledger.get("", job.id).succeeded, queue.claim().items) == (0, 9)
-    opened.close()
+    store.directory.close()
 
 
 def test_deleting_gives_the_space_back(serve):
@@ -217,10 +214,6 @@ def test_damage_is_reported_and_never_returned(serve, restart):
     assert (lost.value, lost.error.reason, whole.value.max()) == (None, "DATA_LOSS", -1)
     for job in (client.jobs.get(small.id), client.jobs.submit("add", [1], shared={"x2": str(MIB)})):
         assert [item.error.reason for item in job.results()] == ["DATA_LOSS"]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def refusal(folder):

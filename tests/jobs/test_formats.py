@@ -3,20 +3,24 @@
 `PYTHONPATH=tests python tests/jobs/test_formats.py` writes the one for a new format.
 """
 
+import sqlite3
 import tarfile
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+from stores import Store, contents
 
 import ndwire
+from ndwire_server.store.directory import Directory
 from ndwire_server.store.schema import MIGRATIONS
 from numerics import BFLOAT16, assert_same
 from servers import Server, eventually
 
 FORMATS = Path(__file__).with_name("formats")
+AGES = "--job-retention=36500d", "--submission-timeout=36500d"
 TENSORS = {
     "encoder/w": np.arange(6, dtype="f4").reshape(2, 3),
     "größe": np.array([1.5, -2], BFLOAT16),
@@ -52,12 +56,56 @@ def write(folder):
         archive.add(server.data, "data", filter=anonymous)
 
 
+def extract(version, folder):
+    with tarfile.open(FORMATS / f"v{version}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "data"
+
+
 @pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
 def test_a_released_format_opens_whole(serve, tmp_path, version):
-    with tarfile.open(FORMATS / f"v{version}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    ages = "--job-retention=36500d", "--submission-timeout=36500d"
-    client = serve(*ages, data=tmp_path / "data").client
+    server = serve(*AGES, data=extract(version, tmp_path))
+    assert_whole(server.client)
+    assert "damaged" not in server.log
+    assert "does not know" not in server.log
+
+
+@pytest.mark.parametrize("damage", ["log's header", "log's middle", "database", "no log"])
+def test_damage_is_found_in_a_directory_with_no_manifest(serve, tmp_path, damage):
+    data = extract(1, tmp_path)
+    log = bytearray((data / "ndwire.db-wal").read_bytes())
+    if damage == "database":
+        (data / "ndwire.db").write_bytes(b"S")
+    elif damage == "no log":
+        (data / "ndwire.db-wal").unlink()
+    else:
+        log[0 if damage == "log's header" else len(log) // 4] ^= 1
+        (data / "ndwire.db-wal").write_bytes(log)
+    before = contents(data)
+    with pytest.raises(ndwire.DataLoss, match="is damaged"):
+        Store(data)
+    assert contents(data) == before
+    if damage == "no log":
+        with Store(data, recover=True):
+            assert TENSORS["in a file"].tobytes() in contents(next(data.glob("damaged-*"))).values()
+    else:
+        assert_whole(serve(*AGES, "--recover", data=data).client)
+
+
+def test_what_a_directory_held_before_its_manifest_is_guarded_too(tmp_path):
+    data = extract(1, tmp_path)
+    with closing(sqlite3.connect(data / "ndwire.db")) as db:
+        db.execute("SELECT * FROM names")
+    older = (data / "ndwire.db").read_bytes()
+    with closing(sqlite3.connect(data / "ndwire.db", isolation_level=None)) as db:
+        db.execute("UPDATE names SET name = 'later' WHERE name = 'encoder/w'")
+    Directory(data).close()
+    (data / "ndwire.db").write_bytes(older)
+    with pytest.raises(ndwire.DataLoss, match="older copy"):
+        Directory(data)
+
+
+def assert_whole(client):
     assert [each.name for each in client.tensors.list()] == list(TENSORS)
     for name, tensor in TENSORS.items():
         assert_same(client.tensors.get(name).numpy(), tensor)

@@ -5,9 +5,11 @@ its row is deleted until it is gone. So a file with neither row nor mark has los
 be the only copy of its tensor.
 """
 
-from collections.abc import Set
+from collections.abc import Collection, Set
 from contextlib import suppress
 from pathlib import Path
+
+from ndwire_server.store.disk import sync_folder
 
 _NAME = "[0-7]" + "[0-9a-f]" * 15
 
@@ -29,6 +31,14 @@ class BlobFiles:
         with suppress(OSError):
             self._marks.mkdir(exist_ok=True)
             (self._marks / f"{key:016x}").touch()
+
+    def mark_durably(self, keys: Collection[int]) -> None:
+        """For files whose rows are being deleted, which a power cut must not turn into strays."""
+        for key in keys:
+            self.mark(key)
+        if keys:
+            with suppress(OSError):
+                sync_folder(self._marks)
 
     def unmark(self, key: int) -> None:
         with suppress(OSError):

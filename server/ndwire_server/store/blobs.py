@@ -98,13 +98,12 @@ class Blobs:
         try:
             self._files.folder.mkdir(exist_ok=True)
             sync_folder(directory.path)
-            self.strays = self._take_stock()
-            """The keys of the files that had lost their rows when the server started."""
+            self._check_files()
         except OSError as cause:
             raise disk_failure(cause) from None
 
-    def _take_stock(self) -> set[int]:
-        """Sweeps up after a crash, reports files that do not match the rows, and returns strays."""
+    def _check_files(self) -> None:
+        """Sweeps up after a crash, and reports the files that do not match the rows."""
         files, query = self._files, self._directory.query
         sizes = dict(map(tuple, query("SELECT id, size FROM blobs WHERE typeof(data) = 'null'")))
         files.sweep(sizes.keys())
@@ -126,7 +125,6 @@ class Blobs:
                 "may have lost the changes that saved them; if nothing is missing, delete them",
                 *(len(strays), str(files.folder), files.path(min(strays)).name),
             )
-        return strays
 
     def write(self, value: Array | bytes) -> Blob:
         """A blob that lasts only as long as its object, unless a transaction then keeps it."""
@@ -215,6 +213,7 @@ class Blobs:
 
     def release(self, keys: Iterable[int]) -> None:
         """Deletes those that nothing refers to any more, in a durable transaction."""
+        files = []
         for key in keys:
             for size, is_file in self._directory.query(
                 "DELETE FROM blobs WHERE id = ?1 "
@@ -224,8 +223,9 @@ class Blobs:
                 key,
             ):
                 if is_file:
-                    self._files.mark(key)
+                    files.append(key)
                 self._directory.after_commit(partial(self._remove_when_unused, key, size))
+        self._files.mark_durably(files)
 
     def get(self, key: int) -> Blob:
         with self._directory.lock:

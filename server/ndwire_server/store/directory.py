@@ -109,13 +109,21 @@ class Directory:
             sync_folder(self.path)
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+        self._start_manifest()
+        self._fit_reserve()
+
+    def _start_manifest(self) -> None:
         (self.commits,) = self._db.execute(SELECT_COMMITS).fetchone()
+        if not self.commits:
+            # The first counted commit stands for all that a release with no manifest made.
+            with suppress(sqlite3.OperationalError):
+                self._db.execute(SET_COMMITS, [1])
+                self.commits = 1
         if self.commits != self.manifest.commits():
             # A killed server's last commit may not have reached the disk. It must, to be counted.
             sync_file(self.path / LOG)
         self.manifest.create()
         self.manifest.write_commits(self.commits)
-        self._fit_reserve()
 
     def _pragma(self, name: str) -> int:
         return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
@@ -204,3 +212,5 @@ class Directory:
     def close(self) -> None:
         with self.lock:
             self._db.close()
+            # The log is gone now, and with it any space that it took from the reserve.
+            self.reserve.refill()

@@ -4,11 +4,12 @@ import os
 import sqlite3
 import sys
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from ndwire.errors import quote
+from ndwire.wire.jobs import STATES
 from ndwire_server.store.blob_files import BlobFiles
 from ndwire_server.store.disk import sqlite_code
 from ndwire_server.store.manifest import SELECT_RECORDS, Manifest, Record
@@ -18,25 +19,30 @@ from ndwire_server.store.wal import read_log
 LOCK_SECONDS = 2.0
 """Long enough for a server that was just killed to be gone."""
 
-SELECT_DAMAGED_JOBS = """
+
+def _have_type(kind: str, *columns: str) -> str:
+    return " AND ".join(f"typeof({column}) = '{kind}'" for column in columns)
+
+
+IS_SOUND_NAME = f"{_have_type('text', 'owner', 'name')} AND {_have_type('real', 'saved')}"
+IS_SOUND_BLOB = "typeof(size) = 'integer' AND typeof(data) IN ('blob', 'null')"
+SELECT_DAMAGED_JOBS = f"""
     SELECT seq, id FROM jobs WHERE NOT (
-        typeof(name) || typeof(device) || typeof(bookmark) = 'texttexttext'
-        AND typeof(created) || typeof(updated) || typeof(priority) = 'realrealinteger'
+        state IN {tuple(STATES)}
+        AND {_have_type("text", "id", "owner", "name", "device", "bookmark")}
+        AND {_have_type("real", "created", "updated")} AND {_have_type("integer", "priority")}
         AND min(succeeded, failed) >= 0 AND succeeded + failed IS
             (SELECT coalesce(sum(count), 0) FROM units WHERE job = seq AND state = 'done')
         AND (state = 'cancelled' OR items IS
             (SELECT coalesce(sum(count), 0) FROM units WHERE job = seq))
     ) OR EXISTS (
         SELECT 1 FROM units WHERE job = seq AND state != 'done' AND NOT EXISTS (
-            SELECT 1 FROM job_blobs
-            WHERE job = seq AND role = 'input' AND name = batch_first || '/' || units.blob
+            SELECT 1 FROM job_blobs WHERE units.state IN ('waiting', 'running')
+            AND job = seq AND role = 'input' AND name = batch_first || '/' || units.blob
         )
     )
 """
-_SELECT_DAMAGED_BLOBS = """
-    SELECT blob FROM names UNION SELECT blob FROM job_blobs EXCEPT
-    SELECT id FROM blobs WHERE typeof(size) = 'integer' AND typeof(data) IN ('blob', 'null')
-"""
+SELECT_HELD = "SELECT blob FROM names UNION SELECT blob FROM job_blobs"
 _WITHOUT_LOCKS = "vfs=win32-none" if sys.platform == "win32" else "vfs=unix-none"
 # The others, such as a file that may not be read, are no sign of damage.
 _DAMAGE_CODES = (0, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -143,15 +149,27 @@ def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> It
     (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
     if verdict != "ok":
         yield f"{DATABASE} has a damaged page ({quote(verdict.splitlines()[-1])})"
+    yield from _row_faults(db, records, BlobFiles(path))
 
-    for (key,) in db.execute(_SELECT_DAMAGED_BLOBS):
+
+def _row_faults(
+    db: sqlite3.Connection, records: Mapping[tuple[str, str], Record], files: BlobFiles
+) -> Iterator[str]:
+    """SQLite has no checksums, so a changed value shows only against another that it must fit."""
+    for (key,) in db.execute(f"{SELECT_HELD} EXCEPT SELECT id FROM blobs WHERE {IS_SOUND_BLOB}"):
         yield f"{DATABASE} has lost the row of the blob {quote(key)}"
+    for (name,) in db.execute(f"SELECT name FROM names WHERE NOT ({IS_SOUND_NAME})"):
+        yield f"{DATABASE} has a damaged row for the tensor {quote(name)}"
     for row in db.execute(SELECT_RECORDS):
         found = Record(*row)
         record = records.get(found.key, found)
         # A later save of the same blob changes only the time.
         if record.blob == found.blob and not record.agrees_with(found._replace(saved=record.saved)):
             yield f"{DATABASE} has a damaged row for the tensor {quote(found.name)}"
+    strays = files.strays({key for (key,) in db.execute("SELECT id FROM blobs")})
+    for record in records.values():
+        if record.blob in strays:
+            yield f"{DATABASE} has lost the tensor {quote(record.name)}, whose file is still there"
     # Text that is no longer UTF-8 fails as it is read.
     db.execute("SELECT name, device, bookmark FROM jobs").fetchall()
     for _, job_id in db.execute(SELECT_DAMAGED_JOBS):

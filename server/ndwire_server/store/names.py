@@ -27,16 +27,15 @@ class Names:
         self._update_manifest()
 
     def _update_manifest(self) -> None:
-        """Brings it up to the database. The record of a stray file is all that describes that."""
+        """Brings it up to the database, after a crash or a release that kept none."""
         records = self._manifest.records()
         for row in self._directory.query(SELECT_RECORDS):
             current = Record(*row)
             record = records.pop(current.key, None)
-            if not record or not (record.agrees_with(current) or record.blob in self._blobs.strays):
+            if not record or not record.agrees_with(current):
                 self._record(current)
-        for record in records.values():
-            if record.blob not in self._blobs.strays:
-                self._manifest.remove(*record.key)
+        for owner, name in records:
+            self._manifest.remove(owner, name)
 
     def _record(self, record: Record) -> None:
         self._manifest.write(record._replace(commit=self._directory.commits))

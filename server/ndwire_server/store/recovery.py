@@ -17,7 +17,10 @@ from ndwire.errors import quote
 from ndwire_server.store.blob_files import BlobFiles
 from ndwire_server.store.disk import sync_file, sync_folder
 from ndwire_server.store.inspection import (
+    IS_SOUND_BLOB,
+    IS_SOUND_NAME,
     SELECT_DAMAGED_JOBS,
+    SELECT_HELD,
     connect_read_only,
     has_schema,
     is_damage,
@@ -36,6 +39,7 @@ from ndwire_server.store.wal import PAGE_BYTES, read_log
 
 log = logging.getLogger(__name__)
 
+# Where the header has the count of pages.
 _LENGTH_OFFSET = 28
 _ORDERS = {
     "names": ("owner", "name"),
@@ -43,11 +47,7 @@ _ORDERS = {
     "units": ("job", "first"),
     "job_blobs": ("job", "role", "name"),
 }
-_SELECT_HELD = "SELECT blob FROM names UNION SELECT blob FROM job_blobs"
-_SELECT_BLOB = (
-    "SELECT * FROM blobs WHERE id = ? AND typeof(size) = 'integer' "
-    "AND typeof(data) IN ('blob', 'null')"
-)
+_SELECT_BLOB = f"SELECT * FROM blobs WHERE id = ? AND {IS_SOUND_BLOB}"
 
 
 @contextmanager
@@ -77,7 +77,7 @@ def _copy_rows(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
             order = ", ".join(f"{column} {direction}" for column in columns)
             for row in _rows(old, f"SELECT * FROM {table} NOT INDEXED ORDER BY {order}"):
                 _insert(new, table, row)
-    for (key,) in new.execute(_SELECT_HELD).fetchall():
+    for (key,) in new.execute(SELECT_HELD).fetchall():
         for row in _rows(old, _SELECT_BLOB, key):
             _insert(new, "blobs", row)
 
@@ -103,7 +103,9 @@ def _restore_name(
 def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
     """A job that has only lost results stays, and those items fail when they are read."""
     lacks_blob = "blob NOT IN (SELECT id FROM blobs)"
-    for owner, name in new.execute(f"DELETE FROM names WHERE {lacks_blob} RETURNING owner, name"):
+    for owner, name in new.execute(
+        f"DELETE FROM names WHERE {lacks_blob} OR NOT ({IS_SOUND_NAME}) RETURNING owner, name"
+    ):
         log.error("the tensor %s of %s is lost", quote(name), quote(owner))
     new.execute(f"DELETE FROM job_blobs WHERE {lacks_blob}")
     known = {job_id for (job_id,) in new.execute("SELECT id FROM jobs")}
@@ -114,7 +116,7 @@ def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
         log.error("the job %s is lost; submit it again", quote(job_id))
     for table in ("units", "job_blobs"):
         new.execute(f"DELETE FROM {table} WHERE job NOT IN (SELECT seq FROM jobs)")
-    new.execute(f"DELETE FROM blobs WHERE id NOT IN ({_SELECT_HELD})")
+    new.execute(f"DELETE FROM blobs WHERE id NOT IN ({SELECT_HELD})")
 
 
 def _create(draft: Path) -> sqlite3.Connection:

@@ -11,7 +11,7 @@ HEADROOM = 32 << 20
 _MIB = 1 << 20
 _LEAST = 2 * _MIB
 # It is given up a little at a time, since whatever filled the disk may take what is left over.
-_STEP = 256 << 10
+_STEP = 64 << 10
 
 
 class Reserve:
@@ -31,11 +31,14 @@ class Reserve:
         return self.size >= self._wanted
 
     def fit(self, database_bytes: int) -> None:
-        """Sizes it for a database, as far as the disk has room.
+        """Sizes it for a database, and fills it as far as the disk has room.
 
         No transaction writes more to the log than the database holds, so a small one needs less.
         """
         self._wanted = min(_LEAST + database_bytes // _MIB * _MIB, HEADROOM)
+        self.refill()
+
+    def refill(self) -> None:
         with suppress(OSError):
             missing = self._wanted - self.size
             if missing < 0:

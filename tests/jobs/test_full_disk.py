@@ -1,0 +1,127 @@
+"""A small file system that something other than the server has filled to its last byte."""
+
+import errno
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stores import LARGE, OWNER, Store
+
+import ndwire
+from servers import eventually
+
+MIB = 1 << 20
+ENDLESS = {"attrs": {"power_iters": 10**12}}
+
+
+class Disk:
+    """A tmpfs in the mount namespace of `holder`."""
+
+    def __init__(self, mount, holder):
+        self.data = mount / "data"
+        self.options = {
+            "program": Path(__file__).with_name("mounted.py"),
+            "env": {"MOUNTS_OF": str(holder.pid)},
+        }
+        self.root = Path(f"/proc/{holder.pid}/root{mount}")
+        self.reserve = self.root / "data/ndwire-reserve"
+
+    def fill(self):
+        with (self.root / "filler").open("ab", 0) as file:
+            try:
+                while True:
+                    file.write(bytes(MIB))
+            except OSError as cause:
+                if cause.errno != errno.ENOSPC:
+                    raise
+
+    def empty(self):
+        (self.root / "filler").unlink()
+
+
+@pytest.fixture
+def disk(tmp_path):
+    (mount := tmp_path / "disk").mkdir()
+    if not shutil.which("unshare"):
+        pytest.skip("mounting a tmpfs needs Linux's unshare")
+    script = 'mount -t tmpfs -o size=64m tmpfs "$0" && echo mounted && cat'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(["unshare", "-rm", "sh", "-c", script, mount], **pipes) as holder:
+        if (line := holder.stdout.readline().decode().strip()) != "mounted":
+            pytest.skip(f"a tmpfs may not be mounted here: {line}")
+        yield Disk(mount, holder)
+
+
+@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGTERM])
+def test_a_server_starts_reads_and_deletes_on_a_full_disk(disk, serve, restart, end):
+    server = serve(data=disk.data, **disk.options)
+    client = server.client
+    for index in range(100):
+        client.tensors.put(str(index), [index])
+    client.tensors.put("large", np.ones(MIB))
+    done = client.jobs.submit("negative", [1, np.ones(LARGE)]).wait(progress=False)
+    running = client.jobs.submit("spectral_norm", [np.eye(2)], **ENDLESS)
+    eventually(lambda: server.worker().active)
+    disk.fill()
+    server.process.send_signal(end)
+    server.process.wait()
+    disk.fill()
+    server = restart(server, **disk.options)
+    assert client.tensors.get("large").numpy().sum() == MIB
+    assert [item.value.min() for item in done.results()] == [-1, -1]
+    with pytest.raises(ndwire.ResourceExhausted, match="other files"):
+        client.tensors.put("new", 1)
+    # Whatever a delete frees, or the reserve gives up, is taken again at once.
+    deletes = [lambda name=str(index): client.tensors.delete(name) for index in range(99)]
+    for free in (running.cancel, done.delete, running.delete, *deletes):
+        disk.fill()
+        free()
+    client.tensors.delete("large")
+    disk.fill()
+    server = restart(server, **disk.options)
+    assert ([each.name for each in client.tensors.list()], client.jobs.list()) == (["99"], [])
+    disk.empty()
+    client.tensors.put("new", np.ones(MIB))
+    assert [item.value for item in client.jobs.submit("negative", [1]).results()] == [-1]
+    eventually(lambda: disk.reserve.stat().st_size == 2 * MIB)
+    assert server.log.count("WARNING") + server.log.count("ERROR") == 0
+
+
+def test_with_no_reserve_left_a_server_reads_and_waits_for_room(disk, serve, restart):
+    server = serve(data=disk.data, **disk.options)
+    client = server.client
+    client.tensors.put("w", [1, 2])
+    endless = client.jobs.submit("spectral_norm", [np.eye(2)] * 256, **ENDLESS, priority=1)
+    job = client.jobs.submit("negative", [1])
+    eventually(lambda: server.worker().active)
+    server.process.kill()
+    server.process.wait()
+    disk.reserve.unlink()
+    disk.fill()
+    restart(server, **disk.options)
+    assert client.tensors.get("w").tolist() == [1, 2]
+    for use in (lambda: client.tensors.delete("w"), lambda: job.wait(progress=False)):
+        with pytest.raises(ndwire.ResourceExhausted, match="disk is full"):
+            use()
+    disk.empty()
+    endless.cancel()
+    eventually(lambda: job.state == "succeeded")
+    client.tensors.delete("w")
+
+
+def test_a_job_with_more_rows_than_the_reserve_holds_is_deleted(disk, serve, tmp_path):
+    with Store(tmp_path / "data") as store:
+        job = store.submit("many", [bytes(3000)] * 3000)
+        store.ledger.directory.query("UPDATE job_blobs SET role = 'result' WHERE name LIKE '0/%'")
+        store.ledger.cancel(OWNER, job.id)
+    shutil.copytree(tmp_path / "data", disk.root / "data")
+    # One transaction would need four times this.
+    disk.reserve.write_bytes(bytes(3 * MIB))
+    disk.fill()
+    client = serve(data=disk.data, **disk.options).client
+    client.jobs.get(job.id).delete()
+    assert client.info().disk_used_bytes == 0
+    eventually(lambda: (disk.root / "data/ndwire.db").stat().st_size < 5 * MIB)
