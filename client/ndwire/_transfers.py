@@ -25,7 +25,8 @@ _MEMORY_PATIENCE_SECONDS = 10.0
 def await_memory(attempt: Callable[[], Result], deadline: Deadline) -> Result:
     """Tries again for a while if others' tensors are in the way.
 
-    A server refuses work that would wait for others while they wait for its tensors.
+    A server refuses work that would wait for others while they wait for its tensors. It gives
+    no hint of when to try again if the caller's own session is in the way.
     """
     end, longest = 0.0, 0.1
     while True:
@@ -35,7 +36,7 @@ def await_memory(attempt: Callable[[], Result], deadline: Deadline) -> Result:
             pause = pause_after(refusal, random.uniform(0, longest))
             end = end or time.monotonic() + _MEMORY_PATIENCE_SECONDS
             is_late = time.monotonic() > end or pause >= deadline.left
-            if refusal.reason != "MEMORY_BUSY" or is_late:
+            if refusal.reason != "MEMORY_BUSY" or not refusal.retry_after or is_late:
                 raise
         time.sleep(pause)
         deadline.check_abort()

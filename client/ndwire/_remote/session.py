@@ -191,6 +191,7 @@ class Session:
         self.require_alive()
         with self._lock:
             self._send_tapes_of(values)
+            self._queue_frees()
         fetched = self.stream.fetch([value.id for value in values], wait_only, deadline)
         if fetched.HasField("failure"):
             failure = received(fetched.failure.reason, fetched.failure.message)

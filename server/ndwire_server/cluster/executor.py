@@ -116,7 +116,9 @@ class ClusterExecutor(Executor):
         else:
             results = {v: known[v] for v in plan.targets if v in known}
             if not terms.keep:
-                results = {v: Tensor(self.to_host(each, terms)) for v, each in results.items()}
+                for value, tensor in results.items():
+                    array = self.to_host(tensor, terms.also_holding(results.values()))
+                    results[value] = Tensor(array)
         if terms.failures is None and failures:
             made = (value for step in plan.steps for value in step.outputs)
             raise within("", next(failures[value] for value in made if value in failures))
@@ -177,6 +179,7 @@ class ClusterExecutor(Executor):
             spread=spread,
         )
         size = sum(value.nbytes for value in returned)
+        terms = terms.also_holding(known.values())
         tensors, notes, device = self.cluster.perform(order, size, what, terms)
         del held
         results = passed

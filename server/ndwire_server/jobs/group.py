@@ -156,11 +156,12 @@ class Group:
             yield from _merged(outcomes) if has_room else outcomes
             return
         try:
-            result: Sequence[Array] | Error = self._compute(executor, rows, terms)
+            result: Sequence[Array] | Error = _detach(self._compute(executor, rows, terms))
         except MemoryError:
             result = out_of_memory()
         except Error as cause:
-            if cause.reason in PASSING:
+            # Fewer rows may fit in the memory that there is.
+            if cause.reason in PASSING and (cause.reason != "MEMORY_BUSY" or len(rows) == 1):
                 raise
             result = within("", cause)
         if isinstance(result, Error) and len(rows) > 1:
@@ -190,6 +191,15 @@ class Group:
         given = dict(zip(inputs, tensors.values(), strict=True))
         results = executor.run(plan, given, terms)[1]
         return [results[spec].array for spec in outputs]
+
+
+def _detach(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Copies results that are small enough to share a unit with later items.
+
+    One may be a view of a large input, whose memory those items would then wait for in vain.
+    """
+    is_small = sum(array.nbytes for array in arrays) <= UNIT_RESULT_BYTES
+    return [array.copy() for array in arrays] if is_small else arrays
 
 
 class Portion(NamedTuple):

@@ -40,7 +40,7 @@ class AdminService:
             of(name).memory_bytes = size
         for name, size in self._backend.blobs.used_by_name().items():
             of(name).disk_bytes = size
-        sizes = {session: session.footprint()[1] for session in self._backend.sessions.all()}
+        sizes = {session: session.footprint() for session in self._backend.sessions.all()}
         for session in sorted(sizes, key=sizes.__getitem__, reverse=True):
             of(session.owner).sessions.add(
                 id=session.id,

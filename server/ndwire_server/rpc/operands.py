@@ -1,6 +1,9 @@
 """The tensors that a request's operands stand for."""
 
+from collections.abc import Container, Sequence
 from contextlib import ExitStack
+from functools import partial
+from threading import Event
 from typing import NamedTuple, Self
 
 from ndwire.ops.spec import invalid
@@ -25,6 +28,10 @@ class Backend(NamedTuple):
     memory_wait_seconds: float
 
 
+def _pinned(sessions: Sequence[Session], waiting: Container[Event]) -> list[Tensor]:
+    return [tensor for session in sessions for tensor in session.pinned(waiting)]
+
+
 class Operands:
     """For one request. The sessions that it names stay open until this is left."""
 
@@ -34,6 +41,7 @@ class Operands:
         self.owner = visit.owner
         self.terms = visit.terms(backend.memory_wait_seconds)
         self._in_use: ExitStack | None = None
+        self._sessions: tuple[Session, ...] = ()
 
     def __enter__(self) -> Self:
         return self
@@ -47,11 +55,17 @@ class Operands:
         session = in_use.enter_context(self.backend.sessions.use(self.owner, session_id))
         session.calls.add(self.terms.cancelled)
         in_use.callback(session.calls.discard, self.terms.cancelled)
-        self.terms = self.terms._replace(holding=self.terms.holding or session.footprint)
+        if session not in self._sessions:
+            self._sessions += (session,)
+            self.terms = self.terms._replace(holding=partial(_pinned, self._sessions))
         return session
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
-        return self.backend.executor.open(self._find(message), self.terms)
+        found = self._find(message)
+        tensor = self.backend.executor.open(found, self.terms)
+        if tensor is not found:
+            self.terms = self.terms.also_holding([tensor])
+        return tensor
 
     def blob(self, message: tensor_pb2.Operand) -> Blob:
         """The operand on disk. One that is there already is not copied."""

@@ -33,7 +33,7 @@ class TensorService:
         self._started = time.monotonic()
 
     def _terms(self, visit: Visit, session: Held) -> Terms:
-        return visit.terms(self._backend.memory_wait_seconds)._replace(holding=session.footprint)
+        return visit.terms(self._backend.memory_wait_seconds)._replace(holding=session.pinned)
 
     def Call(self, message: bytes, visit: Visit) -> bytes:
         if found := self._repeats.find(message):

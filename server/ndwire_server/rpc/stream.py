@@ -87,11 +87,7 @@ class SessionStream:
         commands = Commands(self._session, self._scheduler, self._executor, self._answer)
         try:
             for request in requests:
-                for command in request.commands:
-                    self._asked += command.HasField("fetch")
-                    if self._asked - self._answered > _MAX_FETCHES:
-                        raise error("SERVER_BUSY", f"{_MAX_FETCHES} fetches are unanswered")
-                    commands.apply(command)
+                self._apply(commands, request)
                 if self._visit.responds_at_once:
                     self._write()
                 else:
@@ -103,6 +99,17 @@ class SessionStream:
         finally:
             self._reading = False
             self._news.set()
+
+    def _apply(self, commands: Commands, request: stream_pb2.SessionRequest) -> None:
+        self._session.reader = self._reader
+        try:
+            for command in request.commands:
+                self._asked += command.HasField("fetch")
+                if self._asked - self._answered > _MAX_FETCHES:
+                    raise error("SERVER_BUSY", f"{_MAX_FETCHES} fetches are unanswered")
+                commands.apply(command)
+        finally:
+            self._session.reader = None
 
     def _answer(self, command: stream_pb2.Command, slots: list[Slot]) -> None:
         if self._session.stream is self:

@@ -148,7 +148,8 @@ class Visit(ABC):
             failure = error("INTERNAL", f"{self.method} failed inside the server: see its log")
         traceback.clear_frames(cause.__traceback__)
         failure.request_id = self.request_id
-        failure.retry_after = failure.retry_after or _HINT_SECONDS.get(failure.reason or "")
+        if failure.retry_after is None:
+            failure.retry_after = _HINT_SECONDS.get(failure.reason or "")
         return failure
 
     def record(self, failure: Error | None, moved: tuple[int, int] = (0, 0)) -> None:

@@ -97,6 +97,7 @@ class Executor:
         """Runs a request on its inputs. Its plan is kept under `structure`, if it has just one."""
         self.check_device(terms.device)
         known = {value: tensor for value, tensor in tensors.items() if tensor}
+        terms = terms.also_holding(known.values())
 
         def prepare(steps: Sequence[Step], targets: set[Spec]) -> tuple[Plan, Tensors]:
             steps, sources = prune(steps, targets, known)
@@ -175,6 +176,7 @@ class Executor:
         for value, tensor in inputs.items():
             if tensor.home and tensor.home is not worker:
                 tensor = here[value] = Tensor(self.to_host(tensor, terms))
+                terms = terms.also_holding([tensor])
             if not tensor.home:
                 on_host.append(tensor.array)
         # Inputs that came in the request are not counted yet, and a result may be a view of one.

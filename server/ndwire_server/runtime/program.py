@@ -1,6 +1,7 @@
 """A graph that is checked once and run many times, in which a failure spares what it can."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 
@@ -27,56 +28,85 @@ class Program:
         self.inputs = list(inputs.values())
         self.outputs = [values[name] for name in outputs]
         self._steps, self._sources = prune(graph.steps, self.outputs, ())
+        # These are all of one size, so their count bounds their memory.
         self._plan = lru_cache(4)(partial(Plan, self._steps, set(self.outputs)))
         self.plan = self._plan(frozenset())
         """The one for row-major inputs."""
 
-    def run(self, executor: Executor, inputs: Tensors, terms: Terms) -> Tensors:
-        """The outputs that could be computed. Each of the others is in `terms.failures`."""
-        inputs = {value: tensor for value, tensor in inputs.items() if value in self._sources}
-        plan = self._plan(strided(inputs))
+    def run(self, executor: Executor, known: dict[Spec, Tensor], terms: Terms) -> Tensors:
+        """The outputs that could be computed. Each of the others is in `terms.failures`.
+
+        `known` holds the inputs. It is used up, so that an input can go after its last use.
+        """
+        for value in known.keys() - self._sources:
+            del known[value]
+        plan = self._plan(strided(known))
         if plan.cpu_only and executor.has_gpu:
             # Only the ops that need the CPU are sent there.
             parts = [list(part) for _, part in groupby(self._steps, lambda step: step.op.cpu_only)]
-            return _run_parts(executor, parts, plan.targets, inputs, terms)
-        return _run(executor, self._steps, plan, inputs, terms)
+        elif (results := _attempt(executor, plan, known, terms)) is not None:
+            return results
+        else:
+            parts = _halves(self._steps)
+        return self._run_parts(executor, deque(parts), known, terms)
+
+    def _run_parts(
+        self, executor: Executor, parts: deque[list[Step]], known: dict[Spec, Tensor], terms: Terms
+    ) -> Tensors:
+        """Steps that do not fit in memory together run in halves, so one huge step fails alone."""
+        assert terms.failures is not None
+        last_use = {v: index for index, step in enumerate(self._steps) for v in operands(step)}
+        last_use |= dict.fromkeys(self.outputs, len(self._steps))
+        done = 0
+        while parts:
+            part = parts.popleft()
+            end = done + len(part)
+            targets = {v for step in part for v in step.outputs if last_use.get(v, -1) >= end}
+            if not _run_part(executor, part, targets, known, terms):
+                parts.extendleft(reversed(_halves(part)))
+                continue
+            done = end
+            for value in (v for step in part for v in operands(step) if v and last_use[v] < end):
+                known.pop(value, None)
+            if any(terms.failures[v].reason == "MEMORY_BUSY" for v in targets if v not in known):
+                # A run has one wait for memory, not one for each of its steps.
+                terms = terms._replace(patience=0)
+        return known
 
 
-def _run(
-    executor: Executor, steps: Sequence[Step], plan: Plan, inputs: Tensors, terms: Terms
-) -> Tensors:
-    """Steps that do not fit in memory together are run in halves, so one huge step fails alone."""
+def _halves(steps: list[Step]) -> list[list[Step]]:
+    return [steps[: len(steps) // 2], steps[len(steps) // 2 :]]
+
+
+def _run_part(
+    executor: Executor,
+    part: list[Step],
+    targets: set[Spec],
+    known: dict[Spec, Tensor],
+    terms: Terms,
+) -> bool:
+    """Adds the targets to `known`, or to the failures. False means that it should be split."""
+    steps, sources = prune(part, targets, ())
+    given = {value: known[value] for value in sources if value in known}
+    results = _attempt(executor, Plan(steps, targets, strided(given)), given, terms)
+    known.update(results or {})
+    return results is not None
+
+
+def _attempt(executor: Executor, plan: Plan, inputs: Tensors, terms: Terms) -> Tensors | None:
+    """The plan's results, or None if it was refused for a reason that fewer steps may escape."""
     assert terms.failures is not None
+    steps = plan.steps
     try:
         # Halves may fit at once, so only a single step waits for memory.
         now = terms._replace(patience=0) if len(steps) > 1 and terms.patience else terms
         return executor.run(plan, inputs, now)[1]
     except Error as cause:
-        if cause.reason not in _OF_ONE_STEP or len(steps) < 2:
-            # An input that had failed already is the better explanation.
-            earlier = (terms.failures.get(v) for step in steps for v in step.inputs if v)
-            label = steps[0].label if len(steps) == 1 else ""
-            failure = next(filter(None, earlier), None) or within(label, cause)
-            terms.failures.update({v: failure for v in plan.targets if v not in terms.failures})
-            return {}
-    middle = len(steps) // 2
-    return _run_parts(executor, [steps[:middle], steps[middle:]], plan.targets, inputs, terms)
-
-
-def _run_parts(
-    executor: Executor,
-    parts: Sequence[Sequence[Step]],
-    results: Collection[Spec],
-    inputs: Tensors,
-    terms: Terms,
-) -> Tensors:
-    last_use = {v: i for i, part in enumerate(parts) for step in part for v in operands(step)}
-    last_use |= dict.fromkeys(results, len(parts))
-    known: dict[Spec, Tensor] = dict(inputs)
-    for index, part in enumerate(parts):
-        targets = {v for step in part for v in step.outputs if last_use.get(v, -1) > index}
-        steps, sources = prune(part, targets, ())
-        given = {value: known[value] for value in sources if value in known}
-        known |= _run(executor, steps, Plan(steps, targets, strided(given)), given, terms)
-        known = {value: each for value, each in known.items() if last_use.get(value, -1) > index}
-    return known
+        if cause.reason in _OF_ONE_STEP and len(steps) > 1:
+            return None
+        # An input that had failed already is the better explanation.
+        earlier = (terms.failures.get(v) for step in steps for v in step.inputs if v)
+        label = steps[0].label if len(steps) == 1 else ""
+        failure = next(filter(None, earlier), None) or within(label, cause)
+        terms.failures.update({v: failure for v in plan.targets if v not in terms.failures})
+        return {}

@@ -9,6 +9,7 @@ from functools import partial
 from typing import cast
 
 from ndwire.errors import Error, error, within
+from ndwire.ops.spec import Spec
 from ndwire_server import logs
 from ndwire_server.meter import METER
 from ndwire_server.runtime.executor import Executor
@@ -82,19 +83,22 @@ class Scheduler:
 
     def perform(self, session: Session, run: Run) -> None:
         logs.current.request_id = run.request_id
+        tensors: dict[Spec, Tensor] = {}
         terms = Terms(
             *(run.cancelled, run.device, True, {}),
             owner=session.owner,
             patience=self._patience,
-            holding=session.footprint,
+            holding=session.pinned,
+            in_hand=tensors.values(),
         )
-        values = self._compute(run, terms)
+        values = self._compute(run, tensors, terms)
+        # Inputs that the client has freed go now, before the next run asks for memory.
+        tensors.clear()
         failure = next((each for each in values if isinstance(each, Error)), None)
         status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
         logs.request("Session.run", session.owner, status, reason, time.monotonic() - run.began)
         with session.lock:
-            # Inputs that the client has freed go now, before the next run asks for memory.
-            outputs, run.inputs, run.outputs = run.outputs, (), ()
+            outputs, run.outputs = run.outputs, ()
             session.runs.discard(run)
             for slot, value in zip(outputs, values, strict=True):
                 slot.value, slot.producer = value, None
@@ -104,21 +108,26 @@ class Scheduler:
         if stream := session.stream:
             stream.wake()
 
-    def _compute(self, run: Run, terms: Terms) -> list[Tensor | Error]:
-        program = run.program
-        given = {value: slot.value for value, slot in zip(program.inputs, run.inputs, strict=True)}
-        for value, each in given.items():
-            if isinstance(each, Blob):
-                given[value] = self._open(each, terms)
-        failures = cast(Failures, terms.failures)
-        failures |= {v: each for v, each in given.items() if isinstance(each, Error)}
-        tensors = {v: each for v, each in given.items() if isinstance(each, Tensor)}
-        try:
-            for value, (array, _) in tensors.items():
+    def _take_inputs(self, run: Run, tensors: dict[Spec, Tensor], terms: Terms) -> Error | None:
+        """Moves each input into `tensors`, or into the failures. Returns any fault of the run."""
+        slots, run.inputs = run.inputs, ()
+        for value, slot in zip(run.program.inputs, slots, strict=True):
+            each = self._open(slot.value, terms) if isinstance(slot.value, Blob) else slot.value
+            if isinstance(each, Error):
+                cast(Failures, terms.failures)[value] = each
+            elif each:
+                array = each.array
                 if array.shape != value.shape or array.dtype != value.dtype:
                     held = f"{array.dtype}{list(array.shape)}"
-                    wrong = error("BAD_ARGUMENT", f"the graph takes {value}, but was given {held}")
-                    return [wrong] * len(run.outputs)
+                    return error("BAD_ARGUMENT", f"the graph takes {value}, but was given {held}")
+                tensors[value] = each
+        return None
+
+    def _compute(self, run: Run, tensors: dict[Spec, Tensor], terms: Terms) -> list[Tensor | Error]:
+        program, failures = run.program, cast(Failures, terms.failures)
+        try:
+            if wrong := self._take_inputs(run, tensors, terms):
+                return [wrong] * len(run.outputs)
             results = program.run(self._executor, tensors, terms)
             return [results.get(value) or failures[value] for value in program.outputs]
         except MemoryError:

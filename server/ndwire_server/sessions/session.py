@@ -4,7 +4,8 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Protocol
 
 from ndwire.errors import Error, error, quote, within
@@ -29,6 +30,10 @@ class Slot:
         self.waiters: list[Callable[[], None]] = []
 
 
+def _tensors(slots: Iterable[Slot]) -> list[Tensor]:
+    return [value for slot in slots if isinstance(value := slot.value, Tensor)]
+
+
 class Run:
     """One run of a program, from when it is asked for until it ends."""
 
@@ -37,6 +42,7 @@ class Run:
     ) -> None:
         self.program = program
         self.inputs = inputs
+        """Emptied when it starts, so that each can be freed after its last use."""
         self.outputs = outputs
         self.device = device
         self.cancelled = threading.Event()
@@ -60,6 +66,8 @@ class Session:
         self.users = 0
         self.closed = False
         self.stream: Stream | None = None
+        self.reader: threading.Thread | None = None
+        """The thread that is part of the way through a message of commands, if one is."""
         self.received = 0
         """The number of the last command taken."""
         self.programs: dict[bytes, Program | Error] = {}
@@ -117,10 +125,26 @@ class Session:
     def tensor_count(self) -> int:
         return len(self._slots)
 
-    def footprint(self) -> tuple[int, int]:
-        """The bytes of its tensors: on the host, and in all."""
-        values = (slot.value for slot in list(self._slots.values()))
-        return footprint(value for value in values if isinstance(value, Tensor))
+    def footprint(self) -> int:
+        """The bytes of its tensors."""
+        return footprint(_tensors(list(self._slots.values())))
+
+    def pinned(self, waiting: Container[threading.Event]) -> list[Tensor]:
+        """The tensors that stay for as long as the runs with these `cancelled` events wait.
+
+        They are those that have an id, and the inputs of the runs that depend on the waiting ones.
+        It takes no lock, since the caller holds the memory's.
+        """
+        # The rest of a message may be about to free any id.
+        is_settled = self.reader in (None, threading.current_thread())
+        slots = list(self._slots.values()) if is_settled else []
+        stuck: set[Run] = set()
+        for run in sorted(self.runs, key=attrgetter("began")):
+            inputs = run.inputs
+            if run.cancelled in waiting or any(slot.producer in stuck for slot in inputs):
+                stuck.add(run)
+                slots += inputs
+        return _tensors(slots)
 
     def free(self, keys: Iterable[int]) -> None:
         for key in keys:

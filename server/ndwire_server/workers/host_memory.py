@@ -20,6 +20,9 @@ from ndwire_server.workers.interface import Tensor, Terms
 # Work that has waited this long for running work to end is urgent.
 _SENIOR_SECONDS = 1.0
 _SMALL_SHARE = 64
+_POLL_SECONDS = 0.05
+# A waiter spends at most this share of its time on listing what its session holds.
+_SURVEY_SHARE = 0.01
 
 
 def out_of_memory() -> Error:
@@ -33,23 +36,39 @@ def _root(array: Any) -> Any:
     return array
 
 
-def footprint(tensors: Iterable[Tensor]) -> tuple[int, int]:
-    """The memory behind tensors: on the host, and in all."""
-    roots = {id(root): root for root in (_root(tensor.array) for tensor in tensors)}.values()
-    on_host = sum(root.nbytes for root in roots if isinstance(root, np.ndarray))
-    return on_host, sum(root.nbytes for root in roots)
+def footprint(tensors: Iterable[Tensor]) -> int:
+    """The bytes behind tensors, on any device."""
+    return sum({id(root): root.nbytes for root in (_root(each.array) for each in tensors)}.values())
+
+
+class _Charge(NamedTuple):
+    owner: str
+    size: int
+    on_host: bool
 
 
 class _Waiter:
-    def __init__(self, size: int, terms: Terms) -> None:
+    def __init__(self, size: int, in_all: int, terms: Terms, own: list[Array]) -> None:
         self.size = size
+        self.in_all = in_all
         self.terms = terms
-        self.began = time.monotonic()
-        self.holds, self.holds_in_all = terms.holding() if terms.holding else (0, 0)
-        self.rank = not self.holds, self.began
-        """Those who hold tensors go first, since they give most back when they are done."""
+        self.own = own
+        self.began = self.next_survey = time.monotonic()
+        self.pinned: set[int] = set()
+        """The ids of the buffers that cannot be freed for as long as it waits."""
+        self.holds = False
+        """Whether it has a session, and pins memory on the host."""
+        self.is_refused = False
+        """Held tensors are in its way, and not only running work."""
+        self.is_blocked_by_waiters = False
+        """It cannot run until others who wait have let go of their tensors."""
         self.is_urgent = False
         """All but small work of a later rank must leave room for it."""
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Those who hold tensors go first, since they give most back when they are done."""
+        return not self.holds, self.began
 
 
 class Reservation(NamedTuple):
@@ -89,7 +108,7 @@ class HostMemory:
         self._label = label
         self._held_by: Counter[str] = Counter()
         self._reserved_by: Counter[str] = Counter()
-        self._charged: dict[int, str] = {}
+        self._charged: dict[int, _Charge] = {}
         self._waiters: list[_Waiter] = []
         # Reentrant, which a finalizer needs.
         self._lock = threading.RLock()
@@ -104,7 +123,8 @@ class HostMemory:
             return Counter(dict(self._held_by)) + self._reserved_by
 
     def owner_of(self, array: Array) -> str | None:
-        return self._charged.get(id(_root(array)))
+        charge = self._charged.get(id(_root(array)))
+        return charge.owner if charge else None
 
     def fits(self, size: int, owner: str, elsewhere: int = 0) -> bool:
         """Whether the bytes could be reserved just now, leaving room for those who go first."""
@@ -135,7 +155,7 @@ class HostMemory:
         owner = terms.owner
         with self._lock:
             if not self.fits(size, owner, elsewhere):
-                self._await_room(size, elsewhere, what, terms, list(own))
+                self._await_room(_Waiter(size, size + elsewhere, terms, list(own)), what)
             self.reserved += size
             self._reserved_by[owner] += size + elsewhere
             self.pool.trim(self.limit - self.held - self.reserved + size)
@@ -148,17 +168,20 @@ class HostMemory:
             if self._waiters:
                 self._changed.notify_all()
 
-    def _await_room(
-        self, size: int, elsewhere: int, what: object, terms: Terms, own: list[Array]
-    ) -> None:
-        owner, in_all = terms.owner, size + elsewhere
-        me = _Waiter(size, terms)
-        patience = terms.patience if self._is_safe_to_wait(me, in_all) else 0
+    def _await_room(self, me: _Waiter, what: object) -> None:
+        size, in_all, terms, owner = me.size, me.in_all, me.terms, me.terms.owner
         since = me.began
         self._waiters.append(me)
         try:
             while True:
-                refusal = self._refusal(size, in_all, what, owner, own)
+                refusal = self._refusal(size, in_all, what, owner, me.own)
+                if refusal and refusal.reason != "MEMORY_BUSY":
+                    raise within("", refusal)
+                me.is_refused = bool(refusal)
+                if time.monotonic() >= me.next_survey:
+                    self._survey(me)
+                    if refusal and (deadlock := self._deadlock(me, refusal)):
+                        raise within("", deadlock)
                 ahead = self._ahead(size, me)
                 if not refusal and self._fits(size + ahead, owner, in_all):
                     return
@@ -166,30 +189,68 @@ class HostMemory:
                     refusal = error("MEMORY_BUSY", f"{what} must wait for work that came first")
                 # Waiting for running work, which is sure to end, takes no patience.
                 since = since if refusal else time.monotonic()
-                is_late = time.monotonic() - since >= patience
-                if refusal and (is_late or refusal.reason != "MEMORY_BUSY"):
+                if refusal and time.monotonic() - since >= terms.patience:
                     raise within("", refusal)
+                is_senior = not refusal and time.monotonic() - me.began > _SENIOR_SECONDS
                 # A name that is past its own share must not hold up the others.
-                me.is_urgent = self._fits(-self.used, owner, in_all) and (
-                    me.holds > 0 or (not refusal and time.monotonic() - me.began > _SENIOR_SECONDS)
+                me.is_urgent = (
+                    (me.holds or is_senior)
+                    and self._fits(-self.used, owner, in_all)
+                    and not me.is_blocked_by_waiters
                 )
                 if terms.cancelled.is_set():
                     raise error("CANCELLED", "the call was cancelled while it waited for memory")
-                self._changed.wait(0.05)
+                self._changed.wait(_POLL_SECONDS)
         finally:
             self._waiters.remove(me)
             METER.spent("queue", time.monotonic() - me.began)
 
-    def _is_safe_to_wait(self, me: _Waiter, in_all: int) -> bool:
-        """Whether it could run once all who are not waiting had let go of their tensors.
+    def _rivals(self, me: _Waiter) -> list[_Waiter]:
+        """The waiter, and those who cannot run before it could, as they need at least as much."""
+        others = (w for w in self._waiters if w.is_refused and w is not me)
+        return [me, *(w for w in others if w.size >= me.size and w.in_all >= me.in_all)]
 
-        Otherwise it would wait for itself, or for others who in turn wait for it.
-        """
-        holders = {each.terms.holding: each for each in (*self._waiters, me)}.values()
-        own_name = sum(w.holds_in_all for w in holders if w.terms.owner == me.terms.owner)
-        is_within_share = not self.name_limit or own_name + in_all <= self.name_limit
-        fits = sum(each.holds for each in holders) + me.size <= self.limit
-        return not me.holds_in_all or (fits and is_within_share)
+    def _survey(self, me: _Waiter) -> None:
+        """Finds what the waiter pins, which changes as its session's other commands are done."""
+        began, terms = time.monotonic(), me.terms
+        tensors = list(terms.in_hand)
+        if terms.holding:
+            tensors += terms.holding({each.terms.cancelled for each in self._rivals(me)})
+        me.pinned = {id(_root(array)) for array in (*me.own, *(each.array for each in tensors))}
+        me.holds = bool(terms.holding and self._pinned_bytes([me], me)[0])
+        me.is_blocked_by_waiters = self._pinned_bytes(self._waiters, me)[0] + me.size > self.limit
+        me.next_survey = began + max(_POLL_SECONDS, (time.monotonic() - began) / _SURVEY_SHARE)
+
+    def _pinned_bytes(self, waiters: Iterable[_Waiter], me: _Waiter) -> tuple[int, int]:
+        """What the waiters pin: on the host, and in the name of one of them."""
+        keys = set[int]().union(*(each.pinned for each in waiters))
+        charges = list(filter(None, map(self._charged.get, keys)))
+        return (
+            sum(each.size for each in charges if each.on_host),
+            sum(each.size for each in charges if each.owner == me.terms.owner),
+        )
+
+    def _excess(self, waiters: Iterable[_Waiter], me: _Waiter) -> int:
+        """The bytes that the waiters pin, if those alone leave no room for one of them, or 0."""
+        on_host, in_name = self._pinned_bytes(waiters, me)
+        if on_host + me.size > self.limit:
+            return on_host
+        return in_name if self.name_limit and in_name + me.in_all > self.name_limit else 0
+
+    def _deadlock(self, me: _Waiter, refusal: Error) -> Error | None:
+        """The failure, if it would wait for itself, or for others who in turn wait for it."""
+        if own := self._excess([me], me):
+            if not me.terms.holding:
+                return error("MEMORY_LIMIT", f"{refusal}, and it needs {format_size(own)} of those")
+            failure = error(
+                "MEMORY_BUSY",
+                f"{refusal}; its own session holds {format_size(own)}, so drop some arrays",
+            )
+            # Trying again cannot help, so the client gets no hint of when to.
+            failure.retry_after = 0
+            return failure
+        pins = any(self._pinned_bytes([me], me))
+        return refusal if pins and self._excess(self._rivals(me), me) else None
 
     def _refusal(
         self, size: int, in_all: int, what: object, owner: str, own: Iterable[Array]
@@ -231,10 +292,10 @@ class HostMemory:
         array = _root(array)
         with self._lock:
             if id(array) not in self._charged:
-                self._charged[id(array)] = owner
-                entry = id(array), array.nbytes, isinstance(array, np.ndarray)
-                self._book(owner, *entry[1:])
-                weakref.finalize(array, self._release, *entry).atexit = False
+                charge = _Charge(owner, array.nbytes, isinstance(array, np.ndarray))
+                self._charged[id(array)] = charge
+                self._book(*charge)
+                weakref.finalize(array, self._release, id(array)).atexit = False
 
     def admit(self, array: Array, what: str, owner: str) -> None:
         """Charges for an array that is already here. Work under way is no reason to refuse it."""
@@ -256,8 +317,9 @@ class HostMemory:
         else:
             self.held_elsewhere += size
 
-    def _release(self, key: int, size: int, on_host: bool) -> None:
+    def _release(self, key: int) -> None:
         with self._lock:
-            self._book(self._charged.pop(key), -size, on_host)
+            owner, size, on_host = self._charged.pop(key)
+            self._book(owner, -size, on_host)
             if self._waiters:
                 self._changed.notify_all()

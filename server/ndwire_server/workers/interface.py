@@ -3,7 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from ndwire.ops.record import Cost
@@ -41,8 +41,13 @@ class Terms(NamedTuple):
     """The name that its memory counts against."""
     patience: float = 0
     """The seconds for which it waits for others to free their tensors."""
-    holding: Callable[[], tuple[int, int]] | None = None
-    """The bytes that its session holds meanwhile: on the host, and in all."""
+    holding: Callable[[Container[threading.Event]], Iterable[Tensor]] | None = None
+    """The tensors that its session keeps for as long as some work, named by `cancelled`, waits."""
+    in_hand: Collection[Tensor] = ()
+    """The tensors that its request has loaded or computed so far, and still needs."""
+
+    def also_holding(self, tensors: Iterable[Tensor]) -> "Terms":
+        return self._replace(in_hand=[*self.in_hand, *tensors])
 
 
 class Speed(NamedTuple):
