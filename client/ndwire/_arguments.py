@@ -1,6 +1,8 @@
 """A caller's Python values as an op's inputs and attributes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from itertools import islice
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,9 @@ from ndwire.ops.record import Op
 from ndwire.ops.spec import Spec, invalid
 from ndwire.wire.tensors import Array, is_supported, spec_of
 
+_NUMBERS = int, float, complex, np.number
+_MASKED = "a masked array would lose its mask; fill it first"
+_SPARSE = "a SciPy sparse matrix cannot be sent; make it dense with .toarray()"
 _HINTS = {
     "O": " (it holds None, other objects, or integers that do not fit in 64 bits)",
     "U": " (it holds text)",
@@ -46,10 +51,39 @@ def to_operand(value: Any, name: str, dtype: Any = None) -> Operand:
 def _to_array(value: Any, dtype: Any) -> Array:
     if isinstance(value, np.ndarray):
         if hasattr(value, "mask"):
-            raise error("BAD_TENSOR", "a masked array would lose its mask; fill it first")
+            raise error("BAD_TENSOR", _MASKED)
     elif hasattr(value, "__dlpack__"):
         value = from_dlpack(value)
+    elif not isinstance(value, _NUMBERS) and dtype is None and (why := why_no_array(value)):
+        raise error("BAD_TENSOR", why)
     return np.asarray(value, dtype)
+
+
+def is_sparse(value: Any) -> bool:
+    return any(kind.__module__.startswith("scipy.sparse") for kind in type(value).__mro__)
+
+
+def why_no_array(value: Any) -> str | None:
+    """Says what a value is and what to do with it, if it is often mistaken for an array."""
+    if isinstance(value, list | tuple):
+        # A long list of numbers is not worth a pass of its own.
+        parts = value if value and hasattr(value[0], "shape") and value[0].shape else ()
+        if any(isinstance(x, np.ndarray) and hasattr(x, "mask") for x in parts):
+            return _MASKED
+        return _SPARSE if parts and is_sparse(parts[0]) else None
+    if is_sparse(value):
+        return _SPARSE
+    if isinstance(value, str | PathLike):
+        text = str(value)
+        return (
+            f"the dtype {np.asarray(text).dtype} cannot be sent (it holds text, {quote(text)}); "
+            "pass an array: numpy.load reads a file, and client.tensors.get gives a stored tensor"
+        )
+    if isinstance(value, Mapping) and not hasattr(value, "__array__"):
+        return f"it is a mapping with the keys {quote(list(islice(value, 4)))}; pick one array"
+    if isinstance(value, Iterator | Set):
+        return f"it is a {type(value).__name__}; make a list or an array of it"
+    return None
 
 
 def device_name(device: object) -> str:

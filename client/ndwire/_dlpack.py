@@ -67,6 +67,8 @@ class _Relabelled:
 def from_dlpack(source: Any) -> Array:
     if source.__dlpack_device__()[0] not in (_CPU, _PINNED_CPU):
         raise error("BAD_TENSOR", "the tensor is not in CPU memory; move it there first")
+    if "sparse" in str(getattr(source, "layout", "")):
+        raise error("BAD_TENSOR", "the tensor is sparse; use its .to_dense()")
     # PyTorch exports a lazily negated view, such as `z.conj().imag`, without its sign.
     relabelled = _Relabelled(source.resolve_neg() if hasattr(source, "resolve_neg") else source)
     array = np.from_dlpack(relabelled)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndwire._arguments import Operand
+from ndwire._arguments import Operand, is_sparse, why_no_array
 from ndwire._cargo import Cargo, sendable
 from ndwire._deadline import Deadline
 from ndwire._durable.bookmark import EVERYTHING, SETTINGS, Bookmark
@@ -42,7 +43,14 @@ class Item:
 
 def keyed(items: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """Each item's key and inputs. Without a key of its own, an item has its index."""
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+    if isinstance(items, str | PathLike):
+        raise invalid(
+            f"items must be arrays, not the text {quote(str(items))}; load a file with numpy.load, "
+            "or give files and folders to `ndwire job submit`"
+        )
+    if is_sparse(items):
+        raise invalid(f"items: {why_no_array(items)}")
+    if isinstance(items, bytes) or not isinstance(items, Iterable):
         raise invalid(f"items must be an iterable or a mapping, not {quote(items)}")
     pairs = items.items() if isinstance(items, Mapping) else enumerate(items)
     return (
