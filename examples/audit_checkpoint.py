@@ -8,25 +8,27 @@ audited.
 """
 
 import argparse
-import json
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from safetensors import SafetensorError, safe_open
 
-# This also teaches NumPy bfloat16, which safetensors relies on.
 import ndwire
+
+# The `ndwire` command's own reader. It is not public API, so use safetensors in your own programs.
+from ndwire.cli.checkpoints import find_files
+from ndwire.cli.formats import FOREIGN, FORMATS
+from ndwire.cli.inputs import read_entry
+from ndwire.cli.readers import Entry
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-READABLE = ("F16", "BF16", "F32", "F64")
 
 # The norm has settled once twice as many iterations move it by less than this.
 SETTLED = 2e-6
@@ -34,13 +36,6 @@ SETTLED = 2e-6
 # Values within 0.1% of each other may turn it for ever, so that rule ends after a time.
 STILL, STILL_UNTIL = 1e-3, 4096
 FIRST_ITERATIONS, MOST_ITERATIONS = 128, 32768
-
-
-class Matrix(NamedTuple):
-    file: Path
-    name: str
-    dtype: str
-    shape: list[int]
 
 
 def download(model: str) -> Path:
@@ -56,55 +51,29 @@ def download(model: str) -> Path:
         raise ValueError(f"no such file, and no such model could be fetched: {why}") from None
 
 
-def shards(source: str) -> list[Path]:
-    """The files behind a file, a shard index, a folder or a model name."""
+def list_matrices(source: str) -> list[Entry]:
+    """The 2-D float tensors of a file, a shard index, a folder or a model, in natural order."""
     path = Path(source)
-    is_file_name = path.suffix.lower() in (".safetensors", ".json")
+    is_file_name = path.suffix.lower() in (*FORMATS, *FOREIGN)
     if not path.exists() and not is_file_name and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
         path = download(source)
-    if path.is_dir():
-        path = next((path / name for name in (INDEX, SINGLE) if (path / name).exists()), path)
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
-        if not files:
-            raise ValueError("it has no .safetensors files")
-        return files
-    if path.suffix.lower() != ".json":
-        return [path]
-    match json.loads(path.read_bytes()):
-        case {"weight_map": dict(names)}:
-            return [path.parent / str(name) for name in dict.fromkeys(names.values())]
-    raise ValueError("it has no weight_map, so it is not the index of a sharded checkpoint")
-
-
-def list_matrices(files: list[Path]) -> list[Matrix]:
-    """The 2-D float tensors, in natural order. Only the files' headers are read."""
-    matrices, skipped = [], 0
-    for file in files:
-        try:
-            with safe_open(file, "numpy") as checkpoint:
-                for name in list(checkpoint.keys()):
-                    header = checkpoint.get_slice(name)
-                    dtype, shape = header.get_dtype(), header.get_shape()
-                    if len(shape) == 2 and dtype.startswith(("F", "BF")):
-                        matrices.append(Matrix(file, name, dtype, shape))
-                    else:
-                        skipped += len(shape) >= 2
-        except SafetensorError as cause:
-            raise ValueError(f"{file.name} is damaged or is not safetensors: {cause}") from None
+    if (path / SINGLE).exists() and not (path / INDEX).exists():
+        path /= SINGLE
+    tensors = [entry for file in find_files(path) for entry in file.tensors()]
+    # One whose dtype cannot be read gets a row that says so.
+    matrices = [
+        t for t in tensors if len(t.shape or ()) == 2 and (t.dtype is None or t.dtype.kind in "fV")
+    ]
     if not matrices:
         raise ValueError("it holds no 2-D float tensors")
-    if skipped:
+    if skipped := sum(len(t.shape or ()) >= 2 for t in tensors) - len(matrices):
         print(f"Tensors left out, for more than 2 axes or no floats: {skipped}", file=sys.stderr)
-    return sorted(matrices, key=lambda m: re.sub(r"\d+", lambda n: n[0].zfill(9), m.name))
+    return sorted(matrices, key=lambda m: re.sub(r"\d+", lambda n: n[0].zfill(9), label(m)))
 
 
-def read(matrix: Matrix) -> NDArray[Any]:
-    if matrix.dtype not in READABLE:
-        raise ValueError(f"{matrix.dtype} is not supported")
-    with safe_open(matrix.file, "numpy") as checkpoint:
-        weight: NDArray[Any] = checkpoint.get_tensor(matrix.name)
-    return weight
+def label(matrix: Entry) -> str:
+    name = matrix.path.name if matrix.name is None else matrix.name
+    return name if name.isprintable() else repr(name)
 
 
 def settled_norm(client: ndwire.Client, weight: NDArray[Any]) -> float:
@@ -125,9 +94,9 @@ def settled_norm(client: ndwire.Client, weight: NDArray[Any]) -> float:
     raise ValueError(f"the norm did not settle; it had reached {norm:.6g}")
 
 
-def audit(client: ndwire.Client, matrices: list[Matrix], rtol: float | None) -> int:
+def audit(client: ndwire.Client, matrices: list[Entry], rtol: float | None) -> int:
     """Prints a row for each matrix, and returns how many could not be audited."""
-    names = [m.name if m.name.isprintable() else repr(m.name) for m in matrices]
+    names = list(map(label, matrices))
     width = max(map(len, ["matrix", *names]))
     print(f"{'matrix':<{width}}  {'shape':>12}  {'rank':>6}  {'spectral norm':>13}")
     failures = 0
@@ -139,14 +108,15 @@ def audit(client: ndwire.Client, matrices: list[Matrix], rtol: float | None) -> 
         ):
             result = ""
             try:
-                weight = read(matrix)
+                weight = read_entry(matrix)
                 result = f"{int(client.call('matrix_rank', weight, rtol=rtol)):>6}  "
                 result += f"{settled_norm(client, weight):>13.6g}"
             except (ValueError, ndwire.ResourceExhausted) as cause:
                 failures += 1
                 result += f"failed: {cause}"
-            print(f"{name:<{width}}  {'x'.join(map(str, matrix.shape)):>12}  {result}", flush=True)
-    if rtol is None and any(matrix.dtype in ("F16", "BF16") for matrix in matrices):
+            shape = "x".join(map(str, matrix.shape or ()))
+            print(f"{name:<{width}}  {shape:>12}  {result}", flush=True)
+    if rtol is None and any(m.dtype is not None and m.dtype.itemsize == 2 for m in matrices):
         console.print(
             "Half-precision rounding noise counts as rank. To see past it, pass --rtol 0.004 for "
             "bfloat16 or --rtol 0.0005 for float16.",
@@ -172,7 +142,9 @@ def main() -> None:
     if options.rtol is not None and not options.rtol >= 0:
         parser.error(f"--rtol must be 0 or more, not {options.rtol}")
     try:
-        matrices = list_matrices(shards(options.checkpoint))
+        matrices = list_matrices(options.checkpoint)
+    except ndwire.Error as cause:
+        sys.exit(str(cause))
     except (OSError, ValueError) as cause:
         sys.exit(f"cannot read {options.checkpoint!r}: {cause}")
     try:

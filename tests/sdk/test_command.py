@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from ndwire.cli.options import parse_size
+from ndwire.cli.options import parse_size, parse_time
 from ndwire.errors import InvalidArgument
 from numerics import BFLOAT16, assert_same
 from servers import command
@@ -152,6 +152,30 @@ def test_the_default_address_is_loopback():
 
 def test_sizes():
     sizes = {"100": 100, "2k": 2048, "1.5 GiB": 3 << 29, "8GB": 8 * 10**9, "4Gi": 4 << 30}
+    sizes |= {
+        "1e9": 10**9,
+        "1_000 kB": 10**6,
+        "2.G": 2 << 30,
+        "+.5MiB": 1 << 19,
+        "4.1GB": 41 * 10**8,
+    }
     assert {text: parse_size(text, "--flag") for text in sizes} == sizes
-    with pytest.raises(InvalidArgument, match="--flag"):
-        parse_size("1,5GB", "--flag")
+    for text in ("1,5GB", "inf", "nan", "1e999", "-1G", "G", "1e", "2 EB", ""):
+        with pytest.raises(InvalidArgument, match="--flag"):
+            parse_size(text, "--flag")
+
+
+def test_times():
+    times = {"10ms": 0.01, "1e3s": 1000, "1_0 m": 600, ".5H": 1800, "2.d": 172_800, "0.0": 0}
+    assert {text: parse_time(text, "--flag", may_be_zero=True) for text in times} == times
+    for text in ("1,5s", "60", "0s", "infs", "1e999s", "-1s", "1h30m", "2 years"):
+        with pytest.raises(InvalidArgument, match="--flag"):
+            parse_time(text, "--flag")
+
+
+def test_numbers_as_python_spells_them(call):
+    result = call("matrix_rank", "[[1., 0], [0, .4]]", "rtol=.5", "--timeout=1m", "--json")
+    assert printed(result) == "1\n"
+    assert (
+        printed(call("multiply", "-.5", "(2j, 1_0)", "--json")) == "[[-0.0, -1.0], [-5.0, 0.0]]\n"
+    )

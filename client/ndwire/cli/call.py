@@ -1,17 +1,18 @@
 """`ndwire call`."""
 
-import json
-import os
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from ndwire.cli import files
+from ndwire.cli import writers
 from ndwire.cli.connecting import Connect, connects
-from ndwire.cli.options import AsJson
+from ndwire.cli.formats import ARCHIVES, format_of
+from ndwire.cli.inputs import is_file, read_entry, read_input, split_file
+from ndwire.cli.literals import read_attribute
+from ndwire.cli.options import AsJson, parse_timeout
+from ndwire.cli.readers import tensors_in
 from ndwire.errors import InvalidArgument, quote, unknown
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import BFLOAT16
@@ -19,59 +20,15 @@ from ndwire.ops.record import Op
 from ndwire.wire.tensors import Array, spec_of
 
 
-def to_path(text: str) -> Path:
-    # Unlike pathlib's, the functions of os.path leave a bad name for the read to report.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
-
-
-def _split_file(text: str) -> tuple[Path, str | None] | None:
-    """The file that an argument names, if it does, and the tensor after its colon."""
-    if match := re.fullmatch(r"(.*?\.(?:npz|safetensors)):(.*)", text, re.IGNORECASE | re.DOTALL):
-        return to_path(match[1]), match[2]
-    path = to_path(text)
-    return (path, None) if files.format_of(path) in files.FORMATS else None
-
-
-def read_input(text: str) -> Any:
-    file = _split_file(text)
-    if file is None:
-        try:
-            return files.from_json(text)
-        except (ValueError, RecursionError) as cause:
-            raise InvalidArgument(
-                f"{quote(text)} is neither a file ({', '.join(files.FORMATS)}) nor JSON: {cause}"
-            ) from None
-    path, name = file
-    if files.format_of(path) not in files.ARCHIVES:
-        return files.read_file(path)
-    if name is None:
-        names = files.tensor_names(path)
-        if len(names) != 1:
-            raise InvalidArgument(
-                f"{str(path)!r} holds {len(names)} tensors, {quote(names[:8])}; "
-                "pick one with FILE:NAME"
-            )
-        name = names[0]
-    return files.read_tensor(path, name)
-
-
-def read_attribute(text: str) -> Any:
-    """JSON, Python's spelling of booleans, or else the bare word, such as a dtype."""
-    try:
-        return json.loads({"True": "true", "False": "false"}.get(text, text))
-    except (ValueError, RecursionError):
-        return float(text) if text in ("inf", "-inf") else text
-
-
 def _whole_archive(op: Op, text: str) -> dict[str, Array]:
     """An archive's tensors, if there are several and each is named after one of the op's inputs."""
-    path, name = _split_file(text) or (Path(), None)
-    if name is not None or files.format_of(path) not in files.ARCHIVES:
+    path, name = split_file(text)
+    if name is not None or format_of(path) not in ARCHIVES:
         return {}
-    names = files.tensor_names(path)
-    if len(names) < 2 or not set(names) <= set(op.taking(len(names)).input_names):
+    entries = {entry.name or "": entry for entry in tensors_in(path)}
+    if len(entries) < 2 or not entries.keys() <= set(op.taking(len(entries)).input_names):
         return {}
-    return {name: files.read_tensor(path, name) for name in names}
+    return {name: read_entry(entry) for name, entry in entries.items()}
 
 
 def _parse(op: Op, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
@@ -97,11 +54,6 @@ def _parse(op: Op, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
     return positional, named
 
 
-def is_file(text: str) -> bool:
-    file = _split_file(text)
-    return file is not None and os.path.isfile(file[0])  # noqa: PTH113
-
-
 def show(name: str, array: Array) -> str:
     shown = array.astype(np.float32) if array.dtype == BFLOAT16 else array
     return f"{name}: {spec_of(array)}\n{np.array2string(shown, floatmode='unique')}"
@@ -115,8 +67,8 @@ def call(
         list[str] | None,
         typer.Argument(
             metavar="INPUT...",
-            help="a.npy, a.json, FILE.npz[:NAME], FILE.safetensors[:NAME] or a JSON literal. "
-            "NAME=VALUE gives an input or an attribute by name.",
+            help="a.npy, a.json, FILE.npz[:NAME], FILE.safetensors[:NAME], INDEX.json:NAME, a "
+            "number or a list. NAME=VALUE gives an input or an attribute by name.",
         ),
     ] = None,
     output: Annotated[
@@ -130,7 +82,13 @@ def call(
         str | None, typer.Option(envvar="NDWIRE_DEVICE", help="cpu, cuda or cuda:N.")
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(envvar="NDWIRE_TIMEOUT", help="A deadline, in seconds.")
+        float | None,
+        typer.Option(
+            envvar="NDWIRE_TIMEOUT",
+            parser=parse_timeout,
+            metavar="TIME",
+            help="A deadline, in seconds or such as 5m.",
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -138,14 +96,14 @@ def call(
     record = find_op(op)
     names = [name.strip() for name in outputs.split(",")] if outputs else record.output_names
     if output:
-        files.check_destination(output, len(names))
+        writers.check_destination(output, len(names))
     inputs, named = _parse(record, arguments or [])
     with connect() as client:
         results = client.call(op, *inputs, outputs=names, device=device, timeout=timeout, **named)
     arrays = dict(zip(names, results, strict=True))
     if output:
-        files.write_file(output, arrays)
+        writers.write_file(output, arrays)
     elif as_json:
-        print(files.to_json(arrays))
+        print(writers.to_json(arrays))
     else:
         print("\n".join(show(name, array) for name, array in arrays.items()))

@@ -1,7 +1,6 @@
 """`ndwire job`."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -12,11 +11,13 @@ import numpy as np
 import typer
 
 import ndwire
-from ndwire.cli import files
-from ndwire.cli.call import is_file, read_attribute, read_input, to_path
+from ndwire.cli import writers
 from ndwire.cli.connecting import Connect, connects
-from ndwire.cli.items import find_files, read_items
-from ndwire.cli.options import AsJson, group
+from ndwire.cli.formats import ARCHIVES, format_of
+from ndwire.cli.inputs import is_file, read_input, split_file
+from ndwire.cli.items import files_by_key, read_items
+from ndwire.cli.literals import read_attribute
+from ndwire.cli.options import AsJson, group, parse_timeout
 from ndwire.cli.tables import local_time, plain, print_json, print_table
 from ndwire.errors import InvalidArgument, printable, quote
 from ndwire.ops import find_op
@@ -60,8 +61,11 @@ def _parse(op: str, arguments: list[str]) -> tuple[list[Path], dict[str, Any], d
     paths, attrs, shared = [], dict[str, Any](), dict[str, Any]()
     for text in arguments:
         name, equals, value = text.partition("=")
-        if not (equals and name.isidentifier()) or os.path.exists(text) or is_file(text):  # noqa: PTH110
-            paths.append(to_path(text))
+        if not (equals and name.isidentifier()) or is_file(text):
+            path, tensor = split_file(text)
+            if tensor is not None:
+                raise InvalidArgument(f"give {str(path)!r} alone, with --match {quote(tensor)}")
+            paths.append(path)
         elif name in attrs or name in shared:
             raise InvalidArgument(f"{op}: {name} is given twice")
         elif name in record.input_names:
@@ -82,8 +86,9 @@ def submit(
         list[str],
         typer.Argument(
             metavar="FILE...",
-            help=".npy, .npz and .safetensors files, and folders of them. NAME=VALUE gives an "
-            "attribute, or an input for every item: a file, JSON, or @ and a stored tensor's name.",
+            help=".npy, .npz and .safetensors files, shard indexes and folders. NAME=VALUE gives "
+            "an attribute, or an input for every item: a file, numbers, or @ and a stored "
+            "tensor's name.",
         ),
     ],
     match: Annotated[
@@ -116,7 +121,7 @@ def submit(
     with connect() as client:
         job = client.jobs.submit(
             op,
-            read_items(find_files(paths), match or (), ndim, split),
+            read_items(files_by_key(paths), match or (), ndim, split),
             attrs=attrs,
             outputs=names[0] if names and len(names) == 1 else names,
             shared=shared,
@@ -166,7 +171,14 @@ def status(connect: Connect, job_id: JobId, as_json: AsJson = False) -> None:
 def wait(
     connect: Connect,
     job_id: JobId,
-    timeout: Annotated[float | None, typer.Option(help="Give up after this many seconds.")] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            parser=parse_timeout,
+            metavar="TIME",
+            help="Give up after this, in seconds or such as 5m.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Wait for a job to end, also through a restart of the server."""
@@ -209,7 +221,7 @@ def _cells(item: ndwire.ItemResult) -> tuple[str, str]:
 
 def _line(item: ndwire.ItemResult) -> str:
     def default(value: Any) -> Any:
-        return files.to_lists(value) if isinstance(value, np.ndarray) else plain(value)
+        return writers.to_lists(value) if isinstance(value, np.ndarray) else plain(value)
 
     value = item.value._asdict() if hasattr(item.value, "_asdict") else item.value
     fields = {"index": item.index, "key": item.key, "value": value, "error": item.error}
@@ -238,7 +250,7 @@ def results(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines, for scripts.")] = False,
 ) -> None:
     """Print or write a job's results, in item order. It follows a job that is running."""
-    if output and files.format_of(output) not in (*files.ARCHIVES, _LINES):
+    if output and format_of(output) not in (*ARCHIVES, _LINES):
         raise InvalidArgument(f"{quote(str(output))} must end in .npz, .safetensors or {_LINES}")
     failed = 0
     with connect() as client:
@@ -250,11 +262,11 @@ def results(
                 failed += item.error is not None
                 yield item
 
-        if output and files.format_of(output) == _LINES:
-            with files.replacing(output) as draft, draft.open("w") as file:
+        if output and format_of(output) == _LINES:
+            with writers.replacing(output) as draft, draft.open("w") as file:
                 file.writelines(map(_line, items()))
         elif output:
-            files.write_archive(output, _arrays(items()))
+            writers.write_archive(output, _arrays(items()))
         elif as_json:
             sys.stdout.writelines(map(_line, items()))
         else:

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 import ndwire
-from ndwire.cli import files
-from ndwire.cli.call import read_input, show
+from ndwire.cli import writers
+from ndwire.cli.call import show
 from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.inputs import read_input
 from ndwire.cli.options import AsJson, group
 from ndwire.cli.tables import local_time, print_json, print_table
 from ndwire.errors import format_size, printable
@@ -41,7 +42,9 @@ def put(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="INPUT", help="a.npy, a.json, FILE.npz[:NAME], FILE.safetensors[:NAME] or JSON."
+            metavar="INPUT",
+            help="a.npy, a.json, FILE.npz[:NAME], FILE.safetensors[:NAME], INDEX.json:NAME, a "
+            "number or a list.",
         ),
     ],
     as_json: AsJson = False,
@@ -69,13 +72,13 @@ def get(
 ) -> None:
     """Print or write a tensor."""
     if output:
-        files.check_destination(output, 1)
+        writers.check_destination(output, 1)
     with connect() as client:
         array = client.tensors.get(name).numpy()
     if output:
-        files.write_file(output, {name: array})
+        writers.write_file(output, {name: array})
     else:
-        print(files.to_json({name: array}) if as_json else show(printable(name), array))
+        print(writers.to_json({name: array}) if as_json else show(printable(name), array))
 
 
 @app.command("list")
