@@ -42,6 +42,7 @@ def test_demo():
     result = run("examples/demo.py")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("matches NumPy") == 6
+    assert result.stderr == ""
 
 
 def test_audit_of_a_sharded_checkpoint(audit, tmp_path):

@@ -386,7 +386,7 @@ def test_a_segment_cannot_be_turned_against_the_server(own):
             with pytest.raises(PermissionError):
                 os.ftruncate(descriptor, size)
         with pytest.raises(PermissionError):
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, 0x10)  # F_SEAL_FUTURE_WRITE
+            fcntl.fcntl(descriptor, 1033, 0x10)  # F_ADD_SEALS, F_SEAL_FUTURE_WRITE
         memory = mmap.mmap(descriptor, 4 * MIB)
         header = lane.raw.header(session, "uint8", [MIB])
         assert lane.ask("UPLOAD", header) == ("MESSAGE", b"")
@@ -412,8 +412,8 @@ def test_a_segment_cannot_be_turned_against_the_server(own):
 
 def test_a_client_that_stalls_on_a_lane_is_cut_off(serve):
     server = serve("--stall-timeout=1s", "--lease=1s")
+    handle = server.raw.upload(server.raw.open(), np.ones(8 * MIB))
     with ByHand(server) as uploader, ByHand(server, same_host=False) as reader:
-        handle = reader.raw.upload(reader.raw.open(), np.ones(8 * MIB))
         reader.ask("DOWNLOAD", session_pb2.DownloadRequest(handle=handle))
         uploader.ask("UPLOAD", uploader.raw.header(uploader.raw.open(), "uint8", [MIB]))
         eventually(lambda: server.worker().memory_used_bytes == 0)

@@ -5,6 +5,7 @@ neither can make the other fault. The server only copies to and from it, and com
 its own, so whatever a client writes here can spoil nothing but that client's tensor.
 """
 
+import ctypes
 import mmap
 import os
 import sys
@@ -16,17 +17,25 @@ from ndwire.wire.tensors import Array
 # Small enough to stay in the cache between the two copies.
 SLOTS, SLOT_BYTES = 4, 1 << 20
 
+# Linux's own numbers. A Python built for old kernels, as conda's is, has no names for them.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+
 
 def create() -> int:
     """The descriptor of a new segment. Its pages take no memory until they are used."""
     assert sys.platform == "linux"
     import fcntl
 
-    descriptor = os.memfd_create("ndwire", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    # Nor has it `os.memfd_create`.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"ndwire", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
     try:
         os.ftruncate(descriptor, SLOTS * SLOT_BYTES)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
     except OSError:
         os.close(descriptor)
         raise
