@@ -1,12 +1,22 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/python $(PIP_INSTALL)
+# Many tests mostly wait, so three run at once, and BLAS threads in the references would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 GENERATOR := .venv-protos
-# The extra that `make test-gpu` and `make bench-gpu` install: cuda12 or cuda13.
+CONDA := .tools/conda
+# The extra that the GPU targets install: cuda12 or cuda13. It has an environment of its own, since
+# PyTorch brings CUDA 13 into the main one.
 CUDA ?= cuda12
+GPU := .venv-$(CUDA)
+REPORT ?= gpu-report.md
+# A clone of the array API standard's test suite.
+SUITE ?= ../array-api-tests
 
-.PHONY: demo serve test test-all test-system test-gpu test-install stress up down bench bench-gpu lint protos check-protos docs pins clean
+.PHONY: demo serve test test-all test-release test-conda test-conformance test-system test-install
+.PHONY: stress up down bench check-gpu test-gpu bench-gpu lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -15,13 +25,24 @@ serve: $(VENV)/.base
 	$(BIN)/ndwire serve $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
-# This adds the tests that download a model or need PyTorch. Many tests mostly wait, so three run at
-# once, and BLAS threads in the references would only spin.
+# This adds the tests that download a model or need PyTorch.
 test-all: $(VENV)/.test $(VENV)/.torch
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -m 'not system and not stress' \
-		--numprocesses 3 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not system and not release and not stress' $(ARGS)
+
+test-release: $(VENV)/.test $(VENV)/.lint
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -m release --numprocesses 3 --maxschedchunk 1 tests/release $(ARGS)
+
+# conda's Python lacks some system calls that other builds have, and its newest is ahead of theirs.
+test-conda:
+	test -d $(CONDA) || micromamba create --quiet --yes --prefix $(CURDIR)/$(CONDA) \
+		--override-channels --channel conda-forge python
+	$(MAKE) test PYTHON=$(CONDA)/bin/python VENV=.venv-conda \
+		ARGS='$(or $(ARGS),-q tests/test_examples.py tests/server/test_lanes.py tests/sdk)'
+
+test-conformance: $(VENV)/.conformance
+	$(BIN)/python scripts/check_conformance.py $(SUITE) $(ARGS)
 
 # `scripts/install_system_tools.sh` installs the programs that these need.
 test-system: $(VENV)/.test $(VENV)/.system
@@ -36,21 +57,26 @@ up:
 down:
 	$(PYTHON) docker/up.py --down
 
-test-gpu: $(VENV)/.test
-	$(INSTALL) --editable '.[$(CUDA)]'
-	$(BIN)/pytest --gpu tests/ops $(ARGS)
-
-test-install: $(VENV)/.base
+test-install: $(VENV)/.lint
+	$(BIN)/python scripts/check_resolution.py
 	$(BIN)/python scripts/check_install.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-# It looks first, since what it installs is gigabytes.
+# It installs only if $(PYTHON) lacks a package, and there is a GPU, since that is gigabytes.
+check-gpu:
+	@if $(PYTHON) scripts/check_gpu.py --has-packages; then python=$(PYTHON); \
+	elif nvidia-smi --list-gpus 2>/dev/null | grep -q GPU; then \
+		make $(GPU)/.ready || exit; python=$(GPU)/bin/python; \
+	else echo 'There is no NVIDIA GPU here, so nothing was run.'; exit 1; fi; \
+	$$python scripts/check_gpu.py --report '$(REPORT)' $(PARTS)
+
+test-gpu: $(GPU)/.ready
+	$(GPU)/bin/pytest --gpu tests/ops $(ARGS)
+
 bench-gpu:
-	@if nvidia-smi --list-gpus 2>/dev/null | grep -q GPU; then \
-		$(MAKE) $(VENV)/.bench && $(INSTALL) --editable '.[$(CUDA)]' && $(BIN)/python benchmarks/gpu.py; \
-	else echo 'There is no NVIDIA GPU here, so nothing was measured.'; fi
+	@$(MAKE) --no-print-directory check-gpu PARTS='resident placement'
 
 lint: $(VENV)/.lint check-protos
 	$(BIN)/ruff check .
@@ -81,16 +107,20 @@ check-protos: $(GENERATOR)/.ready
 docs: $(VENV)/.base
 	$(BIN)/python scripts/write_reference.py docs
 
-pins: $(VENV)/.base
-	$(INSTALL) uv
-	$(BIN)/uv pip compile --quiet --universal --upgrade --no-header --no-annotate \
-		--python-version 3.11 pyproject.toml --extra cuda12 --group test --group system --group lint -o constraints.txt
+# NVIDIA's libraries are left to CuPy and PyTorch, which need different versions of them.
+compile = $(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --python-version 3.11 \
+	--prerelease disallow pyproject.toml
+pins: $(VENV)/.lint
+	$(compile) --extra cluster --extra cuda13 \
+		$(addprefix --group ,test system conformance bench lint) > $(VENV)/pins
+	$(compile) --extra cuda12 | grep '^cupy' >> $(VENV)/pins
+	grep -vE '^(cuda|nvidia)-' $(VENV)/pins | LC_ALL=C sort > constraints.txt
 
 clean:
-	rm -rf $(VENV) $(GENERATOR) dist
+	rm -rf $(VENV) $(VENV)-* $(CONDA) dist
 
 # pip reads dependency groups from version 25.1.
-$(VENV)/pyvenv.cfg $(GENERATOR)/pyvenv.cfg:
+$(VENV)/pyvenv.cfg $(GENERATOR)/pyvenv.cfg $(GPU)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and \
 		sys.exit("ndwire needs Python 3.11 or later: try `make PYTHON=python3.11 ...`")'
 	$(PYTHON) -m venv $(@D)
@@ -100,8 +130,14 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.system $(VENV)/.torch $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(addprefix $(VENV)/.,test system torch conformance lint bench): $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --group $*
+	@touch $@
+
+# PyTorch is a peer in the benchmark, but cannot be installed beside CUDA 12.
+$(GPU)/.ready: pyproject.toml constraints.txt | $(GPU)/pyvenv.cfg
+	$(GPU)/bin/python $(PIP_INSTALL) --editable '.[$(CUDA)]' --group op-tests \
+		$(if $(filter cuda13,$(CUDA)),--group torch)
 	@touch $@
 
 $(GENERATOR)/.ready: pyproject.toml | $(GENERATOR)/pyvenv.cfg

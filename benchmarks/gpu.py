@@ -1,9 +1,13 @@
-"""`make bench-gpu`: resident work through the server beside CuPy and PyTorch, and placement."""
+"""The GPU benchmark: resident work through the server beside CuPy and PyTorch, and placement."""
 
+import argparse
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +88,7 @@ def _resident(client: ndwire.Client, case: Case, cupy: Any, torch: Any) -> list[
     if case.is_fusible:
         kernel = cupy.fuse(lambda *inputs: case.direct(cupy, *inputs))
         peers["`cupy.fuse`"] = partial(timed, kernel, arrays, cupy.cuda.Device().synchronize)
-    if torch.cuda.is_available():
+    if torch:
         tensors = [torch.from_numpy(x).cuda() for x in case.inputs]
         peers["PyTorch"] = partial(
             timed, partial(case.direct, torch), tensors, torch.cuda.synchronize
@@ -97,31 +101,57 @@ def _resident(client: ndwire.Client, case: Case, cupy: Any, torch: Any) -> list[
     return rows
 
 
-def _placement(client: ndwire.Client) -> Iterator[Row]:
+def _placements(client: ndwire.Client) -> dict[str, Callable[[], list[Row]]]:
+    measurements: dict[str, Callable[[], list[Row]]] = {}
     for op, count in (("matmul", 2), ("tanh", 1), ("matrix_rank", 1)):
         for side in (16, 128, 512, 2048):
             call = partial(client.call, op, *floats(count, side, side))
             work = f"Placement of `{op}`, local {side}×{side} float32"
             pinned = {f"on {name}": partial(call, device=name) for name in ("cpu", "cuda:0")}
-            yield from race({work: (call, Target(1 / 1.2))}, pinned, _close, rounds=7, repeat=5)
+            ours = {work: (call, Target(1 / 1.2))}
+            measurements[work] = partial(race, ours, pinned, _close, rounds=7, repeat=5)
+    return measurements
+
+
+def _report(work: str, measure: Callable[[], list[Row]]) -> bool:
+    """Prints a measurement's rows, or its failure. Returns whether it succeeded."""
+    try:
+        print(*map(line, measure()), sep="\n", flush=True)
+    except Exception:
+        print(f"{work} failed:\n{traceback.format_exc()}", flush=True)
+        return False
+    return True
+
+
+def _torch_with_cuda() -> Any:
+    torch = find_spec("torch") and import_module("torch")
+    return torch if torch and torch.cuda.is_available() else None
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["resident", "placement"])
+    only = parser.parse_args().only
     try:
         cupy = import_module("cupy")
         gpu = cupy.cuda.runtime.getDeviceProperties(0)
     except (ImportError, RuntimeError) as cause:
-        print(f"There is no GPU that CuPy can use, so nothing was measured ({cause}).")
-        return
-    torch = import_module("torch")
-    note = "" if torch.cuda.is_available() else ", which has no CUDA and is left out"
-    versions = f"CuPy {cupy.__version__}, PyTorch {torch.__version__}{note}"
-    print(f"{gpu['name'].decode()}, {os.cpu_count()} cores, {versions}\n\n{HEADING}", flush=True)
+        sys.exit(f"There is no GPU that CuPy can use, so nothing was measured ({cause}).")
+    torch = _torch_with_cuda()
+    peer = f"PyTorch {torch.__version__}" if torch else "no PyTorch with CUDA"
+    machine = f"{gpu['name'].decode()}, {os.cpu_count()} cores, CuPy {cupy.__version__}, {peer}"
+    print(f"{machine}\n\n{HEADING}", flush=True)
+    side = _LARGE_SIDE if gpu["totalGlobalMem"] >= _LARGE_GPU_BYTES else _SIDE
     with started("--devices=cpu,cuda:0") as (client, _):
-        for case in _cases(_LARGE_SIDE if gpu["totalGlobalMem"] >= _LARGE_GPU_BYTES else _SIDE):
-            print(*map(line, _resident(client, case, cupy, torch)), flush=True)
-        for row in _placement(client):
-            print(line(row), flush=True)
+        measurements: dict[str, Callable[[], list[Row]]] = {}
+        if only != "placement":
+            measurements |= {
+                c.work: partial(_resident, client, c, cupy, torch) for c in _cases(side)
+            }
+        if only != "resident":
+            measurements |= _placements(client)
+        failed = [work for work, measure in measurements.items() if not _report(work, measure)]
+    sys.exit(f"{len(failed)} of {len(measurements)} measurements failed" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import dask.config
-
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "ndwire.cli", "ndwire_server.server", "distributed"])
 
@@ -27,7 +25,9 @@ def _main(program, arguments, env, out, err, cwd):
     sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv = [str(program), *arguments]
     logging.root.handlers.clear()
-    dask.config.refresh()
+    # The op tests also run where there is no Dask.
+    if dask := sys.modules.get("dask"):
+        dask.config.refresh()
     if isinstance(program, Path):
         runpy.run_path(str(program), run_name="__main__")
     else:
