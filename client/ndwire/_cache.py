@@ -51,6 +51,10 @@ class SizedCache(Generic[Key, Item]):
     def keys(self) -> list[Key]:
         return list(self._entries)
 
+    def items(self) -> list[tuple[Key, Item]]:
+        """It does not count as a use of them."""
+        return [(key, entry[0]) for key, entry in list(self._entries.items())]
+
     def put(self, key: Key, item: Item, size: int) -> list[Item]:
         """Adds or replaces an item. Returns those that were evicted to make room for it."""
         self.discard(key)

@@ -153,8 +153,6 @@ def test_a_traced_value_cannot_be_read_or_kept(remote):
     ndwire.program(kept.append)(X)
     with pytest.raises(ndwire.InvalidArgument, match="has no value outside"):
         kept[0] + 1
-    with pytest.raises(ndwire.InvalidArgument, match="arrays, floats or hashable"):
-        ndwire.program(lambda x, options: x)(X, {1})
     assert_same((remote.put(X) + 1).numpy(), X + 1)
 
 

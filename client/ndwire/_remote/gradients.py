@@ -1,7 +1,7 @@
 """Gradients of Python functions of remote arrays."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,40 +10,46 @@ from ndwire._remote import recording
 from ndwire._remote.array import RemoteArray, op
 from ndwire._remote.operands import session_for, to_source
 from ndwire._remote.session import Session
-from ndwire._remote.trees import flatten, unflatten
+from ndwire._remote.signatures import is_array, is_run_time, value_key
+from ndwire._remote.snapshots import Snapshot
+from ndwire._remote.transforms import Transformed, argument_name, holds_itself
+from ndwire._remote.trees import Constant, Structure, flatten, unflatten, unwrap
 from ndwire._remote.values import History, Value
-from ndwire.errors import error, quote
+from ndwire.errors import InvalidArgument, error, quote
 from ndwire.graph.gradient import GRADIENT_OF, differentiate
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact, kind
 from ndwire.ops.spec import Spec, invalid
 from ndwire.ops.term import Term
 
+_USE_TREES = "keep arrays in lists, tuples, dicts or dataclasses"
+
 
 def stop_gradient(x: Any) -> Any:
-    """An array, or nested lists, tuples and dicts of them, as constants."""
+    """An array, or nested containers and dataclasses of them, as constants."""
     leaves: list[Any] = []
-    structure = flatten(x, leaves)
-    # A traced Python float is a constant already, and stays weakly typed.
-    stopped = (
-        op("stop_gradient", v) if isinstance(v, RemoteArray) and not v._value.spec.weak else v
-        for v in leaves
-    )
-    return unflatten(structure, stopped)
+    structure = flatten(x, leaves, is_array)
+    return unflatten(structure, map(_stopped, leaves))
+
+
+def _stopped(leaf: Any) -> Any:
+    if isinstance(leaf, RemoteArray):
+        # A traced Python float is a constant already, and stays weakly typed.
+        return leaf if leaf._value.spec.weak else op("stop_gradient", leaf)
+    if not (is_run_time(leaf) or value_key(unwrap(leaf))):
+        for value in (array._value for array in Snapshot(unwrap(leaf)).arrays):
+            if any(value.spec in each.varying for each in tuple(value.session.histories)):
+                raise invalid(
+                    f"stop_gradient cannot reach the arrays in {quote(unwrap(leaf))}; {_USE_TREES}"
+                )
+    return leaf
 
 
 def grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """Like `value_and_grad`, but it returns the gradients alone, or `(gradients, aux)`."""
-    both = value_and_grad(f, argnums, has_aux)
-
-    @functools.wraps(f)
-    def gradients(*args: Any, **kwargs: Any) -> Any:
-        value, result = both(*args, **kwargs)
-        return (result, value[1]) if has_aux else result
-
-    return gradients
+    return _Grad(grad, f, argnums, has_aux)
 
 
 def value_and_grad(
@@ -52,42 +58,93 @@ def value_and_grad(
     """A function that returns f's value, and its gradient for the arguments at `argnums`.
 
     f returns a real 0-d remote array, or with `has_aux` a pair of that and anything. Each argument
-    may be nested lists, tuples and dicts of arrays, and its gradient has the same structure.
+    may be nested containers and dataclasses of arrays, and its gradient has the same structure.
     """
-    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    return _ValueAndGrad(value_and_grad, f, argnums, has_aux)
 
-    @functools.wraps(f)
-    def both(*args: Any, **kwargs: Any) -> Any:
+
+class _ValueAndGrad(Transformed):
+    __slots__ = ("_argnums", "_has_aux")
+
+    def __init__(
+        self,
+        transform: Callable[..., Any],
+        f: Callable[..., Any],
+        argnums: int | Sequence[int],
+        has_aux: bool,
+    ) -> None:
+        self._argnums = argnums if isinstance(argnums, int) else tuple(argnums)
+        self._has_aux = has_aux
+        super().__init__(transform, f, self._argnums, has_aux)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        argnums = self._argnums
+        positions = (argnums,) if isinstance(argnums, int) else argnums
         if len({p % len(args) for p in positions if -len(args) <= p < len(args)}) < len(positions):
             raise invalid(
                 f"argnums {quote(argnums)} must pick from {len(args)} arguments, each once"
             )
         everything: list[Any] = []
-        flatten((args, kwargs), everything)
+        # An argument that is not differentiated may hold itself.
+        with suppress(RecursionError):
+            flatten((args, kwargs), everything, is_array)
         session = session_for(everything)
         leaves: list[Any] = []
-        structure = flatten([args[position] for position in positions], leaves)
-        variables = [_variable(session, leaf) for leaf in leaves]
-        arguments = list(args)
-        trees = unflatten(structure, map(RemoteArray, variables))
-        for position, tree in zip(positions, trees, strict=True):
-            arguments[position] = tree
+        parts = [self._split(args, position % len(args), session, leaves) for position in positions]
+        variables = [leaf for leaf in leaves if type(leaf) is Value]
 
+        def rebuild(arrays: Iterator[RemoteArray]) -> list[Any]:
+            supply = (next(arrays) if type(leaf) is Value else leaf for leaf in leaves)
+            return [unflatten(part, supply) for part in parts]
+
+        arguments = list(args)
+        for position, tree in zip(positions, rebuild(map(RemoteArray, variables)), strict=True):
+            arguments[position] = tree
         history = History(variables)
         session.histories.append(history)
         try:
             with recording.inside(session, recording.current.trace):
-                result = f(*arguments, **kwargs)
+                result = self.f(*arguments, **kwargs)
         finally:
             session.histories.remove(history)
-        trees = unflatten(structure, iter(_backward(history, _loss(result, has_aux), variables)))
+        trees = rebuild(iter(_backward(history, _loss(result, self._has_aux), variables)))
         return result, trees[0] if isinstance(argnums, int) else tuple(trees)
 
-    return both
+    def _split(
+        self, args: tuple[Any, ...], position: int, session: Session, leaves: list[Any]
+    ) -> Structure:
+        """Flattens an argument, with a variable in place of each leaf that has a gradient."""
+        found: list[Any] = []
+        try:
+            structure = flatten(args[position], found, _is_differentiated)
+            leaves += [
+                leaf if leaf is None or type(leaf) is Constant else _variable(session, leaf)
+                for leaf in found
+            ]
+        except RecursionError:
+            raise holds_itself(self.f, position) from None
+        except InvalidArgument as cause:
+            place = argument_name(self.f, position)
+            raise InvalidArgument(f"{cause} (in {place})", cause.reason) from None
+        return structure
+
+
+class _Grad(_ValueAndGrad):
+    __slots__ = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        value, gradients = super().__call__(*args, **kwargs)
+        return (gradients, value[1]) if self._has_aux else gradients
+
+
+def _is_differentiated(field: Any) -> bool:
+    return is_array(field) or isinstance(field, float | complex | np.inexact)
 
 
 def _variable(session: Session, leaf: Any) -> Value:
     """A value of its own, so that other uses of the same array count as constants."""
+    if hasattr(leaf, "__dict__") and not (hasattr(leaf, "__array__") or is_run_time(leaf)):
+        raise error("BAD_TENSOR", f"{quote(leaf)} is no array; {_USE_TREES}")
     leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
     source = to_source(session, leaf, "an argument to differentiate")
     if not is_inexact(source.spec.dtype):

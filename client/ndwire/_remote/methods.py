@@ -31,7 +31,8 @@ class Methods(Holder):
         return type(self)(apply_op(CATALOGUE[name], (self, *others), attrs)[0])
 
     def _rebind(self, value: Value) -> None:
-        if recording.current.trace not in (None, self._value.tape):
+        trace = recording.current.trace
+        if trace and trace is not self._value.tape and id(self) not in trace.writable:
             raise invalid(
                 f"{caller()}: a program can change in place only its arguments and its own "
                 "results; pass this array in, or write `x = x + y`"

@@ -58,7 +58,11 @@ def to_source(session: Session, argument: Any, name: str) -> Source:
     if source := plain_source(argument):
         return source
     array, spec = to_operand(argument, name)
-    return Scalar(array.item(), spec.dtype) if spec.weak else session.put(array, spec, Deadline())
+    if spec.weak:
+        return Scalar(array.item(), spec.dtype)
+    if trace := recording.current.trace:
+        trace.uploaded_bytes += spec.nbytes
+    return session.put(array, spec, Deadline())
 
 
 def apply_op(

@@ -1,158 +1,213 @@
 """Functions that are traced once, and then run by the hash of their graph."""
 
-import functools
-import operator
-from collections.abc import Callable, Hashable, Sequence
-from copy import copy
-from typing import Any, NamedTuple, ParamSpec
+from collections import Counter
+from collections.abc import Callable, Hashable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 import numpy as np
 
+from ndwire._cache import SizedCache
 from ndwire._remote import recording
 from ndwire._remote.array import RemoteArray
-from ndwire._remote.definitions import Definition, define
+from ndwire._remote.bindings import Bindings
 from ndwire._remote.operands import session_for, to_source
-from ndwire._remote.recording import Trace, current
+from ndwire._remote.recording import current
 from ndwire._remote.session import Session
-from ndwire._remote.trees import Structure, flatten, unflatten
-from ndwire._remote.values import Source, Value
-from ndwire.errors import quote
-from ndwire.graph.prune import prune
-from ndwire.ops.record import Step
-from ndwire.ops.spec import Spec, invalid
+from ndwire._remote.signatures import Call, Fixed, is_run_time, name_leaves, value_key
+from ndwire._remote.snapshots import Snapshot
+from ndwire._remote.tracing import Output, Traced, replay, trace
+from ndwire._remote.transforms import Transformed, refuse_cycles
+from ndwire._remote.trees import unflatten, unwrap
+from ndwire._remote.values import Source
+from ndwire.errors import Error, InvalidArgument, within
+from ndwire.ops.spec import invalid
+
+__all__ = ["Output", "is_run_time", "program", "trace"]
 
 Arguments = ParamSpec("Arguments")
 
-_RUN_TIME = RemoteArray, float, complex, np.generic
+_Key: TypeAlias = tuple[Any, ...]
+"""A session, and then a signature."""
+
+_CACHE_BYTES = 64 << 20
+# Each call returns these anew, since its caller may change them.
+_COPIED = frozenset({np.ndarray, set, bytearray})
 
 
-class _Traced(NamedTuple):
-    definition: Definition
-    steps: list[Step]
-    inputs: list[Spec]
-    captured: list[Source]
-    """The graph's inputs after the arguments: what the function closed over."""
-    outputs: list[Spec]
-    structure: Structure
-    leaves: list[Any]
-    """The result's leaves, with `Output` for each array."""
-    updated: list[int]
-    """The arguments that it changes in place. Their new values are the last outputs."""
+class _Entry(NamedTuple):
+    """A trace, and what must be as it was for the trace to hold."""
 
+    traced: Traced
+    bindings: Bindings
+    snapshots: list[Snapshot]
+    """Of the objects among the arguments."""
+    results: list[tuple[Any, Snapshot]]
+    """The objects that it returns."""
 
-class Output:
-    """Marks the place of a value that differs from run to run."""
-
-
-def is_run_time(leaf: Any) -> bool:
-    return isinstance(leaf, _RUN_TIME) or hasattr(leaf, "__dlpack__")
+    def holds_for(self, call: Call) -> bool:
+        if call.snapshots and not all(map(Snapshot.matches, self.snapshots, call.snapshots)):
+            return False
+        if self.results and not all(old.matches(Snapshot(x)) for x, old in self.results):
+            return False
+        return self.bindings.are_current()
 
 
 def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     """Traces f once for each signature of its arguments. Later calls send only ids.
 
-    Arrays and Python floats, also inside lists, tuples and dicts, are run-time inputs. Any other
-    argument is part of the signature, by value. What f closes over is fixed when it is traced.
+    Arrays and Python floats, also inside containers, are run-time inputs, as are the arrays in a
+    dataclass. Anything else is part of the signature, with all that it holds, so f is traced again
+    when that changes, or when a variable that it reads is rebound. The arrays and objects that f
+    closes over are fixed when it is traced.
     """
-    traces: dict[tuple[Session, Hashable], _Traced] = {}
+    return _Program(f)
 
-    @functools.wraps(f)
-    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
-        leaves: list[Any] = []
-        structure = flatten((args, kwargs), leaves)
-        session = session_for(leaves)
-        arguments = [leaf for leaf in leaves if is_run_time(leaf)]
-        sources = [to_source(session, leaf, "an argument") for leaf in arguments]
-        for source in sources:
-            if isinstance(source, Value):
-                recording.check_usable(source, session)
-        key = session, (structure, _signature(leaves, sources))
-        if (traced := traces.get(key)) is None:
-            for stale in [each for each in list(traces) if each[0].stream.ended]:
-                traces.pop(stale, None)
-            traced = trace(f, session, structure, leaves, sources)
-            # What is being differentiated is new in each call, so fixing it would give zeros.
-            captured = [source.spec for source in traced.captured]
-            if all(each.dependent.isdisjoint(captured) for each in tuple(session.histories)):
-                traces[key] = traced
-        for index in traced.updated:
-            if sum(each is arguments[index] for each in arguments) > 1:
-                raise invalid("a program cannot change in place an array that is passed twice")
-            if not isinstance(arguments[index], RemoteArray):
-                raise invalid("a program cannot change a local array in place; put it first")
+
+class _Program(Transformed):
+    __slots__ = ("_fixed", "_has_state", "_traces")
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        super().__init__(program, f)
+        self._traces: SizedCache[_Key, _Entry] = SizedCache(_CACHE_BYTES)
+        self._fixed: SizedCache[Hashable, int] = SizedCache(1 << 20)
+        """By the layout of their arguments, the calls that need more than `Fixed.NOTHING`."""
+        while isinstance(f, Transformed):
+            f = f.f
+        # A bound method, a partial or a callable object brings arguments of its own.
+        self._has_state = not isinstance(f, FunctionType | BuiltinFunctionType)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            call = Call((args, kwargs), 0)
+        except RecursionError:
+            refuse_cycles(self.f, args, kwargs)
+            call = Call((args, kwargs), Fixed.RECORDS)
+        if self._fixed.size and (fixed := self._fixed.get(call.layout)):
+            call = Call(call.arguments, fixed)
+        return self._run(call)
+
+    def _run(self, call: Call, layout: Hashable = None) -> Any:
+        """`layout` is that of the first attempt, if this is a later one."""
+        if self._has_state:
+            call.watch(self.f)
+        held = [array for each in call.snapshots for array in each.arrays] if call.objects else []
+        if held and current.trace:
+            # They may be the enclosing program's, which a graph of this one's cannot capture.
+            return self.f(*call.arguments[0], **call.arguments[1])
+        session = session_for(call.inputs + held)
+        try:
+            sources: list[Source] = []
+            parts = [session, *call.key]
+            for argument in call.inputs:
+                if type(argument) is RemoteArray:
+                    source: Source = argument._value
+                    recording.check_usable(argument._value, session)
+                else:
+                    source = self._send(call, len(sources), session)
+                sources.append(source)
+                parts += type(source.spec), source.spec.form
+            entry = self._traces.get(key := tuple(parts))
+            is_known = entry and entry.holds_for(call)
+            traced = entry.traced if entry and is_known else self._trace(call, key, sources)
+        except Exception as cause:
+            is_transient = isinstance(cause, Error) and not isinstance(cause, InvalidArgument)
+            if is_transient or call.has_changed() or not (retry := call.with_more_fixed()):
+                raise
+        else:
+            if layout:
+                self._fixed.put(layout, call.fixed, 256 * (1 + len(call.leaves)))
+            return self._execute(traced, call, session, sources, held)
+        return self._run(retry, layout or Call(call.arguments, 0).layout)
+
+    def _send(self, call: Call, index: int, session: Session) -> Source:
+        """The source for a local input."""
+        try:
+            return to_source(session, call.inputs[index], "")
+        except InvalidArgument as cause:
+            raise within(self._name(call, index), cause) from None
+
+    def _trace(self, call: Call, key: _Key, sources: list[Source]) -> Traced:
+        """Traces f, and keeps the trace if running it again would do all that f does."""
+        session = key[0]
+        self._traces.discard(key)
+        self._forget_unusable()
+        reached = [each for snapshot in call.snapshots for each in snapshot.objects]
+        bindings = Bindings([self.f, *call.objects, *reached])
+        traced = trace(
+            self.f, session, call.structure, call.leaves, sources, call.select, call.objects
+        )
+        # What is being differentiated is new in each call, so fixing it would give zeros.
+        captured = [source.spec for source in traced.captured]
+        is_constant = all(each.dependent.isdisjoint(captured) for each in tuple(session.histories))
+        if is_constant and not traced.stored and not call.has_changed():
+            bindings.forget_rebound()
+            leaves = [unwrap(leaf) for leaf in traced.leaves if leaf is not Output]
+            shared = [x for x in leaves if not value_key(x) and type(x) not in _COPIED]
+            entry = _Entry(traced, bindings, call.snapshots, [(x, Snapshot(x)) for x in shared])
+            local_bytes = sum(x.nbytes for x in leaves if type(x) is np.ndarray)
+            self._traces.put(key, entry, traced.size + local_bytes)
+        return traced
+
+    def _forget_unusable(self) -> None:
+        """Drops the traces of sessions that have ended, and of objects that are gone."""
+        for key, entry in self._traces.items():
+            if key[0].stream.ended or any(each.is_orphan for each in entry.snapshots):
+                self._traces.discard(key)
+
+    def _execute(
+        self,
+        traced: Traced,
+        call: Call,
+        session: Session,
+        sources: list[Source],
+        held: list[RemoteArray],
+    ) -> Any:
+        failure = traced.failure
+        if traced.updated or traced.stored:
+            failure = failure or self._lost_update(traced, call, held)
+            if failure and not traced.stored:
+                raise failure
         sources += traced.captured
         if current.trace or session.histories:
-            values = iter(_replay(traced, session, sources))
+            values = iter(replay(traced, session, sources))
         else:
             values = iter(session.run(traced.definition, sources, traced.outputs))
-        results = [RemoteArray(next(values)) if v is Output else v for v in traced.leaves]
+        results = [RemoteArray(next(values)) if x is Output else _fresh(x) for x in traced.leaves]
         for index in traced.updated:
-            arguments[index]._value = next(values)
+            value = next(values)
+            if not failure:
+                call.inputs[index]._value = value
+        for array in traced.stored:
+            array._value = next(values)
+        if failure:
+            raise failure
         return unflatten(traced.structure, iter(results))
 
-    return run
+    def _lost_update(self, traced: Traced, call: Call, held: list[RemoteArray]) -> Error | None:
+        """The error for a change in place that would not be seen wherever it should."""
+        uses = Counter(map(id, call.inputs + held))
+        changed, stored = set(traced.updated), set(map(id, traced.stored))
+        for index, argument in enumerate(call.inputs):
+            if index in changed or id(argument) in stored:
+                if uses[id(argument)] > 1:
+                    return invalid(
+                        "a program cannot change in place an array that is passed twice, as in "
+                        + self._name(call, index)
+                    )
+                if not isinstance(argument, RemoteArray):
+                    return invalid(
+                        "a program cannot change a local array in place, as in "
+                        f"{self._name(call, index)}; put it first"
+                    )
+        return None
+
+    def _name(self, call: Call, index: int) -> str:
+        """That of the argument which holds an input."""
+        names = zip(name_leaves(self.f, call.structure), call.leaves, strict=True)
+        return [name for name, leaf in names if is_run_time(leaf)][index]
 
 
-def _replay(traced: _Traced, session: Session, sources: Sequence[Source]) -> list[Value]:
-    """Records the steps one by one, for an enclosing program or gradient to see."""
-    bound = dict(zip(traced.inputs, sources, strict=True))
-    for step in traced.steps:
-        inputs = [bound[spec] if spec else None for spec in step.inputs]
-        outputs = recording.apply(session, step.op, inputs, step.attrs, step.label)
-        bound.update(zip(step.outputs, outputs, strict=True))
-    return [recording.strong(bound[spec], session) for spec in traced.outputs]
-
-
-def _signature(leaves: Sequence[Any], sources: Sequence[Source]) -> tuple[Any, ...]:
-    static = tuple(Output if is_run_time(leaf) else (type(leaf), leaf) for leaf in leaves)
-    try:
-        hash(static)
-    except TypeError:
-        raise invalid(
-            f"a program's arguments must be arrays, floats or hashable, not {quote(list(leaves))}"
-        ) from None
-    return static, tuple([(type(s.spec), s.spec.form) for s in sources])
-
-
-def trace(
-    f: Callable[..., Any],
-    session: Session,
-    structure: Structure,
-    leaves: Sequence[Any],
-    sources: Sequence[Source],
-) -> _Traced:
-    tape = Trace()
-    inputs = [Value(copy(source.spec), session, tape) for source in sources]
-    stand_ins = list(map(RemoteArray, inputs))
-    supply = iter(stand_ins)
-    given = [next(supply) if is_run_time(leaf) else leaf for leaf in leaves]
-    args, kwargs = unflatten(structure, iter(given))
-    with recording.inside(session, tape):
-        results: list[Any] = []
-        result_structure = flatten(f(*args, **kwargs), results)
-        left: list[Any] = []
-        if flatten((args, kwargs), left) != structure or any(map(operator.is_not, left, given)):
-            raise invalid(
-                "a program cannot assign into a list or dict that it is given; return one"
-            )
-        updated = [i for i, array in enumerate(stand_ins) if array._value is not inputs[i]]
-        arrays = [leaf for leaf in results if isinstance(leaf, RemoteArray)]
-        outputs = [array._value for array in (*arrays, *(stand_ins[i] for i in updated))]
-        for value in outputs:
-            recording.check_usable(value, session)
-            if value.tape is not tape:
-                tape.sources[value.spec] = value
-    specs = [value.spec for value in outputs]
-    steps, needed = prune(tape.steps, specs, ())
-    captured = [source for spec, source in tape.sources.items() if spec in needed]
-    graph_inputs = [each.spec for each in (*inputs, *captured)]
-    return _Traced(
-        define(steps, graph_inputs, specs),
-        steps,
-        graph_inputs,
-        captured,
-        specs,
-        result_structure,
-        [Output if isinstance(leaf, RemoteArray) else leaf for leaf in results],
-        updated,
-    )
+def _fresh(leaf: Any) -> Any:
+    value = unwrap(leaf)
+    return value.copy() if type(value) in _COPIED else value

@@ -1,7 +1,7 @@
 """Where an op on remote values goes: to the session's tape or a program's, and to gradients."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from operator import getitem
@@ -23,6 +23,14 @@ from ndwire.wire.tensors import Array
 
 class Trace(Tape):
     """The tape of a program. It is never sent, so its values have no elements."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.writable: set[int] = set()
+        """The ids of the arrays in its arguments' objects, which it may change in place."""
+        self.uploaded_bytes = 0
+        self.name_sources: Callable[[Sequence[Step], Spec], list[str]] = lambda steps, spec: []
+        """Names the arguments that a value is computed from."""
 
 
 class _Thread(threading.local):
@@ -194,9 +202,11 @@ def require_elements(values: Sequence[Value]) -> Session:
     for value in values:
         check_usable(value, values[0].session)
         if isinstance(value.tape, Trace):
+            names = dict.fromkeys(value.tape.name_sources(value.tape.steps, value.spec))
+            cause = f" with {' and '.join(names)}" if names else ""
             raise InvalidArgument(
                 f"{caller()}: a value cannot be read while a program is traced, since it differs "
-                "from run to run; return it from the program instead"
+                f"from run to run{cause}; return it from the program instead"
             )
     return values[0].session
 
