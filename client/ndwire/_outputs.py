@@ -14,3 +14,10 @@ def _outputs_type(names: tuple[str, ...]) -> Any:
 
 def named_outputs(names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:
     return _outputs_type(names)(*arrays)
+
+
+def pack_outputs(asked: object, names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:
+    """What a call returns, given its `outputs` argument: one array, or a named tuple."""
+    if isinstance(asked, str) or (asked is None and len(names) == 1):
+        return arrays[0]
+    return named_outputs(names, arrays)

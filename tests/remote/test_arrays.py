@@ -140,6 +140,30 @@ def test_op_takes_what_call_takes(remote):
     assert ["a", "b", "c"][ndwire.op("matrix_rank", A)] == "c"
 
 
+@pytest.mark.parametrize("outputs", ["sigma", ["sigma"], ("v", "sigma"), None])
+def test_op_picks_outputs_as_call_does(remote, outputs):
+    options = {"power_iters": 50, "outputs": outputs, "device": "cpu", "timeout": 30}
+    want = remote.call("spectral_norm", A, **options)
+    traced = ndwire.program(lambda x: ndwire.op("spectral_norm", x, **options))
+    for got in (ndwire.op("spectral_norm", remote.put(A), **options), traced(A)):
+        assert getattr(got, "_fields", None) == getattr(want, "_fields", None)
+        sigma = got if outputs == "sigma" else got.sigma
+        assert float(sigma) == pytest.approx(np.linalg.norm(A, 2))
+
+
+def test_op_refuses_the_options_that_call_refuses(remote):
+    for options, message in [
+        ({"outputs": "sgma"}, "did you mean 'sigma'"),
+        ({"outputs": []}, "at least one name"),
+        ({"device": "cuda"}, "no device 'cuda'"),
+        ({"timeout": "soon"}, "timeout"),
+    ]:
+        with pytest.raises(ndwire.InvalidArgument, match=message):
+            ndwire.op("spectral_norm", A, **options)
+    with pytest.raises(ndwire.DeadlineExceeded):
+        ndwire.op("spectral_norm", A, power_iters=10**12, timeout=0.05)
+
+
 def test_call_and_vjp_take_remote_arrays(remote):
     x = remote.put(A) * 2
     assert_same(remote.call("matmul", x, A.T), 2 * A @ A.T)

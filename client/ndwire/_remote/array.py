@@ -1,22 +1,23 @@
 """The remote array: its elements, its operators and its indexing."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
 
-from ndwire._arguments import split_arguments, to_operand
+from ndwire._arguments import name_list, split_arguments, to_operand
 from ndwire._deadline import Deadline
-from ndwire._outputs import named_outputs
+from ndwire._outputs import pack_outputs
 from ndwire._remote import indexing, recording
 from ndwire._remote.device import Device, placed, session_on
 from ndwire._remote.methods import Methods
 from ndwire._remote.operands import apply_op, plain_source
 from ndwire._remote.values import caller
 from ndwire.errors import InvalidArgument, error, quote
+from ndwire.graph.request import check_names
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import outranks
 from ndwire.ops.spec import invalid
@@ -28,16 +29,36 @@ _DLPACK_CPU = (1, 0)
 _Binary = Callable[["RemoteArray", Any], "RemoteArray"]
 
 
-def op(name: str, /, *inputs: Any, **named: Any) -> Any:
-    """Any op of the catalogue, on remote arrays. It waits only if a shape depends on elements.
+def op(
+    name: str,
+    /,
+    *inputs: Any,
+    outputs: str | Sequence[str] | None = None,
+    device: Device | str | None = None,
+    timeout: float | None = None,
+    **named: Any,
+) -> Any:
+    """Any op of the catalogue, on remote arrays. The result is one, or a named tuple of them.
 
-    Arguments are as for `Client.call`, and local arrays among them are put on the server. The
-    result is a remote array, or a named tuple of them.
+    Arguments are as for `Client.call`, and local arrays among them are put on the server. It waits
+    only if a shape depends on elements, for a move to `device`, or for up to a given `timeout`.
     """
+    deadline = None if timeout is None else Deadline(timeout)
     record, given, attrs = split_arguments(find_op(name), inputs, named)
-    values = apply_op(record, [given.get(port) for port in record.input_names], attrs)
-    arrays = tuple(RemoteArray(recording.strong(value, values[0].session)) for value in values)
-    return arrays[0] if len(arrays) == 1 else named_outputs(record.output_names, arrays)
+    names = record.output_names
+    if outputs is not None:
+        names = name_list(outputs, "outputs")
+        check_names(record, "output", names, record.output_names)
+    arguments = [given.get(port) for port in record.input_names]
+    values = apply_op(record, arguments, attrs, None if device is None else session_on(device))
+    if outputs is not None:
+        values = [values[record.output_names.index(each)] for each in names]
+    values = [recording.strong(value, value.session) for value in values]
+    if deadline and not recording.current.trace:
+        values[0].session.wait(values, deadline)
+    if device is not None:
+        values = [placed(value, device) for value in values]
+    return pack_outputs(outputs, names, tuple(map(RemoteArray, values)))
 
 
 def _unary(name: str) -> Callable[["RemoteArray"], "RemoteArray"]:
@@ -150,7 +171,10 @@ class RemoteArray(Methods):
         return self.copy()
 
     def __reduce__(self) -> Any:
-        raise TypeError("a remote array cannot be pickled; pickle its .numpy() instead")
+        raise TypeError(
+            "a remote array cannot be pickled; pickle its .numpy() instead, or store it with "
+            "client.tensors.put and pass its name"
+        )
 
     def wait(self, timeout: float | None = None) -> Self:
         """Waits until it is computed, without fetching it. Raises if that failed."""
