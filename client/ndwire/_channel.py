@@ -2,9 +2,7 @@
 
 import os
 import threading
-from contextlib import suppress
-from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import grpc
 from grpc_status import rpc_status
@@ -12,6 +10,7 @@ from grpc_status import rpc_status
 from ndwire import errors
 from ndwire._credentials import Credentials
 from ndwire._deadline import LONGEST_SECONDS, Deadline
+from ndwire._fork import GUARD
 from ndwire.wire.services import PATHS
 from ndwire.wire.status import exception_for, read_status
 
@@ -40,14 +39,33 @@ def _options(timeout: float) -> list[tuple[str, int]]:
     ]
 
 
-def invoke(method: Any, request: object, deadline: Deadline) -> Any:
-    if not deadline.abort:
-        return method(request, timeout=deadline.for_grpc())
-    # A future can be cancelled from another thread, but takes a thread of gRPC's to complete.
-    future = method.func.future(request, timeout=deadline.for_grpc(), **method.keywords)
-    with deadline.on_abort(future.cancel), suppress(grpc.FutureCancelledError):
-        return future.result()
-    raise errors.Cancelled("the call was cancelled")
+class Method(NamedTuple):
+    """An RPC of a channel, with the metadata that it is sent with."""
+
+    stub: Any
+    metadata: tuple[tuple[str, str], ...]
+
+    def __call__(self, request: object, timeout: float | None = None) -> Any:
+        """Starts it, and returns its stream of responses, or the future of its only one."""
+        start = getattr(self.stub, "future", self.stub)
+        with GUARD.lock:
+            return start(request, timeout=timeout, metadata=self.metadata)
+
+
+def invoke(method: Method, request: object, deadline: Deadline) -> Any:
+    """Waits for an RPC's only response."""
+    # A future takes a thread of gRPC's to complete. But it can be cancelled from another thread,
+    # and lets another thread fork.
+    if not deadline.abort and threading.active_count() == 1:
+        return method.stub(request, timeout=deadline.for_grpc(), metadata=method.metadata)
+    future = method(request, deadline.for_grpc())
+    try:
+        with deadline.on_abort(future.cancel):
+            return future.result()
+    except grpc.FutureCancelledError:
+        raise errors.Cancelled("the call was cancelled") from None
+    finally:
+        future.cancel()
 
 
 class Channel:
@@ -59,8 +77,6 @@ class Channel:
         self.has_tls = credentials.channel is not None
         self.is_closed = False
         self._credentials = credentials
-        # Reentrant, since a signal handler may close it in the middle of anything.
-        self._lock = threading.RLock()
         self._channel: grpc.Channel | None = None
         self._pid = 0
         self._methods: dict[str, Any] = {}
@@ -71,17 +87,18 @@ class Channel:
         return self._pid not in (0, os.getpid())
 
     def close(self) -> None:
-        with self._lock:
+        with GUARD.lock:
             self.is_closed = True
-        if self._channel and not self.is_inherited:
-            self._channel.close()
+            if self._channel and not self.is_inherited:
+                self._channel.close()
 
-    def method(self, name: str, shape: str, is_repeat: bool = False) -> Any:
+    def method(self, name: str, shape: str, is_repeat: bool = False) -> Method:
         """It takes and gives serialised messages. `shape` is such as "unary_stream"."""
-        with self._lock:
+        with GUARD.lock:
             if self.is_closed:
                 raise errors.Cancelled("the client is closed")
             if self._channel is None:
+                GUARD.check()
                 options, tls = _options(self.timeout), self._credentials.channel
                 self._channel = (
                     grpc.secure_channel(self.address, tls, options)
@@ -89,10 +106,11 @@ class Channel:
                     else grpc.insecure_channel(self.address, options)
                 )
                 self._pid = os.getpid()
+                GUARD.channels.add(self._channel)
             if name not in self._methods:
                 self._methods[name] = getattr(self._channel, shape)(PATHS[name])
         metadata = self._credentials.metadata + (("ndwire-retry", "1"),) * is_repeat
-        return partial(self._methods[name], metadata=metadata)
+        return Method(self._methods[name], metadata)
 
     def translate(self, cause: grpc.RpcError, deadline: Deadline) -> errors.Error:
         code, details = cause.code().name, cause.details() or ""

@@ -16,7 +16,7 @@ from ndwire._durable.jobs import Jobs
 from ndwire._durable.tensors import Tensors
 from ndwire._exchange import Call, Held, perform
 from ndwire._info import ServerInfo, Stats, read_info
-from ndwire._outputs import named_outputs
+from ndwire._outputs import pack_outputs
 from ndwire._remote import recording
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.device import placed
@@ -99,9 +99,7 @@ class Client:
             results = perform(call, self._link.transfers, deadline)
             if key:
                 self._repeats.note(key, call, inputs, results)
-        if isinstance(outputs, str) or (outputs is None and len(names) == 1):
-            return results[names[0]]
-        return named_outputs(names, tuple(results[name] for name in names))
+        return pack_outputs(outputs, names, tuple([results[name] for name in names]))
 
     def vjp(
         self,
@@ -191,6 +189,10 @@ class Client:
     def __exit__(self, *failure: object) -> None:
         leave(self._link)
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same settings, token included, and a connection and arrays of its own."""
+        return Client, (self._transport,)
 
     def __repr__(self) -> str:
         return f"<ndwire.Client of {self.address}>"

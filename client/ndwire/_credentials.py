@@ -39,12 +39,25 @@ def is_loopback(address: str) -> bool:
 class Credentials:
     metadata: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     channel: grpc.ChannelCredentials | None = None
+    files: TLS | None = None
+    """What `channel` was read from. A pickle has these paths, and not the key itself."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _load, (self.metadata, self.files)
+
+
+def _load(metadata: tuple[tuple[str, str], ...], files: TLS | None) -> Credentials:
+    return Credentials(metadata, _channel(files) if files else None, files)
+
+
+def _absolute(path: File | None) -> Path | None:
+    return Path(path).expanduser().absolute() if path else None
 
 
 def _channel(tls: TLS) -> grpc.ChannelCredentials:
     if bool(tls.cert) != bool(tls.key):
         raise InvalidArgument("TLS needs both cert and key, or neither")
-    ca, key, cert = (Path(p).expanduser() if p else None for p in (tls.ca, tls.key, tls.cert))
+    ca, key, cert = map(_absolute, (tls.ca, tls.key, tls.cert))
     # gRPC would only log that something is wrong with one of them.
     context, what = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), f"the CA {quote(str(ca))}"
     try:
@@ -67,23 +80,23 @@ def credentials(
     """The environment fills in what is None."""
     if not isinstance(tls, bool | TLS | None):
         raise InvalidArgument(f"tls must be True, False or an ndwire.TLS, not {quote(tls)}")
-    channel = None
+    files = None
     if tls is not False:
         given, env = tls if isinstance(tls, TLS) else TLS(), os.environ.get
         files = TLS(
-            ca=given.ca or env("NDWIRE_TLS_CA") or None,
-            cert=given.cert or env("NDWIRE_TLS_CLIENT_CERT") or None,
-            key=given.key or env("NDWIRE_TLS_CLIENT_KEY") or None,
+            ca=_absolute(given.ca or env("NDWIRE_TLS_CA")),
+            cert=_absolute(given.cert or env("NDWIRE_TLS_CLIENT_CERT")),
+            key=_absolute(given.key or env("NDWIRE_TLS_CLIENT_KEY")),
         )
-        channel = _channel(files) if tls or files != TLS() else None
+        files = files if tls or files != TLS() else None
     token = os.environ.get("NDWIRE_TOKEN", "") if token is None else token
     if not isinstance(token, str) or not TOKEN.fullmatch(token.strip() or "-"):
         raise InvalidArgument("a token is printable ASCII text, with no space or colon")
     if not token.strip():
-        return Credentials((), channel)
-    if not (channel or insecure or is_loopback(address)):
+        return _load((), files)
+    if not (files or insecure or is_loopback(address)):
         raise InvalidArgument(
             f"the token would travel to {address} unencrypted; use TLS, or if the network is "
             "trusted pass insecure=True, or --insecure to the command"
         )
-    return Credentials((("authorization", f"Bearer {token.strip()}"),), channel)
+    return _load((("authorization", f"Bearer {token.strip()}"),), files)

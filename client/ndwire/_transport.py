@@ -48,7 +48,11 @@ class Transport:
         self.lanes = Lanes(self._channel, shared_memory)
         self._lock = threading.Lock()
         self._round_trips = self._sent = self._received = 0
+        self._settings = address, timeout, shared_memory, credentials
         weakref.finalize(self, self.lanes.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transport, self._settings
 
     def stats(self) -> Stats:
         with self._lock:
@@ -145,7 +149,7 @@ class Transport:
         if self._channel.is_inherited:
             raise errors.Unavailable(
                 "this client was in use before a fork, which a gRPC channel does not survive; "
-                "start child processes with spawn"
+                "call ndwire.connect in the child, or send it the client as an argument of a task"
             )
 
     def _unary(self, name: str, payload: bytes, deadline: Deadline, is_repeat: bool) -> bytes:

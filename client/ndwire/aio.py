@@ -7,6 +7,7 @@ Cancelling the task cancels the work on the server, as Ctrl-C does for the block
 import asyncio
 import builtins
 import contextvars
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -30,6 +31,10 @@ _Result = TypeVar("_Result")
 
 # Calls beyond this many wait their turn.
 _CALLS_AT_ONCE = 64
+
+
+def _new_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_CALLS_AT_ONCE, "ndwire-aio")
 
 
 class _Run(Protocol):
@@ -110,7 +115,11 @@ class Client:
 
     def __init__(self, blocking: _client.Client) -> None:
         self._blocking = blocking
-        self._threads: ThreadPoolExecutor | None = ThreadPoolExecutor(_CALLS_AT_ONCE, "ndwire-aio")
+        self._threads: ThreadPoolExecutor | None = _new_threads()
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._blocking,)
 
     @property
     def tensors(self) -> _Tensors:
@@ -159,6 +168,9 @@ class Client:
     async def _run(self, task: Callable[[], _Result]) -> _Result:
         if self._threads is None:
             raise Cancelled("the client is closed")
+        if self._pid != os.getpid():
+            # A forked child would wait for ever for threads that it does not have.
+            self._threads, self._pid = _new_threads(), os.getpid()
         abort, context = Abort(), contextvars.copy_context()
         context.run(ABORT.set, abort)
         try:

@@ -1,5 +1,7 @@
 """What the array API standard calls a device: here, a client."""
 
+from typing import NoReturn
+
 from ndwire._arguments import device_name
 from ndwire._deadline import Deadline
 from ndwire._remote import recording
@@ -18,6 +20,12 @@ class Device:
 
     def __hash__(self) -> int:
         return hash(self._session.transfers)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a device cannot be pickled; pickle its client instead")
+
+    def __copy__(self) -> "Device":
+        return self
 
     def __repr__(self) -> str:
         return f"<ndwire device at {self._session.transfers.transport.address}>"

@@ -20,6 +20,9 @@ class Link:
         self._session: Session | None = None
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Link, (self.transport,)
+
     def session(self, deadline: Deadline) -> Session:
         """The session for new arrays. One is opened at first, and again if it has been lost."""
         self.transport.check_process()
@@ -50,7 +53,8 @@ def leave(link: Link) -> None:
 
 
 @cache
-def _link_to(address: str) -> Link:
+def _link_to(address: str, pid: int) -> Link:
+    """A forked child gets its own."""
     return Link(Transport(address, DEFAULT_TIMEOUT, True, credentials(address)))
 
 
@@ -58,7 +62,7 @@ def ambient() -> Link:
     if entered := ENTERED.get():
         return entered[-1]
     if address := os.environ.get("NDWIRE_ADDRESS"):
-        return _link_to(address)
+        return _link_to(address, os.getpid())
     raise InvalidArgument(
         "there is no client to run this on: pass a remote array, "
         "use `with ndwire.connect(...)`, or set NDWIRE_ADDRESS"

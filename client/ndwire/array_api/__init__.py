@@ -5,12 +5,14 @@ or else one for `NDWIRE_ADDRESS`. Beyond the standard, it has `einsum`, `random`
 `float16` and `bfloat16`.
 """
 
+import sys as _sys
 from math import e, inf, nan, pi
 
 from ndwire._remote.array import API_VERSIONS as _API_VERSIONS
 from ndwire._version import __version__
 from ndwire.array_api import (
     _creation,
+    _dispatch,
     _dtypes,
     _elementwise,
     _manipulation,
@@ -58,3 +60,5 @@ __all__ += _elementwise.__all__
 __all__ += _manipulation.__all__
 __all__ += _searching.__all__
 __all__ += _statistics.__all__
+
+_dispatch.adopt(_sys.modules[__name__], fft, linalg, random, special)

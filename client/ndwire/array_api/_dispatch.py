@@ -1,6 +1,7 @@
 """How the namespace's functions reach the catalogue."""
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 from ndwire._outputs import named_outputs
@@ -41,6 +42,17 @@ def documented(function: Function, name: str = "") -> Function:
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = f"{op.summary}\n\n{op.doc}".strip()
     return function
+
+
+def adopt(*modules: ModuleType) -> None:
+    """Has the functions that were made here belong to the first module that exports them.
+
+    That is where pickle looks for them.
+    """
+    for module in modules:
+        for name in module.__all__:
+            if getattr(member := getattr(module, name), "__module__", None) == __name__:
+                member.__module__ = module.__name__
 
 
 def unary(name: str) -> Callable[[Any], RemoteArray]:
