@@ -293,6 +293,18 @@ def test_a_name_that_a_running_servers_database_loses_is_no_missing_name(data):
             store.get("late/0")
 
 
+def test_a_lost_log_is_noticed_though_it_had_the_tables_and_there_are_no_files(tmp_path):
+    with Store(tmp_path / "data") as store:
+        store.put("w", b"small")
+        copy = store.copy(tmp_path / "a ?#%41 copy")
+    with Store(shutil.copytree(copy, tmp_path / "a ?#%41 whole copy")) as store:
+        assert store.get("w") == b"small"
+    (copy / LOG).unlink()
+    (copy / "blobs").rmdir()
+    with pytest.raises(ndwire.DataLoss, match="has lost its tables"):
+        Store(copy)
+
+
 def test_an_idle_server_needs_no_log(tmp_path, monkeypatch):
     monkeypatch.setattr(directory, "_IDLE_SECONDS", 0)
     with Store(tmp_path / "data") as store:

@@ -91,7 +91,7 @@ def find_damage(path: Path, migrations: Sequence[str]) -> str | None:
         )
     # SQLite takes a file of one byte for a new database, and deletes the log beside that.
     if not database.exists() or database.stat().st_size <= 1:
-        is_new = marked == 0 and not BlobFiles(path).folder.exists()
+        is_new = marked == 0 and not _has_had_tables(path)
         return None if is_new else f"{DATABASE} is missing or empty"
     _require_unused(database)
     if marked is None:
@@ -112,6 +112,11 @@ def find_damage(path: Path, migrations: Sequence[str]) -> str | None:
         return f"{DATABASE} cannot be read ({quote(str(cause))})"
 
 
+def _has_had_tables(path: Path) -> bool:
+    """Both of these are made after the tables."""
+    return BlobFiles(path).folder.exists() or Manifest(path).commits() is not None
+
+
 def _require_unused(database: Path) -> None:
     """A reader waits for a server's lock. Without one it fails at its own, before it reads."""
     try:
@@ -128,8 +133,7 @@ def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> It
     recorded, records = manifest.commits(), manifest.records()
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version == 0:
-        # That folder is made after the tables.
-        if BlobFiles(path).folder.exists():
+        if _has_had_tables(path):
             yield f"{DATABASE} has lost its tables, as it does if {LOG} is missing or damaged"
         return
     with closing(sqlite3.connect(":memory:")) as model, (path / DATABASE).open("rb") as file:

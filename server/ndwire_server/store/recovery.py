@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ndwire.errors import quote
+from ndwire_server.store import schema
 from ndwire_server.store.blob_files import BlobFiles
 from ndwire_server.store.disk import sync_file, sync_folder
 from ndwire_server.store.inspection import (
@@ -27,14 +28,6 @@ from ndwire_server.store.inspection import (
     read_format,
 )
 from ndwire_server.store.manifest import Manifest, Record
-from ndwire_server.store.schema import (
-    DATABASE,
-    LOG,
-    MARKER,
-    MIGRATIONS,
-    SELECT_COMMITS,
-    SET_COMMITS,
-)
 from ndwire_server.store.wal import PAGE_BYTES, read_log
 
 log = logging.getLogger(__name__)
@@ -123,8 +116,8 @@ def _create(draft: Path) -> sqlite3.Connection:
     new = sqlite3.connect(draft)
     new.executescript(
         f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL;"
-        f"PRAGMA journal_mode = OFF; PRAGMA temp_store = MEMORY; {';'.join(MIGRATIONS)};"
-        f"PRAGMA user_version = {len(MIGRATIONS)}"
+        f"PRAGMA journal_mode = OFF; PRAGMA temp_store = MEMORY; {';'.join(schema.MIGRATIONS)};"
+        f"PRAGMA user_version = {len(schema.MIGRATIONS)}"
     )
     return new
 
@@ -133,9 +126,9 @@ def _replay(path: Path, image: Path) -> None:
     """Copies the database with every commit of its log, those beyond any damage too."""
     image.touch()
     with suppress(FileNotFoundError):
-        shutil.copyfile(path / DATABASE, image)
+        shutil.copyfile(path / schema.DATABASE, image)
     with image.open("r+b") as file:
-        for number, page in read_log(path / LOG).pages.items():
+        for number, page in read_log(path / schema.LOG).pages.items():
             file.seek((number - 1) * PAGE_BYTES)
             file.write(page.data)
 
@@ -167,7 +160,7 @@ def _rebuild(path: Path, draft: Path) -> set[int]:
         stack.callback(image.unlink)
         _mend_first_page(image, new, draft)
         old = stack.enter_context(closing(_open_image(image)))
-        commits = next((n for (n,) in _rows(old, SELECT_COMMITS) if isinstance(n, int)), 0)
+        commits = next((n for (n,) in _rows(old, schema.SELECT_COMMITS) if isinstance(n, int)), 0)
         _copy_rows(old, new)
         for record in records.values():
             _restore_name(old, new, record, commits)
@@ -179,7 +172,7 @@ def _rebuild(path: Path, draft: Path) -> set[int]:
                 *(quote(name), quote(owner)),
             )
         recorded = [manifest.commits() or 0, *(record.commit for record in records.values())]
-        new.execute(SET_COMMITS, [max(recorded)])
+        new.execute(schema.SET_COMMITS, [max(recorded)])
         new.commit()
         return {key for (key,) in new.execute("SELECT id FROM blobs")}
 
@@ -195,11 +188,11 @@ def recover(path: Path) -> None:
         shutil.rmtree(aside)
         raise
     # The log goes first, since it must never be replayed over the new database.
-    for name in (LOG, DATABASE, *[MARKER] * (read_format(path) is None)):
+    for name in (schema.LOG, schema.DATABASE, *[schema.MARKER] * (read_format(path) is None)):
         if (path / name).exists():
             (path / name).rename(aside / name)
     sync_folder(aside)
-    draft.rename(path / DATABASE)
+    draft.rename(path / schema.DATABASE)
     sync_folder(path)
     for key in (strays := files.present() - keys):
         files.path(key).rename(aside / files.path(key).name)
