@@ -13,7 +13,7 @@ from stores import LARGE, OWNER, Store, contents
 
 import ndwire
 from ndwire_server.jobs import ledger
-from ndwire_server.store import directory
+from ndwire_server.store import directory, manifest
 from numerics import assert_same
 from servers import Server, command
 
@@ -246,10 +246,6 @@ def link_blobs(source, target):
 def test_a_backup_copied_over_the_directory_costs_no_newer_file(data, caplog):
     restore_over(data)
     files = contents(data / "blobs")
-    with pytest.raises(ndwire.DataLoss, match=LACKS):
-        Store(data)
-    # Had no name been added since the backup, only the files would show that there was more.
-    shutil.rmtree(data / "manifest")
     with Store(data):
         assert "the database does not know 7 files" in caplog.text
     assert contents(data / "blobs") == files
@@ -271,6 +267,27 @@ def test_a_lost_or_damaged_manifest_is_written_again(data):
     (data / DB).unlink()
     with Store(data, recover=True) as store:
         assert tensors_lost(store) == SMALL
+
+
+def test_the_manifest_stays_short_and_catches_up_after_a_failed_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "_SPARE_LINES", 3)
+    names = tmp_path / "manifest/names"
+    with Store(tmp_path) as store:
+        store.put("missed", b"1" * LARGE)
+        names.unlink()
+        names.mkdir()
+        store.put("missed", b"2" * LARGE)
+        names.rmdir()
+        store.put("deleted", b"")
+        assert len(names.read_bytes().split(b"\n")) == 3
+        for index in range(20):
+            store.put("replaced", bytes([index]) * LARGE)
+        store.names.delete(OWNER, "deleted")
+    assert len(names.read_bytes().split(b"\n")) < 12
+    (tmp_path / DB).unlink()
+    with Store(tmp_path, recover=True) as store:
+        found = {each.name: store.get(each.name) for each in store.names.page(OWNER, "", "", 9)}
+    assert found == {"missed": b"2" * LARGE, "replaced": bytes([19]) * LARGE}
 
 
 def test_missing_and_cut_files_are_named_at_the_start(data, caplog):
@@ -363,5 +380,5 @@ def test_a_kill_at_any_step_raises_no_alarm_and_leaks_nothing(tmp_path, monkeypa
             store.names.delete(OWNER, "w")
             store.ledger.delete(OWNER, job.id)
             assert store.blobs.used == 0
-        assert [path.name for path in data.glob("*/*")] == ["commits"]
+        assert sorted(path.name for path in data.glob("*/*")) == ["commits", "names"]
     assert all("were running at a crash" in message for message in caplog.messages)

@@ -6,14 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import starmap
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ndwire.errors import Error, Unavailable, error
 from ndwire_server.store import recovery
-from ndwire_server.store.disk import disk_failure, sqlite_code, sync_file, sync_folder
+from ndwire_server.store.disk import disk_failure, replace_file, sqlite_code, sync_file
 from ndwire_server.store.inspection import LOCK_SECONDS, find_damage, read_format
-from ndwire_server.store.manifest import Manifest
+from ndwire_server.store.manifest import SELECT_RECORDS, Manifest, Record
 from ndwire_server.store.reserve import Reserve
 from ndwire_server.store.schema import (
     DATABASE,
@@ -102,11 +103,7 @@ class Directory:
             "BEGIN EXCLUSIVE; COMMIT"
         )
         if read_format(self.path) != len(MIGRATIONS):
-            draft = self.path / f"{MARKER}.new"
-            draft.write_bytes(b"%d\n" % len(MIGRATIONS))
-            sync_file(draft)
-            draft.replace(self.path / MARKER)
-            sync_folder(self.path)
+            replace_file(self.path / MARKER, b"%d\n" % len(MIGRATIONS))
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
         self._start_manifest()
@@ -119,11 +116,10 @@ class Directory:
             with suppress(sqlite3.OperationalError):
                 self._db.execute(SET_COMMITS, [1])
                 self.commits = 1
-        if self.commits != self.manifest.commits():
+        if self.commits != self.manifest.read_commits():
             # A killed server's last commit may not have reached the disk. It must, to be counted.
             sync_file(self.path / LOG)
-        self.manifest.create()
-        self.manifest.write_commits(self.commits)
+        self.manifest.start(self.commits, starmap(Record, self._db.execute(SELECT_RECORDS)))
 
     def _pragma(self, name: str) -> int:
         return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])

@@ -48,6 +48,18 @@ def sync_folder(path: Path) -> None:
         _sync(path, os.O_RDONLY)
 
 
+def replace_file(path: Path, content: bytes) -> None:
+    """Gives a file new contents, durably and in one step."""
+    draft = path.with_suffix(".new")
+    try:
+        draft.write_bytes(content)
+        sync_file(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
 def _sync(path: Path, flags: int) -> None:
     descriptor = os.open(path, flags)
     try:

@@ -12,7 +12,7 @@ from ndwire.errors import quote
 from ndwire.wire.jobs import STATES
 from ndwire_server.store.blob_files import BlobFiles
 from ndwire_server.store.disk import sqlite_code
-from ndwire_server.store.manifest import SELECT_RECORDS, Manifest, Record
+from ndwire_server.store.manifest import SELECT_RECORDS, Key, Manifest, Record
 from ndwire_server.store.schema import DATABASE, LOG, MARKER, SELECT_COMMITS
 from ndwire_server.store.wal import read_log
 
@@ -98,7 +98,7 @@ def find_damage(path: Path, migrations: Sequence[str]) -> str | None:
         return f"{MARKER} does not hold a number"
     log = read_log(path / LOG)
     # A power cut may leave a gap among commits that were not synced, so a count knows better.
-    if log.has_gap and Manifest(path).commits() is None:
+    if log.has_gap and Manifest(path).read_commits() is None:
         return f"{LOG} has a damaged frame, and SQLite would drop the changes after it"
     # As it closed, an ordinary connection would delete a damaged log. So would a reader that found
     # nothing to replay, unless it is told to leave the log unopened.
@@ -114,7 +114,7 @@ def find_damage(path: Path, migrations: Sequence[str]) -> str | None:
 
 def _has_had_tables(path: Path) -> bool:
     """Both of these are made after the tables."""
-    return BlobFiles(path).folder.exists() or Manifest(path).commits() is not None
+    return BlobFiles(path).folder.exists() or Manifest(path).read_commits() is not None
 
 
 def _require_unused(database: Path) -> None:
@@ -130,7 +130,7 @@ def _require_unused(database: Path) -> None:
 def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> Iterator[str]:
     """Each check relies on those before it, so only the first fault is to be taken."""
     manifest = Manifest(path)
-    recorded, records = manifest.commits(), manifest.records()
+    recorded, records = manifest.read_commits(), manifest.read_records()
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version == 0:
         if _has_had_tables(path):
@@ -157,7 +157,7 @@ def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> It
 
 
 def _row_faults(
-    db: sqlite3.Connection, records: Mapping[tuple[str, str], Record], files: BlobFiles
+    db: sqlite3.Connection, records: Mapping[Key, Record], files: BlobFiles
 ) -> Iterator[str]:
     """SQLite has no checksums, so a changed value shows only against another that it must fit."""
     for (key,) in db.execute(f"{SELECT_HELD} EXCEPT SELECT id FROM blobs WHERE {IS_SOUND_BLOB}"):
@@ -167,8 +167,9 @@ def _row_faults(
     for row in db.execute(SELECT_RECORDS):
         found = Record(*row)
         record = records.get(found.key, found)
-        # A later save of the same blob changes only the time.
-        if record.blob == found.blob and not record.agrees_with(found._replace(saved=record.saved)):
+        # A later save of the same blob changes only these.
+        expected = record._replace(saved=found.saved, commit=found.commit)
+        if record.blob == found.blob and found != expected:
             yield f"{DATABASE} has a damaged row for the tensor {quote(found.name)}"
     strays = files.strays({key for (key,) in db.execute("SELECT id FROM blobs")})
     for record in records.values():

@@ -4,19 +4,25 @@ SQLite cannot tell that it has lost its latest commits, and a blob's file does n
 The manifest shows the loss, and lets a recovery give the files their names back.
 
 It is written after each commit, so it may lag behind the database and is never ahead of it. That
-is why it needs no sync of its own, and why a write that fails is no failure of the commit.
+is why it needs no sync at each commit, and why a write that fails is no failure of the commit.
 """
 
-import hashlib
 import json
 import os
 import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+from ndwire_server.store.disk import replace_file
+
+Key: TypeAlias = tuple[str, str]
+"""An owner and a name."""
 
 # The count is overwritten in place, which a full disk allows, so its length never changes.
 _COUNT_WIDTH = 20
+_SPARE_LINES = 1000
 
 
 class Record(NamedTuple):
@@ -33,11 +39,8 @@ class Record(NamedTuple):
     commit: int = 0
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.owner, self.name
-
-    def agrees_with(self, other: "Record") -> bool:
-        return self[:-1] == other[:-1]
 
 
 SELECT_RECORDS = (
@@ -47,31 +50,44 @@ SELECT_RECORDS = (
 
 
 def _encode(text: str) -> bytes:
-    return b"%08x %s\n" % (zlib.crc32(text.encode()), text.encode())
+    # The line break comes first, so that a line that was cut off does not spoil the next.
+    return b"\n%08x %s" % (zlib.crc32(text.encode()), text.encode())
 
 
-def _read(path: Path) -> Any:
-    """The JSON in a file. None if that is missing, or does not match its checksum."""
-    with suppress(FileNotFoundError, ValueError):
-        line = path.read_bytes()
-        if _encode(text := line[9:-1].decode()) == line:
-            return json.loads(text)
-    return None
+def _read(path: Path) -> Iterator[Any]:
+    """The JSON of each line that matches its checksum."""
+    with suppress(FileNotFoundError):
+        for line in path.read_bytes().split(b"\n"):
+            if b"%08x" % zlib.crc32(line[9:]) == line[:8] and line[9:]:
+                yield json.loads(line[9:])
 
 
 class Manifest:
+    """`names` has a line for each save and delete, and is written anew once most are outdated."""
+
     def __init__(self, directory: Path) -> None:
         self._folder = directory / "manifest"
-        self._count = self._folder / "commits"
+        self._count, self._names = self._folder / "commits", self._folder / "names"
+        self._records: dict[Key, Record] = {}
+        self._lines = 0
+        self._is_behind = False
+        """A write of `names` has failed."""
 
-    def create(self) -> None:
+    def read_commits(self) -> int | None:
+        """The number of the last durable commit. None if it is not known."""
+        return next(_read(self._count), None)
+
+    def read_records(self) -> dict[Key, Record]:
+        latest = {(owner, name): rest for owner, name, *rest in _read(self._names)}
+        return {key: Record(*key, *rest) for key, rest in latest.items() if rest}
+
+    def start(self, commits: int, records: Iterable[Record]) -> None:
+        """Brings it up to the database, after a crash or a release that kept no manifest."""
         with suppress(OSError):
             self._folder.mkdir(exist_ok=True)
-
-    def commits(self) -> int | None:
-        """The number of the last durable commit. None if it is not known."""
-        count: int | None = _read(self._count)
-        return count
+        self.write_commits(commits)
+        self._records = {record.key: record._replace(commit=commits) for record in records}
+        self._rewrite()
 
     def write_commits(self, count: int) -> None:
         def open_in_place(path: str, flags: int) -> int:
@@ -81,23 +97,32 @@ class Manifest:
             file.write(_encode(str(count).rjust(_COUNT_WIDTH)))
             file.truncate()
 
-    def records(self) -> dict[tuple[str, str], Record]:
-        """By owner and name. A damaged one is left out."""
-        found = map(_read, self._folder.glob("[0-9a-f]" * 32))
-        return {(record := Record(*fields)).key: record for fields in found if fields}
-
     def has(self, owner: str, name: str) -> bool:
-        return _read(self._path(owner, name)) is not None
+        return (owner, name) in self._records
 
-    def write(self, record: Record) -> None:
-        # ext4 would flush a file that is replaced in one step, and make each save wait for that.
-        self.remove(*record.key)
-        with suppress(OSError):
-            self._path(*record.key).write_bytes(_encode(json.dumps(record)))
+    def add(self, record: Record) -> None:
+        self._records[record.key] = record
+        self._append(record)
+        if self._is_behind or self._lines > 2 * len(self._records) + _SPARE_LINES:
+            self._rewrite()
 
     def remove(self, owner: str, name: str) -> None:
-        with suppress(OSError):
-            self._path(owner, name).unlink()
+        if self._records.pop((owner, name), None):
+            self._append((owner, name))
 
-    def _path(self, owner: str, name: str) -> Path:
-        return self._folder / hashlib.sha256(json.dumps([owner, name]).encode()).hexdigest()[:32]
+    def _append(self, fields: Record | Key) -> None:
+        self._lines += 1
+        try:
+            with self._names.open("ab") as file:
+                file.write(_encode(json.dumps(fields)))
+        except OSError:
+            self._is_behind = True
+
+    def _rewrite(self) -> None:
+        try:
+            replace_file(
+                self._names, b"".join(map(_encode, map(json.dumps, self._records.values())))
+            )
+            self._lines, self._is_behind = len(self._records), False
+        except OSError:
+            self._is_behind = True

@@ -24,21 +24,9 @@ class Names:
         self._directory = directory
         self._blobs = blobs
         self._manifest = directory.manifest
-        self._update_manifest()
-
-    def _update_manifest(self) -> None:
-        """Brings it up to the database, after a crash or a release that kept none."""
-        records = self._manifest.records()
-        for row in self._directory.query(SELECT_RECORDS):
-            current = Record(*row)
-            record = records.pop(current.key, None)
-            if not record or not record.agrees_with(current):
-                self._record(current)
-        for owner, name in records:
-            self._manifest.remove(owner, name)
 
     def _record(self, record: Record) -> None:
-        self._manifest.write(record._replace(commit=self._directory.commits))
+        self._manifest.add(record._replace(commit=self._directory.commits))
 
     def save(self, owner: str, name: str, blob: Blob) -> Entry:
         with self._directory.transaction():

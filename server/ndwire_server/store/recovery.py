@@ -153,7 +153,7 @@ def _open_image(image: Path) -> sqlite3.Connection:
 def _rebuild(path: Path, draft: Path) -> set[int]:
     """Writes the new database, and returns the keys of its blobs."""
     manifest, image = Manifest(path), draft.with_name("replayed.db")
-    records = manifest.records()
+    records = manifest.read_records()
     with ExitStack() as stack:
         new = stack.enter_context(closing(_create(draft)))
         _replay(path, image)
@@ -171,7 +171,7 @@ def _rebuild(path: Path, draft: Path) -> set[int]:
                 "deleted since it had this value",
                 *(quote(name), quote(owner)),
             )
-        recorded = [manifest.commits() or 0, *(record.commit for record in records.values())]
+        recorded = [manifest.read_commits() or 0, *(record.commit for record in records.values())]
         new.execute(schema.SET_COMMITS, [max(recorded)])
         new.commit()
         return {key for (key,) in new.execute("SELECT id FROM blobs")}
