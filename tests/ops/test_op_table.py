@@ -1,4 +1,4 @@
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -8,11 +8,12 @@ import ndwire.array_api as xp
 from ndwire.ops import find_op
 from ndwire.v1 import catalogue_pb2, run_pb2
 from ndwire.wire.attributes import write_attribute
-from numerics import DTYPES, HALVES, assert_same, double, finite_difference, sample
+from numerics import DTYPES, HALVES, INTEGERS, assert_same, double, finite_difference, sample
 from op_table import TABLE
 from servers import array
 
 REAL = np.dtype(float)
+HERMITIAN = ("cholesky", "eigh", "eigvalsh")
 
 
 def is_inexact(x):
@@ -68,13 +69,41 @@ def test_values(on, row):
                 assert_same(got, want, ulps=1 if want.dtype in HALVES else 16 * row.slack)
 
 
-@rows(lambda row: row.dtypes != DTYPES)
-def test_other_dtypes_work_or_are_refused(on, row):
-    for dtype in set(DTYPES) - set(row.dtypes):
-        with noting(dtype), suppress(ndwire.InvalidArgument):
-            inputs = row.draw(dtype)
-            got = as_tuple(on.call(row.op, *inputs, **row.attrs))[0]
-            assert got.ndim == row.expected(row.draw(row.dtypes[-1]))[0].ndim
+def must_take(row, dtype):
+    """Whether float64 can stand for the dtype, or another row with these attributes lists it."""
+    if dtype in INTEGERS and REAL in row.dtypes:
+        return row.op not in ("spectral_norm", "index_add") and "alpha" not in row.attrs
+    return any(
+        dtype in each.dtypes for each in TABLE if (each.op, each.attrs) == (row.op, row.attrs)
+    )
+
+
+def outcome(on, row, inputs):
+    try:
+        return as_tuple(on.call(row.op, *inputs, **row.attrs))[0]
+    except ndwire.InvalidArgument as refusal:
+        return refusal
+
+
+@rows(lambda row: row.dtypes != DTYPES and dtypes_of(row) == row.dtypes)
+def test_other_dtypes_give_the_same_values_or_are_refused_by_name(on, row):
+    for dtype in [dtype for dtype in DTYPES if dtype not in row.dtypes]:
+        inputs = row.draw(dtype)
+        if row.op in HERMITIAN:
+            inputs[0] = np.maximum(inputs[0], inputs[0].mT)
+        got = outcome(on, row, inputs)
+        wide = [double(x) if x.dtype == dtype else x for x in inputs]
+        with noting(dtype):
+            if not isinstance(got, Exception):
+                want = row.expected(wide if is_inexact(got) else inputs)[0].astype(got.dtype)
+                assert_same(got, want, ulps=1 if got.dtype in HALVES else 256 * row.slack)
+            elif got.reason == "BAD_VALUE":
+                # Such as a singular matrix, which the reference must refuse too.
+                with pytest.raises((ValueError, np.linalg.LinAlgError)):
+                    row.expected(inputs)
+            else:
+                assert not must_take(row, dtype), got
+                assert dtype.name in str(got)
 
 
 @rows(lambda row: row.inputs)
@@ -131,7 +160,7 @@ def test_second_derivatives_match_finite_differences(client, row):
         weights = [sample(rng, x.shape, x.dtype) for x in row.expected(inputs)]
         start = {index: inputs[index] for index in row.varying}
         direction = {index: sample(rng, x.shape, dtype) for index, x in start.items()}
-        if row.op in ("cholesky", "eigh", "eigvalsh"):
+        if row.op in HERMITIAN:
             direction[0] += direction[0].conj().mT
 
         def loss(varying, inputs=inputs, weights=weights):

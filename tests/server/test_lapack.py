@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from other_lapack import ILP64
 
 from ndwire_server.workers import fortran, lapack
 from numerics import COMPLEXES, assert_same, sample
-from other_lapack import ILP64
 
 PROGRAM = Path(__file__).with_name("other_lapack.py")
 needs_ilp64 = pytest.mark.skipif(not ILP64, reason="this NumPy brings no 64-bit OpenBLAS")

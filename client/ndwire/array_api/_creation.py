@@ -98,7 +98,10 @@ def linspace(
     device: Where = None,
     endpoint: bool = True,
 ) -> RemoteArray:
-    start, stop = (_fill(end, float) if type(end) is int else end for end in (start, stop))
+    start, stop = (
+        _fill(end, float) if type(end) is int and not -(2**63) <= end < 2**64 else end
+        for end in (start, stop)
+    )
     return call("linspace", start, stop, num=num, endpoint=endpoint, dtype=dtype, device=device)
 
 

@@ -10,14 +10,17 @@ from ndwire._remote.array import RemoteArray
 from ndwire._remote.device import Device
 from ndwire._remote.operands import session_for
 from ndwire.array_api._dispatch import Where, call
+from ndwire.ops.dtypes import float_limits
 
 __all__ = ["integers", "normal", "permutation", "uniform"]
 
 
-def _scaled(
-    name: str, shift: Any, scale: Any, seed: Any, device: Where, **attrs: Any
-) -> RemoteArray:
-    x = call(name, seed, device=device or Device(session_for([seed, shift, scale])), **attrs)
+def _draw(name: str, seed: Any, operands: list[Any], device: Where, **attrs: Any) -> RemoteArray:
+    """Standard floats, on the client of the arrays that will scale them."""
+    return call(name, seed, device=device or Device(session_for([seed, *operands])), **attrs)
+
+
+def _scaled(x: RemoteArray, shift: Any, scale: Any) -> RemoteArray:
     if not (isinstance(scale, int | float) and scale == 1):
         x *= scale
     if not (isinstance(shift, int | float) and shift == 0):
@@ -35,7 +38,8 @@ def normal(
     device: Where = None,
 ) -> RemoteArray:
     """Normal floats, with the mean `loc` and the standard deviation `scale`."""
-    return _scaled("random_normal", loc, scale, seed, device, shape=shape, dtype=dtype)
+    x = _draw("random_normal", seed, [loc, scale], device, shape=shape, dtype=dtype)
+    return _scaled(x, loc, scale)
 
 
 def uniform(
@@ -48,12 +52,15 @@ def uniform(
     device: Where = None,
 ) -> RemoteArray:
     """Uniform floats from `low` to `high`, which is reached only by rounding."""
-    span = (
-        high - low
-        if isinstance(high, float | int) and isinstance(low, float | int)
-        else call("subtract", high, low, device=device)
-    )
-    return _scaled("random_uniform", low, span, seed, device, shape=shape, dtype=dtype)
+    x = _draw("random_uniform", seed, [low, high], device, shape=shape, dtype=dtype)
+    if not (isinstance(high, float | int) and isinstance(low, float | int)):
+        low, high = (call("multiply", end, 0.5, device=x.device) for end in (low, high))
+    elif abs(high - low) > float(float_limits(x.dtype).max):
+        low, high = low / 2, high / 2
+    else:
+        return _scaled(x, low, high - low)
+    # The distance between the ends may not fit in their dtype, but half of it does.
+    return _scaled(x, low, high - low) * 2
 
 
 def integers(

@@ -116,7 +116,7 @@ _FOR_ANY_INPUT: dict[str, Rule] = {
 _FOR_THE_FIRST_INPUT: dict[str, Rule] = {
     **_rules(_as_it_is, "inv det slogdet adjugate cholesky qr svd svdvals eigh eigvalsh eig"),
     **_rules(_as_it_is, "matrix_rank pinv"),
-    **_rules(_reduction, "sum prod mean max min all any"),
+    **_rules(_reduction, "sum prod mean var std vector_norm max min all any"),
     **_rules(_along_axis, "argmax argmin cumulative_sum cumulative_prod sort argsort take"),
     **_rules(_along_axis, "fft ifft rfft irfft"),
     **_rules(lambda step, inputs, count: inputs[:1], "reshape stop_gradient"),

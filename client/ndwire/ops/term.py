@@ -77,9 +77,6 @@ class Term(Spec):
     def real(self) -> "Term":
         return self.op("real") if self.is_complex else self
 
-    def squared_magnitude(self) -> "Term":
-        return (self * self.conj()).real
-
     def astype(self, dtype: Dtype) -> "Term":
         return self if self.dtype == dtype and not self.weak else self.op("astype", dtype=dtype)
 

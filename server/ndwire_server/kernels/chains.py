@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype
 from ndwire.ops.record import Cost, Primitive, Step
 from ndwire.ops.spec import Shape, Spec
+from ndwire_server.kernels.complex_functions import RETRIED
 from ndwire_server.kernels.device import Device, DeviceArray, Formula
 from ndwire_server.kernels.elementwise import (
     FUNCTIONS,
@@ -40,7 +41,10 @@ def _registers(step: Step) -> tuple[dict[Spec, int], list[Dtype]]:
     free: list[int] = []
     for member in steps:
         dying = {v for v in member.inputs if v in assigned and last_use[v] is member}
-        free += sorted(assigned[value] for value in dying)
+        released = sorted(assigned[value] for value in dying)
+        # A complex function may read its operands again, after a first try that overflowed.
+        rereads = member.out.dtype.kind == "c" and member.op.name in (*RETRIED, "pow")
+        free += [] if rereads else released
         if member.out not in step.outputs:
             fitting = [index for index in free if dtypes[index] == member.out.dtype]
             assigned[member.out] = fitting[-1] if fitting else len(dtypes)
@@ -48,6 +52,7 @@ def _registers(step: Step) -> tuple[dict[Spec, int], list[Dtype]]:
                 free.remove(fitting[-1])
             else:
                 dtypes.append(member.out.dtype)
+        free += released if rereads else []
     return assigned, dtypes
 
 

@@ -1,13 +1,23 @@
 """Kernels whose elements are a function of their index."""
 
+import math
+import sys
 import zlib
 from collections.abc import Callable
 from functools import partial
 
-from ndwire.ops.dtypes import FLOAT64, INT64, UINT64, float_limits, is_inexact
+from ndwire.ops.dtypes import (
+    COMPLEX128,
+    FLOAT64,
+    INT64,
+    UINT64,
+    double_dtype,
+    float_limits,
+    is_inexact,
+)
 from ndwire.ops.record import Step
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.tiles import Tile, slabs
+from ndwire_server.kernels.tiles import Tile, slabs, widened
 
 _WORDS = 2**64
 # SplitMix64's increment, and the shift and multiplier of each round of its hash.
@@ -42,14 +52,56 @@ def constant(device: Device, step: Step) -> DeviceArray:
 
 def arange(device: Device, step: Step) -> DeviceArray:
     start, stride = step.attrs["start"], step.attrs["step"]
+    # The distance from the start may be up to twice the largest double.
+    scale = 1 if math.isfinite(float(stride) * max(step.out.size - 1, 0)) else 2
 
     def make(index: DeviceArray) -> DeviceArray:
         if is_inexact(step.out.dtype) or isinstance(start + stride, float):
-            return index.astype(FLOAT64) * float(stride) + float(start)
+            values = index.astype(FLOAT64) * (stride / scale) + start / scale
+            return values if scale == 1 else values * scale
         # Arithmetic that wraps is exact for a result that fits, of either sign.
         return _as_integers(index * (stride % _WORDS) + start % _WORDS, step)
 
     return _generate(device, step, make)
+
+
+def _spaced_integers(start: int, stop: int, gaps: int, index: DeviceArray) -> DeviceArray:
+    """`start + index * (stop - start) // gaps` modulo 2**64, for consecutive indices."""
+    first = int(index[0])
+    (stride, rest), (base, carry) = divmod(stop - start, gaps), divmod(first * (stop - start), gaps)
+    # Counting from the block's start keeps the product with `rest` within 64 bits.
+    index = index - first
+    return index * (stride % _WORDS) + (index * rest + carry) // gaps + (start + base) % _WORDS
+
+
+def _spaced_floats(start: float, stop: float, gaps: int, index: DeviceArray) -> DeviceArray:
+    if math.isinf(stop - start) and math.isfinite(start) and math.isfinite(stop):
+        return _spaced_floats(start / 2, stop / 2, gaps, index) * 2
+    stride = (stop - start) / gaps
+    if abs(stride) < sys.float_info.min:
+        return index.astype(FLOAT64) / gaps * (stop - start) + start
+    return index.astype(FLOAT64) * stride + start
+
+
+def linspace(device: Device, step: Step, *ends: DeviceArray) -> DeviceArray:
+    xp, dtype, (start, stop) = device.xp, step.out.dtype, (widened(device, x).item() for x in ends)
+    gaps = max(step.out.size - step.attrs["endpoint"], 1)
+    is_exact = dtype.kind in "iu" and isinstance(start, int) and isinstance(stop, int)
+
+    def make(index: DeviceArray) -> DeviceArray:
+        if is_exact:
+            return _as_integers(_spaced_integers(start, stop, gaps, index), step)
+        values = _spaced_floats(float(start.real), float(stop.real), gaps, index)
+        if isinstance(start + stop, complex):
+            values = values.astype(COMPLEX128)
+            values.imag[...] = _spaced_floats(start.imag, stop.imag, gaps, index)
+        return values if is_inexact(dtype) else xp.floor(values)
+
+    out = _generate(device, step, make)
+    if gaps < step.out.size and not is_exact:
+        last = xp.full((), stop, double_dtype(ends[1].dtype))
+        device.assign(out[-1:], last if is_inexact(dtype) else xp.floor(last))
+    return out
 
 
 def _hash(words: DeviceArray) -> DeviceArray:
@@ -84,13 +136,14 @@ def _normal(device: Device, step: Step, bits: DeviceArray) -> DeviceArray:
 
 
 def _integers(device: Device, step: Step, bits: DeviceArray) -> DeviceArray:
-    low, high = step.attrs["low"], step.attrs["high"]
+    low, high = step.attrs["low"], int(step.attrs["high"])
     return _as_integers((bits % (high - low) if high - low < _WORDS else bits) + low % _WORDS, step)
 
 
 KERNELS: Kernels = {
     "constant": constant,
     "arange": arange,
+    "linspace": linspace,
     "random_uniform": partial(_random, _uniform),
     "random_normal": partial(_random, _normal),
     "random_integers": partial(_random, _integers),

@@ -17,7 +17,7 @@ Kernels: TypeAlias = dict[str, Callable[..., DeviceArray]]
 
 Part = TypeVar("Part")
 
-SPECIAL = ("erf", "expit", "gammaln", "digamma", "polygamma", "ndtri")
+SPECIAL = ("erf", "expit", "gammaln", "digamma", "zeta", "ndtri")
 TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 
 

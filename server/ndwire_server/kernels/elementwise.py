@@ -1,16 +1,18 @@
 """Kernels that work on each element alone."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ndwire.errors import error
-from ndwire.ops.dtypes import BOOL, Dtype, is_half, is_inexact, promote, working_dtype
+from ndwire.ops.dtypes import BOOL, FLOAT64, Dtype, is_half, is_inexact, promote, working_dtype
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec, result_dtype
+from ndwire_server.kernels.complex_functions import complex_function
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.special import gammaln, polygamma
 from ndwire_server.kernels.tiles import copy, dense, map_into
 
 # An input of fewer elements is converted whole, before it is broadcast.
@@ -113,6 +115,40 @@ def _by_name(name: str, device: Device, step: Step) -> Callable[..., object]:
     return device.function(name)
 
 
+def named_function(device: Device, step: Step) -> Callable[..., DeviceArray]:
+    """The function of an op in `FUNCTIONS`."""
+    name = FUNCTIONS[step.op.name]
+    if name == "gammaln" and step.out.dtype == FLOAT64:
+        return partial(gammaln, device.xp, device.function(name))
+    return complex_function(device, name) if step.out.dtype.kind == "c" else device.function(name)
+
+
+def _unrepeated(x: DeviceArray) -> DeviceArray:
+    """A host array with size 1 along each axis that it is broadcast along."""
+    return x[*[slice(None if stride else 1) for stride in x.strides], ...]
+
+
+def _power(device: Device, step: Step) -> Callable[..., object]:
+    xp, power = device.xp, device.function("power")
+    if step.out.dtype.kind == "c":
+        return complex_function(device, "power")
+    if device.kind != "cpu" or not is_inexact(step.out.dtype):
+        return power
+
+    def apply(x1: DeviceArray, x2: DeviceArray, out: DeviceArray) -> None:
+        # For a repeated exponent of 0.5 NumPy takes the square root, which differs at -inf and -0.
+        if x2.size == 1:
+            may_root = x2.item() == 0.5
+        else:
+            exponents = _unrepeated(x2)
+            may_root = exponents.size < out.size and (exponents == 0.5).any()
+        if may_root and x1.size and not x1.min() > 0:
+            x1 = xp.where((x2 == 0.5) & ((x1 == -math.inf) | (x1 == 0)), xp.abs(x1), x1)
+        power(x1, x2, out=out)
+
+    return apply
+
+
 def _formula(
     formula: Callable[..., DeviceArray], device: Device, step: Step
 ) -> Callable[..., object]:
@@ -126,6 +162,13 @@ def _floor_divide(device: Device, x1: DeviceArray, x2: DeviceArray) -> DeviceArr
         return quotient
     # NumPy gives NaN for `inf // 2`, and the standard gives inf.
     return device.xp.where(device.xp.isinf(x1) | device.xp.isinf(x2), x1 / x2, quotient)
+
+
+def _where(device: Device, condition: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
+    # Gradient rules mask rows that seldom need it, and a look at the mask costs far less.
+    if device.kind == "cpu" and x1.size >= SMALL and _unrepeated(condition).all():
+        return x1
+    return device.xp.where(condition, x1, x2)
 
 
 def _expm1(device: Device, x: DeviceArray) -> DeviceArray:
@@ -164,21 +207,16 @@ def imag(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return device.xp.zeros(x.shape, x.dtype)
 
 
-def _polygamma(device: Device, x: DeviceArray, *, n: int) -> Any:
-    if not n:
-        return device.function("digamma")(x)
-    return device.function("polygamma")(device.xp.full((), n), x)
-
-
 _ROUNDING = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
 _MAKERS: dict[str, Callable[[Device, Step], Callable[..., object]]] = {
-    **{op: partial(_by_name, name) for op, name in (FUNCTIONS | _ROUNDING).items()},
-    "pow": partial(_by_name, "power"),
+    **dict.fromkeys(FUNCTIONS, named_function),
+    **{op: partial(_by_name, name) for op, name in _ROUNDING.items()},
+    "pow": _power,
     "conj": partial(_by_name, "conjugate"),
     "floor_divide": partial(_formula, _floor_divide),
     "expm1": partial(_formula, _expm1),
-    "polygamma": partial(_formula, _polygamma),
-    "where": partial(_formula, lambda device, *operands: device.xp.where(*operands)),
+    "polygamma": partial(_formula, polygamma),
+    "where": partial(_formula, _where),
 }
 
 KERNELS: Kernels = {

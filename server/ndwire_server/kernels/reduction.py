@@ -1,27 +1,26 @@
 """Kernels that combine elements along axes."""
 
 import math
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
+from typing import Any
 
-from ndwire.ops.dtypes import BOOL, Dtype, double_dtype, is_half, is_inexact, working_dtype
-from ndwire.ops.families.reduction import reduced_axes, reduced_shape
+from ndwire.ops.dtypes import BOOL, Dtype, double_dtype, is_inexact, working_dtype
+from ndwire.ops.families.reduction import reduced_axes, reduced_count
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.tiles import Tile, blocks, copy, map_rows, slabs, widened
+from ndwire_server.kernels.folds import Fold, Reducer, Reduction, in_pieces, run_reduction
+from ndwire_server.kernels.ranges import Scaled, frexp, ldexp, scaled_product, with_fallback
+from ndwire_server.kernels.tiles import copy, map_rows, widened
 
-# For each op, the reduction of one block, and what combines the results of two.
-_STAGES = {
-    "sum": ("sum", "add"),
-    "mean": ("sum", "add"),
-    "prod": ("prod", "multiply"),
-    "max": ("max", "maximum"),
-    "min": ("min", "minimum"),
-    "all": ("all", "logical_and"),
-    "any": ("any", "logical_or"),
-}
 _OF_NOTHING = {"sum": 0, "mean": math.nan, "prod": 1, "all": True, "any": False}
-_SMALL = 1 << 14
+_COMBINE = {"max": "maximum", "min": "minimum", "all": "logical_and", "any": "logical_or"}
+# No tensor has as many elements as two to this power, so terms that are scaled by it sum safely.
+_HEADROOM = 64
+# The product of this many mantissas is still a normal double.
+_MANTISSAS = 1000
 
 
 def _accumulator(dtype: Dtype) -> Dtype:
@@ -29,51 +28,90 @@ def _accumulator(dtype: Dtype) -> Dtype:
     return double_dtype(dtype) if is_inexact(dtype) else dtype
 
 
-def _reduce_block(device: Device, step: Step, x: DeviceArray, axes: Shape) -> DeviceArray:
-    name = _STAGES[step.op.name][0]
-    x = copy(device, x, BOOL) if x.dtype.kind == "c" and step.out.dtype == BOOL else x
-    options = {"dtype": _accumulator(step.out.dtype)} if name in ("sum", "prod") else {}
-    # Not `out=`: for a column-major input, CuPy rewrites that array's strides.
-    return getattr(widened(device, x), name)(axis=axes, keepdims=True, **options)
+def _sum_may_overflow(x: Dtype, total: Dtype) -> bool:
+    return is_inexact(total) and x == double_dtype(x)
+
+
+def _selection(device: Device, step: Step, axes: Shape) -> Reduction:
+    name, (x,) = step.op.name, filter(None, step.inputs)
+    combine, converts = getattr(device.xp, _COMBINE[name]), x.dtype.kind == "c"
+
+    def select(block: DeviceArray) -> DeviceArray:
+        # Not `out=`: for a column-major input, CuPy rewrites that array's strides.
+        return getattr(block.astype(BOOL) if converts else block, name)(axis=axes, keepdims=True)
+
+    return Reduction(lambda fold: fold(select, combine), copies=converts)
+
+
+def _sum(device: Device, step: Step, axes: Shape) -> Reduction:
+    """`sum` or `mean`."""
+    xp, dtype, (x,) = device.xp, _accumulator(step.out.dtype), filter(None, step.inputs)
+    count = reduced_count(x, axes) if step.op.name == "mean" else 1
+    total = methodcaller("sum", axis=axes, keepdims=True, dtype=dtype)
+    pieces = in_pieces(device, axes)
+
+    def plain(fold: Fold) -> DeviceArray:
+        return fold(total, xp.add) / count if count > 1 else fold(total, xp.add)
+
+    def rescaled(fold: Fold) -> DeviceArray:
+        first = plain(fold)
+        second = pieces(fold)(lambda block: total(ldexp(xp, block, -_HEADROOM)), xp.add)
+        second = ldexp(xp, second / count if count > 1 else second, _HEADROOM)
+        return xp.where(xp.isfinite(first), first, second)
+
+    if _sum_may_overflow(x.dtype, dtype):
+        return Reduction(with_fallback(device, plain, rescaled, underflow=False), copies=False)
+    return Reduction(plain, copies=False)
+
+
+def _scaled_prod(xp: Any, axes: Shape, block: DeviceArray) -> Scaled:
+    mantissa, exponent = frexp(xp, block)
+    exponent = exponent.sum(axis=axes, keepdims=True)
+    for axis in axes:
+        while mantissa.shape[axis] > 1:
+            rows = mantissa.swapaxes(0, axis)
+            half = len(rows) // 2
+            paired = rows[:half] * rows[half : 2 * half]
+            if len(rows) % 2:
+                paired[:1] *= rows[-1:]
+            mantissa, more = frexp(xp, paired.swapaxes(0, axis))
+            exponent = exponent + more.sum(axis=axes, keepdims=True)
+    return mantissa, exponent
+
+
+def _prod(device: Device, step: Step, axes: Shape) -> Reduction:
+    xp, dtype, pieces = device.xp, _accumulator(step.out.dtype), in_pieces(device, axes)
+
+    def plain(fold: Fold) -> DeviceArray:
+        return fold(methodcaller("prod", axis=axes, keepdims=True, dtype=dtype), xp.multiply)
+
+    def rescaled(fold: Fold) -> DeviceArray:
+        scaled = pieces(fold)(
+            lambda block: _scaled_prod(xp, axes, block.astype(dtype)), partial(scaled_product, xp)
+        )
+        return ldexp(xp, *scaled)
+
+    if is_inexact(dtype):
+        return Reduction(with_fallback(device, plain, rescaled, underflow=True), copies=False)
+    return Reduction(plain, copies=False)
+
+
+REDUCERS: dict[str, Reducer] = {
+    **dict.fromkeys(_COMBINE, _selection),
+    "sum": _sum,
+    "mean": _sum,
+    "prod": _prod,
+}
 
 
 def _reduce(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     name, (spec,) = step.op.name, filter(None, step.inputs)
-    axes = reduced_axes(spec, step.attrs["axis"])
-    if not axes:
+    if not reduced_axes(spec, step.attrs["axis"]):
         return copy(device, x, step.out.dtype)
     if not x.size:
         value = device.xp.full((), _OF_NOTHING.get(name, 0))
         return copy(device, device.xp.broadcast_to(value, step.out.shape), step.out.dtype)
-    out = device.empty(reduced_shape(spec, axes), step.out.dtype)
-    reduced = tuple([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
-    combine = getattr(device.xp, _STAGES[name][1])
-    # A block of half precision is copied, and any other is only read.
-    limit = device.block_bytes // 8 if is_half(x.dtype) else 2 * device.block_bytes
-
-    def finish(target: DeviceArray, total: DeviceArray) -> None:
-        device.assign(target, total / math.prod(reduced) if name == "mean" else total)
-
-    def beside(tile: Tile) -> Tile:
-        return tuple(slice(None) if axis in axes else span for axis, span in enumerate(tile))
-
-    def partial_result(terms: DeviceArray, block: Tile) -> DeviceArray:
-        device.checkpoint()
-        return _reduce_block(device, step, terms[block], axes)
-
-    def work(slab: Tile) -> None:
-        source, target = x[beside(slab)], out[slab]
-        for tile in blocks(target.shape, device.block_bytes // 128):
-            # A view may be far larger than memory, so it goes in blocks that a cancel can stop.
-            parts = blocks(reduced, limit // target[tile].size)
-            totals = map(partial(partial_result, source[beside(tile)]), parts)
-            finish(target[tile], reduce(combine, totals))
-
-    if x.size < _SMALL:
-        finish(out, _reduce_block(device, step, x, axes))
-    else:
-        device.each(work, slabs(device, out.shape, x.nbytes))
-    return out.reshape(step.out.shape)
+    return run_reduction(REDUCERS[name], device, step, x)
 
 
 def _position(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
@@ -87,6 +125,36 @@ def _position(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return out.reshape(step.out.shape)
 
 
+def _rescaled_cumsum(device: Device, rows: DeviceArray, dtype: Dtype) -> DeviceArray:
+    """Each total is the plain one until that overflows, so small terms before it lose nothing."""
+    xp, out = device.xp, copy(device, rows, dtype)
+    plain = scaled = xp.zeros((), dtype)
+    for start in range(0, rows.shape[-1], device.block_bytes // 64):
+        device.checkpoint()
+        part = out[..., start : start + device.block_bytes // 64]
+        first = xp.cumsum(part, axis=-1) + plain
+        second = xp.cumsum(ldexp(xp, part, -_HEADROOM), axis=-1) + scaled
+        part[...] = xp.where(xp.isfinite(first), first, ldexp(xp, second, _HEADROOM))
+        plain, scaled = first[..., -1:], second[..., -1:]
+    return out
+
+
+def _rescaled_cumprod(device: Device, rows: DeviceArray, dtype: Dtype) -> DeviceArray:
+    xp, out = device.xp, copy(device, rows, dtype)
+    before: Scaled | None = None
+    for start in range(0, rows.shape[-1], _MANTISSAS):
+        device.checkpoint()
+        part = out[..., start : start + _MANTISSAS]
+        mantissa, exponent = frexp(xp, part)
+        mantissa, exponent = xp.cumprod(mantissa, axis=-1), xp.cumsum(exponent, axis=-1)
+        if before:
+            mantissa, exponent = mantissa * before[0], exponent + before[1]
+        part[...] = ldexp(xp, mantissa, exponent)
+        last, more = frexp(xp, mantissa[..., -1:])
+        before = last, exponent[..., -1:] + more
+    return out
+
+
 def _running(name: str, initial: int, device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     axis = (step.attrs["axis"] or 0) % x.ndim
     dtype = _accumulator(working_dtype(step.out.dtype))
@@ -96,15 +164,21 @@ def _running(name: str, initial: int, device: Device, step: Step, x: DeviceArray
         device.assign(out[*before, :1], device.xp.full((), initial))
         totals = out[*before, 1:]
 
-    def scan(rows: DeviceArray) -> DeviceArray:
-        return getattr(device.xp, name)(copy(device, rows, dtype), axis=-1, dtype=dtype)
+    def plain(rows: DeviceArray) -> DeviceArray:
+        rows = rows if rows.dtype == dtype else copy(device, rows, dtype)
+        return getattr(device.xp, name)(rows, axis=-1, dtype=dtype)
 
+    scan: Callable[[DeviceArray], DeviceArray] = plain
+    is_product = name == "cumprod"
+    if is_inexact(dtype) if is_product else _sum_may_overflow(x.dtype, dtype):
+        rescaled = partial(_rescaled_cumprod if is_product else _rescaled_cumsum, device)
+        scan = with_fallback(device, plain, partial(rescaled, dtype=dtype), underflow=is_product)
     map_rows(device, totals, x, axis, scan)
     return out
 
 
 KERNELS: Kernels = {
-    **dict.fromkeys(_STAGES, _reduce),
+    **dict.fromkeys(REDUCERS, _reduce),
     "argmax": _position,
     "argmin": _position,
     "cumulative_sum": partial(_running, "cumsum", 0),

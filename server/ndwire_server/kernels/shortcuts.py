@@ -4,30 +4,38 @@ In a long graph of small steps, a kernel's checks, pooling and tiling cost more 
 A shortcut cannot fail, and gives its kernel's result.
 """
 
-import math
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter, methodcaller
 from typing import TypeAlias
 
 from ndwire.graph.prune import operands
 from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype, is_half, is_inexact
 from ndwire.ops.families.indexing import slices
-from ndwire.ops.families.reduction import reduced_axes
+from ndwire.ops.families.reduction import reduced_axes, reduced_count
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
+from ndwire_server.kernels import norms, reduction
 from ndwire_server.kernels.device import Device, DeviceArray
-from ndwire_server.kernels.elementwise import FUNCTIONS, operand_dtypes
+from ndwire_server.kernels.elementwise import FUNCTIONS, named_function, operand_dtypes
+from ndwire_server.kernels.folds import whole
+from ndwire_server.kernels.ranges import with_fallback
 
 Shortcut: TypeAlias = Callable[..., DeviceArray]
 """It takes an array for each of the step's inputs that is read, after its `conversions`."""
 
 _ELEMENTS = 1 << 16
 _MULTIPLICATIONS = 1 << 22
+# A remainder takes a turn of a loop for each bit of its quotient, so up to microseconds an element.
+_REMAINDERS = 1 << 13
+_REDUCERS = reduction.REDUCERS | norms.REDUCERS
 
 
 def _elementwise(device: Device, step: Step, *inputs: Spec) -> Shortcut | None:
     xp, name, dtypes = device.xp, step.op.name, operand_dtypes(step)
-    function: Shortcut = xp.where if name == "where" else device.function(FUNCTIONS[name])
+    if name == "remainder" and step.out.size > _REMAINDERS:
+        return None
+    function: Shortcut = xp.where if name == "where" else named_function(device, step)
     converted = [index for index, x in enumerate(inputs) if x.dtype != dtypes[index]]
     if is_half(dtypes[-1]) or not all(inputs[i].weak and is_inexact(dtypes[i]) for i in converted):
         return None
@@ -44,18 +52,29 @@ def conversions(step: Step) -> list[Dtype | None]:
 
 
 def _reduction(device: Device, step: Step, x: Spec) -> Shortcut | None:
-    xp, name, dtype = device.xp, step.op.name, step.out.dtype
+    xp, name, dtype, shape = device.xp, step.op.name, step.out.dtype, step.out.shape
     axes, keepdims = reduced_axes(x, step.attrs["axis"]), step.attrs["keepdims"]
     if not axes or not x.size or x.dtype != dtype or dtype not in (FLOAT32, FLOAT64):
         return None
     if name in ("max", "min"):
         extreme = methodcaller(name, axis=axes, keepdims=keepdims)
         return lambda array: xp.asarray(extreme(array))
-    total = methodcaller("sum", axis=axes, dtype=FLOAT64, keepdims=keepdims)
-    if name == "sum":
-        return lambda array: xp.asarray(total(array), dtype)
-    count = math.prod(x.shape[axis] for axis in axes)
-    return lambda array: xp.asarray(total(array) / count, dtype)
+    compute = _REDUCERS[name](device, step, axes).compute
+
+    def in_full(array: DeviceArray) -> DeviceArray:
+        return xp.asarray(compute(whole(array)), dtype).reshape(shape)
+
+    if name not in ("sum", "mean"):
+        return in_full
+    # These are so common and so short that a few more Python calls would show.
+    options = {"axis": axes, "dtype": FLOAT64, "keepdims": keepdims}
+    is_cpu, count = device.kind == "cpu", reduced_count(x, axes) if name == "mean" else 1
+    total = partial(xp.add.reduce, **options) if is_cpu else methodcaller("sum", **options)
+
+    def plain(array: DeviceArray) -> DeviceArray:
+        return xp.asarray(total(array) / count if count > 1 else total(array), dtype)
+
+    return with_fallback(device, plain, in_full, underflow=False) if dtype == FLOAT64 else plain
 
 
 def _matmul(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut | None:
@@ -94,7 +113,7 @@ def _view(step: Step) -> Shortcut | None:
 
 _MAKERS: dict[str, Callable[..., Shortcut | None]] = {"matmul": _matmul}
 _MAKERS |= dict.fromkeys((*FUNCTIONS, "where"), _elementwise)
-_MAKERS |= dict.fromkeys(("sum", "mean", "max", "min"), _reduction)
+_MAKERS |= dict.fromkeys(_REDUCERS.keys() - {"all", "any"}, _reduction)
 
 
 def shortcut(device: Device, step: Step, has_strided_input: bool) -> Shortcut | None:

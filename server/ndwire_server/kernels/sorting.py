@@ -1,5 +1,7 @@
 """Kernels that sort, and that search what is sorted."""
 
+import numpy as np
+
 from ndwire.ops.dtypes import INT64, working_dtype
 from ndwire.ops.record import Step
 from ndwire.ops.spec import result_dtype
@@ -27,17 +29,24 @@ def _sort(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
 def searchsorted(
     device: Device, step: Step, x1: DeviceArray, x2: DeviceArray, sorter: DeviceArray
 ) -> DeviceArray:
-    dtype = result_dtype(*filter(None, step.inputs[:2]))
-    if dtype.kind in "iu" and dtype.itemsize < x2.dtype.itemsize:
-        # A Python integer may lie outside x1's range, and so at one of its ends.
-        dtype = INT64
+    specs = list(filter(None, step.inputs[:2]))
+    # Integers are sought in x1's own dtype, since no other may hold both.
+    is_whole = all(spec.dtype.kind in "iu" for spec in specs)
+    dtype = x1.dtype if is_whole else result_dtype(*specs)
     if sorter is not None:
         x1 = x1[checked(device, sorter, len(x1))]
-    ordered = dense(device, x1, working_dtype(dtype))
-    values = dense(device, promoted(device, step.inputs[1], x2, dtype), working_dtype(dtype))
+    xp, ordered = device.xp, dense(device, x1, working_dtype(dtype))
+    values = x2 if is_whole else widened(device, promoted(device, specs[1], x2, dtype))
 
     def search(into: DeviceArray, part: DeviceArray) -> None:
-        device.assign(into, device.xp.searchsorted(ordered, part, side=step.attrs["side"]))
+        sought = dense(device, part, ordered.dtype)
+        found = xp.searchsorted(ordered, sought, side=step.attrs["side"])
+        if is_whole and not np.can_cast(part.dtype, dtype):
+            # One that has wrapped lies beyond an end.
+            limits, own = np.iinfo(dtype), np.iinfo(part.dtype)
+            found = xp.where(part > min(limits.max, own.max), len(ordered), found)
+            found = xp.where(part < max(limits.min, own.min), 0, found)
+        device.assign(into, found)
 
     return map_into(device, device.empty(x2.shape, INT64), search, values, temporaries=True)
 

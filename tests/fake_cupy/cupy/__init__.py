@@ -105,8 +105,22 @@ for _name in ("view", "transpose", "swapaxes", "diagonal"):
 for _name in ("reshape", "copy", "fill", "sum", "prod", "max", "min", "any", "all", "dot", "item"):
     setattr(ndarray, _name, _method(_name))
 for _name in (
-    *("add", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "floordiv", "mod", "neg"),
-    *("and", "or", "rshift", "iadd", "imul", "itruediv", "ixor", "eq", "ne", "lt", "le", "gt"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "floordiv", "mod", "neg"),
+    *(
+        "and",
+        "or",
+        "invert",
+        "rshift",
+        "iadd",
+        "imul",
+        "itruediv",
+        "ixor",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+    ),
     *("ge", "bool", "int", "float"),
 ):
     setattr(ndarray, f"__{_name}__", _method(f"__{_name}__"))
@@ -114,7 +128,7 @@ for _name in (
     *("zeros", "full", "arange", "asarray", "ascontiguousarray", "broadcast_to", "moveaxis"),
     *("stack", "take_along_axis", "searchsorted", "count_nonzero", "flatnonzero", "where"),
     *("add", "subtract", "multiply", "divide", "negative", "positive", "conjugate", "abs", "sign"),
-    *("square", "sqrt", "reciprocal", "power", "fmod", "hypot", "copysign", "nextafter"),
+    *("square", "sqrt", "reciprocal", "fmod", "hypot", "copysign", "nextafter"),
     *("maximum", "minimum", "fmax", "frexp", "ldexp", "floor", "ceil", "trunc", "rint"),
     *("exp", "log", "log1p", "log2", "log10", "logaddexp", "sin", "cos", "tan", "sinh", "cosh"),
     *("tanh", "arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
@@ -123,7 +137,10 @@ for _name in (
     *("cumsum", "cumprod"),
 ):
     globals()[_name] = _kernel(getattr(np, _name))
-for _name in ("floor_divide", "remainder", "left_shift", "right_shift", "expm1", "argsort"):
+for _name in (
+    *("floor_divide", "remainder", "left_shift", "right_shift", "expm1", "power"),
+    "argsort",
+):
     globals()[_name] = _kernel(getattr(_quirks, _name))
 for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
     globals()[_name] = _kernel(_quirks.logical(getattr(np, _name)))

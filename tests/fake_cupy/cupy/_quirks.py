@@ -26,6 +26,15 @@ def expm1(x):
     return np.exp(x) - 1 if x.dtype.kind == "c" else np.expm1(x)
 
 
+def power(x, y, out=None):
+    """It never takes a square root for a repeated exponent of 0.5."""
+    x, y = np.broadcast_arrays(x, np.asarray(y, np.result_type(x, y)))
+    result = np.power(x.flatten(), y.flatten()).reshape(x.shape)
+    if out is not None:
+        out[...] = result
+    return result
+
+
 def logical(function):
     def real_only(*operands, **options):
         assert all(x.dtype.kind != "c" for x in operands)

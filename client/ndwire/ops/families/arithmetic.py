@@ -1,6 +1,6 @@
 """Arithmetic and rounding."""
 
-from ndwire.ops.dtypes import inexact_dtype, real_dtype
+from ndwire.ops.dtypes import float_limits, inexact_dtype, real_dtype
 from ndwire.ops.families.elementwise import NUMERIC, REAL, elementwise, flat, floating, over, times
 from ndwire.ops.record import passthrough
 from ndwire.ops.term import Term
@@ -11,8 +11,10 @@ _TIES = "NaN in either gives NaN. Equal operands share the gradient."
 
 
 def _base_derivative(out: Term, x1: Term, x2: Term) -> Term:
-    # Otherwise 0 ** 0 would give 0 * inf. A scalar exponent stays one, which is far faster.
-    constant = x2.equal(0) if x2.weak else x2.equal(0) & x1.equal(0)
+    # Otherwise an exponent of 0 would give 0 * inf, for a base with no finite reciprocal. A scalar
+    # exponent stays one, which is far faster.
+    tiny = float(float_limits(out.dtype).tiny)
+    constant = x2.equal(0) if x2.weak else x2.equal(0) & (abs(x1) < tiny)
     return x2 * x1 ** constant.choose(0, x2 - 1)
 
 
@@ -42,7 +44,7 @@ OPS = (
         "Integers and bool give float64. A zero divisor gives inf or NaN.",
         result=inexact_dtype,
         x1=over(lambda out, x1, x2: x2),
-        x2=lambda g, out, x1, x2: -(g / x2.conj() * out.conj()),
+        x2=lambda g, out, x1, x2: -(g * out.conj() / x2.conj()),
     ),
     elementwise(
         "floor_divide",
@@ -81,14 +83,14 @@ OPS = (
         x=lambda g, out, x: g * x.op("sign"),
     ),
     elementwise("sign", "x / |x|, or 0 at 0.", kinds=NUMERIC, x=_sign_vjp),
-    elementwise("square", "x * x.", _WRAPS, kinds=NUMERIC, x=times(lambda out, x: 2 * x)),
+    elementwise("square", "x * x.", _WRAPS, kinds=NUMERIC, x=lambda g, out, x: g * x.conj() * 2),
     elementwise("sqrt", "The square root.", result=floating, x=over(lambda out, x: 2 * out)),
     elementwise(
         "reciprocal",
         "1 / x.",
         "Integers and bool give float64.",
         result=inexact_dtype,
-        x=times(lambda out, x: -out * out),
+        x=lambda g, out, x: -(g * out.conj()) * out.conj(),
     ),
     elementwise(
         "maximum",

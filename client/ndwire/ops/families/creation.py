@@ -1,11 +1,12 @@
 """Ops that make a tensor from a few numbers."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.dtypes import FLOAT64, INT64, Dtype, double_dtype, is_inexact
+from ndwire.ops.dtypes import FLOAT64, INT64, UINT64, Dtype, double_dtype, is_inexact
 from ndwire.ops.record import Composite, Cost, Input, Primitive, Reads, X, blockwise
 from ndwire.ops.spec import (
     Shape,
@@ -50,33 +51,50 @@ def _filled(name: str, number: int, summary: str) -> tuple[Composite, Composite]
     )
 
 
+def _steps_between(start: float, stop: float, step: float) -> float:
+    if math.isinf(stop - start):
+        return (stop / 2 - start / 2) / step * 2
+    # A quotient that underflows still leaves room for the start.
+    return (stop - start) / step or float(start != stop and (start < stop) == (step > 0))
+
+
 def _infer_arange(*, start: float, stop: float, step: float, dtype: Dtype | None) -> Spec:
     numbers = (start, stop, step)
     if not step or any(isinstance(n, complex) or not math.isfinite(n) for n in numbers):
         raise invalid(f"start, stop and step must be finite and real, and step not 0: {numbers}")
-    whole = all(isinstance(number, int) for number in numbers)
-    count = -((start - stop) // step) if whole else (stop - start) / step
+    # One past the greatest uint64 can only travel as a float.
+    stop = int(stop) if stop == 2**64 and dtype == UINT64 else stop
+    whole = all(isinstance(number, int) for number in (start, stop, step))
+    count = -((start - stop) // step) if whole else _steps_between(start, stop, step)
     size = math.ceil(min(max(count, 0), 2**63))
     dtype = dtype_or(dtype, INT64 if whole else FLOAT64)
     require_kind("dtype", dtype, "iufc")
     if size and not is_inexact(dtype):
         limits = np.iinfo(dtype)
         for end in (start, start + step * (size - 1)):
-            if not limits.min <= int(end) <= limits.max:
+            if not math.isfinite(end) or not limits.min <= int(end) <= limits.max:
                 raise invalid(f"{end} does not fit in {dtype}")
     return Spec(dtype, [size])
 
 
-def _linspace(start: Term, stop: Term, *, num: int, endpoint: bool, dtype: Dtype | None) -> Term:
+def _infer_linspace(
+    start: Spec, stop: Spec, *, num: int, endpoint: bool, dtype: Dtype | None
+) -> Spec:
     if num < 0 or start.ndim or stop.ndim:
         raise invalid(f"num must be 0 or more, and the ends 0-d, not {num}, {start} and {stop}")
     wide = double_dtype(result_dtype(start, stop))
-    start, stop, index = start.astype(wide), stop.astype(wide), start.emit("arange", stop=num)
-    values = start + index * ((stop - start) / max(num - endpoint, 1))
-    if endpoint and num > 1:
-        values = index.equal(num - 1).choose(stop, values)
-    dtype = dtype_or(dtype, wide)
-    return (values if is_inexact(dtype) else values.op("floor")).astype(dtype)
+    if wide.kind == "c":
+        require_kind("dtype", dtype_or(dtype, wide), "c")
+    return Spec(dtype_or(dtype, wide), [num])
+
+
+def _linspace_vjp(
+    is_start: bool, g: Term, *values: Term, num: int, endpoint: bool, dtype: object
+) -> Term:
+    gaps = max(num - endpoint, 1)
+    first, step = (gaps, -1) if is_start else (0, 1)
+    index = g.emit("arange", start=first, stop=first + step * num, step=step, dtype=FLOAT64)
+    return (g * (index / gaps)).sum()
 
 
 def _against_diagonal(emit: Emit, comparison: str, rows: int, columns: int, k: int) -> Term:
@@ -148,12 +166,17 @@ OPS = (
             Attribute("dtype", "dtype", "If unset, int64 for three integers, or else float64."),
         ),
     ),
-    Composite(
+    Primitive(
         "linspace",
         "Evenly spaced numbers.",
-        "They are computed in double precision.",
-        (Input("start", "A scalar.", flows=True), Input("stop", "A scalar.", flows=True)),
-        _linspace,
+        "They are computed in double precision, and rounded down for an integer dtype. Integers "
+        "between integer ends are exact.",
+        (
+            Input("start", "A scalar.", vjp=partial(_linspace_vjp, True)),
+            Input("stop", "A scalar.", vjp=partial(_linspace_vjp, False)),
+        ),
+        _infer_linspace,
+        blockwise,
         attributes=(
             Attribute("num", "int", "How many.", required=True),
             Attribute("endpoint", "bool", "Whether the last is stop.", True),

@@ -2,7 +2,13 @@
 
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import Dtype, double_dtype
-from ndwire.ops.families.reduction import TOTAL_DTYPE, TOTALS, total_dtype
+from ndwire.ops.families.reduction import (
+    TOTAL_DTYPE,
+    TOTALS,
+    or_quotient,
+    times_unless_zero,
+    total_dtype,
+)
 from ndwire.ops.record import Composite, Cost, Input, Primitive, Rule, Step, X, rowwise
 from ndwire.ops.spec import Spec, invalid, normalise_axis, resized
 from ndwire.ops.term import Term
@@ -24,12 +30,15 @@ def _cost(step: Step, x: Spec) -> Cost:
     )
 
 
+def _sums_from(x: Term, axis: int) -> Term:
+    """The sum of each element and those after it."""
+    return x.op("flip", axis=axis).op("cumulative_sum", axis=axis).op("flip", axis=axis)
+
+
 def _sum_vjp(
     g: Term, out: Term, x: Term, *, axis: int | None, dtype: object, include_initial: bool
 ) -> Term:
-    axis = axis or 0
-    backward = g.cut(axis, int(include_initial), None).op("flip", axis=axis)
-    return backward.op("cumulative_sum", axis=axis).op("flip", axis=axis)
+    return _sums_from(g.cut(axis or 0, int(include_initial), None), axis or 0)
 
 
 def _prod_vjp(
@@ -37,7 +46,8 @@ def _prod_vjp(
 ) -> Term:
     """`before[i] * s[i]`, where `s[i] = g[i] + x[i + 1] * s[i + 1]`.
 
-    The recurrence is solved by doubling its reach. Nothing is divided, so zeros need no care.
+    The recurrence is solved by doubling its reach. Nothing is divided unless that leaves the
+    range of doubles, so zeros need no care.
     """
     axis, x = axis or 0, x.conj().astype(double_dtype(x.dtype))
     size = x.shape[axis]
@@ -47,12 +57,12 @@ def _prod_vjp(
 
     total, factor, reach = g.cut(axis, int(include_initial), None), ahead(x, 1), 1
     while reach < size:
-        later = ahead(total, reach)
-        # A factor that has overflowed must not turn a zero into NaN.
-        usable = factor.op("isfinite").op("logical_or", later).choose(factor, 0)
-        total, factor = total + usable * later, factor * ahead(factor, reach)
-        reach *= 2
-    return total * x.op("cumulative_prod", axis=axis, include_initial=True).cut(axis, 0, -1)
+        total = total + times_unless_zero(ahead(total, reach), factor)
+        factor, reach = factor * ahead(factor, reach), 2 * reach
+    before = x.op("cumulative_prod", axis=axis, include_initial=True)
+    terms = times_unless_zero(g.cut(axis, int(include_initial), None), before.cut(axis, 1, None))
+    gradient = times_unless_zero(total, before.cut(axis, 0, -1))
+    return or_quotient(gradient, _sums_from(terms, axis), x)
 
 
 def _diff(x: Term, prepend: Term | None, append: Term | None, *, axis: int, n: int) -> Term:
@@ -64,9 +74,10 @@ def _diff(x: Term, prepend: Term | None, append: Term | None, *, axis: int, n: i
         parts = [part if part.ndim else part.expand(edge) for part in (prepend, x, append) if part]
         x = x.emit("concat", *parts, axis=axis)
     difference = "not_equal" if x.dtype.kind == "b" else "subtract"
+    dtype, x = x.dtype, x.widen() if n > 1 else x
     for _ in range(min(n, x.shape[axis])):
         x = x.cut(axis, 1, None).op(difference, x.cut(axis, 0, -1))
-    return x
+    return x.astype(dtype)
 
 
 def _running(name: str, summary: str, vjp: Rule) -> Primitive:

@@ -3,36 +3,76 @@
 import math
 
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.dtypes import inexact_dtype, real_dtype
-from ndwire.ops.families.reduction import AXES, KEEPDIMS, reduced_count, root
-from ndwire.ops.record import Composite, X
-from ndwire.ops.spec import Shape, invalid, require_matrices
+from ndwire.ops.dtypes import float_limits, inexact_dtype, real_dtype
+from ndwire.ops.families.reduction import (
+    AXES,
+    KEEPDIMS,
+    extreme_vjp,
+    powers_cost,
+    reduced_axes,
+    reduced_count,
+    reduced_shape,
+    unless_unused,
+    with_kept_axes,
+)
+from ndwire.ops.record import Composite, Cost, Input, Primitive, Step, X
+from ndwire.ops.spec import Shape, Spec, invalid, require_matrices
 from ndwire.ops.term import Term
 
 
-def _norm(x: Term, axis: Shape | None, keepdims: bool, order: float) -> Term:
-    if order == 2:
-        return root(x.squared_magnitude().sum(axis, keepdims))
-    if order == 1 or (order == math.inf and not reduced_count(x, axis)):
-        return abs(x).sum(axis, keepdims)
-    if math.isinf(order):
-        return abs(x).op("max" if order > 0 else "min", axis=axis, keepdims=keepdims)
-    if not order:
-        return x.op("isnan").choose(1, abs(x).op("sign")).sum(axis, keepdims)
-    sizes = abs(x)
-    # Below 1, the power's slope at 0 is infinite.
-    powers = (
-        sizes.equal(0).choose(0, sizes.nonzero_or_one() ** order) if 0 < order < 1 else sizes**order
-    )
-    total = powers.sum(axis, keepdims)
-    return root(total, order) if order > 0 else total ** (1 / order)
-
-
-def _vector_norm(x: Term, *, axis: Shape | None, keepdims: bool, ord: float) -> Term:
+def _infer(x: Spec, *, axis: Shape | None, keepdims: bool, ord: float) -> Spec:
     if math.isnan(ord):
         raise invalid("ord must not be NaN")
-    dtype = inexact_dtype(x.dtype)
-    return _norm(x.astype(dtype).widen(), axis, keepdims, ord).astype(real_dtype(dtype))
+    if ord == -math.inf and not reduced_count(x, axis):
+        raise invalid(f"x of shape {list(x.shape)} has no elements to choose from")
+    shape = reduced_shape(x, reduced_axes(x, axis), keepdims)
+    return Spec(real_dtype(inexact_dtype(x.dtype)), shape)
+
+
+def _cost(step: Step, x: Spec) -> Cost:
+    return powers_cost(step, x, 2 if abs(step.attrs["ord"]) in (0, 1, 2, math.inf) else 200)
+
+
+def _largest(x: Term) -> float:
+    return float(float_limits(x.dtype).max)
+
+
+def _euclidean_vjp(g: Term, out: Term, x: Term, axis: Shape | None) -> Term:
+    """`g * x / out`, normalised twice, since out may have overflowed or be subnormal."""
+    scale = out.op("stop_gradient").op("maximum", float(float_limits(out.dtype).tiny))
+    direction = unless_unused(x / scale.op("minimum", _largest(out)), g, out)
+    length = direction.op("vector_norm", axis=axis, keepdims=True)
+    return direction * (g / length.nonzero_or_one())
+
+
+def _power_vjp(g: Term, out: Term, x: Term, axis: Shape | None, order: float) -> Term:
+    """`g * sign(x) * (|x| / out) ** (order - 1)`, arranged so that no intermediate is lost."""
+    sizes = abs(x)
+    # Below 1, the power's slope at 0 is infinite. Adding to the zeros is faster than `where`.
+    base = sizes + sizes.equal(0) if order < 1 else sizes
+    if order < 0:
+        return g * x.op("sign") * (out / base) ** (1 - order)
+    scale = out.op("stop_gradient").nonzero_or_one().op("minimum", _largest(out))
+    ratios = sizes / scale
+    slopes = base ** (order - 1) / scale ** (order - 1) if order < 2 else ratios ** (order - 1)
+    # This is 1, unless out has overflowed or is subnormal.
+    total = (slopes * ratios).sum(axis, keepdims=True).nonzero_or_one()
+    return g * total ** (1 / order - 1) * x.op("sign") * slopes
+
+
+def _vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool, ord: float) -> Term:
+    if not ord or not x.size:
+        return x.zeros()
+    g, out = with_kept_axes(g, x, axis), with_kept_axes(out, x, axis)
+    if ord == 2:
+        return _euclidean_vjp(g, out, x, axis)
+    if ord == 1:
+        gradient = g * x.op("sign")
+    elif math.isinf(ord):
+        gradient = extreme_vjp(g, out, abs(x), axis=axis, keepdims=True) * x.op("sign")
+    else:
+        gradient = _power_vjp(g, out, x, axis, ord)
+    return unless_unused(gradient, g, out)
 
 
 def _matrix_norm(x: Term, *, keepdims: bool, ord: str) -> Term:
@@ -40,25 +80,31 @@ def _matrix_norm(x: Term, *, keepdims: bool, ord: str) -> Term:
     dtype = inexact_dtype(x.dtype)
     wide = x.astype(dtype).widen()
     if ord == "fro":
-        norm = _norm(wide, (-2, -1), False, 2)
+        norm = wide.op("vector_norm", axis=(-2, -1))
     else:
         axis = -2 if ord in ("1", "-1") else -1
-        parts = wide.op("svdvals") if ord in ("nuc", "2", "-2") else abs(wide).sum(axis)
+        parts = (
+            wide.op("svdvals")
+            if ord in ("nuc", "2", "-2")
+            else wide.op("vector_norm", axis=axis, ord=1)
+        )
         order = 1 if ord == "nuc" else math.copysign(math.inf, float(ord))
-        norm = _norm(parts, (-1,), False, order)
+        norm = parts.op("vector_norm", axis=-1, ord=order)
     return norm.reshape(x.shape[:-2] + (1, 1) * keepdims).astype(real_dtype(dtype))
 
 
 _MATRIX_ORDERS = ("fro", "nuc", "1", "-1", "2", "-2", "inf", "-inf")
 
 OPS = (
-    Composite(
+    Primitive(
         "vector_norm",
         "sum(abs(x) ** ord) ** (1 / ord) along axes.",
         "inf and -inf give the largest and smallest magnitude, and 0 counts the non-zero elements. "
         "The gradient at a norm of 0 is 0.",
-        (X,),
-        _vector_norm,
+        (Input("x", "A tensor.", vjp=_vjp),),
+        _infer,
+        _cost,
+        widens=True,
         attributes=(AXES, KEEPDIMS, Attribute("ord", "float", "The order.", 2.0)),
     ),
     Composite(

@@ -33,7 +33,8 @@ def _infer_floats(seed: Spec, *, shape: Shape, dtype: Dtype | None) -> Spec:
 def _infer_integers(seed: Spec, *, shape: Shape, low: int, high: int, dtype: Dtype | None) -> Spec:
     out = _seeded(seed, dtype_or(dtype, INT64), "iu", shape)
     limits = np.iinfo(out.dtype)
-    whole = isinstance(low, int) and isinstance(high, int)
+    # One past the greatest uint64 can only travel as a float.
+    whole = isinstance(low, int) and (isinstance(high, int) or high == 2**64)
     if not whole or not limits.min <= low < high <= limits.max + 1:
         raise invalid(f"low must be below high, within {out.dtype}, not {low} and {high}")
     return out

@@ -7,7 +7,7 @@ from functools import partial
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import BOOL, INT64, UINT64, Dtype, double_dtype, inexact_dtype, real_dtype
 from ndwire.ops.families.elementwise import REAL
-from ndwire.ops.record import Composite, Cost, Input, Layout, Primitive, Rule, Step, X, rowwise
+from ndwire.ops.record import Composite, Cost, Input, Layout, Primitive, Rule, Step, rowwise
 from ndwire.ops.spec import (
     Shape,
     Spec,
@@ -50,10 +50,9 @@ def total_dtype(x: Spec, dtype: Dtype | None) -> Dtype:
     return dtype
 
 
-def root(x: Term, degree: float = 2) -> Term:
-    """The root of a sum of powers. Its gradient at 0 is 0, like that of `abs`."""
-    safe = x.nonzero_or_one()
-    return x.equal(0).choose(0, safe.op("sqrt") if degree == 2 else safe ** (1 / degree))
+def degrees_of_freedom(count: int, correction: float) -> float:
+    """The divisor of a variance, or NaN if it has none."""
+    return count - correction if count > max(correction, 0) else math.nan
 
 
 def _infer(dtype: Dtype, x: Spec, axis: Shape | int | None, keepdims: bool) -> Spec:
@@ -88,12 +87,38 @@ def _search_cost(step: Step, x: Spec) -> Cost:
     return rowwise(x, reduced_count(x, axis), 1, 8 * copies)._replace(bytes=x.nbytes)
 
 
-def _kept(reduced: Term, x: Term, axis: Shape | None) -> Term:
+def powers_cost(step: Step, x: Spec, flops: int = 4) -> Cost:
+    """The cost of a reduction that works on a copy of each block."""
+    cost = _cost(step, x)
+    return cost._replace(flops=flops * x.size, scratch=cost.scratch + min(64 * x.size, 8 << 20))
+
+
+def with_kept_axes(reduced: Term, x: Term, axis: Shape | None) -> Term:
     return reduced.reshape(reduced_shape(x, reduced_axes(x, axis)))
 
 
+def unless_unused(gradient: Term, g: Term, out: Term) -> Term:
+    """A reduction's gradient, with 0 in place of the NaN of a result that nothing has used.
+
+    A zero cotangent alone does not mask, since a second derivative may flow through it.
+    """
+    return g.op("logical_or", out.op("isfinite")).choose(gradient, 0)
+
+
+def times_unless_zero(g: Term, factor: Term) -> Term:
+    """`g * factor`, in which a factor that is not finite leaves a zero as it is."""
+    return g * factor.op("isfinite").op("logical_or", g).choose(factor, 0)
+
+
+def or_quotient(product: Term, total: Term, x: Term) -> Term:
+    """A product that leaves x out, or `total / x` where that may have overflowed or underflowed."""
+    # A number over itself is NaN just if it is 0 or not finite.
+    is_lost = (product / product).op("isnan") > (x / x).op("isnan")
+    return is_lost.choose(total / is_lost.choose(x, 1), product)
+
+
 def _sum_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: object) -> Term:
-    return _kept(g, x, axis).expand(x.shape)
+    return with_kept_axes(g, x, axis).expand(x.shape)
 
 
 def _mean_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
@@ -119,33 +144,49 @@ def _prod_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: objec
         moved.reshape([*reduced_shape(x, axes, False), reduced_count(x, axis)])
     )
     others = others.reshape(moved.shape).permute([order.index(each) for each in range(x.ndim)])
-    return _kept(g, x, axis) * others.conj()
+    others = or_quotient(others, with_kept_axes(out, x, axis), x)
+    return times_unless_zero(with_kept_axes(g, x, axis), others.conj())
 
 
-def _extreme_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
-    g = _kept(g, x, axis).widen()
-    chosen = x.equal(_kept(out, x, axis)).astype(g.dtype)
-    return chosen * (g / chosen.sum(axis, keepdims=True))
+def extreme_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
+    g = with_kept_axes(g, x, axis).widen()
+    chosen = x.equal(with_kept_axes(out, x, axis)).astype(g.dtype)
+    # A NaN equals no element, so its count is 0. That must not spoil a zero cotangent.
+    return chosen * (g / chosen.sum(axis, keepdims=True).op("maximum", g.equal(0)))
 
 
-def _variance(x: Term, axis: Shape | None, keepdims: bool, correction: float) -> Term:
-    x = x.astype(inexact_dtype(x.dtype)).widen()
-    deviations = x - x.op("mean", axis=axis, keepdims=True)
-    biased = deviations.squared_magnitude().op("mean", axis=axis, keepdims=keepdims)
-    count = reduced_count(x, axis)
-    if not correction:
-        return biased
-    return biased * (count / (count - correction) if count > correction else math.nan)
+def _spread_vjp(
+    is_std: bool,
+    g: Term,
+    out: Term,
+    x: Term,
+    *,
+    axis: Shape | None,
+    keepdims: bool,
+    correction: float,
+) -> Term:
+    g, out = with_kept_axes(g, x, axis), with_kept_axes(out, x, axis)
+    divisor = degrees_of_freedom(reduced_count(x, axis), correction)
+    # A deviation may be up to twice the largest float.
+    halves = x * 0.5 - x.op("mean", axis=axis, keepdims=True) * 0.5
+    if is_std:
+        halves = halves / out.equal(0).choose(math.inf, out)
+    gradient = unless_unused(halves * (g * ((2 if is_std else 4) / divisor)), g, out)
+    # This takes out the mean's rounding error, which may be large beside the deviations.
+    return gradient - gradient.op("mean", axis=axis, keepdims=True)
 
 
-def _spread(name: str, summary: str, finish: Callable[[Term], Term]) -> Composite:
-    def expand(x: Term, *, axis: Shape | None, keepdims: bool, correction: float) -> Term:
-        variance = _variance(x, axis, keepdims, correction)
-        return finish(variance).astype(real_dtype(inexact_dtype(x.dtype)))
+def _spread(name: str, summary: str) -> Primitive:
+    def infer(x: Spec, *, axis: Shape | None, keepdims: bool, correction: float) -> Spec:
+        return _infer(real_dtype(inexact_dtype(x.dtype)), x, axis, keepdims)
 
     doc = "The divisor is the count less `correction`. Unless that is positive, it gives NaN."
+    inputs = (Input("x", "A tensor.", vjp=partial(_spread_vjp, name == "std")),)
     correction = Attribute("correction", "float", "1 gives the sample estimate.", 0.0)
-    return Composite(name, summary, doc, (X,), expand, attributes=(AXES, KEEPDIMS, correction))
+    attributes = (AXES, KEEPDIMS, correction)
+    return Primitive(
+        name, summary, doc, inputs, infer, powers_cost, widens=True, attributes=attributes
+    )
 
 
 def _reduction(
@@ -182,10 +223,10 @@ OPS = (
         lambda x, **attrs: _infer(inexact_dtype(x.dtype), x, **attrs),
         _mean_vjp,
     ),
-    _spread("var", "The variance.", lambda variance: variance),
-    _spread("std", "The standard deviation.", root),
-    _reduction("max", "The largest element.", _EXTREME, _infer_extreme, _extreme_vjp),
-    _reduction("min", "The smallest element.", _EXTREME, _infer_extreme, _extreme_vjp),
+    _spread("var", "The variance."),
+    _spread("std", "The standard deviation."),
+    _reduction("max", "The largest element.", _EXTREME, _infer_extreme, extreme_vjp),
+    _reduction("min", "The smallest element.", _EXTREME, _infer_extreme, extreme_vjp),
     _position("argmax", "largest"),
     _position("argmin", "smallest"),
     _reduction("all", "Whether every element is non-zero.", "", partial(_infer, BOOL)),

@@ -34,7 +34,9 @@ def _shifted(x: Term, axis: Shape | None) -> tuple[Term, Term]:
 
 
 def _log_total(shifted: Term, axis: Shape | None) -> Term:
-    return shifted.op("exp").sum(axis, keepdims=True).op("log")
+    total = shifted.op("exp").sum(axis, keepdims=True)
+    # A row that is all -inf has a total of 0. This keeps the logarithm's 0 / 0 from its gradient.
+    return total.equal(0).choose(0, total).op("log")
 
 
 def _logsumexp(x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
@@ -45,7 +47,10 @@ def _logsumexp(x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
 
 def _softmax(x: Term, *, axis: Shape | None) -> Term:
     powers = _shifted(x, axis)[0].op("exp")
-    return (powers / powers.sum(axis, keepdims=True)).astype(inexact_dtype(x.dtype))
+    total = powers.sum(axis, keepdims=True)
+    # A row that is all -inf is NaN. That is added, since 0 / 0 would reach its gradient too.
+    out = powers / total.nonzero_or_one() + 0 / total.op("stop_gradient")
+    return out.astype(inexact_dtype(x.dtype))
 
 
 def _log_softmax(x: Term, *, axis: Shape | None) -> Term:

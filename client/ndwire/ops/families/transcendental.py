@@ -13,6 +13,34 @@ def _sqrt(x: Term) -> Term:
     return x.op("sqrt")
 
 
+def _over_roots(g: Term, x: Term) -> Term:
+    """`g / conj(sqrt(1 - x²))`. A complex x may be so large that its square overflows."""
+    if x.is_complex:
+        return g / (_sqrt(1 - x) * _sqrt(1 + x)).conj()
+    return g / _sqrt((1 - x) * (1 + x))
+
+
+def _over_factors(g: Term, x: Term) -> Term:
+    """`g / conj(1 - x²)`, likewise."""
+    return g / (1 - x).conj() / (1 + x).conj() if x.is_complex else g / ((1 - x) * (1 + x))
+
+
+def _atan_vjp(g: Term, out: Term, x: Term) -> Term:
+    return _over_factors(g, x * 1j) if x.is_complex else g / (1 + x * x)
+
+
+def _asinh_vjp(g: Term, out: Term, x: Term) -> Term:
+    if x.is_complex:
+        return _over_roots(g, x * 1j)
+    # The second is chosen only where it rounds to |x|, as where the square overflows.
+    return g / _sqrt(1 + x * x).op("minimum", abs(x) + 2)
+
+
+def _logaddexp_vjp(g: Term, own: Term, other: Term) -> Term:
+    """A term that is -inf has no share, even if the other is -inf too."""
+    return g * (own - (own > -math.inf).choose(other, 0)).op("expit")
+
+
 def _over_squared_radius(x: Term, x1: Term, x2: Term) -> Term:
     radius = x1.op("hypot", x2)
     return x / radius / radius
@@ -23,21 +51,21 @@ OPS = (
     _function("expm1", "exp(x) - 1, accurate near 0.", x=times(lambda out, x: x.op("exp"))),
     _function("log", "The natural logarithm.", x=over(lambda out, x: x)),
     _function("log1p", "log(1 + x), accurate near 0.", x=over(lambda out, x: 1 + x)),
-    _function("log2", "The base 2 logarithm.", x=over(lambda out, x: x * math.log(2))),
-    _function("log10", "The base 10 logarithm.", x=over(lambda out, x: x * math.log(10))),
+    _function("log2", "The base 2 logarithm.", x=lambda g, out, x: g / math.log(2) / x.conj()),
+    _function("log10", "The base 10 logarithm.", x=lambda g, out, x: g / math.log(10) / x.conj()),
     _function(
         "logaddexp",
         "log(exp(x1) + exp(x2)), without overflow.",
         kinds=REAL,
-        x1=times(lambda out, x1, x2: (x1 - x2).op("expit")),
-        x2=times(lambda out, x1, x2: (x2 - x1).op("expit")),
+        x1=lambda g, out, x1, x2: _logaddexp_vjp(g, x1, x2),
+        x2=lambda g, out, x1, x2: _logaddexp_vjp(g, x2, x1),
     ),
     _function("sin", "The sine.", x=times(lambda out, x: x.op("cos"))),
     _function("cos", "The cosine.", x=times(lambda out, x: -x.op("sin"))),
     _function("tan", "The tangent.", x=times(lambda out, x: 1 + out * out)),
-    _function("asin", "The inverse sine.", x=over(lambda out, x: _sqrt((1 - x) * (1 + x)))),
-    _function("acos", "The inverse cosine.", x=over(lambda out, x: -_sqrt((1 - x) * (1 + x)))),
-    _function("atan", "The inverse tangent.", x=over(lambda out, x: 1 + x * x)),
+    _function("asin", "The inverse sine.", x=lambda g, out, x: _over_roots(g, x)),
+    _function("acos", "The inverse cosine.", x=lambda g, out, x: -_over_roots(g, x)),
+    _function("atan", "The inverse tangent.", x=_atan_vjp),
     _function(
         "atan2",
         "The angle of the point (x2, x1).",
@@ -48,11 +76,11 @@ OPS = (
     _function("sinh", "The hyperbolic sine.", x=times(lambda out, x: x.op("cosh"))),
     _function("cosh", "The hyperbolic cosine.", x=times(lambda out, x: x.op("sinh"))),
     _function("tanh", "The hyperbolic tangent.", x=times(lambda out, x: 1 - out * out)),
-    _function("asinh", "The inverse hyperbolic sine.", x=over(lambda out, x: _sqrt(1 + x * x))),
+    _function("asinh", "The inverse hyperbolic sine.", x=_asinh_vjp),
     _function(
         "acosh",
         "The inverse hyperbolic cosine.",
         x=over(lambda out, x: _sqrt(x - 1) * _sqrt(x + 1)),
     ),
-    _function("atanh", "The inverse hyperbolic tangent.", x=over(lambda out, x: (1 - x) * (1 + x))),
+    _function("atanh", "The inverse hyperbolic tangent.", x=lambda g, out, x: _over_factors(g, x)),
 )

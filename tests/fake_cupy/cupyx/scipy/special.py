@@ -1,10 +1,5 @@
 import scipy.special
-from cupy import _kernel, ndarray
+from cupy import _kernel
 
-for _name in ("erf", "expit", "gammaln", "digamma", "ndtri"):
+for _name in ("erf", "expit", "gammaln", "digamma", "ndtri", "zeta"):
     globals()[_name] = _kernel(getattr(scipy.special, _name))
-
-
-def polygamma(n, x):
-    assert isinstance(n, ndarray)
-    return _kernel(scipy.special.polygamma)(n, x)

@@ -1,0 +1,96 @@
+"""Walks a reduction's input in blocks, so that its arithmetic is written without them."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from itertools import takewhile
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from ndwire.ops.dtypes import is_half
+from ndwire.ops.families.reduction import reduced_axes, reduced_shape
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Shape
+from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.tiles import Tile, blocks, slabs, widened
+
+_SMALL = 1 << 14
+
+
+class Fold(Protocol):
+    """One pass over the elements that make some of a reduction's results."""
+
+    def __call__(
+        self, each: Callable[[DeviceArray], Any], combine: Callable[[Any, Any], Any], /
+    ) -> Any:
+        """Combines what `each` gives for every block. It must keep the axes that it reduces."""
+
+
+class Reduction(NamedTuple):
+    """A reduction's arithmetic. It holds nothing of a run, so it may be kept."""
+
+    compute: Callable[[Fold], DeviceArray]
+    """Gives the results in any dtype, from as many passes as it needs."""
+    copies: bool = True
+    """Whether it makes temporaries the size of a block, which must then be small."""
+
+
+Reducer: TypeAlias = Callable[[Device, Step, Shape], Reduction]
+"""Chooses the arithmetic for a step and the axes that it reduces."""
+
+
+def whole(x: DeviceArray) -> Fold:
+    """The pass that takes x as one block."""
+    return lambda each, combine: each(x)
+
+
+def in_pieces(device: Device, axes: Shape) -> Callable[[Fold], Fold]:
+    """Turns a pass into one whose blocks are small enough to copy. It holds nothing of the run."""
+    limit = _copy_limit(device)
+
+    def pieces(each: Callable[..., Any], combine: Callable[..., Any], x: DeviceArray) -> Any:
+        return reduce(combine, (each(x[part]) for part in _parts(x.shape, axes, limit)))
+
+    return lambda fold: lambda each, combine: fold(partial(pieces, each, combine), combine)
+
+
+def _copy_limit(device: Device) -> int:
+    return device.block_bytes // 32
+
+
+def _parts(shape: Shape, axes: Shape, limit: int) -> Iterator[Tile]:
+    """Tiles that cut only the reduced axes, to about `limit` elements."""
+    reduced = tuple([size if axis in axes else 1 for axis, size in enumerate(shape)])
+    kept = math.prod(size for axis, size in enumerate(shape) if axis not in axes)
+    return blocks(reduced, max(limit // kept, 1))
+
+
+def run_reduction(reducer: Reducer, device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    (spec,) = filter(None, step.inputs)
+    axes = reduced_axes(spec, step.attrs["axis"])
+    out = device.empty(reduced_shape(spec, axes), step.out.dtype)
+    compute, copies = reducer(device, step, axes)
+    limit = _copy_limit(device) if copies or is_half(x.dtype) else 2 * device.block_bytes
+
+    def beside(tile: Tile) -> Tile:
+        return tuple(slice(None) if axis in axes else span for axis, span in enumerate(tile))
+
+    def fold(terms: DeviceArray, each: Callable[..., Any], combine: Callable[..., Any]) -> Any:
+        def partial_result(part: Tile) -> Any:
+            device.checkpoint()
+            return each(widened(device, terms[part]))
+
+        # A view may be far larger than memory, so it goes in blocks that a cancel can stop.
+        return reduce(combine, map(partial_result, _parts(terms.shape, axes, limit)))
+
+    def work(slab: Tile) -> None:
+        source, target = x[beside(slab)], out[slab]
+        # Few enough results at once that a block holds whole rows, which lie together in memory.
+        row = math.prod(x.shape[a] for a in takewhile(axes.__contains__, range(x.ndim)[::-1]))
+        for tile in blocks(target.shape, max(min(limit // row, device.block_bytes // 128), 1)):
+            device.assign(target[tile], compute(partial(fold, source[beside(tile)])))
+
+    if x.size >= _SMALL:
+        device.each(work, slabs(device, out.shape, x.nbytes))
+    elif out.size:
+        device.assign(out, compute(whole(widened(device, x))))
+    return out.reshape(step.out.shape)

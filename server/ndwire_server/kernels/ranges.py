@@ -1,0 +1,101 @@
+"""Keeps intermediates within the range of floats, for results that are within it.
+
+A kernel computes the plain way first. Only if that overflows or underflows does it try again, on
+values that are scaled by powers of two, which is exact.
+"""
+
+import math
+from collections.abc import Callable
+from contextvars import Context
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ndwire.ops.dtypes import INT64, float_limits
+from ndwire_server.kernels.device import Device, DeviceArray
+
+Scaled: TypeAlias = tuple[DeviceArray, DeviceArray]
+"""Mantissas and int64 exponents, which stand for `mantissa * 2 ** exponent`."""
+
+# Scaling by this many powers of two takes any double to zero or infinity.
+_MAX_EXPONENT = 4096
+
+
+@cache
+def _trapping(underflow: bool) -> Context:
+    """A context in which NumPy raises. Entering a copy is several times faster than `errstate`."""
+    context = Context()
+    context.run(np.seterr, all="ignore", over="raise", under="raise" if underflow else "ignore")
+    return context
+
+
+def with_fallback(
+    device: Device,
+    plain: Callable[..., DeviceArray],
+    rescaled: Callable[..., DeviceArray],
+    *,
+    underflow: bool,
+) -> Callable[..., DeviceArray]:
+    """A function that calls `plain`, and then `rescaled` if an intermediate may have overflowed.
+
+    With `underflow`, that counts too. The function holds nothing of this run, so it may be kept.
+    """
+    xp, context = device.xp, _trapping(underflow)
+
+    def by_flags(*arguments: Any, **options: Any) -> DeviceArray:
+        try:
+            return context.copy().run(plain, *arguments, **options)
+        except FloatingPointError:
+            pass
+        return rescaled(*arguments, **options)
+
+    def by_result(*arguments: Any, **options: Any) -> DeviceArray:
+        result = plain(*arguments, **options)
+        if underflow:
+            is_sound = is_within(xp.abs(result), float(float_limits(result.dtype).tiny))
+        else:
+            is_sound = xp.isfinite(result).all()
+        return result if is_sound else rescaled(*arguments, **options)
+
+    # A CPU notes both faults as it computes, at no cost. A GPU has no such flags.
+    return by_flags if device.kind == "cpu" else by_result
+
+
+def is_within(x: DeviceArray, least: float) -> bool:
+    """Whether every element is finite, and no less than `least`."""
+    if x.size == 1:
+        return bool(least <= x.item() < math.inf)
+    return not x.size or (least <= float(x.min()) and float(x.max()) < math.inf)
+
+
+def larger_part(xp: Any, x: DeviceArray) -> DeviceArray:
+    """The magnitude of a real x, or of the larger part of a complex one, which cannot overflow."""
+    return xp.maximum(xp.abs(x.real), xp.abs(x.imag)) if x.dtype.kind == "c" else xp.abs(x)
+
+
+def exponent_of(xp: Any, x: DeviceArray) -> DeviceArray:
+    """The e for which `x / 2 ** e` is from 0.5 to 1 in its larger part. For 0, inf and NaN, 0."""
+    size = larger_part(xp, x)
+    return xp.where(xp.isfinite(size), xp.frexp(size)[1], 0).astype(INT64)
+
+
+def ldexp(xp: Any, x: DeviceArray, exponent: DeviceArray | int) -> DeviceArray:
+    """`x * 2 ** exponent`, for a real or complex x that the exponent broadcasts to."""
+    if not isinstance(exponent, int):
+        exponent = xp.minimum(xp.maximum(exponent, -_MAX_EXPONENT), _MAX_EXPONENT)
+    if x.dtype.kind != "c":
+        return xp.ldexp(x, exponent)
+    out = xp.empty(x.shape, x.dtype)
+    out.real[...], out.imag[...] = xp.ldexp(x.real, exponent), xp.ldexp(x.imag, exponent)
+    return out
+
+
+def frexp(xp: Any, x: DeviceArray) -> Scaled:
+    exponent = exponent_of(xp, x)
+    return ldexp(xp, x, -exponent), exponent
+
+
+def scaled_product(xp: Any, x1: Scaled, x2: Scaled) -> Scaled:
+    mantissa, exponent = frexp(xp, x1[0] * x2[0])
+    return mantissa, exponent + x1[1] + x2[1]
