@@ -281,6 +281,21 @@ def test_literals():
             read_input(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[[1, "N/A"]]', "'N/A', which is no number"),
+        ("[1, null]", "None, which is no number"),
+        ('{"u": [1], "v": [2]}', r"an object with the keys \['u', 'v'\]"),
+        ("[1,\n2,\n]", "it is not JSON.*line"),
+    ],
+)
+def test_a_json_file_that_is_no_array(text, message):
+    Path("a.json").write_text(text)
+    with pytest.raises(ndwire.InvalidArgument, match=f"^cannot read 'a.json': .*{message}"):
+        read_input("a.json")
+
+
 def test_large_integers_are_not_rounded():
     Path("a.json").write_text(json.dumps([2**64 - 1, 1]))
     for text in ("a.json", f"[{2**64 - 1}, 1]"):

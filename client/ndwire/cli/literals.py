@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ndwire.errors import quote
+
 _WORDS = {
     "true": True,
     "false": False,
@@ -49,15 +51,19 @@ def to_input(value: Any) -> Any:
             return [restore(each) for each in part]
         if isinstance(part, dict):
             raise ValueError(
-                f"it holds an object with the keys {[*part][:4]}, not a number or a list"
+                f"it holds an object with the keys {quote([*part][:4])}, not a number or a list"
             )
         numbers.append(float(part) if part in ("nan", "inf", "-inf") else part)
         return numbers[-1]
 
     restored = restore(value)
+    if not isinstance(restored, list):
+        return restored
+    for number in numbers:
+        if not isinstance(number, int | float | complex):
+            raise ValueError(f"it holds {quote(number)}, which is no number; write NaN for a gap")
     # NumPy would round integers to float64 if only some of them fit in int64.
-    is_whole = isinstance(restored, list) and set(map(type, numbers)) == {int}
-    if is_whole and max(numbers) >= 2**63:
+    if set(map(type, numbers)) == {int} and max(numbers) >= 2**63:
         if min(numbers) < 0 or max(numbers) >= 2**64:
             raise ValueError("its integers fit neither int64 nor uint64; write one as a float")
         return np.array(restored, np.uint64)

@@ -32,7 +32,7 @@ def parse_size(text: str | None, flag: str) -> int | None:
     if match := re.fullmatch(r"([kmgt])(i?b?)|b?", unit):
         base = 1000 if match[2] == "b" else 1024
         if 1 <= (size := number * base ** " kmgt".index(match[1] or " ")) < 2**63:
-            return round(size)
+            return int(round(size, 3))
     raise InvalidArgument(f"{flag} takes a positive size such as 512MiB or 8GB, not {quote(text)}")
 
 
