@@ -2,6 +2,7 @@
 
 import uuid
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -168,7 +169,7 @@ def test_a_complete_job_is_returned_when_its_stored_tensor_is_gone(client, submi
     assert submit(**arguments).id == job.id
 
 
-# The first request of version 0.1's SDK for the job below, but for its nodes' labels.
+# The first request of version 0.1's SDK for the job below, with no labels and tensors as lists.
 RELEASED = {
     "request_id": "released",
     "shared": {
@@ -202,16 +203,18 @@ RELEASED = {
             }
         ],
     },
-    "bookmark": "cc23c66d3be424ef35536f94d29b09ab08e45515770fe781809b898619d84c88",
+    "bookmark": "828814f8accf9053e71c5393be66d994d0863192fdc359832d434ce61d07033f",
 }
 
 
 def test_a_function_job_that_the_released_sdk_began_resumes(client, raw):
-    def affine(x, a, k, params):
+    def affine(x, a, k, model, params):
         return x * a + params["b"][0] * k
 
     def submit(items, k=2):
         shared = {"a": np.int64(3), "params": {0: None, "b": [np.array(10.0)]}}
+        # It was no argument of the job, so it must not take the number of one.
+        shared["model"] = SimpleNamespace(w=np.ones(1))
         return client.jobs.submit(
             affine, items, attrs={"k": k}, shared=shared, request_id="released"
         )

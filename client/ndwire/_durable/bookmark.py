@@ -14,8 +14,8 @@ from ndwire._remote import recording
 from ndwire._remote.values import Value
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
-from ndwire.wire.chunks import pieces
-from ndwire.wire.tensors import Array
+from ndwire.wire.chunks import CHUNK_BYTES, pieces
+from ndwire.wire.tensors import Array, little_endian
 
 # A part may follow from those before it, so the first that differs is the cause.
 _CAUSES = {
@@ -88,10 +88,10 @@ class Bookmark:
             self.note(part, repr(_plain(dict(sorted(settings.items())))))
 
     def note_item(self, key: str, inputs: Iterable[Operand | Value | Array]) -> None:
-        self.note("keys", key.encode() + b"\xff")
+        self._digests["keys"].update(key.encode() + b"\xff")
         for value in inputs:
             self.note_tensor("items", value)
-        self.note("items", b";")
+        self._digests["items"].update(b";")
 
     def note_tensor(self, part: str, value: Operand | Value | Array) -> None:
         """A remote array is downloaded for it."""
@@ -107,6 +107,9 @@ class Bookmark:
             (value,) = recording.read([value], Deadline())
         digest = self._digests[part]
         digest.update(f"{value.dtype.kind}{value.itemsize}{value.shape}".encode())
+        if value.nbytes <= CHUNK_BYTES:
+            digest.update(little_endian(value).tobytes())
+            return
         for piece in pieces(value):
             digest.update(piece.data)
 
