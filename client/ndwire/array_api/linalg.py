@@ -15,6 +15,7 @@ from ndwire.array_api._dispatch import (
     to_tuple,
     unary,
 )
+from ndwire.ops.dtypes import COMPLEX128, FLOAT64, double_dtype
 
 __all__ = [
     "cholesky",
@@ -96,7 +97,13 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> RemoteArray:
     if rtol is None or isinstance(rtol, Real):
         return call("matrix_rank", x, rtol=rtol)
     x, rtol = remote(x, rtol)
-    largest = svdvals(x.astype("complex128" if x.dtype.kind == "c" else "float64"))[..., :1].sum(-1)
+    if x.dtype in (FLOAT64, COMPLEX128) and x.ndim > 1:
+        # The largest singular value may overflow, or the threshold underflow, so x is scaled.
+        size = abs(x).sum((-2, -1), keepdims=True)
+        x = x * call(
+            "where", size > 2.0**900, 2.0**-64, call("where", size < 2.0**-500, 2.0**500, 1.0)
+        )
+    largest = svdvals(x.astype(double_dtype(x.dtype)))[..., :1].sum(-1)
     return call("matrix_rank", x, largest * rtol)
 
 

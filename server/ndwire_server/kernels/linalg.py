@@ -1,4 +1,7 @@
-"""Solvers and factorisations. Each works on groups of matrices, copied to double precision."""
+"""Solvers and factorisations. Each works on groups of matrices, in double precision.
+
+The iterative ones require finite elements, because LAPACK may hang on inf.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,27 +11,33 @@ from typing import TypeAlias
 import numpy as np
 
 from ndwire.errors import error
-from ndwire.ops.dtypes import FLOAT64, double_dtype, working_dtype
+from ndwire.ops.dtypes import COMPLEX128, FLOAT64, Dtype, double_dtype, working_dtype
 from ndwire.ops.families.decompositions import PIVOT
 from ndwire.ops.families.solvers import footprint
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
+from ndwire_server.kernels import elimination, spectrum
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.elimination import adjoint
+from ndwire_server.kernels.exponents import (
+    exponents_of,
+    has_tiny,
+    rescale,
+    shift_into,
+    sum_of_squares,
+)
 from ndwire_server.kernels.spectrum import require_finite
 from ndwire_server.kernels.tiles import copy, dense, in_groups
 
 Results: TypeAlias = Sequence[DeviceArray]
 
+_LIMIT = 2.0**elimination.MODERATE
 _FAILURES = {
     "cholesky": "x is not positive definite",
     "inv": "x is singular",
     "solve": "x1 is singular",
     "eig": "the eigenvalues did not converge",
 }
-
-
-def _adjoint(device: Device, stack: DeviceArray) -> DeviceArray:
-    return (device.xp.conjugate(stack) if stack.dtype.kind == "c" else stack).swapaxes(1, 2)
 
 
 def _fill(device: Device, step: Step, solve: Callable[[slice], Results]) -> tuple[DeviceArray, ...]:
@@ -66,28 +75,52 @@ def _of_nothing(device: Device, step: Step, x: DeviceArray) -> tuple[DeviceArray
     return tuple(outputs)
 
 
-def _kernel(solve: Callable[..., Results], finite: bool = True) -> Callable[..., DeviceArray]:
-    """From `solve(device, stack, **attrs)`, which may overwrite its stack."""
+def _kernel(solve: Callable[..., Results], overwrites: bool = False) -> Callable[..., DeviceArray]:
+    """From `solve(device, stack, extreme, **attrs)`, which may overwrite an extreme stack."""
 
     def kernel(device: Device, step: Step, x: DeviceArray) -> tuple[DeviceArray, ...]:
         if not x.size:
             return _of_nothing(device, step, x)
         stack = x.reshape(-1, *x.shape[-2:])
-        return _fill(
-            device,
-            step,
-            lambda span: solve(device, _double(device, stack[span], finite), **step.attrs),
-        )
+
+        def results(span: slice) -> Results:
+            return solve(device, *_double(device, stack[span], overwrites), **step.attrs)
+
+        return _fill(device, step, results)
 
     return kernel
 
 
-def _double(device: Device, stack: DeviceArray, finite: bool) -> DeviceArray:
-    stack = copy(device, stack, double_dtype(stack.dtype))
-    if finite:
-        # LAPACK may hang on inf.
-        require_finite(device, stack)
-    return stack
+def _is_extreme(device: Device, x: DeviceArray, source: Dtype) -> bool:
+    """Whether a double-precision array holds NaN, inf, or elements that may need scaling."""
+    if not sum_of_squares(x) < _LIMIT**2:
+        return True
+    return source in (FLOAT64, COMPLEX128) and has_tiny(device, x, 1 / _LIMIT)
+
+
+def _double(device: Device, x: DeviceArray, overwrites: bool = False) -> tuple[DeviceArray, bool]:
+    """x in double precision, and whether it is extreme. It is a copy if it may be overwritten."""
+    stack = dense(device, x, double_dtype(x.dtype))
+    extreme = _is_extreme(device, stack, x.dtype)
+    return copy(device, x, x.dtype) if stack is x and (extreme or overwrites) else stack, extreme
+
+
+def _scale_matrices(
+    device: Device, stack: DeviceArray, extreme: bool, hermitian: bool = False
+) -> DeviceArray | None:
+    """Checks an extreme stack and scales each matrix into a safe range. Returns the shifts."""
+    if not extreme:
+        return None
+    if hermitian:
+        spectrum.keep_triangle(device, stack)
+    require_finite(device, stack)
+    shift = spectrum.scaling(device, stack)[:, None]
+    rescale(device, stack, shift[:, None])
+    return shift
+
+
+def _unscaled(device: Device, values: DeviceArray, shift: DeviceArray | None) -> DeviceArray:
+    return values if shift is None else rescale(device, values, -shift)
 
 
 def _phases(device: Device, vectors: DeviceArray) -> DeviceArray:
@@ -99,50 +132,55 @@ def _phases(device: Device, vectors: DeviceArray) -> DeviceArray:
     return xp.abs(pivots) / pivots
 
 
-def _cholesky(device: Device, stack: DeviceArray, *, upper: bool) -> Results:
-    (factor,) = device.factor("cholesky", _adjoint(device, stack) if upper else stack)
-    return [_adjoint(device, factor) if upper else factor]
+def _cholesky(device: Device, stack: DeviceArray, extreme: bool, *, upper: bool) -> Results:
+    shift = None
+    if extreme:
+        spectrum.keep_triangle(device, stack, upper)
+        require_finite(device, stack)
+        shift = shift_into(device, exponents_of(device, stack.diagonal(0, 1, 2)), 0, 0) // 2
+        rescale(device, stack, shift[:, None] + shift[:, :, None])
+        shift = shift[:, :, None]
+    (factor,) = device.factor("cholesky", adjoint(device, stack) if upper else stack)
+    factor = _unscaled(device, factor, shift)
+    return [adjoint(device, factor) if upper else factor]
 
 
-def _svd(device: Device, stack: DeviceArray, *, full_matrices: bool) -> Results:
+def _qr(device: Device, stack: DeviceArray, extreme: bool, *, mode: str) -> Results:
+    shift = None
+    if extreme:
+        require_finite(device, stack)
+        # A column's scale changes only that column of R. A reflection needs some room to grow.
+        shift = shift_into(device, exponents_of(device, stack).max(axis=1, keepdims=True), 0, 960)
+        rescale(device, stack, shift)
+    q, r = device.factor("qr", stack, mode=mode)
+    return q, _unscaled(device, r, shift)
+
+
+def _svd(device: Device, stack: DeviceArray, extreme: bool, *, full_matrices: bool) -> Results:
+    shift = _scale_matrices(device, stack, extreme)
     u, s, vh = device.factor("svd", stack, full_matrices=full_matrices)
     rank = s.shape[1]
     phases = _phases(device, u[:, :, :rank])
     u[:, :, :rank] *= phases
-    vh[:, :rank] *= _adjoint(device, phases)
-    return u, s, vh
+    vh[:, :rank] *= adjoint(device, phases)
+    return u, _unscaled(device, s, shift), vh
 
 
-def _svdvals(device: Device, stack: DeviceArray) -> Results:
+def _svdvals(device: Device, stack: DeviceArray, extreme: bool) -> Results:
+    shift = _scale_matrices(device, stack, extreme)
     wide = stack.swapaxes(1, 2) if stack.shape[1] > stack.shape[2] else stack
-    return [device.singular_values(dense(device, wide, stack.dtype))]
+    return [_unscaled(device, device.singular_values(dense(device, wide, stack.dtype)), shift)]
 
 
-def _eigenpairs(name: str, device: Device, stack: DeviceArray) -> Results:
+def _eigenpairs(name: str, device: Device, stack: DeviceArray, extreme: bool) -> Results:
+    shift = _scale_matrices(device, stack, extreme, hermitian=name == "eigh")
     values, vectors = device.factor(name, stack)
-    return values, vectors * _phases(device, vectors)
+    return _unscaled(device, values, shift), vectors * _phases(device, vectors)
 
 
-def _det(device: Device, stack: DeviceArray) -> Results:
-    sign, logarithm = device.factor("slogdet", stack)
-    return [sign * device.xp.exp(logarithm)]
-
-
-def _adjugate(device: Device, stack: DeviceArray) -> Results:
-    """With x = U S Vh, it is det(U Vh) V adj(S) Uh, which holds at any rank."""
-    xp = device.xp
-    try:
-        (inverse,), (det,) = device.factor("inv", stack), _det(device, stack)
-        if xp.isfinite(inverse).all() and (det != 0).all():
-            return [det[:, None, None] * inverse]
-    except np.linalg.LinAlgError:
-        pass
-    require_finite(device, stack)
-    u, s, vh = device.factor("svd", stack, full_matrices=False)
-    index = xp.arange(s.shape[1])
-    others = xp.where(index[:, None] == index, 1.0, s[:, None]).prod(axis=2)
-    scale = device.factor("slogdet", xp.matmul(u, vh))[0][:, None] * others
-    return [xp.matmul(_adjoint(device, vh) * scale[:, None], _adjoint(device, u))]
+def _eigvalsh(device: Device, stack: DeviceArray, extreme: bool) -> Results:
+    shift = _scale_matrices(device, stack, extreme, hermitian=True)
+    return [_unscaled(device, device.eigenvalues(stack), shift)]
 
 
 def _members(device: Device, own: Shape, batch: Shape, span: slice) -> DeviceArray:
@@ -162,16 +200,20 @@ def solve(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> tuple
 
     def picked(operand: int, span: slice) -> DeviceArray:
         own = (x1, columns)[operand].shape[:-2]
-        return dense(device, stacks[operand][_members(device, own, batch, span)], dtype)
+        return stacks[operand][span if own == batch else _members(device, own, batch, span)]
+
+    def solved(matrices: DeviceArray, values: DeviceArray) -> DeviceArray:
+        matrices, values = dense(device, matrices, dtype), dense(device, values, dtype)
+        extreme = _is_extreme(device, matrices, x1.dtype) or _is_extreme(device, values, x2.dtype)
+        return elimination.solve(device, matrices, values, extreme)
 
     def solutions(span: slice) -> Results:
         values = picked(1, span)
         if len(stacks[0]) > 1:
-            return device.factor("solve", picked(0, span), values)
+            return [solved(picked(0, span), values)]
         # One matrix serves the whole group, so it is factored once.
-        wide = values.swapaxes(0, 1).reshape(1, size, -1)
-        (solved,) = device.factor("solve", dense(device, stacks[0], dtype), wide)
-        return [solved.reshape(size, len(values), -1).swapaxes(0, 1)]
+        wide = solved(stacks[0], values.swapaxes(0, 1).reshape(1, size, -1))
+        return [wide.reshape(size, len(values), -1).swapaxes(0, 1)]
 
     return _fill(device, step, solutions)
 
@@ -186,29 +228,28 @@ def pinv(device: Device, step: Step, x: DeviceArray, rtol: DeviceArray) -> tuple
     stack = x.reshape(-1, *x.shape[-2:])
 
     def inverses(span: slice) -> Results:
-        u, s, vh = device.factor("svd", _double(device, stack[span], True), full_matrices=False)
+        matrices, extreme = _double(device, stack[span])
+        shift = _scale_matrices(device, matrices, extreme)
+        u, s, vh = device.factor("svd", matrices, full_matrices=False)
         scale = xp.where((s > cutoffs[span] * s[:, :1]) & (s > 0), 1 / s, 0.0)
-        return [xp.matmul(_adjoint(device, vh) * scale[:, None], _adjoint(device, u))]
+        inverse = xp.matmul(adjoint(device, vh) * scale[:, None], adjoint(device, u))
+        return [inverse if shift is None else rescale(device, inverse, shift[:, None])]
 
     return _fill(device, step, inverses)
-
-
-def _plain(name: str, device: Device, stack: DeviceArray, **options: object) -> Results:
-    return device.factor(name, stack, **options)
 
 
 KERNELS: Kernels = {
     "solve": solve,
     "pinv": pinv,
-    "inv": _kernel(partial(_plain, "inv"), finite=False),
-    "slogdet": _kernel(partial(_plain, "slogdet"), finite=False),
-    "det": _kernel(_det, finite=False),
-    "adjugate": _kernel(_adjugate, finite=False),
+    "inv": _kernel(elimination.inv),
+    "slogdet": _kernel(elimination.slogdet),
+    "det": _kernel(elimination.det),
+    "adjugate": _kernel(elimination.adjugate),
     "cholesky": _kernel(_cholesky),
-    "qr": _kernel(partial(_plain, "qr")),
+    "qr": _kernel(_qr),
     "svd": _kernel(_svd),
-    "svdvals": _kernel(_svdvals),
+    "svdvals": _kernel(_svdvals, overwrites=True),
     "eigh": _kernel(partial(_eigenpairs, "eigh")),
-    "eigvalsh": _kernel(lambda device, stack: [device.eigenvalues(stack)]),
+    "eigvalsh": _kernel(_eigvalsh, overwrites=True),
     "eig": _kernel(partial(_eigenpairs, "eig")),
 }

@@ -2,16 +2,22 @@
 
 import math
 
-from ndwire.ops.dtypes import FLOAT64, INT64, Dtype, is_inexact, working_dtype
+import numpy as np
+
+from ndwire.ops.dtypes import FLOAT64, INT64, Dtype, double_dtype, is_inexact, working_dtype
 from ndwire.ops.families.matmul import Factor, product_factors, repays_floats
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.tiles import dense, grid, leading_cuts, product_tile
+from ndwire_server.kernels.exponents import all_finite, has_huge, has_tiny
+from ndwire_server.kernels.tiles import blocks, copy, dense, grid, leading_cuts, product_tile
 
 # A part is worth a thread if it has this many multiplications, or reads this many elements.
 _WORK_PER_PART = 1 << 23
 _READS_PER_PART = 1 << 19
+# Up to this alpha, a product that underflowed costs the result no more than four bits.
+_MAGNIFYING = 16
+_RANGES = {char: (float(np.finfo(char).tiny), float(np.finfo(char).max)) for char in "fd"}
 
 
 def _cuts(shape: Shape, parts: int) -> Shape:
@@ -64,6 +70,59 @@ def _stack(device: Device, x: DeviceArray, factor: Factor, dtype: Dtype) -> Devi
     return x.swapaxes(-1, -2) if factor.swapped else x
 
 
+def _apply_alpha(
+    device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray, alpha: float
+) -> None:
+    """Multiplies `out = a @ b` by alpha, and recomputes what only alpha brings into range."""
+    xp = device.xp
+    tiny, largest = _RANGES[out.dtype.char.lower()]
+    # A Python float is rounded to out's dtype, which only a power of two is sure to survive.
+    is_exact = math.frexp(alpha)[0] == 0.5 and tiny < alpha < largest
+    factor = alpha if is_exact else xp.full((), alpha, FLOAT64)
+    shrinks, magnifies = 0 < abs(alpha) < 1, _MAGNIFYING < abs(alpha) < math.inf
+    threshold, doubtful = min(abs(alpha) * tiny, largest), []
+
+    def is_lost(part: DeviceArray) -> DeviceArray:
+        return xp.logical_not(xp.isfinite(part)) if shrinks else xp.abs(part) < threshold
+
+    for tile in blocks(out.shape, device.block_bytes // 32):
+        part = out[tile]
+        part *= factor
+        if (
+            not all_finite(device, part)
+            if shrinks
+            else magnifies and xp.count_nonzero(is_lost(part))
+        ):
+            doubtful.append(tile)
+    # Zeros and NaN are ordinary, and only an operand that is far from 1 gives them another cause.
+    has_extreme, limit = (has_huge, largest**0.375) if shrinks else (has_tiny, tiny**0.5)
+    if not doubtful or not (has_extreme(device, a, limit) or has_extreme(device, b, limit)):
+        return
+    for tile in doubtful:
+        rows, columns, part = product_tile(a, b, out, tile)
+        again = _prescaled_product(device, rows, columns, part.shape, alpha)
+        device.assign(part, xp.where(is_lost(part) & xp.isfinite(again), again, part))
+
+
+def _prescaled_product(
+    device: Device, a: DeviceArray, b: DeviceArray, shape: Shape, alpha: float
+) -> DeviceArray:
+    """`alpha * (a @ b)` in double precision, with alpha's exponent shared between the operands."""
+    xp, dtype, inner = device.xp, double_dtype(a.dtype), a.shape[-1]
+    fraction, exponent = math.frexp(alpha)
+    total, term = xp.zeros(shape, dtype), device.empty(shape, dtype)
+    panel = max(device.block_bytes // 32 * inner // max(a.size, b.size), 1)
+    for start in range(0, inner, panel):
+        device.checkpoint()
+        left = copy(device, a[..., start : start + panel], dtype)
+        right = copy(device, b[..., start : start + panel, :], dtype)
+        left *= fraction * 2.0 ** (exponent // 2)
+        right *= 2.0 ** (exponent - exponent // 2)
+        device.matmul(left, right, term)
+        total += term
+    return total
+
+
 def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> DeviceArray:
     left, right, batch = product_factors(x.shape, y.shape, step.out.shape, step.attrs)
     result, inner = step.out, left.columns
@@ -86,8 +145,7 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
         shape = (a.shape[0], right.columns)
     out = product(device, a, b, device.empty(shape, dtype))
     if step.attrs["alpha"] != 1:
-        # As a float64 tensor, since a Python float would first be rounded to out's dtype.
-        out *= device.xp.full((), step.attrs["alpha"], FLOAT64)
+        _apply_alpha(device, a, b, out, step.attrs["alpha"])
     if through_floats:
         # A float that is out of range does not wrap as an integer does.
         out = dense(device, out, INT64)

@@ -6,13 +6,14 @@ from functools import partial
 import numpy as np
 
 from ndwire.errors import error
-from ndwire.ops.dtypes import FLOAT64, Dtype
+from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype
 from ndwire.ops.record import Step
 from ndwire.wire.tensors import Array
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.exponents import rescale
 from ndwire_server.kernels.matmul import product, tiled_product
 from ndwire_server.kernels.sweeps import UNCACHED_BYTES, Sweeps
-from ndwire_server.kernels.tiles import dense, map_into
+from ndwire_server.kernels.tiles import copy, dense, map_into
 
 _SEED = 0x6E647769
 _TINY = float(np.finfo(FLOAT64).smallest_subnormal)
@@ -53,6 +54,19 @@ def _normalised(device: Device, vector: DeviceArray, eps: float) -> DeviceArray:
     return unit / (xp.sqrt(unit.dot(unit)) + eps / peak)
 
 
+def _near_unit(device: Device, vector: DeviceArray) -> tuple[DeviceArray, int]:
+    """A given vector times `2**shift`, and that shift, such that its length is not far from 1.
+
+    Its product with the weight is then in range whenever the weight's norm is.
+    """
+    if vector.dtype not in (FLOAT32, FLOAT64):
+        vector = copy(device, vector, FLOAT64)
+    if 2.0**-8 < float(vector.dot(vector)) < 1.01:
+        return vector, 0
+    shift = -math.frexp(device.xp.abs(vector).max())[1] - len(vector).bit_length() // 2
+    return rescale(device, vector.copy(), shift), shift
+
+
 def _next_image(image: Array, back: Array, eps: float) -> Array | None:
     """`back` as if `image` had been normalised first, unless it may have overflowed or vanished."""
     wide = image.astype(FLOAT64)
@@ -62,15 +76,16 @@ def _next_image(image: Array, back: Array, eps: float) -> Array | None:
 
 
 def _iterate(
-    device: Device, matrix: DeviceArray, u: DeviceArray, count: int, eps: float
+    device: Device, matrix: DeviceArray, u: DeviceArray, count: int, eps: float, shift: int
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
-    """The final u and v, and `matrix @ v`."""
+    """The final u and v, and `matrix @ v`. The first u has been multiplied by `2**shift`."""
     stored = matrix if matrix.flags.c_contiguous else matrix.T
     sweeps = Sweeps(device, stored) if Sweeps.suit(device, stored) else None
     before, vector, ahead = u, u, None
     for turn in range(2 * count):
         device.checkpoint()
         is_transposed = turn % 2 == 0
+        floor = float(np.ldexp(eps, shift)) if shift and not turn else eps
         if ahead is not None:
             image, ahead = ahead, None
         elif not sweeps:
@@ -81,8 +96,8 @@ def _iterate(
             image = sweeps.times(vector)
         else:
             image, back = sweeps.both(vector)
-            ahead = _next_image(image, back, eps)
-        before, vector = vector, _normalised(device, image, eps)
+            ahead = _next_image(image, back, floor)
+        before, vector = vector, _normalised(device, image, floor)
     return vector, before, image
 
 
@@ -92,13 +107,17 @@ def spectral_norm(
     xp, attrs = device.xp, step.attrs
     dtype = step.outputs[3].dtype
     matrix = _matrix(device, weight, attrs["dim"] % weight.ndim, dtype)
-    u = dense(device, _start(device, len(matrix)) if u is None else u, dtype)
-    if not attrs["power_iters"]:
-        v = dense(device, v, dtype)
-        image = _times(device, matrix, v)
+    if attrs["power_iters"]:
+        start, shift = (_start(device, len(matrix)), 0) if u is None else _near_unit(device, u)
+        start = dense(device, start, dtype)
+        u, v, image = _iterate(device, matrix, start, attrs["power_iters"], attrs["eps"], shift)
+        sigma = xp.asarray((u * image).sum())
     else:
-        u, v, image = _iterate(device, matrix, u, attrs["power_iters"], attrs["eps"])
-    sigma = xp.asarray((u * image).sum())
+        u, v = dense(device, u, dtype), dense(device, v, dtype)
+        (left, left_shift), (right, right_shift) = _near_unit(device, u), _near_unit(device, v)
+        sigma = xp.asarray((left * _times(device, matrix, right)).sum())
+        if shift := left_shift + right_shift:
+            rescale(device, sigma, -shift)
     value = float(sigma)
     if not value or not math.isfinite(value):
         raise error(

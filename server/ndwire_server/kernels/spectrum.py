@@ -3,9 +3,10 @@
 import numpy as np
 
 from ndwire.errors import error
-from ndwire.ops.dtypes import COMPLEX128, FLOAT64, Dtype, real_dtype
+from ndwire.ops.dtypes import COMPLEX128, FLOAT64, Dtype, is_half, real_dtype
 from ndwire.ops.families.matrix_rank import gram_strips
 from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.exponents import all_finite, rescale
 from ndwire_server.kernels.tiles import copy, spans
 
 _EPS = float(np.finfo(FLOAT64).eps)
@@ -21,7 +22,7 @@ def _peaks(device: Device, stack: DeviceArray) -> DeviceArray:
 
 
 def require_finite(device: Device, stack: DeviceArray) -> None:
-    if stack.dtype.kind in "biu":
+    if stack.dtype.kind in "biu" or (not is_half(stack.dtype) and all_finite(device, stack)):
         return
     flat = stack.reshape(-1)
     block = device.block_bytes // 8
@@ -51,10 +52,7 @@ def _double(stack: DeviceArray) -> Dtype:
 
 def _scale(device: Device, stack: DeviceArray, shift: DeviceArray) -> DeviceArray:
     """Scales a row-major double-precision stack in place."""
-    if shift.any():
-        parts = stack.view(FLOAT64)
-        device.xp.ldexp(parts, shift.reshape(-1, 1, 1), out=parts)
-    return stack
+    return rescale(device, stack, shift.reshape(-1, 1, 1)) if shift.any() else stack
 
 
 def _gram(device: Device, stack: DeviceArray, shift: DeviceArray) -> DeviceArray:
@@ -134,15 +132,19 @@ def exact(device: Device, stack: DeviceArray, shift: DeviceArray) -> DeviceArray
     return device.singular_values(_scale(device, copy(device, wide, _double(stack)), shift))
 
 
-def hermitian(device: Device, stack: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
-    """The absolute eigenvalues that each scaled lower triangle defines, and its scaling."""
+def keep_triangle(device: Device, stack: DeviceArray, upper: bool = False) -> None:
+    """Clears what a solver for Hermitian matrices ignores, so that it cannot decide the scale."""
     xp = device.xp
-    work = copy(device, stack, _double(stack))
-    # What the solver ignores must not decide the scale.
     index = xp.arange(stack.shape[1])
     rows, columns = index.reshape(-1, 1), index.reshape(1, -1)
-    xp.copyto(work, 0, where=rows < columns)
-    if work.dtype.kind == "c":
-        xp.copyto(work.imag, 0, where=rows == columns)
+    xp.copyto(stack, 0, where=rows > columns if upper else rows < columns)
+    if stack.dtype.kind == "c":
+        xp.copyto(stack.imag, 0, where=rows == columns)
+
+
+def hermitian(device: Device, stack: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
+    """The absolute eigenvalues that each scaled lower triangle defines, and its scaling."""
+    work = copy(device, stack, _double(stack))
+    keep_triangle(device, work)
     shift = scaling(device, work)
-    return xp.abs(device.eigenvalues(_scale(device, work, shift))), shift
+    return device.xp.abs(device.eigenvalues(_scale(device, work, shift))), shift

@@ -40,7 +40,7 @@ _ARGUMENTS = {
         "zheevd": "ttizidzidiiii",
     },
 }
-_INTEGERS = {"int": np.dtype(np.intc), "int64_t": np.dtype(np.int64)}
+_INTEGERS: dict[str, Dtype] = {"int": np.dtype(np.intc), "int64_t": np.dtype(np.int64)}
 
 
 def _signature(module: str, arguments: str, integer: str) -> bytes:

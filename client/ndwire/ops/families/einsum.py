@@ -139,7 +139,8 @@ OPS = (
         "Sums products over named axes.",
         f"The subscripts are NumPy's, with `...` and an optional `->`. Up to {_MAX_OPERANDS} "
         "operands are contracted two at a time by `matmul`, each time the pair that saves the most "
-        "elements.",
+        "elements. Each pair's result must be within the dtype's range, or float32's for half "
+        "precision.",
         (Input("x", "The operands.", flows=True, variadic=True),),
         _einsum,
         attributes=(Attribute("subscripts", "text", "Such as `ij,jk->ik`.", required=True),),

@@ -1,5 +1,7 @@
 """Discrete Fourier transforms."""
 
+import math
+import sys
 from collections.abc import Callable
 
 from ndwire.errors import quote
@@ -106,7 +108,7 @@ def _many_axes(name: str, last: str, others: str) -> Composite:
     return Composite(
         name,
         f"Over several axes, `{last}`{rest}.",
-        "",
+        "The axes are transformed in turn, and each result must be within the dtype's range.",
         (X,),
         expand,
         attributes=(
@@ -126,7 +128,9 @@ def _frequencies(name: str, transform: str) -> Composite:
             cycles = emit("arange", stop=n // 2 + 1)
         else:
             cycles = emit("arange", start=-(n // 2), stop=n - n // 2).op("ifftshift")
-        return (cycles * (1 / (n * d))).astype(dtype)
+        spacing = 1 / (n * d)
+        is_normal = sys.float_info.min <= abs(spacing) < math.inf
+        return (cycles * spacing if is_normal else cycles / n / d).astype(dtype)
 
     attributes = (
         Attribute("n", "int", "The signal's length.", required=True),

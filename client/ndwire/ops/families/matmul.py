@@ -85,6 +85,9 @@ def _cost(step: Step, x: Spec, y: Spec) -> Cost:
         # Float64 copies, and an int64 result that then wraps.
         scratch = 8 * (x.size + y.size + 2 * out.size)
     moved = x.nbytes + y.nbytes + out.nbytes + 2 * scratch
+    if step.attrs["alpha"] != 1:
+        # Blocks in double precision, in case a product has to be recomputed.
+        scratch += min(64 * (x.size + y.size + out.size), 8 << 20)
     if not is_inexact(working):
         # Priced for the loop without BLAS, since the elements decide which route is taken.
         return Cost(double_flops=30 * flops, bytes=moved, scratch=scratch)
@@ -149,6 +152,10 @@ OPS = (
 likewise. Nothing is conjugated. A 1-D x is a row and a 1-D y is a column: the added axis is \
 dropped again, and that operand's flag is ignored. Batch axes broadcast. An inner size of 0 gives \
 zeros. Integer products are exact and wrap on overflow.
+
+Floats are summed in their own precision, or half precision in float32. If terms overflow there, \
+the result is inf or NaN even where they would have cancelled. A product that only `alpha` brings \
+into range is not lost. As in any product, 0 times NaN or inf is NaN, in a gradient too.
 
 Errors: a 0-d operand, inner sizes that differ (1 does not stretch), batch axes that do not \
 broadcast, an `alpha` other than 1 for integers or bool.

@@ -19,6 +19,7 @@ from ndwire.ops.spec import (
 from ndwire.ops.term import Term
 
 _PAIR = (Input("x1", "A tensor.", flows=True), Input("x2", "A tensor.", flows=True))
+_TERMS = "As in `matmul`, terms that overflow give inf or NaN even where they would cancel."
 _VECTOR_AXIS = Attribute("axis", "int", "The axis of the vectors, in each operand.", -1)
 _OFFSET = Attribute("offset", "int", "The diagonal: positive above the main one.", 0)
 
@@ -99,7 +100,7 @@ OPS = (
     Composite(
         "tensordot",
         "Sums the products of two tensors over pairs of axes.",
-        "The result has x1's other axes, then x2's.",
+        f"The result has x1's other axes, then x2's. {_TERMS}",
         _PAIR,
         _tensordot,
         attributes=(
@@ -111,7 +112,7 @@ OPS = (
     Composite(
         "vecdot",
         "sum(conj(x1) * x2) along an axis.",
-        "The other axes broadcast.",
+        f"The other axes broadcast. {_TERMS}",
         _PAIR,
         _vecdot,
         attributes=(_VECTOR_AXIS,),
@@ -119,7 +120,7 @@ OPS = (
     Composite(
         "cross",
         "The cross product of 3-element vectors.",
-        "The other axes broadcast.",
+        f"The other axes broadcast. {_TERMS}",
         _PAIR,
         _cross,
         attributes=(_VECTOR_AXIS,),
@@ -137,7 +138,7 @@ OPS = (
     Composite(
         "matrix_power",
         "Each square matrix to an integer power.",
-        "A negative power is a power of the inverse.",
+        f"A negative power is a power of the inverse. It is found by repeated squaring. {_TERMS}",
         (X,),
         _matrix_power,
         attributes=(Attribute("n", "int", "The power.", required=True),),
