@@ -5,8 +5,15 @@ from functools import partial, reduce
 from typing import TypeAlias
 
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.dtypes import complex_dtype, inexact_dtype, real_dtype
-from ndwire.ops.families.solvers import DOUBLE, solver_cost
+from ndwire.ops.dtypes import complex_dtype, float_limits, inexact_dtype, real_dtype
+from ndwire.ops.families.solvers import (
+    DOUBLE,
+    adjoint_times,
+    identity,
+    outer_axes,
+    solver_cost,
+    times_adjoint,
+)
 from ndwire.ops.record import OUT, Composite, Input, Layout, Output, Primitive, Rule, X
 from ndwire.ops.spec import Spec, require_matrices
 from ndwire.ops.term import Term
@@ -25,22 +32,32 @@ def _total(*terms: Term | None) -> Term:
     return reduce(Term.__add__, filter(None, terms))
 
 
-def _eye(x: Term) -> Term:
-    return x.emit("eye", n_rows=x.shape[-1], dtype="bool")
-
-
 def _diagonal_matrix(values: Term) -> Term:
-    return _eye(values).choose(values.with_axis(-2), 0)
+    return identity(values).choose(values.with_axis(-2), 0)
 
 
-def _over_gaps(x: Term, values: Term) -> Term:
-    """`x[i, j] / (values[j] - values[i])`, and 0 on the diagonal."""
-    eye = _eye(values)
-    return eye.choose(0, x / eye.choose(1, values.with_axis(-2) - values.with_axis(-1)))
+def _over(x: Term, divisor: Term) -> Term:
+    """`x / divisor`, but 0 where both are 0, as for a part that nothing uses.
+
+    Any other divisor stays, since a second derivative needs it even where x is 0.
+    """
+    # Complex division takes a reciprocal, so even 0 over a subnormal number is NaN.
+    vanishes = (
+        abs(divisor) < float(float_limits(x.dtype).tiny) if x.is_complex else divisor.equal(0)
+    )
+    return x / (vanishes & x.equal(0)).choose(1, divisor)
 
 
-def _hermitian_part(x: Term) -> Term:
-    return (x + x.H) * 0.5
+def _over_gaps(x: Term, halves: Term) -> Term:
+    """`x[i, j] / (halves[j] - halves[i])`, and 0 on the diagonal.
+
+    Callers halve their values, since the gap between two whole ones may overflow.
+    """
+    return _over(identity(halves).choose(0, x), halves.with_axis(-2) - halves.with_axis(-1))
+
+
+def _plus_adjoint(x: Term) -> Term:
+    return x + x.H
 
 
 def _column_products(a: Term, b: Term) -> Term:
@@ -49,8 +66,6 @@ def _column_products(a: Term, b: Term) -> Term:
 
 def _with_phase_rule(g: Term, vectors: Term, products: Term) -> Term:
     """Adds to a cotangent the part that comes from each complex vector's pivot staying real."""
-    if not vectors.is_complex:
-        return g
     sizes = abs(vectors)
     large = sizes >= PIVOT * sizes.op("max", axis=-2, keepdims=True)
     pivots = large & large.op("cumulative_sum", axis=-2).equal(1)
@@ -61,31 +76,57 @@ def _thin(g: Term | None, basis: Term, rank: int) -> tuple[Term | None, Term]:
     """A basis's first columns, and their cotangent. The others are orthogonal to those."""
     first, rest = basis.cut(-1, 0, rank), basis.cut(-1, rank, None)
     if g and rest.size:
-        g = g.cut(-1, 0, rank) - rest @ (g.cut(-1, rank, None).H @ first)
+        g = g.cut(-1, 0, rank) - rest @ adjoint_times(g.cut(-1, rank, None), first)
     return g, first
 
 
 def _cholesky_vjp(g: Term, out: Term, x: Term, *, upper: bool) -> Term:
-    g, factor = (g.H, out.H) if upper else (g, out)
-    product = (factor.H @ g).op("tril")
-    middle = _eye(x).choose(product * 0.5, product)
-    return _hermitian_part(factor.H.op("solve", factor.H.op("solve", middle).H))
+    if not x.size:
+        return x.zeros()
+    g, factor = (g.H, out) if upper else (g, out.H)
+    # A row's scale cancels in the first solve. Without it, the product stays the size of g.
+    unit = factor / factor.op("diagonal").with_axis(-1)
+    index = x.emit("arange", stop=x.shape[-1])
+    # A half below the diagonal and a quarter on it.
+    weights = (index.with_axis(-1) - index).astype(real_dtype(g.dtype)).op("sign") * 0.25 + 0.25
+    return _plus_adjoint(
+        factor.op("solve", unit.op("solve", (unit @ (weights > 0).choose(g, 0)) * weights).H)
+    )
 
 
 def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Term:
-    rank = min(x.shape[-2:])
-    g_q, q = _thin(g[0] or out[0].zeros(), out[0], rank)
-    g_r, r = (
-        (g[1] or out[1].zeros()).cut(-2, 0, rank),
-        out[1].sliced([slice(None)] * (x.ndim - 2) + [slice(rank)] * 2),
+    if not x.size:
+        return x.zeros()
+    rank, columns = min(x.shape[-2:]), x.shape[-1]
+    (g_q, q), g_r = _thin(g[0], out[0], rank), g[1] and g[1].cut(-2, 0, rank)
+    r = out[1].sliced([slice(None)] * (x.ndim - 2) + [slice(rank)] * 2)
+    index = x.emit("arange", stop=columns)
+    row = index.cut(0, 0, rank).with_axis(-1)
+    upper, eye = row <= index, row.equal(row.mT)
+    g_r = g_r and upper.choose(g_r, 0)
+    # Columns of x after the last one with a cotangent play no part, and may be dependent.
+    used = _total(
+        g_q and g_q.op("any", axis=-2, keepdims=True).resize(-1, columns),
+        g_r and g_r.op("any", axis=-2, keepdims=True),
     )
-    # The columns of a wide matrix past the square part are just multiplied by q.
-    g_rest = g_r.cut(-1, rank, None)
-    g_q = _total(g_q, x.cut(-1, rank, None) @ g_rest.H if g_rest.size else None)
-    upper = (g_r.cut(-1, 0, rank) @ r.H - q.H @ g_q).op("triu")
-    middle = _eye(r).choose(upper.real, upper + upper.H)
-    square = r.op("solve", (g_q + q @ middle).H).H
-    return square.op("concat", q @ g_rest, axis=-1) if g_rest.size else square
+    is_unused = times_adjoint(used, upper).op("logical_not")
+    # Each row of r is divided by its pivot, so that every product is the size of the result.
+    pivots = r.op("diagonal").real.with_axis(-2)
+    is_zero = pivots.equal(0)
+    pivots = is_zero.op("logical_or", is_unused).choose(1, pivots)
+    unit = r / pivots.mT + (is_zero & is_unused & eye).astype(r.dtype)
+    g_q, rest = g_q and g_q / pivots, None
+    if g_r and columns > rank:
+        # The columns of a wide matrix past the square part are just multiplied by q.
+        g_r, g_rest, first = g_r.cut(-1, 0, rank), g_r.cut(-1, rank, None), pivots.cut(-1, 0, 1)
+        g_q = _total(g_q, times_adjoint(x.cut(-1, rank, None) / first, g_rest) * (first / pivots))
+        rest = q @ g_rest
+    inner = _total(g_r and times_adjoint(g_r, unit), g_q and -adjoint_times(q, g_q))
+    middle = upper.cut(-1, 0, rank).choose(inner, inner.H * (pivots.mT / pivots))
+    if x.is_complex:
+        middle = eye.choose(inner.real, middle)
+    square = unit.op("solve", _total(g_q, q @ middle).H).H
+    return square.op("concat", rest, axis=-1) if rest else square.resize(-1, columns)
 
 
 def _svd_vjp(g: Cotangents, out: tuple[Term, Term, Term], x: Term, *, full_matrices: bool) -> Term:
@@ -93,20 +134,24 @@ def _svd_vjp(g: Cotangents, out: tuple[Term, Term, Term], x: Term, *, full_matri
         return x.zeros()
     s, rank = out[1], min(x.shape[-2:])
     (g_u, u), (g_v, v) = _thin(g[0], out[0], rank), _thin(g[2] and g[2].H, out[2].H, rank)
-    through_values = g[1] and (u * g[1].with_axis(-2)) @ v.H
+    through_values = g[1] and u * g[1].with_axis(-2)
     if not g_u and not g_v:
-        return _total(through_values)
+        return times_adjoint(_total(through_values), v)
     g_u, g_v, row = g_u or u.zeros(), g_v or v.zeros(), s.with_axis(-2)
-    g_u = _with_phase_rule(g_u, u, _column_products(u, g_u) + _column_products(v, g_v))
-    left, right = u.H @ g_u, v.H @ g_v
-    middle = _over_gaps((left - left.H) * row + s.with_axis(-1) * (right - right.H), s * s)
     if x.is_complex:
-        middle = middle + _diagonal_matrix(left.op("diagonal").op("imag") * 1j / s)
-    return _total(
+        g_u = _with_phase_rule(g_u, u, _column_products(u, g_u) + _column_products(v, g_v))
+    left, right, halves = adjoint_times(u, g_u), adjoint_times(v, g_v), s * 0.5
+    # Partial fractions of 1 / (s[j]² - s[i]²), as the squares may be out of range.
+    apart, sums = left - right, halves.with_axis(-2) + halves.with_axis(-1)
+    middle = _plus_adjoint(_over_gaps(left + right, halves)) + _over(apart - apart.H, sums)
+    columns = _total(
         through_values,
-        u @ middle @ v.H,
-        ((g_u - u @ left) / row) @ v.H if x.shape[-2] > rank else None,
-        u @ ((g_v - v @ right) / row).H if x.shape[-1] > rank else None,
+        u @ (middle * 0.25),
+        _over(g_u - u @ left, row) if x.shape[-2] > rank else None,
+    )
+    return _total(
+        times_adjoint(columns, v),
+        times_adjoint(u, _over(g_v - v @ right, row)) if x.shape[-1] > rank else None,
     )
 
 
@@ -119,13 +164,13 @@ def _eigh_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
     (g_values, g_vectors), (values, vectors) = g, out
     if not x.size:
         return x.zeros()
-    if g_vectors:
+    if g_vectors and x.is_complex:
         g_vectors = _with_phase_rule(g_vectors, vectors, _column_products(vectors, g_vectors))
-    left = _total(
-        g_values and vectors * g_values.with_axis(-2),
-        g_vectors and vectors @ _over_gaps(vectors.H @ g_vectors, values),
+    half = _total(
+        g_values and vectors * (g_values * 0.5).with_axis(-2),
+        g_vectors and vectors @ _over_gaps(adjoint_times(vectors, g_vectors) * 0.25, values * 0.5),
     )
-    return _hermitian_part(left @ vectors.H)
+    return _plus_adjoint(times_adjoint(half, vectors))
 
 
 def _eig_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
@@ -138,9 +183,14 @@ def _eig_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
         g_vectors = _with_phase_rule(g_vectors, vectors, products) - vectors * products.real
     middle = _total(
         g_values and _diagonal_matrix(g_values),
-        g_vectors and _over_gaps(vectors.H @ g_vectors, values.conj()),
+        g_vectors and _over_gaps(adjoint_times(vectors, g_vectors) * 0.5, values.conj() * 0.5),
     )
-    return vectors.H.op("solve", middle @ vectors.H)
+    basis = vectors.H
+    if x.ndim > 2:
+        # A defective matrix's vectors may be dependent, which must not matter if it is unused.
+        keeps = basis.op("slogdet").op("logical_or", middle.op("any", axis=(-2, -1)))
+        basis = outer_axes(keeps).choose(basis, identity(x))
+    return basis.op("solve", middle @ basis)
 
 
 def _eigvalsh_vjp(g: Term, out: Term, x: Term) -> Term:
@@ -193,7 +243,7 @@ def _decomposition(
     return Primitive(
         name,
         summary,
-        f"{doc} NaN or inf in x is an error. {DOUBLE}".strip(),
+        f"{doc} NaN or inf in an element that is used is an error. {DOUBLE}".strip(),
         (Input("x", "A matrix, or a stack of them.", vjp=vjp),),
         infer,
         partial(solver_cost, effort=effort),
@@ -210,7 +260,9 @@ _TRIANGLE = "Only the lower triangle is used, and the gradient is Hermitian, as 
 _SIGNS = (
     f"In each vector, the first element of at least {PIVOT} times the largest magnitude is real "
     "and positive, so signs may differ from NumPy's. Where two values are equal, the vectors are "
-    "not unique, and a gradient through any vector is NaN or infinite."
+    "not unique, and a gradient through them is NaN or infinite. Vectors whose cotangent is 0 "
+    "add nothing to it, unless a value has overflowed. The values are accurate relative to the "
+    "largest."
 )
 _EXTRA = "Their gradient is right only for functions that do not depend on that choice."
 
@@ -227,8 +279,9 @@ OPS = (
     _decomposition(
         "qr",
         "x = Q @ R, by Householder reflections.",
-        "The gradient needs the leading square block of R to be invertible. `complete` adds to Q "
-        f"any columns that make it square. {_EXTRA}",
+        "The gradient needs the columns of x to be independent, up to the last one whose "
+        "cotangent in Q or R is not 0. `complete` adds to Q any columns that make it square. "
+        f"{_EXTRA}",
         _infer_qr,
         _qr_vjp,
         4,

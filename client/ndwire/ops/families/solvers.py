@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from ndwire.ops.dtypes import inexact_dtype, real_dtype
+from ndwire.ops.dtypes import BOOL, double_dtype, inexact_dtype, real_dtype
 from ndwire.ops.families.reduction import product_of_others
 from ndwire.ops.record import OUT, Cost, Input, Layout, Output, Primitive, Rule, Step, in_hand
 from ndwire.ops.spec import (
@@ -85,44 +85,106 @@ def _infer_pinv(x: Spec, rtol: Spec | None) -> Spec:
     return Spec(inexact_dtype(x.dtype), (*x.shape[:-2], x.shape[-1], x.shape[-2]))
 
 
+def adjoint_times(a: Term, b: Term) -> Term:
+    """`a.H @ b`, in fewer steps."""
+    return a.conj().op("matmul", b, transpose_x=True)
+
+
+def times_adjoint(a: Term, b: Term) -> Term:
+    """`a @ b.H`, in fewer steps."""
+    return a.op("matmul", b.conj(), transpose_y=True)
+
+
+def identity(x: Term) -> Term:
+    """A mask of the diagonal, for matrices as wide as x."""
+    index = x.emit("arange", stop=x.shape[-1])
+    return index.with_axis(-1).equal(index)
+
+
+def _used(g: Term) -> Term | None:
+    """Which matrices of a stack have a cotangent that is not all zeros. None for a lone matrix."""
+    if g.ndim <= 2:
+        return None
+    return g.astype(BOOL) if g.shape[-2:] == (1, 1) else g.op("any", axis=(-2, -1), keepdims=True)
+
+
+def _masked(x: Term, used: Term | None) -> Term:
+    """x, with 0 for each NaN or inf in an unused matrix.
+
+    Finite elements stay, since a second derivative needs them even where the cotangent is 0.
+    """
+    return x.op("isfinite").op("logical_or", used).choose(x, 0) if used else x
+
+
 def _as_columns(x: Term, x2: Term) -> Term:
     return x.with_axis(-1) if x2.ndim == 1 else x
 
 
 def _solve_matrix_vjp(g: Term, out: Term, x1: Term, x2: Term) -> Term:
-    return -x1.H.op("solve", _as_columns(g, x2)) @ _as_columns(out, x2).H
+    g = _as_columns(g, x2)
+    used = _used(g)
+    solved = _masked(x1.H.op("solve", g), used)
+    return times_adjoint(-solved, _masked(_as_columns(out, x2), used))
 
 
 def _solve_values_vjp(g: Term, out: Term, x1: Term, x2: Term) -> Term:
-    return x1.H.op("solve", _as_columns(g, x2)).reshape(g.shape)
+    columns = _as_columns(g, x2)
+    return _masked(x1.H.op("solve", columns), _used(columns)).reshape(g.shape)
+
+
+def _inv_vjp(g: Term, out: Term, x: Term) -> Term:
+    out = _masked(out, _used(g))
+    return -times_adjoint(adjoint_times(out, g), out)
+
+
+def _det_vjp(g: Term, out: Term, x: Term) -> Term:
+    # The cofactors may leave single precision's range when their product with g does not.
+    adjugate, g = x.astype(double_dtype(x.dtype)).op("adjugate"), outer_axes(g)
+    return g * _masked(adjugate, _used(g)).H
 
 
 def _slogdet_vjp(g: tuple[Term | None, Term | None], out: tuple[Term, Term], x: Term) -> Term:
     g_sign, factor = g
+    factor = factor and outer_axes(factor)
     if g_sign and x.is_complex:
-        turn = (g_sign * out[0].conj()).op("imag") * 1j
+        g_sign = outer_axes(g_sign)
+        turn = (g_sign * _masked(outer_axes(out[0]), _used(g_sign)).conj()).op("imag") * 1j
         factor = factor + turn if factor else turn
-    return outer_axes(factor) * x.op("inv").H if factor else x.zeros()
+    if not factor:
+        return x.zeros()
+    # The inverse may leave single precision's range when its product with the factor does not.
+    x = x.astype(double_dtype(x.dtype))
+    if used := _used(factor):
+        keeps = outer_axes(out[1]).op("isfinite").op("logical_or", used)
+        x = keeps.choose(x, identity(x).astype(x.dtype))
+    return factor * _masked(x.op("inv"), used).H
 
 
 def _adjugate_vjp(g: Term, out: Term, x: Term) -> Term:
     """By way of the singular values. The formula with `inv(x)` cancels near a singular matrix."""
-    u, s, vh = x.emit.outputs("svd", x)
-    eye = x.emit("eye", n_rows=x.shape[-1], dtype="bool")
+    used, eye = _used(g), identity(x)
+    u, s, vh = x.emit.outputs("svd", _masked(x, used))
     # The product of all the values but the row's and the column's.
-    minors = eye.choose(0, product_of_others(eye.choose(1, s.with_axis(-2))))
+    minors = _masked(eye.choose(0, product_of_others(eye.choose(1, s.with_axis(-2)))), used)
     turned = outer_axes((u @ vh).op("det")).conj() * (vh @ g @ u)
     diagonal = (minors * turned.op("diagonal").with_axis(-2)).sum(-1, keepdims=True)
     return u @ eye.choose(diagonal, -minors * turned) @ vh
 
 
 def _pinv_vjp(g: Term, out: Term, x: Term, rtol: Term | None) -> Term:
+    if not x.size:
+        return x.zeros()
     if x.shape[-2] < x.shape[-1]:
         # For a tall matrix, every product below is as small as it can be.
         return _pinv_vjp(g.H, out.H, x.H, rtol).H
-    off_columns, off_rows = g.H @ (out @ out.H), out.H @ (out @ g.H)
-    outside = off_columns - x @ (out @ off_columns) + off_rows - off_rows @ (out @ x)
-    return outside - out.H @ (g @ out.H)
+    out = _masked(out, _used(g))
+    # Products of up to three copies of `out` follow. Any scale cancels, so it is a constant.
+    scale = abs(out.op("stop_gradient")).op("max", axis=(-2, -1), keepdims=True).nonzero_or_one()
+    g, out, x = g * scale, out / scale, x * scale
+    off_columns = adjoint_times(g, times_adjoint(out, out))
+    across = times_adjoint(out, g)
+    off_rows = adjoint_times(out, across - across @ (out @ x) - across.H)
+    return (off_columns - x @ (out @ off_columns) + off_rows) * scale
 
 
 def _of_squares(
@@ -141,7 +203,8 @@ OPS = (
     Primitive(
         "solve",
         "The solution of x1 @ out = x2.",
-        f"A 1-D x2 is one vector. Batch axes broadcast. {_SINGULAR}",
+        "A 1-D x2 is one vector. Batch axes broadcast. The gradient of x1 needs that of x2 to be "
+        f"within the dtype's range. {_SINGULAR}",
         (
             Input("x1", _SQUARE, vjp=_solve_matrix_vjp),
             Input("x2", "A vector, a matrix, or a stack of matrices.", vjp=_solve_values_vjp),
@@ -151,20 +214,21 @@ OPS = (
         Layout.DENSE,
         widens=True,
     ),
-    _of_squares(
-        "inv", "The inverse.", _SINGULAR, _infer_square, lambda g, out, x: -out.H @ g @ out.H
-    ),
+    _of_squares("inv", "The inverse.", _SINGULAR, _infer_square, _inv_vjp),
     _of_squares(
         "det",
         "The determinant.",
-        f"It has a gradient at a singular matrix too. {DOUBLE}",
+        "It has a gradient at a singular matrix too, which needs the cofactors to be within "
+        f"float64's range. {DOUBLE}",
         _infer_det,
-        lambda g, out, x: outer_axes(g) * x.op("adjugate").H,
+        _det_vjp,
     ),
     _of_squares(
         "slogdet",
         "The determinant's sign, and the logarithm of its magnitude.",
-        f"A singular matrix gives 0 and -inf. {DOUBLE}",
+        "A singular matrix gives 0 and -inf. Its gradient is an error, unless it is a member of a "
+        "stack and its cotangent is 0. The gradient needs the inverse to be within float64's "
+        f"range. {DOUBLE}",
         _infer_slogdet,
         _slogdet_vjp,
         (Output("sign", "Of magnitude 1, or 0."), Output("logabsdet", "Real.")),
