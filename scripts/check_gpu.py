@@ -39,6 +39,7 @@ PARTS = {
 
 _DESCRIBE = """
 import platform, cupy, numpy
+assert cupy.cuda.runtime.getDeviceCount()
 name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
 print(f"{name}, CuPy {cupy.__version__}, NumPy {numpy.__version__},", end=" ")
 print(f"Python {platform.python_version()}")

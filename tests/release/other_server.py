@@ -11,17 +11,22 @@ import ndwire
 def pytest_sessionstart():
     import servers
 
-    assert Path(ndwire.__file__).is_relative_to(os.environ["SDK_ROOT"])
-    server_path = [str(Path(os.environ["SERVER_ROOT"], part)) for part in ("client", "server")]
-    same_version = servers.Process
+    root, same_version = Path(os.environ["SERVER_ROOT"]), servers.Process
+
+    def for_server(env):
+        env = {**os.environ, **env}
+        path = [str(root / "client"), str(root / "server"), env["PYTHONPATH"]]
+        return env | {"PYTHONPATH": os.pathsep.join(path)}
 
     def start(program, arguments, out, err, env=None, cwd=None):
         if list(arguments[:1]) != ["serve"]:
             return same_version(program, arguments, out, err, env, cwd)
-        env = {**os.environ, **(env or {})}
-        env["PYTHONPATH"] = os.pathsep.join([*server_path, env["PYTHONPATH"]])
-        line = [sys.executable, "-m", program, *map(str, arguments)]
+        line, env = [sys.executable, "-m", program, *map(str, arguments)], for_server(env or {})
         with out.open("a") as stdout, err.open("a") as stderr:
             return subprocess.Popen(line, stdout=stdout, stderr=stderr, env=env, cwd=cwd)
 
     servers.Process = start
+    # An installed ndwire must not stand in for either side.
+    line = [sys.executable, "-c", "import ndwire_server; print(ndwire_server.__file__)"]
+    assert Path(subprocess.check_output(line, env=for_server({}), text=True)).is_relative_to(root)
+    assert Path(ndwire.__file__).is_relative_to(os.environ["SDK_ROOT"])
