@@ -1,7 +1,7 @@
 """The gRPC channel: its options, its life, and its failures as exceptions."""
 
 import os
-import threading
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import grpc
@@ -10,7 +10,7 @@ from grpc_status import rpc_status
 from ndwire import errors
 from ndwire._credentials import Credentials
 from ndwire._deadline import LONGEST_SECONDS, Deadline
-from ndwire._fork import GUARD
+from ndwire._fork import ForkSafeChannel
 from ndwire.wire.services import PATHS
 from ndwire.wire.status import exception_for, read_status
 
@@ -39,25 +39,35 @@ def _options(timeout: float) -> list[tuple[str, int]]:
     ]
 
 
+def _open(address: str, timeout: float, tls: grpc.ChannelCredentials | None) -> grpc.Channel:
+    options = _options(timeout)
+    if tls:
+        return grpc.secure_channel(address, tls, options)
+    return grpc.insecure_channel(address, options)
+
+
 class Method(NamedTuple):
     """An RPC of a channel, with the metadata that it is sent with."""
 
-    stub: Any
+    channel: ForkSafeChannel
+    path: str
+    shape: str
     metadata: tuple[tuple[str, str], ...]
 
     def __call__(self, request: object, timeout: float | None = None) -> Any:
         """Starts it, and returns its stream of responses, or the future of its only one."""
-        start = getattr(self.stub, "future", self.stub)
-        with GUARD.lock:
-            return start(request, timeout=timeout, metadata=self.metadata)
+        channel, path, shape, metadata = self
+        return channel.start(path, shape, request, timeout=timeout, metadata=metadata)
 
 
 def invoke(method: Method, request: object, deadline: Deadline) -> Any:
     """Waits for an RPC's only response."""
-    # A future takes a thread of gRPC's to complete. But it can be cancelled from another thread,
-    # and lets another thread fork.
-    if not deadline.abort and threading.active_count() == 1:
-        return method.stub(request, timeout=deadline.for_grpc(), metadata=method.metadata)
+    channel, path, shape, metadata = method
+    if not deadline.abort:
+        reply = channel.call(path, shape, request, timeout=deadline.for_grpc(), metadata=metadata)
+        if reply is not None:
+            return reply
+    # A future can be cancelled from another thread, but takes a thread of gRPC's to complete.
     future = method(request, deadline.for_grpc())
     try:
         with deadline.on_abort(future.cancel):
@@ -77,40 +87,23 @@ class Channel:
         self.has_tls = credentials.channel is not None
         self.is_closed = False
         self._credentials = credentials
-        self._channel: grpc.Channel | None = None
-        self._pid = 0
-        self._methods: dict[str, Any] = {}
+        self._channel = ForkSafeChannel(partial(_open, address, timeout, credentials.channel))
 
     @property
     def is_inherited(self) -> bool:
         """Whether it was opened by a process that this one is a fork of."""
-        return self._pid not in (0, os.getpid())
+        return self._channel.pid not in (0, os.getpid())
 
     def close(self) -> None:
-        with GUARD.lock:
-            self.is_closed = True
-            if self._channel and not self.is_inherited:
-                self._channel.close()
+        self.is_closed = True
+        self._channel.close()
 
     def method(self, name: str, shape: str, is_repeat: bool = False) -> Method:
         """It takes and gives serialised messages. `shape` is such as "unary_stream"."""
-        with GUARD.lock:
-            if self.is_closed:
-                raise errors.Cancelled("the client is closed")
-            if self._channel is None:
-                GUARD.check()
-                options, tls = _options(self.timeout), self._credentials.channel
-                self._channel = (
-                    grpc.secure_channel(self.address, tls, options)
-                    if tls
-                    else grpc.insecure_channel(self.address, options)
-                )
-                self._pid = os.getpid()
-                GUARD.channels.add(self._channel)
-            if name not in self._methods:
-                self._methods[name] = getattr(self._channel, shape)(PATHS[name])
+        if self.is_closed:
+            raise errors.Cancelled("the client is closed")
         metadata = self._credentials.metadata + (("ndwire-retry", "1"),) * is_repeat
-        return Method(self._methods[name], metadata)
+        return Method(self._channel, PATHS[name], shape, metadata)
 
     def translate(self, cause: grpc.RpcError, deadline: Deadline) -> errors.Error:
         code, details = cause.code().name, cause.details() or ""

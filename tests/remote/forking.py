@@ -46,12 +46,13 @@ def in_child(task):
     sys.exit()
 
 
-def linger():
+def linger_and_connect():
     """New threads take over the stacks of those that the fork left behind."""
     threads = [threading.Thread(target=time.sleep, args=[0.02]) for _ in range(8)]
     for step in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             step(thread)
+    assert afresh(2) == 4
 
 
 def forks(clients, arrays):
@@ -64,16 +65,12 @@ def forks(clients, arrays):
         except ndwire.Error as error:
             failures.append(error)
 
-    def work():
-        linger()
-        assert afresh(2) == 4
-
-    statuses = [in_child(work) for _ in range(4)]
+    statuses = [in_child(linger_and_connect) for _ in range(4)]
     jobs = clients[0].info, lambda: int(arrays[1] + 1)
     threads = [threading.Thread(target=repeat, args=[job]) for job in jobs]
     for thread in threads:
         thread.start()
-    statuses += [in_child(work) for _ in range(4)]
+    statuses += [in_child(linger_and_connect) for _ in range(4)]
     stop.set()
     for thread in threads:
         thread.join()
@@ -90,8 +87,8 @@ def pools(clients, arrays):
 
 
 def inherited(clients, arrays):
-    loop, own = asyncio.new_event_loop(), ndwire.aio.connect(ADDRESS)
-    loop.run_until_complete(own.info())
+    own = ndwire.aio.connect(ADDRESS)
+    asyncio.run(own.info())
     os.environ["NDWIRE_ADDRESS"] = ADDRESS
     xp.ones(1).wait()
     with ndwire.local(devices="cpu") as private:
@@ -106,8 +103,29 @@ def inherited(clients, arrays):
             assert not in_child(task)
         print(int(kept), flush=True)
     assert not in_child(lambda: print(xp.ones(1).tolist(), flush=True))
-    loop.run_until_complete(own.close())
-    loop.close()
+    asyncio.run(own.close())
+
+
+def interrupted(clients, arrays):
+    """Another thread is in a call that ends only with its client."""
+    client = ndwire.connect(ADDRESS)
+    kept = client.put(7).wait()
+    ends = []
+
+    def call():
+        try:
+            client.call("spectral_norm", [[1.0]], power_iters=10**12)
+        except ndwire.Error as error:
+            ends.append(type(error).__name__)
+
+    (thread := threading.Thread(target=call)).start()
+    while not clients[0].info().workers[0].active:
+        time.sleep(0.01)
+    statuses = {in_child(linger_and_connect) for _ in range(3)}
+    print(statuses, ends, int(kept + 1))
+    client.close()
+    thread.join()
+    print(ends)
 
 
 def once(clients, arrays):

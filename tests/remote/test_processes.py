@@ -49,6 +49,7 @@ def test_children_and_copies_with_tls_and_a_token_and_no_lanes(serve, tmp_path, 
     address = serve(*flags).address
     env = {"NDWIRE_TLS_CA": str(tmp_path / "ca"), "NDWIRE_TOKEN": "secret"}
     assert run("forks", address, **env) == ["{0} []"]
+    assert run("interrupted", address, **env) == ["{0} [] 8", "['Cancelled']"]
     monkeypatch.chdir(tmp_path)
     sent = pickle.dumps(ndwire.connect(address, token="secret", tls=ndwire.TLS(ca="ca")))
     monkeypatch.chdir("..")
