@@ -491,6 +491,20 @@ def test_traces_are_bounded_by_size(remote, monkeypatch):
     assert len(traces) == 6
 
 
+@pytest.mark.parametrize("transform", [ndwire.program, ndwire.grad])
+def test_no_cycle_keeps_an_array_on_the_server(remote, transform):
+    def use():
+        w, x = remote.put(X), remote.put(X)
+        transform(lambda x, n: (x * w)[:n].sum())(x, np.int64(2)).wait()
+        return weakref.ref(w._value), weakref.ref(x._value)
+
+    gc.disable()
+    try:
+        assert [ref() for ref in use()] == [None, None]
+    finally:
+        gc.enable()
+
+
 def test_a_program_lets_go_of_arrays_that_its_arguments_have_dropped(remote):
     step, m, kept = ndwire.program(lambda m, x: m.w * x), Model(), []
     for k in range(4):

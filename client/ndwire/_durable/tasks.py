@@ -11,9 +11,10 @@ from ndwire._deadline import Deadline
 from ndwire._durable import layout
 from ndwire._durable.bookmark import Bookmark, nesting
 from ndwire._outputs import named_outputs
-from ndwire._remote import program
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.link import Link
+from ndwire._remote.signatures import is_run_time
+from ndwire._remote.tracing import Output, trace
 from ndwire._remote.trees import flatten, unflatten
 from ndwire._remote.values import Scalar, Source, Value
 from ndwire.errors import Error, InvalidArgument, within
@@ -166,7 +167,7 @@ class ProgramTask(Task):
         self._keywords = unflatten(structure, map(self._stand_in, leaves))
 
     def _stand_in(self, leaf: Any) -> Any:
-        if not program.is_run_time(leaf):
+        if not is_run_time(leaf):
             return leaf
         value = sendable(leaf, "a shared value", Deadline())
         spec = value.spec.twin()
@@ -187,7 +188,7 @@ class ProgramTask(Task):
         structure = flatten((tuple(item), self._keywords), leaves)
         sources = [leaf._value for leaf in leaves if isinstance(leaf, RemoteArray)]
         try:
-            traced = program.trace(self._f, self._session, structure, leaves, sources)
+            traced = trace(self._f, self._session, structure, leaves, sources)
         except Error:
             raise
         except (IndexError, ValueError, ZeroDivisionError, AssertionError) as cause:
@@ -197,7 +198,7 @@ class ProgramTask(Task):
         names = [each.name for each in message.inputs]
         shared = [self._fixed[source.spec] for source in sources[len(item) :]]
         shared += map(self._capture, traced.captured)
-        marks = [layout.OUTPUT if leaf is program.Output else leaf for leaf in traced.leaves]
+        marks = [layout.OUTPUT if leaf is Output else leaf for leaf in traced.leaves]
         outputs = message.outputs[: len(message.outputs) - len(traced.updated)]
         if not outputs:
             raise invalid("a job's function must return at least one array")

@@ -23,8 +23,6 @@ from ndwire._remote.values import Source
 from ndwire.errors import Error, InvalidArgument, within
 from ndwire.ops.spec import invalid
 
-__all__ = ["Output", "is_run_time", "program", "trace"]
-
 Arguments = ParamSpec("Arguments")
 
 _Key: TypeAlias = tuple[Any, ...]

@@ -89,13 +89,12 @@ def trace(
             _require_unchanged(f, arguments, structure, given, select)
             result_structure, results = _flatten_result(result, objects is not None)
         except BaseException as cause:
+            if not (stored := _stored(tape, held, objects or ())):
+                raise
             failure = cause
-        if objects is not None:
+        else:
             others = [leaf for leaf in results if not _is_remote(leaf)]
-            held |= _arrays_in([*objects, *others])
-        stored = [array for array in held.values() if array._value.tape is tape]
-        if failure and not stored:
-            raise failure
+            stored = [] if objects is None else _stored(tape, held, [*objects, *others])
         updated = [i for i, array in enumerate(stand_ins) if array._value is not inputs[i]]
         arrays = (*filter(_is_remote, results), *(stand_ins[i] for i in updated), *stored)
         outputs = [array._value for array in arrays]
@@ -136,6 +135,11 @@ def _flatten_result(result: Any, opens_records: bool) -> tuple[Structure, list[A
 def _arrays_in(objects: Sequence[Any]) -> dict[int, RemoteArray]:
     snapshots = [Snapshot(each) for each in map(unwrap, objects) if not value_key(each)]
     return {id(array): array for snapshot in snapshots for array in snapshot.arrays}
+
+
+def _stored(tape: Trace, held: dict[int, RemoteArray], objects: Sequence[Any]) -> list[RemoteArray]:
+    """The traced arrays among those that the objects held before, or hold now."""
+    return [x for x in (held | _arrays_in(objects)).values() if x._value.tape is tape]
 
 
 def _require_unchanged(

@@ -21,12 +21,14 @@ class Transformed:
 
     def __init__(self, transform: Callable[..., Any], f: Callable[..., Any], *options: Any) -> None:
         functools.update_wrapper(self, f)
-        self.f, self._transform, self._arguments = f, transform, (f, *options)
+        self.f, self._transform = f, transform
+        arguments = self._arguments = f, *options
         module, name = self.__module__, getattr(self, "__qualname__", "")
 
         def restore() -> Any:
             found = _find(module, name)
-            return found if getattr(found, "_restore", None) is restore else transform(f, *options)
+            is_original = getattr(found, "_arguments", None) is arguments
+            return found if is_original else transform(*arguments)
 
         restore.__module__, restore.__qualname__ = module, f"{name}._restore"
         self._restore = restore
