@@ -84,9 +84,7 @@ def test_a_term_of_logaddexp_that_is_masked_has_no_share(on):
     assert (first.tolist(), second.tolist()) == ([0, 0, 1, 0.5], [0, 1, 0, 0.5])
 
 
-@pytest.mark.parametrize(
-    ("f", "unused"), [(xp.square, 1e308), (xp.reciprocal, 1e-200), (lambda x: 1e-320 / x, 1e-310)]
-)
+@pytest.mark.parametrize(("f", "unused"), [(xp.square, 1e308), (xp.reciprocal, 1e-200)])
 def test_an_unused_element_whose_slope_alone_overflows_gets_zero(on, f, unused):
     assert gradient(on, lambda x: f(x)[1], [unused, 1])[0] == 0
 

@@ -158,8 +158,15 @@ FUNCTIONS = {
 }
 # Their gradients come from `1 ± out²`, which is right to within eps, as docs/gradients.md says.
 SATURATING = ("tan", "tanh")
-# Their gradients are made from their results, so they need those to be normal numbers.
-FROM_RESULT = ("divide", "hypot", "pow")
+# Their gradients are made from their results, so those, and a divisor, must be normal numbers.
+FROM_RESULT = ("divide", "hypot", "pow", "norm3", "norm1.5", "norm0.5", "norm-2")
+
+
+def is_abnormal(x, dtype):
+    """Whether it is subnormal or too large, in the dtype that gradients are worked out in."""
+    dtype = np.dtype("float32") if dtype.itemsize == 2 else dtype
+    with np.errstate(over="ignore"):
+        return (abs(x) < tiny(dtype)) | (abs(x) > magnitudes(dtype)[-1])
 
 
 @cache
@@ -174,9 +181,10 @@ def function_case(name, dtype):
             for f in (function.value, *function.slopes)
         )
     is_undefined = np.isnan(value)
-    if name in FROM_RESULT and dtype != "float16":
-        with np.errstate(over="ignore"):
-            is_undefined |= ~(abs(value) >= tiny(dtype)) | (abs(value) > magnitudes(dtype)[-1])
+    if name in FROM_RESULT:
+        is_undefined |= is_abnormal(value, dtype)
+    if name == "divide":
+        is_undefined |= is_abnormal(double(operands[1]), dtype)
     return operands, value, [np.where(is_undefined, np.nan, each.conj()) for each in slopes]
 
 
@@ -377,9 +385,11 @@ def test_reductions_values_and_gradients(on, name):
         (gradient,) = on.vjp(op, x, cotangent=g, axis=1, **attrs)
         # A slope that does not fit may be a difference of two infinities.
         slopes = np.where(abs(slopes) > magnitudes(dtype)[-1], np.nan, slopes)
+        if name in FROM_RESULT:
+            slopes[is_abnormal(value, dtype)] = np.nan
         # Deviations from a mean are known to within eps of the largest.
         floor = 4 * eps * abs(slopes).max(1, keepdims=True) if op in ("var", "std") else 0
-        assert_exact(gradient, slopes, beside(x, x), 32, np.fmax(floor, tiny(dtype)))
+        assert_exact(gradient, slopes, beside(x, x), 4 * ulps, np.fmax(floor, tiny(dtype)))
 
 
 @pytest.mark.parametrize(

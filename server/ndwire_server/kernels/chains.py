@@ -120,6 +120,13 @@ def _in_blocks(
     # A block's arrays are the buffers, and then a part of each of these.
     arrays = list(outputs)
     places: dict[Any, int] = {v: len(dtypes) + i for i, v in enumerate(step.outputs)} | assigned
+    last_use = {value: member for member in steps for value in member.inputs}
+    for member in steps:
+        if member.op.name == "where" and member.out in step.outputs:
+            # An operand that is made in the result's place needs no copy if the mask keeps it all.
+            made = (v for v in member.inputs[1:] if v in assigned and last_use[v] is member)
+            if operand := next((v for v in made if v and v.dtype == member.out.dtype), None):
+                places[operand] = places[member.out]
 
     def place(value: Any, dtype: Dtype) -> int:
         if value not in given:

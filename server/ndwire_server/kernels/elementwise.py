@@ -17,6 +17,7 @@ from ndwire_server.kernels.tiles import copy, dense, map_into
 
 # An input of fewer elements is converted whole, before it is broadcast.
 SMALL = 1 << 14
+LONG_CHOICE = 1 << 13
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not")
@@ -164,11 +165,20 @@ def _floor_divide(device: Device, x1: DeviceArray, x2: DeviceArray) -> DeviceArr
     return device.xp.where(device.xp.isinf(x1) | device.xp.isinf(x2), x1 / x2, quotient)
 
 
-def _where(device: Device, condition: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
-    # Gradient rules mask rows that seldom need it, and a look at the mask costs far less.
-    if device.kind == "cpu" and x1.size >= SMALL and _unrepeated(condition).all():
-        return x1
-    return device.xp.where(condition, x1, x2)
+def uniform_choice(condition: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> DeviceArray | None:
+    """The operand that a host mask chooses everywhere, if it does and the choice is a long one.
+
+    Gradient rules mask what seldom needs it, and a look at the mask costs far less than `where`.
+    """
+    if max(x1.size, x2.size) < LONG_CHOICE:
+        return None
+    mask = _unrepeated(condition)
+    return x1 if mask.all() else None if mask.any() else x2
+
+
+def _where(device: Device, *operands: DeviceArray) -> DeviceArray:
+    chosen = uniform_choice(*operands) if device.kind == "cpu" else None
+    return device.xp.where(*operands) if chosen is None else chosen
 
 
 def _expm1(device: Device, x: DeviceArray) -> DeviceArray:

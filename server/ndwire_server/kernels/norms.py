@@ -9,19 +9,22 @@ from typing import Any
 from ndwire.ops.dtypes import (
     FLOAT64,
     UINT64,
+    Dtype,
     double_dtype,
     float_limits,
     inexact_dtype,
+    real_dtype,
     working_dtype,
 )
 from ndwire.ops.families.reduction import degrees_of_freedom, reduced_count
 from ndwire.ops.record import Step
-from ndwire.ops.spec import Shape
+from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.folds import Fold, Reducer, Reduction, run_reduction
 from ndwire_server.kernels.ranges import exponent_of, is_within, larger_part, ldexp
 
-_TINY = float(float_limits(FLOAT64).tiny)
+# The most terms that are added in single precision: by BLAS, over many accumulators, and in one.
+_DOT_TERMS, _SERIAL_TERMS = 1024, 64
 
 
 def _double(x: DeviceArray) -> DeviceArray:
@@ -33,38 +36,62 @@ def _mapped(fold: Fold, change: Callable[[DeviceArray], DeviceArray]) -> Fold:
     return lambda each, combine: fold(lambda block: each(change(block)), combine)
 
 
+def _dots(xp: Any, rows: DeviceArray) -> DeviceArray:
+    """The sum of squares of each row of a host array, by BLAS."""
+    count, rest = divmod(rows.shape[-1], _DOT_TERMS)
+    if rows.shape[-1] <= _DOT_TERMS:
+        return xp.vecdot(rows, rows).astype(FLOAT64)
+    pieces = rows[..., rest:].reshape(*rows.shape[:-1], count, _DOT_TERMS)
+    total = xp.add.reduce(xp.vecdot(pieces, pieces), -1, FLOAT64)
+    return total + _dots(xp, rows[..., :rest]) if rest else total
+
+
 def _sum_of_squares(device: Device, axes: Shape, ndim: int) -> Callable[[Fold], DeviceArray]:
-    """In double precision, which holds the square of any narrower number."""
+    """The totals are doubles, but each short run of terms is added in its own precision."""
     xp, is_cpu, every = device.xp, device.kind == "cpu", list(range(ndim))
     kept = [axis for axis in every if axis not in axes]
     restore = (*[None if axis in axes else slice(None) for axis in every], ...)
+    are_rows = kept == every[: len(kept)]
 
     def squares(x: DeviceArray) -> DeviceArray:
+        x = x if x.dtype.kind in "fc" else _double(x)
+        if is_cpu and are_rows and x.size and x.flags.c_contiguous:
+            rows = x.reshape(*x.shape[: len(kept)], -1)
+            return _dots(xp, rows.view(real_dtype(x.dtype)) if x.dtype.kind == "c" else rows)[
+                restore
+            ]
         if x.dtype.kind == "c":
             return squares(x.real) + squares(x.imag)
-        if is_cpu:
-            # It makes no array of the squares, which CuPy's would.
-            return xp.einsum(x, every, x, every, kept)[restore]
-        return (x * x).sum(axis=axes, keepdims=True)
+        if not is_cpu:
+            return (x * x).sum(axis=axes, keepdims=True, dtype=FLOAT64)
+        x = x if math.prod([x.shape[axis] for axis in axes]) <= _SERIAL_TERMS else _double(x)
+        return _double(xp.einsum(x, every, x, every, kept))[restore]
 
-    return lambda fold: fold(lambda block: squares(_double(block)), xp.add)
+    return lambda fold: fold(squares, xp.add)
+
+
+def _least_total(x: Spec, count: int) -> float:
+    """From this size up, a sum of powers has lost nothing that matters to underflow."""
+    return count * float(float_limits(working_dtype(inexact_dtype(x.dtype))).tiny)
 
 
 def _scaled(xp: Any, fold: Fold, axes: Shape) -> tuple[Fold, DeviceArray]:
     """The elements over the power of two that takes the largest below 1, and its exponent."""
-    peak = fold(lambda block: larger_part(xp, block).max(axis=axes, keepdims=True), xp.maximum)
+    peak = fold(
+        lambda block: larger_part(xp, _double(block)).max(axis=axes, keepdims=True), xp.maximum
+    )
     exponent = exponent_of(xp, peak)
-    return _mapped(fold, lambda block: ldexp(xp, block, -exponent)), exponent
+    return _mapped(fold, lambda block: ldexp(xp, _double(block), -exponent)), exponent
 
 
 def _euclidean(device: Device, step: Step, axes: Shape) -> Reduction:
     xp, (x,) = device.xp, filter(None, step.inputs)
     squares, count = _sum_of_squares(device, axes, x.ndim), reduced_count(x, axes)
-    is_safe = x.dtype != double_dtype(x.dtype) or not count
+    least = _least_total(x, count)
 
     def compute(fold: Fold) -> DeviceArray:
         total = squares(fold)
-        if is_safe or is_within(total, count * _TINY):
+        if not count or is_within(total, least):
             return xp.sqrt(total)
         fold, exponent = _scaled(xp, fold, axes)
         return ldexp(xp, xp.sqrt(squares(fold)), exponent)
@@ -77,7 +104,7 @@ def _norm(device: Device, step: Step, axes: Shape) -> Reduction:
     if order == 2:
         return _euclidean(device, step, axes)
     dtype, count = working_dtype(inexact_dtype(x.dtype)), reduced_count(x, axes)
-    least = count * float(float_limits(dtype).tiny)
+    least = _least_total(x, count)
     total = methodcaller("sum", axis=axes, keepdims=True, dtype=FLOAT64)
     extreme = methodcaller("max" if order > 0 else "min", axis=axes, keepdims=True)
     combine = xp.maximum if order > 0 else xp.minimum
@@ -110,25 +137,34 @@ def _spread(device: Device, step: Step, axes: Shape) -> Reduction:
     divisor = degrees_of_freedom(count, step.attrs["correction"])
     total = methodcaller("sum", axis=axes, keepdims=True, dtype=double_dtype(x.dtype))
     first = itemgetter((*[slice(1 if axis in axes else None) for axis in range(x.ndim)], ...))
-    is_safe = x.dtype != double_dtype(x.dtype) or not count
+    least = _least_total(x, count)
     is_long = x.dtype.kind in "iu" and x.dtype.itemsize == 8
 
-    def squared_deviations(fold: Fold) -> DeviceArray:
+    working = working_dtype(inexact_dtype(x.dtype))
+
+    def squared_deviations(fold: Fold, dtype: Dtype) -> DeviceArray:
         mean = fold(total, xp.add) / count
-        return squares(_mapped(fold, lambda block: block - mean))
+        centre = mean.astype(dtype, copy=False)
+        about_centre = squares(_mapped(fold, lambda block: block - centre))
+        return (
+            about_centre
+            if dtype == mean.dtype
+            else about_centre - count * xp.square(xp.abs(mean - centre))
+        )
 
     def compute(fold: Fold) -> DeviceArray:
         if is_long and count:
             # A double may not tell these integers apart, but their distances from the least fit.
-            least = fold(methodcaller("min", axis=axes, keepdims=True), xp.minimum)
-            fold = _mapped(fold, lambda block: xp.subtract(block, least).astype(UINT64))
-        deviations = squared_deviations(fold)
-        if is_safe or is_within(deviations, count * _TINY):
+            lowest = fold(methodcaller("min", axis=axes, keepdims=True), xp.minimum)
+            fold = _mapped(fold, lambda block: xp.subtract(block, lowest).astype(UINT64))
+        deviations = squared_deviations(fold, working)
+        if not count or is_within(deviations, least):
             return xp.sqrt(deviations / divisor) if is_std else deviations / divisor
         fold, exponent = _scaled(xp, fold, axes)
         # The mean of equal elements may be rounded, and scaling up would make that error huge.
         origin = fold(first, lambda earlier, later: earlier)
-        variance = squared_deviations(_mapped(fold, lambda block: block - origin)) / divisor
+        shifted = _mapped(fold, lambda block: block - origin)
+        variance = squared_deviations(shifted, double_dtype(x.dtype)) / divisor
         return (
             ldexp(xp, xp.sqrt(variance), exponent) if is_std else ldexp(xp, variance, 2 * exponent)
         )

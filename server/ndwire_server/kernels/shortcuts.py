@@ -7,7 +7,7 @@ A shortcut cannot fail, and gives its kernel's result.
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter, methodcaller
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ndwire.graph.prune import operands
 from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype, is_half, is_inexact
@@ -17,7 +17,13 @@ from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels import norms, reduction
 from ndwire_server.kernels.device import Device, DeviceArray
-from ndwire_server.kernels.elementwise import FUNCTIONS, named_function, operand_dtypes
+from ndwire_server.kernels.elementwise import (
+    FUNCTIONS,
+    LONG_CHOICE,
+    named_function,
+    operand_dtypes,
+    uniform_choice,
+)
 from ndwire_server.kernels.folds import whole
 from ndwire_server.kernels.ranges import with_fallback
 
@@ -31,12 +37,22 @@ _REMAINDERS = 1 << 13
 _REDUCERS = reduction.REDUCERS | norms.REDUCERS
 
 
+def _long_where(xp: Any, out: Spec, *arrays: DeviceArray) -> DeviceArray:
+    chosen = uniform_choice(*arrays)
+    return chosen.copy() if chosen is not None and chosen.shape == out.shape else xp.where(*arrays)
+
+
 def _elementwise(device: Device, step: Step, *inputs: Spec) -> Shortcut | None:
     xp, name, dtypes = device.xp, step.op.name, operand_dtypes(step)
     if name == "remainder" and step.out.size > _REMAINDERS:
         return None
     function: Shortcut = xp.where if name == "where" else named_function(device, step)
-    converted = [index for index, x in enumerate(inputs) if x.dtype != dtypes[index]]
+    if name == "where" and device.kind == "cpu" and step.out.size >= LONG_CHOICE:
+        function = partial(_long_where, xp, step.out)
+    # The libraries combine a mask with real floats just as the kernel would.
+    kinds = sorted(x.dtype.kind for x in inputs if not x.weak)
+    is_masked = name in ("add", "maximum", "logical_or") and kinds == ["b", "f"]
+    converted = [i for i, x in enumerate(inputs) if x.dtype != dtypes[i] and not is_masked]
     if is_half(dtypes[-1]) or not all(inputs[i].weak and is_inexact(dtypes[i]) for i in converted):
         return None
     return function if step.out.ndim else lambda *arrays: xp.asarray(function(*arrays))
@@ -48,7 +64,7 @@ def conversions(step: Step) -> list[Dtype | None]:
     if _MAKERS.get(step.op.name) is not _elementwise:
         return [None] * len(inputs)
     pairs = zip(inputs, operand_dtypes(step), strict=True)
-    return [None if x.dtype == dtype else dtype for x, dtype in pairs]
+    return [dtype if x.weak and x.dtype != dtype else None for x, dtype in pairs]
 
 
 def _reduction(device: Device, step: Step, x: Spec) -> Shortcut | None:

@@ -44,7 +44,7 @@ OPS = (
         "Integers and bool give float64. A zero divisor gives inf or NaN.",
         result=inexact_dtype,
         x1=over(lambda out, x1, x2: x2),
-        x2=lambda g, out, x1, x2: -(g * out.conj() / x2.conj()),
+        x2=lambda g, out, x1, x2: -(g / x2.conj() * out.conj()),
     ),
     elementwise(
         "floor_divide",

@@ -33,31 +33,28 @@ def _cost(step: Step, x: Spec) -> Cost:
     return powers_cost(step, x, 2 if abs(step.attrs["ord"]) in (0, 1, 2, math.inf) else 200)
 
 
-def _largest(x: Term) -> float:
-    return float(float_limits(x.dtype).max)
-
-
 def _euclidean_vjp(g: Term, out: Term, x: Term, axis: Shape | None) -> Term:
     """`g * x / out`, normalised twice, since out may have overflowed or be subnormal."""
-    scale = out.op("stop_gradient").op("maximum", float(float_limits(out.dtype).tiny))
-    direction = unless_unused(x / scale.op("minimum", _largest(out)), g, out)
+    limits = float_limits(out.dtype)
+    scale = out.op("stop_gradient").op("maximum", float(limits.tiny))
+    direction = unless_unused(x / scale.op("minimum", float(limits.max)), g, out)
     length = direction.op("vector_norm", axis=axis, keepdims=True)
     return direction * (g / length.nonzero_or_one())
 
 
-def _power_vjp(g: Term, out: Term, x: Term, axis: Shape | None, order: float) -> Term:
+def _power_vjp(g: Term, out: Term, x: Term, order: float) -> Term:
     """`g * sign(x) * (|x| / out) ** (order - 1)`, arranged so that no intermediate is lost."""
     sizes = abs(x)
-    # Below 1, the power's slope at 0 is infinite. Adding to the zeros is faster than `where`.
-    base = sizes + sizes.equal(0) if order < 1 else sizes
+    if order < 1:
+        # The power's slope at 0 is infinite. Adding to the zeros is faster than `where`.
+        sizes = sizes + sizes.equal(0)
     if order < 0:
-        return g * x.op("sign") * (out / base) ** (1 - order)
-    scale = out.op("stop_gradient").nonzero_or_one().op("minimum", _largest(out))
-    ratios = sizes / scale
-    slopes = base ** (order - 1) / scale ** (order - 1) if order < 2 else ratios ** (order - 1)
-    # This is 1, unless out has overflowed or is subnormal.
-    total = (slopes * ratios).sum(axis, keepdims=True).nonzero_or_one()
-    return g * total ** (1 / order - 1) * x.op("sign") * slopes
+        slopes = (out / sizes) ** (1 - order)
+    elif order < 2:
+        slopes = sizes ** (order - 1) / out.nonzero_or_one() ** (order - 1)
+    else:
+        slopes = (sizes / out.nonzero_or_one()) ** (order - 1)
+    return g * x.op("sign") * slopes
 
 
 def _vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool, ord: float) -> Term:
@@ -71,7 +68,7 @@ def _vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool, ord
     elif math.isinf(ord):
         gradient = extreme_vjp(g, out, abs(x), axis=axis, keepdims=True) * x.op("sign")
     else:
-        gradient = _power_vjp(g, out, x, axis, ord)
+        gradient = _power_vjp(g, out, x, ord)
     return unless_unused(gradient, g, out)
 
 

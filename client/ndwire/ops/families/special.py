@@ -22,13 +22,16 @@ def _infer_polygamma(x: Spec, *, n: int) -> Spec:
     return Spec(inexact_dtype(x.dtype), x.shape)
 
 
-def _shifted(x: Term, axis: Shape | None) -> tuple[Term, Term]:
-    """x less its peak, so that no exponential overflows, and that peak."""
+def _with_peak(x: Term, axis: Shape | None) -> tuple[Term, Term]:
+    """x in its working dtype, and its largest element as a constant."""
     require_kind("x", x.dtype, REAL)
     x = x.astype(inexact_dtype(x.dtype)).widen()
-    if not x.size:
-        return x, x.sum(axis, keepdims=True)
-    peak = x.op("stop_gradient").op("max", axis=axis, keepdims=True)
+    return x, x.op("stop_gradient").op("max" if x.size else "sum", axis=axis, keepdims=True)
+
+
+def _shifted(x: Term, axis: Shape | None) -> tuple[Term, Term]:
+    """x less its peak, so that no exponential overflows, and that peak."""
+    x, peak = _with_peak(x, axis)
     peak = peak.op("isfinite").choose(peak, 0)
     return x - peak, peak
 
@@ -46,11 +49,10 @@ def _logsumexp(x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
 
 
 def _softmax(x: Term, *, axis: Shape | None) -> Term:
-    powers = _shifted(x, axis)[0].op("exp")
-    total = powers.sum(axis, keepdims=True)
-    # A row that is all -inf is NaN. That is added, since 0 / 0 would reach its gradient too.
-    out = powers / total.nonzero_or_one() + 0 / total.op("stop_gradient")
-    return out.astype(inexact_dtype(x.dtype))
+    wide, peak = _with_peak(x, axis)
+    # A row that is all -inf is NaN either way, but the mask keeps that from its gradient.
+    powers = peak.op("not_equal", -math.inf).choose(wide - peak, math.nan).op("exp")
+    return (powers / powers.sum(axis, keepdims=True)).astype(inexact_dtype(x.dtype))
 
 
 def _log_softmax(x: Term, *, axis: Shape | None) -> Term:

@@ -15,9 +15,11 @@ def _sqrt(x: Term) -> Term:
 
 def _over_roots(g: Term, x: Term) -> Term:
     """`g / conj(sqrt(1 - x²))`. A complex x may be so large that its square overflows."""
-    if x.is_complex:
-        return g / (_sqrt(1 - x) * _sqrt(1 + x)).conj()
-    return g / _sqrt((1 - x) * (1 + x))
+    if not x.is_complex:
+        return g / _sqrt((1 - x) * (1 + x))
+    # The 16 keeps the scale a normal number for the largest x.
+    scale = 16 / (16 + abs(x.op("stop_gradient") * 0.5))
+    return g * scale / _sqrt((1 - x) * scale * ((1 + x) * scale)).conj()
 
 
 def _over_factors(g: Term, x: Term) -> Term:
@@ -51,8 +53,12 @@ OPS = (
     _function("expm1", "exp(x) - 1, accurate near 0.", x=times(lambda out, x: x.op("exp"))),
     _function("log", "The natural logarithm.", x=over(lambda out, x: x)),
     _function("log1p", "log(1 + x), accurate near 0.", x=over(lambda out, x: 1 + x)),
-    _function("log2", "The base 2 logarithm.", x=lambda g, out, x: g / math.log(2) / x.conj()),
-    _function("log10", "The base 10 logarithm.", x=lambda g, out, x: g / math.log(10) / x.conj()),
+    _function(
+        "log2", "The base 2 logarithm.", x=lambda g, out, x: g * (1 / math.log(2)) / x.conj()
+    ),
+    _function(
+        "log10", "The base 10 logarithm.", x=lambda g, out, x: g * (1 / math.log(10)) / x.conj()
+    ),
     _function(
         "logaddexp",
         "log(exp(x1) + exp(x2)), without overflow.",
