@@ -87,7 +87,10 @@ def run_reduction(reducer: Reducer, device: Device, step: Step, x: DeviceArray) 
         # Few enough results at once that a block holds whole rows, which lie together in memory.
         row = math.prod(x.shape[a] for a in takewhile(axes.__contains__, range(x.ndim)[::-1]))
         for tile in blocks(target.shape, max(min(limit // row, device.block_bytes // 128), 1)):
-            device.assign(target[tile], compute(partial(fold, source[beside(tile)])))
+            terms = source[beside(tile)]
+            # Widening is slow, so terms that fit in one block are widened once for all passes.
+            terms = widened(device, terms) if terms.size <= limit else terms
+            device.assign(target[tile], compute(partial(fold, terms)))
 
     if x.size >= _SMALL:
         device.each(work, slabs(device, out.shape, x.nbytes))
