@@ -13,12 +13,14 @@ import numpy as np
 import pytest
 from range_table_linalg import CASES, EXCUSED, SQUARE, det, inv
 
-import ndwire
 import ndwire.array_api as xp
 from ndwire import ops
 from numerics import COMPLEXES, INTEGERS, REALS, assert_same, double
 
-FAMILIES = "decompositions solvers products matmul einsum fft matrix_rank spectral_norm".split()  # noqa: SIM905
+FAMILIES = (
+    *(ops.decompositions, ops.solvers, ops.products, ops.matmul),
+    *(ops.einsum, ops.fft, ops.matrix_rank, ops.spectral_norm),
+)
 OWN_TESTS = {"matrix_rank", "fftfreq", "rfftfreq"}
 STEP = mp.mpf(2) ** -50
 
@@ -130,7 +132,7 @@ cases = pytest.mark.parametrize("index", range(len(CASES)), ids=[case.op for cas
 
 
 def test_every_op_is_swept_or_excused():
-    names = {op.name for family in FAMILIES for op in getattr(ops, family).OPS}
+    names = {op.name for family in FAMILIES for op in family.OPS}
     assert names == {case.op for case in CASES} | OWN_TESTS | set(EXCUSED)
 
 
@@ -163,7 +165,7 @@ def test_gradients_that_fit(on, index):
         inputs, values, cotangents, gradients = worked_out(index, dtype.kind == "c")
         if case.op == "slogdet" and not out and dtype.kind != "c":
             continue
-        name, g = ndwire.ops.find_op(case.op).output_names[out], cotangents[out]
+        name, g = ops.find_op(case.op).output_names[out], cotangents[out]
         plain = [scaled(x, 0, dtype) for x in inputs]
         g_dtype = as_tuple(on.call(case.op, *plain, **case.attrs))[out].dtype
         members, below = {}, -16 if flushes(dtype, on) else -3
@@ -218,6 +220,16 @@ def test_scaling_keeps_the_small_elements(on):
     assert_each_close(on.call("solve", np.eye(2), x), x)
     assert_each_close(on.call("qr", x).R, x)
     assert_each_close(on.call("cholesky", np.diag([1e300, 1e-300])), np.diag([1e150, 1e-150]))
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "slope"), [("qr", "R", 1), ("svd", "S", 1), ("cholesky", "out", 0.5)]
+)
+def test_gradients_of_a_log_determinant_with_pivots_at_opposite_ends(on, op, name, slope):
+    for sizes in (np.float32([1e-25, 1e25]), np.float32([1e25, 1e-25])):
+        g = 1 / np.sort(sizes)[::-1] if op == "svd" else np.diag(sizes**-slope)
+        (got,) = on.vjp(op, np.diag(sizes), cotangent={name: g})
+        assert_each_close(got, np.diag(slope / sizes), rtol=1e-6)
 
 
 def test_cofactors_that_fit_when_partial_products_do_not(on):

@@ -89,7 +89,9 @@ def test_a_cotangent_that_happens_to_be_zero_keeps_its_derivative(on, op):
         results = ndwire.op(op, y)
         return results[-1] if isinstance(results, tuple) else results
 
-    def distance(y, target=last(on.put(x))):  # noqa: B008
+    target = last(on.put(x))
+
+    def distance(y):
         gap = last(y) - target
         return xp.sum(xp.real(gap * gap.conj()))
 

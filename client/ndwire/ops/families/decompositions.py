@@ -111,7 +111,7 @@ def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Ter
     )
     is_unused = times_adjoint(used, upper).op("logical_not")
     # Each row of r is divided by its pivot, so that every product is the size of the result.
-    pivots = r.op("diagonal").real.with_axis(-2)
+    pivots = abs(r.op("diagonal")).with_axis(-2)
     is_zero = pivots.equal(0)
     pivots = is_zero.op("logical_or", is_unused).choose(1, pivots)
     unit = r / pivots.mT + (is_zero & is_unused & eye).astype(r.dtype)
@@ -122,7 +122,10 @@ def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Ter
         g_q = _total(g_q, times_adjoint(x.cut(-1, rank, None) / first, g_rest) * (first / pivots))
         rest = q @ g_rest
     inner = _total(g_r and times_adjoint(g_r, unit), g_q and -adjoint_times(q, g_q))
-    middle = upper.cut(-1, 0, rank).choose(inner, inner.H * (pivots.mT / pivots))
+    # The ratio of two pivots may overflow where it multiplies 0, and its square root cannot.
+    roots = pivots.op("sqrt")
+    ratios = roots.mT / roots
+    middle = upper.cut(-1, 0, rank).choose(inner, inner.H * ratios * ratios)
     if x.is_complex:
         middle = eye.choose(inner.real, middle)
     square = unit.op("solve", _total(g_q, q @ middle).H).H
