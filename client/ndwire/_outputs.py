@@ -1,19 +1,23 @@
 """The named tuples in which ops return several outputs."""
 
 from collections import namedtuple
-from functools import cache
 from typing import Any
 
+from ndwire._cache import SizedCache
 
-@cache
-def _outputs_type(names: tuple[str, ...]) -> Any:
+_TYPES: SizedCache[tuple[str, ...], Any] = SizedCache(2 << 20)
+
+
+def _make_type(names: tuple[str, ...]) -> Any:
     """It can be pickled, although its class is made on demand."""
     members = {"__slots__": (), "__reduce__": lambda self: (named_outputs, (names, tuple(self)))}
-    return type("Outputs", (namedtuple("Outputs", names),), members)
+    made = type("Outputs", (namedtuple("Outputs", names),), members)
+    _TYPES.put(names, made, 8192 + 512 * len(names))
+    return made
 
 
 def named_outputs(names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:
-    return _outputs_type(names)(*arrays)
+    return (_TYPES.get(names) or _make_type(names))(*arrays)
 
 
 def pack_outputs(asked: object, names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:

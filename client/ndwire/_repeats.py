@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from ndwire._cache import SizedCache
 from ndwire._deadline import Deadline
 from ndwire._exchange import Arrays, Call, describe
 from ndwire._transfers import await_memory
@@ -15,7 +16,8 @@ from ndwire.wire import layouts
 from ndwire.wire.layouts import Layout
 from ndwire.wire.tensors import Array, read_tensor, spec_of
 
-_MOST = 256
+_CAPACITY = 2 << 20
+_CALL_BYTES, _INPUT_BYTES = 4096, 512
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
@@ -58,14 +60,17 @@ class Repeat:
         return {name: read_tensor(message.outputs[name].tensor).copy() for name in self._results}
 
 
-class Repeats(dict[Hashable, Repeat | None]):
-    """By signature. None stands for a call that has been made once, and may never be again."""
+class Repeats(SizedCache[Hashable, Repeat | Literal[False]]):
+    """By signature. False stands for a call that has been made once, and may never be again."""
+
+    def __init__(self) -> None:
+        super().__init__(_CAPACITY)
 
     def note(self, key: Hashable, call: Call, inputs: Sequence[Array], results: Arrays) -> None:
-        if len(self) >= _MOST:
-            self.clear()
-        if key not in self:
-            self[key] = None
+        # The attributes are in the key as text, and in the request.
+        size = _CALL_BYTES + _INPUT_BYTES * len(inputs) + 2 * len(repr(call.attrs))
+        if self.get(key) is None:
+            self.put(key, False, size)
         elif (
             len(inputs) == len(call.inputs)
             and all(x.dtype.isnative for x in inputs)
@@ -73,4 +78,4 @@ class Repeats(dict[Hashable, Repeat | None]):
             and layouts.fits(map(spec_of, results.values()))
             and call.has_fixed_shapes()
         ):
-            self[key] = Repeat(call, results)
+            self.put(key, Repeat(call, results), size)

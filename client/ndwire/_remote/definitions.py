@@ -1,23 +1,25 @@
 """The graphs that a session holds, so that each structure is sent and checked only once."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import chain, count
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ndwire._cache import SizedCache
 from ndwire._remote.stream import Stream
 from ndwire.graph.builder import attributes_key
 from ndwire.graph.prune import prune
+from ndwire.graph.size import graph_bytes
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import write_definition
 
-# The most steps that the session's graphs hold between them, and the least that one counts for.
-_CAPACITY = 1 << 16
-_LEAST = 64
+# The bytes that a session's graphs may take at each end: at first, and once they recur.
+_FIRST_CAPACITY, _LAST_CAPACITY = 16 << 20, 128 << 20
+# A graph counts for at least this, which keeps their number within the server's limit.
+_LEAST_BYTES = 40 << 10
 
 _ORIGIN, _INPUTS, _OUTPUTS = attrgetter("op", "label"), attrgetter("inputs"), attrgetter("outputs")
 
@@ -25,13 +27,14 @@ _ORIGIN, _INPUTS, _OUTPUTS = attrgetter("op", "label"), attrgetter("inputs"), at
 class Definition(NamedTuple):
     message: stream_pb2.DefineCommand
     hash: bytes
-    weight: int
+    size: int
+    """The bytes that keeping it takes."""
 
 
 def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Definition:
     message = write_definition(steps, inputs, outputs)
     message.hash = hashlib.sha256(message.SerializeToString(deterministic=True)).digest()
-    return Definition(message, message.hash, max(len(steps), _LEAST))
+    return Definition(message, message.hash, max(graph_bytes(steps, len(inputs)), _LEAST_BYTES))
 
 
 def _structure(
@@ -50,14 +53,18 @@ def _structure(
 
 
 class Definitions:
-    """The client decides what the session forgets, so it always knows what the server lacks."""
+    """The client decides what the session forgets, so it always knows what the server lacks.
+
+    Its caches start small, and grow by each graph that has to be made again. So a long loop comes
+    to fit, while graphs that never recur leave little behind.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._held: OrderedDict[bytes, Definition] = OrderedDict()
-        self._weight = 0
-        self._by_structure: dict[tuple[object, ...], tuple[Definition, list[int]]] = {}
-        self._known_steps = 0
+        self._held = SizedCache[bytes, Definition](_FIRST_CAPACITY)
+        self._by_structure = SizedCache[object, tuple[Definition, list[int]]](_FIRST_CAPACITY)
+        self._sent = SizedCache[bytes, bool](_LAST_CAPACITY)
+        """The hashes of the graphs that would still be held at the largest capacity."""
 
     def find(
         self, steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
@@ -67,23 +74,27 @@ class Definitions:
         if (found := self._by_structure.get(structure)) is None:
             kept, needed = prune(steps, outputs, ())
             used = [index for index, value in enumerate(inputs) if value in needed]
-            found = define(kept, [inputs[index] for index in used], outputs), used
-            if self._known_steps > _CAPACITY:
-                self._by_structure, self._known_steps = {}, 0
-            self._by_structure[structure] = found
-            self._known_steps += max(len(steps), _LEAST)
+            definition, _ = found = define(kept, [inputs[index] for index in used], outputs), used
+            size = max(graph_bytes(steps, len(inputs)), definition.size)
+            self._grow_if_repeated(self._by_structure, definition, size)
+            self._by_structure.put(structure, found, size)
         self.ensure(found[0])
         return found
 
     def ensure(self, definition: Definition) -> None:
         """Sends the definition if the session lacks it, in place of those unused for longest."""
-        if definition.hash in self._held:
-            self._held.move_to_end(definition.hash)
+        if self._held.get(definition.hash):
             return
-        while self._held and self._weight + definition.weight > _CAPACITY:
-            _, old = self._held.popitem(last=False)
-            self._weight -= old.weight
-            self._stream.add(stream_pb2.Command(free=stream_pb2.FreeCommand(hashes=[old.hash])))
+        self._grow_if_repeated(self._held, definition, definition.size)
+        # In this order, Ctrl-C cannot leave a graph that seems held but was never sent.
         self._stream.add(stream_pb2.Command(define=definition.message))
-        self._held[definition.hash] = definition
-        self._weight += definition.weight
+        self._sent.put(definition.hash, True, definition.size)
+        if evicted := self._held.put(definition.hash, definition, definition.size):
+            free = stream_pb2.FreeCommand(hashes=[old.hash for old in evicted])
+            self._stream.add(stream_pb2.Command(free=free))
+
+    def _grow_if_repeated(
+        self, cache: SizedCache[Any, Any], definition: Definition, size: int
+    ) -> None:
+        if self._sent.get(definition.hash):
+            cache.capacity = min(cache.capacity + size, _LAST_CAPACITY)

@@ -1,7 +1,7 @@
 """The dtypes that tensors may have, and how they combine."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -74,7 +74,7 @@ def outranks(dtype: Dtype, other: Dtype) -> bool:
     return _RANKS[kind(dtype)] > _RANKS[kind(other)]
 
 
-@cache
+@lru_cache(1024)
 def promote(*operands: tuple[Dtype, bool]) -> Dtype:
     """NumPy 2's result type, extended to bfloat16. Each operand also says if it is weak."""
     strong = [dtype for dtype, is_weak in operands if not is_weak]

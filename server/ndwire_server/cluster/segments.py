@@ -1,10 +1,11 @@
 """Checked steps as one task: written on the server, and run on a node."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
+from ndwire._cache import SizedCache
 from ndwire.errors import error
 from ndwire.graph.prune import prune
+from ndwire.graph.size import graph_bytes
 from ndwire.ops import CATALOGUE
 from ndwire.ops.record import Primitive, Step
 from ndwire.ops.spec import Spec
@@ -55,7 +56,15 @@ class _Segment:
         self.plans: dict[frozenset[Spec], Plan] = {}
 
 
-_read = lru_cache(64)(_Segment)
+_SEGMENTS: SizedCache[bytes, _Segment] = SizedCache(64 << 20)
+
+
+def _read(description: bytes) -> _Segment:
+    if not (segment := _SEGMENTS.get(description)):
+        segment = _Segment(description)
+        size = len(description) + graph_bytes(segment.steps, len(segment.values))
+        _SEGMENTS.put(description, segment, size)
+    return segment
 
 
 def run(

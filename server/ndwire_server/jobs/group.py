@@ -1,16 +1,17 @@
 """Runs one graph for items of one form: stacked where the graph allows, and else one by one."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ndwire._cache import SizedCache
 from ndwire.errors import Error, error, within
 from ndwire.graph.builder import Graph, NeedsElements
 from ndwire.graph.prune import prune
 from ndwire.graph.request import Request, build
+from ndwire.graph.size import graph_bytes
 from ndwire.graph.stacking import can_stack, stack
 from ndwire.ops.record import Cost
 from ndwire.ops.spec import MAX_RANK, Shape, Spec
@@ -46,6 +47,8 @@ UNIT_RESULT_BYTES = 1 << 20
 # What the server spends on each run of a plan, and on making one.
 _RUN_SECONDS = 1e-4
 PLANNING_SECONDS = 2e-4
+PARSED_GROWTH = 16
+"""About how many times as much memory a graph takes when it is parsed as its message does."""
 
 
 class Outcome(NamedTuple):
@@ -93,7 +96,17 @@ class _Layout:
         return last[1:]
 
 
-_layout = lru_cache(16)(_Layout)
+_LAYOUTS: SizedCache[Hashable, _Layout] = SizedCache(64 << 20)
+
+
+def _layout(message: bytes, forms: tuple[tuple[str, Any], ...], is_stacked: bool) -> _Layout:
+    key = message, forms, is_stacked
+    if not (layout := _LAYOUTS.get(key)):
+        layout = _Layout(*key)
+        # It may come to have a second plan, for a stack.
+        plans = 2 * graph_bytes(layout.plan.steps if layout.plan else (), len(forms))
+        _LAYOUTS.put(key, layout, plans + PARSED_GROWTH * len(message))
+    return layout
 
 
 class Group:

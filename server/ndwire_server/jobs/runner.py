@@ -5,15 +5,16 @@ import threading
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from ndwire._cache import SizedCache
 from ndwire.errors import Error, error, received, within
 from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import MAX_TEXT_BYTES
 from ndwire_server.jobs.batch import Input, read_inputs
 from ndwire_server.jobs.group import (
+    PARSED_GROWTH,
     PASSING,
     PLANNING_SECONDS,
     UNIT_RESULT_BYTES,
@@ -29,7 +30,9 @@ from ndwire_server.workers.machine import yield_to_others
 
 log = logging.getLogger(__name__)
 
-_BATCHES = 8
+_CACHE_BYTES = 32 << 20
+# What a parsed batch takes for each item, besides the message's bytes.
+_ITEM_BYTES = 256
 # Any item may fail, and its key and message must then fit in the unit's one reply.
 _TEXT_BYTES = UNIT_RESULT_BYTES + (UNIT_RESULT_BYTES >> 1)
 _FAILURE_BYTES = MAX_MESSAGE_BYTES + 96
@@ -59,12 +62,9 @@ class Runner:
         self._compute_all = compute
         self._unit_seconds = unit_seconds
         # A batch is read once for all of the units that it is split into.
-        self._batch = lru_cache(_BATCHES)(self._read_batch)
-        self._graph = lru_cache(256)(self._read_graph)
-        ledger.on_end += [
-            lambda seq: self._batch.cache_clear(),
-            lambda seq: self._graph.cache_clear(),
-        ]
+        self._batches = SizedCache[int, _Batch](_CACHE_BYTES)
+        self._graphs = SizedCache[tuple[int, str], job_pb2.JobGraph](_CACHE_BYTES)
+        ledger.on_end += [lambda seq: self._batches.clear(), lambda seq: self._graphs.clear()]
         self._threads = 0
 
     def resize(self, concurrency: int) -> None:
@@ -193,16 +193,24 @@ class Runner:
         blob.stays = True
         return Input(Spec(blob.spec.dtype, blob.spec.shape, bool(scalar)), blob)
 
-    def _read_graph(self, seq: int, name: str) -> job_pb2.JobGraph:
-        blob = self._ledger.blobs.get(self._ledger.held(seq, "graph", name) or 0)
-        return job_pb2.JobGraph.FromString(blob.read_bytes())
+    def _graph(self, seq: int, name: str) -> job_pb2.JobGraph:
+        if (graph := self._graphs.get((seq, name))) is None:
+            data = self._ledger.blobs.get(self._ledger.held(seq, "graph", name) or 0).read_bytes()
+            graph = job_pb2.JobGraph.FromString(data)
+            self._graphs.put((seq, name), graph, 1024 + PARSED_GROWTH * len(data))
+        return graph
 
-    def _read_batch(self, key: int) -> _Batch:
-        message = job_pb2.ItemBatch.FromString(self._ledger.blobs.get(key).read_bytes())
+    def _batch(self, key: int) -> _Batch:
+        if batch := self._batches.get(key):
+            return batch
+        data = self._ledger.blobs.get(key).read_bytes()
+        message = job_pb2.ItemBatch.FromString(data)
         members: list[int | Error] = [0] * len(message.keys)
         for index, group in enumerate(message.groups):
             for position in group.positions:
                 members[position] = index
         for each in message.failures:
             members[each.position] = received(each.failure.reason, each.failure.message)
-        return _Batch(message, list(message.keys), members)
+        batch = _Batch(message, list(message.keys), members)
+        self._batches.put(key, batch, 2 * len(data) + _ITEM_BYTES * len(members))
+        return batch

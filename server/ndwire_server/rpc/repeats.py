@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ndwire._cache import SizedCache
 from ndwire.errors import error
 from ndwire.ops.spec import Spec
 from ndwire.v1 import run_pb2
@@ -9,12 +10,12 @@ from ndwire.wire import layouts
 from ndwire.wire.layouts import Layout
 from ndwire.wire.tensors import Array
 from ndwire_server.runtime.executor import Executor
-from ndwire_server.runtime.prepared import Prepared
+from ndwire_server.runtime.prepared import STRUCTURE_BYTES, Prepared
 from ndwire_server.workers.interface import Tensor, Terms
 
 # A message's length and first bytes, which name its op, pick a few to try.
 _START_BYTES, _ALIKE = 12, 8
-_MOST = 128
+_CAPACITY = 8 << 20
 
 
 class Repeat:
@@ -22,6 +23,7 @@ class Repeat:
 
     def __init__(self, layout: Layout, names: Sequence[str], prepared: Prepared, device: str):
         self.layout = layout
+        self.size = prepared.size + STRUCTURE_BYTES
         self._plan, self._outputs = prepared.plan, prepared.outputs
         self._inputs = [(v, layout.names.index(names[i])) for v, i in prepared.inputs.items()]
         self._device = device
@@ -41,10 +43,10 @@ class Repeat:
 
 class Repeats:
     def __init__(self) -> None:
-        self._known: dict[tuple[int, bytes], tuple[Repeat, ...]] = {}
+        self._known = SizedCache[tuple[int, bytes], tuple[Repeat, ...]](_CAPACITY)
 
     def find(self, message: bytes) -> tuple[Repeat, list[Array]] | None:
-        for repeat in self._known.get((len(message), message[:_START_BYTES]), ()):
+        for repeat in self._known.get((len(message), message[:_START_BYTES])) or ():
             if (arrays := repeat.layout.read(message)) is not None:
                 return repeat, arrays
         return None
@@ -64,8 +66,7 @@ class Repeats:
             return
         layout = Layout(head, layouts.INPUTS, specs)
         if layout.read(message) is not None:
-            if len(self._known) >= _MOST:
-                self._known = {}
             key = len(message), message[:_START_BYTES]
             repeat = Repeat(layout, list(specs), prepared, rest.options.device)
-            self._known[key] = (repeat, *self._known.get(key, ()))[:_ALIKE]
+            alike = (repeat, *(self._known.get(key) or ()))[:_ALIKE]
+            self._known.put(key, alike, sum(each.size for each in alike))

@@ -15,15 +15,13 @@ from ndwire_server.rpc.operands import Operands
 from ndwire_server.rpc.repeats import Repeats
 from ndwire_server.rpc.results import write_results
 from ndwire_server.runtime.executor import Outcome
-from ndwire_server.runtime.prepared import Prepared
+from ndwire_server.runtime.prepared import STRUCTURE_BYTES, Prepared
 from ndwire_server.workers.interface import Tensor
 
 Message = TypeVar("Message", run_pb2.CallRequest, run_pb2.RunRequest)
 Specs: TypeAlias = dict[str, Spec]
 
 _FORMS = frozenset(run_pb2.ResultForm.values())
-# A longer description is not worth keeping a plan under.
-_STRUCTURE_BYTES = 1 << 14
 
 
 def _call_request(message: run_pb2.CallRequest, inputs: Specs, cotangents: Specs) -> Request:
@@ -145,7 +143,7 @@ class Work(Operands):
                 raise invalid("omit_outputs needs a gradient to return instead")
             request = request._replace(outputs={})
         size = len(rest) + sum(len(name) + 64 for _, name, _, _ in operands)
-        key = structure if size <= _STRUCTURE_BYTES else None
+        key = structure if size <= STRUCTURE_BYTES else None
         return executor.execute(request, values, self.terms, key)
 
     def _operand(self, message: tensor_pb2.Operand) -> tuple[Form, Tensor | None]:

@@ -119,7 +119,7 @@ class Executor:
         positions = {value: index for index, value in enumerate(values) if value in inputs}
         prepared = Prepared(plan, positions, outputs, gradients)
         if structure:
-            self.plans.put(structure, prepared)
+            self.plans.offer(structure, prepared)
         return self.repeat(prepared, list(values.values()), terms)
 
     def repeat(self, prepared: Prepared, tensors: Sequence[Any], terms: Terms) -> Outcome:

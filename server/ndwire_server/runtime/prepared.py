@@ -1,14 +1,19 @@
 """The plans of recent requests, so that one of the same structure is not checked again."""
 
-import threading
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from ndwire._cache import SizedCache
+from ndwire.graph.size import graph_bytes
 from ndwire.ops.spec import Spec
 from ndwire_server.workers.plan import Plan
 
-# In steps. A plan counts for at least the second, and one of more than the third is not kept.
-_CAPACITY, _LEAST, _MOST = 1 << 14, 16, 1 << 11
+STRUCTURE_BYTES = 1 << 14
+"""A longer description of a request is not worth keeping a plan under."""
+
+_CAPACITY = 32 << 20
+# A larger plan is not kept, as it would push out too many others.
+_MOST_BYTES = _CAPACITY // 8
 
 
 class Prepared(NamedTuple):
@@ -18,25 +23,18 @@ class Prepared(NamedTuple):
     outputs: dict[str, Spec]
     gradients: dict[str, Spec]
 
+    @property
+    def size(self) -> int:
+        """The bytes that keeping it takes."""
+        return graph_bytes(self.plan.steps, len(self.inputs))
 
-def _weight(prepared: Prepared) -> int:
-    return max(len(prepared.plan.steps), _LEAST)
 
-
-class PlanCache:
+class PlanCache(SizedCache[Hashable, Prepared]):
     """It holds structure alone: never an element, and so never a result."""
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, Prepared] = {}
-        self._weight = 0
-        self._lock = threading.Lock()
-        self.get = self._plans.get
+        super().__init__(_CAPACITY)
 
-    def put(self, structure: Hashable, prepared: Prepared) -> None:
-        """The oldest make room. Marking each use would cost more than making one again."""
-        with self._lock:
-            if _weight(prepared) <= _MOST and structure not in self._plans:
-                self._plans[structure] = prepared
-                self._weight += _weight(prepared)
-            while self._weight > _CAPACITY:
-                self._weight -= _weight(self._plans.pop(next(iter(self._plans))))
+    def offer(self, structure: Hashable, prepared: Prepared) -> None:
+        if (size := prepared.size + STRUCTURE_BYTES) <= _MOST_BYTES:
+            self.put(structure, prepared, size)
