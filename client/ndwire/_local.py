@@ -26,7 +26,11 @@ def _stop(process: "subprocess.Popen[str]", parent: int) -> None:
     if os.getpid() != parent:
         return
     with process:
-        process.terminate()
+        if sys.platform == "win32" and process.stdin:
+            # There, `terminate` would give the server no time to remove its data.
+            process.stdin.close()
+        else:
+            process.terminate()
         try:
             process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
@@ -61,6 +65,7 @@ def local(
         text=True,
         env=env,
         start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
     assert process.stdout
     watchdog = threading.Timer(_START_SECONDS, process.kill)
