@@ -12,6 +12,7 @@ from ndwire._remote.operands import Holder, to_source
 from ndwire._remote.recording import Recorder
 from ndwire._remote.values import COPY_BYTES, Value
 from ndwire.errors import Error, quote, within
+from ndwire.ops.dtypes import FLOAT64, is_inexact
 from ndwire.ops.families.indexing import gather, true_positions
 from ndwire.ops.spec import Shape, invalid, out_of_range, padded, require_fits
 from ndwire.ops.term import Term, slice_attributes
@@ -184,7 +185,11 @@ def set_item(value: Value, key: Any, argument: Any) -> Value:
     spans = [range(size)[part] for size, part in zip(x.shape, selection.slices, strict=True)]
     region = tuple(map(len, spans))
     try:
-        if isinstance(argument, list | tuple) or (type(argument) is float and x.dtype.kind in "iu"):
+        is_truncated = type(argument) is float and x.dtype.kind in "iu"
+        is_huge = type(argument) is int and not -(2**63) <= argument < 2**64
+        if is_huge and is_inexact(x.dtype):
+            argument = to_operand(argument, "values", FLOAT64).array
+        elif isinstance(argument, list | tuple) or is_truncated or is_huge:
             # Python's numbers go straight to x's dtype, and one that does not fit is an error.
             argument = to_operand(argument, "values", x.dtype).array
         values = recorder.term(to_source(value.session, argument, "values"))

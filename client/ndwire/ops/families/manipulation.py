@@ -140,6 +140,8 @@ def _repeat(x: Term, repeats: Term, *, axis: int | None) -> Term:
     total, least = x.emit.read(ends.op("max").op("stack", ends.op("minimum", counts).op("min")))
     if least < 0:
         raise error("BAD_VALUE", "repeats must be 0 or more, and their sum below 2^63")
+    if not x.size:
+        return x.cut(axis, 0, 1).expand(resized(x.shape, axis, total))
     sources = ends.op("searchsorted", x.emit("arange", stop=total), side="right")
     return x.op("take", sources, axis=axis)
 
