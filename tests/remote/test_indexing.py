@@ -171,3 +171,23 @@ def test_a_program_assigns_into_its_arguments_and_copies(remote):
     assert (cache.tolist(), results) == ([1, 0, 1], [[2, 0, 0], [0, 0, 2]])
     with pytest.raises(ndwire.InvalidArgument, match="cannot be read while a program is traced"):
         ndwire.program(lambda x: x[x > 0])(cache)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_writing_in_place_never_changes_an_earlier_value(remote, seed):
+    def history(y, own):
+        random, kept = np.random.default_rng(seed), []
+        for number in range(25):
+            i, j, action = random.integers(0, [4, 4, 9]).tolist()
+            if action < 4:
+                kept.append(own([y[i], y.reshape(-1), y.T[j], y[i:, j:].reshape(-1)][action]))
+            elif action == 4:
+                kept = kept[:-2]
+            else:
+                y[[i, (i, j), ([i], [j]), [i]][action - 5]] = y[j, i] + number
+                y[i] = y[j]
+        return [y, *kept]
+
+    start = np.arange(16.0).reshape(4, 4)
+    found = remote.get(*history(remote.put(start), lambda x: x), remote.put(0))[:-1]
+    assert [x.tolist() for x in found] == [x.tolist() for x in history(start, np.copy)]
