@@ -13,6 +13,7 @@ from ndwire.ops.dtypes import (
     double_dtype,
     float_limits,
     inexact_dtype,
+    is_inexact,
     real_dtype,
     working_dtype,
 )
@@ -20,7 +21,7 @@ from ndwire.ops.families.reduction import degrees_of_freedom, reduced_count
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.folds import Fold, Reducer, Reduction, run_reduction
+from ndwire_server.kernels.folds import Fold, Reducer, Reduction, in_pieces, run_reduction, whole
 from ndwire_server.kernels.ranges import exponent_of, is_within, larger_part, ldexp
 
 # The most terms that are added in single precision: by BLAS, over many accumulators, and in one.
@@ -46,12 +47,16 @@ def _dots(xp: Any, rows: DeviceArray) -> DeviceArray:
     return total + _dots(xp, rows[..., :rest]) if rest else total
 
 
+def _are_last(axes: Shape, ndim: int) -> bool:
+    return min(axes, default=ndim) == ndim - len(axes)
+
+
 def _sum_of_squares(device: Device, axes: Shape, ndim: int) -> Callable[[Fold], DeviceArray]:
     """The totals are doubles, but each short run of terms is added in its own precision."""
     xp, is_cpu, every = device.xp, device.kind == "cpu", list(range(ndim))
     kept = [axis for axis in every if axis not in axes]
     restore = (*[None if axis in axes else slice(None) for axis in every], ...)
-    are_rows = kept == every[: len(kept)]
+    are_rows = _are_last(axes, ndim)
 
     def squares(x: DeviceArray) -> DeviceArray:
         x = x if x.dtype.kind in "fc" else _double(x)
@@ -87,16 +92,21 @@ def _scaled(xp: Any, fold: Fold, axes: Shape) -> tuple[Fold, DeviceArray]:
 def _euclidean(device: Device, step: Step, axes: Shape) -> Reduction:
     xp, (x,) = device.xp, filter(None, step.inputs)
     squares, count = _sum_of_squares(device, axes, x.ndim), reduced_count(x, axes)
-    least = _least_total(x, count)
+    least, pieces = _least_total(x, count), in_pieces(device, axes)
+    may_dot = device.kind == "cpu" and is_inexact(x.dtype) and _are_last(axes, x.ndim)
+
+    def of_block(block: DeviceArray) -> DeviceArray:
+        # BLAS reads contiguous rows where they lie, so those need not be cut up.
+        return squares(whole(block) if block.flags.c_contiguous else pieces(whole(block)))
 
     def compute(fold: Fold) -> DeviceArray:
-        total = squares(fold)
+        total = fold(of_block, xp.add) if may_dot else squares(fold)
         if not count or is_within(total, least):
             return xp.sqrt(total)
-        fold, exponent = _scaled(xp, fold, axes)
+        fold, exponent = _scaled(xp, pieces(fold), axes)
         return ldexp(xp, xp.sqrt(squares(fold)), exponent)
 
-    return Reduction(compute)
+    return Reduction(compute, copies=not may_dot)
 
 
 def _norm(device: Device, step: Step, axes: Shape) -> Reduction:
