@@ -120,7 +120,7 @@ class Client:
         deadline = Deadline(timeout)
         record, given, attrs = split_arguments(find_op(op), inputs, named)
         present = _operands(record, given, "", deadline)
-        asked = tuple(present) if wrt is None else name_list(wrt, "wrt")
+        asked = dict.fromkeys(present if wrt is None else name_list(wrt, "wrt"))
         check_names(record, "input", asked, present)
         if not isinstance(cotangent, Mapping):
             cotangent = {record.output_names[0]: cotangent}

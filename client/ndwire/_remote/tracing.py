@@ -175,8 +175,15 @@ def _is_same(first: Any, second: Any) -> bool:
 def replay(traced: Traced, session: Session, sources: Sequence[Source]) -> list[Value]:
     """Records the steps one by one, for an enclosing program or gradient to see."""
     bound = dict(zip(traced.inputs, sources, strict=True))
+    last_use = {spec: step for step in traced.steps for spec in step.inputs if spec}
+    for spec in traced.outputs:
+        last_use.pop(spec, None)
     for step in traced.steps:
         inputs = [bound[spec] if spec else None for spec in step.inputs]
         outputs = recording.apply(session, step.op, inputs, step.attrs, step.label)
         bound.update(zip(step.outputs, outputs, strict=True))
+        # A value that is still referred to when its batch is sent stays on the server.
+        for spec in filter(None, step.inputs):
+            if last_use.get(spec) is step:
+                bound.pop(spec, None)
     return [recording.strong(bound[spec], session) for spec in traced.outputs]
