@@ -135,8 +135,8 @@ def test_a_long_loop_over_rows(small):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, ndwire.program], ids=["plain", "program"])
 def test_a_value_with_many_uses_keeps_none_of_their_results(small, wrap):
-    gradient = ndwire.grad(wrap(lambda x: sum((x * i + x).sum() for i in range(300))))
-    assert (gradient(small.client.put(X)).numpy() == sum(range(301))).all()
+    gradient = ndwire.grad(wrap(lambda x: sum((x * i + x).sum() for i in range(400))))
+    assert (gradient(small.client.put(X)).numpy() == sum(range(401))).all()
 
 
 @pytest.mark.parametrize("dtype", ["float16", BFLOAT16], ids=str)
