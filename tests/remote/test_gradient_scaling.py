@@ -135,8 +135,10 @@ def test_a_long_loop_over_rows(small):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, ndwire.program], ids=["plain", "program"])
 def test_a_value_with_many_uses_keeps_none_of_their_results(small, wrap):
-    gradient = ndwire.grad(wrap(lambda x: sum((x * i + x).sum() for i in range(400))))
-    assert (gradient(small.client.put(X)).numpy() == sum(range(401))).all()
+    f = wrap(lambda x: sum((x * i + x).sum() for i in range(400)))
+    value, gradient = ndwire.value_and_grad(f)(small.client.put(X))
+    assert float(value) == pytest.approx(sum(range(401)) * X.sum())
+    assert (gradient.numpy() == sum(range(401))).all()
 
 
 @pytest.mark.parametrize("dtype", ["float16", BFLOAT16], ids=str)
