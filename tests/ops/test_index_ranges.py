@@ -75,3 +75,21 @@ def test_a_part_that_is_left_out_or_replaced_gets_a_zero_gradient(on, key):
     picked = ndwire.grad(lambda x: xp.sqrt(x[key]).sum())
     assert picked(on.put(np.array([np.nan, 4]))).tolist() == [0, 0.25]
     assert ndwire.grad(replaced)(on.put(np.array([4, np.inf]))).tolist() == [0.25, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+def test_added_values_may_pass_the_range_on_the_way(on, dtype):
+    unit = 1 - 1j if dtype.startswith("complex") else 1
+    huge, tiny = 2.0 ** (np.finfo(dtype).maxexp - 1), float(np.finfo(dtype).smallest_subnormal)
+    # Each row is an element of x, the three values that are added to it, and their total.
+    rows = [
+        [0, huge, huge, -huge, huge],
+        [huge, huge, -huge, -huge, 0],
+        [tiny, tiny, 0, tiny, 3 * tiny],
+    ]
+    table = (np.array(rows) * unit).astype(dtype)
+    x, want = (np.stack([np.full(3, tiny, dtype), table[:, i]], axis=1) for i in (0, 4))
+    assert on.call("index_add", x, [1, -1, 1], table[:, 1:4], axis=1).tolist() == want.tolist()
+    values = np.array([huge, huge, -huge, huge, huge], dtype)
+    found = on.call("index_add", np.zeros(2, dtype), [0, 0, 0, 1, 1], values)
+    assert found.tolist() == [huge, np.inf]

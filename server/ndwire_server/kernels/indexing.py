@@ -9,7 +9,11 @@ from ndwire.ops.record import Step
 from ndwire.ops.spec import resized
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.elementwise import promoted
+from ndwire_server.kernels.exponents import sum_of_squares
 from ndwire_server.kernels.tiles import blocks, copy, dense, map_into
+
+# No tensor has this many elements, so terms that are divided by it sum safely.
+_HEADROOM = 2.0**64
 
 
 def checked(device: Device, indices: DeviceArray, size: int) -> DeviceArray:
@@ -83,25 +87,52 @@ def index_put(
     return out
 
 
+def _add_at(
+    device: Device, out: DeviceArray, positions: DeviceArray, terms: DeviceArray, scale: float = 1
+) -> None:
+    """Adds `terms * scale` at positions on the middle one of three axes. Both arrays are real."""
+    xp = device.xp
+    for tile in blocks(terms.shape, device.block_bytes // 16):
+        device.checkpoint()
+        outer, _, inner = (xp.arange(*s.indices(n)) for s, n in zip(tile, terms.shape, strict=True))
+        rows = outer[:, None] * out.shape[1] + positions[tile[1]]
+        targets = rows[:, :, None] * terms.shape[2] + inner
+        part = terms[tile].reshape(-1)
+        # `add.at` is fast in NumPy only for flat arrays, and CuPy has it only for real ones.
+        xp.add.at(out.reshape(-1), targets.reshape(-1), part if scale == 1 else part * scale)
+
+
+def _add_huge_at(
+    device: Device, out: DeviceArray, positions: DeviceArray, terms: DeviceArray
+) -> None:
+    """Like `_add_at`, but a total that overflows is taken from a second sum, of scaled terms."""
+    put, rows = device.function("put"), out.swapaxes(0, 1)
+    scaled = rows[positions]
+    scaled /= _HEADROOM
+    _add_at(device, out, positions, terms)
+    totals = rows[positions]
+    put(rows, positions, scaled)
+    del scaled
+    _add_at(device, out, positions, terms, 1 / _HEADROOM)
+    for tile in blocks(totals.shape, device.block_bytes // 64):
+        plain, second = totals[tile], rows[:, *tile[1:]][positions[tile[0]]]
+        totals[tile] = device.xp.where(device.xp.isfinite(plain), plain, second * _HEADROOM)
+    put(rows, positions, totals)
+
+
 def index_add(
     device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
 ) -> DeviceArray:
-    xp, axis, dtype = device.xp, step.attrs["axis"] % x.ndim, working_dtype(x.dtype)
+    axis, dtype = step.attrs["axis"] % x.ndim, working_dtype(x.dtype)
     positions = checked(device, indices, x.shape[axis])
     terms = dense(device, _region(device, x, indices, values, axis), dtype)
     out = _writable(device, step, x, dtype)
     if terms.size:
-        # `add.at` is fast in NumPy only for flat arrays, and CuPy has it only for real ones.
-        flat = out.reshape(-1).view(real_dtype(dtype))
-        terms = terms.reshape(math.prod(x.shape[:axis]), len(positions), -1).view(flat.dtype)
-        for tile in blocks(terms.shape, device.block_bytes // 16):
-            device.checkpoint()
-            outer, _, inner = (
-                xp.arange(*s.indices(n)) for s, n in zip(tile, terms.shape, strict=True)
-            )
-            rows = outer[:, None] * x.shape[axis] + positions[tile[1]]
-            targets = rows[:, :, None] * terms.shape[2] + inner
-            xp.add.at(flat, targets.reshape(-1), terms[tile].reshape(-1))
+        outer, real = math.prod(x.shape[:axis]), real_dtype(dtype)
+        terms = terms.reshape(outer, len(positions), -1).view(real)
+        # Terms whose squares have a finite sum are too small to carry any total out of range.
+        add = _add_at if math.isfinite(sum_of_squares(terms)) else _add_huge_at
+        add(device, out.reshape(outer, x.shape[axis], -1).view(real), positions, terms)
     return dense(device, out, x.dtype)
 
 

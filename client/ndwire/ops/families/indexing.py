@@ -135,8 +135,9 @@ def _infer_add(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
 
 def _update_cost(step: Step, x: Spec, indices: Spec, values: Spec) -> Cost:
     region = _infer_take(x, indices, axis=step.attrs["axis"])
-    wide = 2 * max(x.dtype.itemsize, 4)
-    widened = 2 * x.nbytes * (x.dtype.itemsize == 2 and step.op.name == "index_add")
+    adds = step.op.name == "index_add"
+    wide = (3 if adds else 2) * max(x.dtype.itemsize, 4)
+    widened = 2 * x.nbytes * (x.dtype.itemsize == 2 and adds)
     scratch = 24 * indices.size + wide * region.size + widened
     return Cost(flops=500 * region.size, bytes=_copied_bytes(step) + scratch, scratch=scratch)
 
