@@ -165,7 +165,7 @@ def _loss(result: Any, has_aux: bool) -> Value:
 
 def _backward(history: History, loss: Value, variables: Sequence[Value]) -> list[RemoteArray]:
     recorder = recording.GradientRecorder(loss.session, history.sources)
-    one = recorder("ones", shape=(), dtype=loss.spec.dtype)
+    one = recorder("astype", 1, dtype=loss.spec.dtype)
     wrt = [variable.spec for variable in variables]
     found = differentiate(history.steps, recorder, [(loss.spec, recorder.keep(one))], wrt)
     gradients = []

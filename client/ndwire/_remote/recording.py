@@ -98,7 +98,7 @@ class _OwningTerm(Term):
     __slots__ = ("source",)
 
     def __init__(self, recorder: Recorder, source: Value) -> None:
-        super().__init__(recorder, source.spec)
+        Term.__init__(self, recorder, source.spec)
         self.source = source
 
 
@@ -110,9 +110,16 @@ class GradientRecorder(Recorder):
     """
 
     def outputs(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> tuple[Term, ...]:
+        return tuple([_OwningTerm(self, value) for value in self._record(op, inputs, attrs)])
+
+    def __call__(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> Term:
+        return _OwningTerm(self, self._record(op, inputs, attrs)[0])
+
+    def _record(
+        self, op: str, inputs: Sequence["Operand | None"], attrs: Mapping[str, object]
+    ) -> list[Value]:
         sources = [None if x is None else self._source(x) for x in inputs]
-        values = apply(self.session, CATALOGUE[op].taking(len(inputs)), sources, attrs, self.label)
-        return tuple([_OwningTerm(self, value) for value in values])
+        return apply(self.session, CATALOGUE[op].taking(len(inputs)), sources, attrs, self.label)
 
     def keep(self, x: Term) -> Spec:
         return self.term(self._source(x)).value

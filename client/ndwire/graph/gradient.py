@@ -129,8 +129,10 @@ def _fit(gradient: Term, x: Spec, may_be_wide: bool) -> Term:
 
 def varying_outputs(step: Step, varying: Container[Spec]) -> list[Spec]:
     """The outputs from which a gradient flows back to any of the `varying` values."""
-    ports = zip(step.op.inputs, step.inputs, strict=True)
-    if not any(port.vjp and value in varying for port, value in ports):
+    for source, value in zip(step.op.inputs, step.inputs, strict=True):
+        if source.vjp and value in varying:
+            break
+    else:
         return []
     return [
         value

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, TypeAlias
@@ -17,11 +16,14 @@ Attrs: TypeAlias = dict[str, Any]
 AttributeType: TypeAlias = Literal["bool", "int", "float", "number", "ints", "dtype", "text"]
 
 _NATIVE = {dtype: dtype for dtype in DTYPES.values()}
+# Building a union at each check would cost more than the check.
+_NUMPY_VALUES = (np.ndarray, np.generic)
+_SEQUENCES = (tuple, list, range, np.ndarray)
 
 
 def _unwrap(value: Any) -> Any:
     """NumPy's scalars and 0-d arrays as Python numbers."""
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+    if isinstance(value, _NUMPY_VALUES) and value.ndim == 0:
         return float(value) if value.dtype == BFLOAT16 else value.item()
     return value
 
@@ -59,7 +61,7 @@ def _text(value: Any) -> str:
 
 
 def _ints(value: Any) -> tuple[int, ...]:
-    if isinstance(value, list | tuple | range | np.ndarray):
+    if isinstance(value, _SEQUENCES):
         return tuple(map(_int, value))
     return (_int(value),)
 
@@ -92,9 +94,11 @@ class Attribute:
 
     def coerce(self, value: object) -> object:
         convert, expected = _TYPES[self.type]
-        with suppress(TypeError, ValueError, KeyError, OverflowError, SyntaxError):
+        try:
             converted = convert(_unwrap(value))
             if not self.choices or converted in self.choices:
                 return converted
+        except (TypeError, ValueError, KeyError, OverflowError, SyntaxError):
+            pass
         expected = f"one of {', '.join(self.choices)}" if self.choices else expected
         raise invalid(f"{self.name} must be {expected}, not {quote(value)}")
