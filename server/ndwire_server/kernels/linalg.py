@@ -5,17 +5,19 @@ The iterative ones require finite elements, because LAPACK may hang on inf.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
 from ndwire.errors import error
-from ndwire.ops.dtypes import COMPLEX128, FLOAT64, Dtype, double_dtype, working_dtype
+from ndwire.ops import find_op
+from ndwire.ops.dtypes import BOOL, COMPLEX128, FLOAT64, Dtype, double_dtype, working_dtype
 from ndwire.ops.families.decompositions import PIVOT
 from ndwire.ops.families.solvers import footprint
-from ndwire.ops.record import Step
-from ndwire.ops.spec import Shape
+from ndwire.ops.record import Cost, Layout, Primitive, Step
+from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels import elimination, spectrum
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.elimination import adjoint
@@ -27,7 +29,7 @@ from ndwire_server.kernels.exponents import (
     sum_of_squares,
 )
 from ndwire_server.kernels.spectrum import require_finite
-from ndwire_server.kernels.tiles import copy, dense, in_groups
+from ndwire_server.kernels.tiles import GROUP_BYTES, copy, dense, in_groups
 
 Results: TypeAlias = Sequence[DeviceArray]
 
@@ -43,19 +45,26 @@ _FAILURES = {
 def _fill(device: Device, step: Step, solve: Callable[[slice], Results]) -> tuple[DeviceArray, ...]:
     """Makes the outputs from `solve`, which gives the results for a range of the problems."""
     count, each = footprint(step)
-    outputs = [
-        device.empty(spec.shape, spec.dtype) if wanted else None
-        for spec, wanted in zip(step.outputs, step.wanted, strict=True)
-    ]
+    specs = [spec if used else None for spec, used in zip(step.outputs, step.wanted, strict=True)]
 
-    def work(span: slice) -> None:
+    def results(span: slice) -> Results:
         try:
-            results = solve(span)
+            return solve(span)
         except np.linalg.LinAlgError:
             if step.op.name not in _FAILURES:
                 raise
             raise error("BAD_VALUE", _FAILURES[step.op.name]) from None
-        for out, result in zip(outputs, results, strict=True):
+
+    if step.out.size and count * each < GROUP_BYTES:
+        # They are one group, whose results need no gathering.
+        pairs = zip(specs, results(slice(0, count)), strict=True)
+        return tuple(
+            [spec and dense(device, x, spec.dtype).reshape(spec.shape) for spec, x in pairs]
+        )
+    outputs = [device.empty(spec.shape, spec.dtype) if spec else None for spec in specs]
+
+    def work(span: slice) -> None:
+        for out, result in zip(outputs, results(span), strict=True):
             if out is not None:
                 device.assign(out.reshape(count, *result.shape[1:])[span], result)
 
@@ -237,6 +246,35 @@ def pinv(device: Device, step: Step, x: DeviceArray, rtol: DeviceArray) -> tuple
 
     return _fill(device, step, inverses)
 
+
+def regular_or(device: Device, step: Step, x: DeviceArray, mask: DeviceArray) -> DeviceArray:
+    """`isfinite(slogdet(x).logabsdet) | mask`. It factors only where the mask is false."""
+    xp, stack = device.xp, x.reshape(-1, *x.shape[-2:])
+    out = copy(device, mask, BOOL).reshape(-1)
+    if xp.count_nonzero(out) < len(out):
+        rest = xp.flatnonzero(~out)
+
+        def work(span: slice) -> None:
+            _, logarithm = elimination.slogdet(device, *_double(device, stack[rest[span]]))
+            out[rest[span]] = xp.isfinite(logarithm)
+
+        in_groups(device, len(rest), footprint(step.attrs["slogdet"])[1], work)
+    return out.reshape(step.out.shape)
+
+
+def _regular_or_cost(step: Step, x: Spec, mask: Spec) -> Cost:
+    cost = _SLOGDET.cost(step.attrs["slogdet"], x)
+    return cost._replace(scratch=cost.scratch + 9 * mask.size)
+
+
+_SLOGDET = cast(Primitive, find_op("slogdet"))
+REGULAR_OR = replace(
+    cast(Primitive, find_op("logical_or")),
+    cost=_regular_or_cost,
+    layout=Layout.DENSE,
+    name="regular_or",
+)
+"""The op of `regular_or`, which only plans use. Its attribute is the step that it replaces."""
 
 KERNELS: Kernels = {
     "solve": solve,

@@ -15,7 +15,7 @@ Tile: TypeAlias = tuple[slice, ...]
 # Less than this is done before another thread could wake.
 _BYTES_PER_PART = 2 << 20
 # The same, for the workspace of a solver.
-_GROUP_BYTES = 1 << 19
+GROUP_BYTES = 1 << 19
 
 
 def spans(size: int, count: int) -> list[slice]:
@@ -124,7 +124,7 @@ def in_groups(device: Device, count: int, each: int, work: Callable[[slice], Non
     """Calls `work` on ranges of `count` problems, keeping those in hand within the workspace."""
     threads = max(min(device.cores, WORKSPACE // each), 1)
     size = max(min(WORKSPACE // threads, 2 * device.block_bytes) // each, 1)
-    worth = min(threads, count, count * each // _GROUP_BYTES)
+    worth = min(threads, count, count * each // GROUP_BYTES)
     device.each(work, spans(count, max(-(-count // size), worth)), threads)
 
 

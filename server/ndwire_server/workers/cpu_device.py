@@ -101,8 +101,7 @@ class CpuDevice(Device):
         return _function(name)
 
     def factor(self, name: str, *stacks: Array, **options: Any) -> Sequence[Array]:
-        short = min(stacks[0].shape[1:])
-        work = short * sum(stack[0].size for stack in stacks)
+        work = min(stacks[0].shape[1:]) * sum([each.shape[1] * each.shape[2] for each in stacks])
         if work < _LAPACK_WORK or not lapack.can_factor(name, *(s.shape[1:] for s in stacks)):
             results = getattr(np.linalg, name)(*stacks, **options)
             return results if isinstance(results, tuple) else (results,)

@@ -1,7 +1,7 @@
 """The steps of a run, with what they cost, and the loop that runs them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from operator import methodcaller
 from time import perf_counter
@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 from ndwire.errors import Error, within
 from ndwire.graph.prune import operands, prune
 from ndwire.ops.dtypes import Dtype
-from ndwire.ops.record import Cost, Step
+from ndwire.ops.record import Cost, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.chains import CHAIN, chain, run_chain
 from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.linalg import REGULAR_OR, regular_or
 from ndwire_server.kernels.shortcuts import Shortcut, conversions, shortcut
 from ndwire_server.meter import METER, OpShare
 from ndwire_server.workers.rewrites import overwrite_dead_values, rewrite
@@ -33,6 +34,7 @@ _Stretch: TypeAlias = tuple[list[Instruction], list[_Call]]
 _STRETCH = 128
 _SHORT = 1 << 22
 _SPARE_BYTES = 16 << 20
+_FUSED_KERNELS: dict[Primitive, Callable[..., Any]] = {CHAIN: run_chain, REGULAR_OR: regular_or}
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:
@@ -210,7 +212,7 @@ def _sound_part(step: Step, failures: Failures) -> Step | None:
 
 
 def _apply(device: Device, step: Step, arrays: dict[Spec, DeviceArray]) -> Error | None:
-    kernel = run_chain if step.op is CHAIN else KERNELS[step.op.name]
+    kernel = _FUSED_KERNELS.get(step.op) or KERNELS[step.op.name]
     try:
         device.checkpoint()
         result = kernel(device, step, *[s and arrays[s] for s in operands(step)])

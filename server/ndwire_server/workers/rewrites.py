@@ -9,14 +9,18 @@ from typing import cast
 from ndwire.graph.builder import attributes_key
 from ndwire.graph.prune import operands, prune
 from ndwire.ops import find_op
+from ndwire.ops.dtypes import is_half
 from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels.chains import CHAIN, chain
 from ndwire_server.kernels.elementwise import FUNCTIONS, is_blockwise
+from ndwire_server.kernels.linalg import REGULAR_OR
 from ndwire_server.workers.schedule import Instruction
 
 # Values of fewer elements stay in the cache anyway, and cost less to compute than to reason about.
 _LARGE = 1 << 17
+# The gradients of these repeat a factorisation, which is worth saving at any size.
+_FACTORING = ("solve", "slogdet")
 _LONGEST_CHAIN = 32
 _MOST_SHARED = 8
 # These never return a view of an input, or the input itself, as `astype` and others may.
@@ -28,11 +32,11 @@ _COPIED_SLICE = replace(
 
 
 def rewrite(steps: Sequence[Step], targets: Collection[Spec]) -> Sequence[Step]:
-    """The same sequence, if there is nothing to gain."""
+    """Merges repeated steps and fuses others. Returns `steps` itself if nothing changes."""
     large = (v for step in steps for v in (*step.inputs, step.out) if v and v.size >= _LARGE)
-    if len(steps) < 2 or not any(large):
+    if len(steps) < 2 or not (any(large) or any(step.op.name in _FACTORING for step in steps)):
         return steps
-    faster = _fuse(_merge_repeats(steps, targets), targets)
+    faster = _fuse(_short_circuit(_merge_repeats(steps, targets), targets), targets)
     return steps if faster == steps else faster
 
 
@@ -55,6 +59,34 @@ def _merge_repeats(steps: Sequence[Step], targets: Collection[Spec]) -> list[Ste
             if value in targets:
                 kept.append(Step(identity, (original,), {}, (value,), (True,)))
     return prune(kept, targets, ())[0] if same else kept
+
+
+def _short_circuit(steps: list[Step], targets: Collection[Spec]) -> list[Step]:
+    """Makes `isfinite(slogdet(x).logabsdet) | mask` one step, if nothing else reads its parts.
+
+    The gradient of `slogdet` asks this, with a mask that seldom leaves any matrix to factor.
+    """
+    reads = Counter(value for step in steps for value in operands(step))
+    makers: dict[Spec | None, Step] = {
+        step.outputs[-1]: step
+        for step in steps
+        if step.op.name in ("slogdet", "isfinite") and not any(step.wanted[:-1])
+        if reads[step.outputs[-1]] == 1 and step.outputs[-1] not in targets
+    }
+
+    def fused(step: Step) -> Step:
+        test = makers.get(step.inputs[0]) if step.op.name == "logical_or" else None
+        source = test and test.op.name == "isfinite" and makers.get(test.inputs[0])
+        if not source or source.op.name != "slogdet":
+            return step
+        x, mask = source.inputs[0], step.inputs[1]
+        # In half precision, the logarithm itself may overflow.
+        if not (x and x.size and mask and mask.shape == source.out.shape) or is_half(x.dtype):
+            return step
+        return Step(REGULAR_OR, (x, mask), {"slogdet": source}, step.outputs, (True,), step.label)
+
+    result = list(map(fused, steps))
+    return steps if result == steps else prune(result, targets, ())[0]
 
 
 def _fuse(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:

@@ -114,7 +114,7 @@ def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Ter
     pivots = abs(r.op("diagonal")).with_axis(-2)
     is_zero = pivots.equal(0)
     pivots = is_zero.op("logical_or", is_unused).choose(1, pivots)
-    unit = r / pivots.mT + (is_zero & is_unused & eye).astype(r.dtype)
+    unit = r / pivots.mT + (is_zero & is_unused & eye)
     g_q, rest = g_q and g_q / pivots, None
     if g_r and columns > rank:
         # The columns of a wide matrix past the square part are just multiplied by q.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from ndwire.ops.dtypes import BOOL, double_dtype, inexact_dtype, real_dtype
+from ndwire.ops.dtypes import double_dtype, inexact_dtype, real_dtype
 from ndwire.ops.families.reduction import product_of_others
 from ndwire.ops.record import OUT, Cost, Input, Layout, Output, Primitive, Rule, Step, in_hand
 from ndwire.ops.spec import (
@@ -26,14 +26,13 @@ _SQUARE = "A square matrix, or a stack of them."
 def footprint(step: Step) -> tuple[int, int]:
     """How many problems a step solves, and a bound on the temporary bytes of one."""
     x, *others = filter(None, step.inputs)
-    count = math.prod(x.shape[:-2])
-    if others and others[0].ndim > 1:
-        # The right side of `solve` may broadcast x.
-        count = math.prod(step.out.shape[:-2])
-    results = sum(out.size for out in step.outputs) // max(count, 1)
-    itemsize = 16 if any(each.dtype.kind == "c" for each in (x, *step.outputs)) else 8
+    # The right side of `solve` may broadcast x.
+    count = math.prod((step.out if others and others[0].ndim > 1 else x).shape[:-2])
+    results = sum([out.size for out in step.outputs]) // max(count, 1)
+    itemsize = 16 if "c" in (x.dtype.kind, step.out.dtype.kind) else 8
+    rows, columns = x.shape[-2:]
     # Copies of the matrix, a solver's workspace, and the results before they are rounded.
-    return count, itemsize * (6 * math.prod(x.shape[-2:]) + 4 * results + 64 * min(x.shape[-2:]))
+    return count, itemsize * (6 * rows * columns + 4 * results + 64 * min(rows, columns))
 
 
 def solver_cost(step: Step, x: Spec, *others: Spec | None, effort: float) -> Cost:
@@ -102,10 +101,10 @@ def identity(x: Term) -> Term:
 
 
 def _used(g: Term) -> Term | None:
-    """Which matrices of a stack have a cotangent that is not all zeros. None for a lone matrix."""
+    """Non-zero for each matrix of a stack whose cotangent is not all 0. None for a lone matrix."""
     if g.ndim <= 2:
         return None
-    return g.astype(BOOL) if g.shape[-2:] == (1, 1) else g.op("any", axis=(-2, -1), keepdims=True)
+    return g if g.shape[-2:] == (1, 1) else g.op("any", axis=(-2, -1), keepdims=True)
 
 
 def _masked(x: Term, used: Term | None) -> Term:
@@ -145,19 +144,19 @@ def _det_vjp(g: Term, out: Term, x: Term) -> Term:
 
 def _slogdet_vjp(g: tuple[Term | None, Term | None], out: tuple[Term, Term], x: Term) -> Term:
     g_sign, factor = g
-    factor = factor and outer_axes(factor)
     if g_sign and x.is_complex:
-        g_sign = outer_axes(g_sign)
-        turn = (g_sign * _masked(outer_axes(out[0]), _used(g_sign)).conj()).op("imag") * 1j
+        turn = (g_sign * _masked(out[0], g_sign if x.ndim > 2 else None).conj()).op("imag") * 1j
         factor = factor + turn if factor else turn
     if not factor:
         return x.zeros()
     # The inverse may leave single precision's range when its product with the factor does not.
     x = x.astype(double_dtype(x.dtype))
-    if used := _used(factor):
-        keeps = outer_axes(out[1]).op("isfinite").op("logical_or", used)
-        x = keeps.choose(x, identity(x).astype(x.dtype))
-    return factor * _masked(x.op("inv"), used).H
+    if x.ndim > 2:
+        # The server knows these two steps, and spares them the factoring of the used matrices.
+        keeps = out[1].op("isfinite").op("logical_or", factor)
+        x = outer_axes(keeps).choose(x, identity(x))
+    factor = outer_axes(factor)
+    return factor * _masked(x.op("inv"), _used(factor)).H
 
 
 def _adjugate_vjp(g: Term, out: Term, x: Term) -> Term:
