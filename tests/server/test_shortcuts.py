@@ -36,4 +36,23 @@ def test_shortcuts_give_what_their_kernels_give():
                 assert isinstance(direct(*arrays), np.ndarray)
                 assert op.layout is not Layout.STRIDED or direct(*arrays).flags.c_contiguous
                 taken.add(op.name)
-    assert {"add", "where", "mean", "max", "matmul", "slice"} < taken
+    assert {"add", "where", "mean", "max", "matmul", "slice", "any"} < taken
+
+
+@pytest.mark.parametrize("count", [3, 3000])
+def test_shortcuts_of_the_masks_of_a_stack(count):
+    device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), threading.Event())
+    x = np.random.default_rng(0).choice([0, 0, 0, np.nan, 1e-320, -2], (count, 2, 2))
+    mask, nowhere = x != 0, np.zeros((count, 1, 1), bool)
+    for name, arrays, attrs, want in [
+        ("any", [x], {"axis": -2, "keepdims": True}, mask[:, :1] | mask[:, 1:]),
+        ("all", [x], {"axis": -1}, mask[..., 0] & mask[..., 1]),
+        ("where", [nowhere, x, mask], {}, mask * 1.0),
+        ("astype", [mask.T], {"dtype": "float32"}, np.where(mask.T, np.float32(1), 0)),
+        ("arange", [], {"stop": count}, np.array(range(count))),
+        ("constant", [], {"value": 2**64 - 1}, np.array(2**64 - 1, np.uint64)),
+    ]:
+        step = check_step(find_op(name), [*map(spec_of, arrays)], attrs, no_sizes)
+        found = shortcut(device, step, False)(*arrays)
+        assert_same(found, want)
+        assert found.flags.c_contiguous

@@ -34,7 +34,7 @@ def kind(dtype: Dtype) -> str:
 
 
 def is_inexact(dtype: Dtype) -> bool:
-    return kind(dtype) in "fc"
+    return dtype.kind in "fcV"
 
 
 def is_half(dtype: Dtype) -> bool:

@@ -102,6 +102,8 @@ def padded(shape: Shape, ndim: int) -> Shape:
 
 def stretched_axes(shape: Shape, target: Shape) -> tuple[int, ...]:
     """The axes of `target` along which `shape` is broadcast."""
+    if shape == target:
+        return ()
     sizes = padded(shape, len(target))
     return tuple(axis for axis, size in enumerate(target) if sizes[axis] != size)
 

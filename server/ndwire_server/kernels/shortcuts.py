@@ -10,7 +10,7 @@ from operator import itemgetter, methodcaller
 from typing import Any, TypeAlias
 
 from ndwire.graph.prune import operands
-from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype, is_half, is_inexact
+from ndwire.ops.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Dtype, is_half, is_inexact
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.families.reduction import reduced_axes, reduced_count
 from ndwire.ops.record import Step
@@ -39,7 +39,9 @@ _REDUCERS = reduction.REDUCERS | norms.REDUCERS
 
 def _long_where(xp: Any, out: Spec, *arrays: DeviceArray) -> DeviceArray:
     chosen = uniform_choice(*arrays)
-    return chosen.copy() if chosen is not None and chosen.shape == out.shape else xp.where(*arrays)
+    if chosen is None or chosen.shape != out.shape:
+        return xp.where(*arrays)
+    return chosen.astype(out.dtype, "C")
 
 
 def _elementwise(device: Device, step: Step, *inputs: Spec) -> Shortcut | None:
@@ -51,7 +53,9 @@ def _elementwise(device: Device, step: Step, *inputs: Spec) -> Shortcut | None:
         function = partial(_long_where, xp, step.out)
     # The libraries combine a mask with real floats just as the kernel would.
     kinds = sorted(x.dtype.kind for x in inputs if not x.weak)
-    is_masked = name in ("add", "maximum", "logical_or") and kinds == ["b", "f"]
+    is_masked = (name in ("add", "maximum", "logical_or") and kinds == ["b", "f"]) or (
+        name == "where" and kinds == ["b", "b", "f"] and inputs[0].dtype == BOOL
+    )
     converted = [i for i, x in enumerate(inputs) if x.dtype != dtypes[i] and not is_masked]
     if is_half(dtypes[-1]) or not all(inputs[i].weak and is_inexact(dtypes[i]) for i in converted):
         return None
@@ -93,6 +97,31 @@ def _reduction(device: Device, step: Step, x: Spec) -> Shortcut | None:
     return with_fallback(device, plain, in_full, underflow=False) if dtype == FLOAT64 else plain
 
 
+def _truth(device: Device, step: Step, x: Spec) -> Shortcut:
+    """`any` or `all`."""
+    xp, axes = device.xp, reduced_axes(x, step.attrs["axis"])
+    test = methodcaller(step.op.name, axis=axes, keepdims=step.attrs["keepdims"])
+    # NumPy pays for each run along the innermost axis, so the longer end goes there.
+    order = "F" if device.kind == "cpu" and x.shape[:1] > x.shape[-1:] else "C"
+    return lambda array: xp.asarray(test(array.astype(BOOL, order)), order="C")
+
+
+def _astype(device: Device, step: Step, x: Spec) -> Shortcut | None:
+    dtype = step.out.dtype
+    if dtype not in (FLOAT32, FLOAT64) or x.dtype.kind == "c":
+        return None
+    return methodcaller("astype", dtype, "C", copy=False)
+
+
+def _constant(device: Device, step: Step) -> Shortcut:
+    return partial(device.xp.full, (), step.attrs["value"], step.out.dtype)
+
+
+def _arange(device: Device, step: Step) -> Shortcut | None:
+    counts = step.attrs["start"] == 0 and step.attrs["step"] == 1 and step.out.dtype == INT64
+    return partial(device.xp.arange, step.out.size, dtype=INT64) if counts else None
+
+
 def _matmul(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut | None:
     xp, attrs, out = device.xp, step.attrs, step.out
     is_plain = x.dtype == y.dtype and is_inexact(x.dtype) and attrs["alpha"] == 1
@@ -120,6 +149,8 @@ def _view(step: Step) -> Shortcut | None:
     match step.op.name:
         case "reshape":
             return methodcaller("reshape", step.out.shape)
+        case "stop_gradient":
+            return lambda array: array
         case "permute_dims":
             return methodcaller("transpose", step.attrs["axes"])
         case "slice" if step.op.is_view:
@@ -127,9 +158,14 @@ def _view(step: Step) -> Shortcut | None:
     return None
 
 
-_MAKERS: dict[str, Callable[..., Shortcut | None]] = {"matmul": _matmul}
+_MAKERS: dict[str, Callable[..., Shortcut | None]] = {
+    "matmul": _matmul,
+    "astype": _astype,
+    "constant": _constant,
+    "arange": _arange,
+}
 _MAKERS |= dict.fromkeys((*FUNCTIONS, "where"), _elementwise)
-_MAKERS |= dict.fromkeys(_REDUCERS.keys() - {"all", "any"}, _reduction)
+_MAKERS |= dict.fromkeys(_REDUCERS, _reduction) | dict.fromkeys(("all", "any"), _truth)
 
 
 def shortcut(device: Device, step: Step, has_strided_input: bool) -> Shortcut | None:

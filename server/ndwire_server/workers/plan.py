@@ -24,8 +24,8 @@ from ndwire_server.workers.schedule import Instruction, memory, schedule
 Failures: TypeAlias = dict[Spec, Error]
 
 
-_Call: TypeAlias = tuple[Shortcut, Spec, Spec | None, Spec | None, Spec, list[Spec]]
-"""A shortcut, its one to three operands, its result, and the values that then die."""
+_Call: TypeAlias = tuple[Shortcut, Spec | None, Spec | None, Spec | None, Spec, list[Spec]]
+"""A shortcut, up to three operands, its result, and the values that then die."""
 
 _Stretch: TypeAlias = tuple[list[Instruction], list[_Call]]
 """Instructions, and the same as calls if each has a shortcut."""
@@ -175,14 +175,16 @@ def _stretches(
                 copy = converted[value, dtype] = Spec(dtype, value.shape)
                 calls.append((methodcaller("astype", dtype), value, None, None, copy, []))
             given.append(value if dtype is None else converted[value, dtype])
-        first, second, third, *_ = *given, None, None
+        first, second, third, *_ = *given, None, None, None
         calls.append((direct, first, second, third, step.out, last_uses))
     return stretches
 
 
 def _call_all(calls: Sequence[_Call], arrays: dict[Spec, DeviceArray]) -> None:
     for call, first, second, third, out, last_uses in calls:
-        if second is None:
+        if first is None:
+            arrays[out] = call()
+        elif second is None:
             arrays[out] = call(arrays[first])
         elif third is None:
             arrays[out] = call(arrays[first], arrays[second])

@@ -85,7 +85,9 @@ class ndarray:
         assert self.flags.c_contiguous
         cuda.require_pinned(array)
 
-    astype = _kernel(lambda x, dtype, copy=True: _flushed(x, dtype).astype(dtype, copy=copy))
+    astype = _kernel(
+        lambda x, dtype, order="K", copy=True: _flushed(x, dtype).astype(dtype, order, copy=copy)
+    )
     __getitem__ = _kernel(lambda x, key: x[key], launches=False)
     __setitem__ = _kernel(_quirks.setitem)
     argmax, argmin = (_kernel(_quirks.position(each)) for each in (np.argmax, np.argmin))
