@@ -149,3 +149,12 @@ def test_the_cotangent_of_a_triangle_of_zeros_is_ignored(on, op, name, k):
     x, g = np.array([[4.0, 1], [1, 3]]), np.ones((2, 2))
     (got,) = on.vjp(op, x, cotangent={name: np.where(np.eye(2, k=k), np.inf, g)})
     assert_same(got, on.vjp(op, x, cotangent={name: g})[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_log_determinants_of_a_long_stack_that_is_partly_used(on, dtype):
+    """Only the gradient is asked for, so the server tests just the unused members."""
+    x = np.resize(np.stack([RANK_ONE, np.diag([1.0, 2, 4]), NAN, np.eye(3)]), (2, 4000, 3, 3))
+    g = np.resize([0.0, 2, 0, 0], (2, 4000))
+    (got,) = on.vjp("slogdet", x.astype(dtype), cotangent={"logabsdet": g.astype(dtype)})
+    assert_same(got, (g[..., None, None] * np.diag([1, 0.5, 0.25])).astype(dtype))
