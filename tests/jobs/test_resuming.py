@@ -230,3 +230,13 @@ def test_a_function_job_that_the_released_sdk_began_resumes(client, raw):
         submit(items, k=3)
     job = submit(items)
     assert (job.id, values(job)) == (begun.id, [3 * x + 20 for x in items])
+
+
+def test_a_complete_job_is_refused_with_another_record_among_its_attrs(client):
+    def submit(n):
+        options = {"attrs": {"k": SimpleNamespace(n=n)}, "request_id": "records"}
+        return client.jobs.submit(lambda x, k: x * k.n, [np.ones(1)], **options)
+
+    assert submit(2).id == submit(2).id
+    with pytest.raises(ndwire.InvalidArgument, match="other attrs"):
+        submit(3)

@@ -9,7 +9,7 @@ import weakref
 from collections import ChainMap, OrderedDict, UserDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass, field
 from decimal import Decimal
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,6 +67,11 @@ class Frozen:
 
 
 @dataclass(eq=False)
+class Layer:
+    w: object
+
+
+@dataclass
 class Derived:
     w: object
     b: object = field(init=False)
@@ -512,3 +517,30 @@ def test_a_program_lets_go_of_arrays_that_its_arguments_have_dropped(remote):
         remote.get(step(m, X), step(passing, X))
         kept += [weakref.ref(m.w._value), weakref.ref(passing.w._value)]
     eventually(lambda: (gc.collect(), sum(ref() is not None for ref in kept))[1] == 2)
+
+
+def test_a_dataclass_that_compares_by_identity_keeps_it(remote):
+    layer, x = Layer(remote.put(X)), remote.put(X)
+    frozen, local = {layer: 5}, Layer(X)
+    for f, arguments in [
+        (lambda a, x: x * frozen.get(a, 2), (layer, x)),
+        (lambda a, b, x: x * (2 if a is b else 3), (layer, layer, x)),
+        (lambda a, x: x * (2 if isinstance(a.w, np.ndarray) else 3), (local, x)),
+    ]:
+        assert ndwire.program(f)(*arguments).tolist() == f(*arguments).tolist()
+
+
+def test_changes_behind_a_function_or_a_module_that_is_an_argument(remote):
+    model, settings, x = Model(w=remote.put(X)), ModuleType("settings"), remote.put(X)
+
+    def layer(x):
+        return model.w * x * layer.gain
+
+    def f(g, module, x):
+        return g(x) * module.scale
+
+    layer.gain, settings.scale, traced = 1, 1, ndwire.program(f)
+    for owner, name in [(model, "w"), (layer, "gain"), (settings, "scale")]:
+        for _ in range(2):
+            assert traced(layer, settings, x).tolist() == f(layer, settings, x).tolist()
+            setattr(owner, name, getattr(owner, name) * 10)

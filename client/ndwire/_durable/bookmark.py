@@ -4,6 +4,9 @@ import hashlib
 import json
 import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ import numpy as np
 from ndwire._arguments import Operand
 from ndwire._deadline import Deadline
 from ndwire._remote import recording
+from ndwire._remote.trees import attributes, is_record
 from ndwire._remote.values import Value
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
@@ -33,7 +37,7 @@ SETTINGS = ("device", "op", "attrs", "outputs", "shared")
 EVERYTHING = tuple(_CAUSES)
 
 # The repr of any other type may hold an address, which differs in another process.
-_PLAIN = str | bytes | int | float | complex | np.generic | np.dtype | None
+_PLAIN = str | bytes | int | float | complex | np.generic | np.dtype | Enum | PurePath | None
 
 
 class Bookmark:
@@ -83,9 +87,11 @@ class Bookmark:
             self._digests[part].update(encoded)
 
     def note_settings(self, part: str, settings: Mapping[str, Any]) -> None:
-        """Numbers and text count by value. Arrays and other objects count only by place."""
+        """Numbers, text and records count by value. Arrays and other objects only by place."""
         if self.is_used:
-            self.note(part, repr(_plain(dict(sorted(settings.items())))))
+            # A record that holds itself is left to the digest of the function.
+            with suppress(RecursionError):
+                self.note(part, repr(_plain(dict(sorted(settings.items())))))
 
     def note_item(self, key: str, inputs: Iterable[Operand | Value | Array]) -> None:
         self._digests["keys"].update(key.encode() + b"\xff")
@@ -119,6 +125,10 @@ def _plain(tree: Any) -> Any:
         return [(_plain(key), _plain(value)) for key, value in tree.items()]
     if isinstance(tree, list | tuple):
         return [_plain(each) for each in tree]
+    if isinstance(tree, set | frozenset):
+        return sorted(repr(_plain(each)) for each in tree)
+    if is_record(type(tree)):
+        return type(tree).__qualname__, _plain(attributes(tree))
     return tree if isinstance(tree, _PLAIN) else ...
 
 

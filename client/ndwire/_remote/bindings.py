@@ -60,6 +60,12 @@ class Bindings:
                         yield value
 
 
+def variables(function: FunctionType) -> list[Any]:
+    """The values of the enclosing and global variables that a function reads."""
+    names = sorted(_global_names(function.__code__))
+    return [*map(_contents, function.__closure__ or ()), *map(function.__globals__.get, names)]
+
+
 def _contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents

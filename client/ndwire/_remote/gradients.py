@@ -13,7 +13,7 @@ from ndwire._remote.session import Session
 from ndwire._remote.signatures import is_array, is_run_time, value_key
 from ndwire._remote.snapshots import Snapshot
 from ndwire._remote.transforms import Transformed, argument_name, holds_itself
-from ndwire._remote.trees import Constant, Structure, flatten, unflatten, unwrap
+from ndwire._remote.trees import Constant, Select, Structure, flatten, unflatten, unwrap
 from ndwire._remote.values import History, Value
 from ndwire.errors import InvalidArgument, error, quote
 from ndwire.graph.gradient import GRADIENT_OF, differentiate
@@ -28,7 +28,7 @@ _USE_TREES = "keep arrays in lists, tuples, dicts or dataclasses"
 def stop_gradient(x: Any) -> Any:
     """An array, or nested containers and dataclasses of them, as constants."""
     leaves: list[Any] = []
-    structure = flatten(x, leaves, is_array)
+    structure = flatten(x, leaves, Select(is_array))
     return unflatten(structure, map(_stopped, leaves))
 
 
@@ -87,7 +87,7 @@ class _ValueAndGrad(Transformed):
         everything: list[Any] = []
         # An argument that is not differentiated may hold itself.
         with suppress(RecursionError):
-            flatten((args, kwargs), everything, is_array)
+            flatten((args, kwargs), everything, Select(is_array))
         session = session_for(everything)
         leaves: list[Any] = []
         parts = [self._split(args, position % len(args), session, leaves) for position in positions]
@@ -116,7 +116,7 @@ class _ValueAndGrad(Transformed):
         """Flattens an argument, with a variable in place of each leaf that has a gradient."""
         found: list[Any] = []
         try:
-            structure = flatten(args[position], found, _is_differentiated)
+            structure = flatten(args[position], found, Select(_is_differentiated))
             leaves += [
                 leaf if leaf is None or type(leaf) is Constant else _variable(session, leaf)
                 for leaf in found

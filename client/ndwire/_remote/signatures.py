@@ -9,15 +9,23 @@ import numpy as np
 
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.device import Device
-from ndwire._remote.snapshots import Snapshot
+from ndwire._remote.snapshots import Snapshot, is_library
 from ndwire._remote.transforms import argument_name
-from ndwire._remote.trees import Constant, Select, Structure, count_leaves, flatten, unwrap
+from ndwire._remote.trees import (
+    Constant,
+    Select,
+    Structure,
+    count_leaves,
+    flatten,
+    is_record,
+    unwrap,
+)
 
 _RUN_TIME = RemoteArray, float, complex, np.generic
 _NUMPY_INTEGERS = np.integer, np.bool_
 # Two of one type that are equal cannot be told apart.
 _EXACT = frozenset({NoneType, bool, int, str, bytes, EllipsisType})
-_SYMBOLS = *_NUMPY_INTEGERS, np.dtype, np.ufunc, Enum, Device, ModuleType
+_SYMBOLS = *_NUMPY_INTEGERS, np.dtype, np.ufunc, Enum, Device
 
 
 class Fixed(IntEnum):
@@ -38,6 +46,15 @@ def is_array(leaf: Any) -> bool:
     return hasattr(type(leaf), "__dlpack__")
 
 
+def _is_value_record(kind: type) -> bool:
+    """One that compares by identity stays whole, since a copy would not be equal to it."""
+    equality: object = kind.__eq__
+    return is_record(kind) and equality is not object.__eq__
+
+
+_RECORDS = Select(is_array, _is_value_record)
+
+
 def is_run_time(leaf: Any) -> bool:
     return isinstance(leaf, _RUN_TIME) or is_array(leaf)
 
@@ -45,7 +62,7 @@ def is_run_time(leaf: Any) -> bool:
 def value_key(leaf: Any) -> tuple[object, object] | None:
     """A key for a leaf that cannot change. It is None for any other."""
     kind = type(leaf)
-    if kind in _EXACT or isinstance(leaf, _SYMBOLS):
+    if kind in _EXACT or isinstance(leaf, _SYMBOLS) or (kind is ModuleType and is_library(leaf)):
         return kind, leaf
     if kind is float:
         return kind, leaf.hex()
@@ -58,7 +75,7 @@ class Call:
     def __init__(self, arguments: tuple[Any, Any], fixed: int) -> None:
         self.arguments, self.fixed = arguments, fixed
         self.leaves: list[Any] = []
-        self.structure = flatten(arguments, self.leaves, self.select if fixed else is_array)
+        self.structure = flatten(arguments, self.leaves, self.select if fixed else _RECORDS)
         if fixed:
             self.leaves = [
                 Constant(leaf) if isinstance(leaf, _NUMPY_INTEGERS) else leaf
@@ -79,7 +96,7 @@ class Call:
     @property
     def select(self) -> Select | None:
         """What it was flattened with."""
-        return None if self.fixed == Fixed.RECORDS else is_array
+        return None if self.fixed == Fixed.RECORDS else _RECORDS
 
     def watch(self, instance: Any) -> Hashable:
         self.objects.append(instance)

@@ -4,6 +4,7 @@ import hashlib
 import io
 import logging
 import pickle
+import sys
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
@@ -21,10 +22,11 @@ from typing import Any
 import numpy as np
 
 from ndwire._remote.array import RemoteArray
+from ndwire._remote.bindings import variables
 from ndwire._remote.transforms import Transformed
 from ndwire._remote.trees import attributes
 
-# What these hold changes all the time, and decides no result.
+# A function or a module is read only as the root, since it leads to all of a program's state.
 _OPAQUE = FunctionType, ModuleType, logging.Logger, io.IOBase
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -108,7 +110,11 @@ class _Walker(pickle.Pickler):
         if kind is MappingProxyType:
             return dict(instance)
         if isinstance(instance, Transformed):
+            if instance is self._root:
+                self._root = instance.f
             return instance.f
+        if instance is self._root and kind in (FunctionType, ModuleType):
+            return _own_data(instance)
         if isinstance(instance, _OPAQUE) or _is_ours(kind):
             if not _has_identity(instance):
                 self.objects.append(instance)
@@ -133,6 +139,21 @@ class _Walker(pickle.Pickler):
             return [*parts, reduced]
         # The last two are iterators, over the items of a list and of a dict.
         return [*parts, reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def is_library(module: ModuleType | None) -> bool:
+    """Whether the module is ndwire's, Python's or an installed package's, and so not the user's."""
+    package = getattr(module, "__name__", "").partition(".")[0]
+    is_installed = "-packages" in (getattr(module, "__file__", None) or "")
+    return is_installed or package == "ndwire" or package in sys.stdlib_module_names
+
+
+def _own_data(owner: FunctionType | ModuleType) -> Any:
+    """A user's module's variables, or a function's attributes, defaults and variables."""
+    named = {name: value for name, value in vars(owner).items() if not name.startswith("__")}
+    if isinstance(owner, ModuleType) or is_library(sys.modules.get(owner.__module__)):
+        return named
+    return named, owner.__defaults__, owner.__kwdefaults__, variables(owner)
 
 
 @lru_cache(256)

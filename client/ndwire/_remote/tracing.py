@@ -127,7 +127,7 @@ def _flatten_result(result: Any, opens_records: bool) -> tuple[Structure, list[A
     if opens_records:
         # A record that holds itself stays whole, like any other object.
         with suppress(RecursionError):
-            return flatten(result, leaves, _is_remote), leaves
+            return flatten(result, leaves, Select(_is_remote)), leaves
         leaves.clear()
     return flatten(result, leaves), leaves
 

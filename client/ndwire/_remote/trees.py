@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from functools import lru_cache
 from types import MappingProxyType, NoneType, SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,6 @@ Structure: TypeAlias = tuple[Any, ...] | None
 
 If it holds anything besides, the structure of a dict of that comes last.
 """
-Select: TypeAlias = Callable[[Any], bool]
 
 _CONTAINERS = dict, list, tuple, deque, MappingProxyType
 # The commonest, which a program's every call would otherwise have to classify.
@@ -52,9 +51,16 @@ def attributes(instance: Any) -> dict[str, Any]:
 
 
 @lru_cache(256)
-def _is_record(kind: type) -> bool:
+def is_record(kind: type) -> bool:
     # One that exports its elements is an array.
     return (is_dataclass(kind) or issubclass(kind, _RECORDS)) and not hasattr(kind, "__dlpack__")
+
+
+class Select(NamedTuple):
+    """Which records to open: those of a type that `record` accepts, that hold such a `leaf`."""
+
+    leaf: Callable[[Any], bool]
+    record: Callable[[type], bool] = is_record
 
 
 def flatten(
@@ -62,7 +68,7 @@ def flatten(
 ) -> Structure:
     """Appends the tree's leaves, and returns its structure, which is hashable.
 
-    A record is opened if it holds a leaf that `select` accepts, and its other leaves are appended
+    `select` says which records are opened. The leaves in one that it does not accept are appended
     as constants. `records` are the ids of those around the tree. A cycle raises `RecursionError`.
     """
     kind: type = type(tree)
@@ -78,7 +84,7 @@ def flatten(
         return kind, tuple(tree) if is_dict else None, tuple(children)
     if isinstance(tree, _CONTAINERS):
         return _flatten_other(tree, leaves, select, records)
-    if select and _is_record(kind):
+    if select and select.record(kind):
         fields: list[Any] = []
         structure = _flatten_attributes(tree, attributes(tree), fields, select, records)
         if any(type(field) is not Constant for field in fields):
@@ -121,7 +127,7 @@ def _flatten_attributes(
     found: list[Any] = []
     structure = flatten(named, found, select, (*records, id(owner)))
     for leaf in found:
-        is_kept = type(leaf) is Constant or (select and select(leaf))
+        is_kept = type(leaf) is Constant or (select and select.leaf(leaf))
         leaves.append(leaf if is_kept else Constant(leaf))
     return structure
 
