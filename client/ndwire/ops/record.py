@@ -153,6 +153,10 @@ class Op:
         return {each.name: each.default for each in self.attributes}
 
     @cached_property
+    def _required(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.attributes if each.required)
+
+    @cached_property
     def _attributes(self) -> dict[str, Attribute]:
         return {attribute.name: attribute for attribute in self.attributes}
 
@@ -171,9 +175,9 @@ class Op:
 
     def with_defaults(self, given: Mapping[str, object]) -> Attrs:
         attrs = self._defaults | self.coerce(given)
-        for each in self.attributes:
-            if each.required and attrs[each.name] is None:
-                raise invalid(f"{each.name} is required")
+        for name in self._required:
+            if attrs[name] is None:
+                raise invalid(f"{name} is required")
         return attrs
 
     @property

@@ -249,17 +249,17 @@ def pinv(device: Device, step: Step, x: DeviceArray, rtol: DeviceArray) -> tuple
 
 def regular_or(device: Device, step: Step, x: DeviceArray, mask: DeviceArray) -> DeviceArray:
     """`isfinite(slogdet(x).logabsdet) | mask`. It factors only where the mask is false."""
-    xp, stack = device.xp, x.reshape(-1, *x.shape[-2:])
-    out = copy(device, mask, BOOL).reshape(-1)
-    if xp.count_nonzero(out) < len(out):
-        rest = xp.flatnonzero(~out)
+    xp, out = device.xp, mask.astype(BOOL, "C")
+    if xp.count_nonzero(out) == out.size:
+        return out
+    stack, flat, rest = x.reshape(-1, *x.shape[-2:]), out.reshape(-1), xp.flatnonzero(~out)
 
-        def work(span: slice) -> None:
-            _, logarithm = elimination.slogdet(device, *_double(device, stack[rest[span]]))
-            out[rest[span]] = xp.isfinite(logarithm)
+    def work(span: slice) -> None:
+        _, logarithm = elimination.slogdet(device, *_double(device, stack[rest[span]]))
+        flat[rest[span]] = xp.isfinite(logarithm)
 
-        in_groups(device, len(rest), footprint(step.attrs["slogdet"])[1], work)
-    return out.reshape(step.out.shape)
+    in_groups(device, len(rest), footprint(step.attrs["slogdet"])[1], work)
+    return out
 
 
 def _regular_or_cost(step: Step, x: Spec, mask: Spec) -> Cost:

@@ -97,12 +97,14 @@ def _reduction(device: Device, step: Step, x: Spec) -> Shortcut | None:
     return with_fallback(device, plain, in_full, underflow=False) if dtype == FLOAT64 else plain
 
 
-def _truth(device: Device, step: Step, x: Spec) -> Shortcut:
+def _truth(device: Device, step: Step, x: Spec) -> Shortcut | None:
     """`any` or `all`."""
+    if device.kind != "cpu":
+        return None
     xp, axes = device.xp, reduced_axes(x, step.attrs["axis"])
     test = methodcaller(step.op.name, axis=axes, keepdims=step.attrs["keepdims"])
     # NumPy pays for each run along the innermost axis, so the longer end goes there.
-    order = "F" if device.kind == "cpu" and x.shape[:1] > x.shape[-1:] else "C"
+    order = "F" if x.shape[:1] > x.shape[-1:] else "C"
     return lambda array: xp.asarray(test(array.astype(BOOL, order)), order="C")
 
 

@@ -34,6 +34,7 @@ _Stretch: TypeAlias = tuple[list[Instruction], list[_Call]]
 _STRETCH = 128
 _SHORT = 1 << 22
 _SPARE_BYTES = 16 << 20
+_CONSTANT_BYTES = 256
 _FUSED_KERNELS: dict[Primitive, Callable[..., Any]] = {CHAIN: run_chain, REGULAR_OR: regular_or}
 
 
@@ -157,6 +158,18 @@ def _stretches(
 ) -> list[_Stretch]:
     stretches: list[_Stretch] = []
     converted: dict[tuple[Spec, Dtype], Spec] = {}
+    constants: dict[Spec, DeviceArray] = {}
+
+    def bind(function: Shortcut, given: Sequence[Spec], out: Spec, last_uses: list[Spec]) -> _Call:
+        """The call of a shortcut. A tiny result that depends on no input is computed now."""
+        # A plan may run on any GPU, so only host arrays can be kept.
+        is_kept = device.kind == "cpu" and out.nbytes <= _CONSTANT_BYTES
+        if is_kept and all(value in constants for value in given):
+            constants[out] = function(*[constants[value] for value in given]).copy()
+            function, given = constants[out].copy, ()
+        first, second, third, *_ = *given, None, None, None
+        return function, first, second, third, out, last_uses
+
     for instruction in instructions:
         step, sources, last_uses = instruction
         direct = shortcut(device, step, not strided.isdisjoint(sources))
@@ -168,15 +181,14 @@ def _stretches(
         members.append(instruction)
         if not direct:
             continue
-        given: list[Any] = []
+        given: list[Spec] = []
         for value, dtype in zip(filter(None, sources), conversions(step), strict=True):
             # A scalar that many steps share is converted once, and stays until the run ends.
             if dtype is not None and (value, dtype) not in converted:
                 copy = converted[value, dtype] = Spec(dtype, value.shape)
-                calls.append((methodcaller("astype", dtype), value, None, None, copy, []))
+                calls.append(bind(methodcaller("astype", dtype), [value], copy, []))
             given.append(value if dtype is None else converted[value, dtype])
-        first, second, third, *_ = *given, None, None, None
-        calls.append((direct, first, second, third, step.out, last_uses))
+        calls.append(bind(direct, given, step.out, last_uses))
     return stretches
 
 

@@ -105,10 +105,8 @@ def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Ter
     upper, eye = row <= index, row.equal(row.mT)
     g_r = g_r and upper.choose(g_r, 0)
     # Columns of x after the last one with a cotangent play no part, and may be dependent.
-    used = _total(
-        g_q and g_q.op("any", axis=-2, keepdims=True).resize(-1, columns),
-        g_r and g_r.op("any", axis=-2, keepdims=True),
-    )
+    parts = [g_q.op("logical_or", g_r)] if g_q and g_r and g_q.shape == g_r.shape else [g_q, g_r]
+    used = _total(*[p and p.op("any", axis=-2, keepdims=True).resize(-1, columns) for p in parts])
     is_unused = times_adjoint(used, upper).op("logical_not")
     # Each row of r is divided by its pivot, so that every product is the size of the result.
     pivots = abs(r.op("diagonal")).with_axis(-2)
@@ -121,7 +119,8 @@ def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Ter
         g_r, g_rest, first = g_r.cut(-1, 0, rank), g_r.cut(-1, rank, None), pivots.cut(-1, 0, 1)
         g_q = _total(g_q, times_adjoint(x.cut(-1, rank, None) / first, g_rest) * (first / pivots))
         rest = q @ g_rest
-    inner = _total(g_r and times_adjoint(g_r, unit), g_q and -adjoint_times(q, g_q))
+    from_r, from_q = g_r and times_adjoint(g_r, unit), g_q and adjoint_times(q, g_q)
+    inner = from_r - from_q if from_r and from_q else _total(from_r, from_q and -from_q)
     # The ratio of two pivots may overflow where it multiplies 0, and its square root cannot.
     roots = pivots.op("sqrt")
     ratios = roots.mT / roots
