@@ -102,3 +102,20 @@ def test_masking_the_operand_too_cures_the_nan_of_where(on):
     assert np.isnan(gradient(on, lambda x: xp.where(x > 0, xp.sqrt(x), 0).sum(), x)[:2]).all()
     cured = gradient(on, lambda x: xp.where(x > 0, xp.sqrt(xp.where(x > 0, x, 1)), 0).sum(), x)
     assert cured.tolist() == [0, 0, 0.25]
+
+
+def test_a_masked_row_spoils_no_second_derivative(on):
+    def slope(x):
+        return ndwire.grad(lambda x: xp.special.logsumexp(xp.special.logsumexp(x, axis=1)))(x)[1, 0]
+
+    assert_same(gradient(on, slope, [[-INF, -INF], [0, 0]]), np.array([[0, 0], [0.25, -0.25]]), 4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_zero_row_adds_nothing_to_a_norms_second_derivative(on, dtype):
+    def slope(x):
+        return ndwire.grad(lambda x: xp.linalg.vector_norm(x, axis=1).sum())(x)[:, 0].sum() * 10
+
+    # The first row of (I - u uT) / 5, for u = (0.6, 0.8).
+    want = np.array([[0, 0], [1.28, -0.96]], dtype)
+    assert_same(gradient(on, slope, [[0, 0], [3, 4]], dtype), want, ulps=16)

@@ -14,6 +14,7 @@ from ndwire_server.kernels.complex_functions import complex_function
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.special import gammaln, polygamma
 from ndwire_server.kernels.tiles import copy, dense, map_into
+from ndwire_server.kernels.vectorised import vectorised
 
 # An input of fewer elements is converted whole, before it is broadcast.
 SMALL = 1 << 14
@@ -119,6 +120,8 @@ def _by_name(name: str, device: Device, step: Step) -> Callable[..., object]:
 def named_function(device: Device, step: Step) -> Callable[..., DeviceArray]:
     """The function of an op in `FUNCTIONS`."""
     name = FUNCTIONS[step.op.name]
+    if device.kind == "cpu" and (function := vectorised(step)):
+        return function
     if name == "gammaln" and step.out.dtype == FLOAT64:
         return partial(gammaln, device.xp, device.function(name))
     return complex_function(device, name) if step.out.dtype.kind == "c" else device.function(name)

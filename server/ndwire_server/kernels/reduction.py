@@ -7,7 +7,7 @@ from operator import methodcaller
 from typing import Any
 
 from ndwire.ops.dtypes import BOOL, Dtype, double_dtype, is_inexact, working_dtype
-from ndwire.ops.families.reduction import reduced_axes, reduced_count
+from ndwire.ops.families.reduction import may_leave_range, reduced_axes, reduced_count
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
@@ -26,10 +26,6 @@ _MANTISSAS = 1000
 def _accumulator(dtype: Dtype) -> Dtype:
     # NumPy adds along an outer axis one row at a time, which in float32 drifts by whole percents.
     return double_dtype(dtype) if is_inexact(dtype) else dtype
-
-
-def _sum_may_overflow(x: Dtype, total: Dtype) -> bool:
-    return is_inexact(total) and x == double_dtype(x)
 
 
 def _selection(device: Device, step: Step, axes: Shape) -> Reduction:
@@ -59,7 +55,7 @@ def _sum(device: Device, step: Step, axes: Shape) -> Reduction:
         second = ldexp(xp, second / count if count > 1 else second, _HEADROOM)
         return xp.where(xp.isfinite(first), first, second)
 
-    if _sum_may_overflow(x.dtype, dtype):
+    if may_leave_range("sum", x.dtype, dtype):
         return Reduction(with_fallback(device, plain, rescaled, underflow=False), copies=False)
     return Reduction(plain, copies=False)
 
@@ -170,7 +166,7 @@ def _running(name: str, initial: int, device: Device, step: Step, x: DeviceArray
 
     scan: Callable[[DeviceArray], DeviceArray] = plain
     is_product = name == "cumprod"
-    if is_inexact(dtype) if is_product else _sum_may_overflow(x.dtype, dtype):
+    if may_leave_range("prod" if is_product else "sum", x.dtype, dtype):
         rescaled = partial(_rescaled_cumprod if is_product else _rescaled_cumsum, device)
         scan = with_fallback(device, plain, partial(rescaled, dtype=dtype), underflow=is_product)
     map_rows(device, totals, x, axis, scan)

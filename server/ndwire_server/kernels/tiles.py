@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from ndwire.ops.dtypes import Dtype, is_half, working_dtype
+import numpy as np
+
+from ndwire.ops.dtypes import FLOAT16, FLOAT32, Dtype, is_half, working_dtype
 from ndwire.ops.record import ROW_BYTES, WORKSPACE
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray
@@ -16,6 +18,12 @@ Tile: TypeAlias = tuple[slice, ...]
 _BYTES_PER_PART = 2 << 20
 # The same, for the workspace of a solver.
 GROUP_BYTES = 1 << 19
+# From this many elements, a few vectorised passes beat NumPy's conversion of float16.
+_MANY_HALVES = 1 << 14
+
+# glibc keeps free memory up to twice the largest block that it has unmapped. Until one as large as
+# this has gone, each run would give its temporaries back and fault their pages in again.
+np.empty(_BYTES_PER_PART, np.uint8)
 
 
 def spans(size: int, count: int) -> list[slice]:
@@ -128,9 +136,24 @@ def in_groups(device: Device, count: int, each: int, work: Callable[[slice], Non
     device.each(work, spans(count, max(-(-count // size), worth)), threads)
 
 
+def _widen_halves(out: DeviceArray, x: DeviceArray) -> None:
+    """Moves the bits of host float16 to their places in float32, and corrects the exponent."""
+    bits = out.view(np.int32)
+    np.copyto(bits, x.view(np.int16))
+    bits <<= 13
+    bits &= ~0x70000000
+    out *= 2.0**112
+    # Infinities and NaN have come out as numbers too large for float16.
+    if max(out.max(), -out.min()) >= 1 << 16:
+        np.copyto(out, x)
+
+
 def copy(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
     """A new row-major array of x's values."""
-    return map_into(device, device.empty(x.shape, dtype), device.assign, x)
+    out = device.empty(x.shape, dtype)
+    if x.size >= _MANY_HALVES and (x.dtype, dtype, device.kind) == (FLOAT16, FLOAT32, "cpu"):
+        return map_into(device, out, _widen_halves, x, temporaries=True)
+    return map_into(device, out, device.assign, x)
 
 
 def dense(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:

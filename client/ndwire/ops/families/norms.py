@@ -7,11 +7,11 @@ from ndwire.ops.dtypes import float_limits, inexact_dtype, real_dtype
 from ndwire.ops.families.reduction import (
     AXES,
     KEEPDIMS,
-    extreme_vjp,
     powers_cost,
     reduced_axes,
     reduced_count,
     reduced_shape,
+    share_of_ties,
     unless_unused,
     with_kept_axes,
 )
@@ -39,7 +39,8 @@ def _euclidean_vjp(g: Term, out: Term, x: Term, axis: Shape | None) -> Term:
     scale = out.op("stop_gradient").op("maximum", float(limits.tiny))
     direction = unless_unused(x / scale.op("minimum", float(limits.max)), g, out)
     length = direction.op("vector_norm", axis=axis, keepdims=True)
-    return direction * (g / length.nonzero_or_one())
+    # Dividing by 1 instead would give a zero vector a huge second derivative.
+    return direction * (g / length.equal(0).choose(math.inf, length))
 
 
 def _power_vjp(g: Term, out: Term, x: Term, order: float) -> Term:
@@ -57,19 +58,23 @@ def _power_vjp(g: Term, out: Term, x: Term, order: float) -> Term:
     return g * x.op("sign") * slopes
 
 
+def _extreme_vjp(g: Term, out: Term, x: Term, axis: Shape | None) -> Term:
+    chosen = abs(x).equal(out)
+    share = share_of_ties(g, chosen.astype(g.dtype), axis)
+    gradient = chosen.choose(x.op("sign"), 0) * share
+    # Unlike a real infinity, a complex one may have no sign.
+    return unless_unused(gradient, g, out) if x.is_complex else gradient
+
+
 def _vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool, ord: float) -> Term:
     if not ord or not x.size:
         return x.zeros()
     g, out = with_kept_axes(g, x, axis), with_kept_axes(out, x, axis)
     if ord == 2:
         return _euclidean_vjp(g, out, x, axis)
-    if ord == 1:
-        gradient = g * x.op("sign")
-    elif math.isinf(ord):
-        gradient = extreme_vjp(g, out, abs(x), axis=axis, keepdims=True) * x.op("sign")
-    else:
-        gradient = _power_vjp(g, out, x, ord)
-    return unless_unused(gradient, g, out)
+    if math.isinf(ord):
+        return _extreme_vjp(g, out, x, axis)
+    return unless_unused(g * x.op("sign") if ord == 1 else _power_vjp(g, out, x, ord), g, out)
 
 
 def _matrix_norm(x: Term, *, keepdims: bool, ord: str) -> Term:

@@ -5,7 +5,16 @@ from collections.abc import Callable
 from functools import partial
 
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.dtypes import BOOL, INT64, UINT64, Dtype, double_dtype, inexact_dtype, real_dtype
+from ndwire.ops.dtypes import (
+    BOOL,
+    INT64,
+    UINT64,
+    Dtype,
+    double_dtype,
+    inexact_dtype,
+    is_inexact,
+    real_dtype,
+)
 from ndwire.ops.families.elementwise import REAL
 from ndwire.ops.record import Composite, Cost, Input, Layout, Primitive, Rule, Step, rowwise
 from ndwire.ops.spec import (
@@ -70,13 +79,29 @@ def _infer_extreme(x: Spec, *, axis: Shape | int | None, keepdims: bool) -> Spec
     return _infer(x.dtype, x, axis, keepdims)
 
 
+def may_leave_range(name: str, x: Dtype, out: Dtype) -> bool:
+    """Whether a reduction's running total may leave the range of doubles, and need a second try."""
+    return is_inexact(out) and (
+        name == "prod" or (name in ("sum", "mean") and x == double_dtype(x))
+    )
+
+
+def _retry_scratch(step: Step, x: Spec) -> int:
+    """A second try rescales a block on each core, and a core takes at least 2 MiB and a result."""
+    if not may_leave_range(step.op.name, x.dtype, step.out.dtype):
+        return 0
+    cores = max(min(x.nbytes >> 21, step.out.size), 1)
+    each = (6 if step.op.name == "prod" else 2) * double_dtype(step.out.dtype).itemsize
+    return min(each * min(x.size, cores << 16), 32 << 20)
+
+
 def _cost(step: Step, x: Spec) -> Cost:
     out = step.out
     return Cost(
         flops=x.size,
         bytes=x.nbytes + out.nbytes,
         # Each core holds a tile of totals and one of terms, in double precision.
-        scratch=min(32 * out.size, 32 << 20),
+        scratch=min(32 * out.size, 32 << 20) + _retry_scratch(step, x),
     )
 
 
@@ -128,12 +153,11 @@ def _mean_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool
 def product_of_others(rows: Term) -> Term:
     """The product of the elements before each, times that of those after. Zeros need no care."""
 
-    def before(y: Term) -> Term:
-        return y.op("cumulative_prod", axis=-1, include_initial=True).cut(-1, 0, -1)
+    def running(y: Term) -> Term:
+        # Either half may leave single precision's range when the whole does not.
+        return y.op("cumulative_prod", axis=-1, dtype=double_dtype(y.dtype), include_initial=True)
 
-    # Either half may leave single precision's range when the whole does not.
-    rows = rows.astype(double_dtype(rows.dtype))
-    return before(rows) * before(rows.op("flip", axis=-1)).op("flip", axis=-1)
+    return running(rows).cut(-1, 0, -1) * running(rows.op("flip", axis=-1)).cut(-1, -2, None, -1)
 
 
 def _prod_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: object) -> Term:
@@ -148,11 +172,16 @@ def _prod_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: objec
     return times_unless_zero(with_kept_axes(g, x, axis), others.conj())
 
 
-def extreme_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
+def share_of_ties(g: Term, chosen: Term, axis: Shape | None) -> Term:
+    """The part of g that goes to each of the elements that `chosen` marks with 1."""
+    # A NaN equals no element, so its count is 0. That must not spoil a zero cotangent.
+    return g / chosen.sum(axis, keepdims=True).op("maximum", g.equal(0))
+
+
+def _extreme_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
     g = with_kept_axes(g, x, axis).widen()
     chosen = x.equal(with_kept_axes(out, x, axis)).astype(g.dtype)
-    # A NaN equals no element, so its count is 0. That must not spoil a zero cotangent.
-    return chosen * (g / chosen.sum(axis, keepdims=True).op("maximum", g.equal(0)))
+    return chosen * share_of_ties(g, chosen, axis)
 
 
 def _spread_vjp(
@@ -225,8 +254,8 @@ OPS = (
     ),
     _spread("var", "The variance."),
     _spread("std", "The standard deviation."),
-    _reduction("max", "The largest element.", _EXTREME, _infer_extreme, extreme_vjp),
-    _reduction("min", "The smallest element.", _EXTREME, _infer_extreme, extreme_vjp),
+    _reduction("max", "The largest element.", _EXTREME, _infer_extreme, _extreme_vjp),
+    _reduction("min", "The smallest element.", _EXTREME, _infer_extreme, _extreme_vjp),
     _position("argmax", "largest"),
     _position("argmin", "smallest"),
     _reduction("all", "Whether every element is non-zero.", "", partial(_infer, BOOL)),

@@ -29,22 +29,12 @@ def _with_peak(x: Term, axis: Shape | None) -> tuple[Term, Term]:
     return x, x.op("stop_gradient").op("max" if x.size else "sum", axis=axis, keepdims=True)
 
 
-def _shifted(x: Term, axis: Shape | None) -> tuple[Term, Term]:
-    """x less its peak, so that no exponential overflows, and that peak."""
-    x, peak = _with_peak(x, axis)
-    peak = peak.op("isfinite").choose(peak, 0)
-    return x - peak, peak
-
-
-def _log_total(shifted: Term, axis: Shape | None) -> Term:
-    total = shifted.op("exp").sum(axis, keepdims=True)
-    # A row that is all -inf has a total of 0. This keeps the logarithm's 0 / 0 from its gradient.
-    return total.equal(0).choose(0, total).op("log")
-
-
 def _logsumexp(x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
-    shifted, peak = _shifted(x, axis)
-    out = (_log_total(shifted, axis) + peak).astype(inexact_dtype(x.dtype))
+    wide, peak = _with_peak(x, axis)
+    is_infinite = peak.op("isinf")
+    total = (wide - is_infinite.choose(0, peak)).op("exp").sum(axis, keepdims=True)
+    # An infinite peak is the result. Adding 1 keeps the 0 / 0 of a row of -inf from its gradient.
+    out = ((total + is_infinite).op("log") + peak).astype(inexact_dtype(x.dtype))
     return out.reshape(reduced_shape(x, reduced_axes(x, axis), keepdims))
 
 
@@ -56,8 +46,11 @@ def _softmax(x: Term, *, axis: Shape | None) -> Term:
 
 
 def _log_softmax(x: Term, *, axis: Shape | None) -> Term:
-    shifted = _shifted(x, axis)[0]
-    return (shifted - _log_total(shifted, axis)).astype(inexact_dtype(x.dtype))
+    wide, peak = _with_peak(x, axis)
+    shifted = wide - peak.op("isfinite").choose(peak, 0)
+    total = shifted.op("exp").sum(axis, keepdims=True)
+    # A row that is all -inf has a total of 0. This keeps the logarithm's 0 / 0 from its gradient.
+    return (shifted - total.equal(0).choose(0, total).op("log")).astype(inexact_dtype(x.dtype))
 
 
 def _normaliser(name: str, summary: str, expand: Callable[..., Term]) -> Composite:

@@ -17,25 +17,22 @@ def _over_roots(g: Term, x: Term) -> Term:
     """`g / conj(sqrt(1 - x²))`. A complex x may be so large that its square overflows."""
     if not x.is_complex:
         return g / _sqrt((1 - x) * (1 + x))
-    # The 16 keeps the scale a normal number for the largest x.
-    scale = 16 / (16 + abs(x.op("stop_gradient") * 0.5))
-    return g * scale / _sqrt((1 - x) * scale * ((1 + x) * scale)).conj()
+    return g / (_sqrt(1 - x) * _sqrt(1 + x)).conj()
 
 
 def _over_factors(g: Term, x: Term) -> Term:
     """`g / conj(1 - x²)`, likewise."""
-    return g / (1 - x).conj() / (1 + x).conj() if x.is_complex else g / ((1 - x) * (1 + x))
+    x = x.conj()
+    return g / (1 - x) / (1 + x) if x.is_complex else g / ((1 - x) * (1 + x))
 
 
 def _atan_vjp(g: Term, out: Term, x: Term) -> Term:
-    return _over_factors(g, x * 1j) if x.is_complex else g / (1 + x * x)
+    x = x.conj()
+    return g / (x + 1j) / (x - 1j) if x.is_complex else g / (1 + x * x)
 
 
 def _asinh_vjp(g: Term, out: Term, x: Term) -> Term:
-    if x.is_complex:
-        return _over_roots(g, x * 1j)
-    # The second is chosen only where it rounds to |x|, as where the square overflows.
-    return g / _sqrt(1 + x * x).op("minimum", abs(x) + 2)
+    return _over_roots(g, x * 1j) if x.is_complex else g / x.op("hypot", 1)
 
 
 def _logaddexp_vjp(g: Term, own: Term, other: Term) -> Term:
