@@ -337,3 +337,30 @@ def test_integers_are_solved_as_the_floats_that_they_round_to(on):
     assert_each_close(on.call("svdvals", a), [2.0**63] * 2)
     assert_each_close(on.call("rfft", b), [3 * 2.0**63, 2.0**63])
     assert on.call("trace", np.diag([-128, -128]).astype("int8")) == -256
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_spaced_integers_reach_their_limits_from_a_float(on, dtype):
+    least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    for start, stop, want in [
+        (0.0, most, [0, most]),
+        (most, 0.5, [most, 0]),
+        (float(least), most - 1, [least, most - 1]),
+        (least + 1, float(most), [least + 1, most]),
+    ]:
+        assert on.call("linspace", start, stop, num=2, dtype=dtype).tolist() == want
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"), [(2, 2, 2), (300, 128, 300), (1, 1024, 2048)]
+)
+def test_terms_that_overflow_and_cancel(on, dtype, rows, inner, columns):
+    if on.device != "cpu":
+        pytest.skip("only a CPU looks for overflow")
+    a, b = np.zeros((rows, inner), dtype), np.zeros((inner, columns), dtype)
+    a[:, :2], b[:2, 0], b[:2, 1] = 2e19, [3e19, -3e19], [2e19, -1.9e19]
+    want = double(a) @ double(b)
+    assert_each_close(on.call("matmul", a, b), want, rtol=1e-6)
+    assert_each_close((on.put(a) @ on.put(b) + 0).numpy(), want, rtol=1e-6)
+    assert_each_close(on.call("vecdot", a[0], b.T[:2]), want[0, :2], rtol=1e-6)

@@ -6,11 +6,14 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from ndwire.ops.dtypes import (
     COMPLEX128,
     FLOAT64,
     INT64,
     UINT64,
+    Dtype,
     double_dtype,
     float_limits,
     is_inexact,
@@ -83,9 +86,18 @@ def _spaced_floats(start: float, stop: float, gaps: int, index: DeviceArray) -> 
     return index.astype(FLOAT64) * stride + start
 
 
+def _integer_end(end: float, dtype: Dtype) -> int:
+    """Rounds down. The float nearest to the dtype's greatest integer stands for that integer."""
+    greatest = int(np.iinfo(dtype).max)
+    return greatest if end == float(greatest) else math.floor(end)
+
+
 def linspace(device: Device, step: Step, *ends: DeviceArray) -> DeviceArray:
     xp, dtype, (start, stop) = device.xp, step.out.dtype, (widened(device, x).item() for x in ends)
     gaps = max(step.out.size - step.attrs["endpoint"], 1)
+    if dtype.kind in "iu" and math.isfinite(start + stop) and max(abs(start), abs(stop)) > 2**53:
+        # Doubles skip integers here, and may round past the end of the dtype.
+        start, stop = _integer_end(start, dtype), _integer_end(stop, dtype)
     is_exact = dtype.kind in "iu" and isinstance(start, int) and isinstance(stop, int)
 
     def make(index: DeviceArray) -> DeviceArray:

@@ -17,6 +17,9 @@ _WORK_PER_PART = 1 << 23
 _READS_PER_PART = 1 << 19
 # Up to this alpha, a product that underflowed costs the result no more than four bits.
 _MAGNIFYING = 16
+# Looking for overflow costs little in a result this small, or beside sums this long.
+_CHECKED_ELEMENTS = 1 << 16
+_CHECKED_TERMS = 128
 _RANGES = {char: (float(np.finfo(char).tiny), float(np.finfo(char).max)) for char in "fd"}
 
 
@@ -104,6 +107,27 @@ def _apply_alpha(
         device.assign(part, xp.where(is_lost(part) & xp.isfinite(again), again, part))
 
 
+def recovers_overflow(device: Device, dtype: Dtype) -> bool:
+    """Whether a wider dtype can hold the terms, and looking needs no wait for a GPU."""
+    return device.kind == "cpu" and dtype.char in "fF"
+
+
+def recover_overflow(
+    device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray
+) -> DeviceArray:
+    """Recomputes in double precision the elements of `out = a @ b` whose terms overflowed."""
+    if all_finite(device, out):
+        return out
+    xp, limit = device.xp, _RANGES["f"][1] ** 0.375
+    if has_huge(device, a, limit) or has_huge(device, b, limit):
+        for tile in blocks(out.shape, device.block_bytes // 32):
+            rows, columns, part = product_tile(a, b, out, tile)
+            if not (is_sound := xp.isfinite(part)).all():
+                again = _prescaled_product(device, rows, columns, part.shape, 1.0)
+                device.assign(part, xp.where(is_sound, part, again))
+    return out
+
+
 def _prescaled_product(
     device: Device, a: DeviceArray, b: DeviceArray, shape: Shape, alpha: float
 ) -> DeviceArray:
@@ -146,6 +170,10 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
     out = product(device, a, b, device.empty(shape, dtype))
     if step.attrs["alpha"] != 1:
         _apply_alpha(device, a, b, out, step.attrs["alpha"])
+    elif recovers_overflow(device, dtype) and (
+        out.size <= _CHECKED_ELEMENTS or inner >= _CHECKED_TERMS or shape[-2:] == (1, 1)
+    ):
+        recover_overflow(device, a, b, out)
     if through_floats:
         # A float that is out of range does not wrap as an integer does.
         out = dense(device, out, INT64)

@@ -10,7 +10,16 @@ from operator import itemgetter, methodcaller
 from typing import Any, TypeAlias
 
 from ndwire.graph.prune import operands
-from ndwire.ops.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Dtype, is_half, is_inexact
+from ndwire.ops.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Dtype,
+    double_dtype,
+    is_half,
+    is_inexact,
+)
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.families.reduction import reduced_axes, reduced_count
 from ndwire.ops.record import Step
@@ -25,7 +34,8 @@ from ndwire_server.kernels.elementwise import (
     uniform_choice,
 )
 from ndwire_server.kernels.folds import whole
-from ndwire_server.kernels.ranges import with_fallback
+from ndwire_server.kernels.matmul import recover_overflow, recovers_overflow
+from ndwire_server.kernels.ranges import _trapping, with_fallback
 
 Shortcut: TypeAlias = Callable[..., DeviceArray]
 """It takes an array for each of the step's inputs that is read, after its `conversions`."""
@@ -132,9 +142,25 @@ def _matmul(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut | None:
     swap_x, swap_y = attrs["transpose_x"], attrs["transpose_y"]
     if out.size * x.shape[-2 if swap_x else -1] > _MULTIPLICATIONS:
         return None
-    return lambda a, b: xp.matmul(
-        a.swapaxes(-1, -2) if swap_x else a, b.swapaxes(-1, -2) if swap_y else b
-    )
+
+    def swapped(a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        return xp.matmul(a.swapaxes(-1, -2) if swap_x else a, b.swapaxes(-1, -2) if swap_y else b)
+
+    plain: Shortcut = swapped if swap_x or swap_y else xp.matmul
+    if not recovers_overflow(device, out.dtype):
+        return plain
+
+    trapping, wide = _trapping(False).copy, double_dtype(out.dtype)
+
+    # `with_fallback` passes on any arguments, which would add a third to the smallest products.
+    def checked(a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        try:
+            return trapping().run(plain, a, b)
+        except FloatingPointError:
+            narrow, again = plain(a, b), plain(a.astype(wide), b.astype(wide))
+            return xp.where(xp.isfinite(narrow), narrow, again.astype(out.dtype))
+
+    return checked
 
 
 def _row_times_matrix(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut | None:
@@ -144,7 +170,17 @@ def _row_times_matrix(device: Device, step: Step, x: Spec, y: Spec) -> Shortcut 
     if not is_plain or is_half(x.dtype) or y.ndim != 2 or (x.size, out.size) != y.shape:
         return None
     multiply = device.times_vector(y.shape[::-1], out.dtype)
-    return multiply and (lambda a, b: multiply(b.T, a, xp.empty(out.shape, out.dtype)))
+    if not multiply:
+        return None
+    recovers = recovers_overflow(device, out.dtype)
+
+    def times_matrix(a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        result = multiply(b.T, a, xp.empty(out.shape, out.dtype))
+        if recovers:
+            recover_overflow(device, a.reshape(1, -1), b, result.reshape(1, -1))
+        return result
+
+    return times_matrix
 
 
 def _view(step: Step) -> Shortcut | None:

@@ -170,7 +170,8 @@ OPS = (
         "linspace",
         "Evenly spaced numbers.",
         "They are computed in double precision, and rounded down for an integer dtype. Integers "
-        "between integer ends are exact.",
+        "between integer ends are exact. If an end is beyond 2**53, both are first rounded down to "
+        "integers, and the float nearest to the dtype's greatest integer stands for it.",
         (
             Input("start", "A scalar.", vjp=partial(_linspace_vjp, True)),
             Input("stop", "A scalar.", vjp=partial(_linspace_vjp, False)),

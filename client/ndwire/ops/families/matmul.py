@@ -154,7 +154,9 @@ dropped again, and that operand's flag is ignored. Batch axes broadcast. An inne
 zeros. Integer products are exact and wrap on overflow.
 
 Floats are summed in their own precision, or half precision in float32. If terms overflow there, \
-the result is inf or NaN even where they would have cancelled. A product that only `alpha` brings \
+the result is inf or NaN even where they would have cancelled. But a CPU sums single-precision \
+terms again in double, if `alpha` is 1 and the result has at most 65,536 elements, or each sums at \
+least 128 terms, or each matrix of it is 1 by 1. A product that only `alpha` brings \
 into range is not lost. As in any product, 0 times NaN or inf is NaN, in a gradient too.
 
 Errors: a 0-d operand, inner sizes that differ (1 does not stretch), batch axes that do not \

@@ -19,7 +19,7 @@ from ndwire.ops.spec import (
 from ndwire.ops.term import Term
 
 _PAIR = (Input("x1", "A tensor.", flows=True), Input("x2", "A tensor.", flows=True))
-_TERMS = "As in `matmul`, terms that overflow give inf or NaN even where they would cancel."
+_TERMS = "Terms that overflow are treated as in `matmul`."
 _VECTOR_AXIS = Attribute("axis", "int", "The axis of the vectors, in each operand.", -1)
 _OFFSET = Attribute("offset", "int", "The diagonal: positive above the main one.", 0)
 
@@ -120,7 +120,7 @@ OPS = (
     Composite(
         "cross",
         "The cross product of 3-element vectors.",
-        f"The other axes broadcast. {_TERMS}",
+        "The other axes broadcast. Terms that overflow give inf or NaN even where they cancel.",
         _PAIR,
         _cross,
         attributes=(_VECTOR_AXIS,),
