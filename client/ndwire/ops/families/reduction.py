@@ -91,7 +91,7 @@ def _retry_scratch(step: Step, x: Spec) -> int:
     if not may_leave_range(step.op.name, x.dtype, step.out.dtype):
         return 0
     cores = max(min(x.nbytes >> 21, step.out.size), 1)
-    each = (6 if step.op.name == "prod" else 2) * double_dtype(step.out.dtype).itemsize
+    each = (6 if step.op.name == "prod" else 3) * double_dtype(step.out.dtype).itemsize
     return min(each * min(x.size, cores << 16), 32 << 20)
 
 
