@@ -119,3 +119,7 @@ def test_a_zero_row_adds_nothing_to_a_norms_second_derivative(on, dtype):
     # The first row of (I - u uT) / 5, for u = (0.6, 0.8).
     want = np.array([[0, 0], [1.28, -0.96]], dtype)
     assert_same(gradient(on, slope, [[0, 0], [3, 4]], dtype), want, ulps=16)
+
+
+def test_softmax_gives_nothing_to_the_finite_elements_beside_an_infinite_one(on):
+    assert_same(on.call("softmax", np.array([INF, 1, 2])), np.array([NAN, 0, 0]))

@@ -127,8 +127,9 @@ def _plain(tree: Any) -> Any:
         return [_plain(each) for each in tree]
     if isinstance(tree, set | frozenset):
         return sorted(repr(_plain(each)) for each in tree)
-    if is_record(type(tree)):
-        return type(tree).__qualname__, _plain(attributes(tree))
+    kind: type = type(tree)
+    if is_record(kind):
+        return kind.__qualname__, _plain(attributes(tree))
     return tree if isinstance(tree, _PLAIN) else ...
 
 

@@ -40,9 +40,11 @@ def _logsumexp(x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
 
 def _softmax(x: Term, *, axis: Shape | None) -> Term:
     wide, peak = _with_peak(x, axis)
-    # A row that is all -inf is NaN either way, but the mask keeps that from its gradient.
-    powers = peak.op("not_equal", -math.inf).choose(wide - peak, math.nan).op("exp")
-    return (powers / powers.sum(axis, keepdims=True)).astype(inexact_dtype(x.dtype))
+    powers = (wide - peak.op("isinf").choose(0, peak)).op("exp")
+    # A row that is all -inf is NaN. Adding that, where 0 / 0 would do, keeps it from the gradient.
+    is_masked = peak.equal(-math.inf)
+    out = powers / (powers.sum(axis, keepdims=True) + is_masked)
+    return (out + is_masked.choose(math.nan, peak.zeros())).astype(inexact_dtype(x.dtype))
 
 
 def _log_softmax(x: Term, *, axis: Shape | None) -> Term:
