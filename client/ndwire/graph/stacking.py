@@ -112,6 +112,7 @@ _FOR_ANY_INPUT: dict[str, Rule] = {
     "matmul": _matmul,
     "solve": _solve,
     "concat": _concat,
+    "softmax": _reduction,
 }
 _FOR_THE_FIRST_INPUT: dict[str, Rule] = {
     **_rules(_as_it_is, "inv det slogdet adjugate cholesky qr svd svdvals eigh eigvalsh eig"),

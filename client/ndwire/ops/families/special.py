@@ -1,14 +1,13 @@
 """Special functions, with SciPy's names and conventions."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.dtypes import inexact_dtype
+from ndwire.ops.dtypes import inexact_dtype, is_half
 from ndwire.ops.families.elementwise import REAL, elementwise, times
 from ndwire.ops.families.reduction import AXES, KEEPDIMS, reduced_axes, reduced_shape
-from ndwire.ops.record import Composite, Input, Primitive, X, blockwise
+from ndwire.ops.record import Composite, Cost, Input, Primitive, Step, X, blockwise
 from ndwire.ops.spec import Shape, Spec, invalid, require_kind
 from ndwire.ops.term import Term
 
@@ -38,13 +37,23 @@ def _logsumexp(x: Term, *, axis: Shape | None, keepdims: bool) -> Term:
     return out.reshape(reduced_shape(x, reduced_axes(x, axis), keepdims))
 
 
-def _softmax(x: Term, *, axis: Shape | None) -> Term:
-    wide, peak = _with_peak(x, axis)
-    powers = (wide - peak.op("isinf").choose(0, peak)).op("exp")
-    # A row that is all -inf is NaN. Adding that, where 0 / 0 would do, keeps it from the gradient.
-    is_masked = peak.equal(-math.inf)
-    out = powers / (powers.sum(axis, keepdims=True) + is_masked)
-    return (out + is_masked.choose(math.nan, peak.zeros())).astype(inexact_dtype(x.dtype))
+def _infer_softmax(x: Spec, *, axis: Shape | None) -> Spec:
+    require_kind("x", x.dtype, REAL)
+    reduced_axes(x, axis)
+    return Spec(inexact_dtype(x.dtype), x.shape)
+
+
+def _softmax_cost(step: Step, x: Spec) -> Cost:
+    rows = math.prod(reduced_shape(x, reduced_axes(x, step.attrs["axis"])))
+    widened = 4 * x.size if is_half(x.dtype) else 0
+    scratch = widened + 32 * rows + min(32 * rows, 32 << 20)
+    return Cost(flops=24 * x.size, bytes=6 * step.out.nbytes, launches=6, scratch=scratch)
+
+
+def _softmax_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None) -> Term:
+    # A row that is all -inf is NaN, which is kept from the gradient.
+    weights = _with_peak(x, axis)[1].equal(-math.inf).choose(0, out)
+    return weights * (g - (g * weights).sum(axis, keepdims=True))
 
 
 def _log_softmax(x: Term, *, axis: Shape | None) -> Term:
@@ -53,10 +62,6 @@ def _log_softmax(x: Term, *, axis: Shape | None) -> Term:
     total = shifted.op("exp").sum(axis, keepdims=True)
     # A row that is all -inf has a total of 0. This keeps the logarithm's 0 / 0 from its gradient.
     return (shifted - total.equal(0).choose(0, total).op("log")).astype(inexact_dtype(x.dtype))
-
-
-def _normaliser(name: str, summary: str, expand: Callable[..., Term]) -> Composite:
-    return Composite(name, summary, "", (X,), expand, attributes=(AXES,))
 
 
 OPS = (
@@ -79,8 +84,17 @@ OPS = (
         widens=True,
         attributes=(Attribute("n", "int", "0 gives the digamma function.", 0),),
     ),
-    _normaliser("softmax", "exp(x) / sum(exp(x)), without overflow.", _softmax),
-    _normaliser("log_softmax", "x - logsumexp(x).", _log_softmax),
+    Primitive(
+        "softmax",
+        "exp(x) / sum(exp(x)), without overflow.",
+        "",
+        (Input("x", "A tensor.", vjp=_softmax_vjp),),
+        _infer_softmax,
+        _softmax_cost,
+        widens=True,
+        attributes=(AXES,),
+    ),
+    Composite("log_softmax", "x - logsumexp(x).", "", (X,), _log_softmax, attributes=(AXES,)),
     Composite(
         "logsumexp",
         "log(sum(exp(x))), without overflow.",
