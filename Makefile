@@ -27,7 +27,7 @@ serve: $(VENV)/.base
 test: $(VENV)/.test
 	$(PYTEST) $(ARGS)
 
-# This adds the tests that download a model or need PyTorch.
+# This adds the slow tests, and those that download a model or need PyTorch.
 test-all: $(VENV)/.test $(VENV)/.torch
 	$(PYTEST) -m 'not system and not release and not stress' $(ARGS)
 

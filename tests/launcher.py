@@ -3,6 +3,7 @@
 Importing takes a second, and the tests start hundreds of servers and commands.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -13,10 +14,15 @@ from contextlib import suppress
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "ndwire.cli", "ndwire_server.server", "distributed"])
+# Typer imports the last of these only as it parses, and that is half of a server's start.
+_CONTEXT.set_forkserver_preload(
+    ["pytest", "ndwire.cli", "ndwire_server.server", "distributed", "typer._adapters"]
+)
 
 
 def _main(program, arguments, env, out, err, cwd):
+    # A collection would otherwise copy every inherited page that holds an object.
+    gc.freeze()
     for descriptor, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     os.chdir(cwd)

@@ -118,6 +118,7 @@ def test_so_do_programs(small, plans, case):
 
 
 @pytest.mark.parametrize("case", ["rows", "take", "concat", "shifts", "indexed assignments"])
+@pytest.mark.slow
 def test_so_do_second_derivatives(small, plans, case):
     f, v = CASES[case], small.client.put(V)
     product = ndwire.grad(lambda x: (ndwire.grad(f)(x) * v).sum())(small.client.put(X)).numpy()

@@ -24,6 +24,7 @@ def objects():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_sixty_wide_concats(serve):
     server = serve()
     parts = [server.client.put(np.array([i])) for i in range(4060)]

@@ -114,6 +114,7 @@ def test_a_kept_view_of_a_result_is_never_overwritten(client):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().total < 10 << 30, reason="needs 10 GiB of memory")
+@pytest.mark.slow
 def test_above_2_gib(serve):
     x = np.arange(2**28 + 3, dtype=np.uint64)
     got = echo(serve().client, x)

@@ -181,6 +181,7 @@ def low_rank(shape, dtype):
 
 
 @linux_only
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "shapes", "dtype", "attrs", "gradient"),
     [
@@ -205,6 +206,7 @@ def low_rank(shape, dtype):
         ("spectral_norm", [(4_000_000, 2)], "float32", {"power_iters": 2}, None),
         ("divide", [(4096, 2048), (4096, 2048)], "int8", {}, None),
         ("sum", [(2, 4096, 4096)], "float16", {"axis": 0}, None),
+        ("softmax", [(2048, 4096)], "float16", {"axis": 0}, None),
         ("tanh", [(4096, 4096)], "float16", {}, None),
         ("sort", [(2, 1 << 22)], "float32", {"descending": True}, None),
         ("argsort", [(1 << 20, 4)], "float16", {"axis": 0}, None),

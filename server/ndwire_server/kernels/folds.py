@@ -13,8 +13,7 @@ from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.tiles import Tile, blocks, slabs, widened
 
-SMALL = 1 << 14
-"""Fewer elements than this are reduced in one call."""
+_SMALL = 1 << 14
 
 
 class Fold(Protocol):
@@ -93,7 +92,7 @@ def run_reduction(reducer: Reducer, device: Device, step: Step, x: DeviceArray) 
             terms = widened(device, terms) if terms.size <= limit else terms
             device.assign(target[tile], compute(partial(fold, terms)))
 
-    if x.size >= SMALL:
+    if x.size >= _SMALL:
         device.each(work, slabs(device, out.shape, x.nbytes))
     elif out.size:
         device.assign(out, compute(whole(widened(device, x))))

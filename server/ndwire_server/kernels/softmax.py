@@ -8,8 +8,11 @@ from ndwire.ops.families.reduction import reduced_axes, reduced_shape
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.folds import SMALL, Reduction, run_reduction
+from ndwire_server.kernels.folds import Reduction, run_reduction
 from ndwire_server.kernels.tiles import copy, dense, map_into
+
+# From this size, a reduction is shared among cores.
+_SHARED_BYTES = 4 << 20
 
 
 def _softmax(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
@@ -21,7 +24,7 @@ def _softmax(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     def along_axes(
         each: Callable[..., DeviceArray], combine: Callable[..., DeviceArray], terms: DeviceArray
     ) -> DeviceArray:
-        if terms.size < SMALL:
+        if terms.nbytes < _SHARED_BYTES:
             return xp.asarray(each(terms), dtype)
         reduction = Reduction(lambda fold: fold(each, combine), copies=False)
         reduced = step._replace(outputs=(Spec(dtype, reduced_shape(spec, axes)),))

@@ -1,4 +1,8 @@
+import pytest
+
 from jobs.test_jobs import *
+
+pytestmark = pytest.mark.slow
 
 # These are about the server's own GPU and memory. `test_placement.py` has the workers'.
 del test_a_job_on_a_gpu  # noqa: F821

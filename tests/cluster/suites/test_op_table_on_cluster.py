@@ -3,6 +3,8 @@ import pytest
 from ops import test_op_table
 from ops.test_op_table import *
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fewer_dtypes(request, monkeypatch):

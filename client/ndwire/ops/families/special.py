@@ -52,7 +52,7 @@ def _softmax_cost(step: Step, x: Spec) -> Cost:
 
 def _softmax_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None) -> Term:
     # A row that is all -inf is NaN, which is kept from the gradient.
-    weights = _with_peak(x, axis)[1].equal(-math.inf).choose(0, out)
+    weights = x.equal(-math.inf).choose(0, out)
     return weights * (g - (g * weights).sum(axis, keepdims=True))
 
 
