@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 import ndwire
 from peers import child, plain_servicer
-from serving import started
+from serving import TOKEN, started
 from timing import SETTLE_SECONDS, Row, floats
 
 CLIENTS = 32
@@ -21,8 +21,8 @@ def _client(orders: Connection, address: str, plain_port: int) -> None:
     x = floats(16)
     wanted = (-x).tobytes()
     with (
-        ndwire.connect(address) as near,
-        ndwire.connect(address, shared_memory=False) as tcp,
+        ndwire.connect(address, token=TOKEN) as near,
+        ndwire.connect(address, token=TOKEN, shared_memory=False) as tcp,
         plain_servicer.dial(plain_port) as plain,
     ):
         contenders = partial(near.call, "negative"), partial(tcp.call, "negative"), plain

@@ -14,6 +14,8 @@ from timing import HEADING, Row, line
 AGAINST_PEERS = {
     "one-host": "wire.one_host",
     "tcp": "wire.tcp",
+    "tls": "wire.tls",
+    "nginx": "wire.nginx",
     "crowd": "crowd.crowd",
     "ranks": "kernels.ranks",
     "kernels": "kernels.kernels",

@@ -3,7 +3,7 @@
 # Debian's packages, and micromamba for grpcurl, which Debian lacks.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-PATH=$PATH:$PWD/.tools/bin
+PATH=$PATH:/usr/sbin:$PWD/.tools/bin
 
 has() { command -v "$1" >/dev/null; }
 
@@ -11,6 +11,7 @@ packages=()
 has chromium || packages+=(chromium)
 { has prometheus && has promtool; } || packages+=(prometheus)
 has docker-compose || packages+=(docker-compose)
+has nginx || packages+=(nginx-light)
 has node || packages+=(nodejs)
 has npm || packages+=(npm)
 

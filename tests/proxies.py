@@ -42,7 +42,7 @@ def cutting_proxy(targets, after, cuts=1):
 
 
 class LossyProxy(grpc.GenericRpcHandler):
-    """Fails each RPC `times` times as UNAVAILABLE, and then lets it pass. It offers no lanes.
+    """Fails each RPC `times` times as UNAVAILABLE, and then lets it pass. It refuses lanes.
 
     `loses` is "request", "reply" or None, and `only` limits that to some methods. A session's
     stream fails at its first command, or at its first answer to a fetch.
@@ -59,7 +59,7 @@ class LossyProxy(grpc.GenericRpcHandler):
         self._calls, self.losses = Counter(), Counter()
 
     def service(self, details):
-        if not details.method.endswith("/OpenLane"):
+        if not details.method.endswith(("/OpenLane", "/Tunnel")):
             return grpc.stream_stream_rpc_method_handler(partial(self._forward, details.method))
         return None
 

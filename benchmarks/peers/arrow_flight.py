@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
-from peers import Floats, Negate, announce, child
+from peers import Floats, Negate, announce, child, own_pem
+from routes import DIRECT, Route
 
 _SCHEMA = pa.schema([("x", pa.float32())])
 _BATCH = 1 << 18
@@ -47,11 +48,14 @@ def _exchange(client: Any, sender: ThreadPoolExecutor, x: Floats) -> Floats:
 
 
 @contextmanager
-def negation() -> Iterator[Negate]:
-    options = [("grpc.enable_http_proxy", 0)]
+def negation(route: Route = DIRECT) -> Iterator[Negate]:
+    options: dict[str, Any] = {"generic_options": [("grpc.enable_http_proxy", 0)]}
+    if route.ca:
+        options["tls_root_certs"] = route.ca.read_bytes()
+    scheme = "grpc+tls" if route.ca else "grpc"
     with (
-        child(__name__) as port,
-        flight.connect(f"grpc://127.0.0.1:{port}", generic_options=options) as client,
+        child(__name__, route) as port,
+        flight.connect(f"{scheme}://127.0.0.1:{port}", **options) as client,
         ThreadPoolExecutor(1) as sender,
     ):
 
@@ -64,6 +68,12 @@ def negation() -> Iterator[Negate]:
         yield negate
 
 
+def _serve() -> None:
+    pem = own_pem()
+    pairs = [(pem.read_bytes(), pem.read_bytes())] if pem else None
+    with _Server(f"grpc{'+tls' if pem else ''}://127.0.0.1:0", tls_certificates=pairs) as server:
+        announce(server.port)
+
+
 if __name__ == "__main__":
-    with _Server("grpc://127.0.0.1:0") as _server:
-        announce(_server.port)
+    _serve()

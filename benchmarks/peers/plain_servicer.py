@@ -8,7 +8,8 @@ import grpc
 import numpy as np
 from google.protobuf.wrappers_pb2 import BytesValue
 
-from peers import Negate, announce, child
+from peers import Negate, announce, child, own_pem
+from routes import DIRECT, Route
 
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
@@ -25,14 +26,24 @@ def _serve() -> None:
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler("Plain", {"Negate": handler})]
     )
-    port = server.add_insecure_port("127.0.0.1:0")
+    if pem := own_pem():
+        credentials = grpc.ssl_server_credentials([(pem.read_bytes(), pem.read_bytes())])
+        port = server.add_secure_port("127.0.0.1:0", credentials)
+    else:
+        port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     announce(port)
 
 
 @contextmanager
-def dial(port: int) -> Iterator[Negate]:
-    with grpc.insecure_channel(f"127.0.0.1:{port}", _OPTIONS) as channel:
+def dial(port: int, route: Route = DIRECT) -> Iterator[Negate]:
+    address = f"127.0.0.1:{port}"
+    if route.ca:
+        credentials = grpc.ssl_channel_credentials(route.ca.read_bytes())
+        channel = grpc.secure_channel(address, credentials, _OPTIONS)
+    else:
+        channel = grpc.insecure_channel(address, _OPTIONS)
+    with channel:
         rpc = channel.unary_unary(
             "/Plain/Negate", BytesValue.SerializeToString, BytesValue.FromString
         )
@@ -40,8 +51,8 @@ def dial(port: int) -> Iterator[Negate]:
 
 
 @contextmanager
-def negation() -> Iterator[Negate]:
-    with child(__name__) as port, dial(port) as negate:
+def negation(route: Route = DIRECT) -> Iterator[Negate]:
+    with child(__name__, route) as port, dial(port, route) as negate:
         yield negate
 
 

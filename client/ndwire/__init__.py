@@ -7,7 +7,6 @@ The public API is the names in `__all__`, `ndwire.array_api`, and the generated 
 from ndwire import aio
 from ndwire._admin import SessionUsage, Usage
 from ndwire._client import Client, connect
-from ndwire._credentials import TLS
 from ndwire._durable.jobs import Job, JobInfo
 from ndwire._durable.results import ItemResult
 from ndwire._durable.submission import Item
@@ -17,6 +16,7 @@ from ndwire._local import local
 from ndwire._remote.array import RemoteArray, op
 from ndwire._remote.gradients import grad, stop_gradient, value_and_grad
 from ndwire._remote.program import program
+from ndwire._transport.credentials import TLS
 from ndwire._version import __version__
 from ndwire.errors import (
     Cancelled,

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 from ndwire._deadline import Deadline
 from ndwire._durable.jobs import JobInfo, read_job
-from ndwire._durable.sending import text
-from ndwire._transport import Transport
+from ndwire._durable.text import text
+from ndwire._transport.transport import Transport
 from ndwire.v1 import admin_pb2
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from ndwire._admin import Admin
 from ndwire._arguments import Operand, device_name, name_list, split_arguments, to_operand
 from ndwire._cargo import sendable
-from ndwire._credentials import TLS, credentials
 from ndwire._deadline import Deadline
 from ndwire._durable.jobs import Jobs
 from ndwire._durable.tensors import Tensors
@@ -21,8 +20,8 @@ from ndwire._remote import recording
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.device import placed
 from ndwire._remote.link import Link, enter, leave
-from ndwire._repeats import Repeats, signature
-from ndwire._transport import DEFAULT_TIMEOUT, Transport
+from ndwire._transport.credentials import TLS, credentials
+from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import quote
 from ndwire.graph.request import check_names
 from ndwire.ops import find_op
@@ -62,7 +61,6 @@ class Client:
         self._link = Link(transport)
         self._transport = transport
         self._cleanup = cleanup or ExitStack()
-        self._repeats = Repeats()
         self.tensors = Tensors(self._link)
         self.jobs = Jobs(self._link)
         self.admin = Admin(transport)
@@ -88,17 +86,11 @@ class Client:
         outputs. `device` pins the work. `timeout` is a deadline for the whole call, in seconds.
         """
         deadline = Deadline(timeout)
-        key = signature(op, inputs, (outputs, device), named)
-        if repeat := self._repeats.get(key):
-            names, results = repeat.outputs, repeat.perform(inputs, self._transport, deadline)
-        else:
-            record, given, attrs = split_arguments(find_op(op), inputs, named)
-            names = record.output_names if outputs is None else name_list(outputs, "outputs")
-            operands = _operands(record, given, "", deadline)
-            call = Call(record, operands, attrs, names, {}, (), device_name(device))
-            results = perform(call, self._link.transfers, deadline)
-            if key:
-                self._repeats.note(key, call, inputs, results)
+        record, given, attrs = split_arguments(find_op(op), inputs, named)
+        names = record.output_names if outputs is None else name_list(outputs, "outputs")
+        operands = _operands(record, given, "", deadline)
+        call = Call(record, operands, attrs, names, {}, (), device_name(device))
+        results = perform(call, self._link.transfers, deadline)
         return pack_outputs(outputs, names, tuple([results[name] for name in names]))
 
     def vjp(
@@ -136,7 +128,7 @@ class Client:
             if is_inexact(present[port.name].spec.dtype)
         ]
         if wanted:
-            call = Call(record, present, attrs, (), cotangents, wanted, device_name(device))
+            call = Call(record, present, attrs, (), cotangents, tuple(wanted), device_name(device))
             gradients = perform(call, self._link.transfers, deadline)
         else:
             Call(record, present, attrs, (), {}, (), device_name(device)).check()
@@ -175,7 +167,7 @@ class Client:
 
     def stats(self) -> Stats:
         """This client's traffic so far."""
-        return self._transport.stats()
+        return self._transport.traffic.stats()
 
     def close(self) -> None:
         """Cancels the calls under way. It also stops the server of a `local` client."""
@@ -207,11 +199,11 @@ def connect(
     timeout: float = DEFAULT_TIMEOUT,
     shared_memory: bool = True,
 ) -> Client:
-    """A client of the server at HOST:PORT. Nothing is sent until it is used.
+    """A client of the server at HOST:PORT or unix:PATH. Nothing is sent until it is used.
 
     The address defaults to `NDWIRE_ADDRESS`, and then to 127.0.0.1:50051. `timeout` is the most
     seconds to wait without a sign of life from the server, so a long op or transfer does not trip
-    it. `shared_memory=False` keeps all traffic on TCP, even with a server on this host.
+    it. `shared_memory=False` keeps all traffic on sockets, even with a server on this host.
 
     `token` defaults to `NDWIRE_TOKEN`. Without TLS it goes only to loopback, unless `insecure`.
     `tls` is True for a publicly trusted server, or a `TLS`. `NDWIRE_TLS_CA` turns it on too.

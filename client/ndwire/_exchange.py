@@ -1,27 +1,32 @@
 """One call on the wire: small tensors inside the messages, large ones by upload and download."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ndwire._arguments import Operand
+from ndwire._cache import SizedCache
 from ndwire._cargo import Cargo
 from ndwire._deadline import Deadline
 from ndwire._remote.values import Value
-from ndwire._transfers import Transfers, await_memory
-from ndwire.errors import Error, SessionLost
-from ndwire.graph.builder import Graph, NeedsElements, no_sizes
+from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, Transient, retry
+from ndwire._transport.transfers import Transfers
+from ndwire.graph.builder import Graph, NeedsElements
 from ndwire.graph.prune import prune
 from ndwire.graph.request import Request, build, call_request
 from ndwire.ops.attributes import Attrs
 from ndwire.ops.record import Op, Step
 from ndwire.ops.spec import Shape, Spec
-from ndwire.v1 import run_pb2
+from ndwire.v1 import run_pb2, tensor_pb2
+from ndwire.wire import codec
 from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import write_attribute
 
 # From this size, it pays to find out here what the server would refuse or never read.
 _CHECK_BYTES = 256 << 10
+# A session is for one call alone, and ops are pure, so a call that loses it can start again.
+_BUDGET = WHILE_MEMORY_IS_BUSY | {Transient.SESSION_LOST: 1}
+_HEADS: SizedCache[Hashable, bytes] = SizedCache(1 << 20)
 
 Arrays = dict[str, wire.Array]
 
@@ -37,9 +42,9 @@ class Call(NamedTuple):
     op: Op
     inputs: Mapping[str, Operand | Held]
     attrs: Attrs
-    outputs: Sequence[str]
+    outputs: tuple[str, ...]
     cotangents: Mapping[str, Operand | Held]
-    wrt: Sequence[str]
+    wrt: tuple[str, ...]
     device: str
 
     def check(self) -> set[Spec]:
@@ -60,14 +65,6 @@ class Call(NamedTuple):
             return {operand.spec for operand in (*self.inputs.values(), *self.cotangents.values())}
         return prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
 
-    def has_fixed_shapes(self) -> bool:
-        """Whether its results' shapes follow from its operands' alone."""
-        try:
-            build(Graph(no_sizes), self._request())
-        except Error:
-            return False
-        return True
-
     def _request(self) -> Request:
         return call_request(
             self.op,
@@ -81,16 +78,16 @@ class Call(NamedTuple):
 
 def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
     """The call's gradients if it asks for any, and otherwise its outputs."""
-    attempt = partial(_exchange, call, transfers, deadline)
-    try:
-        return await_memory(attempt, deadline)
-    except SessionLost:
-        # The session was for this call alone, and ops are pure, so it can start again.
-        return await_memory(attempt, deadline)
+    return retry(partial(_exchange, call, transfers, deadline), _BUDGET, deadline)
 
 
-def describe(call: Call) -> run_pb2.CallRequest:
-    """Its request, without the operands."""
+def _head(call: Call) -> bytes:
+    """Its serialised request, without the operands."""
+    # As text, since 1, 1.0 and True are equal, as are 0.0 and -0.0.
+    attrs = repr(call.attrs) if call.attrs else ""
+    key = call.op.name, attrs, call.outputs, call.wrt, call.device
+    if head := _HEADS.get(key):
+        return head
     request = run_pb2.CallRequest(op=call.op.name, outputs=call.outputs)
     for name, value in call.attrs.items():
         write_attribute(request.attributes[name], value)
@@ -99,26 +96,34 @@ def describe(call: Call) -> run_pb2.CallRequest:
         request.gradient.omit_outputs = True
     if call.device:
         request.options.device = call.device
-    return request
+    head = request.SerializeToString(deterministic=True)
+    _HEADS.put(key, head, 512 + len(attrs) + 8 * len(head))
+    return head
 
 
 def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
-    request = describe(call)
-    operands = [(v, request.gradient.cotangents[name]) for name, v in call.cotangents.items()]
-    operands += [(v, request.inputs[name]) for name, v in call.inputs.items()]
-    operands.sort(key=lambda pair: pair[0].spec.nbytes)
-    needed = call.check() if operands and operands[-1][0].spec.nbytes > _CHECK_BYTES else None
+    operands = [(x.spec.nbytes, ("input", name), x) for name, x in call.inputs.items()]
+    if call.cotangents:
+        operands += [(x.spec.nbytes, ("cotangent", name), x) for name, x in call.cotangents.items()]
+    # The smallest go inline first, so that the fewest need an upload.
+    operands.sort()
+    needed = call.check() if operands and operands[-1][0] > _CHECK_BYTES else None
     with Cargo(transfers, deadline) as cargo:
-        for operand, message in operands:
-            spec = operand.spec
-            if isinstance(operand, Held):
-                cargo.load(message, operand.value)
-            elif needed is None or spec.weak or spec in needed:
-                cargo.load(message, operand)
+        values: list[tuple[codec.Slot, wire.Array | tensor_pb2.Operand]] = []
+        for _, slot, x in operands:
+            if isinstance(x, Held):
+                values.append((slot, cargo.pack(x.value)))
+            elif needed is None or x.spec.weak or x.spec in needed:
+                values.append((slot, cargo.pack(x)))
             else:
-                message.spec.CopyFrom(wire.encode_spec(spec))
+                values.append((slot, tensor_pb2.Operand(spec=wire.encode_spec(x.spec))))
+        head = _head(call)
         if cargo.session_id:
-            request.options.session_id = cargo.session_id
-        reply = transfers.transport.unary("Call", request, run_pb2.CallResponse, deadline)
-        results = reply.gradients if call.wrt else reply.outputs
-        return {name: cargo.unload(results[name]) for name in results}
+            # Messages that are joined are merged.
+            options = run_pb2.RunOptions(session_id=cargo.session_id)
+            head += run_pb2.CallRequest(options=options).SerializeToString()
+        request = codec.CALL_REQUEST.encode(head, values)
+        reply = codec.RESPONSE.decode(transfers.transport.exchange("Call", request, deadline))
+        return {
+            name: cargo.unload(x) for (_, name), x in zip(reply.slots, reply.values, strict=True)
+        }

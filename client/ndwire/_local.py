@@ -8,9 +8,9 @@ import weakref
 from contextlib import ExitStack
 
 from ndwire._client import Client
-from ndwire._credentials import Credentials
 from ndwire._deadline import check_timeout
-from ndwire._transport import DEFAULT_TIMEOUT, Transport
+from ndwire._transport.credentials import Credentials
+from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import Unavailable
 
 READY = "ndwire is serving on "
@@ -19,7 +19,7 @@ READY = "ndwire is serving on "
 _START_SECONDS = 300
 _STOP_SECONDS = 10
 # These are meant for a shared server.
-_NOT_FOR_IT = ("NDWIRE_TOKEN", "NDWIRE_TLS", "NDWIRE_HTTP", "NDWIRE_CLUSTER")
+_NOT_FOR_IT = ("NDWIRE_TOKEN", "NDWIRE_TLS", "NDWIRE_HTTP", "NDWIRE_CLUSTER", "NDWIRE_LANE_LISTEN")
 
 
 def _stop(process: "subprocess.Popen[str]", parent: int) -> None:

@@ -1,19 +1,21 @@
 """Who a caller is: by a token from the operator's file, by a certificate, or nobody at all."""
 
+import errno
 import hashlib
 import hmac
 import ipaddress
 import logging
 import re
 import socket
-import ssl
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from ndwire.errors import InvalidArgument, Unavailable, error
-from ndwire.wire.address import TOKEN, split_address
+from ndwire.wire.address import TOKEN, split_address, unix_path
+from ndwire_server.certificates import Certificates
 from ndwire_server.settings import Settings
+from ndwire_server.watched import WatchedFiles
 
 log = logging.getLogger(__name__)
 
@@ -60,17 +62,10 @@ class Tokens:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._label = f"the token file {str(path)!r}"
-        self._seen = self._loaded = self._stamp()
+        self._file = WatchedFiles(path)
         self._callers, faults = _parse(self._read())
         if faults or not self._callers:
             raise InvalidArgument(f"{self._label}: {faults[0] if faults else 'it has no token'}")
-
-    def _stamp(self) -> object:
-        try:
-            status = self._path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def _read(self) -> str:
         try:
@@ -80,15 +75,13 @@ class Tokens:
         except UnicodeDecodeError:
             raise InvalidArgument(f"{self._label} is not UTF-8; save it as that") from None
 
-    def refresh(self) -> bool:
+    def refresh(self, even_if_unchanged: bool) -> bool:
         """Reads a changed file once it has stopped changing. Says whether a token lost its rights.
 
         A faulty line is skipped, so that a slip in one line cannot keep a revoked token alive.
         """
-        before, self._seen = self._seen, self._stamp()
-        if self._seen != before or self._seen == self._loaded:
+        if not (self._file.have_changed() or even_if_unchanged):
             return False
-        self._loaded = self._seen
         try:
             callers, faults = _parse(self._read())
         except InvalidArgument as cause:
@@ -118,38 +111,28 @@ class Tokens:
         return found
 
 
-class Certificates(NamedTuple):
-    """PEM, as gRPC takes it, and the same for the HTTP port."""
-
-    key: bytes
-    chain: bytes
-    client_ca: bytes | None
-    context: ssl.SSLContext
-
-
 def _certificates(settings: Settings) -> Certificates | None:
     cert, key, ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
     if not (cert or key or ca or settings.http_tls):
         return None
     if not (cert and key):
         raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
-    # gRPC would only log that something is wrong with one of them.
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(cert, key, password="")
-    except OSError as cause:
-        raise InvalidArgument(
-            "--tls-cert and --tls-key must be a certificate and its unencrypted key, in PEM "
-            f"({getattr(cause, 'reason', None) or cause.strerror})"
-        ) from None
-    try:
-        if ca:
-            context.load_verify_locations(ca)
-    except OSError:
-        raise InvalidArgument("--tls-client-ca must hold certificates in PEM") from None
-    return Certificates(
-        key.read_bytes(), cert.read_bytes(), ca.read_bytes() if ca else None, context
-    )
+    return Certificates(cert, key, ca)
+
+
+def _check_socket_file(path: Path) -> None:
+    """gRPC would remove whatever socket is there, even that of a server that is running."""
+    if sys.platform == "win32":
+        raise OSError("Windows is not supported")
+    if path.exists() and not path.is_socket():
+        raise OSError("a file that is no socket is there")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if path.exists() and probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+            raise OSError("another program is listening there")
+        path.unlink(missing_ok=True)
+        probe.bind(str(path))
+        path.unlink()
 
 
 class Access:
@@ -161,19 +144,23 @@ class Access:
 
     def check_address(self, address: str, flag: str) -> None:
         """Says why the server cannot listen there. gRPC would only log it, at length."""
-        host, port = split_address(address)
         try:
-            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            is_near = all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
-            if self.is_open and not is_near and not self._insecure:
-                raise InvalidArgument(
-                    f"{flag} {address} is not loopback, and anyone who reaches it could use this "
-                    "server; pass --tokens or --tls-client-ca, or --insecure if the network is "
-                    "trusted"
-                )
-            with socket.socket(found[0][0]) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, REUSES_ADDRESSES)
-                probe.bind(found[0][4])
+            if flag == "--listen" and (path := unix_path(address)):
+                _check_socket_file(path)
+            else:
+                self._check_port(address, flag)
         except (OSError, UnicodeError) as cause:
             why = getattr(cause, "strerror", None) or cause
             raise Unavailable(f"cannot listen on {address}: {why}; choose another {flag}") from None
+
+    def _check_port(self, address: str, flag: str) -> None:
+        found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
+        is_near = all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
+        if self.is_open and not is_near and not self._insecure:
+            raise InvalidArgument(
+                f"{flag} {address} is not loopback, and anyone who reaches it could use this "
+                "server; pass --tokens or --tls-client-ca, or --insecure if the network is trusted"
+            )
+        with socket.socket(found[0][0]) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, REUSES_ADDRESSES)
+            probe.bind(found[0][4])

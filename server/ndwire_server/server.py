@@ -9,6 +9,7 @@ from threading import Event
 
 from ndwire.errors import Error, Unavailable
 from ndwire.v1 import server_pb2
+from ndwire.wire.services import MAX_REQUEST_BYTES
 from ndwire.wire.tensors import MAX_REPLY_BYTES
 from ndwire_server.access import Access
 from ndwire_server.assembly import assemble
@@ -50,9 +51,12 @@ class Server:
         parse_devices(settings.devices)
         self._access = Access(settings)
         self._access.check_address(settings.listen, "--listen")
+        if settings.lane_listen and settings.lane_address:
+            self._access.check_address(settings.lane_address, "--lane-listen")
         allow_many_files()
         self._settings = settings
         self._stops = 0
+        self._must_reload = False
         self._stopping = Event()
         self._http: HttpPort | None = None
         with ExitStack() as cleanup:
@@ -103,14 +107,15 @@ class Server:
         self.address = self._listener.address
         if http:
             parts = engine.executor, self._sessions, ledger, queue
-            subject = Subject(*parts, self._listener.in_flight, self._stopping, time.time())
+            in_flight, certificates = self._listener.dispatcher.in_flight, self._access.certificates
+            subject = Subject(*parts, in_flight, certificates, self._stopping, time.time())
             self._http = HttpPort(http, subject, self._access, settings.http_tls, settings.insecure)
             log.info("the dashboard, /metrics and /healthz are at %s", self._http.url)
 
     def _limits(self) -> server_pb2.Limits:
         settings = self._settings
         return server_pb2.Limits(
-            max_request_bytes=64 << 20,
+            max_request_bytes=MAX_REQUEST_BYTES,
             max_reply_bytes=MAX_REPLY_BYTES,
             max_sessions=settings.max_sessions,
             max_requests=settings.queue_depth,
@@ -127,6 +132,10 @@ class Server:
     def stop(self) -> None:
         """Makes `serve` drain and return, or if repeated just return. Signal handlers call it."""
         self._stops += 1
+
+    def reload(self) -> None:
+        """Has the tokens and the certificate read again. A signal handler calls it."""
+        self._must_reload = True
 
     def serve(self) -> None:
         """Runs jobs and keeps house until `stop`. Raises if a device asked for by name fails."""
@@ -153,10 +162,18 @@ class Server:
         time.sleep(_TICK_SECONDS)
         self._sessions.expire()
         self._listener.drop_stalled(self._settings.stall_seconds)
-        if (tokens := self._access.tokens) and tokens.refresh():
-            self._listener.drop_revoked(tokens)
+        self._refresh_credentials()
         if self._http:
             self._http.history.tick()
+
+    def _refresh_credentials(self) -> None:
+        if is_asked := self._must_reload:
+            self._must_reload = False
+            log.info("reloading the tokens and the certificate, if there are any")
+        if (tokens := self._access.tokens) and tokens.refresh(is_asked):
+            self._listener.dispatcher.drop_revoked(tokens)
+        if certificates := self._access.certificates:
+            certificates.refresh(is_asked)
 
     def _require_devices(self) -> None:
         for worker in self._engine.required:
@@ -172,7 +189,8 @@ class Server:
             self._queue.close()
         busy_at = began = time.monotonic()
         while self._stops < 2 and (now := time.monotonic()) < began + self._settings.drain_seconds:
-            if self._listener.in_flight() or any(each.runs for each in self._sessions.all()):
+            has_runs = any(each.runs for each in self._sessions.all())
+            if has_runs or self._listener.dispatcher.in_flight():
                 busy_at = now
             elif now - busy_at > _QUIET_SECONDS:
                 break

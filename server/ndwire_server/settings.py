@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ndwire.wire.address import unix_path
+from ndwire.wire.handshake import HAS_SOCKET_LANES
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -22,6 +25,7 @@ class Settings:
     http_tls: bool
     insecure: bool
     lanes: str
+    lane_listen: str | None
 
     memory_limit: int | None
     memory_limit_per_name: int | None
@@ -48,3 +52,13 @@ class Settings:
     local_cores: int | None
     local_work_seconds: float
     worker_timeout_seconds: float
+
+    @property
+    def lane_address(self) -> str | None:
+        """Where lanes over TCP are served, if anywhere. The host defaults to that of `listen`."""
+        if self.lanes != "all" or not HAS_SOCKET_LANES:
+            return None
+        address = self.lane_listen or ":0"
+        if not address.startswith(":"):
+            return address
+        return None if unix_path(self.listen) else self.listen.rpartition(":")[0] + address

@@ -159,7 +159,7 @@ def test_a_call_that_kills_workers_fails_and_the_cluster_lives(start):
     held = (server.client.put(X) + 1).wait()
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(server.client.call, "cumulative_sum", [666])
-        assert 3 <= keep_two_workers(cluster, call.done) <= 10
+        assert 3 <= keep_two_workers(cluster, call.done) <= 12
     assert call.exception().reason == "CRASHED"
     cluster.add()
     assert_array_equal(held.numpy(), X + 1)

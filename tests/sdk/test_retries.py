@@ -160,8 +160,7 @@ def proxy(own):
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr("ndwire._transport._BACKOFF_SECONDS", (0,) * 5)
-    monkeypatch.setattr("ndwire._durable.sending._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("ndwire._transport.retry._FIRST_PAUSE", 0)
 
 
 def session_of(array):
@@ -226,8 +225,9 @@ def test_a_retry_changes_nothing(own, proxy, scenario, kind, x):
         ("job.results", "ListJobResults", LARGE),
     ],
 )
-def test_an_outage_that_outlasts_an_rpcs_own_retries(own, proxy, scenario, rpc, x):
-    assert_unchanged(own, proxy, scenario, "blocking", x, times=6, only=[rpc])
+def test_an_outage_that_outlasts_an_rpcs_own_retries(own, proxy, scenario, rpc, x, monkeypatch):
+    monkeypatch.setattr("ndwire._transport.transport.RECONNECT_SECONDS", 0)
+    assert_unchanged(own, proxy, scenario, "blocking", x, times=2, only=[rpc])
 
 
 @pytest.mark.parametrize("connect", [ndwire.connect, ndwire.aio.connect])

@@ -19,14 +19,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import trustme
 from google.rpc import status_pb2
 
 import ndwire
+from ndwire._transport import dial
+from ndwire._transport.channel import Channel
+from ndwire._transport.credentials import Credentials
 from ndwire.v1 import lane_pb2, lane_service_pb2_grpc, run_pb2, session_pb2
-from ndwire.wire import offer
 from numerics import assert_same
-from proxies import cutting_proxy
+from proxies import LossyProxy, cutting_proxy
 from servers import Raw, Server, array, eventually, fails, operand
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lanes are for Linux")
@@ -44,7 +45,9 @@ def lanes(server):
     """How many it has on Unix sockets, and on TCP."""
     process, ports = psutil.Process(server.process.pid), (server.address, server.http)
     unix = sum("ndwire-" in each.laddr for each in process.net_connections("unix"))
-    tcp = [each.laddr.port for each in process.net_connections("tcp")]
+    # One of those is the listener.
+    unix = max(unix - 1, 0)
+    tcp = [each.laddr.port for each in process.net_connections("tcp") if each.raddr]
     return unix, sum(not any(known.endswith(f":{port}") for known in ports) for port in tcp)
 
 
@@ -96,25 +99,6 @@ def test_a_proxy_is_not_bypassed(quiet):
         assert lanes(quiet) == (0, 0)
 
 
-def test_tls_is_not_bypassed_over_tcp(serve, tmp_path):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(ca := tmp_path / "ca")
-    pem = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
-    pem.write_to_path(both := tmp_path / "pem")
-    server = serve(f"--tls-cert={both}", f"--tls-key={both}")
-    with ndwire.connect(server.address, tls=ndwire.TLS(ca=ca), shared_memory=False) as client:
-        assert_same((client.put(LARGE) + 1).numpy(), LARGE + 1)
-        assert lanes(server) == (0, 0)
-
-
-def test_a_client_with_tls_takes_no_tcp_lane_from_a_server_without(quiet):
-    """As when a proxy ends TLS on the server's own port."""
-    with ndwire.connect(quiet.address, shared_memory=False) as client:
-        client._transport._channel.has_tls = True
-        assert_same(client.call("negative", LARGE), -LARGE)
-        eventually(lambda: lanes(quiet) == (0, 0))
-
-
 def test_a_first_upload_has_a_lane_beside_the_sessions(quiet):
     with ndwire.connect(quiet.address) as client:
         client.put(LARGE).wait()
@@ -123,7 +107,7 @@ def test_a_first_upload_has_a_lane_beside_the_sessions(quiet):
 
 def test_a_tcp_lane_watches_for_silence_itself(own):
     with on_lane(own, shared_memory=False, timeout=8) as client:
-        option = client._transport.lanes.take().lane._socket.getsockopt
+        option = client._transport._sockets._idle[-1].lane.pipe.socket.getsockopt
         assert option(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         assert option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 8000
 
@@ -149,9 +133,11 @@ def test_a_call_on_a_broken_lane_is_repeated_and_raises_no_sigpipe(own):
     before = signal.signal(signal.SIGPIPE, lambda *arguments: heard.append(arguments))
     try:
         with on_lane(own) as client:
-            retries, held = own.metrics()["retries_total", "client"], client._transport.lanes.take()
-            held.lane.end()
-            client._transport.lanes._idle.append(held)
+            retries = own.metrics()["retries_total", "client"]
+            carrier = client._transport._sockets._idle[-1]
+            carrier.lane.pipe.socket.shutdown(socket.SHUT_WR)
+            eventually(lambda: carrier not in client._transport._sockets._all)
+            client._transport._sockets._idle.append(carrier)
             assert client.call("negative", 1) == -1
     finally:
         signal.signal(signal.SIGPIPE, before)
@@ -160,19 +146,21 @@ def test_a_call_on_a_broken_lane_is_repeated_and_raises_no_sigpipe(own):
 
 def test_a_lane_that_is_out_of_reach_is_not_asked_for_again(quiet, monkeypatch):
     tries = []
-    monkeypatch.setattr(offer, "take", lambda *arguments: tries.append(arguments))
+    monkeypatch.setattr(dial, "take", lambda *arguments: tries.append(arguments))
     with ndwire.connect(quiet.address) as client:
         for _ in range(3):
             assert_same(client.call("negative", LARGE), -LARGE)
         assert (len(tries), int(client.put(1) + 1)) == (1, 2)
 
 
-@pytest.mark.parametrize("carrier", ["segment", "tcp", "grpc"])
+@pytest.mark.parametrize("carrier", ["segment", "tcp", "tunnel", "grpc"])
 def test_every_carrier_gives_the_same_results_and_errors(own, carrier):
     with ExitStack() as stack:
         address = own.address
-        if carrier == "grpc":
+        if carrier == "tunnel":
             address = stack.enter_context(cutting_proxy([own], 0, cuts=0))
+        elif carrier == "grpc":
+            address = stack.enter_context(LossyProxy(own)).address
         client = stack.enter_context(ndwire.connect(address, shared_memory=carrier != "tcp"))
         wide = np.arange(3 * 700_001, dtype=">i4").reshape(3, -1)
         for x in (LARGE, LARGE[: MIB // 8 + 1], LARGE[: MIB // 2], wide, wide.T, wide[:, ::-2]):
@@ -220,7 +208,7 @@ def test_a_broken_lane_resumes_with_nothing_lost_or_run_twice(serve):
     for step in range(1, 101):
         x = add_one(x)
         if step % 20 == 0:
-            x._value.session.stream._connection._lane.end()
+            x._value.session.stream._duplex._pipe.end()
         if step % 10 == 0:
             assert int(x) == step
     assert server.worker().completed == 100
@@ -341,9 +329,16 @@ def test_only_the_ticket_opens_a_lane(own, same_host):
         assert wrong.recv(1) == b""
         with lane:
             assert (lane.negate(2), bool(lane.descriptors)) == (-2, same_host)
+            with lane.dial() as second:
+                second.sendall(hashlib.sha256(lane.offer.secret + b"client").digest())
+                assert second.recv(1) == b""
+        with ExitStack() as crowd:
+            for _ in range(64):
+                crowd.enter_context(lane.dial())
+            silent.settimeout(2)
             assert silent.recv(1) == b""
-            with pytest.raises(ConnectionRefusedError):
-                lane.dial()
+            with ByHand(own, same_host) as later:
+                assert later.negate(3) == -3
 
 
 def test_a_client_sends_nothing_to_a_program_that_is_not_its_server():
@@ -358,7 +353,8 @@ def test_a_client_sends_nothing_to_a_program_that_is_not_its_server():
         thread = threading.Thread(target=answer)
         thread.start()
         offered = lane_pb2.OpenLaneResponse(secret=b"QUIT\n", tcp_port=other.getsockname()[1])
-        assert offer.take(offered, "127.0.0.1", 5) is None
+        channel = Channel("127.0.0.1:1", 5, Credentials())
+        assert dial.take(offered, lane_pb2.OpenLaneRequest(port=1), channel, 5) is None
         thread.join()
     assert heard == [hashlib.sha256(b"QUIT\nclient").digest()]
 

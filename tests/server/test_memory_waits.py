@@ -98,7 +98,8 @@ def test_work_that_came_first_lets_pass_the_work_whose_memory_it_needs(own, othe
     theirs, mine = other.put(block(30)), own.put(block(2))
     large = filled(own, 40)
     # This sends the batch, which then waits for `theirs`.
-    assert int(ndwire.program(lambda x: x[0])(own.put(block(2)))) == 1
+    large._value.session.flush()
+    assert int(mine[0]) == 1
     assert (-theirs[: 8 * MIB]).max().numpy(SECONDS) == -1
     del theirs
     assert large.max().numpy(SECONDS) == -int(mine[0])

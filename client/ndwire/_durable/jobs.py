@@ -16,18 +16,20 @@ from ndwire._deadline import Deadline
 from ndwire._durable.bookmark import SETTINGS, Bookmark
 from ndwire._durable.progress import progress_bar
 from ndwire._durable.results import ItemResult, read_batch
-from ndwire._durable.sending import persist, text
 from ndwire._durable.submission import Submission, keyed
 from ndwire._durable.tasks import OpTask, ProgramTask, Task
 from ndwire._durable.tensors import Tensors
+from ndwire._durable.text import text
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.link import Link
+from ndwire._transport.retry import retry, through_restarts
 from ndwire.errors import Error, NotFound, error, quote, received, unknown, within
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import FINAL, STATES, state_name
 
 _POLL_SECONDS = 20.0
+_FOR_EVER = through_restarts(math.inf)
 _REDRAW_SECONDS = 0.25
 _CLEANUP_SECONDS = 5.0
 
@@ -124,13 +126,10 @@ class Job:
         """
         deadline = Deadline(timeout)
         seconds = _REDRAW_SECONDS if progress else _POLL_SECONDS
+        poll = partial(self._ask, "WaitJob", deadline, seconds=seconds)
         with progress_bar(progress) as show:
             while True:
-                show(
-                    persist(
-                        partial(self._ask, "WaitJob", deadline, seconds=seconds), math.inf, deadline
-                    ).job
-                )
+                show(retry(poll, _FOR_EVER, deadline).job)
                 if self.info.state in FINAL:
                     return self
                 self._raise_obstacle()
@@ -162,7 +161,7 @@ class Job:
                     transfers.close_session(reply.session_id)
 
         while True:
-            items = persist(attempt, math.inf, deadline)
+            items = retry(attempt, _FOR_EVER, deadline)
             if items or self.info.state in FINAL:
                 return items
             self._raise_obstacle()

@@ -12,10 +12,11 @@ from ndwire._arguments import Operand, is_sparse, why_no_array
 from ndwire._cargo import Cargo, sendable
 from ndwire._deadline import Deadline
 from ndwire._durable.bookmark import EVERYTHING, SETTINGS, Bookmark
-from ndwire._durable.sending import persist, text
 from ndwire._durable.tasks import Task
+from ndwire._durable.text import text
 from ndwire._remote.values import Value
-from ndwire._transfers import INLINE_BYTES, Transfers
+from ndwire._transport.retry import retry, through_restarts
+from ndwire._transport.transfers import INLINE_BYTES, Transfers
 from ndwire.errors import Error, InvalidArgument, quote, within
 from ndwire.ops.spec import MAX_RANK, Spec, invalid
 from ndwire.v1 import job_pb2, stream_pb2
@@ -247,8 +248,8 @@ class Submission:
                 )
 
         # A server that has never answered is more likely absent than restarting.
-        patience = transport.timeout if self.job.id else min(transport.timeout, _FIRST_SECONDS)
-        reply = persist(attempt, patience, self._deadline)
+        seconds = transport.timeout if self.job.id else min(transport.timeout, _FIRST_SECONDS)
+        reply = retry(attempt, through_restarts(seconds), self._deadline)
         self.job = reply.job
         return reply.bookmark
 

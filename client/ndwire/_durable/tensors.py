@@ -7,9 +7,10 @@ from typing import Any
 
 from ndwire._cargo import Cargo, sendable
 from ndwire._deadline import Deadline
-from ndwire._durable.sending import persist, text
+from ndwire._durable.text import text
 from ndwire._remote.array import RemoteArray
 from ndwire._remote.link import Link
+from ndwire._transport.retry import retry, through_restarts
 from ndwire.errors import error, quote
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape
@@ -17,7 +18,7 @@ from ndwire.v1 import store_pb2
 from ndwire.wire.tensors import decode_spec, random_handle_id
 
 # How long `put` and `get` wait for the server, or for memory that other uploads hold.
-_PATIENCE_SECONDS = 5.0
+_BUDGET = through_restarts(5.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ class Tensors:
                 reply = store_pb2.SaveTensorResponse
                 return self._link.transport.unary("SaveTensor", request, reply, deadline)
 
-        return _info(persist(attempt, _PATIENCE_SECONDS, deadline).tensor)
+        return _info(retry(attempt, _BUDGET, deadline).tensor)
 
     def get(self, name: str) -> RemoteArray:
         """A remote array of the value that the name has now. Nothing is downloaded."""
@@ -78,7 +79,7 @@ class Tensors:
             )
             return RemoteArray(session.adopt(decode_spec(reply.tensor.spec), reply.handle.id))
 
-        return persist(attempt, _PATIENCE_SECONDS, deadline)
+        return retry(attempt, _BUDGET, deadline)
 
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """Those whose names start with the prefix, sorted by name."""
@@ -100,4 +101,5 @@ class Tensors:
         first = self._page(store_pb2.ListTensorsRequest(prefix=name, page_size=1)).tensors
         reply, existed = store_pb2.DeleteTensorResponse, any(each.name == name for each in first)
         if not self._link.transport.remove("DeleteTensor", request, reply, existed):
-            raise error("NO_SUCH_TENSOR", f"no tensor is stored as {quote(name)}")
+            missing = error("NO_SUCH_TENSOR", f"no tensor is stored as {quote(name)}")
+            raise self._link.transport.explain(missing)

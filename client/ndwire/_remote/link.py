@@ -5,11 +5,11 @@ import threading
 from contextvars import ContextVar
 from functools import cache
 
-from ndwire._credentials import credentials
 from ndwire._deadline import Deadline
 from ndwire._remote.session import Session
-from ndwire._transfers import Transfers
-from ndwire._transport import DEFAULT_TIMEOUT, Transport
+from ndwire._transport.credentials import credentials
+from ndwire._transport.transfers import Transfers
+from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import InvalidArgument
 
 

@@ -12,7 +12,8 @@ from ndwire._remote.chores import Chores
 from ndwire._remote.definitions import Definition, Definitions, define
 from ndwire._remote.stream import Stream
 from ndwire._remote.values import COPY_BYTES, History, Scalar, Source, Tape, Value
-from ndwire._transfers import INLINE_BYTES, Transfers, await_memory
+from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, retry
+from ndwire._transport.transfers import INLINE_BYTES, Transfers
 from ndwire.errors import ResourceExhausted, received, within
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
@@ -114,7 +115,7 @@ class Session:
             # What was in the way may be about to be freed, or still be read by a run.
             self.flush()
             self.stream.drain(deadline)
-            return await_memory(upload, deadline).id
+            return retry(upload, WHILE_MEMORY_IS_BUSY, deadline).id
 
     def record(self, step: Step, inputs: Sequence[Source | None]) -> list[Value]:
         # Asking for the process's id would take as long as the rest of this.

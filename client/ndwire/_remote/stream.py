@@ -1,6 +1,7 @@
 """The client's end of a session: numbered commands, over a stream that resumes if it breaks."""
 
 import atexit
+import math
 import os
 import threading
 import time
@@ -10,8 +11,9 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
 from ndwire._deadline import Deadline
-from ndwire._remote.connection import Connection
-from ndwire._transfers import Transfers
+from ndwire._transport.carrier import Duplex
+from ndwire._transport.retry import Backoff, RetryBudget, Transient
+from ndwire._transport.transfers import Transfers
 from ndwire.errors import (
     Cancelled,
     DeadlineExceeded,
@@ -26,7 +28,10 @@ from ndwire.v1 import stream_pb2
 # A thread that is this many commands ahead of the server pauses, so that no queue grows.
 _WINDOW = 64
 _MESSAGE_BYTES = 1 << 20
-_RECONNECT_SECONDS = 0.1
+_OUTAGE_POLL_SECONDS = 0.1
+_RECONNECTING: RetryBudget = dict.fromkeys(
+    (Transient.UNREACHABLE, Transient.SILENT, Transient.BUSY), math.inf
+)
 # A server that refuses connections for this long is reported to those who wait.
 _PATIENCE_SECONDS = 5.0
 
@@ -36,7 +41,7 @@ class Stream:
         self.session_id = transfers.open_session(deadline)
         self.ended: Error | None = None
         """Why the session is over, once it is."""
-        self._transfers = transfers
+        self._transfers, self._transport = transfers, transfers.transport
         # No Condition: it is Python code, in which Ctrl-C would leave the lock held or not held.
         self._lock = threading.RLock()
         self._bells: set[SimpleQueue[None]] = set()
@@ -48,8 +53,8 @@ class Stream:
         self._fetches: dict[int, stream_pb2.Command] = {}
         self._answers: dict[int, stream_pb2.Fetched] = {}
         self._unfinished_runs = 0
-        self._connection = Connection(transfers.transport)
-        self._cancel_call: Callable[[], object] = lambda: None
+        self._duplex: Duplex | None = None
+        self._backoff = Backoff(_RECONNECTING)
         self._outage: tuple[float, Error] | None = None
         """Since when there has been no stream, and why."""
         self._pid = os.getpid()
@@ -72,8 +77,7 @@ class Stream:
             if self._unsent:
                 # In this order, Ctrl-C can make a command go twice, which is harmless, but not
                 # go missing.
-                request = stream_pb2.SessionRequest(commands=self._unsent)
-                self._connection.send(request.SerializeToString())
+                self._transmit(self._unsent)
                 self._unacknowledged.extend(self._unsent)
                 self._unsent, self._unsent_bytes = [], 0
 
@@ -115,13 +119,21 @@ class Stream:
         """Ends the session without waiting. It takes no lock, so a finalizer may call it."""
         if os.getpid() == self._pid:
             self.ended = self.ended or Cancelled("the client is closed")
-            self._cancel_call()
+            if duplex := self._duplex:
+                duplex.cancel()
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             self.abandon()
             # A signal handler may have interrupted code that holds a lock which the thread needs.
             self._thread.join(_PATIENCE_SECONDS)
+
+    def _transmit(self, commands: Sequence[stream_pb2.Command]) -> None:
+        """Sends them if there is a stream. Otherwise they go when there is one."""
+        if self._duplex:
+            request = stream_pb2.SessionRequest(commands=commands).SerializeToString()
+            self._transport.traffic.count(sent=len(request))
+            self._duplex.send(request)
 
     def _backlog(self) -> int:
         with self._lock:
@@ -130,9 +142,9 @@ class Stream:
     def _wait(self, done: Callable[[], bool], deadline: Deadline) -> None:
         if done():
             return
-        self._transfers.transport.count_round_trip()
+        self._transport.traffic.count(round_trips=1)
         began = time.monotonic()
-        patience = min(self._transfers.transport.timeout, _PATIENCE_SECONDS)
+        patience = min(self._transport.timeout, _PATIENCE_SECONDS)
         bell: SimpleQueue[None] = SimpleQueue()
         is_direct = True
         try:
@@ -148,12 +160,14 @@ class Stream:
                         raise within("", outage[1])
                     if not deadline.left:
                         raise deadline.exceeded()
-                    if not is_direct:
-                        self._connection.recall()
-                    elif is_direct := self._connection.read_directly(self._take):
+                    if not (duplex := self._duplex):
+                        is_direct = False
+                    elif not is_direct:
+                        duplex.recall()
+                    elif is_direct := duplex.read_directly(self._take):
                         continue
                     with suppress(Empty):
-                        bell.get(timeout=min(deadline.left, _RECONNECT_SECONDS if outage else 1))
+                        bell.get(timeout=min(deadline.left, _OUTAGE_POLL_SECONDS if outage else 1))
         finally:
             self._bells.discard(bell)
 
@@ -176,30 +190,31 @@ class Stream:
             self._transfers.close_session(self.session_id)
 
     def _converse(self) -> None:
-        with self._lock:
-            # The server skips what it has already seen, except that it answers a fetch again.
-            unsure = (*self._unacknowledged, *self._unsent)
-            again = {command.number: command for command in unsure} | self._fetches
-            connection = self._connection = Connection(self._transfers.transport)
-            for number in sorted(again):
-                connection.send(
-                    stream_pb2.SessionRequest(commands=[again[number]]).SerializeToString()
-                )
-        with closing(connection.responses(self.session_id, self._started)) as frames:
-            for frame in frames:
-                if frame is None:
-                    self._notify()
-                else:
-                    self._take(frame)
+        hello = stream_pb2.SessionRequest(session_id=self.session_id)
+        duplex = self._transport.open_session_stream(hello.SerializeToString())
+        try:
+            with self._lock:
+                self._duplex = duplex
+                # The server skips what it has already seen, except that it answers a fetch again.
+                unsure = (*self._unacknowledged, *self._unsent)
+                again = {command.number: command for command in unsure} | self._fetches
+                for number in sorted(again):
+                    self._transmit([again[number]])
+            if self.ended:
+                return
+            with closing(duplex.responses()) as frames:
+                for frame in frames:
+                    if frame is None:
+                        self._notify()
+                    else:
+                        self._take(frame)
+        finally:
+            duplex.cancel()
         raise Unavailable("the server ended the session's stream")
-
-    def _started(self, cancel: Callable[[], object]) -> None:
-        self._cancel_call = cancel
-        if self.ended:
-            cancel()
 
     def _take(self, frame: bytes) -> None:
         response = stream_pb2.SessionResponse.FromString(frame)
+        self._transport.traffic.count(received=len(frame))
         with self._lock:
             self._outage = None
             self._unfinished_runs = response.unfinished_runs
@@ -212,17 +227,18 @@ class Stream:
             self._notify()
 
     def _broke(self, cause: Error) -> None:
-        passing = isinstance(cause, Unavailable | DeadlineExceeded) or cause.reason == "SERVER_BUSY"
+        if not self._outage:
+            self._backoff = Backoff(_RECONNECTING)
+        pause = self._backoff.pause_after(cause)
+        if pause is None and not isinstance(cause, SessionLost | Cancelled | Unauthenticated):
+            cause = SessionLost(f"the session has ended: {cause}", "SESSION_LOST")
+        elif pause is None:
+            cause = self._transport.explain(cause)
         with self._lock:
-            first = not self._outage
-            if passing:
+            if pause is None:
+                self.ended = self.ended or cause
+            else:
                 self._outage = (self._outage[0] if self._outage else time.monotonic(), cause)
-            elif not self.ended:
-                self.ended = (
-                    cause
-                    if isinstance(cause, SessionLost | Cancelled | Unauthenticated)
-                    else SessionLost(f"the session has ended: {cause}", "SESSION_LOST")
-                )
             self._notify()
-        if (not first or cause.retry_after) and not self.ended:
-            time.sleep(max(_RECONNECT_SECONDS, cause.retry_after or 0))
+        if pause and not self.ended:
+            time.sleep(pause)

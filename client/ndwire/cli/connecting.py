@@ -17,7 +17,9 @@ Connect: TypeAlias = Callable[[], ndwire.Client]
 
 def _connect(
     *,
-    address: Annotated[str, option("ADDRESS", "HOST:PORT", "The server.")] = DEFAULT_ADDRESS,
+    address: Annotated[
+        str, option("ADDRESS", "HOST:PORT", "The server, or unix:PATH.")
+    ] = DEFAULT_ADDRESS,
     token: Annotated[
         str | None, option("TOKEN", "TOKEN", "Prefer the variable, which `ps` does not show.")
     ] = None,

@@ -47,7 +47,8 @@ def _count(variable: str, text: str, most: int = 2**63 - 1, least: int = 1) -> A
 
 def serve(
     listen: Annotated[
-        str, option("LISTEN", "HOST:PORT", "Where to listen. Port 0 picks a free one.")
+        str,
+        option("LISTEN", "HOST:PORT", "Where to listen, or unix:PATH. Port 0 picks a free one."),
     ] = DEFAULT_ADDRESS,
     http: Annotated[
         str | None,
@@ -78,6 +79,10 @@ def serve(
         Literal["all", "local", "off"],
         option("LANES", "all|local|off", "Which clients get a socket of their own, beside gRPC."),
     ] = "all",
+    lane_listen: Annotated[
+        str | None,
+        option("LANE_LISTEN", "HOST:PORT", "A fixed port for those sockets. :PORT is beside gRPC."),
+    ] = None,
     max_nodes: Annotated[
         int, _count("MAX_NODES", "The most nodes in a graph.", least=1024)
     ] = 500_000,
@@ -147,7 +152,7 @@ def serve(
     from ndwire_server import logs
     from ndwire_server.server import Server
     from ndwire_server.settings import Settings
-    from ndwire_server.workers.machine import on_stop_signal
+    from ndwire_server.workers.machine import on_reload_signal, on_stop_signal
 
     logs.configure(log_level, log_format == "json")
     try:
@@ -177,6 +182,7 @@ def serve(
             gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
             insecure=insecure,
             lanes=lanes,
+            lane_listen=lane_listen,
             lease_seconds=_lease(lease),
             data_dir=None if child else folder,
             recover=recover,
@@ -199,6 +205,7 @@ def serve(
         print(failure)
         raise typer.Exit(1) from None
     on_stop_signal(server.stop)
+    on_reload_signal(server.reload)
 
     def follow_parent() -> None:
         sys.stdin.read()

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14ndwire/v1/lane.proto\x12\tndwire.v1\"2\n\x0fOpenLaneRequest\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x11\n\tsame_host\x18\x02 \x01(\x08\"G\n\x10OpenLaneResponse\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\x11\n\tunix_name\x18\x02 \x01(\x0c\x12\x10\n\x08tcp_port\x18\x03 \x01(\r*\xef\x01\n\tFrameKind\x12\x1a\n\x16\x46RAME_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46RAME_KIND_MESSAGE\x10\x01\x12\x16\n\x12\x46RAME_KIND_FAILURE\x10\x02\x12\x13\n\x0f\x46RAME_KIND_CALL\x10\x03\x12\x1b\n\x17\x46RAME_KIND_OPEN_SESSION\x10\x04\x12\x1c\n\x18\x46RAME_KIND_CLOSE_SESSION\x10\x05\x12\x15\n\x11\x46RAME_KIND_UPLOAD\x10\x06\x12\x17\n\x13\x46RAME_KIND_DOWNLOAD\x10\x07\x12\x16\n\x12\x46RAME_KIND_SESSION\x10\x08\x42,\n\tndwire.v1B\tLaneProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14ndwire/v1/lane.proto\x12\tndwire.v1\"2\n\x0fOpenLaneRequest\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x11\n\tsame_host\x18\x02 \x01(\x08\"\x93\x01\n\x10OpenLaneResponse\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\x11\n\tunix_name\x18\x02 \x01(\x0c\x12\x10\n\x08tcp_port\x18\x03 \x01(\r\x12\x10\n\x08tls_port\x18\x04 \x01(\r\x12\x1a\n\x12\x63\x65rtificate_sha256\x18\x05 \x01(\x0c\x12\x1c\n\x14\x63\x61rries_every_method\x18\x06 \x01(\x08*\x86\x06\n\tFrameKind\x12\x1a\n\x16\x46RAME_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46RAME_KIND_MESSAGE\x10\x01\x12\x16\n\x12\x46RAME_KIND_FAILURE\x10\x02\x12\x13\n\x0f\x46RAME_KIND_CALL\x10\x03\x12\x1b\n\x17\x46RAME_KIND_OPEN_SESSION\x10\x04\x12\x1c\n\x18\x46RAME_KIND_CLOSE_SESSION\x10\x05\x12\x15\n\x11\x46RAME_KIND_UPLOAD\x10\x06\x12\x17\n\x13\x46RAME_KIND_DOWNLOAD\x10\x07\x12\x16\n\x12\x46RAME_KIND_SESSION\x10\x08\x12\x18\n\x14\x46RAME_KIND_OPEN_LANE\x10\t\x12\x12\n\x0e\x46RAME_KIND_RUN\x10\n\x12\x1c\n\x18\x46RAME_KIND_RENEW_SESSION\x10\x0b\x12\x13\n\x0f\x46RAME_KIND_FREE\x10\x0c\x12\x17\n\x13\x46RAME_KIND_LIST_OPS\x10\r\x12\x1e\n\x1a\x46RAME_KIND_GET_SERVER_INFO\x10\x0e\x12\x1a\n\x16\x46RAME_KIND_SAVE_TENSOR\x10\x0f\x12\x19\n\x15\x46RAME_KIND_GET_TENSOR\x10\x10\x12\x1b\n\x17\x46RAME_KIND_LIST_TENSORS\x10\x11\x12\x1c\n\x18\x46RAME_KIND_DELETE_TENSOR\x10\x12\x12\x19\n\x15\x46RAME_KIND_SUBMIT_JOB\x10\x13\x12\x16\n\x12\x46RAME_KIND_GET_JOB\x10\x14\x12\x17\n\x13\x46RAME_KIND_WAIT_JOB\x10\x15\x12\x18\n\x14\x46RAME_KIND_LIST_JOBS\x10\x16\x12\x1f\n\x1b\x46RAME_KIND_LIST_JOB_RESULTS\x10\x17\x12\x19\n\x15\x46RAME_KIND_CANCEL_JOB\x10\x18\x12\x19\n\x15\x46RAME_KIND_DELETE_JOB\x10\x19\x12\x18\n\x14\x46RAME_KIND_GET_USAGE\x10\x1a\x12\x1a\n\x16\x46RAME_KIND_END_SESSION\x10\x1b\x12\x16\n\x12\x46RAME_KIND_END_JOB\x10\x1c\x42,\n\tndwire.v1B\tLaneProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,10 +32,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ndwire.v1.lane_pb2', _globa
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\tndwire.v1B\tLaneProtoP\001Z\022ndwire/v1;ndwirev1'
-  _globals['_FRAMEKIND']._serialized_start=161
-  _globals['_FRAMEKIND']._serialized_end=400
+  _globals['_FRAMEKIND']._serialized_start=238
+  _globals['_FRAMEKIND']._serialized_end=1012
   _globals['_OPENLANEREQUEST']._serialized_start=35
   _globals['_OPENLANEREQUEST']._serialized_end=85
-  _globals['_OPENLANERESPONSE']._serialized_start=87
-  _globals['_OPENLANERESPONSE']._serialized_end=158
+  _globals['_OPENLANERESPONSE']._serialized_start=88
+  _globals['_OPENLANERESPONSE']._serialized_end=235
 # @@protoc_insertion_point(module_scope)

@@ -37,14 +37,35 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """The server sends the spec, the elements, and then an empty message that vouches for them."""
     FRAME_KIND_SESSION: _FrameKind.ValueType  # 8
     """Messages then go both ways, and the lane ends with the RPC."""
+    FRAME_KIND_OPEN_LANE: _FrameKind.ValueType  # 9
+    """The server sends the offer, and an empty message when that lane is over. This one ends then."""
+    FRAME_KIND_RUN: _FrameKind.ValueType  # 10
+    FRAME_KIND_RENEW_SESSION: _FrameKind.ValueType  # 11
+    FRAME_KIND_FREE: _FrameKind.ValueType  # 12
+    FRAME_KIND_LIST_OPS: _FrameKind.ValueType  # 13
+    FRAME_KIND_GET_SERVER_INFO: _FrameKind.ValueType  # 14
+    FRAME_KIND_SAVE_TENSOR: _FrameKind.ValueType  # 15
+    FRAME_KIND_GET_TENSOR: _FrameKind.ValueType  # 16
+    FRAME_KIND_LIST_TENSORS: _FrameKind.ValueType  # 17
+    FRAME_KIND_DELETE_TENSOR: _FrameKind.ValueType  # 18
+    FRAME_KIND_SUBMIT_JOB: _FrameKind.ValueType  # 19
+    FRAME_KIND_GET_JOB: _FrameKind.ValueType  # 20
+    FRAME_KIND_WAIT_JOB: _FrameKind.ValueType  # 21
+    FRAME_KIND_LIST_JOBS: _FrameKind.ValueType  # 22
+    FRAME_KIND_LIST_JOB_RESULTS: _FrameKind.ValueType  # 23
+    FRAME_KIND_CANCEL_JOB: _FrameKind.ValueType  # 24
+    FRAME_KIND_DELETE_JOB: _FrameKind.ValueType  # 25
+    FRAME_KIND_GET_USAGE: _FrameKind.ValueType  # 26
+    FRAME_KIND_END_SESSION: _FrameKind.ValueType  # 27
+    FRAME_KIND_END_JOB: _FrameKind.ValueType  # 28
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
     """A frame on a lane is 16 little-endian bytes and then a message. They are: this kind (uint16),
     1 if the request is a repeat (uint16), the message's size (uint32), and the seconds to the
     request's deadline (double, which may be infinite).
 
-    A lane carries one RPC of `TensorService` at a time. The client starts it with a frame of that
-    method's kind, of at most 2 MiB. A `FAILURE` may take the place of any frame of the server's.
+    A lane carries one RPC at a time. The client starts it with a frame of that method's kind. A
+    `FAILURE` may take the place of any frame of the server's.
 
     A tensor's elements are its little-endian row-major bytes, outside any frame. With a segment,
     they go through its slots in turn, from the first: the sender fills one and sends its length
@@ -65,6 +86,27 @@ FRAME_KIND_DOWNLOAD: FrameKind.ValueType  # 7
 """The server sends the spec, the elements, and then an empty message that vouches for them."""
 FRAME_KIND_SESSION: FrameKind.ValueType  # 8
 """Messages then go both ways, and the lane ends with the RPC."""
+FRAME_KIND_OPEN_LANE: FrameKind.ValueType  # 9
+"""The server sends the offer, and an empty message when that lane is over. This one ends then."""
+FRAME_KIND_RUN: FrameKind.ValueType  # 10
+FRAME_KIND_RENEW_SESSION: FrameKind.ValueType  # 11
+FRAME_KIND_FREE: FrameKind.ValueType  # 12
+FRAME_KIND_LIST_OPS: FrameKind.ValueType  # 13
+FRAME_KIND_GET_SERVER_INFO: FrameKind.ValueType  # 14
+FRAME_KIND_SAVE_TENSOR: FrameKind.ValueType  # 15
+FRAME_KIND_GET_TENSOR: FrameKind.ValueType  # 16
+FRAME_KIND_LIST_TENSORS: FrameKind.ValueType  # 17
+FRAME_KIND_DELETE_TENSOR: FrameKind.ValueType  # 18
+FRAME_KIND_SUBMIT_JOB: FrameKind.ValueType  # 19
+FRAME_KIND_GET_JOB: FrameKind.ValueType  # 20
+FRAME_KIND_WAIT_JOB: FrameKind.ValueType  # 21
+FRAME_KIND_LIST_JOBS: FrameKind.ValueType  # 22
+FRAME_KIND_LIST_JOB_RESULTS: FrameKind.ValueType  # 23
+FRAME_KIND_CANCEL_JOB: FrameKind.ValueType  # 24
+FRAME_KIND_DELETE_JOB: FrameKind.ValueType  # 25
+FRAME_KIND_GET_USAGE: FrameKind.ValueType  # 26
+FRAME_KIND_END_SESSION: FrameKind.ValueType  # 27
+FRAME_KIND_END_JOB: FrameKind.ValueType  # 28
 global___FrameKind = FrameKind
 
 @typing.final
@@ -74,7 +116,9 @@ class OpenLaneRequest(google.protobuf.message.Message):
     PORT_FIELD_NUMBER: builtins.int
     SAME_HOST_FIELD_NUMBER: builtins.int
     port: builtins.int
-    """The port that the client dialled. Any but the server's own means a proxy, and gets no lane."""
+    """The port that the client dialled. Any but the server's own means a proxy, and gets no lane
+    unless the server has `--lane-listen`.
+    """
     same_host: builtins.bool
     """The client is on the server's host, and would like shared memory."""
     def __init__(
@@ -99,19 +143,33 @@ class OpenLaneResponse(google.protobuf.message.Message):
     SECRET_FIELD_NUMBER: builtins.int
     UNIX_NAME_FIELD_NUMBER: builtins.int
     TCP_PORT_FIELD_NUMBER: builtins.int
+    TLS_PORT_FIELD_NUMBER: builtins.int
+    CERTIFICATE_SHA256_FIELD_NUMBER: builtins.int
+    CARRIES_EVERY_METHOD_FIELD_NUMBER: builtins.int
     secret: builtins.bytes
     """Empty if no lane is offered."""
     unix_name: builtins.bytes
     """If not empty, the abstract Unix stream socket "ndwire-" plus these bytes in hex."""
     tcp_port: builtins.int
     """If not 0, a TCP port on the host that was dialled."""
+    tls_port: builtins.int
+    """If not 0, such a port that speaks TLS, and asks for the same client certificate as gRPC's."""
+    certificate_sha256: builtins.bytes
+    """Of the certificate that `tls_port` presents, in DER. Check it before sending anything."""
+    carries_every_method: builtins.bool
+    """The lane takes every kind of frame. Otherwise it takes those up to `FRAME_KIND_SESSION`, and
+    a request's first message may have 2 MiB.
+    """
     def __init__(
         self,
         *,
         secret: builtins.bytes = ...,
         unix_name: builtins.bytes = ...,
         tcp_port: builtins.int = ...,
+        tls_port: builtins.int = ...,
+        certificate_sha256: builtins.bytes = ...,
+        carries_every_method: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["secret", b"secret", "tcp_port", b"tcp_port", "unix_name", b"unix_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["carries_every_method", b"carries_every_method", "certificate_sha256", b"certificate_sha256", "secret", b"secret", "tcp_port", b"tcp_port", "tls_port", b"tls_port", "unix_name", b"unix_name"]) -> None: ...
 
 global___OpenLaneResponse = OpenLaneResponse

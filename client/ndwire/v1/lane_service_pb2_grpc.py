@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class LaneServiceStub(object):
-    """A faster way to reach `TensorService`, which no client needs.
+    """A faster way to reach the other services, which no client needs.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class LaneServiceStub(object):
 
 
 class LaneServiceServicer(object):
-    """A faster way to reach `TensorService`, which no client needs.
+    """A faster way to reach the other services, which no client needs.
     """
 
     def OpenLane(self, request, context):
@@ -75,7 +75,7 @@ def add_LaneServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LaneService(object):
-    """A faster way to reach `TensorService`, which no client needs.
+    """A faster way to reach the other services, which no client needs.
     """
 
     @staticmethod

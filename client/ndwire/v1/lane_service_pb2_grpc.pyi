@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class LaneServiceStub:
-    """A faster way to reach `TensorService`, which no client needs."""
+    """A faster way to reach the other services, which no client needs."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     OpenLane: grpc.UnaryStreamMultiCallable[
@@ -34,7 +34,7 @@ class LaneServiceStub:
     """
 
 class LaneServiceAsyncStub:
-    """A faster way to reach `TensorService`, which no client needs."""
+    """A faster way to reach the other services, which no client needs."""
 
     OpenLane: grpc.aio.UnaryStreamMultiCallable[
         ndwire.v1.lane_pb2.OpenLaneRequest,
@@ -49,7 +49,7 @@ class LaneServiceAsyncStub:
     """
 
 class LaneServiceServicer(metaclass=abc.ABCMeta):
-    """A faster way to reach `TensorService`, which no client needs."""
+    """A faster way to reach the other services, which no client needs."""
 
     @abc.abstractmethod
     def OpenLane(

@@ -155,6 +155,7 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     UPTIME_SECONDS_FIELD_NUMBER: builtins.int
     SESSIONS_FIELD_NUMBER: builtins.int
     DISK_USED_BYTES_FIELD_NUMBER: builtins.int
+    SERVER_ID_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The ndwire version."""
     uptime_seconds: builtins.float
@@ -162,6 +163,8 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     """Open sessions."""
     disk_used_bytes: builtins.int
     """What jobs and named tensors take in the data directory."""
+    server_id: builtins.str
+    """Random, and new at each start. Two values at one address mean a restart, or several servers."""
     @property
     def libraries(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Versions of the libraries that do the work, by name."""
@@ -180,8 +183,9 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         uptime_seconds: builtins.float = ...,
         sessions: builtins.int = ...,
         disk_used_bytes: builtins.int = ...,
+        server_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["disk_used_bytes", b"disk_used_bytes", "libraries", b"libraries", "limits", b"limits", "sessions", b"sessions", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["disk_used_bytes", b"disk_used_bytes", "libraries", b"libraries", "limits", b"limits", "server_id", b"server_id", "sessions", b"sessions", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse

@@ -1,48 +1,32 @@
-"""A socket that carries RPCs in place of gRPC. `lane.proto` gives its format.
+"""RPCs as frames on a pipe, in place of gRPC's. `lane.proto` gives the format.
 
-A message through gRPC passes about five threads on its way, and bulk bytes are copied four times.
-On a lane, the threads that have the work do the sending and the receiving themselves.
+An RPC through gRPC passes about five threads on its way, and bulk bytes are copied four times. On
+a lane over a socket, the threads that have the work do the sending and the receiving themselves.
 """
 
 import math
-import select
-import socket
+import re
 import struct
-import sys
-import time
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import TypeAlias
 
 from ndwire.errors import error
 from ndwire.v1 import lane_pb2
 from ndwire.wire.chunks import CHUNK_BYTES, flat_bytes, pieces
+from ndwire.wire.pipes import Pipe
 from ndwire.wire.segment import SLOT_BYTES, SLOTS, Segment
+from ndwire.wire.services import METHODS
 from ndwire.wire.tensors import Array
 
 MESSAGE, FAILURE = lane_pb2.FRAME_KIND_MESSAGE, lane_pb2.FRAME_KIND_FAILURE
-METHODS = {
-    "Call": lane_pb2.FRAME_KIND_CALL,
-    "OpenSession": lane_pb2.FRAME_KIND_OPEN_SESSION,
-    "CloseSession": lane_pb2.FRAME_KIND_CLOSE_SESSION,
-    "Upload": lane_pb2.FRAME_KIND_UPLOAD,
-    "Download": lane_pb2.FRAME_KIND_DOWNLOAD,
-    "Session": lane_pb2.FRAME_KIND_SESSION,
+KINDS: dict[str, int] = {
+    name: lane_pb2.FrameKind.Value("FRAME_KIND" + re.sub("(?=[A-Z])", "_", name).upper())
+    for name in METHODS
+    if name != "Tunnel"
 }
-MAX_FIRST_BYTES = 2 << 20
-"""An RPC's first message is read before it is admitted, so it is kept short."""
+"""The kind of frame that starts each method."""
 
 _HEADER = struct.Struct("<HHId")
 _LENGTH = struct.Struct("<I")
-_AHEAD_BYTES = 1 << 16
-_LONGEST_IDLE_SECONDS = 32767
-
-Frame: TypeAlias = tuple[int, bytes, bool, float]
-"""Its kind, its message, whether it is a repeat, and the seconds to its deadline."""
-
-
-class Broken(Exception):
-    """The lane has ended or run out of time, and is of no more use."""
 
 
 def frame(kind: int, message: bytes, is_repeat: bool = False, seconds: float = math.inf) -> bytes:
@@ -52,63 +36,43 @@ def frame(kind: int, message: bytes, is_repeat: bool = False, seconds: float = m
 class Lane:
     """One thread may write while another reads. Elements take both directions."""
 
-    def __init__(self, connection: socket.socket, segment: Segment | None) -> None:
+    def __init__(self, pipe: Pipe, segment: Segment | None = None) -> None:
+        self.pipe = pipe
         self.segment = segment
-        self._socket = connection
         self._ahead = b""
-        self._until = math.inf
-        self._poller = select.poll()
-        self._poller.register(connection, select.POLLIN)
-        connection.setblocking(True)
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
-    def keep_alive(self, seconds: float) -> None:
-        """Has it break after that long a silence, which gRPC's own connection may not share."""
-        assert sys.platform == "linux"
-        if self._socket.family != socket.AF_UNIX:
-            half = int(min(max(seconds / 2, 1), _LONGEST_IDLE_SECONDS))
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-            for option, value in (
-                (socket.TCP_KEEPIDLE, half),
-                (socket.TCP_KEEPINTVL, 1),
-                (socket.TCP_USER_TIMEOUT, 2000 * half),
-            ):
-                self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
+    def read(self, size: int) -> bytes:
+        """Reads exactly that many bytes."""
+        data = self._ahead
+        if (missing := size - len(data)) > 0:
+            parts = [data] if data else []
+            while missing > 0:
+                parts.append(more := self.pipe.read(missing))
+                missing -= len(more)
+            data = b"".join(parts)
+        self._ahead = data[size:]
+        return data[:size]
 
-    def allow(self, seconds: float) -> None:
-        """Breaks it if anything is still waiting after this long."""
-        if seconds == math.inf != self._until:
-            self._socket.setblocking(True)
-        self._until = time.monotonic() + seconds
+    def skip(self, size: int) -> None:
+        for start in range(0, size, CHUNK_BYTES):
+            self.read(min(size - start, CHUNK_BYTES))
 
-    def write(self, data: bytes | memoryview) -> None:
-        try:
-            if self._until != math.inf:
-                self._set_timeout()
-            self._socket.sendall(data, socket.MSG_NOSIGNAL)
-        except OSError as cause:
-            raise self._broken(cause) from None
-
-    def write_some(self, data: bytes) -> bytes:
-        """Writes as much as needs no wait, and returns the rest."""
-        try:
-            return data[self._socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
-        except OSError as cause:
-            if not cause.errno:
-                raise
-            return data
-
-    def receive(self, limit: int) -> Frame:
-        kind, is_repeat, size, seconds = _HEADER.unpack(self._read(_HEADER.size))
-        if size > limit:
+    def read_header(self, limit: int) -> tuple[int, int, int, float]:
+        """A frame's kind, whether it is a repeat, its size, and the seconds to its deadline."""
+        header = _HEADER.unpack(self.read(_HEADER.size))
+        if header[2] > limit:
             raise error("BAD_MESSAGE", f"a message is longer than {limit} bytes")
-        return kind, self._read(size), bool(is_repeat), seconds
+        return header
+
+    def receive(self, limit: int) -> tuple[int, bytes]:
+        """The next frame's kind and message."""
+        kind, _, size, _ = self.read_header(limit)
+        return kind, self.read(size)
 
     def has_message(self, seconds: float) -> bool:
         """Whether `receive` would give a message at once, after at most that long a wait."""
-        if not self._ahead and self._poller.poll(1000 * seconds):
-            self._ahead = self._read(1) + self._ahead
+        if not self._ahead and self.pipe.is_readable(seconds):
+            self._ahead = self.pipe.read(1)
         if len(self._ahead) < _HEADER.size:
             return False
         kind, _, size, _ = _HEADER.unpack_from(self._ahead)
@@ -118,81 +82,44 @@ class Lane:
         """Yields the size of each piece, once it has gone."""
         if not self.segment:
             for piece in pieces(array):
-                self.write(piece.data)
+                self.pipe.write(piece.data)
                 yield len(piece)
             return
         sent = 0
         for piece in pieces(array, SLOT_BYTES):
             if sent >= SLOTS:
-                self._read(1)
+                self.read(1)
             self.segment.slot(sent)[: len(piece)] = piece
-            self.write(_LENGTH.pack(len(piece)))
+            self.pipe.write(_LENGTH.pack(len(piece)))
             sent += 1
             yield len(piece)
-        self._read(min(sent, SLOTS))
+        self.read(min(sent, SLOTS))
 
     def receive_elements(self, array: Array) -> Iterator[int]:
         """Fills a row-major array. Yields the size of each piece, once it has come."""
         rest, count = flat_bytes(array), 0
         while len(rest):
             if self.segment:
-                (size,) = _LENGTH.unpack(self._read(_LENGTH.size))
+                (size,) = _LENGTH.unpack(self.read(_LENGTH.size))
                 if not 0 < size <= min(len(rest), SLOT_BYTES):
                     raise error("BAD_MESSAGE", f"a slot cannot hold {size} bytes of this tensor")
                 rest[:size] = self.segment.slot(count)[:size]
-                self.write(b"\0")
+                self.pipe.write(b"\0")
                 count += 1
             else:
                 self._fill(rest[: (size := min(len(rest), CHUNK_BYTES))].data)
             rest = rest[size:]
             yield size
+        self.pipe.acknowledge()
 
-    def end(self) -> None:
-        """Wakes both ends. The descriptor stays until no thread refers to the lane."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def __del__(self) -> None:
-        self._socket.close()
-
-    def _read(self, size: int) -> bytes:
-        # A short frame then takes one system call, and not one for each of its parts.
-        data = self._ahead
-        while len(data) < size:
-            try:
-                if self._until != math.inf:
-                    self._set_timeout()
-                if (missing := size - len(data)) < _AHEAD_BYTES:
-                    more = self._socket.recv(_AHEAD_BYTES)
-                else:
-                    more = self._socket.recv(missing, socket.MSG_WAITALL)
-            except OSError as cause:
-                raise self._broken(cause) from None
-            if not more:
-                raise Broken
-            data += more
-        self._ahead = data[size:]
-        return data[:size]
+    def drop_segment(self) -> None:
+        """Frees the shared memory, even if the other end keeps it."""
+        if self.segment:
+            self.segment.release()
+            self.segment = None
 
     def _fill(self, view: memoryview) -> None:
         filled = min(len(self._ahead), len(view))
-        view[:filled] = self._read(filled)
+        view[:filled] = self.read(filled)
         while filled < len(view):
-            try:
-                if self._until != math.inf:
-                    self._set_timeout()
-                count = self._socket.recv_into(view[filled:], 0, socket.MSG_WAITALL)
-            except OSError as cause:
-                raise self._broken(cause) from None
-            if not count:
-                raise Broken
-            filled += count
-
-    def _broken(self, cause: OSError) -> Exception:
-        """A signal's handler may raise a `TimeoutError` of its own, which is not the lane's."""
-        return Broken() if cause.errno or time.monotonic() >= self._until else cause
-
-    def _set_timeout(self) -> None:
-        if (left := self._until - time.monotonic()) <= 0:
-            raise TimeoutError
-        self._socket.settimeout(left)
+            filled += self.pipe.read_into(view[filled:])

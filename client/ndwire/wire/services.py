@@ -1,6 +1,6 @@
 """The gRPC services. No two of their methods have one name."""
 
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
 from ndwire.v1 import (
     admin_service_pb2,
@@ -8,7 +8,10 @@ from ndwire.v1 import (
     lane_service_pb2,
     service_pb2,
     store_service_pb2,
+    tunnel_service_pb2,
 )
+
+MAX_REQUEST_BYTES = 64 << 20
 
 SERVICES: dict[str, ServiceDescriptor] = {
     name: service
@@ -18,12 +21,12 @@ SERVICES: dict[str, ServiceDescriptor] = {
         job_service_pb2,
         admin_service_pb2,
         lane_service_pb2,
+        tunnel_service_pb2,
     )
     for name, service in file.DESCRIPTOR.services_by_name.items()
 }
 
-PATHS = {
-    method.name: f"/{service.full_name}/{method.name}"
-    for service in SERVICES.values()
-    for method in service.methods
+METHODS: dict[str, MethodDescriptor] = {
+    method.name: method for service in SERVICES.values() for method in service.methods
 }
+PATHS = {name: f"/{each.containing_service.full_name}/{name}" for name, each in METHODS.items()}

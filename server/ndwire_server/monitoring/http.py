@@ -120,7 +120,7 @@ class HttpPort(socketserver.ThreadingTCPServer):
             )
             for file in (files(__package__) / "dashboard").iterdir()
         }
-        self._tls = access.certificates.context if uses_tls and access.certificates else None
+        self._tls = access.certificates if uses_tls else None
         self._open: dict[socket.socket, None] = {}
         self._lock = threading.Lock()
         host, port = split_address(address)
@@ -134,7 +134,8 @@ class HttpPort(socketserver.ThreadingTCPServer):
         """With too many connections the oldest goes, so that silent ones shut nobody out."""
         connection, peer = super().get_request()
         if self._tls:
-            connection = self._tls.wrap_socket(connection, True, do_handshake_on_connect=False)
+            context = self._tls.current.for_http
+            connection = context.wrap_socket(connection, True, do_handshake_on_connect=False)
         with self._lock:
             if len(self._open) >= _MAX_CONNECTIONS:
                 del self._open[oldest := next(iter(self._open))]

@@ -104,6 +104,9 @@ class _Server(Collector):
         yield _family(Gauge, "build_info", "The version.", {__version__: 1}, ["version"])
         is_serving = float(not self._subject.stopping.is_set())
         yield _family(Gauge, "serving", "0 once the server is stopping.", is_serving)
+        certificates, text = self._subject.certificates, "When the TLS certificate expires."
+        expiry = {(): certificates.current.expires.timestamp()} if certificates else {}
+        yield _family(Gauge, "certificate_expiry_timestamp_seconds", text, expiry)
         yield from _activity(METER.read())
         yield from _workers(self._subject)
         yield from _holdings(self._subject)

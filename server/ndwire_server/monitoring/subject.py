@@ -4,6 +4,7 @@ from collections.abc import Callable
 from threading import Event
 from typing import NamedTuple
 
+from ndwire_server.certificates import Certificates
 from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.runtime.executor import Executor
@@ -16,6 +17,7 @@ class Subject(NamedTuple):
     ledger: Ledger
     queue: Queue
     in_flight: Callable[[], int]
+    certificates: Certificates | None
     stopping: Event
     started: float
     """In seconds since 1970."""

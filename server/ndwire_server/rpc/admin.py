@@ -6,9 +6,9 @@ from ndwire.errors import error
 from ndwire.v1 import admin_pb2
 from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import Queue
+from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
 from ndwire_server.rpc.operands import Backend
-from ndwire_server.rpc.visit import Visit
 
 log = logging.getLogger(__name__)
 
@@ -16,9 +16,9 @@ _MAX_JOBS = 1000
 _UNFINISHED = ("submitting", "queued", "running")
 
 
-def _require_admin(visit: Visit) -> None:
-    if not visit.caller.is_admin:
-        raise error("NOT_ADMIN", f"{visit.method} needs an admin token")
+def _require_admin(rpc: RpcContext) -> None:
+    if not rpc.caller.is_admin:
+        raise error("NOT_ADMIN", f"{rpc.method} needs an admin token")
 
 
 class AdminService:
@@ -28,9 +28,9 @@ class AdminService:
         self._queue = queue
 
     def GetUsage(
-        self, request: admin_pb2.GetUsageRequest, visit: Visit
+        self, request: admin_pb2.GetUsageRequest, rpc: RpcContext
     ) -> admin_pb2.GetUsageResponse:
-        _require_admin(visit)
+        _require_admin(rpc)
         names: dict[str, admin_pb2.Usage] = {}
 
         def of(name: str) -> admin_pb2.Usage:
@@ -55,18 +55,18 @@ class AdminService:
         )
 
     def EndSession(
-        self, request: admin_pb2.EndSessionRequest, visit: Visit
+        self, request: admin_pb2.EndSessionRequest, rpc: RpcContext
     ) -> admin_pb2.EndSessionResponse:
-        _require_admin(visit)
+        _require_admin(rpc)
         owner = self._backend.sessions.end(request.session_id)
-        log.info("an admin ended a session", extra={"fields": {"name": visit.owner, "of": owner}})
+        log.info("an admin ended a session", extra={"fields": {"name": rpc.owner, "of": owner}})
         return admin_pb2.EndSessionResponse()
 
-    def EndJob(self, request: admin_pb2.EndJobRequest, visit: Visit) -> admin_pb2.EndJobResponse:
-        _require_admin(visit)
+    def EndJob(self, request: admin_pb2.EndJobRequest, rpc: RpcContext) -> admin_pb2.EndJobResponse:
+        _require_admin(rpc)
         job = self._ledger.get(None, request.id)
         (self._ledger.delete if request.delete else self._ledger.cancel)(job.owner, job.id)
         self._queue.retry_now()
-        fields = {"name": visit.owner, "of": job.owner, "job": job.id}
+        fields = {"name": rpc.owner, "of": job.owner, "job": job.id}
         log.info("an admin ended a job", extra={"fields": fields})
         return admin_pb2.EndJobResponse()

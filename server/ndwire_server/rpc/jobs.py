@@ -13,11 +13,11 @@ from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.ledger import Done, Job, Ledger, lost_submission
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.results import Results
+from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
 from ndwire_server.rpc.operands import Backend, Operands
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.submission import read_part
-from ndwire_server.rpc.visit import Visit
 from ndwire_server.store.blobs import Blob
 
 Found = TypeVar("Found")
@@ -34,13 +34,15 @@ class JobService:
         self._queue = queue
         self._describe = partial(describe_job, queue=queue)
 
-    def _poll(self, look: Callable[[], tuple[bool, Found]], seconds: float, visit: Visit) -> Found:
+    def _poll(
+        self, look: Callable[[], tuple[bool, Found]], seconds: float, rpc: RpcContext
+    ) -> Found:
         if not seconds >= 0:
             raise invalid(f"seconds must be 0 or more, not {seconds}")
         return self._ledger.poll(
             look,
             min(seconds, _MAX_POLL_SECONDS),
-            visit.cancelled.is_set,
+            rpc.cancelled.is_set,
         )
 
     def _is_at_rest(self, job: Job) -> bool:
@@ -48,11 +50,11 @@ class JobService:
         return job.state in FINAL or (obstacle is not None and obstacle.reason != "NO_WORKERS")
 
     def SubmitJob(
-        self, request: job_pb2.SubmitJobRequest, visit: Visit
+        self, request: job_pb2.SubmitJobRequest, rpc: RpcContext
     ) -> job_pb2.SubmitJobResponse:
         check_text("request_id", request.request_id)
         check_text("a job's name", request.name, may_be_empty=True)
-        with Operands(self._backend, visit) as operands:
+        with Operands(self._backend, rpc) as operands:
             job = self._ledger.by_request(operands.owner, request.request_id)
             if job is None and request.first_index:
                 raise lost_submission()
@@ -64,25 +66,27 @@ class JobService:
                 job = self._ledger.submit(operands.owner, request.request_id, header, part)
         return job_pb2.SubmitJobResponse(job=self._describe(job), bookmark=job.bookmark)
 
-    def GetJob(self, request: job_pb2.GetJobRequest, visit: Visit) -> job_pb2.GetJobResponse:
-        job = self._ledger.get(visit.owner, request.id)
+    def GetJob(self, request: job_pb2.GetJobRequest, rpc: RpcContext) -> job_pb2.GetJobResponse:
+        job = self._ledger.get(rpc.owner, request.id)
         return job_pb2.GetJobResponse(job=self._describe(job))
 
-    def WaitJob(self, request: job_pb2.WaitJobRequest, visit: Visit) -> job_pb2.WaitJobResponse:
-        owner = visit.owner
+    def WaitJob(self, request: job_pb2.WaitJobRequest, rpc: RpcContext) -> job_pb2.WaitJobResponse:
+        owner = rpc.owner
 
         def look() -> tuple[bool, Job]:
             job = self._ledger.get(owner, request.id)
             return self._is_at_rest(job), job
 
-        return job_pb2.WaitJobResponse(job=self._describe(self._poll(look, request.seconds, visit)))
+        return job_pb2.WaitJobResponse(job=self._describe(self._poll(look, request.seconds, rpc)))
 
-    def ListJobs(self, request: job_pb2.ListJobsRequest, visit: Visit) -> job_pb2.ListJobsResponse:
+    def ListJobs(
+        self, request: job_pb2.ListJobsRequest, rpc: RpcContext
+    ) -> job_pb2.ListJobsResponse:
         token, size = request.page_token, page_size(request.page_size)
         if token and not (token.isascii() and token.isdigit() and len(token) < 19):
             raise invalid(f"{quote(token)} is no page token")
         states = [name for name, n in STATES.items() if n in request.states or not request.states]
-        owner = visit.owner
+        owner = rpc.owner
         jobs = self._ledger.newest(owner, states, size + 1, int(token or _LAST_INDEX))
         return job_pb2.ListJobsResponse(
             jobs=map(self._describe, jobs[:size]),
@@ -90,16 +94,16 @@ class JobService:
         )
 
     def ListJobResults(
-        self, request: job_pb2.ListJobResultsRequest, visit: Visit
+        self, request: job_pb2.ListJobResultsRequest, rpc: RpcContext
     ) -> job_pb2.ListJobResultsResponse:
-        owner = visit.owner
+        owner = rpc.owner
 
         def look() -> tuple[bool, tuple[Job, list[Done]]]:
             job = self._ledger.get(owner, request.id)
             units = list(self._ledger.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS))
             return bool(units) or self._is_at_rest(job), (job, units)
 
-        job, units = self._poll(look, request.seconds, visit)
+        job, units = self._poll(look, request.seconds, rpc)
         response = job_pb2.ListJobResultsResponse(job=self._describe(job))
         room, held = MAX_REPLY_BYTES // 2, list[Blob]()
         for unit in units:
@@ -136,15 +140,15 @@ class JobService:
             return lost.message, []
 
     def CancelJob(
-        self, request: job_pb2.CancelJobRequest, visit: Visit
+        self, request: job_pb2.CancelJobRequest, rpc: RpcContext
     ) -> job_pb2.CancelJobResponse:
-        job = self._ledger.cancel(visit.owner, request.id)
+        job = self._ledger.cancel(rpc.owner, request.id)
         self._queue.retry_now()
         return job_pb2.CancelJobResponse(job=self._describe(job))
 
     def DeleteJob(
-        self, request: job_pb2.DeleteJobRequest, visit: Visit
+        self, request: job_pb2.DeleteJobRequest, rpc: RpcContext
     ) -> job_pb2.DeleteJobResponse:
-        existed = self._ledger.delete(visit.owner, request.id)
+        existed = self._ledger.delete(rpc.owner, request.id)
         self._queue.retry_now()
         return job_pb2.DeleteJobResponse(existed=existed)

@@ -9,20 +9,40 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
 from ndwire.errors import Unavailable
-from ndwire.wire.address import split_address
+from ndwire.wire.address import grpc_target, unix_path
+from ndwire.wire.handshake import HAS_SOCKET_LANES
 from ndwire.wire.services import SERVICES
-from ndwire_server.access import Access, Tokens
-from ndwire_server.rpc.grpc_visit import GrpcVisit
-from ndwire_server.rpc.handlers import Door
+from ndwire_server.access import Access
+from ndwire_server.certificates import Certificates
+from ndwire_server.rpc.dispatcher import Dispatcher
+from ndwire_server.rpc.grpc_context import handler
+from ndwire_server.rpc.lane_listener import LaneListener
 from ndwire_server.rpc.lanes import LaneService
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.standard import Health, Reflection
+from ndwire_server.rpc.tunnels import TunnelService
 from ndwire_server.settings import Settings
 
-# Threads beyond the rooms' places, which only ever refuse.
+# Threads beyond those that the limits allow for, which only ever refuse.
 _RESERVE = 32
 # Enough for the last replies to leave.
 _GRACE_SECONDS = 1.0
+
+
+def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
+    """gRPC asks for the configuration at each handshake, and is given one if it has changed."""
+    served = certificates.current
+
+    def configuration() -> Any:
+        nonlocal served
+        served = certificates.current
+        pairs = [(served.key, served.chain)]
+        return grpc.ssl_server_certificate_configuration(pairs, served.client_ca)
+
+    def changed() -> Any:
+        return None if served is certificates.current else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), changed, bool(served.client_ca))
 
 
 class Listener:
@@ -36,16 +56,14 @@ class Listener:
         service: TensorService,
         *others: object,
     ) -> None:
-        address = settings.listen
-        self.door = Door(access, service.limits, stopping)
-        # A lane over TCP is not encrypted.
-        has_tcp_lanes = settings.lanes == "all" and not access.certificates
-        host = split_address(address)[0] if has_tcp_lanes else None
-        lanes = LaneService(service, self.door, settings.lanes != "off", host)
-        places = sum(room.size for room in self.door.rooms.values())
-        self._threads = ThreadPoolExecutor(places + _RESERVE, "ndwire-rpc")
+        self.dispatcher = dispatcher = Dispatcher(service.limits, stopping)
+        on_unix = HAS_SOCKET_LANES and settings.lanes != "off"
+        self._sockets = LaneListener(on_unix, settings.lane_address, access.certificates)
+        lanes = LaneService(dispatcher, self._sockets, bool(settings.lane_listen))
+        self._tunnels = TunnelService(dispatcher, service.identify)
+        threads = sum(limit.size for limit in dispatcher.limits.values()) + _RESERVE
         self._server = grpc.server(
-            self._threads,
+            ThreadPoolExecutor(threads, "ndwire-rpc"),
             options=[
                 # Otherwise a second server would share a taken port in silence.
                 ("grpc.so_reuseport", 0),
@@ -57,46 +75,47 @@ class Listener:
                 ("grpc.keepalive_timeout_ms", 60_000),
             ],
         )
-        servicers: dict[Any, object] = {
-            SERVICES[type(s).__name__]: s for s in (service, lanes, *others)
-        }
+        self._register((service, lanes, self._tunnels, *others), access, stopping)
+        self.address = address = settings.listen
+        port = self._bind(address, access.certificates)
+        if not unix_path(address):
+            self.address, lanes.port = f"{address.rpartition(':')[0]}:{port}", port
+        self._server.start()
+
+    def _register(self, own: tuple[object, ...], access: Access, stopping: Event) -> None:
+        servicers: dict[Any, object] = {SERVICES[type(each).__name__]: each for each in own}
         health = health_pb2.DESCRIPTOR.services_by_name["Health"]
         reflection = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
         servicers[health] = Health([each.full_name for each in servicers], stopping)
         servicers[reflection] = Reflection([each.full_name for each in (*servicers, reflection)])
-        for descriptor, servicer in servicers.items():
-            self.door.register(self._server, descriptor, servicer)
+        for service, servicer in servicers.items():
+            handlers = {
+                route.name: handler(route, self.dispatcher, None if service is health else access)
+                for route in self.dispatcher.register(service, servicer)
+            }
+            self._server.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+            )
+
+    def _bind(self, address: str, certificates: Certificates | None) -> int:
         try:
-            if tls := access.certificates:
-                credentials = grpc.ssl_server_credentials(
-                    [(tls.key, tls.chain)], tls.client_ca, bool(tls.client_ca)
+            if certificates:
+                return self._server.add_secure_port(
+                    grpc_target(address), _credentials(certificates)
                 )
-                port = self._server.add_secure_port(address, credentials)
-            else:
-                port = self._server.add_insecure_port(address)
+            return self._server.add_insecure_port(grpc_target(address))
         except RuntimeError:
             raise Unavailable(f"cannot listen on {address}; choose another --listen") from None
-        self.address = f"{address.rpartition(':')[0]}:{port}"
-        lanes.port = port
-        self._server.start()
-
-    def in_flight(self) -> int:
-        """Calls and transfers."""
-        return sum(len(self.door.rooms[what].visits) for what in ("requests", "transfers"))
 
     def drop_stalled(self, seconds: float) -> None:
-        for room in self.door.rooms.values():
-            room.drop_stalled(seconds)
-
-    def drop_revoked(self, tokens: Tokens) -> None:
-        for room in self.door.rooms.values():
-            for visit in room.visits.copy():
-                # An RPC on a lane ends with the one that opened it.
-                if isinstance(visit, GrpcVisit):
-                    visit.check_again(tokens)
+        """Cuts off the clients that have been waited for that long, or that have vanished."""
+        self.dispatcher.drop_stalled(seconds)
+        self._tunnels.drop_abandoned(seconds)
 
     def stop(self) -> Event:
         """Takes no more RPCs. The event is set once those under way have ended or been cut."""
         stopped = self._server.stop(_GRACE_SECONDS)
-        self.door.rooms["lanes"].drop_stalled(0)
+        self._sockets.close()
+        for idle in ("lanes", "tunnels"):
+            self.dispatcher.limits[idle].drop_stalled(0)
         return stopped

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from ndwire.ops.spec import invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
-from ndwire_server.rpc.visit import Visit
+from ndwire_server.rpc.context import RpcContext
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.registry import Sessions
 from ndwire_server.sessions.session import Session
@@ -35,11 +35,11 @@ def _pinned(sessions: Sequence[Session], waiting: Container[Event]) -> list[Tens
 class Operands:
     """For one request. The sessions that it names stay open until this is left."""
 
-    def __init__(self, backend: Backend, visit: Visit) -> None:
+    def __init__(self, backend: Backend, rpc: RpcContext) -> None:
         self.backend = backend
-        self.visit = visit
-        self.owner = visit.owner
-        self.terms = visit.terms(backend.memory_wait_seconds)
+        self.rpc = rpc
+        self.owner = rpc.owner
+        self.terms = rpc.terms(backend.memory_wait_seconds)
         self._in_use: ExitStack | None = None
         self._sessions: tuple[Session, ...] = ()
 

@@ -1,6 +1,7 @@
 """`TensorService`. The contract of each method is in `protos/ndwire/v1/service.proto`."""
 
 import itertools
+import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -8,13 +9,12 @@ from collections.abc import Iterator
 from ndwire import __version__
 from ndwire.errors import error
 from ndwire.ops import CATALOGUE
-from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
-from ndwire.wire.tensors import Array, decode_spec, encode_spec, spec_of
+from ndwire.v1 import catalogue_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
+from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
+from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_op
 from ndwire_server.rpc.operands import Backend
-from ndwire_server.rpc.repeats import Repeats
 from ndwire_server.rpc.stream import SessionStream
-from ndwire_server.rpc.visit import Visit
 from ndwire_server.rpc.work import Work
 from ndwire_server.sessions.scheduler import Scheduler
 from ndwire_server.sessions.session import Session as Held
@@ -29,91 +29,90 @@ class TensorService:
         self._scheduler = Scheduler(
             backend.executor, limits.max_requests, backend.memory_wait_seconds
         )
-        self._repeats = Repeats()
+        self._id = secrets.token_hex(8)
         self._started = time.monotonic()
 
-    def _terms(self, visit: Visit, session: Held) -> Terms:
-        return visit.terms(self._backend.memory_wait_seconds)._replace(holding=session.pinned)
+    def _terms(self, rpc: RpcContext, session: Held) -> Terms:
+        return rpc.terms(self._backend.memory_wait_seconds)._replace(holding=session.pinned)
 
-    def Call(self, message: bytes, visit: Visit) -> bytes:
-        if found := self._repeats.find(message):
-            visit.refuse_if_last()
-            terms = visit.terms(self._backend.memory_wait_seconds)
-            return found[0].answer(found[1], self._executor, terms)
-        with Work(self._backend, visit) as work:
-            return work.call(message, self._repeats).SerializeToString()
+    def identify(self) -> tuple[str, float]:
+        """The server's id, which is new at each start, and its uptime in seconds."""
+        return self._id, time.monotonic() - self._started
 
-    def Run(self, request: run_pb2.RunRequest, visit: Visit) -> run_pb2.RunResponse:
-        with Work(self._backend, visit) as work:
+    def Call(self, request: bytes, rpc: RpcContext) -> bytes:
+        with Work(self._backend, rpc) as work:
+            return work.call(request)
+
+    def Run(self, request: bytes, rpc: RpcContext) -> bytes:
+        with Work(self._backend, rpc) as work:
             return work.run(request)
 
     def OpenSession(
-        self, request: session_pb2.OpenSessionRequest, visit: Visit
+        self, request: session_pb2.OpenSessionRequest, rpc: RpcContext
     ) -> session_pb2.OpenSessionResponse:
-        visit.refuse_if_last()
-        session = self._sessions.open(visit.owner, request.lease_seconds)
+        rpc.refuse_if_last()
+        session = self._sessions.open(rpc.owner, request.lease_seconds)
         return session_pb2.OpenSessionResponse(
             session_id=session.id, lease_seconds=session.lease_seconds
         )
 
     def RenewSession(
-        self, request: session_pb2.RenewSessionRequest, visit: Visit
+        self, request: session_pb2.RenewSessionRequest, rpc: RpcContext
     ) -> session_pb2.RenewSessionResponse:
-        with self._sessions.use(visit.owner, request.session_id) as session:
+        with self._sessions.use(rpc.owner, request.session_id) as session:
             return session_pb2.RenewSessionResponse(lease_seconds=session.lease_seconds)
 
     def CloseSession(
-        self, request: session_pb2.CloseSessionRequest, visit: Visit
+        self, request: session_pb2.CloseSessionRequest, rpc: RpcContext
     ) -> session_pb2.CloseSessionResponse:
-        self._sessions.close(visit.owner, request.session_id)
+        self._sessions.close(rpc.owner, request.session_id)
         return session_pb2.CloseSessionResponse()
 
-    def Free(self, request: session_pb2.FreeRequest, visit: Visit) -> session_pb2.FreeResponse:
-        with self._sessions.use(visit.owner, request.session_id) as session:
+    def Free(self, request: session_pb2.FreeRequest, rpc: RpcContext) -> session_pb2.FreeResponse:
+        with self._sessions.use(rpc.owner, request.session_id) as session:
             session.free(request.ids)
         return session_pb2.FreeResponse()
 
-    def Session(self, stream: Iterator[bytes], visit: Visit) -> Iterator[bytes]:
+    def Session(self, stream: Iterator[bytes], rpc: RpcContext) -> None:
         requests = map(stream_pb2.SessionRequest.FromString, stream)
         first = next(requests, stream_pb2.SessionRequest())
-        with self._sessions.use(visit.owner, first.session_id) as session:
-            serving = SessionStream(session, self._scheduler, self._executor, visit)
-            if visit.when_ended(serving.detach):
-                yield from serving.serve(itertools.chain([first], requests))
+        with self._sessions.use(rpc.owner, first.session_id) as session:
+            serving = SessionStream(session, self._scheduler, self._executor, rpc)
+            if rpc.when_ended(serving.detach):
+                serving.serve(itertools.chain([first], requests))
 
-    def Upload(self, stream: Iterator[bytes], visit: Visit) -> session_pb2.UploadResponse:
+    def Upload(self, stream: Iterator[bytes], rpc: RpcContext) -> session_pb2.UploadResponse:
         first = session_pb2.UploadRequest.FromString(next(stream, b""))
         if not first.HasField("header"):
             raise error("BAD_MESSAGE", "an upload must start with a header")
         spec = decode_spec(first.header.spec)
-        with self._sessions.use(visit.owner, first.header.session_id) as session:
+        with self._sessions.use(rpc.owner, first.header.session_id) as session:
             session.vacate(first.header.handle_id)
             what = f"an upload of {spec}"
-            terms = self._terms(visit, session)
+            terms = self._terms(rpc, session)
             own = session.host_arrays()
             array = self._executor.memory.allocate(spec, what, terms, own)
-            visit.fill(array, stream)
+            rpc.fill(array, stream)
             key = session.hold(self._executor.hold(array), first.header.handle_id)
             handle = tensor_pb2.Handle(session_id=session.id, id=key)
         return session_pb2.UploadResponse(handle=handle)
 
-    def Download(
-        self, request: session_pb2.DownloadRequest, visit: Visit
-    ) -> Iterator[bytes | Array]:
-        with self._sessions.use(visit.owner, request.handle.session_id) as session:
-            terms = self._terms(visit, session)
+    def Download(self, request: session_pb2.DownloadRequest, rpc: RpcContext) -> None:
+        with self._sessions.use(rpc.owner, request.handle.session_id) as session:
+            terms = self._terms(rpc, session)
             tensor = self._executor.open(session.get(request.handle.id), terms)
             array = self._executor.to_host(tensor, terms)
-            yield session_pb2.DownloadResponse(spec=encode_spec(spec_of(array))).SerializeToString()
-            yield array
+            first = session_pb2.DownloadResponse(spec=encode_spec(spec_of(array)))
+            rpc.respond(first.SerializeToString())
+            rpc.respond(array)
 
     def ListOps(
-        self, request: catalogue_pb2.ListOpsRequest, visit: Visit
+        self, request: catalogue_pb2.ListOpsRequest, rpc: RpcContext
     ) -> catalogue_pb2.ListOpsResponse:
         return catalogue_pb2.ListOpsResponse(ops=map(describe_op, CATALOGUE.values()))
 
     def GetServerInfo(
-        self, request: server_pb2.GetServerInfoRequest, visit: Visit
+        self, request: server_pb2.GetServerInfoRequest, rpc: RpcContext
     ) -> server_pb2.GetServerInfoResponse:
         loaded = [name for name in ("numpy", "scipy", "cupy", "grpc") if name in sys.modules]
         return server_pb2.GetServerInfoResponse(
@@ -122,6 +121,7 @@ class TensorService:
             workers=[server_pb2.WorkerInfo(**each._asdict()) for each in self._executor.statuses()],
             limits=self.limits,
             uptime_seconds=time.monotonic() - self._started,
+            server_id=self._id,
             sessions=len(self._sessions),
             disk_used_bytes=self._backend.blobs.used,
         )

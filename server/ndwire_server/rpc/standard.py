@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ndwire.errors import error
-from ndwire_server.rpc.grpc_visit import GrpcVisit
+from ndwire_server.rpc.grpc_context import GrpcContext
 
 _POLL_SECONDS = 0.25
 
@@ -28,17 +28,17 @@ class Health:
             status=cast(Any, status if service in self._services else "SERVICE_UNKNOWN")
         )
 
-    def Check(self, request: HealthCheckRequest, visit: GrpcVisit) -> HealthCheckResponse:
+    def Check(self, request: HealthCheckRequest, rpc: GrpcContext) -> HealthCheckResponse:
         if request.service not in self._services:
             raise error("NO_SUCH_SERVICE", "the server has no service of that name")
         return self._answer(request.service)
 
-    def Watch(self, request: HealthCheckRequest, visit: GrpcVisit) -> Iterator[bytes]:
+    def Watch(self, request: HealthCheckRequest, rpc: GrpcContext) -> None:
         last = None
-        while not visit.cancelled.is_set():
+        while not rpc.cancelled.is_set():
             if (answer := self._answer(request.service)) != last:
-                yield (last := answer).SerializeToString()
-            (visit.cancelled if self._stopping.is_set() else self._stopping).wait(_POLL_SECONDS)
+                rpc.respond((last := answer).SerializeToString())
+            (rpc.cancelled if self._stopping.is_set() else self._stopping).wait(_POLL_SECONDS)
 
 
 class _Symbols:
@@ -57,7 +57,7 @@ class Reflection:
     def __init__(self, services: Sequence[str]) -> None:
         self._servicer = reflection.ReflectionServicer(services, cast(Any, _Symbols()))
 
-    def ServerReflectionInfo(self, stream: Iterator[bytes], visit: GrpcVisit) -> Iterator[bytes]:
+    def ServerReflectionInfo(self, stream: Iterator[bytes], rpc: GrpcContext) -> None:
         requests = map(reflection_pb2.ServerReflectionRequest.FromString, stream)
-        for response in self._servicer.ServerReflectionInfo(requests, visit.context):
-            yield response.SerializeToString()
+        for response in self._servicer.ServerReflectionInfo(requests, rpc.context):
+            rpc.respond(response.SerializeToString())

@@ -4,8 +4,8 @@ from ndwire.v1 import store_pb2
 from ndwire.wire.tensors import encode_spec
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
+from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.operands import Backend, Operands
-from ndwire_server.rpc.visit import Visit
 from ndwire_server.store.names import Entry
 
 _MAX_PAGE = 1000
@@ -30,18 +30,18 @@ class StoreService:
         self._queue = queue
 
     def SaveTensor(
-        self, request: store_pb2.SaveTensorRequest, visit: Visit
+        self, request: store_pb2.SaveTensorRequest, rpc: RpcContext
     ) -> store_pb2.SaveTensorResponse:
         check_text("a tensor's name", request.name)
-        with Operands(self._backend, visit) as operands:
+        with Operands(self._backend, rpc) as operands:
             blob = operands.blob(request.value)
             entry = self._backend.names.save(operands.owner, request.name, blob)
         return store_pb2.SaveTensorResponse(tensor=_describe(entry))
 
     def GetTensor(
-        self, request: store_pb2.GetTensorRequest, visit: Visit
+        self, request: store_pb2.GetTensorRequest, rpc: RpcContext
     ) -> store_pb2.GetTensorResponse:
-        owner = visit.owner
+        owner = rpc.owner
         entry, blob = self._backend.names.find(owner, request.name)
         response = store_pb2.GetTensorResponse(tensor=_describe(entry))
         if request.session_id:
@@ -52,9 +52,9 @@ class StoreService:
         return response
 
     def ListTensors(
-        self, request: store_pb2.ListTensorsRequest, visit: Visit
+        self, request: store_pb2.ListTensorsRequest, rpc: RpcContext
     ) -> store_pb2.ListTensorsResponse:
-        owner, size = visit.owner, page_size(request.page_size)
+        owner, size = rpc.owner, page_size(request.page_size)
         entries = self._backend.names.page(owner, request.prefix, request.page_token, size + 1)
         return store_pb2.ListTensorsResponse(
             tensors=map(_describe, entries[:size]),
@@ -62,8 +62,8 @@ class StoreService:
         )
 
     def DeleteTensor(
-        self, request: store_pb2.DeleteTensorRequest, visit: Visit
+        self, request: store_pb2.DeleteTensorRequest, rpc: RpcContext
     ) -> store_pb2.DeleteTensorResponse:
-        existed = self._backend.names.delete(visit.owner, request.name)
+        existed = self._backend.names.delete(rpc.owner, request.name)
         self._queue.retry_now()
         return store_pb2.DeleteTensorResponse(existed=existed)

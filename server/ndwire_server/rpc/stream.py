@@ -2,18 +2,20 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import cast
 
 from ndwire.errors import Error, error, within
 from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
+from ndwire.wire.tensors import write_bytes
 from ndwire_server import logs
 from ndwire_server.rpc.commands import Commands
-from ndwire_server.rpc.results import Entries, write_results
-from ndwire_server.rpc.visit import Visit
+from ndwire_server.rpc.context import RpcContext
+from ndwire_server.rpc.results import pack_results
 from ndwire_server.runtime.executor import Executor
 from ndwire_server.sessions.scheduler import Scheduler
 from ndwire_server.sessions.session import Session, Slot
+from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.interface import Tensor
 
 # Each keeps its tensors alive until its answer has been sent.
@@ -26,9 +28,9 @@ class SessionStream:
         session: Session,
         scheduler: Scheduler,
         executor: Executor,
-        visit: Visit,
+        rpc: RpcContext,
     ) -> None:
-        self._visit = visit
+        self._rpc = rpc
         self._writing = threading.Lock()
         self._session = session
         self._scheduler = scheduler
@@ -36,7 +38,7 @@ class SessionStream:
         self._ready: deque[tuple[stream_pb2.Command, list[Slot]]] = deque()
         self._news = threading.Event()
         self._reader: threading.Thread | None = None
-        self._reading = True
+        self._reading = self._is_served = True
         self._asked = self._answered = 0
         self._failure: list[Exception] = []
         """Emptied if nobody will raise it, as its traceback would keep this and its socket."""
@@ -51,7 +53,7 @@ class SessionStream:
             if self._session.stream is self:
                 self._session.attach(None)
 
-    def serve(self, requests: Iterable[stream_pb2.SessionRequest]) -> Iterator[bytes]:
+    def serve(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
         session = self._session
         with session.lock:
             session.attach(self)
@@ -68,10 +70,7 @@ class SessionStream:
                         "STREAM_ENDED",
                         "this stream was replaced, or the server is stopping",
                     )
-                if self._visit.responds_at_once:
-                    self._write()
-                else:
-                    yield from self._responses()
+                self._write()
                 if self._failure:
                     raise self._failure.pop()
                 if not reading and self._answered == self._asked:
@@ -80,15 +79,16 @@ class SessionStream:
             self.detach()
             self._failure.clear()
             with self._writing:
+                self._is_served = False
                 self._ready.clear()
 
     def _read(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
-        logs.current.request_id = self._visit.request_id
+        logs.current.request_id = self._rpc.request_id
         commands = Commands(self._session, self._scheduler, self._executor, self._answer)
         try:
             for request in requests:
                 self._apply(commands, request)
-                if self._visit.responds_at_once:
+                if self._rpc.responds_at_once:
                     self._write()
                 else:
                     self._news.set()
@@ -117,13 +117,10 @@ class SessionStream:
 
     def _write(self) -> None:
         with self._writing:
-            for response in self._responses():
-                self._visit.respond(response)
-
-    def _responses(self) -> Iterator[bytes]:
-        yield self._response()
-        while self._ready:
-            yield self._response()
+            if self._is_served:
+                self._rpc.respond(self._response())
+            while self._ready:
+                self._rpc.respond(self._response())
 
     def _response(self) -> bytes:
         with self._session.lock:
@@ -137,7 +134,7 @@ class SessionStream:
             if failure := self._fill(response.fetched, command.fetch, slots):
                 response.fetched.failure.reason = failure.reason or ""
                 response.fetched.failure.message = str(failure)[:2000]
-                response.fetched.failure.request_id = self._visit.request_id
+                response.fetched.failure.request_id = self._rpc.request_id
         return response.SerializeToString()
 
     def _fill(
@@ -159,6 +156,10 @@ class SessionStream:
         def handle(index: int) -> tensor_pb2.Handle:
             return tensor_pb2.Handle(session_id=self._session.id, id=fetch.ids[index])
 
-        entries = [(slot.value, fetched.results.add()) for slot in slots]
-        write_results(cast(Entries, entries), run_pb2.RESULT_FORM_UNSPECIFIED, 0, handle)
+        values = [cast(Tensor | Blob, slot.value) for slot in slots]
+        for result in pack_results(values, run_pb2.RESULT_FORM_UNSPECIFIED, 0, handle):
+            if isinstance(result, tensor_pb2.Result):
+                fetched.results.append(result)
+            else:
+                write_bytes(fetched.results.add().tensor, result)
         return None

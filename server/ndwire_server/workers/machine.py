@@ -64,6 +64,12 @@ def on_stop_signal(stop: Callable[[], object]) -> None:
         signal.signal(number, lambda *_: stop())
 
 
+def on_reload_signal(reload: Callable[[], object]) -> None:
+    """Has SIGHUP call `reload`, where there is such a signal."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: reload())
+
+
 def yield_to_others() -> None:
     """Lowers this thread's priority for good, on Linux, where a thread has one of its own."""
     if sys.platform == "linux":

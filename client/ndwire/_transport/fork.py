@@ -18,7 +18,8 @@ from typing import Any
 
 import grpc
 
-from ndwire.errors import Cancelled, Unavailable
+from ndwire._transport import failures
+from ndwire.errors import Unavailable
 
 _CALL_SECONDS, _PAUSE_SECONDS, _POLL_SECONDS = 1.0, 5.0, 0.001
 # gRPC reads it as it is imported.
@@ -90,7 +91,7 @@ class ForkSafeChannel:
 
     def _stub(self, path: str, shape: str) -> Any:
         if self._is_closed:
-            raise Cancelled("the client is closed")
+            raise failures.closed()
         if self._channel is None:
             _GUARD.check()
             self._channel, self.pid = self._open(), os.getpid()

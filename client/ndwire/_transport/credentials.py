@@ -11,7 +11,7 @@ from typing import TypeAlias
 import grpc
 
 from ndwire.errors import InvalidArgument, quote
-from ndwire.wire.address import TOKEN, split_address
+from ndwire.wire.address import TOKEN, split_address, unix_path
 
 File: TypeAlias = str | os.PathLike[str]
 
@@ -29,6 +29,8 @@ class TLS:
 
 
 def is_loopback(address: str) -> bool:
+    if unix_path(address):
+        return True
     host = split_address(address)[0]
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
@@ -41,25 +43,41 @@ class Credentials:
     channel: grpc.ChannelCredentials | None = None
     files: TLS | None = None
     """What `channel` was read from. A pickle has these paths, and not the key itself."""
+    context: ssl.SSLContext | None = None
+    """The same, for Python's own TLS."""
+
+    def for_lanes(self) -> ssl.SSLContext:
+        """A context that presents the client's certificate. It leaves the server's unchecked."""
+        return self.context or _unchecking_context()
 
     def __reduce__(self) -> tuple[object, ...]:
         return _load, (self.metadata, self.files)
 
 
 def _load(metadata: tuple[tuple[str, str], ...], files: TLS | None) -> Credentials:
-    return Credentials(metadata, _channel(files) if files else None, files)
+    if not files:
+        return Credentials(metadata)
+    context = _unchecking_context()
+    return Credentials(metadata, _channel(files, context), files, context)
+
+
+def _unchecking_context() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
 
 
 def _absolute(path: File | None) -> Path | None:
     return Path(path).expanduser().absolute() if path else None
 
 
-def _channel(tls: TLS) -> grpc.ChannelCredentials:
+def _channel(tls: TLS, context: ssl.SSLContext) -> grpc.ChannelCredentials:
+    """Reads the files, into `context` too."""
     if bool(tls.cert) != bool(tls.key):
         raise InvalidArgument("TLS needs both cert and key, or neither")
     ca, key, cert = map(_absolute, (tls.ca, tls.key, tls.cert))
     # gRPC would only log that something is wrong with one of them.
-    context, what = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), f"the CA {quote(str(ca))}"
+    what = f"the CA {quote(str(ca))}"
     try:
         if ca:
             context.load_verify_locations(ca)

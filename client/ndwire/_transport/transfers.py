@@ -1,12 +1,9 @@
 """The session and transfer RPCs, in terms of arrays."""
 
-import random
-import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from ndwire._deadline import Deadline
-from ndwire._transport import Result, Transport, pause_after
+from ndwire._transport.transport import Transport
 from ndwire.errors import Error, ResourceExhausted, format_size
 from ndwire.v1 import session_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
@@ -19,28 +16,6 @@ INLINE_BYTES = 1 << 20
 _CLOSE_SECONDS = 1.0
 # Memory of large results that the caller has dropped, kept for the next ones.
 _SPARE_BYTES = 256 << 20
-_MEMORY_PATIENCE_SECONDS = 10.0
-
-
-def await_memory(attempt: Callable[[], Result], deadline: Deadline) -> Result:
-    """Tries again for a while if others' tensors are in the way.
-
-    A server refuses work that would wait for others while they wait for its tensors. It gives
-    no hint of when to try again if the caller's own session is in the way.
-    """
-    end, longest = 0.0, 0.1
-    while True:
-        try:
-            return attempt()
-        except ResourceExhausted as refusal:
-            pause = pause_after(refusal, random.uniform(0, longest))
-            end = end or time.monotonic() + _MEMORY_PATIENCE_SECONDS
-            is_late = time.monotonic() > end or pause >= deadline.left
-            if refusal.reason != "MEMORY_BUSY" or not refusal.retry_after or is_late:
-                raise
-        time.sleep(pause)
-        deadline.check_abort()
-        longest = min(2 * longest, 2)
 
 
 class Transfers:

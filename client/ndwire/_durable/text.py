@@ -1,0 +1,14 @@
+"""The text that names things on a server."""
+
+from ndwire.errors import quote
+from ndwire.ops.spec import invalid
+from ndwire.wire.jobs import MAX_TEXT_BYTES
+
+
+def text(value: object, what: str) -> str:
+    try:
+        if isinstance(value, str) and len(value.encode()) <= MAX_TEXT_BYTES:
+            return value
+    except UnicodeEncodeError:
+        pass
+    raise invalid(f"{what} must be text of at most {MAX_TEXT_BYTES} bytes, not {quote(value)}")

@@ -1,0 +1,1 @@
+"""How the SDK's RPCs reach a server: the carriers, credentials, transfers and the retry policy."""

@@ -1,0 +1,75 @@
+"""Keeps a client with one server, where a proxy has several behind one address."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ndwire.errors import Error
+
+# How long it is believed that there are several servers, or that a look found only one.
+_BELIEF_SECONDS = 60.0
+# A proxy that takes turns shows another server within this many requests.
+_PROBES = 4
+# Allows for an answer's time on the way.
+_SLACK_SECONDS = 1.0
+_HELD = {"SESSION_LOST": "session", "NO_SUCH_JOB": "job", "NO_SUCH_TENSOR": "tensor"}
+
+
+class Affinity:
+    """Sessions, jobs and named tensors belong to one server: the first that answers the client."""
+
+    def __init__(self, address: str) -> None:
+        self.server_id = ""
+        self._address = address
+        self._own_seen_at = self._other_seen_at = self._several_at = self._probed_at = -math.inf
+        self._lock = threading.Lock()
+
+    def note(self, server_id: str, uptime: float) -> bool:
+        """Records an answer, and returns whether it came from the client's own server."""
+        now = time.monotonic()
+        with self._lock:
+            self.server_id = self.server_id or server_id
+            is_own = server_id == self.server_id
+            # Two that were running at once are not one that has restarted.
+            if is_own:
+                overlap, self._own_seen_at = self._other_seen_at > self._own_seen_at, now
+            else:
+                overlap, self._other_seen_at = (
+                    now - uptime + _SLACK_SECONDS < self._own_seen_at,
+                    now,
+                )
+            if overlap:
+                self._several_at = now
+        return is_own
+
+    def move(self, old_id: str, new_id: str) -> None:
+        """Gives up on a server that no longer answers, unless another thread has done so."""
+        with self._lock:
+            if self.server_id == old_id:
+                self.server_id, self._own_seen_at = new_id, time.monotonic()
+
+    def explain(self, failure: Error, probe: Callable[[], object]) -> Error | None:
+        """A better error for something that was not found, if another server may have it.
+
+        `probe` asks whichever server the address leads to who it is, and calls `note`.
+        """
+        what, began = _HELD.get(failure.reason or ""), time.monotonic()
+        if not what or not self.server_id:
+            return None
+        if began > max(self._several_at, self._probed_at) + _BELIEF_SECONDS:
+            self._probed_at = began
+            with suppress(Error):
+                for _ in range(_PROBES):
+                    probe()
+        if began > self._several_at + _BELIEF_SECONDS:
+            return None
+        better = type(failure)(
+            f"{self._address} leads to more than one server, and the one that answered has no such "
+            f"{what}; each keeps its own sessions, jobs and tensors, so give each an address of "
+            "its own, or have the proxy send all requests to one",
+            failure.reason,
+        )
+        better.request_id = failure.request_id
+        return better

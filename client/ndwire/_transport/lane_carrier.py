@@ -1,0 +1,204 @@
+"""RPCs on a lane, whether that runs on a socket or in a tunnel."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from google.rpc import status_pb2
+
+from ndwire._deadline import LONGEST_SECONDS, Deadline
+from ndwire._transport.carrier import Carrier, Duplex, Progress, Rpc
+from ndwire.errors import Error, within
+from ndwire.wire.lane import FAILURE, KINDS, MESSAGE, Lane, frame
+from ndwire.wire.pipes import Broken
+from ndwire.wire.services import METHODS
+from ndwire.wire.status import read_status
+from ndwire.wire.tensors import Array
+
+# Twice what a server puts in one.
+_MAX_RESPONSE_BYTES = 8 << 20
+# How long a thread that waits listens for itself, and how long it is then expected back.
+_DIRECT_SECONDS, _ASIDE_SECONDS = 0.005, 0.02
+
+
+class LaneCarrier(Carrier):
+    """A lane that one thread has to itself. It goes to `give_back` after an RPC that ends well."""
+
+    def __init__(self, lane: Lane, give_back: Callable[["LaneCarrier"], None]) -> None:
+        self.lane = lane
+        self._give_back = give_back
+
+    def close(self) -> None:
+        """Ends the lane, which cancels the work on it."""
+        self.lane.pipe.end()
+
+    def unary(self, rpc: Rpc) -> bytes:
+        return self._perform(rpc, None)
+
+    def upload(self, rpc: Rpc, array: Array, progress: Progress) -> bytes:
+        def send(_: bytes) -> bytes:
+            for size in self.lane.send_elements(array):
+                progress(size)
+            return self.reply()
+
+        return self._perform(rpc, send)
+
+    def download(self, rpc: Rpc, array: Array, progress: Progress) -> bytes:
+        def receive(first: bytes) -> bytes:
+            try:
+                for size in self.lane.receive_elements(array):
+                    progress(size)
+            except Error:
+                raise Broken from None
+            self.reply()
+            return first
+
+        return self._perform(rpc, receive)
+
+    def open_duplex(self, rpc: Rpc) -> Duplex:
+        try:
+            self.lane.pipe.allow(math.inf)
+            self.lane.pipe.write(frame(KINDS[rpc.method], rpc.request, rpc.is_repeat))
+            return _LaneDuplex(self, has_requests=METHODS[rpc.method].client_streaming)
+        except Broken:
+            self.close()
+            raise self.why_broken(rpc.deadline) from None
+
+    def reply(self) -> bytes:
+        """The server's next message. Its failure is raised."""
+        try:
+            kind, message = self.lane.receive(_MAX_RESPONSE_BYTES)
+        except Error:
+            raise Broken from None
+        if kind == FAILURE:
+            raise read_status(status_pb2.Status.FromString(message)) or Broken
+        return message
+
+    def why_broken(self, deadline: Deadline) -> Exception:
+        """What to raise once the lane has broken: its cause, or else a request for another try."""
+        deadline.check_abort()
+        if not deadline.left:
+            return deadline.exceeded()
+        failure = self.lane.pipe.failure
+        return within("", failure) if failure else Broken()
+
+    def _perform(self, rpc: Rpc, go_on: Callable[[bytes], bytes] | None) -> bytes:
+        """Returns the RPC's first response, or what `go_on` makes of it."""
+        method, request, deadline, is_repeat = rpc
+        pipe, seconds, is_sound = self.lane.pipe, deadline.left, False
+        try:
+            with deadline.on_abort(self.close):
+                pipe.allow(seconds if seconds <= LONGEST_SECONDS else math.inf)
+                pipe.write(frame(KINDS[method], request, is_repeat, seconds))
+                reply, is_sound = go_on(self.reply()) if go_on else self.reply(), True
+            return reply
+        except Error:
+            is_sound = True
+            raise
+        except Broken:
+            raise self.why_broken(deadline) from None
+        finally:
+            if is_sound:
+                self._give_back(self)
+            else:
+                self.close()
+
+
+class _LaneDuplex(Duplex):
+    def __init__(self, carrier: LaneCarrier, has_requests: bool) -> None:
+        self._carrier = carrier
+        self._pipe = carrier.lane.pipe
+        self._queue: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
+        """Messages, or if flagged the rest of a frame that has begun to go."""
+        self._queued = self._written = 0
+        self._reader: object = None
+        """Who is reading the lane. It is no lock, which Ctrl-C could leave held."""
+        self._aside_until = 0.0
+        self._recall: SimpleQueue[None] = SimpleQueue()
+        if has_requests:
+            threading.Thread(target=self._write, name="ndwire-writer", daemon=True).start()
+
+    def send(self, message: bytes) -> None:
+        if self._queued != self._written:
+            self._queued += 1
+            self._queue.put((message, False))
+            return
+        try:
+            if rest := self._pipe.write_some(frame(MESSAGE, message)):
+                self._queued += 1
+                self._queue.put((rest, True))
+        except Broken:
+            self._pipe.end()
+        except BaseException:
+            # Ctrl-C may have left half a frame. The session is resumed, and nothing is lost.
+            self._pipe.end()
+            raise
+
+    def responses(self) -> Generator[bytes | None, None, None]:
+        try:
+            while True:
+                if self._reader is None:
+                    self._reader = self
+                    yield self._carrier.reply()
+                    self._reader = None
+                while self._reader or time.monotonic() < self._aside_until:
+                    # The reader may be under a signal handler that is waiting for this to end.
+                    if self._reader and self._pipe.has_ended:
+                        raise Broken
+                    yield None
+                    with suppress(Empty):
+                        self._recall.get(
+                            timeout=_DIRECT_SECONDS if self._reader else _ASIDE_SECONDS
+                        )
+        except Broken:
+            with suppress(Broken):
+                raise self._carrier.why_broken(Deadline()) from None
+
+    def cancel(self) -> None:
+        self._carrier.close()
+        self._queue.put(None)
+
+    def read_directly(self, take: Callable[[bytes], None]) -> bool:
+        me, has_read = object(), False
+        self._aside_until = time.monotonic() + _ASIDE_SECONDS
+        if self._reader is self:
+            return False
+        try:
+            # Python switches threads and delivers Ctrl-C only around calls and loops.
+            if self._reader is None:
+                self._reader = me
+                if self._carrier.lane.has_message(_DIRECT_SECONDS):
+                    take(self._carrier.reply())
+                    has_read = True
+        except Broken:
+            self._pipe.end()
+        except BaseException:
+            # A response may have been lost. The session is resumed, and it comes again.
+            self._pipe.end()
+            raise
+        finally:
+            if self._reader is me:
+                self._reader = None
+            if not has_read:
+                self.recall()
+        return has_read
+
+    def recall(self) -> None:
+        if self._aside_until:
+            self._aside_until = 0.0
+            self._recall.put(None)
+
+    def _write(self) -> None:
+        """Writes whatever has had to wait."""
+        try:
+            for data, is_rest in iter(self._queue.get, None):
+                if is_rest:
+                    self._pipe.write_rest(data)
+                else:
+                    self._pipe.write(frame(MESSAGE, data))
+                self._written += 1
+        except Broken:
+            self._pipe.end()

@@ -1,0 +1,181 @@
+"""A client's lanes on sockets. They are opened beside its RPCs, which need not wait for one."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+
+from ndwire._deadline import Deadline
+from ndwire._transport import dial
+from ndwire._transport.carrier import Carrier, CarrierSource, Duplex, Rpc
+from ndwire._transport.channel import Channel
+from ndwire._transport.lane_carrier import LaneCarrier
+from ndwire._transport.retry import Transient, classify
+from ndwire.errors import Error, within
+from ndwire.v1 import lane_pb2
+from ndwire.wire.handshake import HAS_SOCKET_LANES
+from ndwire.wire.lane import KINDS, Lane
+from ndwire.wire.pipes import Broken
+from ndwire.wire.services import MAX_REQUEST_BYTES
+
+# More threads than this use tunnels.
+_MOST = 16
+# A connection may take this long, and a few of the offer's round trips. A firewall never answers.
+_CONNECT_SECONDS = 0.2
+# After a server has given no lane, it is not asked again for this long.
+_REFUSAL_SECONDS = 60.0
+# These are worth a wait of that long while a lane is opened.
+_WORTH_A_WAIT, _WAIT_SECONDS = frozenset(("Upload", "Download", "Session")), 2.0
+_POLL_SECONDS = 0.05
+# The last kind of frame and the longest request that a lane takes, if not every method.
+_FIRST_RELEASE = lane_pb2.FRAME_KIND_SESSION, 2 << 20
+_EVERY_METHOD = max(KINDS.values()), MAX_REQUEST_BYTES
+
+
+class _SocketCarrier(LaneCarrier):
+    """A lane, and the `OpenLane` RPC that it lasts as long as."""
+
+    def __init__(
+        self, lane: Lane, opener: Duplex, give_back: Callable[[LaneCarrier], None]
+    ) -> None:
+        super().__init__(lane, give_back)
+        self._opener = opener
+
+    def close(self) -> None:
+        super().close()
+        self._opener.cancel()
+
+
+class SocketLanes(CarrierSource):
+    """`relays` carry the RPCs that open them."""
+
+    def __init__(
+        self, channel: Channel, relays: Sequence[CarrierSource], shared_memory: bool
+    ) -> None:
+        self._channel, self._relays = channel, relays
+        self._shared_memory = shared_memory
+        self._last_kind, self._longest_request = _EVERY_METHOD
+        self._idle: list[LaneCarrier] = []
+        self._all: set[LaneCarrier] = set()
+        # Reentrant, since a finalizer may close them in the middle of anything.
+        self._lock = threading.RLock()
+        self._opened: threading.Event | None = None
+        """Is set when the attempt under way ends."""
+        self._misses = self._failures = 0
+        self._refused_at: float | None = None
+        self._is_closed = not HAS_SOCKET_LANES
+
+    def take(self, rpc: Rpc) -> Carrier | None:
+        if KINDS[rpc.method] > self._last_kind or len(rpc.request) > self._longest_request:
+            return None
+        if carrier := self._take_idle():
+            return carrier
+        if rpc.method in _WORTH_A_WAIT:
+            return self._await_one(rpc.deadline)
+        # A client that makes a call or two has no use for a lane.
+        self._misses += 1
+        if self._misses > 2:
+            self._grow()
+        return None
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            carriers = list(self._all)
+        for carrier in carriers:
+            carrier.close()
+        self._idle.clear()
+
+    def _take_idle(self) -> LaneCarrier | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _give_back(self, carrier: LaneCarrier) -> None:
+        self._idle.append(carrier)
+        if carrier.lane.pipe.has_ended:
+            self._forget(carrier)
+
+    def _forget(self, carrier: LaneCarrier) -> None:
+        with self._lock, suppress(ValueError):
+            self._all.discard(carrier)
+            self._idle.remove(carrier)
+
+    def _await_one(self, deadline: Deadline) -> LaneCarrier | None:
+        end = time.monotonic() + min(deadline.left, _WAIT_SECONDS)
+        while not (carrier := self._take_idle()):
+            failures, opened = self._failures, self._grow()
+            if not opened or self._refused_at is not None:
+                break
+            # Another thread may take the one that this waits for.
+            while not opened.wait(_POLL_SECONDS) and time.monotonic() < end:
+                deadline.check_abort()
+            if self._failures != failures or time.monotonic() >= end:
+                return self._take_idle()
+        return carrier
+
+    def _grow(self) -> threading.Event | None:
+        """Starts opening another lane, if allowed. The event is set when that is over."""
+        refused_at = self._refused_at
+        if refused_at is not None and time.monotonic() < refused_at + _REFUSAL_SECONDS:
+            return None
+        with self._lock:
+            if not (self._opened or self._is_closed or len(self._all) >= _MOST):
+                opened = threading.Event()
+                # With no thread to be had, as at the interpreter's exit, another carrier will do.
+                with suppress(RuntimeError):
+                    threading.Thread(None, self._keep, "ndwire-lane", [opened], daemon=True).start()
+                    self._opened = opened
+            return self._opened
+
+    def _keep(self, opened: threading.Event) -> None:
+        """Opens a lane, and ends it when its RPC ends, which is how a silent server is noticed."""
+        carrier = opener = silence = None
+        try:
+            request = dial.request(self._channel, self._shared_memory)
+            began, opener = time.monotonic(), self._start(request)
+            with closing(opener.responses()) as responses:
+                offer = lane_pb2.OpenLaneResponse.FromString(next(responses, None) or b"")
+                seconds = _CONNECT_SECONDS + 4 * (time.monotonic() - began)
+                lane = dial.take(offer, request, self._channel, seconds)
+                self._refused_at = None if lane else time.monotonic()
+                if lane:
+                    self._last_kind, self._longest_request = (
+                        _EVERY_METHOD if offer.carries_every_method else _FIRST_RELEASE
+                    )
+                    carrier = _SocketCarrier(lane, opener, self._give_back)
+                    self._finish_opening(carrier, opened)
+                    next(responses, None)
+        except Error as cause:
+            if classify(cause) is Transient.SILENT:
+                silence = within("", cause)
+            elif not carrier and classify(cause) is not Transient.UNREACHABLE:
+                self._refused_at = time.monotonic()
+        finally:
+            if carrier:
+                carrier.lane.pipe.end(silence)
+                self._forget(carrier)
+            else:
+                self._finish_opening(None, opened)
+            if opener:
+                opener.cancel()
+
+    def _start(self, request: lane_pb2.OpenLaneRequest) -> Duplex:
+        rpc = Rpc("OpenLane", request.SerializeToString(), Deadline())
+        for relay in self._relays:
+            with suppress(Broken):
+                if carrier := relay.take(rpc):
+                    return carrier.open_duplex(rpc)
+        raise AssertionError("plain gRPC takes every RPC")
+
+    def _finish_opening(self, carrier: LaneCarrier | None, opened: threading.Event) -> None:
+        with self._lock:
+            if carrier and self._is_closed:
+                carrier.close()
+            elif carrier:
+                self._all.add(carrier)
+                self._idle.append(carrier)
+            self._failures += not carrier
+            self._opened = None
+        opened.set()

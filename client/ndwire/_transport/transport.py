@@ -1,0 +1,166 @@
+"""A client's RPCs, each on the best carrier that will take it, with their retries and counts."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from ndwire._deadline import Deadline, check_timeout
+from ndwire._transport.affinity import Affinity
+from ndwire._transport.carrier import Carrier, CarrierSource, Duplex, Refused, Rpc
+from ndwire._transport.channel import Channel
+from ndwire._transport.credentials import Credentials
+from ndwire._transport.grpc_carrier import GrpcCarrier
+from ndwire._transport.retry import RECONNECT_SECONDS, Result, RetryBudget, Transient, retry
+from ndwire._transport.sockets import SocketLanes
+from ndwire._transport.traffic import Traffic
+from ndwire._transport.tunnels import Tunnels
+from ndwire.errors import Error, NotFound, Unavailable
+from ndwire.v1.server_pb2 import GetServerInfoResponse
+from ndwire.wire.pipes import Broken
+from ndwire.wire.tensors import Array
+
+Reply = TypeVar("Reply", bound=Message)
+
+DEFAULT_TIMEOUT = 30.0
+
+_CLOSE_SECONDS = 0.5
+_PROBE_SECONDS = 2.0
+
+
+def _close_lanes(channel: Channel, sources: Iterable[CarrierSource]) -> None:
+    if not channel.is_inherited:
+        for source in sources:
+            source.close()
+
+
+class Transport:
+    def __init__(
+        self, address: str, timeout: float, shared_memory: bool, credentials: Credentials
+    ) -> None:
+        self.address = address
+        self.timeout = check_timeout(timeout)
+        self.traffic = Traffic()
+        self._channel = channel = Channel(address, self.timeout, credentials)
+        self._affinity = Affinity(address)
+        self._grpc = GrpcCarrier(channel)
+        self._tunnels = Tunnels(channel, self._affinity, self.traffic)
+        self._sockets = SocketLanes(channel, (self._tunnels, self._grpc), shared_memory)
+        self._sources = self._sockets, self._tunnels, self._grpc
+        """The fastest first."""
+        self._budget: RetryBudget = {
+            Transient.UNREACHABLE: RECONNECT_SECONDS,
+            Transient.BUSY: self.timeout,
+        }
+        self._settings = address, timeout, shared_memory, credentials
+        self._close_lanes = weakref.finalize(self, _close_lanes, channel, self._sources[:-1])
+        # Sessions are closed at the interpreter's exit, which needs a lane.
+        self._close_lanes.atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transport, self._settings
+
+    def close(self) -> None:
+        self._channel.is_closed = True
+        self._close_lanes()
+        if not self._channel.is_inherited:
+            self._tunnels.await_closed(_CLOSE_SECONDS)
+        self._grpc.close()
+
+    def check_process(self) -> None:
+        """Call it before taking any lock, since a fork may have copied one that was held."""
+        if self._channel.is_inherited:
+            raise Unavailable(
+                "this client was in use before a fork, which a gRPC channel does not survive; "
+                "call ndwire.connect in the child, or send it the client as an argument of a task"
+            )
+
+    def unary(self, name: str, request: Message, reply: type[Reply], deadline: Deadline) -> Reply:
+        return reply.FromString(self.exchange(name, request.SerializeToString(), deadline))
+
+    def exchange(self, name: str, request: bytes, deadline: Deadline) -> bytes:
+        """Makes a unary RPC of serialised messages."""
+        return self._perform(Rpc(name, request, deadline), lambda carrier, rpc: carrier.unary(rpc))
+
+    def remove(self, name: str, request: Message, reply: type[Message], existed: bool) -> bool:
+        """Makes an RPC that removes something, and returns whether there was anything to remove.
+
+        A repeat cannot tell if an earlier try removed it, so the caller says if it `existed` first.
+        """
+        may_be_done = False
+
+        def use(carrier: Carrier, rpc: Rpc) -> bytes:
+            nonlocal may_be_done
+            may_be_done = existed and rpc.is_repeat
+            return carrier.unary(rpc)
+
+        try:
+            answer = self._perform(Rpc(name, request.SerializeToString(), Deadline()), use)
+        except NotFound:
+            if may_be_done:
+                return True
+            raise
+        return may_be_done or getattr(reply.FromString(answer), "existed", True)
+
+    def upload(self, header: bytes, array: Array, deadline: Deadline) -> bytes:
+        def use(carrier: Carrier, rpc: Rpc) -> bytes:
+            return carrier.upload(rpc, array, lambda size: self.traffic.count(sent=size))
+
+        return self._perform(Rpc("Upload", header, deadline), use)
+
+    def download(self, request: bytes, array: Array, deadline: Deadline) -> None:
+        """Fills the array."""
+
+        def use(carrier: Carrier, rpc: Rpc) -> bytes:
+            return carrier.download(rpc, array, lambda size: self.traffic.count(received=size))
+
+        self._perform(Rpc("Download", request, deadline), use)
+
+    def open_session_stream(self, first: bytes) -> Duplex:
+        """Starts one `Session` RPC, with no retry. Its later messages are not counted."""
+        rpc = Rpc("Session", first, Deadline())
+        return self._attempt(rpc, lambda carrier, rpc: carrier.open_duplex(rpc))
+
+    def explain(self, failure: Error) -> Error:
+        """The failure, or one that says that what is missing may be on another server."""
+        return self._affinity.explain(failure, self._probe) or failure
+
+    def _probe(self) -> None:
+        reply = self._grpc.unary(Rpc("GetServerInfo", b"", Deadline(_PROBE_SECONDS)))
+        if (info := GetServerInfoResponse.FromString(reply)).server_id:
+            self._affinity.note(info.server_id, info.uptime_seconds)
+
+    def _perform(self, rpc: Rpc, use: Callable[[Carrier, Rpc], bytes]) -> bytes:
+        """Every RPC is safe to repeat, so it is while the server is away or busy."""
+        self.check_process()
+        has_tried = False
+
+        def attempt() -> bytes:
+            nonlocal has_tried
+            this_try, has_tried = rpc._replace(is_repeat=True) if has_tried else rpc, True
+            return self._attempt(this_try, use)
+
+        try:
+            return retry(attempt, self._budget, rpc.deadline)
+        except NotFound as failure:
+            if better := self._affinity.explain(failure, self._probe):
+                raise better from None
+            raise
+
+    def _attempt(self, rpc: Rpc, use: Callable[[Carrier, Rpc], Result]) -> Result:
+        """Makes one try, on the first carrier that takes the RPC and does not break."""
+        for source in self._sources:
+            if carrier := source.take(rpc):
+                tries, result = 1, None
+                try:
+                    result = use(carrier, rpc)
+                    return result
+                except Refused:
+                    tries = 0
+                except Broken:
+                    rpc = rpc._replace(is_repeat=True)
+                finally:
+                    size = len(result) if isinstance(result, bytes) else 0
+                    self.traffic.count(tries, tries * len(rpc.request), size)
+        raise AssertionError("plain gRPC takes every RPC")

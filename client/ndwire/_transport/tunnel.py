@@ -1,0 +1,253 @@
+"""The client's end of a tunnel, which opens one gRPC stream after another."""
+
+import math
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from queue import SimpleQueue
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from ndwire._deadline import Deadline
+from ndwire._transport import failures
+from ndwire._transport.affinity import Affinity
+from ndwire._transport.carrier import Rpc
+from ndwire._transport.channel import Channel
+from ndwire._transport.retry import RECONNECT_SECONDS, Backoff, RetryBudget, Transient, classify
+from ndwire._transport.traffic import Traffic
+from ndwire.errors import Error, Unavailable, within
+from ndwire.v1.tunnel_pb2 import TunnelOpen, TunnelOpened, TunnelRequest, TunnelResponse
+from ndwire.wire.pipes import Broken, Bytes
+from ndwire.wire.tunnel import HEADER_BYTES, ID_BYTES, Tunnel
+
+_CLOSE = TunnelRequest(close=True).SerializeToString()
+_RESUMING: RetryBudget = dict.fromkeys((Transient.UNREACHABLE, Transient.BUSY), RECONNECT_SECONDS)
+_SHORTEST_TICK, _LONGEST_TICK = 0.05, 10.0
+# A stream that lasts this long shows that the way to the server works.
+_SOUND_SECONDS = 0.25
+# After this many answers in a row from other servers, the client's own is taken to be gone.
+_STRANGERS = 16
+# How long no tunnel is tried after a server was short of room for one, or did not know of them.
+_BUSY_SECONDS, _ABSENT_SECONDS = 1.0, 60.0
+
+# nginx's default limit, and what is left of it for gRPC's framing and a stream's first message.
+_COMMON_LIMIT, _COMMON_ROOM = 1 << 20, (1 << 20) - 1024
+_LEAST_ROOM = 4096
+_GRPC_FRAME_BYTES = 5
+_LIMIT_SECONDS = 600.0
+
+
+class StreamLimit:
+    """How many bytes a proxy lets one stream send, as learnt from its resets."""
+
+    def __init__(self) -> None:
+        self._room, self._learnt_at = math.inf, 0.0
+
+    @property
+    def room(self) -> float:
+        return self._room if time.monotonic() < self._learnt_at + _LIMIT_SECONDS else math.inf
+
+    def learn(self, sent: int, delivered: int) -> None:
+        """A stream that delivered more than the common limit loses little by being reset."""
+        if sent > _COMMON_LIMIT >= delivered:
+            room = _COMMON_ROOM
+        elif sent >= 2 * _LEAST_ROOM and not delivered:
+            room = sent // 2
+        else:
+            return
+        self._room, self._learnt_at = min(room, self.room), time.monotonic()
+
+
+class TunnelGroup:
+    """A client's open tunnels, and what they share."""
+
+    def __init__(self, channel: Channel, affinity: Affinity, traffic: Traffic) -> None:
+        self.channel, self.affinity, self.traffic = channel, affinity, traffic
+        self.limit = StreamLimit()
+        self.open: set[ClientTunnel] = set()
+
+    def move(self, old_id: str, new_id: str) -> None:
+        """Gives up on the client's server for another, and ends the tunnels to the old one."""
+        self.affinity.move(old_id, new_id)
+        for tunnel in self.open.copy():
+            if tunnel.server_id not in ("", self.affinity.server_id):
+                tunnel.end(Unavailable(f"{self.channel.address} now leads to another server"))
+
+
+class ClientTunnel(Tunnel):
+    """It can be written to at once. Its own thread connects, reads and resumes."""
+
+    def __init__(self, group: TunnelGroup) -> None:
+        super().__init__(min(max(group.channel.timeout / 4, _SHORTEST_TICK), _LONGEST_TICK))
+        self.server_id = ""
+        """Of the server that has it, once one has answered."""
+        self.refused_for = 0.0
+        """If no server would take it, the seconds before another is worth trying."""
+        self.thread = threading.Thread(target=self._keep, name="ndwire-tunnel", daemon=True)
+        self._group = group
+        self._channel, self._affinity, self._limit = group.channel, group.affinity, group.limit
+        self._id = secrets.token_bytes(ID_BYTES)
+        self._outbox: SimpleQueue[Bytes | None] = SimpleQueue()
+        """For the current stream. None ends that."""
+        self._is_attached = True
+        self._stream_bytes = self._bytes_at_reset = self._delivered = 0
+        self._strangers = self._silent_ticks = 0
+        self._ticked_at = 0.0
+
+    def end(self, failure: Error | None = None) -> None:
+        super().end(failure)
+        self._outbox.put(None)
+
+    def _send(self, data: Bytes) -> None:
+        if self._is_attached:
+            self._outbox.put(data)
+
+    def _tick(self) -> None:
+        """Asks for a sign of life. Ticks are counted, since this process may be the one stalled."""
+        if (now := time.monotonic()) - self._ticked_at < self._tick_seconds / 2:
+            return
+        self._ticked_at, self._silent_ticks = now, self._silent_ticks + 1
+        timeout = self._channel.timeout
+        if self._silent_ticks >= max(timeout / self._tick_seconds, 2):
+            self.end(failures.silence(self._channel.address, timeout))
+            raise Broken
+        with self._sending:
+            self._send(b"")
+
+    def _keep(self) -> None:
+        failure = None
+        try:
+            self._carry()
+        except Error as cause:
+            failure = within("", cause)
+        except DecodeError:
+            failure = Error(f"the server at {self._channel.address} is not an ndwire server")
+        except RuntimeError:
+            # gRPC can start no thread, as at the interpreter's exit.
+            self.refused_for = _BUSY_SECONDS
+        finally:
+            self.end(failure or self._lost())
+            self._group.open.discard(self)
+
+    def _carry(self) -> None:
+        """Runs streams until the tunnel ends. Raises why it cannot go on."""
+        backoff, last_progress = Backoff(_RESUMING), None
+        while True:
+            began, was_ended = time.monotonic(), self.has_ended
+            try:
+                if not self._run_stream() or was_ended:
+                    return
+            except grpc.RpcError as cause:
+                failure = self._channel.translate(cause, Deadline())
+                progress = self._delivered, self.received, self._limit.room
+                if self._is_attached and (
+                    progress != last_progress or time.monotonic() - began > _SOUND_SECONDS
+                ):
+                    backoff, last_progress = Backoff(_RESUMING), progress
+                if was_ended or (pause := self._pause_after(cause, failure, backoff)) is None:
+                    raise failure from None
+                time.sleep(pause)
+            except ValueError:
+                # The channel was closed, or a fork has made it reconnect.
+                if self._channel.is_closed:
+                    raise failures.closed() from None
+            with self._sending:
+                self._is_attached, self._outbox = False, SimpleQueue()
+            self._group.traffic.count(round_trips=1)
+
+    def _pause_after(self, cause: grpc.RpcError, failure: Error, backoff: Backoff) -> float | None:
+        """The seconds to wait before resuming, or None if the tunnel is lost."""
+        if not failure.reason and failures.is_reset(cause) and not self._channel.is_closed:
+            self._bytes_at_reset = self._stream_bytes
+            return backoff.pause_after(Unavailable(str(failure)))
+        if self.server_id:
+            return backoff.pause_after(failure)
+        if classify(failure) is Transient.BUSY:
+            self.refused_for = _BUSY_SECONDS
+        elif not failure.reason and failures.lacks_method(cause):
+            self.refused_for = _ABSENT_SECONDS
+        return None
+
+    def _run_stream(self) -> bool:
+        """Runs one stream to its end, and returns whether the tunnel needs another."""
+        outbox, expected = self._outbox, self.server_id or self._affinity.server_id
+        opening = TunnelOpen(
+            id=self._id,
+            resume=bool(self.server_id),
+            received=self.received,
+            server_id=expected,
+            heartbeat_seconds=self._tick_seconds,
+        )
+        first = TunnelRequest(open=opening, consumed=self._consumed).SerializeToString()
+        rpc = Rpc("Tunnel", first, Deadline())
+        call = self._channel.start(rpc, "stream_stream", self._requests(first, outbox))
+        try:
+            response = TunnelResponse.FromString(next(call, b""))
+            if not self._is_own(response.opened, expected):
+                return self._meet_stranger(response.opened.server_id, expected)
+            goes_on = not response.close
+            if goes_on:
+                self._attach(response)
+            else:
+                self.end(self._lost())
+            for message in call:
+                self._silent_ticks = 0
+                if not self._accept(message, TunnelResponse):
+                    goes_on = False
+                    self.end(self._lost())
+            return goes_on
+        finally:
+            call.cancel()
+            outbox.put(None)
+
+    def _lost(self) -> Error:
+        return Unavailable(f"the server at {self._channel.address} ended the connection")
+
+    def _is_own(self, opened: TunnelOpened, expected: str) -> bool:
+        if not opened.server_id:
+            raise DecodeError
+        is_own = self._affinity.note(opened.server_id, opened.uptime_seconds)
+        return opened.server_id == expected if expected else is_own
+
+    def _meet_stranger(self, server_id: str, expected: str) -> bool:
+        """Returns whether to try again, since a proxy may lead to the right server next time."""
+        if not expected:
+            # This one has begun the work, but another thread has settled on another server.
+            return False
+        self._strangers += 1
+        if self._strangers >= _STRANGERS:
+            self._strangers = 0
+            self._group.move(expected, server_id)
+        return not self.server_id or self.server_id == self._affinity.server_id
+
+    def _attach(self, response: TunnelResponse) -> None:
+        received = response.opened.received
+        self.server_id, self._strangers, self._silent_ticks = response.opened.server_id, 0, 0
+        if self._is_attached:
+            return
+        self._limit.learn(self._bytes_at_reset, received - self._delivered)
+        self._bytes_at_reset, self._delivered = 0, received
+        self._release(response.consumed)
+        with self._sending:
+            self._is_attached = True
+            self._resend(received)
+            # An acknowledgement may have been dropped since this stream's first message.
+            self._send(b"")
+
+    def _requests(self, first: bytes, outbox: SimpleQueue[Bytes | None]) -> Iterator[bytes]:
+        """Yields a stream's messages, and stops short of the proxy's limit."""
+        self._stream_bytes = sent = 0
+        yield first
+        while not self.has_ended and (data := outbox.get()) is not None:
+            sent += _GRPC_FRAME_BYTES + HEADER_BYTES
+            if is_last := sent + len(data) >= (room := self._limit.room):
+                data = memoryview(data)[: max(int(room) - sent, 0)]
+            self._stream_bytes = sent = sent + len(data)
+            yield self._message(data)
+            del data
+            if is_last:
+                return
+        if self.has_ended:
+            yield _CLOSE

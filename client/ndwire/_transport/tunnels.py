@@ -1,0 +1,82 @@
+"""A client's tunnels: one for each thread that is in an RPC, and a few spare ones."""
+
+import threading
+import time
+from contextlib import suppress
+
+from ndwire._deadline import Deadline
+from ndwire._transport import failures
+from ndwire._transport.affinity import Affinity
+from ndwire._transport.carrier import Carrier, CarrierSource, Refused, Rpc
+from ndwire._transport.channel import Channel
+from ndwire._transport.lane_carrier import LaneCarrier
+from ndwire._transport.traffic import Traffic
+from ndwire._transport.tunnel import ClientTunnel, TunnelGroup
+from ndwire.wire.lane import Lane
+from ndwire.wire.services import MAX_REQUEST_BYTES
+
+# Each has two threads, and one of the few streams that a proxy allows a connection.
+_MAX_IDLE = 16
+
+
+class _TunnelCarrier(LaneCarrier):
+    def __init__(self, tunnel: ClientTunnel, source: "Tunnels") -> None:
+        super().__init__(Lane(tunnel), source.give_back)
+        self._tunnel, self._source = tunnel, source
+
+    def why_broken(self, deadline: Deadline) -> Exception:
+        if seconds := self._tunnel.refused_for:
+            self._source.refused_until = time.monotonic() + seconds
+            return Refused()
+        return super().why_broken(deadline)
+
+
+class Tunnels(CarrierSource):
+    def __init__(self, channel: Channel, affinity: Affinity, traffic: Traffic) -> None:
+        self.refused_until = 0.0
+        self._group = TunnelGroup(channel, affinity, traffic)
+        self._idle: list[LaneCarrier] = []
+        self._is_closed = False
+
+    def take(self, rpc: Rpc) -> Carrier | None:
+        if len(rpc.request) > MAX_REQUEST_BYTES:
+            return None
+        with suppress(IndexError):
+            while (carrier := self._idle.pop()).lane.pipe.has_ended:
+                continue
+            return carrier
+        if self._is_closed or time.monotonic() < self.refused_until:
+            return None
+        tunnel = ClientTunnel(self._group)
+        self._group.open.add(tunnel)
+        try:
+            tunnel.thread.start()
+        except RuntimeError:
+            # There is no thread to be had at the interpreter's exit.
+            self._group.open.discard(tunnel)
+            return None
+        except BaseException:
+            tunnel.end()
+            raise
+        if self._is_closed:
+            tunnel.end(failures.closed())
+        return _TunnelCarrier(tunnel, self)
+
+    def give_back(self, carrier: LaneCarrier) -> None:
+        if len(self._idle) < _MAX_IDLE:
+            self._idle.append(carrier)
+        else:
+            carrier.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        for tunnel in self._group.open.copy():
+            tunnel.end(failures.closed())
+        self._idle.clear()
+
+    def await_closed(self, seconds: float) -> None:
+        """Gives the server time to hear of the end, so that it stops their work at once."""
+        end = time.monotonic() + seconds
+        for tunnel in self._group.open.copy():
+            if tunnel.thread.is_alive() and tunnel.thread is not threading.current_thread():
+                tunnel.thread.join(max(end - time.monotonic(), 0))

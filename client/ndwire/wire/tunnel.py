@@ -1,0 +1,182 @@
+"""A pipe that runs inside gRPC streams, and outlasts them. `tunnel.proto` gives its format.
+
+Each end keeps what it has written until the other has consumed it. So when a proxy resets a
+stream, the next one goes on from the very byte where that stopped, and the lane above sees nothing.
+"""
+
+import math
+import struct
+import threading
+import time
+from abc import abstractmethod
+from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from ndwire.errors import Error, error
+from ndwire.v1.tunnel_pb2 import TunnelRequest, TunnelResponse
+from ndwire.wire.pipes import Broken, Bytes, Pipe
+
+Message = TypeVar("Message", TunnelRequest, TunnelResponse)
+Item = TypeVar("Item")
+
+ID_BYTES = 16
+WINDOW_BYTES = 8 << 20
+_PIECE_BYTES = 1 << 20
+_ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4
+# A window of single bytes would take far more memory than its size.
+_MAX_PIECES = 1 << 16
+
+# The fields `consumed` and `data`, whose length is padded to four bytes. protobuf would copy the
+# data twice more.
+_HEADER = struct.Struct("<BQBI")
+_CONSUMED_TAG, _DATA_TAG = 1 << 3 | 1, 2 << 3 | 2
+HEADER_BYTES = _HEADER.size
+
+
+def _padded_varint(n: int) -> int:
+    return 0x808080 | n & 0x7F | n << 1 & 0x7F00 | n << 2 & 0x7F0000 | n << 3 & 0x7F000000
+
+
+class Tunnel(Pipe):
+    """One end of a tunnel. A subclass supplies the streams, and a thread that reads each."""
+
+    def __init__(self, tick_seconds: float = math.inf) -> None:
+        super().__init__()
+        self.received = 0
+        self._tick_seconds = tick_seconds
+        self._arrived: SimpleQueue[Bytes | None] = SimpleQueue()
+        self._unread: Bytes = b""
+        self._consumed = self._reported = 0
+        self._written = self._acknowledged = 0
+        self._kept: deque[tuple[int, Bytes]] = deque()
+        """The pieces that may have to go again, each after the offset of its end."""
+        self._window_moved: SimpleQueue[None] = SimpleQueue()
+        self._sending = threading.RLock()
+
+    @abstractmethod
+    def _send(self, data: Bytes) -> None:
+        """Sends `self._message(data)`, if there is a stream. `_sending` is held."""
+
+    def _tick(self) -> None:
+        """Is called after each `tick_seconds` for which a thread has waited."""
+        return
+
+    def end(self, failure: Error | None = None) -> None:
+        super().end(failure)
+        self._kept.clear()
+        self._arrived.put(None)
+        self._window_moved.put(None)
+
+    def acknowledge(self) -> None:
+        if self._reported != self._consumed:
+            self._reported = self._consumed
+            with self._sending:
+                self._send(b"")
+
+    def write(self, data: Bytes) -> None:
+        if len(data) > _PIECE_BYTES:
+            for start in range(0, len(data), _PIECE_BYTES):
+                self.write(memoryview(data)[start : start + _PIECE_BYTES])
+            return
+        while not (self._has_room(len(data)) or self.has_ended):
+            self._wait(self._window_moved)
+        if self.has_ended:
+            raise Broken
+        with self._sending:
+            self._written += len(data)
+            self._kept.append((self._written, data))
+            self._send(data)
+
+    def write_some(self, data: bytes) -> bytes:
+        if self._has_room(len(data)):
+            with suppress(Broken):
+                self.write(data)
+                return b""
+        return data
+
+    def read(self, wanted: int) -> bytes:
+        data, self._unread = self._unread or self._next_piece(), b""
+        return bytes(data)
+
+    def read_into(self, view: memoryview) -> int:
+        data = memoryview(self._unread or self._next_piece())
+        count = min(len(data), len(view))
+        view[:count], self._unread = data[:count], data[count:] or b""
+        return count
+
+    def is_readable(self, seconds: float) -> bool:
+        if not self._unread:
+            with suppress(Empty):
+                self._unread = self._consume(self._arrived.get(timeout=seconds))
+        return bool(self._unread)
+
+    def _has_room(self, size: int) -> bool:
+        return self._written + size - self._acknowledged <= WINDOW_BYTES
+
+    def _next_piece(self) -> Bytes:
+        return self._consume(self._wait(self._arrived))
+
+    def _consume(self, piece: Bytes | None) -> Bytes:
+        if piece is None:
+            self._arrived.put(None)
+            raise Broken
+        self._consumed += len(piece)
+        if self._consumed - self._reported >= _ACKNOWLEDGE_BYTES:
+            self.acknowledge()
+        return piece
+
+    def _wait(self, queue: SimpleQueue[Item]) -> Item:
+        while (left := self._until - time.monotonic()) > 0:
+            seconds = min(left, self._tick_seconds)
+            try:
+                return queue.get(timeout=None if seconds == math.inf else seconds)
+            except Empty:
+                pass
+            if seconds < left:
+                self._tick()
+        raise Broken
+
+    def _message(self, data: Bytes) -> bytes:
+        self._reported = consumed = self._consumed
+        return _HEADER.pack(_CONSUMED_TAG, consumed, _DATA_TAG, _padded_varint(len(data))) + data
+
+    def _accept(self, message: bytes, kind: type[Message]) -> bool:
+        """Takes one of the other end's messages. Returns False if it closes the tunnel."""
+        size, goes_on = len(message) - HEADER_BYTES, True
+        tag, consumed, *data_field = _HEADER.unpack_from(message) if size >= 0 else (0, 0)
+        if tag == _CONSUMED_TAG and data_field == [_DATA_TAG, _padded_varint(size)]:
+            data: Bytes = memoryview(message)[HEADER_BYTES:]
+        else:
+            parsed = kind.FromString(message)
+            consumed, data, goes_on = parsed.consumed, parsed.data, not parsed.close
+        self._release(consumed)
+        if data:
+            self.received += len(data)
+            if self.received - self._consumed > WINDOW_BYTES or self._arrived.qsize() > _MAX_PIECES:
+                raise error("BAD_MESSAGE", "more was sent than the tunnel has room for")
+            self._arrived.put(data)
+        return goes_on
+
+    def _release(self, consumed: int) -> None:
+        if consumed > self._acknowledged:
+            if consumed > self._written:
+                raise error("BAD_MESSAGE", "more bytes were consumed than were sent")
+            self._acknowledged = consumed
+            try:
+                while self._kept and self._kept[0][0] <= consumed:
+                    self._kept.popleft()
+            except IndexError:
+                # Another thread has just ended the tunnel.
+                return
+            if self._window_moved.empty():
+                self._window_moved.put(None)
+
+    def _resend(self, received: int) -> None:
+        """Sends what comes after that offset again, on a new stream. `_sending` is held."""
+        if not self._acknowledged <= received <= self._written:
+            raise error("BAD_MESSAGE", f"the tunnel cannot go on from byte {received}")
+        for end, piece in self._kept.copy():
+            if end > received:
+                self._send(memoryview(piece)[max(len(piece) - (end - received), 0) :])

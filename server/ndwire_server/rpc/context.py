@@ -1,0 +1,185 @@
+"""One RPC from its arrival to its end, whatever carries it: its caller, messages and record."""
+
+import itertools
+import logging
+import math
+import secrets
+import threading
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from ndwire.errors import Error, Unauthenticated, error, within
+from ndwire.wire.pipes import Broken
+from ndwire.wire.tensors import Array
+from ndwire_server import logs
+from ndwire_server.access import Caller, Tokens
+from ndwire_server.meter import METER
+from ndwire_server.rpc.concurrency import ConcurrencyLimit
+from ndwire_server.workers.host_memory import out_of_memory
+from ndwire_server.workers.interface import Terms
+
+log = logging.getLogger(__name__)
+
+_RUN = secrets.token_hex(3)
+_NUMBERS = itertools.count(1)
+_NOBODY = Caller("")
+# A client's deadline ends a little before the server's copy of it.
+_LATE_SECONDS = 0.25
+_HINT_SECONDS = {"SERVER_BUSY": 0.5, "MEMORY_BUSY": 0.25}
+
+
+class Route(NamedTuple):
+    """A servicer's method, and how its RPCs are admitted, parsed and answered."""
+
+    name: str
+    serve: Callable[[Any, Any], Any]
+    """`serve(request, rpc)` returns the response, or sends a stream of them by `rpc.respond`.
+
+    Streams stay serialised, in both directions.
+    """
+    limit: "ConcurrencyLimit[Endable]"
+    parse: Callable[[bytes], Any]
+    serialise: Callable[[Any], bytes]
+    takes_stream: bool
+    gives_stream: bool
+    may_idle: bool
+    """It stays open for as long as its client likes, which need send nothing."""
+
+
+class Endable(ABC):
+    """Something that a caller holds open, and that the server may cut off: an RPC or a tunnel."""
+
+    def __init__(self, method: str) -> None:
+        self.method = method
+        self.began = time.monotonic()
+        self.request_id = f"{_RUN}-{next(_NUMBERS):x}"
+        self.caller = _NOBODY
+        self.authorization = ""
+        """The header with its token. An RPC on a lane has none, and ends with the lane."""
+        self.cancelled = threading.Event()
+        """Is set when it is cut short. A handler runs on after that unless it looks."""
+        self.waiting_since = math.inf
+        """Since when it has waited for its client to send or to read."""
+
+    @abstractmethod
+    def cut(self) -> None:
+        """Ends it, without a word to its client. It must not wait."""
+
+    @abstractmethod
+    def when_ended(self, callback: Callable[[], None]) -> bool:
+        """Has the callback called when it ends. False if that has happened already."""
+
+    def allow_idling(self) -> None:
+        """Says that its client may from now on be silent for any time."""
+        return
+
+    def drop(self) -> None:
+        """Cuts it off for a stalled client."""
+        # A lane that is merely idle has done no wrong.
+        if self.method not in ("OpenLane", "Tunnel"):
+            name = self.caller.name
+            fields = {"request_id": self.request_id, "method": self.method, "name": name}
+            message = "a client that neither sends nor reads is cut off"
+            log.warning(message, extra={"fields": fields})
+        self.cut()
+
+    def check_token(self, tokens: Tokens) -> None:
+        """Cuts it off if its token has since been revoked, or given another name or role."""
+        with suppress(Unauthenticated):
+            if not self.authorization or tokens.identify(self.authorization) == self.caller:
+                return
+        self.cut()
+
+
+class RpcContext(Endable):
+    """What a servicer knows of its RPC. There is a subclass for each carrier."""
+
+    responds_at_once = False
+    """Whether `respond` is quick enough for the thread that reads requests to call it."""
+
+    def __init__(self, route: Route, seconds: float) -> None:
+        super().__init__(route.name)
+        self.route = route
+        self.deadline = self.began + seconds
+        self.is_last = False
+        """The server is stopping, so this may only finish what a session has begun."""
+        logs.current.request_id = self.request_id
+
+    @abstractmethod
+    def admit(self) -> None:
+        """Identifies the caller, and counts the RPC in its limit. No message is read before."""
+
+    @abstractmethod
+    def request(self) -> bytes:
+        """Reads the only request."""
+
+    @abstractmethod
+    def requests(self) -> Iterator[bytes]:
+        """Reads a stream of requests."""
+
+    @abstractmethod
+    def fill(self, array: Array, requests: Iterator[bytes]) -> None:
+        """Reads the rest of the requests, which are the elements of this array."""
+
+    @abstractmethod
+    def respond(self, response: bytes | Array) -> None:
+        """Sends one of a stream's responses, or an array's elements. Threads must take turns."""
+
+    @abstractmethod
+    def finish(self, response: bytes, failure: Error | None) -> None:
+        """Ends the RPC with its failure, or with its response if it has only one."""
+
+    @property
+    def owner(self) -> str:
+        return self.caller.name
+
+    def terms(self, patience: float = 0) -> Terms:
+        return Terms(self.cancelled, "", False, None, False, self.deadline, self.owner, patience)
+
+    def refuse_if_last(self) -> None:
+        if self.is_last:
+            raise error("SHUTTING_DOWN", "the server is stopping, and takes no new work")
+
+    def begin_sending(self) -> None:
+        self.waiting_since = time.monotonic()
+
+    def end_sending(self, size: int) -> None:
+        since, self.waiting_since = self.waiting_since, math.inf
+        METER.moved("sent", size, max(time.monotonic() - since, 0))
+
+    def failure(self, cause: Exception) -> Error:
+        """What the client is told. It has no traceback, which would hold the request's tensors."""
+        if isinstance(cause, Error):
+            failure = within("", cause)
+        elif isinstance(cause, DecodeError):
+            failure = error("BAD_MESSAGE", f"the request is not a valid {self.method} message")
+        elif isinstance(cause, MemoryError):
+            failure = out_of_memory()
+        elif isinstance(cause, grpc.RpcError | Broken):
+            self.cancelled.set()
+            failure = error("CANCELLED", "the request's stream was cut")
+        else:
+            log.error("%s failed", self.method, exc_info=cause)
+            failure = error("INTERNAL", f"{self.method} failed inside the server: see its log")
+        traceback.clear_frames(cause.__traceback__)
+        failure.request_id = self.request_id
+        if failure.retry_after is None:
+            failure.retry_after = _HINT_SECONDS.get(failure.reason or "")
+        return failure
+
+    def record(self, failure: Error | None, moved: tuple[int, int] = (0, 0)) -> None:
+        now = time.monotonic()
+        if failure and self.cancelled.is_set():
+            is_late = self.deadline - now < _LATE_SECONDS
+            status, reason = "DEADLINE_EXCEEDED" if is_late else "CANCELLED", ""
+        else:
+            status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
+        logs.request(self.method, self.owner, status, reason, now - self.began, moved)
+        logs.current.request_id = ""
