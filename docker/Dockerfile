@@ -26,6 +26,7 @@ COPY --from=build /opt/ndwire /opt/ndwire
 # Off loopback, the server will not start without tokens, mutual TLS or --insecure.
 ENV PATH=/opt/ndwire/bin:$PATH \
     NDWIRE_LISTEN=0.0.0.0:50051 \
+    NDWIRE_LANE_LISTEN=:50052 \
     NDWIRE_HTTP=0.0.0.0:9464 \
     NDWIRE_DATA_DIR=/var/lib/ndwire \
     NDWIRE_DEVICES=cpu
@@ -33,7 +34,7 @@ ENV PATH=/opt/ndwire/bin:$PATH \
 USER 10001:10001
 WORKDIR /home/ndwire
 VOLUME /var/lib/ndwire
-EXPOSE 50051 9464
+EXPOSE 50051 50052 9464
 HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
     CMD ["python", "/opt/ndwire/healthcheck.py"]
 ENTRYPOINT ["ndwire"]

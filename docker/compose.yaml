@@ -45,6 +45,8 @@ x-server: &server
     - data:/var/lib/ndwire
   ports:
     - ${NDWIRE_PUBLISH:-127.0.0.1}:50051:50051
+    # Lanes. Clients dial the number that the server listens on.
+    - ${NDWIRE_PUBLISH:-127.0.0.1}:50052:50052
     - ${NDWIRE_PUBLISH_WEB:-127.0.0.1}:9464:9464
   networks:
     default: {aliases: [ndwire]}

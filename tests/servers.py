@@ -61,6 +61,16 @@ def eventually(condition, seconds=15):
         time.sleep(0.02)
 
 
+def iterations_for(server, seconds):
+    """The `power_iters` that keep a small `spectral_norm` busy for at least about that long."""
+    times = []
+    for _ in range(3):
+        began = time.perf_counter()
+        server.client.call("spectral_norm", np.eye(2), power_iters=2000)
+        times.append(time.perf_counter() - began)
+    return int(2000 * seconds / min(times))
+
+
 def tensor(array):
     array = np.asarray(array)
     dtype = f"DTYPE_{array.dtype.name.upper()}"
@@ -113,8 +123,13 @@ class _Bearer(
 class Raw:
     """A client with nothing but the generated stub and gRPC's default limits."""
 
-    def __init__(self, address, token=None, options=()):
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
+    def __init__(self, address, token=None, options=(), ca=None, pair=()):
+        options = [("grpc.enable_http_proxy", 0), *options]
+        if ca:
+            credentials = grpc.ssl_channel_credentials(*(path.read_bytes() for path in (ca, *pair)))
+            self.channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self.channel = grpc.insecure_channel(address, options)
         if token:
             self.channel = grpc.intercept_channel(self.channel, _Bearer(token))
         self.stub = service_pb2_grpc.TensorServiceStub(self.channel)
@@ -162,7 +177,15 @@ class Raw:
 
 class Server:
     def __init__(
-        self, folder, *flags, env=None, listen="127.0.0.1:0", data=None, program=NDWIRE, token=None
+        self,
+        folder,
+        *flags,
+        env=None,
+        listen="127.0.0.1:0",
+        data=None,
+        program=NDWIRE,
+        token=None,
+        ca=None,
     ):
         self.data = data or folder / f"data-{time.monotonic_ns()}"
         self._log = folder / f"server-{time.monotonic_ns()}.log"
@@ -173,9 +196,9 @@ class Server:
         eventually(lambda: "\n" in out.read_text() or self.process.poll() is not None, 90)
         line = out.read_text()
         assert line.startswith("ndwire is serving on "), self.log
-        self.address = line.split()[-1]
-        self.client = ndwire.connect(self.address, token=token)
-        self.raw = Raw(self.address, token)
+        self.address = line.removeprefix("ndwire is serving on ").removesuffix("\n")
+        self.client = ndwire.connect(self.address, token=token, tls=ca and ndwire.TLS(ca=ca))
+        self.raw = Raw(self.address, token, ca=ca)
 
     @property
     def http(self):

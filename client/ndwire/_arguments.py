@@ -109,9 +109,11 @@ def split_arguments(
     """The op with a port for each input, the inputs that were given, and the attributes."""
     if op.is_variadic:
         op = op.taking(len(positional) + sum(name[-1:].isdigit() for name in named))
+    given = dict(zip(op.input_names, positional, strict=False))
+    if not named and len(given) == len(positional):
+        return op, given, {}
     try:
         check_count(op, len(positional))
-        given = dict(zip(op.input_names, positional, strict=False))
         for name in op.input_names:
             if name in named:
                 if name in given:

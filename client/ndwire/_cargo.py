@@ -49,7 +49,7 @@ class Cargo:
             return message
         elif value.array.nbytes <= self._room:
             self._room -= value.array.nbytes
-            return value.array
+            return wire.little_endian(value.array)
         else:
             handle = self._upload(value.array)
         return tensor_pb2.Operand(handle=handle)
@@ -61,10 +61,8 @@ class Cargo:
         else:
             wire.write_bytes(message.tensor, packed)
 
-    def unload(self, result: wire.Array | tensor_pb2.Result) -> wire.Array:
+    def unload(self, result: tensor_pb2.Result) -> wire.Array:
         """The server opens a session for a large result, if the request had none."""
-        if not isinstance(result, tensor_pb2.Result):
-            return result
         self.session_id = self.session_id or result.held.handle.session_id
         return self._transfers.receive(result, self._deadline)
 

@@ -8,12 +8,11 @@ from typing import Any, Self, overload
 import numpy as np
 
 from ndwire._admin import Admin
-from ndwire._arguments import Operand, device_name, name_list, split_arguments, to_operand
-from ndwire._cargo import sendable
+from ndwire._arguments import device_name, name_list, split_arguments, to_operand
 from ndwire._deadline import Deadline
 from ndwire._durable.jobs import Jobs
 from ndwire._durable.tensors import Tensors
-from ndwire._exchange import Call, Held, perform
+from ndwire._exchange import Call, perform, to_operands, with_spec
 from ndwire._info import ServerInfo, Stats, read_info
 from ndwire._outputs import pack_outputs
 from ndwire._remote import recording
@@ -26,8 +25,7 @@ from ndwire.errors import quote
 from ndwire.graph.request import check_names
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact
-from ndwire.ops.record import Op, Reads
-from ndwire.ops.spec import Spec, invalid
+from ndwire.ops.spec import invalid
 from ndwire.v1 import server_pb2
 from ndwire.wire.address import DEFAULT_ADDRESS
 from ndwire.wire.tensors import Array
@@ -36,22 +34,6 @@ from ndwire.wire.tensors import Array
 def _local(argument: Any) -> Any:
     # DLPack, which comes first for other arrays, has no bfloat16 in NumPy.
     return np.asarray(argument) if isinstance(argument, RemoteArray) else argument
-
-
-def _operands(
-    op: Op, given: Mapping[str, Any], what: str, deadline: Deadline
-) -> dict[str, Operand | Held]:
-    """The values that are not None. Remote arrays are waited for, and go by their handles."""
-    sizes = [port.name for port in op.inputs if port.reads is Reads.SIZES]
-    operands: dict[str, Operand | Held] = {}
-    for name, argument in given.items():
-        if argument is not None:
-            sent = _local(argument) if name in sizes else argument
-            found = sendable(sent, f"{op.name}: {what}{name}", deadline)
-            operands[name] = (
-                found if isinstance(found, Operand) else Held(found, Spec(sent.dtype, sent.shape))
-            )
-    return operands
 
 
 class Client:
@@ -88,10 +70,10 @@ class Client:
         deadline = Deadline(timeout)
         record, given, attrs = split_arguments(find_op(op), inputs, named)
         names = record.output_names if outputs is None else name_list(outputs, "outputs")
-        operands = _operands(record, given, "", deadline)
-        call = Call(record, operands, attrs, names, {}, (), device_name(device))
+        operands = to_operands(record, "input", given, deadline)
+        call = Call(record, operands, attrs, names, (), device_name(device))
         results = perform(call, self._link.transfers, deadline)
-        return pack_outputs(outputs, names, tuple([results[name] for name in names]))
+        return pack_outputs(outputs, names, tuple(map(results.__getitem__, names)))
 
     def vjp(
         self,
@@ -111,27 +93,28 @@ class Client:
         """
         deadline = Deadline(timeout)
         record, given, attrs = split_arguments(find_op(op), inputs, named)
-        present = _operands(record, given, "", deadline)
+        operands = to_operands(record, "input", given, deadline)
+        present = {name: x for (_, name), x in operands.items()}
         asked = dict.fromkeys(present if wrt is None else name_list(wrt, "wrt"))
         check_names(record, "input", asked, present)
         if not isinstance(cotangent, Mapping):
             cotangent = {record.output_names[0]: cotangent}
         check_names(record, "output", name_list(list(cotangent), "cotangent"), record.output_names)
-        cotangents = _operands(record, cotangent, "the cotangent of ", deadline)
+        cotangents = to_operands(record, "cotangent", cotangent, deadline)
         if not cotangents:
             raise invalid(f"{op}: the cotangent is None")
-        flows = any(port.name in cotangents and not port.constant for port in record.outputs)
-        wanted = [
+        flows = any(("cotangent", x.name) in cotangents and not x.constant for x in record.outputs)
+        wanted = tuple(
             port.name
             for port in record.inputs
             if flows and port.differentiable and port.name in asked
-            if is_inexact(present[port.name].spec.dtype)
-        ]
+            if is_inexact(with_spec(present[port.name]).spec.dtype)
+        )
         if wanted:
-            call = Call(record, present, attrs, (), cotangents, tuple(wanted), device_name(device))
+            call = Call(record, operands | cotangents, attrs, (), wanted, device_name(device))
             gradients = perform(call, self._link.transfers, deadline)
         else:
-            Call(record, present, attrs, (), {}, (), device_name(device)).check()
+            Call(record, operands, attrs, (), (), device_name(device)).check()
             gradients = {}
         return tuple(gradients.get(name) for name in given)
 

@@ -2,20 +2,24 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from ndwire._arguments import Operand
+import numpy as np
+
+from ndwire._arguments import Operand, to_operand
 from ndwire._cache import SizedCache
-from ndwire._cargo import Cargo
+from ndwire._cargo import Cargo, sendable
 from ndwire._deadline import Deadline
+from ndwire._remote.array import RemoteArray
 from ndwire._remote.values import Value
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, Transient, retry
 from ndwire._transport.transfers import Transfers
 from ndwire.graph.builder import Graph, NeedsElements
 from ndwire.graph.prune import prune
-from ndwire.graph.request import Request, build, call_request
+from ndwire.graph.request import build, call_request
 from ndwire.ops.attributes import Attrs
-from ndwire.ops.record import Op, Step
+from ndwire.ops.dtypes import DTYPES
+from ndwire.ops.record import Op, Reads, Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire import codec
@@ -27,29 +31,61 @@ _CHECK_BYTES = 256 << 10
 # A session is for one call alone, and ops are pure, so a call that loses it can start again.
 _BUDGET = WHILE_MEMORY_IS_BUSY | {Transient.SESSION_LOST: 1}
 _HEADS: SizedCache[Hashable, bytes] = SizedCache(1 << 20)
+_NATIVE, _INT64 = frozenset(DTYPES.values()), range(-(2**63), 2**63)
 
-Arrays = dict[str, wire.Array]
+Arrays: TypeAlias = dict[str, wire.Array]
 
 
-class Held(NamedTuple):
+class _Held(NamedTuple):
     """An operand that is on the server already."""
 
     value: Value
     spec: Spec
 
 
+Operands: TypeAlias = dict[codec.Slot, Any]
+"""Each is an array or a number that the codec takes as it is, or an `Operand`, or is `_Held`."""
+
+
+def to_operands(op: Op, role: str, given: Mapping[str, Any], deadline: Deadline) -> Operands:
+    """The values that are not None. Remote arrays are waited for, and go by their handles."""
+    operands: Operands = {}
+    for name, x in given.items():
+        kind = type(x)
+        is_number = kind is float or (kind is int and x in _INT64)
+        if is_number or (kind is np.ndarray and x.dtype in _NATIVE):
+            operands[role, name] = x
+        elif x is not None:
+            if isinstance(x, RemoteArray) and (role, name) in _size_slots(op):
+                x = np.asarray(x)
+            what = name if role == "input" else f"the {role} of {name}"
+            found = sendable(x, f"{op.name}: {what}", deadline)
+            operands[role, name] = (
+                found if isinstance(found, Operand) else _Held(found, Spec(x.dtype, x.shape))
+            )
+    return operands
+
+
+def _size_slots(op: Op) -> list[codec.Slot]:
+    return [("input", port.name) for port in op.inputs if port.reads is Reads.SIZES]
+
+
+def with_spec(operand: Any) -> Operand | _Held:
+    return operand if isinstance(operand, Operand | _Held) else to_operand(operand, "an operand")
+
+
 class Call(NamedTuple):
     op: Op
-    inputs: Mapping[str, Operand | Held]
+    operands: Operands
     attrs: Attrs
     outputs: tuple[str, ...]
-    cotangents: Mapping[str, Operand | Held]
     wrt: tuple[str, ...]
     device: str
 
-    def check(self) -> set[Spec]:
+    def check(self) -> set[codec.Slot]:
         """Runs the server's own validator here, and returns the operands that it will read."""
-        arrays = {v.spec: v.array for v in self.inputs.values() if isinstance(v, Operand)}
+        operands = {slot: with_spec(x) for slot, x in self.operands.items()}
+        arrays = {x.spec: x.array for x in operands.values() if isinstance(x, Operand)}
         sizes = set()
 
         def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
@@ -58,22 +94,18 @@ class Call(NamedTuple):
             sizes.add(value)
             return tuple(arrays[value].tolist())
 
-        graph = Graph(read_sizes)
-        try:
-            outputs, gradients = build(graph, self._request())
-        except NeedsElements:
-            return {operand.spec for operand in (*self.inputs.values(), *self.cotangents.values())}
-        return prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
-
-    def _request(self) -> Request:
-        return call_request(
-            self.op,
-            {name: operand.spec for name, operand in self.inputs.items()},
-            self.attrs,
-            self.outputs,
-            {name: operand.spec for name, operand in self.cotangents.items()},
-            self.wrt,
+        inputs, cotangents = (
+            {name: x.spec for (role, name), x in operands.items() if role == wanted}
+            for wanted in ("input", "cotangent")
         )
+        graph = Graph(read_sizes)
+        request = call_request(self.op, inputs, self.attrs, self.outputs, cotangents, self.wrt)
+        try:
+            outputs, gradients = build(graph, request)
+        except NeedsElements:
+            return set(operands)
+        read = prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
+        return {slot for slot, x in operands.items() if x.spec in read}
 
 
 def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
@@ -81,13 +113,28 @@ def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
     return retry(partial(_exchange, call, transfers, deadline), _BUDGET, deadline)
 
 
-def _head(call: Call) -> bytes:
-    """Its serialised request, without the operands."""
+def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
+    op, operands, attrs, outputs, wrt, device = call
     # As text, since 1, 1.0 and True are equal, as are 0.0 and -0.0.
-    attrs = repr(call.attrs) if call.attrs else ""
-    key = call.op.name, attrs, call.outputs, call.wrt, call.device
-    if head := _HEADS.get(key):
-        return head
+    key = op.name, repr(attrs) if attrs else "", outputs, wrt, device
+    head = _HEADS.get(key) or _head(call, key)
+    with Cargo(transfers, deadline) as cargo:
+        values = list(operands.items()) if _are_inline(operands) else _pack(call, cargo)
+        if cargo.session_id:
+            # Messages that are joined are merged.
+            options = run_pb2.RunOptions(session_id=cargo.session_id)
+            head += run_pb2.CallRequest(options=options).SerializeToString()
+        request = codec.CALL_REQUEST.encode(head, values)
+        reply = transfers.transport.exchange("Call", request, deadline)
+        outline, results = codec.RESPONSE.decode(reply)
+        arrays = {}
+        for (_, name), form, result in zip(outline.slots, outline.forms, results, strict=True):
+            arrays[name] = result if form else cargo.unload(result)
+        return arrays
+
+
+def _head(call: Call, key: Hashable) -> bytes:
+    """Serialises its request without the operands, and keeps that under the key."""
     request = run_pb2.CallRequest(op=call.op.name, outputs=call.outputs)
     for name, value in call.attrs.items():
         write_attribute(request.attributes[name], value)
@@ -97,33 +144,33 @@ def _head(call: Call) -> bytes:
     if call.device:
         request.options.device = call.device
     head = request.SerializeToString(deterministic=True)
-    _HEADS.put(key, head, 512 + len(attrs) + 8 * len(head))
+    _HEADS.put(key, head, 512 + 16 * len(head))
     return head
 
 
-def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
-    operands = [(x.spec.nbytes, ("input", name), x) for name, x in call.inputs.items()]
-    if call.cotangents:
-        operands += [(x.spec.nbytes, ("cotangent", name), x) for name, x in call.cotangents.items()]
+def _are_inline(operands: Operands) -> bool:
+    """Whether they can all go in the request as they are."""
+    size = 0
+    for x in operands.values():
+        if type(x) is np.ndarray:
+            size += x.nbytes
+        elif type(x) not in (float, int):
+            return False
+    return size <= _CHECK_BYTES
+
+
+def _pack(call: Call, cargo: Cargo) -> list[tuple[codec.Slot, Any]]:
+    """Uploads what is large, unless the op reads only its shape."""
+    operands = [(slot, with_spec(x)) for slot, x in call.operands.items()]
     # The smallest go inline first, so that the fewest need an upload.
-    operands.sort()
-    needed = call.check() if operands and operands[-1][0] > _CHECK_BYTES else None
-    with Cargo(transfers, deadline) as cargo:
-        values: list[tuple[codec.Slot, wire.Array | tensor_pb2.Operand]] = []
-        for _, slot, x in operands:
-            if isinstance(x, Held):
-                values.append((slot, cargo.pack(x.value)))
-            elif needed is None or x.spec.weak or x.spec in needed:
-                values.append((slot, cargo.pack(x)))
-            else:
-                values.append((slot, tensor_pb2.Operand(spec=wire.encode_spec(x.spec))))
-        head = _head(call)
-        if cargo.session_id:
-            # Messages that are joined are merged.
-            options = run_pb2.RunOptions(session_id=cargo.session_id)
-            head += run_pb2.CallRequest(options=options).SerializeToString()
-        request = codec.CALL_REQUEST.encode(head, values)
-        reply = codec.RESPONSE.decode(transfers.transport.exchange("Call", request, deadline))
-        return {
-            name: cargo.unload(x) for (_, name), x in zip(reply.slots, reply.values, strict=True)
-        }
+    operands.sort(key=lambda pair: pair[1].spec.nbytes)
+    needed = call.check() if operands[-1][1].spec.nbytes > _CHECK_BYTES else call.operands
+    values: list[tuple[codec.Slot, Any]] = []
+    for slot, x in operands:
+        if isinstance(x, _Held):
+            values.append((slot, cargo.pack(x.value)))
+        elif x.spec.weak or slot in needed:
+            values.append((slot, cargo.pack(x)))
+        else:
+            values.append((slot, tensor_pb2.Operand(spec=wire.encode_spec(x.spec))))
+    return values

@@ -47,6 +47,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refuses over one request a second for its credentials."
 
+      - alert: NdwireCertificateExpiring
+        expr: ndwire_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} has under a week left. Replace its files."
+
       - alert: NdwireWorkerDown
         expr: ndwire_worker_up == 0
         for: 2m

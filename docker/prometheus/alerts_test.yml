@@ -282,3 +282,19 @@ tests:
           - exp_labels: {job: ndwire, instance: ill, severity: warning}
             exp_annotations:
               summary: "ill has over 80% of the files open that it may."
+
+  - name: NdwireCertificateExpiring
+    interval: 1m
+    input_series:
+      - series: ndwire_certificate_expiry_timestamp_seconds{job="ndwire",instance="ill"}
+        values: 500000x30
+      - series: ndwire_certificate_expiry_timestamp_seconds{job="ndwire",instance="well"}
+        values: 700000x30
+    alert_rule_test:
+      - {alertname: NdwireCertificateExpiring, eval_time: 9m, exp_alerts: []}
+      - alertname: NdwireCertificateExpiring
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: ndwire, instance: ill, severity: warning}
+            exp_annotations:
+              summary: "The certificate of ill has under a week left. Replace its files."

@@ -1,12 +1,9 @@
 import json
-import ssl
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
-import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import ndwire
@@ -230,93 +227,3 @@ def test_a_bad_token_file_is_explained_and_not_quoted(tmp_path, content, message
     )
     assert (result.returncode, message in result.stderr) == (1, True), result.stderr
     assert "hunter2" not in result.stderr
-
-
-@pytest.fixture
-def pki(tmp_path):
-    ca = trustme.CA()
-    ca.cert_pem.write_to_path(tmp_path / "ca")
-    issued = {
-        "server": ca.issue_cert("127.0.0.1"),
-        "ada": ca.issue_cert("ada.invalid", common_name="ada"),
-        "bob": ca.issue_cert("bob.invalid"),
-        "stranger": trustme.CA().issue_cert("ada.invalid", common_name="ada"),
-    }
-    for name, leaf in issued.items():
-        leaf.cert_chain_pems[0].write_to_path(tmp_path / f"{name}.crt")
-        leaf.private_key_pem.write_to_path(tmp_path / f"{name}.key")
-    return tmp_path
-
-
-def tls_flags(pki):
-    return f"--tls-cert={pki / 'server.crt'}", f"--tls-key={pki / 'server.key'}"
-
-
-def test_tls_with_a_token(serve, pki, monkeypatch):
-    (pki / "tokens").write_text(TOKENS)
-    server = serve(*tls_flags(pki), f"--tokens={pki / 'tokens'}", "--http-tls")
-    with pytest.raises(ndwire.Unavailable, match="agree on TLS"):
-        as_(server, "ada").call("negative", 1, timeout=0.3)
-    monkeypatch.setenv("NDWIRE_TLS_CA", str(pki / "ca"))
-    with as_(server, "ada") as client:
-        assert (client.put(np.ones(1 << 20)) + 1).numpy().sum() == 2 << 20
-    assert command("status", "--address", server.address, "--token=ada-secret").returncode == 0
-    https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=pki / "ca"))
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), https)
-    with opener.open(f"{server.http}/healthz") as page:
-        assert (server.http[:6], page.read()) == ("https:", b"ok\n")
-
-
-def test_mutual_tls_names_its_clients(serve, pki):
-    server = serve(*tls_flags(pki), f"--tls-client-ca={pki / 'ca'}")
-
-    def connect(name):
-        own = {"cert": pki / f"{name}.crt", "key": pki / f"{name}.key"} if name else {}
-        return ndwire.connect(server.address, tls=ndwire.TLS(ca=pki / "ca", **own))
-
-    with connect("ada") as ada, connect("bob") as bob:
-        ada.jobs.submit("negative", [1], name="private plan")
-        assert (len(ada.jobs.list()), bob.jobs.list()) == (1, [])
-        with pytest.raises(ndwire.PermissionDenied):
-            ada.admin.usage()
-    assert "name=ada " in server.log
-    assert "private plan" not in server.get("/_dashboard/snapshot")[1]
-    for name in (None, "stranger"):
-        with connect(name) as client, pytest.raises(ndwire.Unavailable):
-            client.call("negative", 1, timeout=0.3)
-    assert all(line[:2] == "20" for line in server.log.splitlines())
-    for wrong, message in (
-        ({"ca": pki / "missing"}, "No such file"),
-        ({"ca": pki / "ada.key"}, "PEM is needed"),
-        ({"cert": pki / "ada.crt"}, "both cert and key"),
-        ({"cert": pki / "ada.crt", "key": pki / "bob.key"}, "and its key cannot be used"),
-    ):
-        with pytest.raises(ndwire.InvalidArgument, match=message):
-            ndwire.connect(server.address, tls=ndwire.TLS(**wrong))
-
-
-def test_flags_that_would_be_unsafe_or_useless_are_refused(pki):
-    (pki / "tokens").write_text(TOKENS)
-    # No machine has this address, so a server that passes the check fails to bind it.
-    far = "--listen=192.0.2.1:0"
-    for flags, message in (
-        ([far], "pass --tokens or --tls-client-ca"),
-        ([far, *tls_flags(pki)], "is not loopback"),
-        (["--listen=127.0.0.1:0", "--http=192.0.2.1:0"], "--http 192.0.2.1:0 is not loopback"),
-        ([far, "--tokens=tokens"], "cannot listen"),
-        ([far, *tls_flags(pki), "--tls-client-ca=ca"], "cannot listen"),
-        ([far, "--insecure"], "cannot listen"),
-        (["--tls-client-ca=ca"], "needs both --tls-cert and --tls-key"),
-        (["--tls-cert=server.crt", "--tls-key=ada.key"], "KEY_VALUES_MISMATCH"),
-        ([*tls_flags(pki), "--tls-client-ca=tokens"], "must hold certificates"),
-    ):
-        result = command("serve", "--data-dir=d", *flags, cwd=pki)
-        assert (result.returncode, message in result.stderr) == (1, True), result.stderr
-
-
-def test_a_private_server_ignores_a_shared_ones_settings(pki, monkeypatch):
-    (pki / "tokens").write_text(TOKENS)
-    for name, file in (("TOKENS", "tokens"), ("TLS_CA", "ca"), ("TLS_CERT", "server.crt")):
-        monkeypatch.setenv(f"NDWIRE_{name}", str(pki / file))
-    with ndwire.local(devices="cpu") as client:
-        assert client.call("negative", 1) == -1

@@ -8,7 +8,7 @@ from servers import ROOT
 
 
 def find(name):
-    path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools/bin")])
+    path = os.pathsep.join([os.environ["PATH"], "/usr/sbin", str(ROOT / ".tools/bin")])
     found = shutil.which(name, path=path)
     assert found, f"{name} is missing: run scripts/install_system_tools.sh"
     return found

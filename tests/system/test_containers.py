@@ -124,9 +124,9 @@ def test_ports_are_on_loopback_until_asked(started, whole):
         return {pair for each in config["services"].values() for pair in published(each).items()}
 
     near = {(port, "127.0.0.1") for port in (3000, 9090, 9464)}
-    assert addresses(whole) == near | {(50051, "127.0.0.1")}
+    assert addresses(whole) == near | {(50051, "127.0.0.1"), (50052, "127.0.0.1")}
     shared = started.config(PROFILES, NDWIRE_PUBLISH="0.0.0.0")
-    assert addresses(shared) == near | {(50051, "0.0.0.0")}
+    assert addresses(shared) == near | {(50051, "0.0.0.0"), (50052, "0.0.0.0")}
 
 
 def test_only_the_server_shares_a_network_with_dask(whole):

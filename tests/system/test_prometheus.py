@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
+import trustme
 import yaml
 from programs import find, output
 
@@ -95,9 +96,13 @@ def load(server):
 
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory):
-    """A server with two GPUs, of which the second fails."""
+    """A server with TLS and two GPUs, of which the second fails."""
     folder = tmp_path_factory.mktemp("loaded")
-    with Server(folder, "--devices=auto", "--max-nodes=1024", env=fake_gpus(folder, 2)) as server:
+    authority, ca, pem = trustme.CA(), folder / "ca", folder / "pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    flags = "--devices=auto", "--max-nodes=1024", f"--tls-cert={pem}", f"--tls-key={pem}"
+    with Server(folder, *flags, env=fake_gpus(folder, 2), ca=ca) as server:
         (folder / "poison-1").touch()
         load(server)
         yield server

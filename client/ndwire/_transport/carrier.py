@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from ndwire._deadline import Deadline
 from ndwire.wire.pipes import Broken
@@ -16,14 +17,14 @@ class Refused(Broken):
     """The server never saw the request, since it does not take this kind of carrier."""
 
 
-class Rpc(NamedTuple):
-    """One try at an RPC."""
-
+@dataclass(slots=True)
+class Rpc:
     method: str
     request: bytes
     """Its first message."""
     deadline: Deadline
     is_repeat: bool = False
+    """Whether the server may have seen an earlier try."""
 
 
 class Duplex(ABC):

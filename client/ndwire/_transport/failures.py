@@ -81,6 +81,11 @@ def reported(cause: grpc.RpcError) -> errors.Error | None:
 def from_network(cause: grpc.RpcError, address: str, timeout: float) -> errors.Error:
     """A failure that came from a proxy, from another program or from gRPC itself."""
     code, details = cause.code().name, cause.details() or ""
+    if "http1.x" in details:
+        return errors.Unavailable(
+            f"{address} answers in HTTP/1, as a proxy or a web server does, and gRPC needs HTTP/2; "
+            "check the port, and turn HTTP/2 on in the proxy"
+        )
     if status := _http_status(cause):
         kind, what, cure = _PROXY_ANSWERS.get(status, _OTHER_ANSWER)
         return kind(f"a proxy at {address} {what} (HTTP {status}); {cure}")
@@ -94,11 +99,6 @@ def from_network(cause: grpc.RpcError, address: str, timeout: float) -> errors.E
         return silence(address, timeout)
     # gRPC's text is a chain of causes, of which the last says the most.
     why = " ".join(details.rpartition(": ")[2].split())
-    if "http1.x" in details:
-        return errors.Unavailable(
-            f"{address} answers in HTTP/1, as a proxy or a web server does, and gRPC needs HTTP/2; "
-            "check the port, and turn HTTP/2 on in the proxy"
-        )
     if kind in (errors.Unavailable, errors.Cancelled):
         hint = "is `ndwire serve` running?"
         if not any(sign in details.lower() for sign in _NOBODY):

@@ -35,8 +35,26 @@ class LaneCarrier(Carrier):
         """Ends the lane, which cancels the work on it."""
         self.lane.pipe.end()
 
-    def unary(self, rpc: Rpc) -> bytes:
-        return self._perform(rpc, None)
+    def unary(self, rpc: Rpc, go_on: Callable[[bytes], bytes] | None = None) -> bytes:
+        """Returns the RPC's first response, or what `go_on` makes of it."""
+        pipe, deadline, is_sound = self.lane.pipe, rpc.deadline, False
+        seconds = deadline.left
+        try:
+            with deadline.on_abort(self.close):
+                pipe.allow(seconds if seconds <= LONGEST_SECONDS else math.inf)
+                pipe.write(frame(KINDS[rpc.method], rpc.request, rpc.is_repeat, seconds))
+                reply, is_sound = go_on(self.reply()) if go_on else self.reply(), True
+            return reply
+        except Error:
+            is_sound = True
+            raise
+        except Broken:
+            raise self.why_broken(deadline) from None
+        finally:
+            if is_sound:
+                self._give_back(self)
+            else:
+                self.close()
 
     def upload(self, rpc: Rpc, array: Array, progress: Progress) -> bytes:
         def send(_: bytes) -> bytes:
@@ -44,7 +62,7 @@ class LaneCarrier(Carrier):
                 progress(size)
             return self.reply()
 
-        return self._perform(rpc, send)
+        return self.unary(rpc, send)
 
     def download(self, rpc: Rpc, array: Array, progress: Progress) -> bytes:
         def receive(first: bytes) -> bytes:
@@ -56,7 +74,7 @@ class LaneCarrier(Carrier):
             self.reply()
             return first
 
-        return self._perform(rpc, receive)
+        return self.unary(rpc, receive)
 
     def open_duplex(self, rpc: Rpc) -> Duplex:
         try:
@@ -84,27 +102,6 @@ class LaneCarrier(Carrier):
             return deadline.exceeded()
         failure = self.lane.pipe.failure
         return within("", failure) if failure else Broken()
-
-    def _perform(self, rpc: Rpc, go_on: Callable[[bytes], bytes] | None) -> bytes:
-        """Returns the RPC's first response, or what `go_on` makes of it."""
-        method, request, deadline, is_repeat = rpc
-        pipe, seconds, is_sound = self.lane.pipe, deadline.left, False
-        try:
-            with deadline.on_abort(self.close):
-                pipe.allow(seconds if seconds <= LONGEST_SECONDS else math.inf)
-                pipe.write(frame(KINDS[method], request, is_repeat, seconds))
-                reply, is_sound = go_on(self.reply()) if go_on else self.reply(), True
-            return reply
-        except Error:
-            is_sound = True
-            raise
-        except Broken:
-            raise self.why_broken(deadline) from None
-        finally:
-            if is_sound:
-                self._give_back(self)
-            else:
-                self.close()
 
 
 class _LaneDuplex(Duplex):

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -134,15 +135,8 @@ class Transport:
     def _perform(self, rpc: Rpc, use: Callable[[Carrier, Rpc], bytes]) -> bytes:
         """Every RPC is safe to repeat, so it is while the server is away or busy."""
         self.check_process()
-        has_tried = False
-
-        def attempt() -> bytes:
-            nonlocal has_tried
-            this_try, has_tried = rpc._replace(is_repeat=True) if has_tried else rpc, True
-            return self._attempt(this_try, use)
-
         try:
-            return retry(attempt, self._budget, rpc.deadline)
+            return retry(partial(self._attempt, rpc, use), self._budget, rpc.deadline)
         except NotFound as failure:
             if better := self._affinity.explain(failure, self._probe):
                 raise better from None
@@ -152,15 +146,16 @@ class Transport:
         """Makes one try, on the first carrier that takes the RPC and does not break."""
         for source in self._sources:
             if carrier := source.take(rpc):
-                tries, result = 1, None
+                tries, received = 1, 0
                 try:
                     result = use(carrier, rpc)
+                    received = len(result) if type(result) is bytes else 0
                     return result
                 except Refused:
                     tries = 0
                 except Broken:
-                    rpc = rpc._replace(is_repeat=True)
+                    continue
                 finally:
-                    size = len(result) if isinstance(result, bytes) else 0
-                    self.traffic.count(tries, tries * len(rpc.request), size)
+                    rpc.is_repeat = rpc.is_repeat or bool(tries)
+                    self.traffic.count(tries, tries * len(rpc.request), received)
         raise AssertionError("plain gRPC takes every RPC")

@@ -5,7 +5,8 @@ to read such maps. So they are written here as a cached prefix and the bytes of 
 ordinary protobuf for any other reader. A message of a layout that came before is read the same way.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+import struct
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -14,22 +15,23 @@ from google.protobuf.message import Message
 
 from ndwire._cache import SizedCache
 from ndwire.errors import Error
-from ndwire.ops.dtypes import Dtype
-from ndwire.ops.spec import Shape, Spec
+from ndwire.ops.dtypes import FLOAT64, INT64
+from ndwire.ops.spec import Form, Spec
 from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire.chunks import field_prefix
-from ndwire.wire.tensors import Array, encode_spec, little_endian, read_tensor
+from ndwire.wire.tensors import encode_spec, read_tensor
 
 Head = TypeVar("Head", bound=Message)
 Entry = TypeVar("Entry", tensor_pb2.Operand, tensor_pb2.Result)
 
 Slot: TypeAlias = tuple[str, str]
 """A value's role, such as "input", and its name."""
-_Form: TypeAlias = tuple[Dtype, Shape] | None
-"""The dtype and shape of an inline tensor. None stands for any other `Operand` or `Result`."""
 
 # Fields of a map's entry, of an `Operand` or a `Result`, and of a `Tensor`.
-_KEY, _VALUE, _TENSOR, _DATA = 1, 2, 1, 3
+_KEY, _VALUE, _TENSOR, _SCALAR, _DATA = 1, 2, 1, 3, 3
+_FLOAT_FORM, _INT_FORM = (FLOAT64, (), True), (INT64, (), True)
+# The tag of `Scalar.float_value`, whose eight bytes are then read as an array's are.
+_FLOAT_TAG, _pack_float = b"\x21", struct.Struct("<d").pack
 # For a longer message, protobuf's share of the time is small.
 _LAYOUT_BYTES = 256 << 10
 # A message's length and first bytes, which name its op, pick a few layouts to try.
@@ -38,35 +40,38 @@ _CAPACITY = 4 << 20
 _ENTRY_BYTES = 512
 
 
-class Decoded(NamedTuple, Generic[Head, Entry]):
+class Outline(NamedTuple, Generic[Head]):
+    """All that a message says but its values. Threads may share it, so it must not be changed."""
+
     head: Head
-    """The message without its values. Other threads may share it, so it must not be changed."""
     head_bytes: bytes
     slots: tuple[Slot, ...]
-    values: list[Array | Entry]
-    """An inline tensor may come as a new array, or still be in its message."""
+    forms: tuple[Form | None, ...]
+    """Of each value that comes as an array. The others come as messages."""
 
 
 class _Layout(NamedTuple):
-    """All of a message but its values' bytes."""
-
-    head: Any
-    head_bytes: bytes
-    slots: tuple[Slot, ...]
-    parts: list[tuple[bytes, int, int, int, _Form]]
+    outline: Outline[Any]
+    parts: list[tuple[bytes, int, int, int, Form | None]]
     """For each value: its prefix, where that starts, where the value starts and ends, its form."""
 
     @property
     def size(self) -> int:
-        # A parsed message takes many times its bytes.
-        return 32 * len(self.head_bytes) + sum(_ENTRY_BYTES + 2 * len(p[0]) for p in self.parts)
+        # A parsed head takes many times its bytes.
+        parts = sum(_ENTRY_BYTES + 2 * len(part[0]) for part in self.parts)
+        return parts + 32 * len(self.outline.head_bytes)
 
-    def matches(self, message: bytes) -> bool:
-        """The message must be of its length."""
-        for part in self.parts:
-            if not message.startswith(part[0], part[1]):
-                return False
-        return message.startswith(self.head_bytes)
+
+def _inline_form(entry: Any) -> tuple[Form | None, int]:
+    """A value's form, if it can be read as an array, and the size of its own bytes."""
+    if entry.HasField("tensor"):
+        array = read_tensor(entry.tensor)
+        return (array.dtype, array.shape, False), array.nbytes
+    if isinstance(entry, tensor_pb2.Operand) and entry.scalar.HasField("float_value"):
+        return _FLOAT_FORM, FLOAT64.itemsize
+    if isinstance(entry, tensor_pb2.Operand) and entry.scalar.HasField("int_value"):
+        return _INT_FORM, entry.scalar.ByteSize()
+    return None, entry.ByteSize()
 
 
 class Codec(Generic[Head, Entry]):
@@ -79,31 +84,31 @@ class Codec(Generic[Head, Entry]):
         self._prefixes = SizedCache[Hashable, bytes](_CAPACITY)
         self._layouts = SizedCache[tuple[int, bytes], tuple[_Layout, ...]](_CAPACITY)
 
-    def encode(self, head: bytes, values: Iterable[tuple[Slot, Array | Entry]]) -> bytes:
-        """Joins a serialised head and the values, of which each array goes inline."""
+    def encode(self, head: bytes, values: list[tuple[Slot, Any]]) -> bytes:
+        """Joins a serialised head and values: native arrays, floats, int64 ints or entries."""
+        values.sort()
         pieces = [head]
-        for slot, value in sorted(values):
-            if isinstance(value, Message):
+        form: Form | None
+        for slot, value in values:
+            if type(value) is float:
+                data, form = _pack_float(value), _FLOAT_FORM
+            elif type(value) is int:
+                data, form = tensor_pb2.Scalar(int_value=value).SerializeToString(), _INT_FORM
+            elif type(value) is self._entry:
                 data, form = value.SerializeToString(), None
             else:
-                array = value if value.dtype.isnative else little_endian(value)
-                data, form = array.tobytes(), (array.dtype, array.shape)
+                data, form = value.tobytes(), (value.dtype, value.shape, False)
             key = slot, form, len(data)
             pieces += self._prefixes.get(key) or self._prefix(*key), data
         return b"".join(pieces)
 
-    def decode(self, message: bytes) -> Decoded[Head, Entry]:
+    def decode(self, message: bytes) -> tuple[Outline[Head], list[Any]]:
+        """The outline, and for each of its slots a new array or an entry, as its form says."""
         key = len(message), message[:_START_BYTES]
         layouts: tuple[_Layout, ...] | None = self._layouts.get(key)
         for layout in layouts or ():
-            if layout.matches(message):
-                values = [
-                    np.ndarray(form[1], form[0], message, start).copy()
-                    if form
-                    else self._entry.FromString(message[start:end])
-                    for _, _, start, end, form in layout.parts
-                ]
-                return Decoded(layout.head, layout.head_bytes, layout.slots, values)
+            if (values := self._read(layout, message)) is not None:
+                return layout.outline, values
         head, entries = self._parse(message)
         head_bytes = head.SerializeToString(deterministic=True)
         if layouts is None and len(message) <= _LAYOUT_BYTES:
@@ -112,10 +117,30 @@ class Codec(Generic[Head, Entry]):
         elif layouts is not None and (found := self._layout(message, head_bytes, entries)):
             alike = (found, *layouts)[:_ALIKE]
             self._layouts.put(key, alike, sum(each.size for each in alike))
-        return Decoded(head, head_bytes, tuple(entries), list(entries.values()))
+        outline = Outline(head, head_bytes, tuple(entries), (None,) * len(entries))
+        return outline, list(entries.values())
+
+    def _read(self, layout: _Layout, message: bytes) -> list[Any] | None:
+        """The values of a message of the layout's length, or None if it is of another layout."""
+        if not message.startswith(layout.outline.head_bytes):
+            return None
+        values: list[Any] = []
+        for prefix, offset, start, end, form in layout.parts:
+            if not message.startswith(prefix, offset):
+                return None
+            if form is _INT_FORM:
+                scalar = tensor_pb2.Scalar.FromString(message[start:end])
+                if not scalar.HasField("int_value"):
+                    return None
+                values.append(np.array(scalar.int_value, INT64))
+            elif form:
+                values.append(np.ndarray(form[1], form[0], message, start).copy())
+            else:
+                values.append(self._entry.FromString(message[start:end]))
+        return values
 
     def _parse(self, message: bytes) -> tuple[Head, dict[Slot, Entry]]:
-        """The head, and the values in the order that `encode` gives them."""
+        """The head, and the entries in the order that `encode` gives them."""
         head, entries = self._head.FromString(message), {}
         for role, (*parents, field) in self._paths.items():
             holder: Any = head
@@ -135,21 +160,25 @@ class Codec(Generic[Head, Entry]):
             return None
         with suppress(Error):
             for slot, entry in entries.items():
-                array = read_tensor(entry.tensor) if entry.HasField("tensor") else None
-                form = None if array is None else (array.dtype, array.shape)
-                size = entry.ByteSize() if array is None else array.nbytes
+                form, size = _inline_form(entry)
                 prefix = self._prefixes.get((slot, form, size)) or self._prefix(slot, form, size)
+                if not message.startswith(prefix, end):
+                    return None
                 parts.append((prefix, end, start := end + len(prefix), end := start + size, form))
-            # The first parse's head would keep that message's elements alive.
-            layout = _Layout(self._head.FromString(head_bytes), head_bytes, tuple(entries), parts)
-            if end == len(message) and layout.matches(message):
-                return layout
+            if end == len(message):
+                # The first parse's head would keep that message's elements alive.
+                head, forms = self._head.FromString(head_bytes), tuple(part[-1] for part in parts)
+                return _Layout(Outline(head, head_bytes, tuple(entries), forms), parts)
         return None
 
-    def _prefix(self, slot: Slot, form: _Form, size: int) -> bytes:
+    def _prefix(self, slot: Slot, form: Form | None, size: int) -> bytes:
         """All that comes before a value's `size` bytes."""
         prefix, name = b"", slot[1].encode()
-        if form:
+        if form == _FLOAT_FORM:
+            prefix = field_prefix(_SCALAR, len(_FLOAT_TAG) + size) + _FLOAT_TAG
+        elif form == _INT_FORM:
+            prefix = field_prefix(_SCALAR, size)
+        elif form:
             # A `TensorSpec` is a `Tensor` without its elements.
             prefix = encode_spec(Spec(*form)).SerializeToString() + field_prefix(_DATA, size)
             prefix = field_prefix(_TENSOR, len(prefix) + size) + prefix

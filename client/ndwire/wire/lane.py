@@ -43,9 +43,9 @@ class Lane:
 
     def read(self, size: int) -> bytes:
         """Reads exactly that many bytes."""
-        data = self._ahead
-        if (missing := size - len(data)) > 0:
-            parts = [data] if data else []
+        data = self._ahead if self._ahead or not size else self.pipe.read(size)
+        if len(data) < size:
+            parts, missing = [data], size - len(data)
             while missing > 0:
                 parts.append(more := self.pipe.read(missing))
                 missing -= len(more)

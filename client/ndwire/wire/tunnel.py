@@ -27,6 +27,8 @@ _PIECE_BYTES = 1 << 20
 _ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4
 # A window of single bytes would take far more memory than its size.
 _MAX_PIECES = 1 << 16
+# Less than this is copied sooner than it is viewed.
+_VIEW_BYTES = 4096
 
 # The fields `consumed` and `data`, whose length is padded to four bytes. protobuf would copy the
 # data twice more.
@@ -97,11 +99,11 @@ class Tunnel(Pipe):
         return data
 
     def read(self, wanted: int) -> bytes:
-        data, self._unread = self._unread or self._next_piece(), b""
+        data, self._unread = self._unread or self._consume(self._wait(self._arrived)), b""
         return bytes(data)
 
     def read_into(self, view: memoryview) -> int:
-        data = memoryview(self._unread or self._next_piece())
+        data = memoryview(self._unread or self._consume(self._wait(self._arrived)))
         count = min(len(data), len(view))
         view[:count], self._unread = data[:count], data[count:] or b""
         return count
@@ -114,9 +116,6 @@ class Tunnel(Pipe):
 
     def _has_room(self, size: int) -> bool:
         return self._written + size - self._acknowledged <= WINDOW_BYTES
-
-    def _next_piece(self) -> Bytes:
-        return self._consume(self._wait(self._arrived))
 
     def _consume(self, piece: Bytes | None) -> Bytes:
         if piece is None:
@@ -144,19 +143,20 @@ class Tunnel(Pipe):
 
     def _accept(self, message: bytes, kind: type[Message]) -> bool:
         """Takes one of the other end's messages. Returns False if it closes the tunnel."""
-        size, goes_on = len(message) - HEADER_BYTES, True
-        tag, consumed, *data_field = _HEADER.unpack_from(message) if size >= 0 else (0, 0)
-        if tag == _CONSUMED_TAG and data_field == [_DATA_TAG, _padded_varint(size)]:
-            data: Bytes = memoryview(message)[HEADER_BYTES:]
-        else:
+        size, goes_on, data = len(message) - HEADER_BYTES, True, None
+        if size >= 0:
+            tag, consumed, data_tag, length = _HEADER.unpack_from(message)
+            if (tag, data_tag, length) == (_CONSUMED_TAG, _DATA_TAG, _padded_varint(size)):
+                data = (message if size < _VIEW_BYTES else memoryview(message))[HEADER_BYTES:]
+        if data is None:
             parsed = kind.FromString(message)
             consumed, data, goes_on = parsed.consumed, parsed.data, not parsed.close
-        self._release(consumed)
         if data:
             self.received += len(data)
             if self.received - self._consumed > WINDOW_BYTES or self._arrived.qsize() > _MAX_PIECES:
                 raise error("BAD_MESSAGE", "more was sent than the tunnel has room for")
             self._arrived.put(data)
+        self._release(consumed)
         return goes_on
 
     def _release(self, consumed: int) -> None:

@@ -56,14 +56,14 @@ class Route(NamedTuple):
 class Endable(ABC):
     """Something that a caller holds open, and that the server may cut off: an RPC or a tunnel."""
 
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, cancelled: threading.Event) -> None:
         self.method = method
         self.began = time.monotonic()
         self.request_id = f"{_RUN}-{next(_NUMBERS):x}"
         self.caller = _NOBODY
         self.authorization = ""
         """The header with its token. An RPC on a lane has none, and ends with the lane."""
-        self.cancelled = threading.Event()
+        self.cancelled = cancelled
         """Is set when it is cut short. A handler runs on after that unless it looks."""
         self.waiting_since = math.inf
         """Since when it has waited for its client to send or to read."""
@@ -104,8 +104,8 @@ class RpcContext(Endable):
     responds_at_once = False
     """Whether `respond` is quick enough for the thread that reads requests to call it."""
 
-    def __init__(self, route: Route, seconds: float) -> None:
-        super().__init__(route.name)
+    def __init__(self, route: Route, seconds: float, cancelled: threading.Event) -> None:
+        super().__init__(route.name, cancelled)
         self.route = route
         self.deadline = self.began + seconds
         self.is_last = False
@@ -141,7 +141,9 @@ class RpcContext(Endable):
         return self.caller.name
 
     def terms(self, patience: float = 0) -> Terms:
-        return Terms(self.cancelled, "", False, None, False, self.deadline, self.owner, patience)
+        return Terms(
+            self.cancelled, "", False, None, False, self.deadline, self.caller.name, patience
+        )
 
     def refuse_if_last(self) -> None:
         if self.is_last:

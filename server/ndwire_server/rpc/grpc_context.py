@@ -1,6 +1,7 @@
 """RPCs that come by gRPC: their handlers, credentials, messages and statuses."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,7 +36,7 @@ class GrpcContext(RpcContext):
     ) -> None:
         # With no deadline, gRPC reports billions of years.
         left = context.time_remaining()
-        super().__init__(route, left if left < 1e9 else math.inf)
+        super().__init__(route, left if left < 1e9 else math.inf, threading.Event())
         self.context = context
         self.response = b""
         self.is_metered = True

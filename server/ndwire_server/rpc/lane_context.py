@@ -1,6 +1,7 @@
 """RPCs that come on a lane, whether that runs on a socket or in a tunnel."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -33,9 +34,17 @@ class LaneContext(RpcContext):
 
     responds_at_once = True
 
-    def __init__(self, route: Route, seconds: float, size: int, lane: Lane, opener: Endable):
+    def __init__(
+        self,
+        route: Route,
+        seconds: float,
+        cancelled: threading.Event,
+        size: int,
+        lane: Lane,
+        opener: Endable,
+    ) -> None:
         # The comparison also turns NaN away.
-        super().__init__(route, seconds if seconds >= 0 else 0)
+        super().__init__(route, seconds if seconds >= 0 else 0, cancelled)
         self.caller = opener.caller
         self.is_moving_elements = False
         """No frame can be sent meanwhile."""
@@ -111,26 +120,25 @@ class LaneContext(RpcContext):
 
 def serve_lane(lane: Lane, opener: Endable, dispatcher: Dispatcher) -> None:
     """Serves the lane's RPCs one by one, until it or its opener ends. Raises for a bad frame."""
-    under_way: list[RpcContext] = []
+    cancelled = threading.Event()
 
     def end() -> None:
-        for rpc in under_way[:]:
-            rpc.cancelled.set()
+        cancelled.set()
         lane.pipe.end()
 
     goes_on = opener.when_ended(end)
     with suppress(Broken):
         while goes_on:
-            opener.waiting_since = time.monotonic()
+            # Each RPC's own event is made while its client is still busy.
+            cancelled, opener.waiting_since = threading.Event(), time.monotonic()
             kind, is_repeat, size, seconds = lane.read_header(MAX_REQUEST_BYTES)
             opener.waiting_since = math.inf
+            if opener.cancelled.is_set():
+                return
             if kind not in _METHODS:
                 raise error("BAD_MESSAGE", f"no RPC starts with a frame of kind {kind}")
             if is_repeat:
                 METER.retried("client")
             route = dispatcher.routes[_METHODS[kind]]
-            under_way[:] = [LaneContext(route, seconds, size, lane, opener)]
-            if opener.cancelled.is_set():
-                return
-            dispatcher.dispatch(under_way[0])
+            dispatcher.dispatch(LaneContext(route, seconds, cancelled, size, lane, opener))
             goes_on = not route.may_idle

@@ -16,16 +16,20 @@ def pack_results(
     values: Sequence[Tensor | Blob],
     form: run_pb2.ResultForm.ValueType,
     name_bytes: int,
-    handle: Callable[[int], tensor_pb2.Handle],
+    handle: Callable[[int, Tensor | Blob], tensor_pb2.Handle],
 ) -> list[wire.Array | tensor_pb2.Result]:
     """For each value, its array if that goes inline as bytes, and otherwise its message.
 
-    `handle` gives the handle of the value at an index, holding its tensor if need be.
+    `handle` gives the handle of a value at its index, holding its tensor if need be.
     """
     room = max(wire.MAX_REPLY_BYTES - name_bytes - _ENTRY_BYTES * len(values), 0)
-    on_host = [x.array for x in values if isinstance(x, Tensor) and not x.home]
-    if not form and len(on_host) == len(values) and sum([x.nbytes for x in on_host]) <= room:
-        return on_host
+    arrays, size = [], 0
+    for value in values:
+        if type(value) is Tensor and not value.home:
+            arrays.append(value.array)
+            size += value.array.nbytes
+    if not form and len(arrays) == len(values) and size <= room:
+        return arrays
     as_numbers = form == run_pb2.RESULT_FORM_NUMBERS
     specs = [x.spec if isinstance(x, Blob) else wire.spec_of(x.array) for x in values]
     packed: dict[int, wire.Array | tensor_pb2.Result] = {}
@@ -36,7 +40,7 @@ def pack_results(
         is_here = isinstance(value, Tensor) and not value.home
         packed[index] = result = tensor_pb2.Result()
         if form == run_pb2.RESULT_FORM_HANDLE or not is_here or size > room:
-            result.held.handle.CopyFrom(handle(index))
+            result.held.handle.CopyFrom(handle(index, value))
             result.held.spec.CopyFrom(wire.encode_spec(spec))
             continue
         room -= size

@@ -153,7 +153,7 @@ class SessionStream:
             logs.failure("Session.fetch", self._session.owner, refusal)
             return within("", refusal)
 
-        def handle(index: int) -> tensor_pb2.Handle:
+        def handle(index: int, value: object) -> tensor_pb2.Handle:
             return tensor_pb2.Handle(session_id=self._session.id, id=fetch.ids[index])
 
         values = [cast(Tensor | Blob, slot.value) for slot in slots]

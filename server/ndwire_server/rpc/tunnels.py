@@ -31,7 +31,7 @@ class _ServerTunnel(Tunnel, Endable):
 
     def __init__(self, first: GrpcContext, heartbeat_seconds: float) -> None:
         Tunnel.__init__(self)
-        Endable.__init__(self, "Tunnel")
+        Endable.__init__(self, "Tunnel", threading.Event())
         self.caller, self.authorization = first.caller, first.authorization
         is_sane = 0 < heartbeat_seconds < _LONGEST_HEARTBEAT
         self._heartbeat_seconds = heartbeat_seconds if is_sane else _LONGEST_HEARTBEAT

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from ndwire.errors import Error, error, quote, within
 from ndwire.graph.request import Request, call_request
@@ -12,16 +12,18 @@ from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire import codec
 from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import read_attributes
-from ndwire.wire.codec import Decoded
+from ndwire.wire.codec import Outline
 from ndwire.wire.graphs import read_nodes
 from ndwire_server.rpc.operands import Operands
 from ndwire_server.rpc.results import pack_results
 from ndwire_server.runtime.executor import Outcome
 from ndwire_server.runtime.prepared import STRUCTURE_BYTES
+from ndwire_server.sessions.session import Session
+from ndwire_server.store.blobs import Blob
 from ndwire_server.workers.interface import Tensor
 
-Message = TypeVar("Message", run_pb2.CallRequest, run_pb2.RunRequest)
 Specs: TypeAlias = dict[str, Spec]
+ToRequest: TypeAlias = Callable[[Any, Specs, Specs], Request]
 
 _FORMS = frozenset(run_pb2.ResultForm.values())
 
@@ -62,96 +64,103 @@ def _without_session(head: Any) -> bytes:
 class Work(Operands):
     """One request."""
 
+    _session: Session | None = None
+
     def call(self, serialised: bytes) -> bytes:
-        request = codec.CALL_REQUEST.decode(serialised)
-        return self._answer(request, _call_request, find_op(request.head.op).name)
+        return self._answer(*codec.CALL_REQUEST.decode(serialised), _call_request)
 
     def run(self, serialised: bytes) -> bytes:
-        request = codec.RUN_REQUEST.decode(serialised)
-        if not request.head.outputs and not request.head.gradient.wrt:
+        outline, operands = codec.RUN_REQUEST.decode(serialised)
+        if not outline.head.outputs and not outline.head.gradient.wrt:
             raise invalid("the request asks for no outputs and no gradients")
-        self.backend.executor.limits.check_nodes(len(request.head.graph.nodes))
-        return self._answer(request, _run_request, "")
+        self.backend.executor.limits.check_nodes(len(outline.head.graph.nodes))
+        return self._answer(outline, operands, _run_request)
 
-    def _answer(
-        self,
-        request: Decoded[Message, tensor_pb2.Operand],
-        to_request: Callable[[Message, Specs, Specs], Request],
-        context: str,
-    ) -> bytes:
-        form, session = run_pb2.RESULT_FORM_UNSPECIFIED, None
-        if request.head.HasField("options"):
-            options = request.head.options
-            if (form := options.result_form) not in _FORMS:
-                raise invalid(f"unknown result_form {form}")
-            if options.session_id:
-                session = self.session(options.session_id)
-                request = request._replace(head_bytes=_without_session(request.head))
-            keep = form == run_pb2.RESULT_FORM_HANDLE
-            self.terms = self.terms._replace(device=options.device, keep=keep)
-        if not session:
+    def _answer(self, outline: Outline[Any], operands: list[Any], to_request: ToRequest) -> bytes:
+        head, head_bytes, slots, forms = outline
+        result_form = run_pb2.RESULT_FORM_UNSPECIFIED
+        if head.HasField("options"):
+            result_form = self._apply(head.options)
+            head_bytes = _without_session(head) if self._session else head_bytes
+        if not self._session:
             self.rpc.refuse_if_last()
-        outcome: Outcome = self._execute(request, to_request, context)
-        outputs, gradients, device = outcome
+        if None in forms:
+            tensors, forms, unusual = self._resolve(outline, operands)
+        else:
+            tensors, unusual = list(map(Tensor, operands)), ()
+        structure = to_request, head_bytes, slots, forms, unusual
+        if prepared := self.backend.executor.plans.get(structure):
+            outcome = self.backend.executor.repeat(prepared, tensors, self.terms)
+        else:
+            outline = Outline(head, head_bytes, slots, forms)
+            outcome = self._execute(outline, tensors, to_request, structure)
         if self.terms.cancelled.is_set():
             raise error("CANCELLED", "the call was cancelled")
-        slots, tensors = [("output", name) for name in outputs], list(outputs.values())
-        if gradients:
-            slots += [("gradient", name) for name in gradients]
-            tensors += gradients.values()
+        packed = pack_results(outcome.tensors, result_form, outcome.name_bytes, self._hold)
+        values = list(zip(outcome.slots, packed, strict=True))
+        return codec.RESPONSE.encode(_response_head(outcome.device), values)
 
-        def hold(index: int) -> tensor_pb2.Handle:
-            nonlocal session
-            session = session or self.backend.sessions.open(self.owner)
-            self.backend.executor.memory.charge(tensors[index].array, self.owner)
-            return tensor_pb2.Handle(session_id=session.id, id=session.hold(tensors[index]))
+    def _apply(self, options: run_pb2.RunOptions) -> run_pb2.ResultForm.ValueType:
+        if (form := options.result_form) not in _FORMS:
+            raise invalid(f"unknown result_form {form}")
+        self._session = self.session(options.session_id) if options.session_id else None
+        keep = form == run_pb2.RESULT_FORM_HANDLE
+        self.terms = self.terms._replace(device=options.device, keep=keep)
+        return form
 
-        name_bytes = len("".join([*outputs, *gradients]).encode())
-        results = pack_results(tensors, form, name_bytes, hold)
-        return codec.RESPONSE.encode(_response_head(device), zip(slots, results, strict=True))
-
-    def _execute(
-        self,
-        decoded: Decoded[Message, tensor_pb2.Operand],
-        to_request: Callable[[Message, Specs, Specs], Request],
-        context: str,
-    ) -> Outcome:
-        executor, (head, head_bytes, slots, operands) = self.backend.executor, decoded
-        forms: list[tuple[Form, bool]] = []
-        tensors: list[Tensor | None] = []
-        for (role, name), operand in zip(slots, operands, strict=True):
+    def _resolve(
+        self, outline: Outline[Any], operands: list[Any]
+    ) -> tuple[list[Tensor | None], tuple[Form | None, ...], Hashable]:
+        """The operands' tensors and forms, and which are only a spec or are not row-major."""
+        tensors, forms, unusual = [], [], []
+        for (role, name), known, operand in zip(
+            outline.slots, outline.forms, operands, strict=True
+        ):
             try:
-                form, tensor = self._operand(operand)
+                form, tensor = (known, Tensor(operand)) if known else self._operand(operand)
             except Error as cause:
-                raise within(context, within(f"{role} {quote(name)}", cause)) from None
-            forms.append((form, bool(tensor and tensor.array.flags.c_contiguous)))
+                op = find_op(outline.head.op).name if hasattr(outline.head, "op") else ""
+                raise within(op, within(f"{role} {quote(name)}", cause)) from None
+            if not (tensor and tensor.array.flags.c_contiguous):
+                unusual.append((len(tensors), tensor is None))
             tensors.append(tensor)
+            forms.append(form)
         # Their messages hold a second copy of the elements.
         operands.clear()
-        is_given = tuple([tensor is not None for tensor in tensors])
-        structure: Hashable = to_request, head_bytes, slots, tuple(forms), is_given
-        if prepared := executor.plans.get(structure):
-            return executor.repeat(prepared, tensors, self.terms)
+        return tensors, tuple(forms), tuple(unusual)
 
-        specs: dict[str, Specs] = {"input": {}, "cotangent": {}}
-        values: dict[Spec, Tensor | None] = {}
-        for (role, name), (form, _), tensor in zip(slots, forms, tensors, strict=True):
-            specs[role][name] = value = Spec(*form)
-            values[value] = tensor
-        request = to_request(head, specs["input"], specs["cotangent"])
-        if head.gradient.omit_outputs:
-            if not request.wrt:
-                raise invalid("omit_outputs needs a gradient to return instead")
-            request = request._replace(outputs={})
-        size = len(head_bytes) + sum(len(name) + 64 for _, name in slots)
-        key = structure if size <= STRUCTURE_BYTES else None
-        return executor.execute(request, values, self.terms, key)
-
-    def _operand(self, operand: wire.Array | tensor_pb2.Operand) -> tuple[Form, Tensor | None]:
-        if not isinstance(operand, tensor_pb2.Operand):
-            return (operand.dtype, operand.shape, False), Tensor(operand)
+    def _operand(self, operand: tensor_pb2.Operand) -> tuple[Form, Tensor | None]:
         source = operand.WhichOneof("source")
         if source == "spec":
             return wire.decode_spec(operand.spec).form, None
         tensor = self.tensor(operand)
         return (tensor.array.dtype, tensor.array.shape, source == "scalar"), tensor
+
+    def _execute(
+        self,
+        outline: Outline[Any],
+        tensors: list[Tensor | None],
+        to_request: ToRequest,
+        structure: Hashable,
+    ) -> Outcome:
+        """Checks, plans and runs a request of a new structure."""
+        specs: dict[str, Specs] = {"input": {}, "cotangent": {}}
+        values: dict[Spec, Tensor | None] = {}
+        for (role, name), form, tensor in zip(outline.slots, outline.forms, tensors, strict=True):
+            assert form
+            specs[role][name] = value = Spec(*form)
+            values[value] = tensor
+        request = to_request(outline.head, specs["input"], specs["cotangent"])
+        if outline.head.gradient.omit_outputs:
+            if not request.wrt:
+                raise invalid("omit_outputs needs a gradient to return instead")
+            request = request._replace(outputs={})
+        size = len(outline.head_bytes) + sum(len(name) + 64 for _, name in outline.slots)
+        key = structure if size <= STRUCTURE_BYTES else None
+        return self.backend.executor.execute(request, values, self.terms, key)
+
+    def _hold(self, index: int, value: Tensor | Blob) -> tensor_pb2.Handle:
+        assert isinstance(value, Tensor)
+        self._session = session = self._session or self.backend.sessions.open(self.owner)
+        self.backend.executor.memory.charge(value.array, self.owner)
+        return tensor_pb2.Handle(session_id=session.id, id=session.hold(value))

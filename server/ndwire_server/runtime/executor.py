@@ -10,6 +10,7 @@ from ndwire.graph.prune import prune
 from ndwire.graph.request import Request, build
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, invalid
+from ndwire.wire.codec import Slot
 from ndwire.wire.tensors import Array
 from ndwire_server.runtime.limits import WorkLimits
 from ndwire_server.runtime.placement import candidates, place
@@ -38,8 +39,9 @@ _PASSING_BYTES = 1 << 14
 
 
 class Outcome(NamedTuple):
-    outputs: dict[str, Tensor]
-    gradients: dict[str, Tensor]
+    slots: list[Slot]
+    name_bytes: int
+    tensors: list[Tensor]
     device: str
 
 
@@ -117,21 +119,20 @@ class Executor:
         plan, inputs = prepare(graph.steps, {*outputs.values(), *gradients.values()})
         values = {**tensors, **known}
         positions = {value: index for index, value in enumerate(values) if value in inputs}
-        prepared = Prepared(plan, positions, outputs, gradients)
+        slots = [("output", name) for name in outputs] + [("gradient", name) for name in gradients]
+        name_bytes = sum(len(name.encode()) for _, name in slots)
+        targets = [*outputs.values(), *gradients.values()]
+        prepared = Prepared(plan, positions, slots, name_bytes, targets)
         if structure:
             self.plans.offer(structure, prepared)
         return self.repeat(prepared, list(values.values()), terms)
 
     def repeat(self, prepared: Prepared, tensors: Sequence[Any], terms: Terms) -> Outcome:
         """Runs a request that has been checked before."""
-        plan, positions, outputs, gradients = prepared
+        plan, positions, slots, name_bytes, targets = prepared
         inputs = {value: tensors[index] for value, index in positions.items()}
         device, results = self.run(plan, inputs, terms)
-        return Outcome(
-            {name: results[value] for name, value in outputs.items()},
-            {name: results[value] for name, value in gradients.items()} if gradients else {},
-            device,
-        )
+        return Outcome(slots, name_bytes, list(map(results.__getitem__, targets)), device)
 
     def to_host(self, tensor: Tensor, terms: Terms) -> Array:
         array: Array = tensor.array

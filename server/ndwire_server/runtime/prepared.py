@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ndwire._cache import SizedCache
 from ndwire.graph.size import graph_bytes
 from ndwire.ops.spec import Spec
+from ndwire.wire.codec import Slot
 from ndwire_server.workers.plan import Plan
 
 STRUCTURE_BYTES = 1 << 14
@@ -20,8 +21,10 @@ class Prepared(NamedTuple):
     plan: Plan
     inputs: dict[Spec, int]
     """For each value that it reads, the position among the request's tensors."""
-    outputs: dict[str, Spec]
-    gradients: dict[str, Spec]
+    slots: list[Slot]
+    """The role and the name of each result."""
+    name_bytes: int
+    results: list[Spec]
 
     @property
     def size(self) -> int:
