@@ -149,7 +149,7 @@ class Transport:
                 tries, received = 1, 0
                 try:
                     result = use(carrier, rpc)
-                    received = len(result) if type(result) is bytes else 0
+                    received = len(result) if isinstance(result, bytes) else 0
                     return result
                 except Refused:
                     tries = 0

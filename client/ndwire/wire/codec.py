@@ -115,7 +115,7 @@ class Codec(Generic[Head, Entry]):
             # Its like may never come again, so it is only noted.
             self._layouts.put(key, (), _ENTRY_BYTES)
         elif layouts is not None and (found := self._layout(message, head_bytes, entries)):
-            alike = (found, *layouts)[:_ALIKE]
+            alike = (found, *(layouts or ()))[:_ALIKE]
             self._layouts.put(key, alike, sum(each.size for each in alike))
         outline = Outline(head, head_bytes, tuple(entries), (None,) * len(entries))
         return outline, list(entries.values())

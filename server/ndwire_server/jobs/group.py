@@ -195,8 +195,8 @@ class Group:
             picked = slice(rows.start, rows.stop) if len(rows) > 1 else rows.start
             tensors[spec] = Tensor(array[picked, ...] if spec in self._layout.stacked else array)
         if self._plan is None:
-            found = executor.execute(self._layout.request, tensors, terms).outputs
-            return [tensor.array[None] for tensor in found.values()]
+            found = executor.execute(self._layout.request, tensors, terms).tensors
+            return [tensor.array[None] for tensor in found]
         if len(rows) == 1:
             results = executor.run(self._plan, tensors, terms)[1]
             return [results[spec].array[None] for spec in self._outputs]

@@ -112,7 +112,8 @@ class Work(Operands):
         self, outline: Outline[Any], operands: list[Any]
     ) -> tuple[list[Tensor | None], tuple[Form | None, ...], Hashable]:
         """The operands' tensors and forms, and which are only a spec or are not row-major."""
-        tensors, forms, unusual = [], [], []
+        tensors: list[Tensor | None] = []
+        forms, unusual = [], []
         for (role, name), known, operand in zip(
             outline.slots, outline.forms, operands, strict=True
         ):
