@@ -53,6 +53,8 @@ class Server:
         self._access.check_address(settings.listen, "--listen")
         if settings.lane_listen and settings.lane_address:
             self._access.check_address(settings.lane_address, "--lane-listen")
+        elif settings.lane_listen:
+            log.warning("--lane-listen has no effect without --lanes all, Linux and a host")
         allow_many_files()
         self._settings = settings
         self._stops = 0

@@ -112,17 +112,19 @@ def test_a_tcp_lane_watches_for_silence_itself(own):
         assert option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 8000
 
 
-def test_a_signal_handlers_timeout_is_raised_and_not_taken_for_a_break(own):
+@pytest.mark.parametrize("kind", [TimeoutError, ndwire.DeadlineExceeded])
+def test_a_signal_handlers_timeout_is_raised_and_not_taken_for_a_break(own, kind):
     def give_up(*arguments):
-        raise TimeoutError("the handler's")
+        raise kind("the handler's")
 
     before = signal.signal(signal.SIGUSR1, give_up)
     try:
         with on_lane(own) as client:
             signalled = threading.main_thread().ident, signal.SIGUSR1
             threading.Timer(0.2, signal.pthread_kill, signalled).start()
-            with pytest.raises(TimeoutError, match="the handler's"):
+            with pytest.raises(kind, match="the handler's"):
                 client.call("spectral_norm", np.eye(2), timeout=20, **ENDLESS)
+            assert client.call("negative", 1, timeout=20) == -1
     finally:
         signal.signal(signal.SIGUSR1, before)
     eventually(lambda: not own.worker().active)

@@ -5,7 +5,7 @@ import os
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from queue import SimpleQueue
 
 import grpc
@@ -184,13 +184,24 @@ def test_a_download_that_has_ended_holds_no_memory(own):
         eventually(lambda: own.worker().memory_used_bytes == 0, 3)
 
 
+def _drain(stream):
+    with suppress(grpc.RpcError):
+        list(stream)
+    return stream
+
+
 def test_a_server_that_is_full_of_tunnels_is_reached_by_plain_grpc(serve):
     server = serve("--max-sessions=1", "--queue-depth=1")
-    raw, held = Raw(server.address), []
+    raw = Raw(server.address)
     stub = tunnel_service_pb2_grpc.TunnelServiceStub(raw.channel)
-    with closing(raw.channel), pytest.raises(grpc.RpcError, match="tunnels are open"):  # noqa: PT012
-        for _ in range(300):
-            # Each stream ends at once, and its tunnel waits for the next.
-            held += stub.Tunnel(iter([TunnelRequest(open={"id": os.urandom(16)})]))
+
+    def is_full():
+        # Each stream ends at once, and its tunnel waits for the next.
+        requests = [TunnelRequest(open={"id": os.urandom(16)}) for _ in range(100)]
+        streams = [stub.Tunnel(iter([each])) for each in requests]
+        return any("tunnels are open" in (each.details() or "") for each in map(_drain, streams))
+
+    with closing(raw.channel):
+        eventually(is_full)
     assert server.client.call("negative", 1) == -1
     assert server.client.stats().round_trips == 1

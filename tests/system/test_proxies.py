@@ -129,6 +129,31 @@ def test_a_client_that_vanishes_stops_its_work(serve, nginx, fate, settings):
             process.kill()
 
 
+def test_a_frozen_clients_session_ends_behind_a_patient_proxy(serve, nginx):
+    server = serve("--stall-timeout=1s", "--lease=1s")
+    code = "import ndwire, sys; x = ndwire.connect(sys.argv[1], timeout=1).put([[1.0]]); "
+    code += "ndwire.op('spectral_norm', x, power_iters=10**12).out.numpy()"
+    with subprocess.Popen([sys.executable, "-c", code, nginx(plain([server])).address]) as process:
+        try:
+            eventually(lambda: server.worker().active)
+            process.send_signal(signal.SIGSTOP)
+            eventually(lambda: not (server.worker().active or server.client.info().sessions))
+        finally:
+            process.kill()
+
+
+def test_more_threads_than_the_proxy_allows_streams(serve, nginx):
+    def work(index):
+        end = time.monotonic() + 2.5
+        while time.monotonic() < end:
+            assert client.call("negative", index) == -index
+
+    proxy = nginx(plain([serve()], "http2_max_concurrent_streams 4;"))
+    with ndwire.connect(proxy.address, timeout=2) as client, ThreadPoolExecutor(12) as threads:
+        list(threads.map(work, range(12)))
+        assert int(client.put(1) + 1) == 2
+
+
 def test_a_job_and_named_tensors(stock, tmp_path):
     server, proxy, client = stock
     items = [np.full(size, 1.0 + i) for i, size in enumerate([100_000] * 20 + [MIB])]
@@ -157,12 +182,14 @@ def test_threads_share_a_client(stock):
 
 def test_work_outlasts_a_restart_of_the_proxy(stock):
     server, proxy, client = stock
-    x, settings = client.put(7).wait(), {"power_iters": iterations_for(server, 3)}
+    x, settings = client.put(7).wait(), {"power_iters": iterations_for(server, 5)}
     before = server.worker().completed
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(client.call, "spectral_norm", np.eye(2), outputs="sigma", **settings)
         eventually(lambda: server.worker().active)
+        time.sleep(0.5)
         proxy.stop()
+        time.sleep(2.5)
         proxy.start(plain([server], SHORT))
         assert call.result() == pytest.approx(1)
     assert (server.worker().completed, int(x + 1)) == (before + 1, 8)
@@ -232,6 +259,19 @@ def test_with_two_servers_a_client_keeps_to_one_and_errors_say_why(serve, nginx)
             eventually(lambda: (held + 1).numpy() is None)
         assert_same((client.put(x) + 1).numpy(), x + 1)
         assert client.jobs.get(elsewhere).wait(progress=False).info.succeeded == 1
+
+
+def test_a_proxy_that_seldom_picks_the_clients_server_loses_it_nothing(serve, nginx):
+    own, other = serve(), serve()
+    proxy, x = nginx(plain([own])), np.arange(4.0 * MIB)
+    with ndwire.connect(proxy.address) as client:
+        held = client.put(1).wait()
+        time.sleep(1.1)
+        client.info()
+        proxy.stop()
+        proxy.start(plain([own, *[other] * 7]).replace("behind {", "behind { random;"))
+        assert_same(client.call("negative", x), -x)
+        assert (int(held + 1), other.worker().completed) == (2, 0)
 
 
 def test_a_command_that_lands_on_the_other_server_says_so(serve, nginx):

@@ -44,6 +44,11 @@ class Affinity:
                 self._several_at = now
         return is_own
 
+    @property
+    def has_seen_several(self) -> bool:
+        """Whether more than one server has lately been running behind the address."""
+        return time.monotonic() <= self._several_at + _BELIEF_SECONDS
+
     def move(self, old_id: str, new_id: str) -> None:
         """Gives up on a server that no longer answers, unless another thread has done so."""
         with self._lock:
@@ -63,7 +68,7 @@ class Affinity:
             with suppress(Error):
                 for _ in range(_PROBES):
                     probe()
-        if began > self._several_at + _BELIEF_SECONDS:
+        if not self.has_seen_several:
             return None
         better = type(failure)(
             f"{self._address} leads to more than one server, and the one that answered has no such "

@@ -24,12 +24,18 @@ _MAX_RESPONSE_BYTES = 8 << 20
 _DIRECT_SECONDS, _ASIDE_SECONDS = 0.005, 0.02
 
 
+def _as_break(cause: Error) -> Exception:
+    """A malformed frame breaks the lane. Any other error here is a signal handler's own."""
+    return Broken() if cause.reason == "BAD_MESSAGE" else within("", cause)
+
+
 class LaneCarrier(Carrier):
     """A lane that one thread has to itself. It goes to `give_back` after an RPC that ends well."""
 
     def __init__(self, lane: Lane, give_back: Callable[["LaneCarrier"], None]) -> None:
         self.lane = lane
         self._give_back = give_back
+        self._is_between_rpcs = True
 
     def close(self) -> None:
         """Ends the lane, which cancels the work on it."""
@@ -37,21 +43,19 @@ class LaneCarrier(Carrier):
 
     def unary(self, rpc: Rpc, go_on: Callable[[bytes], bytes] | None = None) -> bytes:
         """Returns the RPC's first response, or what `go_on` makes of it."""
-        pipe, deadline, is_sound = self.lane.pipe, rpc.deadline, False
+        pipe, deadline, self._is_between_rpcs = self.lane.pipe, rpc.deadline, False
         seconds = deadline.left
         try:
             with deadline.on_abort(self.close):
                 pipe.allow(seconds if seconds <= LONGEST_SECONDS else math.inf)
                 pipe.write(frame(KINDS[rpc.method], rpc.request, rpc.is_repeat, seconds))
-                reply, is_sound = go_on(self.reply()) if go_on else self.reply(), True
+                reply = go_on(self.reply()) if go_on else self.reply()
+            self._is_between_rpcs = True
             return reply
-        except Error:
-            is_sound = True
-            raise
         except Broken:
             raise self.why_broken(deadline) from None
         finally:
-            if is_sound:
+            if self._is_between_rpcs:
                 self._give_back(self)
             else:
                 self.close()
@@ -69,8 +73,8 @@ class LaneCarrier(Carrier):
             try:
                 for size in self.lane.receive_elements(array):
                     progress(size)
-            except Error:
-                raise Broken from None
+            except Error as cause:
+                raise _as_break(cause) from None
             self.reply()
             return first
 
@@ -89,10 +93,16 @@ class LaneCarrier(Carrier):
         """The server's next message. Its failure is raised."""
         try:
             kind, message = self.lane.receive(_MAX_RESPONSE_BYTES)
-        except Error:
-            raise Broken from None
+        except Error as cause:
+            raise _as_break(cause) from None
         if kind == FAILURE:
-            raise read_status(status_pb2.Status.FromString(message)) or Broken
+            failure = read_status(status_pb2.Status.FromString(message))
+            self._is_between_rpcs = failure is not None
+            try:
+                raise failure or Broken
+            finally:
+                # Its traceback holds this frame, and that cycle would keep callers' arrays alive.
+                del failure
         return message
 
     def why_broken(self, deadline: Deadline) -> Exception:

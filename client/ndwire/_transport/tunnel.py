@@ -5,7 +5,9 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from queue import SimpleQueue
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -15,20 +17,22 @@ from ndwire._transport import failures
 from ndwire._transport.affinity import Affinity
 from ndwire._transport.carrier import Rpc
 from ndwire._transport.channel import Channel
-from ndwire._transport.retry import RECONNECT_SECONDS, Backoff, RetryBudget, Transient, classify
+from ndwire._transport.retry import RECONNECT_SECONDS, Backoff, Transient, classify
 from ndwire._transport.traffic import Traffic
 from ndwire.errors import Error, Unavailable, within
 from ndwire.v1.tunnel_pb2 import TunnelOpen, TunnelOpened, TunnelRequest, TunnelResponse
 from ndwire.wire.pipes import Broken, Bytes
-from ndwire.wire.tunnel import HEADER_BYTES, ID_BYTES, Tunnel
+from ndwire.wire.tunnel import GRACE_SECONDS, HEADER_BYTES, ID_BYTES, Tunnel
 
 _CLOSE = TunnelRequest(close=True).SerializeToString()
-_RESUMING: RetryBudget = dict.fromkeys((Transient.UNREACHABLE, Transient.BUSY), RECONNECT_SECONDS)
 _SHORTEST_TICK, _LONGEST_TICK = 0.05, 10.0
 # A stream that lasts this long shows that the way to the server works.
 _SOUND_SECONDS = 0.25
-# After this many answers in a row from other servers, the client's own is taken to be gone.
-_STRANGERS = 16
+# After this many answers in a row from other servers, the client's own is taken to be gone. The
+# second is for a proxy that is known to have several, and may pick among them at random.
+_STRANGERS, _STRANGERS_AMONG_SEVERAL = 16, 200
+# How long the server has to confirm the end of a tunnel.
+_CLOSE_SECONDS = 2.0
 # How long no tunnel is tried after a server was short of room for one, or did not know of them.
 _BUSY_SECONDS, _ABSENT_SECONDS = 1.0, 60.0
 
@@ -67,6 +71,23 @@ class TunnelGroup:
         self.channel, self.affinity, self.traffic = channel, affinity, traffic
         self.limit = StreamLimit()
         self.open: set[ClientTunnel] = set()
+        self.connecting: dict[ClientTunnel, float] = {}
+        """Those whose latest stream has had no answer, with the time that it was started."""
+        self.spare: list[Any] = []
+        """The carriers of those that are between RPCs."""
+        self.messages = 0
+        """Grows whenever any of them hears from a server."""
+
+    @property
+    def lacks_streams(self) -> bool:
+        """Whether a tunnel may be waiting for one of the few streams that a proxy allows."""
+        since = min(self.connecting.copy().values(), default=math.inf)
+        return time.monotonic() > since + _SOUND_SECONDS
+
+    def close_spares(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self.spare.pop().close()
 
     def move(self, old_id: str, new_id: str) -> None:
         """Gives up on the client's server for another, and ends the tunnels to the old one."""
@@ -85,6 +106,8 @@ class ClientTunnel(Tunnel):
         """Of the server that has it, once one has answered."""
         self.refused_for = 0.0
         """If no server would take it, the seconds before another is worth trying."""
+        self.busy_since = math.inf
+        """When the call or transfer that it is carrying began."""
         self.thread = threading.Thread(target=self._keep, name="ndwire-tunnel", daemon=True)
         self._group = group
         self._channel, self._affinity, self._limit = group.channel, group.affinity, group.limit
@@ -93,7 +116,8 @@ class ClientTunnel(Tunnel):
         """For the current stream. None ends that."""
         self._is_attached = True
         self._stream_bytes = self._bytes_at_reset = self._delivered = 0
-        self._strangers = self._silent_ticks = 0
+        self._strangers = self._silent_ticks = self._group_messages = 0
+        self._call: Any = None
         self._ticked_at = 0.0
 
     def end(self, failure: Error | None = None) -> None:
@@ -109,12 +133,28 @@ class ClientTunnel(Tunnel):
         if (now := time.monotonic()) - self._ticked_at < self._tick_seconds / 2:
             return
         self._ticked_at, self._silent_ticks = now, self._silent_ticks + 1
-        timeout = self._channel.timeout
+        timeout, group = self._channel.timeout, self._group
+        if self in group.connecting:
+            # It may be in line for a stream, while the server is answering other tunnels.
+            self._silent_ticks *= self._group_messages == group.messages
+            self._group_messages = group.messages
+            group.close_spares()
         if self._silent_ticks >= max(timeout / self._tick_seconds, 2):
             self.end(failures.silence(self._channel.address, timeout))
+            self._cancel_stream()
             raise Broken
         with self._sending:
             self._send(b"")
+
+    def _cancel_stream(self) -> None:
+        if call := self._call:
+            call.cancel()
+
+    def _backoff(self) -> Backoff:
+        """Work that has gone on for a while is worth waiting for as long as the server keeps it."""
+        is_long = time.monotonic() > self.busy_since + _SOUND_SECONDS
+        seconds = GRACE_SECONDS if is_long else RECONNECT_SECONDS
+        return Backoff(dict.fromkeys((Transient.UNREACHABLE, Transient.BUSY), seconds))
 
     def _keep(self) -> None:
         failure = None
@@ -133,7 +173,7 @@ class ClientTunnel(Tunnel):
 
     def _carry(self) -> None:
         """Runs streams until the tunnel ends. Raises why it cannot go on."""
-        backoff, last_progress = Backoff(_RESUMING), None
+        backoff, last_progress = self._backoff(), None
         while True:
             began, was_ended = time.monotonic(), self.has_ended
             try:
@@ -145,8 +185,10 @@ class ClientTunnel(Tunnel):
                 if self._is_attached and (
                     progress != last_progress or time.monotonic() - began > _SOUND_SECONDS
                 ):
-                    backoff, last_progress = Backoff(_RESUMING), progress
-                if was_ended or (pause := self._pause_after(cause, failure, backoff)) is None:
+                    backoff, last_progress = self._backoff(), progress
+                # A tunnel that has ended gets one more stream, if a proxy may have lost its close.
+                is_over = was_ended or (self.has_ended and not failures.is_reset(cause))
+                if is_over or (pause := self._pause_after(cause, failure, backoff)) is None:
                     raise failure from None
                 time.sleep(pause)
             except ValueError:
@@ -182,9 +224,14 @@ class ClientTunnel(Tunnel):
         )
         first = TunnelRequest(open=opening, consumed=self._consumed).SerializeToString()
         rpc = Rpc("Tunnel", first, Deadline())
-        call = self._channel.start(rpc, "stream_stream", self._requests(first, outbox))
+        is_over = threading.Event()
+        requests = self._requests(first, outbox, is_over)
+        self._call = call = self._channel.start(rpc, "stream_stream", requests)
+        self._group.connecting[self] = time.monotonic()
         try:
             response = TunnelResponse.FromString(next(call, b""))
+            del self._group.connecting[self]
+            self._silent_ticks = 0
             if not self._is_own(response.opened, expected):
                 return self._meet_stranger(response.opened.server_id, expected)
             goes_on = not response.close
@@ -194,12 +241,16 @@ class ClientTunnel(Tunnel):
                 self.end(self._lost())
             for message in call:
                 self._silent_ticks = 0
+                self._group.messages += 1
                 if not self._accept(message, TunnelResponse):
                     goes_on = False
                     self.end(self._lost())
             return goes_on
         finally:
+            self._group.connecting.pop(self, None)
+            self._call = None
             call.cancel()
+            is_over.set()
             outbox.put(None)
 
     def _lost(self) -> Error:
@@ -217,14 +268,15 @@ class ClientTunnel(Tunnel):
             # This one has begun the work, but another thread has settled on another server.
             return False
         self._strangers += 1
-        if self._strangers >= _STRANGERS:
+        most = _STRANGERS_AMONG_SEVERAL if self._affinity.has_seen_several else _STRANGERS
+        if self._strangers >= most:
             self._strangers = 0
             self._group.move(expected, server_id)
         return not self.server_id or self.server_id == self._affinity.server_id
 
     def _attach(self, response: TunnelResponse) -> None:
         received = response.opened.received
-        self.server_id, self._strangers, self._silent_ticks = response.opened.server_id, 0, 0
+        self.server_id, self._strangers = response.opened.server_id, 0
         if self._is_attached:
             return
         self._limit.learn(self._bytes_at_reset, received - self._delivered)
@@ -236,7 +288,9 @@ class ClientTunnel(Tunnel):
             # An acknowledgement may have been dropped since this stream's first message.
             self._send(b"")
 
-    def _requests(self, first: bytes, outbox: SimpleQueue[Bytes | None]) -> Iterator[bytes]:
+    def _requests(
+        self, first: bytes, outbox: SimpleQueue[Bytes | None], is_over: threading.Event
+    ) -> Iterator[bytes]:
         """Yields a stream's messages, and stops short of the proxy's limit."""
         self._stream_bytes = sent = 0
         yield first
@@ -251,3 +305,5 @@ class ClientTunnel(Tunnel):
                 return
         if self.has_ended:
             yield _CLOSE
+            if not is_over.wait(_CLOSE_SECONDS):
+                self._cancel_stream()

@@ -1,5 +1,6 @@
 """A client's tunnels: one for each thread that is in an RPC, and a few spare ones."""
 
+import math
 import threading
 import time
 from contextlib import suppress
@@ -22,10 +23,10 @@ _MAX_IDLE = 16
 class _TunnelCarrier(LaneCarrier):
     def __init__(self, tunnel: ClientTunnel, source: "Tunnels") -> None:
         super().__init__(Lane(tunnel), source.give_back)
-        self._tunnel, self._source = tunnel, source
+        self.tunnel, self._source = tunnel, source
 
     def why_broken(self, deadline: Deadline) -> Exception:
-        if seconds := self._tunnel.refused_for:
+        if seconds := self.tunnel.refused_for:
             self._source.refused_until = time.monotonic() + seconds
             return Refused()
         return super().why_broken(deadline)
@@ -35,16 +36,25 @@ class Tunnels(CarrierSource):
     def __init__(self, channel: Channel, affinity: Affinity, traffic: Traffic) -> None:
         self.refused_until = 0.0
         self._group = TunnelGroup(channel, affinity, traffic)
-        self._idle: list[LaneCarrier] = []
         self._is_closed = False
 
     def take(self, rpc: Rpc) -> Carrier | None:
         if len(rpc.request) > MAX_REQUEST_BYTES:
             return None
+        if carrier := self._take_spare() or self._open():
+            is_long_lived = rpc.method in ("Session", "OpenLane")
+            carrier.tunnel.busy_since = math.inf if is_long_lived else time.monotonic()
+        return carrier
+
+    def _take_spare(self) -> _TunnelCarrier | None:
         with suppress(IndexError):
-            while (carrier := self._idle.pop()).lane.pipe.has_ended:
-                continue
-            return carrier
+            while True:
+                carrier: _TunnelCarrier = self._group.spare.pop()
+                if not carrier.tunnel.has_ended:
+                    return carrier
+        return None
+
+    def _open(self) -> _TunnelCarrier | None:
         if self._is_closed or time.monotonic() < self.refused_until:
             return None
         tunnel = ClientTunnel(self._group)
@@ -63,8 +73,9 @@ class Tunnels(CarrierSource):
         return _TunnelCarrier(tunnel, self)
 
     def give_back(self, carrier: LaneCarrier) -> None:
-        if len(self._idle) < _MAX_IDLE:
-            self._idle.append(carrier)
+        group = self._group
+        if len(group.spare) < _MAX_IDLE and not (group.connecting and group.lacks_streams):
+            group.spare.append(carrier)
         else:
             carrier.close()
 
@@ -72,7 +83,7 @@ class Tunnels(CarrierSource):
         self._is_closed = True
         for tunnel in self._group.open.copy():
             tunnel.end(failures.closed())
-        self._idle.clear()
+        self._group.spare.clear()
 
     def await_closed(self, seconds: float) -> None:
         """Gives the server time to hear of the end, so that it stops their work at once."""

@@ -22,6 +22,8 @@ Message = TypeVar("Message", TunnelRequest, TunnelResponse)
 Item = TypeVar("Item")
 
 ID_BYTES = 16
+GRACE_SECONDS = 5.0
+"""How long a server keeps a tunnel and its work without a stream."""
 WINDOW_BYTES = 8 << 20
 _PIECE_BYTES = 1 << 20
 _ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4

@@ -76,8 +76,8 @@ class Endable(ABC):
     def when_ended(self, callback: Callable[[], None]) -> bool:
         """Has the callback called when it ends. False if that has happened already."""
 
-    def allow_idling(self) -> None:
-        """Says that its client may from now on be silent for any time."""
+    def allow_idling(self, method: str) -> None:
+        """Says that it now carries an RPC whose client need send nothing."""
         return
 
     def drop(self) -> None:

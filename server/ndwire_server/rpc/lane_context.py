@@ -60,7 +60,7 @@ class LaneContext(RpcContext):
     def admit(self) -> None:
         self.route.limit.enter(self)
         if self.route.may_idle:
-            self._opener.allow_idling()
+            self._opener.allow_idling(self.method)
             self._lane.drop_segment()
 
     def request(self) -> bytes:

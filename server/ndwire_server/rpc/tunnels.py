@@ -1,5 +1,6 @@
 """`TunnelService`: lanes inside gRPC streams, which go on when a proxy resets a stream."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,17 +12,18 @@ from ndwire.errors import Error, error
 from ndwire.v1.tunnel_pb2 import TunnelOpen, TunnelOpened, TunnelRequest, TunnelResponse
 from ndwire.wire.lane import Lane
 from ndwire.wire.pipes import Broken, Bytes
-from ndwire.wire.tunnel import ID_BYTES, Tunnel
+from ndwire.wire.tunnel import GRACE_SECONDS, ID_BYTES, Tunnel
 from ndwire_server.rpc.context import Endable
 from ndwire_server.rpc.dispatcher import Dispatcher
 from ndwire_server.rpc.grpc_context import GrpcContext
 from ndwire_server.rpc.lane_context import failure_frame, serve_lane
 
-# How long a tunnel and its work last without a stream.
-_GRACE_SECONDS = 5.0
 # A client that waits for an answer is taken to have vanished after this many missed heartbeats,
 # if that is also longer than the stall timeout.
 _MISSED_HEARTBEATS = 4
+# A session's client gets this many times as long, since its arrays are at stake and it may only be
+# holding the GIL. One that has a lane on a socket is watched there.
+_SILENCE_FACTORS = {"Session": 5.0, "OpenLane": math.inf}
 _LONGEST_HEARTBEAT = 60.0
 _CLOSE = TunnelResponse(close=True).SerializeToString()
 
@@ -40,7 +42,7 @@ class _ServerTunnel(Tunnel, Endable):
         self._writer: GrpcContext | None = None
         """The same, once what the client has missed can be sent on it."""
         self._heard_at = self._sent_at = self._detached_at = self.began
-        self._may_idle = False
+        self._silence_factor = 1.0
         self._callbacks: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 
@@ -58,15 +60,15 @@ class _ServerTunnel(Tunnel, Endable):
                 self._callbacks.append(callback)
         return is_open
 
-    def allow_idling(self) -> None:
-        self._may_idle = True
+    def allow_idling(self, method: str) -> None:
+        self._silence_factor = _SILENCE_FACTORS[method]
 
     def is_abandoned(self, stall_seconds: float) -> bool:
         now = time.monotonic()
         if not self._reader:
-            return now > self._detached_at + _GRACE_SECONDS
+            return now > self._detached_at + GRACE_SECONDS
         longest = max(stall_seconds, _MISSED_HEARTBEATS * self._heartbeat_seconds)
-        return not self._may_idle and now > self._heard_at + longest
+        return now > self._heard_at + self._silence_factor * longest
 
     def serve(self, dispatcher: Dispatcher) -> None:
         """Serves its lane to the end, and then tells the client that it is over."""
