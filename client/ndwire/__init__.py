@@ -6,16 +6,16 @@ The public API is the names in `__all__`, `ndwire.array_api`, and the generated 
 
 from ndwire import aio
 from ndwire._admin import SessionUsage, Usage
+from ndwire._arrays.array import RemoteArray, op
 from ndwire._client import Client, connect
-from ndwire._durable.jobs import Job, JobInfo
-from ndwire._durable.results import ItemResult
-from ndwire._durable.submission import Item
-from ndwire._durable.tensors import TensorInfo
 from ndwire._info import ServerInfo, Stats, WorkerInfo
+from ndwire._jobs.jobs import Job, JobInfo
+from ndwire._jobs.results import ItemResult
+from ndwire._jobs.submission import Item
 from ndwire._local import local
-from ndwire._remote.array import RemoteArray, op
-from ndwire._remote.gradients import grad, stop_gradient, value_and_grad
-from ndwire._remote.program import program
+from ndwire._store.tensors import TensorInfo
+from ndwire._transforms.gradients import grad, stop_gradient, value_and_grad
+from ndwire._transforms.program import program
 from ndwire._transport.credentials import TLS
 from ndwire._version import __version__
 from ndwire.errors import (

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from ndwire._deadline import Deadline
-from ndwire._durable.jobs import JobInfo, read_job
-from ndwire._durable.text import text
+from ndwire._jobs.jobs import JobInfo, read_job
+from ndwire._store.text import text
 from ndwire._transport.transport import Transport
 from ndwire.v1 import admin_pb2
 

@@ -9,16 +9,16 @@ import numpy as np
 
 from ndwire._admin import Admin
 from ndwire._arguments import device_name, name_list, split_arguments, to_operand
+from ndwire._arrays import recording
+from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.device import placed
+from ndwire._arrays.link import Link, enter, leave
 from ndwire._deadline import Deadline
-from ndwire._durable.jobs import Jobs
-from ndwire._durable.tensors import Tensors
 from ndwire._exchange import Call, perform, to_operands, with_spec
 from ndwire._info import ServerInfo, Stats, read_info
+from ndwire._jobs.jobs import Jobs
 from ndwire._outputs import pack_outputs
-from ndwire._remote import recording
-from ndwire._remote.array import RemoteArray
-from ndwire._remote.device import placed
-from ndwire._remote.link import Link, enter, leave
+from ndwire._store.tensors import Tensors
 from ndwire._transport.credentials import TLS, credentials
 from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import quote

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ndwire._arguments import Operand, to_operand
+from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.values import Value
 from ndwire._cache import SizedCache
-from ndwire._cargo import Cargo, sendable
 from ndwire._deadline import Deadline
-from ndwire._remote.array import RemoteArray
-from ndwire._remote.values import Value
+from ndwire._request_operands import RequestOperands, sendable
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, Transient, retry
 from ndwire._transport.transfers import Transfers
 from ndwire.graph.builder import Graph, NeedsElements
@@ -118,18 +118,18 @@ def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
     # As text, since 1, 1.0 and True are equal, as are 0.0 and -0.0.
     key = op.name, repr(attrs) if attrs else "", outputs, wrt, device
     head = _HEADS.get(key) or _head(call, key)
-    with Cargo(transfers, deadline) as cargo:
-        values = list(operands.items()) if _are_inline(operands) else _pack(call, cargo)
-        if cargo.session_id:
+    with RequestOperands(transfers, deadline) as request_operands:
+        values = list(operands.items()) if _are_inline(operands) else _pack(call, request_operands)
+        if request_operands.session_id:
             # Messages that are joined are merged.
-            options = run_pb2.RunOptions(session_id=cargo.session_id)
+            options = run_pb2.RunOptions(session_id=request_operands.session_id)
             head += run_pb2.CallRequest(options=options).SerializeToString()
         request = codec.CALL_REQUEST.encode(head, values)
         reply = transfers.transport.exchange("Call", request, deadline)
         outline, results = codec.RESPONSE.decode(reply)
         arrays = {}
         for (_, name), form, result in zip(outline.slots, outline.forms, results, strict=True):
-            arrays[name] = result if form else cargo.unload(result)
+            arrays[name] = result if form else request_operands.unload(result)
         return arrays
 
 
@@ -159,7 +159,7 @@ def _are_inline(operands: Operands) -> bool:
     return size <= _CHECK_BYTES
 
 
-def _pack(call: Call, cargo: Cargo) -> list[tuple[codec.Slot, Any]]:
+def _pack(call: Call, request_operands: RequestOperands) -> list[tuple[codec.Slot, Any]]:
     """Uploads what is large, unless the op reads only its shape."""
     operands = [(slot, with_spec(x)) for slot, x in call.operands.items()]
     # The smallest go inline first, so that the fewest need an upload.
@@ -168,9 +168,9 @@ def _pack(call: Call, cargo: Cargo) -> list[tuple[codec.Slot, Any]]:
     values: list[tuple[codec.Slot, Any]] = []
     for slot, x in operands:
         if isinstance(x, _Held):
-            values.append((slot, cargo.pack(x.value)))
+            values.append((slot, request_operands.pack(x.value)))
         elif x.spec.weak or slot in needed:
-            values.append((slot, cargo.pack(x)))
+            values.append((slot, request_operands.pack(x)))
         else:
             values.append((slot, tensor_pb2.Operand(spec=wire.encode_spec(x.spec))))
     return values

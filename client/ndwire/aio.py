@@ -14,12 +14,13 @@ from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from ndwire import _client
+from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.link import enter, leave
 from ndwire._deadline import ABORT, Abort
-from ndwire._durable import jobs, tensors
-from ndwire._durable.results import ItemResult
 from ndwire._info import ServerInfo, Stats
-from ndwire._remote.array import RemoteArray
-from ndwire._remote.link import enter, leave
+from ndwire._jobs import jobs
+from ndwire._jobs.results import ItemResult
+from ndwire._store import tensors
 from ndwire._transport.credentials import TLS
 from ndwire._transport.transport import DEFAULT_TIMEOUT
 from ndwire.errors import Cancelled

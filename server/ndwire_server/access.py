@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ndwire.errors import InvalidArgument, Unavailable, error
 from ndwire.wire.address import TOKEN, split_address, unix_path
+from ndwire_server.base.settings import Settings
+from ndwire_server.base.watched import WatchedFiles
 from ndwire_server.certificates import Certificates
-from ndwire_server.settings import Settings
-from ndwire_server.watched import WatchedFiles
 
 log = logging.getLogger(__name__)
 

@@ -5,21 +5,22 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
+from ndwire_server.backends.cpu.backend import CpuWorker
+from ndwire_server.backends.cuda.discovery import parse_devices, start_gpus
+from ndwire_server.backends.interface import Worker
+from ndwire_server.base.context import RunContext
+from ndwire_server.base.machine import usable_cores
+from ndwire_server.base.memory import HostMemory
+from ndwire_server.base.settings import Settings
 from ndwire_server.jobs import group
-from ndwire_server.runtime.executor import Executor
-from ndwire_server.runtime.limits import WorkLimits
-from ndwire_server.settings import Settings
-from ndwire_server.store.blobs import Blobs
-from ndwire_server.workers.cpu import CpuWorker
-from ndwire_server.workers.discovery import parse_devices, start_gpus
-from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.interface import Terms, Worker
-from ndwire_server.workers.machine import usable_cores
+from ndwire_server.scheduler.executor import Executor
+from ndwire_server.scheduler.limits import WorkLimits
+from ndwire_server.storage.blobs import Blobs
 
 
 class Engine(NamedTuple):
     executor: Executor
-    run_unit: Callable[[Sequence[group.Portion], Terms], list[list[group.Outcome]]]
+    run_unit: Callable[[Sequence[group.Portion], RunContext], list[list[group.Outcome]]]
     unit_seconds: float
     required: Sequence[Worker] = ()
     """The GPUs that were asked for by name."""
@@ -36,9 +37,9 @@ def assemble(settings: Settings, memory: HostMemory, blobs: Blobs, cleanup: Exit
         run_unit = partial(group.run_all, executor)
         return Engine(executor, run_unit, group.UNIT_SECONDS, gpus if named else ())
     # These import Dask, which is optional.
-    from ndwire_server.cluster.dispatch import Cluster
-    from ndwire_server.cluster.executor import ClusterExecutor
-    from ndwire_server.cluster.joining import join
+    from ndwire_server.backends.dask.dispatch import Cluster
+    from ndwire_server.backends.dask.executor import ClusterExecutor
+    from ndwire_server.backends.dask.joining import join
     from ndwire_server.jobs import shipping
 
     cluster = Cluster(join(settings, cleanup), blobs, memory, settings.worker_timeout_seconds)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ndwire.errors import InvalidArgument
-from ndwire_server.watched import WatchedFiles
+from ndwire_server.base.watched import WatchedFiles
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,16 @@ from ndwire.wire.services import MAX_REQUEST_BYTES
 from ndwire.wire.tensors import MAX_REPLY_BYTES
 from ndwire_server.access import Access
 from ndwire_server.assembly import assemble
+from ndwire_server.backends.cuda.discovery import parse_devices
+from ndwire_server.base.machine import allow_many_files, release_freed_memory, usable_memory
+from ndwire_server.base.memory import HostMemory
+from ndwire_server.base.meter import METER
+from ndwire_server.base.settings import Settings
+from ndwire_server.http.port import HttpPort
+from ndwire_server.http.state import ServerState
 from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.runner import Runner
-from ndwire_server.meter import METER
-from ndwire_server.monitoring.http import HttpPort
-from ndwire_server.monitoring.subject import Subject
 from ndwire_server.rpc.admin import AdminService
 from ndwire_server.rpc.jobs import JobService
 from ndwire_server.rpc.listener import Listener
@@ -26,13 +30,9 @@ from ndwire_server.rpc.operands import Backend
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.store import StoreService
 from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
-from ndwire_server.settings import Settings
-from ndwire_server.store.blobs import Blobs
-from ndwire_server.store.directory import Directory
-from ndwire_server.store.names import Names
-from ndwire_server.workers.discovery import parse_devices
-from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.machine import allow_many_files, release_freed_memory, usable_memory
+from ndwire_server.storage.blobs import Blobs
+from ndwire_server.storage.directory import Directory
+from ndwire_server.storage.names import Names
 
 log = logging.getLogger(__name__)
 
@@ -110,8 +110,8 @@ class Server:
         if http:
             parts = engine.executor, self._sessions, ledger, queue
             in_flight, certificates = self._listener.dispatcher.in_flight, self._access.certificates
-            subject = Subject(*parts, in_flight, certificates, self._stopping, time.time())
-            self._http = HttpPort(http, subject, self._access, settings.http_tls, settings.insecure)
+            state = ServerState(*parts, in_flight, certificates, self._stopping, time.time())
+            self._http = HttpPort(http, state, self._access, settings.http_tls, settings.insecure)
             log.info("the dashboard, /metrics and /healthz are at %s", self._http.url)
 
     def _limits(self) -> server_pb2.Limits:

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import ndwire
 import ndwire.array_api as xp
 from clusters import await_members, members
-from ndwire_server.cluster.node import resource
+from ndwire_server.backends.dask.node import resource
 from numerics import assert_same
 from servers import command, eventually
 

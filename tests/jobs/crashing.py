@@ -6,7 +6,7 @@ import sys
 
 from ndwire.cli import main
 from ndwire_server.kernels import KERNELS
-from ndwire_server.store.directory import Directory
+from ndwire_server.storage.directory import Directory
 
 left = int(os.environ.get("CRASH_AFTER_STEPS", -1))
 

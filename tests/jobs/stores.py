@@ -3,12 +3,12 @@
 import shutil
 from contextlib import closing
 
+from ndwire_server.base.memory import HostMemory
 from ndwire_server.jobs.ledger import Ledger, Part
 from ndwire_server.jobs.queue import Queue
-from ndwire_server.store.blobs import Blobs
-from ndwire_server.store.directory import Directory
-from ndwire_server.store.names import Names
-from ndwire_server.workers.host_memory import HostMemory
+from ndwire_server.storage.blobs import Blobs
+from ndwire_server.storage.directory import Directory
+from ndwire_server.storage.names import Names
 
 OWNER = "anonymous"
 LARGE = 300_000

@@ -13,7 +13,7 @@ from stores import LARGE, OWNER, Store, contents
 
 import ndwire
 from ndwire_server.jobs import ledger
-from ndwire_server.store import directory, manifest
+from ndwire_server.storage import directory, manifest
 from numerics import assert_same
 from servers import Server, command
 

@@ -18,7 +18,7 @@ from stores import Store, contents
 import ndwire
 from ndwire_server.jobs.ledger import Part
 from ndwire_server.jobs.queue import Queue
-from ndwire_server.store import directory
+from ndwire_server.storage import directory
 from numerics import assert_same
 from servers import command, eventually, fake_gpus
 

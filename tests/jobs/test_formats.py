@@ -14,8 +14,8 @@ import pytest
 from stores import Store, contents
 
 import ndwire
-from ndwire_server.store.directory import Directory
-from ndwire_server.store.schema import MIGRATIONS
+from ndwire_server.storage.directory import Directory
+from ndwire_server.storage.schema import MIGRATIONS
 from numerics import BFLOAT16, assert_same
 from servers import Server, eventually
 

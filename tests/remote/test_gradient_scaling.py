@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import ndwire
-from ndwire._remote import definitions
+from ndwire._arrays import definitions
 from ndwire.graph.builder import Graph, no_sizes
 from ndwire.graph.prune import prune
 from ndwire.graph.request import Node, Request, build, call_request
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec
-from ndwire_server.workers.plan import Plan
+from ndwire_server.compiler.plan import Plan
 from numerics import BFLOAT16
 from servers import Server, array
 

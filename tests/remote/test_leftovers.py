@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ndwire.array_api as xp
-from ndwire._remote.stream import Stream
+from ndwire._arrays.stream import Stream
 
 MIB = 1 << 20
 
@@ -53,10 +53,10 @@ def test_a_loop_too_long_for_the_first_cache_comes_to_be_defined_no_more(remote,
         add(stream, command)
 
     defined.append(0)
-    monkeypatch.setattr("ndwire._remote.definitions._FIRST_CAPACITY", 3 * MIB)
+    monkeypatch.setattr("ndwire._arrays.definitions._FIRST_CAPACITY", 3 * MIB)
     monkeypatch.setattr(Stream, "add", spy)
     # Only full batches are sent, however slow the machine is.
-    monkeypatch.setattr("ndwire._remote.session.Session._tidy", lambda session: False)
+    monkeypatch.setattr("ndwire._arrays.session.Session._tidy", lambda session: False)
     x = remote.put(np.arange(1500))
     for _ in range(3):
         defined.append(0)

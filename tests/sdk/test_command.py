@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from ndwire.cli.options import parse_size, parse_time
+from ndwire._units import parse_size, parse_time
 from ndwire.errors import InvalidArgument
 from numerics import BFLOAT16, assert_same
 from servers import command

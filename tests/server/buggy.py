@@ -3,8 +3,8 @@
 import sys
 
 from ndwire.cli import main
+from ndwire_server.compiler import plan
 from ndwire_server.kernels import KERNELS
-from ndwire_server.workers import plan
 
 
 def sin(device, step, x):

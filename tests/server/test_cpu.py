@@ -11,9 +11,9 @@ from threadpoolctl import threadpool_info
 
 import ndwire
 from ndwire.v1.run_pb2 import RunRequest
-from ndwire_server.workers import lapack
-from ndwire_server.workers.cores import Cores
-from ndwire_server.workers.machine import usable_cores, usable_memory
+from ndwire_server.backends.cpu import lapack
+from ndwire_server.backends.cpu.cores import Cores
+from ndwire_server.base.machine import usable_cores, usable_memory
 from servers import eventually, fails
 
 

@@ -11,10 +11,10 @@ from ndwire.graph.gradient import differentiate
 from ndwire.graph.prune import prune
 from ndwire.ops import find_op
 from ndwire.wire.tensors import spec_of
-from ndwire_server.workers.cores import Cores
-from ndwire_server.workers.cpu_device import CpuDevice
-from ndwire_server.workers.host_memory import HostMemory
-from ndwire_server.workers.plan import Plan
+from ndwire_server.backends.cpu.cores import Cores
+from ndwire_server.backends.cpu.device import CpuDevice
+from ndwire_server.base.memory import HostMemory
+from ndwire_server.compiler.plan import Plan
 
 STACK = np.eye(2) * np.arange(1.0, 6)[:, None, None]
 

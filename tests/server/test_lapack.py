@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from other_lapack import ILP64
 
-from ndwire_server.workers import fortran, lapack
+from ndwire_server.backends.cpu import fortran, lapack
 from numerics import COMPLEXES, assert_same, sample
 
 PROGRAM = Path(__file__).with_name("other_lapack.py")

@@ -13,7 +13,7 @@ from ndwire.graph.prune import prune
 from ndwire.graph.request import build, call_request
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec
-from ndwire_server.workers.plan import Plan
+from ndwire_server.compiler.plan import Plan
 from numerics import BFLOAT16, assert_same, sample
 from servers import Server, array, eventually, fails
 

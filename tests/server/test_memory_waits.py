@@ -129,7 +129,7 @@ def test_named_tensors_that_do_not_fit_together(patient, own):
 
 def test_a_jobs_items_do_not_wait_for_each_others_inputs(own, monkeypatch):
     # Other clients may send many large items in one batch.
-    monkeypatch.setattr("ndwire._durable.submission.INLINE_BYTES", 64 * MIB)
+    monkeypatch.setattr("ndwire._jobs.submission.INLINE_BYTES", 64 * MIB)
     items = [own.put(block(6, i)) for i in range(8)]
     job = own.jobs.submit("slice", items, attrs={"start": 0, "stop": 1})
     job.wait(SECONDS, progress=False)

@@ -9,11 +9,11 @@ from ndwire.graph.builder import check_step, no_sizes
 from ndwire.ops import find_op
 from ndwire.ops.record import Layout, Primitive
 from ndwire.wire.tensors import spec_of
+from ndwire_server.backends.cpu.cores import Cores
+from ndwire_server.backends.cpu.device import CpuDevice
+from ndwire_server.base.memory import HostMemory
+from ndwire_server.compiler.shortcuts import shortcut
 from ndwire_server.kernels import KERNELS
-from ndwire_server.kernels.shortcuts import shortcut
-from ndwire_server.workers.cores import Cores
-from ndwire_server.workers.cpu_device import CpuDevice
-from ndwire_server.workers.host_memory import HostMemory
 from numerics import assert_same
 from op_table import TABLE
 

@@ -8,7 +8,7 @@ or else one for `NDWIRE_ADDRESS`. Beyond the standard, it has `einsum`, `random`
 import sys as _sys
 from math import e, inf, nan, pi
 
-from ndwire._remote.array import API_VERSIONS as _API_VERSIONS
+from ndwire._arrays.array import API_VERSIONS as _API_VERSIONS
 from ndwire._version import __version__
 from ndwire.array_api import (
     _creation,

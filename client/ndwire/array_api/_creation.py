@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndwire._arguments import to_operand
+from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.device import placed, session_on
+from ndwire._arrays.operands import session_for
 from ndwire._deadline import Deadline
-from ndwire._remote.array import RemoteArray
-from ndwire._remote.device import placed, session_on
-from ndwire._remote.operands import session_for
 from ndwire.array_api._dispatch import Where, call, documented, remote
 from ndwire.errors import quote
 from ndwire.ops.spec import invalid

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
+from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.device import Device, placed, session_on
+from ndwire._arrays.operands import apply_op, session_for, to_source
+from ndwire._arrays.recording import strong
 from ndwire._outputs import named_outputs
-from ndwire._remote.array import RemoteArray
-from ndwire._remote.device import Device, placed, session_on
-from ndwire._remote.operands import apply_op, session_for, to_source
-from ndwire._remote.recording import strong
 from ndwire.ops import CATALOGUE
 
 Axes: TypeAlias = int | Sequence[int] | None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ndwire._remote.array import RemoteArray
+from ndwire._arrays.array import RemoteArray
 from ndwire.errors import quote
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import DTYPES, Dtype, float_limits, promote, real_dtype

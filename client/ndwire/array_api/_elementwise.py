@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ndwire._remote.array import RemoteArray
+from ndwire._arrays.array import RemoteArray
 from ndwire.array_api._dispatch import binary, call, documented, unary
 
 __all__ = [

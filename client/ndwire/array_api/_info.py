@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ndwire._remote.device import Device
-from ndwire._remote.operands import session_for
+from ndwire._arrays.device import Device
+from ndwire._arrays.operands import session_for
 from ndwire.array_api._dispatch import Where
 from ndwire.array_api._dtypes import isdtype
 from ndwire.ops.dtypes import COMPLEX128, DTYPES, FLOAT64, INT64, Dtype, is_half

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ndwire._remote.array import RemoteArray
+from ndwire._arrays.array import RemoteArray
 from ndwire.array_api._dispatch import Axes, call, documented, remote
 from ndwire.ops.spec import Shape, broadcast_all, normalise_axis
 

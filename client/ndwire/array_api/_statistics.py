@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ndwire._remote.array import RemoteArray
+from ndwire._arrays.array import RemoteArray
 from ndwire.array_api._dispatch import Axes, call, documented
 
 __all__ = [

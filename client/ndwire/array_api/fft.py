@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndwire._remote.array import RemoteArray
+from ndwire._arrays.array import RemoteArray
 from ndwire.array_api._dispatch import Axes, Where, call, documented
 
 __all__ = [

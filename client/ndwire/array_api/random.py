@@ -6,9 +6,9 @@ A seed is an integer, or a 0-d integer array, which a `program` can take as a ru
 from collections.abc import Sequence
 from typing import Any
 
-from ndwire._remote.array import RemoteArray
-from ndwire._remote.device import Device
-from ndwire._remote.operands import session_for
+from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.device import Device
+from ndwire._arrays.operands import session_for
 from ndwire.array_api._dispatch import Where, call
 from ndwire.ops.dtypes import float_limits
 

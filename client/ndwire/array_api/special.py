@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ndwire._remote.array import RemoteArray
+from ndwire._arrays.array import RemoteArray
 from ndwire.array_api._dispatch import Axes, call, documented, unary
 
 __all__ = ["erf", "expit", "gammaln", "log_softmax", "logsumexp", "softmax"]

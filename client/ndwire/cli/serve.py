@@ -11,6 +11,7 @@ import platformdirs
 import typer
 
 from ndwire._local import READY
+from ndwire._units import parse_size, parse_time
 from ndwire.cli.options import (
     ClusterCa,
     ClusterCert,
@@ -21,8 +22,6 @@ from ndwire.cli.options import (
     LogLevel,
     file_option,
     option,
-    parse_size,
-    parse_time,
     require_dask,
     switch,
 )
@@ -149,10 +148,10 @@ def serve(
     child: Annotated[bool, typer.Option("--child", hidden=True)] = False,
 ) -> None:
     """Run a server."""
-    from ndwire_server import logs
+    from ndwire_server.base import logs
+    from ndwire_server.base.machine import on_reload_signal, on_stop_signal
+    from ndwire_server.base.settings import Settings
     from ndwire_server.server import Server
-    from ndwire_server.settings import Settings
-    from ndwire_server.workers.machine import on_reload_signal, on_stop_signal
 
     logs.configure(log_level, log_format == "json")
     try:

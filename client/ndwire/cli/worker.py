@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ndwire._units import parse_size
 from ndwire.cli.options import (
     ClusterCa,
     ClusterCert,
@@ -13,7 +14,6 @@ from ndwire.cli.options import (
     LogFormat,
     LogLevel,
     option,
-    parse_size,
     require_dask,
 )
 
@@ -49,8 +49,8 @@ def worker(
 ) -> None:
     """Lend this machine's CPUs and GPUs to a cluster."""
     require_dask()
-    from ndwire_server import logs
-    from ndwire_server.cluster.processes import Credentials, Team, run_workers
+    from ndwire_server.backends.dask.processes import Credentials, Team, run_workers
+    from ndwire_server.base import logs
 
     logs.configure(log_level, log_format == "json")
     team = Team(

@@ -8,7 +8,7 @@ from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire import tensors as wire
 from ndwire.wire.jobs import MAX_ITEMS, MAX_TEXT_BYTES
-from ndwire_server.store.blobs import Blob
+from ndwire_server.storage.blobs import Blob
 
 
 def check_text(what: str, text: str, may_be_empty: bool = False) -> None:

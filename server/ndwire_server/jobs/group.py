@@ -18,13 +18,14 @@ from ndwire.ops.spec import MAX_RANK, Shape, Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.graphs import read_nodes
 from ndwire.wire.tensors import Array
+from ndwire_server.backends.cpu.backend import one_core_seconds
+from ndwire_server.base.context import RunContext
+from ndwire_server.base.memory import out_of_memory
+from ndwire_server.base.tensor import Tensor
+from ndwire_server.compiler.plan import Plan
 from ndwire_server.jobs.batch import Input, description_bytes
-from ndwire_server.runtime.executor import Executor
-from ndwire_server.store.blobs import Blob
-from ndwire_server.workers.cpu import one_core_seconds
-from ndwire_server.workers.host_memory import out_of_memory
-from ndwire_server.workers.interface import Tensor, Terms
-from ndwire_server.workers.plan import Plan
+from ndwire_server.scheduler.executor import Executor
+from ndwire_server.storage.blobs import Blob
 
 # The reasons that say nothing about an item.
 PASSING = (
@@ -161,15 +162,15 @@ class Group:
             / UNIT_RESULT_BYTES,
         )
 
-    def run(self, executor: Executor, rows: range, terms: Terms) -> Iterator[Outcome]:
+    def run(self, executor: Executor, rows: range, context: RunContext) -> Iterator[Outcome]:
         """A failure of several rows is narrowed down, by halves, to those that it belongs to."""
         if len(rows) > 1 and not self._stacks:
-            outcomes = [next(self.run(executor, range(row, row + 1), terms)) for row in rows]
+            outcomes = [next(self.run(executor, range(row, row + 1), context)) for row in rows]
             has_room = self._plan and max(spec.ndim for spec in self._outputs) < MAX_RANK
             yield from _merged(outcomes) if has_room else outcomes
             return
         try:
-            result: Sequence[Array] | Error = _detach(self._compute(executor, rows, terms))
+            result: Sequence[Array] | Error = _detach(self._compute(executor, rows, context))
         except MemoryError:
             result = out_of_memory()
         except Error as cause:
@@ -178,31 +179,31 @@ class Group:
                 raise
             result = within("", cause)
         if isinstance(result, Error) and len(rows) > 1:
-            yield from self.run(executor, rows[: len(rows) // 2], terms)
-            yield from self.run(executor, rows[len(rows) // 2 :], terms)
+            yield from self.run(executor, rows[: len(rows) // 2], context)
+            yield from self.run(executor, rows[len(rows) // 2 :], context)
         else:
             yield Outcome(rows, result)
 
-    def _compute(self, executor: Executor, rows: range, terms: Terms) -> list[Array]:
+    def _compute(self, executor: Executor, rows: range, context: RunContext) -> list[Array]:
         tensors: dict[Spec, Tensor] = {}
         for spec in self._layout.used:
             value = self._values[spec]
             array = (
-                value.load(terms, [each.array for each in tensors.values()])
+                value.load(context, [each.array for each in tensors.values()])
                 if isinstance(value, Blob)
                 else value
             )
             picked = slice(rows.start, rows.stop) if len(rows) > 1 else rows.start
             tensors[spec] = Tensor(array[picked, ...] if spec in self._layout.stacked else array)
         if self._plan is None:
-            found = executor.execute(self._layout.request, tensors, terms).tensors
+            found = executor.execute(self._layout.request, tensors, context).tensors
             return [tensor.array[None] for tensor in found]
         if len(rows) == 1:
-            results = executor.run(self._plan, tensors, terms)[1]
+            results = executor.run(self._plan, tensors, context)[1]
             return [results[spec].array[None] for spec in self._outputs]
         plan, inputs, outputs = self._layout.stack(len(rows))
         given = dict(zip(inputs, tensors.values(), strict=True))
-        results = executor.run(plan, given, terms)[1]
+        results = executor.run(plan, given, context)[1]
         return [results[spec].array for spec in outputs]
 
 
@@ -222,8 +223,10 @@ class Portion(NamedTuple):
     rows: range
 
 
-def run_all(executor: Executor, portions: Sequence[Portion], terms: Terms) -> list[list[Outcome]]:
-    return [list(group.run(executor, rows, terms)) for group, rows in portions]
+def run_all(
+    executor: Executor, portions: Sequence[Portion], context: RunContext
+) -> list[list[Outcome]]:
+    return [list(group.run(executor, rows, context)) for group, rows in portions]
 
 
 def _merged(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:

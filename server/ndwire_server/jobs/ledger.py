@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from ndwire.errors import Error, error, quote
 from ndwire.wire.jobs import FINAL, STATES
-from ndwire_server.store.blobs import Blob, Blobs
-from ndwire_server.store.directory import Directory
+from ndwire_server.storage.blobs import Blob, Blobs
+from ndwire_server.storage.directory import Directory
 
 Holdings: TypeAlias = Mapping[tuple[str, str], Blob]
 """Blobs by role and name. The roles are graph, shared, scalar, input and result."""
@@ -28,7 +28,7 @@ class Job(NamedTuple):
 
     seq: int
     id: str
-    owner: str
+    tenant: str
     request_id: str
     name: str
     priority: int
@@ -98,22 +98,22 @@ class Ledger:
         row = self.directory.first(f"SELECT * FROM jobs WHERE {condition}", *values)
         return Job(*row) if row else None
 
-    def by_request(self, owner: str, request_id: str) -> Job | None:
-        return self._where("owner = ? AND request_id = ?", owner, request_id)
+    def by_request(self, tenant: str, request_id: str) -> Job | None:
+        return self._where("owner = ? AND request_id = ?", tenant, request_id)
 
-    def get(self, owner: str | None, job_id: str) -> Job:
+    def get(self, tenant: str | None, job_id: str) -> Job:
         """None is any owner."""
-        if job := self._where("owner = coalesce(?, owner) AND id = ?", owner, job_id):
+        if job := self._where("owner = coalesce(?, owner) AND id = ?", tenant, job_id):
             return job
         raise error("NO_SUCH_JOB", f"there is no job {quote(job_id)}; it may have been deleted")
 
     def newest(
-        self, owner: str | None, states: Collection[str], count: int, before: int = 2**63 - 1
+        self, tenant: str | None, states: Collection[str], count: int, before: int = 2**63 - 1
     ) -> list[Job]:
         rows = self.directory.query(
             "SELECT * FROM jobs WHERE +owner = coalesce(?, owner) "
             f"AND +state IN ({', '.join('?' * len(states))}) AND seq < ? ORDER BY seq DESC LIMIT ?",
-            *(owner, *states, before, count),
+            *(tenant, *states, before, count),
         )
         return [Job(*row) for row in rows]
 
@@ -135,11 +135,11 @@ class Ledger:
         items["waiting"] -= items["running"]
         return jobs, items
 
-    def submit(self, owner: str, request_id: str, header: tuple[str, int, str], part: Part) -> Job:
+    def submit(self, tenant: str, request_id: str, header: tuple[str, int, str], part: Part) -> Job:
         """`header` is the name, priority and device of a new job."""
         query, now = self.directory.query, time.time()
         with self.change():
-            job = self.by_request(owner, request_id)
+            job = self.by_request(tenant, request_id)
             if job is None and part.first:
                 raise lost_submission()
             if job is None:
@@ -147,12 +147,12 @@ class Ledger:
                     "INSERT INTO jobs (id, owner, request_id, name, priority, device, state, "
                     "created, updated, bookmark) VALUES (?, ?, ?, ?, ?, ?, 'submitting', ?, ?, ?) "
                     "RETURNING *",
-                    *(secrets.token_hex(8), owner, request_id, *header, now, now, part.bookmark),
+                    *(secrets.token_hex(8), tenant, request_id, *header, now, now, part.bookmark),
                 )
                 job = Job(*row)
             if job.state == "submitting" and job.items == part.first:
                 self._add(job, part)
-        return self.get(owner, job.id)
+        return self.get(tenant, job.id)
 
     def _add(self, job: Job, part: Part) -> None:
         self.hold(job.seq, part.holdings)
@@ -237,19 +237,19 @@ class Ledger:
             while self._unpurged:
                 self.directory.with_reserve(step)
 
-    def cancel(self, owner: str, job_id: str) -> Job:
-        job = self.directory.with_reserve(partial(self._cancel, owner, job_id))
+    def cancel(self, tenant: str, job_id: str) -> Job:
+        job = self.directory.with_reserve(partial(self._cancel, tenant, job_id))
         self._purge()
         return job
 
-    def _cancel(self, owner: str, job_id: str) -> Job:
+    def _cancel(self, tenant: str, job_id: str) -> Job:
         with self.change():
-            if (job := self.get(owner, job_id)).state not in FINAL:
+            if (job := self.get(tenant, job_id)).state not in FINAL:
                 self.finish(job.seq, "cancelled")
-            return self.get(owner, job_id)
+            return self.get(tenant, job_id)
 
-    def delete(self, owner: str, job_id: str) -> bool:
-        existed = self._remove("owner = ? AND id = ?", owner, job_id)
+    def delete(self, tenant: str, job_id: str) -> bool:
+        existed = self._remove("owner = ? AND id = ?", tenant, job_id)
         self._purge()
         return existed
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from ndwire.errors import Error, error, within
 from ndwire.wire.jobs import MAX_ITEMS
+from ndwire_server.base.meter import METER
 from ndwire_server.jobs.ledger import Holdings, Job, Ledger
-from ndwire_server.meter import METER
-from ndwire_server.store.blobs import Blob
+from ndwire_server.storage.blobs import Blob
 
 log = logging.getLogger(__name__)
 
@@ -194,7 +194,7 @@ class Queue:
         ledger, seq = self._ledger, unit.job.seq
         with ledger.changed:
             _require_wanted(unit)
-            job, progress = ledger.get(unit.job.owner, unit.job.id), self._progress[seq]
+            job, progress = ledger.get(unit.job.tenant, unit.job.id), self._progress[seq]
             done = job.succeeded + job.failed + unit.items
             ends_batch = not ledger.directory.first(
                 "SELECT 1 FROM units WHERE state IN ('waiting', 'running') AND job = ?1 "

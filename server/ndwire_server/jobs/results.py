@@ -6,7 +6,7 @@ from ndwire.errors import Error
 from ndwire.v1 import job_pb2
 from ndwire.wire import tensors as wire
 from ndwire_server.jobs.group import UNIT_RESULT_BYTES
-from ndwire_server.store.blobs import Blob, Blobs
+from ndwire_server.storage.blobs import Blob, Blobs
 
 MAX_MESSAGE_BYTES = 1000
 

@@ -12,6 +12,8 @@ from ndwire.errors import Error, error, received, within
 from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import MAX_TEXT_BYTES
+from ndwire_server.base.context import RunContext
+from ndwire_server.base.machine import yield_to_others
 from ndwire_server.jobs.batch import Input, read_inputs
 from ndwire_server.jobs.group import (
     PARSED_GROWTH,
@@ -25,8 +27,6 @@ from ndwire_server.jobs.group import (
 from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
 from ndwire_server.jobs.results import MAX_MESSAGE_BYTES, Results
-from ndwire_server.workers.interface import Terms
-from ndwire_server.workers.machine import yield_to_others
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Runner:
         self,
         ledger: Ledger,
         queue: Queue,
-        compute: Callable[[Sequence[Portion], Terms], list[list[Outcome]]],
+        compute: Callable[[Sequence[Portion], RunContext], list[list[Outcome]]],
         unit_seconds: float,
     ) -> None:
         self._ledger = ledger
@@ -128,7 +128,9 @@ class Runner:
         for position, member in enumerate(batch.members[start:stop]):
             if isinstance(member, Error):
                 results.fail([position], member)
-        terms = Terms(unit.cancelled, unit.job.device, is_batch=True, owner=unit.job.owner)
+        context = RunContext(
+            unit.cancelled, device=unit.job.device, is_batch=True, tenant=unit.job.tenant
+        )
         portions, members = [], []
         for index, group in groups.items():
             message = batch.message.groups[index]
@@ -139,7 +141,7 @@ class Runner:
             elif rows and isinstance(group, Group):
                 portions.append(Portion(group, rows))
                 members.append((message.graph, positions))
-        computed = self._compute_all(portions, terms) if portions else []
+        computed = self._compute_all(portions, context) if portions else []
         for (name, positions), outcomes in zip(members, computed, strict=True):
             for done, result in outcomes:
                 places = positions[done.start : done.stop]

@@ -9,22 +9,23 @@ from typing import Any, cast
 from ndwire.errors import Error, received
 from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
-from ndwire_server.cluster.dispatch import Cluster
-from ndwire_server.cluster.lineage import Order
+from ndwire_server.backends.dask.dispatch import Cluster
+from ndwire_server.backends.dask.lineage import Order
+from ndwire_server.base.context import RunContext
+from ndwire_server.base.tensor import Tensor
+from ndwire_server.compiler.plan import total_cost
 from ndwire_server.jobs.batch import Input
 from ndwire_server.jobs.group import Group, Outcome, Portion
-from ndwire_server.runtime.executor import Executor
-from ndwire_server.runtime.limits import WorkLimits
-from ndwire_server.store.blobs import Blob
-from ndwire_server.workers.interface import Tensor, Terms
-from ndwire_server.workers.plan import total_cost
+from ndwire_server.scheduler.executor import Executor
+from ndwire_server.scheduler.limits import WorkLimits
+from ndwire_server.storage.blobs import Blob
 
 UNIT_SECONDS = 0.5
 """A task costs the server, the scheduler and a worker some milliseconds each."""
 
 
 def ship(
-    cluster: Cluster, limits: WorkLimits, portions: Sequence[Portion], terms: Terms
+    cluster: Cluster, limits: WorkLimits, portions: Sequence[Portion], context: RunContext
 ) -> list[list[Outcome]]:
     """As `group.run_all`. The description is a line of JSON, and then the graphs' messages."""
     tensors: list[Tensor] = []
@@ -58,13 +59,13 @@ def ship(
         b"".join([header, b"\n", *graphs]),
         inputs,
         total_cost([group.cost(len(rows)) for group, rows in portions]),
-        terms.device,
+        context.device,
         memory_bytes=max(group.memory_bytes for group, _ in portions),
         is_batch=True,
         spread=True,
     )
     size = sum(group.result_bytes * len(rows) for group, rows in portions)
-    delivery = cluster.perform(order, size, "the job's results", terms)
+    delivery = cluster.perform(order, size, "the job's results", context)
     del held
     arrays = (cast(Tensor, tensor).array for tensor in delivery.tensors)
     return [
@@ -80,7 +81,7 @@ def ship(
 
 
 def run(
-    executor: Executor, description: bytes, tensors: Sequence[Tensor], terms: Terms
+    executor: Executor, description: bytes, tensors: Sequence[Tensor], context: RunContext
 ) -> tuple[list[Tensor], Any]:
     header, _, rest = description.partition(b"\n")
     limits, groups, sizes = json.loads(header)
@@ -101,7 +102,7 @@ def run(
         own = [given(position, weak, is_stacked) for position, weak in inputs]
         group = Group(graphs[graph], own, {k: given(*v) for k, v in shared.items()}, is_stacked)
         notes.append([])
-        for rows, result in group.run(executor, range(count), terms):
+        for rows, result in group.run(executor, range(count), context):
             failure = (result.reason, str(result)) if isinstance(result, Error) else None
             notes[-1].append((rows.start, rows.stop, failure))
             results += [] if isinstance(result, Error) else map(Tensor, result)

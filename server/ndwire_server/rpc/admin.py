@@ -36,20 +36,20 @@ class AdminService:
         def of(name: str) -> admin_pb2.Usage:
             return names.setdefault(name, admin_pb2.Usage(name=name))
 
-        for name, size in self._backend.executor.memory.by_name().items():
+        for name, size in self._backend.executor.memory.by_tenant().items():
             of(name).memory_bytes = size
-        for name, size in self._backend.blobs.used_by_name().items():
+        for name, size in self._backend.blobs.used_by_tenant().items():
             of(name).disk_bytes = size
         sizes = {session: session.footprint() for session in self._backend.sessions.all()}
         for session in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            of(session.owner).sessions.add(
+            of(session.tenant).sessions.add(
                 id=session.id,
                 memory_bytes=sizes[session],
                 tensors=session.tensor_count,
                 opened_time=session.opened,
             )
         for job in self._ledger.newest(None, _UNFINISHED, _MAX_JOBS):
-            of(job.owner).jobs.append(describe_job(job, self._queue))
+            of(job.tenant).jobs.append(describe_job(job, self._queue))
         return admin_pb2.GetUsageResponse(
             names=sorted(names.values(), key=lambda each: (-each.memory_bytes, each.name))
         )
@@ -58,15 +58,15 @@ class AdminService:
         self, request: admin_pb2.EndSessionRequest, rpc: RpcContext
     ) -> admin_pb2.EndSessionResponse:
         _require_admin(rpc)
-        owner = self._backend.sessions.end(request.session_id)
-        log.info("an admin ended a session", extra={"fields": {"name": rpc.owner, "of": owner}})
+        tenant = self._backend.sessions.end(request.session_id)
+        log.info("an admin ended a session", extra={"fields": {"name": rpc.tenant, "of": tenant}})
         return admin_pb2.EndSessionResponse()
 
     def EndJob(self, request: admin_pb2.EndJobRequest, rpc: RpcContext) -> admin_pb2.EndJobResponse:
         _require_admin(rpc)
         job = self._ledger.get(None, request.id)
-        (self._ledger.delete if request.delete else self._ledger.cancel)(job.owner, job.id)
+        (self._ledger.delete if request.delete else self._ledger.cancel)(job.tenant, job.id)
         self._queue.retry_now()
-        fields = {"name": rpc.owner, "of": job.owner, "job": job.id}
+        fields = {"name": rpc.tenant, "of": job.tenant, "job": job.id}
         log.info("an admin ended a job", extra={"fields": fields})
         return admin_pb2.EndJobResponse()

@@ -7,13 +7,13 @@ from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import Immediate, read_nodes
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
-from ndwire_server import logs
-from ndwire_server.runtime.executor import Executor
-from ndwire_server.runtime.limits import WorkLimits
-from ndwire_server.runtime.program import Program
-from ndwire_server.sessions.scheduler import Scheduler, cancel, when_ready
+from ndwire_server.base import logs
+from ndwire_server.base.tensor import Tensor
+from ndwire_server.scheduler.executor import Executor
+from ndwire_server.scheduler.limits import WorkLimits
+from ndwire_server.scheduler.program import Program
+from ndwire_server.sessions.dataflow import Scheduler, cancel, when_ready
 from ndwire_server.sessions.session import Run, Session, Slot
-from ndwire_server.workers.interface import Tensor
 
 # Far above what the SDK keeps open in one session.
 _MAX_RUNS = _MAX_PROGRAMS = 4096
@@ -91,10 +91,10 @@ class Commands:
     def _tensor(self, put: stream_pb2.PutCommand) -> Tensor | Error:
         try:
             array = read_tensor(put.tensor)
-            self._executor.memory.admit(array, f"a put of {spec_of(array)}", self._session.owner)
+            self._executor.memory.admit(array, f"a put of {spec_of(array)}", self._session.tenant)
             return self._executor.hold(array)
         except Error as cause:
-            logs.failure("Session.put", self._session.owner, cause)
+            logs.failure("Session.put", self._session.tenant, cause)
             return within("", cause)
 
     def _submit(self, command: stream_pb2.RunCommand) -> Run | None:
@@ -106,7 +106,7 @@ class Commands:
         try:
             run = self._bind(command, held, outputs)
         except Error as cause:
-            logs.failure("Session.run", session.owner, cause)
+            logs.failure("Session.run", session.tenant, cause)
             for slot in outputs:
                 slot.value = within("", cause)
             return None

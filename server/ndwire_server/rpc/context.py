@@ -18,12 +18,12 @@ from google.protobuf.message import DecodeError
 from ndwire.errors import Error, Unauthenticated, error, within
 from ndwire.wire.pipes import Broken
 from ndwire.wire.tensors import Array
-from ndwire_server import logs
 from ndwire_server.access import Caller, Tokens
-from ndwire_server.meter import METER
+from ndwire_server.base import logs
+from ndwire_server.base.context import RunContext
+from ndwire_server.base.memory import out_of_memory
+from ndwire_server.base.meter import METER
 from ndwire_server.rpc.concurrency import ConcurrencyLimit
-from ndwire_server.workers.host_memory import out_of_memory
-from ndwire_server.workers.interface import Terms
 
 log = logging.getLogger(__name__)
 
@@ -137,12 +137,15 @@ class RpcContext(Endable):
         """Ends the RPC with its failure, or with its response if it has only one."""
 
     @property
-    def owner(self) -> str:
+    def tenant(self) -> str:
         return self.caller.name
 
-    def terms(self, patience: float = 0) -> Terms:
-        return Terms(
-            self.cancelled, "", False, None, False, self.deadline, self.caller.name, patience
+    def run_context(self, wait_seconds: float = 0) -> RunContext:
+        return RunContext(
+            self.cancelled,
+            tenant=self.caller.name,
+            deadline=self.deadline,
+            wait_seconds=wait_seconds,
         )
 
     def refuse_if_last(self) -> None:
@@ -183,5 +186,5 @@ class RpcContext(Endable):
             status, reason = "DEADLINE_EXCEEDED" if is_late else "CANCELLED", ""
         else:
             status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
-        logs.request(self.method, self.owner, status, reason, now - self.began, moved)
+        logs.request(self.method, self.tenant, status, reason, now - self.began, moved)
         logs.current.request_id = ""

@@ -15,7 +15,7 @@ from ndwire.wire.pipes import Broken
 from ndwire.wire.status import write_status
 from ndwire.wire.tensors import Array
 from ndwire_server.access import ANONYMOUS, Access, Caller
-from ndwire_server.meter import METER
+from ndwire_server.base.meter import METER
 from ndwire_server.rpc.context import Route, RpcContext
 from ndwire_server.rpc.dispatcher import Dispatcher
 

@@ -18,7 +18,7 @@ from ndwire_server.rpc.describe import describe_job
 from ndwire_server.rpc.operands import Backend, Operands
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.submission import read_part
-from ndwire_server.store.blobs import Blob
+from ndwire_server.storage.blobs import Blob
 
 Found = TypeVar("Found")
 
@@ -55,7 +55,7 @@ class JobService:
         check_text("request_id", request.request_id)
         check_text("a job's name", request.name, may_be_empty=True)
         with Operands(self._backend, rpc) as operands:
-            job = self._ledger.by_request(operands.owner, request.request_id)
+            job = self._ledger.by_request(operands.tenant, request.request_id)
             if job is None and request.first_index:
                 raise lost_submission()
             if job is None:
@@ -63,18 +63,18 @@ class JobService:
             if job is None or (job.state, job.items) == ("submitting", request.first_index):
                 part = read_part(request, job, self._ledger, operands)
                 header = request.name, request.priority, request.device
-                job = self._ledger.submit(operands.owner, request.request_id, header, part)
+                job = self._ledger.submit(operands.tenant, request.request_id, header, part)
         return job_pb2.SubmitJobResponse(job=self._describe(job), bookmark=job.bookmark)
 
     def GetJob(self, request: job_pb2.GetJobRequest, rpc: RpcContext) -> job_pb2.GetJobResponse:
-        job = self._ledger.get(rpc.owner, request.id)
+        job = self._ledger.get(rpc.tenant, request.id)
         return job_pb2.GetJobResponse(job=self._describe(job))
 
     def WaitJob(self, request: job_pb2.WaitJobRequest, rpc: RpcContext) -> job_pb2.WaitJobResponse:
-        owner = rpc.owner
+        tenant = rpc.tenant
 
         def look() -> tuple[bool, Job]:
-            job = self._ledger.get(owner, request.id)
+            job = self._ledger.get(tenant, request.id)
             return self._is_at_rest(job), job
 
         return job_pb2.WaitJobResponse(job=self._describe(self._poll(look, request.seconds, rpc)))
@@ -86,8 +86,8 @@ class JobService:
         if token and not (token.isascii() and token.isdigit() and len(token) < 19):
             raise invalid(f"{quote(token)} is no page token")
         states = [name for name, n in STATES.items() if n in request.states or not request.states]
-        owner = rpc.owner
-        jobs = self._ledger.newest(owner, states, size + 1, int(token or _LAST_INDEX))
+        tenant = rpc.tenant
+        jobs = self._ledger.newest(tenant, states, size + 1, int(token or _LAST_INDEX))
         return job_pb2.ListJobsResponse(
             jobs=map(self._describe, jobs[:size]),
             next_page_token=str(jobs[size - 1].seq) if len(jobs) > size else "",
@@ -96,10 +96,10 @@ class JobService:
     def ListJobResults(
         self, request: job_pb2.ListJobResultsRequest, rpc: RpcContext
     ) -> job_pb2.ListJobResultsResponse:
-        owner = rpc.owner
+        tenant = rpc.tenant
 
         def look() -> tuple[bool, tuple[Job, list[Done]]]:
-            job = self._ledger.get(owner, request.id)
+            job = self._ledger.get(tenant, request.id)
             units = list(self._ledger.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS))
             return bool(units) or self._is_at_rest(job), (job, units)
 
@@ -113,9 +113,9 @@ class JobService:
             room -= batch.ByteSize()
             response.batches.append(batch)
         # If it was deleted meanwhile, its results are missing and not damaged.
-        self._ledger.get(owner, request.id)
+        self._ledger.get(tenant, request.id)
         if held:
-            session = self._backend.sessions.open(owner)
+            session = self._backend.sessions.open(tenant)
             response.session_id = session.id
             outputs = (each for group in response.batches[-1].groups for each in group.outputs)
             for result, blob in zip((r for r in outputs if r.HasField("held")), held, strict=True):
@@ -142,13 +142,13 @@ class JobService:
     def CancelJob(
         self, request: job_pb2.CancelJobRequest, rpc: RpcContext
     ) -> job_pb2.CancelJobResponse:
-        job = self._ledger.cancel(rpc.owner, request.id)
+        job = self._ledger.cancel(rpc.tenant, request.id)
         self._queue.retry_now()
         return job_pb2.CancelJobResponse(job=self._describe(job))
 
     def DeleteJob(
         self, request: job_pb2.DeleteJobRequest, rpc: RpcContext
     ) -> job_pb2.DeleteJobResponse:
-        existed = self._ledger.delete(rpc.owner, request.id)
+        existed = self._ledger.delete(rpc.tenant, request.id)
         self._queue.retry_now()
         return job_pb2.DeleteJobResponse(existed=existed)

@@ -13,7 +13,7 @@ from ndwire.wire.pipes import Broken
 from ndwire.wire.services import MAX_REQUEST_BYTES
 from ndwire.wire.status import write_status
 from ndwire.wire.tensors import Array
-from ndwire_server.meter import METER
+from ndwire_server.base.meter import METER
 from ndwire_server.rpc.context import Endable, Route, RpcContext
 from ndwire_server.rpc.dispatcher import Dispatcher
 

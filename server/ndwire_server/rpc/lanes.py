@@ -1,7 +1,7 @@
 """`LaneService`: it offers lanes on sockets, and serves each for as long as its RPC lasts."""
 
 from ndwire.v1 import lane_pb2
-from ndwire_server import logs
+from ndwire_server.base import logs
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.dispatcher import Dispatcher
 from ndwire_server.rpc.lane_context import serve_lane

@@ -13,6 +13,7 @@ from ndwire.wire.address import grpc_target, unix_path
 from ndwire.wire.handshake import HAS_SOCKET_LANES
 from ndwire.wire.services import SERVICES
 from ndwire_server.access import Access
+from ndwire_server.base.settings import Settings
 from ndwire_server.certificates import Certificates
 from ndwire_server.rpc.dispatcher import Dispatcher
 from ndwire_server.rpc.grpc_context import handler
@@ -21,7 +22,6 @@ from ndwire_server.rpc.lanes import LaneService
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.standard import Health, Reflection
 from ndwire_server.rpc.tunnels import TunnelService
-from ndwire_server.settings import Settings
 
 # Threads beyond those that the limits allow for, which only ever refuse.
 _RESERVE = 32

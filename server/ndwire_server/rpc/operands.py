@@ -9,13 +9,13 @@ from typing import NamedTuple, Self
 from ndwire.ops.spec import invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
+from ndwire_server.base.tensor import Tensor
 from ndwire_server.rpc.context import RpcContext
-from ndwire_server.runtime.executor import Executor
+from ndwire_server.scheduler.executor import Executor
 from ndwire_server.sessions.registry import Sessions
 from ndwire_server.sessions.session import Session
-from ndwire_server.store.blobs import Blob, Blobs
-from ndwire_server.store.names import Names
-from ndwire_server.workers.interface import Tensor
+from ndwire_server.storage.blobs import Blob, Blobs
+from ndwire_server.storage.names import Names
 
 
 class Backend(NamedTuple):
@@ -38,8 +38,8 @@ class Operands:
     def __init__(self, backend: Backend, rpc: RpcContext) -> None:
         self.backend = backend
         self.rpc = rpc
-        self.owner = rpc.owner
-        self.terms = rpc.terms(backend.memory_wait_seconds)
+        self.tenant = rpc.tenant
+        self.context = rpc.run_context(backend.memory_wait_seconds)
         self._in_use: ExitStack | None = None
         self._sessions: tuple[Session, ...] = ()
 
@@ -52,19 +52,19 @@ class Operands:
 
     def session(self, session_id: str) -> Session:
         self._in_use = in_use = self._in_use or ExitStack()
-        session = in_use.enter_context(self.backend.sessions.use(self.owner, session_id))
-        session.calls.add(self.terms.cancelled)
-        in_use.callback(session.calls.discard, self.terms.cancelled)
+        session = in_use.enter_context(self.backend.sessions.use(self.tenant, session_id))
+        session.calls.add(self.context.cancelled)
+        in_use.callback(session.calls.discard, self.context.cancelled)
         if session not in self._sessions:
             self._sessions += (session,)
-            self.terms = self.terms._replace(holding=partial(_pinned, self._sessions))
+            self.context = self.context._replace(holding=partial(_pinned, self._sessions))
         return session
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
         found = self._find(message)
-        tensor = self.backend.executor.open(found, self.terms)
+        tensor = self.backend.executor.open(found, self.context)
         if tensor is not found:
-            self.terms = self.terms.also_holding([tensor])
+            self.context = self.context.also_holding([tensor])
         return tensor
 
     def blob(self, message: tensor_pb2.Operand) -> Blob:
@@ -75,7 +75,7 @@ class Operands:
         executor, blobs = self.backend.executor, self.backend.blobs
         if blob := executor.on_disk(found):
             return blobs.sync(blob)
-        return blobs.write(executor.to_host(found, self.terms))
+        return blobs.write(executor.to_host(found, self.context))
 
     def _find(self, message: tensor_pb2.Operand) -> Tensor | Blob:
         match message.WhichOneof("source"):
@@ -86,5 +86,5 @@ class Operands:
             case "handle":
                 return self.session(message.handle.session_id).get(message.handle.id)
             case "stored":
-                return self.backend.names.find(self.owner, message.stored)[1]
+                return self.backend.names.find(self.tenant, message.stored)[1]
         raise invalid("set one of tensor, handle, stored, scalar and, where it is enough, spec")

@@ -5,8 +5,8 @@ from typing import cast
 
 from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
-from ndwire_server.store.blobs import Blob
-from ndwire_server.workers.interface import Tensor
+from ndwire_server.base.tensor import Tensor
+from ndwire_server.storage.blobs import Blob
 
 # A result's spec, handle and framing take less than this, besides its name and elements.
 _ENTRY_BYTES = 512
@@ -25,7 +25,7 @@ def pack_results(
     room = max(wire.MAX_REPLY_BYTES - name_bytes - _ENTRY_BYTES * len(values), 0)
     arrays, size = [], 0
     for value in values:
-        if type(value) is Tensor and not value.home:
+        if type(value) is Tensor and not value.location:
             arrays.append(value.array)
             size += value.array.nbytes
     if not form and len(arrays) == len(values) and size <= room:
@@ -37,7 +37,7 @@ def pack_results(
     for index in sorted(range(len(values)), key=lambda index: specs[index].nbytes):
         value, spec = values[index], specs[index]
         size = wire.numbers_size(spec) if as_numbers else spec.nbytes
-        is_here = isinstance(value, Tensor) and not value.home
+        is_here = isinstance(value, Tensor) and not value.location
         packed[index] = result = tensor_pb2.Result()
         if form == run_pb2.RESULT_FORM_HANDLE or not is_here or size > room:
             result.held.handle.CopyFrom(handle(index, value))

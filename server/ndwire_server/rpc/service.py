@@ -11,14 +11,14 @@ from ndwire.errors import error
 from ndwire.ops import CATALOGUE
 from ndwire.v1 import catalogue_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
+from ndwire_server.base.context import RunContext
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_op
 from ndwire_server.rpc.operands import Backend
 from ndwire_server.rpc.stream import SessionStream
 from ndwire_server.rpc.work import Work
-from ndwire_server.sessions.scheduler import Scheduler
+from ndwire_server.sessions.dataflow import Scheduler
 from ndwire_server.sessions.session import Session as Held
-from ndwire_server.workers.interface import Terms
 
 
 class TensorService:
@@ -32,8 +32,8 @@ class TensorService:
         self._id = secrets.token_hex(8)
         self._started = time.monotonic()
 
-    def _terms(self, rpc: RpcContext, session: Held) -> Terms:
-        return rpc.terms(self._backend.memory_wait_seconds)._replace(holding=session.pinned)
+    def _terms(self, rpc: RpcContext, session: Held) -> RunContext:
+        return rpc.run_context(self._backend.memory_wait_seconds)._replace(holding=session.pinned)
 
     def identify(self) -> tuple[str, float]:
         """The server's id, which is new at each start, and its uptime in seconds."""
@@ -51,7 +51,7 @@ class TensorService:
         self, request: session_pb2.OpenSessionRequest, rpc: RpcContext
     ) -> session_pb2.OpenSessionResponse:
         rpc.refuse_if_last()
-        session = self._sessions.open(rpc.owner, request.lease_seconds)
+        session = self._sessions.open(rpc.tenant, request.lease_seconds)
         return session_pb2.OpenSessionResponse(
             session_id=session.id, lease_seconds=session.lease_seconds
         )
@@ -59,24 +59,24 @@ class TensorService:
     def RenewSession(
         self, request: session_pb2.RenewSessionRequest, rpc: RpcContext
     ) -> session_pb2.RenewSessionResponse:
-        with self._sessions.use(rpc.owner, request.session_id) as session:
+        with self._sessions.use(rpc.tenant, request.session_id) as session:
             return session_pb2.RenewSessionResponse(lease_seconds=session.lease_seconds)
 
     def CloseSession(
         self, request: session_pb2.CloseSessionRequest, rpc: RpcContext
     ) -> session_pb2.CloseSessionResponse:
-        self._sessions.close(rpc.owner, request.session_id)
+        self._sessions.close(rpc.tenant, request.session_id)
         return session_pb2.CloseSessionResponse()
 
     def Free(self, request: session_pb2.FreeRequest, rpc: RpcContext) -> session_pb2.FreeResponse:
-        with self._sessions.use(rpc.owner, request.session_id) as session:
+        with self._sessions.use(rpc.tenant, request.session_id) as session:
             session.free(request.ids)
         return session_pb2.FreeResponse()
 
     def Session(self, stream: Iterator[bytes], rpc: RpcContext) -> None:
         requests = map(stream_pb2.SessionRequest.FromString, stream)
         first = next(requests, stream_pb2.SessionRequest())
-        with self._sessions.use(rpc.owner, first.session_id) as session:
+        with self._sessions.use(rpc.tenant, first.session_id) as session:
             serving = SessionStream(session, self._scheduler, self._executor, rpc)
             if rpc.when_ended(serving.detach):
                 serving.serve(itertools.chain([first], requests))
@@ -86,22 +86,22 @@ class TensorService:
         if not first.HasField("header"):
             raise error("BAD_MESSAGE", "an upload must start with a header")
         spec = decode_spec(first.header.spec)
-        with self._sessions.use(rpc.owner, first.header.session_id) as session:
+        with self._sessions.use(rpc.tenant, first.header.session_id) as session:
             session.vacate(first.header.handle_id)
             what = f"an upload of {spec}"
-            terms = self._terms(rpc, session)
+            context = self._terms(rpc, session)
             own = session.host_arrays()
-            array = self._executor.memory.allocate(spec, what, terms, own)
+            array = self._executor.memory.allocate(spec, what, context, own)
             rpc.fill(array, stream)
             key = session.hold(self._executor.hold(array), first.header.handle_id)
             handle = tensor_pb2.Handle(session_id=session.id, id=key)
         return session_pb2.UploadResponse(handle=handle)
 
     def Download(self, request: session_pb2.DownloadRequest, rpc: RpcContext) -> None:
-        with self._sessions.use(rpc.owner, request.handle.session_id) as session:
-            terms = self._terms(rpc, session)
-            tensor = self._executor.open(session.get(request.handle.id), terms)
-            array = self._executor.to_host(tensor, terms)
+        with self._sessions.use(rpc.tenant, request.handle.session_id) as session:
+            context = self._terms(rpc, session)
+            tensor = self._executor.open(session.get(request.handle.id), context)
+            array = self._executor.to_host(tensor, context)
             first = session_pb2.DownloadResponse(spec=encode_spec(spec_of(array)))
             rpc.respond(first.SerializeToString())
             rpc.respond(array)

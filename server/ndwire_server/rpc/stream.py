@@ -8,15 +8,15 @@ from typing import cast
 from ndwire.errors import Error, error, within
 from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.tensors import write_bytes
-from ndwire_server import logs
+from ndwire_server.base import logs
+from ndwire_server.base.tensor import Tensor
 from ndwire_server.rpc.commands import Commands
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.results import pack_results
-from ndwire_server.runtime.executor import Executor
-from ndwire_server.sessions.scheduler import Scheduler
+from ndwire_server.scheduler.executor import Executor
+from ndwire_server.sessions.dataflow import Scheduler
 from ndwire_server.sessions.session import Session, Slot
-from ndwire_server.store.blobs import Blob
-from ndwire_server.workers.interface import Tensor
+from ndwire_server.storage.blobs import Blob
 
 # Each keeps its tensors alive until its answer has been sent.
 _MAX_FETCHES = 4096
@@ -150,7 +150,7 @@ class SessionStream:
             for tensor in tensors:
                 self._executor.memory.require_sendable(tensor.array.nbytes, "sending the tensor")
         except Error as refusal:
-            logs.failure("Session.fetch", self._session.owner, refusal)
+            logs.failure("Session.fetch", self._session.tenant, refusal)
             return within("", refusal)
 
         def handle(index: int, value: object) -> tensor_pb2.Handle:

@@ -8,8 +8,8 @@ from ndwire.wire.graphs import read_nodes
 from ndwire_server.jobs.batch import check_batch, check_text, description_bytes
 from ndwire_server.jobs.ledger import Job, Ledger, Part, input_name
 from ndwire_server.rpc.operands import Operands
-from ndwire_server.runtime.limits import WorkLimits
-from ndwire_server.store.blobs import Blob
+from ndwire_server.scheduler.limits import WorkLimits
+from ndwire_server.storage.blobs import Blob
 
 _MAX_DESCRIPTION_BYTES = 64 << 10
 _MAX_OUTPUTS = 1024

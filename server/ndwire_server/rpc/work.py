@@ -14,13 +14,13 @@ from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import read_attributes
 from ndwire.wire.codec import Outline
 from ndwire.wire.graphs import read_nodes
+from ndwire_server.base.tensor import Tensor
 from ndwire_server.rpc.operands import Operands
 from ndwire_server.rpc.results import pack_results
-from ndwire_server.runtime.executor import Outcome
-from ndwire_server.runtime.prepared import STRUCTURE_BYTES
+from ndwire_server.scheduler.executor import Outcome
+from ndwire_server.scheduler.prepared import STRUCTURE_BYTES
 from ndwire_server.sessions.session import Session
-from ndwire_server.store.blobs import Blob
-from ndwire_server.workers.interface import Tensor
+from ndwire_server.storage.blobs import Blob
 
 Specs: TypeAlias = dict[str, Spec]
 ToRequest: TypeAlias = Callable[[Any, Specs, Specs], Request]
@@ -90,11 +90,11 @@ class Work(Operands):
             tensors, unusual = list(map(Tensor, operands)), ()
         structure = to_request, head_bytes, slots, forms, unusual
         if prepared := self.backend.executor.plans.get(structure):
-            outcome = self.backend.executor.repeat(prepared, tensors, self.terms)
+            outcome = self.backend.executor.repeat(prepared, tensors, self.context)
         else:
             outline = Outline(head, head_bytes, slots, forms)
             outcome = self._execute(outline, tensors, to_request, structure)
-        if self.terms.cancelled.is_set():
+        if self.context.cancelled.is_set():
             raise error("CANCELLED", "the call was cancelled")
         packed = pack_results(outcome.tensors, result_form, outcome.name_bytes, self._hold)
         values = list(zip(outcome.slots, packed, strict=True))
@@ -105,7 +105,7 @@ class Work(Operands):
             raise invalid(f"unknown result_form {form}")
         self._session = self.session(options.session_id) if options.session_id else None
         keep = form == run_pb2.RESULT_FORM_HANDLE
-        self.terms = self.terms._replace(device=options.device, keep=keep)
+        self.context = self.context._replace(device=options.device, keep=keep)
         return form
 
     def _resolve(
@@ -158,10 +158,10 @@ class Work(Operands):
             request = request._replace(outputs={})
         size = len(outline.head_bytes) + sum(len(name) + 64 for _, name in outline.slots)
         key = structure if size <= STRUCTURE_BYTES else None
-        return self.backend.executor.execute(request, values, self.terms, key)
+        return self.backend.executor.execute(request, values, self.context, key)
 
     def _hold(self, index: int, value: Tensor | Blob) -> tensor_pb2.Handle:
         assert isinstance(value, Tensor)
-        self._session = session = self._session or self.backend.sessions.open(self.owner)
-        self.backend.executor.memory.charge(value.array, self.owner)
+        self._session = session = self._session or self.backend.sessions.open(self.tenant)
+        self.backend.executor.memory.charge(value.array, self.tenant)
         return tensor_pb2.Handle(session_id=session.id, id=session.hold(value))

@@ -21,11 +21,11 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self, owner: str, lease_seconds: float = 0) -> Session:
+    def open(self, tenant: str, lease_seconds: float = 0) -> Session:
         if not lease_seconds >= 0:
             raise error("BAD_ARGUMENT", f"lease_seconds must be 0 or more, not {lease_seconds}")
         granted = min(lease_seconds or self._default_lease_seconds, MAX_LEASE_SECONDS)
-        session = Session(owner, granted)
+        session = Session(tenant, granted)
         with self._lock:
             if len(self._open) >= self.limit:
                 raise error("SERVER_BUSY", f"{self.limit} sessions are open; close one, or wait")
@@ -33,11 +33,11 @@ class Sessions:
         return session
 
     @contextmanager
-    def use(self, owner: str, session_id: str) -> Iterator[Session]:
+    def use(self, tenant: str, session_id: str) -> Iterator[Session]:
         """The session, whose lease stands still meanwhile and then starts again."""
         with self._lock:
             session = self._open.get(session_id)
-            if session is None or session.owner != owner:
+            if session is None or session.tenant != tenant:
                 raise error(
                     "SESSION_LOST",
                     f"there is no session {quote(session_id)}: it was closed, its lease ended, "
@@ -51,10 +51,10 @@ class Sessions:
                 session.users -= 1
                 session.expires = time.monotonic() + session.lease_seconds
 
-    def close(self, owner: str, session_id: str) -> None:
+    def close(self, tenant: str, session_id: str) -> None:
         with self._lock:
             session = self._open.get(session_id)
-            if session is not None and session.owner == owner:
+            if session is not None and session.tenant == tenant:
                 self._open.pop(session_id).close()
 
     def all(self) -> list[Session]:
@@ -69,7 +69,7 @@ class Sessions:
             session.close()
         for cancelled in session.calls.copy():
             cancelled.set()
-        return session.owner
+        return session.tenant
 
     def expire(self) -> None:
         """Closes each session whose lease has ended."""

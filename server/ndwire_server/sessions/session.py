@@ -10,11 +10,11 @@ from typing import Protocol
 
 from ndwire.errors import Error, error, quote, within
 from ndwire.wire.tensors import FIRST_RANDOM_ID, Array
-from ndwire_server import logs
-from ndwire_server.runtime.program import Program
-from ndwire_server.store.blobs import Blob
-from ndwire_server.workers.host_memory import footprint
-from ndwire_server.workers.interface import Tensor
+from ndwire_server.base import logs
+from ndwire_server.base.memory import footprint
+from ndwire_server.base.tensor import Tensor
+from ndwire_server.scheduler.program import Program
+from ndwire_server.storage.blobs import Blob
 
 _FIRST_SERVER_ID = 2**63
 
@@ -56,10 +56,10 @@ class Stream(Protocol):
 
 
 class Session:
-    def __init__(self, owner: str, lease_seconds: float) -> None:
+    def __init__(self, tenant: str, lease_seconds: float) -> None:
         # Random, so that an id from an earlier run of the server matches nothing.
         self.id = secrets.token_hex(16)
-        self.owner = owner
+        self.tenant = tenant
         self.opened = time.time()
         self.lease_seconds = lease_seconds
         self.expires = time.monotonic() + lease_seconds
@@ -118,7 +118,7 @@ class Session:
 
     def host_arrays(self) -> Iterator[Array]:
         for slot in list(self._slots.values()):
-            if isinstance(slot.value, Tensor) and not slot.value.home:
+            if isinstance(slot.value, Tensor) and not slot.value.location:
                 yield slot.value.array
 
     @property

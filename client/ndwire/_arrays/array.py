@@ -1,0 +1,273 @@
+"""The remote array: its elements, its operators and its indexing."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+
+from ndwire._arguments import name_list, split_arguments, to_operand
+from ndwire._arrays import indexing, recording
+from ndwire._arrays.device import Device, placed, session_on
+from ndwire._arrays.methods import Methods
+from ndwire._arrays.operands import apply_op, plain_source
+from ndwire._arrays.values import caller
+from ndwire._deadline import Deadline
+from ndwire._outputs import pack_outputs
+from ndwire.errors import InvalidArgument, error, quote
+from ndwire.graph.request import check_names
+from ndwire.ops import find_op
+from ndwire.ops.dtypes import outranks
+from ndwire.ops.spec import invalid
+from ndwire.wire.tensors import Array
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_DLPACK_CPU = (1, 0)
+
+_Binary = Callable[["RemoteArray", Any], "RemoteArray"]
+
+
+def op(
+    name: str,
+    /,
+    *inputs: Any,
+    outputs: str | Sequence[str] | None = None,
+    device: Device | str | None = None,
+    timeout: float | None = None,
+    **named: Any,
+) -> Any:
+    """Any op of the catalogue, on remote arrays. The result is one, or a named tuple of them.
+
+    Arguments are as for `Client.call`, and local arrays among them are put on the server. It waits
+    only if a shape depends on elements, for a move to `device`, or for up to a given `timeout`.
+    """
+    deadline = None if timeout is None else Deadline(timeout)
+    record, given, attrs = split_arguments(find_op(name), inputs, named)
+    names = record.output_names
+    if outputs is not None:
+        names = name_list(outputs, "outputs")
+        check_names(record, "output", names, record.output_names)
+    arguments = [given.get(port) for port in record.input_names]
+    values = apply_op(record, arguments, attrs, None if device is None else session_on(device))
+    if outputs is not None:
+        values = [values[record.output_names.index(each)] for each in names]
+    values = [recording.strong(value, value.session) for value in values]
+    if deadline and not recording.current.trace:
+        values[0].session.wait(values, deadline)
+    if device is not None:
+        values = [placed(value, device) for value in values]
+    return pack_outputs(outputs, names, tuple(map(RemoteArray, values)))
+
+
+def _unary(name: str) -> Callable[["RemoteArray"], "RemoteArray"]:
+    record = find_op(name)
+
+    def method(self: "RemoteArray") -> "RemoteArray":
+        return RemoteArray(recording.apply(self._value.session, record, [self._value], {})[0])
+
+    return method
+
+
+def _binary(name: str, reflected: bool = False) -> _Binary:
+    record = find_op(name)
+
+    def method(self: "RemoteArray", other: Any, /) -> "RemoteArray":
+        value = self._value
+        if source := plain_source(other, value.tape):
+            sources = (source, value) if reflected else (value, source)
+            return RemoteArray(recording.apply(value.session, record, sources, {})[0])
+        operands = (other, self) if reflected else (self, other)
+        return RemoteArray(apply_op(record, operands, {}, value.session)[0])
+
+    return method
+
+
+def _equality(name: str) -> Callable[["RemoteArray", Any], Any]:
+    compare = _binary(name)
+
+    def method(self: "RemoteArray", other: Any, /) -> Any:
+        # So that `option == "auto"` is False for an array, and no error.
+        return NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+
+    return method
+
+
+def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
+    """The plain, the reflected and the in-place operator."""
+    compute = _binary(name)
+
+    def in_place(self: "RemoteArray", other: Any, /) -> "RemoteArray":
+        result = compute(self, other)
+        if self._value.spec.weak:
+            # A traced Python float is as immutable as a plain one.
+            return result
+        # NumPy's "same kind" rule.
+        signs = self.dtype.kind + result.dtype.kind
+        if result.shape != self.shape or outranks(result.dtype, self.dtype) or signs == "ui":
+            raise invalid(
+                f"{name}: a result of {result._value.spec} cannot replace {self._value.spec}"
+            )
+        self._rebind(result.astype(self.dtype)._value)
+        return self
+
+    return compute, _binary(name, reflected=True), in_place
+
+
+class RemoteArray(Methods):
+    """An array on a server, from `Client.put`, `ndwire.array_api` or ops on other remote arrays.
+
+    Its shape and dtype are always known. Only reading its elements waits. Values are immutable:
+    `x += 1` and `x[0] = 1` rebind this one object, and nothing made from it earlier changes.
+    """
+
+    __slots__ = ()
+    # Makes NumPy leave `ndarray + remote` to the reflected operators below.
+    __array_priority__ = 1000
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise invalid(f"api_version must be one of {API_VERSIONS}, not {quote(api_version)}")
+        return import_module("ndwire.array_api")
+
+    @property
+    def device(self) -> Device:
+        """The array's client, in the form that `device=` takes to make arrays beside it."""
+        return Device(self._value.session)
+
+    def to_device(self, device: Device | str, /, *, stream: None = None) -> "RemoteArray":
+        """The array on another client, or on a worker such as "cuda:0". It waits for a move."""
+        if stream is not None:
+            raise invalid(f"stream must be None, not {quote(stream)}")
+        if device == self.device or not (session := session_on(device)):
+            return RemoteArray(placed(self._value, device))
+        return RemoteArray(session.put(*to_operand(np.asarray(self), "to_device"), Deadline()))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a 0-d array has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["RemoteArray"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return bool(self._op("equal", value).any())
+
+    def __getitem__(self, key: Any, /) -> "RemoteArray":
+        return RemoteArray(indexing.get_item(self._value, key))
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        self._rebind(indexing.set_item(self._value, key, value))
+
+    def __repr__(self) -> str:
+        return f"<ndwire.RemoteArray {self._value.spec}>"
+
+    def __copy__(self) -> "RemoteArray":
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> "RemoteArray":
+        return self.copy()
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a remote array cannot be pickled; pickle its .numpy() instead, or store it with "
+            "client.tensors.put and pass its name"
+        )
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Waits until it is computed, without fetching it. Raises if that failed."""
+        recording.require_elements([self._value]).wait([self._value], Deadline(timeout))
+        return self
+
+    def numpy(self, timeout: float | None = None) -> Array:
+        """Waits, and returns the elements as a new NumPy array."""
+        return recording.read([self._value], Deadline(timeout))[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise InvalidArgument("a remote array cannot become a NumPy array without a copy")
+        if any(self._value.spec in each.varying for each in tuple(self._value.session.histories)):
+            raise error(
+                "NO_GRADIENT",
+                f"{caller()}: NumPy would cut this array off from its gradient; use ops on remote "
+                "arrays, or .numpy() if it is meant as a constant",
+            )
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Downloads the array, and exports that copy."""
+        if copy is False:
+            raise BufferError("a remote array cannot be exported without a copy")
+        local = np.asarray(self)
+        return local.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise InvalidArgument(
+                f"only one element can be a Python scalar, not {self._value.spec}"
+            )
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"only a 0-d integer array can be an index, not {self._value.spec}")
+        return operator.index(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __divmod__(self, other: Any, /) -> tuple["RemoteArray", "RemoteArray"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any, /) -> tuple["RemoteArray", "RemoteArray"]:
+        return other // self, other % self
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")

@@ -1,0 +1,212 @@
+"""NumPy's rules for `x[key]` and `x[key] = values`, as slices and one `take` or `index_put`."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndwire._arguments import to_operand
+from ndwire._arrays.operands import Holder, to_source
+from ndwire._arrays.recording import Recorder
+from ndwire._arrays.values import COPY_BYTES, Value
+from ndwire.errors import Error, quote, within
+from ndwire.ops.dtypes import FLOAT64, is_inexact
+from ndwire.ops.families.indexing import gather, true_positions
+from ndwire.ops.spec import Shape, invalid, out_of_range, padded, require_fits
+from ndwire.ops.term import Term, slice_attributes
+
+# How many times in a row a small array may be indexed, and still be read from its own copy.
+_MAX_KEYS = 4
+
+
+class _Selection(NamedTuple):
+    slices: list[slice]
+    """One for each axis of x."""
+    shape: list[int]
+    """That of the slice, with new axes added, integers' axes dropped and a mask's axes merged."""
+    indices: dict[int, Term]
+    """The integers or flat mask that picks along each of some axes of that shape."""
+    separated: bool
+    """Whether anything comes between the indices, which moves their result to the front."""
+
+
+def _item(item: Any) -> Any:
+    """An integer, a slice of them, None, the ellipsis, or a remote or local array."""
+    if item is None or item is ... or type(item) is int:
+        return item
+    if isinstance(item, slice):
+        try:
+            parts = (item.start, item.stop, item.step)
+            item = slice(*[part if part is None else operator.index(part) for part in parts])
+        except TypeError:
+            raise out_of_range(f"a slice must be of integers, not {quote(item)}") from None
+        if item.step == 0:
+            raise invalid("a slice's step cannot be 0")
+        return item
+    if isinstance(item, list | tuple | range):
+        item = to_operand(item, "an index").array
+        item = item if item.size else item.astype(int)
+    array: Any = item if isinstance(item, Holder) else np.asarray(item)
+    if array.dtype.kind in "biu":
+        is_local = isinstance(array, np.ndarray)
+        return int(array) if is_local and not array.ndim and array.dtype.kind != "b" else array
+    if hasattr(item, "__index__") and not hasattr(item, "dtype"):
+        return operator.index(item)
+    raise out_of_range(
+        f"an index must be an integer, a slice, None, ... or an integer or bool array, "
+        f"not {quote(item)}"
+    )
+
+
+def _items(key: Any) -> tuple[Any, ...]:
+    return tuple(map(_item, key)) if isinstance(key, tuple) else (_item(key),)
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, Holder | np.ndarray)
+
+
+def _width(item: Any) -> int:
+    """How many axes it uses."""
+    if item is None or item is ...:
+        return 0
+    return int(item.ndim) if _is_array(item) and item.dtype.kind == "b" else 1
+
+
+def _spans(items: tuple[Any, ...], shape: Shape) -> Iterator[tuple[Any, Shape]]:
+    """Each item, with the sizes of its axes. An ellipsis takes those that are left."""
+    spare = len(shape) - sum(map(_width, items))
+    ellipses = sum(item is ... for item in items)
+    if spare < 0 or ellipses > 1:
+        problem = "too many indices" if spare < 0 else "more than one ellipsis"
+        raise out_of_range(f"the key has {problem} for the shape {list(shape)}")
+    axis = 0
+    for item in items if ellipses else (*items, ...):
+        yield item, shape[axis : (axis := axis + (spare if item is ... else _width(item)))]
+
+
+def _require_within(index: int, size: int) -> None:
+    if not -size <= index < size:
+        raise out_of_range(f"the index {index} is out of range for an axis of size {size}")
+
+
+def _index_term(recorder: Recorder, item: Any, sizes: Shape) -> Term:
+    """What is local is checked and counted here, which needs no wait."""
+    is_mask = item.dtype.kind == "b"
+    if is_mask and item.size and item.shape != sizes:
+        raise out_of_range(f"a mask of shape {list(item.shape)} is on axes of sizes {list(sizes)}")
+    if is_mask and not item.size:
+        if any(have not in (0, want) for have, want in zip(item.shape, sizes, strict=True)):
+            raise out_of_range(f"an empty mask {list(item.shape)} is on the sizes {list(sizes)}")
+        item = np.zeros(0, int)
+    elif isinstance(item, np.ndarray):
+        if is_mask:
+            item = np.flatnonzero(item)
+        elif item.size:
+            _require_within(int(item.min()), sizes[0])
+            _require_within(int(item.max()), sizes[0])
+    term = recorder.term(to_source(recorder.session, item, "an index"))
+    return term.flatten() if is_mask else term
+
+
+def _select(recorder: Recorder, shape: Shape, items: tuple[Any, ...]) -> _Selection:
+    slices: list[slice] = []
+    selected: list[int] = []
+    indices: dict[int, Term] = {}
+    for item, sizes in _spans(items, shape):
+        if type(item) is int:
+            _require_within(item, sizes[0])
+            slices.append(slice(item, item + 1 or None))
+        elif isinstance(item, slice):
+            slices.append(item)
+            selected.append(len(range(sizes[0])[item]))
+        else:
+            slices += [slice(None)] * len(sizes)
+            if _is_array(item):
+                indices[len(selected)] = _index_term(recorder, item, sizes)
+            selected += sizes if item is ... else [math.prod(sizes)]
+    picks = [place for place, item in enumerate(items) if type(item) is int or _is_array(item)]
+    return _Selection(slices, selected, indices, bool(picks) and picks[-1] - picks[0] >= len(picks))
+
+
+def _arrange(view: Term, selection: _Selection) -> tuple[list[int], list[Term], int]:
+    """An order of axes that brings the indexed ones together, their indices, and the first."""
+    axes = list(selection.indices)
+    indices = [true_positions(i) if i.dtype.kind == "b" else i for i in selection.indices.values()]
+    if selection.separated:
+        return [*axes, *(axis for axis in range(view.ndim) if axis not in axes)], indices, 0
+    return list(range(view.ndim)), indices, axes[0]
+
+
+def get_item(value: Value, key: Any) -> Value:
+    recorder = Recorder(value.session)
+    x, items = recorder.term(value), _items(key)
+    selection = _select(recorder, x.shape, items)
+    view = x.sliced(selection.slices).reshape(selection.shape)
+    if selection.indices:
+        order, indices, axis = _arrange(view, selection)
+        merged, positions = gather(view.permute(order), indices, axis)
+        return recorder.value(merged.op("take", positions, axis=axis))
+    result = recorder.value(view)
+    whole, keys = value.origin or (value, ())
+    if result is not value and whole.spec.nbytes <= COPY_BYTES and len(keys) < _MAX_KEYS:
+        result.origin = whole, (*keys, items)
+    return result
+
+
+def _without_spare_axes(values: Term, ndim: int) -> Term:
+    spare = max(values.ndim - ndim, 0)
+    return values.reshape(values.shape[spare:]) if set(values.shape[:spare]) == {1} else values
+
+
+def _assign_picked(view: Term, selection: _Selection, values: Term) -> Term:
+    (axis, mask), *others = selection.indices.items()
+    if mask.dtype.kind == "b" and not others and not selection.separated:
+        values = _without_spare_axes(values, view.ndim)
+        if padded(values.shape, view.ndim)[axis] == 1:
+            # The values do not depend on how many are picked, so there is no need to wait.
+            require_fits("values", values, view.shape)
+            return mask.along(axis, view.ndim).choose(values.astype(view.dtype), view)
+    order, indices, axis = _arrange(view, selection)
+    moved = view.permute(order)
+    merged, positions = gather(moved, indices, axis)
+    values = _without_spare_axes(values, merged.ndim + positions.ndim - 1)
+    updated = merged.op("index_put", positions, values, axis=axis).reshape(moved.shape)
+    return updated.permute([order.index(axis) for axis in range(view.ndim)])
+
+
+def set_item(value: Value, key: Any, argument: Any) -> Value:
+    """The value with some elements replaced."""
+    recorder = Recorder(value.session)
+    x = recorder.term(value)
+    selection = _select(recorder, x.shape, _items(key))
+    spans = [range(size)[part] for size, part in zip(x.shape, selection.slices, strict=True)]
+    region = tuple(map(len, spans))
+    try:
+        is_truncated = type(argument) is float and x.dtype.kind in "iu"
+        is_huge = type(argument) is int and not -(2**63) <= argument < 2**64
+        if is_huge and is_inexact(x.dtype):
+            argument = to_operand(argument, "values", FLOAT64).array
+        elif isinstance(argument, list | tuple) or is_truncated or is_huge:
+            # Python's numbers go straight to x's dtype, and one that does not fit is an error.
+            argument = to_operand(argument, "values", x.dtype).array
+        values = recorder.term(to_source(value.session, argument, "values"))
+        if selection.indices:
+            view = x.sliced(selection.slices).reshape(selection.shape)
+            values = _assign_picked(view, selection, values).reshape(region)
+        else:
+            values = _without_spare_axes(values, len(selection.shape))
+            require_fits("values", values, tuple(selection.shape))
+            # Only axes of size 1 differ between the selection and the region.
+            pairs = zip(selection.shape, padded(values.shape, len(selection.shape)), strict=True)
+            sizes = (have for want, have in pairs if want != 1)
+            values = values.reshape(
+                [1 if n == 1 else next(sizes) for n in region] if values.ndim else ()
+            )
+        if spans == [*map(range, x.shape)]:
+            return recorder.value(values.astype(x.dtype).expand(x.shape))
+        return recorder.value(x.op("slice_put", values, **slice_attributes(spans)))
+    except Error as cause:
+        raise within("assignment", cause) from None

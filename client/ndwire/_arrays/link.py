@@ -1,0 +1,69 @@
+"""A client's way to its current session, and the client that code uses when it names none."""
+
+import os
+import threading
+from contextvars import ContextVar
+from functools import cache
+
+from ndwire._arrays.session import Session
+from ndwire._deadline import Deadline
+from ndwire._transport.credentials import credentials
+from ndwire._transport.transfers import Transfers
+from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
+from ndwire.errors import InvalidArgument
+
+
+class Link:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.transfers = Transfers(self.transport)
+        self._session: Session | None = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Link, (self.transport,)
+
+    def session(self, deadline: Deadline) -> Session:
+        """The session for new arrays. One is opened at first, and again if it has been lost."""
+        self.transport.check_process()
+        session = self._session
+        if session and session.stream.is_alive(deadline):
+            return session
+        with self._lock:
+            if self._session is None or self._session.stream.ended:
+                self._session = Session(self.transfers, deadline, self.session)
+            return self._session
+
+    def close(self) -> None:
+        if self._session:
+            self._session.stream.close()
+        self.transfers.close()
+
+
+ENTERED: ContextVar[tuple[Link, ...]] = ContextVar("ndwire.entered", default=())
+"""The clients whose `with` blocks this thread or task is in, innermost last."""
+
+
+def enter(link: Link) -> None:
+    ENTERED.set((*ENTERED.get(), link))
+
+
+def leave(link: Link) -> None:
+    ENTERED.set(tuple(each for each in ENTERED.get() if each is not link))
+
+
+@cache
+def _link_to(address: str, pid: int) -> Link:
+    """A forked child gets its own."""
+    return Link(Transport(address, DEFAULT_TIMEOUT, True, credentials(address)))
+
+
+def ambient() -> Link:
+    if entered := ENTERED.get():
+        return entered[-1]
+    if address := os.environ.get("NDWIRE_ADDRESS"):
+        return _link_to(address, os.getpid())
+    raise InvalidArgument(
+        "there is no client to run this on: pass a remote array, "
+        "use `with ndwire.connect(...)`, or set NDWIRE_ADDRESS"
+    )

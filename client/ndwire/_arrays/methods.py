@@ -1,0 +1,236 @@
+"""The attributes and methods of NumPy's arrays, for remote ones."""
+
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from ndwire._arrays import recording
+from ndwire._arrays.indexing import get_item
+from ndwire._arrays.operands import Holder, apply_op
+from ndwire._arrays.values import Value, caller
+from ndwire.ops import CATALOGUE
+from ndwire.ops.attributes import Attribute
+from ndwire.ops.dtypes import Dtype, is_inexact
+from ndwire.ops.families.manipulation import repeat_each
+from ndwire.ops.spec import Shape, invalid, normalise_axis
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+_COUNT = Attribute("repeats", "int", "")
+
+
+class Methods(Holder):
+    """`out` is there only because NumPy's functions pass None for it to these methods."""
+
+    __slots__ = ()
+
+    def _op(self, name: str, /, *others: Any, out: None = None, **attrs: object) -> Self:
+        if out is not None:
+            raise invalid(f"{name}: values are immutable, so there is no out; assign the result")
+        return type(self)(apply_op(CATALOGUE[name], (self, *others), attrs)[0])
+
+    def _rebind(self, value: Value) -> None:
+        trace = recording.current.trace
+        if trace and trace is not self._value.tape and id(self) not in trace.writable:
+            raise invalid(
+                f"{caller()}: a program can change in place only its arguments and its own "
+                "results; pass this array in, or write `x = x + y`"
+            )
+        self._value = value
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.spec.shape
+
+    @property
+    def dtype(self) -> Dtype:
+        return self._value.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.spec.shape)
+
+    @property
+    def size(self) -> int:
+        return self._value.spec.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._value.spec.nbytes
+
+    @property
+    def real(self) -> Self:
+        return self._op("real")
+
+    @property
+    def imag(self) -> Self:
+        return self._op("imag")
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Self:
+        return self._op("matrix_transpose")
+
+    def copy(self) -> Self:
+        """Another object for the same value, so it takes no memory."""
+        if recording.current.trace not in (None, self._value.tape):
+            # A program may change its own copy of an array that it closes over.
+            return self._op("reshape", shape=self.shape)
+        return type(self)(self._value)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
+        if dtype is not None and self.dtype == dtype and not self._value.spec.weak:
+            return self.copy() if copy else self
+        return self._op("astype", dtype=dtype)
+
+    def conj(self) -> Self:
+        return self._op("conj")
+
+    conjugate = conj
+
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
+        """As in NumPy, so a 0 is a plain zero, unlike in the op."""
+        sizes = CATALOGUE["reshape"].coerce({"shape": shape[0] if len(shape) == 1 else shape})
+        if self.size and 0 in sizes.get("shape", ()):
+            raise invalid(f"reshape: x of shape {list(self.shape)} cannot take an empty shape")
+        return self._op("reshape", **sizes)
+
+    def ravel(self) -> Self:
+        return self.reshape(self.size)
+
+    flatten = ravel
+
+    def squeeze(self, axis: Axes = None) -> Self:
+        return self._op("squeeze", axis=axis)
+
+    def transpose(self, *axes: Axes) -> Self:
+        order = axes[0] if len(axes) == 1 else axes or None
+        return self._op("permute_dims", axes=range(self.ndim)[::-1] if order is None else order)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Self:
+        first, second = (normalise_axis(axis, self._value.spec) for axis in (axis1, axis2))
+        swapped = {first: second, second: first}
+        return self.transpose([swapped.get(axis, axis) for axis in range(self.ndim)])
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Self:
+        """It waits unless `repeats` is one local integer."""
+        if isinstance(repeats, Holder | list | tuple) or np.ndim(repeats):
+            return self._op("repeat", repeats, axis=axis)
+        recorder = recording.Recorder(self._value.session)
+        count: Any = _COUNT.coerce(repeats)
+        return type(self)(recorder.value(repeat_each(recorder.term(self._value), count, axis)))
+
+    def take(self, indices: Any, axis: int | None = None) -> Self:
+        is_empty = isinstance(indices, list | tuple) and not indices
+        return self._op("take", np.zeros(0, int) if is_empty else indices, axis=axis)
+
+    def nonzero(self) -> tuple[Self, ...]:
+        rows = self._op("nonzero")._value
+        return tuple(type(self)(get_item(rows, axis)) for axis in range(self.ndim))
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Self:
+        moved = self._op("moveaxis", source=(axis1, axis2), destination=(-2, -1))
+        return moved._op("diagonal", offset=offset)
+
+    def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Self:
+        return self.diagonal(offset, axis1, axis2).sum(-1, dtype)
+
+    def dot(self, other: Any) -> Self:
+        ndim = np.ndim(other)
+        if not self.ndim or not ndim:
+            return self._op("multiply", other)
+        return self._op("tensordot", other, axes1=-1, axes2=max(ndim - 2, 0))
+
+    def clip(self, min: Any = None, max: Any = None, out: None = None) -> Self:
+        return self._op("clip", min, max, out=out)
+
+    def round(self, decimals: int = 0, out: None = None) -> Self:
+        if not decimals or (decimals > 0 and not is_inexact(self.dtype)):
+            return self._op("round", out=out)
+        there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
+        scale = 10.0 ** min(abs(decimals), 308)
+        return self._op(there, scale)._op("round", out=out)._op(back, scale).astype(self.dtype)
+
+    def fill(self, value: Any) -> None:
+        self._rebind(self._op("full_like", value)._value)
+
+    def sort(self, axis: int = -1, kind: str | None = None) -> None:
+        """In place. Every kind is stable."""
+        if axis is None:
+            raise invalid("sort: an array that is sorted in place needs an axis")
+        self._rebind(self._op("sort", axis=axis)._value)
+
+    def argsort(self, axis: int | None = -1, kind: str | None = None) -> Self:
+        return (self.ravel() if axis is None else self)._op("argsort", axis=axis)
+
+    def sum(
+        self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> Self:
+        return self._op("sum", axis=axis, dtype=dtype, out=out, keepdims=keepdims)
+
+    def prod(
+        self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> Self:
+        return self._op("prod", axis=axis, dtype=dtype, out=out, keepdims=keepdims)
+
+    def _as(self, dtype: Any) -> Self:
+        return self if dtype is None else self.astype(dtype)
+
+    def mean(
+        self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> Self:
+        return self._as(dtype)._op("mean", axis=axis, out=out, keepdims=keepdims)
+
+    def var(
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> Self:
+        return self._as(dtype)._op("var", axis=axis, out=out, correction=ddof, keepdims=keepdims)
+
+    def std(
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> Self:
+        return self._as(dtype)._op("std", axis=axis, out=out, correction=ddof, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Self:
+        return self._op("max", axis=axis, out=out, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Self:
+        return self._op("min", axis=axis, out=out, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, out: None = None, keepdims: bool = False) -> Self:
+        return self._op("argmax", axis=axis, out=out, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, out: None = None, keepdims: bool = False) -> Self:
+        return self._op("argmin", axis=axis, out=out, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Self:
+        return self._op("all", axis=axis, out=out, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Self:
+        return self._op("any", axis=axis, out=out, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Self:
+        source = self.ravel() if axis is None else self
+        return source._op("cumulative_sum", axis=axis, dtype=dtype, out=out)
+
+    def cumprod(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Self:
+        source = self.ravel() if axis is None else self
+        return source._op("cumulative_prod", axis=axis, dtype=dtype, out=out)

@@ -1,0 +1,99 @@
+"""A caller's arrays and numbers as the values that ops are recorded on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ndwire._arguments import to_operand
+from ndwire._arrays import recording
+from ndwire._arrays.link import ambient
+from ndwire._arrays.session import Session
+from ndwire._arrays.values import Scalar, Source, Tape, Value
+from ndwire._deadline import Deadline
+from ndwire.errors import Error, within
+from ndwire.ops.dtypes import is_inexact
+from ndwire.ops.record import Op, Reads
+
+_SCALAR_DTYPES = {each: np.dtype(each) for each in (bool, int, float, complex)}
+
+
+class Holder:
+    """An object that stands for one value at a time."""
+
+    __slots__ = ("__weakref__", "_value")
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+
+def session_for(arguments: Sequence[object]) -> Session:
+    """That of the first remote array, or else that of the ambient client."""
+    for argument in arguments:
+        if isinstance(argument, Holder):
+            return argument._value.session
+    return recording.current.session or ambient().session(Deadline())
+
+
+def plain_source(argument: Any, tape: Tape | None = None) -> Source | None:
+    """A remote array's value, or an ordinary Python number as a weak scalar.
+
+    A number that one tape meets again and again, as in a loop, is one input of its graph.
+    """
+    if isinstance(argument, Holder):
+        return argument._value
+    if tape and (known := tape.scalars.get(id(argument))):
+        return known
+    dtype = _SCALAR_DTYPES.get(type(argument))
+    if dtype is None or (type(argument) is int and abs(argument) >= 2**63):
+        return None
+    scalar = Scalar(argument, dtype)
+    if tape:
+        tape.scalars[id(argument)] = scalar
+    return scalar
+
+
+def to_source(session: Session, argument: Any, name: str) -> Source:
+    """The same for any argument. A local array is put on the server."""
+    if source := plain_source(argument):
+        return source
+    array, spec = to_operand(argument, name)
+    if spec.weak:
+        return Scalar(array.item(), spec.dtype)
+    if trace := recording.current.trace:
+        trace.uploaded_bytes += spec.nbytes
+    return session.put(array, spec, Deadline())
+
+
+def apply_op(
+    op: Op, arguments: Sequence[Any], attrs: Mapping[str, object], session: Session | None = None
+) -> list[Value]:
+    """Records an op. There is an argument, or None, for each of its first inputs."""
+    session = session or session_for(arguments)
+    op = op.taking(len(arguments))
+    inputs: list[Source | None] = []
+    for port, argument in zip(op.inputs, arguments, strict=False):
+        try:
+            if isinstance(argument, Holder):
+                inputs.append(argument._value)
+            elif argument is None:
+                inputs.append(None)
+            elif port.reads is Reads.ELEMENTS:
+                inputs.append(to_source(session, _within_range(argument, arguments), port.name))
+            else:
+                # It only gives a shape, so it need not travel.
+                array, spec = to_operand(argument, port.name)
+                inputs.append(stand_in := Value(spec, session))
+                stand_in.copy = array
+        except Error as cause:
+            raise within(op.name, cause) from None
+    return recording.apply(session, op, inputs, attrs)
+
+
+def _within_range(argument: Any, others: Sequence[Any]) -> Any:
+    """An integer of more than 64 bits can still be an operand beside floats."""
+    if type(argument) is int and 64 <= argument.bit_length() < 1024:
+        specs = [other._value.spec for other in others if isinstance(other, Holder)]
+        if any(is_inexact(spec.dtype) for spec in specs):
+            return float(argument)
+    return argument

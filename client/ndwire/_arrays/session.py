@@ -1,0 +1,256 @@
+"""A client's session: the tapes that its threads record, and when they are sent."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ndwire._arrays.definitions import Definition, Definitions, define
+from ndwire._arrays.flusher import Flusher
+from ndwire._arrays.stream import Stream
+from ndwire._arrays.values import COPY_BYTES, History, Scalar, Source, Tape, Value
+from ndwire._deadline import Deadline
+from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, retry
+from ndwire._transport.transfers import INLINE_BYTES, Transfers
+from ndwire.errors import ResourceExhausted, received, within
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
+from ndwire.v1 import stream_pb2
+from ndwire.wire import tensors as wire
+
+# A tape is sent when one of its values is read, when it is this long, or when it stops growing.
+_TAPE_STEPS = 1024
+
+# It grows in each child of a fork.
+_FORKS: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(_FORKS.append, None))
+
+
+class _Watch(weakref.ref[Value]):
+    key = 0
+
+
+def _recorder() -> int:
+    """Each thread, and each asyncio task, has its own tape, so that a cancel spares the others."""
+    # `get_running_loop` would raise, which takes longer than recording an op.
+    loop = asyncio._get_running_loop()
+    return id(asyncio.current_task(loop)) if loop else threading.get_ident()
+
+
+class Session:
+    """It ends when it is closed, or when nothing refers to it or to its values."""
+
+    def __init__(
+        self, transfers: Transfers, deadline: Deadline, renew: Callable[[Deadline], "Session"]
+    ) -> None:
+        self.transfers = transfers
+        self.renew = weakref.WeakMethod(renew)
+        """Gives its client's current session, for as long as there is a client."""
+        self.stream = Stream(transfers, deadline)
+        self.histories: list[History] = []
+        """One for each gradient under way. They see every thread's steps, so none is missed."""
+        self._lock = threading.Lock()
+        self._definitions = Definitions(self.stream)
+        self._tapes: dict[int, Tape] = {}
+        self._lengths: dict[Tape, int] = {}
+        self._last_id = 0
+        self._forks = len(_FORKS)
+        self._watches: dict[int, tuple[_Watch, object]] = {}
+        self._dropped: list[_Watch] = []
+        self._flusher = Flusher(self, self._tidy)
+        weakref.finalize(self, self.stream.abandon).atexit = False
+
+    def _own(
+        self, values: Sequence[Value], ids: Sequence[int], command: stream_pb2.Command | None
+    ) -> None:
+        """Queues the command that makes the values. An id is freed soon after its value dies."""
+        # In this order, Ctrl-C can free an id that was never used, but not leak one that was.
+        for value, key in zip(values, ids, strict=True):
+            # Both callbacks are C functions. In a Python one, Ctrl-C would be swallowed.
+            watch = _Watch(value, self._dropped.append)
+            watch.key = key
+            self._watches[key] = watch, weakref.ref(value, self._flusher.alarm.put)
+        if command is not None:
+            self.stream.add(command)
+        for value, key in zip(values, ids, strict=True):
+            value.id, value.tape = key, None
+
+    def require_alive(self) -> None:
+        self.transfers.transport.check_process()
+        if self.stream.ended:
+            raise within("", self.stream.ended)
+
+    def put(self, array: wire.Array, spec: Spec, deadline: Deadline) -> Value:
+        self.require_alive()
+        value = Value(Spec(spec.dtype, spec.shape), self)
+        if spec.nbytes > INLINE_BYTES:
+            self._own([value], [self._upload(array, deadline)], None)
+            return value
+        command = stream_pb2.Command()
+        wire.write_bytes(command.put.tensor, array)
+        with self._lock:
+            self._queue_frees()
+            (command.put.id,) = self._new_ids(1)
+            self._own([value], [command.put.id], command)
+        self._flusher.request()
+        self.stream.throttle()
+        return value
+
+    def adopt(self, spec: Spec, key: int) -> Value:
+        """A value that the server already holds in this session."""
+        value = Value(spec, self)
+        self._own([value], [key], None)
+        return value
+
+    def _upload(self, array: wire.Array, deadline: Deadline) -> int:
+        # An unsent tape would keep earlier uploads alive.
+        self.flush()
+        upload = partial(self.transfers.upload, self.stream.session_id, array, deadline)
+        try:
+            return upload().id
+        except ResourceExhausted:
+            # What was in the way may be about to be freed, or still be read by a run.
+            self.flush()
+            self.stream.drain(deadline)
+            return retry(upload, WHILE_MEMORY_IS_BUSY, deadline).id
+
+    def record(self, step: Step, inputs: Sequence[Source | None]) -> list[Value]:
+        # Asking for the process's id would take as long as the rest of this.
+        if self.stream.ended or self._forks != len(_FORKS):
+            self.require_alive()
+        thread = _recorder()
+        with self._lock:
+            tape = self._tapes.get(thread)
+            if tape is None:
+                tape = self._tapes[thread] = Tape()
+                self._flusher.request()
+            for source in inputs:
+                if source and source.tape is not tape and source.tape:
+                    self._send_tape(source.tape)
+            values = tape.append(step, inputs, self)
+        if len(tape.steps) >= _TAPE_STEPS:
+            self.flush()
+            self.stream.throttle()
+        return values
+
+    def move(self, value: Value, device: str) -> Value:
+        """The same elements, held on a device."""
+        return self.run(define([], [value.spec], [value.spec]), [value], [value.spec], device)[0]
+
+    def flush(self) -> None:
+        """Sends this thread's tape, and whatever else is queued."""
+        with self._lock:
+            if tape := self._tapes.get(_recorder()):
+                self._send_tape(tape)
+            self._queue_frees()
+        self.stream.send()
+
+    def run(
+        self,
+        definition: Definition,
+        sources: Sequence[Source],
+        outputs: Sequence[Spec],
+        device: str = "",
+    ) -> list[Value]:
+        """Runs a graph that was defined beforehand. It is sent with the next read, or soon."""
+        self.require_alive()
+        values = [
+            Value(Spec(spec.dtype, spec.shape) if spec.weak else spec.twin(), self)
+            for spec in outputs
+        ]
+        with self._lock:
+            self._send_tapes_of(sources)
+            self._definitions.ensure(definition)
+            self._queue_run(definition, sources, values, device)
+        self._flusher.request()
+        self.stream.throttle()
+        return values
+
+    def wait(self, values: Sequence[Value], deadline: Deadline) -> None:
+        self._fetch(values, True, deadline)
+
+    def read(self, values: Sequence[Value], deadline: Deadline) -> list[wire.Array]:
+        """A new array for each value, in one round trip if they are small."""
+        self.require_alive()
+        copies = [value.copy for value in values]
+        missing = [value for value, copy in zip(values, copies, strict=True) if copy is None]
+        results = iter(self._fetch(missing, False, deadline).results if missing else ())
+        arrays = []
+        for value, copy in zip(values, copies, strict=True):
+            array = self.transfers.receive(next(results), deadline) if copy is None else copy.copy()
+            if copy is None and value.spec.nbytes <= COPY_BYTES:
+                value.copy = array.copy()
+            arrays.append(array)
+        return arrays
+
+    def _fetch(
+        self, values: Sequence[Value], wait_only: bool, deadline: Deadline
+    ) -> stream_pb2.Fetched:
+        self.require_alive()
+        with self._lock:
+            self._send_tapes_of(values)
+            self._queue_frees()
+        fetched = self.stream.fetch([value.id for value in values], wait_only, deadline)
+        if fetched.HasField("failure"):
+            failure = received(fetched.failure.reason, fetched.failure.message)
+            failure.request_id = fetched.failure.request_id
+            raise within("", failure)
+        return fetched
+
+    def _tidy(self) -> bool:
+        """Sends the frees, and each tape that has not grown since the last time."""
+        if self.stream.ended:
+            return False
+        with self._lock:
+            for tape in list(self._tapes.values()):
+                if self._lengths.get(tape) == len(tape.steps):
+                    self._send_tape(tape)
+            self._queue_frees()
+            self._lengths = {tape: len(tape.steps) for tape in self._tapes.values()}
+        self.stream.send()
+        return bool(self._lengths)
+
+    def _send_tapes_of(self, sources: Sequence[Source]) -> None:
+        for source in sources:
+            if source.tape:
+                self._send_tape(source.tape)
+
+    def _send_tape(self, tape: Tape) -> None:
+        values = [value for ref in tape.results if (value := ref()) and value.tape]
+        if values:
+            outputs = [value.spec for value in values]
+            definition, used = self._definitions.find(tape.steps, list(tape.sources), outputs)
+            sources = list(tape.sources.values())
+            self._queue_run(definition, [sources[index] for index in used], values, "")
+        self._tapes = {thread: each for thread, each in self._tapes.items() if each is not tape}
+        tape.sources.clear()
+
+    def _queue_run(
+        self, definition: Definition, sources: Sequence[Source], values: list[Value], device: str
+    ) -> None:
+        self._queue_frees()
+        command = stream_pb2.Command()
+        run = command.run
+        run.hash, run.device = definition.hash, device
+        for source in sources:
+            if isinstance(source, Scalar):
+                wire.write_scalar(run.scalars.add(), source.number)
+            else:
+                run.input_ids.append(source.id)
+        ids = self._new_ids(len(values))
+        run.output_ids.extend(ids)
+        self._own(values, ids, command)
+
+    def _queue_frees(self) -> None:
+        if ids := [watch.key for watch in self._dropped[:]]:
+            self.stream.add(stream_pb2.Command(free=stream_pb2.FreeCommand(ids=ids)))
+            for key in ids:
+                self._watches.pop(key, None)
+            del self._dropped[: len(ids)]
+
+    def _new_ids(self, count: int) -> range:
+        self._last_id += count
+        return range(self._last_id - count + 1, self._last_id + 1)

@@ -1,0 +1,132 @@
+"""Immutable values on the server, and the tapes of steps that will compute them."""
+
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ndwire.graph.gradient import residuals, varying_outputs
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
+from ndwire.wire.graphs import Immediate
+from ndwire.wire.tensors import Array, Number
+
+if TYPE_CHECKING:
+    from ndwire._arrays.session import Session
+
+# Fetched values up to this size are kept, since consumers of arrays read the same scalar often.
+COPY_BYTES = 8 << 10
+# Keeping a value of this many elements for a gradient costs less than asking whether it is needed.
+_SMALL_SIZE = 256
+
+
+def caller(own_frames: int = 1) -> str:
+    """The innermost line of code that is not ndwire's own, as `file.py:12`."""
+    frame: FrameType = sys._getframe(own_frames + 1)
+    while frame.f_globals.get("__name__", "")[:7] == "ndwire." and frame.f_back:
+        frame = frame.f_back
+    return _label(frame.f_code.co_filename, frame.f_lineno)
+
+
+@lru_cache(4096)
+def _label(file: str, line: int) -> str:
+    name = os.fsencode(Path(file).name).decode(errors="replace")
+    return f"{name}:{line}"
+
+
+class Value:
+    """One tensor. When the last reference to it goes, the server is told to free it."""
+
+    __slots__ = ("__weakref__", "copy", "id", "origin", "session", "spec", "tape")
+
+    def __init__(self, spec: Spec, session: "Session", tape: "Tape | None" = None) -> None:
+        self.id = 0
+        """Its id in the session, once its command is queued."""
+        self.spec = spec
+        self.session = session
+        self.tape = tape
+        """The tape that will compute it, until that is sent."""
+        self.copy: Array | None = None
+        """Its elements, if it is small and has been fetched."""
+        self.origin: tuple[Value, tuple[Any, ...]] | None = None
+        """A small value, and the keys that pick this one from it. One fetch serves every part."""
+
+
+@cache
+def _scalar_form(dtype: Dtype) -> Spec:
+    return Spec(dtype, (), weak=True)
+
+
+class Scalar:
+    """A Python number among an op's inputs."""
+
+    __slots__ = ("number", "spec")
+    tape = None
+
+    def __init__(self, number: Number, dtype: Dtype) -> None:
+        self.number = number
+        self.spec = _scalar_form(dtype).twin(Immediate)
+
+
+Source: TypeAlias = Value | Scalar
+
+
+class Tape:
+    """Steps that have not been sent.
+
+    It keeps what they read alive, but not what they make: a result that nothing refers to by the
+    time that the tape is sent is an intermediate, or is not computed at all.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.sources: dict[Spec, Source] = {}
+        self.scalars: dict[int, Scalar] = {}
+        """By the identity of their numbers, which they keep alive."""
+        self.results: list[weakref.ref[Value]] = []
+
+    def append(
+        self, step: Step, inputs: Sequence[Source | None], session: "Session"
+    ) -> list[Value]:
+        for source in inputs:
+            if source and source.tape is not self:
+                self.sources[source.spec] = source
+        self.steps.append(step)
+        values = []
+        for spec in step.outputs:
+            values.append(value := Value(spec, session, self))
+            self.results.append(weakref.ref(value))
+        return values
+
+
+class History:
+    """The steps that depend on a function's arguments, kept for its gradient."""
+
+    def __init__(self, arguments: Sequence[Value]) -> None:
+        self.steps: list[Step] = []
+        self.sources: dict[Spec, Source] = {value.spec: value for value in arguments}
+        """What the gradient will read, which this keeps alive."""
+        self.dependent = set(self.sources)
+        self.varying = set(self.sources)
+        """The dependent values that a gradient can flow back from."""
+        self.read: dict[Spec, str] = {}
+        """The dependent values that were brought to the client, and on which line."""
+
+    def note(self, step: Step, inputs: Sequence[Source | None], outputs: Sequence[Value]) -> None:
+        if self.dependent.isdisjoint(step.inputs):
+            return
+        self.steps.append(step)
+        self.dependent.update(step.outputs)
+        varying = varying_outputs(step, self.varying)
+        self.varying.update(varying)
+        # A view's rule reads only the cotangent.
+        if varying and not step.op.is_view:
+            used = {each.spec: each for each in (*inputs, *outputs) if each}
+            if any(spec.size > _SMALL_SIZE for spec in used):
+                used = {spec: used[spec] for spec in residuals(step, self.varying) if spec}
+            self.sources.update(used)

@@ -1,0 +1,1 @@
+"""Batch jobs: their submission, progress and results."""

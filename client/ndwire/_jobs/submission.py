@@ -1,0 +1,267 @@
+"""Reads a job's items, stacks the small ones by form, and sends them a batch at a time."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndwire._arguments import Operand, is_sparse, why_no_array
+from ndwire._arrays.values import Value
+from ndwire._deadline import Deadline
+from ndwire._jobs.bookmark import EVERYTHING, SETTINGS, Bookmark
+from ndwire._jobs.tasks import Task
+from ndwire._request_operands import RequestOperands, sendable
+from ndwire._store.text import text
+from ndwire._transport.retry import retry, through_restarts
+from ndwire._transport.transfers import INLINE_BYTES, Transfers
+from ndwire.errors import Error, InvalidArgument, quote, within
+from ndwire.ops.spec import MAX_RANK, Spec, invalid
+from ndwire.v1 import job_pb2, stream_pb2
+from ndwire.wire import tensors as wire
+from ndwire.wire.jobs import MAX_ITEMS
+
+_GRAPHS_AT_ONCE = 64
+_FIRST_SECONDS = 5.0
+# An item with more bytes than this gains nothing from being stacked.
+_STACKED_BYTES = INLINE_BYTES // 4
+
+
+class Item:
+    """A job's item with a key of its own. Its inputs are arrays, local or remote, or numbers."""
+
+    __slots__ = ("inputs", "key")
+
+    def __init__(self, key: object, /, *inputs: Any) -> None:
+        self.key = str(key)
+        self.inputs = inputs
+
+    def __repr__(self) -> str:
+        return f"<ndwire.Item {self.key!r} of {len(self.inputs)} inputs>"
+
+
+def keyed(items: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Each item's key and inputs. Without a key of its own, an item has its index."""
+    if isinstance(items, str | PathLike):
+        raise invalid(
+            f"items must be arrays, not the text {quote(str(items))}; load a file with numpy.load, "
+            "or give files and folders to `ndwire job submit`"
+        )
+    if is_sparse(items):
+        raise invalid(f"items: {why_no_array(items)}")
+    if isinstance(items, bytes) or not isinstance(items, Iterable):
+        raise invalid(f"items must be an iterable or a mapping, not {quote(items)}")
+    pairs = items.items() if isinstance(items, Mapping) else enumerate(items)
+    return (
+        (item.key, item.inputs)
+        if isinstance(item, Item)
+        else (str(key), item if isinstance(item, tuple) else (item,))
+        for key, item in pairs
+    )
+
+
+class _Stack(NamedTuple):
+    graph: str
+    specs: Sequence[Spec]
+    nbytes: int
+    """Of one item."""
+    positions: list[int]
+    columns: list[list[bytes]]
+
+
+class Submission:
+    """`header` has the request id. `job` is the server's latest word on the job."""
+
+    def __init__(
+        self, transfers: Transfers, header: job_pb2.SubmitJobRequest, bookmark: Bookmark
+    ) -> None:
+        self.job = job_pb2.Job()
+        self._transfers = transfers
+        self._header = header
+        self._deadline = Deadline()
+        self._bookmark = bookmark
+        self._start_batch()
+
+    def _start_batch(self) -> None:
+        self._keys: list[str] = []
+        self._bytes = 0
+        self._stacks: dict[Hashable, _Stack] = {}
+        self._singles: list[tuple[int, str, list[Operand | Value]]] = []
+        self._failures: list[job_pb2.ItemFailure] = []
+
+    def look_up(self) -> None:
+        """Learns how far an earlier submission with this request id came."""
+
+        def fill(request: job_pb2.SubmitJobRequest, request_operands: RequestOperands) -> None:
+            # This request makes the job if there is none, and so fixes its device.
+            request.bookmark = self._bookmark.text(["device"])
+
+        self._bookmark.note("device", self._header.device)
+        earlier = self._send(fill)
+        self._bookmark.resume(self.job, earlier)
+
+    def add_all(
+        self, task: Task, items: Iterator[tuple[str, tuple[Any, ...]]], sent: Callable[[], object]
+    ) -> None:
+        """Sends the items that the job lacks, and stops if another process has completed it.
+
+        Those that it has are read and traced all the same, to check that they have not changed.
+        """
+        self._task = task
+        self._bookmark.check(SETTINGS)
+        for key, inputs in islice(items, self.job.items):
+            if self._add(key, inputs):
+                self._start_batch()
+        self._start_batch()
+        self._bookmark.check(EVERYTHING)
+        for key, inputs in items:
+            if self._add(key, inputs):
+                self._flush(last=False)
+                sent()
+                if self.job.state != job_pb2.JOB_STATE_SUBMITTING:
+                    return
+        self._flush(last=True)
+
+    def _add(self, key: str, inputs: tuple[Any, ...]) -> bool:
+        """Adds an item to the batch, and returns whether that is now full."""
+        position = len(self._keys)
+        self._keys.append(key if len(key) < 200 and key.isascii() else text(key, "a key"))
+        self._bytes += len(key)
+        # Most items are plain arrays of a form that this batch has seen.
+        forms = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else None for x in inputs])
+        if stack := self._stacks.get(forms):
+            values: Sequence[Operand | Value | wire.Array] = inputs
+            self._append(stack, position, inputs)
+        else:
+            values = ()
+            try:
+                values = operands = self._operands(inputs)
+                self._add_unusual(position, operands)
+            except InvalidArgument as cause:
+                self._add_failure(position, cause)
+        if self._bookmark.is_used:
+            self._bookmark.note_item(key, values)
+        return len(self._keys) == MAX_ITEMS or self._bytes >= INLINE_BYTES
+
+    def _operands(self, inputs: tuple[Any, ...]) -> list[Operand | Value]:
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        for x in inputs:
+            if isinstance(x, Error):
+                raise within("", x)
+        return [sendable(x, f"input {i}", self._deadline) for i, x in enumerate(inputs)]
+
+    def _add_failure(self, position: int, cause: Error) -> None:
+        failure = stream_pb2.Failure(
+            reason=cause.reason or "BAD_ARGUMENT", message=_printable(cause)
+        )
+        self._failures.append(job_pb2.ItemFailure(position=position, failure=failure))
+        self._bytes += len(failure.message)
+
+    def _add_unusual(self, position: int, values: list[Operand | Value]) -> None:
+        specs = [value.spec for value in values]
+        graph, nbytes = self._task.graph_for(specs), sum(spec.nbytes for spec in specs)
+        local = [x for x in values if isinstance(x, Operand) and x.spec.ndim < MAX_RANK]
+        if (
+            len(local) == len(values) > 0
+            and nbytes <= _STACKED_BYTES
+            and not any(x.weak for x in specs)
+        ):
+            forms = tuple([(spec.dtype, spec.shape) for spec in specs])
+            fresh = _Stack(graph, specs, nbytes, [], [[] for _ in specs])
+            arrays = [wire.little_endian(x.array) for x in local]
+            self._append(self._stacks.setdefault(forms, fresh), position, arrays)
+            return
+        # The caller may fill an array again for its next item. A large one is sent before then.
+        if nbytes < INLINE_BYTES:
+            values = [
+                Operand(x.array.copy(), x.spec) if isinstance(x, Operand) else x for x in values
+            ]
+        self._singles.append((position, graph, values))
+        self._bytes += nbytes + 128 * len(values)
+
+    def _append(self, stack: _Stack, position: int, arrays: Sequence[wire.Array]) -> None:
+        stack.positions.append(position)
+        for column, array in zip(stack.columns, arrays, strict=True):
+            column.append(array.tobytes())
+        self._bytes += stack.nbytes
+
+    def _flush(self, last: bool) -> None:
+        task, first, bookmark = self._task, self.job.items, self._bookmark.text()
+        # Large shared values go one at a time, since the server holds each in memory meanwhile.
+        for name in [name for name, x in task.shared.items() if x.spec.nbytes > _STACKED_BYTES]:
+            self._send(partial(_load_shared, {name: task.shared.pop(name)}))
+        while len(task.graphs) > _GRAPHS_AT_ONCE:
+            some = dict(task.graphs.popitem() for _ in range(_GRAPHS_AT_ONCE))
+            self._send(partial(self._load_definitions, some))
+            task.shared.clear()
+
+        def fill(request: job_pb2.SubmitJobRequest, request_operands: RequestOperands) -> None:
+            self._load_definitions(task.graphs, request, request_operands)
+            self._load_batch(request.batch, request_operands)
+            request.last, request.bookmark = last, bookmark
+
+        is_added = self._send(fill) == bookmark and self.job.items == first + len(self._keys)
+        if self.job.state == job_pb2.JOB_STATE_SUBMITTING and (last or not is_added):
+            raise invalid("another submission with this request_id is under way")
+        task.shared.clear()
+        task.graphs.clear()
+        self._start_batch()
+
+    def _load_definitions(
+        self,
+        graphs: Mapping[str, job_pb2.JobGraph],
+        request: job_pb2.SubmitJobRequest,
+        request_operands: RequestOperands,
+    ) -> None:
+        _load_shared(self._task.shared, request, request_operands)
+        for name, graph in graphs.items():
+            request.graphs[name].CopyFrom(graph)
+
+    def _load_batch(self, batch: job_pb2.ItemBatch, request_operands: RequestOperands) -> None:
+        batch.keys.extend(self._keys)
+        batch.failures.extend(self._failures)
+        for graph, specs, _, positions, columns in self._stacks.values():
+            group = batch.groups.add(graph=graph, positions=positions, stacked=True)
+            for spec, column in zip(specs, columns, strict=True):
+                tensor = group.inputs.add().tensor
+                tensor.dtype, tensor.data = wire.encode_dtype(spec.dtype), b"".join(column)
+                tensor.shape.extend((len(positions), *spec.shape))
+        for position, graph, values in self._singles:
+            group = batch.groups.add(graph=graph, positions=[position])
+            for value in values:
+                request_operands.load(group.inputs.add(), value)
+
+    def _send(self, fill: Callable[[job_pb2.SubmitJobRequest, RequestOperands], None]) -> str:
+        """Returns the bookmark that the server then has."""
+        transport = self._transfers.transport
+
+        def attempt() -> job_pb2.SubmitJobResponse:
+            request = job_pb2.SubmitJobRequest(first_index=self.job.items)
+            request.MergeFrom(self._header)
+            with RequestOperands(self._transfers, self._deadline) as request_operands:
+                fill(request, request_operands)
+                return transport.unary(
+                    "SubmitJob", request, job_pb2.SubmitJobResponse, self._deadline
+                )
+
+        # A server that has never answered is more likely absent than restarting.
+        seconds = transport.timeout if self.job.id else min(transport.timeout, _FIRST_SECONDS)
+        reply = retry(attempt, through_restarts(seconds), self._deadline)
+        self.job = reply.job
+        return reply.bookmark
+
+
+def _load_shared(
+    values: Mapping[str, Operand | Value],
+    request: job_pb2.SubmitJobRequest,
+    request_operands: RequestOperands,
+) -> None:
+    for name, value in values.items():
+        request_operands.load(request.shared[name], value)
+
+
+def _printable(cause: Error) -> str:
+    return str(cause)[:1000].encode(errors="backslashreplace").decode()

@@ -1,0 +1,224 @@
+"""What a job computes, as a graph for each form that its items take."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from ndwire._arguments import Operand, name_list, to_operand
+from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.link import Link
+from ndwire._arrays.values import Scalar, Source, Value
+from ndwire._deadline import Deadline
+from ndwire._jobs import layout
+from ndwire._jobs.bookmark import Bookmark, nesting
+from ndwire._outputs import named_outputs
+from ndwire._request_operands import sendable
+from ndwire._transforms.signatures import is_run_time
+from ndwire._transforms.tracing import Output, trace
+from ndwire._transforms.trees import flatten, unflatten
+from ndwire.errors import Error, InvalidArgument, within
+from ndwire.graph.request import check_names
+from ndwire.ops import find_op
+from ndwire.ops.spec import Spec, invalid
+from ndwire.v1 import job_pb2
+from ndwire.wire.attributes import write_attribute
+
+
+class Task(ABC):
+    """`graphs` and `shared` hold what is new, until it is taken to be sent.
+
+    Whatever decides the results is noted in the bookmark.
+    """
+
+    def __init__(self, bookmark: Bookmark) -> None:
+        self._bookmark = bookmark
+        self._failures: dict[Hashable, Error] = {}
+        self.graphs: dict[str, job_pb2.JobGraph] = {}
+        self.shared: dict[str, Operand | Value] = {}
+        # A submission that is resumed cannot know which names the job has already.
+        self._prefix = secrets.token_hex(6)
+        self._names: dict[Hashable, str] = {}
+
+    def graph_for(self, specs: Sequence[Spec]) -> str:
+        """The name of the graph for an item with these inputs."""
+        key = "graph", self._signature(specs)
+        if key not in self._names:
+            if key in self._failures:
+                raise within("", self._failures[key])
+            try:
+                graph = self._make(specs)
+            except InvalidArgument as cause:
+                self._failures[key] = within("", cause)
+                raise
+            self.graphs[self._name(key)] = graph
+        return self._names[key]
+
+    def _name(self, key: Hashable) -> str:
+        return self._names.setdefault(key, f"{self._prefix}.{len(self._names)}")
+
+    def _share_argument(self, place: object, value: Operand | Value) -> str:
+        """Its name is the same each time, so a resumed job keeps the value that it began with."""
+        self._bookmark.note("shared", str(place))
+        self._bookmark.note_tensor("shared", value)
+        self.shared[name := f"argument {place}{self._bookmark.suffix}"] = value
+        return name
+
+    def _share(self, key: Hashable, value: Callable[[], Operand | Value]) -> str:
+        if key not in self._names:
+            made = value()
+            self._bookmark.note_tensor("function", made)
+            self.shared[self._name(key)] = made
+        return self._names[key]
+
+    @abstractmethod
+    def _signature(self, specs: Sequence[Spec]) -> Hashable: ...
+
+    @abstractmethod
+    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph: ...
+
+
+class OpTask(Task):
+    """An item's inputs go, in order, to those of the op that are not shared."""
+
+    def __init__(
+        self,
+        name: str,
+        attrs: Mapping[str, object],
+        outputs: str | Sequence[str] | None,
+        shared: Mapping[str, Any],
+        bookmark: Bookmark,
+    ) -> None:
+        super().__init__(bookmark)
+        op = self._op = find_op(name)
+        try:
+            op.with_defaults(attrs)
+            self._attrs = op.coerce(attrs)
+        except Error as cause:
+            raise within(op.name, cause) from None
+        self._outputs = op.output_names if outputs is None else name_list(outputs, "outputs")
+        check_names(op, "output", self._outputs, op.output_names)
+        is_bare = isinstance(outputs, str) or (outputs is None and len(self._outputs) == 1)
+        marks = named_outputs(self._outputs, (layout.OUTPUT,) * len(self._outputs))
+        self._layout = layout.describe(layout.OUTPUT if is_bare else marks)
+        if not op.is_variadic:
+            check_names(op, "input", list(shared), op.input_names)
+        self._shared = {
+            port: self._share_argument(port, sendable(x, f"{name}: {port}", Deadline()))
+            for port, x in sorted(shared.items())
+            if x is not None
+        }
+        bookmark.note("op", name)
+        bookmark.note_settings("attrs", self._attrs)
+        bookmark.note("outputs", repr((self._outputs, is_bare)))
+        bookmark.note(
+            "keys", repr((name, sorted(self._attrs.items()), self._layout, sorted(self._shared)))
+        )
+
+    def _signature(self, specs: Sequence[Spec]) -> Hashable:
+        return len(specs)
+
+    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
+        op = self._op.taking(len(specs) + len(self._shared))
+        check_names(op, "input", list(self._shared), op.input_names)
+        free = [port for port in op.input_names if port not in self._shared]
+        if len(specs) > len(free):
+            raise invalid(
+                f"{op.name}: the item has {len(specs)} inputs, but there is room for {len(free)}"
+            )
+        # An output may share its name with an input.
+        own = {port: f"{op.name}.{port}" for port in (*free[: len(specs)], *self._shared)}
+        graph = job_pb2.JobGraph(
+            item_inputs=[own[port] for port in free[: len(specs)]],
+            shared_inputs={own[port]: name for port, name in self._shared.items()},
+            outputs=self._outputs,
+            layout=self._layout,
+        )
+        inputs = [own.get(port, "") for port in op.input_names]
+        node = graph.graph.nodes.add(op=op.name, inputs=inputs, outputs=op.output_names)
+        for name, value in self._attrs.items():
+            write_attribute(node.attributes[name], value)
+        return graph
+
+
+class ProgramTask(Task):
+    """`f(*item, **shared, **attrs)`, traced for each form of item."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        attrs: Mapping[str, Any],
+        shared: Mapping[str, Any],
+        link: Link,
+        bookmark: Bookmark,
+    ) -> None:
+        super().__init__(bookmark)
+        name, keywords = getattr(f, "__name__", ""), dict(sorted({**attrs, **shared}.items()))
+        bookmark.note("op", f"function {name}")
+        bookmark.note_settings("attrs", attrs)
+        bookmark.note_settings("shared", shared)
+        bookmark.note("keys", repr((name, nesting(keywords))))
+        self._f = f
+        self._session = link.session(Deadline())
+        leaves: list[Any] = []
+        structure = flatten(keywords, leaves)
+        self._fixed: dict[Spec, str] = {}
+        """The shared value behind each keyword's stand-in."""
+        self._keywords = unflatten(structure, map(self._stand_in, leaves))
+
+    def _stand_in(self, leaf: Any) -> Any:
+        if not is_run_time(leaf):
+            return leaf
+        value = sendable(leaf, "a shared value", Deadline())
+        spec = value.spec.twin()
+        self._fixed[spec] = self._share_argument(len(self._fixed), value)
+        return RemoteArray(Value(spec, self._session))
+
+    def _capture(self, source: Source) -> str:
+        if isinstance(source, Scalar):
+            return self._share(repr(source.number), lambda: to_operand(source.number, "a number"))
+        return self._share(source.spec, lambda: sendable(RemoteArray(source), "", Deadline()))
+
+    def _signature(self, specs: Sequence[Spec]) -> Hashable:
+        return tuple(spec.form for spec in specs)
+
+    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
+        item = [RemoteArray(Value(spec.twin(), self._session)) for spec in specs]
+        leaves: list[Any] = []
+        structure = flatten((tuple(item), self._keywords), leaves)
+        sources = [leaf._value for leaf in leaves if isinstance(leaf, RemoteArray)]
+        try:
+            traced = trace(self._f, self._session, structure, leaves, sources)
+        except Error:
+            raise
+        except (IndexError, ValueError, ZeroDivisionError, AssertionError) as cause:
+            # This is how Python code meets a shape that it does not expect.
+            raise invalid(f"for an item of {list(specs)}, the function raised {cause!r}") from None
+        message = traced.definition.message
+        names = [each.name for each in message.inputs]
+        shared = [self._fixed[source.spec] for source in sources[len(item) :]]
+        shared += map(self._capture, traced.captured)
+        marks = [layout.OUTPUT if leaf is Output else leaf for leaf in traced.leaves]
+        outputs = message.outputs[: len(message.outputs) - len(traced.updated)]
+        if not outputs:
+            raise invalid("a job's function must return at least one array")
+        graph = job_pb2.JobGraph(
+            graph=message.graph,
+            item_inputs=names[: len(item)],
+            shared_inputs=dict(zip(names[len(item) :], shared, strict=True)),
+            outputs=outputs,
+            layout=layout.describe(unflatten(traced.structure, iter(marks))),
+        )
+        if self._bookmark.is_used:
+            self._bookmark.note("function", self._canonical(graph))
+        return graph
+
+    def _canonical(self, graph: job_pb2.JobGraph) -> bytes:
+        """The graph without its line numbers, and without the random part of its names."""
+        bare = job_pb2.JobGraph()
+        bare.CopyFrom(graph)
+        for node in bare.graph.nodes:
+            node.ClearField("label")
+        for port, name in graph.shared_inputs.items():
+            bare.shared_inputs[port] = name.removeprefix(self._prefix)
+        return bare.SerializeToString(deterministic=True)

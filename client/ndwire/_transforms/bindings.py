@@ -1,0 +1,85 @@
+"""The global and enclosing variables that a function reads, and whether they have been rebound."""
+
+import dis
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
+from operator import call, is_
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+from ndwire._transforms.transforms import Transformed
+
+
+class Bindings:
+    """Those of some functions and classes, and of the functions that they call by name.
+
+    Calls are followed within a package. A library's own variables are not the caller's to rebind.
+    """
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._readers: list[partial[Any]] = []
+        self._seen: set[int] = set()
+        pending = list(roots)
+        while pending:
+            pending += self._visit(pending.pop())
+        self._values = list(map(call, self._readers))
+
+    def are_current(self) -> bool:
+        return all(map(is_, map(call, self._readers), self._values))
+
+    def forget_rebound(self) -> None:
+        """Stops watching those that the function itself has just rebound, such as a counter."""
+        pairs = zip(self._readers, self._values, strict=True)
+        kept = [(read, value) for read, value in pairs if read() is value]
+        self._readers, self._values = [read for read, _ in kept], [value for _, value in kept]
+
+    def _visit(self, item: Any) -> Iterator[Any]:
+        """Watches the variables of a function. Yields what else is to be visited."""
+        if id(item) in self._seen:
+            return
+        self._seen.add(id(item))
+        kind = type(item)
+        if issubclass(kind, Transformed):
+            yield item.f
+        elif kind in (MethodType, staticmethod, classmethod):
+            yield item.__func__
+        elif kind is property:
+            yield item.fget
+        elif kind is partial:
+            yield item.func
+        elif issubclass(kind, type):
+            yield from (member for base in item.__mro__[:-1] for member in vars(base).values())
+        elif kind is FunctionType and _package(item) != "ndwire":
+            for cell in item.__closure__ or ():
+                self._readers.append(partial(_contents, cell))
+                yield _contents(cell)
+            for name in _global_names(item.__code__):
+                if name in item.__globals__:
+                    self._readers.append(partial(item.__globals__.get, name))
+                    if _package(value := item.__globals__[name]) == _package(item):
+                        yield value
+
+
+def variables(function: FunctionType) -> list[Any]:
+    """The values of the enclosing and global variables that a function reads."""
+    names = sorted(_global_names(function.__code__))
+    return [*map(_contents, function.__closure__ or ()), *map(function.__globals__.get, names)]
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _package(item: Any) -> str:
+    is_code = issubclass(type(item), FunctionType | type | Transformed)
+    return str(item.__module__).partition(".")[0] if is_code else ""
+
+
+@lru_cache(1024)
+def _global_names(code: CodeType) -> frozenset[str]:
+    own = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(own).union(*inner)

@@ -1,0 +1,208 @@
+"""Gradients of Python functions of remote arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ndwire._arrays import recording
+from ndwire._arrays.array import RemoteArray, op
+from ndwire._arrays.operands import session_for, to_source
+from ndwire._arrays.session import Session
+from ndwire._arrays.values import History, Value
+from ndwire._transforms.signatures import is_array, is_run_time, value_key
+from ndwire._transforms.snapshots import Snapshot
+from ndwire._transforms.transforms import Transformed, argument_name, holds_itself
+from ndwire._transforms.trees import Constant, Select, Structure, flatten, unflatten, unwrap
+from ndwire.errors import InvalidArgument, error, quote
+from ndwire.graph.gradient import GRADIENT_OF, differentiate
+from ndwire.ops import find_op
+from ndwire.ops.dtypes import is_inexact, kind
+from ndwire.ops.spec import Spec, invalid
+from ndwire.ops.term import Term
+
+_USE_TREES = "keep arrays in lists, tuples, dicts or dataclasses"
+
+
+def stop_gradient(x: Any) -> Any:
+    """An array, or nested containers and dataclasses of them, as constants."""
+    leaves: list[Any] = []
+    structure = flatten(x, leaves, Select(is_array))
+    return unflatten(structure, map(_stopped, leaves))
+
+
+def _stopped(leaf: Any) -> Any:
+    if isinstance(leaf, RemoteArray):
+        # A traced Python float is a constant already, and stays weakly typed.
+        return leaf if leaf._value.spec.weak else op("stop_gradient", leaf)
+    if not (is_run_time(leaf) or value_key(unwrap(leaf))):
+        for value in (array._value for array in Snapshot(unwrap(leaf)).arrays):
+            if any(value.spec in each.varying for each in tuple(value.session.histories)):
+                raise invalid(
+                    f"stop_gradient cannot reach the arrays in {quote(unwrap(leaf))}; {_USE_TREES}"
+                )
+    return leaf
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `value_and_grad`, but it returns the gradients alone, or `(gradients, aux)`."""
+    return _Grad(grad, f, argnums, has_aux)
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that returns f's value, and its gradient for the arguments at `argnums`.
+
+    f returns a real 0-d remote array, or with `has_aux` a pair of that and anything. Each argument
+    may be nested containers and dataclasses of arrays, and its gradient has the same structure.
+    """
+    return _ValueAndGrad(value_and_grad, f, argnums, has_aux)
+
+
+class _ValueAndGrad(Transformed):
+    __slots__ = ("_argnums", "_has_aux")
+
+    def __init__(
+        self,
+        transform: Callable[..., Any],
+        f: Callable[..., Any],
+        argnums: int | Sequence[int],
+        has_aux: bool,
+    ) -> None:
+        self._argnums = argnums if isinstance(argnums, int) else tuple(argnums)
+        self._has_aux = has_aux
+        super().__init__(transform, f, self._argnums, has_aux)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        argnums = self._argnums
+        positions = (argnums,) if isinstance(argnums, int) else argnums
+        if len({p % len(args) for p in positions if -len(args) <= p < len(args)}) < len(positions):
+            raise invalid(
+                f"argnums {quote(argnums)} must pick from {len(args)} arguments, each once"
+            )
+        everything: list[Any] = []
+        # An argument that is not differentiated may hold itself.
+        with suppress(RecursionError):
+            flatten((args, kwargs), everything, Select(is_array))
+        session = session_for(everything)
+        leaves: list[Any] = []
+        parts = [self._split(args, position % len(args), session, leaves) for position in positions]
+        variables = [leaf for leaf in leaves if type(leaf) is Value]
+
+        def rebuild(arrays: Iterator[RemoteArray]) -> list[Any]:
+            supply = (next(arrays) if type(leaf) is Value else leaf for leaf in leaves)
+            return [unflatten(part, supply) for part in parts]
+
+        arguments = list(args)
+        for position, tree in zip(positions, rebuild(map(RemoteArray, variables)), strict=True):
+            arguments[position] = tree
+        history = History(variables)
+        session.histories.append(history)
+        try:
+            with recording.inside(session, recording.current.trace):
+                result = self.f(*arguments, **kwargs)
+        finally:
+            session.histories.remove(history)
+        trees = rebuild(iter(_backward(history, _loss(result, self._has_aux), variables)))
+        return result, trees[0] if isinstance(argnums, int) else tuple(trees)
+
+    def _split(
+        self, args: tuple[Any, ...], position: int, session: Session, leaves: list[Any]
+    ) -> Structure:
+        """Flattens an argument, with a variable in place of each leaf that has a gradient."""
+        found: list[Any] = []
+        try:
+            structure = flatten(args[position], found, Select(_is_differentiated))
+            leaves += [
+                leaf if leaf is None or type(leaf) is Constant else _variable(session, leaf)
+                for leaf in found
+            ]
+        except RecursionError:
+            raise holds_itself(self.f, position) from None
+        except InvalidArgument as cause:
+            place = argument_name(self.f, position)
+            raise InvalidArgument(f"{cause} (in {place})", cause.reason) from None
+        return structure
+
+
+class _Grad(_ValueAndGrad):
+    __slots__ = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        value, gradients = super().__call__(*args, **kwargs)
+        return (gradients, value[1]) if self._has_aux else gradients
+
+
+def _is_differentiated(field: Any) -> bool:
+    return is_array(field) or isinstance(field, float | complex | np.inexact)
+
+
+def _variable(session: Session, leaf: Any) -> Value:
+    """A value of its own, so that other uses of the same array count as constants."""
+    if hasattr(leaf, "__dict__") and not (hasattr(leaf, "__array__") or is_run_time(leaf)):
+        raise error("BAD_TENSOR", f"{quote(leaf)} is no array; {_USE_TREES}")
+    leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
+    source = to_source(session, leaf, "an argument to differentiate")
+    if not is_inexact(source.spec.dtype):
+        raise error("NO_GRADIENT", f"an argument is {source.spec}, which has no gradient")
+    return recording.apply(session, find_op("reshape"), [source], {"shape": source.spec.shape})[0]
+
+
+def _loss(result: Any, has_aux: bool) -> Value:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise invalid(f"with has_aux, the function must return (value, aux), not {quote(result)}")
+    loss = result[0] if has_aux else result
+    if not isinstance(loss, RemoteArray) or loss.ndim or kind(loss.dtype) != "f":
+        raise error(
+            "NO_GRADIENT", f"the function must return a real 0-d remote array, not {quote(loss)}"
+        )
+    return loss._value
+
+
+def _backward(history: History, loss: Value, variables: Sequence[Value]) -> list[RemoteArray]:
+    recorder = recording.GradientRecorder(loss.session, history.sources)
+    one = recorder("astype", 1, dtype=loss.spec.dtype)
+    wrt = [variable.spec for variable in variables]
+    found = differentiate(history.steps, recorder, [(loss.spec, recorder.keep(one))], wrt)
+    gradients = []
+    for variable, gradient in zip(wrt, found, strict=True):
+        if gradient is None:
+            _require_unused(history, variable, loss.spec)
+        term = Term(recorder, gradient) if gradient else Term(recorder, variable).zeros()
+        gradients.append(RemoteArray(recorder.value(term)))
+    return gradients
+
+
+def _require_unused(history: History, variable: Spec, loss: Spec) -> None:
+    """No gradient reached the variable. That is a true zero only if it could not sway the loss."""
+    blocked_at = {variable: ""}
+    for step in history.steps:
+        # A rule uses masks and indices as the constants that they are, wherever it is smooth.
+        is_rule = step.label.startswith(GRADIENT_OF)
+        reached = [
+            (port, v)
+            for port, v in zip(step.op.inputs, step.inputs, strict=True)
+            if v and v in blocked_at and not (is_rule and not is_inexact(v.dtype))
+        ]
+        if reached and step.op.name != "stop_gradient":
+            port, source = reached[0]
+            for output, value in zip(step.op.outputs, step.outputs, strict=True):
+                flows = port.vjp and not output.constant and is_inexact(value.dtype)
+                here = "" if flows else f"{step.op.name} at {step.label}"
+                blocked_at[value] = blocked_at[source] or here
+    reads = [line for value, line in history.read.items() if value in blocked_at]
+    if loss in blocked_at:
+        why = f"it reaches the result only through {blocked_at[loss]}"
+    elif reads:
+        why = f"it was brought to the client at {reads[0]}"
+    else:
+        return
+    raise error(
+        "NO_GRADIENT",
+        f"an argument of {variable} has no gradient: {why}; "
+        "if it is meant as a constant there, use ndwire.stop_gradient",
+    )

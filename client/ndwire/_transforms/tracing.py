@@ -1,0 +1,189 @@
+"""Runs a function on stand-ins for its arrays, and makes a graph of what it does with them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
+from typing import Any, NamedTuple
+
+from ndwire._arrays import recording
+from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.definitions import Definition, define
+from ndwire._arrays.recording import Trace
+from ndwire._arrays.session import Session
+from ndwire._arrays.values import Source, Value
+from ndwire._transforms.signatures import is_run_time, name_arguments, name_leaves, value_key
+from ndwire._transforms.snapshots import Snapshot
+from ndwire._transforms.trees import Select, Structure, flatten, unflatten, unwrap
+from ndwire.graph.prune import prune
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec, invalid
+
+# About what a step keeps alive, with its specs and its part of the definition.
+_STEP_BYTES = 1 << 10
+_LEAST_STEPS = 16
+
+
+class Traced(NamedTuple):
+    definition: Definition
+    steps: list[Step]
+    inputs: list[Spec]
+    captured: list[Source]
+    """The graph's inputs after the arguments: what the function closed over."""
+    outputs: list[Spec]
+    """The result's arrays, then the new values of `updated`, then those of `stored`."""
+    structure: Structure
+    leaves: list[Any]
+    """The result's leaves, with `Output` for each array."""
+    updated: list[int]
+    """The arguments that it changes in place."""
+    stored: list[RemoteArray]
+    """The arrays that it has left in objects, which have no value until the graph is run."""
+    failure: BaseException | None
+    """What it raised after it had stored some."""
+    size: int
+    """The bytes that it keeps alive, here and on the server."""
+
+
+class Output:
+    """Marks the place of a value that differs from run to run."""
+
+
+def _is_remote(leaf: Any) -> bool:
+    return isinstance(leaf, RemoteArray)
+
+
+def trace(
+    f: Callable[..., Any],
+    session: Session,
+    structure: Structure,
+    leaves: Sequence[Any],
+    sources: Sequence[Source],
+    select: Select | None = None,
+    objects: Sequence[Any] | None = None,
+) -> Traced:
+    """The structure and the leaves are those of `(args, kwargs)`, flattened with `select`.
+
+    If `objects` is given, f may keep arrays in them and in the objects that it returns.
+    """
+    tape = Trace()
+    inputs = [Value(copy(source.spec), session, tape) for source in sources]
+    stand_ins = list(map(RemoteArray, inputs))
+    supply = iter(stand_ins)
+    given = [next(supply) if is_run_time(leaf) else leaf for leaf in leaves]
+    arguments = unflatten(structure, iter(given))
+    specs = [each.spec for each in inputs]
+    places = [index for index, leaf in enumerate(leaves) if is_run_time(leaf)]
+
+    def name_sources(steps: Sequence[Step], spec: Spec) -> list[str]:
+        names, needed = name_leaves(f, structure), prune(steps, [spec], ())[1]
+        return [names[place] for place, each in zip(places, specs, strict=True) if each in needed]
+
+    tape.name_sources = name_sources
+    held = _arrays_in(objects or ())
+    tape.writable = set(held)
+    results: list[Any] = []
+    result_structure, failure = None, None
+    with recording.inside(session, tape):
+        try:
+            result = f(*arguments[0], **arguments[1])
+            _require_unchanged(f, arguments, structure, given, select)
+            result_structure, results = _flatten_result(result, objects is not None)
+        except BaseException as cause:
+            if not (stored := _stored(tape, held, objects or ())):
+                raise
+            failure = cause
+        else:
+            others = [leaf for leaf in results if not _is_remote(leaf)]
+            stored = [] if objects is None else _stored(tape, held, [*objects, *others])
+        updated = [i for i, array in enumerate(stand_ins) if array._value is not inputs[i]]
+        arrays = (*filter(_is_remote, results), *(stand_ins[i] for i in updated), *stored)
+        outputs = [array._value for array in arrays]
+        for value in outputs:
+            recording.check_usable(value, session)
+            if value.tape is not tape:
+                tape.sources[value.spec] = value
+    output_specs = [value.spec for value in outputs]
+    steps, needed = prune(tape.steps, output_specs, ())
+    captured = [source for spec, source in tape.sources.items() if spec in needed]
+    graph_inputs = [*specs, *(each.spec for each in captured)]
+    slots = len(steps) + len(leaves) + len(captured) + _LEAST_STEPS
+    return Traced(
+        definition=define(steps, graph_inputs, output_specs),
+        steps=steps,
+        inputs=graph_inputs,
+        captured=captured,
+        outputs=output_specs,
+        structure=result_structure,
+        leaves=[Output if _is_remote(leaf) else leaf for leaf in results],
+        updated=updated,
+        stored=stored,
+        failure=failure,
+        size=slots * _STEP_BYTES + tape.uploaded_bytes,
+    )
+
+
+def _flatten_result(result: Any, opens_records: bool) -> tuple[Structure, list[Any]]:
+    leaves: list[Any] = []
+    if opens_records:
+        # A record that holds itself stays whole, like any other object.
+        with suppress(RecursionError):
+            return flatten(result, leaves, Select(_is_remote)), leaves
+        leaves.clear()
+    return flatten(result, leaves), leaves
+
+
+def _arrays_in(objects: Sequence[Any]) -> dict[int, RemoteArray]:
+    snapshots = [Snapshot(each) for each in map(unwrap, objects) if not value_key(each)]
+    return {id(array): array for snapshot in snapshots for array in snapshot.arrays}
+
+
+def _stored(tape: Trace, held: dict[int, RemoteArray], objects: Sequence[Any]) -> list[RemoteArray]:
+    """The traced arrays among those that the objects held before, or hold now."""
+    return [x for x in (held | _arrays_in(objects)).values() if x._value.tape is tape]
+
+
+def _require_unchanged(
+    f: Callable[..., Any],
+    arguments: tuple[Any, Any],
+    structure: Structure,
+    given: Sequence[Any],
+    select: Select | None,
+) -> None:
+    """f has copies of its caller's containers, so a change to one would be lost."""
+    before = map(unwrap, given)
+    values = (*arguments[0], *arguments[1].values())
+    for index, (argument, expected) in enumerate(zip(values, _parts(structure), strict=True)):
+        left: list[Any] = []
+        is_same = flatten(argument, left, select) == expected
+        if not (is_same and all(_is_same(unwrap(leaf), next(before)) for leaf in left)):
+            raise invalid(
+                f"a program cannot assign into a list or dict that it is given, as it does in "
+                f"{name_arguments(f, structure)[index][0]}; return a new one"
+            )
+
+
+def _parts(structure: Structure) -> list[Structure]:
+    assert structure
+    return [part for group in structure[2] for part in group[2]]
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    # A dict's keys are gathered anew each time, and are in its structure too.
+    return first is second or type(first) is type(second) is tuple
+
+
+def replay(traced: Traced, session: Session, sources: Sequence[Source]) -> list[Value]:
+    """Records the steps one by one, for an enclosing program or gradient to see."""
+    bound = dict(zip(traced.inputs, sources, strict=True))
+    last_use = {spec: step for step in traced.steps for spec in step.inputs if spec}
+    for spec in traced.outputs:
+        last_use.pop(spec, None)
+    for step in traced.steps:
+        inputs = [bound[spec] if spec else None for spec in step.inputs]
+        outputs = recording.apply(session, step.op, inputs, step.attrs, step.label)
+        bound.update(zip(step.outputs, outputs, strict=True))
+        # A value that is still referred to when its batch is sent stays on the server.
+        for spec in filter(None, step.inputs):
+            if last_use.get(spec) is step:
+                bound.pop(spec, None)
+    return [recording.strong(bound[spec], session) for spec in traced.outputs]

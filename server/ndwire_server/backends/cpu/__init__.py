@@ -1,0 +1,1 @@
+"""The backend that runs kernels with NumPy and SciPy."""

@@ -1,0 +1,1 @@
+"""The backend that runs kernels on one GPU with CuPy."""

@@ -1,0 +1,121 @@
+"""CuPy as kernels see it, with the places where it differs from NumPy made good."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ndwire.ops.dtypes import BFLOAT16, COMPLEX128, FLOAT32, FLOAT64, INT64, Dtype, is_inexact, kind
+from ndwire.ops.spec import Shape
+from ndwire.wire.tensors import Array
+from ndwire_server.backends.cuda.functions import OVERRIDES
+from ndwire_server.backends.cuda.fusion import fused
+from ndwire_server.backends.cuda.staging import Staging
+from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, DeviceArray, Formula
+from ndwire_server.kernels.tiles import blocks, spans
+
+# cuSOLVER's batched solvers are fast only up to this size.
+_BATCHED_SIDE = 32
+# CuPy's integer product launches a grid of at most this many rows, and indexes with 32 bits.
+_INTEGER_ROWS = 65535 * 128
+_INTEGER_ELEMENTS = 2**31 - 1
+# Widening float32 takes several temporaries, so it goes this many elements at a time.
+_WIDEN_ELEMENTS = 1 << 22
+
+
+class CudaDevice(Device):
+    kind = "cuda"
+    slow_integers = False
+    block_bytes = 256 << 20
+
+    def __init__(self, cupy: ModuleType, staging: Staging, cancelled: threading.Event) -> None:
+        super().__init__(cancelled)
+        self.xp = cupy
+        self._staging = staging
+
+    def finish(self) -> None:
+        self._staging.stream.synchronize()
+
+    def function(self, name: str) -> Callable[..., DeviceArray]:
+        if name in OVERRIDES:
+            return partial(OVERRIDES[name], self.xp)
+        location = self.xp.fft if name in TRANSFORMS else self.xp
+        function: Callable[..., DeviceArray] = getattr(
+            import_module("cupyx.scipy.special") if name in SPECIAL else location, name
+        )
+        return function
+
+    def fuse(self, formula: Formula) -> Callable[..., tuple[DeviceArray, ...]] | None:
+        return fused(self.xp, formula)
+
+    def factor(self, name: str, *stacks: DeviceArray, **options: Any) -> Sequence[DeviceArray]:
+        def solve(*operands: DeviceArray) -> Sequence[DeviceArray]:
+            self.checkpoint()
+            results = getattr(self.xp.linalg, name)(*operands, **options)
+            return results if isinstance(results, tuple) else (results,)
+
+        count = len(stacks[0])
+        if count > 1 and max(stacks[0].shape[1:]) <= _BATCHED_SIDE:
+            return solve(*stacks)
+        solved = [solve(*[stack[index] for stack in stacks]) for index in range(count)]
+        return [self.xp.stack(each) for each in zip(*solved, strict=True)]
+
+    def empty(self, shape: Shape, dtype: Dtype) -> DeviceArray:
+        return self.xp.empty(shape, dtype)
+
+    def from_host(self, array: Array) -> DeviceArray:
+        return self._staging.to_device(array)
+
+    def assign(self, out: DeviceArray, x: DeviceArray) -> None:
+        if x.dtype == np.complex64 and out.dtype == COMPLEX128:
+            self.assign(out.real, x.real)
+            self.assign(out.imag, x.imag)
+            return
+        if x.dtype != out.dtype:
+            # CuPy's bfloat16 is young, so it only ever meets float32.
+            if x.dtype == BFLOAT16 or (out.dtype == BFLOAT16 and x.dtype != FLOAT64):
+                x = x.astype(FLOAT32, copy=False)
+            if x.dtype == FLOAT32 and out.dtype == FLOAT64:
+                for tile in blocks(x.shape, _WIDEN_ELEMENTS):
+                    out[*tile, ...] = self._widen(x[*tile, ...])
+                return
+            if kind(x.dtype) == "f" and out.dtype.kind in "iu" and out.dtype.itemsize < 8:
+                # A GPU saturates where a CPU wraps, as for a negative float made unsigned.
+                x = x.astype(INT64)
+        self.xp.copyto(out, x, casting="unsafe")
+
+    def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
+        rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
+        largest = max(rows * inner, inner * columns, rows * columns)
+        if is_inexact(out.dtype) or (rows <= _INTEGER_ROWS and largest <= _INTEGER_ELEMENTS):
+            self.xp.matmul(a, b, out=out)
+        elif rows > _INTEGER_ROWS or rows >= max(inner, columns):
+            for half in spans(rows, 2):
+                self.matmul(a[..., half, :], b, out[..., half, :])
+        elif columns >= inner:
+            for half in spans(columns, 2):
+                self.matmul(a, b[..., half], out[..., half])
+        else:
+            rest = self.empty(out.shape, out.dtype)
+            for half, part in zip(spans(inner, 2), (out, rest), strict=True):
+                self.matmul(a[..., half], b[..., half, :], part)
+            out += rest
+
+    def _widen(self, x: DeviceArray) -> DeviceArray:
+        """float32 as float64. CuPy compiles with -ftz=true, so its own cast loses subnormals."""
+        xp = self.xp
+        bits = x.view(np.int32)
+        tiny = (bits & 0x007FFFFF).astype(FLOAT64) * 2.0**-149
+        return xp.where(
+            (bits & 0x7F800000) == 0, xp.where(bits < 0, -tiny, tiny), x.astype(FLOAT64)
+        )
+
+    def singular_values(self, stack: DeviceArray) -> DeviceArray:
+        return self.factor("svd", stack, compute_uv=False)[0]
+
+    def eigenvalues(self, stack: DeviceArray) -> DeviceArray:
+        return self.factor("eigvalsh", stack)[0]

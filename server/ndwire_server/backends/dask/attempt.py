@@ -1,0 +1,327 @@
+"""One try at having Dask produce something: scatter, submit and wait."""
+
+import math
+import secrets
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from operator import call
+from pkgutil import resolve_name
+from threading import Lock
+from typing import Any
+
+from dask.task_spec import Task, TaskRef
+from distributed import KilledWorker
+
+from ndwire.errors import Error, error
+from ndwire.wire.tensors import Array
+from ndwire_server.backends.dask import node
+from ndwire_server.backends.dask.lineage import Copy, Order, Place, Result, Source
+from ndwire_server.backends.dask.members import Member, Members
+from ndwire_server.backends.dask.payload import TaskPayload
+from ndwire_server.backends.dask.spans import in_our_span
+from ndwire_server.base.context import RunContext
+from ndwire_server.base.meter import METER
+from ndwire_server.base.tensor import Tensor
+from ndwire_server.storage.blobs import Blob
+
+NETWORK_BYTES = 3e8
+"""A nominal rate between two processes, per second."""
+
+_POLL_SECONDS = 0.05
+# A refusal must arrive before the caller's own clock runs out.
+_NOTICE_SECONDS = 0.2
+_CHOOSING = Lock()
+
+
+class RetryableLoss(Exception):
+    """A worker or the scheduler went away. Another attempt may succeed."""
+
+
+def crashed() -> Error:
+    return error(
+        "CRASHED",
+        "the workers that ran this died, one after another; if it is their memory that ran out, "
+        "their logs say so",
+    )
+
+
+def lost(why: str) -> Error:
+    return error("SESSION_LOST", f"a tensor was lost with a worker or the scheduler, and {why}")
+
+
+def eligible(members: Members, device: str) -> list[Member]:
+    ready = list(members.ready.values())
+    named = [member for member in ready if not device or device in member.names]
+    # A GPU's worker has a core too.
+    return named or (ready if device == "cpu" else [])
+
+
+def _memory(member: Member) -> int:
+    return member.status.memory_limit_bytes
+
+
+def _with_room(members: Sequence[Member], order: Order) -> list[Member]:
+    return [member for member in members if _memory(member) >= order.memory_bytes]
+
+
+class _Unhashed:
+    """Bytes that arrive as bytes. Dask would hash their `repr`, which takes 60 ms a megabyte."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __dask_tokenize__(self) -> int:
+        return len(self._data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self._data,)
+
+
+def _task(key: object, function: str, *arguments: object) -> Any:
+    """The function goes by its name, so that the scheduler needs no ndwire."""
+    return Task(key, call, Task(None, resolve_name, f"{node.__name__}:{function}"), *arguments)
+
+
+class Attempt(ExitStack):
+    """`room` sets memory aside for what comes back. It is entered after the inputs have gone."""
+
+    def __init__(
+        self,
+        members: Members,
+        context: RunContext,
+        wait_seconds: float,
+        room: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        super().__init__()
+        self._room = room
+        self._members = members
+        self._terms = context
+        self._wait_seconds = wait_seconds
+        self._client: Any = None
+        self._copies: dict[Source, Copy] = {}
+        self._rebuilt: dict[Order, list[Copy]] = {}
+
+    def run(self, order: Order) -> tuple[list[Copy], TaskPayload]:
+        """The results that are kept, and the others with the report."""
+        with self._choose(order) as member:
+            kept, reply = self._submit(order, member, with_reply=True)
+            assert reply
+            self.callback(reply.future.release)
+            try:
+                inputs = [self._copies[source] for source in order.sources]
+                return kept, self._gather(reply, inputs)
+            except BaseException:
+                for copy in kept:
+                    copy.future.release()
+                raise
+
+    def fetch(self, source: Source, span: range | None = None) -> TaskPayload:
+        """The value, or some of its elements in row-major order."""
+        members = self._await_members("")
+        copy = self._copy(source, None)
+        if span is None:
+            return self._gather(copy, [])
+        key = "ndwire_piece", secrets.token_hex(8)
+        task = _task(key, "piece", TaskRef(copy.future.key), span.start, span.stop)
+        need = next((m for m in members if m.address == copy.address), members[0]).kind
+        (future,) = self._send({key: task}, [key], need, is_batch=False)
+        self.callback(future.release)
+        return self._gather(Copy(future, copy.address, frozenset([need])), [copy])
+
+    def _await_members(self, device: str) -> list[Member]:
+        members, context = self._members, self._terms
+        end = context.deadline - _NOTICE_SECONDS
+        if end == math.inf:
+            end = time.monotonic() + self._wait_seconds
+        while not ((found := eligible(members, device)) and (client := members.client)):
+            self._check_wanted()
+            # With no worker at all, a job's unit holds up nothing by waiting.
+            if time.monotonic() >= end and (members.ready or not context.is_batch):
+                what = f"no worker with {device}" if members.ready else "no worker"
+                why = members.trouble or f"the cluster has {what}; start one with `ndwire worker`"
+                if context.deadline < time.monotonic() + _NOTICE_SECONDS:
+                    raise error("DEADLINE_NO_WORKERS", f"the deadline has come, and {why}")
+                raise error("NO_WORKERS", why)
+            time.sleep(_POLL_SECONDS)
+        self._client = self._client or client
+        if self._client is not client:
+            raise RetryableLoss
+        return found
+
+    def _check_wanted(self) -> None:
+        if self._terms.cancelled.is_set():
+            raise error("CANCELLED", "it was cancelled")
+
+    @contextmanager
+    def _choose(self, order: Order) -> Iterator[Member]:
+        """Where the order should finish first. Unless it spreads, Dask has the last word."""
+        members = self._await_members(order.device)
+        members = _with_room(members, order) or [max(members, key=_memory)]
+        held = dict.fromkeys((member.address for member in members), 0)
+        for source in order.sources:
+            copy = (place := source.place()) and place.copy
+            if copy and copy.address in held:
+                held[copy.address] += source.spec.nbytes
+        total = sum(source.spec.nbytes for source in order.sources)
+        on_host = sum(source.spec.nbytes for source in order.sources if not source.on_gpu)
+
+        def finish(member: Member) -> tuple[float, int]:
+            moving = (total - held[member.address]) / NETWORK_BYTES
+            speed = member.speed
+            own = speed.seconds(order.cost) + on_host / speed.transfer_bytes
+            return member.backlog_seconds + moving + own, member.stored_bytes
+
+        with _CHOOSING:
+            member = min(members, key=finish)
+            seconds = member.speed.seconds(order.cost)
+            member.backlog_seconds += seconds
+        try:
+            yield member
+        finally:
+            with _CHOOSING:
+                member.backlog_seconds = round(member.backlog_seconds - seconds, 9)
+
+    def _submit(
+        self, order: Order, member: Member, with_reply: bool
+    ) -> tuple[list[Copy], Copy | None]:
+        operands = [self._copy(x, member) if isinstance(x, Source) else x for x in order.inputs]
+        others = eligible(self._members, order.device)
+        is_picky = 0 < len(_with_room(others, order)) < len(others)
+        need = member.address if order.spread or is_picky else order.device
+        need = need if need in member.names else member.kind
+        needs = frozenset([need]).union(*(x.needs for x in operands if isinstance(x, Copy)))
+        token = secrets.token_hex(8)
+        # Dask learns how long tasks take by their names, so a name says about how long.
+        size = "abcdefgh"[min(int(member.speed.seconds(order.cost) * 100).bit_length() // 2, 7)]
+        main = f"ndwire_{size}", token
+        graph = {
+            main: _task(
+                main,
+                "perform",
+                order.work,
+                _Unhashed(order.description),
+                (order.device, bool(order.kept), order.is_batch),
+                *(TaskRef(x.future.key) if isinstance(x, Copy) else _Unhashed(x) for x in operands),
+            )
+        }
+        keys: list[Any] = [main]
+        if len(order.kept) > 1:
+            keys = [("ndwire_pick", token, index) for index in range(len(order.kept))]
+            graph |= {key: _task(key, "pick", TaskRef(main), key[-1]) for key in keys}
+        if order.kept and with_reply:
+            keys.append(key := ("ndwire_rest", token))
+            graph[key] = _task(key, "rest", TaskRef(main), len(order.kept))
+        futures = self._send(graph, keys, need, order.is_batch)
+        kept = [Copy(future, member.address, needs) for future in futures[: len(order.kept)]]
+        return kept, Copy(futures[-1], member.address, frozenset([need])) if with_reply else None
+
+    def _send(self, graph: dict[Any, Any], keys: list[Any], need: str, is_batch: bool) -> Any:
+        resources = {node.resource(need): 1} | ({node.BATCH: 1} if is_batch else {})
+        self._members.submitted += 1
+        try:
+            with in_our_span():
+                return self._client.get(
+                    graph, keys, sync=False, resources=resources, priority=-is_batch
+                )
+        except Exception as cause:
+            if self._client.status == "running":
+                raise
+            raise RetryableLoss from cause
+
+    def _is_usable(self, copy: Copy) -> bool:
+        """It is there, or Dask is able to bring it back."""
+        future = copy.future
+        if future.client is not self._client or self._members.client is not self._client:
+            return False
+        is_coming = future.status in ("pending", "lost") and copy.needs <= self._members.offered
+        return is_coming or bool(future.status == "finished")
+
+    def _copy(self, source: Source, near: Member | None) -> Copy:
+        if source not in self._copies:
+            place = source.place() or Place()
+            with place.lock:
+                if not ((copy := place.copy) and self._is_usable(copy)):
+                    copy = place.copy = self._restore(source, near)
+                self._copies[source] = copy
+        return self._copies[source]
+
+    def _restore(self, source: Source, near: Member | None) -> Copy:
+        origin = source.origin
+        if isinstance(origin, Result):
+            order = origin.order
+            if order not in self._rebuilt:
+                # A value is the same on any device, and its own may never come back.
+                again = (
+                    order if eligible(self._members, order.device) else replace(order, device="")
+                )
+                with self._choose(again) as member:
+                    self._rebuilt[order] = self._submit(again, member, with_reply=False)[0]
+                for reference, copy in zip(order.places, self._rebuilt[order], strict=True):
+                    place = reference()
+                    if place and not ((old := place.copy) and self._is_usable(old)):
+                        place.copy = copy
+            return self._rebuilt[order][origin.position]
+        member = near or self._await_members("")[0]
+        array = load(origin, self._terms, may_map=True) if isinstance(origin, Blob) else origin
+        payload = TaskPayload([Tensor(array)], on_gpu=source.on_gpu)
+        member.stored_bytes += source.spec.nbytes
+        self._members.submitted += 1
+
+        async def scatter() -> Any:
+            key = "ndwire_data", secrets.token_hex(8)
+            sent = await self._client.scatter({key: payload}, [member.address], direct=True)
+            return sent[key]
+
+        with METER.timing("transfer"):
+            return Copy(self._wait(scatter(), [], member.address), member.address)
+
+    def _gather(self, copy: Copy, inputs: Sequence[Copy]) -> TaskPayload:
+        async def gather() -> Any:
+            return await self._client.gather(copy.future, direct=True)
+
+        self.enter_context(self._room())
+        payload: TaskPayload = self._wait(gather(), [copy, *inputs])
+        return payload
+
+    def _wait(
+        self, coroutine: Coroutine[Any, Any, Any], copies: Sequence[Copy], address: str = ""
+    ) -> Any:
+        """The coroutine is never cancelled, since Dask shares one transfer among several."""
+        # It is popped from its list, so that no cycle through an exception keeps tensors alive.
+        pending = [self._members.start(_outcome(coroutine))]
+        while not wait(pending, _POLL_SECONDS).done:
+            self._check_wanted()
+            has_left = address and address not in self._members.offered
+            stuck = [copy for copy in copies if not self._is_usable(copy)]
+            if (has_left or stuck) and not wait(pending, _POLL_SECONDS).done:
+                for copy in stuck:
+                    copy.future.release()
+                raise RetryableLoss
+        value, failure = pending.pop().result()
+        if failure is KilledWorker:
+            raise crashed()
+        if failure:
+            raise RetryableLoss(f"{address}: {value}" if address else value)
+        return value
+
+
+async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, type | None]:
+    try:
+        return await coroutine, None
+    except GeneratorExit:
+        raise
+    except BaseException as cause:
+        # What Dask raises for a lost key is a `CancelledError`.
+        return repr(cause)[:200], type(cause)
+
+
+def load(blob: Blob, context: RunContext, may_map: bool = False) -> Array:
+    try:
+        return blob.map() if may_map and blob.is_large else blob.load(context)
+    except Error as cause:
+        if cause.reason == "DATA_LOSS" and not blob.is_synced:
+            raise lost(f"its copy on disk is gone too: {cause}") from None
+        raise

@@ -1,0 +1,210 @@
+"""The connection to the scheduler, and the workers that are there now."""
+
+import asyncio
+import logging
+import operator
+import pkgutil
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from distributed import Client
+
+from ndwire._version import __version__
+from ndwire.errors import quote
+from ndwire_server.backends.dask import node
+from ndwire_server.backends.dask.spans import empty_our_span
+from ndwire_server.backends.interface import Speed, Status
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+# A scheduler that is silent for this long is taken to be gone.
+_SILENCE_SECONDS = 30.0
+_CONNECT_SECONDS = 5.0
+_STATUS_SECONDS = 0.5
+_REMEMBERED = 100
+
+
+@dataclass(eq=False)
+class Member:
+    """A worker of this version, ready for work."""
+
+    status: Status
+    speed: Speed
+    concurrency: int
+    stored_bytes: int = 0
+    backlog_seconds: float = 0
+    """Of the work that this server expects to run there."""
+
+    @property
+    def address(self) -> str:
+        return self.status.name
+
+    @property
+    def kind(self) -> str:
+        return self.status.device.partition(":")[0]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a task may ask for to get it."""
+        return self.address, self.status.device, self.kind
+
+
+class Members:
+    """All of Dask's client runs on this object's thread. `locate` gives the scheduler's address."""
+
+    def __init__(self, locate: Callable[[], str], security: Any) -> None:
+        self.client: Any = None
+        self.ready: dict[str, Member] = {}
+        """It is replaced and never changed, so any thread may read it."""
+        self.offered: frozenset[str] = frozenset()
+        self.ever_offered: frozenset[str] = frozenset()
+        self.trouble = ""
+        """Why the scheduler cannot be reached, while it cannot."""
+        self.deaths = 0
+        self.farewells = 0
+        """Workers that were retired, and losses of the scheduler."""
+        self.submitted = 0
+        """Graphs and scatters, since the scheduler was last made to forget them."""
+        self.polled = threading.Event()
+        self._locate = locate
+        self._security = security
+        self.refused: dict[str, Status] = {}
+        self._known: dict[str, tuple[object, asyncio.Task[None]]] = {}
+        self._asking: asyncio.Task[None] | None = None
+        dask.config.set({"distributed.comm.timeouts.connect": _CONNECT_SECONDS})
+        # It would repeat, with tracebacks, what is logged here.
+        for name in ("asyncio", "distributed", "tornado"):
+            logging.getLogger(name).setLevel(logging.CRITICAL + 1)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="ndwire-dask", daemon=True).start()
+        self._watching = self.start(self._watch())
+
+    def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def statuses(self) -> list[Status]:
+        """A worker that does not answer in time is shown as it last was."""
+        with suppress(TimeoutError):
+            self.start(self._refresh()).result(_STATUS_SECONDS)
+        known = [member.status for member in self.ready.values()]
+        return sorted([*known, *self.refused.values()], key=operator.attrgetter("name"))
+
+    def close(self) -> None:
+        self._watching.cancel()
+
+    async def _refresh(self) -> None:
+        async def ask(client: Any, members: dict[str, Member]) -> None:
+            with suppress(OSError):
+                answers = await client.scheduler.broadcast(
+                    msg={"op": node.STATUS}, workers=list(members), on_error="ignore"
+                )
+                for address, answer in answers.items():
+                    members[address].status = Status(**answer)
+
+        if self.ready and not (self._asking and not self._asking.done()):
+            self._asking = asyncio.create_task(ask(self.client, self.ready))
+        if self._asking:
+            await asyncio.shield(self._asking)
+
+    async def _watch(self) -> None:
+        while True:
+            address, client = "the local cluster", None
+            try:
+                address = await asyncio.to_thread(self._locate)
+                client = Client(
+                    address, asynchronous=True, set_as_default=False, security=self._security
+                )
+                await client
+                await self._follow(client, address)
+            except Exception as cause:
+                why = str(cause.__cause__ or cause).strip().partition("\n")[0] or "no answer"
+                if not self.trouble:
+                    log.warning("cannot reach the scheduler at %s (%s); trying on", address, why)
+                self.trouble = f"the scheduler at {address} cannot be reached ({why})"
+            self.farewells += bool(self.client)
+            self.client = None
+            self._update({})
+            self.polled.set()
+            with suppress(Exception):
+                await asyncio.wait_for(client.close(), 1) if client else None
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _follow(self, client: Any, address: str) -> None:
+        log.info("connected to the scheduler at %s", address)
+        self.client, self.trouble = client, ""
+        connection = client.scheduler_comm
+        while client.scheduler_comm is connection:
+            found = await asyncio.wait_for(client.scheduler.identity(), _SILENCE_SECONDS)
+            for gone in self._known.keys() - found["workers"].keys():
+                events = await asyncio.wait_for(client.get_events(gone), _SILENCE_SECONDS)
+                if any(event.get("expected") for _, event in events if isinstance(event, dict)):
+                    self.farewells += 1
+                else:
+                    self.deaths += 1
+            self._update(found["workers"])
+            if all(task.done() for _, task in self._known.values()):
+                self.polled.set()
+            if self.submitted > _REMEMBERED:
+                self.submitted = 0
+                # A scheduler may block this, and then only grows.
+                with suppress(Exception):
+                    await asyncio.wait_for(empty_our_span(client), _SILENCE_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
+        raise ConnectionError("the connection was lost")
+
+    def _update(self, workers: dict[str, Any]) -> None:
+        # A worker that restarts on a fixed port has the same address, but a new folder.
+        present = {address: each["local_directory"] for address, each in workers.items()}
+        for address, (folder, task) in list(self._known.items()):
+            if present.get(address) != folder:
+                log.warning("worker %s has left", address)
+                task.cancel()
+                del self._known[address]
+                self.refused = {a: s for a, s in self.refused.items() if a != address}
+                self._publish({a: m for a, m in self.ready.items() if a != address})
+        for address, each in workers.items():
+            if address not in self._known:
+                task = asyncio.create_task(self._enrol(self.client, address))
+                self._known[address] = present[address], task
+            elif member := self.ready.get(address):
+                member.stored_bytes = each["metrics"].get("managed_bytes", 0)
+
+    def _publish(self, ready: dict[str, Member]) -> None:
+        self.offered = frozenset(name for member in ready.values() for name in member.names)
+        self.ever_offered |= {name for member in ready.values() for name in member.names[1:]}
+        self.ready = ready
+
+    async def _enrol(self, client: Any, address: str) -> None:
+        async def run(function: Callable[..., Any], *arguments: object) -> Any:
+            return (await client.run(function, *arguments, workers=[address]))[address]
+
+        try:
+            # Only the standard library is asked for, until the version is known.
+            version = await run(pkgutil.resolve_name, "ndwire._version:__version__")
+            if version == __version__:
+                found = await run(node.enrol)
+                member = Member(
+                    Status(**found["status"]), Speed(*found["speed"]), found["concurrency"]
+                )
+                self._publish(self.ready | {address: member})
+                log.info("worker %s: %s, %s", address, *member.status[1:3])
+                return
+            fault = f"it has ndwire {quote(version)}, and the server has {quote(__version__)}"
+        except ImportError as cause:
+            fault = f"it lacks ndwire {__version__} or one of its dependencies ({cause})"
+        except OSError:
+            # It is leaving, or slow to answer. If it stays, the next poll tries again.
+            self._known.pop(address, None)
+            return
+        except Exception as cause:
+            fault = f"it does not start ({cause})"
+        log.warning("worker %s gets no work: %s", address, fault)
+        self.refused = self.refused | {address: Status(address, "", "", fault)}
+        with suppress(Exception):
+            await run(logging.warning, f"this worker gets no work from ndwire: {fault}")

@@ -1,0 +1,1 @@
+"""What every layer of the server uses: tensors, run contexts, memory accounts and settings."""

@@ -1,0 +1,39 @@
+"""Who a piece of work is for, and how it is to be run."""
+
+import math
+import threading
+from collections.abc import Callable, Collection, Container, Iterable
+from typing import NamedTuple, TypeAlias
+
+from ndwire.errors import Error
+from ndwire.ops.spec import Spec
+from ndwire_server.base.tensor import Tensor
+
+Failures: TypeAlias = dict[Spec, Error]
+
+
+class RunContext(NamedTuple):
+    """What travels with one call, batch or job's unit through the scheduler and its backends."""
+
+    cancelled: threading.Event
+    tenant: str = ""
+    """The caller's name, which its time, memory and disk count against."""
+    device: str = ""
+    """The device that it is pinned to, if any."""
+    keep: bool = False
+    """Leave the results on the backend, instead of bringing them to the host."""
+    failures: Failures | None = None
+    """If given, each failure goes here under the values that depend on it, and is not raised."""
+    is_batch: bool = False
+    """It is a job's, and gives way to its tenant's interactive work."""
+    deadline: float = math.inf
+    """When its caller stops waiting, by `time.monotonic`."""
+    wait_seconds: float = 0
+    """How long it waits for others to free their tensors."""
+    holding: Callable[[Container[threading.Event]], Iterable[Tensor]] | None = None
+    """Gives the tensors that its session keeps while some work, named by `cancelled`, waits."""
+    in_hand: Collection[Tensor] = ()
+    """The tensors that its request has loaded or computed so far, and still needs."""
+
+    def also_holding(self, tensors: Iterable[Tensor]) -> "RunContext":
+        return self._replace(in_hand=[*self.in_hand, *tensors])

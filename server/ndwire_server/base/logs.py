@@ -1,0 +1,84 @@
+"""One line an event, as text or JSON, with the id of the request that it belongs to."""
+
+import json
+import logging
+import os
+import threading
+import traceback
+from datetime import UTC, datetime
+
+from ndwire.errors import Error, printable
+from ndwire_server.base.meter import METER, REFUSALS
+
+log = logging.getLogger(__name__)
+
+
+class _Current(threading.local):
+    request_id = ""
+
+
+current = _Current()
+
+
+def trace(cause: BaseException) -> str:
+    """An exception's own message is left out, since it may quote a tensor's elements."""
+    frames = traceback.extract_tb(cause.__traceback__)
+    places = " > ".join(f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames)
+    return f"Traceback of {type(cause).__name__}: {places}"
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        head = {"time": moment, "level": record.levelname, "message": record.getMessage()}
+        fields = {"request_id": current.request_id, **getattr(record, "fields", {})}
+        if record.exc_info and (cause := record.exc_info[1]):
+            fields["trace"] = trace(cause)
+        fields = {key: value for key, value in fields.items() if value != ""}
+        if self._as_json:
+            return json.dumps(head | fields)
+        pairs = (f"{key}={_word(value)}" for key, value in fields.items())
+        return printable(" ".join([*head.values(), *pairs]))
+
+
+def _word(value: object) -> str:
+    text = str(value)
+    return json.dumps(text, ensure_ascii=False) if " " in text or '"' in text else text
+
+
+def configure(level: str, as_json: bool) -> None:
+    """`level` is ndwire's own. Libraries are heard from warnings up."""
+    # gRPC writes lines in a format of its own, several for each failed TLS handshake.
+    if as_json or level != "debug":
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE" if as_json else "ERROR")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    for name in ("ndwire", "ndwire_server"):
+        logging.getLogger(name).setLevel(level.upper())
+
+
+def request(
+    method: str,
+    name: str,
+    status: str,
+    reason: str,
+    seconds: float,
+    moved: tuple[int, int] = (0, 0),
+) -> None:
+    """Counts and logs one. A failure's message is left out, as it may quote the client."""
+    METER.request(method, status, seconds, reason if status in REFUSALS else "", moved)
+    level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
+    if log.isEnabledFor(level):
+        fields = {"method": method, "name": name, "status": status, "reason": reason}
+        log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 6)}})
+
+
+def failure(method: str, name: str, cause: Error) -> None:
+    """A command of a stream that failed before any work."""
+    request(method, name, cause.code, cause.reason or "", 0)

@@ -1,0 +1,331 @@
+"""Memory's books: the host's one limit, shared by held tensors and work, and each name's share."""
+
+import math
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndwire.errors import Error, error, format_size, within
+from ndwire.ops.spec import Spec
+from ndwire.wire.buffers import BufferPool
+from ndwire.wire.tensors import Array
+from ndwire_server.base.context import RunContext
+from ndwire_server.base.meter import METER
+from ndwire_server.base.tensor import Tensor
+
+# Work that has waited this long for running work to end is urgent.
+_SENIOR_SECONDS = 1.0
+_SMALL_SHARE = 64
+_POLL_SECONDS = 0.05
+# A waiter spends at most this share of its time on listing what its session holds.
+_SURVEY_SHARE = 0.01
+
+
+def out_of_memory() -> Error:
+    """What a `MemoryError` is to a client."""
+    return error("MEMORY_LIMIT", "the server's machine is out of memory")
+
+
+def _root(array: Any) -> Any:
+    while isinstance(getattr(array, "base", None), type(array)):
+        array = array.base
+    return array
+
+
+def footprint(tensors: Iterable[Tensor]) -> int:
+    """The bytes behind tensors, on any device."""
+    return sum({id(root): root.nbytes for root in (_root(each.array) for each in tensors)}.values())
+
+
+class _Charge(NamedTuple):
+    tenant: str
+    size: int
+    on_host: bool
+
+
+class _Waiter:
+    def __init__(self, size: int, in_all: int, context: RunContext, own: list[Array]) -> None:
+        self.size = size
+        self.in_all = in_all
+        self.context = context
+        self.own = own
+        self.began = self.next_survey = time.monotonic()
+        self.pinned: set[int] = set()
+        """The ids of the buffers that cannot be freed for as long as it waits."""
+        self.holds = False
+        """Whether it has a session, and pins memory on the host."""
+        self.is_refused = False
+        """Held tensors are in its way, and not only running work."""
+        self.is_blocked_by_waiters = False
+        """It cannot run until others who wait have let go of their tensors."""
+        self.is_urgent = False
+        """All but small work of a later rank must leave room for it."""
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Those who hold tensors go first, since they give most back when they are done."""
+        return not self.holds, self.began
+
+
+class Reservation(NamedTuple):
+    """Bytes that stay set aside until its `with` block ends."""
+
+    memory: "HostMemory"
+    size: int
+    tenant: str
+    own_size: int
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, *failure: object) -> None:
+        self.memory.unreserve(self.size, self.tenant, self.own_size)
+
+
+class HostMemory:
+    """`tenant_limit` also counts what a name keeps on GPUs and on the cluster."""
+
+    def __init__(
+        self,
+        limit: int,
+        tenant_limit: int | None = None,
+        label: str = "the server's --memory-limit",
+    ) -> None:
+        self.limit = limit
+        self.tenant_limit = tenant_limit
+        self.pool = BufferPool(limit // 4)
+        self.evict: Callable[[str | None], bool] = lambda tenant: False
+        """Lets go of an array that can be loaded again, and says whether there was any."""
+        self.evictable: Callable[[str | None], int] = lambda tenant: 0
+        """The most bytes that doing so again and again would free."""
+        self.held = 0
+        self.held_elsewhere = 0
+        self.reserved = 0
+        self._label = label
+        self._held_by: Counter[str] = Counter()
+        self._reserved_by: Counter[str] = Counter()
+        self._charged: dict[int, _Charge] = {}
+        self._waiters: list[_Waiter] = []
+        # Reentrant, which a finalizer needs.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+
+    @property
+    def used(self) -> int:
+        return self.held + self.reserved
+
+    def by_tenant(self) -> Counter[str]:
+        with self._lock:
+            return Counter(dict(self._held_by)) + self._reserved_by
+
+    def tenant_of(self, array: Array) -> str | None:
+        charge = self._charged.get(id(_root(array)))
+        return charge.tenant if charge else None
+
+    def fits(self, size: int, tenant: str, elsewhere: int = 0) -> bool:
+        """Whether the bytes could be reserved just now, leaving room for those who go first."""
+        return self._fits(size + self._ahead(size, None), tenant, size + elsewhere)
+
+    def _ahead(self, size: int, me: _Waiter | None) -> int:
+        if not self._waiters or size <= self.limit // _SMALL_SHARE:
+            return 0
+        rank = me.rank if me else (True, math.inf)
+        return max(
+            (w.size for w in tuple(self._waiters) if w.is_urgent and w.rank < rank), default=0
+        )
+
+    def _fits(self, size: int, tenant: str, own_size: int) -> bool:
+        return self.held + self.reserved + size <= self.limit and (
+            not self.tenant_limit
+            or self._held_by[tenant] + self._reserved_by[tenant] + own_size <= self.tenant_limit
+        )
+
+    def reserve(
+        self,
+        size: int,
+        what: object,
+        context: RunContext,
+        own: Iterable[Array] = (),
+        elsewhere: int = 0,
+    ) -> Reservation:
+        """Sets bytes aside, after waiting for running work, and for a while for others' tensors.
+
+        `own` are the arrays that this caller cannot do without. If others are in the way instead,
+        the refusal says that another try may succeed. `elsewhere` counts only for the name.
+        """
+        tenant = context.tenant
+        with self._lock:
+            if not self.fits(size, tenant, elsewhere):
+                self._await_room(_Waiter(size, size + elsewhere, context, list(own)), what)
+            self.reserved += size
+            self._reserved_by[tenant] += size + elsewhere
+            self.pool.trim(self.limit - self.held - self.reserved + size)
+        return Reservation(self, size, tenant, size + elsewhere)
+
+    def unreserve(self, size: int, tenant: str, own_size: int) -> None:
+        with self._lock:
+            self.reserved -= size
+            self._reserved_by[tenant] -= own_size
+            if self._waiters:
+                self._changed.notify_all()
+
+    def _await_room(self, me: _Waiter, what: object) -> None:
+        size, in_all, context, tenant = me.size, me.in_all, me.context, me.context.tenant
+        since = me.began
+        self._waiters.append(me)
+        try:
+            while True:
+                refusal = self._refusal(size, in_all, what, tenant, me.own)
+                if refusal and refusal.reason != "MEMORY_BUSY":
+                    raise within("", refusal)
+                me.is_refused = bool(refusal)
+                if time.monotonic() >= me.next_survey:
+                    self._survey(me)
+                    if refusal and (deadlock := self._deadlock(me, refusal)):
+                        raise within("", deadlock)
+                ahead = self._ahead(size, me)
+                if not refusal and self._fits(size + ahead, tenant, in_all):
+                    return
+                if not refusal and self.held + size + ahead > self.limit:
+                    refusal = error("MEMORY_BUSY", f"{what} must wait for work that came first")
+                # Waiting for running work, which is sure to end, takes no patience.
+                since = since if refusal else time.monotonic()
+                if refusal and time.monotonic() - since >= context.wait_seconds:
+                    raise within("", refusal)
+                is_senior = not refusal and time.monotonic() - me.began > _SENIOR_SECONDS
+                # A name that is past its own share must not hold up the others.
+                me.is_urgent = (
+                    (me.holds or is_senior)
+                    and self._fits(-self.used, tenant, in_all)
+                    and not me.is_blocked_by_waiters
+                )
+                if context.cancelled.is_set():
+                    raise error("CANCELLED", "the call was cancelled while it waited for memory")
+                self._changed.wait(_POLL_SECONDS)
+        finally:
+            self._waiters.remove(me)
+            METER.spent("queue", time.monotonic() - me.began)
+
+    def _rivals(self, me: _Waiter) -> list[_Waiter]:
+        """The waiter, and those who cannot run before it could, as they need at least as much."""
+        others = (w for w in self._waiters if w.is_refused and w is not me)
+        return [me, *(w for w in others if w.size >= me.size and w.in_all >= me.in_all)]
+
+    def _survey(self, me: _Waiter) -> None:
+        """Finds what the waiter pins, which changes as its session's other commands are done."""
+        began, context = time.monotonic(), me.context
+        tensors = list(context.in_hand)
+        if context.holding:
+            tensors += context.holding({each.context.cancelled for each in self._rivals(me)})
+        me.pinned = {id(_root(array)) for array in (*me.own, *(each.array for each in tensors))}
+        me.holds = bool(context.holding and self._pinned_bytes([me], me)[0])
+        me.is_blocked_by_waiters = self._pinned_bytes(self._waiters, me)[0] + me.size > self.limit
+        me.next_survey = began + max(_POLL_SECONDS, (time.monotonic() - began) / _SURVEY_SHARE)
+
+    def _pinned_bytes(self, waiters: Iterable[_Waiter], me: _Waiter) -> tuple[int, int]:
+        """What the waiters pin: on the host, and in the name of one of them."""
+        keys = set[int]().union(*(each.pinned for each in waiters))
+        charges = list(filter(None, map(self._charged.get, keys)))
+        return (
+            sum(each.size for each in charges if each.on_host),
+            sum(each.size for each in charges if each.tenant == me.context.tenant),
+        )
+
+    def _excess(self, waiters: Iterable[_Waiter], me: _Waiter) -> int:
+        """The bytes that the waiters pin, if those alone leave no room for one of them, or 0."""
+        on_host, in_name = self._pinned_bytes(waiters, me)
+        if on_host + me.size > self.limit:
+            return on_host
+        return in_name if self.tenant_limit and in_name + me.in_all > self.tenant_limit else 0
+
+    def _deadlock(self, me: _Waiter, refusal: Error) -> Error | None:
+        """The failure, if it would wait for itself, or for others who in turn wait for it."""
+        if own := self._excess([me], me):
+            if not me.context.holding:
+                return error("MEMORY_LIMIT", f"{refusal}, and it needs {format_size(own)} of those")
+            failure = error(
+                "MEMORY_BUSY",
+                f"{refusal}; its own session holds {format_size(own)}, so drop some arrays",
+            )
+            # Trying again cannot help, so the client gets no hint of when to.
+            failure.retry_after = 0
+            return failure
+        pins = any(self._pinned_bytes([me], me))
+        return refusal if pins and self._excess(self._rivals(me), me) else None
+
+    def _refusal(
+        self, size: int, in_all: int, what: object, tenant: str, own: Iterable[Array]
+    ) -> Error | None:
+        """Why the bytes do not fit beside the tensors that are held, after evicting what helps."""
+        while self.tenant_limit and self._held_by[tenant] + in_all > self.tenant_limit:
+            least = in_all + self._held_by[tenant] - self.evictable(tenant)
+            if least > self.tenant_limit or not self.evict(tenant):
+                held, label = self._held_by[tenant], "the server's --memory-limit-per-name"
+                return self._shortage(in_all, what, own, (label, self.tenant_limit, held))
+        while self.held + size > self.limit:
+            if size + self.held - self.evictable(None) > self.limit or not self.evict(None):
+                return self._shortage(size, what, own, (self._label, self.limit, self.held))
+        return None
+
+    def require_sendable(self, size: int, what: object) -> None:
+        """A view takes no memory here, but whoever receives it has to hold all of it."""
+        if size > self.limit:
+            raise self._shortage(size, what, (), (self._label, self.limit, 0))
+
+    def _shortage(
+        self, size: int, what: object, own: Iterable[Array], book: tuple[str, int, int]
+    ) -> Error:
+        label, limit, held = book
+        roots = {id(root): root.nbytes for root in map(_root, own) if id(root) in self._charged}
+        in_the_way = f", of which tensors hold {format_size(held)}" if size <= limit else ""
+        return error(
+            "MEMORY_LIMIT" if size + sum(roots.values()) > limit else "MEMORY_BUSY",
+            f"{what} needs {format_size(size)}, but {label} is {format_size(limit)}{in_the_way}",
+        )
+
+    def uncharged_bytes(self, arrays: Iterable[Array]) -> int:
+        charged = self._charged
+        roots = [_root(x) for x in arrays if id(x.base) not in charged]
+        return sum(root.nbytes for root in roots if id(root) not in charged)
+
+    def charge(self, array: Any, tenant: str) -> None:
+        """Counts the memory behind an array of any home, once, until its last view is gone."""
+        array = _root(array)
+        with self._lock:
+            if id(array) not in self._charged:
+                charge = _Charge(tenant, array.nbytes, isinstance(array, np.ndarray))
+                self._charged[id(array)] = charge
+                self._book(*charge)
+                weakref.finalize(array, self._release, id(array)).atexit = False
+
+    def admit(self, array: Array, what: str, tenant: str) -> None:
+        """Charges for an array that is already here. Work under way is no reason to refuse it."""
+        with self._lock:
+            if refusal := self._refusal(array.nbytes, array.nbytes, what, tenant, ()):
+                raise within("", refusal)
+            self.charge(array, tenant)
+
+    def allocate(self, spec: Spec, what: str, context: RunContext, own: Iterable[Array]) -> Array:
+        with self.reserve(spec.nbytes, what, context, own):
+            array = self.pool.empty(spec.shape, spec.dtype)
+            self.charge(array, context.tenant)
+        return array
+
+    def _book(self, tenant: str, size: int, on_host: bool) -> None:
+        self._held_by[tenant] += size
+        if on_host:
+            self.held += size
+        else:
+            self.held_elsewhere += size
+
+    def _release(self, key: int) -> None:
+        with self._lock:
+            tenant, size, on_host = self._charged.pop(key)
+            self._book(tenant, -size, on_host)
+            if self._waiters:
+                self._changed.notify_all()

@@ -1,1 +1,0 @@
-"""The same executor on the workers of a Dask cluster. Only `--cluster` imports Dask."""

@@ -1,0 +1,1 @@
+"""Turns a function and its inputs' specs into an executable, through one cache."""

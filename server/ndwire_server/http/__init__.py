@@ -1,0 +1,1 @@
+"""The HTTP port: the dashboard, the metrics and the health check."""

@@ -1,0 +1,58 @@
+"""All that the dashboard shows, as one JSON object. It is internal, and changes with the page."""
+
+import time
+from typing import Any
+
+from ndwire._version import __version__
+from ndwire.wire.jobs import FINAL
+from ndwire_server.access import Caller
+from ndwire_server.base.meter import METER
+from ndwire_server.http.history import History
+from ndwire_server.http.state import ServerState
+
+_MAX_OPS = 10
+_MAX_JOBS = 12
+
+
+def _jobs(state: ServerState, caller: Caller) -> list[dict[str, Any]]:
+    tenant, ledger = None if caller.is_admin else caller.name, state.ledger
+    jobs = ledger.newest(tenant, ["running"], _MAX_JOBS)
+    for states in (["queued", "submitting"], FINAL):
+        jobs += ledger.newest(tenant, states, _MAX_JOBS - len(jobs))
+    described = []
+    for job in jobs:
+        seconds_left, obstacle = (None, None) if job.state in FINAL else state.queue.outlook(job)
+        fields = ("id", "name", "owner", "state", "items", "succeeded", "failed", "created")
+        described.append(
+            {field: getattr(job, field) for field in fields}
+            | {"seconds_left": seconds_left, "obstacle": obstacle and str(obstacle)}
+        )
+    return described
+
+
+def snapshot(
+    state: ServerState, history: History, since: float, caller: Caller | None
+) -> dict[str, Any]:
+    """Without a caller, it has nothing that `/metrics` lacks."""
+    totals = METER.read()
+    costliest = sorted(totals.ops, key=totals.op_seconds.__getitem__, reverse=True)[:_MAX_OPS]
+    return {
+        "version": __version__,
+        "time": time.time(),
+        "started": state.started,
+        "stopping": state.stopping.is_set(),
+        "caller": caller and caller._asdict(),
+        "samples": history.since(since),
+        "memory_limit": state.executor.memory.limit,
+        "disk_used": state.ledger.blobs.used,
+        "sessions": len(state.sessions),
+        "in_flight": state.in_flight(),
+        "workers": [status._asdict() for status in state.executor.statuses()],
+        "compute_seconds": totals.seconds["compute"],
+        "ops": [
+            {"op": k[0], "device": k[1], "count": totals.ops[k], "seconds": totals.op_seconds[k]}
+            for k in costliest
+        ],
+        "job_counts": state.ledger.census()[0],
+        "jobs": _jobs(state, caller) if caller else [],
+    }

@@ -1,0 +1,23 @@
+"""The parts of a server that monitoring reads."""
+
+from collections.abc import Callable
+from threading import Event
+from typing import NamedTuple
+
+from ndwire_server.certificates import Certificates
+from ndwire_server.jobs.ledger import Ledger
+from ndwire_server.jobs.queue import Queue
+from ndwire_server.scheduler.executor import Executor
+from ndwire_server.sessions.registry import Sessions
+
+
+class ServerState(NamedTuple):
+    executor: Executor
+    sessions: Sessions
+    ledger: Ledger
+    queue: Queue
+    in_flight: Callable[[], int]
+    certificates: Certificates | None
+    stopping: Event
+    started: float
+    """In seconds since 1970."""

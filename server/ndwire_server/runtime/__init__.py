@@ -1,1 +1,0 @@
-"""Admits, places and runs graphs."""

@@ -1,0 +1,44 @@
+"""How much one request may ask for, besides memory."""
+
+import math
+from typing import NamedTuple
+
+from ndwire.errors import error
+from ndwire_server.backends.cpu.backend import one_core_seconds
+from ndwire_server.compiler.plan import Plan
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+class WorkLimits(NamedTuple):
+    nodes: float = math.inf
+    core_seconds: float = math.inf
+    power_iters: float = math.inf
+
+    def check_nodes(self, count: int) -> None:
+        if count > self.nodes:
+            raise error(
+                "GRAPH_LIMIT",
+                f"the graph has {count} nodes, but the server's --max-nodes is {self.nodes}",
+            )
+
+    def check_iterations(self, count: int) -> None:
+        if count > self.power_iters:
+            raise error(
+                "ITERATION_LIMIT",
+                f"power_iters is {count}, but the server's --max-power-iters is {self.power_iters}",
+            )
+
+    def check(self, plan: Plan) -> None:
+        self.check_iterations(plan.power_iters)
+        if (seconds := one_core_seconds(plan.cost)) > self.core_seconds:
+            raise error(
+                "WORK_LIMIT",
+                f"{plan} would take one core about {_span(seconds)}, but the server's --max-work "
+                f"is {_span(self.core_seconds)}",
+            )

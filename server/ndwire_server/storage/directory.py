@@ -1,0 +1,212 @@
+"""Opens a data directory for one server alone, and runs transactions on its database."""
+
+import logging
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import starmap
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ndwire.errors import Error, Unavailable, error
+from ndwire_server.storage import recovery
+from ndwire_server.storage.disk import disk_failure, replace_file, sqlite_code, sync_file
+from ndwire_server.storage.inspection import LOCK_SECONDS, find_damage, read_format
+from ndwire_server.storage.manifest import SELECT_RECORDS, Manifest, Record
+from ndwire_server.storage.reserve import Reserve
+from ndwire_server.storage.schema import (
+    DATABASE,
+    LOG,
+    MARKER,
+    MIGRATIONS,
+    SELECT_COMMITS,
+    SET_COMMITS,
+)
+from ndwire_server.storage.wal import PAGE_BYTES
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_JOURNAL_BYTES = 8 << 20
+_SHRINK_PAGES = 1024
+# After this long with no commit, the log is emptied into the database.
+_IDLE_SECONDS = 10.0
+
+
+class Directory:
+    """A damaged directory is refused untouched, unless `recover` says to rebuild its database."""
+
+    def __init__(self, path: Path, recover: bool = False) -> None:
+        self.path = path
+        self.lock = threading.RLock()
+        """Holding it keeps several queries consistent."""
+        self.manifest = Manifest(path)
+        self.reserve = Reserve(path)
+        self.commits = 0
+        """How many durable transactions have changed the database."""
+        self._after_commit: list[Callable[[], object]] = []
+        self._written_at: float | None = time.monotonic()
+        """None while the log is known to be empty."""
+        try:
+            with ExitStack() as undo:
+                self._check(recover)
+                self._open(undo)
+                undo.pop_all()
+        except (OSError, sqlite3.Error, ValueError) as cause:
+            busy = sqlite_code(cause) == sqlite3.SQLITE_BUSY
+            why = "another server is using it" if busy else getattr(cause, "strerror", "") or cause
+            is_full = (
+                not isinstance(cause, ValueError) and disk_failure(cause).reason == "DISK_FULL"
+            )
+            raise Unavailable(
+                f"cannot open the data directory {str(path)!r}: {why}; "
+                f"{'make room on its disk, or ' * is_full}choose another --data-dir"
+            ) from None
+
+    def _check(self, recover: bool) -> None:
+        if damage := find_damage(self.path, MIGRATIONS):
+            summary = f"the data directory {str(self.path)!r} is damaged: {damage}"
+            if not recover:
+                raise error(
+                    "DATA_LOSS",
+                    f"{summary}. Nothing in it was changed. Restore the whole directory from a "
+                    "backup, or start with --recover to go on with what is left",
+                )
+            log.warning("%s", summary)
+            recovery.recover(self.path)
+
+    def _open(self, undo: ExitStack) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        self._db = sqlite3.connect(
+            self.path / DATABASE,
+            timeout=LOCK_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        undo.callback(self._db.close)
+        self._db.row_factory = sqlite3.Row
+        # SQLite's exclusive lock is the directory's, and the system lifts it if the server dies.
+        self._db.executescript(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA fullfsync = ON; PRAGMA synchronous = FULL"
+        )
+        if not (version := self._pragma("user_version")):
+            # Setting it is a write even when it changes nothing, which a full disk would refuse.
+            self._db.execute(f"PRAGMA page_size = {PAGE_BYTES}")
+            self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        self._db.executescript(
+            # Otherwise a delete would write as much as it frees, which a full disk has no room for.
+            "PRAGMA secure_delete = OFF; PRAGMA journal_mode = WAL;"
+            f"PRAGMA journal_size_limit = {_JOURNAL_BYTES}; PRAGMA temp_store = MEMORY;"
+            "BEGIN EXCLUSIVE; COMMIT"
+        )
+        if read_format(self.path) != len(MIGRATIONS):
+            replace_file(self.path / MARKER, b"%d\n" % len(MIGRATIONS))
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+        self._start_manifest()
+        self._fit_reserve()
+
+    def _start_manifest(self) -> None:
+        (self.commits,) = self._db.execute(SELECT_COMMITS).fetchone()
+        if not self.commits:
+            # The first counted commit stands for all that a release with no manifest made.
+            with suppress(sqlite3.OperationalError):
+                self._db.execute(SET_COMMITS, [1])
+                self.commits = 1
+        if self.commits != self.manifest.read_commits():
+            # A killed server's last commit may not have reached the disk. It must, to be counted.
+            sync_file(self.path / LOG)
+        self.manifest.start(self.commits, starmap(Record, self._db.execute(SELECT_RECORDS)))
+
+    def _pragma(self, name: str) -> int:
+        return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
+
+    def query(self, sql: str, *values: object) -> list[Any]:
+        """Runs one statement. One that writes belongs in a transaction."""
+        try:
+            with self.lock:
+                return self._db.execute(sql, values).fetchall()
+        except sqlite3.DatabaseError as cause:
+            raise disk_failure(cause) from None
+
+    def first(self, sql: str, *values: object) -> Any:
+        return next(iter(self.query(f"{sql} LIMIT 1", *values)), None)
+
+    @contextmanager
+    def transaction(self, durable: bool = True) -> Iterator[None]:
+        """Any commit survives the server's death. A `durable` one survives the machine's too."""
+        with self.lock:
+            self.query(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self.query("BEGIN")
+            changes = self._db.total_changes
+            try:
+                yield
+                if is_counted := durable and self._db.total_changes > changes:
+                    self.query(SET_COMMITS, self.commits + 1)
+                self.query("COMMIT")
+                self._written_at = time.monotonic()
+                if is_counted:
+                    self.commits += 1
+                    self.manifest.write_commits(self.commits)
+                for action in self._after_commit:
+                    action()
+            finally:
+                self._after_commit.clear()
+                if self._db.in_transaction:
+                    self.query("ROLLBACK")
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        self._after_commit.append(action)
+
+    def with_reserve(self, transact: Callable[[], Result]) -> Result:
+        """Runs a transaction that must work on a full disk, again and again as room is made."""
+        with self.lock:
+            is_first = True
+            while True:
+                try:
+                    return transact()
+                except Error as cause:
+                    # SQLite reports a user's full quota as a failed write.
+                    if cause.reason not in ("DISK_FULL", "DISK_FAILED"):
+                        raise
+                    # A checkpoint alone may do, since the log is then written from its start.
+                    if not is_first and not self.reserve.release():
+                        raise
+                is_first = False
+                self._checkpoint("RESTART")
+
+    def maintain(self) -> None:
+        """Gives some free pages back to the disk, empties an idle log and refills the reserve."""
+        with self.lock, suppress(sqlite3.Error, Error):
+            self._fit_reserve()
+            if is_shrinking := self._pragma("freelist_count") > _SHRINK_PAGES:
+                self.with_reserve(self._shrink)
+            is_idle = self._written_at and time.monotonic() - self._written_at > _IDLE_SECONDS
+            if is_shrinking or is_idle:
+                # While the disk is short of room, the log keeps its space for the next delete.
+                self._checkpoint("TRUNCATE" if self.reserve.is_whole else "RESTART")
+
+    def _shrink(self) -> None:
+        try:
+            # `execute` would stop after one page.
+            self._db.executescript(f"PRAGMA incremental_vacuum({_SHRINK_PAGES})")
+        except sqlite3.DatabaseError as cause:
+            raise disk_failure(cause) from None
+
+    def _checkpoint(self, mode: str) -> None:
+        self._written_at = time.monotonic()
+        with suppress(sqlite3.Error):
+            self._pragma(f"wal_checkpoint({mode})")
+            self._written_at = None
+
+    def _fit_reserve(self) -> None:
+        self.reserve.fit(self._pragma("page_count") * PAGE_BYTES)
+
+    def close(self) -> None:
+        with self.lock:
+            self._db.close()
+            # The log is gone now, and with it any space that it took from the reserve.
+            self.reserve.refill()

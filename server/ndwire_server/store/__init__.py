@@ -1,1 +1,0 @@
-"""The data directory: its database, the tensors in it, and their names."""
