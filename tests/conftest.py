@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from servers import Server
+from support.servers import Server
 
 settings.register_profile(
     "seeded",

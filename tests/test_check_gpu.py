@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from servers import ROOT, fake_gpus
+from support.servers import ROOT, fake_gpus
 
 
 def check_gpu(folder, parts, gpus=1, **variables):

@@ -12,8 +12,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
-from numerics import BFLOAT16, double, sample
-from servers import ROOT
+from support.numerics import BFLOAT16, double, sample
+from support.servers import ROOT
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -14,7 +14,7 @@ import generate_text
 import ndwire
 import ndwire.array_api
 from generate_text import GPT2
-from servers import ROOT
+from support.servers import ROOT
 
 LAYERS, HEADS, WIDTH, VOCABULARY, POSITIONS = 2, 3, 12, 50, 16
 

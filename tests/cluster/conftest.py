@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from clusters import Cluster, await_members
+from support.clusters import Cluster, await_members
 
 
 @pytest.fixture

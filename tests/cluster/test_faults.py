@@ -12,10 +12,10 @@ from safetensors.numpy import load_file
 
 import ndwire
 import ndwire.array_api as xp
-from clusters import await_members, members
 from ndwire_server.backends.dask.node import resource
-from numerics import assert_same
-from servers import command, eventually
+from support.clusters import await_members, members
+from support.numerics import assert_same
+from support.servers import command, eventually
 
 RIGGED = Path(__file__).with_name("rigged_worker.py")
 X = np.random.default_rng(0).standard_normal((300, 300))

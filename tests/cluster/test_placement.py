@@ -7,9 +7,9 @@ from numpy.testing import assert_array_equal
 
 import ndwire
 import ndwire.array_api as xp
-from clusters import Cluster, await_members, members
-from numerics import assert_same
-from servers import eventually, fake_gpus
+from support.clusters import Cluster, await_members, members
+from support.numerics import assert_same
+from support.servers import eventually, fake_gpus
 
 MIB = 1 << 20
 X = np.random.default_rng(0).standard_normal((900, 900))

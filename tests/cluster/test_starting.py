@@ -9,8 +9,8 @@ import pytest
 import trustme
 
 import ndwire
-from clusters import Cluster, await_members, members
-from servers import command, eventually, fake_gpus
+from support.clusters import Cluster, await_members, members
+from support.servers import command, eventually, fake_gpus
 
 
 def listening(process):

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stores import LARGE, OWNER, Store, contents
 
 import ndwire
 from ndwire_server.jobs import ledger
 from ndwire_server.storage import directory, manifest
-from numerics import assert_same
-from servers import Server, command
+from support.numerics import assert_same
+from support.servers import Server, command
+from support.stores import LARGE, OWNER, Store, contents
 
 PAGE, FRAME = 4096, 4096 + 24
 DB, LOG = "ndwire.db", "ndwire.db-wal"

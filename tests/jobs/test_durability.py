@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from stores import Store, contents
 
 import ndwire
 from ndwire_server.jobs.ledger import Part
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.storage import directory
-from numerics import assert_same
-from servers import command, eventually, fake_gpus
+from support.numerics import assert_same
+from support.servers import command, eventually, fake_gpus
+from support.stores import Store, contents
 
 MIB = 1 << 20
 CRASHING = Path(__file__).with_name("crashing.py")

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stores import Store, contents
 
 import ndwire
 from ndwire_server.storage.directory import Directory
 from ndwire_server.storage.schema import MIGRATIONS
-from numerics import BFLOAT16, assert_same
-from servers import Server, eventually
+from support.numerics import BFLOAT16, assert_same
+from support.servers import Server, eventually
+from support.stores import Store, contents
 
 FORMATS = Path(__file__).with_name("formats")
 AGES = "--job-retention=36500d", "--submission-timeout=36500d"

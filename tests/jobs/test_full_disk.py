@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stores import LARGE, OWNER, Store
 
 import ndwire
-from servers import eventually
+from support.servers import eventually
+from support.stores import LARGE, OWNER, Store
 
 MIB = 1 << 20
 ENDLESS = {"attrs": {"power_iters": 10**12}}

@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
-from numerics import BFLOAT16, assert_same
-from servers import NDWIRE, command, eventually
+from support.numerics import BFLOAT16, assert_same
+from support.servers import NDWIRE, command, eventually
 
 RANK_2 = np.array([[1.0, 2, 3], [2, 4, 6], [0, 1, 1], [1, 3, 4]])
 

@@ -10,9 +10,9 @@ import ndwire
 import ndwire.array_api as xp
 from ndwire.ops import find_op
 from ndwire.v1 import job_pb2, job_service_pb2_grpc
-from numerics import assert_same, sample
-from op_table import TABLE
-from servers import array, eventually, fails, fake_gpus
+from support.numerics import assert_same, sample
+from support.op_table import TABLE
+from support.servers import array, eventually, fails, fake_gpus
 
 MIB = 1 << 20
 SLOW = {"attrs": {"power_iters": 1500}, "outputs": "sigma"}

@@ -6,8 +6,8 @@ import pytest
 
 import ndwire
 from ndwire.v1 import store_pb2, store_service_pb2_grpc
-from numerics import DTYPES, assert_same, sample
-from servers import array, eventually, fails
+from support.numerics import DTYPES, assert_same, sample
+from support.servers import array, eventually, fails
 
 MIB = 1 << 20
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from servers import Server, fake_gpus
+from support.servers import Server, fake_gpus
 
 
 def pytest_generate_tests(metafunc):

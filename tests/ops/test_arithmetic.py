@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ndwire
-from numerics import BFLOAT16, DTYPES, HALVES, assert_same, sample
-from servers import array
+from support.numerics import BFLOAT16, DTYPES, HALVES, assert_same, sample
+from support.servers import array
 
 
 def test_every_pair_of_dtypes_promotes_as_in_numpy(on):

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ndwire
-from numerics import BFLOAT16, assert_same, double, sample, with_singular_values
-from servers import array
+from support.numerics import BFLOAT16, assert_same, double, sample, with_singular_values
+from support.servers import array
 
 # Plans rewrite steps from 2**17 elements.
 SHAPES = [(131_101,), (257, 521), (3, 2, 70_001)]

@@ -5,7 +5,7 @@ import pytest
 import scipy.fft
 
 import ndwire
-from numerics import assert_same, sample
+from support.numerics import assert_same, sample
 
 
 def draw(shape, dtype="float64"):

@@ -7,7 +7,7 @@ import pytest
 
 import ndwire
 import ndwire.array_api as xp
-from numerics import REALS, assert_same
+from support.numerics import REALS, assert_same
 
 INF, NAN = np.inf, np.nan
 ROW = [1.0, -2.0, 4.0]

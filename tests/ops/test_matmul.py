@@ -5,7 +5,15 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import ndwire
-from numerics import BFLOAT16, DTYPES, HALVES, INTEGERS, assert_same, finite_difference, sample
+from support.numerics import (
+    BFLOAT16,
+    DTYPES,
+    HALVES,
+    INTEGERS,
+    assert_same,
+    finite_difference,
+    sample,
+)
 
 
 def swap(x, flag):

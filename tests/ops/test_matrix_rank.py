@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ndwire
-from numerics import BFLOAT16, HALVES, assert_same, double, sample, with_singular_values
+from support.numerics import BFLOAT16, HALVES, assert_same, double, sample, with_singular_values
 
 FLOATS = ["float32", "float64", "complex64", "complex128"]
 SEEDS = st.integers(0, 2**32).map(np.random.default_rng)

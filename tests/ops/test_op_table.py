@@ -8,9 +8,17 @@ import ndwire.array_api as xp
 from ndwire.ops import find_op
 from ndwire.v1 import catalogue_pb2, run_pb2
 from ndwire.wire.attributes import write_attribute
-from numerics import DTYPES, HALVES, INTEGERS, assert_same, double, finite_difference, sample
-from op_table import TABLE
-from servers import array
+from support.numerics import (
+    DTYPES,
+    HALVES,
+    INTEGERS,
+    assert_same,
+    double,
+    finite_difference,
+    sample,
+)
+from support.op_table import TABLE
+from support.servers import array
 
 REAL = np.dtype(float)
 HERMITIAN = ("cholesky", "eigh", "eigvalsh")

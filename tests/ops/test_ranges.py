@@ -19,10 +19,10 @@ import pytest
 
 import ndwire
 import ndwire.array_api as xp
-from exact import assert_exact, exactly, float_ends, integer_ends, magnitudes, rounded
 from ndwire.ops import CATALOGUE, FAMILIES
 from ndwire.ops.families import indexing, norms
-from numerics import COMPLEXES, INTEGERS, REALS, assert_same, double
+from support.exact import assert_exact, exactly, float_ends, integer_ends, magnitudes, rounded
+from support.numerics import COMPLEXES, INTEGERS, REALS, assert_same, double
 
 FLOATS = [*REALS, *COMPLEXES]
 NARROW_AND_WIDE = [dtype for dtype in INTEGERS if dtype.itemsize in (1, 8)]

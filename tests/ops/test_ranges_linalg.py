@@ -15,7 +15,7 @@ from range_table_linalg import CASES, EXCUSED, SQUARE, det, inv
 
 import ndwire.array_api as xp
 from ndwire import ops
-from numerics import COMPLEXES, INTEGERS, REALS, assert_same, double
+from support.numerics import COMPLEXES, INTEGERS, REALS, assert_same, double
 
 FAMILIES = (
     *(ops.decompositions, ops.solvers, ops.products, ops.matmul),

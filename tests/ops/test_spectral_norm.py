@@ -5,7 +5,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import ndwire
-from numerics import HALVES, assert_same, double, finite_difference, sample, with_singular_values
+from support.numerics import (
+    HALVES,
+    assert_same,
+    double,
+    finite_difference,
+    sample,
+    with_singular_values,
+)
 
 
 def flatten(weight, dim):

@@ -5,7 +5,7 @@ import pytest
 
 import ndwire
 import ndwire.array_api as xp
-from numerics import assert_same, finite_difference, sample
+from support.numerics import assert_same, finite_difference, sample
 
 NAN = np.full((3, 3), np.nan)
 ZERO, RANK_ONE, REPEATED = np.zeros((3, 3)), np.ones((3, 3)), np.eye(3)

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 
 import ndwire
-from numerics import assert_same
+from support.numerics import assert_same
 
 # Enough for one call of a formula, and for blocks of a chain.
 SIZES = [1 << 12, 1 << 17]

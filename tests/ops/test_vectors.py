@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ndwire
-from numerics import double
+from support.numerics import double
 
 LINES = Path(__file__).with_name("op_vectors.jsonl").read_text().splitlines()
 CASES = [json.loads(line) for line in LINES]

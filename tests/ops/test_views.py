@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import ndwire
-from numerics import HALVES, assert_same, finite_difference, sample
+from support.numerics import HALVES, assert_same, finite_difference, sample
 
 SHAPES = array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4)
 

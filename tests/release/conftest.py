@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from servers import ROOT
+from support.servers import ROOT
 
 # The commit of each release. Add one whenever main is released.
 RELEASES = ["b6d4631"]

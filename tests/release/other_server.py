@@ -5,12 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from layouts import import_servers
+
 import ndwire
 
 
 def pytest_sessionstart():
-    import servers
-
+    servers = import_servers()
     root, same_version = Path(os.environ["SERVER_ROOT"]), servers.Process
 
     def for_server(env):

@@ -17,6 +17,7 @@ from typing import Literal, get_args, get_origin
 
 import numpy as np
 import typer.main
+from layouts import import_servers
 from prometheus_client.parser import text_string_to_metric_families
 
 import ndwire
@@ -24,7 +25,6 @@ import ndwire.array_api as xp
 from ndwire.cli import app
 from ndwire.errors import REASONS
 from ndwire.v1 import catalogue_pb2
-from servers import Server
 
 OFFERS, REQUIRES = defaultdict(set), defaultdict(set)
 
@@ -167,7 +167,8 @@ def main():
     add_command("command ndwire", typer.main.get_command(app))
     for reason, (kind, _) in REASONS.items():
         OFFERS[f"reason {reason}"].add(f"raises {kind.__name__}")
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
+    servers = import_servers()
+    with tempfile.TemporaryDirectory() as folder, servers.Server(Path(folder)) as server:
         add_objects(server)
         server.client.call("negative", 1.0)
         for op in server.raw.stub.ListOps(catalogue_pb2.ListOpsRequest()).ops:

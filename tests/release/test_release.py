@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from servers import ROOT
+from support.servers import ROOT
 
 pytestmark = [pytest.mark.release, pytest.mark.timeout(900)]
 

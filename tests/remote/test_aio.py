@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ndwire
-from numerics import assert_same
-from servers import eventually
+from support.numerics import assert_same
+from support.servers import eventually
 
 A = np.arange(6.0).reshape(2, 3)
 ENDLESS = {"power_iters": 10**12}

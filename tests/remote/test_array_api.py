@@ -11,8 +11,8 @@ import scipy.stats
 import ndwire
 import ndwire.array_api as xp
 from ndwire.ops import CATALOGUE
-from numerics import BFLOAT16, assert_same, sample
-from servers import fake_gpus
+from support.numerics import BFLOAT16, assert_same, sample
+from support.servers import fake_gpus
 
 A = np.arange(1.0, 13).reshape(3, 4) ** 1.5 % 7
 B = np.array([[3, -1, 2], [0, 5, 2]])

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ndwire
-from numerics import DTYPES, assert_same, sample
-from servers import eventually, fake_gpus
+from support.numerics import DTYPES, assert_same, sample
+from support.servers import eventually, fake_gpus
 
 A = np.arange(1.0, 7).reshape(2, 3)
 

@@ -13,8 +13,8 @@ from ndwire.graph.request import Node, Request, build, call_request
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.plan import Plan
-from numerics import BFLOAT16
-from servers import Server, array
+from support.numerics import BFLOAT16
+from support.servers import Server, array
 
 ROWS = 150
 X, V = np.random.default_rng(0).uniform(0.5, 1, (2, ROWS, 1000))

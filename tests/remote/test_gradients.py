@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ndwire
-from numerics import assert_same
+from support.numerics import assert_same
 
 X = np.array([1.0, -2.0, 3.0])
 Layer = namedtuple("Layer", "w b")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import ndwire
 import ndwire.array_api as xp
-from numerics import assert_same, finite_difference, sample
+from support.numerics import assert_same, finite_difference, sample
 
 A = np.arange(24.0).reshape(2, 3, 4)
 

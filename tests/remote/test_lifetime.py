@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import ndwire
-from proxies import cutting_proxy
-from servers import eventually
+from support.proxies import cutting_proxy
+from support.servers import eventually
 
 
 def endless(client):

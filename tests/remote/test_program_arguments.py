@@ -17,7 +17,7 @@ import pytest
 import ndwire
 import ndwire.array_api as xp
 from ndwire._transforms import program as programs
-from servers import eventually
+from support.servers import eventually
 
 X = np.array([1.0, -2.0, 3.0])
 RATE = 2.0

@@ -3,7 +3,7 @@ import pytest
 
 import ndwire
 import ndwire.array_api as xp
-from numerics import assert_same, sample
+from support.numerics import assert_same, sample
 
 X = np.array([1, -2, 3], "float32")
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import ndwire
-from numerics import assert_same
-from servers import eventually
+from support.numerics import assert_same
+from support.servers import eventually
 
 A = np.arange(6.0).reshape(2, 3)
 

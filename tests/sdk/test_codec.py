@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire.codec import CALL_REQUEST
-from numerics import BFLOAT16, assert_same
-from servers import array, operand
+from support.numerics import BFLOAT16, assert_same
+from support.servers import array, operand
 
 ARRAYS = st.builds(
     lambda shape, dtype: np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype).T,

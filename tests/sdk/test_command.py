@@ -6,8 +6,8 @@ from safetensors.numpy import load_file, save_file
 
 from ndwire._units import parse_size, parse_time
 from ndwire.errors import InvalidArgument
-from numerics import BFLOAT16, assert_same
-from servers import command
+from support.numerics import BFLOAT16, assert_same
+from support.servers import command
 
 A = np.arange(6.0).reshape(2, 3)
 

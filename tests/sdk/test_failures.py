@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import ndwire
-from numerics import assert_same
-from proxies import cutting_proxy
-from servers import command, eventually
+from support.numerics import assert_same
+from support.proxies import cutting_proxy
+from support.servers import command, eventually
 
 LARGE = np.arange(2.0**21)
 

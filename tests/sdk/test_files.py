@@ -20,8 +20,8 @@ from ndwire.cli.inputs import read_input
 from ndwire.cli.items import files_by_key, read_items
 from ndwire.cli.literals import read_attribute
 from ndwire.ops.dtypes import DTYPES
-from numerics import assert_same
-from servers import command
+from support.numerics import assert_same
+from support.servers import command
 
 A = np.arange(6.0).reshape(2, 3)
 INDEX = "model.safetensors.index.json"

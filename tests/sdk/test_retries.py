@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ndwire
-from proxies import LossyProxy
-from servers import Server, eventually, fails
+from support.proxies import LossyProxy
+from support.servers import Server, eventually, fails
 
 SMALL, LARGE = np.ones(1), np.arange(140_000.0)
 ENDLESS = {"attrs": {"power_iters": 10**12}, "outputs": "sigma"}

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ndwire
-from numerics import BFLOAT16, DTYPES
+from support.numerics import BFLOAT16, DTYPES
 
 
 def echo(client, x):

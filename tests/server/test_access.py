@@ -9,8 +9,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import ndwire
 from ndwire.v1 import session_pb2, stream_pb2
 from ndwire.wire.services import PATHS
-from rude import pausing
-from servers import Raw, Server, command, eventually, fails
+from support.rude import pausing
+from support.servers import Raw, Server, command, eventually, fails
 
 X = np.arange(6.0)
 TOKENS = "ada:ada-secret\nbob:bob-secret\nroot:root-secret:admin\n"

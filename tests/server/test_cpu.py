@@ -14,7 +14,7 @@ from ndwire.v1.run_pb2 import RunRequest
 from ndwire_server.backends.cpu import lapack
 from ndwire_server.backends.cpu.cores import Cores
 from ndwire_server.base.machine import usable_cores, usable_memory
-from servers import eventually, fails
+from support.servers import eventually, fails
 
 
 def beside_health_checks(server, work):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ndwire
-from numerics import assert_same, sample
-from servers import array, command, eventually, fails, fake_gpus
+from support.numerics import assert_same, sample
+from support.servers import array, command, eventually, fails, fake_gpus
 
 HANDLES = {"result_form": "RESULT_FORM_HANDLE"}
 WEIGHT = np.ones((1500, 1500), "float32")

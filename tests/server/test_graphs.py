@@ -6,8 +6,8 @@ from ndwire.graph.gradient import differentiate
 from ndwire.graph.prune import prune
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec
-from numerics import assert_same, finite_difference, sample
-from servers import array, fails
+from support.numerics import assert_same, finite_difference, sample
+from support.servers import array, fails
 
 
 def test_a_graph_in_any_order_with_gradients_that_meet(raw):

@@ -26,9 +26,9 @@ from ndwire._transport import dial
 from ndwire._transport.channel import Channel
 from ndwire._transport.credentials import Credentials
 from ndwire.v1 import lane_pb2, lane_service_pb2_grpc, run_pb2, session_pb2
-from numerics import assert_same
-from proxies import LossyProxy, cutting_proxy
-from servers import Raw, Server, array, eventually, fails, operand
+from support.numerics import assert_same
+from support.proxies import LossyProxy, cutting_proxy
+from support.servers import Raw, Server, array, eventually, fails, operand
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lanes are for Linux")
 

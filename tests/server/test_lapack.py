@@ -7,7 +7,7 @@ import pytest
 from other_lapack import ILP64
 
 from ndwire_server.backends.cpu import fortran, lapack
-from numerics import COMPLEXES, assert_same, sample
+from support.numerics import COMPLEXES, assert_same, sample
 
 PROGRAM = Path(__file__).with_name("other_lapack.py")
 needs_ilp64 = pytest.mark.skipif(not ILP64, reason="this NumPy brings no 64-bit OpenBLAS")

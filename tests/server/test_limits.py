@@ -15,8 +15,8 @@ import ndwire
 import ndwire.array_api as xp
 from ndwire.v1 import run_pb2, session_pb2
 from ndwire.wire.services import PATHS
-from rude import deaf, fetches, half_upload, pausing
-from servers import Raw, eventually, fails, fake_gpus
+from support.rude import deaf, fetches, half_upload, pausing
+from support.servers import Raw, eventually, fails, fake_gpus
 
 MIB = 1 << 20
 X = np.arange(6.0)

@@ -1,5 +1,5 @@
-from fuzzing import FLAGS, Fuzzer
-from servers import eventually
+from support.fuzzing import FLAGS, Fuzzer
+from support.servers import eventually
 
 
 def test_malformed_requests_are_refused_cleanly(serve):

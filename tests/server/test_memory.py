@@ -14,8 +14,8 @@ from ndwire.graph.request import build, call_request
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.plan import Plan
-from numerics import BFLOAT16, assert_same, sample
-from servers import Server, array, eventually, fails
+from support.numerics import BFLOAT16, assert_same, sample
+from support.servers import Server, array, eventually, fails
 
 MIB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -11,7 +11,7 @@ import pytest
 
 import ndwire
 import ndwire.array_api as xp
-from servers import Server, eventually, fails
+from support.servers import Server, eventually, fails
 
 MIB = 1 << 20
 SECONDS = 30

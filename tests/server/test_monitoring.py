@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ndwire
-from servers import ROOT, command, eventually, fails, fake_gpus
+from support.servers import ROOT, command, eventually, fails, fake_gpus
 
 MIB = 1 << 20
 

@@ -13,8 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import ndwire
 from ndwire.v1 import catalogue_pb2, run_pb2, server_pb2
-from numerics import DTYPES, assert_same, double, sample
-from servers import ROOT, array, fails
+from support.numerics import DTYPES, assert_same, double, sample
+from support.servers import ROOT, array, fails
 
 NUMBERS = {"result_form": "RESULT_FORM_NUMBERS"}
 

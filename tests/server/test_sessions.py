@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from ndwire.v1 import session_pb2
-from numerics import assert_same, sample
-from servers import array, eventually, fails
+from support.numerics import assert_same, sample
+from support.servers import array, eventually, fails
 
 X = np.arange(6.0)
 HANDLES = {"result_form": "RESULT_FORM_HANDLE"}

@@ -14,8 +14,8 @@ from ndwire_server.backends.cpu.device import CpuDevice
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.compiler.shortcuts import shortcut
 from ndwire_server.kernels import KERNELS
-from numerics import assert_same
-from op_table import TABLE
+from support.numerics import assert_same
+from support.op_table import TABLE
 
 
 def test_each_primitive_has_a_kernel():

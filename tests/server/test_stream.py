@@ -4,7 +4,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from ndwire.v1 import stream_pb2
-from servers import array, fails
+from support.servers import array, fails
 
 HASH = "AQ=="
 FLOAT = {"dtype": "DTYPE_FLOAT64"}

@@ -16,9 +16,9 @@ import trustme
 import ndwire
 from ndwire._transport import dial
 from ndwire.v1 import lane_pb2, lane_service_pb2_grpc
-from numerics import assert_same
-from proxies import cutting_proxy
-from servers import Raw, command, eventually
+from support.numerics import assert_same
+from support.proxies import cutting_proxy
+from support.servers import Raw, command, eventually
 
 TOKENS = "ada:ada-secret\n"
 LARGE = np.arange(1_200_003.0)

@@ -15,9 +15,9 @@ import pytest
 import ndwire
 from ndwire.v1 import lane_pb2, run_pb2, tunnel_service_pb2_grpc
 from ndwire.v1.tunnel_pb2 import TunnelRequest
-from numerics import assert_same
-from proxies import cutting_proxy
-from servers import Raw, Server, array, eventually, fails, iterations_for, operand
+from support.numerics import assert_same
+from support.proxies import cutting_proxy
+from support.servers import Raw, Server, array, eventually, fails, iterations_for, operand
 
 MIB = 1 << 20
 ENDLESS = {"power_iters": 10**12}

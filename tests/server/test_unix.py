@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import ndwire
-from numerics import assert_same
-from servers import command
+from support.numerics import assert_same
+from support.servers import command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

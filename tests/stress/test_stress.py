@@ -14,11 +14,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ndwire
-from fuzzing import FLAGS, Fuzzer
-from launcher import Process
 from ndwire.v1 import session_pb2
-from rude import deaf, fetches
-from servers import eventually
+from support.fuzzing import FLAGS, Fuzzer
+from support.launcher import Process
+from support.rude import deaf, fetches
+from support.servers import eventually
 
 pytestmark = [pytest.mark.stress, pytest.mark.timeout(1800)]
 

@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 
-from rude import half_upload
-from servers import Raw
+from support.rude import half_upload
+from support.servers import Raw
 
 raw = Raw(sys.argv[1])
 session = raw.open()

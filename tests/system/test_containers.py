@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import trustme
 import yaml
-from programs import output
 
 import ndwire
 from ndwire.cli.serve import serve as serve_command
-from servers import ROOT, command
+from support.programs import output
+from support.servers import ROOT, command
 
 pytestmark = pytest.mark.system
 

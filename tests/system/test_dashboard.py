@@ -12,7 +12,7 @@ import pytest
 from load import HELD_BYTES, mixed_load
 
 import ndwire
-from servers import Server, eventually, fake_gpus
+from support.servers import Server, eventually, fake_gpus
 
 pytestmark = pytest.mark.system
 

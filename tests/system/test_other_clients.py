@@ -6,9 +6,9 @@ import shlex
 
 import pytest
 import trustme
-from programs import attempt, output
 
-from servers import ROOT, Server
+from support.programs import attempt, output
+from support.servers import ROOT, Server
 
 pytestmark = pytest.mark.system
 

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 import trustme
 import yaml
-from programs import find, output
 
 import ndwire
-from servers import ROOT, Server, eventually, fails, fake_gpus
+from support.programs import find, output
+from support.servers import ROOT, Server, eventually, fails, fake_gpus
 
 pytestmark = pytest.mark.system
 

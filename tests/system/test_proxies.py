@@ -12,11 +12,11 @@ import grpc
 import numpy as np
 import pytest
 import trustme
-from nginx import Nginx, plain
 
 import ndwire
-from numerics import assert_same
-from servers import ROOT, Raw, array, command, eventually, iterations_for
+from support.nginx import Nginx, plain
+from support.numerics import assert_same
+from support.servers import ROOT, Raw, array, command, eventually, iterations_for
 
 pytestmark = pytest.mark.system
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import ndwire
-from clusters import Cluster, await_members, members
-from servers import Server
+from support.clusters import Cluster, await_members, members
+from support.servers import Server
 
 
 class ServerOfCluster(Server):

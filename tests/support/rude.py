@@ -4,7 +4,7 @@ import threading
 from contextlib import contextmanager
 
 from ndwire.v1 import session_pb2, stream_pb2
-from servers import Raw
+from support.servers import Raw
 
 
 def deaf(address, token=None):

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-from servers import ROOT
+from support.servers import ROOT
 
 
 def find(name):

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from numerics import REALS
-from op_table.row import INEXACT, Row, small
+from support.numerics import REALS
+from support.op_table.row import INEXACT, Row, small
 
 CUBE = [(2, 3, 4)]
 REPEATED = np.array([[2, 0], [-1, 1]])

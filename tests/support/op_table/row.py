@@ -3,7 +3,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numerics import COMPLEXES, DTYPES, HALVES, INTEGERS, REALS, double, sample
+from support.numerics import COMPLEXES, DTYPES, HALVES, INTEGERS, REALS, double, sample
 
 NUMBERS = DTYPES[1:]
 INEXACT = [*REALS, *COMPLEXES]

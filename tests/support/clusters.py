@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import psutil
 
-from launcher import Process
-from servers import NDWIRE, eventually
+from support.launcher import Process
+from support.servers import NDWIRE, eventually
 
 LOOPBACK = ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--no-dashboard"]
 # Idle workers would otherwise keep the tests' two cores busy.

@@ -4,7 +4,7 @@ import ml_dtypes
 import mpmath
 import numpy as np
 
-from numerics import double
+from support.numerics import double
 
 
 def magnitudes(dtype):

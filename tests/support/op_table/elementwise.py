@@ -1,8 +1,18 @@
 import numpy as np
 import scipy.special
 
-from numerics import INTEGERS, REALS
-from op_table.row import BITS, INEXACT, NUMBERS, ORDERED, Row, distinct, positive, shaped, small
+from support.numerics import INTEGERS, REALS
+from support.op_table.row import (
+    BITS,
+    INEXACT,
+    NUMBERS,
+    ORDERED,
+    Row,
+    distinct,
+    positive,
+    shaped,
+    small,
+)
 
 ONE = [(2, 3)]
 PAIR = [(2, 1, 3), (4, 1)]

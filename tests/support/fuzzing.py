@@ -13,8 +13,8 @@ from ndwire.ops import CATALOGUE, find_op
 from ndwire.v1 import job_pb2, run_pb2, session_pb2, stream_pb2
 from ndwire.wire.attributes import write_attribute
 from ndwire.wire.services import PATHS, SERVICES
-from op_table import TABLE
-from servers import operand, tensor
+from support.op_table import TABLE
+from support.servers import operand, tensor
 
 # With these, any request that is admitted ends soon.
 FLAGS = (

@@ -4,9 +4,8 @@ import socket
 import subprocess
 import time
 
-from programs import find
-
-from servers import eventually
+from support.programs import find
+from support.servers import eventually
 
 _WHOLE = """
 daemon off; pid nginx.pid; error_log nginx.log info; events {}

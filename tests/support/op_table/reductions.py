@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import scipy.fft
 
-from numerics import DTYPES, INTEGERS, REALS
-from op_table.row import INEXACT, NUMBERS, ORDERED, Row, distinct, shaped, small
+from support.numerics import DTYPES, INTEGERS, REALS
+from support.op_table.row import INEXACT, NUMBERS, ORDERED, Row, distinct, shaped, small
 
 CUBE = [(2, 3, 4)]
 WITH_ZEROS = [shaped((3, 5), lambda x: x * [[1, 1, 1, 1, 1], [1, 0, 1, 1, 1], [0, 1, 1, 0, 1]])]

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from numerics import DTYPES, REALS
-from op_table.row import INEXACT, NUMBERS, Row, shaped, small
+from support.numerics import DTYPES, REALS
+from support.op_table.row import INEXACT, NUMBERS, Row, shaped, small
 
 SQUARES = [shaped((2, 3, 3), lambda x: x + 3 * np.eye(3))]
 HERMITIAN = [shaped((2, 3, 3), lambda x: x @ x.conj().mT + np.diag([1, 4, 9]))]

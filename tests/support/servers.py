@@ -20,10 +20,10 @@ from grpc_status import rpc_status
 from prometheus_client.parser import text_string_to_metric_families
 
 import ndwire
-from launcher import Process
 from ndwire.v1 import run_pb2, service_pb2_grpc, session_pb2, tensor_pb2
+from support.launcher import Process
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 NDWIRE = "ndwire.cli"
 SERVER_DEFAULTS = {
     "NDWIRE_DEVICES": "cpu",
@@ -48,7 +48,7 @@ def command(*arguments, env=None, cwd=None):
 def fake_gpus(folder, count=1):
     """The environment in which a server finds the fake CuPy."""
     return {
-        "PYTHONPATH": str(ROOT / "tests/fake_cupy"),
+        "PYTHONPATH": str(Path(__file__).with_name("fake_cupy")),
         "FAKE_CUPY_DEVICES": str(count),
         "FAKE_CUPY_CONTROL": str(folder),
     }

@@ -1,0 +1,1 @@
+"""Code that the tests share: real servers and clusters, references, and the table of ops."""
