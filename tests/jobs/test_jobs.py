@@ -14,6 +14,8 @@ from support.numerics import assert_same, sample
 from support.op_table import TABLE
 from support.servers import array, eventually, fails, fake_gpus
 
+pytestmark = pytest.mark.also_on_cluster
+
 MIB = 1 << 20
 SLOW = {"attrs": {"power_iters": 1500}, "outputs": "sigma"}
 ENDLESS = {"attrs": {"power_iters": 10**12}, "outputs": "sigma"}
@@ -286,6 +288,7 @@ def test_abandoned_and_old_jobs_are_removed(serve):
     eventually(lambda: [job.id for job in jobs.list()] == [running.id])
 
 
+@pytest.mark.embedded_only(reason="it uses the server's GPU; test_placement.py has the workers'")
 def test_a_job_on_a_gpu(serve, tmp_path):
     server = serve("--devices=auto", env=fake_gpus(tmp_path))
     assert values(server.client.jobs.submit("det", [np.eye(2)] * 9, device="cuda")) == [1] * 9
@@ -377,6 +380,9 @@ def test_a_malformed_submission_changes_nothing(client, raw, changes, code, reas
     assert len(client.jobs.list()) == before
 
 
+@pytest.mark.embedded_only(
+    reason="it fills the server's memory; test_placement.py has the workers'"
+)
 def test_items_that_fit_only_singly_take_turns_and_one_that_never_fits_fails(serve):
     client = serve("--memory-limit=17MiB").client
     job = client.jobs.submit("negative", [np.ones(6 * MIB, "int8")] * 6)

@@ -20,6 +20,8 @@ from support.numerics import (
 from support.op_table import TABLE
 from support.servers import array
 
+pytestmark = pytest.mark.also_on_cluster
+
 REAL = np.dtype(float)
 HERMITIAN = ("cholesky", "eigh", "eigvalsh")
 
@@ -45,6 +47,31 @@ def gradient_dtypes(row):
     return [dtype for dtype in dtypes if is_inexact(row.expected(row.draw(dtype))[0])]
 
 
+@pytest.fixture
+def every_dtype(where, pytestconfig):
+    """Whether to try a row in all its dtypes. On a cluster that is slow, as a task takes 25 ms."""
+    return where != "cluster" or pytestconfig.getoption("--every-dtype")
+
+
+@pytest.fixture
+def dtypes_for_values(row, every_dtype):
+    """All the row's dtypes, or two. The rows take turns, so each dtype is still tried in many."""
+    dtypes = dtypes_of(row)
+    if every_dtype:
+        return dtypes
+    turn = next(index for index, each in enumerate(TABLE) if each is row)
+    return {dtypes[turn % len(dtypes)], dtypes[-1]}
+
+
+@pytest.fixture
+def dtypes_for_gradients(row, every_dtype):
+    """All the dtypes in which the row has a gradient, or one, which is float64 if possible."""
+    dtypes = gradient_dtypes(row)
+    if every_dtype:
+        return dtypes
+    return [REAL] if REAL in dtypes else dtypes[-1:]
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
@@ -68,8 +95,8 @@ def test_every_op_has_a_row(raw):
 
 
 @rows()
-def test_values(on, row):
-    for dtype in dtypes_of(row):
+def test_values(on, row, dtypes_for_values):
+    for dtype in dtypes_for_values:
         with noting(dtype):
             inputs = row.draw(dtype)
             results = as_tuple(on.call(row.op, *inputs, **row.attrs))
@@ -139,8 +166,8 @@ def test_inputs_that_are_views_on_the_server(on, row):
 
 
 @rows(gradient_dtypes)
-def test_gradients_match_finite_differences(on, row):
-    for dtype in gradient_dtypes(row):
+def test_gradients_match_finite_differences(on, row, dtypes_for_gradients):
+    for dtype in dtypes_for_gradients:
         inputs, rng = row.draw(dtype), np.random.default_rng(3)
         wants = dict(zip(find_op(row.op).output_names, row.expected(inputs), strict=False))
         g = {n: sample(rng, x.shape, x.dtype) for n, x in wants.items() if is_inexact(x)}
@@ -161,9 +188,9 @@ def test_gradients_match_finite_differences(on, row):
 
 
 @rows(lambda row: REAL in gradient_dtypes(row))
-def test_second_derivatives_match_finite_differences(client, row):
+def test_second_derivatives_match_finite_differences(client, row, dtypes_for_gradients):
     """Of the first derivative, which the test above has checked."""
-    for dtype in {REAL, gradient_dtypes(row)[-1]}:
+    for dtype in {REAL, dtypes_for_gradients[-1]}:
         inputs, rng = row.draw(dtype), np.random.default_rng(3)
         weights = [sample(rng, x.shape, x.dtype) for x in row.expected(inputs)]
         start = {index: inputs[index] for index in row.varying}

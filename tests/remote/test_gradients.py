@@ -7,6 +7,8 @@ import pytest
 import ndwire
 from support.numerics import assert_same
 
+pytestmark = pytest.mark.also_on_cluster
+
 X = np.array([1.0, -2.0, 3.0])
 Layer = namedtuple("Layer", "w b")
 

@@ -5,6 +5,8 @@ import ndwire
 import ndwire.array_api as xp
 from support.numerics import assert_same, sample
 
+pytestmark = pytest.mark.also_on_cluster
+
 X = np.array([1, -2, 3], "float32")
 
 
@@ -30,6 +32,7 @@ def test_it_is_traced_once_for_each_signature_and_floats_are_inputs(remote):
     assert traces == [1, 2, 1]
 
 
+@pytest.mark.embedded_only(reason="a value on a worker takes a second round trip to fetch")
 def test_later_runs_send_only_ids(remote):
     @ndwire.program
     def chain(x):

@@ -3,11 +3,12 @@
 import re
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 
 from support.launcher import Process
-from support.servers import NDWIRE, eventually
+from support.servers import NDWIRE, Server, eventually
 
 LOOPBACK = ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--no-dashboard"]
 # Idle workers would otherwise keep the tests' two cores busy.
@@ -87,3 +88,26 @@ def members(server):
 def await_members(server, count):
     eventually(lambda: len(members(server)) == count, 60)
     return members(server)
+
+
+class ClusterServer(Server):
+    """A server that sends all work to a cluster of two workers, and checks that it ran none."""
+
+    def __init__(self, cluster, folder, *flags, **options):
+        super().__init__(
+            folder, f"--cluster={cluster.address}", "--local-work=0", *flags, **options
+        )
+        self._before = sum(worker.completed for worker in await_members(self, 2))
+
+    def worker(self, device="cpu"):
+        """Returns the counts of both workers added together, since this server started."""
+        workers = members(self)
+        return SimpleNamespace(
+            active=sum(worker.active for worker in workers),
+            completed=sum(worker.completed for worker in workers) - self._before,
+        )
+
+    def __exit__(self, *failure):
+        completed = self.process.poll() is None and super().worker().completed
+        super().__exit__(*failure)
+        assert not completed, "work ran in the server"
