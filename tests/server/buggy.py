@@ -3,8 +3,7 @@
 import sys
 
 from ndwire.cli import main
-from ndwire_server.compiler import plan
-from ndwire_server.kernels import KERNELS
+from ndwire_server.kernels import DIRECT_CALLS, KERNELS
 
 
 def sin(device, step, x):
@@ -12,5 +11,5 @@ def sin(device, step, x):
 
 
 KERNELS["sin"] = sin
-plan.shortcut = lambda *arguments: None
+del DIRECT_CALLS["sin"]
 sys.exit(main())

@@ -26,7 +26,7 @@ from ndwire.ops.families import (
     transcendental,
     views,
 )
-from ndwire.ops.record import Op
+from ndwire.ops.record import Op, Primitive
 
 FAMILIES: dict[str, tuple[Op, ...]] = {
     "Products": (*matmul.OPS, *products.OPS, *einsum.OPS),
@@ -50,8 +50,16 @@ CATALOGUE: dict[str, Op] = dict(sorted((op.name, op) for ops in FAMILIES.values(
 
 
 def find_op(name: str) -> Op:
+    """Looks up the op that a caller has named, or raises `UNKNOWN_OP`."""
     if not isinstance(name, str):
         raise error("UNKNOWN_OP", f"an op is given by its name, not by {quote(name)}")
     if name not in CATALOGUE:
         raise error("UNKNOWN_OP", unknown("op", name, CATALOGUE))
     return CATALOGUE[name]
+
+
+def find_primitive(name: str) -> Primitive:
+    """Looks up a primitive that our own code names."""
+    op = CATALOGUE[name]
+    assert isinstance(op, Primitive)
+    return op

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
@@ -87,6 +87,7 @@ class Attribute:
     name: str
     type: AttributeType
     doc: str
+    _: KW_ONLY
     default: bool | int | float | str | None = None
     """None leaves it unset, which differs from zero and from an empty list."""
     required: bool = False

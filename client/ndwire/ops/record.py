@@ -1,10 +1,10 @@
-"""The record that describes an op: its signature, docs, shape rule, cost and gradient."""
+"""The record that describes an op: its signature, docs, rules and traits."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ndwire._cache import SizedCache
 from ndwire.errors import unknown
@@ -16,16 +16,15 @@ Scatter: TypeAlias = Callable[[Term | None], Term]
 """A gradient that is zero outside a part of its input. It adds that part to the input's total so
 far, or to zeros if there is none, so its cost does not depend on the size of the whole."""
 
-Rule: TypeAlias = Callable[..., Term | Scatter | list[Term]]
-"""`rule(g, out, *inputs, **attrs)` gives one input's gradient, which may still be broadcast and of
-a wider dtype. With several outputs, `out` is a tuple, and so is `g`, with None for each that has no
-cotangent. The rule of a variadic input gives a list, with a gradient for each input."""
+VjpRule: TypeAlias = Callable[..., Term | Scatter | list[Term]]
+"""A gradient rule. `rule(g, out, *inputs, **attrs)` builds one input's gradient from the cotangent
+`g`. The result may still be broadcast, and of a wider dtype. With several outputs, `out` is a
+tuple, and so is `g`, with None for each that has no cotangent. The rule of a variadic input gives
+a list, with a gradient for each input."""
 
-
-WORKSPACE = 64 << 20
-"""The bytes that the matrices or rows being worked on share, unless one alone needs more."""
-ROW_BYTES = 256
-"""The most temporary bytes for each element of a row that is sorted, scanned or transformed."""
+BatchInputs: TypeAlias = Sequence[Any]
+"""A term for each input of a step, or None for one that is absent or whose elements are not read.
+A batched term has a new first axis, for the items. The other terms are shared by all items."""
 
 
 class Reads(Enum):
@@ -81,13 +80,34 @@ class Step(NamedTuple):
         return self.outputs[0]
 
 
+class OtherInputs(Enum):
+    """What a batching rule accepts for the inputs after the first."""
+
+    SHARED_SCALARS = auto()
+    """Only 0-d values that all items share. Any axes would broadcast against the batch axis."""
+    SHARED = auto()
+    """Values of any shape that all items share."""
+    ANY = auto()
+    """Batched values too. The first input may then be shared."""
+
+
+class Batching(NamedTuple):
+    """How an op runs for a batch of items, which lie along a new first axis."""
+
+    rule: Callable[[Step, BatchInputs, int], Sequence[Term]]
+    """`rule(step, inputs, count)` builds the outputs for `count` items from the step for one. They
+    may have any shapes that keep the elements in order, since they are then reshaped."""
+    other_inputs: OtherInputs = OtherInputs.SHARED_SCALARS
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
     doc: str
+    _: KW_ONLY
     optional: bool = False
     reads: Reads = Reads.ELEMENTS
-    vjp: Rule | None = None
+    vjp: VjpRule | None = None
     stands_for: str = ""
     """For an input that only gives a shape, the attribute that can say the same."""
     variadic: bool = False
@@ -104,6 +124,7 @@ class Input:
 class Output:
     name: str
     doc: str
+    _: KW_ONLY
     constant: bool = False
     """No gradient flows back through it."""
 
@@ -117,11 +138,12 @@ X = Input("x", "A tensor.", flows=True)
 class Op:
     name: str
     summary: str
-    doc: str
+    doc: str = ""
+    _: KW_ONLY
     inputs: tuple[Input, ...]
-    attributes: tuple[Attribute, ...] = field(default=(), kw_only=True)
-    outputs: tuple[Output, ...] = field(default=OUT, kw_only=True)
-    cpu_only: bool = field(default=False, kw_only=True)
+    attributes: tuple[Attribute, ...] = ()
+    outputs: tuple[Output, ...] = OUT
+    cpu_only: bool = False
 
     def taking(self, count: int) -> "Op":
         """The op with a port for each of `count` inputs, if it is variadic."""
@@ -180,6 +202,10 @@ class Op:
                 raise invalid(f"{name} is required")
         return attrs
 
+    def iterations(self, attrs: Attrs) -> int:
+        """Reads how many iterations these attributes ask for. Only a primitive can iterate."""
+        return 0
+
     @property
     def signature(self) -> str:
         inputs = ", ".join(
@@ -194,33 +220,65 @@ class Op:
         return f"{self.name}({arguments}) -> {', '.join(self.output_names)}"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Primitive(Op):
-    """An op with a kernel."""
+    """An op that has a kernel on the server.
+
+    Beside its rules are its traits, which are all that the compiler's passes know of it. Each
+    trait's default is safe for an op that writes new row-major outputs.
+    """
 
     infer: Callable[..., Spec | tuple[Spec, ...]]
-    """`infer(*inputs, **attrs)` returns new specs, or raises. It never sees elements, except
-    that an input that it reads as sizes comes as a tuple of them."""
+    """The shape rule. `infer(*inputs, **attrs)` checks its arguments and returns new specs. It
+    never sees elements, except that an input that it reads as sizes comes as a tuple of them."""
     cost: Callable[..., Cost]
-    """`cost(step, *inputs)`."""
+    """`cost(step, *inputs)` estimates a step's work, and bounds its scratch space."""
+    batching: Batching | None = None
+    """How it runs for many items at once. Without this, a job runs its items one by one."""
     layout: Layout = Layout.STRIDED
     widens: bool = False
-    """Its rules get every input in the dtype that it works in, so half precision as float32."""
-    updates: bool = field(default=False, kw_only=True)
+    """Its gradient rules get their inputs in the dtype that it computes in, so they get half
+    precision as float32."""
+    updates: bool = False
     """Its output is its first input with a part changed, so a plan may write in place."""
+    returns_new_memory: bool = False
+    """Its outputs are sure to share no memory with its inputs, so an update may overwrite them."""
+    is_elementwise: bool = False
+    """Each element of its output depends only on the same element of each broadcast input."""
+    is_selection: bool = False
+    """It is elementwise, and its first input chooses which of the others each element is from."""
+    ufunc: str | None = None
+    """The name of the one NumPy or SciPy ufunc that computes it for every dtype, if one does."""
+    fuses_on_gpu: bool = False
+    """Its ufunc is a plain one in CuPy too, so `cupy.fuse` can compile it into a larger kernel."""
+    rereads_complex_operands: bool = False
+    """After a complex result overflows, its kernel reads the operands again. So it cannot write
+    that result over one of them."""
+    gradient_repeats_work: bool = False
+    """Its gradient repeats a costly step, so repeats are worth looking for in a small graph too."""
+    iteration_attribute: str | None = None
+    """The attribute that counts its iterations, which a server may limit."""
 
     @cached_property
     def is_view(self) -> bool:
-        """Whether its output may be a view of its first input."""
+        """Says whether its output may be a view of its first input."""
         return self.layout in (Layout.VIEW, Layout.RESHAPE)
 
+    def iterations(self, attrs: Attrs) -> int:
+        """Reads how many iterations these attributes ask for: 0 if the op does not iterate."""
+        return (attrs[self.iteration_attribute] or 0) if self.iteration_attribute else 0
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Composite(Op):
-    """An op that is replaced by others as it is added to a graph. They give it its gradient."""
+    """An op that is replaced by other ops as it is added to a graph.
+
+    It gets its kernels, cost, gradient and batching from those ops.
+    """
 
     expand: Callable[..., Term | tuple[Term, ...]]
-    """`expand(*inputs, **attrs)`. With no inputs, it is given the `Emit` in their place."""
+    """`expand(*inputs, **attrs)` builds its results from other ops. An op with no inputs is given
+    the `Emit` in their place."""
 
 
 _SPREAD_OPS: SizedCache[tuple[Op, int], Op] = SizedCache(1 << 20)
@@ -245,30 +303,3 @@ def _spread(op: Op, count: int) -> Op:
 def passthrough(g: Term, *rest: object, **attrs: object) -> Term:
     """The rule of an op that only broadcasts or converts, which is undone for every rule."""
     return g
-
-
-def free(step: Step, *inputs: Spec | None) -> Cost:
-    """The cost of a view."""
-    return Cost(launches=0)
-
-
-def streaming(step: Step, *inputs: Spec | None) -> Cost:
-    """The cost of one pass over the inputs and the output."""
-    return Cost(flops=step.out.size, bytes=sum(x.nbytes for x in (*inputs, step.out) if x))
-
-
-def blockwise(step: Step, *inputs: Spec | None, flops: int = 1) -> Cost:
-    """The same, for `flops` an element and with temporaries that are the size of a block."""
-    size = step.out.size
-    return Cost(flops * size, 0, streaming(step, *inputs).bytes, 1, min(64 * size, 4 << 20))
-
-
-def in_hand(count: int, each: int) -> int:
-    """The scratch space for `count` matrices or rows that need `each` bytes."""
-    return min(count * each, max(WORKSPACE, each))
-
-
-def rowwise(x: Spec, length: int, flops: float, scratch: int) -> Cost:
-    """The cost of working through x in rows. `flops` and `scratch` are for one element."""
-    rows = x.size // max(length, 1)
-    return Cost(flops * x.size, 0, 2 * scratch * x.size, 3, in_hand(rows, scratch * length))

@@ -21,6 +21,7 @@ from ndwire_server.kernels import (
     views,
 )
 from ndwire_server.kernels.device import Kernels
+from ndwire_server.kernels.direct import DirectCalls
 
 _FAMILIES = (
     creation,
@@ -39,3 +40,8 @@ _FAMILIES = (
 )
 
 KERNELS: Kernels = {name: kernel for family in _FAMILIES for name, kernel in family.KERNELS.items()}
+DIRECT_CALLS: DirectCalls = {
+    name: choose
+    for family in _FAMILIES
+    for name, choose in getattr(family, "DIRECT_CALLS", {}).items()
+}

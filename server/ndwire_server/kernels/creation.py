@@ -20,6 +20,7 @@ from ndwire.ops.dtypes import (
 )
 from ndwire.ops.record import Step
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.direct import DirectCall, DirectCalls, when_small
 from ndwire_server.kernels.tiles import Tile, slabs, widened
 
 _WORDS = 2**64
@@ -152,6 +153,16 @@ def _integers(device: Device, step: Step, bits: DeviceArray) -> DeviceArray:
     return _as_integers((bits % (high - low) if high - low < _WORDS else bits) + low % _WORDS, step)
 
 
+def _direct_constant(device: Device, step: Step) -> DirectCall:
+    return DirectCall(partial(device.xp.full, (), step.attrs["value"], step.out.dtype))
+
+
+@when_small
+def _direct_arange(device: Device, step: Step) -> DirectCall | None:
+    counts = step.attrs["start"] == 0 and step.attrs["step"] == 1 and step.out.dtype == INT64
+    return DirectCall(partial(device.xp.arange, step.out.size, dtype=INT64)) if counts else None
+
+
 KERNELS: Kernels = {
     "constant": constant,
     "arange": arange,
@@ -160,3 +171,4 @@ KERNELS: Kernels = {
     "random_normal": partial(_random, _normal),
     "random_integers": partial(_random, _integers),
 }
+DIRECT_CALLS: DirectCalls = {"constant": _direct_constant, "arange": _direct_arange}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ndwire.errors import error
 from ndwire.ops.dtypes import Dtype
+from ndwire.ops.record import Primitive
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 
@@ -24,8 +25,8 @@ TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 class Formula(NamedTuple):
     """Elementwise calls. Values are numbered: the inputs first, and then each call's result."""
 
-    calls: tuple[tuple[Any, ...], ...]
-    """A function's name, and then its operands' numbers."""
+    calls: tuple[tuple[Primitive, tuple[int, ...]], ...]
+    """Each call's op, and its operands' numbers."""
     outputs: tuple[int, ...]
 
 

@@ -3,39 +3,42 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
+from typing import Any
 
 import numpy as np
 
 from ndwire.errors import error
-from ndwire.ops.dtypes import BOOL, FLOAT64, Dtype, is_half, is_inexact, promote, working_dtype
-from ndwire.ops.record import Step
+from ndwire.ops import CATALOGUE
+from ndwire.ops.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    Dtype,
+    is_half,
+    is_inexact,
+    promote,
+    working_dtype,
+)
+from ndwire.ops.record import Primitive, Step
 from ndwire.ops.spec import Spec, result_dtype
 from ndwire_server.kernels.complex_functions import complex_function
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.direct import DirectCall, DirectCalls, when_small
 from ndwire_server.kernels.special import gammaln, polygamma
 from ndwire_server.kernels.tiles import copy, dense, map_into
 from ndwire_server.kernels.vectorised import vectorised
 
 # An input of fewer elements is converted whole, before it is broadcast.
 SMALL = 1 << 14
-LONG_CHOICE = 1 << 13
+# From this many elements, `where` first looks whether its mask is all true or all false.
+_LARGE_WHERE = 1 << 13
+# A remainder takes a turn of a loop for each bit of its quotient, so up to microseconds an element.
+_MAX_DIRECT_REMAINDERS = 1 << 13
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not")
-# The ops that are one function of a device, with NumPy's or SciPy's name for it.
-FUNCTIONS = {
-    name: name
-    for name in (
-        *("add", "subtract", "multiply", "divide", "remainder", "negative", "positive", "abs"),
-        *("sign", "square", "sqrt", "reciprocal", "maximum", "minimum", "hypot", "copysign"),
-        *("nextafter", "exp", "log", "log1p", "log2", "log10", "logaddexp", "sin", "cos"),
-        *("tan", "sinh", "cosh", "tanh", "isfinite", "isinf", "isnan", "signbit", "bitwise_and"),
-        *("bitwise_or", "bitwise_xor", "erf", "expit", "gammaln", *_COMPARISONS, *_LOGICAL),
-    )
-} | {
-    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
-    **{f"bitwise_{name}": name for name in ("invert", "left_shift", "right_shift")},
-}
+_UFUNC_OPS = [name for name, op in CATALOGUE.items() if isinstance(op, Primitive) and op.ufunc]
 
 
 def promoted(device: Device, spec: Spec | None, x: DeviceArray, dtype: Dtype) -> DeviceArray:
@@ -63,17 +66,17 @@ def operand_dtypes(step: Step) -> list[Dtype]:
 
 def block_function(device: Device, step: Step) -> Callable[..., object]:
     """`f(*operands, out=)`, which converts its operands and computes one block of the result."""
-    function = _MAKERS[step.op.name](device, step)
+    function = _BLOCK_FUNCTIONS[step.op.name](device, step)
     # The next float is the one thing that float32 cannot work out for half precision.
     widens = step.op.name != "nextafter"
     dtypes = operand_dtypes(step)
     working = [working_dtype(dtype) if widens else dtype for dtype in dtypes]
     is_narrow = widens and is_half(step.out.dtype)
-    arriving = [
+    incoming = [
         dtype if spec.size < SMALL else spec.dtype
         for spec, dtype in zip(filter(None, step.inputs), dtypes, strict=True)
     ]
-    if arriving == working and not is_narrow:
+    if incoming == working and not is_narrow:
         return function
 
     def apply(*parts: DeviceArray, out: DeviceArray) -> None:
@@ -94,7 +97,7 @@ def block_function(device: Device, step: Step) -> Callable[..., object]:
 def is_blockwise(step: Step) -> bool:
     """Whether `block_function` alone computes it, and cannot fail."""
     name = step.op.name
-    if name not in _MAKERS or (
+    if name not in _BLOCK_FUNCTIONS or (
         name in ("pow", "conj", *_ROUNDING) and not is_inexact(step.out.dtype)
     ):
         return False
@@ -102,7 +105,7 @@ def is_blockwise(step: Step) -> bool:
     return not any(x.weak and x.dtype != dtype and dtype.kind in "iu" for x, dtype in pairs)
 
 
-def _map(device: Device, step: Step, *inputs: DeviceArray) -> DeviceArray:
+def _map_blocks(device: Device, step: Step, *inputs: DeviceArray) -> DeviceArray:
     operands = [
         promoted(device, spec, x, dtype) if x.size < SMALL else x
         for spec, x, dtype in zip(step.inputs, inputs, operand_dtypes(step), strict=True)
@@ -117,9 +120,10 @@ def _by_name(name: str, device: Device, step: Step) -> Callable[..., object]:
     return device.function(name)
 
 
-def named_function(device: Device, step: Step) -> Callable[..., DeviceArray]:
-    """The function of an op in `FUNCTIONS`."""
-    name = FUNCTIONS[step.op.name]
+def _ufunc(device: Device, step: Step) -> Callable[..., DeviceArray]:
+    """The function of an op in `_UFUNC_OPS`."""
+    name = step.op.ufunc
+    assert name
     if device.kind == "cpu" and (function := vectorised(step)):
         return function
     if name == "gammaln" and step.out.dtype == FLOAT64:
@@ -127,7 +131,7 @@ def named_function(device: Device, step: Step) -> Callable[..., DeviceArray]:
     return complex_function(device, name) if step.out.dtype.kind == "c" else device.function(name)
 
 
-def _unrepeated(x: DeviceArray) -> DeviceArray:
+def _unbroadcast(x: DeviceArray) -> DeviceArray:
     """A host array with size 1 along each axis that it is broadcast along."""
     return x[*[slice(None if stride else 1) for stride in x.strides], ...]
 
@@ -144,7 +148,7 @@ def _power(device: Device, step: Step) -> Callable[..., object]:
         if x2.size == 1:
             may_root = x2.item() == 0.5
         else:
-            exponents = _unrepeated(x2)
+            exponents = _unbroadcast(x2)
             may_root = exponents.size < out.size and (exponents == 0.5).any()
         if may_root and x1.size and not x1.min() > 0:
             x1 = xp.where((x2 == 0.5) & ((x1 == -math.inf) | (x1 == 0)), xp.abs(x1), x1)
@@ -168,19 +172,21 @@ def _floor_divide(device: Device, x1: DeviceArray, x2: DeviceArray) -> DeviceArr
     return device.xp.where(device.xp.isinf(x1) | device.xp.isinf(x2), x1 / x2, quotient)
 
 
-def uniform_choice(condition: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> DeviceArray | None:
+def _uniform_selection(
+    condition: DeviceArray, x1: DeviceArray, x2: DeviceArray
+) -> DeviceArray | None:
     """The operand that a host mask chooses everywhere, if it does and the choice is a long one.
 
     Gradient rules mask what seldom needs it, and a look at the mask costs far less than `where`.
     """
-    if max(x1.size, x2.size) < LONG_CHOICE:
+    if max(x1.size, x2.size) < _LARGE_WHERE:
         return None
-    mask = _unrepeated(condition)
+    mask = _unbroadcast(condition)
     return x1 if mask.all() else None if mask.any() else x2
 
 
 def _where(device: Device, *operands: DeviceArray) -> DeviceArray:
-    chosen = uniform_choice(*operands) if device.kind == "cpu" else None
+    chosen = _uniform_selection(*operands) if device.kind == "cpu" else None
     return device.xp.where(*operands) if chosen is None else chosen
 
 
@@ -195,11 +201,11 @@ def _expm1(device: Device, x: DeviceArray) -> DeviceArray:
 def _pow(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
     if step.out.dtype.kind == "i" and step.out.size and (least := int(x2.min())) < 0:
         raise error("BAD_VALUE", f"an integer has no power {least}; convert it with astype")
-    return _map(device, step, x1, x2)
+    return _map_blocks(device, step, x1, x2)
 
 
-def _unless_whole(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
-    return _map(device, step, x) if is_inexact(x.dtype) else astype(device, step, x)
+def _round(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    return _map_blocks(device, step, x) if is_inexact(x.dtype) else astype(device, step, x)
 
 
 def astype(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
@@ -207,7 +213,7 @@ def astype(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
 
 
 def conj(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
-    return _map(device, step, x) if x.dtype.kind == "c" else astype(device, step, x)
+    return _map_blocks(device, step, x) if x.dtype.kind == "c" else astype(device, step, x)
 
 
 def real(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
@@ -220,9 +226,50 @@ def imag(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return device.xp.zeros(x.shape, x.dtype)
 
 
+def _large_where(xp: Any, out: Spec, *arrays: DeviceArray) -> DeviceArray:
+    chosen = _uniform_selection(*arrays)
+    if chosen is None or chosen.shape != out.shape:
+        return xp.where(*arrays)
+    return chosen.astype(out.dtype, "C")
+
+
+@when_small
+def _direct_function(device: Device, step: Step, *inputs: Spec) -> DirectCall | None:
+    """Calls a ufunc or `where` directly, if no operand but a Python scalar needs converting."""
+    xp, name, dtypes = device.xp, step.op.name, operand_dtypes(step)
+    if name == "remainder" and step.out.size > _MAX_DIRECT_REMAINDERS:
+        return None
+    function = xp.where if name == "where" else _ufunc(device, step)
+    if name == "where" and device.kind == "cpu" and step.out.size >= _LARGE_WHERE:
+        function = partial(_large_where, xp, step.out)
+    # The libraries combine a mask with real floats just as the kernel would.
+    kinds = sorted(x.dtype.kind for x in inputs if not x.weak)
+    is_masked = (name in ("add", "maximum", "logical_or") and kinds == ["b", "f"]) or (
+        name == "where" and kinds == ["b", "b", "f"] and inputs[0].dtype == BOOL
+    )
+    mismatched = [i for i, x in enumerate(inputs) if x.dtype != dtypes[i]]
+    if is_half(dtypes[-1]) or not (
+        is_masked or all(inputs[i].weak and is_inexact(dtypes[i]) for i in mismatched)
+    ):
+        return None
+    return DirectCall(
+        function if step.out.ndim else lambda *arrays: xp.asarray(function(*arrays)),
+        [(i, dtypes[i]) for i in mismatched if inputs[i].weak],
+    )
+
+
+@when_small
+def _direct_astype(device: Device, step: Step, x: Spec) -> DirectCall | None:
+    dtype = step.out.dtype
+    if dtype not in (FLOAT32, FLOAT64) or x.dtype.kind == "c":
+        return None
+    return DirectCall(methodcaller("astype", dtype, "C", copy=False))
+
+
 _ROUNDING = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
-_MAKERS: dict[str, Callable[[Device, Step], Callable[..., object]]] = {
-    **dict.fromkeys(FUNCTIONS, named_function),
+# For each op, what chooses the `f(*operands, out=)` that computes one block of a step.
+_BLOCK_FUNCTIONS: dict[str, Callable[[Device, Step], Callable[..., object]]] = {
+    **dict.fromkeys(_UFUNC_OPS, _ufunc),
     **{op: partial(_by_name, name) for op, name in _ROUNDING.items()},
     "pow": _power,
     "conj": partial(_by_name, "conjugate"),
@@ -233,11 +280,16 @@ _MAKERS: dict[str, Callable[[Device, Step], Callable[..., object]]] = {
 }
 
 KERNELS: Kernels = {
-    **dict.fromkeys(_MAKERS, _map),
-    **dict.fromkeys(_ROUNDING, _unless_whole),
+    **dict.fromkeys(_BLOCK_FUNCTIONS, _map_blocks),
+    **dict.fromkeys(_ROUNDING, _round),
     "pow": _pow,
     "astype": astype,
     "conj": conj,
     "real": real,
     "imag": imag,
+}
+DIRECT_CALLS: DirectCalls = {
+    **dict.fromkeys(_UFUNC_OPS, _direct_function),
+    "where": _direct_function,
+    "astype": _direct_astype,
 }

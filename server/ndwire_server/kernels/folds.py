@@ -6,11 +6,12 @@ from functools import partial, reduce
 from itertools import takewhile
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ndwire.ops.dtypes import is_half
+from ndwire.ops.dtypes import FLOAT32, FLOAT64, is_half
 from ndwire.ops.families.reduction import reduced_axes, reduced_shape
 from ndwire.ops.record import Step
-from ndwire.ops.spec import Shape
+from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.direct import DirectCall
 from ndwire_server.kernels.tiles import Tile, blocks, slabs, widened
 
 _SMALL = 1 << 14
@@ -97,3 +98,18 @@ def run_reduction(reducer: Reducer, device: Device, step: Step, x: DeviceArray) 
     elif out.size:
         device.assign(out, compute(whole(widened(device, x))))
     return out.reshape(step.out.shape)
+
+
+def is_plain_reduction(step: Step, x: Spec) -> bool:
+    """Says whether a step reduces some elements of float32 or float64, to the same dtype."""
+    has_terms = bool(x.size and reduced_axes(x, step.attrs["axis"]))
+    return has_terms and x.dtype == step.out.dtype and x.dtype in (FLOAT32, FLOAT64)
+
+
+def direct_reduction(reducer: Reducer, device: Device, step: Step, x: Spec) -> DirectCall | None:
+    """Makes a direct call that gives a reducer's arithmetic the whole input as one block."""
+    if not is_plain_reduction(step, x):
+        return None
+    xp, dtype, shape = device.xp, step.out.dtype, step.out.shape
+    compute = reducer(device, step, reduced_axes(x, step.attrs["axis"])).compute
+    return DirectCall(lambda array: xp.asarray(compute(whole(array)), dtype).reshape(shape))

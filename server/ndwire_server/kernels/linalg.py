@@ -5,19 +5,17 @@ The iterative ones require finite elements, because LAPACK may hang on inf.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import numpy as np
 
 from ndwire.errors import error
-from ndwire.ops import find_op
 from ndwire.ops.dtypes import BOOL, COMPLEX128, FLOAT64, Dtype, double_dtype, working_dtype
 from ndwire.ops.families.decompositions import PIVOT
 from ndwire.ops.families.solvers import footprint
-from ndwire.ops.record import Cost, Layout, Primitive, Step
-from ndwire.ops.spec import Shape, Spec
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Shape
 from ndwire_server.kernels import elimination, spectrum
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.elimination import adjoint
@@ -247,7 +245,7 @@ def pinv(device: Device, step: Step, x: DeviceArray, rtol: DeviceArray) -> tuple
     return _fill(device, step, inverses)
 
 
-def regular_or(device: Device, step: Step, x: DeviceArray, mask: DeviceArray) -> DeviceArray:
+def nonsingular_or(device: Device, step: Step, x: DeviceArray, mask: DeviceArray) -> DeviceArray:
     """`isfinite(slogdet(x).logabsdet) | mask`. It factors only where the mask is false."""
     xp, out = device.xp, mask.astype(BOOL, "C")
     if xp.count_nonzero(out) == out.size:
@@ -261,20 +259,6 @@ def regular_or(device: Device, step: Step, x: DeviceArray, mask: DeviceArray) ->
     in_groups(device, len(rest), footprint(step.attrs["slogdet"])[1], work)
     return out
 
-
-def _regular_or_cost(step: Step, x: Spec, mask: Spec) -> Cost:
-    cost = _SLOGDET.cost(step.attrs["slogdet"], x)
-    return cost._replace(scratch=cost.scratch + 9 * mask.size)
-
-
-_SLOGDET = cast(Primitive, find_op("slogdet"))
-REGULAR_OR = replace(
-    cast(Primitive, find_op("logical_or")),
-    cost=_regular_or_cost,
-    layout=Layout.DENSE,
-    name="regular_or",
-)
-"""The op of `regular_or`, which only plans use. Its attribute is the step that it replaces."""
 
 KERNELS: Kernels = {
     "solve": solve,

@@ -4,12 +4,22 @@ import math
 
 import numpy as np
 
-from ndwire.ops.dtypes import FLOAT64, INT64, Dtype, double_dtype, is_inexact, working_dtype
+from ndwire.ops.dtypes import (
+    FLOAT64,
+    INT64,
+    Dtype,
+    double_dtype,
+    is_half,
+    is_inexact,
+    working_dtype,
+)
 from ndwire.ops.families.matmul import Factor, product_factors, repays_floats
 from ndwire.ops.record import Step
-from ndwire.ops.spec import Shape
+from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.direct import DirectCall, DirectCalls, is_small
 from ndwire_server.kernels.exponents import all_finite, has_huge, has_tiny
+from ndwire_server.kernels.ranges import trapping_context
 from ndwire_server.kernels.tiles import blocks, copy, dense, grid, leading_cuts, product_tile
 
 # A part is worth a thread if it has this many multiplications, or reads this many elements.
@@ -20,6 +30,7 @@ _MAGNIFYING = 16
 # Looking for overflow costs little in a result this small, or beside sums this long.
 _CHECKED_ELEMENTS = 1 << 16
 _CHECKED_TERMS = 128
+_MAX_DIRECT_MULTIPLICATIONS = 1 << 22
 _RANGES = {char: (float(np.finfo(char).tiny), float(np.finfo(char).max)) for char in "fd"}
 
 
@@ -107,12 +118,12 @@ def _apply_alpha(
         device.assign(part, xp.where(is_lost(part) & xp.isfinite(again), again, part))
 
 
-def recovers_overflow(device: Device, dtype: Dtype) -> bool:
+def _recovers_overflow(device: Device, dtype: Dtype) -> bool:
     """Whether a wider dtype can hold the terms, and looking needs no wait for a GPU."""
     return device.kind == "cpu" and dtype.char in "fF"
 
 
-def recover_overflow(
+def _recover_overflow(
     device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray
 ) -> DeviceArray:
     """Recomputes in double precision the elements of `out = a @ b` whose terms overflowed."""
@@ -170,14 +181,70 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
     out = product(device, a, b, device.empty(shape, dtype))
     if step.attrs["alpha"] != 1:
         _apply_alpha(device, a, b, out, step.attrs["alpha"])
-    elif recovers_overflow(device, dtype) and (
+    elif _recovers_overflow(device, dtype) and (
         out.size <= _CHECKED_ELEMENTS or inner >= _CHECKED_TERMS or shape[-2:] == (1, 1)
     ):
-        recover_overflow(device, a, b, out)
+        _recover_overflow(device, a, b, out)
     if through_floats:
         # A float that is out of range does not wrap as an integer does.
         out = dense(device, out, INT64)
     return dense(device, out, result.dtype).reshape(result.shape)
 
 
+def _direct_small_product(device: Device, step: Step, x: Spec, y: Spec) -> DirectCall | None:
+    """Calls the library's `matmul`, for small matrices of one float dtype and no `alpha`."""
+    xp, attrs, out = device.xp, step.attrs, step.out
+    is_plain = x.dtype == y.dtype and is_inexact(x.dtype) and attrs["alpha"] == 1
+    if not is_plain or min(x.ndim, y.ndim) < 2 or not x.size * y.size:
+        return None
+    swap_x, swap_y = attrs["transpose_x"], attrs["transpose_y"]
+    if out.size * x.shape[-2 if swap_x else -1] > _MAX_DIRECT_MULTIPLICATIONS:
+        return None
+
+    def swapped(a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        return xp.matmul(a.swapaxes(-1, -2) if swap_x else a, b.swapaxes(-1, -2) if swap_y else b)
+
+    plain = swapped if swap_x or swap_y else xp.matmul
+    if not _recovers_overflow(device, out.dtype):
+        return DirectCall(plain)
+
+    trapping, wide = trapping_context(False).copy, double_dtype(out.dtype)
+
+    # `with_fallback` passes on any arguments, which would add a third to the smallest products.
+    def checked(a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        try:
+            return trapping().run(plain, a, b)
+        except FloatingPointError:
+            narrow, again = plain(a, b), plain(a.astype(wide), b.astype(wide))
+            return xp.where(xp.isfinite(narrow), narrow, again.astype(out.dtype))
+
+    return DirectCall(checked)
+
+
+def _direct_row_times_matrix(device: Device, step: Step, x: Spec, y: Spec) -> DirectCall | None:
+    """Multiplies one row by a large matrix in a single BLAS call, as a language model does."""
+    xp, out = device.xp, step.out
+    is_plain = x.dtype == y.dtype and step.attrs["alpha"] == 1 and not step.attrs["transpose_y"]
+    if not is_plain or is_half(x.dtype) or y.ndim != 2 or (x.size, out.size) != y.shape:
+        return None
+    multiply = device.times_vector(y.shape[::-1], out.dtype)
+    if not multiply:
+        return None
+    recovers = _recovers_overflow(device, out.dtype)
+
+    def times_matrix(a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        result = multiply(b.T, a, xp.empty(out.shape, out.dtype))
+        if recovers:
+            _recover_overflow(device, a.reshape(1, -1), b, result.reshape(1, -1))
+        return result
+
+    return DirectCall(times_matrix)
+
+
+def _direct_matmul(device: Device, step: Step, x: Spec, y: Spec) -> DirectCall | None:
+    choose = _direct_small_product if is_small(step) else _direct_row_times_matrix
+    return choose(device, step, x, y)
+
+
 KERNELS: Kernels = {"matmul": matmul}
+DIRECT_CALLS: DirectCalls = {"matmul": _direct_matmul}

@@ -21,7 +21,16 @@ from ndwire.ops.families.reduction import degrees_of_freedom, reduced_count
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.folds import Fold, Reducer, Reduction, in_pieces, run_reduction, whole
+from ndwire_server.kernels.direct import DirectCalls, when_small
+from ndwire_server.kernels.folds import (
+    Fold,
+    Reducer,
+    Reduction,
+    direct_reduction,
+    in_pieces,
+    run_reduction,
+    whole,
+)
 from ndwire_server.kernels.ranges import exponent_of, is_within, larger_part, ldexp
 
 # The most terms that are added in single precision: by BLAS, over many accumulators, and in one.
@@ -182,5 +191,8 @@ def _spread(device: Device, step: Step, axes: Shape) -> Reduction:
     return Reduction(compute)
 
 
-REDUCERS: dict[str, Reducer] = {"vector_norm": _norm, "var": _spread, "std": _spread}
-KERNELS: Kernels = {name: partial(run_reduction, reducer) for name, reducer in REDUCERS.items()}
+_REDUCERS: dict[str, Reducer] = {"vector_norm": _norm, "var": _spread, "std": _spread}
+KERNELS: Kernels = {name: partial(run_reduction, reducer) for name, reducer in _REDUCERS.items()}
+DIRECT_CALLS: DirectCalls = {
+    name: when_small(partial(direct_reduction, reducer)) for name, reducer in _REDUCERS.items()
+}

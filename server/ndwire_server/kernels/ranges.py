@@ -23,7 +23,7 @@ _MAX_EXPONENT = 4096
 
 
 @cache
-def _trapping(underflow: bool) -> Context:
+def trapping_context(underflow: bool) -> Context:
     """A context in which NumPy raises. Entering a copy is several times faster than `errstate`."""
     context = Context()
     context.run(np.seterr, all="ignore", over="raise", under="raise" if underflow else "ignore")
@@ -41,7 +41,7 @@ def with_fallback(
 
     With `underflow`, that counts too. The function holds nothing of this run, so it may be kept.
     """
-    xp, context = device.xp, _trapping(underflow)
+    xp, context = device.xp, trapping_context(underflow)
 
     def by_flags(*arguments: Any, **options: Any) -> DeviceArray:
         try:

@@ -6,12 +6,21 @@ from functools import partial
 from operator import methodcaller
 from typing import Any
 
-from ndwire.ops.dtypes import BOOL, Dtype, double_dtype, is_inexact, working_dtype
+from ndwire.ops.dtypes import BOOL, FLOAT64, Dtype, double_dtype, is_inexact, working_dtype
 from ndwire.ops.families.reduction import may_leave_range, reduced_axes, reduced_count
 from ndwire.ops.record import Step
-from ndwire.ops.spec import Shape
+from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.folds import Fold, Reducer, Reduction, in_pieces, run_reduction
+from ndwire_server.kernels.direct import DirectCall, DirectCalls, when_small
+from ndwire_server.kernels.folds import (
+    Fold,
+    Reducer,
+    Reduction,
+    direct_reduction,
+    in_pieces,
+    is_plain_reduction,
+    run_reduction,
+)
 from ndwire_server.kernels.ranges import Scaled, frexp, ldexp, scaled_product, with_fallback
 from ndwire_server.kernels.tiles import copy, map_rows, widened
 
@@ -92,7 +101,7 @@ def _prod(device: Device, step: Step, axes: Shape) -> Reduction:
     return Reduction(plain, copies=False)
 
 
-REDUCERS: dict[str, Reducer] = {
+_REDUCERS: dict[str, Reducer] = {
     **dict.fromkeys(_COMBINE, _selection),
     "sum": _sum,
     "mean": _sum,
@@ -107,7 +116,7 @@ def _reduce(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     if not x.size:
         value = device.xp.full((), _OF_NOTHING.get(name, 0))
         return copy(device, device.xp.broadcast_to(value, step.out.shape), step.out.dtype)
-    return run_reduction(REDUCERS[name], device, step, x)
+    return run_reduction(_REDUCERS[name], device, step, x)
 
 
 def _position(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
@@ -173,10 +182,57 @@ def _running(name: str, initial: int, device: Device, step: Step, x: DeviceArray
     return out
 
 
+@when_small
+def _direct_extreme(device: Device, step: Step, x: Spec) -> DirectCall | None:
+    if not is_plain_reduction(step, x):
+        return None
+    xp, axes = device.xp, reduced_axes(x, step.attrs["axis"])
+    extreme = methodcaller(step.op.name, axis=axes, keepdims=step.attrs["keepdims"])
+    return DirectCall(lambda array: xp.asarray(extreme(array)))
+
+
+@when_small
+def _direct_sum(device: Device, step: Step, x: Spec) -> DirectCall | None:
+    """Calls the library's sum for `sum` or `mean`, and the full arithmetic only if that overflows.
+
+    These are so common and so short that a few more Python calls would show.
+    """
+    if not (full := direct_reduction(_sum, device, step, x)):
+        return None
+    xp, dtype, axes = device.xp, step.out.dtype, reduced_axes(x, step.attrs["axis"])
+    options = {"axis": axes, "dtype": FLOAT64, "keepdims": step.attrs["keepdims"]}
+    is_cpu, count = device.kind == "cpu", reduced_count(x, axes) if step.op.name == "mean" else 1
+    total = partial(xp.add.reduce, **options) if is_cpu else methodcaller("sum", **options)
+
+    def plain(array: DeviceArray) -> DeviceArray:
+        return xp.asarray(total(array) / count if count > 1 else total(array), dtype)
+
+    if dtype == FLOAT64:
+        return DirectCall(with_fallback(device, plain, full.function, underflow=False))
+    return DirectCall(plain)
+
+
+@when_small
+def _direct_any_or_all(device: Device, step: Step, x: Spec) -> DirectCall | None:
+    if device.kind != "cpu":
+        return None
+    xp, axes = device.xp, reduced_axes(x, step.attrs["axis"])
+    test = methodcaller(step.op.name, axis=axes, keepdims=step.attrs["keepdims"])
+    # NumPy pays for each run along the innermost axis, so the longer end goes there.
+    order = "F" if x.shape[:1] > x.shape[-1:] else "C"
+    return DirectCall(lambda array: xp.asarray(test(array.astype(BOOL, order)), order="C"))
+
+
 KERNELS: Kernels = {
-    **dict.fromkeys(REDUCERS, _reduce),
+    **dict.fromkeys(_REDUCERS, _reduce),
     "argmax": _position,
     "argmin": _position,
     "cumulative_sum": partial(_running, "cumsum", 0),
     "cumulative_prod": partial(_running, "cumprod", 1),
+}
+DIRECT_CALLS: DirectCalls = {
+    **dict.fromkeys(("max", "min"), _direct_extreme),
+    **dict.fromkeys(("sum", "mean"), _direct_sum),
+    **dict.fromkeys(("any", "all"), _direct_any_or_all),
+    "prod": when_small(partial(direct_reduction, _prod)),
 }

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ndwire.ops.costs import ROW_BYTES, WORKSPACE
 from ndwire.ops.dtypes import FLOAT16, FLOAT32, Dtype, is_half, working_dtype
-from ndwire.ops.record import ROW_BYTES, WORKSPACE
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels.device import Device, DeviceArray
 

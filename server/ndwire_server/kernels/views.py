@@ -1,8 +1,12 @@
 """Kernels that only change how memory is indexed."""
 
+from operator import itemgetter, methodcaller
+
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.direct import DirectCall, DirectCalls
 from ndwire_server.kernels.tiles import copy
 
 
@@ -28,10 +32,32 @@ def stop_gradient(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return x
 
 
+def _direct_reshape(device: Device, step: Step, x: Spec, shape_tensor: Spec | None) -> DirectCall:
+    return DirectCall(methodcaller("reshape", step.out.shape))
+
+
+def _direct_permute_dims(device: Device, step: Step, x: Spec) -> DirectCall:
+    return DirectCall(methodcaller("transpose", step.attrs["axes"]))
+
+
+def _direct_slice(device: Device, step: Step, x: Spec) -> DirectCall | None:
+    return DirectCall(itemgetter((*slices(step.attrs), ...))) if step.op.is_view else None
+
+
+def _direct_stop_gradient(device: Device, step: Step, x: Spec) -> DirectCall:
+    return DirectCall(lambda array: array)
+
+
 KERNELS: Kernels = {
     "reshape": reshape,
     "expand_as": expand_as,
     "permute_dims": permute_dims,
     "slice": slice_,
     "stop_gradient": stop_gradient,
+}
+DIRECT_CALLS: DirectCalls = {
+    "reshape": _direct_reshape,
+    "permute_dims": _direct_permute_dims,
+    "slice": _direct_slice,
+    "stop_gradient": _direct_stop_gradient,
 }

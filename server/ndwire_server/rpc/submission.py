@@ -27,7 +27,7 @@ def _check_graph(graph: job_pb2.JobGraph, limits: WorkLimits) -> None:
     for node in read_nodes(graph.graph):
         op = find_op(node.op)
         try:
-            limits.check_iterations(op.with_defaults(node.attrs).get("power_iters") or 0)
+            limits.check_iterations(op.iterations(op.with_defaults(node.attrs)))
         except Error as cause:
             raise within(op.name, cause) from None
 

@@ -35,7 +35,7 @@ class WorkLimits(NamedTuple):
             )
 
     def check(self, plan: Plan) -> None:
-        self.check_iterations(plan.power_iters)
+        self.check_iterations(plan.iterations)
         if (seconds := one_core_seconds(plan.cost)) > self.core_seconds:
             raise error(
                 "WORK_LIMIT",

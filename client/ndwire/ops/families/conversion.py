@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import blockwise_cost, streaming_cost
 from ndwire.ops.dtypes import Dtype, outranks, real_dtype
 from ndwire.ops.families.elementwise import REAL, elementwise
-from ndwire.ops.record import Composite, Input, Primitive, X, blockwise, passthrough, streaming
+from ndwire.ops.record import Composite, Input, Primitive, X, passthrough
 from ndwire.ops.spec import Spec, broadcast_all, require_convertible, require_kind, result_dtype
 from ndwire.ops.term import Term
 
@@ -41,41 +43,48 @@ OPS = (
         "Floats are truncated toward zero to make integers. NaN, or a float outside the integer's "
         "range, gives an unspecified value that may differ between devices. A complex tensor "
         "converts only to complex or bool.",
-        (Input("x", "A tensor.", vjp=passthrough),),
-        _infer_astype,
-        streaming,
+        inputs=(Input("x", "A tensor.", vjp=passthrough),),
+        infer=_infer_astype,
+        cost=streaming_cost,
         attributes=(Attribute("dtype", "dtype", "The result's dtype.", required=True),),
+        batching=batching.ELEMENTWISE,
+        is_elementwise=True,
     ),
-    elementwise("conj", "The complex conjugate.", x=lambda g, *_: g.conj()),
-    elementwise("real", "The real part.", result=real_dtype, x=passthrough),
+    elementwise("conj", "The complex conjugate.", ufunc=False, x=lambda g, *_: g.conj()),
+    elementwise("real", "The real part.", result=real_dtype, ufunc=False, x=passthrough),
     elementwise(
         "imag",
         "The imaginary part, which is 0 for a real tensor.",
         result=real_dtype,
+        ufunc=False,
         x=lambda g, *_: g * 1j,
     ),
     Primitive(
         "where",
         "x1 where the condition is non-zero, and x2 elsewhere.",
         "The three broadcast.",
-        (
+        inputs=(
             Input("condition", "A tensor."),
             Input("x1", "A tensor or scalar.", vjp=lambda g, out, mask, *_: mask.choose(g, 0)),
             Input("x2", "A tensor or scalar.", vjp=lambda g, out, mask, *_: mask.choose(0, g)),
         ),
-        _infer_where,
-        blockwise,
+        infer=_infer_where,
+        cost=blockwise_cost,
+        batching=batching.ELEMENTWISE,
+        is_elementwise=True,
+        is_selection=True,
+        returns_new_memory=True,
     ),
     Composite(
         "clip",
         "Limits each element to a range.",
         "The result has x's dtype, unless a bound is of a higher kind, such as a float for "
         "integers. NaN in any input gives NaN.",
-        (
+        inputs=(
             X,
             Input("min", "The lower bound.", optional=True, flows=True),
             Input("max", "The upper bound.", optional=True, flows=True),
         ),
-        _clip,
+        expand=_clip,
     ),
 )

@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import blockwise_cost
 from ndwire.ops.dtypes import FLOAT64, INT64, UINT64, Dtype, double_dtype, is_inexact
-from ndwire.ops.record import Composite, Cost, Input, Primitive, Reads, X, blockwise
+from ndwire.ops.record import Composite, Cost, Input, Primitive, Reads, X
 from ndwire.ops.spec import (
     Shape,
     Spec,
@@ -24,7 +25,7 @@ DTYPE = Attribute("dtype", "dtype", "The result's dtype: float64 if unset.")
 _LIKE = Input("x", "Gives the shape. Its elements are not read.", reads=Reads.SPEC)
 _LIKE_DTYPE = Attribute("dtype", "dtype", "The result's dtype: x's if unset.")
 _FILL = Input("fill_value", "A scalar, or a tensor that broadcasts to the shape.", flows=True)
-_DIAGONAL = Attribute("k", "int", "The diagonal: positive above the main one.", 0)
+_DIAGONAL = Attribute("k", "int", "The diagonal: positive above the main one.", default=0)
 _VIEW = "On the server the result is a view of one element."
 
 
@@ -46,8 +47,8 @@ def _filled(name: str, number: int, summary: str) -> tuple[Composite, Composite]
 
     alike = f"`{name}` with the shape of x."
     return (
-        Composite(name, summary, _VIEW, (), expand, attributes=(SHAPE, DTYPE)),
-        Composite(f"{name}_like", alike, "", (_LIKE,), like, attributes=(_LIKE_DTYPE,)),
+        Composite(name, summary, _VIEW, inputs=(), expand=expand, attributes=(SHAPE, DTYPE)),
+        Composite(f"{name}_like", alike, inputs=(_LIKE,), expand=like, attributes=(_LIKE_DTYPE,)),
     )
 
 
@@ -120,17 +121,16 @@ def _triangle(name: str, side: str, comparison: str) -> Composite:
         return _against_diagonal(x.emit, comparison, x.shape[-2], x.shape[-1], k).choose(x, False)
 
     summary = f"Each matrix with zeros {side} a diagonal."
-    return Composite(name, summary, "", (X,), expand, attributes=(_DIAGONAL,))
+    return Composite(name, summary, inputs=(X,), expand=expand, attributes=(_DIAGONAL,))
 
 
 OPS = (
     Primitive(
         "constant",
         "A weak scalar, like a Python number among the inputs.",
-        "",
-        (),
-        lambda value: Spec(np.asarray(value).dtype, (), weak=True),
-        lambda step: Cost(),
+        inputs=(),
+        infer=lambda value: Spec(np.asarray(value).dtype, (), weak=True),
+        cost=lambda step: Cost(),
         attributes=(Attribute("value", "number", "The number.", required=True),),
     ),
     *_filled("zeros", 0, "A tensor of zeros."),
@@ -140,29 +140,27 @@ OPS = (
         "full",
         "A tensor of one value.",
         _VIEW,
-        (_FILL,),
-        _full,
+        inputs=(_FILL,),
+        expand=_full,
         attributes=(SHAPE, Attribute("dtype", "dtype", "If unset, that of fill_value.")),
     ),
     Composite(
         "full_like",
         "`full` with the shape of x.",
-        "",
-        (_LIKE, _FILL),
-        lambda x, fill, dtype: _full(fill, shape=x.shape, dtype=dtype_or(dtype, x.dtype)),
+        inputs=(_LIKE, _FILL),
+        expand=lambda x, fill, dtype: _full(fill, shape=x.shape, dtype=dtype_or(dtype, x.dtype)),
         attributes=(_LIKE_DTYPE,),
     ),
     Primitive(
         "arange",
         "start + i * step, for as long as that falls short of stop.",
-        "",
-        (),
-        _infer_arange,
-        blockwise,
+        inputs=(),
+        infer=_infer_arange,
+        cost=blockwise_cost,
         attributes=(
-            Attribute("start", "number", "The first element.", 0),
+            Attribute("start", "number", "The first element.", default=0),
             Attribute("stop", "number", "The end, which is left out.", required=True),
-            Attribute("step", "number", "The distance between elements.", 1),
+            Attribute("step", "number", "The distance between elements.", default=1),
             Attribute("dtype", "dtype", "If unset, int64 for three integers, or else float64."),
         ),
     ),
@@ -172,24 +170,23 @@ OPS = (
         "They are computed in double precision, and rounded down for an integer dtype. Integers "
         "between integer ends are exact. If an end is beyond 2**53, both are first rounded down to "
         "integers, and the float nearest to the dtype's greatest integer stands for it.",
-        (
+        inputs=(
             Input("start", "A scalar.", vjp=partial(_linspace_vjp, True)),
             Input("stop", "A scalar.", vjp=partial(_linspace_vjp, False)),
         ),
-        _infer_linspace,
-        blockwise,
+        infer=_infer_linspace,
+        cost=blockwise_cost,
         attributes=(
             Attribute("num", "int", "How many.", required=True),
-            Attribute("endpoint", "bool", "Whether the last is stop.", True),
+            Attribute("endpoint", "bool", "Whether the last is stop.", default=True),
             Attribute("dtype", "dtype", "If unset, float64 or complex128."),
         ),
     ),
     Composite(
         "eye",
         "A matrix with ones on a diagonal.",
-        "",
-        (),
-        _eye,
+        inputs=(),
+        expand=_eye,
         attributes=(
             Attribute("n_rows", "int", "The number of rows.", required=True),
             Attribute("n_cols", "int", "The number of columns: n_rows if unset."),

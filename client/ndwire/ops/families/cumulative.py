@@ -1,6 +1,8 @@
 """Running totals along an axis, and the differences that undo them."""
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import rowwise_cost
 from ndwire.ops.dtypes import Dtype, double_dtype
 from ndwire.ops.families.reduction import (
     TOTAL_DTYPE,
@@ -9,7 +11,7 @@ from ndwire.ops.families.reduction import (
     times_unless_zero,
     total_dtype,
 )
-from ndwire.ops.record import Composite, Cost, Input, Primitive, Rule, Step, X, rowwise
+from ndwire.ops.record import Composite, Cost, Input, Primitive, Step, VjpRule, X
 from ndwire.ops.spec import Spec, invalid, normalise_axis, resized
 from ndwire.ops.term import Term
 
@@ -25,7 +27,7 @@ def _infer(x: Spec, *, axis: int | None, dtype: Dtype | None, include_initial: b
 
 
 def _cost(step: Step, x: Spec) -> Cost:
-    return rowwise(
+    return rowwise_cost(
         x, x.shape[step.attrs["axis"] or 0], 200, 32 if step.out.dtype.kind == "c" else 16
     )
 
@@ -80,20 +82,23 @@ def _diff(x: Term, prepend: Term | None, append: Term | None, *, axis: int, n: i
     return x.astype(dtype)
 
 
-def _running(name: str, summary: str, vjp: Rule) -> Primitive:
+def _running(name: str, summary: str, vjp: VjpRule) -> Primitive:
     return Primitive(
         name,
         summary,
         TOTALS,
-        (Input("x", "A tensor with at least one axis.", vjp=vjp),),
-        _infer,
-        _cost,
+        inputs=(Input("x", "A tensor with at least one axis.", vjp=vjp),),
+        infer=_infer,
+        cost=_cost,
         widens=True,
         attributes=(
             Attribute("axis", "int", "It may be unset if x is 1-D."),
             TOTAL_DTYPE,
-            Attribute("include_initial", "bool", "Start with the total of no elements.", False),
+            Attribute(
+                "include_initial", "bool", "Start with the total of no elements.", default=False
+            ),
         ),
+        batching=batching.ALONG_AXIS,
     )
 
 
@@ -104,15 +109,15 @@ OPS = (
         "diff",
         "Each element less the one before it.",
         "For bool, whether the two differ.",
-        (
+        inputs=(
             X,
             Input("prepend", "Joined to x's start first.", optional=True, flows=True),
             Input("append", "Joined to x's end first.", optional=True, flows=True),
         ),
-        _diff,
+        expand=_diff,
         attributes=(
-            Attribute("axis", "int", "The axis.", -1),
-            Attribute("n", "int", "How many times to take differences.", 1),
+            Attribute("axis", "int", "The axis.", default=-1),
+            Attribute("n", "int", "How many times to take differences.", default=1),
         ),
     ),
 )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import TypeAlias
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import complex_dtype, float_limits, inexact_dtype, real_dtype
 from ndwire.ops.families.solvers import (
@@ -14,7 +15,7 @@ from ndwire.ops.families.solvers import (
     solver_cost,
     times_adjoint,
 )
-from ndwire.ops.record import OUT, Composite, Input, Layout, Output, Primitive, Rule, X
+from ndwire.ops.record import OUT, Composite, Input, Layout, Output, Primitive, VjpRule, X
 from ndwire.ops.spec import Spec, require_matrices
 from ndwire.ops.term import Term
 
@@ -236,25 +237,27 @@ def _decomposition(
     name: str,
     summary: str,
     doc: str,
+    *,
     infer: Callable[..., Spec | tuple[Spec, ...]],
-    vjp: Rule,
+    vjp: VjpRule,
     effort: float,
-    *attributes: Attribute,
+    attributes: tuple[Attribute, ...] = (),
     **outputs: str,
 ) -> Primitive:
     return Primitive(
         name,
         summary,
         f"{doc} NaN or inf in an element that is used is an error. {DOUBLE}".strip(),
-        (Input("x", "A matrix, or a stack of them.", vjp=vjp),),
-        infer,
-        partial(solver_cost, effort=effort),
-        Layout.DENSE,
+        inputs=(Input("x", "A matrix, or a stack of them.", vjp=vjp),),
+        infer=infer,
+        cost=partial(solver_cost, effort=effort),
+        layout=Layout.DENSE,
         widens=True,
         # cuSOLVER's general eigensolver needs a recent CUDA, and orders its results differently.
         cpu_only=name == "eig",
         attributes=attributes,
         outputs=tuple(Output(*each) for each in outputs.items()) or OUT,
+        batching=batching.MATRICES,
     )
 
 
@@ -273,10 +276,14 @@ OPS = (
         "cholesky",
         "The lower triangular L with x = L @ Lᴴ.",
         f"{_TRIANGLE} A matrix that is not positive definite is an error.",
-        _infer_cholesky,
-        _cholesky_vjp,
-        1,
-        Attribute("upper", "bool", "Use the upper triangle instead, and return Lᴴ.", False),
+        infer=_infer_cholesky,
+        vjp=_cholesky_vjp,
+        effort=1,
+        attributes=(
+            Attribute(
+                "upper", "bool", "Use the upper triangle instead, and return Lᴴ.", default=False
+            ),
+        ),
     ),
     _decomposition(
         "qr",
@@ -284,10 +291,14 @@ OPS = (
         "The gradient needs the columns of x to be independent, up to the last one whose "
         "cotangent in Q or R is not 0. `complete` adds to Q any columns that make it square. "
         f"{_EXTRA}",
-        _infer_qr,
-        _qr_vjp,
-        4,
-        Attribute("mode", "text", "Q's shape.", "reduced", choices=("reduced", "complete")),
+        infer=_infer_qr,
+        vjp=_qr_vjp,
+        effort=4,
+        attributes=(
+            Attribute(
+                "mode", "text", "Q's shape.", default="reduced", choices=("reduced", "complete")
+            ),
+        ),
         Q="Orthonormal columns.",
         R="Upper triangular.",
     ),
@@ -296,10 +307,10 @@ OPS = (
         "x = U @ diag(S) @ Vh.",
         f"For the columns of U: {_SIGNS} `full_matrices` adds any vectors that make U and Vh "
         f"square. {_EXTRA}",
-        _infer_svd,
-        _svd_vjp,
-        20,
-        Attribute("full_matrices", "bool", "Make U and Vh square.", True),
+        infer=_infer_svd,
+        vjp=_svd_vjp,
+        effort=20,
+        attributes=(Attribute("full_matrices", "bool", "Make U and Vh square.", default=True),),
         U="Orthonormal columns.",
         S="The singular values, largest first.",
         Vh="Orthonormal rows.",
@@ -308,17 +319,17 @@ OPS = (
         "svdvals",
         "The singular values, largest first.",
         "",
-        lambda x: _infer_svd(x, full_matrices=False)[1],
-        _svdvals_vjp,
-        20,
+        infer=lambda x: _infer_svd(x, full_matrices=False)[1],
+        vjp=_svdvals_vjp,
+        effort=20,
     ),
     _decomposition(
         "eigh",
         "The eigenvalues and eigenvectors of a Hermitian matrix.",
         f"{_TRIANGLE} {_SIGNS}",
-        _infer_eigh,
-        _eigh_vjp,
-        10,
+        infer=_infer_eigh,
+        vjp=_eigh_vjp,
+        effort=10,
         eigenvalues="Smallest first.",
         eigenvectors="One in each column.",
     ),
@@ -326,17 +337,17 @@ OPS = (
         "eigvalsh",
         "The eigenvalues of a Hermitian matrix, smallest first.",
         _TRIANGLE,
-        lambda x: _infer_eigh(x)[0],
-        _eigvalsh_vjp,
-        10,
+        infer=lambda x: _infer_eigh(x)[0],
+        vjp=_eigvalsh_vjp,
+        effort=10,
     ),
     _decomposition(
         "eig",
         "The eigenvalues and right eigenvectors of a square matrix.",
         f"Both are always complex. {_SIGNS}",
-        _infer_eig,
-        _eig_vjp,
-        80,
+        infer=_infer_eig,
+        vjp=_eig_vjp,
+        effort=80,
         eigenvalues="In LAPACK's order.",
         eigenvectors="One in each column, of length 1.",
     ),
@@ -344,9 +355,8 @@ OPS = (
     Composite(
         "eigvals",
         "The eigenvalues that `eig` gives.",
-        "",
-        (X,),
-        lambda x: x.op("eig"),
+        inputs=(X,),
+        expand=lambda x: x.op("eig"),
         cpu_only=True,
     ),
 )

@@ -141,8 +141,8 @@ OPS = (
         "operands are contracted two at a time by `matmul`, each time the pair that saves the most "
         "elements. Each pair's result must be within the dtype's range, or float32's for half "
         "precision.",
-        (Input("x", "The operands.", flows=True, variadic=True),),
-        _einsum,
+        inputs=(Input("x", "The operands.", flows=True, variadic=True),),
+        expand=_einsum,
         attributes=(Attribute("subscripts", "text", "Such as `ij,jk->ik`.", required=True),),
     ),
 )

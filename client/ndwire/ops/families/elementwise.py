@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+from ndwire.ops import batching
+from ndwire.ops.costs import blockwise_cost
 from ndwire.ops.dtypes import FLOAT16, Dtype, is_inexact, promote
-from ndwire.ops.record import Input, Primitive, Rule, blockwise
+from ndwire.ops.record import Input, Primitive, VjpRule
 from ndwire.ops.spec import Spec, broadcast, require_kind, result_dtype
 from ndwire.ops.term import Term
 
@@ -24,11 +26,18 @@ def elementwise(
     kinds: str = ANY,
     result: Callable[[Dtype], Dtype] = lambda dtype: dtype,
     flops: int = 1,
-    **rules: Rule | None,
+    ufunc: str | bool = True,
+    fuses_on_gpu: bool = False,
+    rereads_complex_operands: bool = False,
+    **rules: VjpRule | None,
 ) -> Primitive:
-    """An op whose operands broadcast and promote. Each further keyword is an input, with its rule.
+    """Makes the record of an op whose operands broadcast and promote.
 
-    The promoted dtype must be of one of the `kinds`, and `result` maps it to the output's.
+    Each further keyword names an input, and gives its gradient rule or None. The promoted dtype
+    must be of one of the `kinds`, and `result` maps it to the output's.
+
+    By default the kernel is NumPy's ufunc of the same name. `ufunc` is another name for that, or
+    False for an op that has a kernel of its own.
     """
     names = " and ".join(rules)
 
@@ -42,16 +51,28 @@ def elementwise(
 
     inputs = tuple(Input(port, "A tensor or scalar.", vjp=rule) for port, rule in rules.items())
     return Primitive(
-        name, summary, doc, inputs, infer, partial(blockwise, flops=flops), widens=True
+        name,
+        summary,
+        doc,
+        inputs=inputs,
+        infer=infer,
+        cost=partial(blockwise_cost, flops=flops),
+        batching=batching.ELEMENTWISE,
+        widens=True,
+        returns_new_memory=bool(ufunc),
+        is_elementwise=True,
+        ufunc=name if ufunc is True else ufunc or None,
+        fuses_on_gpu=fuses_on_gpu,
+        rereads_complex_operands=rereads_complex_operands,
     )
 
 
-def times(derivative: Callable[..., Term]) -> Rule:
+def times(derivative: Callable[..., Term]) -> VjpRule:
     """The rule of a holomorphic function, from `derivative(out, *inputs)`."""
     return lambda g, *values: g * derivative(*values).conj()
 
 
-def over(reciprocal: Callable[..., Term]) -> Rule:
+def over(reciprocal: Callable[..., Term]) -> VjpRule:
     """The same, from one over the derivative."""
     return lambda g, *values: g / reciprocal(*values).conj()
 

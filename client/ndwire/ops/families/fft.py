@@ -5,23 +5,25 @@ import sys
 from collections.abc import Callable
 
 from ndwire.errors import quote
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import ROW_BYTES, rowwise_cost
 from ndwire.ops.dtypes import FLOAT64, Dtype, complex_dtype, real_dtype
 from ndwire.ops.families.creation import DTYPE, dtype_or
 from ndwire.ops.families.elementwise import REAL
 from ndwire.ops.families.reduction import reduced_axes
-from ndwire.ops.record import ROW_BYTES, Composite, Cost, Input, Primitive, Rule, Step, X, rowwise
+from ndwire.ops.record import Composite, Cost, Input, Primitive, Step, VjpRule, X
 from ndwire.ops.spec import Shape, Spec, invalid, normalise_axis, require_kind, resized
 from ndwire.ops.term import Emit, Term
 
 # The scaling that makes the opposite transform the adjoint.
 _ADJOINT = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 _NORM = Attribute(
-    "norm", "text", "Which direction is divided by n.", "backward", choices=tuple(_ADJOINT)
+    "norm", "text", "Which direction is divided by n.", default="backward", choices=tuple(_ADJOINT)
 )
 _ONE_AXIS = (
     Attribute("n", "int", "The signal's length. x is cut short or padded with zeros to suit."),
-    Attribute("axis", "int", "The axis.", -1),
+    Attribute("axis", "int", "The axis.", default=-1),
     _NORM,
 )
 _PRECISION = "Single precision stays single, half becomes single, and integers become double."
@@ -59,10 +61,10 @@ def _cost(step: Step, x: Spec) -> Cost:
     # A length with a large prime factor is done as a convolution, of about twice the size.
     is_smooth = pow(2 * 3 * 5 * 7 * 11, 64, length) == 0
     scratch = (6 if is_smooth else ROW_BYTES // 16) * complex_dtype(x.dtype).itemsize
-    return rowwise(larger, larger.shape[axis], 100 * length.bit_length(), scratch)
+    return rowwise_cost(larger, larger.shape[axis], 100 * length.bit_length(), scratch)
 
 
-def _adjoint(op: str) -> Rule:
+def _adjoint(op: str) -> VjpRule:
     def vjp(g: Term, out: Term, x: Term, *, n: int | None, axis: int, norm: str) -> Term:
         spread = g.op(op, n=_length(x, n, axis), axis=axis, norm=_ADJOINT[norm])
         return spread.resize(axis, x.shape[axis])
@@ -78,9 +80,18 @@ def _irfft_vjp(g: Term, out: Term, x: Term, *, n: int | None, axis: int, norm: s
     return mirrored.choose(half * 2, half).resize(axis, x.shape[axis])
 
 
-def _transform(name: str, summary: str, infer: Callable[..., Spec], vjp: Rule) -> Primitive:
+def _transform(name: str, summary: str, *, infer: Callable[..., Spec], vjp: VjpRule) -> Primitive:
     inputs = (Input("x", "A tensor.", vjp=vjp),)
-    return Primitive(name, summary, _PRECISION, inputs, infer, _cost, attributes=_ONE_AXIS)
+    return Primitive(
+        name,
+        summary,
+        _PRECISION,
+        inputs=inputs,
+        infer=infer,
+        cost=_cost,
+        attributes=_ONE_AXIS,
+        batching=batching.ALONG_AXIS,
+    )
 
 
 def _many_axes(name: str, last: str, others: str) -> Composite:
@@ -109,8 +120,8 @@ def _many_axes(name: str, last: str, others: str) -> Composite:
         name,
         f"Over several axes, `{last}`{rest}.",
         "The axes are transformed in turn, and each result must be within the dtype's range.",
-        (X,),
-        expand,
+        inputs=(X,),
+        expand=expand,
         attributes=(
             Attribute("s", "ints", "The signal's length along each axis. -1 is x's own."),
             Attribute("axes", "ints", "The axes: if unset all, or the last ones that s covers."),
@@ -134,11 +145,11 @@ def _frequencies(name: str, transform: str) -> Composite:
 
     attributes = (
         Attribute("n", "int", "The signal's length.", required=True),
-        Attribute("d", "float", "The spacing of its samples.", 1.0),
+        Attribute("d", "float", "The spacing of its samples.", default=1.0),
         DTYPE,
     )
     summary = f"The frequency of each term of `{transform}`."
-    return Composite(name, summary, "", (), expand, attributes=attributes)
+    return Composite(name, summary, inputs=(), expand=expand, attributes=attributes)
 
 
 def _shift(name: str, summary: str, sign: int) -> Composite:
@@ -147,30 +158,33 @@ def _shift(name: str, summary: str, sign: int) -> Composite:
         return x.op("roll", shift=[sign * (x.shape[axis] // 2) for axis in axes], axis=axes)
 
     attributes = (Attribute("axes", "ints", "The axes: all if unset."),)
-    return Composite(name, summary, "", (X,), expand, attributes=attributes)
+    return Composite(name, summary, inputs=(X,), expand=expand, attributes=attributes)
 
 
 OPS = (
-    _transform("fft", "The Fourier transform.", _infer_complex, _adjoint("ifft")),
-    _transform("ifft", "The inverse of `fft`.", _infer_complex, _adjoint("fft")),
+    _transform("fft", "The Fourier transform.", infer=_infer_complex, vjp=_adjoint("ifft")),
+    _transform("ifft", "The inverse of `fft`.", infer=_infer_complex, vjp=_adjoint("fft")),
     _transform(
-        "rfft", "The first n // 2 + 1 terms of a real x's `fft`.", _infer_rfft, _adjoint("ifft")
+        "rfft",
+        "The first n // 2 + 1 terms of a real x's `fft`.",
+        infer=_infer_rfft,
+        vjp=_adjoint("ifft"),
     ),
-    _transform("irfft", "The inverse of `rfft`. n is even if unset.", _infer_irfft, _irfft_vjp),
+    _transform(
+        "irfft", "The inverse of `rfft`. n is even if unset.", infer=_infer_irfft, vjp=_irfft_vjp
+    ),
     Composite(
         "hfft",
         "The real transform of a Hermitian signal, from its first half.",
-        "",
-        (X,),
-        lambda x, norm, **attrs: x.conj().op("irfft", norm=_ADJOINT[norm], **attrs),
+        inputs=(X,),
+        expand=lambda x, norm, **attrs: x.conj().op("irfft", norm=_ADJOINT[norm], **attrs),
         attributes=_ONE_AXIS,
     ),
     Composite(
         "ihfft",
         "The inverse of `hfft`.",
-        "",
-        (X,),
-        lambda x, norm, **attrs: x.op("rfft", norm=_ADJOINT[norm], **attrs).conj(),
+        inputs=(X,),
+        expand=lambda x, norm, **attrs: x.op("rfft", norm=_ADJOINT[norm], **attrs).conj(),
         attributes=_ONE_AXIS,
     ),
     _many_axes("fftn", "fft", "fft"),

@@ -4,21 +4,24 @@ import math
 from collections.abc import Sequence
 
 from ndwire.errors import quote
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute, Attrs
+from ndwire.ops.costs import streaming_cost, view_cost
 from ndwire.ops.dtypes import BOOL, INT64
 from ndwire.ops.record import (
+    Batching,
+    BatchInputs,
     Composite,
     Cost,
     Input,
     Layout,
+    OtherInputs,
     Primitive,
-    Rule,
     Scatter,
     Step,
+    VjpRule,
     X,
-    free,
     passthrough,
-    streaming,
 )
 from ndwire.ops.spec import (
     Shape,
@@ -84,6 +87,13 @@ def _slice_vjp(g: Term, out: Term, x: Term, **at: Shape) -> Scatter:
         return total.op("slice_put", total.op("slice", **at) + g, **at)
 
     return add_to
+
+
+def _batch_slice(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    start, stop, stride = (step.attrs[name] for name in ("start", "stop", "step"))
+    return batching.reapply(
+        step, inputs, start=(0, *start), stop=(count, *stop), step=stride and (1, *stride)
+    )
 
 
 def _slice_put_cost(step: Step, x: Spec, values: Spec) -> Cost:
@@ -201,20 +211,20 @@ def _nonzero(x: Term) -> Term:
     return positions.op("stack", *coordinates[::-1])
 
 
-def _update(name: str, summary: str, doc: str, x: Rule, values: Rule) -> Primitive:
+def _update(name: str, summary: str, doc: str, *, x_vjp: VjpRule, values_vjp: VjpRule) -> Primitive:
     return Primitive(
         name,
         summary,
         f"{doc} {_BOUNDS}",
-        (
-            Input("x", "A tensor.", vjp=x),
+        inputs=(
+            Input("x", "A tensor.", vjp=x_vjp),
             _INDICES,
-            Input("values", "It broadcasts to the shape that `take` would give.", vjp=values),
+            Input("values", "It broadcasts to the shape that `take` would give.", vjp=values_vjp),
         ),
-        _infer_add if x is passthrough else _infer_put,
-        _update_cost,
+        infer=_infer_add if x_vjp is passthrough else _infer_put,
+        cost=_update_cost,
         updates=True,
-        attributes=(Attribute("axis", "int", "The axis.", 0),),
+        attributes=(Attribute("axis", "int", "The axis.", default=0),),
     )
 
 
@@ -224,24 +234,25 @@ OPS = (
         "x[start:stop:step, ...].",
         "Indices count from the end and are clamped as in Python. On the server the result is a "
         "view.",
-        (Input("x", "A tensor.", vjp=_slice_vjp),),
-        _infer_slice,
-        free,
-        Layout.VIEW,
+        inputs=(Input("x", "A tensor.", vjp=_slice_vjp),),
+        infer=_infer_slice,
+        cost=view_cost,
+        layout=Layout.VIEW,
         attributes=_SLICE,
+        batching=Batching(_batch_slice),
     ),
     Primitive(
         "slice_put",
         "x with a slice replaced.",
         "The values are converted to x's dtype.",
-        (
+        inputs=(
             Input("x", "A tensor.", vjp=lambda g, *_, **at: g.op("slice_put", 0, **at)),
             Input(
                 "values", "It broadcasts to the slice.", vjp=lambda g, *_, **at: g.op("slice", **at)
             ),
         ),
-        lambda x, values, **attrs: _replaced(x, values, _infer_slice(x, **attrs)),
-        _slice_put_cost,
+        infer=lambda x, values, **attrs: _replaced(x, values, _infer_slice(x, **attrs)),
+        cost=_slice_put_cost,
         updates=True,
         attributes=_SLICE,
     ),
@@ -249,57 +260,59 @@ OPS = (
         "take",
         "The elements at indices along an axis.",
         f"The axes of indices take the place of that axis. {_BOUNDS}",
-        (Input("x", "A tensor.", vjp=_take_vjp), _INDICES),
-        _infer_take,
-        _take_cost,
+        inputs=(Input("x", "A tensor.", vjp=_take_vjp), _INDICES),
+        infer=_infer_take,
+        cost=_take_cost,
         attributes=(Attribute("axis", "int", "If unset, x is taken as flat."),),
+        batching=Batching(batching.batch_along_axis, OtherInputs.SHARED),
+        returns_new_memory=True,
     ),
     Composite(
         "take_along_axis",
         "For each 1-D slice of x, the elements at that slice of indices.",
         f"The other axes broadcast. {_BOUNDS}",
-        (X, Input("indices", "Integers, with as many axes as x.")),
-        _take_along_axis,
-        attributes=(Attribute("axis", "int", "The axis.", -1),),
+        inputs=(X, Input("indices", "Integers, with as many axes as x.")),
+        expand=_take_along_axis,
+        attributes=(Attribute("axis", "int", "The axis.", default=-1),),
     ),
     _update(
         "index_put",
         "x with the elements at indices along an axis replaced.",
         "Where an index repeats, its last value wins.",
-        lambda g, out, x, indices, values, axis: g.op("index_put", indices, 0, axis=axis),
-        _put_values_vjp,
+        x_vjp=lambda g, out, x, indices, values, axis: g.op("index_put", indices, 0, axis=axis),
+        values_vjp=_put_values_vjp,
     ),
     _update(
         "index_add",
         "A float or complex x, with values added at indices along an axis.",
         "Where an index repeats, all of its values are added.",
-        passthrough,
-        lambda g, out, x, indices, values, axis: g.op("take", indices, axis=axis),
+        x_vjp=passthrough,
+        values_vjp=lambda g, out, x, indices, values, axis: g.op("take", indices, axis=axis),
     ),
     Primitive(
         "ravel_index",
         "Row-major flat indices, from one index for each axis.",
         f"Negative ones count from the end. {_BOUNDS}",
-        (Input("index", "Integers that broadcast together.", variadic=True),),
-        _infer_ravel_index,
-        _ravel_cost,
+        inputs=(Input("index", "Integers that broadcast together.", variadic=True),),
+        infer=_infer_ravel_index,
+        cost=_ravel_cost,
         attributes=(Attribute("shape", "ints", "The shape that is indexed.", required=True),),
     ),
     Primitive(
         "flatnonzero",
         "The flat indices of the non-zero elements, whose number is known.",
         "Any other number is an error.",
-        (Input("x", "A tensor."),),
-        lambda x, size: Spec(INT64, [size]),
-        lambda step, x: streaming(step, x)._replace(scratch=x.size),
-        Layout.DENSE,
+        inputs=(Input("x", "A tensor."),),
+        infer=lambda x, size: Spec(INT64, [size]),
+        cost=lambda step, x: streaming_cost(step, x)._replace(scratch=x.size),
+        layout=Layout.DENSE,
         attributes=(Attribute("size", "int", "How many there are.", required=True),),
     ),
     Composite(
         "nonzero",
         "The indices of the non-zero elements.",
         "The result has a row for each axis of x, and a column for each such element.",
-        (Input("x", "A tensor with at least one axis."),),
-        _nonzero,
+        inputs=(Input("x", "A tensor with at least one axis."),),
+        expand=_nonzero,
     ),
 )

@@ -1,14 +1,26 @@
 """Ops that join, repeat and rearrange tensors."""
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from ndwire.errors import error, quote
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import streaming_cost
 from ndwire.ops.dtypes import INT64
 from ndwire.ops.families.creation import SHAPE
 from ndwire.ops.families.reduction import reduced_axes, reduced_shape
-from ndwire.ops.record import Composite, Input, Primitive, X, streaming
+from ndwire.ops.record import (
+    Batching,
+    BatchInputs,
+    Composite,
+    Input,
+    OtherInputs,
+    Primitive,
+    Step,
+    X,
+)
 from ndwire.ops.spec import (
     Shape,
     Spec,
@@ -42,6 +54,12 @@ def _infer_concat(*parts: Spec, axis: int) -> Spec:
 def _concat_vjp(g: Term, out: Term, *parts: Term, axis: int) -> list[Term]:
     edges = accumulate((part.shape[axis] for part in parts), initial=0)
     return [g.cut(axis, start, stop) for start, stop in pairwise(edges)]
+
+
+def _batch_concat(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    pairs = zip(inputs, filter(None, step.inputs), strict=True)
+    parts = [x.expand((count, *spec.shape)) for x, spec in pairs]
+    return batching.batch_along_axis(step, parts, count)
 
 
 def _stack(*parts: Term, axis: int) -> Term:
@@ -146,7 +164,7 @@ def _repeat(x: Term, repeats: Term, *, axis: int | None) -> Term:
     return x.op("take", sources, axis=axis)
 
 
-def _axes(name: str, doc: str, required: bool = False) -> Attribute:
+def _axes(name: str, doc: str, *, required: bool = False) -> Attribute:
     return Attribute(name, "ints", doc, required=required)
 
 
@@ -154,82 +172,86 @@ OPS = (
     Primitive(
         "concat",
         "Joins tensors along an axis that they have.",
-        "",
-        (Input("x", "Tensors whose other axes match.", vjp=_concat_vjp, variadic=True),),
-        _infer_concat,
-        lambda step, *parts: streaming(step, *parts)._replace(launches=len(parts)),
-        attributes=(Attribute("axis", "int", "The axis.", 0),),
+        inputs=(Input("x", "Tensors whose other axes match.", vjp=_concat_vjp, variadic=True),),
+        infer=_infer_concat,
+        cost=lambda step, *parts: streaming_cost(step, *parts)._replace(launches=len(parts)),
+        attributes=(Attribute("axis", "int", "The axis.", default=0),),
+        batching=Batching(_batch_concat, OtherInputs.ANY),
+        returns_new_memory=True,
     ),
     Composite(
         "stack",
         "Joins tensors along a new axis.",
-        "",
-        (Input("x", "Tensors of one shape.", flows=True, variadic=True),),
-        _stack,
-        attributes=(Attribute("axis", "int", "The new axis.", 0),),
+        inputs=(Input("x", "Tensors of one shape.", flows=True, variadic=True),),
+        expand=_stack,
+        attributes=(Attribute("axis", "int", "The new axis.", default=0),),
     ),
     Composite(
         "expand_dims",
         "Adds axes of size 1.",
-        "",
-        (X,),
-        _expand_dims,
-        attributes=(_axes("axis", "Their places in the result.", True),),
+        inputs=(X,),
+        expand=_expand_dims,
+        attributes=(_axes("axis", "Their places in the result.", required=True),),
     ),
     Composite(
         "squeeze",
         "Removes axes of size 1.",
-        "",
-        (X,),
-        _squeeze,
+        inputs=(X,),
+        expand=_squeeze,
         attributes=(_axes("axis", "Which: all of them if unset."),),
     ),
-    Composite("broadcast_to", "`expand_as` a shape.", "", (X,), _broadcast_to, attributes=(SHAPE,)),
+    Composite(
+        "broadcast_to",
+        "`expand_as` a shape.",
+        inputs=(X,),
+        expand=_broadcast_to,
+        attributes=(SHAPE,),
+    ),
     Composite(
         "moveaxis",
         "Moves axes, and keeps the others in order.",
-        "",
-        (X,),
-        _moveaxis,
+        inputs=(X,),
+        expand=_moveaxis,
         attributes=(
-            _axes("source", "The axes.", True),
-            _axes("destination", "Their places.", True),
+            _axes("source", "The axes.", required=True),
+            _axes("destination", "Their places.", required=True),
         ),
     ),
-    Composite("matrix_transpose", "Swaps the last two axes.", "", (X,), _matrix_transpose),
+    Composite(
+        "matrix_transpose", "Swaps the last two axes.", inputs=(X,), expand=_matrix_transpose
+    ),
     Composite(
         "flip",
         "Reverses the order along axes.",
-        "",
-        (X,),
-        _flip,
+        inputs=(X,),
+        expand=_flip,
         attributes=(_axes("axis", "The axes: all if unset."),),
     ),
     Composite(
         "roll",
         "Shifts elements along axes, and wraps them around.",
-        "",
-        (X,),
-        _roll,
+        inputs=(X,),
+        expand=_roll,
         attributes=(
-            _axes("shift", "One distance, or one for each axis.", True),
+            _axes("shift", "One distance, or one for each axis.", required=True),
             _axes("axis", "The axes. If unset, x is taken as flat."),
         ),
     ),
     Composite(
         "tile",
         "Repeats the whole tensor.",
-        "",
-        (X,),
-        _tile,
-        attributes=(_axes("repetitions", "How often, along each of the last axes.", True),),
+        inputs=(X,),
+        expand=_tile,
+        attributes=(
+            _axes("repetitions", "How often, along each of the last axes.", required=True),
+        ),
     ),
     Composite(
         "repeat",
         "Repeats each element.",
         "The result's shape depends on the elements of repeats.",
-        (X, Input("repeats", "One count, or one for each index of the axis.")),
-        _repeat,
+        inputs=(X, Input("repeats", "One count, or one for each index of the axis.")),
+        expand=_repeat,
         attributes=(Attribute("axis", "int", "If unset, x is taken as flat."),),
     ),
 )

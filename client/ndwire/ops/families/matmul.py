@@ -1,20 +1,23 @@
 """The matrix product."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute, Attrs
 from ndwire.ops.dtypes import is_inexact, real_dtype, working_dtype
-from ndwire.ops.record import Cost, Input, Layout, Primitive, Step
-from ndwire.ops.spec import (
-    Shape,
-    Spec,
-    broadcast,
-    invalid,
-    padded,
-    result_dtype,
-    stretched_axes,
+from ndwire.ops.record import (
+    Batching,
+    BatchInputs,
+    Cost,
+    Input,
+    Layout,
+    OtherInputs,
+    Primitive,
+    Step,
 )
+from ndwire.ops.spec import Shape, Spec, broadcast, invalid, padded, result_dtype, stretched_axes
 from ndwire.ops.term import Term
 
 
@@ -143,6 +146,16 @@ def _y_vjp(g: Term, out: Term, x: Term, y: Term, **attrs: Any) -> Term:
     return _gradient(rows, columns, b, batch, attrs["alpha"]).reshape(y.shape)
 
 
+def _batch_matmul(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    x, y = filter(None, step.inputs)
+    a, b, batch = product_factors(x.shape, y.shape, step.out.shape, step.attrs)
+    operands = [
+        batching.aligned(term, spec, factor.shape, len(batch) + 2)
+        for term, spec, factor in zip(inputs, (x, y), (a, b), strict=True)
+    ]
+    return batching.reapply(step, operands, transpose_x=a.swapped, transpose_y=b.swapped)
+
+
 OPS = (
     Primitive(
         "matmul",
@@ -168,17 +181,19 @@ axes that its operand was broadcast along.
 Paddle's early kernel dropped size-1 axes after the first, applied a flag to a 1-D operand, scaled \
 gradients by `1/alpha`, and spelled the flags `transpose_X` and `transpose_Y`. Here shapes are \
 NumPy's, the factor is `alpha`, and the flags are lower case.""",
-        (
+        inputs=(
             Input("x", "The left operand.", vjp=_x_vjp),
             Input("y", "The right operand.", vjp=_y_vjp),
         ),
-        _infer,
-        _cost,
+        infer=_infer,
+        cost=_cost,
         attributes=(
-            Attribute("transpose_x", "bool", "Swap the last two axes of x.", False),
-            Attribute("transpose_y", "bool", "Swap the last two axes of y.", False),
-            Attribute("alpha", "float", "A factor on the product.", 1.0),
+            Attribute("transpose_x", "bool", "Swap the last two axes of x.", default=False),
+            Attribute("transpose_y", "bool", "Swap the last two axes of y.", default=False),
+            Attribute("alpha", "float", "A factor on the product.", default=1.0),
         ),
         layout=Layout.DENSE,
+        batching=Batching(_batch_matmul, OtherInputs.ANY),
+        returns_new_memory=True,
     ),
 )

@@ -2,9 +2,11 @@
 
 import math
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import workspace_bytes
 from ndwire.ops.dtypes import INT64
-from ndwire.ops.record import Cost, Input, Layout, Output, Primitive, Step, in_hand
+from ndwire.ops.record import Cost, Input, Layout, Output, Primitive, Step
 from ndwire.ops.spec import Spec, broadcast, invalid, require_matrices
 
 
@@ -49,7 +51,7 @@ def _cost(step: Step, x: Spec, tol: Spec | None) -> Cost:
         return Cost(bytes=step.out.nbytes, scratch=thresholds)
     short, long = sorted(x.shape[-2:])
     count = math.prod(x.shape[:-2])
-    matrices = in_hand(count, footprint(x))
+    matrices = workspace_bytes(count, footprint(x))
     # Two bounds on each singular value, and one comparison for each value and threshold.
     counting = count * (16 * short + 64) + step.out.size * (short + 48)
     # The solver runs at about a tenth of a matrix product's speed.
@@ -85,7 +87,7 @@ There is no gradient.
 
 Paddle's early kernel gave the shape `[1]` for one matrix, and needed `use_default_tol=false` to \
 honour a tolerance. Here one matrix gives 0-d, and a given tolerance is always used.""",
-        (
+        inputs=(
             Input("x", "A matrix, or a stack of them."),
             Input(
                 "tol",
@@ -94,8 +96,8 @@ honour a tolerance. Here one matrix gives 0-d, and a given tolerance is always u
                 optional=True,
             ),
         ),
-        _infer,
-        _cost,
+        infer=_infer,
+        cost=_cost,
         attributes=(
             Attribute("atol", "float", "The absolute threshold."),
             Attribute("rtol", "float", "The threshold relative to the largest singular value."),
@@ -103,10 +105,11 @@ honour a tolerance. Here one matrix gives 0-d, and a given tolerance is always u
                 "hermitian",
                 "bool",
                 "Take s as the absolute eigenvalues of the matrix that the lower triangle defines.",
-                False,
+                default=False,
             ),
         ),
         outputs=(Output("out", "int64, of the batch shape: 0-d for one matrix."),),
         layout=Layout.DENSE,
+        batching=batching.MATRICES,
     ),
 )

@@ -2,6 +2,7 @@
 
 import math
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import float_limits, inexact_dtype, real_dtype
 from ndwire.ops.families.reduction import (
@@ -103,11 +104,12 @@ OPS = (
         "sum(abs(x) ** ord) ** (1 / ord) along axes.",
         "inf and -inf give the largest and smallest magnitude, and 0 counts the non-zero elements. "
         "The gradient at a norm of 0 is 0.",
-        (Input("x", "A tensor.", vjp=_vjp),),
-        _infer,
-        _cost,
+        inputs=(Input("x", "A tensor.", vjp=_vjp),),
+        infer=_infer,
+        cost=_cost,
         widens=True,
-        attributes=(AXES, KEEPDIMS, Attribute("ord", "float", "The order.", 2.0)),
+        attributes=(AXES, KEEPDIMS, Attribute("ord", "float", "The order.", default=2.0)),
+        batching=batching.REDUCTION,
     ),
     Composite(
         "matrix_norm",
@@ -115,8 +117,11 @@ OPS = (
         "fro is the 2-norm of the elements, and nuc is the sum of the singular values. 1, 2 and "
         "inf are the largest column sum, singular value and row sum. Their negatives are the "
         "smallest.",
-        (X,),
-        _matrix_norm,
-        attributes=(KEEPDIMS, Attribute("ord", "text", "The norm.", "fro", choices=_MATRIX_ORDERS)),
+        inputs=(X,),
+        expand=_matrix_norm,
+        attributes=(
+            KEEPDIMS,
+            Attribute("ord", "text", "The norm.", default="fro", choices=_MATRIX_ORDERS),
+        ),
     ),
 )

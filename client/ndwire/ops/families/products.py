@@ -20,8 +20,8 @@ from ndwire.ops.term import Term
 
 _PAIR = (Input("x1", "A tensor.", flows=True), Input("x2", "A tensor.", flows=True))
 _TERMS = "Terms that overflow are treated as in `matmul`."
-_VECTOR_AXIS = Attribute("axis", "int", "The axis of the vectors, in each operand.", -1)
-_OFFSET = Attribute("offset", "int", "The diagonal: positive above the main one.", 0)
+_VECTOR_AXIS = Attribute("axis", "int", "The axis of the vectors, in each operand.", default=-1)
+_OFFSET = Attribute("offset", "int", "The diagonal: positive above the main one.", default=0)
 
 
 def grouped(x: Term, *groups: Sequence[int]) -> Term:
@@ -101,10 +101,12 @@ OPS = (
         "tensordot",
         "Sums the products of two tensors over pairs of axes.",
         f"The result has x1's other axes, then x2's. {_TERMS}",
-        _PAIR,
-        _tensordot,
+        inputs=_PAIR,
+        expand=_tensordot,
         attributes=(
-            Attribute("axes", "int", "Pair this many of x1's last axes with x2's first.", 2),
+            Attribute(
+                "axes", "int", "Pair this many of x1's last axes with x2's first.", default=2
+            ),
             Attribute("axes1", "ints", "x1's summed axes, in place of `axes`."),
             Attribute("axes2", "ints", "x2's summed axes, in the same order."),
         ),
@@ -113,34 +115,40 @@ OPS = (
         "vecdot",
         "sum(conj(x1) * x2) along an axis.",
         f"The other axes broadcast. {_TERMS}",
-        _PAIR,
-        _vecdot,
+        inputs=_PAIR,
+        expand=_vecdot,
         attributes=(_VECTOR_AXIS,),
     ),
     Composite(
         "cross",
         "The cross product of 3-element vectors.",
         "The other axes broadcast. Terms that overflow give inf or NaN even where they cancel.",
-        _PAIR,
-        _cross,
+        inputs=_PAIR,
+        expand=_cross,
         attributes=(_VECTOR_AXIS,),
     ),
-    Composite("outer", "The outer product of two vectors.", "", _PAIR, _outer),
-    Composite("diagonal", "A diagonal of each matrix.", "", (X,), _diagonal, attributes=(_OFFSET,)),
+    Composite("outer", "The outer product of two vectors.", inputs=_PAIR, expand=_outer),
+    Composite(
+        "diagonal",
+        "A diagonal of each matrix.",
+        inputs=(X,),
+        expand=_diagonal,
+        attributes=(_OFFSET,),
+    ),
     Composite(
         "trace",
         "The sum of a diagonal of each matrix.",
         TOTALS,
-        (X,),
-        _trace,
+        inputs=(X,),
+        expand=_trace,
         attributes=(_OFFSET, TOTAL_DTYPE),
     ),
     Composite(
         "matrix_power",
         "Each square matrix to an integer power.",
         f"A negative power is a power of the inverse. It is found by repeated squaring. {_TERMS}",
-        (X,),
-        _matrix_power,
+        inputs=(X,),
+        expand=_matrix_power,
         attributes=(Attribute("n", "int", "The power.", required=True),),
     ),
 )

@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import blockwise_cost
 from ndwire.ops.dtypes import FLOAT64, INT64, UINT64, Dtype
 from ndwire.ops.families.creation import DTYPE, SHAPE, dtype_or
-from ndwire.ops.record import Composite, Input, Primitive, blockwise
+from ndwire.ops.record import Composite, Input, Primitive
 from ndwire.ops.spec import Shape, Spec, invalid, require_kind
 from ndwire.ops.term import Term
 
@@ -16,7 +17,7 @@ _PURE = (
     "Element i comes from a SplitMix64 hash of the op, the seed and i, so it is the same on every "
     "device, within rounding, and on every retry. It is not for cryptography."
 )
-_cost = partial(blockwise, flops=800)
+_cost = partial(blockwise_cost, flops=800)
 
 
 def _seeded(seed: Spec, dtype: Dtype, kinds: str, shape: Shape) -> Spec:
@@ -46,7 +47,13 @@ def _permutation(seed: Term, *, n: int) -> Term:
 
 def _floats(name: str, summary: str) -> Primitive:
     return Primitive(
-        name, summary, _PURE, (_SEED,), _infer_floats, _cost, attributes=(SHAPE, DTYPE)
+        name,
+        summary,
+        _PURE,
+        inputs=(_SEED,),
+        infer=_infer_floats,
+        cost=_cost,
+        attributes=(SHAPE, DTYPE),
     )
 
 
@@ -57,12 +64,12 @@ OPS = (
         "random_integers",
         "Uniform integers, from low and below high.",
         f"{_PURE} Each is 64 bits modulo the range, so its bias is at most the range over 2^64.",
-        (_SEED,),
-        _infer_integers,
-        _cost,
+        inputs=(_SEED,),
+        infer=_infer_integers,
+        cost=_cost,
         attributes=(
             SHAPE,
-            Attribute("low", "number", "The least.", 0),
+            Attribute("low", "number", "The least.", default=0),
             Attribute("high", "number", "One past the greatest.", required=True),
             Attribute("dtype", "dtype", "The result's dtype: int64 if unset."),
         ),
@@ -70,9 +77,8 @@ OPS = (
     Composite(
         "random_permutation",
         "The integers below n, in a random order.",
-        "",
-        (_SEED,),
-        _permutation,
+        inputs=(_SEED,),
+        expand=_permutation,
         attributes=(Attribute("n", "int", "How many.", required=True),),
     ),
 )

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import rowwise_cost
 from ndwire.ops.dtypes import (
     BOOL,
     INT64,
@@ -16,19 +18,12 @@ from ndwire.ops.dtypes import (
     real_dtype,
 )
 from ndwire.ops.families.elementwise import REAL
-from ndwire.ops.record import Composite, Cost, Input, Layout, Primitive, Rule, Step, rowwise
-from ndwire.ops.spec import (
-    Shape,
-    Spec,
-    invalid,
-    normalise_axes,
-    require_convertible,
-    require_kind,
-)
+from ndwire.ops.record import Composite, Cost, Input, Layout, Primitive, Step, VjpRule
+from ndwire.ops.spec import Shape, Spec, invalid, normalise_axes, require_convertible, require_kind
 from ndwire.ops.term import Term
 
 AXES = Attribute("axis", "ints", "The axes to reduce: all if unset, none if empty.")
-KEEPDIMS = Attribute("keepdims", "bool", "Keep each reduced axis, with size 1.", False)
+KEEPDIMS = Attribute("keepdims", "bool", "Keep each reduced axis, with size 1.", default=False)
 TOTAL_DTYPE = Attribute("dtype", "dtype", "The result's dtype, in place of the usual one.")
 TOTALS = (
     "Signed integers and bool give int64, and unsigned integers give uint64. Floats are "
@@ -109,7 +104,7 @@ def _search_cost(step: Step, x: Spec) -> Cost:
     axis = step.attrs["axis"]
     # NumPy copies rows that are not contiguous, and half precision is widened.
     copies = axis not in (None, -1, x.ndim - 1) or x.dtype.itemsize == 2
-    return rowwise(x, reduced_count(x, axis), 1, 8 * copies)._replace(bytes=x.nbytes)
+    return rowwise_cost(x, reduced_count(x, axis), 1, 8 * copies)._replace(bytes=x.nbytes)
 
 
 def powers_cost(step: Step, x: Spec, flops: int = 4) -> Cost:
@@ -211,61 +206,78 @@ def _spread(name: str, summary: str) -> Primitive:
 
     doc = "The divisor is the count less `correction`. Unless that is positive, it gives NaN."
     inputs = (Input("x", "A tensor.", vjp=partial(_spread_vjp, name == "std")),)
-    correction = Attribute("correction", "float", "1 gives the sample estimate.", 0.0)
+    correction = Attribute("correction", "float", "1 gives the sample estimate.", default=0.0)
     attributes = (AXES, KEEPDIMS, correction)
     return Primitive(
-        name, summary, doc, inputs, infer, powers_cost, widens=True, attributes=attributes
+        name,
+        summary,
+        doc,
+        inputs=inputs,
+        infer=infer,
+        cost=powers_cost,
+        widens=True,
+        attributes=attributes,
+        batching=batching.REDUCTION,
     )
 
 
 def _reduction(
-    name: str, summary: str, doc: str, infer: Callable[..., Spec], vjp: Rule | None = None
+    name: str, summary: str, doc: str, *, infer: Callable[..., Spec], vjp: VjpRule | None = None
 ) -> Primitive:
     attributes = (AXES, KEEPDIMS, TOTAL_DTYPE)[: 3 if infer is _infer_total else 2]
     inputs = (Input("x", "A tensor.", vjp=vjp),)
     widens = vjp is _prod_vjp
-    return Primitive(name, summary, doc, inputs, infer, _cost, widens=widens, attributes=attributes)
+    return Primitive(
+        name,
+        summary,
+        doc,
+        inputs=inputs,
+        infer=infer,
+        cost=_cost,
+        widens=widens,
+        attributes=attributes,
+        batching=batching.REDUCTION,
+    )
 
 
 def _position(name: str, which: str) -> Primitive:
     return Primitive(
         name,
         f"The index of the first {which} element, or of the first NaN.",
-        "",
-        (Input("x", "A real tensor."),),
-        lambda x, **attrs: Spec(INT64, _infer_extreme(x, **attrs).shape),
-        _search_cost,
-        Layout.DENSE,
+        inputs=(Input("x", "A real tensor."),),
+        infer=lambda x, **attrs: Spec(INT64, _infer_extreme(x, **attrs).shape),
+        cost=_search_cost,
+        layout=Layout.DENSE,
         attributes=(Attribute("axis", "int", "If unset, x is taken as flat."), KEEPDIMS),
+        batching=batching.ALONG_AXIS,
     )
 
 
 _EXTREME = "NaN gives NaN, and no elements are an error. Equal elements share the gradient."
 
 OPS = (
-    _reduction("sum", "Adds up elements.", TOTALS, _infer_total, _sum_vjp),
-    _reduction("prod", "Multiplies elements.", TOTALS, _infer_total, _prod_vjp),
+    _reduction("sum", "Adds up elements.", TOTALS, infer=_infer_total, vjp=_sum_vjp),
+    _reduction("prod", "Multiplies elements.", TOTALS, infer=_infer_total, vjp=_prod_vjp),
     _reduction(
         "mean",
         "The arithmetic mean.",
         "Integers and bool give float64. No elements give NaN.",
-        lambda x, **attrs: _infer(inexact_dtype(x.dtype), x, **attrs),
-        _mean_vjp,
+        infer=lambda x, **attrs: _infer(inexact_dtype(x.dtype), x, **attrs),
+        vjp=_mean_vjp,
     ),
     _spread("var", "The variance."),
     _spread("std", "The standard deviation."),
-    _reduction("max", "The largest element.", _EXTREME, _infer_extreme, _extreme_vjp),
-    _reduction("min", "The smallest element.", _EXTREME, _infer_extreme, _extreme_vjp),
+    _reduction("max", "The largest element.", _EXTREME, infer=_infer_extreme, vjp=_extreme_vjp),
+    _reduction("min", "The smallest element.", _EXTREME, infer=_infer_extreme, vjp=_extreme_vjp),
     _position("argmax", "largest"),
     _position("argmin", "smallest"),
-    _reduction("all", "Whether every element is non-zero.", "", partial(_infer, BOOL)),
-    _reduction("any", "Whether any element is non-zero.", "", partial(_infer, BOOL)),
+    _reduction("all", "Whether every element is non-zero.", "", infer=partial(_infer, BOOL)),
+    _reduction("any", "Whether any element is non-zero.", "", infer=partial(_infer, BOOL)),
     Composite(
         "count_nonzero",
         "Counts the non-zero elements.",
-        "",
-        (Input("x", "A tensor."),),
-        lambda x, **attrs: x.astype(BOOL).sum(**attrs),
+        inputs=(Input("x", "A tensor."),),
+        expand=lambda x, **attrs: x.astype(BOOL).sum(**attrs),
         attributes=(AXES, KEEPDIMS),
     ),
 )

@@ -34,8 +34,8 @@ def _unique(name: str, *outputs: str) -> Composite:
         name,
         f"The distinct elements of x, as {', '.join(outputs)}.",
         "Their number decides the result's shape. Each NaN is distinct, and 0 and -0 are one.",
-        (X,),
-        expand,
+        inputs=(X,),
+        expand=expand,
         outputs=tuple(_OUTPUTS[output] for output in outputs),
     )
 
@@ -61,9 +61,8 @@ OPS = (
     Composite(
         "isin",
         "Whether each element of x1 equals any of x2.",
-        "",
-        (Input("x1", "A tensor or scalar."), Input("x2", "A tensor or scalar.")),
-        _isin,
-        attributes=(Attribute("invert", "bool", "Ask whether it equals none.", False),),
+        inputs=(Input("x1", "A tensor or scalar."), Input("x2", "A tensor or scalar.")),
+        expand=_isin,
+        attributes=(Attribute("invert", "bool", "Ask whether it equals none.", default=False),),
     ),
 )

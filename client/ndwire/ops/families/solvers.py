@@ -1,12 +1,26 @@
 """Linear systems, inverses and determinants."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from ndwire.ops import batching
+from ndwire.ops.costs import workspace_bytes
 from ndwire.ops.dtypes import double_dtype, inexact_dtype, real_dtype
 from ndwire.ops.families.reduction import product_of_others
-from ndwire.ops.record import OUT, Cost, Input, Layout, Output, Primitive, Rule, Step, in_hand
+from ndwire.ops.record import (
+    OUT,
+    Batching,
+    BatchInputs,
+    Cost,
+    Input,
+    Layout,
+    OtherInputs,
+    Output,
+    Primitive,
+    Step,
+    VjpRule,
+)
 from ndwire.ops.spec import (
     Spec,
     broadcast,
@@ -45,7 +59,7 @@ def solver_cost(step: Step, x: Spec, *others: Spec | None, effort: float) -> Cos
         double_flops=flops * (4 if x.dtype.kind == "c" else 1),
         bytes=24 * elements,
         launches=30 + (count * short if short > 32 else 0),
-        scratch=in_hand(count, each),
+        scratch=workspace_bytes(count, each),
     )
 
 
@@ -186,16 +200,37 @@ def _pinv_vjp(g: Term, out: Term, x: Term, rtol: Term | None) -> Term:
     return (off_columns - x @ (out @ off_columns) + off_rows) * scale
 
 
+def _batch_solve(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    x1, x2 = filter(None, step.inputs)
+    columns = (*x2.shape, 1) if x2.ndim == 1 else x2.shape
+    ndim = max(x1.ndim, len(columns))
+    matrices = batching.aligned(inputs[0], x1, x1.shape, ndim)
+    return batching.reapply(step, [matrices, batching.aligned(inputs[1], x2, columns, ndim)])
+
+
 def _of_squares(
     name: str,
     summary: str,
     doc: str,
+    *,
     infer: Callable[..., Spec | tuple[Spec, ...]],
-    vjp: Rule,
+    vjp: VjpRule,
     outputs: tuple[Output, ...] = OUT,
+    gradient_repeats_work: bool = False,
 ) -> Primitive:
-    inputs, cost = (Input("x", _SQUARE, vjp=vjp),), partial(solver_cost, effort=2)
-    return Primitive(name, summary, doc, inputs, infer, cost, Layout.DENSE, True, outputs=outputs)
+    return Primitive(
+        name,
+        summary,
+        doc,
+        inputs=(Input("x", _SQUARE, vjp=vjp),),
+        infer=infer,
+        cost=partial(solver_cost, effort=2),
+        layout=Layout.DENSE,
+        widens=True,
+        outputs=outputs,
+        batching=batching.MATRICES,
+        gradient_repeats_work=gradient_repeats_work,
+    )
 
 
 OPS = (
@@ -204,23 +239,25 @@ OPS = (
         "The solution of x1 @ out = x2.",
         "A 1-D x2 is one vector. Batch axes broadcast. The gradient of x1 needs that of x2 to be "
         f"within the dtype's range. {_SINGULAR}",
-        (
+        inputs=(
             Input("x1", _SQUARE, vjp=_solve_matrix_vjp),
             Input("x2", "A vector, a matrix, or a stack of matrices.", vjp=_solve_values_vjp),
         ),
-        _infer_solve,
-        partial(solver_cost, effort=2),
-        Layout.DENSE,
+        infer=_infer_solve,
+        cost=partial(solver_cost, effort=2),
+        layout=Layout.DENSE,
         widens=True,
+        batching=Batching(_batch_solve, OtherInputs.ANY),
+        gradient_repeats_work=True,
     ),
-    _of_squares("inv", "The inverse.", _SINGULAR, _infer_square, _inv_vjp),
+    _of_squares("inv", "The inverse.", _SINGULAR, infer=_infer_square, vjp=_inv_vjp),
     _of_squares(
         "det",
         "The determinant.",
         "It has a gradient at a singular matrix too, which needs the cofactors to be within "
         f"float64's range. {DOUBLE}",
-        _infer_det,
-        _det_vjp,
+        infer=_infer_det,
+        vjp=_det_vjp,
     ),
     _of_squares(
         "slogdet",
@@ -228,29 +265,33 @@ OPS = (
         "A singular matrix gives 0 and -inf. Its gradient is an error, unless it is a member of a "
         "stack and its cotangent is 0. The gradient needs the inverse to be within float64's "
         f"range. {DOUBLE}",
-        _infer_slogdet,
-        _slogdet_vjp,
-        (Output("sign", "Of magnitude 1, or 0."), Output("logabsdet", "Real.")),
+        infer=_infer_slogdet,
+        vjp=_slogdet_vjp,
+        outputs=(Output("sign", "Of magnitude 1, or 0."), Output("logabsdet", "Real.")),
+        gradient_repeats_work=True,
     ),
     _of_squares(
         "adjugate",
         "det(x) * inv(x), which a singular matrix has too.",
         f"Its second derivative, which is det's third, has the limits of svd's gradient. {DOUBLE}",
-        _infer_square,
-        _adjugate_vjp,
+        infer=_infer_square,
+        vjp=_adjugate_vjp,
     ),
     Primitive(
         "pinv",
         "The Moore-Penrose pseudo-inverse.",
         "Singular values up to `rtol` times the largest count as 0. NaN or inf in x is an error. "
         f"The gradient holds the rank constant. {DOUBLE}",
-        (
+        inputs=(
             Input("x", "A matrix, or a stack of them.", vjp=_pinv_vjp),
-            Input("rtol", "One, or one for each matrix. By default `max(m, n) * eps`.", True),
+            Input(
+                "rtol", "One, or one for each matrix. By default `max(m, n) * eps`.", optional=True
+            ),
         ),
-        _infer_pinv,
-        partial(solver_cost, effort=30),
-        Layout.DENSE,
+        infer=_infer_pinv,
+        cost=partial(solver_cost, effort=30),
+        layout=Layout.DENSE,
         widens=True,
+        batching=batching.MATRICES,
     ),
 )

@@ -1,16 +1,18 @@
 """Sorting, and searching what is sorted."""
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import rowwise_cost
 from ndwire.ops.dtypes import INT64
-from ndwire.ops.record import Cost, Input, Primitive, Step, rowwise
+from ndwire.ops.record import Cost, Input, Primitive, Step
 from ndwire.ops.spec import Spec, invalid, normalise_axis, require_kind, result_dtype
 from ndwire.ops.term import Term
 
 _ORDER = "NaN is the greatest. Complex numbers are ordered by real part, then by imaginary part."
 _ATTRIBUTES = (
-    Attribute("axis", "int", "The axis.", -1),
-    Attribute("descending", "bool", "Put the greatest first.", False),
-    Attribute("stable", "bool", "Equal elements keep their order, whatever this is.", True),
+    Attribute("axis", "int", "The axis.", default=-1),
+    Attribute("descending", "bool", "Put the greatest first.", default=False),
+    Attribute("stable", "bool", "Equal elements keep their order, whatever this is.", default=True),
 )
 
 
@@ -23,7 +25,7 @@ def _sort_cost(step: Step, x: Spec) -> Cost:
     length = x.shape[step.attrs["axis"]]
     # A copy of the keys, the result before it is put in place, and the merge's buffer.
     scratch = 2 * max(x.dtype.itemsize, 4) + 2 * step.out.dtype.itemsize
-    return rowwise(x, length, 200 * length.bit_length(), scratch)
+    return rowwise_cost(x, length, 200 * length.bit_length(), scratch)
 
 
 def _sort_vjp(g: Term, out: Term, x: Term, *, axis: int, **attrs: bool) -> Term:
@@ -52,34 +54,40 @@ OPS = (
         "sort",
         "Sorts along an axis.",
         _ORDER,
-        (Input("x", "A tensor.", vjp=_sort_vjp),),
-        _infer_sort,
-        _sort_cost,
+        inputs=(Input("x", "A tensor.", vjp=_sort_vjp),),
+        infer=_infer_sort,
+        cost=_sort_cost,
         attributes=_ATTRIBUTES,
+        batching=batching.ALONG_AXIS,
     ),
     Primitive(
         "argsort",
         "The indices that sort along an axis.",
         _ORDER,
-        (Input("x", "A tensor."),),
-        lambda x, **attrs: Spec(INT64, _infer_sort(x, **attrs).shape),
-        _sort_cost,
+        inputs=(Input("x", "A tensor."),),
+        infer=lambda x, **attrs: Spec(INT64, _infer_sort(x, **attrs).shape),
+        cost=_sort_cost,
         attributes=_ATTRIBUTES,
+        batching=batching.ALONG_AXIS,
     ),
     Primitive(
         "searchsorted",
         "Where each element of x2 would go in x1, to keep it sorted.",
         _ORDER,
-        (
+        inputs=(
             Input("x1", "A sorted vector."),
             Input("x2", "A tensor or scalar."),
             Input("sorter", "The indices that sort x1, if it is not sorted.", optional=True),
         ),
-        _infer_searchsorted,
-        _search_cost,
+        infer=_infer_searchsorted,
+        cost=_search_cost,
         attributes=(
             Attribute(
-                "side", "text", "Which side of equal elements.", "left", choices=("left", "right")
+                "side",
+                "text",
+                "Which side of equal elements.",
+                default="left",
+                choices=("left", "right"),
             ),
         ),
     ),

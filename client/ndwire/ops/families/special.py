@@ -3,11 +3,13 @@
 import math
 from functools import partial
 
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import blockwise_cost
 from ndwire.ops.dtypes import inexact_dtype, is_half
 from ndwire.ops.families.elementwise import REAL, elementwise, times
 from ndwire.ops.families.reduction import AXES, KEEPDIMS, reduced_axes, reduced_shape
-from ndwire.ops.record import Composite, Cost, Input, Primitive, Step, X, blockwise
+from ndwire.ops.record import Composite, Cost, Input, Primitive, Step, X
 from ndwire.ops.spec import Shape, Spec, invalid, require_kind
 from ndwire.ops.term import Term
 
@@ -77,30 +79,35 @@ OPS = (
     Primitive(
         "polygamma",
         "Derivative n + 1 of gammaln.",
-        "",
-        (Input("x", "A real tensor.", vjp=lambda g, out, x, n: g * x.op("polygamma", n=n + 1)),),
-        _infer_polygamma,
-        partial(blockwise, flops=4000),
+        inputs=(
+            Input("x", "A real tensor.", vjp=lambda g, out, x, n: g * x.op("polygamma", n=n + 1)),
+        ),
+        infer=_infer_polygamma,
+        cost=partial(blockwise_cost, flops=4000),
         widens=True,
-        attributes=(Attribute("n", "int", "0 gives the digamma function.", 0),),
+        attributes=(Attribute("n", "int", "0 gives the digamma function.", default=0),),
+        batching=batching.ELEMENTWISE,
+        is_elementwise=True,
     ),
     Primitive(
         "softmax",
         "exp(x) / sum(exp(x)), without overflow.",
-        "",
-        (Input("x", "A tensor.", vjp=_softmax_vjp),),
-        _infer_softmax,
-        _softmax_cost,
+        inputs=(Input("x", "A tensor.", vjp=_softmax_vjp),),
+        infer=_infer_softmax,
+        cost=_softmax_cost,
         widens=True,
         attributes=(AXES,),
+        batching=batching.REDUCTION,
     ),
-    Composite("log_softmax", "x - logsumexp(x).", "", (X,), _log_softmax, attributes=(AXES,)),
+    Composite(
+        "log_softmax", "x - logsumexp(x).", inputs=(X,), expand=_log_softmax, attributes=(AXES,)
+    ),
     Composite(
         "logsumexp",
         "log(sum(exp(x))), without overflow.",
         "No elements give -inf.",
-        (X,),
-        _logsumexp,
+        inputs=(X,),
+        expand=_logsumexp,
         attributes=(AXES, KEEPDIMS),
     ),
 )

@@ -110,7 +110,7 @@ dw, _, _ = client.vjp("spectral_norm", w, r.u, r.v, cotangent=g)  # wrong: itera
 
 Paddle's early kernel merged axes 0 to `dim` into the rows, left the result as h×w, dropped u and \
 v, and had an empty gradient. For that meaning of `dim`, reshape first.""",
-        (
+        inputs=(
             Input("weight", "A real float tensor with at least 2 axes.", vjp=_vjp),
             Input(
                 "u",
@@ -119,12 +119,14 @@ v, and had an empty gradient. For that meaning of `dim`, reshape first.""",
             ),
             Input("v", "`[w]`. Used only if `power_iters` is 0.", optional=True),
         ),
-        _infer,
-        _cost,
+        infer=_infer,
+        cost=_cost,
         attributes=(
-            Attribute("dim", "int", "The axis of W's rows. Negative counts from the end.", 0),
-            Attribute("power_iters", "int", "The number of iterations.", 1),
-            Attribute("eps", "float", "Added to each norm before dividing by it.", 1e-12),
+            Attribute(
+                "dim", "int", "The axis of W's rows. Negative counts from the end.", default=0
+            ),
+            Attribute("power_iters", "int", "The number of iterations.", default=1),
+            Attribute("eps", "float", "Added to each norm before dividing by it.", default=1e-12),
         ),
         outputs=(
             Output("out", "`weight / sigma`, in the weight's shape and dtype."),
@@ -133,5 +135,6 @@ v, and had an empty gradient. For that meaning of `dim`, reshape first.""",
             Output("sigma", "The estimate of the norm, 0-d."),
         ),
         layout=Layout.DENSE,
+        iteration_attribute="power_iters",
     ),
 )

@@ -1,10 +1,22 @@
 """Ops that rearrange a tensor without computing on it."""
 
 import math
+from collections.abc import Sequence
 
 from ndwire.errors import quote
+from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
-from ndwire.ops.record import Input, Layout, Primitive, Reads, free, passthrough
+from ndwire.ops.costs import view_cost
+from ndwire.ops.record import (
+    Batching,
+    BatchInputs,
+    Input,
+    Layout,
+    Primitive,
+    Reads,
+    Step,
+    passthrough,
+)
 from ndwire.ops.spec import MAX_RANK, Shape, Spec, invalid, normalise_axes, padded
 from ndwire.ops.term import Term
 
@@ -74,6 +86,16 @@ def _permute_dims_vjp(g: Term, out: Term, x: Term, *, axes: Shape) -> Term:
     return g.permute([axes.index(axis) for axis in range(x.ndim)])
 
 
+def _batch_expand(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    x, shape = inputs[0], step.out.shape
+    return [x.reshape((count, *padded(x.shape[1:], len(shape)))).expand((count, *shape))]
+
+
+def _batch_permute(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    axes = [axis % step.out.ndim + 1 for axis in step.attrs["axes"]]
+    return batching.reapply(step, inputs, axes=[0, *axes])
+
+
 OPS = (
     Primitive(
         "reshape",
@@ -92,20 +114,21 @@ Gradient: the cotangent in x's shape.
 Paddle's early kernel refused a size of 1, truncated a -1 that did not divide, read a `[1,n]` \
 shape tensor and had an `inplace` flag. Here 1 is allowed, that -1 is an error, the shape tensor \
 is 1-D, and no flag is needed because values are immutable.""",
-        (
+        inputs=(
             Input("x", "A tensor.", vjp=lambda g, out, x, _, shape: g.reshape(x.shape)),
             Input(
                 "shape_tensor",
                 "The shape, as 1-D int32 or int64.",
-                True,
-                Reads.SIZES,
+                optional=True,
+                reads=Reads.SIZES,
                 stands_for="shape",
             ),
         ),
-        _infer_reshape,
-        free,
+        infer=_infer_reshape,
+        cost=view_cost,
         attributes=(Attribute("shape", "ints", "The shape."),),
         layout=Layout.RESHAPE,
+        batching=batching.SAME_ORDER,
     ),
     Primitive(
         "expand_as",
@@ -120,38 +143,41 @@ Errors: a target with fewer axes than x, a negative size (-1 too), any other mis
 Gradient: the cotangent summed over the added and stretched axes. An empty one gives zeros.
 
 Paddle's early kernel refused 0-d input, zero sizes and more than 6 axes. All are allowed here.""",
-        (
+        inputs=(
             Input("x", "A tensor.", vjp=passthrough),
             Input(
                 "target",
                 "A tensor of the shape. Its elements are not read.",
-                True,
-                Reads.SPEC,
+                optional=True,
+                reads=Reads.SPEC,
                 stands_for="target_shape",
             ),
         ),
-        _infer_expand_as,
-        free,
+        infer=_infer_expand_as,
+        cost=view_cost,
         attributes=(Attribute("target_shape", "ints", "The shape."),),
         layout=Layout.VIEW,
+        batching=Batching(_batch_expand),
     ),
     Primitive(
         "permute_dims",
         "Reorders the axes.",
         "Axis i of the result is axis `axes[i]` of x. On the server the result is a view.",
-        (Input("x", "A tensor.", vjp=_permute_dims_vjp),),
-        _infer_permute_dims,
-        free,
+        inputs=(Input("x", "A tensor.", vjp=_permute_dims_vjp),),
+        infer=_infer_permute_dims,
+        cost=view_cost,
         attributes=(Attribute("axes", "ints", "Each of x's axes, once.", required=True),),
         layout=Layout.VIEW,
+        batching=Batching(_batch_permute),
     ),
     Primitive(
         "stop_gradient",
         "The same tensor, as a constant.",
         "No gradient flows back through it.",
-        (Input("x", "A tensor."),),
-        lambda x: Spec(x.dtype, x.shape),
-        free,
+        inputs=(Input("x", "A tensor."),),
+        infer=lambda x: Spec(x.dtype, x.shape),
+        cost=view_cost,
         layout=Layout.RESHAPE,
+        batching=batching.SAME_ORDER,
     ),
 )

@@ -1,38 +1,33 @@
-"""When each value of a list of steps dies, and the most memory that is in use at once."""
+"""The memory estimate: replays a plan's allocations and frees, to find its peak."""
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ndwire.graph.prune import operands
-from ndwire.ops.record import Cost, Layout, Step
+from ndwire.ops.record import Cost, Layout
 from ndwire.ops.spec import Spec
+from ndwire_server.compiler.passes.liveness import Instruction
 
 
-class Instruction(NamedTuple):
-    step: Step
-    operands: Sequence[Spec | None]
-    last_uses: list[Spec]
+class MemoryEstimate(NamedTuple):
+    """What a run of some instructions does with memory."""
+
+    peak_bytes: int
+    """The most that results, intermediates and scratch space take at once. Inputs do not count."""
+    copied_bytes: int
+    """The bytes that are copied only to make an operand row-major."""
+    strided: set[Spec]
+    """The inputs and results that may not be row-major."""
 
 
-def schedule(steps: Sequence[Step], targets: Container[Spec]) -> list[Instruction]:
-    read_later: set[Spec] = set()
-    instructions = []
-    for step in reversed(steps):
-        sources = operands(step)
-        last_uses = {s for s in sources if s and s not in read_later and s not in targets}
-        read_later |= last_uses
-        instructions.append(Instruction(step, sources, list(last_uses)))
-    return instructions[::-1]
+def estimate_memory(
+    instructions: Sequence[Instruction], costs: Sequence[Cost], strided_inputs: Collection[Spec]
+) -> MemoryEstimate:
+    """Bounds the memory of a run, from each instruction's cost and its op's `Layout`.
 
-
-def memory(
-    instructions: Sequence[Instruction], costs: Sequence[Cost], strided: set[Spec]
-) -> tuple[int, int]:
-    """The peak of results, intermediates and scratch space, and the bytes copied for layout.
-
-    It adds to `strided` each result that may not be row-major.
+    A view takes no memory of its own, but keeps alive the value that it views.
     """
+    strided = set(strided_inputs)
     owners: dict[Spec, list[Spec]] = {}
     """For each live value, the values whose memory it may keep alive."""
     users: Counter[Spec] = Counter()
@@ -55,4 +50,4 @@ def memory(
             for owner in owners.pop(value, ()):
                 users[owner] -= 1
                 live -= 0 if users[owner] else owner.nbytes
-    return peak, copied
+    return MemoryEstimate(peak, copied, strided)

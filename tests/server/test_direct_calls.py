@@ -1,4 +1,4 @@
-"""A small step's shortcut against its kernel, which the op table cannot reach at these sizes."""
+"""A small step's direct call against its kernel, which the op table cannot reach at these sizes."""
 
 import threading
 
@@ -12,7 +12,7 @@ from ndwire.wire.tensors import spec_of
 from ndwire_server.backends.cpu.cores import Cores
 from ndwire_server.backends.cpu.device import CpuDevice
 from ndwire_server.base.memory import HostMemory
-from ndwire_server.compiler.shortcuts import shortcut
+from ndwire_server.compiler.passes.direct_calls import find_direct_call
 from ndwire_server.kernels import KERNELS
 from support.numerics import assert_same
 from support.op_table import TABLE
@@ -23,14 +23,15 @@ def test_each_primitive_has_a_kernel():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_shortcuts_give_what_their_kernels_give():
+def test_direct_calls_give_what_their_kernels_give():
     device, taken = CpuDevice(Cores(1), 1, HostMemory(1 << 20), threading.Event()), set()
     for row in TABLE:
         op = find_op(row.op).taking(len(row.inputs))
         for dtype in row.dtypes if isinstance(op, Primitive) else ():
             arrays = [x.copy("F") for x in row.draw(dtype)]
             step = check_step(op, [*map(spec_of, arrays)], row.attrs, no_sizes)
-            if direct := shortcut(device, step, True):
+            if found := find_direct_call(device, step, True):
+                direct = found.function
                 absent = [None] * (len(op.inputs) - len(arrays))
                 assert_same(direct(*arrays), KERNELS[op.name](device, step, *arrays, *absent), 4)
                 assert isinstance(direct(*arrays), np.ndarray)
@@ -40,7 +41,7 @@ def test_shortcuts_give_what_their_kernels_give():
 
 
 @pytest.mark.parametrize("count", [3, 3000])
-def test_shortcuts_of_the_masks_of_a_stack(count):
+def test_direct_calls_of_the_masks_of_a_stack(count):
     device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), threading.Event())
     x = np.random.default_rng(0).choice([0, 0, 0, np.nan, 1e-320, -2], (count, 2, 2))
     mask, nowhere = x != 0, np.zeros((count, 1, 1), bool)
@@ -53,6 +54,6 @@ def test_shortcuts_of_the_masks_of_a_stack(count):
         ("constant", [], {"value": 2**64 - 1}, np.array(2**64 - 1, np.uint64)),
     ]:
         step = check_step(find_op(name), [*map(spec_of, arrays)], attrs, no_sizes)
-        found = shortcut(device, step, False)(*arrays)
+        found = find_direct_call(device, step, False).function(*arrays)
         assert_same(found, want)
         assert found.flags.c_contiguous

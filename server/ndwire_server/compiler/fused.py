@@ -1,6 +1,7 @@
-"""Elementwise steps of one shape, run together so that what passes between them stays in cache.
+"""The fused step: elementwise steps of one shape, run together so their values stay in cache.
 
-Each block goes through the very functions that the steps' own kernels use.
+Each block goes through the very functions that the steps' own kernels use, so fusion changes no
+result. A GPU may compile the steps into one kernel instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,15 +10,8 @@ from typing import Any, NamedTuple
 from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype
 from ndwire.ops.record import Cost, Primitive, Step
 from ndwire.ops.spec import Shape, Spec
-from ndwire_server.kernels.complex_functions import RETRIED
 from ndwire_server.kernels.device import Device, DeviceArray, Formula
-from ndwire_server.kernels.elementwise import (
-    FUNCTIONS,
-    SMALL,
-    block_function,
-    operand_dtypes,
-    promoted,
-)
+from ndwire_server.kernels.elementwise import SMALL, block_function, operand_dtypes, promoted
 from ndwire_server.kernels.tiles import Tile, blocks, dense, slabs
 
 # A block of one value on the CPU, where a few fit in a core's own cache. A GPU's are larger.
@@ -27,13 +21,18 @@ _THREADS = 8
 
 
 class _Call(NamedTuple):
+    """One member's block function, with the indices of its operands and result among the arrays."""
+
     function: Callable[..., object]
     operands: list[int]
     out: int
 
 
-def _registers(step: Step) -> tuple[dict[Spec, int], list[Dtype]]:
-    """A buffer for each value that stays within the chain, and the buffers' dtypes."""
+def _allocate_buffers(step: Step) -> tuple[dict[Spec, int], list[Dtype]]:
+    """Gives a block buffer to each value that stays inside a fused step, reusing dead ones.
+
+    Returns each such value's buffer index, and the dtype of each buffer.
+    """
     steps: Sequence[Step] = step.attrs["steps"]
     last_use = {value: member for member in steps for value in member.inputs}
     assigned: dict[Spec, int] = {}
@@ -42,8 +41,7 @@ def _registers(step: Step) -> tuple[dict[Spec, int], list[Dtype]]:
     for member in steps:
         dying = {v for v in member.inputs if v in assigned and last_use[v] is member}
         released = sorted(assigned[value] for value in dying)
-        # A complex function may read its operands again, after a first try that overflowed.
-        rereads = member.out.dtype.kind == "c" and member.op.name in (*RETRIED, "pow")
+        rereads = member.out.dtype.kind == "c" and member.op.rereads_complex_operands
         free += [] if rereads else released
         if member.out not in step.outputs:
             fitting = [index for index in free if dtypes[index] == member.out.dtype]
@@ -57,9 +55,10 @@ def _registers(step: Step) -> tuple[dict[Spec, int], list[Dtype]]:
 
 
 def _cost(step: Step, *inputs: Spec) -> Cost:
+    """Bounds a fused step's scratch space. A plan prices its work from the unfused steps."""
     steps: Sequence[Step] = step.attrs["steps"]
     own = max(member.op.cost(member, *member.inputs).scratch for member in steps)
-    sizes = (step.out.size * dtype.itemsize for dtype in _registers(step)[1])
+    sizes = (step.out.size * dtype.itemsize for dtype in _allocate_buffers(step)[1])
     converted = {
         (value, dtype): value.size * dtype.itemsize
         for member in steps
@@ -73,30 +72,45 @@ def _cost(step: Step, *inputs: Spec) -> Cost:
     )
 
 
-CHAIN = Primitive("elementwise ops", "", "", (), lambda: (), _cost)
-"""Only plans make it. Its cost gives the scratch space alone."""
+FUSED = Primitive(
+    "elementwise ops",
+    "Several elementwise steps as one.",
+    inputs=(),
+    infer=lambda: (),
+    cost=_cost,
+    returns_new_memory=True,
+)
+"""The op of a fused step, which only the compiler makes. Its attribute `steps` is its members."""
 
 
-def chain(steps: Sequence[Step], outputs: Sequence[Spec]) -> Step:
-    """One step in place of blockwise ones. `outputs` are the results that anything else needs."""
+def fused_step(steps: Sequence[Step], outputs: Sequence[Spec]) -> Step:
+    """Joins blockwise steps into one. `outputs` are the results that anything else needs."""
     made = {step.out for step in steps}
     inputs = dict.fromkeys(value for step in steps for value in step.inputs if value not in made)
-    return Step(CHAIN, tuple(inputs), {"steps": steps}, tuple(outputs), (True,) * len(outputs))
+    return Step(
+        op=FUSED,
+        inputs=tuple(inputs),
+        attrs={"steps": steps},
+        outputs=tuple(outputs),
+        wanted=(True,) * len(outputs),
+    )
 
 
-def run_chain(device: Device, step: Step, *inputs: DeviceArray) -> tuple[DeviceArray, ...]:
+def run_fused(device: Device, step: Step, *inputs: DeviceArray) -> tuple[DeviceArray, ...]:
+    """Runs a fused step: as one compiled kernel if the device has one, or else in blocks."""
     given = dict(zip(step.inputs, inputs, strict=True))
-    return _as_one_kernel(device, step, given) or _in_blocks(device, step, given)
+    return _run_as_one_kernel(device, step, given) or _run_in_blocks(device, step, given)
 
 
-def _as_one_kernel(
+def _run_as_one_kernel(
     device: Device, step: Step, given: dict[Any, DeviceArray]
 ) -> tuple[DeviceArray, ...] | None:
+    """Runs the members as one kernel of the device. Returns None if it cannot make one."""
     steps: Sequence[Step] = step.attrs["steps"]
     dtype = step.out.dtype
     place = {value: index for index, value in enumerate([*given, *(m.out for m in steps)])}
     formula = Formula(
-        tuple((FUNCTIONS.get(m.op.name, ""), *map(place.__getitem__, m.inputs)) for m in steps),
+        tuple((m.op, tuple(map(place.__getitem__, m.inputs))) for m in steps),
         tuple(place[value] for value in step.outputs),
     )
     if (
@@ -110,25 +124,27 @@ def _as_one_kernel(
     return tuple(dense(device, result, dtype) for result in results)
 
 
-def _in_blocks(
+def _run_in_blocks(
     device: Device, step: Step, given: dict[Any, DeviceArray]
 ) -> tuple[DeviceArray, ...]:
+    """Runs all the members on one block of the operands before going on to the next."""
     steps: Sequence[Step] = step.attrs["steps"]
     shape = step.out.shape
-    assigned, dtypes = _registers(step)
+    assigned, dtypes = _allocate_buffers(step)
     outputs = tuple(device.empty(shape, value.dtype) for value in step.outputs)
     # A block's arrays are the buffers, and then a part of each of these.
     arrays = list(outputs)
     places: dict[Any, int] = {v: len(dtypes) + i for i, v in enumerate(step.outputs)} | assigned
     last_use = {value: member for member in steps for value in member.inputs}
     for member in steps:
-        if member.op.name == "where" and member.out in step.outputs:
+        if member.op.is_selection and member.out in step.outputs:
             # An operand that is made in the result's place needs no copy if the mask keeps it all.
             made = (v for v in member.inputs[1:] if v in assigned and last_use[v] is member)
             if operand := next((v for v in made if v and v.dtype == member.out.dtype), None):
                 places[operand] = places[member.out]
 
     def place(value: Any, dtype: Dtype) -> int:
+        """Finds a value's index among a block's arrays, and adds an input on its first use."""
         if value not in given:
             return places[value]
         key = (value, dtype) if value.size < SMALL else value

@@ -1,0 +1,102 @@
+"""The run loop: executes a plan's instructions on a device, freeing each value at its last use."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ndwire.errors import Error, within
+from ndwire.graph.prune import operands, prune
+from ndwire.ops.record import Primitive, Step
+from ndwire.ops.spec import Spec
+from ndwire_server.base.context import Failures
+from ndwire_server.compiler.fused import FUSED, fused_step, run_fused
+from ndwire_server.compiler.passes.direct_calls import BoundCall, Group
+from ndwire_server.compiler.passes.slogdet_peephole import NONSINGULAR_OR
+from ndwire_server.kernels import KERNELS
+from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.linalg import nonsingular_or
+
+# The ops that only passes make, which are not in the catalogue.
+_INTERNAL_KERNELS: dict[Primitive, Callable[..., Any]] = {
+    FUSED: run_fused,
+    NONSINGULAR_OR: nonsingular_or,
+}
+
+
+def interpret(
+    device: Device,
+    groups: Sequence[Group],
+    arrays: dict[Spec, DeviceArray],
+    failures: Failures | None,
+) -> None:
+    """Runs groups of instructions, which read their operands from `arrays` and add their results.
+
+    The device is consulted before each kernel and each group of direct calls, so those are the
+    places where a run can be stopped. Direct calls neither fail nor skip a failed operand, so
+    after a failure or a cancel every step goes through its kernel.
+    """
+    for instructions, calls in groups:
+        if calls and not failures and not device.cancelled():
+            _run_direct_calls(calls, arrays)
+            continue
+        for step, _, last_uses in instructions:
+            runnable = _runnable_part(step, failures) if failures else step
+            if runnable and (failure := _run_kernel(device, runnable, arrays)):
+                if failures is None:
+                    raise within("", failure)
+                failures.update(dict.fromkeys(runnable.outputs, failure))
+            for value in last_uses:
+                arrays.pop(value, None)
+
+
+def _run_direct_calls(calls: Sequence[BoundCall], arrays: dict[Spec, DeviceArray]) -> None:
+    for call, first, second, third, out, last_uses in calls:
+        if first is None:
+            arrays[out] = call()
+        elif second is None:
+            arrays[out] = call(arrays[first])
+        elif third is None:
+            arrays[out] = call(arrays[first], arrays[second])
+        else:
+            arrays[out] = call(arrays[first], arrays[second], arrays[third])
+        for value in last_uses:
+            del arrays[value]
+
+
+def _run_kernel(device: Device, step: Step, arrays: dict[Spec, DeviceArray]) -> Error | None:
+    """Runs one step's kernel and stores its wanted outputs. Returns its failure, if it fails."""
+    kernel = _INTERNAL_KERNELS.get(step.op) or KERNELS[step.op.name]
+    try:
+        device.checkpoint()
+        result = kernel(device, step, *[s and arrays[s] for s in operands(step)])
+    except Error as cause:
+        return within(step.label, within(step.op.name, cause))
+    results = result if isinstance(result, tuple) else (result,)
+    for value, wanted, array in zip(step.outputs, step.wanted, results, strict=True):
+        if wanted:
+            if array.shape != value.shape or array.dtype != value.dtype:
+                raise RuntimeError(f"{step.op.name} gave {array.dtype}{array.shape}, not {value}")
+            arrays[value] = array
+    return None
+
+
+def pass_on(steps: Sequence[Step], failures: Failures) -> list[Step]:
+    """Propagates failures to the values that depend on them, and returns the unaffected steps."""
+    unaffected = []
+    for step in steps:
+        if cause := next((failures[v] for v in operands(step) if v in failures), None):
+            failures.update(dict.fromkeys(step.outputs, cause))
+        else:
+            unaffected.append(step)
+    return unaffected
+
+
+def _runnable_part(step: Step, failures: Failures) -> Step | None:
+    """Propagates failures through a step, and returns as much of it as can still run.
+
+    That is all or nothing, except that a fused step keeps the members that are unaffected.
+    """
+    if step.op is not FUSED:
+        return step if pass_on([step], failures) else None
+    unaffected = pass_on(step.attrs["steps"], failures)
+    outputs = [value for value in step.outputs if value not in failures]
+    return fused_step(prune(unaffected, outputs, ())[0], outputs) if outputs else None

@@ -1,0 +1,37 @@
+"""Common subexpression elimination: computes once what several steps compute alike."""
+
+from collections.abc import Collection, Hashable, Sequence
+
+from ndwire.graph.builder import attributes_key
+from ndwire.graph.prune import prune
+from ndwire.ops import find_primitive
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
+
+_IDENTITY = find_primitive("stop_gradient")
+
+
+def eliminate_common_subexpressions(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:
+    """Drops each step that repeats an earlier one, and has its readers use the earlier results.
+
+    Ops are pure, so this changes no result. A target that is dropped becomes a view of its twin.
+    """
+    first: dict[Hashable, Step] = {}
+    originals: dict[Spec | None, Spec] = {}
+    kept = []
+    for step in steps:
+        if not originals.keys().isdisjoint(step.inputs):
+            step = step._replace(inputs=tuple(originals.get(x, x) for x in step.inputs))
+        key = step.op, step.inputs, attributes_key(step.op, step.attrs), step.wanted
+        if (earlier := first.setdefault(key, step)) is step:
+            kept.append(step)
+            continue
+        for value, original in zip(step.outputs, earlier.outputs, strict=True):
+            originals[value] = original
+            if value in targets:
+                kept.append(_alias(value, original))
+    return prune(kept, targets, ())[0] if originals else kept
+
+
+def _alias(value: Spec, original: Spec) -> Step:
+    return Step(op=_IDENTITY, inputs=(original,), attrs={}, outputs=(value,), wanted=(True,))

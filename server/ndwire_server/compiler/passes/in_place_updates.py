@@ -1,0 +1,96 @@
+"""In-place updates: lets an op such as `slice_put` overwrite its array instead of copying it.
+
+Values are immutable, so that is allowed only where nothing can tell. The array must be one that the
+plan allocated, the update must be its last use, and no view of it may still be live.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from ndwire.ops import find_primitive
+from ndwire.ops.record import Cost, Layout, Primitive
+from ndwire.ops.spec import Spec
+from ndwire_server.compiler.passes.liveness import Instruction
+
+_MAX_ALIASED = 8
+_SLICE = find_primitive("slice")
+_COPIED_SLICE = replace(
+    _SLICE,
+    layout=Layout.STRIDED,
+    returns_new_memory=True,
+    cost=lambda step, x: Cost(bytes=2 * step.out.nbytes),
+)
+
+
+def update_in_place(instructions: list[Instruction]) -> list[Instruction]:
+    """Gives the attribute `overwrite` to each update that may write into its first input.
+
+    A plan's inputs are never written to, since a handle or a retry may need them.
+    """
+    if not any(each.step.op.updates for each in instructions):
+        return instructions
+    aliased: dict[Spec | None, set[Spec]] = {}
+    """For each live value, the plan's own buffers whose memory it may share."""
+    buffers: dict[Spec | None, Spec] = {}
+    """For each value that is the whole of such a buffer, in whatever shape, that buffer."""
+    references: Counter[Spec] = Counter()
+    result = []
+    for step, sources, last_uses in _copy_surviving_slices(instructions):
+        if step.op.updates and (x := sources[0]) in buffers and x in last_uses:
+            is_unique = references[buffers[x]] == 1 and x not in sources[1:]
+            step = step._replace(attrs={**step.attrs, "overwrite": True}) if is_unique else step
+        shared = {buffer for value in sources for buffer in aliased.get(value, ())}
+        if owns_outputs := _owns_outputs(step.op):
+            buffers.update(zip(step.outputs, step.outputs, strict=True))
+        elif step.op.layout is Layout.RESHAPE and sources[0] in buffers:
+            buffers[step.out] = buffers[sources[0]]
+        elif len(shared) > _MAX_ALIASED:
+            # These keep a reference for good, so that no set grows with the graph.
+            references.update(shared)
+            shared = set()
+        for value in step.outputs:
+            aliased[value] = {value} if owns_outputs else shared
+            references.update(aliased[value])
+        for value in last_uses:
+            references.subtract(aliased.pop(value, ()))
+        result.append(Instruction(step, sources, last_uses))
+    return result
+
+
+def _owns_outputs(op: Primitive) -> bool:
+    """Says whether an op's outputs are sure to share no memory with any other live value.
+
+    An update either copies its array, or takes over one that nothing else can see.
+    """
+    return op.returns_new_memory or op.updates
+
+
+def _copy_surviving_slices(instructions: list[Instruction]) -> list[Instruction]:
+    """Copies the slices that are still needed when their array is updated, if they are smaller.
+
+    As views, they would force the update to copy the whole array, and keep the old one alive.
+    """
+    read_until: dict[Spec | None, float] = {}
+    """The last instruction that may read a value's memory, through any view of it."""
+    updated_at: dict[Spec | None, int] = {}
+    surviving: list[int] = []
+    copied: Counter[Spec | None] = Counter()
+    for index, (step, sources, last_uses) in reversed(list(enumerate(instructions))):
+        end = max(read_until.get(value, math.inf) for value in step.outputs)
+        if step.op.updates and sources[0] in last_uses:
+            updated_at[sources[0]] = index
+        elif step.op.layout is Layout.RESHAPE and step.out in updated_at:
+            updated_at.setdefault(sources[0], updated_at[step.out])
+        elif step.op is _SLICE and sources[0] in updated_at and end >= updated_at[sources[0]]:
+            surviving.append(index)
+            copied[sources[0]] += step.out.size
+        read_until.update(dict.fromkeys(last_uses, index))
+        if not _owns_outputs(step.op):
+            read_until.update({x: max(read_until[x], end) for x in sources if x in read_until})
+    result = list(instructions)
+    for index in surviving:
+        step, (x,), _ = instructions[index]
+        if x and copied[x] < x.size:
+            result[index] = result[index]._replace(step=step._replace(op=_COPIED_SLICE))
+    return result
