@@ -17,12 +17,13 @@ from ndwire_server.backends.cuda.discovery import parse_devices
 from ndwire_server.base.machine import allow_many_files, release_freed_memory, usable_memory
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
+from ndwire_server.base.quotas import Quotas
 from ndwire_server.base.settings import Settings
 from ndwire_server.http.port import HttpPort
 from ndwire_server.http.state import ServerState
-from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.runner import Runner
+from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.admin import AdminService
 from ndwire_server.rpc.jobs import JobService
 from ndwire_server.rpc.listener import Listener
@@ -31,8 +32,8 @@ from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.store import StoreService
 from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
 from ndwire_server.storage.blobs import Blobs
-from ndwire_server.storage.directory import Directory
 from ndwire_server.storage.names import Names
+from ndwire_server.storage.sqlite.database import SqliteDatabase
 
 log = logging.getLogger(__name__)
 
@@ -85,15 +86,15 @@ class Server:
         path = settings.data_dir or cleanup.enter_context(
             TemporaryDirectory(prefix="ndwire-", ignore_cleanup_errors=True)
         )
-        directory = cleanup.enter_context(closing(Directory(Path(path), settings.recover)))
-        blobs = Blobs(directory, memory, settings.disk_limit)
+        database = cleanup.enter_context(closing(SqliteDatabase(Path(path), settings.recover)))
+        blobs = Blobs(database, memory, settings.disk_limit, Quotas())
         self._engine = engine = assemble(settings, memory, blobs, cleanup)
         self.workers = engine.executor.workers
         self._sessions = Sessions(settings.max_sessions, settings.lease_seconds)
-        self._ledger = ledger = Ledger(directory, blobs)
-        self._queue = queue = Queue(ledger)
-        self._runner = Runner(ledger, queue, engine.run_unit, engine.unit_seconds)
-        names = Names(directory, blobs)
+        self._job_store = job_store = JobStore(database, blobs)
+        self._queue = queue = Queue(job_store)
+        self._runner = Runner(job_store, queue, engine.run_unit, engine.unit_seconds)
+        names = Names(database, blobs)
         backend = Backend(
             engine.executor, self._sessions, blobs, names, settings.memory_wait_seconds
         )
@@ -103,12 +104,12 @@ class Server:
             self._stopping,
             TensorService(backend, self._limits()),
             StoreService(backend, queue),
-            JobService(backend, ledger, queue),
-            AdminService(backend, ledger, queue),
+            JobService(backend, job_store, queue),
+            AdminService(backend, job_store, queue),
         )
         self.address = self._listener.address
         if http:
-            parts = engine.executor, self._sessions, ledger, queue
+            parts = engine.executor, self._sessions, job_store, queue
             in_flight, certificates = self._listener.dispatcher.in_flight, self._access.certificates
             state = ServerState(*parts, in_flight, certificates, self._stopping, time.time())
             self._http = HttpPort(http, state, self._access, settings.http_tls, settings.insecure)
@@ -147,11 +148,11 @@ class Server:
                 self._runner.resize(self._engine.executor.concurrency)
                 self._tick()
                 self._require_devices()
-                self._ledger.directory.maintain()
+                self._job_store.database.maintain()
                 # A disk that fails is reported to those who use it.
                 with suppress(Error):
                     ages = self._settings.submission_seconds, self._settings.retention_seconds
-                    self._ledger.expire(*ages)
+                    self._job_store.expire(*ages)
                 if time.monotonic() - trimmed_at > _TRIM_SECONDS:
                     trimmed_at = time.monotonic()
                     self._engine.executor.memory.pool.trim_unused()

@@ -6,7 +6,7 @@ import sys
 
 from ndwire.cli import main
 from ndwire_server.kernels import KERNELS
-from ndwire_server.storage.directory import Directory
+from ndwire_server.storage.sqlite.database import SqliteDatabase
 
 left = int(os.environ.get("CRASH_AFTER_STEPS", -1))
 
@@ -33,7 +33,9 @@ def poisoned(kernel):
     )
 
 
-Directory.query = counted(Directory.query, lambda _, sql, *values: not sql.startswith("SELECT"))
+SqliteDatabase.query = counted(
+    SqliteDatabase.query, lambda _, sql, *values: not sql.startswith("SELECT")
+)
 os.fsync = counted(os.fsync)
 KERNELS["cumulative_sum"] = counted(poisoned(KERNELS["cumulative_sum"]))
 sys.exit(main())

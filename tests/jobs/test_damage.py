@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import ndwire
-from ndwire_server.jobs import ledger
-from ndwire_server.storage import directory, manifest
+from ndwire_server.jobs import store as job_store
+from ndwire_server.storage.sqlite import database, manifest
 from support.numerics import assert_same
 from support.servers import Server, command
-from support.stores import LARGE, OWNER, Store, contents
+from support.stores import LARGE, TENANT, Store, contents
 
 PAGE, FRAME = 4096, 4096 + 24
 DB, LOG = "ndwire.db", "ndwire.db-wal"
@@ -157,7 +157,7 @@ def tensors_lost(store):
     lost = set()
     for name, tensor in (EARLY | LATE).items():
         try:
-            blob = store.names.find(OWNER, name)[1]
+            blob = store.names.find(TENANT, name)[1]
             assert blob.read_bytes() == tensor.tobytes()
             assert (blob.spec.dtype, blob.spec.shape) == (tensor.dtype, tensor.shape)
         except ndwire.DataLoss:
@@ -166,8 +166,8 @@ def tensors_lost(store):
 
 
 def jobs_lost(store):
-    for job in store.ledger.newest(None, ["succeeded"], 1):
-        units = list(store.ledger.results(job, 0, 9))
+    for job in store.job_store.newest(None, ["succeeded"], 1):
+        units = list(store.job_store.results(job, 0, 9))
         assert sum(unit.items for unit in units) == len(ITEMS)
         with suppress(ndwire.DataLoss):
             assert all(store.blobs.get(unit.blob).read_bytes() for unit in units)
@@ -253,7 +253,7 @@ def test_a_backup_copied_over_the_directory_costs_no_newer_file(data, caplog):
 
 def test_a_name_that_the_manifest_cannot_confirm_is_reported(data, caplog):
     with Store(data) as store:
-        store.names.delete(OWNER, "early/small")
+        store.names.delete(TENANT, "early/small")
     shutil.copy(data.with_name("older") / DB, data)
     with Store(data, recover=True):
         assert "'early/small' of 'anonymous' is not in the manifest" in caplog.text
@@ -262,7 +262,7 @@ def test_a_name_that_the_manifest_cannot_confirm_is_reported(data, caplog):
 def test_a_lost_or_damaged_manifest_is_written_again(data):
     for path in (data / "manifest").iterdir():
         overwrite(path, -3)
-    Store(data, recover=True).directory.close()
+    Store(data, recover=True).database.close()
     assert not list(data.glob("damaged-*"))
     (data / DB).unlink()
     with Store(data, recover=True) as store:
@@ -282,11 +282,11 @@ def test_the_manifest_stays_short_and_catches_up_after_a_failed_write(tmp_path, 
         assert len(names.read_bytes().split(b"\n")) == 3
         for index in range(20):
             store.put("replaced", bytes([index]) * LARGE)
-        store.names.delete(OWNER, "deleted")
+        store.names.delete(TENANT, "deleted")
     assert len(names.read_bytes().split(b"\n")) < 12
     (tmp_path / DB).unlink()
     with Store(tmp_path, recover=True) as store:
-        found = {each.name: store.get(each.name) for each in store.names.page(OWNER, "", "", 9)}
+        found = {each.name: store.get(each.name) for each in store.names.page(TENANT, "", "", 9)}
     assert found == {"missed": b"2" * LARGE, "replaced": bytes([19]) * LARGE}
 
 
@@ -295,7 +295,7 @@ def test_missing_and_cut_files_are_named_at_the_start(data, caplog):
     files[LATE["late/3"].nbytes].unlink()
     os.truncate(files[ITEMS[0].nbytes], 5)
     with Store(data) as store:
-        (job,) = store.ledger.newest(None, ["succeeded"], 1)
+        (job,) = store.job_store.newest(None, ["succeeded"], 1)
         assert tensors_lost(store) == {"late/3"}
     assert sorted(message.split(" of ")[0] for message in caplog.messages) == [
         f"the job {job.id!r}",
@@ -305,7 +305,7 @@ def test_missing_and_cut_files_are_named_at_the_start(data, caplog):
 
 def test_a_name_that_a_running_servers_database_loses_is_no_missing_name(data):
     with Store(data) as store:
-        store.directory.query("DELETE FROM names")
+        store.database.query("DELETE FROM names")
         with pytest.raises(ndwire.DataLoss, match=r"lost the tensor 'late/0'.*--recover"):
             store.get("late/0")
 
@@ -323,10 +323,10 @@ def test_a_lost_log_is_noticed_though_it_had_the_tables_and_there_are_no_files(t
 
 
 def test_an_idle_server_needs_no_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(directory, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(database, "_IDLE_SECONDS", 0)
     with Store(tmp_path / "data") as store:
         store.put("w", b"small")
-        store.directory.maintain()
+        store.database.maintain()
         copy = store.copy(tmp_path / "copy")
     (copy / LOG).unlink()
     with Store(copy) as store:
@@ -355,30 +355,32 @@ def test_a_kill_at_any_step_raises_no_alarm_and_leaks_nothing(tmp_path, monkeypa
         states[frozenset(files.items())] = files
 
     with monkeypatch.context() as patch:
-        patch.setattr(ledger, "_PURGE_BLOBS", 1)
-        patch.setattr(directory.Directory, "query", noting(directory.Directory.query))
+        patch.setattr(job_store, "_PURGE_BLOBS", 1)
+        patch.setattr(database.SqliteDatabase, "query", noting(database.SqliteDatabase.query))
         for method in ("open", "touch", "unlink", "mkdir", "replace"):
             patch.setattr(Path, method, noting(getattr(Path, method)))
         with Store(data) as store:
             store.put("w", b"1" * LARGE)
-            held = store.names.find(OWNER, "w")
+            held = store.names.find(TENANT, "w")
             store.put("w", b"2" * LARGE)
             del held
             job = store.submit("r", [b"3" * LARGE] * 2)
-            store.queue.complete(store.queue.claim(), store.blobs.write(b"4" * LARGE), {}, 0)
-            store.ledger.delete(OWNER, job.id)
-            store.names.delete(OWNER, "w")
+            store.queue.complete(
+                store.queue.claim(), store.blobs.write(b"4" * LARGE, TENANT), {}, 0
+            )
+            store.job_store.delete(TENANT, job.id)
+            store.names.delete(TENANT, "w")
     assert len(states) > 40
     for files in states.values():
         shutil.rmtree(data)
         for name, content in files.items():
             Path(name).mkdir() if content is None else Path(name).write_bytes(content)
         with Store(data) as store:
-            store.ledger.expire(1e9, 1e9)
+            store.job_store.expire(1e9, 1e9)
             with suppress(ndwire.NotFound):
                 assert store.get("w") in (b"1" * LARGE, b"2" * LARGE)
-            store.names.delete(OWNER, "w")
-            store.ledger.delete(OWNER, job.id)
+            store.names.delete(TENANT, "w")
+            store.job_store.delete(TENANT, job.id)
             assert store.blobs.used == 0
         assert sorted(path.name for path in data.glob("*/*")) == ["commits", "names"]
     assert all("were running at a crash" in message for message in caplog.messages)

@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 import ndwire
-from ndwire_server.jobs.ledger import Part
 from ndwire_server.jobs.queue import Queue
-from ndwire_server.storage import directory
+from ndwire_server.jobs.store import SubmissionPart
+from ndwire_server.storage.sqlite import database
+from ndwire_server.storage.tables import JobOptions
 from support.numerics import assert_same
 from support.servers import command, eventually, fake_gpus
 from support.stores import Store, contents
@@ -112,20 +113,22 @@ def test_a_job_waits_for_its_device_to_come_back(serve, restart, tmp_path):
 
 def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
     store = Store(tmp_path)
-    blobs, ledger, queue = store.blobs, store.ledger, store.queue
-    job = ledger.submit("", "r", ("", 0, ""), Part(0, 9, blobs.write(b"items"), {}, True))
+    blobs, job_store, queue = store.blobs, store.job_store, store.queue
+    job = job_store.submit(
+        "", "r", JobOptions(), SubmissionPart(0, 9, blobs.write(b"items", ""), {}, True)
+    )
     unit = queue.claim()
     queue.close()
     for step in (
         lambda: queue.shorten(unit, 3),
-        lambda: queue.complete(unit, blobs.write(b""), {}, 0),
+        lambda: queue.complete(unit, blobs.write(b"", ""), {}, 0),
     ):
         with pytest.raises(ndwire.Cancelled):
             step()
-    queue = Queue(ledger)
+    queue = Queue(job_store)
     queue.set_concurrency(1)
-    assert (ledger.get("", job.id).succeeded, queue.claim().items) == (0, 9)
-    store.directory.close()
+    assert (job_store.get("", job.id).succeeded, queue.claim().items) == (0, 9)
+    store.database.close()
 
 
 def test_deleting_gives_the_space_back(serve):
@@ -238,15 +241,15 @@ def test_a_directory_in_use_or_of_a_newer_format_is_refused_untouched(serve):
 
 
 def test_a_migration_runs_once_and_whole(tmp_path, monkeypatch):
-    directory.Directory(tmp_path).close()
+    database.SqliteDatabase(tmp_path).close()
     added = "CREATE TABLE later (x); INSERT INTO later VALUES (1)"
-    original = directory.MIGRATIONS
-    monkeypatch.setattr(directory, "MIGRATIONS", (*original, f"{added}; nonsense"))
+    original = database.MIGRATIONS
+    monkeypatch.setattr(database, "MIGRATIONS", (*original, f"{added}; nonsense"))
     with pytest.raises(ndwire.Unavailable, match="nonsense"):
-        directory.Directory(tmp_path)
-    monkeypatch.setattr(directory, "MIGRATIONS", (*original, added))
+        database.SqliteDatabase(tmp_path)
+    monkeypatch.setattr(database, "MIGRATIONS", (*original, added))
     for _ in range(2):
-        opened = directory.Directory(tmp_path)
+        opened = database.SqliteDatabase(tmp_path)
         assert len(opened.query("SELECT * FROM later")) == 1
         opened.close()
     assert (tmp_path / "ndwire-format").read_text() == f"{len(original) + 1}\n"

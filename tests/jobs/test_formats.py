@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import ndwire
-from ndwire_server.storage.directory import Directory
-from ndwire_server.storage.schema import MIGRATIONS
+from ndwire_server.storage.sqlite.database import SqliteDatabase
+from ndwire_server.storage.sqlite.schema import MIGRATIONS
 from support.numerics import BFLOAT16, assert_same
 from support.servers import Server, eventually
 from support.stores import Store, contents
@@ -99,10 +99,10 @@ def test_what_a_directory_held_before_its_manifest_is_guarded_too(tmp_path):
     older = (data / "ndwire.db").read_bytes()
     with closing(sqlite3.connect(data / "ndwire.db", isolation_level=None)) as db:
         db.execute("UPDATE names SET name = 'later' WHERE name = 'encoder/w'")
-    Directory(data).close()
+    SqliteDatabase(data).close()
     (data / "ndwire.db").write_bytes(older)
     with pytest.raises(ndwire.DataLoss, match="older copy"):
-        Directory(data)
+        SqliteDatabase(data)
 
 
 def assert_whole(client):

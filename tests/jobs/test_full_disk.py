@@ -11,7 +11,7 @@ import pytest
 
 import ndwire
 from support.servers import eventually
-from support.stores import LARGE, OWNER, Store
+from support.stores import LARGE, TENANT, Store
 
 MIB = 1 << 20
 ENDLESS = {"attrs": {"power_iters": 10**12}}
@@ -115,8 +115,8 @@ def test_with_no_reserve_left_a_server_reads_and_waits_for_room(disk, serve, res
 def test_a_job_with_more_rows_than_the_reserve_holds_is_deleted(disk, serve, tmp_path):
     with Store(tmp_path / "data") as store:
         job = store.submit("many", [bytes(3000)] * 3000)
-        store.ledger.directory.query("UPDATE job_blobs SET role = 'result' WHERE name LIKE '0/%'")
-        store.ledger.cancel(OWNER, job.id)
+        store.job_store.database.query("UPDATE job_blobs SET role = 'result' WHERE name LIKE '0/%'")
+        store.job_store.cancel(TENANT, job.id)
     shutil.copytree(tmp_path / "data", disk.root / "data")
     # One transaction would need four times this.
     disk.reserve.write_bytes(bytes(3 * MIB))

@@ -1,6 +1,5 @@
 """The server as Prometheus metrics. `docs/operations.md` lists them."""
 
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -77,19 +76,17 @@ def _workers(state: ServerState) -> Iterator[Metric]:
 
 
 def _holdings(state: ServerState) -> Iterator[Metric]:
-    memory, blobs = state.executor.memory, state.ledger.blobs
+    memory, blobs = state.executor.memory, state.job_store.blobs
     held = {"host": memory.held, "workers": memory.held_elsewhere}
     text = "Tensors in the server's memory, and on GPUs or the cluster."
     yield _family(Gauge, "resident_bytes", text, held, ["place"])
     yield _family(Gauge, "reserved_bytes", "Host memory set aside for work.", memory.reserved)
     yield _family(Gauge, "memory_limit_bytes", "The limit on host memory.", memory.limit)
     yield _family(Gauge, "disk_used_bytes", "What the data directory's blobs take.", blobs.used)
-    free = shutil.disk_usage(state.ledger.directory.path).free
-    room = free if blobs.limit is None else min(free, max(blobs.limit - blobs.used, 0))
-    yield _family(Gauge, "disk_free_bytes", "What the disk and its quota have left.", room)
+    yield _family(Gauge, "disk_free_bytes", "What the disk and its quota have left.", blobs.free)
     yield _family(Gauge, "sessions", "Open sessions.", len(state.sessions))
     yield _family(Gauge, "requests_in_flight", "Calls and transfers.", state.in_flight())
-    jobs, items = state.ledger.census()
+    jobs, items = state.job_store.count_by_state()
     yield _family(Gauge, "jobs", "Jobs that are kept.", jobs, ["state"])
     yield _family(Gauge, "job_items", "The items of those jobs.", items, ["state"])
     held_up = state.queue.count_held_up(jobs["queued"] + jobs["running"])

@@ -15,16 +15,17 @@ _MAX_JOBS = 12
 
 
 def _jobs(state: ServerState, caller: Caller) -> list[dict[str, Any]]:
-    tenant, ledger = None if caller.is_admin else caller.name, state.ledger
-    jobs = ledger.newest(tenant, ["running"], _MAX_JOBS)
+    tenant, job_store = None if caller.is_admin else caller.name, state.job_store
+    jobs = job_store.newest(tenant, ["running"], _MAX_JOBS)
     for states in (["queued", "submitting"], FINAL):
-        jobs += ledger.newest(tenant, states, _MAX_JOBS - len(jobs))
+        jobs += job_store.newest(tenant, states, _MAX_JOBS - len(jobs))
     described = []
     for job in jobs:
-        seconds_left, obstacle = (None, None) if job.state in FINAL else state.queue.outlook(job)
-        fields = ("id", "name", "owner", "state", "items", "succeeded", "failed", "created")
+        seconds_left, obstacle = (None, None) if job.state in FINAL else state.queue.status(job)
+        fields = ("id", "name", "state", "items", "succeeded", "failed", "created")
         described.append(
             {field: getattr(job, field) for field in fields}
+            | {"owner": job.tenant}
             | {"seconds_left": seconds_left, "obstacle": obstacle and str(obstacle)}
         )
     return described
@@ -44,7 +45,7 @@ def snapshot(
         "caller": caller and caller._asdict(),
         "samples": history.since(since),
         "memory_limit": state.executor.memory.limit,
-        "disk_used": state.ledger.blobs.used,
+        "disk_used": state.job_store.blobs.used,
         "sessions": len(state.sessions),
         "in_flight": state.in_flight(),
         "workers": [status._asdict() for status in state.executor.statuses()],
@@ -53,6 +54,6 @@ def snapshot(
             {"op": k[0], "device": k[1], "count": totals.ops[k], "seconds": totals.op_seconds[k]}
             for k in costliest
         ],
-        "job_counts": state.ledger.census()[0],
+        "job_counts": state.job_store.count_by_state()[0],
         "jobs": _jobs(state, caller) if caller else [],
     }

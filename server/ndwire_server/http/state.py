@@ -5,8 +5,8 @@ from threading import Event
 from typing import NamedTuple
 
 from ndwire_server.certificates import Certificates
-from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import Queue
+from ndwire_server.jobs.store import JobStore
 from ndwire_server.scheduler.executor import Executor
 from ndwire_server.sessions.registry import Sessions
 
@@ -14,7 +14,7 @@ from ndwire_server.sessions.registry import Sessions
 class ServerState(NamedTuple):
     executor: Executor
     sessions: Sessions
-    ledger: Ledger
+    job_store: JobStore
     queue: Queue
     in_flight: Callable[[], int]
     certificates: Certificates | None

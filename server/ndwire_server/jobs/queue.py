@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from ndwire.errors import Error, error, within
 from ndwire.wire.jobs import MAX_ITEMS
 from ndwire_server.base.meter import METER
-from ndwire_server.jobs.ledger import Holdings, Job, Ledger
+from ndwire_server.jobs.store import JobBlobs, JobStore
 from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.tables import Job
 
 log = logging.getLogger(__name__)
 
@@ -60,28 +61,28 @@ def _require_wanted(unit: Unit) -> None:
 
 
 class Queue:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._query = ledger.directory.query
+    def __init__(self, job_store: JobStore) -> None:
+        self._job_store = job_store
+        self._query = job_store.database.query
         self._running: set[Unit] = set()
         self._progress: dict[int, _Progress] = {}
         self._closed = False
         self._concurrency = -1
         """Negative until the server runs jobs."""
-        ledger.on_end.append(self._forget)
+        job_store.on_end.append(self._forget)
         self._requeue_failure: Error | None = None
         self._requeue()
 
     def _requeue(self) -> None:
         """Puts back the units that were running at a crash. No job runs until that is recorded."""
         try:
-            self._ledger.directory.with_reserve(self._count_crash)
+            self._job_store.database.with_reserve(self._count_crash)
             self._requeue_failure = None
         except Error as cause:
             self._requeue_failure = within("", cause)
 
     def _count_crash(self) -> None:
-        with self._ledger.change():
+        with self._job_store.change():
             interrupted = self._query(
                 "UPDATE units SET state = 'waiting', crashes = crashes + alone, alone = 1 "
                 "WHERE state = 'running' RETURNING count"
@@ -98,10 +99,10 @@ class Queue:
 
     def claim(self) -> Unit | None:
         """Waits for work. None means that the queue is closed."""
-        with self._ledger.changed:
+        with self._job_store.changed:
             while not self._closed:
                 if self._requeue_failure:
-                    self._ledger.changed.wait(_RETRY_SECONDS)
+                    self._job_store.changed.wait(_RETRY_SECONDS)
                     if self._requeue_failure and not self._closed:
                         self._requeue()
                     continue
@@ -112,7 +113,7 @@ class Queue:
                     except Error as cause:
                         self._stall(unit, cause)
                 stalled = any(each.obstacle or each.retry_at for each in self._progress.values())
-                self._ledger.changed.wait(_RETRY_SECONDS / 4 if stalled else None)
+                self._job_store.changed.wait(_RETRY_SECONDS / 4 if stalled else None)
         return None
 
     def _next(self) -> Unit | None:
@@ -128,7 +129,7 @@ class Queue:
             progress = self._progress.get(job.seq) or _NEW
             if progress.retry_at > time.monotonic() or (progress.is_cramped and self._count(job)):
                 continue
-            if unit := self._ledger.directory.first(
+            if unit := self._job_store.database.first(
                 "SELECT first, count, batch_first, blob, alone, crashes FROM units "
                 "INDEXED BY units_by_state WHERE state = 'waiting' AND job = ? ORDER BY first",
                 job.seq,
@@ -144,7 +145,7 @@ class Queue:
 
     def _start(self, unit: Unit) -> Unit:
         job = unit.job
-        with self._ledger.directory.transaction(durable=False):
+        with self._job_store.database.transaction(durable=False):
             self._set_state(unit, "running")
             sql = "UPDATE jobs SET state = 'running', updated = ? WHERE seq = ?"
             self._query(sql, time.time(), job.seq)
@@ -181,30 +182,30 @@ class Queue:
 
     def shorten(self, unit: Unit, items: int) -> None:
         """Keeps the first items, and leaves the rest to other threads and later turns."""
-        with self._ledger.changed:
+        with self._job_store.changed:
             _require_wanted(unit)
             if items < unit.items:
-                with self._ledger.change(durable=False):
+                with self._job_store.change(durable=False):
                     self._split(unit, items)
                 unit.items = items
             unit.is_sized = True
-            self._ledger.changed.notify_all()
+            self._job_store.changed.notify_all()
 
-    def complete(self, unit: Unit, results: Blob, holdings: Holdings, failed: int) -> None:
-        ledger, seq = self._ledger, unit.job.seq
-        with ledger.changed:
+    def complete(self, unit: Unit, results: Blob, job_blobs: JobBlobs, failed: int) -> None:
+        job_store, seq = self._job_store, unit.job.seq
+        with job_store.changed:
             _require_wanted(unit)
-            job, progress = ledger.get(unit.job.tenant, unit.job.id), self._progress[seq]
+            job, progress = job_store.get(unit.job.tenant, unit.job.id), self._progress[seq]
             done = job.succeeded + job.failed + unit.items
-            ends_batch = not ledger.directory.first(
+            ends_batch = not job_store.database.first(
                 "SELECT 1 FROM units WHERE state IN ('waiting', 'running') AND job = ?1 "
                 "AND first >= ?2 AND first < ?2 + ?3 AND batch_first = ?2 AND first != ?4",
                 *(seq, unit.batch_first, MAX_ITEMS, unit.first),
             )
             # Files whose rows a power cut undid could not be told from the only copy of a result.
-            has_files = any(blob.data is None for blob in (results, *holdings.values()))
-            with ledger.change(durable=ends_batch or has_files):
-                ledger.hold(seq, {**holdings, ("result", str(results.key)): results})
+            has_files = any(blob.data is None for blob in (results, *job_blobs.values()))
+            with job_store.change(durable=ends_batch or has_files):
+                job_store.hold(seq, {**job_blobs, ("result", str(results.key)): results})
                 self._query(
                     "UPDATE units SET state = 'done', blob = ? WHERE job = ? AND first = ?",
                     *(results.key, seq, unit.first),
@@ -214,11 +215,11 @@ class Queue:
                     *(unit.items - failed, failed, seq),
                 )
                 if done == job.items:
-                    ledger.finish(
+                    job_store.finish(
                         seq, "completed_with_failures" if job.failed + failed else "succeeded"
                     )
                 elif ends_batch:
-                    ledger.release_batch(seq, unit.batch_first)
+                    job_store.release_batch(seq, unit.batch_first)
             METER.finished_items(unit.items - failed, failed)
             progress.marks.append((time.monotonic(), done))
             progress.obstacle, progress.retry_at, progress.short_since = None, 0, None
@@ -226,7 +227,7 @@ class Queue:
 
     def put_back(self, unit: Unit, cause: Error) -> None:
         """The unit could not be done just now, through no fault of its items."""
-        with self._ledger.changed:
+        with self._job_store.changed:
             if not unit.cancelled.is_set():
                 METER.retried("job")
             if is_suspect := cause.reason == "CRASHED":
@@ -238,14 +239,14 @@ class Queue:
                 self._stall(unit, cause)
             while not self._closed:
                 try:
-                    with self._ledger.change(durable=False):
+                    with self._job_store.change(durable=False):
                         self._set_state(unit, "waiting")
                         if is_suspect:
                             sql = "UPDATE units SET alone = 1 WHERE job = ? AND first = ?"
                             self._query(sql, unit.job.seq, unit.first)
                     break
                 except Error:
-                    self._ledger.changed.wait(_RETRY_SECONDS)
+                    self._job_store.changed.wait(_RETRY_SECONDS)
             self._running.discard(unit)
 
     def _stall(self, unit: Unit, cause: Error) -> None:
@@ -266,14 +267,14 @@ class Queue:
 
     def retry_now(self) -> None:
         """Room has been made."""
-        with self._ledger.changed:
+        with self._job_store.changed:
             for progress in self._progress.values():
                 progress.obstacle, progress.retry_at = None, 0
-            self._ledger.changed.notify_all()
+            self._job_store.changed.notify_all()
 
-    def outlook(self, job: Job) -> tuple[float | None, Error | None]:
+    def status(self, job: Job) -> tuple[float | None, Error | None]:
         """The seconds left, and what holds the job up."""
-        with self._ledger.changed:
+        with self._job_store.changed:
             progress = self._progress.get(job.seq) or _NEW
             if self._concurrency == 0:
                 return None, error("NO_WORKERS", "the cluster has no worker")
@@ -283,7 +284,7 @@ class Queue:
             return (job.items - done) * (time.monotonic() - began) / (done - before), None
 
     def count_held_up(self, unfinished: int) -> int:
-        with self._ledger.changed:
+        with self._job_store.changed:
             held_up = sum(bool(each.obstacle) for each in self._progress.values())
         return unfinished if self._concurrency == 0 or self._requeue_failure else held_up
 
@@ -295,15 +296,15 @@ class Queue:
 
     def close(self) -> None:
         """Stops the work under way, which does not count as a crash."""
-        with self._ledger.changed:
+        with self._job_store.changed:
             self._closed = True
             for unit in self._running:
                 unit.cancelled.set()
             if not self._requeue_failure:
-                self._ledger.directory.with_reserve(self._put_all_back)
+                self._job_store.database.with_reserve(self._put_all_back)
 
     def _put_all_back(self) -> None:
-        with self._ledger.change():
+        with self._job_store.change():
             self._query("UPDATE units SET state = 'waiting' WHERE state = 'running'")
 
 

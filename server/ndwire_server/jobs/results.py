@@ -14,10 +14,11 @@ MAX_MESSAGE_BYTES = 1000
 class Results:
     """An output that does not fit in the message is a blob, whose key is in its handle."""
 
-    def __init__(self, blobs: Blobs, first: int, keys: Sequence[str]) -> None:
+    def __init__(self, blobs: Blobs, tenant: str, first: int, keys: Sequence[str]) -> None:
         self.message = job_pb2.ResultBatch(first_index=first, keys=keys)
-        self.holdings: dict[tuple[str, str], Blob] = {}
+        self.job_blobs: dict[tuple[str, str], Blob] = {}
         self._blobs = blobs
+        self._tenant = tenant
         self._room = 2 * UNIT_RESULT_BYTES
 
     def fail(self, positions: Sequence[int], cause: Error) -> None:
@@ -43,7 +44,7 @@ class Results:
                 self._room -= array.nbytes
                 wire.write_bytes(result.tensor, array)
             else:
-                blob = self._blobs.write(array)
-                self.holdings["result", str(blob.key)] = blob
+                blob = self._blobs.write(array, self._tenant)
+                self.job_blobs["result", str(blob.key)] = blob
                 result.held.handle.id = blob.key
                 result.held.spec.CopyFrom(wire.encode_spec(blob.spec))

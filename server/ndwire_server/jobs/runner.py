@@ -24,9 +24,9 @@ from ndwire_server.jobs.group import (
     Outcome,
     Portion,
 )
-from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
 from ndwire_server.jobs.results import MAX_MESSAGE_BYTES, Results
+from ndwire_server.jobs.store import JobStore
 
 log = logging.getLogger(__name__)
 
@@ -52,19 +52,19 @@ class Runner:
 
     def __init__(
         self,
-        ledger: Ledger,
+        job_store: JobStore,
         queue: Queue,
         compute: Callable[[Sequence[Portion], RunContext], list[list[Outcome]]],
         unit_seconds: float,
     ) -> None:
-        self._ledger = ledger
+        self._job_store = job_store
         self._queue = queue
         self._compute_all = compute
         self._unit_seconds = unit_seconds
         # A batch is read once for all of the units that it is split into.
         self._batches = SizedCache[int, _Batch](_CACHE_BYTES)
         self._graphs = SizedCache[tuple[int, str], job_pb2.JobGraph](_CACHE_BYTES)
-        ledger.on_end += [lambda seq: self._batches.clear(), lambda seq: self._graphs.clear()]
+        job_store.on_end += [lambda seq: self._batches.clear(), lambda seq: self._graphs.clear()]
         self._threads = 0
 
     def resize(self, concurrency: int) -> None:
@@ -88,8 +88,10 @@ class Runner:
     def _attempt(self, unit: Unit) -> None:
         try:
             results = self._results(unit)
-            stored = self._ledger.blobs.write(results.message.SerializeToString())
-            self._queue.complete(unit, stored, results.holdings, len(results.message.failures))
+            stored = self._job_store.blobs.write(
+                results.message.SerializeToString(), unit.job.tenant
+            )
+            self._queue.complete(unit, stored, results.job_blobs, len(results.message.failures))
         except Error as cause:
             self._queue.put_back(unit, within("", cause))
         except Exception:
@@ -116,7 +118,7 @@ class Runner:
             log.exception("items of job %s failed", unit.job.id)
             failure = error("INTERNAL", "the item failed inside the server: see its log")
         self._queue.shorten(unit, _TEXT_BYTES // (MAX_TEXT_BYTES + _FAILURE_BYTES))
-        results = Results(self._ledger.blobs, unit.first, keys[: unit.items])
+        results = Results(self._job_store.blobs, unit.job.tenant, unit.first, keys[: unit.items])
         results.fail(range(unit.items), failure)
         return results
 
@@ -124,7 +126,9 @@ class Runner:
         groups: dict[int, Group | Error] = {}
         self._queue.shorten(unit, sum(1 for _ in self._fitting(unit, batch, start, groups)))
         stop = start + unit.items
-        results = Results(self._ledger.blobs, unit.first, batch.keys[start:stop])
+        results = Results(
+            self._job_store.blobs, unit.job.tenant, unit.first, batch.keys[start:stop]
+        )
         for position, member in enumerate(batch.members[start:stop]):
             if isinstance(member, Error):
                 results.fail([position], member)
@@ -182,7 +186,7 @@ class Runner:
             graph = self._graph(seq, message.graph)
             shared = {name: self._shared(seq, held) for name, held in graph.shared_inputs.items()}
             return Group(
-                graph, read_inputs(message, self._ledger.blobs.get), shared, message.stacked
+                graph, read_inputs(message, self._job_store.blobs.get), shared, message.stacked
             )
         except Error as cause:
             if cause.reason in PASSING:
@@ -190,14 +194,18 @@ class Runner:
             return within("", cause)
 
     def _shared(self, seq: int, name: str) -> Input:
-        scalar = self._ledger.held(seq, "scalar", name)
-        blob = self._ledger.blobs.get(scalar or self._ledger.held(seq, "shared", name) or 0)
-        blob.stays = True
+        scalar = self._job_store.find_blob(seq, "scalar", name)
+        blob = self._job_store.blobs.get(
+            scalar or self._job_store.find_blob(seq, "shared", name) or 0
+        )
+        blob.keep_cached = True
         return Input(Spec(blob.spec.dtype, blob.spec.shape, bool(scalar)), blob)
 
     def _graph(self, seq: int, name: str) -> job_pb2.JobGraph:
         if (graph := self._graphs.get((seq, name))) is None:
-            data = self._ledger.blobs.get(self._ledger.held(seq, "graph", name) or 0).read_bytes()
+            data = self._job_store.blobs.get(
+                self._job_store.find_blob(seq, "graph", name) or 0
+            ).read_bytes()
             graph = job_pb2.JobGraph.FromString(data)
             self._graphs.put((seq, name), graph, 1024 + PARSED_GROWTH * len(data))
         return graph
@@ -205,7 +213,7 @@ class Runner:
     def _batch(self, key: int) -> _Batch:
         if batch := self._batches.get(key):
             return batch
-        data = self._ledger.blobs.get(key).read_bytes()
+        data = self._job_store.blobs.get(key).read_bytes()
         message = job_pb2.ItemBatch.FromString(data)
         members: list[int | Error] = [0] * len(message.keys)
         for index, group in enumerate(message.groups):

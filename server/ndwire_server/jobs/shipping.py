@@ -53,7 +53,7 @@ def ship(
         for group, rows in portions
     ]
     header = json.dumps([limits, groups, list(map(len, graphs))]).encode()
-    inputs, held = cluster.operands(tensors, lasting=False)
+    inputs, held = cluster.operands(tensors, lasting=False, tenant=context.tenant)
     order = Order(
         f"{__name__}:run",
         b"".join([header, b"\n", *graphs]),

@@ -4,8 +4,8 @@ import logging
 
 from ndwire.errors import error
 from ndwire.v1 import admin_pb2
-from ndwire_server.jobs.ledger import Ledger
 from ndwire_server.jobs.queue import Queue
+from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
 from ndwire_server.rpc.operands import Backend
@@ -22,9 +22,9 @@ def _require_admin(rpc: RpcContext) -> None:
 
 
 class AdminService:
-    def __init__(self, backend: Backend, ledger: Ledger, queue: Queue) -> None:
+    def __init__(self, backend: Backend, job_store: JobStore, queue: Queue) -> None:
         self._backend = backend
-        self._ledger = ledger
+        self._job_store = job_store
         self._queue = queue
 
     def GetUsage(
@@ -48,7 +48,7 @@ class AdminService:
                 tensors=session.tensor_count,
                 opened_time=session.opened,
             )
-        for job in self._ledger.newest(None, _UNFINISHED, _MAX_JOBS):
+        for job in self._job_store.newest(None, _UNFINISHED, _MAX_JOBS):
             of(job.tenant).jobs.append(describe_job(job, self._queue))
         return admin_pb2.GetUsageResponse(
             names=sorted(names.values(), key=lambda each: (-each.memory_bytes, each.name))
@@ -64,8 +64,8 @@ class AdminService:
 
     def EndJob(self, request: admin_pb2.EndJobRequest, rpc: RpcContext) -> admin_pb2.EndJobResponse:
         _require_admin(rpc)
-        job = self._ledger.get(None, request.id)
-        (self._ledger.delete if request.delete else self._ledger.cancel)(job.tenant, job.id)
+        job = self._job_store.get(None, request.id)
+        (self._job_store.delete if request.delete else self._job_store.cancel)(job.tenant, job.id)
         self._queue.retry_now()
         fields = {"name": rpc.tenant, "of": job.tenant, "job": job.id}
         log.info("an admin ended a job", extra={"fields": fields})

@@ -5,8 +5,8 @@ from ndwire.ops.record import Op
 from ndwire.v1 import catalogue_pb2, job_pb2
 from ndwire.wire.attributes import write_attribute
 from ndwire.wire.jobs import FINAL, STATES
-from ndwire_server.jobs.ledger import Job
 from ndwire_server.jobs.queue import Queue
+from ndwire_server.storage.tables import Job
 
 
 def _attribute(attribute: Attribute) -> catalogue_pb2.AttributeInfo:
@@ -45,7 +45,7 @@ def describe_op(op: Op) -> catalogue_pb2.OpInfo:
 
 def describe_job(job: Job, queue: Queue) -> job_pb2.Job:
     is_final = job.state in FINAL
-    seconds_left, obstacle = (0.0, None) if is_final else queue.outlook(job)
+    seconds_left, obstacle = (0.0, None) if is_final else queue.status(job)
     message = job_pb2.Job(
         id=job.id,
         name=job.name,

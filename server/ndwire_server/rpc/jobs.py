@@ -10,15 +10,16 @@ from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import FINAL, STATES
 from ndwire.wire.tensors import MAX_REPLY_BYTES
 from ndwire_server.jobs.batch import check_text
-from ndwire_server.jobs.ledger import Done, Job, Ledger, lost_submission
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.results import Results
+from ndwire_server.jobs.store import JobStore, lost_submission
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
 from ndwire_server.rpc.operands import Backend, Operands
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.submission import read_part
 from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.tables import FinishedUnit, Job, JobOptions
 
 Found = TypeVar("Found")
 
@@ -28,9 +29,9 @@ _LAST_INDEX = 2**63 - 1
 
 
 class JobService:
-    def __init__(self, backend: Backend, ledger: Ledger, queue: Queue) -> None:
+    def __init__(self, backend: Backend, job_store: JobStore, queue: Queue) -> None:
         self._backend = backend
-        self._ledger = ledger
+        self._job_store = job_store
         self._queue = queue
         self._describe = partial(describe_job, queue=queue)
 
@@ -39,14 +40,14 @@ class JobService:
     ) -> Found:
         if not seconds >= 0:
             raise invalid(f"seconds must be 0 or more, not {seconds}")
-        return self._ledger.poll(
+        return self._job_store.poll(
             look,
             min(seconds, _MAX_POLL_SECONDS),
             rpc.cancelled.is_set,
         )
 
     def _is_at_rest(self, job: Job) -> bool:
-        obstacle = self._queue.outlook(job)[1]
+        obstacle = self._queue.status(job)[1]
         return job.state in FINAL or (obstacle is not None and obstacle.reason != "NO_WORKERS")
 
     def SubmitJob(
@@ -55,26 +56,28 @@ class JobService:
         check_text("request_id", request.request_id)
         check_text("a job's name", request.name, may_be_empty=True)
         with Operands(self._backend, rpc) as operands:
-            job = self._ledger.by_request(operands.tenant, request.request_id)
+            job = self._job_store.by_request(operands.tenant, request.request_id)
             if job is None and request.first_index:
                 raise lost_submission()
             if job is None:
                 self._backend.executor.check_device(request.device)
             if job is None or (job.state, job.items) == ("submitting", request.first_index):
-                part = read_part(request, job, self._ledger, operands)
-                header = request.name, request.priority, request.device
-                job = self._ledger.submit(operands.tenant, request.request_id, header, part)
+                part = read_part(request, job, self._job_store, operands)
+                options = JobOptions(
+                    name=request.name, priority=request.priority, device=request.device
+                )
+                job = self._job_store.submit(operands.tenant, request.request_id, options, part)
         return job_pb2.SubmitJobResponse(job=self._describe(job), bookmark=job.bookmark)
 
     def GetJob(self, request: job_pb2.GetJobRequest, rpc: RpcContext) -> job_pb2.GetJobResponse:
-        job = self._ledger.get(rpc.tenant, request.id)
+        job = self._job_store.get(rpc.tenant, request.id)
         return job_pb2.GetJobResponse(job=self._describe(job))
 
     def WaitJob(self, request: job_pb2.WaitJobRequest, rpc: RpcContext) -> job_pb2.WaitJobResponse:
         tenant = rpc.tenant
 
         def look() -> tuple[bool, Job]:
-            job = self._ledger.get(tenant, request.id)
+            job = self._job_store.get(tenant, request.id)
             return self._is_at_rest(job), job
 
         return job_pb2.WaitJobResponse(job=self._describe(self._poll(look, request.seconds, rpc)))
@@ -87,7 +90,7 @@ class JobService:
             raise invalid(f"{quote(token)} is no page token")
         states = [name for name, n in STATES.items() if n in request.states or not request.states]
         tenant = rpc.tenant
-        jobs = self._ledger.newest(tenant, states, size + 1, int(token or _LAST_INDEX))
+        jobs = self._job_store.newest(tenant, states, size + 1, int(token or _LAST_INDEX))
         return job_pb2.ListJobsResponse(
             jobs=map(self._describe, jobs[:size]),
             next_page_token=str(jobs[size - 1].seq) if len(jobs) > size else "",
@@ -98,9 +101,9 @@ class JobService:
     ) -> job_pb2.ListJobResultsResponse:
         tenant = rpc.tenant
 
-        def look() -> tuple[bool, tuple[Job, list[Done]]]:
-            job = self._ledger.get(tenant, request.id)
-            units = list(self._ledger.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS))
+        def look() -> tuple[bool, tuple[Job, list[FinishedUnit]]]:
+            job = self._job_store.get(tenant, request.id)
+            units = list(self._job_store.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS))
             return bool(units) or self._is_at_rest(job), (job, units)
 
         job, units = self._poll(look, request.seconds, rpc)
@@ -109,11 +112,11 @@ class JobService:
         for unit in units:
             if response.batches and (unit.size > room or held):
                 break
-            batch, held = self._read(unit)
+            batch, held = self._read(unit, tenant)
             room -= batch.ByteSize()
             response.batches.append(batch)
         # If it was deleted meanwhile, its results are missing and not damaged.
-        self._ledger.get(tenant, request.id)
+        self._job_store.get(tenant, request.id)
         if held:
             session = self._backend.sessions.open(tenant)
             response.session_id = session.id
@@ -125,9 +128,9 @@ class JobService:
                 )
         return response
 
-    def _read(self, unit: Done) -> tuple[job_pb2.ResultBatch, list[Blob]]:
+    def _read(self, unit: FinishedUnit, tenant: str) -> tuple[job_pb2.ResultBatch, list[Blob]]:
         """A unit's message, and the blob of each output that is not in it."""
-        blobs = self._ledger.blobs
+        blobs = self._job_store.blobs
         try:
             batch = job_pb2.ResultBatch.FromString(blobs.get(unit.blob).read_bytes())
             outputs = (each for group in batch.groups for each in group.outputs)
@@ -135,20 +138,21 @@ class JobService:
         except Error as cause:
             if cause.reason != "DATA_LOSS":
                 raise
-            lost = Results(blobs, unit.first, [str(unit.first + i) for i in range(unit.items)])
+            keys = [str(unit.first + i) for i in range(unit.items)]
+            lost = Results(blobs, tenant, unit.first, keys)
             lost.fail(range(unit.items), cause)
             return lost.message, []
 
     def CancelJob(
         self, request: job_pb2.CancelJobRequest, rpc: RpcContext
     ) -> job_pb2.CancelJobResponse:
-        job = self._ledger.cancel(rpc.tenant, request.id)
+        job = self._job_store.cancel(rpc.tenant, request.id)
         self._queue.retry_now()
         return job_pb2.CancelJobResponse(job=self._describe(job))
 
     def DeleteJob(
         self, request: job_pb2.DeleteJobRequest, rpc: RpcContext
     ) -> job_pb2.DeleteJobResponse:
-        existed = self._ledger.delete(rpc.tenant, request.id)
+        existed = self._job_store.delete(rpc.tenant, request.id)
         self._queue.retry_now()
         return job_pb2.DeleteJobResponse(existed=existed)

@@ -75,7 +75,7 @@ class Operands:
         executor, blobs = self.backend.executor, self.backend.blobs
         if blob := executor.on_disk(found):
             return blobs.sync(blob)
-        return blobs.write(executor.to_host(found, self.context))
+        return blobs.write(executor.to_host(found, self.context), self.tenant)
 
     def _find(self, message: tensor_pb2.Operand) -> Tensor | Blob:
         match message.WhichOneof("source"):

@@ -6,7 +6,7 @@ from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.operands import Backend, Operands
-from ndwire_server.storage.names import Entry
+from ndwire_server.storage.names import NamedTensor
 
 _MAX_PAGE = 1000
 
@@ -15,7 +15,7 @@ def page_size(asked: int) -> int:
     return min(asked or _MAX_PAGE, _MAX_PAGE)
 
 
-def _describe(entry: Entry) -> store_pb2.StoredTensor:
+def _describe(entry: NamedTensor) -> store_pb2.StoredTensor:
     return store_pb2.StoredTensor(
         name=entry.name,
         spec=encode_spec(entry.spec),

@@ -6,10 +6,11 @@ from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
 from ndwire.wire.graphs import read_nodes
 from ndwire_server.jobs.batch import check_batch, check_text, description_bytes
-from ndwire_server.jobs.ledger import Job, Ledger, Part, input_name
+from ndwire_server.jobs.store import JobStore, SubmissionPart, input_name
 from ndwire_server.rpc.operands import Operands
 from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.tables import Job
 
 _MAX_DESCRIPTION_BYTES = 64 << 10
 _MAX_OUTPUTS = 1024
@@ -33,21 +34,21 @@ def _check_graph(graph: job_pb2.JobGraph, limits: WorkLimits) -> None:
 
 
 def read_part(
-    request: job_pb2.SubmitJobRequest, job: Job | None, ledger: Ledger, operands: Operands
-) -> Part:
-    """Its blobs are deleted again unless the ledger takes them."""
-    batch, holdings = request.batch, dict[tuple[str, str], Blob]()
+    request: job_pb2.SubmitJobRequest, job: Job | None, job_store: JobStore, operands: Operands
+) -> SubmissionPart:
+    """Checks a request and writes its blobs, which are deleted again unless a job takes them."""
+    batch, job_blobs = request.batch, dict[tuple[str, str], Blob]()
 
     def require(kind: str, name: str, *roles: str) -> None:
-        held = job and any(ledger.held(job.seq, role, name) for role in roles)
-        if not held and not any((role, name) in holdings for role in roles):
+        held = job and any(job_store.find_blob(job.seq, role, name) for role in roles)
+        if not held and not any((role, name) in job_blobs for role in roles):
             raise invalid(f"the job has no {kind} {quote(name)}; send it first")
 
     check_batch(batch)
     check_text("the bookmark", request.bookmark, may_be_empty=True)
     for name, operand in request.shared.items():
         check_text("a shared value's name", name)
-        holdings["scalar" if operand.HasField("scalar") else "shared", name] = operands.blob(
+        job_blobs["scalar" if operand.HasField("scalar") else "shared", name] = operands.blob(
             operand
         )
     for name, graph in request.graphs.items():
@@ -55,15 +56,22 @@ def read_part(
         _check_graph(graph, operands.backend.executor.limits)
         for shared in graph.shared_inputs.values():
             require("shared value", shared, "shared", "scalar")
-        holdings["graph", name] = ledger.blobs.write(graph.SerializeToString())
+        job_blobs["graph", name] = job_store.blobs.write(graph.SerializeToString(), operands.tenant)
     for name in {group.graph for group in batch.groups}:
         require("graph", name, "graph")
     for operand in (each for group in batch.groups for each in group.inputs):
         if operand.WhichOneof("source") not in ("tensor", "scalar"):
             blob = operands.blob(operand)
             operand.stored = str(blob.key)
-            holdings[input_name(request.first_index, blob)] = blob
-    stored = ledger.blobs.write(batch.SerializeToString()) if batch.keys else None
-    return Part(
-        request.first_index, len(batch.keys), stored, holdings, request.last, request.bookmark
+            job_blobs[input_name(request.first_index, blob)] = blob
+    stored = (
+        job_store.blobs.write(batch.SerializeToString(), operands.tenant) if batch.keys else None
+    )
+    return SubmissionPart(
+        first=request.first_index,
+        items=len(batch.keys),
+        batch=stored,
+        job_blobs=job_blobs,
+        is_last=request.last,
+        bookmark=request.bookmark,
     )

@@ -23,10 +23,11 @@ from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory
+from ndwire_server.base.quotas import Quotas
 from ndwire_server.storage.blob_files import BlobFiles
-from ndwire_server.storage.directory import Directory
 from ndwire_server.storage.disk import disk_failure, sync_file, sync_folder
-from ndwire_server.storage.reserve import HEADROOM
+from ndwire_server.storage.sqlite.database import SqliteDatabase
+from ndwire_server.storage.sqlite.reserve import HEADROOM
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Blob:
 
     def __init__(self, blobs: "Blobs", key: int, spec: Spec, checksum: int, data: bytes | None):
         self.key, self.spec, self.checksum, self.data = key, spec, checksum, data
-        self.stays = False
+        self.keep_cached = False
         """Whether it stays in memory after it is used, until room is needed."""
         self.is_synced = True
         """Whether it would survive the machine's death. A spooled one need not."""
@@ -80,7 +81,9 @@ class Blob:
 
 
 class Blobs:
-    def __init__(self, directory: Directory, memory: HostMemory, limit: int | None) -> None:
+    def __init__(
+        self, directory: SqliteDatabase, memory: HostMemory, limit: int | None, quotas: Quotas
+    ) -> None:
         self._directory = directory
         self._memory = memory
         self.limit = limit
@@ -101,6 +104,11 @@ class Blobs:
             self._check_files()
         except OSError as cause:
             raise disk_failure(cause) from None
+
+    @property
+    def free(self) -> int:
+        free = shutil.disk_usage(self._files.folder).free
+        return free if self.limit is None else min(free, max(self.limit - self.used, 0))
 
     def _check_files(self) -> None:
         """Sweeps up after a crash, and reports the files that do not match the rows."""
@@ -126,19 +134,19 @@ class Blobs:
                 *(len(strays), str(files.folder), files.path(min(strays)).name),
             )
 
-    def write(self, value: Array | bytes) -> Blob:
+    def write(self, value: Array | bytes, tenant: str) -> Blob:
         """A blob that lasts only as long as its object, unless a transaction then keeps it."""
         array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
         return self.sync(self._create(spec_of(array), pieces(array), array.nbytes <= _INLINE_BYTES))
 
-    def spool(self, array: Array) -> Blob:
+    def spool(self, array: Array, tenant: str) -> Blob:
         """A blob for this run of the server. The array stays in memory until room is needed."""
-        blob = self.spool_pieces(spec_of(array), pieces(array))
-        blob.stays = True
+        blob = self.spool_pieces(spec_of(array), pieces(array), tenant)
+        blob.keep_cached = True
         self._loaded[blob.key] = self._kept[blob.key] = array
         return blob
 
-    def spool_pieces(self, spec: Spec, parts: Iterable[Array]) -> Blob:
+    def spool_pieces(self, spec: Spec, parts: Iterable[Array], tenant: str) -> Blob:
         return self._create(spec, parts, False)
 
     def is_large(self, spec: Spec) -> bool:
@@ -247,7 +255,7 @@ class Blobs:
             array = self._memory.allocate(blob.spec, f"loading {blob.spec}", context, own)
             self.read_into(blob, array)
             self._loaded[blob.key] = array
-        if blob.stays:
+        if blob.keep_cached:
             self._kept.pop(blob.key, None)
             self._kept[blob.key] = array
         return array

@@ -79,14 +79,14 @@ class Cluster(Location):
 
     def adopt(self, blob: Blob) -> Tensor:
         """It goes to a worker when work there first needs it."""
-        place = self._stored.setdefault(blob.key, Place()) if blob.stays else None
+        place = self._stored.setdefault(blob.key, Place()) if blob.keep_cached else None
         return Tensor(Resident(blob.spec, blob, place), self)
 
-    def spool(self, array: Array) -> Tensor:
-        return Tensor(Resident(spec_of(array), self._blobs.spool(array)), self)
+    def spool(self, array: Array, tenant: str) -> Tensor:
+        return Tensor(Resident(spec_of(array), self._blobs.spool(array, tenant)), self)
 
     def operands(
-        self, tensors: Sequence[Tensor], lasting: bool
+        self, tensors: Sequence[Tensor], lasting: bool, tenant: str
     ) -> tuple[list[Source | bytes], list[Tensor]]:
         """An order's inputs, and what must be held while it runs. `lasting` ones join a lineage."""
         room, inputs, held = _INLINE_BYTES, list[Source | bytes](), []
@@ -98,7 +98,11 @@ class Cluster(Location):
                 inputs.append(message.SerializeToString())
                 continue
             if not tensor.location:
-                tensor = self.spool(array) if lasting else Tensor(Resident(spec_of(array), array))
+                tensor = (
+                    self.spool(array, tenant)
+                    if lasting
+                    else Tensor(Resident(spec_of(array), array))
+                )
             held.append(tensor)
             inputs.append(tensor.array.source)
         return inputs, held
@@ -206,9 +210,9 @@ class Cluster(Location):
             count = min(self._memory.limit // 8, _PIECE_BYTES) // spec.dtype.itemsize + 1
             spans = (range(i, min(i + count, spec.size)) for i in range(0, spec.size, count))
             parts = (part for span in spans for part in pieces(self._gather(source, context, span)))
-            source.origin = self._blobs.spool_pieces(spec, parts)
+            source.origin = self._blobs.spool_pieces(spec, parts, context.tenant)
         else:
-            source.origin = self._blobs.spool(self.fetch(source, context))
+            source.origin = self._blobs.spool(self.fetch(source, context), context.tenant)
         # The scheduler remembers the ancestors of a key for as long as it is in use.
         if place := source.place():
             place.copy = None

@@ -79,7 +79,7 @@ class ClusterExecutor(Executor):
         return self._holds(blob.spec.nbytes) and super().is_near(blob)
 
     def hold(self, array: Array) -> Tensor:
-        return Tensor(array) if self._holds(array.nbytes) else self.cluster.spool(array)
+        return Tensor(array) if self._holds(array.nbytes) else self.cluster.spool(array, "")
 
     def open(self, value: Tensor | Blob, context: RunContext) -> Tensor:
         if isinstance(value, Blob) and not self._holds(value.spec.nbytes):
@@ -173,7 +173,9 @@ class ClusterExecutor(Executor):
         ]
         leaving = set(returned)
         kept = [value for value in targets if value not in leaving]
-        inputs, held = self.cluster.operands([known[value] for value in sources], bool(kept))
+        inputs, held = self.cluster.operands(
+            [known[value] for value in sources], bool(kept), context.tenant
+        )
         order = Order(
             segments.RUN,
             segments.describe(steps, sources, kept, returned),

@@ -12,9 +12,9 @@ from ndwire.errors import quote
 from ndwire.wire.jobs import STATES
 from ndwire_server.storage.blob_files import BlobFiles
 from ndwire_server.storage.disk import sqlite_code
-from ndwire_server.storage.manifest import SELECT_RECORDS, Key, Manifest, Record
-from ndwire_server.storage.schema import DATABASE, LOG, MARKER, SELECT_COMMITS
-from ndwire_server.storage.wal import read_log
+from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Key, Manifest, Record
+from ndwire_server.storage.sqlite.schema import DATABASE, LOG, MARKER, SELECT_COMMITS
+from ndwire_server.storage.sqlite.wal import read_log
 
 LOCK_SECONDS = 2.0
 """Long enough for a server that was just killed to be gone."""

@@ -11,9 +11,10 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from ndwire.errors import Error, error, quote
 from ndwire.wire.jobs import FINAL, STATES
 from ndwire_server.storage.blobs import Blob, Blobs
-from ndwire_server.storage.directory import Directory
+from ndwire_server.storage.sqlite.database import SqliteDatabase
+from ndwire_server.storage.tables import FinishedUnit, Job, JobOptions
 
-Holdings: TypeAlias = Mapping[tuple[str, str], Blob]
+JobBlobs: TypeAlias = Mapping[tuple[str, str], Blob]
 """Blobs by role and name. The roles are graph, shared, scalar, input and result."""
 
 Found = TypeVar("Found")
@@ -23,41 +24,15 @@ _POLL_SECONDS = 0.25
 _PURGE_BLOBS, _PURGE_UNITS = 256, 16384
 
 
-class Job(NamedTuple):
-    """A row of the table `jobs`."""
-
-    seq: int
-    id: str
-    tenant: str
-    request_id: str
-    name: str
-    priority: int
-    device: str
-    state: str
-    created: float
-    updated: float
-    items: int
-    succeeded: int
-    failed: int
-    bookmark: str
-
-
-class Part(NamedTuple):
+class SubmissionPart(NamedTuple):
     """What one request adds to a submission."""
 
     first: int
     items: int
     batch: Blob | None
-    holdings: Holdings
+    job_blobs: JobBlobs
     is_last: bool
     bookmark: str = ""
-
-
-class Done(NamedTuple):
-    first: int
-    items: int
-    blob: int
-    size: int
 
 
 def input_name(batch_first: int, blob: Blob) -> tuple[str, str]:
@@ -68,9 +43,9 @@ def lost_submission() -> Error:
     return error("NO_SUCH_JOB", "the submission was deleted or has expired; start it again")
 
 
-class Ledger:
-    def __init__(self, directory: Directory, blobs: Blobs) -> None:
-        self.directory = directory
+class JobStore:
+    def __init__(self, directory: SqliteDatabase, blobs: Blobs) -> None:
+        self.database = directory
         self.blobs = blobs
         self.changed = threading.Condition(directory.lock)
         self.on_end: list[Callable[[int], None]] = []
@@ -90,12 +65,12 @@ class Ledger:
     @contextmanager
     def change(self, durable: bool = True) -> Iterator[None]:
         with self.changed:
-            with self.directory.transaction(durable):
+            with self.database.transaction(durable):
                 yield
             self.changed.notify_all()
 
     def _where(self, condition: str, *values: object) -> Job | None:
-        row = self.directory.first(f"SELECT * FROM jobs WHERE {condition}", *values)
+        row = self.database.first(f"SELECT * FROM jobs WHERE {condition}", *values)
         return Job(*row) if row else None
 
     def by_request(self, tenant: str, request_id: str) -> Job | None:
@@ -110,19 +85,19 @@ class Ledger:
     def newest(
         self, tenant: str | None, states: Collection[str], count: int, before: int = 2**63 - 1
     ) -> list[Job]:
-        rows = self.directory.query(
+        rows = self.database.query(
             "SELECT * FROM jobs WHERE +owner = coalesce(?, owner) "
             f"AND +state IN ({', '.join('?' * len(states))}) AND seq < ? ORDER BY seq DESC LIMIT ?",
             *(tenant, *states, before, count),
         )
         return [Job(*row) for row in rows]
 
-    def census(self) -> tuple[dict[str, int], dict[str, int]]:
+    def count_by_state(self) -> tuple[dict[str, int], dict[str, int]]:
         """The jobs by state, and their items by state."""
         jobs = dict.fromkeys(STATES, 0)
         items = dict.fromkeys(("waiting", "running", "succeeded", "failed", "cancelled"), 0)
         with self.changed:
-            for state, count, total, succeeded, failed in self.directory.query(
+            for state, count, total, succeeded, failed in self.database.query(
                 "SELECT state, count(), sum(items), sum(succeeded), sum(failed) FROM jobs "
                 "GROUP BY state"
             ):
@@ -131,13 +106,15 @@ class Ledger:
                 items["failed"] += failed
                 items["cancelled" if state in FINAL else "waiting"] += total - succeeded - failed
             sql = "SELECT coalesce(sum(count), 0) FROM units WHERE state = 'running'"
-            items["running"] = self.directory.first(sql)[0]
+            items["running"] = self.database.first(sql)[0]
         items["waiting"] -= items["running"]
         return jobs, items
 
-    def submit(self, tenant: str, request_id: str, header: tuple[str, int, str], part: Part) -> Job:
-        """`header` is the name, priority and device of a new job."""
-        query, now = self.directory.query, time.time()
+    def submit(
+        self, tenant: str, request_id: str, options: JobOptions, part: SubmissionPart
+    ) -> Job:
+        """Adds a part to a job, which its first part creates."""
+        query, now = self.database.query, time.time()
         with self.change():
             job = self.by_request(tenant, request_id)
             if job is None and part.first:
@@ -147,47 +124,47 @@ class Ledger:
                     "INSERT INTO jobs (id, owner, request_id, name, priority, device, state, "
                     "created, updated, bookmark) VALUES (?, ?, ?, ?, ?, ?, 'submitting', ?, ?, ?) "
                     "RETURNING *",
-                    *(secrets.token_hex(8), tenant, request_id, *header, now, now, part.bookmark),
+                    *(secrets.token_hex(8), tenant, request_id, *options, now, now, part.bookmark),
                 )
                 job = Job(*row)
             if job.state == "submitting" and job.items == part.first:
                 self._add(job, part)
         return self.get(tenant, job.id)
 
-    def _add(self, job: Job, part: Part) -> None:
-        self.hold(job.seq, part.holdings)
+    def _add(self, job: Job, part: SubmissionPart) -> None:
+        self.hold(job.seq, part.job_blobs)
         if part.batch:
-            self.directory.query(
+            self.database.query(
                 "UPDATE jobs SET bookmark = ? WHERE seq = ?", part.bookmark, job.seq
             )
             self.hold(job.seq, {input_name(part.first, part.batch): part.batch})
-            self.directory.query(
+            self.database.query(
                 "INSERT INTO units (job, first, count, batch_first, blob, state) "
                 "VALUES (?1, ?2, ?3, ?2, ?4, 'waiting')",
                 *(job.seq, part.first, part.items, part.batch.key),
             )
-        self.directory.query(
+        self.database.query(
             "UPDATE jobs SET items = items + ?, state = ?, updated = ? WHERE seq = ?",
             *(part.items, "queued" if part.is_last else "submitting", time.time(), job.seq),
         )
         if part.is_last and not job.items + part.items:
             self.finish(job.seq, "succeeded")
 
-    def hold(self, seq: int, holdings: Holdings) -> None:
+    def hold(self, seq: int, job_blobs: JobBlobs) -> None:
         """Gives blobs to a job, in a transaction. A name keeps the first that it is given."""
-        for (role, name), blob in holdings.items():
+        for (role, name), blob in job_blobs.items():
             sql = "INSERT OR IGNORE INTO job_blobs VALUES (?, ?, ?, ?) RETURNING 1"
-            if self.directory.query(sql, seq, role, name, blob.key):
+            if self.database.query(sql, seq, role, name, blob.key):
                 self.blobs.keep(blob)
 
-    def held(self, seq: int, role: str, name: str) -> int | None:
+    def find_blob(self, seq: int, role: str, name: str) -> int | None:
         sql = "SELECT blob FROM job_blobs WHERE job = ? AND role = ? AND name = ?"
-        row = self.directory.first(sql, seq, role, name)
+        row = self.database.first(sql, seq, role, name)
         return row[0] if row else None
 
     def finish(self, seq: int, state: str) -> None:
         """Makes a job final, in a durable transaction. All that it keeps is its results."""
-        query = self.directory.query
+        query = self.database.query
         query("UPDATE jobs SET state = ?, updated = ? WHERE seq = ?", state, time.time(), seq)
         query("DELETE FROM units WHERE state IN ('waiting', 'running') AND job = ?", seq)
         self._purge_some(seq)
@@ -200,11 +177,11 @@ class Ledger:
 
     def _announce_end(self, seq: int) -> None:
         for listener in self.on_end:
-            self.directory.after_commit(partial(listener, seq))
+            self.database.after_commit(partial(listener, seq))
 
     def _release(self, seq: int, condition: str, *values: object, limit: int = -1) -> int:
         """Drops the job's blobs that fit the condition, and returns how many."""
-        rows = self.directory.query(
+        rows = self.database.query(
             "DELETE FROM job_blobs WHERE job = ?1 AND (role, name) IN (SELECT role, name "
             f"FROM job_blobs WHERE job = ?1 AND {condition} LIMIT ?) RETURNING blob",
             *(seq, *values, limit),
@@ -216,14 +193,14 @@ class Ledger:
         """Drops rows that a final or removed job no longer needs, in a durable transaction."""
         is_kept = self._where("seq = ?", seq) is not None
         blobs = self._release(seq, "role != 'result'" if is_kept else "1", limit=_PURGE_BLOBS)
-        units = self.directory.query(
+        units = self.database.query(
             "DELETE FROM units WHERE job = ?1 AND first IN "
             "(SELECT first FROM units WHERE job = ?1 LIMIT ?2) RETURNING 1",
             *(seq, 0 if is_kept else _PURGE_UNITS),
         )
         has_more = blobs == _PURGE_BLOBS or len(units) == _PURGE_UNITS
         note = self._unpurged.add if has_more else self._unpurged.discard
-        self.directory.after_commit(partial(note, seq))
+        self.database.after_commit(partial(note, seq))
 
     def _purge(self) -> None:
         """Drops the rest of those rows. What a failing disk leaves, `expire` tries again."""
@@ -235,10 +212,10 @@ class Ledger:
 
         with suppress(Error):
             while self._unpurged:
-                self.directory.with_reserve(step)
+                self.database.with_reserve(step)
 
     def cancel(self, tenant: str, job_id: str) -> Job:
-        job = self.directory.with_reserve(partial(self._cancel, tenant, job_id))
+        job = self.database.with_reserve(partial(self._cancel, tenant, job_id))
         self._purge()
         return job
 
@@ -263,19 +240,19 @@ class Ledger:
         """Removes one job, if any fits."""
         with self.changed:
             if job := self._where(condition, *values):
-                self.directory.with_reserve(partial(self._drop, job.seq))
+                self.database.with_reserve(partial(self._drop, job.seq))
         return job is not None
 
     def _drop(self, seq: int) -> None:
         with self.change():
-            self.directory.query("DELETE FROM jobs WHERE seq = ?", seq)
-            self.directory.query("DELETE FROM units WHERE state = 'running' AND job = ?", seq)
+            self.database.query("DELETE FROM jobs WHERE seq = ?", seq)
+            self.database.query("DELETE FROM units WHERE state = 'running' AND job = ?", seq)
             self._purge_some(seq)
             self._announce_end(seq)
 
-    def results(self, job: Job, start: int, count: int) -> Iterable[Done]:
+    def results(self, job: Job, start: int, count: int) -> Iterable[FinishedUnit]:
         """The finished units from the one that has item `start`, up to the first that is not."""
-        rows = self.directory.query(
+        rows = self.database.query(
             "SELECT first, count, blob, size, state FROM units LEFT JOIN blobs ON blob = id "
             "WHERE job = ?1 AND first + count > ?2 AND first >= "
             "coalesce((SELECT max(first) FROM units WHERE job = ?1 AND first <= ?2), 0) "
@@ -285,7 +262,7 @@ class Ledger:
         for first, items, blob, size, state in rows:
             if state != "done":
                 return
-            yield Done(first, items, blob, size or 0)
+            yield FinishedUnit(first, items, blob, size or 0)
 
     def poll(
         self, look: Callable[[], tuple[bool, Found]], seconds: float, gone: Callable[[], bool]

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ndwire.errors import quote
-from ndwire_server.storage import schema
 from ndwire_server.storage.blob_files import BlobFiles
 from ndwire_server.storage.disk import sync_file, sync_folder
-from ndwire_server.storage.inspection import (
+from ndwire_server.storage.sqlite import schema
+from ndwire_server.storage.sqlite.inspection import (
     IS_SOUND_BLOB,
     IS_SOUND_NAME,
     SELECT_DAMAGED_JOBS,
@@ -27,8 +27,8 @@ from ndwire_server.storage.inspection import (
     is_damage,
     read_format,
 )
-from ndwire_server.storage.manifest import Manifest, Record
-from ndwire_server.storage.wal import PAGE_BYTES, read_log
+from ndwire_server.storage.sqlite.manifest import Manifest, Record
+from ndwire_server.storage.sqlite.wal import PAGE_BYTES, read_log
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ndwire.errors import Error, Unavailable, error
-from ndwire_server.storage import recovery
 from ndwire_server.storage.disk import disk_failure, replace_file, sqlite_code, sync_file
-from ndwire_server.storage.inspection import LOCK_SECONDS, find_damage, read_format
-from ndwire_server.storage.manifest import SELECT_RECORDS, Manifest, Record
-from ndwire_server.storage.reserve import Reserve
-from ndwire_server.storage.schema import (
+from ndwire_server.storage.sqlite import recovery
+from ndwire_server.storage.sqlite.inspection import LOCK_SECONDS, find_damage, read_format
+from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Manifest, Record
+from ndwire_server.storage.sqlite.reserve import Reserve
+from ndwire_server.storage.sqlite.schema import (
     DATABASE,
     LOG,
     MARKER,
@@ -24,7 +24,7 @@ from ndwire_server.storage.schema import (
     SELECT_COMMITS,
     SET_COMMITS,
 )
-from ndwire_server.storage.wal import PAGE_BYTES
+from ndwire_server.storage.sqlite.wal import PAGE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _SHRINK_PAGES = 1024
 _IDLE_SECONDS = 10.0
 
 
-class Directory:
+class SqliteDatabase:
     """A damaged directory is refused untouched, unless `recover` says to rebuild its database."""
 
     def __init__(self, path: Path, recover: bool = False) -> None:

@@ -1,0 +1,1 @@
+"""The database in SQLite, with what guards it against crashes, damage and a full disk."""
