@@ -23,7 +23,7 @@ import ndwire
 
 # The `ndwire` command's own reader. It is not public API, so use safetensors in your own programs.
 from ndwire.cli.checkpoints import find_files
-from ndwire.cli.formats import FOREIGN, FORMATS
+from ndwire.cli.formats import FORMATS, UNSUPPORTED
 from ndwire.cli.inputs import read_entry
 from ndwire.cli.readers import Entry
 
@@ -54,7 +54,7 @@ def download(model: str) -> Path:
 def list_matrices(source: str) -> list[Entry]:
     """The 2-D float tensors of a file, a shard index, a folder or a model, in natural order."""
     path = Path(source)
-    is_file_name = path.suffix.lower() in (*FORMATS, *FOREIGN)
+    is_file_name = path.suffix.lower() in (*FORMATS, *UNSUPPORTED)
     if not path.exists() and not is_file_name and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
         path = download(source)
     if (path / SINGLE).exists() and not (path / INDEX).exists():

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from ndwire._deadline import Deadline
 from ndwire._jobs.jobs import JobInfo, read_job
-from ndwire._store.text import text
+from ndwire._store.text import check_text
 from ndwire._transport.transport import Transport
 from ndwire.v1 import admin_pb2
 
@@ -60,13 +60,13 @@ class Admin:
 
     def end_session(self, id: str) -> None:
         """Stops anybody's session. Its client then gets `SessionLost`."""
-        request = admin_pb2.EndSessionRequest(session_id=text(id, "a session's id"))
+        request = admin_pb2.EndSessionRequest(session_id=check_text(id, "a session's id"))
         existed = any(each.id == id for name in self.usage() for each in name.sessions)
         self._transport.remove("EndSession", request, admin_pb2.EndSessionResponse, existed)
 
     def end_job(self, id: str, *, delete: bool = False) -> None:
         """Cancels anybody's job, or with `delete` removes it with its results."""
-        request = admin_pb2.EndJobRequest(id=text(id, "a job's id"))
+        request = admin_pb2.EndJobRequest(id=check_text(id, "a job's id"))
         # Cancelling is safe to repeat, and shows that the job exists.
         self._transport.unary("EndJob", request, admin_pb2.EndJobResponse, Deadline())
         if delete:

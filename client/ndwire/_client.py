@@ -11,8 +11,8 @@ from ndwire._admin import Admin
 from ndwire._arguments import device_name, name_list, split_arguments, to_operand
 from ndwire._arrays import recording
 from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.connection import Connection, pop_default, push_default
 from ndwire._arrays.device import placed
-from ndwire._arrays.link import Link, enter, leave
 from ndwire._deadline import Deadline
 from ndwire._exchange import Call, perform, to_operands, with_spec
 from ndwire._info import ServerInfo, Stats, read_info
@@ -40,11 +40,11 @@ class Client:
     """A connection to a server, from `connect` or `local`. Threads may share it."""
 
     def __init__(self, transport: Transport, cleanup: ExitStack | None = None) -> None:
-        self._link = Link(transport)
+        self._connection = Connection(transport)
         self._transport = transport
         self._cleanup = cleanup or ExitStack()
-        self.tensors = Tensors(self._link)
-        self.jobs = Jobs(self._link)
+        self.tensors = Tensors(self._connection)
+        self.jobs = Jobs(self._connection)
         self.admin = Admin(transport)
 
     @property
@@ -72,7 +72,7 @@ class Client:
         names = record.output_names if outputs is None else name_list(outputs, "outputs")
         operands = to_operands(record, "input", given, deadline)
         call = Call(record, operands, attrs, names, (), device_name(device))
-        results = perform(call, self._link.transfers, deadline)
+        results = perform(call, self._connection.transfers, deadline)
         return pack_outputs(outputs, names, tuple(map(results.__getitem__, names)))
 
     def vjp(
@@ -112,7 +112,7 @@ class Client:
         )
         if wanted:
             call = Call(record, operands | cotangents, attrs, (), wanted, device_name(device))
-            gradients = perform(call, self._link.transfers, deadline)
+            gradients = perform(call, self._connection.transfers, deadline)
         else:
             Call(record, operands, attrs, (), (), device_name(device)).check()
             gradients = {}
@@ -125,7 +125,9 @@ class Client:
         """
         deadline = Deadline()
         operand, worker = to_operand(_local(array), "put"), device_name(device)
-        return RemoteArray(placed(self._link.session(deadline).put(*operand, deadline), worker))
+        return RemoteArray(
+            placed(self._connection.session(deadline).put(*operand, deadline), worker)
+        )
 
     @overload
     def get(self, array: RemoteArray, /, *, timeout: float | None = None) -> Array: ...
@@ -154,15 +156,15 @@ class Client:
 
     def close(self) -> None:
         """Cancels the calls under way. It also stops the server of a `local` client."""
-        self._link.close()
+        self._connection.close()
         self._cleanup.close()
 
     def __enter__(self) -> Self:
-        enter(self._link)
+        push_default(self._connection)
         return self
 
     def __exit__(self, *failure: object) -> None:
-        leave(self._link)
+        pop_default(self._connection)
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -192,5 +194,6 @@ def connect(
     `tls` is True for a publicly trusted server, or a `TLS`. `NDWIRE_TLS_CA` turns it on too.
     """
     address = address or os.environ.get("NDWIRE_ADDRESS") or DEFAULT_ADDRESS
-    proof = credentials(address, token, tls, insecure)
-    return Client(Transport(address, timeout, shared_memory, proof))
+    return Client(
+        Transport(address, timeout, shared_memory, credentials(address, token, tls, insecure))
+    )

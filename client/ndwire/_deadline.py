@@ -14,7 +14,7 @@ from ndwire.errors import Cancelled, DeadlineExceeded, InvalidArgument, quote
 LONGEST_SECONDS = 2e6
 
 
-class Abort:
+class AbortSignal:
     """What Ctrl-C is to a blocking call, for a call that runs on behalf of an asyncio task."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Abort:
             callback()
 
     @contextmanager
-    def watching(self, callback: Callable[[], object]) -> Iterator[None]:
+    def subscribe(self, callback: Callable[[], object]) -> Iterator[None]:
         with self.lock:
             self.callbacks.add(callback)
         try:
@@ -42,8 +42,8 @@ class Abort:
                 self.callbacks.discard(callback)
 
 
-_NOTHING = nullcontext()
-ABORT: ContextVar[Abort | None] = ContextVar("ndwire.abort", default=None)
+_NO_SUBSCRIPTION = nullcontext()
+ABORT: ContextVar[AbortSignal | None] = ContextVar("ndwire.abort", default=None)
 
 
 def check_timeout(timeout: float) -> float:
@@ -61,11 +61,11 @@ class Deadline:
         self._end = time.monotonic() + self.timeout
 
     @property
-    def left(self) -> float:
+    def remaining(self) -> float:
         return max(self._end - time.monotonic(), 0.0)
 
     def for_grpc(self) -> float | None:
-        return None if self.timeout > LONGEST_SECONDS else self.left
+        return None if self.timeout > LONGEST_SECONDS else self.remaining
 
     def exceeded(self) -> DeadlineExceeded:
         return DeadlineExceeded(f"the call did not finish within its timeout of {self.timeout:g} s")
@@ -75,4 +75,4 @@ class Deadline:
             raise Cancelled("the call was cancelled")
 
     def on_abort(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
-        return self.abort.watching(callback) if self.abort else _NOTHING
+        return self.abort.subscribe(callback) if self.abort else _NO_SUBSCRIPTION

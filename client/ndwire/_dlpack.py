@@ -48,15 +48,15 @@ def _dltensor(capsule: object) -> _TensorHead:
 class _Relabelled:
     """Exports a tensor with bfloat16 labelled as uint16. Each export has its own description."""
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, exporter: Any) -> None:
+        self._exporter = exporter
         self.was_bfloat16 = False
 
     def __dlpack_device__(self) -> Any:
-        return self._source.__dlpack_device__()
+        return self._exporter.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
-        capsule = self._source.__dlpack__(**options)
+        capsule = self._exporter.__dlpack__(**options)
         tensor = _dltensor(capsule)
         if tensor.code == _BFLOAT:
             tensor.code = _UINT
@@ -64,12 +64,14 @@ class _Relabelled:
         return capsule
 
 
-def from_dlpack(source: Any) -> Array:
-    if source.__dlpack_device__()[0] not in (_CPU, _PINNED_CPU):
+def from_dlpack(exporter: Any) -> Array:
+    if exporter.__dlpack_device__()[0] not in (_CPU, _PINNED_CPU):
         raise error("BAD_TENSOR", "the tensor is not in CPU memory; move it there first")
-    if "sparse" in str(getattr(source, "layout", "")):
+    if "sparse" in str(getattr(exporter, "layout", "")):
         raise error("BAD_TENSOR", "the tensor is sparse; use its .to_dense()")
     # PyTorch exports a lazily negated view, such as `z.conj().imag`, without its sign.
-    relabelled = _Relabelled(source.resolve_neg() if hasattr(source, "resolve_neg") else source)
+    relabelled = _Relabelled(
+        exporter.resolve_neg() if hasattr(exporter, "resolve_neg") else exporter
+    )
     array = np.from_dlpack(relabelled)
     return array.view(BFLOAT16) if relabelled.was_bfloat16 else array

@@ -129,7 +129,7 @@ def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
         outline, results = codec.RESPONSE.decode(reply)
         arrays = {}
         for (_, name), form, result in zip(outline.slots, outline.forms, results, strict=True):
-            arrays[name] = result if form else request_operands.unload(result)
+            arrays[name] = result if form else request_operands.receive(result)
         return arrays
 
 

@@ -19,7 +19,13 @@ READY = "ndwire is serving on "
 _START_SECONDS = 300
 _STOP_SECONDS = 10
 # These are meant for a shared server.
-_NOT_FOR_IT = ("NDWIRE_TOKEN", "NDWIRE_TLS", "NDWIRE_HTTP", "NDWIRE_CLUSTER", "NDWIRE_LANE_LISTEN")
+_IGNORED_VARIABLES = (
+    "NDWIRE_TOKEN",
+    "NDWIRE_TLS",
+    "NDWIRE_HTTP",
+    "NDWIRE_CLUSTER",
+    "NDWIRE_LANE_LISTEN",
+)
 
 
 def _stop(process: "subprocess.Popen[str]", parent: int) -> None:
@@ -56,7 +62,9 @@ def local(
     command = [sys.executable, "-P", "-m", "ndwire.cli", "serve", "--listen=127.0.0.1:0", "--child"]
     command += ["--http=off", "--log-level=warning", "--drain-timeout=0"]
     command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_IT)}
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith(_IGNORED_VARIABLES)
+    }
     # In a session of its own, so that Ctrl-C interrupts the caller's call and not the server.
     process = subprocess.Popen(
         command,

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from ndwire._arguments import Operand, to_operand
 from ndwire._arrays import recording
-from ndwire._arrays.operands import Holder
+from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
 from ndwire._transport.transfers import INLINE_BYTES, Transfers
@@ -14,7 +14,7 @@ from ndwire.wire import tensors as wire
 
 def sendable(argument: Any, name: str, deadline: Deadline) -> Operand | Value:
     """A local operand, or a remote array's value once it is computed."""
-    if not isinstance(argument, Holder):
+    if not isinstance(argument, ValueHolder):
         return to_operand(argument, name)
     recording.export([argument._value]).wait([argument._value], deadline)
     return argument._value
@@ -27,7 +27,7 @@ class RequestOperands:
         self.session_id = ""
         self._transfers = transfers
         self._deadline = deadline
-        self._room = INLINE_BYTES
+        self._inline_bytes_left = INLINE_BYTES
         self._uploads: dict[int, tuple[wire.Array, tensor_pb2.Handle]] = {}
         """By the array's identity, which lasts because it is held here."""
 
@@ -47,21 +47,21 @@ class RequestOperands:
             message = tensor_pb2.Operand()
             wire.write_scalar(message.scalar, value.array.item())
             return message
-        elif value.array.nbytes <= self._room:
-            self._room -= value.array.nbytes
+        elif value.array.nbytes <= self._inline_bytes_left:
+            self._inline_bytes_left -= value.array.nbytes
             return wire.little_endian(value.array)
         else:
             handle = self._upload(value.array)
         return tensor_pb2.Operand(handle=handle)
 
-    def load(self, message: tensor_pb2.Operand, value: Operand | Value) -> None:
+    def write(self, message: tensor_pb2.Operand, value: Operand | Value) -> None:
         """Fills a message with the operand."""
         if isinstance(packed := self.pack(value), tensor_pb2.Operand):
             message.CopyFrom(packed)
         else:
             wire.write_bytes(message.tensor, packed)
 
-    def unload(self, result: tensor_pb2.Result) -> wire.Array:
+    def receive(self, result: tensor_pb2.Result) -> wire.Array:
         """The server opens a session for a large result, if the request had none."""
         self.session_id = self.session_id or result.held.handle.session_id
         return self._transfers.receive(result, self._deadline)

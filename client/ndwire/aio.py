@@ -15,8 +15,8 @@ from typing import Any, Protocol, Self, TypeVar
 
 from ndwire import _client
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.link import enter, leave
-from ndwire._deadline import ABORT, Abort
+from ndwire._arrays.connection import pop_default, push_default
+from ndwire._deadline import ABORT, AbortSignal
 from ndwire._info import ServerInfo, Stats
 from ndwire._jobs import jobs
 from ndwire._jobs.results import ItemResult
@@ -31,11 +31,11 @@ __all__ = ["Client", "Job", "connect"]
 _Result = TypeVar("_Result")
 
 # Calls beyond this many wait their turn.
-_CALLS_AT_ONCE = 64
+_MAX_CONCURRENT_CALLS = 64
 
 
 def _new_threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_CALLS_AT_ONCE, "ndwire-aio")
+    return ThreadPoolExecutor(_MAX_CONCURRENT_CALLS, "ndwire-aio")
 
 
 class _Run(Protocol):
@@ -159,11 +159,11 @@ class Client:
             threads.shutdown(wait=False)
 
     async def __aenter__(self) -> Self:
-        enter(self._blocking._link)
+        push_default(self._blocking._connection)
         return self
 
     async def __aexit__(self, *failure: object) -> None:
-        leave(self._blocking._link)
+        pop_default(self._blocking._connection)
         await self.close()
 
     async def _run(self, task: Callable[[], _Result]) -> _Result:
@@ -172,7 +172,7 @@ class Client:
         if self._pid != os.getpid():
             # A forked child would wait for ever for threads that it does not have.
             self._threads, self._pid = _new_threads(), os.getpid()
-        abort, context = Abort(), contextvars.copy_context()
+        abort, context = AbortSignal(), contextvars.copy_context()
         context.run(ABORT.set, abort)
         try:
             return await asyncio.wrap_future(self._threads.submit(context.run, task))

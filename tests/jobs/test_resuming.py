@@ -141,7 +141,7 @@ def test_a_job_that_has_no_items_yet_takes_the_new_values(submit, monkeypatch):
 
     with monkeypatch.context() as patch:
         # By then the large shared value has gone in a request of its own.
-        patch.setattr("ndwire._jobs.submission.Submission._load_batch", None)
+        patch.setattr("ndwire._jobs.submission.Submission._write_batch", None)
         with pytest.raises(TypeError):
             add(1.0)
     with pytest.raises(ndwire.InvalidArgument, match="another device"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ndwire.array_api as xp
-from ndwire._arrays.stream import Stream
+from ndwire._arrays.stream import CommandStream
 
 MIB = 1 << 20
 
@@ -46,17 +46,17 @@ def test_wide_calls(remote):
 
 
 def test_a_loop_too_long_for_the_first_cache_comes_to_be_defined_no_more(remote, monkeypatch):
-    defined, add = [], Stream.add
+    defined, add = [], CommandStream.add
 
     def spy(stream, command):
         defined[-1] += command.HasField("define")
         add(stream, command)
 
     defined.append(0)
-    monkeypatch.setattr("ndwire._arrays.definitions._FIRST_CAPACITY", 3 * MIB)
-    monkeypatch.setattr(Stream, "add", spy)
+    monkeypatch.setattr("ndwire._arrays.definitions._INITIAL_CAPACITY", 3 * MIB)
+    monkeypatch.setattr(CommandStream, "add", spy)
     # Only full batches are sent, however slow the machine is.
-    monkeypatch.setattr("ndwire._arrays.session.Session._tidy", lambda session: False)
+    monkeypatch.setattr("ndwire._arrays.session.Session._flush_idle", lambda session: False)
     x = remote.put(np.arange(1500))
     for _ in range(3):
         defined.append(0)

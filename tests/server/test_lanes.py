@@ -148,7 +148,7 @@ def test_a_call_on_a_broken_lane_is_repeated_and_raises_no_sigpipe(own):
 
 def test_a_lane_that_is_out_of_reach_is_not_asked_for_again(quiet, monkeypatch):
     tries = []
-    monkeypatch.setattr(dial, "take", lambda *arguments: tries.append(arguments))
+    monkeypatch.setattr(dial, "connect", lambda *arguments: tries.append(arguments))
     with ndwire.connect(quiet.address) as client:
         for _ in range(3):
             assert_same(client.call("negative", LARGE), -LARGE)
@@ -356,7 +356,7 @@ def test_a_client_sends_nothing_to_a_program_that_is_not_its_server():
         thread.start()
         offered = lane_pb2.OpenLaneResponse(secret=b"QUIT\n", tcp_port=other.getsockname()[1])
         channel = Channel("127.0.0.1:1", 5, Credentials())
-        assert dial.take(offered, lane_pb2.OpenLaneRequest(port=1), channel, 5) is None
+        assert dial.connect(offered, lane_pb2.OpenLaneRequest(port=1), channel, 5) is None
         thread.join()
     assert heard == [hashlib.sha256(b"QUIT\nclient").digest()]
 

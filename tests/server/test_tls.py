@@ -183,14 +183,14 @@ def test_a_lanes_port_asks_for_tls_a_certificate_and_the_ticket(serve, pki):
 
 def test_a_client_shows_its_ticket_only_to_the_certificate_that_grpc_named(serve, pki, monkeypatch):
     port = free_port()
-    server, take, lanes = serve(*tls_flags(pki), f"--lane-listen=:{port}"), dial.take, []
+    server, take, lanes = serve(*tls_flags(pki), f"--lane-listen=:{port}"), dial.connect, []
 
     def with_another_digest(offer, *rest):
         offer.certificate_sha256 = bytes(32)
         lanes.append(take(offer, *rest))
         return lanes[-1]
 
-    monkeypatch.setattr(dial, "take", with_another_digest)
+    monkeypatch.setattr(dial, "connect", with_another_digest)
     with connect(server, pki, shared_memory=False) as client:
         assert_same(client.call("negative", LARGE), -LARGE)
     assert lanes == [None]

@@ -10,8 +10,8 @@ import numpy as np
 
 from ndwire._arguments import name_list, split_arguments, to_operand
 from ndwire._arrays import indexing, recording
-from ndwire._arrays.device import Device, placed, session_on
-from ndwire._arrays.methods import Methods
+from ndwire._arrays.device import ClientDevice, placed, session_on
+from ndwire._arrays.methods import ArrayMethods
 from ndwire._arrays.operands import apply_op, plain_source
 from ndwire._arrays.values import caller
 from ndwire._deadline import Deadline
@@ -34,7 +34,7 @@ def op(
     /,
     *inputs: Any,
     outputs: str | Sequence[str] | None = None,
-    device: Device | str | None = None,
+    device: ClientDevice | str | None = None,
     timeout: float | None = None,
     **named: Any,
 ) -> Any:
@@ -115,7 +115,7 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     return compute, _binary(name, reflected=True), in_place
 
 
-class RemoteArray(Methods):
+class RemoteArray(ArrayMethods):
     """An array on a server, from `Client.put`, `ndwire.array_api` or ops on other remote arrays.
 
     Its shape and dtype are always known. Only reading its elements waits. Values are immutable:
@@ -132,11 +132,11 @@ class RemoteArray(Methods):
         return import_module("ndwire.array_api")
 
     @property
-    def device(self) -> Device:
+    def device(self) -> ClientDevice:
         """The array's client, in the form that `device=` takes to make arrays beside it."""
-        return Device(self._value.session)
+        return ClientDevice(self._value.session)
 
-    def to_device(self, device: Device | str, /, *, stream: None = None) -> "RemoteArray":
+    def to_device(self, device: ClientDevice | str, /, *, stream: None = None) -> "RemoteArray":
         """The array on another client, or on a worker such as "cuda:0". It waits for a move."""
         if stream is not None:
             raise invalid(f"stream must be None, not {quote(stream)}")
@@ -188,7 +188,9 @@ class RemoteArray(Methods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgument("a remote array cannot become a NumPy array without a copy")
-        if any(self._value.spec in each.varying for each in tuple(self._value.session.histories)):
+        if any(
+            self._value.spec in each.varying for each in tuple(self._value.session.gradient_tapes)
+        ):
             raise error(
                 "NO_GRADIENT",
                 f"{caller()}: NumPy would cut this array off from its gradient; use ops on remote "

@@ -6,7 +6,7 @@ from itertools import chain, count
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ndwire._arrays.stream import Stream
+from ndwire._arrays.stream import CommandStream
 from ndwire._cache import SizedCache
 from ndwire.graph.builder import attributes_key
 from ndwire.graph.prune import prune
@@ -17,9 +17,9 @@ from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import write_definition
 
 # The bytes that a session's graphs may take at each end: at first, and once they recur.
-_FIRST_CAPACITY, _LAST_CAPACITY = 16 << 20, 128 << 20
+_INITIAL_CAPACITY, _MAX_CAPACITY = 16 << 20, 128 << 20
 # A graph counts for at least this, which keeps their number within the server's limit.
-_LEAST_BYTES = 40 << 10
+_MIN_GRAPH_BYTES = 40 << 10
 
 _ORIGIN, _INPUTS, _OUTPUTS = attrgetter("op", "label"), attrgetter("inputs"), attrgetter("outputs")
 
@@ -34,7 +34,7 @@ class Definition(NamedTuple):
 def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Definition:
     message = write_definition(steps, inputs, outputs)
     message.hash = hashlib.sha256(message.SerializeToString(deterministic=True)).digest()
-    return Definition(message, message.hash, max(graph_bytes(steps, len(inputs)), _LEAST_BYTES))
+    return Definition(message, message.hash, max(graph_bytes(steps, len(inputs)), _MIN_GRAPH_BYTES))
 
 
 def _structure(
@@ -52,18 +52,18 @@ def _structure(
     )
 
 
-class Definitions:
+class DefinitionCache:
     """The client decides what the session forgets, so it always knows what the server lacks.
 
     Its caches start small, and grow by each graph that has to be made again. So a long loop comes
     to fit, while graphs that never recur leave little behind.
     """
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: CommandStream) -> None:
         self._stream = stream
-        self._held = SizedCache[bytes, Definition](_FIRST_CAPACITY)
-        self._by_structure = SizedCache[object, tuple[Definition, list[int]]](_FIRST_CAPACITY)
-        self._sent = SizedCache[bytes, bool](_LAST_CAPACITY)
+        self._on_server = SizedCache[bytes, Definition](_INITIAL_CAPACITY)
+        self._by_structure = SizedCache[object, tuple[Definition, list[int]]](_INITIAL_CAPACITY)
+        self._sent = SizedCache[bytes, bool](_MAX_CAPACITY)
         """The hashes of the graphs that would still be held at the largest capacity."""
 
     def find(
@@ -83,13 +83,13 @@ class Definitions:
 
     def ensure(self, definition: Definition) -> None:
         """Sends the definition if the session lacks it, in place of those unused for longest."""
-        if self._held.get(definition.hash):
+        if self._on_server.get(definition.hash):
             return
-        self._grow_if_repeated(self._held, definition, definition.size)
+        self._grow_if_repeated(self._on_server, definition, definition.size)
         # In this order, Ctrl-C cannot leave a graph that seems held but was never sent.
         self._stream.add(stream_pb2.Command(define=definition.message))
         self._sent.put(definition.hash, True, definition.size)
-        if evicted := self._held.put(definition.hash, definition, definition.size):
+        if evicted := self._on_server.put(definition.hash, definition, definition.size):
             free = stream_pb2.FreeCommand(hashes=[old.hash for old in evicted])
             self._stream.add(stream_pb2.Command(free=free))
 
@@ -97,4 +97,4 @@ class Definitions:
         self, cache: SizedCache[Any, Any], definition: Definition, size: int
     ) -> None:
         if self._sent.get(definition.hash):
-            cache.capacity = min(cache.capacity + size, _LAST_CAPACITY)
+            cache.capacity = min(cache.capacity + size, _MAX_CAPACITY)

@@ -15,25 +15,25 @@ class Flusher:
     The method returns whether it wants to be called again.
     """
 
-    def __init__(self, owner: object, tidy: Callable[[], bool]) -> None:
-        self._tidy = weakref.WeakMethod(tidy)
-        self.alarm: SimpleQueue[object] = SimpleQueue()
+    def __init__(self, owner: object, flush: Callable[[], bool]) -> None:
+        self._flush = weakref.WeakMethod(flush)
+        self.requests: SimpleQueue[object] = SimpleQueue()
         """Anything that is put here is a request."""
-        weakref.finalize(owner, self.alarm.put, None).atexit = False
-        threading.Thread(target=self._serve, name="ndwire-chores", daemon=True).start()
+        weakref.finalize(owner, self.requests.put, None).atexit = False
+        threading.Thread(target=self._serve, name="ndwire-flusher", daemon=True).start()
 
     def request(self) -> None:
-        self.alarm.put(None)
+        self.requests.put(None)
 
     def _serve(self) -> None:
         while True:
-            self.alarm.get()
+            self.requests.get()
             time.sleep(_DELAY_SECONDS)
-            while not self.alarm.empty():
-                self.alarm.get()
-            tidy = self._tidy()
-            if tidy is None:
+            while not self.requests.empty():
+                self.requests.get()
+            flush = self._flush()
+            if flush is None:
                 return
-            if tidy():
+            if flush():
                 self.request()
-            del tidy
+            del flush

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndwire._arguments import to_operand
-from ndwire._arrays.operands import Holder, to_source
+from ndwire._arrays.operands import ValueHolder, to_source
 from ndwire._arrays.recording import Recorder
-from ndwire._arrays.values import COPY_BYTES, Value
+from ndwire._arrays.values import LOCAL_COPY_BYTES, Value
 from ndwire.errors import Error, quote, within
 from ndwire.ops.dtypes import FLOAT64, is_inexact
 from ndwire.ops.families.indexing import gather, true_positions
@@ -32,7 +32,7 @@ class _Selection(NamedTuple):
     """Whether anything comes between the indices, which moves their result to the front."""
 
 
-def _item(item: Any) -> Any:
+def _normalise_item(item: Any) -> Any:
     """An integer, a slice of them, None, the ellipsis, or a remote or local array."""
     if item is None or item is ... or type(item) is int:
         return item
@@ -48,7 +48,7 @@ def _item(item: Any) -> Any:
     if isinstance(item, list | tuple | range):
         item = to_operand(item, "an index").array
         item = item if item.size else item.astype(int)
-    array: Any = item if isinstance(item, Holder) else np.asarray(item)
+    array: Any = item if isinstance(item, ValueHolder) else np.asarray(item)
     if array.dtype.kind in "biu":
         is_local = isinstance(array, np.ndarray)
         return int(array) if is_local and not array.ndim and array.dtype.kind != "b" else array
@@ -60,31 +60,31 @@ def _item(item: Any) -> Any:
     )
 
 
-def _items(key: Any) -> tuple[Any, ...]:
-    return tuple(map(_item, key)) if isinstance(key, tuple) else (_item(key),)
+def _normalise_key(key: Any) -> tuple[Any, ...]:
+    return tuple(map(_normalise_item, key)) if isinstance(key, tuple) else (_normalise_item(key),)
 
 
 def _is_array(item: Any) -> bool:
-    return isinstance(item, Holder | np.ndarray)
+    return isinstance(item, ValueHolder | np.ndarray)
 
 
-def _width(item: Any) -> int:
+def _axes_consumed(item: Any) -> int:
     """How many axes it uses."""
     if item is None or item is ...:
         return 0
     return int(item.ndim) if _is_array(item) and item.dtype.kind == "b" else 1
 
 
-def _spans(items: tuple[Any, ...], shape: Shape) -> Iterator[tuple[Any, Shape]]:
+def _with_axis_sizes(items: tuple[Any, ...], shape: Shape) -> Iterator[tuple[Any, Shape]]:
     """Each item, with the sizes of its axes. An ellipsis takes those that are left."""
-    spare = len(shape) - sum(map(_width, items))
+    spare = len(shape) - sum(map(_axes_consumed, items))
     ellipses = sum(item is ... for item in items)
     if spare < 0 or ellipses > 1:
         problem = "too many indices" if spare < 0 else "more than one ellipsis"
         raise out_of_range(f"the key has {problem} for the shape {list(shape)}")
     axis = 0
     for item in items if ellipses else (*items, ...):
-        yield item, shape[axis : (axis := axis + (spare if item is ... else _width(item)))]
+        yield item, shape[axis : (axis := axis + (spare if item is ... else _axes_consumed(item)))]
 
 
 def _require_within(index: int, size: int) -> None:
@@ -115,7 +115,7 @@ def _select(recorder: Recorder, shape: Shape, items: tuple[Any, ...]) -> _Select
     slices: list[slice] = []
     selected: list[int] = []
     indices: dict[int, Term] = {}
-    for item, sizes in _spans(items, shape):
+    for item, sizes in _with_axis_sizes(items, shape):
         if type(item) is int:
             _require_within(item, sizes[0])
             slices.append(slice(item, item + 1 or None))
@@ -127,8 +127,10 @@ def _select(recorder: Recorder, shape: Shape, items: tuple[Any, ...]) -> _Select
             if _is_array(item):
                 indices[len(selected)] = _index_term(recorder, item, sizes)
             selected += sizes if item is ... else [math.prod(sizes)]
-    picks = [place for place, item in enumerate(items) if type(item) is int or _is_array(item)]
-    return _Selection(slices, selected, indices, bool(picks) and picks[-1] - picks[0] >= len(picks))
+    advanced = [place for place, item in enumerate(items) if type(item) is int or _is_array(item)]
+    return _Selection(
+        slices, selected, indices, bool(advanced) and advanced[-1] - advanced[0] >= len(advanced)
+    )
 
 
 def _arrange(view: Term, selection: _Selection) -> tuple[list[int], list[Term], int]:
@@ -142,7 +144,7 @@ def _arrange(view: Term, selection: _Selection) -> tuple[list[int], list[Term], 
 
 def get_item(value: Value, key: Any) -> Value:
     recorder = Recorder(value.session)
-    x, items = recorder.term(value), _items(key)
+    x, items = recorder.term(value), _normalise_key(key)
     selection = _select(recorder, x.shape, items)
     view = x.sliced(selection.slices).reshape(selection.shape)
     if selection.indices:
@@ -151,20 +153,20 @@ def get_item(value: Value, key: Any) -> Value:
         return recorder.value(merged.op("take", positions, axis=axis))
     result = recorder.value(view)
     whole, keys = value.origin or (value, ())
-    if result is not value and whole.spec.nbytes <= COPY_BYTES and len(keys) < _MAX_KEYS:
+    if result is not value and whole.spec.nbytes <= LOCAL_COPY_BYTES and len(keys) < _MAX_KEYS:
         result.origin = whole, (*keys, items)
     return result
 
 
-def _without_spare_axes(values: Term, ndim: int) -> Term:
+def _drop_leading_ones(values: Term, ndim: int) -> Term:
     spare = max(values.ndim - ndim, 0)
     return values.reshape(values.shape[spare:]) if set(values.shape[:spare]) == {1} else values
 
 
-def _assign_picked(view: Term, selection: _Selection, values: Term) -> Term:
+def _assign_advanced(view: Term, selection: _Selection, values: Term) -> Term:
     (axis, mask), *others = selection.indices.items()
     if mask.dtype.kind == "b" and not others and not selection.separated:
-        values = _without_spare_axes(values, view.ndim)
+        values = _drop_leading_ones(values, view.ndim)
         if padded(values.shape, view.ndim)[axis] == 1:
             # The values do not depend on how many are picked, so there is no need to wait.
             require_fits("values", values, view.shape)
@@ -172,7 +174,7 @@ def _assign_picked(view: Term, selection: _Selection, values: Term) -> Term:
     order, indices, axis = _arrange(view, selection)
     moved = view.permute(order)
     merged, positions = gather(moved, indices, axis)
-    values = _without_spare_axes(values, merged.ndim + positions.ndim - 1)
+    values = _drop_leading_ones(values, merged.ndim + positions.ndim - 1)
     updated = merged.op("index_put", positions, values, axis=axis).reshape(moved.shape)
     return updated.permute([order.index(axis) for axis in range(view.ndim)])
 
@@ -181,7 +183,7 @@ def set_item(value: Value, key: Any, argument: Any) -> Value:
     """The value with some elements replaced."""
     recorder = Recorder(value.session)
     x = recorder.term(value)
-    selection = _select(recorder, x.shape, _items(key))
+    selection = _select(recorder, x.shape, _normalise_key(key))
     spans = [range(size)[part] for size, part in zip(x.shape, selection.slices, strict=True)]
     region = tuple(map(len, spans))
     try:
@@ -195,9 +197,9 @@ def set_item(value: Value, key: Any, argument: Any) -> Value:
         values = recorder.term(to_source(value.session, argument, "values"))
         if selection.indices:
             view = x.sliced(selection.slices).reshape(selection.shape)
-            values = _assign_picked(view, selection, values).reshape(region)
+            values = _assign_advanced(view, selection, values).reshape(region)
         else:
-            values = _without_spare_axes(values, len(selection.shape))
+            values = _drop_leading_ones(values, len(selection.shape))
             require_fits("values", values, tuple(selection.shape))
             # Only axes of size 1 differ between the selection and the region.
             pairs = zip(selection.shape, padded(values.shape, len(selection.shape)), strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.indexing import get_item
-from ndwire._arrays.operands import Holder, apply_op
+from ndwire._arrays.operands import ValueHolder, apply_op
 from ndwire._arrays.values import Value, caller
 from ndwire.ops import CATALOGUE
 from ndwire.ops.attributes import Attribute
@@ -20,7 +20,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 _COUNT = Attribute("repeats", "int", "")
 
 
-class Methods(Holder):
+class ArrayMethods(ValueHolder):
     """`out` is there only because NumPy's functions pass None for it to these methods."""
 
     __slots__ = ()
@@ -122,7 +122,7 @@ class Methods(Holder):
 
     def repeat(self, repeats: Any, axis: int | None = None) -> Self:
         """It waits unless `repeats` is one local integer."""
-        if isinstance(repeats, Holder | list | tuple) or np.ndim(repeats):
+        if isinstance(repeats, ValueHolder | list | tuple) or np.ndim(repeats):
             return self._op("repeat", repeats, axis=axis)
         recorder = recording.Recorder(self._value.session)
         count: Any = _COUNT.coerce(repeats)
@@ -155,9 +155,14 @@ class Methods(Holder):
     def round(self, decimals: int = 0, out: None = None) -> Self:
         if not decimals or (decimals > 0 and not is_inexact(self.dtype)):
             return self._op("round", out=out)
-        there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
+        scale_op, unscale_op = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
         scale = 10.0 ** min(abs(decimals), 308)
-        return self._op(there, scale)._op("round", out=out)._op(back, scale).astype(self.dtype)
+        return (
+            self._op(scale_op, scale)
+            ._op("round", out=out)
+            ._op(unscale_op, scale)
+            .astype(self.dtype)
+        )
 
     def fill(self, value: Any) -> None:
         self._rebind(self._op("full_like", value)._value)
@@ -181,13 +186,13 @@ class Methods(Holder):
     ) -> Self:
         return self._op("prod", axis=axis, dtype=dtype, out=out, keepdims=keepdims)
 
-    def _as(self, dtype: Any) -> Self:
+    def _cast(self, dtype: Any) -> Self:
         return self if dtype is None else self.astype(dtype)
 
     def mean(
         self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> Self:
-        return self._as(dtype)._op("mean", axis=axis, out=out, keepdims=keepdims)
+        return self._cast(dtype)._op("mean", axis=axis, out=out, keepdims=keepdims)
 
     def var(
         self,
@@ -197,7 +202,7 @@ class Methods(Holder):
         ddof: float = 0,
         keepdims: bool = False,
     ) -> Self:
-        return self._as(dtype)._op("var", axis=axis, out=out, correction=ddof, keepdims=keepdims)
+        return self._cast(dtype)._op("var", axis=axis, out=out, correction=ddof, keepdims=keepdims)
 
     def std(
         self,
@@ -207,7 +212,7 @@ class Methods(Holder):
         ddof: float = 0,
         keepdims: bool = False,
     ) -> Self:
-        return self._as(dtype)._op("std", axis=axis, out=out, correction=ddof, keepdims=keepdims)
+        return self._cast(dtype)._op("std", axis=axis, out=out, correction=ddof, keepdims=keepdims)
 
     def max(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Self:
         return self._op("max", axis=axis, out=out, keepdims=keepdims)

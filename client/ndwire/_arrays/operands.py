@@ -7,7 +7,7 @@ import numpy as np
 
 from ndwire._arguments import to_operand
 from ndwire._arrays import recording
-from ndwire._arrays.link import ambient
+from ndwire._arrays.connection import default_connection
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import Scalar, Source, Tape, Value
 from ndwire._deadline import Deadline
@@ -18,7 +18,7 @@ from ndwire.ops.record import Op, Reads
 _SCALAR_DTYPES = {each: np.dtype(each) for each in (bool, int, float, complex)}
 
 
-class Holder:
+class ValueHolder:
     """An object that stands for one value at a time."""
 
     __slots__ = ("__weakref__", "_value")
@@ -30,9 +30,9 @@ class Holder:
 def session_for(arguments: Sequence[object]) -> Session:
     """That of the first remote array, or else that of the ambient client."""
     for argument in arguments:
-        if isinstance(argument, Holder):
+        if isinstance(argument, ValueHolder):
             return argument._value.session
-    return recording.current.session or ambient().session(Deadline())
+    return recording.current.session or default_connection().session(Deadline())
 
 
 def plain_source(argument: Any, tape: Tape | None = None) -> Source | None:
@@ -40,7 +40,7 @@ def plain_source(argument: Any, tape: Tape | None = None) -> Source | None:
 
     A number that one tape meets again and again, as in a loop, is one input of its graph.
     """
-    if isinstance(argument, Holder):
+    if isinstance(argument, ValueHolder):
         return argument._value
     if tape and (known := tape.scalars.get(id(argument))):
         return known
@@ -74,26 +74,28 @@ def apply_op(
     inputs: list[Source | None] = []
     for port, argument in zip(op.inputs, arguments, strict=False):
         try:
-            if isinstance(argument, Holder):
+            if isinstance(argument, ValueHolder):
                 inputs.append(argument._value)
             elif argument is None:
                 inputs.append(None)
             elif port.reads is Reads.ELEMENTS:
-                inputs.append(to_source(session, _within_range(argument, arguments), port.name))
+                inputs.append(
+                    to_source(session, _huge_int_as_float(argument, arguments), port.name)
+                )
             else:
                 # It only gives a shape, so it need not travel.
                 array, spec = to_operand(argument, port.name)
-                inputs.append(stand_in := Value(spec, session))
-                stand_in.copy = array
+                inputs.append(placeholder := Value(spec, session))
+                placeholder.local_copy = array
         except Error as cause:
             raise within(op.name, cause) from None
     return recording.apply(session, op, inputs, attrs)
 
 
-def _within_range(argument: Any, others: Sequence[Any]) -> Any:
+def _huge_int_as_float(argument: Any, others: Sequence[Any]) -> Any:
     """An integer of more than 64 bits can still be an operand beside floats."""
     if type(argument) is int and 64 <= argument.bit_length() < 1024:
-        specs = [other._value.spec for other in others if isinstance(other, Holder)]
+        specs = [other._value.spec for other in others if isinstance(other, ValueHolder)]
         if any(is_inexact(spec.dtype) for spec in specs):
             return float(argument)
     return argument

@@ -29,21 +29,21 @@ class Trace(Tape):
         self.writable: set[int] = set()
         """The ids of the arrays in its arguments' objects, which it may change in place."""
         self.uploaded_bytes = 0
-        self.name_sources: Callable[[Sequence[Step], Spec], list[str]] = lambda steps, spec: []
+        self.argument_names: Callable[[Sequence[Step], Spec], list[str]] = lambda steps, spec: []
         """Names the arguments that a value is computed from."""
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     trace: Trace | None = None
     session: Session | None = None
     """That of the function that is being traced or differentiated."""
 
 
-current = _Thread()
+current = _ThreadState()
 
 
 @contextmanager
-def inside(session: Session, trace: Trace | None) -> Iterator[None]:
+def scope(session: Session, trace: Trace | None) -> Iterator[None]:
     outer = current.session, current.trace
     current.session, current.trace = session, trace
     try:
@@ -158,9 +158,9 @@ def apply(
         step = check_step(op, specs, attrs, no_sizes, label or caller(2))
     trace = current.trace
     values = trace.append(step, inputs, session) if trace else session.record(step, inputs)
-    if session.histories:
-        for history in tuple(session.histories):
-            history.note(step, inputs, values)
+    if session.gradient_tapes:
+        for gradient_tape in tuple(session.gradient_tapes):
+            gradient_tape.record(step, inputs, values)
     return values
 
 
@@ -209,7 +209,7 @@ def require_elements(values: Sequence[Value]) -> Session:
     for value in values:
         check_usable(value, values[0].session)
         if isinstance(value.tape, Trace):
-            names = dict.fromkeys(value.tape.name_sources(value.tape.steps, value.spec))
+            names = dict.fromkeys(value.tape.argument_names(value.tape.steps, value.spec))
             cause = f" with {' and '.join(names)}" if names else ""
             raise InvalidArgument(
                 f"{caller()}: a value cannot be read while a program is traced, since it differs "
@@ -221,8 +221,10 @@ def require_elements(values: Sequence[Value]) -> Session:
 def export(values: Sequence[Value]) -> Session:
     """The session of values whose elements are about to go where no gradient can follow."""
     session = require_elements(values)
-    for history in tuple(session.histories):
-        history.read.update((v.spec, caller()) for v in values if v.spec in history.dependent)
+    for gradient_tape in tuple(session.gradient_tapes):
+        gradient_tape.read.update(
+            (v.spec, caller()) for v in values if v.spec in gradient_tape.dependent
+        )
     return session
 
 

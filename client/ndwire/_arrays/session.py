@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ndwire._arrays.definitions import Definition, Definitions, define
+from ndwire._arrays.definitions import Definition, DefinitionCache, define
 from ndwire._arrays.flusher import Flusher
-from ndwire._arrays.stream import Stream
-from ndwire._arrays.values import COPY_BYTES, History, Scalar, Source, Tape, Value
+from ndwire._arrays.stream import CommandStream
+from ndwire._arrays.values import LOCAL_COPY_BYTES, GradientTape, Scalar, Source, Tape, Value
 from ndwire._deadline import Deadline
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, retry
 from ndwire._transport.transfers import INLINE_BYTES, Transfers
@@ -29,11 +29,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=partial(_FORKS.append, None))
 
 
-class _Watch(weakref.ref[Value]):
+class _ValueRef(weakref.ref[Value]):
     key = 0
 
 
-def _recorder() -> int:
+def _tape_key() -> int:
     """Each thread, and each asyncio task, has its own tape, so that a cancel spares the others."""
     # `get_running_loop` would raise, which takes longer than recording an op.
     loop = asyncio._get_running_loop()
@@ -44,35 +44,38 @@ class Session:
     """It ends when it is closed, or when nothing refers to it or to its values."""
 
     def __init__(
-        self, transfers: Transfers, deadline: Deadline, renew: Callable[[Deadline], "Session"]
+        self,
+        transfers: Transfers,
+        deadline: Deadline,
+        client_session: Callable[[Deadline], "Session"],
     ) -> None:
         self.transfers = transfers
-        self.renew = weakref.WeakMethod(renew)
+        self.client_session = weakref.WeakMethod(client_session)
         """Gives its client's current session, for as long as there is a client."""
-        self.stream = Stream(transfers, deadline)
-        self.histories: list[History] = []
+        self.stream = CommandStream(transfers, deadline)
+        self.gradient_tapes: list[GradientTape] = []
         """One for each gradient under way. They see every thread's steps, so none is missed."""
         self._lock = threading.Lock()
-        self._definitions = Definitions(self.stream)
+        self._definitions = DefinitionCache(self.stream)
         self._tapes: dict[int, Tape] = {}
         self._lengths: dict[Tape, int] = {}
         self._last_id = 0
         self._forks = len(_FORKS)
-        self._watches: dict[int, tuple[_Watch, object]] = {}
-        self._dropped: list[_Watch] = []
-        self._flusher = Flusher(self, self._tidy)
-        weakref.finalize(self, self.stream.abandon).atexit = False
+        self._refs: dict[int, tuple[_ValueRef, object]] = {}
+        self._dropped: list[_ValueRef] = []
+        self._flusher = Flusher(self, self._flush_idle)
+        weakref.finalize(self, self.stream.close_nowait).atexit = False
 
-    def _own(
+    def _track(
         self, values: Sequence[Value], ids: Sequence[int], command: stream_pb2.Command | None
     ) -> None:
         """Queues the command that makes the values. An id is freed soon after its value dies."""
         # In this order, Ctrl-C can free an id that was never used, but not leak one that was.
         for value, key in zip(values, ids, strict=True):
             # Both callbacks are C functions. In a Python one, Ctrl-C would be swallowed.
-            watch = _Watch(value, self._dropped.append)
-            watch.key = key
-            self._watches[key] = watch, weakref.ref(value, self._flusher.alarm.put)
+            value_ref = _ValueRef(value, self._dropped.append)
+            value_ref.key = key
+            self._refs[key] = value_ref, weakref.ref(value, self._flusher.requests.put)
         if command is not None:
             self.stream.add(command)
         for value, key in zip(values, ids, strict=True):
@@ -87,14 +90,14 @@ class Session:
         self.require_alive()
         value = Value(Spec(spec.dtype, spec.shape), self)
         if spec.nbytes > INLINE_BYTES:
-            self._own([value], [self._upload(array, deadline)], None)
+            self._track([value], [self._upload(array, deadline)], None)
             return value
         command = stream_pb2.Command()
         wire.write_bytes(command.put.tensor, array)
         with self._lock:
             self._queue_frees()
             (command.put.id,) = self._new_ids(1)
-            self._own([value], [command.put.id], command)
+            self._track([value], [command.put.id], command)
         self._flusher.request()
         self.stream.throttle()
         return value
@@ -102,7 +105,7 @@ class Session:
     def adopt(self, spec: Spec, key: int) -> Value:
         """A value that the server already holds in this session."""
         value = Value(spec, self)
-        self._own([value], [key], None)
+        self._track([value], [key], None)
         return value
 
     def _upload(self, array: wire.Array, deadline: Deadline) -> int:
@@ -121,11 +124,11 @@ class Session:
         # Asking for the process's id would take as long as the rest of this.
         if self.stream.ended or self._forks != len(_FORKS):
             self.require_alive()
-        thread = _recorder()
+        owner = _tape_key()
         with self._lock:
-            tape = self._tapes.get(thread)
+            tape = self._tapes.get(owner)
             if tape is None:
-                tape = self._tapes[thread] = Tape()
+                tape = self._tapes[owner] = Tape()
                 self._flusher.request()
             for source in inputs:
                 if source and source.tape is not tape and source.tape:
@@ -143,7 +146,7 @@ class Session:
     def flush(self) -> None:
         """Sends this thread's tape, and whatever else is queued."""
         with self._lock:
-            if tape := self._tapes.get(_recorder()):
+            if tape := self._tapes.get(_tape_key()):
                 self._send_tape(tape)
             self._queue_frees()
         self.stream.send()
@@ -175,14 +178,14 @@ class Session:
     def read(self, values: Sequence[Value], deadline: Deadline) -> list[wire.Array]:
         """A new array for each value, in one round trip if they are small."""
         self.require_alive()
-        copies = [value.copy for value in values]
+        copies = [value.local_copy for value in values]
         missing = [value for value, copy in zip(values, copies, strict=True) if copy is None]
         results = iter(self._fetch(missing, False, deadline).results if missing else ())
         arrays = []
         for value, copy in zip(values, copies, strict=True):
             array = self.transfers.receive(next(results), deadline) if copy is None else copy.copy()
-            if copy is None and value.spec.nbytes <= COPY_BYTES:
-                value.copy = array.copy()
+            if copy is None and value.spec.nbytes <= LOCAL_COPY_BYTES:
+                value.local_copy = array.copy()
             arrays.append(array)
         return arrays
 
@@ -200,7 +203,7 @@ class Session:
             raise within("", failure)
         return fetched
 
-    def _tidy(self) -> bool:
+    def _flush_idle(self) -> bool:
         """Sends the frees, and each tape that has not grown since the last time."""
         if self.stream.ended:
             return False
@@ -225,7 +228,7 @@ class Session:
             definition, used = self._definitions.find(tape.steps, list(tape.sources), outputs)
             sources = list(tape.sources.values())
             self._queue_run(definition, [sources[index] for index in used], values, "")
-        self._tapes = {thread: each for thread, each in self._tapes.items() if each is not tape}
+        self._tapes = {owner: each for owner, each in self._tapes.items() if each is not tape}
         tape.sources.clear()
 
     def _queue_run(
@@ -242,13 +245,13 @@ class Session:
                 run.input_ids.append(source.id)
         ids = self._new_ids(len(values))
         run.output_ids.extend(ids)
-        self._own(values, ids, command)
+        self._track(values, ids, command)
 
     def _queue_frees(self) -> None:
-        if ids := [watch.key for watch in self._dropped[:]]:
+        if ids := [value_ref.key for value_ref in self._dropped[:]]:
             self.stream.add(stream_pb2.Command(free=stream_pb2.FreeCommand(ids=ids)))
             for key in ids:
-                self._watches.pop(key, None)
+                self._refs.pop(key, None)
             del self._dropped[: len(ids)]
 
     def _new_ids(self, count: int) -> range:

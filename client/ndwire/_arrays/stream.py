@@ -26,17 +26,17 @@ from ndwire.errors import (
 from ndwire.v1 import stream_pb2
 
 # A thread that is this many commands ahead of the server pauses, so that no queue grows.
-_WINDOW = 64
+_MAX_BACKLOG = 64
 _MESSAGE_BYTES = 1 << 20
-_OUTAGE_POLL_SECONDS = 0.1
+_DISCONNECTED_POLL_SECONDS = 0.1
 _RECONNECTING: RetryBudget = dict.fromkeys(
     (Transient.UNREACHABLE, Transient.SILENT, Transient.BUSY), math.inf
 )
 # A server that refuses connections for this long is reported to those who wait.
-_PATIENCE_SECONDS = 5.0
+_RECONNECT_WAIT_SECONDS = 5.0
 
 
-class Stream:
+class CommandStream:
     def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
         self.session_id = transfers.open_session(deadline)
         self.ended: Error | None = None
@@ -44,18 +44,18 @@ class Stream:
         self._transfers, self._transport = transfers, transfers.transport
         # No Condition: it is Python code, in which Ctrl-C would leave the lock held or not held.
         self._lock = threading.RLock()
-        self._bells: set[SimpleQueue[None]] = set()
+        self._waiters: set[SimpleQueue[None]] = set()
         """One for each thread that waits."""
         self._unsent_bytes = 0
-        self._numbered = 0
+        self._last_number = 0
         self._unsent: list[stream_pb2.Command] = []
         self._unacknowledged: deque[stream_pb2.Command] = deque()
         self._fetches: dict[int, stream_pb2.Command] = {}
-        self._answers: dict[int, stream_pb2.Fetched] = {}
+        self._fetched: dict[int, stream_pb2.Fetched] = {}
         self._unfinished_runs = 0
         self._duplex: Duplex | None = None
         self._backoff = Backoff(_RECONNECTING)
-        self._outage: tuple[float, Error] | None = None
+        self._disconnection: tuple[float, Error] | None = None
         """Since when there has been no stream, and why."""
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._keep_connected, name="ndwire", daemon=True)
@@ -66,7 +66,7 @@ class Stream:
         """Queues a command for the next `send`, which comes at once if much is queued."""
         with self._lock:
             # Python delivers Ctrl-C only around calls, so it cannot come between these.
-            command.number = self._numbered = self._numbered + 1
+            command.number = self._last_number = self._last_number + 1
             self._unsent.append(command)
             self._unsent_bytes += command.ByteSize()
             if self._unsent_bytes > _MESSAGE_BYTES:
@@ -88,22 +88,22 @@ class Stream:
             with self._lock:
                 self.add(command)
                 self._fetches[command.number] = command
-            self._wait(lambda: command.number in self._answers, deadline)
-            return self._answers[command.number]
+            self._wait(lambda: command.number in self._fetched, deadline)
+            return self._fetched[command.number]
         except (KeyboardInterrupt, Cancelled, DeadlineExceeded) as cause:
             # The silence of a server is no reason to drop the work that it may still finish.
-            if not (self._outage and isinstance(cause, DeadlineExceeded)):
+            if not (self._disconnection and isinstance(cause, DeadlineExceeded)):
                 self.add(stream_pb2.Command(cancel=stream_pb2.CancelCommand(ids=ids)))
                 self.send()
             raise
         finally:
             with self._lock:
                 self._fetches.pop(command.number, None)
-                self._answers.pop(command.number, None)
+                self._fetched.pop(command.number, None)
 
     def throttle(self) -> None:
-        if self._backlog() > _WINDOW:
-            self._wait(lambda: self._backlog() <= _WINDOW // 2, Deadline())
+        if self._backlog() > _MAX_BACKLOG:
+            self._wait(lambda: self._backlog() <= _MAX_BACKLOG // 2, Deadline())
 
     def drain(self, deadline: Deadline) -> None:
         """Waits until the server has done everything so far."""
@@ -111,11 +111,11 @@ class Stream:
 
     def is_alive(self, deadline: Deadline) -> bool:
         """Whether the session goes on. If its stream is broken, this waits to find out."""
-        if self._outage and not self.ended:
-            self._wait(lambda: bool(self.ended or not self._outage), deadline)
+        if self._disconnection and not self.ended:
+            self._wait(lambda: bool(self.ended or not self._disconnection), deadline)
         return not self.ended
 
-    def abandon(self) -> None:
+    def close_nowait(self) -> None:
         """Ends the session without waiting. It takes no lock, so a finalizer may call it."""
         if os.getpid() == self._pid:
             self.ended = self.ended or Cancelled("the client is closed")
@@ -124,9 +124,9 @@ class Stream:
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self.abandon()
+            self.close_nowait()
             # A signal handler may have interrupted code that holds a lock which the thread needs.
-            self._thread.join(_PATIENCE_SECONDS)
+            self._thread.join(_RECONNECT_WAIT_SECONDS)
 
     def _transmit(self, commands: Sequence[stream_pb2.Command]) -> None:
         """Sends them if there is a stream. Otherwise they go when there is one."""
@@ -144,62 +144,70 @@ class Stream:
             return
         self._transport.traffic.count(round_trips=1)
         began = time.monotonic()
-        patience = min(self._transport.timeout, _PATIENCE_SECONDS)
-        bell: SimpleQueue[None] = SimpleQueue()
+        wait_seconds = min(self._transport.timeout, _RECONNECT_WAIT_SECONDS)
+        waiter: SimpleQueue[None] = SimpleQueue()
         is_direct = True
         try:
-            self._bells.add(bell)
+            self._waiters.add(waiter)
             self.send()
             with deadline.on_abort(self._notify):
                 while not done():
                     deadline.check_abort()
-                    ended, outage = self.ended, self._outage
+                    ended, disconnection = self.ended, self._disconnection
                     if ended and not done():
                         raise within("", ended)
-                    if outage and time.monotonic() - max(outage[0], began) > patience:
-                        raise within("", outage[1])
-                    if not deadline.left:
+                    if (
+                        disconnection
+                        and time.monotonic() - max(disconnection[0], began) > wait_seconds
+                    ):
+                        raise within("", disconnection[1])
+                    if not deadline.remaining:
                         raise deadline.exceeded()
                     if not (duplex := self._duplex):
                         is_direct = False
                     elif not is_direct:
-                        duplex.recall()
-                    elif is_direct := duplex.read_directly(self._take):
+                        duplex.resume_reading()
+                    elif is_direct := duplex.read_directly(self._on_response):
                         continue
                     with suppress(Empty):
-                        bell.get(timeout=min(deadline.left, _OUTAGE_POLL_SECONDS if outage else 1))
+                        waiter.get(
+                            timeout=min(
+                                deadline.remaining,
+                                _DISCONNECTED_POLL_SECONDS if disconnection else 1,
+                            )
+                        )
         finally:
-            self._bells.discard(bell)
+            self._waiters.discard(waiter)
 
     def _notify(self) -> None:
-        for bell in tuple(self._bells):
-            bell.put(None)
+        for waiter in tuple(self._waiters):
+            waiter.put(None)
 
     def _keep_connected(self) -> None:
         try:
             while not self.ended:
                 try:
-                    self._converse()
+                    self._run_stream()
                 except Error as cause:
                     if not self.ended:
-                        self._broke(cause)
+                        self._on_disconnect(cause)
         finally:
             self.ended = self.ended or SessionLost("the session's thread failed")
             self._notify()
             atexit.unregister(self.close)
             self._transfers.close_session(self.session_id)
 
-    def _converse(self) -> None:
+    def _run_stream(self) -> None:
         hello = stream_pb2.SessionRequest(session_id=self.session_id)
         duplex = self._transport.open_session_stream(hello.SerializeToString())
         try:
             with self._lock:
                 self._duplex = duplex
                 # The server skips what it has already seen, except that it answers a fetch again.
-                unsure = (*self._unacknowledged, *self._unsent)
-                again = {command.number: command for command in unsure} | self._fetches
-                for number in sorted(again):
-                    self._transmit([again[number]])
+                unconfirmed = (*self._unacknowledged, *self._unsent)
+                to_resend = {command.number: command for command in unconfirmed} | self._fetches
+                for number in sorted(to_resend):
+                    self._transmit([to_resend[number]])
             if self.ended:
                 return
             with closing(duplex.responses()) as frames:
@@ -207,27 +215,27 @@ class Stream:
                     if frame is None:
                         self._notify()
                     else:
-                        self._take(frame)
+                        self._on_response(frame)
         finally:
             duplex.cancel()
         raise Unavailable("the server ended the session's stream")
 
-    def _take(self, frame: bytes) -> None:
+    def _on_response(self, frame: bytes) -> None:
         response = stream_pb2.SessionResponse.FromString(frame)
         self._transport.traffic.count(received=len(frame))
         with self._lock:
-            self._outage = None
+            self._disconnection = None
             self._unfinished_runs = response.unfinished_runs
             while self._unacknowledged and self._unacknowledged[0].number <= response.received:
                 self._unacknowledged.popleft()
             # In this order, Ctrl-C cannot leave a fetch neither awaited nor answered.
             if (number := response.fetched.number) in self._fetches:
-                self._answers[number] = response.fetched
+                self._fetched[number] = response.fetched
                 del self._fetches[number]
             self._notify()
 
-    def _broke(self, cause: Error) -> None:
-        if not self._outage:
+    def _on_disconnect(self, cause: Error) -> None:
+        if not self._disconnection:
             self._backoff = Backoff(_RECONNECTING)
         pause = self._backoff.pause_after(cause)
         if pause is None and not isinstance(cause, SessionLost | Cancelled | Unauthenticated):
@@ -238,7 +246,10 @@ class Stream:
             if pause is None:
                 self.ended = self.ended or cause
             else:
-                self._outage = (self._outage[0] if self._outage else time.monotonic(), cause)
+                self._disconnection = (
+                    self._disconnection[0] if self._disconnection else time.monotonic(),
+                    cause,
+                )
             self._notify()
         if pause and not self.ended:
             time.sleep(pause)

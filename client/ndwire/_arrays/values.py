@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ndwire._arrays.session import Session
 
 # Fetched values up to this size are kept, since consumers of arrays read the same scalar often.
-COPY_BYTES = 8 << 10
+LOCAL_COPY_BYTES = 8 << 10
 # Keeping a value of this many elements for a gradient costs less than asking whether it is needed.
 _SMALL_SIZE = 256
 
@@ -42,7 +42,7 @@ def _label(file: str, line: int) -> str:
 class Value:
     """One tensor. When the last reference to it goes, the server is told to free it."""
 
-    __slots__ = ("__weakref__", "copy", "id", "origin", "session", "spec", "tape")
+    __slots__ = ("__weakref__", "id", "local_copy", "origin", "session", "spec", "tape")
 
     def __init__(self, spec: Spec, session: "Session", tape: "Tape | None" = None) -> None:
         self.id = 0
@@ -51,7 +51,7 @@ class Value:
         self.session = session
         self.tape = tape
         """The tape that will compute it, until that is sent."""
-        self.copy: Array | None = None
+        self.local_copy: Array | None = None
         """Its elements, if it is small and has been fetched."""
         self.origin: tuple[Value, tuple[Any, ...]] | None = None
         """A small value, and the keys that pick this one from it. One fetch serves every part."""
@@ -104,7 +104,7 @@ class Tape:
         return values
 
 
-class History:
+class GradientTape:
     """The steps that depend on a function's arguments, kept for its gradient."""
 
     def __init__(self, arguments: Sequence[Value]) -> None:
@@ -117,7 +117,7 @@ class History:
         self.read: dict[Spec, str] = {}
         """The dependent values that were brought to the client, and on which line."""
 
-    def note(self, step: Step, inputs: Sequence[Source | None], outputs: Sequence[Value]) -> None:
+    def record(self, step: Step, inputs: Sequence[Source | None], outputs: Sequence[Value]) -> None:
         if self.dependent.isdisjoint(step.inputs):
             return
         self.steps.append(step)

@@ -13,15 +13,15 @@ from typing import Any, Self
 
 from ndwire._arguments import device_name
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.link import Link
+from ndwire._arrays.connection import Connection
 from ndwire._deadline import Deadline
-from ndwire._jobs.bookmark import SETTINGS, Bookmark
+from ndwire._jobs.fingerprint import SETTING_PARTS, Fingerprint
+from ndwire._jobs.function import JobFunction, OpFunction, PythonFunction
 from ndwire._jobs.progress import progress_bar
 from ndwire._jobs.results import ItemResult, read_batch
-from ndwire._jobs.submission import Submission, keyed
-from ndwire._jobs.tasks import OpTask, ProgramTask, Task
+from ndwire._jobs.submission import Submission, keyed_items
 from ndwire._store.tensors import Tensors
-from ndwire._store.text import text
+from ndwire._store.text import check_text
 from ndwire._transport.retry import retry, through_restarts
 from ndwire.errors import Error, NotFound, error, quote, received, unknown, within
 from ndwire.ops.spec import invalid
@@ -29,7 +29,7 @@ from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import FINAL, STATES, state_name
 
 _POLL_SECONDS = 20.0
-_FOR_EVER = through_restarts(math.inf)
+_RETRY_FOREVER = through_restarts(math.inf)
 _REDRAW_SECONDS = 0.25
 _CLEANUP_SECONDS = 5.0
 
@@ -71,7 +71,7 @@ def read_job(job: job_pb2.Job) -> JobInfo:
     )
 
 
-def _whole(value: Any, what: str, least: int, most: int) -> int:
+def _check_integer(value: Any, what: str, least: int, most: int) -> int:
     with suppress(TypeError):
         if least <= (number := operator.index(value)) <= most:
             return number
@@ -81,8 +81,8 @@ def _whole(value: Any, what: str, least: int, most: int) -> int:
 class Job:
     """From `client.jobs`. `info` is what the server last said of it."""
 
-    def __init__(self, link: Link, message: job_pb2.Job) -> None:
-        self._link = link
+    def __init__(self, connection: Connection, message: job_pb2.Job) -> None:
+        self._connection = connection
         self.id = message.id
         self.info = read_job(message)
 
@@ -101,9 +101,9 @@ class Job:
             f"<ndwire.Job {self.id} {info.state}, {info.succeeded + info.failed} of {info.items}>"
         )
 
-    def _ask(self, method: str, deadline: Deadline, **fields: object) -> Any:
+    def _rpc(self, method: str, deadline: Deadline, **fields: object) -> Any:
         request = getattr(job_pb2, f"{method}Request")(id=self.id, **fields)
-        reply = self._link.transport.unary(
+        reply = self._connection.transport.unary(
             method, request, getattr(job_pb2, f"{method}Response"), deadline
         )
         if hasattr(reply, "job"):
@@ -116,7 +116,7 @@ class Job:
             raise within(f"job {self.id} is held up, and goes on when it can", self.info.obstacle)
 
     def refresh(self) -> JobInfo:
-        self._ask("GetJob", Deadline())
+        self._rpc("GetJob", Deadline())
         return self.info
 
     def wait(self, timeout: float | None = None, progress: bool = True) -> Self:
@@ -126,10 +126,10 @@ class Job:
         """
         deadline = Deadline(timeout)
         seconds = _REDRAW_SECONDS if progress else _POLL_SECONDS
-        poll = partial(self._ask, "WaitJob", deadline, seconds=seconds)
+        poll = partial(self._rpc, "WaitJob", deadline, seconds=seconds)
         with progress_bar(progress) as show:
             while True:
-                show(retry(poll, _FOR_EVER, deadline).job)
+                show(retry(poll, _RETRY_FOREVER, deadline).job)
                 if self.info.state in FINAL:
                     return self
                 self._raise_obstacle()
@@ -146,13 +146,13 @@ class Job:
     def _next_results(self, start: int) -> list[ItemResult]:
         """Waits for at least one. None are left if it returns none."""
         start, deadline, transfers = (
-            _whole(start, "start", 0, 2**63 - 1),
+            _check_integer(start, "start", 0, 2**63 - 1),
             Deadline(),
-            self._link.transfers,
+            self._connection.transfers,
         )
 
         def attempt() -> list[ItemResult]:
-            reply = self._ask("ListJobResults", deadline, start=start, seconds=_POLL_SECONDS)
+            reply = self._rpc("ListJobResults", deadline, start=start, seconds=_POLL_SECONDS)
             try:
                 receive = partial(transfers.receive, deadline=deadline)
                 return [item for each in reply.batches for item in read_batch(each, start, receive)]
@@ -161,29 +161,29 @@ class Job:
                     transfers.close_session(reply.session_id)
 
         while True:
-            items = retry(attempt, _FOR_EVER, deadline)
+            items = retry(attempt, _RETRY_FOREVER, deadline)
             if items or self.info.state in FINAL:
                 return items
             self._raise_obstacle()
 
     def cancel(self) -> Self:
         """Stops the job, and keeps the results that it has."""
-        self._ask("CancelJob", Deadline())
+        self._rpc("CancelJob", Deadline())
         return self
 
     def delete(self) -> None:
         """Stops the job, and removes it with its results."""
         self.refresh()
         request, reply = job_pb2.DeleteJobRequest(id=self.id), job_pb2.DeleteJobResponse
-        if not self._link.transport.remove("DeleteJob", request, reply, existed=True):
+        if not self._connection.transport.remove("DeleteJob", request, reply, existed=True):
             raise error("NO_SUCH_JOB", f"there is no job {quote(self.id)}")
 
 
 class Jobs:
     """`client.jobs`. A job goes on without its client, and after a crash of the server."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def submit(
         self,
@@ -209,63 +209,65 @@ class Jobs:
         header = job_pb2.SubmitJobRequest(
             request_id=secrets.token_hex(16)
             if request_id is None
-            else text(request_id, "request_id"),
-            name=text(name or "", "a job's name"),
-            priority=_whole(priority, "priority", -(2**31), 2**31 - 1),
+            else check_text(request_id, "request_id"),
+            name=check_text(name or "", "a job's name"),
+            priority=_check_integer(priority, "priority", -(2**31), 2**31 - 1),
             device=device_name(device),
         )
-        pairs = keyed(items)
-        attrs, shared = _by_name(attrs, "attrs"), _by_name(shared, "shared")
-        bookmark = Bookmark(is_used=request_id is not None)
-        task = partial(self._task, op_or_program, attrs, outputs, shared, bookmark)
-        submission = Submission(self._link.transfers, header, bookmark)
+        pairs = keyed_items(items)
+        attrs, shared = _check_mapping(attrs, "attrs"), _check_mapping(shared, "shared")
+        fingerprint = Fingerprint(is_enabled=request_id is not None)
+        make_function = partial(
+            self._make_function, op_or_program, attrs, outputs, shared, fingerprint
+        )
+        submission = Submission(self._connection.transfers, header, fingerprint)
         if request_id is not None:
             submission.look_up()
         try:
             with progress_bar(progress, len(items) if isinstance(items, Sized) else None) as show:
                 if submission.job.state <= job_pb2.JOB_STATE_SUBMITTING:
-                    submission.add_all(task(), pairs, lambda: show(submission.job))
-                elif bookmark.has("op"):
+                    submission.add_all(make_function(), pairs, lambda: show(submission.job))
+                elif fingerprint.has("op"):
                     # The job no longer needs its stored tensors, so they may be gone.
                     with suppress(NotFound):
-                        task()
-                        bookmark.check(SETTINGS)
+                        make_function()
+                        fingerprint.check(SETTING_PARTS)
                 show(job_pb2.Job(state=job_pb2.JOB_STATE_SUBMITTING, items=submission.job.items))
         except BaseException:
             # Nobody could resume it, and it would take room until it expired.
             if request_id is None and submission.job.state == job_pb2.JOB_STATE_SUBMITTING:
                 with suppress(Error):
-                    Job(self._link, submission.job)._ask(
+                    Job(self._connection, submission.job)._rpc(
                         "DeleteJob", Deadline(_CLEANUP_SECONDS, False)
                     )
             raise
-        return Job(self._link, submission.job)
+        return Job(self._connection, submission.job)
 
-    def _task(
+    def _make_function(
         self,
         what: str | Callable[..., Any],
         attrs: Mapping[str, Any],
         outputs: str | Sequence[str] | None,
         shared: Mapping[str, Any],
-        bookmark: Bookmark,
-    ) -> Task:
+        fingerprint: Fingerprint,
+    ) -> JobFunction:
         def stored(name: str) -> RemoteArray:
-            array = Tensors(self._link).get(name)
-            bookmark.stored[array._value] = name
+            array = Tensors(self._connection).get(name)
+            fingerprint.stored[array._value] = name
             return array
 
         shared = {name: stored(x) if isinstance(x, str) else x for name, x in shared.items()}
         if not callable(what):
-            return OpTask(what, attrs, outputs, shared, bookmark)
+            return OpFunction(what, attrs, outputs, shared, fingerprint)
         if outputs is not None or attrs.keys() & shared.keys():
             raise invalid("a program takes no outputs, and no name in both attrs and shared")
-        return ProgramTask(what, attrs, shared, self._link, bookmark)
+        return PythonFunction(what, attrs, shared, self._connection, fingerprint)
 
-    def _unseen(self, id: str) -> Job:
-        return Job(self._link, job_pb2.Job(id=text(id, "a job's id")))
+    def _reference(self, id: str) -> Job:
+        return Job(self._connection, job_pb2.Job(id=check_text(id, "a job's id")))
 
     def get(self, id: str) -> Job:
-        job = self._unseen(id)
+        job = self._reference(id)
         job.refresh()
         return job
 
@@ -277,16 +279,16 @@ class Jobs:
                 raise invalid(unknown("state", str(each), STATES))
             request.states.append(STATES[each])
         while True:
-            page = self._link.transport.unary(
+            page = self._connection.transport.unary(
                 "ListJobs", request, job_pb2.ListJobsResponse, Deadline()
             )
-            found += [Job(self._link, each) for each in page.jobs]
+            found += [Job(self._connection, each) for each in page.jobs]
             request.page_token = page.next_page_token
             if not request.page_token:
                 return found
 
 
-def _by_name(given: object, what: str) -> Mapping[str, Any]:
+def _check_mapping(given: object, what: str) -> Mapping[str, Any]:
     if given is None or (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
         return given or {}
     raise invalid(f"{what} must be a mapping by name, not {quote(given)}")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ndwire._jobs.layout import assembler
+from ndwire._jobs.output_tree import assembler
 from ndwire.errors import DataLoss, Error, received, within
 from ndwire.v1 import job_pb2, tensor_pb2
 from ndwire.wire.tensors import Array

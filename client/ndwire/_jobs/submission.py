@@ -11,10 +11,10 @@ import numpy as np
 from ndwire._arguments import Operand, is_sparse, why_no_array
 from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
-from ndwire._jobs.bookmark import EVERYTHING, SETTINGS, Bookmark
-from ndwire._jobs.tasks import Task
+from ndwire._jobs.fingerprint import ALL_PARTS, SETTING_PARTS, Fingerprint
+from ndwire._jobs.function import JobFunction
 from ndwire._request_operands import RequestOperands, sendable
-from ndwire._store.text import text
+from ndwire._store.text import check_text
 from ndwire._transport.retry import retry, through_restarts
 from ndwire._transport.transfers import INLINE_BYTES, Transfers
 from ndwire.errors import Error, InvalidArgument, quote, within
@@ -23,10 +23,10 @@ from ndwire.v1 import job_pb2, stream_pb2
 from ndwire.wire import tensors as wire
 from ndwire.wire.jobs import MAX_ITEMS
 
-_GRAPHS_AT_ONCE = 64
-_FIRST_SECONDS = 5.0
+_GRAPHS_PER_REQUEST = 64
+_FIRST_CONTACT_SECONDS = 5.0
 # An item with more bytes than this gains nothing from being stacked.
-_STACKED_BYTES = INLINE_BYTES // 4
+_MAX_STACKED_BYTES = INLINE_BYTES // 4
 
 
 class Item:
@@ -42,7 +42,7 @@ class Item:
         return f"<ndwire.Item {self.key!r} of {len(self.inputs)} inputs>"
 
 
-def keyed(items: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+def keyed_items(items: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """Each item's key and inputs. Without a key of its own, an item has its index."""
     if isinstance(items, str | PathLike):
         raise invalid(
@@ -75,20 +75,20 @@ class Submission:
     """`header` has the request id. `job` is the server's latest word on the job."""
 
     def __init__(
-        self, transfers: Transfers, header: job_pb2.SubmitJobRequest, bookmark: Bookmark
+        self, transfers: Transfers, header: job_pb2.SubmitJobRequest, fingerprint: Fingerprint
     ) -> None:
         self.job = job_pb2.Job()
         self._transfers = transfers
         self._header = header
         self._deadline = Deadline()
-        self._bookmark = bookmark
+        self._fingerprint = fingerprint
         self._start_batch()
 
     def _start_batch(self) -> None:
         self._keys: list[str] = []
         self._bytes = 0
         self._stacks: dict[Hashable, _Stack] = {}
-        self._singles: list[tuple[int, str, list[Operand | Value]]] = []
+        self._unstacked: list[tuple[int, str, list[Operand | Value]]] = []
         self._failures: list[job_pb2.ItemFailure] = []
 
     def look_up(self) -> None:
@@ -96,30 +96,33 @@ class Submission:
 
         def fill(request: job_pb2.SubmitJobRequest, request_operands: RequestOperands) -> None:
             # This request makes the job if there is none, and so fixes its device.
-            request.bookmark = self._bookmark.text(["device"])
+            request.bookmark = self._fingerprint.encode(["device"])
 
-        self._bookmark.note("device", self._header.device)
-        earlier = self._send(fill)
-        self._bookmark.resume(self.job, earlier)
+        self._fingerprint.add("device", self._header.device)
+        previous = self._send(fill)
+        self._fingerprint.resume(self.job, previous)
 
     def add_all(
-        self, task: Task, items: Iterator[tuple[str, tuple[Any, ...]]], sent: Callable[[], object]
+        self,
+        function: JobFunction,
+        items: Iterator[tuple[str, tuple[Any, ...]]],
+        on_sent: Callable[[], object],
     ) -> None:
         """Sends the items that the job lacks, and stops if another process has completed it.
 
         Those that it has are read and traced all the same, to check that they have not changed.
         """
-        self._task = task
-        self._bookmark.check(SETTINGS)
+        self._function = function
+        self._fingerprint.check(SETTING_PARTS)
         for key, inputs in islice(items, self.job.items):
             if self._add(key, inputs):
                 self._start_batch()
         self._start_batch()
-        self._bookmark.check(EVERYTHING)
+        self._fingerprint.check(ALL_PARTS)
         for key, inputs in items:
             if self._add(key, inputs):
                 self._flush(last=False)
-                sent()
+                on_sent()
                 if self.job.state != job_pb2.JOB_STATE_SUBMITTING:
                     return
         self._flush(last=True)
@@ -127,7 +130,7 @@ class Submission:
     def _add(self, key: str, inputs: tuple[Any, ...]) -> bool:
         """Adds an item to the batch, and returns whether that is now full."""
         position = len(self._keys)
-        self._keys.append(key if len(key) < 200 and key.isascii() else text(key, "a key"))
+        self._keys.append(key if len(key) < 200 and key.isascii() else check_text(key, "a key"))
         self._bytes += len(key)
         # Most items are plain arrays of a form that this batch has seen.
         forms = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else None for x in inputs])
@@ -138,11 +141,11 @@ class Submission:
             values = ()
             try:
                 values = operands = self._operands(inputs)
-                self._add_unusual(position, operands)
+                self._add_operands(position, operands)
             except InvalidArgument as cause:
                 self._add_failure(position, cause)
-        if self._bookmark.is_used:
-            self._bookmark.note_item(key, values)
+        if self._fingerprint.is_enabled:
+            self._fingerprint.add_item(key, values)
         return len(self._keys) == MAX_ITEMS or self._bytes >= INLINE_BYTES
 
     def _operands(self, inputs: tuple[Any, ...]) -> list[Operand | Value]:
@@ -160,13 +163,13 @@ class Submission:
         self._failures.append(job_pb2.ItemFailure(position=position, failure=failure))
         self._bytes += len(failure.message)
 
-    def _add_unusual(self, position: int, values: list[Operand | Value]) -> None:
+    def _add_operands(self, position: int, values: list[Operand | Value]) -> None:
         specs = [value.spec for value in values]
-        graph, nbytes = self._task.graph_for(specs), sum(spec.nbytes for spec in specs)
+        graph, nbytes = self._function.graph_for(specs), sum(spec.nbytes for spec in specs)
         local = [x for x in values if isinstance(x, Operand) and x.spec.ndim < MAX_RANK]
         if (
             len(local) == len(values) > 0
-            and nbytes <= _STACKED_BYTES
+            and nbytes <= _MAX_STACKED_BYTES
             and not any(x.weak for x in specs)
         ):
             forms = tuple([(spec.dtype, spec.shape) for spec in specs])
@@ -179,7 +182,7 @@ class Submission:
             values = [
                 Operand(x.array.copy(), x.spec) if isinstance(x, Operand) else x for x in values
             ]
-        self._singles.append((position, graph, values))
+        self._unstacked.append((position, graph, values))
         self._bytes += nbytes + 128 * len(values)
 
     def _append(self, stack: _Stack, position: int, arrays: Sequence[wire.Array]) -> None:
@@ -189,38 +192,40 @@ class Submission:
         self._bytes += stack.nbytes
 
     def _flush(self, last: bool) -> None:
-        task, first, bookmark = self._task, self.job.items, self._bookmark.text()
+        function, first, fingerprint = self._function, self.job.items, self._fingerprint.encode()
         # Large shared values go one at a time, since the server holds each in memory meanwhile.
-        for name in [name for name, x in task.shared.items() if x.spec.nbytes > _STACKED_BYTES]:
-            self._send(partial(_load_shared, {name: task.shared.pop(name)}))
-        while len(task.graphs) > _GRAPHS_AT_ONCE:
-            some = dict(task.graphs.popitem() for _ in range(_GRAPHS_AT_ONCE))
-            self._send(partial(self._load_definitions, some))
-            task.shared.clear()
+        for name in [
+            name for name, x in function.shared.items() if x.spec.nbytes > _MAX_STACKED_BYTES
+        ]:
+            self._send(partial(_write_shared, {name: function.shared.pop(name)}))
+        while len(function.graphs) > _GRAPHS_PER_REQUEST:
+            some = dict(function.graphs.popitem() for _ in range(_GRAPHS_PER_REQUEST))
+            self._send(partial(self._write_definitions, some))
+            function.shared.clear()
 
         def fill(request: job_pb2.SubmitJobRequest, request_operands: RequestOperands) -> None:
-            self._load_definitions(task.graphs, request, request_operands)
-            self._load_batch(request.batch, request_operands)
-            request.last, request.bookmark = last, bookmark
+            self._write_definitions(function.graphs, request, request_operands)
+            self._write_batch(request.batch, request_operands)
+            request.last, request.bookmark = last, fingerprint
 
-        is_added = self._send(fill) == bookmark and self.job.items == first + len(self._keys)
+        is_added = self._send(fill) == fingerprint and self.job.items == first + len(self._keys)
         if self.job.state == job_pb2.JOB_STATE_SUBMITTING and (last or not is_added):
             raise invalid("another submission with this request_id is under way")
-        task.shared.clear()
-        task.graphs.clear()
+        function.shared.clear()
+        function.graphs.clear()
         self._start_batch()
 
-    def _load_definitions(
+    def _write_definitions(
         self,
         graphs: Mapping[str, job_pb2.JobGraph],
         request: job_pb2.SubmitJobRequest,
         request_operands: RequestOperands,
     ) -> None:
-        _load_shared(self._task.shared, request, request_operands)
+        _write_shared(self._function.shared, request, request_operands)
         for name, graph in graphs.items():
             request.graphs[name].CopyFrom(graph)
 
-    def _load_batch(self, batch: job_pb2.ItemBatch, request_operands: RequestOperands) -> None:
+    def _write_batch(self, batch: job_pb2.ItemBatch, request_operands: RequestOperands) -> None:
         batch.keys.extend(self._keys)
         batch.failures.extend(self._failures)
         for graph, specs, _, positions, columns in self._stacks.values():
@@ -229,10 +234,10 @@ class Submission:
                 tensor = group.inputs.add().tensor
                 tensor.dtype, tensor.data = wire.encode_dtype(spec.dtype), b"".join(column)
                 tensor.shape.extend((len(positions), *spec.shape))
-        for position, graph, values in self._singles:
+        for position, graph, values in self._unstacked:
             group = batch.groups.add(graph=graph, positions=[position])
             for value in values:
-                request_operands.load(group.inputs.add(), value)
+                request_operands.write(group.inputs.add(), value)
 
     def _send(self, fill: Callable[[job_pb2.SubmitJobRequest, RequestOperands], None]) -> str:
         """Returns the bookmark that the server then has."""
@@ -248,19 +253,21 @@ class Submission:
                 )
 
         # A server that has never answered is more likely absent than restarting.
-        seconds = transport.timeout if self.job.id else min(transport.timeout, _FIRST_SECONDS)
+        seconds = (
+            transport.timeout if self.job.id else min(transport.timeout, _FIRST_CONTACT_SECONDS)
+        )
         reply = retry(attempt, through_restarts(seconds), self._deadline)
         self.job = reply.job
         return reply.bookmark
 
 
-def _load_shared(
+def _write_shared(
     values: Mapping[str, Operand | Value],
     request: job_pb2.SubmitJobRequest,
     request_operands: RequestOperands,
 ) -> None:
     for name, value in values.items():
-        request_operands.load(request.shared[name], value)
+        request_operands.write(request.shared[name], value)
 
 
 def _printable(cause: Error) -> str:

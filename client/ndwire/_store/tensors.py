@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.link import Link
+from ndwire._arrays.connection import Connection
 from ndwire._deadline import Deadline
 from ndwire._request_operands import RequestOperands, sendable
-from ndwire._store.text import text
+from ndwire._store.text import check_text
 from ndwire._transport.retry import retry, through_restarts
 from ndwire.errors import error, quote
 from ndwire.ops.dtypes import Dtype
@@ -47,20 +47,20 @@ def _info(message: store_pb2.StoredTensor) -> TensorInfo:
 class Tensors:
     """`client.tensors`. They outlive sessions and restarts."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def put(self, name: str, array: Any) -> TensorInfo:
         """Saves a local or remote array, in place of any of that name. It is on disk on return."""
         deadline = Deadline()
-        name, value = text(name, "a tensor's name"), sendable(array, "put", deadline)
+        name, value = check_text(name, "a tensor's name"), sendable(array, "put", deadline)
 
         def attempt() -> store_pb2.SaveTensorResponse:
             request = store_pb2.SaveTensorRequest(name=name)
-            with RequestOperands(self._link.transfers, deadline) as request_operands:
-                request_operands.load(request.value, value)
+            with RequestOperands(self._connection.transfers, deadline) as request_operands:
+                request_operands.write(request.value, value)
                 reply = store_pb2.SaveTensorResponse
-                return self._link.transport.unary("SaveTensor", request, reply, deadline)
+                return self._connection.transport.unary("SaveTensor", request, reply, deadline)
 
         return _info(retry(attempt, _BUDGET, deadline).tensor)
 
@@ -68,13 +68,13 @@ class Tensors:
         """A remote array of the value that the name has now. Nothing is downloaded."""
         deadline = Deadline()
         request = store_pb2.GetTensorRequest(
-            name=text(name, "a tensor's name"), handle_id=random_handle_id()
+            name=check_text(name, "a tensor's name"), handle_id=random_handle_id()
         )
 
         def attempt() -> RemoteArray:
-            session = self._link.session(deadline)
+            session = self._connection.session(deadline)
             request.session_id = session.stream.session_id
-            reply = self._link.transport.unary(
+            reply = self._connection.transport.unary(
                 "GetTensor", request, store_pb2.GetTensorResponse, deadline
             )
             return RemoteArray(session.adopt(decode_spec(reply.tensor.spec), reply.handle.id))
@@ -83,7 +83,7 @@ class Tensors:
 
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """Those whose names start with the prefix, sorted by name."""
-        request, found = store_pb2.ListTensorsRequest(prefix=text(prefix, "the prefix")), []
+        request, found = store_pb2.ListTensorsRequest(prefix=check_text(prefix, "the prefix")), []
         while True:
             page = self._page(request)
             found += [_info(each) for each in page.tensors]
@@ -93,13 +93,13 @@ class Tensors:
 
     def _page(self, request: store_pb2.ListTensorsRequest) -> store_pb2.ListTensorsResponse:
         reply = store_pb2.ListTensorsResponse
-        return self._link.transport.unary("ListTensors", request, reply, Deadline())
+        return self._connection.transport.unary("ListTensors", request, reply, Deadline())
 
     def delete(self, name: str) -> None:
         """Remote arrays and jobs that have its value keep it."""
-        request = store_pb2.DeleteTensorRequest(name=text(name, "a tensor's name"))
+        request = store_pb2.DeleteTensorRequest(name=check_text(name, "a tensor's name"))
         first = self._page(store_pb2.ListTensorsRequest(prefix=name, page_size=1)).tensors
         reply, existed = store_pb2.DeleteTensorResponse, any(each.name == name for each in first)
-        if not self._link.transport.remove("DeleteTensor", request, reply, existed):
+        if not self._connection.transport.remove("DeleteTensor", request, reply, existed):
             missing = error("NO_SUCH_TENSOR", f"no tensor is stored as {quote(name)}")
-            raise self._link.transport.explain(missing)
+            raise self._connection.transport.explain(missing)

@@ -5,7 +5,7 @@ from ndwire.ops.spec import invalid
 from ndwire.wire.jobs import MAX_TEXT_BYTES
 
 
-def text(value: object, what: str) -> str:
+def check_text(value: object, what: str) -> str:
     try:
         if isinstance(value, str) and len(value.encode()) <= MAX_TEXT_BYTES:
             return value

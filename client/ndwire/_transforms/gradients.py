@@ -10,11 +10,11 @@ from ndwire._arrays import recording
 from ndwire._arrays.array import RemoteArray, op
 from ndwire._arrays.operands import session_for, to_source
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import History, Value
+from ndwire._arrays.values import GradientTape, Value
 from ndwire._transforms.signatures import is_array, is_run_time, value_key
 from ndwire._transforms.snapshots import Snapshot
-from ndwire._transforms.transforms import Transformed, argument_name, holds_itself
-from ndwire._transforms.trees import Constant, Select, Structure, flatten, unflatten, unwrap
+from ndwire._transforms.transforms import Transformed, argument_name, cycle_error
+from ndwire._transforms.trees import Constant, RecordFilter, Structure, flatten, unflatten, unwrap
 from ndwire.errors import InvalidArgument, error, quote
 from ndwire.graph.gradient import GRADIENT_OF, differentiate
 from ndwire.ops import find_op
@@ -28,7 +28,7 @@ _USE_TREES = "keep arrays in lists, tuples, dicts or dataclasses"
 def stop_gradient(x: Any) -> Any:
     """An array, or nested containers and dataclasses of them, as constants."""
     leaves: list[Any] = []
-    structure = flatten(x, leaves, Select(is_array))
+    structure = flatten(x, leaves, RecordFilter(is_array))
     return unflatten(structure, map(_stopped, leaves))
 
 
@@ -38,7 +38,7 @@ def _stopped(leaf: Any) -> Any:
         return leaf if leaf._value.spec.weak else op("stop_gradient", leaf)
     if not (is_run_time(leaf) or value_key(unwrap(leaf))):
         for value in (array._value for array in Snapshot(unwrap(leaf)).arrays):
-            if any(value.spec in each.varying for each in tuple(value.session.histories)):
+            if any(value.spec in each.varying for each in tuple(value.session.gradient_tapes)):
                 raise invalid(
                     f"stop_gradient cannot reach the arrays in {quote(unwrap(leaf))}; {_USE_TREES}"
                 )
@@ -87,7 +87,7 @@ class _ValueAndGrad(Transformed):
         everything: list[Any] = []
         # An argument that is not differentiated may hold itself.
         with suppress(RecursionError):
-            flatten((args, kwargs), everything, Select(is_array))
+            flatten((args, kwargs), everything, RecordFilter(is_array))
         session = session_for(everything)
         leaves: list[Any] = []
         parts = [self._split(args, position % len(args), session, leaves) for position in positions]
@@ -100,14 +100,14 @@ class _ValueAndGrad(Transformed):
         arguments = list(args)
         for position, tree in zip(positions, rebuild(map(RemoteArray, variables)), strict=True):
             arguments[position] = tree
-        history = History(variables)
-        session.histories.append(history)
+        gradient_tape = GradientTape(variables)
+        session.gradient_tapes.append(gradient_tape)
         try:
-            with recording.inside(session, recording.current.trace):
+            with recording.scope(session, recording.current.trace):
                 result = self.f(*arguments, **kwargs)
         finally:
-            session.histories.remove(history)
-        trees = rebuild(iter(_backward(history, _loss(result, self._has_aux), variables)))
+            session.gradient_tapes.remove(gradient_tape)
+        trees = rebuild(iter(_backward(gradient_tape, _loss(result, self._has_aux), variables)))
         return result, trees[0] if isinstance(argnums, int) else tuple(trees)
 
     def _split(
@@ -116,13 +116,13 @@ class _ValueAndGrad(Transformed):
         """Flattens an argument, with a variable in place of each leaf that has a gradient."""
         found: list[Any] = []
         try:
-            structure = flatten(args[position], found, Select(_is_differentiated))
+            structure = flatten(args[position], found, RecordFilter(_is_differentiated))
             leaves += [
                 leaf if leaf is None or type(leaf) is Constant else _variable(session, leaf)
                 for leaf in found
             ]
         except RecursionError:
-            raise holds_itself(self.f, position) from None
+            raise cycle_error(self.f, position) from None
         except InvalidArgument as cause:
             place = argument_name(self.f, position)
             raise InvalidArgument(f"{cause} (in {place})", cause.reason) from None
@@ -163,24 +163,26 @@ def _loss(result: Any, has_aux: bool) -> Value:
     return loss._value
 
 
-def _backward(history: History, loss: Value, variables: Sequence[Value]) -> list[RemoteArray]:
-    recorder = recording.GradientRecorder(loss.session, history.sources)
+def _backward(
+    gradient_tape: GradientTape, loss: Value, variables: Sequence[Value]
+) -> list[RemoteArray]:
+    recorder = recording.GradientRecorder(loss.session, gradient_tape.sources)
     one = recorder("astype", 1, dtype=loss.spec.dtype)
     wrt = [variable.spec for variable in variables]
-    found = differentiate(history.steps, recorder, [(loss.spec, recorder.keep(one))], wrt)
+    found = differentiate(gradient_tape.steps, recorder, [(loss.spec, recorder.keep(one))], wrt)
     gradients = []
     for variable, gradient in zip(wrt, found, strict=True):
         if gradient is None:
-            _require_unused(history, variable, loss.spec)
+            _require_unused(gradient_tape, variable, loss.spec)
         term = Term(recorder, gradient) if gradient else Term(recorder, variable).zeros()
         gradients.append(RemoteArray(recorder.value(term)))
     return gradients
 
 
-def _require_unused(history: History, variable: Spec, loss: Spec) -> None:
+def _require_unused(gradient_tape: GradientTape, variable: Spec, loss: Spec) -> None:
     """No gradient reached the variable. That is a true zero only if it could not sway the loss."""
     blocked_at = {variable: ""}
-    for step in history.steps:
+    for step in gradient_tape.steps:
         # A rule uses masks and indices as the constants that they are, wherever it is smooth.
         is_rule = step.label.startswith(GRADIENT_OF)
         reached = [
@@ -189,12 +191,12 @@ def _require_unused(history: History, variable: Spec, loss: Spec) -> None:
             if v and v in blocked_at and not (is_rule and not is_inexact(v.dtype))
         ]
         if reached and step.op.name != "stop_gradient":
-            port, source = reached[0]
+            port, operand = reached[0]
             for output, value in zip(step.op.outputs, step.outputs, strict=True):
                 flows = port.vjp and not output.constant and is_inexact(value.dtype)
                 here = "" if flows else f"{step.op.name} at {step.label}"
-                blocked_at[value] = blocked_at[source] or here
-    reads = [line for value, line in history.read.items() if value in blocked_at]
+                blocked_at[value] = blocked_at[operand] or here
+    reads = [line for value, line in gradient_tape.read.items() if value in blocked_at]
     if loss in blocked_at:
         why = f"it reaches the result only through {blocked_at[loss]}"
     elif reads:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.device import Device
+from ndwire._arrays.device import ClientDevice
 from ndwire._transforms.snapshots import Snapshot, is_library
 from ndwire._transforms.transforms import argument_name
 from ndwire._transforms.trees import (
     Constant,
-    Select,
+    RecordFilter,
     Structure,
     count_leaves,
     flatten,
@@ -25,10 +25,10 @@ _RUN_TIME = RemoteArray, float, complex, np.generic
 _NUMPY_INTEGERS = np.integer, np.bool_
 # Two of one type that are equal cannot be told apart.
 _EXACT = frozenset({NoneType, bool, int, str, bytes, EllipsisType})
-_SYMBOLS = *_NUMPY_INTEGERS, np.dtype, np.ufunc, Enum, Device
+_SYMBOLS = *_NUMPY_INTEGERS, np.dtype, np.ufunc, Enum, ClientDevice
 
 
-class Fixed(IntEnum):
+class Static(IntEnum):
     """Which arguments are fixed in the signature, although they could be run-time inputs.
 
     A function whose trace fails is traced again with more of them fixed, since it may need their
@@ -52,7 +52,7 @@ def _is_value_record(kind: type) -> bool:
     return is_record(kind) and equality is not object.__eq__
 
 
-_RECORDS = Select(is_array, _is_value_record)
+_VALUE_RECORDS = RecordFilter(is_array, _is_value_record)
 
 
 def is_run_time(leaf: Any) -> bool:
@@ -69,14 +69,16 @@ def value_key(leaf: Any) -> tuple[object, object] | None:
     return (kind, leaf) if kind is type and issubclass(leaf, np.generic) else None
 
 
-class Call:
+class FlatArguments:
     """The leaves of `(args, kwargs)`. `objects` are those that are neither inputs nor immutable."""
 
-    def __init__(self, arguments: tuple[Any, Any], fixed: int) -> None:
-        self.arguments, self.fixed = arguments, fixed
+    def __init__(self, arguments: tuple[Any, Any], static: int) -> None:
+        self.arguments, self.static = arguments, static
         self.leaves: list[Any] = []
-        self.structure = flatten(arguments, self.leaves, self.select if fixed else _RECORDS)
-        if fixed:
+        self.structure = flatten(
+            arguments, self.leaves, self.record_filter if static else _VALUE_RECORDS
+        )
+        if static:
             self.leaves = [
                 Constant(leaf) if isinstance(leaf, _NUMPY_INTEGERS) else leaf
                 for leaf in self.leaves
@@ -94,9 +96,9 @@ class Call:
                 self.key.append(value_key(value := unwrap(leaf)) or self.watch(value))
 
     @property
-    def select(self) -> Select | None:
+    def record_filter(self) -> RecordFilter | None:
         """What it was flattened with."""
-        return None if self.fixed == Fixed.RECORDS else _RECORDS
+        return None if self.static == Static.RECORDS else _VALUE_RECORDS
 
     def watch(self, instance: Any) -> Hashable:
         self.objects.append(instance)
@@ -104,7 +106,7 @@ class Call:
         return self.snapshots[-1].key
 
     @property
-    def layout(self) -> Hashable:
+    def type_key(self) -> Hashable:
         """Equal for calls that differ only in their values."""
         return self.structure, tuple(map(type, self.leaves))
 
@@ -112,10 +114,12 @@ class Call:
         """Whether any of its objects has, since the call began."""
         return not all(map(Snapshot.matches, self.snapshots, map(Snapshot, self.objects)))
 
-    def with_more_fixed(self) -> "Call | None":
+    def with_more_static(self) -> "FlatArguments | None":
         """The same call with fewer run-time inputs, if there is one."""
-        calls = (Call(self.arguments, fixed) for fixed in Fixed if fixed > self.fixed)
-        return next((call for call in calls if len(call.inputs) < len(self.inputs)), None)
+        candidates = (
+            FlatArguments(self.arguments, static) for static in Static if static > self.static
+        )
+        return next((flat for flat in candidates if len(flat.inputs) < len(self.inputs)), None)
 
 
 def name_leaves(f: Callable[..., Any], structure: Structure) -> list[str]:

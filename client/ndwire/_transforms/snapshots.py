@@ -58,10 +58,10 @@ class Snapshot:
 
     def matches(self, later: "Snapshot") -> bool:
         """Whether nothing has changed, given that the two have one key."""
-        return self._state == later._state and not self.is_orphan
+        return self._state == later._state and not self.is_collected
 
     @property
-    def is_orphan(self) -> bool:
+    def is_collected(self) -> bool:
         """Whether its object is gone, and no other can take its place."""
         return type(self._root) is weakref.ref and self._root() is None
 
@@ -115,7 +115,7 @@ class _Walker(pickle.Pickler):
             return instance.f
         if instance is self._root and kind in (FunctionType, ModuleType):
             return _own_data(instance)
-        if isinstance(instance, _OPAQUE) or _is_ours(kind):
+        if isinstance(instance, _OPAQUE) or _is_sdk_object(kind):
             if not _has_identity(instance):
                 self.objects.append(instance)
             return None
@@ -157,7 +157,7 @@ def _own_data(owner: FunctionType | ModuleType) -> Any:
 
 
 @lru_cache(256)
-def _is_ours(kind: type) -> bool:
+def _is_sdk_object(kind: type) -> bool:
     """A client or a job counts its traffic. Our tuples and dataclasses are only data."""
     is_data = issubclass(kind, tuple) or hasattr(kind, "__dataclass_fields__")
     return str(kind.__module__).startswith("ndwire.") and not is_data

@@ -13,14 +13,14 @@ from ndwire._arrays.session import Session
 from ndwire._arrays.values import Source, Value
 from ndwire._transforms.signatures import is_run_time, name_arguments, name_leaves, value_key
 from ndwire._transforms.snapshots import Snapshot
-from ndwire._transforms.trees import Select, Structure, flatten, unflatten, unwrap
+from ndwire._transforms.trees import RecordFilter, Structure, flatten, unflatten, unwrap
 from ndwire.graph.prune import prune
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec, invalid
 
 # About what a step keeps alive, with its specs and its part of the definition.
 _STEP_BYTES = 1 << 10
-_LEAST_STEPS = 16
+_OVERHEAD_STEPS = 16
 
 
 class Traced(NamedTuple):
@@ -58,45 +58,45 @@ def trace(
     structure: Structure,
     leaves: Sequence[Any],
     sources: Sequence[Source],
-    select: Select | None = None,
+    record_filter: RecordFilter | None = None,
     objects: Sequence[Any] | None = None,
 ) -> Traced:
-    """The structure and the leaves are those of `(args, kwargs)`, flattened with `select`.
+    """The structure and the leaves are those of `(args, kwargs)`, flattened with `record_filter`.
 
     If `objects` is given, f may keep arrays in them and in the objects that it returns.
     """
     tape = Trace()
     inputs = [Value(copy(source.spec), session, tape) for source in sources]
-    stand_ins = list(map(RemoteArray, inputs))
-    supply = iter(stand_ins)
+    placeholders = list(map(RemoteArray, inputs))
+    supply = iter(placeholders)
     given = [next(supply) if is_run_time(leaf) else leaf for leaf in leaves]
     arguments = unflatten(structure, iter(given))
     specs = [each.spec for each in inputs]
     places = [index for index, leaf in enumerate(leaves) if is_run_time(leaf)]
 
-    def name_sources(steps: Sequence[Step], spec: Spec) -> list[str]:
+    def argument_names(steps: Sequence[Step], spec: Spec) -> list[str]:
         names, needed = name_leaves(f, structure), prune(steps, [spec], ())[1]
         return [names[place] for place, each in zip(places, specs, strict=True) if each in needed]
 
-    tape.name_sources = name_sources
-    held = _arrays_in(objects or ())
-    tape.writable = set(held)
+    tape.argument_names = argument_names
+    nested = _arrays_in(objects or ())
+    tape.writable = set(nested)
     results: list[Any] = []
     result_structure, failure = None, None
-    with recording.inside(session, tape):
+    with recording.scope(session, tape):
         try:
             result = f(*arguments[0], **arguments[1])
-            _require_unchanged(f, arguments, structure, given, select)
+            _require_unchanged(f, arguments, structure, given, record_filter)
             result_structure, results = _flatten_result(result, objects is not None)
         except BaseException as cause:
-            if not (stored := _stored(tape, held, objects or ())):
+            if not (stored := _stored(tape, nested, objects or ())):
                 raise
             failure = cause
         else:
             others = [leaf for leaf in results if not _is_remote(leaf)]
-            stored = [] if objects is None else _stored(tape, held, [*objects, *others])
-        updated = [i for i, array in enumerate(stand_ins) if array._value is not inputs[i]]
-        arrays = (*filter(_is_remote, results), *(stand_ins[i] for i in updated), *stored)
+            stored = [] if objects is None else _stored(tape, nested, [*objects, *others])
+        updated = [i for i, array in enumerate(placeholders) if array._value is not inputs[i]]
+        arrays = (*filter(_is_remote, results), *(placeholders[i] for i in updated), *stored)
         outputs = [array._value for array in arrays]
         for value in outputs:
             recording.check_usable(value, session)
@@ -106,7 +106,7 @@ def trace(
     steps, needed = prune(tape.steps, output_specs, ())
     captured = [source for spec, source in tape.sources.items() if spec in needed]
     graph_inputs = [*specs, *(each.spec for each in captured)]
-    slots = len(steps) + len(leaves) + len(captured) + _LEAST_STEPS
+    slots = len(steps) + len(leaves) + len(captured) + _OVERHEAD_STEPS
     return Traced(
         definition=define(steps, graph_inputs, output_specs),
         steps=steps,
@@ -127,7 +127,7 @@ def _flatten_result(result: Any, opens_records: bool) -> tuple[Structure, list[A
     if opens_records:
         # A record that holds itself stays whole, like any other object.
         with suppress(RecursionError):
-            return flatten(result, leaves, Select(_is_remote)), leaves
+            return flatten(result, leaves, RecordFilter(_is_remote)), leaves
         leaves.clear()
     return flatten(result, leaves), leaves
 
@@ -137,9 +137,11 @@ def _arrays_in(objects: Sequence[Any]) -> dict[int, RemoteArray]:
     return {id(array): array for snapshot in snapshots for array in snapshot.arrays}
 
 
-def _stored(tape: Trace, held: dict[int, RemoteArray], objects: Sequence[Any]) -> list[RemoteArray]:
+def _stored(
+    tape: Trace, nested: dict[int, RemoteArray], objects: Sequence[Any]
+) -> list[RemoteArray]:
     """The traced arrays among those that the objects held before, or hold now."""
-    return [x for x in (held | _arrays_in(objects)).values() if x._value.tape is tape]
+    return [x for x in (nested | _arrays_in(objects)).values() if x._value.tape is tape]
 
 
 def _require_unchanged(
@@ -147,14 +149,14 @@ def _require_unchanged(
     arguments: tuple[Any, Any],
     structure: Structure,
     given: Sequence[Any],
-    select: Select | None,
+    record_filter: RecordFilter | None,
 ) -> None:
     """f has copies of its caller's containers, so a change to one would be lost."""
     before = map(unwrap, given)
     values = (*arguments[0], *arguments[1].values())
     for index, (argument, expected) in enumerate(zip(values, _parts(structure), strict=True)):
         left: list[Any] = []
-        is_same = flatten(argument, left, select) == expected
+        is_same = flatten(argument, left, record_filter) == expected
         if not (is_same and all(_is_same(unwrap(leaf), next(before)) for leaf in left)):
             raise invalid(
                 f"a program cannot assign into a list or dict that it is given, as it does in "

@@ -74,7 +74,7 @@ def argument_name(f: Callable[..., Any], place: int | str) -> str:
     return f"the argument {place!r}"
 
 
-def holds_itself(f: Callable[..., Any], place: int | str) -> Error:
+def cycle_error(f: Callable[..., Any], place: int | str) -> Error:
     return invalid(f"{argument_name(f, place)} holds itself, or nests too deeply")
 
 
@@ -85,4 +85,4 @@ def refuse_cycles(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
         try:
             flatten(argument, [])
         except RecursionError:
-            raise holds_itself(f, place) from None
+            raise cycle_error(f, place) from None

@@ -56,7 +56,7 @@ def is_record(kind: type) -> bool:
     return (is_dataclass(kind) or issubclass(kind, _RECORDS)) and not hasattr(kind, "__dlpack__")
 
 
-class Select(NamedTuple):
+class RecordFilter(NamedTuple):
     """Which records to open: those of a type that `record` accepts, that hold such a `leaf`."""
 
     leaf: Callable[[Any], bool]
@@ -64,12 +64,15 @@ class Select(NamedTuple):
 
 
 def flatten(
-    tree: Any, leaves: list[Any], select: Select | None = None, records: tuple[int, ...] = ()
+    tree: Any,
+    leaves: list[Any],
+    record_filter: RecordFilter | None = None,
+    ancestors: tuple[int, ...] = (),
 ) -> Structure:
     """Appends the tree's leaves, and returns its structure, which is hashable.
 
-    `select` says which records are opened. The leaves in one that it does not accept are appended
-    as constants. `records` are the ids of those around the tree. A cycle raises `RecursionError`.
+    `record_filter` says which records are opened. A leaf that it does not accept is appended
+    as a constant. `ancestors` are the ids of enclosing records. A cycle raises `RecursionError`.
     """
     kind: type = type(tree)
     is_dict = kind is dict and (not tree or _PLAIN_KEYS.issuperset(map(type, tree)))
@@ -80,13 +83,13 @@ def flatten(
                 leaves.append(each)
                 children.append(None)
             else:
-                children.append(flatten(each, leaves, select, records))
+                children.append(flatten(each, leaves, record_filter, ancestors))
         return kind, tuple(tree) if is_dict else None, tuple(children)
     if isinstance(tree, _CONTAINERS):
-        return _flatten_other(tree, leaves, select, records)
-    if select and select.record(kind):
+        return _flatten_other(tree, leaves, record_filter, ancestors)
+    if record_filter and record_filter.record(kind):
         fields: list[Any] = []
-        structure = _flatten_attributes(tree, attributes(tree), fields, select, records)
+        structure = _flatten_attributes(tree, attributes(tree), fields, record_filter, ancestors)
         if any(type(field) is not Constant for field in fields):
             leaves += fields
             return kind, None, (), structure
@@ -95,7 +98,7 @@ def flatten(
 
 
 def _flatten_other(
-    tree: Any, leaves: list[Any], select: Select | None, records: tuple[int, ...]
+    tree: Any, leaves: list[Any], record_filter: RecordFilter | None, ancestors: tuple[int, ...]
 ) -> Structure:
     """A container that may have more to it than its items."""
     keys: Any = tree.maxlen if isinstance(tree, deque) else None
@@ -109,9 +112,13 @@ def _flatten_other(
         extras["default_factory"] = Constant(tree.default_factory)
     if named is tree:
         extras["__dict__"] = Constant(None)
-    structure = type(tree), keys, tuple([flatten(each, leaves, select, records) for each in items])
+    structure = (
+        type(tree),
+        keys,
+        tuple([flatten(each, leaves, record_filter, ancestors) for each in items]),
+    )
     if extras:
-        return *structure, _flatten_attributes(tree, extras, leaves, select, records)
+        return *structure, _flatten_attributes(tree, extras, leaves, record_filter, ancestors)
     return structure
 
 
@@ -119,15 +126,15 @@ def _flatten_attributes(
     owner: Any,
     named: dict[str, Any],
     leaves: list[Any],
-    select: Select | None,
-    records: tuple[int, ...],
+    record_filter: RecordFilter | None,
+    ancestors: tuple[int, ...],
 ) -> Structure:
-    if id(owner) in records:
+    if id(owner) in ancestors:
         raise RecursionError(f"a {type(owner).__name__} holds itself")
     found: list[Any] = []
-    structure = flatten(named, found, select, (*records, id(owner)))
+    structure = flatten(named, found, record_filter, (*ancestors, id(owner)))
     for leaf in found:
-        is_kept = type(leaf) is Constant or (select and select.leaf(leaf))
+        is_kept = type(leaf) is Constant or (record_filter and record_filter.leaf(leaf))
         leaves.append(leaf if is_kept else Constant(leaf))
     return structure
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 from ndwire.errors import Error
 
 # How long it is believed that there are several servers, or that a look found only one.
-_BELIEF_SECONDS = 60.0
+_OBSERVATION_SECONDS = 60.0
 # A proxy that takes turns shows another server within this many requests.
 _PROBES = 4
 # Allows for an answer's time on the way.
 _SLACK_SECONDS = 1.0
-_HELD = {"SESSION_LOST": "session", "NO_SUCH_JOB": "job", "NO_SUCH_TENSOR": "tensor"}
+_RESOURCE_BY_REASON = {"SESSION_LOST": "session", "NO_SUCH_JOB": "job", "NO_SUCH_TENSOR": "tensor"}
 
 
 class Affinity:
@@ -26,7 +26,7 @@ class Affinity:
         self._own_seen_at = self._other_seen_at = self._several_at = self._probed_at = -math.inf
         self._lock = threading.Lock()
 
-    def note(self, server_id: str, uptime: float) -> bool:
+    def observe(self, server_id: str, uptime: float) -> bool:
         """Records an answer, and returns whether it came from the client's own server."""
         now = time.monotonic()
         with self._lock:
@@ -47,9 +47,9 @@ class Affinity:
     @property
     def has_seen_several(self) -> bool:
         """Whether more than one server has lately been running behind the address."""
-        return time.monotonic() <= self._several_at + _BELIEF_SECONDS
+        return time.monotonic() <= self._several_at + _OBSERVATION_SECONDS
 
-    def move(self, old_id: str, new_id: str) -> None:
+    def fail_over(self, old_id: str, new_id: str) -> None:
         """Gives up on a server that no longer answers, unless another thread has done so."""
         with self._lock:
             if self.server_id == old_id:
@@ -58,12 +58,12 @@ class Affinity:
     def explain(self, failure: Error, probe: Callable[[], object]) -> Error | None:
         """A better error for something that was not found, if another server may have it.
 
-        `probe` asks whichever server the address leads to who it is, and calls `note`.
+        `probe` asks whichever server the address leads to who it is, and calls `observe`.
         """
-        what, began = _HELD.get(failure.reason or ""), time.monotonic()
+        what, began = _RESOURCE_BY_REASON.get(failure.reason or ""), time.monotonic()
         if not what or not self.server_id:
             return None
-        if began > max(self._several_at, self._probed_at) + _BELIEF_SECONDS:
+        if began > max(self._several_at, self._probed_at) + _OBSERVATION_SECONDS:
             self._probed_at = began
             with suppress(Error):
                 for _ in range(_PROBES):

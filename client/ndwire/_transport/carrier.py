@@ -38,21 +38,21 @@ class Duplex(ABC):
     def responses(self) -> Generator[bytes | None, None, None]:
         """Yields the responses until the RPC ends, and raises its failure.
 
-        None says that it is standing aside for `read_directly`, so that waiters can `recall` it.
+        None says that it has paused for `read_directly`, so that waiters can `resume_reading`.
         """
 
     @abstractmethod
     def cancel(self) -> None:
         """Ends the RPC. It takes no lock of ours, so a finalizer may call it."""
 
-    def read_directly(self, take: Callable[[bytes], None]) -> bool:
-        """Hands `take` a response on this thread, if one comes soon, which saves a hand-off.
+    def read_directly(self, on_response: Callable[[bytes], None]) -> bool:
+        """Hands `on_response` a response on this thread, if one comes soon, which saves a hand-off.
 
         The thread in `responses` then stands aside for a while. After False, it is reading.
         """
         return False
 
-    def recall(self) -> None:
+    def resume_reading(self) -> None:
         """Has the thread in `responses` go on reading."""
         return
 
@@ -76,9 +76,9 @@ class Carrier(ABC):
     def open_duplex(self, rpc: Rpc) -> Duplex: ...
 
 
-class CarrierSource(ABC):
+class CarrierProvider(ABC):
     @abstractmethod
-    def take(self, rpc: Rpc) -> Carrier | None:
+    def acquire(self, rpc: Rpc) -> Carrier | None:
         """A carrier that suits the RPC, if there is one to be had."""
 
     @abstractmethod

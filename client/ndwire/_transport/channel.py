@@ -17,7 +17,7 @@ from ndwire.wire.services import PATHS
 
 
 def _options(timeout: float) -> list[tuple[str, int | str]]:
-    whole = max(int(min(timeout, LONGEST_SECONDS) * 1000), 200)
+    milliseconds = max(int(min(timeout, LONGEST_SECONDS) * 1000), 200)
     return [
         # http_proxy would otherwise apply to loopback too.
         ("grpc.enable_http_proxy", 0),
@@ -27,11 +27,11 @@ def _options(timeout: float) -> list[tuple[str, int | str]]:
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 400),
         # Despite its name, this is how long a connection may take to open.
-        ("grpc.min_reconnect_backoff_ms", whole),
+        ("grpc.min_reconnect_backoff_ms", milliseconds),
         # Pings find a dead connection. They say nothing of a server behind a proxy.
-        ("grpc.keepalive_time_ms", whole // 2),
-        ("grpc.keepalive_timeout_ms", whole // 2),
-        ("grpc.http2.ping_timeout_ms", whole // 2),
+        ("grpc.keepalive_time_ms", milliseconds // 2),
+        ("grpc.keepalive_timeout_ms", milliseconds // 2),
+        ("grpc.http2.ping_timeout_ms", milliseconds // 2),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
@@ -66,18 +66,22 @@ class Channel:
         self.is_closed = True
         self._channel.close()
 
-    def start(self, rpc: Rpc, shape: str, request: object) -> Any:
+    def start(self, rpc: Rpc, cardinality: str, request: object) -> Any:
         """Starts an RPC, and returns its stream of responses, or the future of its only one."""
-        return self._channel.start(PATHS[rpc.method], shape, request, **self._call_options(rpc))
+        return self._channel.start(
+            PATHS[rpc.method], cardinality, request, **self._call_options(rpc)
+        )
 
-    def call(self, rpc: Rpc, shape: str, request: object) -> Any:
+    def call(self, rpc: Rpc, cardinality: str, request: object) -> Any:
         """Waits for an RPC's only response."""
         if not rpc.deadline.abort:
-            reply = self._channel.call(PATHS[rpc.method], shape, request, **self._call_options(rpc))
+            reply = self._channel.call(
+                PATHS[rpc.method], cardinality, request, **self._call_options(rpc)
+            )
             if reply is not None:
                 return reply
         # A future can be cancelled from another thread, but takes a thread of gRPC's to complete.
-        future = self.start(rpc, shape, request)
+        future = self.start(rpc, cardinality, request)
         try:
             with rpc.deadline.on_abort(future.cancel):
                 return future.result()

@@ -15,7 +15,7 @@ from ndwire.wire.pipes import Broken, SocketPipe, TlsPipe
 from ndwire.wire.segment import Segment
 
 
-def _is_own(host: str) -> bool:
+def _is_local_host(host: str) -> bool:
     """Whether the address is one of this machine's."""
     with suppress(OSError, UnicodeError):
         family, kind, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
@@ -25,23 +25,23 @@ def _is_own(host: str) -> bool:
     return False
 
 
-def request(channel: Channel, shared_memory: bool) -> OpenLaneRequest:
+def lane_request(channel: Channel, shared_memory: bool) -> OpenLaneRequest:
     if unix_path(channel.address):
         return OpenLaneRequest(same_host=shared_memory)
     host, port = split_address(channel.address)
-    return OpenLaneRequest(port=port, same_host=shared_memory and _is_own(host))
+    return OpenLaneRequest(port=port, same_host=shared_memory and _is_local_host(host))
 
 
-def take(
-    offer: OpenLaneResponse, asked: OpenLaneRequest, channel: Channel, seconds: float
+def connect(
+    offer: OpenLaneResponse, requested: OpenLaneRequest, channel: Channel, seconds: float
 ) -> Lane | None:
     """The offered lane, or None if no socket is within reach. Connecting may take `seconds`."""
-    if offer.unix_name and asked.same_host:
+    if offer.unix_name and requested.same_host:
         with suppress(OSError, Broken):
             return _over_unix(offer, seconds)
     # A server behind a proxy that ends TLS knows nothing of it, and offers a plain port.
     port = offer.tls_port or (0 if channel.credentials.channel else offer.tcp_port)
-    if asked.port and 0 < port < 1 << 16:
+    if requested.port and 0 < port < 1 << 16:
         with suppress(OSError, Broken):
             connection = socket.create_connection(
                 (split_address(channel.address)[0], port), seconds
@@ -71,12 +71,12 @@ def _over_unix(offer: OpenLaneResponse, seconds: float) -> Lane | None:
 def _over_tcp(connection: socket.socket, offer: OpenLaneResponse, channel: Channel) -> Lane | None:
     context = channel.credentials.for_lanes() if offer.tls_port else None
     pipe = TlsPipe(connection, context) if context else SocketPipe(connection)
-    pipe.allow(OFFER_SECONDS)
+    pipe.set_deadline(OFFER_SECONDS)
     pipe.keep_alive(channel.timeout)
     # The digest came through gRPC, which has checked who the server is.
     if (
         isinstance(pipe, TlsPipe)
-        and hashlib.sha256(pipe.shake_hands()).digest() != offer.certificate_sha256
+        and hashlib.sha256(pipe.handshake()).digest() != offer.certificate_sha256
     ):
         return None
     pipe.write(proof(offer.secret, "client"))

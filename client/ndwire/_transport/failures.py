@@ -11,15 +11,15 @@ from ndwire.wire.status import exception_for, read_status
 
 # How gRPC words an unanswered ping, and an unanswered connection.
 _SILENCE = ("ping timeout", "keepalive", "timed out", "timeout occurred")
-_NOBODY = ("connection refused", "resolv", "unreachable", "no route", "no such file")
+_NO_LISTENER = ("connection refused", "resolv", "unreachable", "no route", "no such file")
 # gRPC's own answers are all HTTP 200, so any other status is a proxy's.
 _HTTP_STATUS = re.compile(r"status(?: code)?:? (\d{3})\b")
 
-_NO_SERVER = (
+_NO_UPSTREAM = (
     "cannot reach the server behind it",
     "is `ndwire serve` running, and does the proxy speak HTTP/2 to it?",
 )
-_TOO_LATE = (
+_UPSTREAM_TIMEOUT = (
     "gave up waiting for the server behind it",
     "check that server, and raise the proxy's timeouts, such as nginx's grpc_read_timeout",
 )
@@ -29,16 +29,16 @@ _PROXY_ANSWERS: dict[int, tuple[type[errors.Error], str, str]] = {
     403: (errors.PermissionDenied, "forbids this request", "have it let this client in"),
     404: (errors.Error, *_NO_ROUTE),
     405: (errors.Error, *_NO_ROUTE),
-    408: (errors.Unavailable, *_TOO_LATE),
+    408: (errors.Unavailable, *_UPSTREAM_TIMEOUT),
     413: (
         errors.ResourceExhausted,
         "takes no request of this size",
         "raise its limit, as with nginx's `client_max_body_size 0`",
     ),
     429: (errors.Unavailable, "limits the rate of requests", "raise that limit"),
-    502: (errors.Unavailable, *_NO_SERVER),
-    503: (errors.Unavailable, *_NO_SERVER),
-    504: (errors.Unavailable, *_TOO_LATE),
+    502: (errors.Unavailable, *_NO_UPSTREAM),
+    503: (errors.Unavailable, *_NO_UPSTREAM),
+    504: (errors.Unavailable, *_UPSTREAM_TIMEOUT),
 }
 _OTHER_ANSWER = errors.Error, "did not pass this request on", "see its log and its gRPC settings"
 
@@ -87,8 +87,8 @@ def from_network(cause: grpc.RpcError, address: str, timeout: float) -> errors.E
             "check the port, and turn HTTP/2 on in the proxy"
         )
     if status := _http_status(cause):
-        kind, what, cure = _PROXY_ANSWERS.get(status, _OTHER_ANSWER)
-        return kind(f"a proxy at {address} {what} (HTTP {status}); {cure}")
+        kind, what, remedy = _PROXY_ANSWERS.get(status, _OTHER_ANSWER)
+        return kind(f"a proxy at {address} {what} (HTTP {status}); {remedy}")
     if is_reset(cause):
         return errors.Unavailable(
             f"a proxy at {address}, or the server as it stopped, reset the stream; raise the "
@@ -101,7 +101,7 @@ def from_network(cause: grpc.RpcError, address: str, timeout: float) -> errors.E
     why = " ".join(details.rpartition(": ")[2].split())
     if kind in (errors.Unavailable, errors.Cancelled):
         hint = "is `ndwire serve` running?"
-        if not any(sign in details.lower() for sign in _NOBODY):
+        if not any(sign in details.lower() for sign in _NO_LISTENER):
             hint = "is it running, and do both sides agree on TLS and its certificates?"
         return errors.Unavailable(f"cannot reach a server at {address} ({why}); {hint}")
     if code == "UNIMPLEMENTED":

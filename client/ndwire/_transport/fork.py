@@ -27,7 +27,7 @@ _SUPPORT = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower()
 
 
 class ForkSafeChannel:
-    """It is opened at its first use. `shape` is such as "unary_stream"."""
+    """It is opened at its first use. `cardinality` is such as "unary_stream"."""
 
     def __init__(self, open_channel: Callable[[], grpc.Channel]) -> None:
         self.pid = 0
@@ -40,20 +40,20 @@ class ForkSafeChannel:
         self._blocked: set[int] = set()
         """The threads that are in blocking calls."""
 
-    def start(self, path: str, shape: str, request: object, **options: Any) -> Any:
+    def start(self, path: str, cardinality: str, request: object, **options: Any) -> Any:
         """Returns an RPC's stream of responses, or the future of its only one."""
         with _GUARD.lock:
-            stub = self._stub(path, shape)
+            stub = self._stub(path, cardinality)
             return getattr(stub, "future", stub)(request, **options)
 
-    def call(self, path: str, shape: str, request: object, **options: Any) -> Any:
+    def call(self, path: str, cardinality: str, request: object, **options: Any) -> Any:
         """Waits for an RPC's only response. Returns None if it must be started instead."""
         thread = threading.get_ident()
         try:
             with _GUARD.lock:
                 if not self._may_block:
                     return None
-                stub = self._stub(path, shape)
+                stub = self._stub(path, cardinality)
                 self._blocked.add(thread)
             return stub(request, **options)
         except ValueError:
@@ -89,7 +89,7 @@ class ForkSafeChannel:
             if expired.add_callback(block):
                 return paused.wait(_PAUSE_SECONDS)
 
-    def _stub(self, path: str, shape: str) -> Any:
+    def _stub(self, path: str, cardinality: str) -> Any:
         if self._is_closed:
             raise failures.closed()
         if self._channel is None:
@@ -97,7 +97,7 @@ class ForkSafeChannel:
             self._channel, self.pid = self._open(), os.getpid()
             _GUARD.add(self)
         if path not in self._stubs:
-            self._stubs[path] = getattr(self._channel, shape)(path)
+            self._stubs[path] = getattr(self._channel, cardinality)(path)
         return self._stubs[path]
 
     def _disconnect(self) -> None:

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 import grpc
 
 from ndwire._transport import failures
-from ndwire._transport.carrier import Carrier, CarrierSource, Duplex, Progress, Rpc
+from ndwire._transport.carrier import Carrier, CarrierProvider, Duplex, Progress, Rpc
 from ndwire._transport.channel import Channel
 from ndwire.wire import chunks
 from ndwire.wire.services import METHODS
@@ -55,13 +55,13 @@ class _GrpcDuplex(Duplex):
         self._requests.put(None)
 
 
-class GrpcCarrier(Carrier, CarrierSource):
+class GrpcCarrier(Carrier, CarrierProvider):
     """Any number of RPCs share it, so it is its own source."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    def take(self, rpc: Rpc) -> Carrier:
+    def acquire(self, rpc: Rpc) -> Carrier:
         return self
 
     def close(self) -> None:

@@ -21,42 +21,42 @@ from ndwire.wire.tensors import Array
 # Twice what a server puts in one.
 _MAX_RESPONSE_BYTES = 8 << 20
 # How long a thread that waits listens for itself, and how long it is then expected back.
-_DIRECT_SECONDS, _ASIDE_SECONDS = 0.005, 0.02
+_DIRECT_SECONDS, _PAUSE_SECONDS = 0.005, 0.02
 
 
-def _as_break(cause: Error) -> Exception:
+def _as_broken(cause: Error) -> Exception:
     """A malformed frame breaks the lane. Any other error here is a signal handler's own."""
     return Broken() if cause.reason == "BAD_MESSAGE" else within("", cause)
 
 
 class LaneCarrier(Carrier):
-    """A lane that one thread has to itself. It goes to `give_back` after an RPC that ends well."""
+    """A lane that one thread has to itself. It goes to `release` after an RPC that ends well."""
 
-    def __init__(self, lane: Lane, give_back: Callable[["LaneCarrier"], None]) -> None:
+    def __init__(self, lane: Lane, release: Callable[["LaneCarrier"], None]) -> None:
         self.lane = lane
-        self._give_back = give_back
+        self._release = release
         self._is_between_rpcs = True
 
     def close(self) -> None:
         """Ends the lane, which cancels the work on it."""
         self.lane.pipe.end()
 
-    def unary(self, rpc: Rpc, go_on: Callable[[bytes], bytes] | None = None) -> bytes:
-        """Returns the RPC's first response, or what `go_on` makes of it."""
+    def unary(self, rpc: Rpc, transfer: Callable[[bytes], bytes] | None = None) -> bytes:
+        """Returns the RPC's first response, or what `transfer` makes of it."""
         pipe, deadline, self._is_between_rpcs = self.lane.pipe, rpc.deadline, False
-        seconds = deadline.left
+        seconds = deadline.remaining
         try:
             with deadline.on_abort(self.close):
-                pipe.allow(seconds if seconds <= LONGEST_SECONDS else math.inf)
+                pipe.set_deadline(seconds if seconds <= LONGEST_SECONDS else math.inf)
                 pipe.write(frame(KINDS[rpc.method], rpc.request, rpc.is_repeat, seconds))
-                reply = go_on(self.reply()) if go_on else self.reply()
+                reply = transfer(self.reply()) if transfer else self.reply()
             self._is_between_rpcs = True
             return reply
         except Broken:
-            raise self.why_broken(deadline) from None
+            raise self.break_cause(deadline) from None
         finally:
             if self._is_between_rpcs:
-                self._give_back(self)
+                self._release(self)
             else:
                 self.close()
 
@@ -74,7 +74,7 @@ class LaneCarrier(Carrier):
                 for size in self.lane.receive_elements(array):
                     progress(size)
             except Error as cause:
-                raise _as_break(cause) from None
+                raise _as_broken(cause) from None
             self.reply()
             return first
 
@@ -82,19 +82,19 @@ class LaneCarrier(Carrier):
 
     def open_duplex(self, rpc: Rpc) -> Duplex:
         try:
-            self.lane.pipe.allow(math.inf)
+            self.lane.pipe.set_deadline(math.inf)
             self.lane.pipe.write(frame(KINDS[rpc.method], rpc.request, rpc.is_repeat))
             return _LaneDuplex(self, has_requests=METHODS[rpc.method].client_streaming)
         except Broken:
             self.close()
-            raise self.why_broken(rpc.deadline) from None
+            raise self.break_cause(rpc.deadline) from None
 
     def reply(self) -> bytes:
         """The server's next message. Its failure is raised."""
         try:
             kind, message = self.lane.receive(_MAX_RESPONSE_BYTES)
         except Error as cause:
-            raise _as_break(cause) from None
+            raise _as_broken(cause) from None
         if kind == FAILURE:
             failure = read_status(status_pb2.Status.FromString(message))
             self._is_between_rpcs = failure is not None
@@ -105,10 +105,10 @@ class LaneCarrier(Carrier):
                 del failure
         return message
 
-    def why_broken(self, deadline: Deadline) -> Exception:
+    def break_cause(self, deadline: Deadline) -> Exception:
         """What to raise once the lane has broken: its cause, or else a request for another try."""
         deadline.check_abort()
-        if not deadline.left:
+        if not deadline.remaining:
             return deadline.exceeded()
         failure = self.lane.pipe.failure
         return within("", failure) if failure else Broken()
@@ -123,8 +123,8 @@ class _LaneDuplex(Duplex):
         self._queued = self._written = 0
         self._reader: object = None
         """Who is reading the lane. It is no lock, which Ctrl-C could leave held."""
-        self._aside_until = 0.0
-        self._recall: SimpleQueue[None] = SimpleQueue()
+        self._paused_until = 0.0
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         if has_requests:
             threading.Thread(target=self._write, name="ndwire-writer", daemon=True).start()
 
@@ -151,34 +151,34 @@ class _LaneDuplex(Duplex):
                     self._reader = self
                     yield self._carrier.reply()
                     self._reader = None
-                while self._reader or time.monotonic() < self._aside_until:
+                while self._reader or time.monotonic() < self._paused_until:
                     # The reader may be under a signal handler that is waiting for this to end.
                     if self._reader and self._pipe.has_ended:
                         raise Broken
                     yield None
                     with suppress(Empty):
-                        self._recall.get(
-                            timeout=_DIRECT_SECONDS if self._reader else _ASIDE_SECONDS
+                        self._wakeups.get(
+                            timeout=_DIRECT_SECONDS if self._reader else _PAUSE_SECONDS
                         )
         except Broken:
             with suppress(Broken):
-                raise self._carrier.why_broken(Deadline()) from None
+                raise self._carrier.break_cause(Deadline()) from None
 
     def cancel(self) -> None:
         self._carrier.close()
         self._queue.put(None)
 
-    def read_directly(self, take: Callable[[bytes], None]) -> bool:
-        me, has_read = object(), False
-        self._aside_until = time.monotonic() + _ASIDE_SECONDS
+    def read_directly(self, on_response: Callable[[bytes], None]) -> bool:
+        token, has_read = object(), False
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
         if self._reader is self:
             return False
         try:
             # Python switches threads and delivers Ctrl-C only around calls and loops.
             if self._reader is None:
-                self._reader = me
+                self._reader = token
                 if self._carrier.lane.has_message(_DIRECT_SECONDS):
-                    take(self._carrier.reply())
+                    on_response(self._carrier.reply())
                     has_read = True
         except Broken:
             self._pipe.end()
@@ -187,16 +187,16 @@ class _LaneDuplex(Duplex):
             self._pipe.end()
             raise
         finally:
-            if self._reader is me:
+            if self._reader is token:
                 self._reader = None
             if not has_read:
-                self.recall()
+                self.resume_reading()
         return has_read
 
-    def recall(self) -> None:
-        if self._aside_until:
-            self._aside_until = 0.0
-            self._recall.put(None)
+    def resume_reading(self) -> None:
+        if self._paused_until:
+            self._paused_until = 0.0
+            self._wakeups.put(None)
 
     def _write(self) -> None:
         """Writes whatever has had to wait."""

@@ -96,7 +96,7 @@ def retry(attempt: Callable[[], Result], budget: RetryBudget, deadline: Deadline
             if (pause := backoff.pause_after(failure)) is None:
                 raise
             deadline.check_abort()
-            if pause >= deadline.left:
+            if pause >= deadline.remaining:
                 # With no end to the budget, it is only the deadline that stops the tries.
                 if math.inf in budget.values() and not isinstance(failure, DeadlineExceeded):
                     raise DeadlineExceeded(f"{deadline.exceeded()}: {failure}") from None

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 from ndwire._deadline import Deadline
 from ndwire._transport import dial
-from ndwire._transport.carrier import Carrier, CarrierSource, Duplex, Rpc
+from ndwire._transport.carrier import Carrier, CarrierProvider, Duplex, Rpc
 from ndwire._transport.channel import Channel
 from ndwire._transport.lane_carrier import LaneCarrier
 from ndwire._transport.retry import Transient, classify
@@ -19,13 +19,13 @@ from ndwire.wire.pipes import Broken
 from ndwire.wire.services import MAX_REQUEST_BYTES
 
 # More threads than this use tunnels.
-_MOST = 16
+_MAX_LANES = 16
 # A connection may take this long, and a few of the offer's round trips. A firewall never answers.
 _CONNECT_SECONDS = 0.2
 # After a server has given no lane, it is not asked again for this long.
 _REFUSAL_SECONDS = 60.0
 # These are worth a wait of that long while a lane is opened.
-_WORTH_A_WAIT, _WAIT_SECONDS = frozenset(("Upload", "Download", "Session")), 2.0
+_METHODS_THAT_WAIT, _WAIT_SECONDS = frozenset(("Upload", "Download", "Session")), 2.0
 _POLL_SECONDS = 0.05
 # The last kind of frame and the longest request that a lane takes, if not every method.
 _FIRST_RELEASE = lane_pb2.FRAME_KIND_SESSION, 2 << 20
@@ -35,10 +35,8 @@ _EVERY_METHOD = max(KINDS.values()), MAX_REQUEST_BYTES
 class _SocketCarrier(LaneCarrier):
     """A lane, and the `OpenLane` RPC that it lasts as long as."""
 
-    def __init__(
-        self, lane: Lane, opener: Duplex, give_back: Callable[[LaneCarrier], None]
-    ) -> None:
-        super().__init__(lane, give_back)
+    def __init__(self, lane: Lane, opener: Duplex, release: Callable[[LaneCarrier], None]) -> None:
+        super().__init__(lane, release)
         self._opener = opener
 
     def close(self) -> None:
@@ -46,13 +44,13 @@ class _SocketCarrier(LaneCarrier):
         self._opener.cancel()
 
 
-class SocketLanes(CarrierSource):
-    """`relays` carry the RPCs that open them."""
+class SocketLanes(CarrierProvider):
+    """`grpc_providers` carry the RPCs that open them."""
 
     def __init__(
-        self, channel: Channel, relays: Sequence[CarrierSource], shared_memory: bool
+        self, channel: Channel, grpc_providers: Sequence[CarrierProvider], shared_memory: bool
     ) -> None:
-        self._channel, self._relays = channel, relays
+        self._channel, self._grpc_providers = channel, grpc_providers
         self._shared_memory = shared_memory
         self._last_kind, self._longest_request = _EVERY_METHOD
         self._idle: list[LaneCarrier] = []
@@ -65,17 +63,17 @@ class SocketLanes(CarrierSource):
         self._refused_at: float | None = None
         self._is_closed = not HAS_SOCKET_LANES
 
-    def take(self, rpc: Rpc) -> Carrier | None:
+    def acquire(self, rpc: Rpc) -> Carrier | None:
         if KINDS[rpc.method] > self._last_kind or len(rpc.request) > self._longest_request:
             return None
-        if carrier := self._take_idle():
+        if carrier := self._acquire_idle():
             return carrier
-        if rpc.method in _WORTH_A_WAIT:
-            return self._await_one(rpc.deadline)
+        if rpc.method in _METHODS_THAT_WAIT:
+            return self._wait_for_lane(rpc.deadline)
         # A client that makes a call or two has no use for a lane.
         self._misses += 1
         if self._misses > 2:
-            self._grow()
+            self._start_opening()
         return None
 
     def close(self) -> None:
@@ -86,65 +84,67 @@ class SocketLanes(CarrierSource):
             carrier.close()
         self._idle.clear()
 
-    def _take_idle(self) -> LaneCarrier | None:
+    def _acquire_idle(self) -> LaneCarrier | None:
         try:
             return self._idle.pop()
         except IndexError:
             return None
 
-    def _give_back(self, carrier: LaneCarrier) -> None:
+    def _release(self, carrier: LaneCarrier) -> None:
         self._idle.append(carrier)
         if carrier.lane.pipe.has_ended:
-            self._forget(carrier)
+            self._discard(carrier)
 
-    def _forget(self, carrier: LaneCarrier) -> None:
+    def _discard(self, carrier: LaneCarrier) -> None:
         with self._lock, suppress(ValueError):
             self._all.discard(carrier)
             self._idle.remove(carrier)
 
-    def _await_one(self, deadline: Deadline) -> LaneCarrier | None:
-        end = time.monotonic() + min(deadline.left, _WAIT_SECONDS)
-        while not (carrier := self._take_idle()):
-            failures, opened = self._failures, self._grow()
+    def _wait_for_lane(self, deadline: Deadline) -> LaneCarrier | None:
+        end = time.monotonic() + min(deadline.remaining, _WAIT_SECONDS)
+        while not (carrier := self._acquire_idle()):
+            failures, opened = self._failures, self._start_opening()
             if not opened or self._refused_at is not None:
                 break
             # Another thread may take the one that this waits for.
             while not opened.wait(_POLL_SECONDS) and time.monotonic() < end:
                 deadline.check_abort()
             if self._failures != failures or time.monotonic() >= end:
-                return self._take_idle()
+                return self._acquire_idle()
         return carrier
 
-    def _grow(self) -> threading.Event | None:
+    def _start_opening(self) -> threading.Event | None:
         """Starts opening another lane, if allowed. The event is set when that is over."""
         refused_at = self._refused_at
         if refused_at is not None and time.monotonic() < refused_at + _REFUSAL_SECONDS:
             return None
         with self._lock:
-            if not (self._opened or self._is_closed or len(self._all) >= _MOST):
+            if not (self._opened or self._is_closed or len(self._all) >= _MAX_LANES):
                 opened = threading.Event()
                 # With no thread to be had, as at the interpreter's exit, another carrier will do.
                 with suppress(RuntimeError):
-                    threading.Thread(None, self._keep, "ndwire-lane", [opened], daemon=True).start()
+                    threading.Thread(
+                        None, self._run_lane, "ndwire-lane", [opened], daemon=True
+                    ).start()
                     self._opened = opened
             return self._opened
 
-    def _keep(self, opened: threading.Event) -> None:
+    def _run_lane(self, opened: threading.Event) -> None:
         """Opens a lane, and ends it when its RPC ends, which is how a silent server is noticed."""
         carrier = opener = silence = None
         try:
-            request = dial.request(self._channel, self._shared_memory)
-            began, opener = time.monotonic(), self._start(request)
+            request = dial.lane_request(self._channel, self._shared_memory)
+            began, opener = time.monotonic(), self._request_offer(request)
             with closing(opener.responses()) as responses:
                 offer = lane_pb2.OpenLaneResponse.FromString(next(responses, None) or b"")
                 seconds = _CONNECT_SECONDS + 4 * (time.monotonic() - began)
-                lane = dial.take(offer, request, self._channel, seconds)
+                lane = dial.connect(offer, request, self._channel, seconds)
                 self._refused_at = None if lane else time.monotonic()
                 if lane:
                     self._last_kind, self._longest_request = (
                         _EVERY_METHOD if offer.carries_every_method else _FIRST_RELEASE
                     )
-                    carrier = _SocketCarrier(lane, opener, self._give_back)
+                    carrier = _SocketCarrier(lane, opener, self._release)
                     self._finish_opening(carrier, opened)
                     next(responses, None)
         except Error as cause:
@@ -155,17 +155,17 @@ class SocketLanes(CarrierSource):
         finally:
             if carrier:
                 carrier.lane.pipe.end(silence)
-                self._forget(carrier)
+                self._discard(carrier)
             else:
                 self._finish_opening(None, opened)
             if opener:
                 opener.cancel()
 
-    def _start(self, request: lane_pb2.OpenLaneRequest) -> Duplex:
+    def _request_offer(self, request: lane_pb2.OpenLaneRequest) -> Duplex:
         rpc = Rpc("OpenLane", request.SerializeToString(), Deadline())
-        for relay in self._relays:
+        for provider in self._grpc_providers:
             with suppress(Broken):
-                if carrier := relay.take(rpc):
+                if carrier := provider.acquire(rpc):
                     return carrier.open_duplex(rpc)
         raise AssertionError("plain gRPC takes every RPC")
 

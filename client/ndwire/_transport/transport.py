@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from ndwire._deadline import Deadline, check_timeout
 from ndwire._transport.affinity import Affinity
-from ndwire._transport.carrier import Carrier, CarrierSource, Duplex, Refused, Rpc
+from ndwire._transport.carrier import Carrier, CarrierProvider, Duplex, Refused, Rpc
 from ndwire._transport.channel import Channel
 from ndwire._transport.credentials import Credentials
 from ndwire._transport.grpc_carrier import GrpcCarrier
@@ -30,10 +30,10 @@ _CLOSE_SECONDS = 0.5
 _PROBE_SECONDS = 2.0
 
 
-def _close_lanes(channel: Channel, sources: Iterable[CarrierSource]) -> None:
+def _close_lanes(channel: Channel, providers: Iterable[CarrierProvider]) -> None:
     if not channel.is_inherited:
-        for source in sources:
-            source.close()
+        for provider in providers:
+            provider.close()
 
 
 class Transport:
@@ -48,14 +48,14 @@ class Transport:
         self._grpc = GrpcCarrier(channel)
         self._tunnels = Tunnels(channel, self._affinity, self.traffic)
         self._sockets = SocketLanes(channel, (self._tunnels, self._grpc), shared_memory)
-        self._sources = self._sockets, self._tunnels, self._grpc
+        self._providers = self._sockets, self._tunnels, self._grpc
         """The fastest first."""
         self._budget: RetryBudget = {
             Transient.UNREACHABLE: RECONNECT_SECONDS,
             Transient.BUSY: self.timeout,
         }
         self._settings = address, timeout, shared_memory, credentials
-        self._close_lanes = weakref.finalize(self, _close_lanes, channel, self._sources[:-1])
+        self._close_lanes = weakref.finalize(self, _close_lanes, channel, self._providers[:-1])
         # Sessions are closed at the interpreter's exit, which needs a lane.
         self._close_lanes.atexit = False
 
@@ -130,7 +130,7 @@ class Transport:
     def _probe(self) -> None:
         reply = self._grpc.unary(Rpc("GetServerInfo", b"", Deadline(_PROBE_SECONDS)))
         if (info := GetServerInfoResponse.FromString(reply)).server_id:
-            self._affinity.note(info.server_id, info.uptime_seconds)
+            self._affinity.observe(info.server_id, info.uptime_seconds)
 
     def _perform(self, rpc: Rpc, use: Callable[[Carrier, Rpc], bytes]) -> bytes:
         """Every RPC is safe to repeat, so it is while the server is away or busy."""
@@ -144,8 +144,8 @@ class Transport:
 
     def _attempt(self, rpc: Rpc, use: Callable[[Carrier, Rpc], Result]) -> Result:
         """Makes one try, on the first carrier that takes the RPC and does not break."""
-        for source in self._sources:
-            if carrier := source.take(rpc):
+        for provider in self._providers:
+            if carrier := provider.acquire(rpc):
                 tries, received = 1, 0
                 try:
                     result = use(carrier, rpc)

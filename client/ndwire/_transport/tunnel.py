@@ -25,43 +25,43 @@ from ndwire.wire.pipes import Broken, Bytes
 from ndwire.wire.tunnel import GRACE_SECONDS, HEADER_BYTES, ID_BYTES, Tunnel
 
 _CLOSE = TunnelRequest(close=True).SerializeToString()
-_SHORTEST_TICK, _LONGEST_TICK = 0.05, 10.0
+_MIN_HEARTBEAT_SECONDS, _MAX_HEARTBEAT_SECONDS = 0.05, 10.0
 # A stream that lasts this long shows that the way to the server works.
-_SOUND_SECONDS = 0.25
+_STABLE_SECONDS = 0.25
 # After this many answers in a row from other servers, the client's own is taken to be gone. The
 # second is for a proxy that is known to have several, and may pick among them at random.
-_STRANGERS, _STRANGERS_AMONG_SEVERAL = 16, 200
+_MAX_MISROUTED, _MAX_MISROUTED_AMONG_SEVERAL = 16, 200
 # How long the server has to confirm the end of a tunnel.
 _CLOSE_SECONDS = 2.0
 # How long no tunnel is tried after a server was short of room for one, or did not know of them.
 _BUSY_SECONDS, _ABSENT_SECONDS = 1.0, 60.0
 
 # nginx's default limit, and what is left of it for gRPC's framing and a stream's first message.
-_COMMON_LIMIT, _COMMON_ROOM = 1 << 20, (1 << 20) - 1024
-_LEAST_ROOM = 4096
+_COMMON_LIMIT, _COMMON_MAX_BYTES = 1 << 20, (1 << 20) - 1024
+_LOWEST_MAX_BYTES = 4096
 _GRPC_FRAME_BYTES = 5
 _LIMIT_SECONDS = 600.0
 
 
-class StreamLimit:
+class ProxyByteLimit:
     """How many bytes a proxy lets one stream send, as learnt from its resets."""
 
     def __init__(self) -> None:
-        self._room, self._learnt_at = math.inf, 0.0
+        self._max_bytes, self._learnt_at = math.inf, 0.0
 
     @property
-    def room(self) -> float:
-        return self._room if time.monotonic() < self._learnt_at + _LIMIT_SECONDS else math.inf
+    def max_bytes(self) -> float:
+        return self._max_bytes if time.monotonic() < self._learnt_at + _LIMIT_SECONDS else math.inf
 
     def learn(self, sent: int, delivered: int) -> None:
         """A stream that delivered more than the common limit loses little by being reset."""
         if sent > _COMMON_LIMIT >= delivered:
-            room = _COMMON_ROOM
-        elif sent >= 2 * _LEAST_ROOM and not delivered:
-            room = sent // 2
+            max_bytes = _COMMON_MAX_BYTES
+        elif sent >= 2 * _LOWEST_MAX_BYTES and not delivered:
+            max_bytes = sent // 2
         else:
             return
-        self._room, self._learnt_at = min(room, self.room), time.monotonic()
+        self._max_bytes, self._learnt_at = min(max_bytes, self.max_bytes), time.monotonic()
 
 
 class TunnelGroup:
@@ -69,11 +69,11 @@ class TunnelGroup:
 
     def __init__(self, channel: Channel, affinity: Affinity, traffic: Traffic) -> None:
         self.channel, self.affinity, self.traffic = channel, affinity, traffic
-        self.limit = StreamLimit()
+        self.limit = ProxyByteLimit()
         self.open: set[ClientTunnel] = set()
         self.connecting: dict[ClientTunnel, float] = {}
         """Those whose latest stream has had no answer, with the time that it was started."""
-        self.spare: list[Any] = []
+        self.idle: list[Any] = []
         """The carriers of those that are between RPCs."""
         self.messages = 0
         """Grows whenever any of them hears from a server."""
@@ -82,16 +82,16 @@ class TunnelGroup:
     def lacks_streams(self) -> bool:
         """Whether a tunnel may be waiting for one of the few streams that a proxy allows."""
         since = min(self.connecting.copy().values(), default=math.inf)
-        return time.monotonic() > since + _SOUND_SECONDS
+        return time.monotonic() > since + _STABLE_SECONDS
 
-    def close_spares(self) -> None:
+    def close_idle(self) -> None:
         with suppress(IndexError):
             while True:
-                self.spare.pop().close()
+                self.idle.pop().close()
 
-    def move(self, old_id: str, new_id: str) -> None:
+    def fail_over(self, old_id: str, new_id: str) -> None:
         """Gives up on the client's server for another, and ends the tunnels to the old one."""
-        self.affinity.move(old_id, new_id)
+        self.affinity.fail_over(old_id, new_id)
         for tunnel in self.open.copy():
             if tunnel.server_id not in ("", self.affinity.server_id):
                 tunnel.end(Unavailable(f"{self.channel.address} now leads to another server"))
@@ -101,14 +101,16 @@ class ClientTunnel(Tunnel):
     """It can be written to at once. Its own thread connects, reads and resumes."""
 
     def __init__(self, group: TunnelGroup) -> None:
-        super().__init__(min(max(group.channel.timeout / 4, _SHORTEST_TICK), _LONGEST_TICK))
+        super().__init__(
+            min(max(group.channel.timeout / 4, _MIN_HEARTBEAT_SECONDS), _MAX_HEARTBEAT_SECONDS)
+        )
         self.server_id = ""
         """Of the server that has it, once one has answered."""
         self.refused_for = 0.0
         """If no server would take it, the seconds before another is worth trying."""
         self.busy_since = math.inf
         """When the call or transfer that it is carrying began."""
-        self.thread = threading.Thread(target=self._keep, name="ndwire-tunnel", daemon=True)
+        self.thread = threading.Thread(target=self._run, name="ndwire-tunnel", daemon=True)
         self._group = group
         self._channel, self._affinity, self._limit = group.channel, group.affinity, group.limit
         self._id = secrets.token_bytes(ID_BYTES)
@@ -116,9 +118,9 @@ class ClientTunnel(Tunnel):
         """For the current stream. None ends that."""
         self._is_attached = True
         self._stream_bytes = self._bytes_at_reset = self._delivered = 0
-        self._strangers = self._silent_ticks = self._group_messages = 0
+        self._misrouted = self._missed_heartbeats = self._group_messages = 0
         self._call: Any = None
-        self._ticked_at = 0.0
+        self._heartbeat_at = 0.0
 
     def end(self, failure: Error | None = None) -> None:
         super().end(failure)
@@ -128,22 +130,22 @@ class ClientTunnel(Tunnel):
         if self._is_attached:
             self._outbox.put(data)
 
-    def _tick(self) -> None:
+    def _heartbeat(self) -> None:
         """Asks for a sign of life. Ticks are counted, since this process may be the one stalled."""
-        if (now := time.monotonic()) - self._ticked_at < self._tick_seconds / 2:
+        if (now := time.monotonic()) - self._heartbeat_at < self._heartbeat_seconds / 2:
             return
-        self._ticked_at, self._silent_ticks = now, self._silent_ticks + 1
+        self._heartbeat_at, self._missed_heartbeats = now, self._missed_heartbeats + 1
         timeout, group = self._channel.timeout, self._group
         if self in group.connecting:
             # It may be in line for a stream, while the server is answering other tunnels.
-            self._silent_ticks *= self._group_messages == group.messages
+            self._missed_heartbeats *= self._group_messages == group.messages
             self._group_messages = group.messages
-            group.close_spares()
-        if self._silent_ticks >= max(timeout / self._tick_seconds, 2):
+            group.close_idle()
+        if self._missed_heartbeats >= max(timeout / self._heartbeat_seconds, 2):
             self.end(failures.silence(self._channel.address, timeout))
             self._cancel_stream()
             raise Broken
-        with self._sending:
+        with self._send_lock:
             self._send(b"")
 
     def _cancel_stream(self) -> None:
@@ -152,14 +154,14 @@ class ClientTunnel(Tunnel):
 
     def _backoff(self) -> Backoff:
         """Work that has gone on for a while is worth waiting for as long as the server keeps it."""
-        is_long = time.monotonic() > self.busy_since + _SOUND_SECONDS
+        is_long = time.monotonic() > self.busy_since + _STABLE_SECONDS
         seconds = GRACE_SECONDS if is_long else RECONNECT_SECONDS
         return Backoff(dict.fromkeys((Transient.UNREACHABLE, Transient.BUSY), seconds))
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         failure = None
         try:
-            self._carry()
+            self._run_streams()
         except Error as cause:
             failure = within("", cause)
         except DecodeError:
@@ -171,7 +173,7 @@ class ClientTunnel(Tunnel):
             self.end(failure or self._lost())
             self._group.open.discard(self)
 
-    def _carry(self) -> None:
+    def _run_streams(self) -> None:
         """Runs streams until the tunnel ends. Raises why it cannot go on."""
         backoff, last_progress = self._backoff(), None
         while True:
@@ -181,9 +183,9 @@ class ClientTunnel(Tunnel):
                     return
             except grpc.RpcError as cause:
                 failure = self._channel.translate(cause, Deadline())
-                progress = self._delivered, self.received, self._limit.room
+                progress = self._delivered, self.received, self._limit.max_bytes
                 if self._is_attached and (
-                    progress != last_progress or time.monotonic() - began > _SOUND_SECONDS
+                    progress != last_progress or time.monotonic() - began > _STABLE_SECONDS
                 ):
                     backoff, last_progress = self._backoff(), progress
                 # A tunnel that has ended gets one more stream, if a proxy may have lost its close.
@@ -195,7 +197,7 @@ class ClientTunnel(Tunnel):
                 # The channel was closed, or a fork has made it reconnect.
                 if self._channel.is_closed:
                     raise failures.closed() from None
-            with self._sending:
+            with self._send_lock:
                 self._is_attached, self._outbox = False, SimpleQueue()
             self._group.traffic.count(round_trips=1)
 
@@ -220,7 +222,7 @@ class ClientTunnel(Tunnel):
             resume=bool(self.server_id),
             received=self.received,
             server_id=expected,
-            heartbeat_seconds=self._tick_seconds,
+            heartbeat_seconds=self._heartbeat_seconds,
         )
         first = TunnelRequest(open=opening, consumed=self._consumed).SerializeToString()
         rpc = Rpc("Tunnel", first, Deadline())
@@ -231,21 +233,21 @@ class ClientTunnel(Tunnel):
         try:
             response = TunnelResponse.FromString(next(call, b""))
             del self._group.connecting[self]
-            self._silent_ticks = 0
-            if not self._is_own(response.opened, expected):
-                return self._meet_stranger(response.opened.server_id, expected)
-            goes_on = not response.close
-            if goes_on:
+            self._missed_heartbeats = 0
+            if not self._is_expected_server(response.opened, expected):
+                return self._on_misrouted(response.opened.server_id, expected)
+            is_open = not response.close
+            if is_open:
                 self._attach(response)
             else:
                 self.end(self._lost())
             for message in call:
-                self._silent_ticks = 0
+                self._missed_heartbeats = 0
                 self._group.messages += 1
                 if not self._accept(message, TunnelResponse):
-                    goes_on = False
+                    is_open = False
                     self.end(self._lost())
-            return goes_on
+            return is_open
         finally:
             self._group.connecting.pop(self, None)
             self._call = None
@@ -256,33 +258,33 @@ class ClientTunnel(Tunnel):
     def _lost(self) -> Error:
         return Unavailable(f"the server at {self._channel.address} ended the connection")
 
-    def _is_own(self, opened: TunnelOpened, expected: str) -> bool:
+    def _is_expected_server(self, opened: TunnelOpened, expected: str) -> bool:
         if not opened.server_id:
             raise DecodeError
-        is_own = self._affinity.note(opened.server_id, opened.uptime_seconds)
+        is_own = self._affinity.observe(opened.server_id, opened.uptime_seconds)
         return opened.server_id == expected if expected else is_own
 
-    def _meet_stranger(self, server_id: str, expected: str) -> bool:
+    def _on_misrouted(self, server_id: str, expected: str) -> bool:
         """Returns whether to try again, since a proxy may lead to the right server next time."""
         if not expected:
             # This one has begun the work, but another thread has settled on another server.
             return False
-        self._strangers += 1
-        most = _STRANGERS_AMONG_SEVERAL if self._affinity.has_seen_several else _STRANGERS
-        if self._strangers >= most:
-            self._strangers = 0
-            self._group.move(expected, server_id)
+        self._misrouted += 1
+        limit = _MAX_MISROUTED_AMONG_SEVERAL if self._affinity.has_seen_several else _MAX_MISROUTED
+        if self._misrouted >= limit:
+            self._misrouted = 0
+            self._group.fail_over(expected, server_id)
         return not self.server_id or self.server_id == self._affinity.server_id
 
     def _attach(self, response: TunnelResponse) -> None:
         received = response.opened.received
-        self.server_id, self._strangers = response.opened.server_id, 0
+        self.server_id, self._misrouted = response.opened.server_id, 0
         if self._is_attached:
             return
         self._limit.learn(self._bytes_at_reset, received - self._delivered)
         self._bytes_at_reset, self._delivered = 0, received
         self._release(response.consumed)
-        with self._sending:
+        with self._send_lock:
             self._is_attached = True
             self._resend(received)
             # An acknowledgement may have been dropped since this stream's first message.
@@ -296,8 +298,8 @@ class ClientTunnel(Tunnel):
         yield first
         while not self.has_ended and (data := outbox.get()) is not None:
             sent += _GRPC_FRAME_BYTES + HEADER_BYTES
-            if is_last := sent + len(data) >= (room := self._limit.room):
-                data = memoryview(data)[: max(int(room) - sent, 0)]
+            if is_last := sent + len(data) >= (max_bytes := self._limit.max_bytes):
+                data = memoryview(data)[: max(int(max_bytes) - sent, 0)]
             self._stream_bytes = sent = sent + len(data)
             yield self._message(data)
             del data

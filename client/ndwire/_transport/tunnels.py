@@ -8,7 +8,7 @@ from contextlib import suppress
 from ndwire._deadline import Deadline
 from ndwire._transport import failures
 from ndwire._transport.affinity import Affinity
-from ndwire._transport.carrier import Carrier, CarrierSource, Refused, Rpc
+from ndwire._transport.carrier import Carrier, CarrierProvider, Refused, Rpc
 from ndwire._transport.channel import Channel
 from ndwire._transport.lane_carrier import LaneCarrier
 from ndwire._transport.traffic import Traffic
@@ -21,35 +21,35 @@ _MAX_IDLE = 16
 
 
 class _TunnelCarrier(LaneCarrier):
-    def __init__(self, tunnel: ClientTunnel, source: "Tunnels") -> None:
-        super().__init__(Lane(tunnel), source.give_back)
-        self.tunnel, self._source = tunnel, source
+    def __init__(self, tunnel: ClientTunnel, provider: "Tunnels") -> None:
+        super().__init__(Lane(tunnel), provider.release)
+        self.tunnel, self._provider = tunnel, provider
 
-    def why_broken(self, deadline: Deadline) -> Exception:
+    def break_cause(self, deadline: Deadline) -> Exception:
         if seconds := self.tunnel.refused_for:
-            self._source.refused_until = time.monotonic() + seconds
+            self._provider.refused_until = time.monotonic() + seconds
             return Refused()
-        return super().why_broken(deadline)
+        return super().break_cause(deadline)
 
 
-class Tunnels(CarrierSource):
+class Tunnels(CarrierProvider):
     def __init__(self, channel: Channel, affinity: Affinity, traffic: Traffic) -> None:
         self.refused_until = 0.0
         self._group = TunnelGroup(channel, affinity, traffic)
         self._is_closed = False
 
-    def take(self, rpc: Rpc) -> Carrier | None:
+    def acquire(self, rpc: Rpc) -> Carrier | None:
         if len(rpc.request) > MAX_REQUEST_BYTES:
             return None
-        if carrier := self._take_spare() or self._open():
+        if carrier := self._acquire_idle() or self._open():
             is_long_lived = rpc.method in ("Session", "OpenLane")
             carrier.tunnel.busy_since = math.inf if is_long_lived else time.monotonic()
         return carrier
 
-    def _take_spare(self) -> _TunnelCarrier | None:
+    def _acquire_idle(self) -> _TunnelCarrier | None:
         with suppress(IndexError):
             while True:
-                carrier: _TunnelCarrier = self._group.spare.pop()
+                carrier: _TunnelCarrier = self._group.idle.pop()
                 if not carrier.tunnel.has_ended:
                     return carrier
         return None
@@ -72,10 +72,10 @@ class Tunnels(CarrierSource):
             tunnel.end(failures.closed())
         return _TunnelCarrier(tunnel, self)
 
-    def give_back(self, carrier: LaneCarrier) -> None:
+    def release(self, carrier: LaneCarrier) -> None:
         group = self._group
-        if len(group.spare) < _MAX_IDLE and not (group.connecting and group.lacks_streams):
-            group.spare.append(carrier)
+        if len(group.idle) < _MAX_IDLE and not (group.connecting and group.lacks_streams):
+            group.idle.append(carrier)
         else:
             carrier.close()
 
@@ -83,7 +83,7 @@ class Tunnels(CarrierSource):
         self._is_closed = True
         for tunnel in self._group.open.copy():
             tunnel.end(failures.closed())
-        self._group.spare.clear()
+        self._group.idle.clear()
 
     def await_closed(self, seconds: float) -> None:
         """Gives the server time to hear of the end, so that it stops their work at once."""

@@ -61,4 +61,4 @@ __all__ += _manipulation.__all__
 __all__ += _searching.__all__
 __all__ += _statistics.__all__
 
-_dispatch.adopt(_sys.modules[__name__], fft, linalg, random, special)
+_dispatch.set_public_module(_sys.modules[__name__], fft, linalg, random, special)

@@ -8,7 +8,7 @@ from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.device import placed, session_on
 from ndwire._arrays.operands import session_for
 from ndwire._deadline import Deadline
-from ndwire.array_api._dispatch import Where, call, documented, remote
+from ndwire.array_api._dispatch import DeviceLike, call, documented, to_remote
 from ndwire.errors import quote
 from ndwire.ops.spec import invalid
 
@@ -41,7 +41,7 @@ def _first_remote(nested: Any) -> RemoteArray | None:
 
 
 def asarray(
-    obj: Any, /, *, dtype: Any = None, device: Where = None, copy: bool | None = None
+    obj: Any, /, *, dtype: Any = None, device: DeviceLike = None, copy: bool | None = None
 ) -> RemoteArray:
     """Puts an array, a number or nested lists on the server. Remote arrays in them stay there."""
     if isinstance(obj, RemoteArray):
@@ -61,7 +61,7 @@ def asarray(
     return RemoteArray(placed(session.put(*operand, Deadline()), device)).copy()
 
 
-def from_dlpack(x: Any, /, *, device: Where = None, copy: bool | None = None) -> RemoteArray:
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> RemoteArray:
     """Puts a tensor that is in this machine's memory on the server."""
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"{quote(x)} has no __dlpack__; use asarray")
@@ -70,7 +70,7 @@ def from_dlpack(x: Any, /, *, device: Where = None, copy: bool | None = None) ->
     return asarray(x, device=device, copy=copy)
 
 
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Where = None) -> RemoteArray:
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: DeviceLike = None) -> RemoteArray:
     """Converts to another dtype. A complex array converts only to complex or bool."""
     array = x if isinstance(x, RemoteArray) else asarray(x, device=device)
     return asarray(array.astype(dtype, copy=copy), device=device)
@@ -78,12 +78,12 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Where = None) ->
 
 @documented
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Where = None
+    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: DeviceLike = None
 ) -> RemoteArray:
     start, stop = (0, start) if stop is None else (start, stop)
-    held = [each for each in (start, stop, step) if isinstance(each, RemoteArray)]
+    remotes = [each for each in (start, stop, step) if isinstance(each, RemoteArray)]
     start, stop, step = (n.item() if isinstance(n, RemoteArray) else n for n in (start, stop, step))
-    device = held[0].device if held and device is None else device
+    device = remotes[0].device if remotes and device is None else device
     return call("arange", start=start, stop=stop, step=step, dtype=dtype, device=device)
 
 
@@ -95,17 +95,17 @@ def linspace(
     num: int,
     *,
     dtype: Any = None,
-    device: Where = None,
+    device: DeviceLike = None,
     endpoint: bool = True,
 ) -> RemoteArray:
     start, stop = (
-        _fill(end, float) if type(end) is int and not -(2**63) <= end < 2**64 else end
+        _check_fill(end, float) if type(end) is int and not -(2**63) <= end < 2**64 else end
         for end in (start, stop)
     )
     return call("linspace", start, stop, num=num, endpoint=endpoint, dtype=dtype, device=device)
 
 
-def _diagonal(k: Any) -> Any:
+def _clamp_diagonal(k: Any) -> Any:
     """One that an attribute cannot hold misses every matrix, as the furthest that it can does."""
     return min(max(k, -(2**62)), 2**62) if type(k) is int else k
 
@@ -118,12 +118,14 @@ def eye(
     *,
     k: int = 0,
     dtype: Any = None,
-    device: Where = None,
+    device: DeviceLike = None,
 ) -> RemoteArray:
-    return call("eye", n_rows=n_rows, n_cols=n_cols, k=_diagonal(k), dtype=dtype, device=device)
+    return call(
+        "eye", n_rows=n_rows, n_cols=n_cols, k=_clamp_diagonal(k), dtype=dtype, device=device
+    )
 
 
-def _fill(value: Any, dtype: Any) -> Any:
+def _check_fill(value: Any, dtype: Any) -> Any:
     """A Python number that does not suit the dtype is refused now, and not when it is read."""
     if dtype is None or not isinstance(value, int | float | complex):
         return value
@@ -132,33 +134,33 @@ def _fill(value: Any, dtype: Any) -> Any:
 
 @documented
 def full(
-    shape: int | Sequence[int], fill_value: Any, *, dtype: Any = None, device: Where = None
+    shape: int | Sequence[int], fill_value: Any, *, dtype: Any = None, device: DeviceLike = None
 ) -> RemoteArray:
-    return call("full", _fill(fill_value, dtype), shape=shape, dtype=dtype, device=device)
+    return call("full", _check_fill(fill_value, dtype), shape=shape, dtype=dtype, device=device)
 
 
-def _like(name: str, x: Any, *fill: Any, dtype: Any, device: Where) -> RemoteArray:
+def _like(name: str, x: Any, *fill: Any, dtype: Any, device: DeviceLike) -> RemoteArray:
     spec = x._value.spec if isinstance(x, RemoteArray) else to_operand(x, "x").spec
     device = x.device if device is None and isinstance(x, RemoteArray) else device
     dtype = spec.dtype if dtype is None else dtype
-    values = [_fill(value, dtype) for value in fill]
+    values = [_check_fill(value, dtype) for value in fill]
     return call(name, *values, shape=spec.shape, dtype=dtype, device=device)
 
 
 @documented
 def full_like(
-    x: Any, /, fill_value: Any, *, dtype: Any = None, device: Where = None
+    x: Any, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike = None
 ) -> RemoteArray:
     return _like("full", x, fill_value, dtype=dtype, device=device)
 
 
 def _filled(name: str) -> tuple[Callable[..., RemoteArray], Callable[..., RemoteArray]]:
     def plain(
-        shape: int | Sequence[int], *, dtype: Any = None, device: Where = None
+        shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None
     ) -> RemoteArray:
         return call(name, shape=shape, dtype=dtype, device=device)
 
-    def like(x: Any, /, *, dtype: Any = None, device: Where = None) -> RemoteArray:
+    def like(x: Any, /, *, dtype: Any = None, device: DeviceLike = None) -> RemoteArray:
         return _like(name, x, dtype=dtype, device=device)
 
     return documented(plain, name), documented(like, f"{name}_like")
@@ -171,19 +173,19 @@ zeros, zeros_like = _filled("zeros")
 
 @documented
 def tril(x: Any, /, *, k: int = 0) -> RemoteArray:
-    return call("tril", x, k=_diagonal(k))
+    return call("tril", x, k=_clamp_diagonal(k))
 
 
 @documented
 def triu(x: Any, /, *, k: int = 0) -> RemoteArray:
-    return call("triu", x, k=_diagonal(k))
+    return call("triu", x, k=_clamp_diagonal(k))
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[RemoteArray, ...]:
     """Each vector, broadcast along the others. "xy" swaps the first two axes."""
     if indexing not in ("xy", "ij"):
         raise invalid(f'meshgrid: indexing must be "xy" or "ij", not {quote(indexing)}')
-    vectors, axes = remote(*arrays) if arrays else [], list(range(len(arrays)))
+    vectors, axes = to_remote(*arrays) if arrays else [], list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
     shape = [vectors[axis].size for axis in axes]

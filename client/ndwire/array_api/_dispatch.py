@@ -5,20 +5,20 @@ from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.device import Device, placed, session_on
+from ndwire._arrays.device import ClientDevice, placed, session_on
 from ndwire._arrays.operands import apply_op, session_for, to_source
 from ndwire._arrays.recording import strong
 from ndwire._outputs import named_outputs
 from ndwire.ops import CATALOGUE
 
 Axes: TypeAlias = int | Sequence[int] | None
-Where: TypeAlias = Device | str | None
+DeviceLike: TypeAlias = ClientDevice | str | None
 """A client's device, or the name of one of its server's workers."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def call(name: str, /, *inputs: Any, device: Where = None, **attrs: object) -> RemoteArray:
+def call(name: str, /, *inputs: Any, device: DeviceLike = None, **attrs: object) -> RemoteArray:
     (value,) = apply_op(CATALOGUE[name], inputs, attrs, session_on(device))
     return RemoteArray(placed(strong(value, value.session), device))
 
@@ -28,7 +28,7 @@ def call_for_tuple(name: str, /, *inputs: Any, **attrs: object) -> Any:
     return named_outputs(op.output_names, tuple(map(RemoteArray, apply_op(op, inputs, attrs))))
 
 
-def remote(*arguments: Any) -> list[RemoteArray]:
+def to_remote(*arguments: Any) -> list[RemoteArray]:
     """Each argument as a remote array, all on one client."""
     session = session_for(arguments)
     return [
@@ -44,7 +44,7 @@ def documented(function: Function, name: str = "") -> Function:
     return function
 
 
-def adopt(*modules: ModuleType) -> None:
+def set_public_module(*modules: ModuleType) -> None:
     """Has the functions that were made here belong to the first module that exports them.
 
     That is where pickle looks for them.
@@ -69,7 +69,7 @@ def binary(name: str) -> Callable[[Any, Any], RemoteArray]:
     return documented(function, name)
 
 
-def to_tuple(name: str) -> Callable[[Any], Any]:
+def multi_output(name: str) -> Callable[[Any], Any]:
     def function(x: Any, /) -> Any:
         return call_for_tuple(name, x)
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ndwire._arrays.device import Device
+from ndwire._arrays.device import ClientDevice
 from ndwire._arrays.operands import session_for
-from ndwire.array_api._dispatch import Where
+from ndwire.array_api._dispatch import DeviceLike
 from ndwire.array_api._dtypes import isdtype
 from ndwire.ops.dtypes import COMPLEX128, DTYPES, FLOAT64, INT64, Dtype, is_half
 from ndwire.ops.spec import MAX_RANK
@@ -14,14 +14,14 @@ class _Info:
     def capabilities(self) -> dict[str, bool | int]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
-    def default_device(self) -> Device:
+    def default_device(self) -> ClientDevice:
         """The client that a function with no remote operand would use."""
-        return Device(session_for(()))
+        return ClientDevice(session_for(()))
 
-    def devices(self) -> tuple[Device, ...]:
+    def devices(self) -> tuple[ClientDevice, ...]:
         return (self.default_device(),)
 
-    def default_dtypes(self, *, device: Where = None) -> dict[str, Dtype]:
+    def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, Dtype]:
         return {
             "real floating": FLOAT64,
             "complex floating": COMPLEX128,
@@ -29,7 +29,7 @@ class _Info:
             "indexing": INT64,
         }
 
-    def dtypes(self, *, device: Where = None, kind: Any = None) -> dict[str, Dtype]:
+    def dtypes(self, *, device: DeviceLike = None, kind: Any = None) -> dict[str, Dtype]:
         """Those that the standard names, which leaves out half precision."""
         return {
             name: dtype

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ndwire._arrays.array import RemoteArray
-from ndwire.array_api._dispatch import Axes, call, documented, remote
+from ndwire.array_api._dispatch import Axes, call, documented, to_remote
 from ndwire.ops.spec import Shape, broadcast_all, normalise_axis
 
 __all__ = [
@@ -33,9 +33,9 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
 
 def broadcast_arrays(*arrays: Any) -> tuple[RemoteArray, ...]:
     """Each array, stretched to their common shape."""
-    held = remote(*arrays) if arrays else []
-    shape = broadcast_shapes(*(x.shape for x in held))
-    return tuple(broadcast_to(x, shape) for x in held)
+    remotes = to_remote(*arrays) if arrays else []
+    shape = broadcast_shapes(*(x.shape for x in remotes))
+    return tuple(broadcast_to(x, shape) for x in remotes)
 
 
 @documented
@@ -46,7 +46,7 @@ def broadcast_to(x: Any, /, shape: Sequence[int]) -> RemoteArray:
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> RemoteArray:
     """Joins arrays along an axis that they have, or flattened if it is None."""
     if axis is None:
-        return call("concat", *[x.ravel() for x in remote(*arrays)])
+        return call("concat", *[x.ravel() for x in to_remote(*arrays)])
     return call("concat", *arrays, axis=axis)
 
 
@@ -57,7 +57,7 @@ def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> RemoteArray:
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[RemoteArray, ...]:
     """The slices along an axis."""
-    (array,) = remote(x)
+    (array,) = to_remote(x)
     axis = normalise_axis(axis, array._value.spec)
     return tuple(array[*[slice(None)] * axis, index] for index in range(array.shape[axis]))
 
@@ -89,13 +89,13 @@ def permute_dims(x: Any, /, axes: Sequence[int]) -> RemoteArray:
 
 def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> RemoteArray:
     """Repeats each element. It waits unless `repeats` is one local integer."""
-    (array,) = remote(x, repeats)[:1] if isinstance(repeats, RemoteArray) else remote(x)
+    (array,) = to_remote(x, repeats)[:1] if isinstance(repeats, RemoteArray) else to_remote(x)
     return array.repeat(repeats, axis)
 
 
 def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> RemoteArray:
     """The same elements in another shape. Values are immutable, so `copy` changes nothing."""
-    return remote(x)[0].reshape(shape)
+    return to_remote(x)[0].reshape(shape)
 
 
 @documented

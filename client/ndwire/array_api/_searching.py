@@ -3,7 +3,7 @@
 from typing import Any
 
 from ndwire._arrays.array import RemoteArray
-from ndwire.array_api._dispatch import call, documented, remote, to_tuple, unary
+from ndwire.array_api._dispatch import call, documented, multi_output, to_remote, unary
 
 __all__ = [
     "argmax",
@@ -22,15 +22,15 @@ __all__ = [
     "where",
 ]
 
-unique_all = to_tuple("unique_all")
-unique_counts = to_tuple("unique_counts")
-unique_inverse = to_tuple("unique_inverse")
+unique_all = multi_output("unique_all")
+unique_counts = multi_output("unique_counts")
+unique_inverse = multi_output("unique_inverse")
 unique_values = unary("unique_values")
 
 
 @documented
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> RemoteArray:
-    return (x if isinstance(x, RemoteArray) else remote(x, indices)[0]).take(indices, axis)
+    return (x if isinstance(x, RemoteArray) else to_remote(x, indices)[0]).take(indices, axis)
 
 
 @documented
@@ -50,7 +50,7 @@ def argmin(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Rem
 
 def nonzero(x: Any, /) -> tuple[RemoteArray, ...]:
     """The indices of the non-zero elements, for each axis. It waits for their number."""
-    return remote(x)[0].nonzero()
+    return to_remote(x)[0].nonzero()
 
 
 @documented
@@ -74,7 +74,7 @@ def argsort(
 ) -> RemoteArray:
     return call(
         "argsort",
-        remote(x)[0].ravel() if axis is None else x,
+        to_remote(x)[0].ravel() if axis is None else x,
         axis=axis,
         descending=descending,
         stable=stable,
@@ -87,7 +87,7 @@ def sort(
 ) -> RemoteArray:
     return call(
         "sort",
-        remote(x)[0].ravel() if axis is None else x,
+        to_remote(x)[0].ravel() if axis is None else x,
         axis=axis,
         descending=descending,
         stable=stable,

@@ -30,7 +30,7 @@ def _reduction(name: str) -> Callable[..., RemoteArray]:
     return documented(function, name)
 
 
-def _total(name: str) -> Callable[..., RemoteArray]:
+def _accumulation(name: str) -> Callable[..., RemoteArray]:
     def function(
         x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False
     ) -> RemoteArray:
@@ -39,7 +39,7 @@ def _total(name: str) -> Callable[..., RemoteArray]:
     return documented(function, name)
 
 
-def _spread(name: str) -> Callable[..., RemoteArray]:
+def _dispersion(name: str) -> Callable[..., RemoteArray]:
     def function(
         x: Any, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
     ) -> RemoteArray:
@@ -48,7 +48,7 @@ def _spread(name: str) -> Callable[..., RemoteArray]:
     return documented(function, name)
 
 
-def _running(name: str) -> Callable[..., RemoteArray]:
+def _cumulative(name: str) -> Callable[..., RemoteArray]:
     def function(
         x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
     ) -> RemoteArray:
@@ -63,12 +63,12 @@ count_nonzero = _reduction("count_nonzero")
 max = _reduction("max")
 mean = _reduction("mean")
 min = _reduction("min")
-prod = _total("prod")
-sum = _total("sum")
-std = _spread("std")
-var = _spread("var")
-cumulative_prod = _running("cumulative_prod")
-cumulative_sum = _running("cumulative_sum")
+prod = _accumulation("prod")
+sum = _accumulation("sum")
+std = _dispersion("std")
+var = _dispersion("var")
+cumulative_prod = _cumulative("cumulative_prod")
+cumulative_sum = _cumulative("cumulative_sum")
 
 
 @documented

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndwire._arrays.array import RemoteArray
-from ndwire.array_api._dispatch import Axes, Where, call, documented
+from ndwire.array_api._dispatch import Axes, DeviceLike, call, documented
 
 __all__ = [
     "fft",
@@ -49,7 +49,7 @@ def _many_axes(name: str) -> Callable[..., RemoteArray]:
 
 def _frequencies(name: str) -> Callable[..., RemoteArray]:
     def function(
-        n: int, /, *, d: float = 1.0, dtype: Any = None, device: Where = None
+        n: int, /, *, d: float = 1.0, dtype: Any = None, device: DeviceLike = None
     ) -> RemoteArray:
         return call(name, n=n, d=d, dtype=dtype, device=device)
 

@@ -11,8 +11,8 @@ from ndwire.array_api._dispatch import (
     call,
     call_for_tuple,
     documented,
-    remote,
-    to_tuple,
+    multi_output,
+    to_remote,
     unary,
 )
 from ndwire.ops.dtypes import COMPLEX128, FLOAT64, double_dtype
@@ -46,15 +46,15 @@ __all__ = [
 ]
 
 det = unary("det")
-eig = to_tuple("eig")
-eigh = to_tuple("eigh")
+eig = multi_output("eig")
+eigh = multi_output("eigh")
 eigvals = unary("eigvals")
 eigvalsh = unary("eigvalsh")
 inv = unary("inv")
 matmul = binary("matmul")
 matrix_transpose = unary("matrix_transpose")
 outer = binary("outer")
-slogdet = to_tuple("slogdet")
+slogdet = multi_output("slogdet")
 solve = binary("solve")
 svdvals = unary("svdvals")
 
@@ -96,7 +96,7 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> RemoteArray:
     """Counts each matrix's singular values above `rtol` times its largest."""
     if rtol is None or isinstance(rtol, Real):
         return call("matrix_rank", x, rtol=rtol)
-    x, rtol = remote(x, rtol)
+    x, rtol = to_remote(x, rtol)
     if x.dtype in (FLOAT64, COMPLEX128) and x.ndim > 1:
         # The largest singular value may overflow, or the threshold underflow, so x is scaled.
         size = abs(x).sum((-2, -1), keepdims=True)

@@ -7,17 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.device import Device
+from ndwire._arrays.device import ClientDevice
 from ndwire._arrays.operands import session_for
-from ndwire.array_api._dispatch import Where, call
+from ndwire.array_api._dispatch import DeviceLike, call
 from ndwire.ops.dtypes import float_limits
 
 __all__ = ["integers", "normal", "permutation", "uniform"]
 
 
-def _draw(name: str, seed: Any, operands: list[Any], device: Where, **attrs: Any) -> RemoteArray:
+def _draw(
+    name: str, seed: Any, operands: list[Any], device: DeviceLike, **attrs: Any
+) -> RemoteArray:
     """Standard floats, on the client of the arrays that will scale them."""
-    return call(name, seed, device=device or Device(session_for([seed, *operands])), **attrs)
+    return call(name, seed, device=device or ClientDevice(session_for([seed, *operands])), **attrs)
 
 
 def _scaled(x: RemoteArray, shift: Any, scale: Any) -> RemoteArray:
@@ -35,7 +37,7 @@ def normal(
     loc: Any = 0.0,
     scale: Any = 1.0,
     dtype: Any = None,
-    device: Where = None,
+    device: DeviceLike = None,
 ) -> RemoteArray:
     """Normal floats, with the mean `loc` and the standard deviation `scale`."""
     x = _draw("random_normal", seed, [loc, scale], device, shape=shape, dtype=dtype)
@@ -49,7 +51,7 @@ def uniform(
     low: Any = 0.0,
     high: Any = 1.0,
     dtype: Any = None,
-    device: Where = None,
+    device: DeviceLike = None,
 ) -> RemoteArray:
     """Uniform floats from `low` to `high`, which is reached only by rounding."""
     x = _draw("random_uniform", seed, [low, high], device, shape=shape, dtype=dtype)
@@ -70,7 +72,7 @@ def integers(
     low: int = 0,
     high: int,
     dtype: Any = None,
-    device: Where = None,
+    device: DeviceLike = None,
 ) -> RemoteArray:
     """Uniform integers, from `low` and below `high`."""
     return call(
@@ -78,6 +80,6 @@ def integers(
     )
 
 
-def permutation(n: int, *, seed: Any, device: Where = None) -> RemoteArray:
+def permutation(n: int, *, seed: Any, device: DeviceLike = None) -> RemoteArray:
     """The integers below n, in a random order."""
     return call("random_permutation", seed, n=n, device=device)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.options import AsJson, group
 from ndwire.cli.tables import local_time, print_json, print_table
 from ndwire.errors import format_size
@@ -15,7 +15,7 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="From `ndwire admin usage`
 
 
 @app.command()
-@connects
+@with_connection
 def usage(connect: Connect, as_json: AsJson = False) -> None:
     """Show each name's memory, disk, sessions and unfinished jobs."""
     with connect() as client:
@@ -52,7 +52,7 @@ def usage(connect: Connect, as_json: AsJson = False) -> None:
 
 
 @app.command()
-@connects
+@with_connection
 def end_session(connect: Connect, session_id: Id) -> None:
     """Stop a session, and free its tensors."""
     with connect() as client:
@@ -60,7 +60,7 @@ def end_session(connect: Connect, session_id: Id) -> None:
 
 
 @app.command()
-@connects
+@with_connection
 def end_job(
     connect: Connect,
     job_id: Id,

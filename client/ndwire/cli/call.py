@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 from ndwire.cli import writers
-from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.formats import ARCHIVES, format_of
 from ndwire.cli.inputs import is_file, read_entry, read_input, split_file
 from ndwire.cli.literals import read_attribute
@@ -59,7 +59,7 @@ def show(name: str, array: Array) -> str:
     return f"{name}: {spec_of(array)}\n{np.array2string(shown, floatmode='unique')}"
 
 
-@connects
+@with_connection
 def call(
     connect: Connect,
     op: Annotated[str, typer.Argument(metavar="OP", help="An op from `ndwire ops`.")],

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from ndwire.cli.formats import BINARY, CONVERT_TORCH, FOREIGN, format_of, identify, naming
+from ndwire.cli.formats import BINARY, CONVERT_TORCH, UNSUPPORTED, file_errors, format_of, identify
 from ndwire.cli.readers import Entry, tensors_in
 from ndwire.errors import InvalidArgument, printable, quote
 
@@ -29,7 +29,7 @@ class TensorFile(NamedTuple):
 
 def weight_map(index: Path) -> dict[str, Path]:
     """The shard of each tensor that an index lists."""
-    with naming("read", index):
+    with file_errors("read", index):
         match json.loads(index.read_bytes()):
             case {"weight_map": dict(files)} if files and set(map(type, files.values())) == {str}:
                 shards = {name: Path(file) for name, file in files.items()}
@@ -52,83 +52,85 @@ def _shards(index: Path) -> list[TensorFile]:
     listed: dict[Path, set[str]] = {}
     for name, shard in weight_map(index).items():
         listed.setdefault(shard, set()).add(name)
-    with naming("read", index):
+    with file_errors("read", index):
         _require_all([shard.name for shard in listed if not shard.exists()], len(listed))
         for shard, names in listed.items():
-            held = {entry.name or "" for entry in tensors_in(shard)}
-            if lacking := sorted(names - held):
+            present = {entry.name or "" for entry in tensors_in(shard)}
+            if lacking := sorted(names - present):
                 raise ValueError(
-                    f"its shard {quote(shard.name)} lacks {_some(lacking)}; "
+                    f"its shard {quote(shard.name)} lacks {_abbreviate(lacking)}; "
                     "download the index and the shards again, from one revision"
                 )
-            _note(shard, held - names, "which the index does not list there")
+            _warn_skipped(shard, present - names, "which the index does not list there")
     return [TensorFile(shard, listed[shard]) for shard in sorted(listed)]
 
 
 def _require_all(missing: Collection[str], count: int) -> None:
     if missing:
         raise ValueError(
-            f"the model lacks {len(missing)} of its {count} shards: {_some(missing)}; "
+            f"the model lacks {len(missing)} of its {count} shards: {_abbreviate(missing)}; "
             "download the rest, or name the files that you want"
         )
 
 
-def _some(names: Collection[str]) -> str:
+def _abbreviate(names: Collection[str]) -> str:
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(map(quote, sorted(names)[:3])) + more
 
 
-def _note(where: Path, names: Collection[str], why: str) -> None:
+def _warn_skipped(where: Path, names: Collection[str], why: str) -> None:
     if names:
-        print(printable(f"In {str(where)!r}, left out {_some(names)}, {why}"), file=sys.stderr)
+        print(
+            printable(f"In {str(where)!r}, left out {_abbreviate(names)}, {why}"), file=sys.stderr
+        )
 
 
 def find_files(path: Path) -> list[TensorFile]:
     """The tensor files behind a file, a shard index or a folder."""
     if format_of(path) == ".json" and not os.path.isdir(path):  # noqa: PTH112
         return _shards(path)
-    with naming("read", path):
+    with file_errors("read", path):
         if not path.is_dir():
             tensors_in(path)
             return [TensorFile(path)]
-        others: list[Path] = []
-        found = sorted(_walk(path, others), key=lambda file: file.path)
+        skipped: list[Path] = []
+        found = sorted(_walk(path, skipped), key=lambda file: file.path)
         if not found:
-            for other in others:
+            for other in skipped:
                 if why := identify(other):
                     raise InvalidArgument(f"cannot read {str(other)!r}: {why}")
             raise ValueError(f"it holds no {', '.join(BINARY[:-1])} or {BINARY[-1]} file")
-    names = [other.relative_to(path).as_posix() for other in others]
-    _note(path, names, "as other formats and links to folders are not read")
+    names = [other.relative_to(path).as_posix() for other in skipped]
+    _warn_skipped(path, names, "as other formats and links to folders are not read")
     return found
 
 
-def _walk(folder: Path, others: list[Path]) -> Iterator[TensorFile]:
-    """Adds to `others` what is passed over, though it seems to hold tensors."""
+def _walk(folder: Path, skipped: list[Path]) -> Iterator[TensorFile]:
+    """Adds to `skipped` what is passed over, though it seems to hold tensors."""
     # Hidden names include the `._x.npy` that macOS leaves beside a copied file.
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     indexes = [path for path in paths if fnmatchcase(path.name.lower(), _INDEX)]
     shards = [shard for index in indexes for shard in _shards(index)]
     yield from shards
-    strays = []
+    unlisted = []
     for path in (each for each in paths if all(each != shard.path for shard in shards)):
         if path.is_dir() and not path.is_symlink():
-            yield from _walk(path, others)
+            yield from _walk(path, skipped)
         elif indexes and format_of(path) == ".safetensors":
-            strays.append(path.name)
+            unlisted.append(path.name)
         elif format_of(path) in BINARY:
             yield TensorFile(path)
-        elif path.is_dir() or _seems_tensors(path):
-            others.append(path)
-    _note(folder, strays, "which the shard index does not name")
+        elif path.is_dir() or _looks_like_tensors(path):
+            skipped.append(path)
+    _warn_skipped(folder, unlisted, "which the shard index does not name")
     if not indexes:
-        with naming("read", folder):
+        with file_errors("read", folder):
             _check_numbering({path.name for path in paths})
 
 
-def _seems_tensors(path: Path) -> bool:
+def _looks_like_tensors(path: Path) -> bool:
     """That includes such names as `a.npy.gz`, and `a.safetensors.part` of a download."""
-    return format_of(path) in FOREIGN or format_of(path.with_suffix("")) in BINARY
+    return format_of(path) in UNSUPPORTED or format_of(path.with_suffix("")) in BINARY
 
 
 def _check_numbering(names: set[str]) -> None:

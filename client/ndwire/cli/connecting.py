@@ -41,7 +41,7 @@ def _connect(
     return ndwire.connect(address, token=token, tls=uses_tls and files, insecure=insecure)
 
 
-def connects(command: Callable[..., None]) -> Callable[..., None]:
+def with_connection(command: Callable[..., None]) -> Callable[..., None]:
     """Puts those options in place of a command's parameter `connect`."""
     shared = inspect.signature(_connect).parameters
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "connect"]

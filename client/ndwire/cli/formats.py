@@ -15,7 +15,7 @@ from ndwire.errors import Error, InvalidArgument, quote
 ARCHIVES = (".npz", ".safetensors")
 BINARY = (".npy", *ARCHIVES)
 FORMATS = (*BINARY, ".json")
-FOREIGN = (
+UNSUPPORTED = (
     *(".bin", ".ckpt", ".gguf", ".h5", ".hdf5", ".joblib", ".keras", ".mat", ".msgpack", ".onnx"),
     *(".parquet", ".pickle", ".pkl", ".pt", ".pth"),
 )
@@ -109,7 +109,7 @@ def identify(path: Path) -> str | None:
 
 
 @contextmanager
-def naming(verb: str, path: Path) -> Iterator[None]:
+def file_errors(verb: str, path: Path) -> Iterator[None]:
     """Turns a failure to read or write a file into one line that names the file and the cause."""
     try:
         yield

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ndwire.cli.checkpoints import weight_map
-from ndwire.cli.formats import ARCHIVES, FOREIGN, FORMATS, format_of, naming
+from ndwire.cli.formats import ARCHIVES, FORMATS, UNSUPPORTED, file_errors, format_of
 from ndwire.cli.literals import parse_literal, to_input
 from ndwire.cli.readers import Entry, tensors_in
 from ndwire.errors import InvalidArgument, quote, unknown
 from ndwire.wire.tensors import Array
 
-_SUFFIXES = "|".join(map(re.escape, (*ARCHIVES, ".json", *FOREIGN)))
+_SUFFIXES = "|".join(map(re.escape, (*ARCHIVES, ".json", *UNSUPPORTED)))
 
 
 def to_path(text: str) -> Path:
@@ -36,7 +36,7 @@ def is_file(text: str) -> bool:
 
 def read_input(text: str) -> Any:
     path, name = split_file(text)
-    if format_of(path) not in (*FORMATS, *FOREIGN):
+    if format_of(path) not in (*FORMATS, *UNSUPPORTED):
         try:
             return to_input(parse_literal(text))
         except (ValueError, RecursionError) as cause:
@@ -44,7 +44,7 @@ def read_input(text: str) -> Any:
                 raise InvalidArgument(
                     f"{quote(text)} is neither a file ({', '.join(FORMATS)}) nor numbers: {cause}"
                 ) from None
-    with naming("read", path):
+    with file_errors("read", path):
         if path.is_dir():
             raise ValueError("it is a folder; name a file in it, or use `ndwire job submit`")
         if format_of(path) == ".json":
@@ -54,7 +54,7 @@ def read_input(text: str) -> Any:
             if name not in shards:
                 raise ValueError(unknown("tensor", name, shards))
             path = shards[name]
-    with naming("read", path):
+    with file_errors("read", path):
         return read_entry(_pick(tensors_in(path, sparse_parts=name is not None), name))
 
 

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.options import AsJson
 from ndwire.errors import format_size
 from ndwire.ops import CATALOGUE, find_op
@@ -34,7 +34,7 @@ def ops(
         print(f"{op.signature}\n    {op.summary}")
 
 
-@connects
+@with_connection
 def status(connect: Connect, as_json: AsJson = False) -> None:
     """Show a server's version, workers and memory."""
     with connect() as client:

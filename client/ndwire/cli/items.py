@@ -19,8 +19,8 @@ def files_by_key(paths: Sequence[Path]) -> dict[str, TensorFile]:
         name = _absolute(file.path).relative_to(root).as_posix()
         key = os.fsencode(name).decode(errors="backslashreplace")
         # Two arguments, or two indexes, may give one file.
-        if (twin := files.get(key)) and file.names is not None:
-            file = file._replace(names=twin.names and {*twin.names, *file.names})
+        if (duplicate := files.get(key)) and file.names is not None:
+            file = file._replace(names=duplicate.names and {*duplicate.names, *file.names})
         files[key] = file
     return files
 

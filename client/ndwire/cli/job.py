@@ -12,13 +12,13 @@ import typer
 
 import ndwire
 from ndwire.cli import writers
-from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.formats import ARCHIVES, format_of
 from ndwire.cli.inputs import is_file, read_input, split_file
 from ndwire.cli.items import files_by_key, read_items
 from ndwire.cli.literals import read_attribute
 from ndwire.cli.options import AsJson, group, parse_timeout
-from ndwire.cli.tables import local_time, plain, print_json, print_table
+from ndwire.cli.tables import json_default, local_time, print_json, print_table
 from ndwire.errors import InvalidArgument, printable, quote
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import working_dtype
@@ -32,7 +32,7 @@ _LINES = ".jsonl"
 _SHOWN_ELEMENTS = 8
 
 
-def _rows(jobs: Iterable[ndwire.JobInfo]) -> None:
+def _print_jobs(jobs: Iterable[ndwire.JobInfo]) -> None:
     def row(job: ndwire.JobInfo) -> tuple[object, ...]:
         left = timedelta(seconds=round(job.seconds_left)) if job.seconds_left else ""
         done = f"{job.succeeded + job.failed}/{job.items}"
@@ -41,16 +41,16 @@ def _rows(jobs: Iterable[ndwire.JobInfo]) -> None:
     print_table(("id", "state", "done", "failed", "left", "created", "name"), map(row, jobs))
 
 
-def _report(job: ndwire.JobInfo, as_json: bool) -> None:
+def _print_job(job: ndwire.JobInfo, as_json: bool) -> None:
     if as_json:
         print_json(job)
         return
-    _rows([job])
+    _print_jobs([job])
     if job.obstacle:
         print(f"It is held up: {job.obstacle}")
 
 
-def _exit_by(job: ndwire.JobInfo) -> None:
+def _exit_if_failed(job: ndwire.JobInfo) -> None:
     if job.failed or job.state == "cancelled" or job.obstacle:
         raise typer.Exit(1)
 
@@ -78,7 +78,7 @@ def _parse(op: str, arguments: list[str]) -> tuple[list[Path], dict[str, Any], d
 
 
 @app.command()
-@connects
+@with_connection
 def submit(
     connect: Connect,
     op: Annotated[str, typer.Argument(metavar="OP", help="An op from `ndwire ops`.")],
@@ -138,11 +138,11 @@ def submit(
     if as_json:
         print_json(job.info)
     if wait:
-        _exit_by(job.info)
+        _exit_if_failed(job.info)
 
 
 @app.command("list")
-@connects
+@with_connection
 def list_jobs(
     connect: Connect,
     state: Annotated[
@@ -153,21 +153,21 @@ def list_jobs(
     """List the jobs, newest first."""
     with connect() as client:
         jobs = [job.info for job in client.jobs.list(state)]
-    (print_json if as_json else _rows)(jobs)
+    (print_json if as_json else _print_jobs)(jobs)
 
 
 @app.command()
-@connects
+@with_connection
 def status(connect: Connect, job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job's progress."""
     with connect() as client:
         info = client.jobs.get(job_id).info
-    _report(info, as_json)
-    _exit_by(info)
+    _print_job(info, as_json)
+    _exit_if_failed(info)
 
 
 @app.command()
-@connects
+@with_connection
 def wait(
     connect: Connect,
     job_id: JobId,
@@ -184,10 +184,10 @@ def wait(
     """Wait for a job to end, also through a restart of the server."""
     with connect() as client:
         # With no timeout, a wrong address would be waited for for ever.
-        job = client.jobs._unseen(job_id) if timeout else client.jobs.get(job_id)
+        job = client.jobs._reference(job_id) if timeout else client.jobs.get(job_id)
         info = job.wait(timeout).info
-    _report(info, as_json)
-    _exit_by(info)
+    _print_job(info, as_json)
+    _exit_if_failed(info)
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -221,7 +221,7 @@ def _cells(item: ndwire.ItemResult) -> tuple[str, str]:
 
 def _line(item: ndwire.ItemResult) -> str:
     def default(value: Any) -> Any:
-        return writers.to_lists(value) if isinstance(value, np.ndarray) else plain(value)
+        return writers.to_lists(value) if isinstance(value, np.ndarray) else json_default(value)
 
     value = item.value._asdict() if hasattr(item.value, "_asdict") else item.value
     fields = {"index": item.index, "key": item.key, "value": value, "error": item.error}
@@ -238,7 +238,7 @@ def _arrays(items: Iterable[ndwire.ItemResult]) -> Iterator[tuple[str, Array]]:
 
 
 @app.command()
-@connects
+@with_connection
 def results(
     connect: Connect,
     job_id: JobId,
@@ -263,7 +263,7 @@ def results(
                 yield item
 
         if output and format_of(output) == _LINES:
-            with writers.replacing(output) as draft, draft.open("w") as file:
+            with writers.atomic_write(output) as temporary, temporary.open("w") as file:
                 file.writelines(map(_line, items()))
         elif output:
             writers.write_archive(output, _arrays(items()))
@@ -279,15 +279,15 @@ def results(
 
 
 @app.command()
-@connects
+@with_connection
 def cancel(connect: Connect, job_id: JobId, as_json: AsJson = False) -> None:
     """Stop a job, and keep the results that it has."""
     with connect() as client:
-        _report(client.jobs.get(job_id).cancel().info, as_json)
+        _print_job(client.jobs.get(job_id).cancel().info, as_json)
 
 
 @app.command()
-@connects
+@with_connection
 def delete(
     connect: Connect,
     job_id: JobId,

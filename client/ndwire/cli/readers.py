@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ndwire.cli.formats import BINARY, format_of, naming
+from ndwire.cli.formats import BINARY, file_errors, format_of
 from ndwire.errors import InvalidArgument, quote
 from ndwire.ops.dtypes import BFLOAT16, Dtype
 from ndwire.ops.spec import Shape
@@ -50,13 +50,13 @@ class Entry(NamedTuple):
 
     def read(self) -> Array | InvalidArgument:
         """The tensor, or its error if it fails alone. A fault of the whole file is raised."""
-        with naming("read", self.path):
+        with file_errors("read", self.path):
             return self.load()
 
 
 def tensors_in(path: Path, sparse_parts: bool = False) -> list[Entry]:
     """Reads only headers. With `sparse_parts`, a sparse matrix gives the arrays that store it."""
-    with naming("read", path):
+    with file_errors("read", path):
         path.stat()
         match format_of(path):
             case ".npy":
@@ -68,13 +68,13 @@ def tensors_in(path: Path, sparse_parts: bool = False) -> list[Entry]:
         raise ValueError(f"it is no {', '.join(BINARY[:-1])} or {BINARY[-1]} file")
 
 
-def _unsupported(path: Path, name: str | None, shape: Shape | None, why: str) -> Entry:
+def _unreadable_tensor(path: Path, name: str | None, shape: Shape | None, why: str) -> Entry:
     subject = "it" if name is None else quote(name)
     failure = InvalidArgument(f"cannot read {str(path)!r}: {subject} {why}", "BAD_TENSOR")
     return Entry(path, name, None, shape, lambda: failure)
 
 
-def _refused(path: Path, shape: Shape, why: str) -> Entry:
+def _unreadable_file(path: Path, shape: Shape, why: str) -> Entry:
     """A whole file that cannot be read, which matters only if a filter does not leave it out."""
 
     def load() -> Array:
@@ -107,10 +107,10 @@ def _numpy_entry(
     path: Path, name: str | None, dtype: Dtype, shape: Shape, load: Callable[[], Array]
 ) -> Entry:
     if dtype.hasobject:
-        return _unsupported(path, name, shape, _OBJECTS)
+        return _unreadable_tensor(path, name, shape, _OBJECTS)
     if dtype == np.dtype("V2"):
         why = "has a dtype with no name, as when bfloat16 is saved here; use .safetensors"
-        return _unsupported(path, name, shape, why)
+        return _unreadable_tensor(path, name, shape, why)
     return Entry(path, name, dtype, shape, load)
 
 
@@ -119,16 +119,16 @@ def _npy(path: Path) -> Entry:
         try:
             shape, is_fortran, dtype = _header(file)
         except _UnknownDtype as cause:
-            return _unsupported(path, None, None, str(cause))
+            return _unreadable_tensor(path, None, None, str(cause))
         if dtype.hasobject:
-            return _refused(path, shape, f"it {_OBJECTS}")
+            return _unreadable_file(path, shape, f"it {_OBJECTS}")
         start = file.tell()
         end = file.seek(start + math.prod(shape) * dtype.itemsize)
         if end > path.stat().st_size:
-            return _refused(path, shape, _TRUNCATED)
+            return _unreadable_file(path, shape, _TRUNCATED)
         if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
             why = "it holds several arrays, one after another; save them with numpy.savez"
-            return _refused(path, shape, why)
+            return _unreadable_file(path, shape, why)
 
     def load() -> Array:
         return np.ndarray(shape, dtype, _map(path), start, order="F" if is_fortran else "C")
@@ -156,7 +156,7 @@ def _npz(path: Path, sparse_parts: bool) -> list[Entry]:
             "it is a SciPy sparse matrix, and only dense arrays are taken; save "
             "scipy.sparse.load_npz(file).toarray() with numpy.save"
         )
-        return [_refused(path, tuple(_member(archive, "shape.npy").ravel().tolist()), why)]
+        return [_unreadable_file(path, tuple(_member(archive, "shape.npy").ravel().tolist()), why)]
     entries = []
     for name, member in members.items():
         with archive.open(member) as file:
@@ -164,7 +164,7 @@ def _npz(path: Path, sparse_parts: bool) -> list[Entry]:
                 shape, _, dtype = _header(file)
             except ValueError as cause:
                 why = str(cause) if isinstance(cause, _UnknownDtype) else "is no NumPy array"
-                entries.append(_unsupported(path, name, None, why))
+                entries.append(_unreadable_tensor(path, name, None, why))
                 continue
         entries.append(_numpy_entry(path, name, dtype, shape, partial(_member, archive, member)))
     return entries
@@ -205,7 +205,9 @@ def _safetensors(path: Path) -> list[Entry]:
     return [
         Entry(path, name, dtype, shape, partial(load, dtype, shape, start))
         if (dtype := _SAFETENSORS_DTYPES.get(code)) is not None
-        else _unsupported(path, name, shape, f"is {quote(code)[1:-1]}, which is not supported")
+        else _unreadable_tensor(
+            path, name, shape, f"is {quote(code)[1:-1]}, which is not supported"
+        )
         for name, (code, shape, (start, _)) in described.items()
     ]
 

@@ -25,7 +25,7 @@ def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def plain(value: Any) -> Any:
+def json_default(value: Any) -> Any:
     """The `default` of `json.dumps`, for the SDK's records."""
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -35,4 +35,4 @@ def plain(value: Any) -> Any:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=plain))
+    print(json.dumps(value, indent=2, default=json_default))

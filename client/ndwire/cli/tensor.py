@@ -8,7 +8,7 @@ import typer
 import ndwire
 from ndwire.cli import writers
 from ndwire.cli.call import show
-from ndwire.cli.connecting import Connect, connects
+from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.inputs import read_input
 from ndwire.cli.options import AsJson, group
 from ndwire.cli.tables import local_time, print_json, print_table
@@ -19,7 +19,7 @@ app = group("Keep tensors on a server, under names.")
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The tensor's name on the server.")]
 
 
-def _rows(tensors: list[ndwire.TensorInfo]) -> None:
+def _print_tensors(tensors: list[ndwire.TensorInfo]) -> None:
     rows = (
         (
             t.name,
@@ -35,7 +35,7 @@ def _rows(tensors: list[ndwire.TensorInfo]) -> None:
 
 # A negative number is an input, not an option.
 @app.command(context_settings={"ignore_unknown_options": True})
-@connects
+@with_connection
 def put(
     connect: Connect,
     name: Name,
@@ -56,11 +56,11 @@ def put(
     if as_json:
         print_json(info)
     else:
-        _rows([info])
+        _print_tensors([info])
 
 
 @app.command()
-@connects
+@with_connection
 def get(
     connect: Connect,
     name: Name,
@@ -82,7 +82,7 @@ def get(
 
 
 @app.command("list")
-@connects
+@with_connection
 def list_tensors(
     connect: Connect,
     prefix: Annotated[
@@ -92,11 +92,11 @@ def list_tensors(
 ) -> None:
     """List the tensors, by name."""
     with connect() as client:
-        (print_json if as_json else _rows)(client.tensors.list(prefix))
+        (print_json if as_json else _print_tensors)(client.tensors.list(prefix))
 
 
 @app.command()
-@connects
+@with_connection
 def delete(
     connect: Connect,
     name: Name,

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 import safetensors.numpy
 
-from ndwire.cli.formats import ARCHIVES, FORMATS, format_of, naming
+from ndwire.cli.formats import ARCHIVES, FORMATS, file_errors, format_of
 from ndwire.errors import quote
 from ndwire.ops.dtypes import BFLOAT16, kind
 from ndwire.wire.tensors import Array
@@ -30,15 +30,15 @@ def to_lists(array: Array) -> Any:
     if kind(array.dtype) != "f":
         return array.tolist()
     doubles = array.astype(np.float64)
-    odd = ~np.isfinite(doubles)
+    non_finite = ~np.isfinite(doubles)
     values = doubles.astype(object)
-    values[odd] = doubles[odd].astype(str)
+    values[non_finite] = doubles[non_finite].astype(str)
     return values.tolist()
 
 
 def check_destination(path: Path, count: int) -> None:
     """Refuses, before any work is done, what `write_file` is sure to."""
-    with naming("write", path):
+    with file_errors("write", path):
         if format_of(path) not in FORMATS:
             raise ValueError(f"its name must end in one of {', '.join(FORMATS)}")
         if format_of(path) == ".npy" and count > 1:
@@ -48,12 +48,12 @@ def check_destination(path: Path, count: int) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Gives a draft to write, which then replaces the file whole, or not at all."""
-    with naming("write", path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, f"draft{format_of(path)}")
-        yield draft
-        draft.replace(path)
+    with file_errors("write", path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        temporary = Path(folder, f"draft{format_of(path)}")
+        yield temporary
+        temporary.replace(path)
 
 
 def _write_npy(file: IO[bytes], array: Array, form: str) -> None:
@@ -73,12 +73,12 @@ def _distinct(arrays: Iterable[tuple[str, Array]]) -> Iterator[tuple[str, Array]
 
 def write_archive(path: Path, arrays: Iterable[tuple[str, Array]]) -> None:
     """A .npz is written an array at a time, but a .safetensors file has to be whole in memory."""
-    with replacing(path) as draft:
+    with atomic_write(path) as temporary:
         if format_of(path) == ".safetensors":
             # Its own `save_file` ignores the umask.
-            draft.write_bytes(safetensors.numpy.save(dict(_distinct(arrays))))
+            temporary.write_bytes(safetensors.numpy.save(dict(_distinct(arrays))))
             return
-        with zipfile.ZipFile(draft, "w") as archive:
+        with zipfile.ZipFile(temporary, "w") as archive:
             for name, array in _distinct(arrays):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     _write_npy(member, array, ".npz")
@@ -88,7 +88,7 @@ def write_file(path: Path, arrays: Mapping[str, Array]) -> None:
     if format_of(path) in ARCHIVES:
         write_archive(path, arrays.items())
         return
-    with replacing(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         if format_of(path) == ".npy":
             _write_npy(file, next(iter(arrays.values())), ".npy")
         else:

@@ -12,7 +12,7 @@ from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 
 # From this size, malloc maps fresh pages for each array.
-_SMALLEST = 128 << 10
+_MIN_POOLED_BYTES = 128 << 10
 
 
 class BufferPool:
@@ -22,20 +22,20 @@ class BufferPool:
         self.capacity = capacity
         self._spare: deque[Array] = deque()
         self._spare_bytes = 0
-        self._fewest_bytes = 0
+        self._low_water_bytes = 0
         # Reentrant, because the garbage collector may return a block in the middle of anything.
         self._lock = threading.RLock()
 
     def empty(self, shape: Shape, dtype: Dtype) -> Array:
         """Like `np.empty`. The memory comes back when the array and all its views are gone."""
         size = math.prod(shape) * dtype.itemsize
-        if size < _SMALLEST:
+        if size < _MIN_POOLED_BYTES:
             return np.empty(shape, dtype)
-        block = self._take(size)
+        block = self._acquire(size)
         # The memoryview stops NumPy from making `block` the base of later views, so each of them
         # keeps `loan` alive.
         loan = np.frombuffer(block.data, dtype)
-        weakref.finalize(loan, self._keep, block).atexit = False
+        weakref.finalize(loan, self._recycle, block).atexit = False
         return loan.reshape(shape)
 
     def trim(self, most: int = 0) -> None:
@@ -50,10 +50,10 @@ class BufferPool:
     def trim_unused(self) -> None:
         """Gives back as much as has stayed spare since the last time that this was called."""
         with self._lock:
-            self.trim(self._spare_bytes - min(self._fewest_bytes, self._spare_bytes))
-            self._fewest_bytes = self._spare_bytes
+            self.trim(self._spare_bytes - min(self._low_water_bytes, self._spare_bytes))
+            self._low_water_bytes = self._spare_bytes
 
-    def _take(self, size: int) -> Array:
+    def _acquire(self, size: int) -> Array:
         with self._lock:
             for _ in range(len(self._spare)):
                 if not self._spare:
@@ -61,14 +61,14 @@ class BufferPool:
                 block = self._spare.pop()
                 if len(block) == size:
                     self._spare_bytes -= size
-                    self._fewest_bytes = min(self._fewest_bytes, self._spare_bytes)
+                    self._low_water_bytes = min(self._low_water_bytes, self._spare_bytes)
                     return block
                 self._spare.appendleft(block)
             # Spare blocks make way for a new one, so that keeping them never raises the peak.
             self.trim(self._spare_bytes - size)
         return np.empty(size, np.uint8)
 
-    def _keep(self, block: Array) -> None:
+    def _recycle(self, block: Array) -> None:
         with self._lock:
             if len(block) <= self.capacity:
                 self._spare.append(block)

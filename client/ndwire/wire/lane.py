@@ -39,18 +39,18 @@ class Lane:
     def __init__(self, pipe: Pipe, segment: Segment | None = None) -> None:
         self.pipe = pipe
         self.segment = segment
-        self._ahead = b""
+        self._buffered = b""
 
     def read(self, size: int) -> bytes:
         """Reads exactly that many bytes."""
-        data = self._ahead if self._ahead or not size else self.pipe.read(size)
+        data = self._buffered if self._buffered or not size else self.pipe.read(size)
         if len(data) < size:
             parts, missing = [data], size - len(data)
             while missing > 0:
                 parts.append(more := self.pipe.read(missing))
                 missing -= len(more)
             data = b"".join(parts)
-        self._ahead = data[size:]
+        self._buffered = data[size:]
         return data[:size]
 
     def skip(self, size: int) -> None:
@@ -71,12 +71,12 @@ class Lane:
 
     def has_message(self, seconds: float) -> bool:
         """Whether `receive` would give a message at once, after at most that long a wait."""
-        if not self._ahead and self.pipe.is_readable(seconds):
-            self._ahead = self.pipe.read(1)
-        if len(self._ahead) < _HEADER.size:
+        if not self._buffered and self.pipe.is_readable(seconds):
+            self._buffered = self.pipe.read(1)
+        if len(self._buffered) < _HEADER.size:
             return False
-        kind, _, size, _ = _HEADER.unpack_from(self._ahead)
-        return bool(kind == MESSAGE and len(self._ahead) >= _HEADER.size + size)
+        kind, _, size, _ = _HEADER.unpack_from(self._buffered)
+        return bool(kind == MESSAGE and len(self._buffered) >= _HEADER.size + size)
 
     def send_elements(self, array: Array) -> Iterator[int]:
         """Yields the size of each piece, once it has gone."""
@@ -119,7 +119,7 @@ class Lane:
             self.segment = None
 
     def _fill(self, view: memoryview) -> None:
-        filled = min(len(self._ahead), len(view))
+        filled = min(len(self._buffered), len(view))
         view[:filled] = self.read(filled)
         while filled < len(view):
             filled += self.pipe.read_into(view[filled:])

@@ -15,7 +15,7 @@ from ndwire.errors import Error
 
 Bytes: TypeAlias = bytes | memoryview
 
-_AHEAD_BYTES = 1 << 16
+_READ_AHEAD_BYTES = 1 << 16
 _LONGEST_IDLE_SECONDS = 32767
 # TLS encrypts and decrypts this much at a time, which stays in a core's cache.
 _TLS_BYTES = 1 << 18
@@ -33,11 +33,11 @@ class Pipe(ABC):
         self.has_ended = False
         self.failure: Error | None = None
         """Why it ended, if that is known."""
-        self._until = math.inf
+        self._deadline = math.inf
 
-    def allow(self, seconds: float) -> None:
+    def set_deadline(self, seconds: float) -> None:
         """Makes any wait raise `Broken` once this many seconds have passed."""
-        self._until = time.monotonic() + seconds
+        self._deadline = time.monotonic() + seconds
 
     def end(self, failure: Error | None = None) -> None:
         """Wakes both ends. It takes no lock, so a finalizer or a signal handler may call it."""
@@ -100,10 +100,10 @@ class SocketPipe(Pipe):
             ):
                 self.socket.setsockopt(socket.IPPROTO_TCP, option, value)
 
-    def allow(self, seconds: float) -> None:
-        if seconds == math.inf != self._until:
+    def set_deadline(self, seconds: float) -> None:
+        if seconds == math.inf != self._deadline:
             self.socket.setblocking(True)
-        self._until = time.monotonic() + seconds
+        self._deadline = time.monotonic() + seconds
 
     def end(self, failure: Error | None = None) -> None:
         super().end(failure)
@@ -112,8 +112,8 @@ class SocketPipe(Pipe):
 
     def write(self, data: Bytes) -> None:
         try:
-            if self._until != math.inf:
-                self._set_timeout()
+            if self._deadline != math.inf:
+                self._apply_deadline()
             self.socket.sendall(data, socket.MSG_NOSIGNAL)
         except OSError as cause:
             raise self._broken(cause) from None
@@ -128,11 +128,11 @@ class SocketPipe(Pipe):
 
     def read(self, wanted: int) -> bytes:
         try:
-            if self._until != math.inf:
-                self._set_timeout()
+            if self._deadline != math.inf:
+                self._apply_deadline()
             # A short frame then takes one system call, and not one for each of its parts.
-            if wanted < _AHEAD_BYTES:
-                data = self.socket.recv(_AHEAD_BYTES)
+            if wanted < _READ_AHEAD_BYTES:
+                data = self.socket.recv(_READ_AHEAD_BYTES)
             else:
                 data = self.socket.recv(wanted, socket.MSG_WAITALL)
         except OSError as cause:
@@ -149,8 +149,8 @@ class SocketPipe(Pipe):
 
     def _receive_into(self, view: memoryview, flags: int) -> int:
         try:
-            if self._until != math.inf:
-                self._set_timeout()
+            if self._deadline != math.inf:
+                self._apply_deadline()
             count = self.socket.recv_into(view, 0, flags)
         except OSError as cause:
             raise self._broken(cause) from None
@@ -160,10 +160,10 @@ class SocketPipe(Pipe):
 
     def _broken(self, cause: OSError) -> Exception:
         """A signal's handler may raise a `TimeoutError` of its own, which is not the pipe's."""
-        return Broken() if cause.errno or time.monotonic() >= self._until else cause
+        return Broken() if cause.errno or time.monotonic() >= self._deadline else cause
 
-    def _set_timeout(self) -> None:
-        if (left := self._until - time.monotonic()) <= 0:
+    def _apply_deadline(self) -> None:
+        if (left := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError
         self.socket.settimeout(left)
 
@@ -183,7 +183,7 @@ class TlsPipe(SocketPipe):
         self._buffer = memoryview(bytearray(_TLS_BYTES))
         self._lock = threading.Lock()
 
-    def shake_hands(self) -> bytes:
+    def handshake(self) -> bytes:
         """Returns the other end's certificate in DER, or nothing if it presented none."""
         while True:
             try:

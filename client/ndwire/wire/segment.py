@@ -47,8 +47,8 @@ class Segment:
         self._memory = mmap.mmap(descriptor, SLOTS * SLOT_BYTES)
         self._slots = np.frombuffer(self._memory, np.uint8).reshape(SLOTS, SLOT_BYTES)
 
-    def slot(self, turn: int) -> Array:
-        slot: Array = self._slots[turn % SLOTS]
+    def slot(self, index: int) -> Array:
+        slot: Array = self._slots[index % SLOTS]
         return slot
 
     def release(self) -> None:

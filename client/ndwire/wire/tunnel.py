@@ -46,37 +46,37 @@ def _padded_varint(n: int) -> int:
 class Tunnel(Pipe):
     """One end of a tunnel. A subclass supplies the streams, and a thread that reads each."""
 
-    def __init__(self, tick_seconds: float = math.inf) -> None:
+    def __init__(self, heartbeat_seconds: float = math.inf) -> None:
         super().__init__()
         self.received = 0
-        self._tick_seconds = tick_seconds
+        self._heartbeat_seconds = heartbeat_seconds
         self._arrived: SimpleQueue[Bytes | None] = SimpleQueue()
         self._unread: Bytes = b""
         self._consumed = self._reported = 0
         self._written = self._acknowledged = 0
-        self._kept: deque[tuple[int, Bytes]] = deque()
+        self._unacknowledged: deque[tuple[int, Bytes]] = deque()
         """The pieces that may have to go again, each after the offset of its end."""
         self._window_moved: SimpleQueue[None] = SimpleQueue()
-        self._sending = threading.RLock()
+        self._send_lock = threading.RLock()
 
     @abstractmethod
     def _send(self, data: Bytes) -> None:
-        """Sends `self._message(data)`, if there is a stream. `_sending` is held."""
+        """Sends `self._message(data)`, if there is a stream. `_send_lock` is held."""
 
-    def _tick(self) -> None:
-        """Is called after each `tick_seconds` for which a thread has waited."""
+    def _heartbeat(self) -> None:
+        """Is called after each `heartbeat_seconds` for which a thread has waited."""
         return
 
     def end(self, failure: Error | None = None) -> None:
         super().end(failure)
-        self._kept.clear()
+        self._unacknowledged.clear()
         self._arrived.put(None)
         self._window_moved.put(None)
 
     def acknowledge(self) -> None:
         if self._reported != self._consumed:
             self._reported = self._consumed
-            with self._sending:
+            with self._send_lock:
                 self._send(b"")
 
     def write(self, data: Bytes) -> None:
@@ -88,9 +88,9 @@ class Tunnel(Pipe):
             self._wait(self._window_moved)
         if self.has_ended:
             raise Broken
-        with self._sending:
+        with self._send_lock:
             self._written += len(data)
-            self._kept.append((self._written, data))
+            self._unacknowledged.append((self._written, data))
             self._send(data)
 
     def write_some(self, data: bytes) -> bytes:
@@ -129,14 +129,14 @@ class Tunnel(Pipe):
         return piece
 
     def _wait(self, queue: SimpleQueue[Item]) -> Item:
-        while (left := self._until - time.monotonic()) > 0:
-            seconds = min(left, self._tick_seconds)
+        while (left := self._deadline - time.monotonic()) > 0:
+            seconds = min(left, self._heartbeat_seconds)
             try:
                 return queue.get(timeout=None if seconds == math.inf else seconds)
             except Empty:
                 pass
             if seconds < left:
-                self._tick()
+                self._heartbeat()
         raise Broken
 
     def _message(self, data: Bytes) -> bytes:
@@ -145,21 +145,21 @@ class Tunnel(Pipe):
 
     def _accept(self, message: bytes, kind: type[Message]) -> bool:
         """Takes one of the other end's messages. Returns False if it closes the tunnel."""
-        size, goes_on, data = len(message) - HEADER_BYTES, True, None
+        size, is_open, data = len(message) - HEADER_BYTES, True, None
         if size >= 0:
             tag, consumed, data_tag, length = _HEADER.unpack_from(message)
             if (tag, data_tag, length) == (_CONSUMED_TAG, _DATA_TAG, _padded_varint(size)):
                 data = (message if size < _VIEW_BYTES else memoryview(message))[HEADER_BYTES:]
         if data is None:
             parsed = kind.FromString(message)
-            consumed, data, goes_on = parsed.consumed, parsed.data, not parsed.close
+            consumed, data, is_open = parsed.consumed, parsed.data, not parsed.close
         if data:
             self.received += len(data)
             if self.received - self._consumed > WINDOW_BYTES or self._arrived.qsize() > _MAX_PIECES:
                 raise error("BAD_MESSAGE", "more was sent than the tunnel has room for")
             self._arrived.put(data)
         self._release(consumed)
-        return goes_on
+        return is_open
 
     def _release(self, consumed: int) -> None:
         if consumed > self._acknowledged:
@@ -167,8 +167,8 @@ class Tunnel(Pipe):
                 raise error("BAD_MESSAGE", "more bytes were consumed than were sent")
             self._acknowledged = consumed
             try:
-                while self._kept and self._kept[0][0] <= consumed:
-                    self._kept.popleft()
+                while self._unacknowledged and self._unacknowledged[0][0] <= consumed:
+                    self._unacknowledged.popleft()
             except IndexError:
                 # Another thread has just ended the tunnel.
                 return
@@ -176,9 +176,9 @@ class Tunnel(Pipe):
                 self._window_moved.put(None)
 
     def _resend(self, received: int) -> None:
-        """Sends what comes after that offset again, on a new stream. `_sending` is held."""
+        """Sends what comes after that offset again, on a new stream. `_send_lock` is held."""
         if not self._acknowledged <= received <= self._written:
             raise error("BAD_MESSAGE", f"the tunnel cannot go on from byte {received}")
-        for end, piece in self._kept.copy():
+        for end, piece in self._unacknowledged.copy():
             if end > received:
                 self._send(memoryview(piece)[max(len(piece) - (end - received), 0) :])

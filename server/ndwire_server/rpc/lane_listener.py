@@ -127,17 +127,17 @@ class LaneListener:
 
     def _greet(self, pipe: SocketPipe) -> None:
         lane, offer = Lane(pipe), None
-        pipe.allow(OFFER_SECONDS)
+        pipe.set_deadline(OFFER_SECONDS)
         with suppress(Broken):
             if isinstance(pipe, TlsPipe):
-                pipe.shake_hands()
+                pipe.handshake()
             offer = self._offers.pop(lane.read(PROOF_BYTES), None)
         with self._lock:
             self._strangers.pop(pipe, None)
         with suppress(Broken, OSError):
             if offer:
                 self._answer(lane, pipe, proof(offer.message.secret, "server"))
-                pipe.allow(float("inf"))
+                pipe.set_deadline(float("inf"))
                 offer.lanes.put(lane)
                 return
         pipe.end()

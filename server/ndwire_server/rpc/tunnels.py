@@ -80,7 +80,7 @@ class _ServerTunnel(Tunnel, Endable):
         finally:
             self.cut()
             dispatcher.limits["tunnels"].leave(self)
-            with self._sending:
+            with self._send_lock:
                 if stream := self._writer:
                     self._close_stream(stream)
 
@@ -112,7 +112,7 @@ class _ServerTunnel(Tunnel, Endable):
             self._detach(stream)
 
     def _attach(self, stream: GrpcContext, first: TunnelRequest, opened: TunnelOpened) -> None:
-        with self._sending:
+        with self._send_lock:
             if self._reader is not stream:
                 raise Broken
             self._release(first.consumed)
@@ -128,7 +128,7 @@ class _ServerTunnel(Tunnel, Endable):
         with self._lock:
             if self._reader is stream:
                 self._reader, self._detached_at = None, time.monotonic()
-        with self._sending:
+        with self._send_lock:
             if self._writer is stream and self.has_ended:
                 self._close_stream(stream)
             elif self._writer is stream:
@@ -144,11 +144,11 @@ class _ServerTunnel(Tunnel, Endable):
     def _show_life(self) -> None:
         is_due = time.monotonic() > self._sent_at + self._heartbeat_seconds / 2
         # If another thread is sending, that is a sign of life already.
-        if is_due and self._sending.acquire(blocking=False):
+        if is_due and self._send_lock.acquire(blocking=False):
             try:
                 self._send(b"")
             finally:
-                self._sending.release()
+                self._send_lock.release()
 
     def _send(self, data: Bytes) -> None:
         if stream := self._writer:

@@ -16,26 +16,24 @@ OUTPUT = object()
 """Stands for the next output, in a tree that is described."""
 
 
-def describe(tree: Any) -> str:
-    return json.dumps(_describe(tree, count()))
+def encode(tree: Any) -> str:
+    return json.dumps(_encode(tree, count()))
 
 
-def _plain(value: Any) -> Any:
+def _check_json(value: Any) -> Any:
     if not isinstance(value, str | int | float | None):
         raise invalid(f"a job's results and their keys cannot hold {quote(value)}")
     return value
 
 
-def _describe(tree: Any, outputs: Iterator[int]) -> dict[str, Any]:
+def _encode(tree: Any, outputs: Iterator[int]) -> dict[str, Any]:
     if tree is OUTPUT:
         return {"output": next(outputs)}
     if not isinstance(tree, dict | list | tuple):
-        return {"value": _plain(tree)}
-    parts = [
-        _describe(each, outputs) for each in (tree.values() if isinstance(tree, dict) else tree)
-    ]
+        return {"value": _check_json(tree)}
+    parts = [_encode(each, outputs) for each in (tree.values() if isinstance(tree, dict) else tree)]
     if isinstance(tree, dict):
-        return {"dict": parts, "keys": [*map(_plain, tree)]}
+        return {"dict": parts, "keys": [*map(_check_json, tree)]}
     return (
         {"list": parts}
         if isinstance(tree, list)
@@ -43,10 +41,10 @@ def _describe(tree: Any, outputs: Iterator[int]) -> dict[str, Any]:
     )
 
 
-def assembler(layout: str, names: Sequence[str]) -> Assemble:
+def assembler(encoded: str, names: Sequence[str]) -> Assemble:
     """With a layout that is not the SDK's, several outputs come as a dict."""
     try:
-        return _assembler(json.loads(layout))
+        return _assembler(json.loads(encoded))
     except (ValueError, TypeError, KeyError):
         return (
             itemgetter(0)

@@ -13,7 +13,7 @@ from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import InvalidArgument
 
 
-class Link:
+class Connection:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.transfers = Transfers(self.transport)
@@ -21,7 +21,7 @@ class Link:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Link, (self.transport,)
+        return Connection, (self.transport,)
 
     def session(self, deadline: Deadline) -> Session:
         """The session for new arrays. One is opened at first, and again if it has been lost."""
@@ -40,29 +40,29 @@ class Link:
         self.transfers.close()
 
 
-ENTERED: ContextVar[tuple[Link, ...]] = ContextVar("ndwire.entered", default=())
+_DEFAULTS: ContextVar[tuple[Connection, ...]] = ContextVar("ndwire.entered", default=())
 """The clients whose `with` blocks this thread or task is in, innermost last."""
 
 
-def enter(link: Link) -> None:
-    ENTERED.set((*ENTERED.get(), link))
+def push_default(connection: Connection) -> None:
+    _DEFAULTS.set((*_DEFAULTS.get(), connection))
 
 
-def leave(link: Link) -> None:
-    ENTERED.set(tuple(each for each in ENTERED.get() if each is not link))
+def pop_default(connection: Connection) -> None:
+    _DEFAULTS.set(tuple(each for each in _DEFAULTS.get() if each is not connection))
 
 
 @cache
-def _link_to(address: str, pid: int) -> Link:
+def _connection_to(address: str, pid: int) -> Connection:
     """A forked child gets its own."""
-    return Link(Transport(address, DEFAULT_TIMEOUT, True, credentials(address)))
+    return Connection(Transport(address, DEFAULT_TIMEOUT, True, credentials(address)))
 
 
-def ambient() -> Link:
-    if entered := ENTERED.get():
+def default_connection() -> Connection:
+    if entered := _DEFAULTS.get():
         return entered[-1]
     if address := os.environ.get("NDWIRE_ADDRESS"):
-        return _link_to(address, os.getpid())
+        return _connection_to(address, os.getpid())
     raise InvalidArgument(
         "there is no client to run this on: pass a remote array, "
         "use `with ndwire.connect(...)`, or set NDWIRE_ADDRESS"

@@ -22,7 +22,7 @@ from ndwire.wire.chunks import CHUNK_BYTES, pieces
 from ndwire.wire.tensors import Array, little_endian
 
 # A part may follow from those before it, so the first that differs is the cause.
-_CAUSES = {
+_MISMATCHES = {
     "device": "another device",
     "op": "another op or function",
     "attrs": "other attrs",
@@ -32,83 +32,83 @@ _CAUSES = {
     "items": "other data in its first {items} items",
     "function": "another body of the function, or other values that it closes over",
 }
-SETTINGS = ("device", "op", "attrs", "outputs", "shared")
+SETTING_PARTS = ("device", "op", "attrs", "outputs", "shared")
 """The parts that are known before any item is read."""
-EVERYTHING = tuple(_CAUSES)
+ALL_PARTS = tuple(_MISMATCHES)
 
 # The repr of any other type may hold an address, which differs in another process.
 _PLAIN = str | bytes | int | float | complex | np.generic | np.dtype | Enum | PurePath | None
 
 
-class Bookmark:
-    """The server keeps its text with each batch. Without `is_used`, nothing is digested."""
+class Fingerprint:
+    """The server keeps its text with each batch. Without `is_enabled`, nothing is digested."""
 
-    def __init__(self, is_used: bool) -> None:
-        self.is_used = is_used
+    def __init__(self, is_enabled: bool) -> None:
+        self.is_enabled = is_enabled
         self.suffix = f" {secrets.token_hex(6)}"
         """Ends the names of the job's arguments. A name keeps the first value that it is given."""
         self.stored: dict[Value, str] = {}
         """Shared tensors that count by their names, since the job keeps the values they had."""
-        self._digests = {part: hashlib.sha256() for part in _CAUSES}
+        self._digests = {part: hashlib.sha256() for part in _MISMATCHES}
         self._job = job_pb2.Job()
-        self._earlier: dict[str, str] = {}
+        self._previous: dict[str, str] = {}
 
-    def text(self, parts: Iterable[str] = EVERYTHING) -> str:
+    def encode(self, parts: Iterable[str] = ALL_PARTS) -> str:
         digests = {part: self._digests[part].hexdigest() for part in parts}
-        return json.dumps(digests | {"suffix": self.suffix}) if self.is_used else ""
+        return json.dumps(digests | {"suffix": self.suffix}) if self.is_enabled else ""
 
     def resume(self, job: job_pb2.Job, text: str) -> None:
         """Takes the text that an earlier submission left, for `check` to compare with."""
         self._job = job
         try:
-            self._earlier = dict(json.loads(text))
+            self._previous = dict(json.loads(text))
         except (ValueError, TypeError):
             # Version 0.1 of the SDK leaves that one digest alone.
-            self._earlier = {"keys": text} if job.items else {}
+            self._previous = {"keys": text} if job.items else {}
         if job.items:
-            self.suffix = self._earlier.get("suffix", "")
+            self.suffix = self._previous.get("suffix", "")
 
     def has(self, part: str) -> bool:
         """Whether the earlier submission left a digest of the part."""
-        return part in self._earlier
+        return part in self._previous
 
     def check(self, parts: Iterable[str]) -> None:
         for part in filter(self.has, parts):
-            if self._earlier[part] != self._digests[part].hexdigest():
+            if self._previous[part] != self._digests[part].hexdigest():
                 raise invalid(
                     f"job {self._job.id} has this request_id, but was begun with "
-                    f"{_CAUSES[part].format(items=self._job.items)}. Submit it as it was, or "
+                    f"{_MISMATCHES[part].format(items=self._job.items)}. Submit it as it was, or "
                     "delete it. A job with another op or other keys or inputs needs another id"
                 )
 
-    def note(self, part: str, data: str | bytes) -> None:
-        if self.is_used:
+    def add(self, part: str, data: str | bytes) -> None:
+        if self.is_enabled:
             encoded = data.encode(errors="backslashreplace") if isinstance(data, str) else data
             self._digests[part].update(encoded)
 
-    def note_settings(self, part: str, settings: Mapping[str, Any]) -> None:
+    def add_settings(self, part: str, settings: Mapping[str, Any]) -> None:
         """Numbers, text and records count by value. Arrays and other objects only by place."""
-        if self.is_used:
+        if self.is_enabled:
             # A record that holds itself is left to the digest of the function.
             with suppress(RecursionError):
-                self.note(part, repr(_plain(dict(sorted(settings.items())))))
+                self.add(part, repr(_plain(dict(sorted(settings.items())))))
 
-    def note_item(self, key: str, inputs: Iterable[Operand | Value | Array]) -> None:
+    def add_item(self, key: str, inputs: Iterable[Operand | Value | Array]) -> None:
         self._digests["keys"].update(key.encode() + b"\xff")
         for value in inputs:
-            self.note_tensor("items", value)
+            self.add_tensor("items", value)
         self._digests["items"].update(b";")
 
-    def note_tensor(self, part: str, value: Operand | Value | Array) -> None:
+    def add_tensor(self, part: str, value: Operand | Value | Array) -> None:
         """A remote array is downloaded for it."""
-        if not self.is_used:
+        if not self.is_enabled:
             return
         if isinstance(value, Operand):
-            self.note(part, "weak" * value.spec.weak)
+            self.add(part, "weak" * value.spec.weak)
             value = value.array
         elif isinstance(value, Value):
             if value in self.stored:
-                self.note(part, repr((self.stored[value], str(value.spec))))
+                self.add(part, repr((self.stored[value], str(value.spec))))
                 return
             (value,) = recording.read([value], Deadline())
         digest = self._digests[part]
@@ -133,10 +133,10 @@ def _plain(tree: Any) -> Any:
     return tree if isinstance(tree, _PLAIN) else ...
 
 
-def nesting(tree: Any) -> Any:
+def legacy_structure(tree: Any) -> Any:
     """A tree's containers, as version 0.1 digests them with the keys. It must never change."""
     if isinstance(tree, dict):
-        return type(tree), tuple(tree), tuple(map(nesting, tree.values()))
+        return type(tree), tuple(tree), tuple(map(legacy_structure, tree.values()))
     if isinstance(tree, list | tuple):
-        return type(tree), None, tuple(map(nesting, tree))
+        return type(tree), None, tuple(map(legacy_structure, tree))
     return None

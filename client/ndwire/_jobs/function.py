@@ -7,11 +7,11 @@ from typing import Any
 
 from ndwire._arguments import Operand, name_list, to_operand
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.link import Link
+from ndwire._arrays.connection import Connection
 from ndwire._arrays.values import Scalar, Source, Value
 from ndwire._deadline import Deadline
-from ndwire._jobs import layout
-from ndwire._jobs.bookmark import Bookmark, nesting
+from ndwire._jobs import output_tree
+from ndwire._jobs.fingerprint import Fingerprint, legacy_structure
 from ndwire._outputs import named_outputs
 from ndwire._request_operands import sendable
 from ndwire._transforms.signatures import is_run_time
@@ -25,14 +25,14 @@ from ndwire.v1 import job_pb2
 from ndwire.wire.attributes import write_attribute
 
 
-class Task(ABC):
+class JobFunction(ABC):
     """`graphs` and `shared` hold what is new, until it is taken to be sent.
 
     Whatever decides the results is noted in the bookmark.
     """
 
-    def __init__(self, bookmark: Bookmark) -> None:
-        self._bookmark = bookmark
+    def __init__(self, fingerprint: Fingerprint) -> None:
+        self._fingerprint = fingerprint
         self._failures: dict[Hashable, Error] = {}
         self.graphs: dict[str, job_pb2.JobGraph] = {}
         self.shared: dict[str, Operand | Value] = {}
@@ -47,7 +47,7 @@ class Task(ABC):
             if key in self._failures:
                 raise within("", self._failures[key])
             try:
-                graph = self._make(specs)
+                graph = self._make_graph(specs)
             except InvalidArgument as cause:
                 self._failures[key] = within("", cause)
                 raise
@@ -59,15 +59,15 @@ class Task(ABC):
 
     def _share_argument(self, place: object, value: Operand | Value) -> str:
         """Its name is the same each time, so a resumed job keeps the value that it began with."""
-        self._bookmark.note("shared", str(place))
-        self._bookmark.note_tensor("shared", value)
-        self.shared[name := f"argument {place}{self._bookmark.suffix}"] = value
+        self._fingerprint.add("shared", str(place))
+        self._fingerprint.add_tensor("shared", value)
+        self.shared[name := f"argument {place}{self._fingerprint.suffix}"] = value
         return name
 
     def _share(self, key: Hashable, value: Callable[[], Operand | Value]) -> str:
         if key not in self._names:
             made = value()
-            self._bookmark.note_tensor("function", made)
+            self._fingerprint.add_tensor("function", made)
             self.shared[self._name(key)] = made
         return self._names[key]
 
@@ -75,10 +75,10 @@ class Task(ABC):
     def _signature(self, specs: Sequence[Spec]) -> Hashable: ...
 
     @abstractmethod
-    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph: ...
+    def _make_graph(self, specs: Sequence[Spec]) -> job_pb2.JobGraph: ...
 
 
-class OpTask(Task):
+class OpFunction(JobFunction):
     """An item's inputs go, in order, to those of the op that are not shared."""
 
     def __init__(
@@ -87,9 +87,9 @@ class OpTask(Task):
         attrs: Mapping[str, object],
         outputs: str | Sequence[str] | None,
         shared: Mapping[str, Any],
-        bookmark: Bookmark,
+        fingerprint: Fingerprint,
     ) -> None:
-        super().__init__(bookmark)
+        super().__init__(fingerprint)
         op = self._op = find_op(name)
         try:
             op.with_defaults(attrs)
@@ -99,8 +99,8 @@ class OpTask(Task):
         self._outputs = op.output_names if outputs is None else name_list(outputs, "outputs")
         check_names(op, "output", self._outputs, op.output_names)
         is_bare = isinstance(outputs, str) or (outputs is None and len(self._outputs) == 1)
-        marks = named_outputs(self._outputs, (layout.OUTPUT,) * len(self._outputs))
-        self._layout = layout.describe(layout.OUTPUT if is_bare else marks)
+        markers = named_outputs(self._outputs, (output_tree.OUTPUT,) * len(self._outputs))
+        self._output_tree = output_tree.encode(output_tree.OUTPUT if is_bare else markers)
         if not op.is_variadic:
             check_names(op, "input", list(shared), op.input_names)
         self._shared = {
@@ -108,17 +108,18 @@ class OpTask(Task):
             for port, x in sorted(shared.items())
             if x is not None
         }
-        bookmark.note("op", name)
-        bookmark.note_settings("attrs", self._attrs)
-        bookmark.note("outputs", repr((self._outputs, is_bare)))
-        bookmark.note(
-            "keys", repr((name, sorted(self._attrs.items()), self._layout, sorted(self._shared)))
+        fingerprint.add("op", name)
+        fingerprint.add_settings("attrs", self._attrs)
+        fingerprint.add("outputs", repr((self._outputs, is_bare)))
+        fingerprint.add(
+            "keys",
+            repr((name, sorted(self._attrs.items()), self._output_tree, sorted(self._shared))),
         )
 
     def _signature(self, specs: Sequence[Spec]) -> Hashable:
         return len(specs)
 
-    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
+    def _make_graph(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
         op = self._op.taking(len(specs) + len(self._shared))
         check_names(op, "input", list(self._shared), op.input_names)
         free = [port for port in op.input_names if port not in self._shared]
@@ -132,7 +133,7 @@ class OpTask(Task):
             item_inputs=[own[port] for port in free[: len(specs)]],
             shared_inputs={own[port]: name for port, name in self._shared.items()},
             outputs=self._outputs,
-            layout=self._layout,
+            layout=self._output_tree,
         )
         inputs = [own.get(port, "") for port in op.input_names]
         node = graph.graph.nodes.add(op=op.name, inputs=inputs, outputs=op.output_names)
@@ -141,7 +142,7 @@ class OpTask(Task):
         return graph
 
 
-class ProgramTask(Task):
+class PythonFunction(JobFunction):
     """`f(*item, **shared, **attrs)`, traced for each form of item."""
 
     def __init__(
@@ -149,29 +150,29 @@ class ProgramTask(Task):
         f: Callable[..., Any],
         attrs: Mapping[str, Any],
         shared: Mapping[str, Any],
-        link: Link,
-        bookmark: Bookmark,
+        connection: Connection,
+        fingerprint: Fingerprint,
     ) -> None:
-        super().__init__(bookmark)
+        super().__init__(fingerprint)
         name, keywords = getattr(f, "__name__", ""), dict(sorted({**attrs, **shared}.items()))
-        bookmark.note("op", f"function {name}")
-        bookmark.note_settings("attrs", attrs)
-        bookmark.note_settings("shared", shared)
-        bookmark.note("keys", repr((name, nesting(keywords))))
+        fingerprint.add("op", f"function {name}")
+        fingerprint.add_settings("attrs", attrs)
+        fingerprint.add_settings("shared", shared)
+        fingerprint.add("keys", repr((name, legacy_structure(keywords))))
         self._f = f
-        self._session = link.session(Deadline())
+        self._session = connection.session(Deadline())
         leaves: list[Any] = []
         structure = flatten(keywords, leaves)
-        self._fixed: dict[Spec, str] = {}
+        self._shared_names: dict[Spec, str] = {}
         """The shared value behind each keyword's stand-in."""
-        self._keywords = unflatten(structure, map(self._stand_in, leaves))
+        self._keywords = unflatten(structure, map(self._placeholder, leaves))
 
-    def _stand_in(self, leaf: Any) -> Any:
+    def _placeholder(self, leaf: Any) -> Any:
         if not is_run_time(leaf):
             return leaf
         value = sendable(leaf, "a shared value", Deadline())
         spec = value.spec.twin()
-        self._fixed[spec] = self._share_argument(len(self._fixed), value)
+        self._shared_names[spec] = self._share_argument(len(self._shared_names), value)
         return RemoteArray(Value(spec, self._session))
 
     def _capture(self, source: Source) -> str:
@@ -182,7 +183,7 @@ class ProgramTask(Task):
     def _signature(self, specs: Sequence[Spec]) -> Hashable:
         return tuple(spec.form for spec in specs)
 
-    def _make(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
+    def _make_graph(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
         item = [RemoteArray(Value(spec.twin(), self._session)) for spec in specs]
         leaves: list[Any] = []
         structure = flatten((tuple(item), self._keywords), leaves)
@@ -196,9 +197,9 @@ class ProgramTask(Task):
             raise invalid(f"for an item of {list(specs)}, the function raised {cause!r}") from None
         message = traced.definition.message
         names = [each.name for each in message.inputs]
-        shared = [self._fixed[source.spec] for source in sources[len(item) :]]
+        shared = [self._shared_names[source.spec] for source in sources[len(item) :]]
         shared += map(self._capture, traced.captured)
-        marks = [layout.OUTPUT if leaf is Output else leaf for leaf in traced.leaves]
+        markers = [output_tree.OUTPUT if leaf is Output else leaf for leaf in traced.leaves]
         outputs = message.outputs[: len(message.outputs) - len(traced.updated)]
         if not outputs:
             raise invalid("a job's function must return at least one array")
@@ -207,10 +208,10 @@ class ProgramTask(Task):
             item_inputs=names[: len(item)],
             shared_inputs=dict(zip(names[len(item) :], shared, strict=True)),
             outputs=outputs,
-            layout=layout.describe(unflatten(traced.structure, iter(marks))),
+            layout=output_tree.encode(unflatten(traced.structure, iter(markers))),
         )
-        if self._bookmark.is_used:
-            self._bookmark.note("function", self._canonical(graph))
+        if self._fingerprint.is_enabled:
+            self._fingerprint.add("function", self._canonical(graph))
         return graph
 
     def _canonical(self, graph: job_pb2.JobGraph) -> bytes:
