@@ -1,1 +1,1 @@
-"""Flat lists of steps: check, differentiate, prune. Internal, and shared with the server."""
+"""Checks, differentiates, batches and prunes graphs. Internal, and shared with the server."""

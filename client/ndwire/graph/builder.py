@@ -1,4 +1,4 @@
-"""The one validator: every step of every graph is checked here."""
+"""Builds graphs from ops. Every step of every graph is checked here, on client and server."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -30,7 +30,10 @@ def check_step(
     read_sizes: Callable[[Spec], Shape],
     label: str = "",
 ) -> Step:
-    """An op applied to values. `read_sizes` gives the elements of one that decides a shape."""
+    """Checks an op's inputs and attributes, and makes the step, with new specs for its outputs.
+
+    `read_sizes` gives the elements of an input that decides a shape.
+    """
     # This is most of the cost of an op on a remote array, hence the plain loops.
     key: list[Hashable] = [op]
     for x in inputs:
@@ -47,6 +50,7 @@ def check_step(
 
 
 def attributes_key(op: Op, attrs: Attrs) -> Hashable:
+    """Makes a hashable key that is equal only for attributes that give the same results."""
     return repr(attrs) if op.has_number_attributes else tuple(attrs.values())
 
 
@@ -57,6 +61,7 @@ def _infer(
     attrs: Attrs,
     read_sizes: Callable[[Spec], Shape],
 ) -> _Inferred:
+    """Runs an op's shape rule, and caches the result unless it depends on elements."""
     ports = list(zip(op.inputs, _complete(op, inputs), strict=True))
     arguments = [_sizes(p, x, read_sizes) if x and p.reads is Reads.SIZES else x for p, x in ports]
     inferred = op.infer(*arguments, **attrs)
@@ -68,13 +73,14 @@ def _infer(
 
 
 def check_count(op: Op, count: int) -> None:
+    """Requires that an op is given no more inputs than it has ports."""
     if count > len(op.inputs):
         takes = f"only {', '.join(op.input_names)}" if op.inputs else "none"
         raise invalid(f"{count} inputs were given, but it takes {takes}")
 
 
 def _complete(op: Op, inputs: Sequence[Spec | None]) -> tuple[Spec | None, ...]:
-    """One entry for each port."""
+    """Pads the inputs with None to one for each port, and requires those that are not optional."""
     check_count(op, len(inputs))
     inputs = (*inputs, *[None] * (len(op.inputs) - len(inputs)))
     for port, value in zip(op.inputs, inputs, strict=True):
@@ -84,6 +90,7 @@ def _complete(op: Op, inputs: Sequence[Spec | None]) -> tuple[Spec | None, ...]:
 
 
 def _sizes(port: Input, value: Spec, read_sizes: Callable[[Spec], Shape]) -> Shape:
+    """Checks an input that gives a shape, and reads its elements."""
     if value.ndim != 1 or value.dtype.name not in ("int32", "int64") or value.size > MAX_RANK:
         raise invalid(
             f"{port.name} must be 1-D int32 or int64 with at most {MAX_RANK} entries, not {value}"
@@ -101,21 +108,25 @@ class Builder(ABC):
     @abstractmethod
     def _append(
         self, op: Primitive, inputs: Sequence[Spec | None], given: Mapping[str, object]
-    ) -> Sequence[Spec]: ...
+    ) -> Sequence[Spec]:
+        """Checks and records one step, and returns its outputs."""
 
     @abstractmethod
-    def _constant(self, number: complex) -> Spec: ...
+    def _constant(self, number: complex) -> Spec:
+        """Makes a weak scalar value from a Python number."""
 
     @abstractmethod
-    def read(self, x: Term) -> Shape: ...
+    def read(self, x: Term) -> Shape:
+        """Reads the elements of a short integer vector, after running all that it depends on."""
 
     def keep(self, x: Term) -> Spec:
-        """The term's value, which stays usable once the term is gone."""
+        """Takes the value out of a term, so that it stays usable once the term is gone."""
         return x.value
 
     def add(
         self, op: Op, inputs: Sequence[Spec | None], given: Mapping[str, object]
     ) -> Sequence[Spec]:
+        """Adds a primitive's step, or those that a composite expands to. Returns the outputs."""
         op = op.taking(len(inputs))
         if isinstance(op, Primitive):
             return self._append(op, inputs, given)
@@ -141,6 +152,7 @@ class Builder(ABC):
         return [term.astype(term.dtype).value for term in results]
 
     def outputs(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> tuple[Term, ...]:
+        """Adds an op by its name, and returns all of its outputs as terms."""
         values = [
             x.value if isinstance(x, Term) else x if x is None else self._constant(x)
             for x in inputs
@@ -148,11 +160,12 @@ class Builder(ABC):
         return tuple([Term(self, value) for value in self.add(CATALOGUE[op], values, attrs)])
 
     def __call__(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> Term:
+        """Adds an op by its name, and returns its first output as a term."""
         return self.outputs(op, *inputs, **attrs)[0]
 
 
 class Graph(Builder):
-    """Checked steps, each after the steps that it reads from.
+    """A builder that keeps its checked steps in a list, each after the steps that it reads from.
 
     `read_sizes` is also handed the steps so far, since it may have to run some of them.
     """
@@ -179,5 +192,5 @@ class NeedsElements(Exception):
 
 
 def no_sizes(*arguments: object) -> Shape:
-    """The `read_sizes` of a graph whose shapes must all be known before it runs."""
+    """Refuses to read elements: the `read_sizes` of a graph whose shapes must be known ahead."""
     raise invalid("here a shape cannot depend on a tensor's elements")

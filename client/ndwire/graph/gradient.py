@@ -9,7 +9,7 @@ from ndwire.errors import Error
 from ndwire.graph.builder import Builder, Graph, attributes_key, no_sizes
 from ndwire.ops.dtypes import is_half, is_inexact, real_dtype, working_dtype
 from ndwire.ops.record import Scatter, Step
-from ndwire.ops.spec import Spec, result_dtype, stretched_axes
+from ndwire.ops.spec import Spec, broadcast_axes, result_dtype
 from ndwire.ops.term import Term
 
 GRADIENT_OF = "the gradient of "
@@ -26,9 +26,10 @@ def differentiate(
     cotangents: Iterable[tuple[Spec, Spec]],
     wrt: Sequence[Spec],
 ) -> list[Spec | None]:
-    """The gradient of each value in `wrt`, or None where no gradient reaches it.
+    """Adds the backward pass of `steps` to a graph, and returns the gradient of each of `wrt`.
 
-    `cotangents` pairs values with their cotangents, of the same shape and dtype.
+    `cotangents` pairs values with their cotangents, of the same shape and dtype. A value that no
+    gradient reaches gets None.
     """
     forward = list(steps)
     varying = {value for value in wrt if is_inexact(value.dtype)}
@@ -49,10 +50,10 @@ def differentiate(
         if value in varying:
             accumulate(value, Term(graph, cotangent))
     for step in reversed(forward):
-        arriving = [totals.pop(value, None) for value in step.outputs]
-        if any(arriving):
+        incoming = [totals.pop(value, None) for value in step.outputs]
+        if any(incoming):
             graph.label = f"{GRADIENT_OF}{step.op.name}{' at ' * bool(step.label)}{step.label}"
-            for source, gradient in _apply_rules(graph, step, arriving, varying):
+            for source, gradient in _apply_rules(graph, step, incoming, varying):
                 accumulate(source, gradient)
     return [graph.keep(totals[x].astype(x.dtype)) if x in totals else None for x in wrt]
 
@@ -79,15 +80,20 @@ def _repeated_views(steps: Sequence[Step]) -> dict[Spec, Spec]:
 
 
 def _apply_rules(
-    graph: Builder, step: Step, arriving: list[Term | None], varying: Container[Spec]
+    graph: Builder, step: Step, cotangents: list[Term | None], varying: Container[Spec]
 ) -> Iterator[tuple[Spec, Term | Scatter]]:
-    """Each varying input of a step, with its gradient, given the totals of the step's outputs."""
+    """Applies a step's gradient rules, and yields each varying input with its gradient.
+
+    `cotangents` has the total for each of the step's outputs, or None.
+    """
     op = step.op
     # Rounding a half-precision total would cost a pass over all of it for each part that is moved.
     stays_wide = op.is_view or op.updates
     if not stays_wide:
-        arriving = [g and g.astype(x.dtype) for g, x in zip(arriving, step.outputs, strict=True)]
-    arguments = _rule_arguments(graph, step, arriving)
+        cotangents = [
+            g and g.astype(x.dtype) for g, x in zip(cotangents, step.outputs, strict=True)
+        ]
+    arguments = _rule_arguments(graph, step, cotangents)
     results: dict[object, Term | Scatter | list[Term]] = {}
     # An update's first input comes last, so that its gradient can overwrite the cotangent.
     for index in reversed(range(len(op.inputs))) if op.updates else range(len(op.inputs)):
@@ -97,10 +103,14 @@ def _apply_rules(
             if isinstance(result, list):
                 results[rule] = result
                 result = result[index]
-            yield source, _fit(result, source, stays_wide) if isinstance(result, Term) else result
+            yield (
+                source,
+                _unbroadcast(result, source, stays_wide) if isinstance(result, Term) else result,
+            )
 
 
-def _rule_arguments(graph: Builder, step: Step, arriving: list[Term | None]) -> list[object]:
+def _rule_arguments(graph: Builder, step: Step, cotangents: list[Term | None]) -> list[object]:
+    """Builds the `g, out, *inputs` that a step's rules take, widened if its op asks for that."""
     inputs = [Term(graph, value) if value else None for value in step.inputs]
     outputs = tuple([Term(graph, value) for value in step.outputs])
     if step.op.widens:
@@ -111,24 +121,24 @@ def _rule_arguments(graph: Builder, step: Step, arriving: list[Term | None]) -> 
         if is_half(step.out.dtype):
             # It was rounded, so a rule that reads it has it computed again.
             outputs = graph.outputs(step.op.name, *inputs, **step.attrs)
-            arriving = [g and g.widen() for g in arriving]
+            cotangents = [g and g.widen() for g in cotangents]
     if len(outputs) > 1:
-        return [tuple(arriving), outputs, *inputs]
-    return [*arriving, *outputs, *inputs]
+        return [tuple(cotangents), outputs, *inputs]
+    return [*cotangents, *outputs, *inputs]
 
 
-def _fit(gradient: Term, x: Spec, may_be_wide: bool) -> Term:
+def _unbroadcast(gradient: Term, x: Spec, may_be_wide: bool) -> Term:
     """Undoes broadcasting and promotion, which gives a gradient its input's shape and dtype."""
     if x.dtype.kind != "c":
         gradient = gradient.real
-    if axes := stretched_axes(x.shape, gradient.shape):
+    if axes := broadcast_axes(x.shape, gradient.shape):
         gradient = gradient.sum(axes)
     is_wide = may_be_wide and gradient.dtype == working_dtype(x.dtype)
     return gradient.reshape(x.shape).astype(gradient.dtype if is_wide else x.dtype)
 
 
 def varying_outputs(step: Step, varying: Container[Spec]) -> list[Spec]:
-    """The outputs from which a gradient flows back to any of the `varying` values."""
+    """Finds the outputs of a step from which a gradient flows back to a `varying` value."""
     for source, value in zip(step.op.inputs, step.inputs, strict=True):
         if source.vjp and value in varying:
             break
@@ -142,7 +152,7 @@ def varying_outputs(step: Step, varying: Container[Spec]) -> list[Spec]:
 
 
 def residuals(step: Step, varying: Container[Spec]) -> Iterable[Spec | None]:
-    """The inputs and outputs of a step that the gradients of its `varying` inputs will read.
+    """Finds the inputs and outputs of a step that the gradients of its `varying` inputs will read.
 
     They are found by trying the rules. With several outputs, what a rule reads depends on which of
     them get a cotangent, so everything counts.

@@ -8,7 +8,7 @@ from ndwire.ops.spec import Spec
 
 
 def operands(step: Step) -> Sequence[Spec | None]:
-    """The inputs whose elements the kernel reads, with None in place of the others."""
+    """Lists the inputs whose elements a step's kernel reads, with None in place of the others."""
     if not step.op.has_shape_inputs:
         return step.inputs
     return [
@@ -20,7 +20,11 @@ def operands(step: Step) -> Sequence[Spec | None]:
 def prune(
     steps: Sequence[Step], targets: Iterable[Spec], known: Container[Spec]
 ) -> tuple[list[Step], set[Spec]]:
-    """The steps that compute the targets from known values, and the values they start from."""
+    """Removes dead code: keeps only the steps that compute the targets from the known values.
+
+    Returns those steps, each marked with the outputs that are wanted, and the values that they
+    start from.
+    """
     needed = set(targets)
     kept = []
     for step in reversed(steps):

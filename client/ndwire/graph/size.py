@@ -1,4 +1,4 @@
-"""How much memory a graph's own description takes, for the caches that keep graphs."""
+"""Estimates the memory that a graph's own description takes, for the caches that keep graphs."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ _GRAPH_BYTES, _STEP_BYTES, _INPUT_BYTES, _OPERAND_BYTES = 16 << 10, 2048, 512, 6
 
 
 def graph_bytes(steps: Sequence[Step], inputs: int) -> int:
-    """An estimate for these steps and that many inputs. It leaves out their tensors."""
+    """Estimates the bytes of these steps and that many inputs, leaving out their tensors."""
     operands = sum([len(step.inputs) for step in steps])
     return (
         _GRAPH_BYTES + _STEP_BYTES * len(steps) + _INPUT_BYTES * inputs + _OPERAND_BYTES * operands

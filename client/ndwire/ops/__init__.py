@@ -1,4 +1,4 @@
-"""The catalogue: one record per op. Internal, and shared by the SDK and the server."""
+"""The catalogue, which has one record for each op. It is internal, and shared with the server."""
 
 from ndwire.errors import error, quote, unknown
 from ndwire.ops.families import (

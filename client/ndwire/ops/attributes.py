@@ -22,7 +22,7 @@ _SEQUENCES = (tuple, list, range, np.ndarray)
 
 
 def _unwrap(value: Any) -> Any:
-    """NumPy's scalars and 0-d arrays as Python numbers."""
+    """Converts a NumPy scalar or a 0-d array to a Python number, and leaves other values alone."""
     if isinstance(value, _NUMPY_VALUES) and value.ndim == 0:
         return float(value) if value.dtype == BFLOAT16 else value.item()
     return value
@@ -84,6 +84,8 @@ _TYPES: dict[AttributeType, tuple[Callable[[Any], object], str]] = {
 
 @dataclass(frozen=True)
 class Attribute:
+    """Describes one constant argument of an op."""
+
     name: str
     type: AttributeType
     doc: str
@@ -94,6 +96,7 @@ class Attribute:
     choices: tuple[str, ...] = ()
 
     def coerce(self, value: object) -> object:
+        """Converts a caller's value to the attribute's type, or raises `BAD_ARGUMENT`."""
         convert, expected = _TYPES[self.type]
         try:
             converted = convert(_unwrap(value))

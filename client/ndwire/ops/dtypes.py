@@ -29,54 +29,62 @@ _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 def kind(dtype: Dtype) -> str:
-    """NumPy's kind letter, but "f" for bfloat16, which NumPy files under "V"."""
+    """Classifies a dtype by NumPy's kind letter, but with "f" and not "V" for bfloat16."""
     return "f" if dtype.kind == "V" else dtype.kind
 
 
 def is_inexact(dtype: Dtype) -> bool:
+    """Says whether a dtype is a float or a complex one."""
     return dtype.kind in "fcV"
 
 
 def is_half(dtype: Dtype) -> bool:
+    """Says whether a dtype is float16 or bfloat16."""
     return dtype.itemsize == 2 and dtype.kind in "fV"
 
 
 def working_dtype(dtype: Dtype) -> Dtype:
-    """The dtype in which values of this one are multiplied, summed and factored."""
+    """Widens half precision to float32, in which it is multiplied, summed and factored."""
     return FLOAT32 if is_half(dtype) else dtype
 
 
 def real_dtype(dtype: Dtype) -> Dtype:
+    """Maps a complex dtype to that of its parts, and leaves any other as it is."""
     return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
 
 
 def complex_dtype(dtype: Dtype) -> Dtype:
+    """Picks the complex dtype for values of this one. Integers and bool get complex128."""
     return np.result_type(working_dtype(inexact_dtype(dtype)), np.complex64)
 
 
 def inexact_dtype(dtype: Dtype) -> Dtype:
-    """The dtype itself, or float64 for integers and bool."""
+    """Maps integers and bool to float64, and leaves any other dtype as it is."""
     return dtype if is_inexact(dtype) else FLOAT64
 
 
 def double_dtype(dtype: Dtype) -> Dtype:
+    """Picks complex128 for a complex dtype, and float64 for any other."""
     return COMPLEX128 if dtype.kind == "c" else FLOAT64
 
 
 def float_limits(dtype: Dtype) -> "np.finfo[Any]":
-    """Like `np.finfo`, which does not know bfloat16."""
+    """Looks up a float's range and precision, as `np.finfo` does, but for bfloat16 too."""
     limits: Callable[[Dtype], np.finfo[Any]] = ml_dtypes.finfo
     return limits(dtype)
 
 
 def outranks(dtype: Dtype, other: Dtype) -> bool:
-    """Whether it is of a higher kind, in the order bool, integer, float, complex."""
+    """Says whether a dtype is of a higher kind, in the order bool, integer, float, complex."""
     return _RANKS[kind(dtype)] > _RANKS[kind(other)]
 
 
 @lru_cache(1024)
 def promote(*operands: tuple[Dtype, bool]) -> Dtype:
-    """NumPy 2's result type, extended to bfloat16. Each operand also says if it is weak."""
+    """Finds the dtype that operands combine to, by NumPy 2's rules extended to bfloat16.
+
+    Each operand is a dtype, and whether it is that of a weak Python scalar.
+    """
     strong = [dtype for dtype, is_weak in operands if not is_weak]
     weak = [dtype for dtype, is_weak in operands if is_weak]
     if not strong:

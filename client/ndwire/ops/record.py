@@ -64,7 +64,7 @@ class Cost(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An op applied to values, checked, with every attribute filled in."""
+    """One application of a primitive to some values, checked and with every attribute filled in."""
 
     op: "Primitive"
     inputs: tuple[Spec | None, ...]
@@ -77,6 +77,7 @@ class Step(NamedTuple):
 
     @property
     def out(self) -> Spec:
+        """Gives its first output, which for most ops is the only one."""
         return self.outputs[0]
 
 
@@ -102,6 +103,8 @@ class Batching(NamedTuple):
 
 @dataclass(frozen=True)
 class Input:
+    """Describes one input of an op, with its gradient rule."""
+
     name: str
     doc: str
     _: KW_ONLY
@@ -117,11 +120,14 @@ class Input:
 
     @property
     def differentiable(self) -> bool:
+        """Says whether a gradient flows to it."""
         return self.flows or self.vjp is not None
 
 
 @dataclass(frozen=True)
 class Output:
+    """Describes one output of an op."""
+
     name: str
     doc: str
     _: KW_ONLY
@@ -136,6 +142,12 @@ X = Input("x", "A tensor.", flows=True)
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """What every op's record has: a name, docs and a signature.
+
+    `summary` and `doc` are the text of its entry in the manual. An op that is `cpu_only` keeps any
+    graph that has it off the GPUs.
+    """
+
     name: str
     summary: str
     doc: str = ""
@@ -146,8 +158,8 @@ class Op:
     cpu_only: bool = False
 
     def taking(self, count: int) -> "Op":
-        """The op with a port for each of `count` inputs, if it is variadic."""
-        return _spread(self, count) if self.is_variadic else self
+        """Gives a variadic op a port for each of `count` inputs. Other ops stay as they are."""
+        return _with_numbered_ports(self, count) if self.is_variadic else self
 
     @cached_property
     def is_variadic(self) -> bool:
@@ -163,11 +175,12 @@ class Op:
 
     @cached_property
     def has_shape_inputs(self) -> bool:
+        """Says whether any of its inputs only gives a shape."""
         return any(port.reads is not Reads.ELEMENTS for port in self.inputs)
 
     @cached_property
     def has_number_attributes(self) -> bool:
-        """Whether equal attributes may still differ, as 0.0 and -0.0 do, or 1 and 1.0."""
+        """Says whether equal attributes may still differ, as 0.0 and -0.0 do, or 1 and 1.0."""
         return any(each.type in ("float", "number") for each in self.attributes)
 
     @cached_property
@@ -183,7 +196,7 @@ class Op:
         return {attribute.name: attribute for attribute in self.attributes}
 
     def coerce(self, given: Mapping[str, object]) -> Attrs:
-        """The given attributes in their own types. None counts as not given."""
+        """Checks the given attributes and converts them to their types. None means not given."""
         attrs = {}
         for name, value in given.items():
             if name not in self._attributes:
@@ -196,6 +209,7 @@ class Op:
         return attrs
 
     def with_defaults(self, given: Mapping[str, object]) -> Attrs:
+        """Checks and converts the given attributes, and fills in the defaults of the rest."""
         attrs = self._defaults | self.coerce(given)
         for name in self._required:
             if attrs[name] is None:
@@ -208,6 +222,7 @@ class Op:
 
     @property
     def signature(self) -> str:
+        """Formats its inputs, attributes and outputs as one line, for the manual."""
         inputs = ", ".join(
             f"{p.name}0, {p.name}1, ..." if p.variadic else f"[{p.name}]" if p.optional else p.name
             for p in self.inputs
@@ -281,25 +296,29 @@ class Composite(Op):
     the `Emit` in their place."""
 
 
-_SPREAD_OPS: SizedCache[tuple[Op, int], Op] = SizedCache(1 << 20)
-# The first ports of each variadic op, which all of its spread ops share.
+_NUMBERED_OPS: SizedCache[tuple[Op, int], Op] = SizedCache(1 << 20)
+# The first ports of each variadic op, which it shares for any number of inputs.
 _NUMBERED_PORTS: dict[Op, tuple[Input, ...]] = {}
 _SHARED_PORTS = 1 << 13
 
 
-def _spread(op: Op, count: int) -> Op:
-    if spread := _SPREAD_OPS.get((op, count)):
-        return spread
+def _with_numbered_ports(op: Op, count: int) -> Op:
+    """Copies a variadic op's record, with numbered ports in place of its variadic one."""
+    if variant := _NUMBERED_OPS.get((op, count)):
+        return variant
     *fixed, last = op.inputs
     numbered, ports = max(count - len(fixed), 1), _NUMBERED_PORTS.get(op, ())
     if missing := range(len(ports), numbered):
         ports += tuple(replace(last, name=f"{last.name}{i}", variadic=False) for i in missing)
         _NUMBERED_PORTS[op] = ports[:_SHARED_PORTS]
-    spread = replace(op, inputs=(*fixed, *ports[:numbered]))
-    _SPREAD_OPS.put((op, count), spread, 1024 + 16 * count + 256 * max(count - _SHARED_PORTS, 0))
-    return spread
+    variant = replace(op, inputs=(*fixed, *ports[:numbered]))
+    _NUMBERED_OPS.put((op, count), variant, 1024 + 16 * count + 256 * max(count - _SHARED_PORTS, 0))
+    return variant
 
 
 def passthrough(g: Term, *rest: object, **attrs: object) -> Term:
-    """The rule of an op that only broadcasts or converts, which is undone for every rule."""
+    """Passes the cotangent on unchanged: the gradient rule of an op that broadcasts or converts.
+
+    Differentiation undoes broadcasting and conversion after every rule, so nothing is left to do.
+    """
     return g

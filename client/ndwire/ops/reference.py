@@ -1,4 +1,4 @@
-"""An op's record as a page of the manual."""
+"""Formats an op's record as an entry of the manual."""
 
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.record import OUT, Input, Op
@@ -15,6 +15,7 @@ def _attribute(each: Attribute) -> tuple[str, str, str]:
 
 
 def reference(op: Op) -> str:
+    """Writes an op's entry in Markdown: its summary, signature, arguments and notes."""
     rows = [*map(_input, op.inputs), *map(_attribute, op.attributes)]
     rows += [(port.name, "output", port.doc) for port in op.outputs if op.outputs is not OUT]
     table = "".join(f"\n| `{name}` | {role} | {doc} |" for name, role, doc in rows)

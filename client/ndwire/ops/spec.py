@@ -44,7 +44,7 @@ class Spec:
             raise error("BAD_TENSOR", f"the sizes {list(shape)} are too large, even when empty")
 
     def twin(self, kind: "type[Spec] | None" = None) -> "Spec":
-        """Another value of the same form."""
+        """Makes a spec for another value of the same form, without checking it again."""
         twin = object.__new__(kind or Spec)
         twin.dtype, twin.shape, twin.weak = twin.form = self.form
         twin.size = self.size
@@ -63,7 +63,7 @@ class Spec:
 
 
 def invalid(message: str) -> Error:
-    """A breach of an op's contract. The graph adds the op's name."""
+    """Makes the error for a breach of an op's contract. The graph adds the op's name to it."""
     return error("BAD_ARGUMENT", message)
 
 
@@ -72,15 +72,17 @@ class _OutOfRange(InvalidArgument, IndexError):
 
 
 def out_of_range(message: str) -> Error:
+    """Makes the error for an index or an axis that is out of range."""
     return _OutOfRange(message, "BAD_ARGUMENT")
 
 
 def result_dtype(*specs: Spec) -> Dtype:
+    """Finds the dtype that these values promote to."""
     return promote(*[(spec.dtype, spec.weak) for spec in specs])
 
 
 def broadcast(first: Shape, second: Shape, what: str) -> Shape:
-    """The shape that both stretch to. `what` names them in the error."""
+    """Broadcasts two shapes to a common one. `what` names them in the error if they do not fit."""
     if first == second or not second:
         return first
     sizes = []
@@ -92,16 +94,17 @@ def broadcast(first: Shape, second: Shape, what: str) -> Shape:
 
 
 def broadcast_all(shapes: Iterable[Shape], what: str) -> Shape:
+    """Broadcasts any number of shapes to a common one."""
     return reduce(partial(broadcast, what=what), shapes, ())
 
 
 def padded(shape: Shape, ndim: int) -> Shape:
-    """The shape with the leading 1s that broadcasting would add."""
+    """Pads a shape to `ndim` axes with leading 1s, as broadcasting does."""
     return (1,) * (ndim - len(shape)) + shape
 
 
-def stretched_axes(shape: Shape, target: Shape) -> tuple[int, ...]:
-    """The axes of `target` along which `shape` is broadcast."""
+def broadcast_axes(shape: Shape, target: Shape) -> tuple[int, ...]:
+    """Finds the axes of `target` along which `shape` is broadcast."""
     if shape == target:
         return ()
     sizes = padded(shape, len(target))
@@ -109,7 +112,7 @@ def stretched_axes(shape: Shape, target: Shape) -> tuple[int, ...]:
 
 
 def normalise_axes(axes: Sequence[int], x: Spec, name: str) -> tuple[int, ...]:
-    """Distinct axes of x, counted from the front."""
+    """Checks that axes of x are in range and distinct, and counts them from the front."""
     for axis in axes:
         if not -x.ndim <= axis < x.ndim:
             raise out_of_range(f"{name} {axis} is out of range for the shape {list(x.shape)}")
@@ -120,22 +123,24 @@ def normalise_axes(axes: Sequence[int], x: Spec, name: str) -> tuple[int, ...]:
 
 
 def normalise_axis(axis: int, x: Spec, name: str = "axis") -> int:
+    """Checks that an axis of x is in range, and counts it from the front."""
     return normalise_axes([axis], x, name)[0]
 
 
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
-    """The shape with one axis, counted from the front, replaced by any number of others."""
+    """Replaces one axis of a shape, counted from the front, by any number of others."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def require_kind(name: str, dtype: Dtype, kinds: str) -> None:
-    """`kinds` holds NumPy's letters for the dtypes that are allowed."""
+    """Requires a dtype to be of one of the `kinds`, which are NumPy's kind letters."""
     if kind(dtype) not in kinds:
         allowed = " or ".join(word for letter, word in _KINDS.items() if letter in kinds)
         raise invalid(f"{name} must be {allowed}, not {dtype}")
 
 
 def require_matrices(name: str, x: Spec, square: bool = False) -> None:
+    """Requires x to be a matrix or a stack of matrices."""
     if x.ndim < 2:
         raise invalid(f"{name} needs at least 2 axes, but its shape is {list(x.shape)}")
     if square and x.shape[-1] != x.shape[-2]:
@@ -143,6 +148,7 @@ def require_matrices(name: str, x: Spec, square: bool = False) -> None:
 
 
 def require_convertible(name: str, source: Dtype, target: Dtype) -> None:
+    """Requires a conversion that drops no imaginary part."""
     if source.kind == "c" and target.kind not in "cb":
         raise invalid(f"{name} is {source} and dtype is {target}; take its real part first")
 

@@ -13,13 +13,13 @@ class Emit(Protocol):
     """Adds ops to a graph. A Python number among their inputs is a weak constant."""
 
     def __call__(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> "Term":
-        """The op's first output."""
+        """Adds an op, and returns its first output."""
 
     def outputs(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> tuple["Term", ...]:
-        """All of the op's outputs."""
+        """Adds an op, and returns all of its outputs."""
 
     def read(self, x: "Term") -> Shape:
-        """The elements of a short integer vector. Everything that it depends on is run first."""
+        """Reads the elements of a short integer vector, after running all that it depends on."""
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Term", Operand], "Term"]:
@@ -40,6 +40,7 @@ class Term(Spec):
         self.value = value
 
     def op(self, name: str, /, *others: "Operand | None", **attrs: Any) -> "Term":
+        """Applies an op, with this value as its first input."""
         return self.emit(name, self, *others, **attrs)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -60,10 +61,11 @@ class Term(Spec):
         return self.op("abs")
 
     def choose(self, if_true: Operand, if_false: Operand) -> "Term":
+        """Selects `if_true` where this value is non-zero, and `if_false` elsewhere."""
         return self.op("where", if_true, if_false)
 
     def nonzero_or_one(self) -> "Term":
-        """A safe divisor, where the quotient is thrown away or is zero anyway."""
+        """Replaces zeros by ones, for a divisor whose quotient is then unused or zero anyway."""
         return self.equal(0).choose(1, self)
 
     @property
@@ -81,10 +83,11 @@ class Term(Spec):
         return self if self.dtype == dtype and not self.weak else self.op("astype", dtype=dtype)
 
     def widen(self) -> "Term":
-        """Half precision as float32, so that several steps round only at their end."""
+        """Converts half precision to float32, so that several steps round only at their end."""
         return self.astype(working_dtype(self.dtype))
 
     def zeros(self) -> "Term":
+        """Makes zeros of this value's shape and dtype."""
         return self.emit("zeros", shape=self.shape, dtype=self.dtype)
 
     def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Term":
@@ -98,48 +101,54 @@ class Term(Spec):
         return self.reshape([self.size])
 
     def with_axis(self, axis: int) -> "Term":
-        """With an axis of size 1 at that place in the result."""
+        """Inserts an axis of size 1, at that position in the result."""
         axis %= self.ndim + 1
         return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
 
     def along(self, axis: int, ndim: int) -> "Term":
-        """A vector, laid along one of `ndim` axes."""
+        """Lays a vector along one of `ndim` axes, so that it broadcasts along the others."""
         return self.reshape([self.size if each == axis % ndim else 1 for each in range(ndim)])
 
     def expand(self, shape: Sequence[int]) -> "Term":
+        """Broadcasts to a shape."""
         return self if self.shape == tuple(shape) else self.op("expand_as", target_shape=shape)
 
     def permute(self, axes: Sequence[int]) -> "Term":
+        """Reorders the axes, by a reshape if only axes of size 1 move."""
         moved = [axis for axis in axes if self.shape[axis] != 1]
         if moved == sorted(moved):
             return self.reshape([self.shape[axis] for axis in axes])
         return self.op("permute_dims", axes=axes)
 
     def move(self, source: int, destination: int) -> "Term":
+        """Moves one axis, and keeps the others in order."""
         axes = list(range(self.ndim))
         axes.insert(destination % self.ndim, axes.pop(source))
         return self.permute(axes)
 
     @property
     def mT(self) -> "Term":
+        """Transposes each matrix."""
         return self.move(-1, -2)
 
     @property
     def H(self) -> "Term":
+        """Conjugates and transposes each matrix."""
         return self.conj().mT
 
     def cut(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Term":
-        """`start:stop:step` along one axis."""
+        """Slices `start:stop:step` along one axis."""
         return self.sliced([*[slice(None)] * (axis % self.ndim), slice(start, stop, step)])
 
     def sliced(self, key: Sequence[slice]) -> "Term":
+        """Slices each of the leading axes."""
         spans = [range(size)[part] for size, part in zip(self.shape, key, strict=False)]
         if all(span == range(size) for span, size in zip(spans, self.shape, strict=False)):
             return self
         return self.op("slice", **slice_attributes(spans))
 
     def resize(self, axis: int, size: int) -> "Term":
-        """Cut short along an axis, or padded at its end with zeros."""
+        """Gives an axis a new size, by cutting it short or padding its end with zeros."""
         shape = list(self.shape)
         shape[axis] = size - shape[axis]
         if shape[axis] <= 0:
@@ -148,7 +157,7 @@ class Term(Spec):
 
 
 def slice_attributes(spans: Sequence[range]) -> dict[str, list[int]]:
-    """The attributes of `slice` that pick these indices."""
+    """Converts a range of indices for each axis to the attributes of the `slice` op."""
     # A step may be any Python integer, but only one between two indices has to be kept.
     spans = [s if len(s) > 1 else range(s[0], s[0] + 1) if s else range(0) for s in spans]
     return {

@@ -1,8 +1,11 @@
-"""One kernel per primitive op, written once for NumPy and CuPy.
+"""The kernels, one for each primitive op, written once for NumPy and CuPy.
 
-A kernel is `kernel(device, step, *arrays)`. It returns an array, or a tuple with an entry for each
-output, and never writes to its inputs, unless its plan says that it may.
-An input that is absent, or not read, is None.
+A kernel is `kernel(device, step, *arrays)`. An input that is absent, or whose elements are not
+read, is None. It returns an array, or a tuple with an entry for each output. It never writes to its
+inputs, unless the step has the attribute `overwrite`.
+
+Each family lists its kernels in `KERNELS`, and may list faster ways to run small steps in
+`DIRECT_CALLS`, which `direct.py` describes.
 """
 
 from ndwire_server.kernels import (

@@ -29,7 +29,10 @@ def _power(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
 
 
 def _log1p(xp: Any, x: DeviceArray) -> DeviceArray:
-    """Near 0, the real part comes from `|1 + x|² - 1`, which keeps a small x that `1 + x` loses."""
+    """Computes `log(1 + x)`, accurately near 0.
+
+    There the real part comes from `|1 + x|² - 1`, which keeps a small x that `1 + x` loses.
+    """
     real, imag = x.real + 1, x.imag
     is_near = xp.abs(x) < 0.5
     out = xp.empty(x.shape, x.dtype)
@@ -46,6 +49,8 @@ def _log1p(xp: Any, x: DeviceArray) -> DeviceArray:
 
 
 def _like_ufunc(formula: Callable[..., DeviceArray], xp: Any) -> Callable[..., DeviceArray]:
+    """Gives a formula the `out` argument of a ufunc."""
+
     def function(*operands: DeviceArray, out: DeviceArray = None) -> DeviceArray:
         result = formula(xp, *operands)
         if out is not None:
@@ -65,7 +70,10 @@ RETRIED: dict[str, Callable[..., DeviceArray]] = {
 
 
 def complex_function(device: Device, name: str) -> Callable[..., DeviceArray]:
-    """`device.function(name)` for complex operands. Its `out` must not be one of them."""
+    """Looks up a device's function for complex operands, with a second try if it overflows.
+
+    The function's `out` must not be one of its operands.
+    """
     if name == "log1p":
         return _like_ufunc(_log1p, device.xp)
     plain = device.function(name)

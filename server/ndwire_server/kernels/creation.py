@@ -32,7 +32,10 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 def _generate(
     device: Device, step: Step, make: Callable[[DeviceArray], DeviceArray]
 ) -> DeviceArray:
-    """`make` turns a block of flat uint64 indices, which it may overwrite, into elements."""
+    """Fills a step's output block by block, on all cores.
+
+    `make` turns a block of flat uint64 indices, which it may overwrite, into elements.
+    """
     out = device.empty((step.out.size,), step.out.dtype)
     block = device.block_bytes // 32
 
@@ -70,7 +73,10 @@ def arange(device: Device, step: Step) -> DeviceArray:
 
 
 def _spaced_integers(start: int, stop: int, gaps: int, index: DeviceArray) -> DeviceArray:
-    """`start + index * (stop - start) // gaps` modulo 2**64, for consecutive indices."""
+    """Computes `start + index * (stop - start)
+
+    gaps` modulo 2**64, for consecutive indices.
+    """
     first = int(index[0])
     (stride, rest), (base, carry) = divmod(stop - start, gaps), divmod(first * (stop - start), gaps)
     # Counting from the block's start keeps the product with `rest` within 64 bits.
@@ -88,7 +94,7 @@ def _spaced_floats(start: float, stop: float, gaps: int, index: DeviceArray) -> 
 
 
 def _integer_end(end: float, dtype: Dtype) -> int:
-    """Rounds down. The float nearest to the dtype's greatest integer stands for that integer."""
+    """Rounds an end down to an integer. The float nearest the dtype's greatest stands for that."""
     greatest = int(np.iinfo(dtype).max)
     return greatest if end == float(greatest) else math.floor(end)
 
@@ -118,6 +124,7 @@ def linspace(device: Device, step: Step, *ends: DeviceArray) -> DeviceArray:
 
 
 def _hash(words: DeviceArray) -> DeviceArray:
+    """Applies SplitMix64's hash to each word, in place."""
     for shift, multiplier in _ROUNDS:
         words ^= words >> shift
         words *= multiplier
@@ -130,6 +137,7 @@ def _random(
     step: Step,
     seed: DeviceArray,
 ) -> DeviceArray:
+    """Hashes each index with the seed, and has `shape_bits` turn those bits into elements."""
     # The op's name is in the key, so that two ops with one seed are independent.
     key = _hash(device.xp.full((1,), int(seed) % _WORDS, UINT64))
     key = _hash(key + zlib.crc32(step.op.name.encode()))

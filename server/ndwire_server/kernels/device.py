@@ -1,4 +1,4 @@
-"""All that a kernel may ask of the hardware that it runs on."""
+"""The interface between kernels and the hardware that they run on."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -23,7 +23,10 @@ TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 
 
 class Formula(NamedTuple):
-    """Elementwise calls. Values are numbered: the inputs first, and then each call's result."""
+    """Elementwise calls to be compiled into one kernel.
+
+    Its values are numbered: the inputs first, and then each call's result.
+    """
 
     calls: tuple[tuple[Primitive, tuple[int, ...]], ...]
     """Each call's op, and its operands' numbers."""
@@ -31,7 +34,7 @@ class Formula(NamedTuple):
 
 
 class Device(ABC):
-    """One run's use of a worker."""
+    """What a kernel may ask of its hardware. A backend makes one for each run."""
 
     kind: str
     """Either "cpu" or "cuda"."""
@@ -65,27 +68,31 @@ class Device(ABC):
             work(part)
 
     def can_prove_definite(self, shape: Shape) -> bool:
-        """Whether it has an `eigenvalues_exceed` for such a stack, cheaper than `eigenvalues`."""
+        """Says whether `eigenvalues_exceed` takes such a stack, and beats `eigenvalues` on it."""
         return False
 
     def eigenvalues_exceed(self, stack: DeviceArray, floors: DeviceArray) -> DeviceArray:
-        """For each Hermitian matrix, whether it has a Cholesky factor once less its floor."""
+        """Tests whether all of each Hermitian matrix's eigenvalues are above its floor.
+
+        It tries for a Cholesky factor of the matrix less that multiple of the identity.
+        """
         raise NotImplementedError
 
     def times_vector(self, shape: Shape, dtype: Dtype) -> Callable[..., DeviceArray] | None:
-        """`f(matrix, vector, out)` for matrices of this shape, if the device has a faster way.
+        """Makes a fast `f(matrix, vector, out)` for this shape, or returns None if it has none.
 
-        It fills and returns a contiguous `out`. It holds nothing of this run, so it may be kept.
+        The function fills and returns a contiguous `out`. It holds nothing of this run, so it may
+        be kept.
         """
         return None
 
     def fuse(self, formula: Formula) -> Callable[..., tuple[DeviceArray, ...]] | None:
-        """It as one kernel for float32 or float64 arrays, if it can be one."""
+        """Compiles a formula to one float32 or float64 kernel, or returns None if it cannot."""
         return None
 
     @abstractmethod
     def function(self, name: str) -> Callable[..., DeviceArray]:
-        """NumPy's function of that name, or one of `SPECIAL` or `TRANSFORMS`, for this device.
+        """Looks up NumPy's function of that name, or one of `SPECIAL` or `TRANSFORMS`.
 
         `sort` and `argsort` are stable and work on the last axis. `put(out, indices, values)` is
         `out[indices] = values`. The function holds nothing of this run, so it may be kept.
@@ -93,26 +100,34 @@ class Device(ABC):
 
     @abstractmethod
     def factor(self, name: str, *stacks: DeviceArray, **options: Any) -> Sequence[DeviceArray]:
-        """The results of that function of `numpy.linalg`, for double-precision 3-D stacks."""
+        """Calls that function of `numpy.linalg` on double-precision 3-D stacks, for its results."""
 
     @abstractmethod
-    def empty(self, shape: Shape, dtype: Dtype) -> DeviceArray: ...
+    def empty(self, shape: Shape, dtype: Dtype) -> DeviceArray:
+        """Allocates an uninitialised row-major array, from the device's pool."""
 
     @abstractmethod
-    def from_host(self, array: Array) -> DeviceArray: ...
+    def from_host(self, array: Array) -> DeviceArray:
+        """Brings a NumPy array to the device."""
 
     @abstractmethod
     def assign(self, out: DeviceArray, x: DeviceArray) -> None:
-        """`out[...] = x`, converting as NumPy's `astype` does."""
+        """Sets `out[...] = x`, converting as NumPy's `astype` does."""
 
     @abstractmethod
     def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
-        """`out[...] = a @ b`, for stacks of matrices of one dtype, on one core."""
+        """Sets `out[...] = a @ b`, for stacks of matrices of one dtype, on one core."""
 
     @abstractmethod
     def singular_values(self, stack: DeviceArray) -> DeviceArray:
-        """For a row-major `[count, m, n]` stack with m <= n, which it may overwrite."""
+        """Finds the singular values of a row-major `[count, m, n]` stack with m <= n.
+
+        It may overwrite the stack.
+        """
 
     @abstractmethod
     def eigenvalues(self, stack: DeviceArray) -> DeviceArray:
-        """For the lower triangles of a row-major `[count, n, n]` stack, which it may overwrite."""
+        """Finds the eigenvalues of a row-major `[count, n, n]` stack of Hermitian matrices.
+
+        It reads only the lower triangles, and may overwrite the stack.
+        """

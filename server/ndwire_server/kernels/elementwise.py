@@ -29,8 +29,8 @@ from ndwire_server.kernels.special import gammaln, polygamma
 from ndwire_server.kernels.tiles import copy, dense, map_into
 from ndwire_server.kernels.vectorised import vectorised
 
-# An input of fewer elements is converted whole, before it is broadcast.
 SMALL = 1 << 14
+"""An input of fewer elements is converted whole, before it is broadcast."""
 # From this many elements, `where` first looks whether its mask is all true or all false.
 _LARGE_WHERE = 1 << 13
 # A remainder takes a turn of a loop for each bit of its quotient, so up to microseconds an element.
@@ -42,7 +42,7 @@ _UFUNC_OPS = [name for name, op in CATALOGUE.items() if isinstance(op, Primitive
 
 
 def promoted(device: Device, spec: Spec | None, x: DeviceArray, dtype: Dtype) -> DeviceArray:
-    """x in another dtype. As in NumPy, a Python integer must fit it."""
+    """Converts x to a dtype. As in NumPy, a Python integer that does not fit is an error."""
     if x.dtype == dtype:
         return x
     if spec and spec.weak and dtype.kind in "iu" and x.dtype.kind in "iu":
@@ -53,7 +53,7 @@ def promoted(device: Device, spec: Spec | None, x: DeviceArray, dtype: Dtype) ->
 
 
 def operand_dtypes(step: Step) -> list[Dtype]:
-    """What each input is converted to."""
+    """Finds the dtype that each input of a step is converted to before the op is applied."""
     name, inputs = step.op.name, [spec for spec in step.inputs if spec]
     if name in _LOGICAL:
         return [BOOL] * len(inputs)
@@ -65,7 +65,7 @@ def operand_dtypes(step: Step) -> list[Dtype]:
 
 
 def block_function(device: Device, step: Step) -> Callable[..., object]:
-    """`f(*operands, out=)`, which converts its operands and computes one block of the result."""
+    """Makes the `f(*operands, out=)` that converts and computes one block of a step."""
     function = _BLOCK_FUNCTIONS[step.op.name](device, step)
     # The next float is the one thing that float32 cannot work out for half precision.
     widens = step.op.name != "nextafter"
@@ -95,7 +95,7 @@ def block_function(device: Device, step: Step) -> Callable[..., object]:
 
 
 def is_blockwise(step: Step) -> bool:
-    """Whether `block_function` alone computes it, and cannot fail."""
+    """Says whether `block_function` alone computes a step and cannot fail, so it may be fused."""
     name = step.op.name
     if name not in _BLOCK_FUNCTIONS or (
         name in ("pow", "conj", *_ROUNDING) and not is_inexact(step.out.dtype)
@@ -106,6 +106,7 @@ def is_blockwise(step: Step) -> bool:
 
 
 def _map_blocks(device: Device, step: Step, *inputs: DeviceArray) -> DeviceArray:
+    """Runs a step's block function over its whole output: the kernel of most elementwise ops."""
     operands = [
         promoted(device, spec, x, dtype) if x.size < SMALL else x
         for spec, x, dtype in zip(step.inputs, inputs, operand_dtypes(step), strict=True)
@@ -121,7 +122,7 @@ def _by_name(name: str, device: Device, step: Step) -> Callable[..., object]:
 
 
 def _ufunc(device: Device, step: Step) -> Callable[..., DeviceArray]:
-    """The function of an op in `_UFUNC_OPS`."""
+    """Looks up the ufunc that a step's op names, or a faster or more accurate stand-in for it."""
     name = step.op.ufunc
     assert name
     if device.kind == "cpu" and (function := vectorised(step)):
@@ -132,7 +133,7 @@ def _ufunc(device: Device, step: Step) -> Callable[..., DeviceArray]:
 
 
 def _unbroadcast(x: DeviceArray) -> DeviceArray:
-    """A host array with size 1 along each axis that it is broadcast along."""
+    """Cuts a host array to size 1 along each axis that it is broadcast along."""
     return x[*[slice(None if stride else 1) for stride in x.strides], ...]
 
 
@@ -160,7 +161,7 @@ def _power(device: Device, step: Step) -> Callable[..., object]:
 def _formula(
     formula: Callable[..., DeviceArray], device: Device, step: Step
 ) -> Callable[..., object]:
-    """`formula(device, *operands, **attrs)` returns the result for one block."""
+    """Makes a block function from `formula(device, *operands, **attrs)`, which returns a block."""
     return lambda *parts, out: device.assign(out, formula(device, *parts, **step.attrs))
 
 
@@ -175,9 +176,10 @@ def _floor_divide(device: Device, x1: DeviceArray, x2: DeviceArray) -> DeviceArr
 def _uniform_selection(
     condition: DeviceArray, x1: DeviceArray, x2: DeviceArray
 ) -> DeviceArray | None:
-    """The operand that a host mask chooses everywhere, if it does and the choice is a long one.
+    """Finds the operand that a host mask selects everywhere. Returns None if there is none.
 
-    Gradient rules mask what seldom needs it, and a look at the mask costs far less than `where`.
+    Gradient rules mask what seldom needs it, and a look at the mask costs far less than a large
+    `where`. For small operands it does not look.
     """
     if max(x1.size, x2.size) < _LARGE_WHERE:
         return None
@@ -205,6 +207,7 @@ def _pow(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> Device
 
 
 def _round(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    """Rounds floats, and passes integers through."""
     return _map_blocks(device, step, x) if is_inexact(x.dtype) else astype(device, step, x)
 
 

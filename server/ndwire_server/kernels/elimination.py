@@ -1,4 +1,4 @@
-"""What Gaussian elimination gives, for double-precision stacks.
+"""Inverses, determinants and solutions by Gaussian elimination, for double-precision stacks.
 
 LAPACK's LU factorisation does not scale its input. Near the ends of the range it overflows, or its
 multipliers vanish, and the result is often finite but wrong. So an `extreme` stack, one with such
@@ -39,7 +39,10 @@ class _Scales(NamedTuple):
 
 
 def _equilibrate(device: Device, stack: DeviceArray) -> _Scales:
-    """Ruiz's iteration, on the exponents alone, so that nothing underflows on the way."""
+    """Scales a stack's rows and columns into a safe range, in place, and returns the scales.
+
+    This is Ruiz's iteration, on the exponents alone, so that nothing underflows on the way.
+    """
     xp, exponents = device.xp, exponents_of(device, stack)
     count, size, _ = stack.shape
     scales = _Scales(xp.zeros((count, size, 1), np.int32), xp.zeros((count, 1, size), np.int32))
@@ -56,6 +59,7 @@ def _equilibrate(device: Device, stack: DeviceArray) -> _Scales:
 
 
 def adjoint(device: Device, stack: DeviceArray) -> DeviceArray:
+    """Conjugates and transposes each matrix of a stack."""
     return (device.xp.conjugate(stack) if stack.dtype.kind == "c" else stack).swapaxes(1, 2)
 
 
@@ -77,7 +81,7 @@ def det(device: Device, stack: DeviceArray, extreme: bool) -> Sequence[DeviceArr
 
 
 def solve(device: Device, stack: DeviceArray, values: DeviceArray, extreme: bool) -> DeviceArray:
-    """It overwrites neither operand."""
+    """Solves `stack @ out = values`, and overwrites neither operand."""
     if not extreme:
         return device.factor("solve", stack, values)[0]
     xp, stack = device.xp, stack.copy()
@@ -85,7 +89,7 @@ def solve(device: Device, stack: DeviceArray, values: DeviceArray, extreme: bool
     peaks = (exponents_of(device, values) + scales.rows).max(axis=1, keepdims=True)
 
     def attempt(highest: int) -> tuple[DeviceArray, DeviceArray]:
-        """The solutions with the right sides below `2**highest`, and which of them were finite."""
+        """Solves with the right sides scaled below `2**highest`, and marks the finite results."""
         shift = shift_into(device, peaks, 0, highest)
         (out,) = device.factor("solve", stack, rescale(device, values.copy(), scales.rows + shift))
         is_finite = xp.isfinite(out).all(axis=1, keepdims=True)
@@ -97,7 +101,7 @@ def solve(device: Device, stack: DeviceArray, values: DeviceArray, extreme: bool
 
 
 def adjugate(device: Device, stack: DeviceArray, extreme: bool) -> Sequence[DeviceArray]:
-    """`det * inv`, with the determinant kept as a logarithm, since it may be out of range alone."""
+    """Computes `det * inv`, with the determinant as a logarithm, since it may be out of range."""
     xp = device.xp
     scales = extreme and _equilibrate(device, stack)
     sign, logarithm = device.factor("slogdet", stack)
@@ -118,20 +122,23 @@ def adjugate(device: Device, stack: DeviceArray, extreme: bool) -> Sequence[Devi
 
 
 def _inverse_or_nan(device: Device, stack: DeviceArray, signs: DeviceArray) -> DeviceArray:
-    """One singular matrix would make the solver fail for them all."""
+    """Inverts the nonsingular matrices of a stack, and gives NaN for the others.
+
+    One singular matrix would make the solver fail for them all.
+    """
     xp = device.xp
     if xp.count_nonzero(signs) == len(signs):
         with suppress(np.linalg.LinAlgError):
             return device.factor("inv", stack)[0]
     inverse = xp.full(stack.shape, math.nan, stack.dtype)
-    if len(regular := xp.flatnonzero(signs)):
+    if len(nonsingular := xp.flatnonzero(signs)):
         with suppress(np.linalg.LinAlgError):
-            inverse[regular] = device.factor("inv", stack[regular])[0]
+            inverse[nonsingular] = device.factor("inv", stack[nonsingular])[0]
     return inverse
 
 
 def _singular_adjugate(device: Device, stack: DeviceArray) -> Sequence[DeviceArray]:
-    """Three factors: a sign, a logarithm and a matrix.
+    """Computes adjugates through the SVD, each as a sign, a logarithm and a matrix to multiply.
 
     With x = U S Vh, the adjugate is det(U Vh) V adj(S) Uh, which holds at any rank.
     """

@@ -9,12 +9,15 @@ from ndwire.ops.dtypes import real_dtype
 from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.tiles import blocks
 
-ABSENT = -(1 << 20)
+ZERO_EXPONENT = -(1 << 20)
 """The exponent of 0. No shift brings it near that of another number."""
 
 
 def sum_of_squares(x: DeviceArray) -> float:
-    """For single or double precision. With BLAS, it is the fastest way to see every element."""
+    """Sums the squared magnitudes of a single- or double-precision array.
+
+    With BLAS, this is the fastest way to see every element.
+    """
     parts = x.reshape(-1)
     if x.dtype.kind == "c":
         parts = parts.view(real_dtype(x.dtype))
@@ -22,14 +25,14 @@ def sum_of_squares(x: DeviceArray) -> float:
 
 
 def all_finite(device: Device, x: DeviceArray) -> bool:
-    """Whether a row-major array of single or double precision has no NaN or inf."""
+    """Says whether a row-major array of single or double precision has no NaN or inf."""
     return math.isfinite(sum_of_squares(x)) or all(
         device.xp.isfinite(part).all() for part in _parts(device, x)
     )
 
 
 def has_tiny(device: Device, x: DeviceArray, limit: float) -> bool:
-    """Whether an element other than 0 has a magnitude below the limit."""
+    """Says whether an element other than 0 has a magnitude below the limit."""
     xp = device.xp
     for part in _parts(device, x):
         count = xp.count_nonzero(xp.abs(part) < limit)
@@ -39,7 +42,7 @@ def has_tiny(device: Device, x: DeviceArray, limit: float) -> bool:
 
 
 def has_huge(device: Device, x: DeviceArray, limit: float) -> bool:
-    """Whether a finite element has a magnitude above the limit."""
+    """Says whether a finite element has a magnitude above the limit."""
     xp = device.xp
     return any(((xp.abs(part) > limit) & xp.isfinite(part)).any() for part in _parts(device, x))
 
@@ -50,17 +53,17 @@ def _parts(device: Device, x: DeviceArray) -> Iterable[DeviceArray]:
 
 
 def exponents_of(device: Device, x: DeviceArray) -> DeviceArray:
-    """Each element's binary exponent. A complex one has that of its larger part."""
+    """Finds each element's binary exponent. A complex one has that of its larger part."""
     xp = device.xp
     sizes = xp.maximum(xp.abs(x.real), xp.abs(x.imag)) if x.dtype.kind == "c" else x
-    return xp.where(sizes == 0, ABSENT, xp.frexp(sizes)[1]).astype(np.int32, copy=False)
+    return xp.where(sizes == 0, ZERO_EXPONENT, xp.frexp(sizes)[1]).astype(np.int32, copy=False)
 
 
 def shift_into(device: Device, exponents: DeviceArray, low: int, high: int) -> DeviceArray:
-    """The least shift that brings each exponent into a range. It is 0 for that of 0."""
+    """Finds the least shift that brings each exponent into a range. That of 0 is not shifted."""
     xp = device.xp
     shift = xp.minimum(xp.maximum(exponents, low), high) - exponents
-    return xp.where(exponents > ABSENT // 2, shift, 0).astype(np.int32, copy=False)
+    return xp.where(exponents > ZERO_EXPONENT // 2, shift, 0).astype(np.int32, copy=False)
 
 
 def rescale(device: Device, x: DeviceArray, shift: DeviceArray) -> DeviceArray:

@@ -39,13 +39,16 @@ Reducer: TypeAlias = Callable[[Device, Step, Shape], Reduction]
 """Chooses the arithmetic for a step and the axes that it reduces."""
 
 
-def whole(x: DeviceArray) -> Fold:
-    """The pass that takes x as one block."""
+def single_block(x: DeviceArray) -> Fold:
+    """Makes the fold that takes all of x as one block."""
     return lambda each, combine: each(x)
 
 
-def in_pieces(device: Device, axes: Shape) -> Callable[[Fold], Fold]:
-    """Turns a pass into one whose blocks are small enough to copy. It holds nothing of the run."""
+def in_small_blocks(device: Device, axes: Shape) -> Callable[[Fold], Fold]:
+    """Makes a function that turns a fold into one whose blocks are small enough to copy.
+
+    It holds nothing of the run, so it may be kept.
+    """
     limit = _copy_limit(device)
 
     def pieces(each: Callable[..., Any], combine: Callable[..., Any], x: DeviceArray) -> Any:
@@ -59,20 +62,21 @@ def _copy_limit(device: Device) -> int:
 
 
 def _parts(shape: Shape, axes: Shape, limit: int) -> Iterator[Tile]:
-    """Tiles that cut only the reduced axes, to about `limit` elements."""
+    """Cuts a shape along its reduced axes only, into tiles of about `limit` elements."""
     reduced = tuple([size if axis in axes else 1 for axis, size in enumerate(shape)])
     kept = math.prod(size for axis, size in enumerate(shape) if axis not in axes)
     return blocks(reduced, max(limit // kept, 1))
 
 
 def run_reduction(reducer: Reducer, device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+    """Runs a reducer's arithmetic over x in blocks, with the results shared among the cores."""
     (spec,) = filter(None, step.inputs)
     axes = reduced_axes(spec, step.attrs["axis"])
     out = device.empty(reduced_shape(spec, axes), step.out.dtype)
     compute, copies = reducer(device, step, axes)
     limit = _copy_limit(device) if copies or is_half(x.dtype) else 2 * device.block_bytes
 
-    def beside(tile: Tile) -> Tile:
+    def of_input(tile: Tile) -> Tile:
         return tuple(slice(None) if axis in axes else span for axis, span in enumerate(tile))
 
     def fold(terms: DeviceArray, each: Callable[..., Any], combine: Callable[..., Any]) -> Any:
@@ -84,11 +88,11 @@ def run_reduction(reducer: Reducer, device: Device, step: Step, x: DeviceArray) 
         return reduce(combine, map(partial_result, _parts(terms.shape, axes, limit)))
 
     def work(slab: Tile) -> None:
-        source, target = x[beside(slab)], out[slab]
+        source, target = x[of_input(slab)], out[slab]
         # Few enough results at once that a block holds whole rows, which lie together in memory.
         row = math.prod(x.shape[a] for a in takewhile(axes.__contains__, range(x.ndim)[::-1]))
         for tile in blocks(target.shape, max(min(limit // row, device.block_bytes // 128), 1)):
-            terms = source[beside(tile)]
+            terms = source[of_input(tile)]
             # Widening is slow, so terms that fit in one block are widened once for all passes.
             terms = widened(device, terms) if terms.size <= limit else terms
             device.assign(target[tile], compute(partial(fold, terms)))
@@ -96,7 +100,7 @@ def run_reduction(reducer: Reducer, device: Device, step: Step, x: DeviceArray) 
     if x.size >= _SMALL:
         device.each(work, slabs(device, out.shape, x.nbytes))
     elif out.size:
-        device.assign(out, compute(whole(widened(device, x))))
+        device.assign(out, compute(single_block(widened(device, x))))
     return out.reshape(step.out.shape)
 
 
@@ -112,4 +116,4 @@ def direct_reduction(reducer: Reducer, device: Device, step: Step, x: Spec) -> D
         return None
     xp, dtype, shape = device.xp, step.out.dtype, step.out.shape
     compute = reducer(device, step, reduced_axes(x, step.attrs["axis"])).compute
-    return DirectCall(lambda array: xp.asarray(compute(whole(array)), dtype).reshape(shape))
+    return DirectCall(lambda array: xp.asarray(compute(single_block(array)), dtype).reshape(shape))

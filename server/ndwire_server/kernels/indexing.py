@@ -16,8 +16,11 @@ from ndwire_server.kernels.tiles import blocks, copy, dense, map_into
 _HEADROOM = 2.0**64
 
 
-def checked(device: Device, indices: DeviceArray, size: int) -> DeviceArray:
-    """The indices as a flat int64 array, counted from the front. CuPy would wrap a bad one."""
+def checked_indices(device: Device, indices: DeviceArray, size: int) -> DeviceArray:
+    """Checks that indices are in range, and returns them as flat int64, counted from the front.
+
+    CuPy would wrap a bad one in silence.
+    """
     if indices.size == 1:
         least = most = indices.item()
     else:
@@ -36,7 +39,7 @@ def _fill(device: Device, step: Step, target: DeviceArray, values: DeviceArray) 
 
 
 def _writable(device: Device, step: Step, x: DeviceArray, dtype: Dtype) -> DeviceArray:
-    """A row-major copy of x, or x itself if the plan has found that nothing else needs it."""
+    """Gives an update an array to write into: a row-major copy of x, or x with `overwrite`."""
     return dense(device, x, dtype) if step.attrs.get("overwrite") else copy(device, x, dtype)
 
 
@@ -58,7 +61,7 @@ def slice_put(device: Device, step: Step, x: DeviceArray, values: DeviceArray) -
 def take(device: Device, step: Step, x: DeviceArray, indices: DeviceArray) -> DeviceArray:
     axis = step.attrs["axis"]
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.ndim)
-    indices = checked(device, indices, x.shape[axis])
+    indices = checked_indices(device, indices, x.shape[axis])
     if not step.out.size:
         return device.empty(step.out.shape, x.dtype)
     # `take` is the faster, but would first copy the whole of a view.
@@ -69,17 +72,17 @@ def take(device: Device, step: Step, x: DeviceArray, indices: DeviceArray) -> De
 def _region(
     device: Device, x: DeviceArray, indices: DeviceArray, values: DeviceArray, axis: int
 ) -> DeviceArray:
-    """The values, stretched to the shape that `take` gives for flat indices."""
+    """Broadcasts the values to the shape that `take` gives for flat indices."""
     shape = resized(x.shape, axis, *indices.shape)
-    stretched = values if values.shape == shape else device.xp.broadcast_to(values, shape)
-    return stretched.reshape(resized(x.shape, axis, indices.size))
+    expanded = values if values.shape == shape else device.xp.broadcast_to(values, shape)
+    return expanded.reshape(resized(x.shape, axis, indices.size))
 
 
 def index_put(
     device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
 ) -> DeviceArray:
     axis = step.attrs["axis"] % x.ndim
-    positions = checked(device, indices, x.shape[axis])
+    positions = checked_indices(device, indices, x.shape[axis])
     values = _region(device, x, indices, promoted(device, step.inputs[2], values, x.dtype), axis)
     out = _writable(device, step, x, x.dtype)
     if values.size:
@@ -105,7 +108,7 @@ def _add_at(
 def _add_huge_at(
     device: Device, out: DeviceArray, positions: DeviceArray, terms: DeviceArray
 ) -> None:
-    """Like `_add_at`, but a total that overflows is taken from a second sum, of scaled terms."""
+    """Adds terms at positions, and redoes with scaled terms any total that overflows."""
     put, rows = device.function("put"), out.swapaxes(0, 1)
     scaled = rows[positions]
     scaled /= _HEADROOM
@@ -124,7 +127,7 @@ def index_add(
     device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
 ) -> DeviceArray:
     axis, dtype = step.attrs["axis"] % x.ndim, working_dtype(x.dtype)
-    positions = checked(device, indices, x.shape[axis])
+    positions = checked_indices(device, indices, x.shape[axis])
     terms = dense(device, _region(device, x, indices, values, axis), dtype)
     out = _writable(device, step, x, dtype)
     if terms.size:
@@ -140,7 +143,7 @@ def ravel_index(device: Device, step: Step, *indices: DeviceArray) -> DeviceArra
     out = device.xp.zeros(step.out.shape, INT64)
     for index, size in zip(indices, step.attrs["shape"], strict=True) if out.size else ():
         out *= size
-        out += checked(device, index, size).reshape(index.shape)
+        out += checked_indices(device, index, size).reshape(index.shape)
     return out
 
 

@@ -71,8 +71,8 @@ def _fill(device: Device, step: Step, solve: Callable[[slice], Results]) -> tupl
     return tuple(outputs)
 
 
-def _of_nothing(device: Device, step: Step, x: DeviceArray) -> tuple[DeviceArray, ...]:
-    """The results for matrices with no elements: bases are identities, and a product is 1."""
+def _empty_results(device: Device, step: Step, x: DeviceArray) -> tuple[DeviceArray, ...]:
+    """Makes the results for matrices with no elements: bases are identities, and a product is 1."""
     xp, outputs = device.xp, []
     for port, spec in zip(step.op.outputs, step.outputs, strict=True):
         value = xp.full((), int(port.name != "logabsdet"))
@@ -83,11 +83,14 @@ def _of_nothing(device: Device, step: Step, x: DeviceArray) -> tuple[DeviceArray
 
 
 def _kernel(solve: Callable[..., Results], overwrites: bool = False) -> Callable[..., DeviceArray]:
-    """From `solve(device, stack, extreme, **attrs)`, which may overwrite an extreme stack."""
+    """Makes a kernel from `solve(device, stack, extreme, **attrs)`.
+
+    `solve` may overwrite an extreme stack, or with `overwrites` any stack.
+    """
 
     def kernel(device: Device, step: Step, x: DeviceArray) -> tuple[DeviceArray, ...]:
         if not x.size:
-            return _of_nothing(device, step, x)
+            return _empty_results(device, step, x)
         stack = x.reshape(-1, *x.shape[-2:])
 
         def results(span: slice) -> Results:
@@ -99,14 +102,17 @@ def _kernel(solve: Callable[..., Results], overwrites: bool = False) -> Callable
 
 
 def _is_extreme(device: Device, x: DeviceArray, source: Dtype) -> bool:
-    """Whether a double-precision array holds NaN, inf, or elements that may need scaling."""
+    """Says whether a double-precision array holds NaN, inf, or elements that may need scaling."""
     if not sum_of_squares(x) < _LIMIT**2:
         return True
     return source in (FLOAT64, COMPLEX128) and has_tiny(device, x, 1 / _LIMIT)
 
 
 def _double(device: Device, x: DeviceArray, overwrites: bool = False) -> tuple[DeviceArray, bool]:
-    """x in double precision, and whether it is extreme. It is a copy if it may be overwritten."""
+    """Converts x to double precision, and says whether it is extreme.
+
+    The result is a copy wherever a solver may overwrite it.
+    """
     stack = dense(device, x, double_dtype(x.dtype))
     extreme = _is_extreme(device, stack, x.dtype)
     return copy(device, x, x.dtype) if stack is x and (extreme or overwrites) else stack, extreme
@@ -131,7 +137,7 @@ def _unscaled(device: Device, values: DeviceArray, shift: DeviceArray | None) ->
 
 
 def _phases(device: Device, vectors: DeviceArray) -> DeviceArray:
-    """The factor, for each column, that makes its pivot real and positive."""
+    """Finds the factor, for each column, that makes its pivot real and positive."""
     xp = device.xp
     sizes = xp.abs(vectors)
     rows = (sizes >= PIVOT * sizes.max(axis=1, keepdims=True)).argmax(axis=1, keepdims=True)
@@ -190,8 +196,8 @@ def _eigvalsh(device: Device, stack: DeviceArray, extreme: bool) -> Results:
     return [_unscaled(device, device.eigenvalues(stack), shift)]
 
 
-def _members(device: Device, own: Shape, batch: Shape, span: slice) -> DeviceArray:
-    """For a range of a broadcast batch, the flat index of each of an operand's matrices."""
+def _broadcast_indices(device: Device, own: Shape, batch: Shape, span: slice) -> DeviceArray:
+    """Maps a range of a broadcast batch to the flat indices of one operand's matrices."""
     position = device.xp.arange(span.start, span.stop)
     index, stride = position * 0, 1
     for size, full in zip(own[::-1], batch[::-1], strict=False):
@@ -207,7 +213,9 @@ def solve(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> tuple
 
     def picked(operand: int, span: slice) -> DeviceArray:
         own = (x1, columns)[operand].shape[:-2]
-        return stacks[operand][span if own == batch else _members(device, own, batch, span)]
+        return stacks[operand][
+            span if own == batch else _broadcast_indices(device, own, batch, span)
+        ]
 
     def solved(matrices: DeviceArray, values: DeviceArray) -> DeviceArray:
         matrices, values = dense(device, matrices, dtype), dense(device, values, dtype)
@@ -228,7 +236,7 @@ def solve(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> tuple
 def pinv(device: Device, step: Step, x: DeviceArray, rtol: DeviceArray) -> tuple[DeviceArray, ...]:
     xp = device.xp
     if not x.size:
-        return _of_nothing(device, step, x)
+        return _empty_results(device, step, x)
     if rtol is None:
         rtol = xp.full((), max(x.shape[-2:]) * float(np.finfo(working_dtype(step.out.dtype)).eps))
     cutoffs = xp.broadcast_to(dense(device, rtol, FLOAT64), x.shape[:-2]).reshape(-1, 1)
@@ -246,7 +254,7 @@ def pinv(device: Device, step: Step, x: DeviceArray, rtol: DeviceArray) -> tuple
 
 
 def nonsingular_or(device: Device, step: Step, x: DeviceArray, mask: DeviceArray) -> DeviceArray:
-    """`isfinite(slogdet(x).logabsdet) | mask`. It factors only where the mask is false."""
+    """Computes `isfinite(slogdet(x).logabsdet) | mask`, factoring only where the mask is false."""
     xp, out = device.xp, mask.astype(BOOL, "C")
     if xp.count_nonzero(out) == out.size:
         return out

@@ -13,7 +13,7 @@ from ndwire.ops.dtypes import (
     is_inexact,
     working_dtype,
 )
-from ndwire.ops.families.matmul import Factor, product_factors, repays_floats
+from ndwire.ops.families.matmul import Factor, prefers_float_product, product_factors
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
@@ -47,12 +47,13 @@ def _cuts(shape: Shape, parts: int) -> Shape:
 
 
 def _parts(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> int:
+    """Decides how many threads a product is worth."""
     worth = max(out.size * a.shape[-1] // _WORK_PER_PART, (a.size + b.size) // _READS_PER_PART)
     return int(min(device.cores, worth))
 
 
 def product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> DeviceArray:
-    """`out = a @ b`, for stacks of matrices of one dtype. None of them may be empty."""
+    """Computes `out = a @ b`, for stacks of matrices of one dtype. None of them may be empty."""
     if out.ndim == 2 and 1 in out.shape and _parts(device, a, b, out) > 1:
         matrix, vector = (a, b) if out.shape[1] == 1 else (b.T, a)
         if times_vector := device.times_vector(matrix.shape, out.dtype):
@@ -61,7 +62,7 @@ def product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) ->
 
 
 def tiled_product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> DeviceArray:
-    """The same, always on the device's own threads."""
+    """Computes `out = a @ b` in tiles on the device's own threads, and never on those of BLAS."""
     parts = _parts(device, a, b, out)
     if parts <= 1:
         device.matmul(a, b, out)
@@ -72,12 +73,13 @@ def tiled_product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArr
 
 
 def _fits_float64(x: DeviceArray, y: DeviceArray, inner: int) -> bool:
-    """Whether every partial sum of an integer product is exact in float64."""
+    """Says whether every partial sum of an integer product is exact in float64."""
     largest = math.prod(max(int(t.max()), -int(t.min())) for t in (x, y))
     return largest * inner <= 2**53
 
 
 def _stack(device: Device, x: DeviceArray, factor: Factor, dtype: Dtype) -> DeviceArray:
+    """Converts an operand to a stack of matrices that BLAS can read."""
     # BLAS reads a transposed matrix where it lies.
     if x.ndim < 2 or x.dtype != dtype or not x.swapaxes(-1, -2).flags.c_contiguous:
         x = dense(device, x, dtype).reshape(factor.shape)
@@ -94,7 +96,7 @@ def _apply_alpha(
     is_exact = math.frexp(alpha)[0] == 0.5 and tiny < alpha < largest
     factor = alpha if is_exact else xp.full((), alpha, FLOAT64)
     shrinks, magnifies = 0 < abs(alpha) < 1, _MAGNIFYING < abs(alpha) < math.inf
-    threshold, doubtful = min(abs(alpha) * tiny, largest), []
+    threshold, suspect = min(abs(alpha) * tiny, largest), []
 
     def is_lost(part: DeviceArray) -> DeviceArray:
         return xp.logical_not(xp.isfinite(part)) if shrinks else xp.abs(part) < threshold
@@ -107,19 +109,22 @@ def _apply_alpha(
             if shrinks
             else magnifies and xp.count_nonzero(is_lost(part))
         ):
-            doubtful.append(tile)
+            suspect.append(tile)
     # Zeros and NaN are ordinary, and only an operand that is far from 1 gives them another cause.
     has_extreme, limit = (has_huge, largest**0.375) if shrinks else (has_tiny, tiny**0.5)
-    if not doubtful or not (has_extreme(device, a, limit) or has_extreme(device, b, limit)):
+    if not suspect or not (has_extreme(device, a, limit) or has_extreme(device, b, limit)):
         return
-    for tile in doubtful:
+    for tile in suspect:
         rows, columns, part = product_tile(a, b, out, tile)
         again = _prescaled_product(device, rows, columns, part.shape, alpha)
         device.assign(part, xp.where(is_lost(part) & xp.isfinite(again), again, part))
 
 
 def _recovers_overflow(device: Device, dtype: Dtype) -> bool:
-    """Whether a wider dtype can hold the terms, and looking needs no wait for a GPU."""
+    """Says whether an overflow in this dtype is worth looking for and recomputing.
+
+    A wider dtype must be able to hold the terms, and looking must need no wait for a GPU.
+    """
     return device.kind == "cpu" and dtype.char in "fF"
 
 
@@ -133,16 +138,16 @@ def _recover_overflow(
     if has_huge(device, a, limit) or has_huge(device, b, limit):
         for tile in blocks(out.shape, device.block_bytes // 32):
             rows, columns, part = product_tile(a, b, out, tile)
-            if not (is_sound := xp.isfinite(part)).all():
+            if not (is_valid := xp.isfinite(part)).all():
                 again = _prescaled_product(device, rows, columns, part.shape, 1.0)
-                device.assign(part, xp.where(is_sound, part, again))
+                device.assign(part, xp.where(is_valid, part, again))
     return out
 
 
 def _prescaled_product(
     device: Device, a: DeviceArray, b: DeviceArray, shape: Shape, alpha: float
 ) -> DeviceArray:
-    """`alpha * (a @ b)` in double precision, with alpha's exponent shared between the operands."""
+    """Computes `alpha * (a @ b)` in doubles, with alpha's exponent split between a and b."""
     xp, dtype, inner = device.xp, double_dtype(a.dtype), a.shape[-1]
     fraction, exponent = math.frexp(alpha)
     total, term = xp.zeros(shape, dtype), device.empty(shape, dtype)
@@ -167,7 +172,7 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
     through_floats = (
         not is_inexact(dtype)
         and device.slow_integers
-        and repays_floats(x.size, y.size, result.size, inner)
+        and prefers_float_product(x.size, y.size, result.size, inner)
         and _fits_float64(x, y, inner)
     )
     if through_floats:

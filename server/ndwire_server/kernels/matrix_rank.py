@@ -8,7 +8,7 @@ from ndwire.errors import error
 from ndwire.ops.dtypes import FLOAT64, INT64, is_inexact, working_dtype
 from ndwire.ops.families.matrix_rank import footprint
 from ndwire.ops.record import Step
-from ndwire.ops.spec import Shape, stretched_axes
+from ndwire.ops.spec import Shape, broadcast_axes
 from ndwire.wire.tensors import spec_of
 from ndwire_server.kernels import spectrum
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
@@ -41,7 +41,7 @@ def _count(
     batch: Shape,
     tolerance: _Tolerance,
 ) -> DeviceArray:
-    """How many of each matrix's `values` pass the threshold that its `against` values set."""
+    """Counts each matrix's `values` that pass the threshold that its `against` values set."""
     xp = device.xp
     absolute = xp.ldexp(tolerance.absolute[..., None], shift.reshape(*batch, 1))
     # fmax, because an infinite rtol times a zero matrix is NaN.
@@ -79,21 +79,21 @@ def matrix_rank(device: Device, step: Step, x: DeviceArray, tol: DeviceArray) ->
 
     in_groups(device, len(stack), footprint(spec_of(stack)), bound)
     rank = count(low, high)
-    doubtful = xp.asarray(rank != count(high, low))
-    if not doubtful.any():
+    suspect = xp.asarray(rank != count(high, low))
+    if not suspect.any():
         return rank
-    if axes := stretched_axes(batch, step.out.shape):
-        doubtful = doubtful.any(axis=axes)
-    unsettled = xp.flatnonzero(doubtful)
+    if axes := broadcast_axes(batch, step.out.shape):
+        suspect = suspect.any(axis=axes)
+    undecided = xp.flatnonzero(suspect)
 
     def solve(span: slice) -> None:
-        chosen = unsettled[span]
+        chosen = undecided[span]
         # A lone matrix may be huge, and a slice of it is no copy.
         index = chosen if len(chosen) > 1 else slice(int(chosen[0]), int(chosen[0]) + 1)
         values = spectrum.exact(device, stack[index], shift[index])
         low[index] = high[index] = values
 
-    in_groups(device, len(unsettled), footprint(spec_of(stack)), solve)
+    in_groups(device, len(undecided), footprint(spec_of(stack)), solve)
     return count(low, high)
 
 

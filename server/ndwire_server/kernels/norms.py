@@ -27,9 +27,9 @@ from ndwire_server.kernels.folds import (
     Reducer,
     Reduction,
     direct_reduction,
-    in_pieces,
+    in_small_blocks,
     run_reduction,
-    whole,
+    single_block,
 )
 from ndwire_server.kernels.ranges import exponent_of, is_within, larger_part, ldexp
 
@@ -42,12 +42,12 @@ def _double(x: DeviceArray) -> DeviceArray:
 
 
 def _mapped(fold: Fold, change: Callable[[DeviceArray], DeviceArray]) -> Fold:
-    """The same pass over elements that are changed first."""
+    """Makes a fold that changes each block before it is reduced."""
     return lambda each, combine: fold(lambda block: each(change(block)), combine)
 
 
 def _dots(xp: Any, rows: DeviceArray) -> DeviceArray:
-    """The sum of squares of each row of a host array, by BLAS."""
+    """Sums the squares of each row of a host array, by BLAS."""
     count, rest = divmod(rows.shape[-1], _DOT_TERMS)
     if rows.shape[-1] <= _DOT_TERMS:
         return xp.vecdot(rows, rows).astype(FLOAT64)
@@ -61,7 +61,10 @@ def _are_last(axes: Shape, ndim: int) -> bool:
 
 
 def _sum_of_squares(device: Device, axes: Shape, ndim: int) -> Callable[[Fold], DeviceArray]:
-    """The totals are doubles, but each short run of terms is added in its own precision."""
+    """Makes a function that sums a fold's squared magnitudes along the axes.
+
+    The totals are doubles, but each short run of terms is added in its own precision.
+    """
     xp, is_cpu, every = device.xp, device.kind == "cpu", list(range(ndim))
     kept = [axis for axis in every if axis not in axes]
     restore = (*[None if axis in axes else slice(None) for axis in every], ...)
@@ -85,12 +88,15 @@ def _sum_of_squares(device: Device, axes: Shape, ndim: int) -> Callable[[Fold], 
 
 
 def _least_total(x: Spec, count: int) -> float:
-    """From this size up, a sum of powers has lost nothing that matters to underflow."""
+    """Finds the least sum of powers that has lost nothing that matters to underflow."""
     return count * float(float_limits(working_dtype(inexact_dtype(x.dtype))).tiny)
 
 
 def _scaled(xp: Any, fold: Fold, axes: Shape) -> tuple[Fold, DeviceArray]:
-    """The elements over the power of two that takes the largest below 1, and its exponent."""
+    """Scales a fold's elements by the power of two that takes the largest below 1.
+
+    Returns the scaled fold, and the exponent that undoes it.
+    """
     peak = fold(
         lambda block: larger_part(xp, _double(block)).max(axis=axes, keepdims=True), xp.maximum
     )
@@ -101,12 +107,14 @@ def _scaled(xp: Any, fold: Fold, axes: Shape) -> tuple[Fold, DeviceArray]:
 def _euclidean(device: Device, step: Step, axes: Shape) -> Reduction:
     xp, (x,) = device.xp, filter(None, step.inputs)
     squares, count = _sum_of_squares(device, axes, x.ndim), reduced_count(x, axes)
-    least, pieces = _least_total(x, count), in_pieces(device, axes)
+    least, pieces = _least_total(x, count), in_small_blocks(device, axes)
     may_dot = device.kind == "cpu" and is_inexact(x.dtype) and _are_last(axes, x.ndim)
 
     def of_block(block: DeviceArray) -> DeviceArray:
         # BLAS reads contiguous rows where they lie, so those need not be cut up.
-        return squares(whole(block) if block.flags.c_contiguous else pieces(whole(block)))
+        return squares(
+            single_block(block) if block.flags.c_contiguous else pieces(single_block(block))
+        )
 
     def compute(fold: Fold) -> DeviceArray:
         total = fold(of_block, xp.add) if may_dot else squares(fold)
@@ -144,20 +152,21 @@ def _norm(device: Device, step: Step, axes: Shape) -> Reduction:
         peak = sizes(extreme, combine)
         scale = xp.where(xp.isfinite(peak) & (peak != 0), peak, 1.0)
         scaled = sizes(lambda block: total(xp.power(block / scale, order)), xp.add)
-        is_sound = xp.isfinite(powers) & (powers >= least)
-        return xp.where(is_sound, plain, xp.power(scaled, 1 / order) * scale)
+        is_valid = xp.isfinite(powers) & (powers >= least)
+        return xp.where(is_valid, plain, xp.power(scaled, 1 / order) * scale)
 
     return Reduction(compute)
 
 
-def _spread(device: Device, step: Step, axes: Shape) -> Reduction:
+def _dispersion(device: Device, step: Step, axes: Shape) -> Reduction:
+    """Chooses the arithmetic of `var` or `std`."""
     xp, is_std, (x,) = device.xp, step.op.name == "std", filter(None, step.inputs)
     squares, count = _sum_of_squares(device, axes, x.ndim), reduced_count(x, axes)
     divisor = degrees_of_freedom(count, step.attrs["correction"])
     total = methodcaller("sum", axis=axes, keepdims=True, dtype=double_dtype(x.dtype))
     first = itemgetter((*[slice(1 if axis in axes else None) for axis in range(x.ndim)], ...))
     least = _least_total(x, count)
-    is_long = x.dtype.kind in "iu" and x.dtype.itemsize == 8
+    is_64_bit = x.dtype.kind in "iu" and x.dtype.itemsize == 8
 
     working = working_dtype(inexact_dtype(x.dtype))
 
@@ -172,7 +181,7 @@ def _spread(device: Device, step: Step, axes: Shape) -> Reduction:
         )
 
     def compute(fold: Fold) -> DeviceArray:
-        if is_long and count:
+        if is_64_bit and count:
             # A double may not tell these integers apart, but their distances from the least fit.
             lowest = fold(methodcaller("min", axis=axes, keepdims=True), xp.minimum)
             fold = _mapped(fold, lambda block: xp.subtract(block, lowest).astype(UINT64))
@@ -191,7 +200,7 @@ def _spread(device: Device, step: Step, axes: Shape) -> Reduction:
     return Reduction(compute)
 
 
-_REDUCERS: dict[str, Reducer] = {"vector_norm": _norm, "var": _spread, "std": _spread}
+_REDUCERS: dict[str, Reducer] = {"vector_norm": _norm, "var": _dispersion, "std": _dispersion}
 KERNELS: Kernels = {name: partial(run_reduction, reducer) for name, reducer in _REDUCERS.items()}
 DIRECT_CALLS: DirectCalls = {
     name: when_small(partial(direct_reduction, reducer)) for name, reducer in _REDUCERS.items()

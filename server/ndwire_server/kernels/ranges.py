@@ -24,7 +24,10 @@ _MAX_EXPONENT = 4096
 
 @cache
 def trapping_context(underflow: bool) -> Context:
-    """A context in which NumPy raises. Entering a copy is several times faster than `errstate`."""
+    """Makes a context in which NumPy raises on overflow, and with `underflow` on that too.
+
+    Entering a copy of it is several times faster than `errstate`.
+    """
     context = Context()
     context.run(np.seterr, all="ignore", over="raise", under="raise" if underflow else "ignore")
     return context
@@ -37,7 +40,7 @@ def with_fallback(
     *,
     underflow: bool,
 ) -> Callable[..., DeviceArray]:
-    """A function that calls `plain`, and then `rescaled` if an intermediate may have overflowed.
+    """Makes a function that calls `plain`, and then `rescaled` if that may have overflowed.
 
     With `underflow`, that counts too. The function holds nothing of this run, so it may be kept.
     """
@@ -53,35 +56,38 @@ def with_fallback(
     def by_result(*arguments: Any, **options: Any) -> DeviceArray:
         result = plain(*arguments, **options)
         if underflow:
-            is_sound = is_within(xp.abs(result), float(float_limits(result.dtype).tiny))
+            is_valid = is_within(xp.abs(result), float(float_limits(result.dtype).tiny))
         else:
-            is_sound = xp.isfinite(result).all()
-        return result if is_sound else rescaled(*arguments, **options)
+            is_valid = xp.isfinite(result).all()
+        return result if is_valid else rescaled(*arguments, **options)
 
     # A CPU notes both faults as it computes, at no cost. A GPU has no such flags.
     return by_flags if device.kind == "cpu" else by_result
 
 
 def is_within(x: DeviceArray, least: float) -> bool:
-    """Whether every element is finite, and no less than `least`."""
+    """Says whether every element is finite, and no less than `least`."""
     if x.size == 1:
         return bool(least <= x.item() < math.inf)
     return not x.size or (least <= float(x.min()) and float(x.max()) < math.inf)
 
 
 def larger_part(xp: Any, x: DeviceArray) -> DeviceArray:
-    """The magnitude of a real x, or of the larger part of a complex one, which cannot overflow."""
+    """Takes the magnitude of a real x, or of a complex one's larger part, which cannot overflow."""
     return xp.maximum(xp.abs(x.real), xp.abs(x.imag)) if x.dtype.kind == "c" else xp.abs(x)
 
 
 def exponent_of(xp: Any, x: DeviceArray) -> DeviceArray:
-    """The e for which `x / 2 ** e` is from 0.5 to 1 in its larger part. For 0, inf and NaN, 0."""
+    """Finds the e for which `x / 2 ** e` is from 0.5 to 1 in its larger part.
+
+    It is 0 for 0, inf and NaN.
+    """
     size = larger_part(xp, x)
     return xp.where(xp.isfinite(size), xp.frexp(size)[1], 0).astype(INT64)
 
 
 def ldexp(xp: Any, x: DeviceArray, exponent: DeviceArray | int) -> DeviceArray:
-    """`x * 2 ** exponent`, for a real or complex x that the exponent broadcasts to."""
+    """Computes `x * 2 ** exponent`, for a real or complex x that the exponent broadcasts to."""
     if not isinstance(exponent, int):
         exponent = xp.minimum(xp.maximum(exponent, -_MAX_EXPONENT), _MAX_EXPONENT)
     if x.dtype.kind != "c":
@@ -92,10 +98,12 @@ def ldexp(xp: Any, x: DeviceArray, exponent: DeviceArray | int) -> DeviceArray:
 
 
 def frexp(xp: Any, x: DeviceArray) -> Scaled:
+    """Splits a real or complex x into mantissas and exponents."""
     exponent = exponent_of(xp, x)
     return ldexp(xp, x, -exponent), exponent
 
 
 def scaled_product(xp: Any, x1: Scaled, x2: Scaled) -> Scaled:
+    """Multiplies two numbers that are split into mantissas and exponents."""
     mantissa, exponent = frexp(xp, x1[0] * x2[0])
     return mantissa, exponent + x1[1] + x2[1]

@@ -17,14 +17,14 @@ from ndwire_server.kernels.folds import (
     Reducer,
     Reduction,
     direct_reduction,
-    in_pieces,
+    in_small_blocks,
     is_plain_reduction,
     run_reduction,
 )
 from ndwire_server.kernels.ranges import Scaled, frexp, ldexp, scaled_product, with_fallback
 from ndwire_server.kernels.tiles import copy, map_rows, widened
 
-_OF_NOTHING = {"sum": 0, "mean": math.nan, "prod": 1, "all": True, "any": False}
+_EMPTY_RESULTS = {"sum": 0, "mean": math.nan, "prod": 1, "all": True, "any": False}
 _COMBINE = {"max": "maximum", "min": "minimum", "all": "logical_and", "any": "logical_or"}
 # No tensor has as many elements as two to this power, so terms that are scaled by it sum safely.
 _HEADROOM = 64
@@ -38,6 +38,7 @@ def _accumulator(dtype: Dtype) -> Dtype:
 
 
 def _selection(device: Device, step: Step, axes: Shape) -> Reduction:
+    """Chooses the arithmetic of `max`, `min`, `all` or `any`."""
     name, (x,) = step.op.name, filter(None, step.inputs)
     combine, converts = getattr(device.xp, _COMBINE[name]), x.dtype.kind == "c"
 
@@ -49,11 +50,11 @@ def _selection(device: Device, step: Step, axes: Shape) -> Reduction:
 
 
 def _sum(device: Device, step: Step, axes: Shape) -> Reduction:
-    """`sum` or `mean`."""
+    """Chooses the arithmetic of `sum` or `mean`."""
     xp, dtype, (x,) = device.xp, _accumulator(step.out.dtype), filter(None, step.inputs)
     count = reduced_count(x, axes) if step.op.name == "mean" else 1
     total = methodcaller("sum", axis=axes, keepdims=True, dtype=dtype)
-    pieces = in_pieces(device, axes)
+    pieces = in_small_blocks(device, axes)
 
     def plain(fold: Fold) -> DeviceArray:
         return fold(total, xp.add) / count if count > 1 else fold(total, xp.add)
@@ -70,6 +71,7 @@ def _sum(device: Device, step: Step, axes: Shape) -> Reduction:
 
 
 def _scaled_prod(xp: Any, axes: Shape, block: DeviceArray) -> Scaled:
+    """Multiplies a block along the axes as mantissas and exponents, so that it cannot overflow."""
     mantissa, exponent = frexp(xp, block)
     exponent = exponent.sum(axis=axes, keepdims=True)
     for axis in axes:
@@ -85,7 +87,7 @@ def _scaled_prod(xp: Any, axes: Shape, block: DeviceArray) -> Scaled:
 
 
 def _prod(device: Device, step: Step, axes: Shape) -> Reduction:
-    xp, dtype, pieces = device.xp, _accumulator(step.out.dtype), in_pieces(device, axes)
+    xp, dtype, pieces = device.xp, _accumulator(step.out.dtype), in_small_blocks(device, axes)
 
     def plain(fold: Fold) -> DeviceArray:
         return fold(methodcaller("prod", axis=axes, keepdims=True, dtype=dtype), xp.multiply)
@@ -114,12 +116,12 @@ def _reduce(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     if not reduced_axes(spec, step.attrs["axis"]):
         return copy(device, x, step.out.dtype)
     if not x.size:
-        value = device.xp.full((), _OF_NOTHING.get(name, 0))
+        value = device.xp.full((), _EMPTY_RESULTS.get(name, 0))
         return copy(device, device.xp.broadcast_to(value, step.out.shape), step.out.dtype)
     return run_reduction(_REDUCERS[name], device, step, x)
 
 
-def _position(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+def _arg_extreme(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     axis, find = step.attrs["axis"], device.function(step.op.name)
     if axis is None:
         x, axis = x.reshape(-1), 0
@@ -131,7 +133,10 @@ def _position(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
 
 
 def _rescaled_cumsum(device: Device, rows: DeviceArray, dtype: Dtype) -> DeviceArray:
-    """Each total is the plain one until that overflows, so small terms before it lose nothing."""
+    """Computes running sums, and takes each one that overflows from a sum of scaled terms.
+
+    The totals before that are the plain ones, so small terms among them lose nothing.
+    """
     xp, out = device.xp, copy(device, rows, dtype)
     plain = scaled = xp.zeros((), dtype)
     for start in range(0, rows.shape[-1], device.block_bytes // 64):
@@ -145,6 +150,7 @@ def _rescaled_cumsum(device: Device, rows: DeviceArray, dtype: Dtype) -> DeviceA
 
 
 def _rescaled_cumprod(device: Device, rows: DeviceArray, dtype: Dtype) -> DeviceArray:
+    """Computes running products as mantissas and exponents, so that none overflows on the way."""
     xp, out = device.xp, copy(device, rows, dtype)
     before: Scaled | None = None
     for start in range(0, rows.shape[-1], _MANTISSAS):
@@ -160,7 +166,7 @@ def _rescaled_cumprod(device: Device, rows: DeviceArray, dtype: Dtype) -> Device
     return out
 
 
-def _running(name: str, initial: int, device: Device, step: Step, x: DeviceArray) -> DeviceArray:
+def _cumulative(name: str, initial: int, device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     axis = (step.attrs["axis"] or 0) % x.ndim
     dtype = _accumulator(working_dtype(step.out.dtype))
     out = totals = device.empty(step.out.shape, step.out.dtype)
@@ -225,10 +231,10 @@ def _direct_any_or_all(device: Device, step: Step, x: Spec) -> DirectCall | None
 
 KERNELS: Kernels = {
     **dict.fromkeys(_REDUCERS, _reduce),
-    "argmax": _position,
-    "argmin": _position,
-    "cumulative_sum": partial(_running, "cumsum", 0),
-    "cumulative_prod": partial(_running, "cumprod", 1),
+    "argmax": _arg_extreme,
+    "argmin": _arg_extreme,
+    "cumulative_sum": partial(_cumulative, "cumsum", 0),
+    "cumulative_prod": partial(_cumulative, "cumprod", 1),
 }
 DIRECT_CALLS: DirectCalls = {
     **dict.fromkeys(("max", "min"), _direct_extreme),

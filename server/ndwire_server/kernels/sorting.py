@@ -7,7 +7,7 @@ from ndwire.ops.record import Step
 from ndwire.ops.spec import result_dtype
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.elementwise import promoted
-from ndwire_server.kernels.indexing import checked
+from ndwire_server.kernels.indexing import checked_indices
 from ndwire_server.kernels.tiles import dense, map_into, map_rows, widened
 
 
@@ -31,17 +31,17 @@ def searchsorted(
 ) -> DeviceArray:
     specs = list(filter(None, step.inputs[:2]))
     # Integers are sought in x1's own dtype, since no other may hold both.
-    is_whole = all(spec.dtype.kind in "iu" for spec in specs)
-    dtype = x1.dtype if is_whole else result_dtype(*specs)
+    are_integers = all(spec.dtype.kind in "iu" for spec in specs)
+    dtype = x1.dtype if are_integers else result_dtype(*specs)
     if sorter is not None:
-        x1 = x1[checked(device, sorter, len(x1))]
+        x1 = x1[checked_indices(device, sorter, len(x1))]
     xp, ordered = device.xp, dense(device, x1, working_dtype(dtype))
-    values = x2 if is_whole else widened(device, promoted(device, specs[1], x2, dtype))
+    values = x2 if are_integers else widened(device, promoted(device, specs[1], x2, dtype))
 
     def search(into: DeviceArray, part: DeviceArray) -> None:
         sought = dense(device, part, ordered.dtype)
         found = xp.searchsorted(ordered, sought, side=step.attrs["side"])
-        if is_whole and not np.can_cast(part.dtype, dtype):
+        if are_integers and not np.can_cast(part.dtype, dtype):
             # One that has wrapped lies beyond an end.
             limits, own = np.iinfo(dtype), np.iinfo(part.dtype)
             found = xp.where(part > min(limits.max, own.max), len(ordered), found)

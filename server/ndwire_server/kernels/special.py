@@ -21,7 +21,10 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 def gammaln(
     xp: Any, library: Callable[..., DeviceArray], x: DeviceArray, out: DeviceArray = None
 ) -> DeviceArray:
-    """The library's, but for subnormal doubles, where it takes a reciprocal that overflows."""
+    """Calls the library's `gammaln`, and corrects it for subnormal doubles.
+
+    For those, the library takes a reciprocal that overflows.
+    """
     sizes = xp.abs(x)
     result = library(x, out=out)
     if x.size and not sizes.min() >= sys.float_info.min:
@@ -31,7 +34,7 @@ def gammaln(
 
 
 def _series(xp: Any, x: DeviceArray, n: int) -> DeviceArray:
-    """`n! * zeta(n + 1, x)` for a large x, by the Euler-Maclaurin formula."""
+    """Computes `n! * zeta(n + 1, x)` for a large x, by the Euler-Maclaurin formula."""
     head = sum(xp.exp(-(n + 1) * xp.log1p(k / x)) for k in range(_SUMMED_TERMS))
     rest = x + _SUMMED_TERMS
     tail = 1 / n + 0.5 / rest
@@ -44,7 +47,7 @@ def _series(xp: Any, x: DeviceArray, n: int) -> DeviceArray:
 
 
 def _zeta(device: Device, x: DeviceArray, n: int) -> DeviceArray:
-    """`n! * zeta(n + 1, x)`, which may be an ordinary number where the second factor underflows."""
+    """Computes `n! * zeta(n + 1, x)`, even where the second factor alone underflows."""
     xp = device.xp
     zeta = device.function("zeta")(n + 1.0, x)
     result, is_lost = zeta * float(math.factorial(n)), (zeta < _LEAST_ZETA) & (x > 1)
@@ -52,7 +55,10 @@ def _zeta(device: Device, x: DeviceArray, n: int) -> DeviceArray:
 
 
 def _reflected(device: Device, x: DeviceArray, n: int) -> DeviceArray:
-    """The same for a negative x: the sum over all integers, less the terms that come before x."""
+    """Computes `n! * zeta(n + 1, x)` for a negative x, by reflection.
+
+    It takes the sum over all integers, less the terms that come before x.
+    """
     xp, zeta, sign = device.xp, device.function("zeta"), (-1) ** (n + 1)
     above, below = x - xp.floor(x), xp.ceil(x) - x
     whole = zeta(n + 1.0, above) + sign * zeta(n + 1.0, below)

@@ -22,12 +22,14 @@ _SAFE = 1e10
 
 
 def _start(device: Device, size: int) -> DeviceArray:
+    """Makes the fixed pseudo-random unit vector that the iteration starts from by default."""
     # RandomState, because NumPy promises that its stream never changes.
     vector = np.random.RandomState(_SEED).standard_normal(size)
     return device.from_host(vector / np.linalg.norm(vector))
 
 
 def _matrix(device: Device, weight: DeviceArray, dim: int, dtype: Dtype) -> DeviceArray:
+    """Flattens the weight to a matrix whose rows lie along `dim`."""
     height = weight.shape[dim]
     if dim == weight.ndim - 1:
         return dense(device, weight, dtype).reshape(-1, height).T
@@ -42,7 +44,7 @@ def _times(device: Device, matrix: DeviceArray, vector: DeviceArray) -> DeviceAr
 
 
 def _normalised(device: Device, vector: DeviceArray, eps: float) -> DeviceArray:
-    """`vector / (|vector| + eps)`, without squaring an entry that might overflow or vanish."""
+    """Computes `vector / (|vector| + eps)`, with no square that might overflow or underflow."""
     xp = device.xp
     if vector.dtype != FLOAT64:
         # The square of every float32 is within float64's range.
@@ -55,7 +57,7 @@ def _normalised(device: Device, vector: DeviceArray, eps: float) -> DeviceArray:
 
 
 def _near_unit(device: Device, vector: DeviceArray) -> tuple[DeviceArray, int]:
-    """A given vector times `2**shift`, and that shift, such that its length is not far from 1.
+    """Scales a given vector by `2**shift` to a length near 1, and returns it with the shift.
 
     Its product with the weight is then in range whenever the weight's norm is.
     """
@@ -68,7 +70,10 @@ def _near_unit(device: Device, vector: DeviceArray) -> tuple[DeviceArray, int]:
 
 
 def _next_image(image: Array, back: Array, eps: float) -> Array | None:
-    """`back` as if `image` had been normalised first, unless it may have overflowed or vanished."""
+    """Rescales `back` as if `image` had been normalised before the product that made it.
+
+    Returns None if that product may have overflowed or underflowed.
+    """
     wide = image.astype(FLOAT64)
     norm = math.sqrt(wide.dot(wide))
     is_safe = _SAFE**-1 < norm < _SAFE - eps and _SAFE**-2 < np.abs(back).max() < _SAFE**3
@@ -78,9 +83,12 @@ def _next_image(image: Array, back: Array, eps: float) -> Array | None:
 def _iterate(
     device: Device, matrix: DeviceArray, u: DeviceArray, count: int, eps: float, shift: int
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
-    """The final u and v, and `matrix @ v`. The first u has been multiplied by `2**shift`."""
+    """Runs `count` power iterations, and returns the final u and v, and `matrix @ v`.
+
+    The first u has been multiplied by `2**shift`.
+    """
     stored = matrix if matrix.flags.c_contiguous else matrix.T
-    sweeps = Sweeps(device, stored) if Sweeps.suit(device, stored) else None
+    sweeps = Sweeps(device, stored) if Sweeps.applies_to(device, stored) else None
     before, vector, ahead = u, u, None
     for turn in range(2 * count):
         device.checkpoint()

@@ -16,12 +16,13 @@ _WORK_PER_STRIP = 1 << 24
 
 
 def _peaks(device: Device, stack: DeviceArray) -> DeviceArray:
-    """The largest real or imaginary magnitude in each row-major matrix, or NaN."""
+    """Finds the largest real or imaginary magnitude in each row-major matrix, or NaN."""
     parts = stack.reshape(len(stack), -1).view(real_dtype(stack.dtype))
     return device.xp.maximum(parts.max(axis=1), -parts.min(axis=1))
 
 
 def require_finite(device: Device, stack: DeviceArray) -> None:
+    """Raises `BAD_VALUE` if a row-major stack holds NaN or inf."""
     if stack.dtype.kind in "biu" or (not is_half(stack.dtype) and all_finite(device, stack)):
         return
     flat = stack.reshape(-1)
@@ -34,7 +35,7 @@ def require_finite(device: Device, stack: DeviceArray) -> None:
 
 
 def scaling(device: Device, stack: DeviceArray) -> DeviceArray:
-    """For each matrix, the power of two to multiply it by. It is 0 wherever that is safe.
+    """Finds the power of two that brings each matrix into a safe range: 0 if it is in one.
 
     A huge matrix is brought down no further than needed, since its small entries would underflow.
     """
@@ -56,7 +57,7 @@ def _scale(device: Device, stack: DeviceArray, shift: DeviceArray) -> DeviceArra
 
 
 def _gram(device: Device, stack: DeviceArray, shift: DeviceArray) -> DeviceArray:
-    """The smaller Gram matrix of each scaled matrix, summed over blocks of its long side."""
+    """Computes each scaled matrix's smaller Gram matrix, summed over blocks of its long side."""
     xp = device.xp
     count, rows, columns = stack.shape
     tall = rows > columns
@@ -93,7 +94,7 @@ def _gram(device: Device, stack: DeviceArray, shift: DeviceArray) -> DeviceArray
 def bounds(
     device: Device, stack: DeviceArray, shift: DeviceArray, rtol: float
 ) -> tuple[DeviceArray, DeviceArray]:
-    """A lower and an upper bound on each singular value of each scaled matrix.
+    """Computes a lower and an upper bound on each singular value of each scaled matrix.
 
     They are loose, and far cheaper, for a matrix whose values can all be shown to pass `rtol`.
     """
@@ -122,12 +123,13 @@ def bounds(
 def _around(
     device: Device, squares: DeviceArray, slack: float, trace: DeviceArray
 ) -> tuple[DeviceArray, DeviceArray]:
+    """Turns the eigenvalues of normalised Gram matrices into bounds on the singular values."""
     xp = device.xp
     return xp.sqrt(xp.maximum(squares - slack, 0) * trace), xp.sqrt((squares + slack) * trace)
 
 
 def exact(device: Device, stack: DeviceArray, shift: DeviceArray) -> DeviceArray:
-    """The singular values of each scaled matrix."""
+    """Computes the singular values of each scaled matrix, by an SVD."""
     wide = stack.swapaxes(1, 2) if stack.shape[1] > stack.shape[2] else stack
     return device.singular_values(_scale(device, copy(device, wide, _double(stack)), shift))
 
@@ -143,7 +145,7 @@ def keep_triangle(device: Device, stack: DeviceArray, upper: bool = False) -> No
 
 
 def hermitian(device: Device, stack: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
-    """The absolute eigenvalues that each scaled lower triangle defines, and its scaling."""
+    """Computes absolute eigenvalues from each scaled lower triangle. Also returns the shifts."""
     work = copy(device, stack, _double(stack))
     keep_triangle(device, work)
     shift = scaling(device, work)

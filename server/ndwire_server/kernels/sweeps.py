@@ -16,7 +16,7 @@ _STRIPS, _ROW_BYTES = 16, 128 << 10
 
 
 def _block_bytes() -> int:
-    """How much of a matrix a core can read twice for little more than the price of once.
+    """Estimates how much of a matrix a core can read twice for little more than the price of once.
 
     That is most of its own cache. But small blocks have threads pass the GIL back and forth. So
     where that cache is small, or the shared one is as quick as AMD's, blocks suit the shared one.
@@ -33,7 +33,10 @@ _BLOCK_BYTES = _block_bytes()
 
 
 class Sweeps:
-    """Each sweep goes the opposite way to the last, and so starts with rows that are cached."""
+    """Multiplies one large matrix by vectors, in passes over strips of its rows.
+
+    Each pass goes the opposite way to the last, and so starts with rows that are still cached.
+    """
 
     def __init__(self, device: Device, matrix: Array) -> None:
         self._device = device
@@ -43,7 +46,8 @@ class Sweeps:
         self._sums = np.empty((_STRIPS, matrix.shape[1]), matrix.dtype)
 
     @staticmethod
-    def suit(device: Device, matrix: DeviceArray) -> bool:
+    def applies_to(device: Device, matrix: DeviceArray) -> bool:
+        """Says whether a matrix is a row-major one on the host that no cache holds."""
         is_large = matrix.nbytes >= UNCACHED_BYTES and matrix[0].nbytes <= _ROW_BYTES
         return device.kind == "cpu" and matrix.flags.c_contiguous and is_large
 
@@ -52,16 +56,18 @@ class Sweeps:
         self._strips.reverse()
 
     def times(self, vector: Array) -> Array:
+        """Computes `matrix @ vector`."""
         image = np.empty(len(self._matrix), self._matrix.dtype)
         self._sweep(lambda rows, _: self._matrix[rows].dot(vector, image[rows]))
         return image
 
     def transpose_times(self, vector: Array) -> Array:
+        """Computes `vector @ matrix`."""
         self._sweep(lambda rows, total: vector[rows].dot(self._matrix[rows], total))
         return np.asarray(self._sums.sum(0))
 
     def both(self, vector: Array) -> tuple[Array, Array]:
-        """`image = matrix @ vector` and `image @ matrix`. A block serves both while cached."""
+        """Computes `image = matrix @ vector` and `image @ matrix`, reading each block only once."""
         image, step = np.empty(len(self._matrix), self._matrix.dtype), self._rows
 
         def work(rows: slice, total: Array) -> None:

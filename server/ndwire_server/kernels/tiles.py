@@ -27,16 +27,17 @@ np.empty(_BYTES_PER_PART, np.uint8)
 
 
 def spans(size: int, count: int) -> list[slice]:
-    """`count` nearly equal ranges that cover `range(size)`."""
+    """Cuts `range(size)` into `count` nearly equal slices."""
     return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
 def grid(shape: Shape, counts: Shape) -> list[Tile]:
+    """Cuts a shape into tiles, with `counts` parts along its axes."""
     return list(itertools.product(*map(spans, shape, counts)))
 
 
 def blocks(shape: Shape, limit: int) -> Iterator[Tile]:
-    """Tiles of at most `limit` elements, in row-major order. There may be too many to list."""
+    """Yields tiles of at most `limit` elements, in row-major order and without listing them."""
     if math.prod(shape) <= limit:
         yield (slice(None),) * len(shape)
         return
@@ -48,7 +49,10 @@ def blocks(shape: Shape, limit: int) -> Iterator[Tile]:
 
 
 def leading_cuts(shape: Shape, parts: int) -> Shape:
-    """How often to cut each axis to get at least `parts` tiles, if it can, outer axes first."""
+    """Decides how many parts to cut each axis into, outer ones first, to get `parts` tiles.
+
+    It may give more than that, or fewer if the shape is too small.
+    """
     counts = []
     for size in shape:
         # A short axis is cut all the way, as uneven tiles would leave cores idle.
@@ -59,14 +63,14 @@ def leading_cuts(shape: Shape, parts: int) -> Shape:
 
 
 def slabs(device: Device, shape: Shape, nbytes: int) -> list[Tile]:
-    """Tiles for work that moves `nbytes` of memory. One tile if it is not worth splitting."""
+    """Cuts a shape into a tile for each core that work on `nbytes` of memory is worth."""
     return grid(shape, leading_cuts(shape, max(min(device.cores, nbytes // _BYTES_PER_PART), 1)))
 
 
 def product_tile(
     a: DeviceArray, b: DeviceArray, out: DeviceArray, tile: Tile
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
-    """The rows of a and the columns of b that make one tile of `out = a @ b`, and that tile."""
+    """Selects one tile of `out = a @ b`, after the rows of a and the columns of b that make it."""
     *batch, rows, columns = tile
 
     def part(x: DeviceArray) -> DeviceArray:
@@ -129,7 +133,10 @@ def map_rows(
 
 
 def in_groups(device: Device, count: int, each: int, work: Callable[[slice], None]) -> None:
-    """Calls `work` on ranges of `count` problems, keeping those in hand within the workspace."""
+    """Calls `work` on ranges of `count` problems that each need `each` bytes of scratch space.
+
+    The ranges that are worked on at once stay within the workspace.
+    """
     threads = max(min(device.cores, WORKSPACE // each), 1)
     size = max(min(WORKSPACE // threads, 2 * device.block_bytes) // each, 1)
     worth = min(threads, count, count * each // GROUP_BYTES)
@@ -149,7 +156,7 @@ def _widen_halves(out: DeviceArray, x: DeviceArray) -> None:
 
 
 def copy(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
-    """A new row-major array of x's values."""
+    """Copies x into a new row-major array of `dtype`."""
     out = device.empty(x.shape, dtype)
     if x.size >= _MANY_HALVES and (x.dtype, dtype, device.kind) == (FLOAT16, FLOAT32, "cpu"):
         return map_into(device, out, _widen_halves, x, temporaries=True)
@@ -157,9 +164,10 @@ def copy(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
 
 
 def dense(device: Device, x: DeviceArray, dtype: Dtype) -> DeviceArray:
-    """x as a row-major array of `dtype`, copied only if it is not one already."""
+    """Converts x to a row-major array of `dtype`, and copies only if it is not one already."""
     return x if x.dtype == dtype and x.flags.c_contiguous else copy(device, x, dtype)
 
 
 def widened(device: Device, x: DeviceArray) -> DeviceArray:
+    """Converts half precision to float32, and leaves any other dtype as it is."""
     return copy(device, x, working_dtype(x.dtype)) if is_half(x.dtype) else x

@@ -13,7 +13,7 @@ from ndwire.ops.record import Step
 from ndwire.wire.tensors import Array
 
 # With fewer elements, the further calls cost more than they save.
-_LEAST = 1 << 12
+_MIN_ELEMENTS = 1 << 12
 
 
 def _expit(x: Array, out: Array | None = None) -> Array:
@@ -55,8 +55,8 @@ def _complex_sqrt(x: Array, out: Array | None = None) -> Array:
 
 
 def vectorised(step: Step) -> Callable[..., Array] | None:
-    """The function for a step on the host, if it has one that is faster than the library's."""
-    if step.out.size < _LEAST:
+    """Picks a host function for a step that beats the library's, or returns None if it has none."""
+    if step.out.size < _MIN_ELEMENTS:
         return None
     match step.op.name, step.inputs:
         case "expit", _:

@@ -23,7 +23,7 @@ def permute_dims(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
 
 
 def slice_(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
-    """A view, unless the plan has asked for a copy."""
+    """Takes a view of a slice, or a copy of it if the compiler has asked for one."""
     view = x[*slices(step.attrs), ...]
     return view if step.op.is_view else copy(device, view, x.dtype)
 

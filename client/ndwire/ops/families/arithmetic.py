@@ -11,6 +11,7 @@ _TIES = "NaN in either gives NaN. Equal operands share the gradient."
 
 
 def _base_derivative(out: Term, x1: Term, x2: Term) -> Term:
+    """Differentiates `x1 ** x2` with respect to x1."""
     # Otherwise an exponent of 0 would give 0 * inf, for a base with no finite reciprocal. A scalar
     # exponent stays one, which is far faster.
     tiny = float(float_limits(out.dtype).tiny)
@@ -24,7 +25,8 @@ def _sign_vjp(g: Term, out: Term, x: Term) -> Term:
     return x.equal(0).choose(0, (g - out * (out.conj() * g).real) / abs(x).nonzero_or_one())
 
 
-def _share(g: Term, loses: Term, x1: Term, x2: Term) -> Term:
+def _extremum_vjp(g: Term, loses: Term, x1: Term, x2: Term) -> Term:
+    """Gives an operand of `maximum` or `minimum` all of g, half in a tie, or 0 where it `loses`."""
     return loses.choose(0, x1.equal(x2).choose(g * 0.5, g))
 
 
@@ -129,8 +131,8 @@ OPS = (
         _TIES,
         kinds=REAL,
         fuses_on_gpu=True,
-        x1=lambda g, out, x1, x2: _share(g, x1 < x2, x1, x2),
-        x2=lambda g, out, x1, x2: _share(g, x2 < x1, x1, x2),
+        x1=lambda g, out, x1, x2: _extremum_vjp(g, x1 < x2, x1, x2),
+        x2=lambda g, out, x1, x2: _extremum_vjp(g, x2 < x1, x1, x2),
     ),
     elementwise(
         "minimum",
@@ -138,8 +140,8 @@ OPS = (
         _TIES,
         kinds=REAL,
         fuses_on_gpu=True,
-        x1=lambda g, out, x1, x2: _share(g, x1 > x2, x1, x2),
-        x2=lambda g, out, x1, x2: _share(g, x2 > x1, x1, x2),
+        x1=lambda g, out, x1, x2: _extremum_vjp(g, x1 > x2, x1, x2),
+        x2=lambda g, out, x1, x2: _extremum_vjp(g, x2 > x1, x1, x2),
     ),
     elementwise(
         "hypot",

@@ -30,6 +30,7 @@ _VIEW = "On the server the result is a view of one element."
 
 
 def dtype_or(dtype: Dtype | None, default: Dtype) -> Dtype:
+    """Takes a `dtype` attribute, or the default if it is unset."""
     return default if dtype is None else dtype
 
 
@@ -39,6 +40,8 @@ def _full(fill_value: Term, *, shape: Shape, dtype: Dtype | None) -> Term:
 
 
 def _filled(name: str, number: int, summary: str) -> tuple[Composite, Composite]:
+    """Makes the records of an op that fills a tensor with one number, and of its `_like` form."""
+
     def expand(emit: Emit, *, shape: Shape, dtype: Dtype | None) -> Term:
         return emit("full", number, shape=shape, dtype=dtype_or(dtype, FLOAT64))
 
@@ -53,6 +56,7 @@ def _filled(name: str, number: int, summary: str) -> tuple[Composite, Composite]
 
 
 def _steps_between(start: float, stop: float, step: float) -> float:
+    """Computes `(stop - start) / step`, even where the distance overflows."""
     if math.isinf(stop - start):
         return (stop / 2 - start / 2) / step * 2
     # A quotient that underflows still leaves room for the start.
@@ -114,6 +118,8 @@ def _eye(emit: Emit, *, n_rows: int, n_cols: int | None, k: int, dtype: Dtype | 
 
 
 def _triangle(name: str, side: str, comparison: str) -> Composite:
+    """Makes the record of `tril` or `triu`."""
+
     def expand(x: Term, *, k: int) -> Term:
         require_matrices("x", x)
         if not x.size:

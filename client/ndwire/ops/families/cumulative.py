@@ -32,24 +32,25 @@ def _cost(step: Step, x: Spec) -> Cost:
     )
 
 
-def _sums_from(x: Term, axis: int) -> Term:
-    """The sum of each element and those after it."""
+def _suffix_sums(x: Term, axis: int) -> Term:
+    """Sums each element with those after it."""
     return x.op("flip", axis=axis).op("cumulative_sum", axis=axis).op("flip", axis=axis)
 
 
 def _sum_vjp(
     g: Term, out: Term, x: Term, *, axis: int | None, dtype: object, include_initial: bool
 ) -> Term:
-    return _sums_from(g.cut(axis or 0, int(include_initial), None), axis or 0)
+    return _suffix_sums(g.cut(axis or 0, int(include_initial), None), axis or 0)
 
 
 def _prod_vjp(
     g: Term, out: Term, x: Term, *, axis: int | None, dtype: object, include_initial: bool
 ) -> Term:
-    """`before[i] * s[i]`, where `s[i] = g[i] + x[i + 1] * s[i + 1]`.
+    """Differentiates a running product, as `before[i] * s[i]`.
 
-    The recurrence is solved by doubling its reach. Nothing is divided unless that leaves the
-    range of doubles, so zeros need no care.
+    `before[i]` is the product of the elements before i, and `s[i] = g[i] + x[i + 1] * s[i + 1]`.
+    The recurrence is solved by doubling its reach. Nothing is divided unless that leaves the range
+    of doubles, so zeros need no care.
     """
     axis, x = axis or 0, x.conj().astype(double_dtype(x.dtype))
     size = x.shape[axis]
@@ -64,7 +65,7 @@ def _prod_vjp(
     before = x.op("cumulative_prod", axis=axis, include_initial=True)
     terms = times_unless_zero(g.cut(axis, int(include_initial), None), before.cut(axis, 1, None))
     gradient = times_unless_zero(total, before.cut(axis, 0, -1))
-    return or_quotient(gradient, _sums_from(terms, axis), x)
+    return or_quotient(gradient, _suffix_sums(terms, axis), x)
 
 
 def _diff(x: Term, prepend: Term | None, append: Term | None, *, axis: int, n: int) -> Term:
@@ -82,7 +83,8 @@ def _diff(x: Term, prepend: Term | None, append: Term | None, *, axis: int, n: i
     return x.astype(dtype)
 
 
-def _running(name: str, summary: str, vjp: VjpRule) -> Primitive:
+def _cumulative(name: str, summary: str, vjp: VjpRule) -> Primitive:
+    """Makes the record of a running sum or product."""
     return Primitive(
         name,
         summary,
@@ -103,8 +105,8 @@ def _running(name: str, summary: str, vjp: VjpRule) -> Primitive:
 
 
 OPS = (
-    _running("cumulative_sum", "The running sum.", _sum_vjp),
-    _running("cumulative_prod", "The running product.", _prod_vjp),
+    _cumulative("cumulative_sum", "The running sum.", _sum_vjp),
+    _cumulative("cumulative_prod", "The running product.", _prod_vjp),
     Composite(
         "diff",
         "Each element less the one before it.",

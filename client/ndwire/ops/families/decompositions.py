@@ -29,7 +29,8 @@ would not do, as rounding decides between equal ones.
 """
 
 
-def _total(*terms: Term | None) -> Term:
+def _sum_present(*terms: Term | None) -> Term:
+    """Adds up the terms that are not None."""
     return reduce(Term.__add__, filter(None, terms))
 
 
@@ -37,8 +38,8 @@ def _diagonal_matrix(values: Term) -> Term:
     return identity(values).choose(values.with_axis(-2), 0)
 
 
-def _over(x: Term, divisor: Term) -> Term:
-    """`x / divisor`, but 0 where both are 0, as for a part that nothing uses.
+def _safe_divide(x: Term, divisor: Term) -> Term:
+    """Divides, but gives 0 where x and the divisor are both 0, as for a part that nothing uses.
 
     Any other divisor stays, since a second derivative needs it even where x is 0.
     """
@@ -49,12 +50,12 @@ def _over(x: Term, divisor: Term) -> Term:
     return x / (vanishes & x.equal(0)).choose(1, divisor)
 
 
-def _over_gaps(x: Term, halves: Term) -> Term:
-    """`x[i, j] / (halves[j] - halves[i])`, and 0 on the diagonal.
+def _divide_by_gaps(x: Term, halves: Term) -> Term:
+    """Divides `x[i, j]` by `halves[j] - halves[i]`, and gives 0 on the diagonal.
 
     Callers halve their values, since the gap between two whole ones may overflow.
     """
-    return _over(identity(halves).choose(0, x), halves.with_axis(-2) - halves.with_axis(-1))
+    return _safe_divide(identity(halves).choose(0, x), halves.with_axis(-2) - halves.with_axis(-1))
 
 
 def _plus_adjoint(x: Term) -> Term:
@@ -74,7 +75,10 @@ def _with_phase_rule(g: Term, vectors: Term, products: Term) -> Term:
 
 
 def _thin(g: Term | None, basis: Term, rank: int) -> tuple[Term | None, Term]:
-    """A basis's first columns, and their cotangent. The others are orthogonal to those."""
+    """Cuts a basis and its cotangent to the first `rank` columns. Returns the cotangent first.
+
+    The other columns are orthogonal to those, which is how their cotangent is folded in.
+    """
     first, rest = basis.cut(-1, 0, rank), basis.cut(-1, rank, None)
     if g and rest.size:
         g = g.cut(-1, 0, rank) - rest @ adjoint_times(g.cut(-1, rank, None), first)
@@ -107,7 +111,9 @@ def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Ter
     g_r = g_r and upper.choose(g_r, 0)
     # Columns of x after the last one with a cotangent play no part, and may be dependent.
     parts = [g_q.op("logical_or", g_r)] if g_q and g_r and g_q.shape == g_r.shape else [g_q, g_r]
-    used = _total(*[p and p.op("any", axis=-2, keepdims=True).resize(-1, columns) for p in parts])
+    used = _sum_present(
+        *[p and p.op("any", axis=-2, keepdims=True).resize(-1, columns) for p in parts]
+    )
     is_unused = times_adjoint(used, upper).op("logical_not")
     # Each row of r is divided by its pivot, so that every product is the size of the result.
     pivots = abs(r.op("diagonal")).with_axis(-2)
@@ -118,17 +124,19 @@ def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Ter
     if g_r and columns > rank:
         # The columns of a wide matrix past the square part are just multiplied by q.
         g_r, g_rest, first = g_r.cut(-1, 0, rank), g_r.cut(-1, rank, None), pivots.cut(-1, 0, 1)
-        g_q = _total(g_q, times_adjoint(x.cut(-1, rank, None) / first, g_rest) * (first / pivots))
+        g_q = _sum_present(
+            g_q, times_adjoint(x.cut(-1, rank, None) / first, g_rest) * (first / pivots)
+        )
         rest = q @ g_rest
     from_r, from_q = g_r and times_adjoint(g_r, unit), g_q and adjoint_times(q, g_q)
-    inner = from_r - from_q if from_r and from_q else _total(from_r, from_q and -from_q)
+    inner = from_r - from_q if from_r and from_q else _sum_present(from_r, from_q and -from_q)
     # The ratio of two pivots may overflow where it multiplies 0, and its square root cannot.
     roots = pivots.op("sqrt")
     ratios = roots.mT / roots
     middle = upper.cut(-1, 0, rank).choose(inner, inner.H * ratios * ratios)
     if x.is_complex:
         middle = eye.choose(inner.real, middle)
-    square = unit.op("solve", _total(g_q, q @ middle).H).H
+    square = unit.op("solve", _sum_present(g_q, q @ middle).H).H
     return square.op("concat", rest, axis=-1) if rest else square.resize(-1, columns)
 
 
@@ -139,22 +147,24 @@ def _svd_vjp(g: Cotangents, out: tuple[Term, Term, Term], x: Term, *, full_matri
     (g_u, u), (g_v, v) = _thin(g[0], out[0], rank), _thin(g[2] and g[2].H, out[2].H, rank)
     through_values = g[1] and u * g[1].with_axis(-2)
     if not g_u and not g_v:
-        return times_adjoint(_total(through_values), v)
+        return times_adjoint(_sum_present(through_values), v)
     g_u, g_v, row = g_u or u.zeros(), g_v or v.zeros(), s.with_axis(-2)
     if x.is_complex:
         g_u = _with_phase_rule(g_u, u, _column_products(u, g_u) + _column_products(v, g_v))
     left, right, halves = adjoint_times(u, g_u), adjoint_times(v, g_v), s * 0.5
     # Partial fractions of 1 / (s[j]² - s[i]²), as the squares may be out of range.
     apart, sums = left - right, halves.with_axis(-2) + halves.with_axis(-1)
-    middle = _plus_adjoint(_over_gaps(left + right, halves)) + _over(apart - apart.H, sums)
-    columns = _total(
+    middle = _plus_adjoint(_divide_by_gaps(left + right, halves)) + _safe_divide(
+        apart - apart.H, sums
+    )
+    columns = _sum_present(
         through_values,
         u @ (middle * 0.25),
-        _over(g_u - u @ left, row) if x.shape[-2] > rank else None,
+        _safe_divide(g_u - u @ left, row) if x.shape[-2] > rank else None,
     )
-    return _total(
+    return _sum_present(
         times_adjoint(columns, v),
-        times_adjoint(u, _over(g_v - v @ right, row)) if x.shape[-1] > rank else None,
+        times_adjoint(u, _safe_divide(g_v - v @ right, row)) if x.shape[-1] > rank else None,
     )
 
 
@@ -169,9 +179,10 @@ def _eigh_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
         return x.zeros()
     if g_vectors and x.is_complex:
         g_vectors = _with_phase_rule(g_vectors, vectors, _column_products(vectors, g_vectors))
-    half = _total(
+    half = _sum_present(
         g_values and vectors * (g_values * 0.5).with_axis(-2),
-        g_vectors and vectors @ _over_gaps(adjoint_times(vectors, g_vectors) * 0.25, values * 0.5),
+        g_vectors
+        and vectors @ _divide_by_gaps(adjoint_times(vectors, g_vectors) * 0.25, values * 0.5),
     )
     return _plus_adjoint(times_adjoint(half, vectors))
 
@@ -184,9 +195,9 @@ def _eig_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
         products = _column_products(vectors, g_vectors)
         # Each vector also keeps its length.
         g_vectors = _with_phase_rule(g_vectors, vectors, products) - vectors * products.real
-    middle = _total(
+    middle = _sum_present(
         g_values and _diagonal_matrix(g_values),
-        g_vectors and _over_gaps(adjoint_times(vectors, g_vectors) * 0.5, values.conj() * 0.5),
+        g_vectors and _divide_by_gaps(adjoint_times(vectors, g_vectors) * 0.5, values.conj() * 0.5),
     )
     basis = vectors.H
     if x.ndim > 2:
@@ -244,6 +255,7 @@ def _decomposition(
     attributes: tuple[Attribute, ...] = (),
     **outputs: str,
 ) -> Primitive:
+    """Makes a decomposition's record. Each further keyword names an output, and gives its doc."""
     return Primitive(
         name,
         summary,

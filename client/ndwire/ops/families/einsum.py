@@ -32,6 +32,7 @@ class _Labelled(NamedTuple):
 
 
 def _labels(group: str, dots: int) -> list[str]:
+    """Splits one operand's subscripts into labels, with `dots` numbered ones for its `...`."""
     match = _GROUP.fullmatch(group)
     if not match:
         raise invalid(f"{quote(group)} in subscripts must be letters, with at most one ...")
@@ -39,6 +40,7 @@ def _labels(group: str, dots: int) -> list[str]:
 
 
 def _parse(subscripts: str, terms: Sequence[Term]) -> tuple[list[_Labelled], list[str]]:
+    """Checks the subscripts, and returns the labelled operands and the output's labels."""
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     groups = left.split(",")
     if len(groups) != len(terms) or len(terms) > _MAX_OPERANDS:
@@ -63,6 +65,7 @@ def _parse(subscripts: str, terms: Sequence[Term]) -> tuple[list[_Labelled], lis
 
 
 def _sizes(operands: Sequence[_Labelled]) -> dict[str, int]:
+    """Finds the size of each label, and requires the operands to agree on it or broadcast."""
     sizes: dict[str, int] = {}
     for term, labels in operands:
         own = dict(zip(labels, term.shape, strict=True))
@@ -90,6 +93,7 @@ def _simplify(operand: _Labelled, sizes: dict[str, int]) -> _Labelled:
 
 
 def _keep(operand: _Labelled, needed: Collection[str]) -> _Labelled:
+    """Sums an operand over the axes whose labels are not needed."""
     term, labels = operand
     if summed := [label for label in labels if label not in needed]:
         term = term.op("sum", axis=operand.axes(summed), dtype=term.dtype)
@@ -97,6 +101,7 @@ def _keep(operand: _Labelled, needed: Collection[str]) -> _Labelled:
 
 
 def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int]) -> _Labelled:
+    """Multiplies two operands, and sums over the labels that are not needed."""
     a, b = _keep(a, {*needed, *b.labels}), _keep(b, {*needed, *a.labels})
     batch = [label for label in a.labels if label in b.labels and label in needed]
     summed = [label for label in a.labels if label not in needed]
@@ -116,7 +121,7 @@ def _einsum(*terms: Term, subscripts: str) -> Term:
     operands = [_simplify(operand, sizes) for operand in operands]
 
     def needed(pair: tuple[int, int]) -> set[str]:
-        """The pair's labels that the output or another operand has too."""
+        """Finds the pair's labels that the output or another operand has too."""
         a, b = (operands[index].labels for index in pair)
         return {label for label in (*a, *b) if uses[label] > (label in a) + (label in b)}
 

@@ -1,4 +1,4 @@
-"""How the record of an op that works on each element alone is made."""
+"""Makes the records and the gradient rules of ops that work on each element alone."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ ANY, NUMERIC, REAL, INTEGER = "biufc", "iufc", "biuf", "iu"
 
 
 def floating(dtype: Dtype) -> Dtype:
-    """The dtype itself, or as in NumPy the smallest float that holds an integer one."""
+    """Maps an integer dtype to the smallest float that holds it, as NumPy does. Others stay."""
     return dtype if is_inexact(dtype) else promote((dtype, False), (FLOAT16, False))
 
 
@@ -68,15 +68,15 @@ def elementwise(
 
 
 def times(derivative: Callable[..., Term]) -> VjpRule:
-    """The rule of a holomorphic function, from `derivative(out, *inputs)`."""
+    """Makes a holomorphic function's gradient rule from its `derivative(out, *inputs)`."""
     return lambda g, *values: g * derivative(*values).conj()
 
 
 def over(reciprocal: Callable[..., Term]) -> VjpRule:
-    """The same, from one over the derivative."""
+    """Makes a holomorphic function's gradient rule from the reciprocal of its derivative."""
     return lambda g, *values: g / reciprocal(*values).conj()
 
 
 def flat(g: Term, *values: Term) -> Term:
-    """The rule of a function that is constant between its jumps."""
+    """Gives zeros: the gradient rule of a function that is constant between its jumps."""
     return g.zeros()

@@ -30,6 +30,7 @@ _PRECISION = "Single precision stays single, half becomes single, and integers b
 
 
 def _length(x: Spec, n: int | None, axis: int, from_half: bool = False) -> int:
+    """Finds and checks the signal's length. With `from_half`, x holds half of the spectrum."""
     size = x.shape[normalise_axis(axis, x)]
     if n is None:
         n = 2 * (size - 1) if from_half else size
@@ -65,9 +66,11 @@ def _cost(step: Step, x: Spec) -> Cost:
 
 
 def _adjoint(op: str) -> VjpRule:
+    """Makes the gradient rule that applies the opposite transform, `op`."""
+
     def vjp(g: Term, out: Term, x: Term, *, n: int | None, axis: int, norm: str) -> Term:
-        spread = g.op(op, n=_length(x, n, axis), axis=axis, norm=_ADJOINT[norm])
-        return spread.resize(axis, x.shape[axis])
+        transformed = g.op(op, n=_length(x, n, axis), axis=axis, norm=_ADJOINT[norm])
+        return transformed.resize(axis, x.shape[axis])
 
     return vjp
 
@@ -81,6 +84,7 @@ def _irfft_vjp(g: Term, out: Term, x: Term, *, n: int | None, axis: int, norm: s
 
 
 def _transform(name: str, summary: str, *, infer: Callable[..., Spec], vjp: VjpRule) -> Primitive:
+    """Makes the record of a transform along one axis."""
     inputs = (Input("x", "A tensor.", vjp=vjp),)
     return Primitive(
         name,
@@ -94,7 +98,9 @@ def _transform(name: str, summary: str, *, infer: Callable[..., Spec], vjp: VjpR
     )
 
 
-def _many_axes(name: str, last: str, others: str) -> Composite:
+def _nd_transform(name: str, last: str, others: str) -> Composite:
+    """Makes the record of a transform that is `last` on its last axis, and `others` elsewhere."""
+
     def expand(x: Term, *, s: Shape | None, axes: Shape | None, norm: str) -> Term:
         if axes is None:
             axes = tuple(range(-len(s), 0) if s is not None else range(x.ndim))
@@ -187,10 +193,10 @@ OPS = (
         expand=lambda x, norm, **attrs: x.op("rfft", norm=_ADJOINT[norm], **attrs).conj(),
         attributes=_ONE_AXIS,
     ),
-    _many_axes("fftn", "fft", "fft"),
-    _many_axes("ifftn", "ifft", "ifft"),
-    _many_axes("rfftn", "rfft", "fft"),
-    _many_axes("irfftn", "irfft", "ifft"),
+    _nd_transform("fftn", "fft", "fft"),
+    _nd_transform("ifftn", "ifft", "ifft"),
+    _nd_transform("rfftn", "rfft", "fft"),
+    _nd_transform("irfftn", "irfft", "ifft"),
     _frequencies("fftfreq", "fft"),
     _frequencies("rfftfreq", "rfft"),
     _shift("fftshift", "Moves the zero frequency to the middle.", 1),

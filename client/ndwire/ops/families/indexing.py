@@ -48,12 +48,16 @@ _SORT_COST = 64
 
 
 def slices(attrs: Attrs) -> tuple[slice, ...]:
+    """Converts the attributes of `slice` or `slice_put` to Python's slices."""
     steps = attrs["step"] or [1] * len(attrs["start"])
     return tuple(map(slice, attrs["start"], attrs["stop"], steps))
 
 
 def gather(x: Term, indices: Sequence[Term], axis: int) -> tuple[Term, Term]:
-    """x with the indexed axes, which start at `axis`, as one, and the indices into that."""
+    """Prepares to index several axes of x, which start at `axis`, by one `take` or `index_put`.
+
+    Returns x with those axes merged into one, and the flat indices into that axis.
+    """
     if len(indices) == 1:
         return x, indices[0]
     end = axis + len(indices)
@@ -63,7 +67,7 @@ def gather(x: Term, indices: Sequence[Term], axis: int) -> tuple[Term, Term]:
 
 
 def true_positions(mask: Term) -> Term:
-    """The flat index of each non-zero element. It waits for their number."""
+    """Finds the flat index of each non-zero element. It waits for their number to be computed."""
     mask = mask.astype(BOOL)
     (count,) = mask.emit.read(mask.sum().flatten())
     return mask.op("flatnonzero", size=count)
@@ -102,11 +106,12 @@ def _slice_put_cost(step: Step, x: Spec, values: Spec) -> Cost:
 
 
 def _copied_bytes(step: Step) -> int:
-    """What an update reads and writes to copy its array, unless it has leave to overwrite that."""
+    """Counts the bytes that an update moves to copy its array: none if it may overwrite that."""
     return 0 if step.attrs.get("overwrite") else 2 * step.out.nbytes
 
 
-def _replaced(x: Spec, values: Spec, region: Spec) -> Spec:
+def _infer_update(x: Spec, values: Spec, region: Spec) -> Spec:
+    """Checks that the values can replace a region of x, and gives the result's spec."""
     require_convertible("values", values.dtype, x.dtype)
     require_fits("values", values, region.shape)
     return Spec(x.dtype, x.shape)
@@ -135,7 +140,7 @@ def _take_vjp(g: Term, out: Term, x: Term, indices: Term, *, axis: int | None) -
 
 
 def _infer_put(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
-    return _replaced(x, values, _infer_take(x, indices, axis=axis))
+    return _infer_update(x, values, _infer_take(x, indices, axis=axis))
 
 
 def _infer_add(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
@@ -153,7 +158,7 @@ def _update_cost(step: Step, x: Spec, indices: Spec, values: Spec) -> Cost:
 
 
 def _is_last(indices: Term, size: int) -> Term:
-    """Whether each index into an axis of that size is the last to name its element."""
+    """Marks each index into an axis of that size that is the last to name its element."""
     flat, order = indices.flatten(), indices.emit("arange", stop=indices.size)
     if indices.size * _SORT_COST < size:
         flat = flat.astype(INT64) % size
@@ -167,7 +172,7 @@ def _is_last(indices: Term, size: int) -> Term:
 
 
 def _put_values_vjp(g: Term, out: Term, x: Term, indices: Term, values: Term, *, axis: int) -> Term:
-    """Where an index repeats, only the last of its values reached the result."""
+    """Takes the values' gradient from g. Where an index repeats, only its last value gets any."""
     axis %= x.ndim
     taken = g.op("take", indices, axis=axis)
     if indices.size < 2:
@@ -212,6 +217,7 @@ def _nonzero(x: Term) -> Term:
 
 
 def _update(name: str, summary: str, doc: str, *, x_vjp: VjpRule, values_vjp: VjpRule) -> Primitive:
+    """Makes the record of an op that changes x at indices along an axis."""
     return Primitive(
         name,
         summary,
@@ -251,7 +257,7 @@ OPS = (
                 "values", "It broadcasts to the slice.", vjp=lambda g, *_, **at: g.op("slice", **at)
             ),
         ),
-        infer=lambda x, values, **attrs: _replaced(x, values, _infer_slice(x, **attrs)),
+        infer=lambda x, values, **attrs: _infer_update(x, values, _infer_slice(x, **attrs)),
         cost=_slice_put_cost,
         updates=True,
         attributes=_SLICE,

@@ -139,7 +139,7 @@ def _tile(x: Term, *, repetitions: Shape) -> Term:
 
 
 def repeat_each(x: Term, count: int, axis: int | None) -> Term:
-    """`repeat` by one count, which is known without waiting."""
+    """Repeats each element `count` times. Unlike `repeat`, it need not wait to know its shape."""
     if count < 0:
         raise invalid(f"repeats must be 0 or more, not {count}")
     x, axis = (x.flatten(), 0) if axis is None else (x, normalise_axis(axis, x))

@@ -17,12 +17,12 @@ from ndwire.ops.record import (
     Primitive,
     Step,
 )
-from ndwire.ops.spec import Shape, Spec, broadcast, invalid, padded, result_dtype, stretched_axes
+from ndwire.ops.spec import Shape, Spec, broadcast, broadcast_axes, invalid, padded, result_dtype
 from ndwire.ops.term import Term
 
 
 class Factor(NamedTuple):
-    """An operand as a stack of matrices."""
+    """An operand of a product, seen as a stack of matrices."""
 
     shape: Shape
     """As it is stored, with a vector's added axis."""
@@ -42,6 +42,7 @@ class Factor(NamedTuple):
 
 
 def factors(x: Shape, y: Shape, transpose_x: bool, transpose_y: bool) -> tuple[Factor, Factor]:
+    """Describes two operands as stacks of matrices. A 1-D x is a row, and a 1-D y a column."""
     return (
         Factor((1, *x), False) if len(x) == 1 else Factor(x, transpose_x),
         Factor((*y, 1), False) if len(y) == 1 else Factor(y, transpose_y),
@@ -49,7 +50,7 @@ def factors(x: Shape, y: Shape, transpose_x: bool, transpose_y: bool) -> tuple[F
 
 
 def product_factors(x: Shape, y: Shape, out: Shape, attrs: Attrs) -> tuple[Factor, Factor, Shape]:
-    """A step's two factors, and the batch shape of their product."""
+    """Describes a step's two operands as factors, and finds the batch shape of their product."""
     a, b = factors(x, y, attrs["transpose_x"], attrs["transpose_y"])
     return a, b, out[: max(len(a.batch), len(b.batch))]
 
@@ -72,8 +73,8 @@ def _infer(x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool, alpha: flo
     return Spec(dtype, batch + (a.rows,) * (x.ndim > 1) + (b.columns,) * (y.ndim > 1))
 
 
-def repays_floats(x: int, y: int, out: int, inner: int) -> bool:
-    """Whether an integer product of these sizes is worth converting to float64, for BLAS."""
+def prefers_float_product(x: int, y: int, out: int, inner: int) -> bool:
+    """Says whether an integer product of these sizes is worth converting to float64, for BLAS."""
     return out * inner > 8 * (x + y + out)
 
 
@@ -82,7 +83,7 @@ def _cost(step: Step, x: Spec, y: Spec) -> Cost:
     working = working_dtype(out.dtype)
     inner = product_factors(x.shape, y.shape, out.shape, step.attrs)[0].columns
     flops = (8 if working.kind == "c" else 2) * out.size * inner
-    if is_inexact(working) or not repays_floats(x.size, y.size, out.size, inner):
+    if is_inexact(working) or not prefers_float_product(x.size, y.size, out.size, inner):
         scratch = sum(t.size for t in (x, y, out) if t.dtype != working) * working.itemsize
     else:
         # Float64 copies, and an int64 result that then wraps.
@@ -121,10 +122,10 @@ def _fold(side: _Side, batch: Shape, folded: Shape) -> tuple[Term, bool]:
 
 
 def _gradient(rows: _Side, columns: _Side, factor: Factor, batch: Shape, alpha: float) -> Term:
-    """One product, which also sums over the batch axes that `factor` was broadcast along."""
+    """Computes a factor's gradient as one product, which also sums over its broadcast axes."""
     if factor.swapped:
         rows, columns = columns, rows
-    folded = stretched_axes(factor.batch, batch)
+    folded = broadcast_axes(factor.batch, batch)
     left, left_sums_last = _fold(rows, batch, folded)
     right, right_sums_last = _fold(columns, batch, folded)
     return left.op(

@@ -11,15 +11,15 @@ from ndwire.ops.spec import Spec, broadcast, invalid, require_matrices
 
 
 def gram_strips(short: int, long: int) -> int:
-    """The most partial Gram matrices that are summed at once for one matrix."""
+    """Bounds the number of partial Gram matrices that are summed at once for one matrix."""
     return min(max(long // short, 2), 16)
 
 
 def footprint(x: Spec) -> int:
-    """The temporary bytes for one of x's matrices, which must not be empty.
+    """Bounds the temporary bytes for one of x's matrices, which must not be empty.
 
-    That is a double-precision copy (and its conjugate), each strip's sum and latest term, and
-    the solver's workspace.
+    They are a double-precision copy (and its conjugate), each strip's sum and latest term, and the
+    solver's workspace.
     """
     short, long = sorted(x.shape[-2:])
     copies, itemsize = (2, 16) if x.dtype.kind == "c" else (1, 8)

@@ -13,8 +13,8 @@ from ndwire.ops.families.reduction import (
     reduced_count,
     reduced_shape,
     share_of_ties,
-    unless_unused,
     with_kept_axes,
+    zero_if_unused,
 )
 from ndwire.ops.record import Composite, Cost, Input, Primitive, Step, X
 from ndwire.ops.spec import Shape, Spec, invalid, require_matrices
@@ -35,17 +35,17 @@ def _cost(step: Step, x: Spec) -> Cost:
 
 
 def _euclidean_vjp(g: Term, out: Term, x: Term, axis: Shape | None) -> Term:
-    """`g * x / out`, normalised twice, since out may have overflowed or be subnormal."""
+    """Computes `g * x / out`, normalising twice, since out may have overflowed or be subnormal."""
     limits = float_limits(out.dtype)
     scale = out.op("stop_gradient").op("maximum", float(limits.tiny))
-    direction = unless_unused(x / scale.op("minimum", float(limits.max)), g, out)
+    direction = zero_if_unused(x / scale.op("minimum", float(limits.max)), g, out)
     length = direction.op("vector_norm", axis=axis, keepdims=True)
     # Dividing by 1 instead would give a zero vector a huge second derivative.
     return direction * (g / length.equal(0).choose(math.inf, length))
 
 
 def _power_vjp(g: Term, out: Term, x: Term, order: float) -> Term:
-    """`g * sign(x) * (|x| / out) ** (order - 1)`, arranged so that no intermediate is lost."""
+    """Computes `g * sign(x) * (|x| / out) ** (order - 1)`, with every intermediate in range."""
     sizes = abs(x)
     if order < 1:
         # The power's slope at 0 is infinite. Adding to the zeros is faster than `where`.
@@ -60,11 +60,12 @@ def _power_vjp(g: Term, out: Term, x: Term, order: float) -> Term:
 
 
 def _extreme_vjp(g: Term, out: Term, x: Term, axis: Shape | None) -> Term:
+    """Shares g among the elements whose magnitude is the norm, for an order of inf or -inf."""
     chosen = abs(x).equal(out)
     share = share_of_ties(g, chosen.astype(g.dtype), axis)
     gradient = chosen.choose(x.op("sign"), 0) * share
     # Unlike a real infinity, a complex one may have no sign.
-    return unless_unused(gradient, g, out) if x.is_complex else gradient
+    return zero_if_unused(gradient, g, out) if x.is_complex else gradient
 
 
 def _vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool, ord: float) -> Term:
@@ -75,7 +76,7 @@ def _vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool, ord
         return _euclidean_vjp(g, out, x, axis)
     if math.isinf(ord):
         return _extreme_vjp(g, out, x, axis)
-    return unless_unused(g * x.op("sign") if ord == 1 else _power_vjp(g, out, x, ord), g, out)
+    return zero_if_unused(g * x.op("sign") if ord == 1 else _power_vjp(g, out, x, ord), g, out)
 
 
 def _matrix_norm(x: Term, *, keepdims: bool, ord: str) -> Term:

@@ -25,7 +25,7 @@ _OFFSET = Attribute("offset", "int", "The diagonal: positive above the main one.
 
 
 def grouped(x: Term, *groups: Sequence[int]) -> Term:
-    """x with each group of its axes merged into one."""
+    """Reorders the axes of x by groups, and merges each group into one axis."""
     moved = x.permute([axis for group in groups for axis in group])
     return moved.reshape([math.prod(x.shape[axis] for axis in group) for group in groups])
 
@@ -47,6 +47,7 @@ def _tensordot(x1: Term, x2: Term, *, axes: int, axes1: Shape | None, axes2: Sha
 
 
 def _vectors(x1: Term, x2: Term, axis: int) -> tuple[Term, Term]:
+    """Moves each operand's vector axis to the end, and requires the two to be of one size."""
     a, b = (x.move(normalise_axis(axis, x), -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise invalid(f"the vectors' sizes {a.shape[-1]} and {b.shape[-1]} differ")

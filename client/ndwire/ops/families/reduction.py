@@ -32,22 +32,26 @@ TOTALS = (
 
 
 def reduced_axes(x: Spec, axis: Shape | int | None) -> Shape:
+    """Checks an `axis` attribute, and lists its axes from the front: all of x's if it is unset."""
     if axis is None:
         return tuple(range(x.ndim))
     return normalise_axes([axis] if isinstance(axis, int) else axis, x, "axis")
 
 
 def reduced_shape(x: Spec, axes: Shape, keepdims: bool = True) -> Shape:
+    """Gives x's shape with the reduced axes at size 1, or left out."""
     if keepdims:
         return tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)])
     return tuple([size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 def reduced_count(x: Spec, axis: Shape | int | None) -> int:
+    """Counts the elements that are combined into each result."""
     return math.prod(x.shape[each] for each in reduced_axes(x, axis))
 
 
 def total_dtype(x: Spec, dtype: Dtype | None) -> Dtype:
+    """Picks the dtype of a sum or product: the one asked for, or x's with integers widened."""
     if dtype is None:
         return {"b": INT64, "i": INT64, "u": UINT64}.get(x.dtype.kind, x.dtype)
     require_convertible("x", x.dtype, dtype)
@@ -55,7 +59,7 @@ def total_dtype(x: Spec, dtype: Dtype | None) -> Dtype:
 
 
 def degrees_of_freedom(count: int, correction: float) -> float:
-    """The divisor of a variance, or NaN if it has none."""
+    """Computes the divisor of a variance, or NaN if that is not positive."""
     return count - correction if count > max(correction, 0) else math.nan
 
 
@@ -75,14 +79,17 @@ def _infer_extreme(x: Spec, *, axis: Shape | int | None, keepdims: bool) -> Spec
 
 
 def may_leave_range(name: str, x: Dtype, out: Dtype) -> bool:
-    """Whether a reduction's running total may leave the range of doubles, and need a second try."""
+    """Says whether a reduction's running total may overflow or underflow in double precision."""
     return is_inexact(out) and (
         name == "prod" or (name in ("sum", "mean") and x == double_dtype(x))
     )
 
 
 def _retry_scratch(step: Step, x: Spec) -> int:
-    """A second try rescales a block on each core, and a core takes at least 2 MiB and a result."""
+    """Bounds the scratch space of a reduction's second try, on rescaled values.
+
+    That rescales a block on each core, and a core takes at least 2 MiB and one result.
+    """
     if not may_leave_range(step.op.name, x.dtype, step.out.dtype):
         return 0
     cores = max(min(x.nbytes >> 21, step.out.size), 1)
@@ -108,17 +115,18 @@ def _search_cost(step: Step, x: Spec) -> Cost:
 
 
 def powers_cost(step: Step, x: Spec, flops: int = 4) -> Cost:
-    """The cost of a reduction that works on a copy of each block."""
+    """Prices a reduction that works on a copy of each block, as one that sums powers does."""
     cost = _cost(step, x)
     return cost._replace(flops=flops * x.size, scratch=cost.scratch + min(64 * x.size, 8 << 20))
 
 
 def with_kept_axes(reduced: Term, x: Term, axis: Shape | None) -> Term:
+    """Restores the reduced axes, at size 1, so that a result broadcasts against x."""
     return reduced.reshape(reduced_shape(x, reduced_axes(x, axis)))
 
 
-def unless_unused(gradient: Term, g: Term, out: Term) -> Term:
-    """A reduction's gradient, with 0 in place of the NaN of a result that nothing has used.
+def zero_if_unused(gradient: Term, g: Term, out: Term) -> Term:
+    """Zeroes a reduction's gradient where the result is not finite and its cotangent is 0.
 
     A zero cotangent alone does not mask, since a second derivative may flow through it.
     """
@@ -126,12 +134,12 @@ def unless_unused(gradient: Term, g: Term, out: Term) -> Term:
 
 
 def times_unless_zero(g: Term, factor: Term) -> Term:
-    """`g * factor`, in which a factor that is not finite leaves a zero as it is."""
+    """Multiplies g by a factor, but keeps each zero of g even where the factor is not finite."""
     return g * factor.op("isfinite").op("logical_or", g).choose(factor, 0)
 
 
 def or_quotient(product: Term, total: Term, x: Term) -> Term:
-    """A product that leaves x out, or `total / x` where that may have overflowed or underflowed."""
+    """Replaces a product that leaves x out by `total / x`, where it may have left the range."""
     # A number over itself is NaN just if it is 0 or not finite.
     is_lost = (product / product).op("isnan") > (x / x).op("isnan")
     return is_lost.choose(total / is_lost.choose(x, 1), product)
@@ -146,7 +154,7 @@ def _mean_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: bool
 
 
 def product_of_others(rows: Term) -> Term:
-    """The product of the elements before each, times that of those after. Zeros need no care."""
+    """Multiplies, for each element of a row, all the others, with no division to fail at zero."""
 
     def running(y: Term) -> Term:
         # Either half may leave single precision's range when the whole does not.
@@ -168,7 +176,7 @@ def _prod_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, **attrs: objec
 
 
 def share_of_ties(g: Term, chosen: Term, axis: Shape | None) -> Term:
-    """The part of g that goes to each of the elements that `chosen` marks with 1."""
+    """Divides g equally among the elements that `chosen` marks with 1."""
     # A NaN equals no element, so its count is 0. That must not spoil a zero cotangent.
     return g / chosen.sum(axis, keepdims=True).op("maximum", g.equal(0))
 
@@ -179,7 +187,7 @@ def _extreme_vjp(g: Term, out: Term, x: Term, *, axis: Shape | None, keepdims: b
     return chosen * share_of_ties(g, chosen, axis)
 
 
-def _spread_vjp(
+def _dispersion_vjp(
     is_std: bool,
     g: Term,
     out: Term,
@@ -195,17 +203,19 @@ def _spread_vjp(
     halves = x * 0.5 - x.op("mean", axis=axis, keepdims=True) * 0.5
     if is_std:
         halves = halves / out.equal(0).choose(math.inf, out)
-    gradient = unless_unused(halves * (g * ((2 if is_std else 4) / divisor)), g, out)
+    gradient = zero_if_unused(halves * (g * ((2 if is_std else 4) / divisor)), g, out)
     # This takes out the mean's rounding error, which may be large beside the deviations.
     return gradient - gradient.op("mean", axis=axis, keepdims=True)
 
 
-def _spread(name: str, summary: str) -> Primitive:
+def _dispersion(name: str, summary: str) -> Primitive:
+    """Makes the record of `var` or `std`."""
+
     def infer(x: Spec, *, axis: Shape | None, keepdims: bool, correction: float) -> Spec:
         return _infer(real_dtype(inexact_dtype(x.dtype)), x, axis, keepdims)
 
     doc = "The divisor is the count less `correction`. Unless that is positive, it gives NaN."
-    inputs = (Input("x", "A tensor.", vjp=partial(_spread_vjp, name == "std")),)
+    inputs = (Input("x", "A tensor.", vjp=partial(_dispersion_vjp, name == "std")),)
     correction = Attribute("correction", "float", "1 gives the sample estimate.", default=0.0)
     attributes = (AXES, KEEPDIMS, correction)
     return Primitive(
@@ -224,6 +234,7 @@ def _spread(name: str, summary: str) -> Primitive:
 def _reduction(
     name: str, summary: str, doc: str, *, infer: Callable[..., Spec], vjp: VjpRule | None = None
 ) -> Primitive:
+    """Makes the record of an op that combines x's elements along the axes in `axis`."""
     attributes = (AXES, KEEPDIMS, TOTAL_DTYPE)[: 3 if infer is _infer_total else 2]
     inputs = (Input("x", "A tensor.", vjp=vjp),)
     widens = vjp is _prod_vjp
@@ -240,7 +251,8 @@ def _reduction(
     )
 
 
-def _position(name: str, which: str) -> Primitive:
+def _arg_extreme(name: str, which: str) -> Primitive:
+    """Makes the record of `argmax` or `argmin`."""
     return Primitive(
         name,
         f"The index of the first {which} element, or of the first NaN.",
@@ -265,12 +277,12 @@ OPS = (
         infer=lambda x, **attrs: _infer(inexact_dtype(x.dtype), x, **attrs),
         vjp=_mean_vjp,
     ),
-    _spread("var", "The variance."),
-    _spread("std", "The standard deviation."),
+    _dispersion("var", "The variance."),
+    _dispersion("std", "The standard deviation."),
     _reduction("max", "The largest element.", _EXTREME, infer=_infer_extreme, vjp=_extreme_vjp),
     _reduction("min", "The smallest element.", _EXTREME, infer=_infer_extreme, vjp=_extreme_vjp),
-    _position("argmax", "largest"),
-    _position("argmin", "smallest"),
+    _arg_extreme("argmax", "largest"),
+    _arg_extreme("argmin", "smallest"),
     _reduction("all", "Whether every element is non-zero.", "", infer=partial(_infer, BOOL)),
     _reduction("any", "Whether any element is non-zero.", "", infer=partial(_infer, BOOL)),
     Composite(

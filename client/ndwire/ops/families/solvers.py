@@ -38,7 +38,7 @@ _SQUARE = "A square matrix, or a stack of them."
 
 
 def footprint(step: Step) -> tuple[int, int]:
-    """How many problems a step solves, and a bound on the temporary bytes of one."""
+    """Counts the problems that a step solves, and bounds the temporary bytes of one."""
     x, *others = filter(None, step.inputs)
     # The right side of `solve` may broadcast x.
     count = math.prod((step.out if others and others[0].ndim > 1 else x).shape[:-2])
@@ -50,7 +50,7 @@ def footprint(step: Step) -> tuple[int, int]:
 
 
 def solver_cost(step: Step, x: Spec, *others: Spec | None, effort: float) -> Cost:
-    """`effort` is the time, in multiples of a matrix product of the same size."""
+    """Prices a solver. `effort` is its time, in multiples of a matrix product of the same size."""
     count, each = footprint(step)
     short = min(x.shape[-2:])
     elements = count * math.prod(x.shape[-2:]) + sum(out.size for out in step.outputs)
@@ -64,7 +64,7 @@ def solver_cost(step: Step, x: Spec, *others: Spec | None, effort: float) -> Cos
 
 
 def outer_axes(x: Term) -> Term:
-    """One number for each matrix, with the axes to multiply it."""
+    """Adds two axes of size 1, so that one number for each matrix broadcasts over it."""
     return x.reshape((*x.shape, 1, 1))
 
 
@@ -99,30 +99,30 @@ def _infer_pinv(x: Spec, rtol: Spec | None) -> Spec:
 
 
 def adjoint_times(a: Term, b: Term) -> Term:
-    """`a.H @ b`, in fewer steps."""
+    """Computes `a.H @ b`, in fewer steps."""
     return a.conj().op("matmul", b, transpose_x=True)
 
 
 def times_adjoint(a: Term, b: Term) -> Term:
-    """`a @ b.H`, in fewer steps."""
+    """Computes `a @ b.H`, in fewer steps."""
     return a.op("matmul", b.conj(), transpose_y=True)
 
 
 def identity(x: Term) -> Term:
-    """A mask of the diagonal, for matrices as wide as x."""
+    """Makes a bool identity matrix that is as wide as x."""
     index = x.emit("arange", stop=x.shape[-1])
     return index.with_axis(-1).equal(index)
 
 
 def _used(g: Term) -> Term | None:
-    """Non-zero for each matrix of a stack whose cotangent is not all 0. None for a lone matrix."""
+    """Marks each matrix of a stack whose cotangent is not all 0. A lone matrix gets None."""
     if g.ndim <= 2:
         return None
     return g if g.shape[-2:] == (1, 1) else g.op("any", axis=(-2, -1), keepdims=True)
 
 
 def _masked(x: Term, used: Term | None) -> Term:
-    """x, with 0 for each NaN or inf in an unused matrix.
+    """Replaces each NaN or inf in an unused matrix of x by 0.
 
     Finite elements stay, since a second derivative needs them even where the cotangent is 0.
     """
@@ -159,14 +159,14 @@ def _det_vjp(g: Term, out: Term, x: Term) -> Term:
 def _slogdet_vjp(g: tuple[Term | None, Term | None], out: tuple[Term, Term], x: Term) -> Term:
     g_sign, factor = g
     if g_sign and x.is_complex:
-        turn = (g_sign * _masked(out[0], g_sign if x.ndim > 2 else None).conj()).op("imag") * 1j
-        factor = factor + turn if factor else turn
+        rotation = (g_sign * _masked(out[0], g_sign if x.ndim > 2 else None).conj()).op("imag") * 1j
+        factor = factor + rotation if factor else rotation
     if not factor:
         return x.zeros()
     # The inverse may leave single precision's range when its product with the factor does not.
     x = x.astype(double_dtype(x.dtype))
     if x.ndim > 2:
-        # The server knows these two steps, and spares them the factoring of the used matrices.
+        # The server's slogdet peephole matches these two steps, and factors only unused matrices.
         keeps = out[1].op("isfinite").op("logical_or", factor)
         x = outer_axes(keeps).choose(x, identity(x))
     factor = outer_axes(factor)
@@ -174,14 +174,17 @@ def _slogdet_vjp(g: tuple[Term | None, Term | None], out: tuple[Term, Term], x: 
 
 
 def _adjugate_vjp(g: Term, out: Term, x: Term) -> Term:
-    """By way of the singular values. The formula with `inv(x)` cancels near a singular matrix."""
+    """Differentiates the adjugate through the SVD.
+
+    The formula with `inv(x)` cancels near a singular matrix.
+    """
     used, eye = _used(g), identity(x)
     u, s, vh = x.emit.outputs("svd", _masked(x, used))
     # The product of all the values but the row's and the column's.
     minors = _masked(eye.choose(0, product_of_others(eye.choose(1, s.with_axis(-2)))), used)
-    turned = outer_axes((u @ vh).op("det")).conj() * (vh @ g @ u)
-    diagonal = (minors * turned.op("diagonal").with_axis(-2)).sum(-1, keepdims=True)
-    return u @ eye.choose(diagonal, -minors * turned) @ vh
+    rotated = outer_axes((u @ vh).op("det")).conj() * (vh @ g @ u)
+    diagonal = (minors * rotated.op("diagonal").with_axis(-2)).sum(-1, keepdims=True)
+    return u @ eye.choose(diagonal, -minors * rotated) @ vh
 
 
 def _pinv_vjp(g: Term, out: Term, x: Term, rtol: Term | None) -> Term:
@@ -208,7 +211,7 @@ def _batch_solve(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
     return batching.reapply(step, [matrices, batching.aligned(inputs[1], x2, columns, ndim)])
 
 
-def _of_squares(
+def _square_matrix_op(
     name: str,
     summary: str,
     doc: str,
@@ -218,6 +221,7 @@ def _of_squares(
     outputs: tuple[Output, ...] = OUT,
     gradient_repeats_work: bool = False,
 ) -> Primitive:
+    """Makes the record of an op that eliminates on each square matrix of a stack."""
     return Primitive(
         name,
         summary,
@@ -250,8 +254,8 @@ OPS = (
         batching=Batching(_batch_solve, OtherInputs.ANY),
         gradient_repeats_work=True,
     ),
-    _of_squares("inv", "The inverse.", _SINGULAR, infer=_infer_square, vjp=_inv_vjp),
-    _of_squares(
+    _square_matrix_op("inv", "The inverse.", _SINGULAR, infer=_infer_square, vjp=_inv_vjp),
+    _square_matrix_op(
         "det",
         "The determinant.",
         "It has a gradient at a singular matrix too, which needs the cofactors to be within "
@@ -259,7 +263,7 @@ OPS = (
         infer=_infer_det,
         vjp=_det_vjp,
     ),
-    _of_squares(
+    _square_matrix_op(
         "slogdet",
         "The determinant's sign, and the logarithm of its magnitude.",
         "A singular matrix gives 0 and -inf. Its gradient is an error, unless it is a member of a "
@@ -270,7 +274,7 @@ OPS = (
         outputs=(Output("sign", "Of magnitude 1, or 0."), Output("logabsdet", "Real.")),
         gradient_repeats_work=True,
     ),
-    _of_squares(
+    _square_matrix_op(
         "adjugate",
         "det(x) * inv(x), which a singular matrix has too.",
         f"Its second derivative, which is det's third, has the limits of svd's gradient. {DOUBLE}",

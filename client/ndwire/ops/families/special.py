@@ -24,7 +24,7 @@ def _infer_polygamma(x: Spec, *, n: int) -> Spec:
 
 
 def _with_peak(x: Term, axis: Shape | None) -> tuple[Term, Term]:
-    """x in its working dtype, and its largest element as a constant."""
+    """Converts x to its working dtype, and finds its largest element, as a constant."""
     require_kind("x", x.dtype, REAL)
     x = x.astype(inexact_dtype(x.dtype)).widen()
     return x, x.op("stop_gradient").op("max" if x.size else "sum", axis=axis, keepdims=True)

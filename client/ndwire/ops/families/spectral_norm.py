@@ -61,7 +61,7 @@ def _vjp(
     dim: int,
     **attrs: object,
 ) -> Term:
-    """`g / sigma + (g_sigma - sum(g * out) / sigma) * outer(u, v)`."""
+    """Computes `g / sigma + (g_sigma - sum(g * out) / sigma) * outer(u, v)`."""
     out, u, v, sigma = outputs
     g, _, _, factor = cotangents
     direct = None

@@ -14,14 +14,14 @@ def _sqrt(x: Term) -> Term:
 
 
 def _over_roots(g: Term, x: Term) -> Term:
-    """`g / conj(sqrt(1 - x²))`. A complex x may be so large that its square overflows."""
+    """Computes `g / conj(sqrt(1 - x²))`, without squaring a complex x, which could overflow."""
     if not x.is_complex:
         return g / _sqrt((1 - x) * (1 + x))
     return g / (_sqrt(1 - x) * _sqrt(1 + x)).conj()
 
 
 def _over_factors(g: Term, x: Term) -> Term:
-    """`g / conj(1 - x²)`, likewise."""
+    """Computes `g / conj(1 - x²)`, without squaring a complex x, which could overflow."""
     x = x.conj()
     return g / (1 - x) / (1 + x) if x.is_complex else g / ((1 - x) * (1 + x))
 
@@ -36,7 +36,7 @@ def _asinh_vjp(g: Term, out: Term, x: Term) -> Term:
 
 
 def _logaddexp_vjp(g: Term, own: Term, other: Term) -> Term:
-    """A term that is -inf has no share, even if the other is -inf too."""
+    """Gives one term its share of g. A term of -inf has none, even if the other is -inf too."""
     return g * (own - (own > -math.inf).choose(other, 0)).op("expit")
 
 

@@ -44,7 +44,7 @@ _INTEGERS: dict[str, Dtype] = {"int": np.dtype(np.intc), "int64_t": np.dtype(np.
 
 
 def _signature(module: str, arguments: str, integer: str) -> bytes:
-    """As Cython spells it. A typedef's name includes its module's."""
+    """Spells a routine's C signature as Cython does, with its module's name in each typedef's."""
     prefix = "__pyx_t_" + "".join(f"{len(part)}{part}_" for part in module.split("."))
     types = {
         "t": "char",
@@ -58,7 +58,7 @@ def _signature(module: str, arguments: str, integer: str) -> bytes:
 
 
 def _load(integer: str) -> dict[str, Callable[..., None]]:
-    """Every routine, if all of them take that C type for their integers, and otherwise none."""
+    """Loads the routines, if every one takes that C type for its integers. Otherwise loads none."""
     routines: dict[str, Callable[..., None]] = {}
     for module, table in _ARGUMENTS.items():
         capsules = getattr(module, "__pyx_capi__", {})
@@ -73,6 +73,7 @@ def _load(integer: str) -> dict[str, Callable[..., None]]:
 
 
 def _find() -> tuple[dict[str, Callable[..., None]], Dtype, int]:
+    """Tries each integer width, and returns the routines, their integer dtype and its maximum."""
     for integer, dtype in _INTEGERS.items():
         if routines := _load(integer):
             return routines, dtype, int(np.iinfo(dtype).max)

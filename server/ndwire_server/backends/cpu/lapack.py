@@ -21,6 +21,7 @@ _GEMV = {"f": "sgemv", "d": "dgemv", "F": "cgemv", "D": "zgemv"}
 
 
 def _call(name: str, *arguments: _Argument) -> None:
+    """Calls a routine with each argument by reference, and raises if its `info` is not 0."""
     info = np.zeros(1, INTEGER)
     arrays = [
         np.array(each, INTEGER) if isinstance(each, int) else np.asarray(each)
@@ -32,7 +33,10 @@ def _call(name: str, *arguments: _Argument) -> None:
 
 
 def times_vector(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[..., Array]:
-    """`f(matrix, vector, out)`, for any of BLAS's dtypes. Its other arguments are made once."""
+    """Makes an `f(matrix, vector, out)` that calls BLAS's `gemv`, for one shape and dtype.
+
+    The routine's other arguments are prepared once, here.
+    """
     gemv, numbers = ROUTINES[_GEMV[dtype.char]], np.array([1, 0], dtype)
     integer = np.ctypeslib.as_ctypes_type(INTEGER)
     rows, columns, step = (ctypes.byref(integer(count)) for count in (*shape, 1))
@@ -59,7 +63,10 @@ def _with_workspace(
 
 
 def singular_values(matrix: Array) -> Array:
-    """Overwrites a row-major float64 or complex128 matrix, which LAPACK sees transposed."""
+    """Computes the singular values of a row-major matrix, which it overwrites.
+
+    LAPACK sees the matrix transposed.
+    """
     columns, rows = matrix.shape
     values = np.empty(min(matrix.shape))
     unused = np.empty(1, matrix.dtype)
@@ -84,7 +91,10 @@ def singular_values(matrix: Array) -> Array:
 
 
 def eigenvalues(matrix: Array) -> Array:
-    """Overwrites a row-major matrix. Its lower triangle is the upper one to LAPACK."""
+    """Computes the eigenvalues of a row-major Hermitian matrix, which it overwrites.
+
+    It reads the lower triangle, which is the upper one to LAPACK.
+    """
     size = len(matrix)
     values = np.empty(size)
     before: list[_Argument] = [b"N", b"U", size, matrix, size, values]
@@ -96,7 +106,7 @@ def eigenvalues(matrix: Array) -> Array:
 
 
 def is_positive_definite(matrix: Array) -> bool:
-    """Whether a Hermitian matrix, which it overwrites, has a Cholesky factor."""
+    """Tests whether a Hermitian matrix has a Cholesky factor, and overwrites the matrix."""
     name = "zpotrf" if matrix.dtype.kind == "c" else "dpotrf"
     try:
         _call(name, b"L", len(matrix), matrix, len(matrix))
@@ -105,19 +115,19 @@ def is_positive_definite(matrix: Array) -> bool:
     return True
 
 
-def _named(matrix: Array, name: str) -> str:
+def _routine_for(matrix: Array, name: str) -> str:
     return ("z" if matrix.dtype.kind == "c" else "d") + name
 
 
 def _cholesky(matrix: Array) -> tuple[Array, ...]:
-    _call(_named(matrix, "potrf"), b"L", len(matrix), matrix, len(matrix))
+    _call(_routine_for(matrix, "potrf"), b"L", len(matrix), matrix, len(matrix))
     return (np.tril(matrix),)
 
 
 def _solve(matrix: Array, values: Array) -> tuple[Array, ...]:
     size, columns = values.shape
     pivots = np.empty(size, INTEGER)
-    _call(_named(matrix, "gesv"), size, columns, matrix, size, pivots, values, size)
+    _call(_routine_for(matrix, "gesv"), size, columns, matrix, size, pivots, values, size)
     return (values,)
 
 
@@ -129,7 +139,7 @@ def _slogdet(matrix: Array) -> tuple[Array, ...]:
     size = len(matrix)
     pivots = np.empty(size, INTEGER)
     try:
-        _call(_named(matrix, "getrf"), size, size, matrix, size, pivots)
+        _call(_routine_for(matrix, "getrf"), size, size, matrix, size, pivots)
     except np.linalg.LinAlgError:
         return np.zeros((), matrix.dtype), np.array(-np.inf)
     diagonal = matrix.diagonal()
@@ -141,7 +151,9 @@ def _slogdet(matrix: Array) -> tuple[Array, ...]:
 def _qr(matrix: Array, mode: str) -> tuple[Array, ...]:
     rows, columns = matrix.shape
     scales = np.empty(min(rows, columns), matrix.dtype)
-    _with_workspace(matrix, _named(matrix, "geqrf"), [rows, columns, matrix, rows, scales], [])
+    _with_workspace(
+        matrix, _routine_for(matrix, "geqrf"), [rows, columns, matrix, rows, scales], []
+    )
     inner = rows if mode == "complete" else len(scales)
     q = np.empty((rows, inner), matrix.dtype, order="F")
     q[:, : len(scales)] = matrix[:, : len(scales)]
@@ -161,7 +173,7 @@ def _svd(matrix: Array, full_matrices: bool) -> tuple[Array, ...]:
     after: list[_Argument] = [np.empty(8 * short, INTEGER)]
     if matrix.dtype.kind == "c":
         after.insert(0, np.empty(short * max(5 * short + 7, 2 * long + 2 * short + 1)))
-    _with_workspace(matrix, _named(matrix, "gesdd"), before, after)
+    _with_workspace(matrix, _routine_for(matrix, "gesdd"), before, after)
     return u, values, vh
 
 
@@ -190,7 +202,7 @@ FACTORISATIONS: dict[str, Callable[..., tuple[Array, ...]]] = {
 
 
 def can_factor(name: str, *shapes: tuple[int, ...]) -> bool:
-    """Whether `FACTORISATIONS` has it, and LAPACK's integers can count what these matrices need."""
+    """Says whether `FACTORISATIONS` has a solver, and LAPACK's integers can count what it needs."""
     if name in ("qr", "svd", "eigh"):
         # These have a workspace, of up to several times the matrix.
         return 8 * math.prod(shapes[0]) <= MAX_COUNT

@@ -1,4 +1,4 @@
-"""CuPy as kernels see it, with the places where it differs from NumPy made good."""
+"""The `Device` of a GPU: CuPy, with corrections where it differs from NumPy."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -106,7 +106,10 @@ class CudaDevice(Device):
             out += rest
 
     def _widen(self, x: DeviceArray) -> DeviceArray:
-        """float32 as float64. CuPy compiles with -ftz=true, so its own cast loses subnormals."""
+        """Converts float32 to float64, and keeps the subnormals that CuPy's own cast flushes.
+
+        CuPy compiles its kernels with -ftz=true.
+        """
         xp = self.xp
         bits = x.view(np.int32)
         tiny = (bits & 0x007FFFFF).astype(FLOAT64) * 2.0**-149

@@ -1,4 +1,4 @@
-"""NumPy's results from CuPy, for the functions where its own differ. Each is first given CuPy."""
+"""Stand-ins for the CuPy functions whose results differ from NumPy's. Each takes `cupy` first."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -9,6 +9,8 @@ from ndwire_server.kernels.device import DeviceArray
 
 
 def _like_ufunc(formula: Callable[..., DeviceArray]) -> Callable[..., DeviceArray]:
+    """Gives a formula the `out` argument of a ufunc."""
+
     @wraps(formula)
     def function(xp: Any, *operands: DeviceArray, out: DeviceArray = None) -> DeviceArray:
         result = formula(xp, *operands)
@@ -35,9 +37,9 @@ def _floor_divide(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
         return xp.where(x2 == -1, -x1, xp.floor_divide(x1, xp.where(x2 == -1, -x2, x2)))
     # CuPy's is `floor(x / y)`, which gives 10 for `1 // 0.1`.
     rest, plain = xp.fmod(x1, x2), x1 / x2
-    whole = xp.rint((x1 - rest) / x2)
-    whole = xp.where((rest != 0) & ((rest < 0) != (x2 < 0)), whole - 1, whole)
-    return xp.where(x2 == 0, plain, xp.copysign(whole, plain))
+    quotient = xp.rint((x1 - rest) / x2)
+    quotient = xp.where((rest != 0) & ((rest < 0) != (x2 < 0)), quotient - 1, quotient)
+    return xp.where(x2 == 0, plain, xp.copysign(quotient, plain))
 
 
 def _shift(name: str, xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
@@ -56,7 +58,7 @@ def _expm1(xp: Any, x: DeviceArray) -> DeviceArray:
     return out
 
 
-def _position(name: str, xp: Any, x: DeviceArray, **options: object) -> DeviceArray:
+def _arg_extreme(name: str, xp: Any, x: DeviceArray, **options: object) -> DeviceArray:
     found = getattr(x, name)(**options)
     if x.dtype.kind != "f":
         return found
@@ -97,8 +99,8 @@ OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
     "left_shift": _like_ufunc(partial(_shift, "left_shift")),
     "right_shift": _like_ufunc(partial(_shift, "right_shift")),
     "expm1": _expm1,
-    "argmax": partial(_position, "argmax"),
-    "argmin": partial(_position, "argmin"),
+    "argmax": partial(_arg_extreme, "argmax"),
+    "argmin": partial(_arg_extreme, "argmin"),
     "argsort": _argsort,
     "sort": _sort,
     "put": _put,

@@ -1,4 +1,4 @@
-"""Elementwise formulas that recur, each compiled to one kernel by CuPy."""
+"""Compiles each elementwise formula that recurs into one kernel, with `cupy.fuse`."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -15,7 +15,11 @@ _SEEN_ONCE: set[Formula] = set()
 
 
 def fused(cupy: Any, formula: Formula) -> Kernel | None:
-    """None the first time, since compiling takes longer than running the functions one by one."""
+    """Compiles a formula, or finds its kernel from an earlier run. Returns None if it has none.
+
+    A formula is compiled only the second time that it is seen, since compiling takes longer than
+    running its functions one by one.
+    """
     if kernel := _KERNELS.get(formula):
         return kernel
     if len(_KERNELS) >= _MAX_KERNELS or not all(op.fuses_on_gpu for op, _ in formula.calls):

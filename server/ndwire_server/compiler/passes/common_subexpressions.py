@@ -14,7 +14,7 @@ _IDENTITY = find_primitive("stop_gradient")
 def eliminate_common_subexpressions(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:
     """Drops each step that repeats an earlier one, and has its readers use the earlier results.
 
-    Ops are pure, so this changes no result. A target that is dropped becomes a view of its twin.
+    Ops are pure, so this changes no result. A dropped target becomes an alias of its original.
     """
     first: dict[Hashable, Step] = {}
     originals: dict[Spec | None, Spec] = {}
