@@ -113,7 +113,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "MEMORY_LIMIT": (ResourceExhausted, "It does not fit in host memory, or in its name's share."),
     "MEMORY_BUSY": (ResourceExhausted, "It would fit but for other tensors. Try again."),
     "GPU_MEMORY_LIMIT": (ResourceExhausted, "Work pinned to a GPU does not fit in its memory."),
-    "DISK_LIMIT": (ResourceExhausted, "Storing it would pass `--disk-limit`."),
+    "DISK_LIMIT": (ResourceExhausted, "Storing it would pass `--disk-limit` or a tenant's limit."),
     "DISK_FULL": (ResourceExhausted, "The data directory's disk is full."),
     "SERVER_BUSY": (ResourceExhausted, "Too many requests or sessions at once. Try again."),
     "SESSION_LOST": (

@@ -365,9 +365,7 @@ def test_a_kill_at_any_step_raises_no_alarm_and_leaks_nothing(tmp_path, monkeypa
             store.put("w", b"2" * LARGE)
             del held
             job = store.submit("r", [b"3" * LARGE] * 2)
-            store.queue.complete(
-                store.queue.claim(), store.blobs.write(b"4" * LARGE, TENANT), {}, 0
-            )
+            store.complete(store.queue.claim(), b"4" * LARGE)
             store.job_store.delete(TENANT, job.id)
             store.names.delete(TENANT, "w")
     assert len(states) > 40
@@ -381,6 +379,6 @@ def test_a_kill_at_any_step_raises_no_alarm_and_leaks_nothing(tmp_path, monkeypa
                 assert store.get("w") in (b"1" * LARGE, b"2" * LARGE)
             store.names.delete(TENANT, "w")
             store.job_store.delete(TENANT, job.id)
-            assert store.blobs.used == 0
+            assert (store.blobs.used, store.blobs.used_by_tenant()) == (0, {})
         assert sorted(path.name for path in data.glob("*/*")) == ["commits", "names"]
     assert all("were running at a crash" in message for message in caplog.messages)

@@ -16,9 +16,7 @@ import pytest
 
 import ndwire
 from ndwire_server.jobs.queue import Queue
-from ndwire_server.jobs.store import SubmissionPart
 from ndwire_server.storage.sqlite import database
-from ndwire_server.storage.tables import JobOptions
 from support.numerics import assert_same
 from support.servers import command, eventually, fake_gpus
 from support.stores import Store, contents
@@ -112,23 +110,16 @@ def test_a_job_waits_for_its_device_to_come_back(serve, restart, tmp_path):
 
 
 def test_a_unit_that_a_stop_overtakes_is_not_recorded(tmp_path):
-    store = Store(tmp_path)
-    blobs, job_store, queue = store.blobs, store.job_store, store.queue
-    job = job_store.submit(
-        "", "r", JobOptions(), SubmissionPart(0, 9, blobs.write(b"items", ""), {}, True)
-    )
-    unit = queue.claim()
-    queue.close()
-    for step in (
-        lambda: queue.shorten(unit, 3),
-        lambda: queue.complete(unit, blobs.write(b"", ""), {}, 0),
-    ):
-        with pytest.raises(ndwire.Cancelled):
-            step()
-    queue = Queue(job_store)
-    queue.set_concurrency(1)
-    assert (job_store.get("", job.id).succeeded, queue.claim().items) == (0, 9)
-    store.database.close()
+    with Store(tmp_path) as store:
+        job = store.submit("r", items=9)
+        unit = store.queue.claim()
+        store.queue.close()
+        for step in (lambda: store.queue.shorten(unit, 3), lambda: store.complete(unit)):
+            with pytest.raises(ndwire.Cancelled):
+                step()
+        queue = Queue(store.job_store)
+        queue.set_concurrency(1)
+        assert (store.job_store.get(None, job.id).succeeded, queue.claim().items) == (0, 9)
 
 
 def test_deleting_gives_the_space_back(serve):

@@ -115,7 +115,7 @@ def test_with_no_reserve_left_a_server_reads_and_waits_for_room(disk, serve, res
 def test_a_job_with_more_rows_than_the_reserve_holds_is_deleted(disk, serve, tmp_path):
     with Store(tmp_path / "data") as store:
         job = store.submit("many", [bytes(3000)] * 3000)
-        store.job_store.database.query("UPDATE job_blobs SET role = 'result' WHERE name LIKE '0/%'")
+        store.database.query("UPDATE job_blobs SET role = 'result' WHERE name LIKE '0/%'")
         store.job_store.cancel(TENANT, job.id)
     shutil.copytree(tmp_path / "data", disk.root / "data")
     # One transaction would need four times this.

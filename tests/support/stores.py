@@ -15,12 +15,13 @@ from ndwire_server.storage.tables import JobOptions
 TENANT = "anonymous"
 LARGE = 300_000
 """So many bytes get a file."""
+BATCH = b"items"
 
 
 class Store(closing):
-    def __init__(self, path, recover=False):
+    def __init__(self, path, recover=False, limit=None, quotas=None):
         self.database = SqliteDatabase(path, recover)
-        self.blobs = Blobs(self.database, HostMemory(1 << 20), None, Quotas())
+        self.blobs = Blobs(self.database, HostMemory(1 << 20), limit, quotas or Quotas())
         self.names = Names(self.database, self.blobs)
         self.job_store = JobStore(self.database, self.blobs)
         self.queue = Queue(self.job_store)
@@ -30,17 +31,26 @@ class Store(closing):
     def __enter__(self):
         return self
 
-    def put(self, name, value):
-        self.names.save(TENANT, name, self.blobs.write(value, TENANT))
+    def put(self, name, value, tenant=TENANT):
+        self.names.save(tenant, name, self.blobs.write(value, tenant))
 
     def get(self, name):
         return self.names.find(TENANT, name)[1].read_bytes()
 
-    def submit(self, request_id, inputs=()):
-        """A job of one item, which holds these values."""
-        job_blobs = {("input", f"0/{n}"): self.blobs.write(x, TENANT) for n, x in enumerate(inputs)}
-        part = SubmissionPart(0, 1, self.blobs.write(b"items", TENANT), job_blobs, True)
-        return self.job_store.submit(TENANT, request_id, JobOptions(), part)
+    def submit(self, request_id, inputs=(), tenant=TENANT, items=1, priority=0):
+        """Submits a job of one batch, which holds `inputs`: bytes or blobs."""
+        blobs = [self.blobs.write(x, tenant) if isinstance(x, bytes) else x for x in inputs]
+        part = SubmissionPart(
+            first=0,
+            items=items,
+            batch=self.blobs.write(BATCH, tenant) if items else None,
+            job_blobs={("input", f"0/{n}"): blob for n, blob in enumerate(blobs)},
+            is_last=True,
+        )
+        return self.job_store.submit(tenant, request_id, JobOptions(priority=priority), part)
+
+    def complete(self, unit, results=b""):
+        self.queue.complete(unit, self.blobs.write(results, unit.job.tenant), {}, 0)
 
     def copy(self, target):
         """The directory as a kill would leave it now."""

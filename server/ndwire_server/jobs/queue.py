@@ -2,6 +2,9 @@
 
 A unit is a run of consecutive items from one submitted batch. Units are split but never merged, and
 each is marked done in the transaction that stores its results, so an item has exactly one.
+
+Tenants take turns, and each may run the same number of units at once. The scheduler shares the
+cores among the units that are running, so the queue knows no weights.
 """
 
 import logging
@@ -9,66 +12,89 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ndwire.errors import Error, error, within
-from ndwire.wire.jobs import MAX_ITEMS
 from ndwire_server.base.meter import METER
 from ndwire_server.jobs.store import JobBlobs, JobStore
+from ndwire_server.jobs.turns import TurnOrder
 from ndwire_server.storage.blobs import Blob
-from ndwire_server.storage.tables import Job
+from ndwire_server.storage.tables import Job, UnitRow
 
 log = logging.getLogger(__name__)
 
 MAX_CRASHES = 3
 _RETRY_SECONDS = 1.0
-_MEMORY_PATIENCE_SECONDS = 60.0
+_POLL_SECONDS = 0.25
+# A job is reported as held up once it has been short of memory for this long.
+_MEMORY_WAIT_SECONDS = 60.0
+# A unit that has run for this long keeps no other tenant waiting, since it may never end.
+_EXCLUSIVE_SECONDS = 10.0
 # The estimate of the time left goes by this many of a job's latest units.
 _RECENT_UNITS = 64
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Unit:
+    """Items that have been claimed, and end in `Queue.complete` or `Queue.put_back`."""
+
     job: Job
     first: int
     items: int
     batch_first: int
     batch: int
     alone: bool
-    """It was running at a crash, so its items run one at a time, with nothing beside them."""
+    """It was running at a crash, so its items run one at a time, apart from other units."""
     crashes: int
-    """Those that came while its first item ran alone."""
+    """How many crashes came while its first item ran alone."""
     is_sized: bool = False
     """What does not fit in its turn has been split off."""
+    started: float = 0
+    """When it was claimed, by `time.monotonic`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+class JobStatus(NamedTuple):
+    seconds_left: float | None = None
+    obstacle: Error | None = None
+    """What holds the job up."""
 
 
 @dataclass
 class _Progress:
     """What is known of a job in this run of the server."""
 
-    marks: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_RECENT_UNITS))
+    samples: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_RECENT_UNITS))
     """Times, and how many items were done by each."""
     obstacle: Error | None = None
     retry_at: float = 0
-    is_cramped: bool = False
+    is_serial: bool = False
     """Its items have been short of memory, so only one unit of them runs at a time."""
-    short_since: float | None = None
+    short_of_memory_since: float | None = None
 
 
-def _require_wanted(unit: Unit) -> None:
+_NOT_STARTED = _Progress()
+
+
+def _check_not_cancelled(unit: Unit) -> None:
     if unit.cancelled.is_set():
         raise error("CANCELLED", "the job has ended, or the server is stopping")
 
 
 class Queue:
+    """Hands out units to run, and records what became of them."""
+
     def __init__(self, job_store: JobStore) -> None:
-        self._job_store = job_store
-        self._query = job_store.database.query
+        self._store = job_store
+        self._database = database = job_store.database
+        self._changed = job_store.changed
+        self._order = TurnOrder(database.jobs.runnable())
         self._running: set[Unit] = set()
         self._progress: dict[int, _Progress] = {}
         self._closed = False
         self._concurrency = -1
         """Negative until the server runs jobs."""
+        job_store.on_queued.append(self._order.add)
         job_store.on_end.append(self._forget)
         self._requeue_failure: Error | None = None
         self._requeue()
@@ -76,158 +102,150 @@ class Queue:
     def _requeue(self) -> None:
         """Puts back the units that were running at a crash. No job runs until that is recorded."""
         try:
-            self._job_store.database.with_reserve(self._count_crash)
+            self._database.with_reserve(self._record_crash)
             self._requeue_failure = None
         except Error as cause:
             self._requeue_failure = within("", cause)
 
-    def _count_crash(self) -> None:
-        with self._job_store.change():
-            interrupted = self._query(
-                "UPDATE units SET state = 'waiting', crashes = crashes + alone, alone = 1 "
-                "WHERE state = 'running' RETURNING count"
-            )
-        if interrupted:
-            count = sum(row["count"] for row in interrupted)
+    def _record_crash(self) -> None:
+        with self._store.transaction():
+            count = self._database.units.requeue_crashed()
+        if count:
             log.warning("%d job items were running at a crash, and will run one at a time", count)
 
     def set_concurrency(self, count: int) -> None:
-        """The most units that may run at once."""
+        """Sets the most units that run at once for each tenant."""
         if count != self._concurrency:
             self._concurrency = count
             self.retry_now()
 
     def claim(self) -> Unit | None:
-        """Waits for work. None means that the queue is closed."""
-        with self._job_store.changed:
+        """Waits until a unit may run, and marks it as running. None means that the queue closed."""
+        with self._changed:
             while not self._closed:
                 if self._requeue_failure:
-                    self._job_store.changed.wait(_RETRY_SECONDS)
+                    self._changed.wait(_RETRY_SECONDS)
                     if self._requeue_failure and not self._closed:
                         self._requeue()
                     continue
-                unit = self._next() if len(self._running) < self._concurrency else None
-                if unit and not (self._running and any(u.alone for u in (unit, *self._running))):
+                unit = self._next()
+                # No later tenant may pass a unit that waits here, or its wait might never end.
+                if unit and not self._is_excluded_for_now(unit):
                     try:
                         return self._start(unit)
                     except Error as cause:
-                        self._stall(unit, cause)
-                stalled = any(each.obstacle or each.retry_at for each in self._progress.values())
-                self._job_store.changed.wait(_RETRY_SECONDS / 4 if stalled else None)
+                        self._hold_up(unit, cause)
+                is_timed = unit or any(x.obstacle or x.retry_at for x in self._progress.values())
+                self._changed.wait(_POLL_SECONDS if is_timed else None)
         return None
 
     def _next(self) -> Unit | None:
-        """From the job of the highest priority that has gone longest without a turn."""
-        # Only a job that is held up or has units running can be passed over.
-        held_up = sum(bool(each.retry_at) for each in self._progress.values())
-        for row in self._query(
-            "SELECT * FROM jobs INDEXED BY jobs_by_turn WHERE state IN ('queued', 'running') "
-            "ORDER BY priority DESC, updated LIMIT ?",
-            held_up + len(self._running) + 1,
-        ):
-            job = Job(*row)
-            progress = self._progress.get(job.seq) or _NEW
-            if progress.retry_at > time.monotonic() or (progress.is_cramped and self._count(job)):
+        """Picks the next unit of the first tenant whose own running units leave room for it."""
+        running: dict[str, list[Unit]] = {}
+        for each in self._running:
+            running.setdefault(each.job.tenant, []).append(each)
+        for tenant in self._order.tenants():
+            own = running.get(tenant, [])
+            if len(own) < self._concurrency and not any(each.alone for each in own):
+                unit = self._next_of(tenant, own)
+                if unit and not (unit.alone and own):
+                    return unit
+        return None
+
+    def _next_of(self, tenant: str, running: list[Unit]) -> Unit | None:
+        """Picks the first waiting unit among a tenant's jobs, given the units that it runs."""
+        now = time.monotonic()
+        for seq in self._order.jobs(tenant):
+            progress = self._progress.get(seq, _NOT_STARTED)
+            own = [each for each in running if each.job.seq == seq]
+            if progress.retry_at > now or (progress.is_serial and own):
                 continue
-            if unit := self._job_store.database.first(
-                "SELECT first, count, batch_first, blob, alone, crashes FROM units "
-                "INDEXED BY units_by_state WHERE state = 'waiting' AND job = ? ORDER BY first",
-                job.seq,
-            ):
-                return Unit(job, *unit)
-            if any(each.job.seq == job.seq and not each.is_sized for each in self._running):
+            row = self._database.units.first_waiting(seq)
+            if row and (job := self._database.jobs.by_seq(seq)):
+                return Unit(job=job, **row._asdict())
+            if not all(each.is_sized for each in own):
                 # It may be about to have more, which must not lose their place to a later job.
                 break
         return None
 
-    def _count(self, job: Job) -> int:
-        return sum(unit.job.seq == job.seq for unit in self._running)
+    def _is_excluded_for_now(self, unit: Unit) -> bool:
+        """Whether a unit must wait for one that started recently, as one of them runs alone."""
+        recent = time.monotonic() - _EXCLUSIVE_SECONDS
+        return any((unit.alone or each.alone) and each.started > recent for each in self._running)
 
     def _start(self, unit: Unit) -> Unit:
         job = unit.job
-        with self._job_store.database.transaction(durable=False):
-            self._set_state(unit, "running")
-            sql = "UPDATE jobs SET state = 'running', updated = ? WHERE seq = ?"
-            self._query(sql, time.time(), job.seq)
+        with self._database.transaction(durable=False):
+            self._database.units.set_state(job.seq, unit.first, "running")
+            self._database.jobs.set_state(job.seq, "running")
             if unit.alone:
                 self._split(unit, 1)
         unit.items = 1 if unit.alone else unit.items
+        unit.started = time.monotonic()
         progress = self._progress.setdefault(job.seq, _Progress())
-        if not progress.marks:
-            progress.marks.append((time.monotonic(), job.succeeded + job.failed))
+        if not progress.samples:
+            progress.samples.append((unit.started, job.succeeded + job.failed))
         self._running.add(unit)
+        self._order.take_turn(job)
         return unit
 
-    def _set_state(self, unit: Unit, state: str) -> None:
-        sql = "UPDATE units SET state = ? WHERE job = ? AND first = ?"
-        self._query(sql, state, unit.job.seq, unit.first)
-
     def _split(self, unit: Unit, items: int) -> None:
+        """Moves all but a unit's first `items` to a new unit, in a transaction."""
         if items < unit.items:
-            seq = unit.job.seq
-            self._query(
-                "UPDATE units SET count = ? WHERE job = ? AND first = ?", items, seq, unit.first
+            rest = UnitRow(
+                first=unit.first + items,
+                items=unit.items - items,
+                batch_first=unit.batch_first,
+                batch=unit.batch,
+                alone=unit.alone,
             )
-            self._query(
-                "INSERT INTO units VALUES (?, ?, ?, ?, ?, 'waiting', ?, 0)",
-                *(
-                    seq,
-                    unit.first + items,
-                    unit.items - items,
-                    unit.batch_first,
-                    unit.batch,
-                    unit.alone,
-                ),
-            )
+            self._database.units.set_items(unit.job.seq, unit.first, items)
+            self._database.units.insert(unit.job.seq, rest)
 
     def shorten(self, unit: Unit, items: int) -> None:
-        """Keeps the first items, and leaves the rest to other threads and later turns."""
-        with self._job_store.changed:
-            _require_wanted(unit)
+        """Cuts a running unit down to its first `items`, and puts the rest back in the queue."""
+        with self._changed:
+            _check_not_cancelled(unit)
             if items < unit.items:
-                with self._job_store.change(durable=False):
+                with self._database.transaction(durable=False):
                     self._split(unit, items)
                 unit.items = items
             unit.is_sized = True
-            self._job_store.changed.notify_all()
+            self._changed.notify_all()
 
     def complete(self, unit: Unit, results: Blob, job_blobs: JobBlobs, failed: int) -> None:
-        job_store, seq = self._job_store, unit.job.seq
-        with job_store.changed:
-            _require_wanted(unit)
-            job, progress = job_store.get(unit.job.tenant, unit.job.id), self._progress[seq]
+        """Stores a unit's results, and ends its job if they are the last.
+
+        `job_blobs` are the outputs that `results` refers to, and `failed` counts its failed items.
+        """
+        store, database, seq = self._store, self._database, unit.job.seq
+        with self._changed:
+            _check_not_cancelled(unit)
+            job, progress = store.get(unit.job.tenant, unit.job.id), self._progress[seq]
             done = job.succeeded + job.failed + unit.items
-            ends_batch = not job_store.database.first(
-                "SELECT 1 FROM units WHERE state IN ('waiting', 'running') AND job = ?1 "
-                "AND first >= ?2 AND first < ?2 + ?3 AND batch_first = ?2 AND first != ?4",
-                *(seq, unit.batch_first, MAX_ITEMS, unit.first),
-            )
+            ends_batch = database.units.is_last_of_batch(seq, unit.first, unit.batch_first)
             # Files whose rows a power cut undid could not be told from the only copy of a result.
             has_files = any(blob.data is None for blob in (results, *job_blobs.values()))
-            with job_store.change(durable=ends_batch or has_files):
-                job_store.hold(seq, {**job_blobs, ("result", str(results.key)): results})
-                self._query(
-                    "UPDATE units SET state = 'done', blob = ? WHERE job = ? AND first = ?",
-                    *(results.key, seq, unit.first),
-                )
-                self._query(
-                    "UPDATE jobs SET succeeded = succeeded + ?, failed = failed + ? WHERE seq = ?",
-                    *(unit.items - failed, failed, seq),
-                )
+            with store.transaction(durable=ends_batch or has_files):
+                store.attach(job, {**job_blobs, ("result", str(results.key)): results})
+                database.units.set_done(seq, unit.first, results.key)
+                database.jobs.add_results(seq, succeeded=unit.items - failed, failed=failed)
                 if done == job.items:
-                    job_store.finish(
-                        seq, "completed_with_failures" if job.failed + failed else "succeeded"
-                    )
+                    has_failures = job.failed + failed > 0
+                    store.finish(job, "completed_with_failures" if has_failures else "succeeded")
                 elif ends_batch:
-                    job_store.release_batch(seq, unit.batch_first)
+                    store.release_batch(job, unit.batch_first)
             METER.finished_items(unit.items - failed, failed)
-            progress.marks.append((time.monotonic(), done))
-            progress.obstacle, progress.retry_at, progress.short_since = None, 0, None
+            progress.samples.append((time.monotonic(), done))
+            progress.obstacle, progress.retry_at, progress.short_of_memory_since = None, 0, None
             self._running.discard(unit)
 
     def put_back(self, unit: Unit, cause: Error) -> None:
-        """The unit could not be done just now, through no fault of its items."""
-        with self._job_store.changed:
+        """Returns a unit to the queue, after a failure that is no fault of its items.
+
+        Its job is held up for a while. If workers died under it, it will run alone instead.
+        """
+        with self._changed:
             if not unit.cancelled.is_set():
                 METER.retried("job")
             if is_suspect := cause.reason == "CRASHED":
@@ -236,76 +254,77 @@ class Queue:
                     *(unit.items, unit.job.id),
                 )
             elif not unit.cancelled.is_set():
-                self._stall(unit, cause)
+                self._hold_up(unit, cause)
             while not self._closed:
                 try:
-                    with self._job_store.change(durable=False):
-                        self._set_state(unit, "waiting")
+                    with self._store.transaction(durable=False):
+                        self._database.units.set_state(unit.job.seq, unit.first, "waiting")
                         if is_suspect:
-                            sql = "UPDATE units SET alone = 1 WHERE job = ? AND first = ?"
-                            self._query(sql, unit.job.seq, unit.first)
+                            self._database.units.set_alone(unit.job.seq, unit.first)
                     break
                 except Error:
-                    self._job_store.changed.wait(_RETRY_SECONDS)
+                    self._changed.wait(_RETRY_SECONDS)
             self._running.discard(unit)
 
-    def _stall(self, unit: Unit, cause: Error) -> None:
+    def _hold_up(self, unit: Unit, cause: Error) -> None:
+        """Has a unit's job wait before it is tried again, and records why."""
         progress = self._progress.setdefault(unit.job.seq, _Progress())
         now = time.monotonic()
         progress.retry_at = now + _RETRY_SECONDS
         if cause.reason == "MEMORY_BUSY":
-            if self._count(unit.job) > 1 or not progress.is_cramped:
-                progress.is_cramped, progress.retry_at = True, 0
+            running = sum(each.job.seq == unit.job.seq for each in self._running)
+            if running > 1 or not progress.is_serial:
+                progress.is_serial, progress.retry_at = True, 0
             # Memory usually comes back as other work ends, and nobody needs to act.
-            progress.short_since = progress.short_since or now
-            if now - progress.short_since < _MEMORY_PATIENCE_SECONDS:
+            progress.short_of_memory_since = progress.short_of_memory_since or now
+            if now - progress.short_of_memory_since < _MEMORY_WAIT_SECONDS:
                 return
         if not progress.obstacle:
             log.warning("job %s is held up: %s", unit.job.id, cause)
         progress.obstacle = cause
-        progress.marks.clear()
+        progress.samples.clear()
 
     def retry_now(self) -> None:
-        """Room has been made."""
-        with self._job_store.changed:
+        """Lets the jobs that are held up try again at once, as after a delete has made room."""
+        with self._changed:
             for progress in self._progress.values():
                 progress.obstacle, progress.retry_at = None, 0
-            self._job_store.changed.notify_all()
+            self._changed.notify_all()
 
-    def status(self, job: Job) -> tuple[float | None, Error | None]:
-        """The seconds left, and what holds the job up."""
-        with self._job_store.changed:
-            progress = self._progress.get(job.seq) or _NEW
+    def status(self, job: Job) -> JobStatus:
+        """Estimates the time that an unfinished job has left, or says what holds it up."""
+        with self._changed:
+            progress = self._progress.get(job.seq, _NOT_STARTED)
             if self._concurrency == 0:
-                return None, error("NO_WORKERS", "the cluster has no worker")
-            if len(progress.marks) < 2:
-                return None, progress.obstacle or self._requeue_failure
-            (began, before), (_, done) = progress.marks[0], progress.marks[-1]
-            return (job.items - done) * (time.monotonic() - began) / (done - before), None
+                return JobStatus(obstacle=error("NO_WORKERS", "the cluster has no worker"))
+            if len(progress.samples) < 2:
+                return JobStatus(obstacle=progress.obstacle or self._requeue_failure)
+            (began, before), (_, done) = progress.samples[0], progress.samples[-1]
+            item_seconds = (time.monotonic() - began) / (done - before)
+            return JobStatus(seconds_left=(job.items - done) * item_seconds)
 
     def count_held_up(self, unfinished: int) -> int:
-        with self._job_store.changed:
+        """Counts the jobs that have an obstacle, which is all `unfinished` if none can run."""
+        with self._changed:
             held_up = sum(bool(each.obstacle) for each in self._progress.values())
         return unfinished if self._concurrency == 0 or self._requeue_failure else held_up
 
     def _forget(self, seq: int) -> None:
+        self._order.remove(seq)
         self._progress.pop(seq, None)
         for unit in self._running:
             if unit.job.seq == seq:
                 unit.cancelled.set()
 
     def close(self) -> None:
-        """Stops the work under way, which does not count as a crash."""
-        with self._job_store.changed:
+        """Cancels the running units and puts them back, so that they do not count as a crash."""
+        with self._changed:
             self._closed = True
             for unit in self._running:
                 unit.cancelled.set()
             if not self._requeue_failure:
-                self._job_store.database.with_reserve(self._put_all_back)
+                self._database.with_reserve(self._put_all_back)
 
     def _put_all_back(self) -> None:
-        with self._job_store.change():
-            self._query("UPDATE units SET state = 'waiting' WHERE state = 'running'")
-
-
-_NEW = _Progress()
+        with self._store.transaction():
+            self._database.units.requeue_running()

@@ -47,7 +47,7 @@ class JobService:
         )
 
     def _is_at_rest(self, job: Job) -> bool:
-        obstacle = self._queue.status(job)[1]
+        obstacle = self._queue.status(job).obstacle
         return job.state in FINAL or (obstacle is not None and obstacle.reason != "NO_WORKERS")
 
     def SubmitJob(
@@ -103,7 +103,7 @@ class JobService:
 
         def look() -> tuple[bool, tuple[Job, list[FinishedUnit]]]:
             job = self._job_store.get(tenant, request.id)
-            units = list(self._job_store.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS))
+            units = self._job_store.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS)
             return bool(units) or self._is_at_rest(job), (job, units)
 
         job, units = self._poll(look, request.seconds, rpc)

@@ -1,1 +1,1 @@
-"""The data directory: its database, its blobs and the tensors that are kept under names."""
+"""What a server keeps on disk: a database, blobs, and the tensors that are stored under names."""

@@ -1,15 +1,15 @@
-"""The files of large blobs, and the marks that say which of them a crash may leave behind.
+"""The blob store of a data directory: a file for each blob, and an empty file for each mark."""
 
-A file is marked as pending from before it is made until its row is committed, and again from before
-its row is deleted until it is gone. So a file with neither row nor mark has lost its row, and may
-be the only copy of its tensor.
-"""
-
-from collections.abc import Collection, Set
+import shutil
+from collections.abc import Collection, Iterable, Set
 from contextlib import suppress
 from pathlib import Path
 
-from ndwire_server.storage.disk import sync_folder
+import numpy as np
+
+from ndwire.wire.tensors import Array
+from ndwire_server.storage.blob_store import BlobStore
+from ndwire_server.storage.disk import sync_file, sync_folder
 
 _NAME = "[0-7]" + "[0-9a-f]" * 15
 
@@ -18,7 +18,7 @@ def _keys(folder: Path) -> set[int]:
     return {int(path.name, 16) for path in folder.glob(_NAME)}
 
 
-class BlobFiles:
+class BlobFiles(BlobStore):
     def __init__(self, directory: Path) -> None:
         self.folder = directory / "blobs"
         self._marks = directory / "pending"
@@ -26,41 +26,74 @@ class BlobFiles:
     def path(self, key: int) -> Path:
         return self.folder / f"{key:016x}"
 
-    def mark(self, key: int) -> None:
+    def keys(self) -> set[int]:
+        """The keys of all the files, pending or not."""
+        return _keys(self.folder)
+
+    @property
+    def location(self) -> str:
+        return str(self.folder)
+
+    def open(self) -> None:
+        self.folder.mkdir(exist_ok=True)
+        sync_folder(self.folder.parent)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.folder).free
+
+    def write(self, key: int, parts: Iterable[Array]) -> None:
+        self._touch_mark(key)
+        with self.path(key).open("xb") as file:
+            for part in parts:
+                file.write(part.data)
+
+    def sync(self, key: int) -> None:
+        sync_file(self.path(key))
+        sync_folder(self.folder)
+
+    def size(self, key: int) -> int | None:
+        path = self.path(key)
+        return path.stat().st_size if path.exists() else None
+
+    def read_into(self, key: int, flat: Array) -> int:
+        with self.path(key).open("rb") as file:
+            return file.readinto(flat.data)
+
+    def map(self, key: int, size: int) -> Array:
+        try:
+            return np.memmap(self.path(key), np.uint8, "r", shape=size)
+        except ValueError as cause:
+            raise OSError("the file is cut short") from cause
+
+    def remove(self, key: int) -> None:
+        # Windows refuses to delete a file that is mapped.
+        with suppress(OSError):
+            self.path(key).unlink(missing_ok=True)
+            self.unmark(key)
+
+    def mark(self, keys: Collection[int]) -> None:
+        for key in keys:
+            self._touch_mark(key)
+        if keys:
+            with suppress(OSError):
+                sync_folder(self._marks)
+
+    def _touch_mark(self, key: int) -> None:
         # A full disk must not stop a delete. Without its mark, a file is only kept too long.
         with suppress(OSError):
             self._marks.mkdir(exist_ok=True)
             (self._marks / f"{key:016x}").touch()
 
-    def mark_durably(self, keys: Collection[int]) -> None:
-        """For files whose rows are being deleted, which a power cut must not turn into strays."""
-        for key in keys:
-            self.mark(key)
-        if keys:
-            with suppress(OSError):
-                sync_folder(self._marks)
-
     def unmark(self, key: int) -> None:
         with suppress(OSError):
             (self._marks / f"{key:016x}").unlink()
 
-    def remove(self, key: int) -> None:
-        # One that stays, as a mapped file does on Windows, keeps its mark for the next sweep.
-        with suppress(OSError):
-            self.path(key).unlink(missing_ok=True)
-            self.unmark(key)
-
     def sweep(self, rows: Set[int]) -> None:
-        """Finishes what a crash interrupted. `rows` has the keys that the database has."""
         for key in _keys(self._marks):
             if key in rows:
                 self.unmark(key)
             else:
                 self.remove(key)
 
-    def strays(self, rows: Set[int]) -> set[int]:
-        """The keys of the files that have neither row nor mark."""
-        return self.present() - rows - _keys(self._marks)
-
-    def present(self) -> set[int]:
-        return _keys(self.folder)
+    def orphans(self, rows: Set[int]) -> set[int]:
+        return self.keys() - rows - _keys(self._marks)

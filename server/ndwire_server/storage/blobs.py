@@ -1,33 +1,33 @@
-"""Immutable tensors on disk, with checksums: small ones in the database, large ones in files."""
+"""Blobs: immutable tensors on disk, with checksums.
+
+A small blob's bytes are in its row of the database, and a large one's are in the blob store. A new
+blob has no row, and is deleted along with its object unless a transaction keeps it.
+"""
 
 import errno
-import json
 import logging
 import secrets
-import shutil
 import threading
 import weakref
 import zlib
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from io import BytesIO
 
 import numpy as np
 
-from ndwire.errors import Error, error, format_size, quote
-from ndwire.ops.dtypes import DTYPES
+from ndwire.errors import Error, error, quote
 from ndwire.ops.spec import Spec
 from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.quotas import Quotas
-from ndwire_server.storage.blob_files import BlobFiles
-from ndwire_server.storage.disk import disk_failure, sync_file, sync_folder
-from ndwire_server.storage.sqlite.database import SqliteDatabase
-from ndwire_server.storage.sqlite.reserve import HEADROOM
+from ndwire_server.storage.blob_store import BlobStore
+from ndwire_server.storage.database import Database
+from ndwire_server.storage.disk import disk_failure
+from ndwire_server.storage.disk_quota import DiskQuota
+from ndwire_server.storage.tables import NO_TENANT, BlobRow
+from ndwire_server.storage.tensor_cache import TensorCache
 
 log = logging.getLogger(__name__)
 
@@ -35,303 +35,266 @@ _INLINE_BYTES = 256 << 10
 _REMEDY = "restore it from a backup, or save or submit it again"
 
 
-def _checksum(spec: Spec, parts: Iterable[Array]) -> int:
-    total = zlib.crc32(f"{spec.dtype}{list(spec.shape)}".encode())
-    for part in parts:
-        total = zlib.crc32(part.data, total)
-    return total
+def _spec_checksum(spec: Spec) -> int:
+    """The CRC-32 of a dtype and shape, from which a blob's goes on over its bytes."""
+    return zlib.crc32(f"{spec.dtype}{list(spec.shape)}".encode())
 
 
 class Blob:
-    """For as long as this object lives it can be loaded, even if nothing on disk refers to it."""
+    """A tensor on disk. It can be read for as long as this object lives, even with no row."""
 
-    def __init__(self, blobs: "Blobs", key: int, spec: Spec, checksum: int, data: bytes | None):
-        self.key, self.spec, self.checksum, self.data = key, spec, checksum, data
+    def __init__(self, row: BlobRow, store: BlobStore, cache: TensorCache) -> None:
+        self.key, self.spec, self.checksum, self.data = row
         self.keep_cached = False
         """Whether it stays in memory after it is used, until room is needed."""
         self.is_synced = True
         """Whether it would survive the machine's death. A spooled one need not."""
-        self.removal: weakref.finalize[[int, int], Blob] | None = None
-        """What deletes it along with this object, while it has no row."""
-        self._blobs = blobs
+        self.removal: weakref.finalize[[int, int, str], Blob] | None = None
+        """Deletes it along with this object, while it has no row."""
+        self.charged_to = NO_TENANT
+        """The tenant that it counts against, while it has no row."""
+        self._store = store
+        self._cache = cache
         self._loading = threading.Lock()
 
     @property
     def is_resident(self) -> bool:
-        return self._blobs.is_resident(self.key)
-
-    def load(self, context: RunContext, own: Iterable[Array] = ()) -> Array:
-        """Its elements, of which there is one copy. `own` is as in `HostMemory.reserve`."""
-        with self._loading:
-            return self._blobs.load(self, context, own)
+        return self.key in self._cache
 
     @property
     def is_large(self) -> bool:
-        return self.data is None and self._blobs.is_large(self.spec)
+        """Whether it is better mapped than loaded."""
+        return self.data is None and self._cache.is_large(self.spec)
+
+    def load(self, context: RunContext, own: Iterable[Array] = ()) -> Array:
+        """Gives its elements, as an array that all callers share.
+
+        `own` is as in `HostMemory.reserve`.
+        """
+        with self._loading:
+            array = self._cache.get(self.key)
+            if array is None:
+                array = self._cache.allocate(self.spec, context, own)
+                self._read_into(array)
+                self._cache.add(self.key, array)
+            if self.keep_cached:
+                self._cache.keep(self.key, array)
+            return array
 
     def map(self) -> Array:
-        """Its file as an array, which the system pages in and out. It counts against no limit."""
-        return self._blobs.map(self)
+        """Gives its elements as an array that the system pages in, outside the memory limits."""
+        try:
+            flat = self._store.map(self.key, self.spec.nbytes)
+        except OSError:
+            raise self._damaged("cannot be read") from None
+        self._verify(flat)
+        return flat.view(self.spec.dtype).reshape(self.spec.shape)
 
     def read_bytes(self) -> bytes:
-        """A stored message. It is short, and does not count against the memory limit."""
+        """Reads a stored message, which is short, outside the memory limits."""
         array = np.empty(self.spec.shape, self.spec.dtype)
-        self._blobs.read_into(self, array)
+        self._read_into(array)
         return array.tobytes()
+
+    def _read_into(self, array: Array) -> None:
+        flat = array.reshape(-1).view(np.uint8)
+        if self.data is None:
+            try:
+                size = self._store.read_into(self.key, flat)
+            except OSError as cause:
+                if cause.errno not in (errno.ENOENT, errno.EIO):
+                    raise disk_failure(cause) from None
+                raise self._damaged(f"cannot be read: {cause.strerror}") from None
+        elif (size := len(self.data)) == len(flat):
+            flat[:] = np.frombuffer(self.data, np.uint8)
+        self._verify(flat, is_whole=size == len(flat))
+
+    def _verify(self, flat: Array, is_whole: bool = True) -> None:
+        if not is_whole or zlib.crc32(flat.data, _spec_checksum(self.spec)) != self.checksum:
+            raise self._damaged("is damaged: its checksum does not match")
+
+    def _damaged(self, how: str) -> Error:
+        where = f"blobs/{self.key:016x}" if self.data is None else f"{self.key:016x}"
+        return error("DATA_LOSS", f"the server's stored tensor {where} {how}; {_REMEDY}")
 
 
 class Blobs:
+    """Creates, finds and deletes blobs, and keeps the database, store, quota and cache in step.
+
+    A blob counts against one tenant, and only that tenant's names and jobs refer to it.
+    """
+
     def __init__(
-        self, directory: SqliteDatabase, memory: HostMemory, limit: int | None, quotas: Quotas
+        self, database: Database, memory: HostMemory, limit: int | None, quotas: Quotas
     ) -> None:
-        self._directory = directory
-        self._memory = memory
-        self.limit = limit
-        self._files = BlobFiles(directory.path)
-        # Reentrant, because a finalizer may run in the middle of anything.
-        self._lock = threading.RLock()
+        self._database = database
+        self._store = database.blob_store
+        self._quota = DiskQuota(database, limit, quotas)
+        self._cache = TensorCache(memory)
         self._objects = weakref.WeakValueDictionary[int, Blob]()
-        self._loaded = weakref.WeakValueDictionary[int, Array]()
-        self._kept: OrderedDict[int, Array] = OrderedDict()
-        """Least recently used first. Each use of it is one atomic call, so it needs no lock."""
-        self.used: int = directory.first("SELECT coalesce(sum(size), 0) FROM blobs")[0]
+        self._tenants = database.blobs.shared_with_removed_jobs()
+        """The tenants of the blobs that a job which was removed before the start may release."""
         self.on_remove: list[Callable[[int], object]] = []
         """Each is told the key of a blob that is gone, perhaps by a finalizer."""
-        memory.evict, memory.evictable = self._evict, self._evictable
         try:
-            self._files.folder.mkdir(exist_ok=True)
-            sync_folder(directory.path)
-            self._check_files()
+            _open_store(database)
         except OSError as cause:
             raise disk_failure(cause) from None
 
     @property
-    def free(self) -> int:
-        free = shutil.disk_usage(self._files.folder).free
-        return free if self.limit is None else min(free, max(self.limit - self.used, 0))
+    def limit(self) -> int | None:
+        return self._quota.limit
 
-    def _check_files(self) -> None:
-        """Sweeps up after a crash, and reports the files that do not match the rows."""
-        files, query = self._files, self._directory.query
-        sizes = dict(map(tuple, query("SELECT id, size FROM blobs WHERE typeof(data) = 'null'")))
-        files.sweep(sizes.keys())
-        for key, size in sizes.items():
-            if not (path := files.path(key)).exists() or path.stat().st_size < size:
-                holders = query(
-                    "SELECT 'tensor', name, owner FROM names WHERE blob = ?1 UNION "
-                    "SELECT 'job', id, owner FROM job_blobs JOIN jobs ON job = seq WHERE blob = ?1",
-                    key,
-                )
-                for kind, name, tenant in holders:
-                    log.error(
-                        "the %s %s of %s is damaged: blobs/%s is missing or cut short; %s",
-                        *(kind, quote(name), quote(tenant), path.name, _REMEDY),
-                    )
-        if strays := files.strays(sizes.keys()):
-            log.warning(
-                "the database does not know %d files in %r, such as %s. They are kept, since it "
-                "may have lost the changes that saved them; if nothing is missing, delete them",
-                *(len(strays), str(files.folder), files.path(min(strays)).name),
-            )
+    @property
+    def used(self) -> int:
+        return self._quota.used
+
+    @property
+    def free(self) -> int:
+        return self._quota.free
+
+    def used_by_tenant(self) -> dict[str, int]:
+        return self._quota.used_by_tenant()
+
+    def is_large(self, spec: Spec) -> bool:
+        """Whether a tensor should stay out of the server's memory, unless a client reads it."""
+        return self._cache.is_large(spec)
+
+    def is_resident(self, key: int) -> bool:
+        return key in self._cache
+
+    def get(self, key: int) -> Blob:
+        """Finds a blob by key. There is one object for each."""
+        with self._database.lock:
+            if blob := self._objects.get(key):
+                return blob
+            if not (row := self._database.blobs.get(key)):
+                raise error("DATA_LOSS", f"the stored tensor {key:016x} is missing; {_REMEDY}")
+            blob = self._objects[key] = Blob(row, self._store, self._cache)
+            return blob
 
     def write(self, value: Array | bytes, tenant: str) -> Blob:
-        """A blob that lasts only as long as its object, unless a transaction then keeps it."""
+        """Writes a new blob, ready for a transaction to keep."""
         array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
-        return self.sync(self._create(spec_of(array), pieces(array), array.nbytes <= _INLINE_BYTES))
+        is_inline = array.nbytes <= _INLINE_BYTES
+        return self.sync(self._create(spec_of(array), pieces(array), tenant, is_inline))
 
     def spool(self, array: Array, tenant: str) -> Blob:
-        """A blob for this run of the server. The array stays in memory until room is needed."""
+        """Writes a new blob without syncing it. The array stays in memory until room is needed."""
         blob = self.spool_pieces(spec_of(array), pieces(array), tenant)
         blob.keep_cached = True
-        self._loaded[blob.key] = self._kept[blob.key] = array
+        self._cache.add(blob.key, array)
+        self._cache.keep(blob.key, array)
         return blob
 
     def spool_pieces(self, spec: Spec, parts: Iterable[Array], tenant: str) -> Blob:
-        return self._create(spec, parts, False)
-
-    def is_large(self, spec: Spec) -> bool:
-        """Whether it is too much to ask of the server's memory, unless a client reads it."""
-        return spec.nbytes > self._memory.limit // 4
-
-    def map(self, blob: Blob) -> Array:
-        try:
-            flat = np.memmap(self._files.path(blob.key), np.uint8, "r", shape=blob.spec.nbytes)
-        except (OSError, ValueError):
-            raise _damaged(blob, "cannot be read") from None
-        if _checksum(blob.spec, pieces(flat)) != blob.checksum:
-            raise _damaged(blob, "is damaged: its checksum does not match")
-        return flat.view(blob.spec.dtype).reshape(blob.spec.shape)
+        """Writes a new blob from the pieces of its bytes, without syncing it."""
+        return self._create(spec, parts, tenant, is_inline=False)
 
     def sync(self, blob: Blob) -> Blob:
+        """Makes a spooled blob survive a power cut, so that a transaction may keep it."""
         if not blob.is_synced:
             try:
-                sync_file(self._files.path(blob.key))
-                sync_folder(self._files.folder)
+                self._store.sync(blob.key)
             except OSError as cause:
                 raise disk_failure(cause) from None
             blob.is_synced = True
         return blob
 
-    def _create(self, spec: Spec, parts: Iterable[Array], is_inline: bool) -> Blob:
-        blob = Blob(self, secrets.randbits(63), spec, 0, None)
+    def keep(self, blob: Blob, tenant: str) -> None:
+        """Gives a blob its row, in the transaction in which the tenant refers to it."""
+        if blob.removal:
+            if blob.charged_to != tenant:
+                self._quota.transfer(blob.spec.nbytes, blob.charged_to, tenant)
+                self._remove_with_object(blob, tenant)
+            self._database.blobs.insert(
+                BlobRow(key=blob.key, spec=blob.spec, checksum=blob.checksum, data=blob.data)
+            )
+            self._database.after_commit(partial(self._cancel_removal, blob))
+
+    def release(self, keys: Iterable[int], tenant: str) -> None:
+        """Deletes those of a tenant's blobs that nothing refers to, in a durable transaction."""
+        in_store = []
+        for key in keys:
+            if deleted := self._database.blobs.delete_if_unused(key):
+                if deleted.is_in_store:
+                    in_store.append(key)
+                remove = partial(self._remove_when_unused, key, deleted.size, tenant)
+                self._database.after_commit(remove)
+        self._store.mark(in_store)
+
+    def _create(self, spec: Spec, parts: Iterable[Array], tenant: str, is_inline: bool) -> Blob:
+        row = BlobRow(key=secrets.randbits(63), spec=spec, checksum=_spec_checksum(spec), data=None)
+        blob = Blob(row, self._store, self._cache)
         try:
-            self._claim(spec.nbytes)
-            self._remove_with(blob)
-            if not is_inline:
-                self._files.mark(blob.key)
-            with BytesIO() if is_inline else self._files.path(blob.key).open("xb") as file:
-                blob.checksum = _checksum(spec, (part for part in parts if file.write(part.data)))
-                blob.data = file.getvalue() if isinstance(file, BytesIO) else None
-        except OSError as cause:
+            self._quota.claim(spec.nbytes, tenant)
+            self._remove_with_object(blob, tenant)
+            if is_inline:
+                blob.data = b"".join(part.data for part in _checksummed(parts, blob))
+            else:
+                self._store.write(blob.key, _checksummed(parts, blob))
+        except BaseException as cause:
+            # The traceback would keep the object, and so its space, for as long as it lasts.
             if blob.removal:
                 blob.removal()
-            raise disk_failure(cause) from None
+            if isinstance(cause, OSError):
+                raise disk_failure(cause) from None
+            raise
         blob.is_synced = is_inline
         self._objects[blob.key] = blob
         return blob
 
-    def _claim(self, size: int) -> None:
-        free = shutil.disk_usage(self._files.folder).free
-        with self._lock:
-            if self.limit is not None and self.used + size > self.limit:
-                raise error(
-                    "DISK_LIMIT",
-                    f"storing {format_size(size)} would pass the server's --disk-limit of "
-                    f"{format_size(self.limit)}, of which {format_size(self.used)} is in use; "
-                    "delete jobs or tensors, or on a cluster drop remote arrays",
-                )
-            if size + HEADROOM > free + self._directory.reserve.size:
-                raise error(
-                    "DISK_FULL",
-                    f"the server's disk has {format_size(free)} free, too little to store "
-                    f"{format_size(size)}; delete jobs or tensors, or other files on it",
-                )
-            self.used += size
-
-    def keep(self, blob: Blob) -> None:
-        """Gives it a row, in the transaction that refers to it."""
+    def _remove_with_object(self, blob: Blob, tenant: str) -> None:
         if blob.removal:
-            spec = blob.spec
-            self._directory.query(
-                "INSERT OR IGNORE INTO blobs VALUES (?, ?, ?, ?, ?, ?)",
-                *(blob.key, spec.dtype.name, json.dumps(spec.shape), spec.nbytes),
-                *(blob.checksum, blob.data),
-            )
-            self._directory.after_commit(partial(self._spare, blob))
+            blob.removal.detach()
+        blob.charged_to = tenant
+        blob.removal = weakref.finalize(blob, self._remove, blob.key, blob.spec.nbytes, tenant)
+        blob.removal.atexit = False
 
-    def release(self, keys: Iterable[int]) -> None:
-        """Deletes those that nothing refers to any more, in a durable transaction."""
-        files = []
-        for key in keys:
-            for size, is_file in self._directory.query(
-                "DELETE FROM blobs WHERE id = ?1 "
-                "AND NOT EXISTS (SELECT 1 FROM names WHERE blob = ?1) "
-                "AND NOT EXISTS (SELECT 1 FROM job_blobs WHERE blob = ?1) "
-                "RETURNING size, typeof(data) = 'null'",
-                key,
-            ):
-                if is_file:
-                    files.append(key)
-                self._directory.after_commit(partial(self._remove_when_unused, key, size))
-        self._files.mark_durably(files)
-
-    def get(self, key: int) -> Blob:
-        with self._directory.lock:
-            if blob := self._objects.get(key):
-                return blob
-            row = self._directory.first("SELECT * FROM blobs WHERE id = ?", key)
-            if row is None:
-                raise error("DATA_LOSS", f"the stored tensor {key:016x} is missing; {_REMEDY}")
-            spec = stored_spec(row["dtype"], row["shape"])
-            blob = self._objects[key] = Blob(self, key, spec, row["checksum"], row["data"])
-            return blob
-
-    def is_resident(self, key: int) -> bool:
-        return key in self._loaded
-
-    def load(self, blob: Blob, context: RunContext, own: Iterable[Array]) -> Array:
-        array = self._loaded.get(blob.key)
-        if array is None:
-            array = self._memory.allocate(blob.spec, f"loading {blob.spec}", context, own)
-            self.read_into(blob, array)
-            self._loaded[blob.key] = array
-        if blob.keep_cached:
-            self._kept.pop(blob.key, None)
-            self._kept[blob.key] = array
-        return array
-
-    def read_into(self, blob: Blob, array: Array) -> None:
-        flat = array.reshape(-1).view(np.uint8)
-        if blob.data is None:
-            try:
-                with self._files.path(blob.key).open("rb") as file:
-                    size = file.readinto(flat.data)
-            except OSError as cause:
-                if cause.errno not in (errno.ENOENT, errno.EIO):
-                    raise disk_failure(cause) from None
-                raise _damaged(blob, f"cannot be read: {cause.strerror}") from None
-        elif (size := len(blob.data)) == len(flat):
-            flat[:] = np.frombuffer(blob.data, np.uint8)
-        if size != len(flat) or _checksum(blob.spec, [flat]) != blob.checksum:
-            raise _damaged(blob, "is damaged: its checksum does not match")
-
-    def used_by_tenant(self) -> dict[str, int]:
-        rows = self._directory.query(
-            "SELECT owner, sum(size) FROM (SELECT owner, blob FROM names UNION "
-            "SELECT owner, blob FROM job_blobs JOIN jobs ON job = seq) JOIN blobs ON blob = id "
-            "GROUP BY owner"
-        )
-        return dict(map(tuple, rows))
-
-    def _evictable(self, tenant: str | None) -> int:
-        arrays = list(self._kept.values())
-        return sum(
-            x.nbytes for x in arrays if tenant is None or self._memory.tenant_of(x) == tenant
-        )
-
-    def _evict(self, tenant: str | None) -> bool:
-        if tenant is None:
-            with suppress(KeyError):
-                return self._kept.popitem(last=False) is not None
-        for key, array in list(self._kept.items()):
-            if self._memory.tenant_of(array) == tenant:
-                self._kept.pop(key, None)
-                return True
-        return False
-
-    def _spare(self, blob: Blob) -> None:
+    def _cancel_removal(self, blob: Blob) -> None:
         if blob.removal:
             blob.removal.detach()
             blob.removal = None
             if blob.data is None:
-                self._files.unmark(blob.key)
+                self._store.unmark(blob.key)
 
-    def _remove_with(self, blob: Blob) -> None:
-        blob.removal = weakref.finalize(blob, self._remove, blob.key, blob.spec.nbytes)
-        blob.removal.atexit = False
-
-    def _remove_when_unused(self, key: int, size: int) -> None:
+    def _remove_when_unused(self, key: int, size: int, tenant: str) -> None:
+        tenant = self._tenants.pop(key, tenant)
         if blob := self._objects.get(key):
-            self._remove_with(blob)
+            self._remove_with_object(blob, tenant)
         else:
-            self._remove(key, size)
+            self._remove(key, size, tenant)
 
-    def _remove(self, key: int, size: int) -> None:
-        self._kept.pop(key, None)
-        for forget in self.on_remove:
-            forget(key)
-        self._files.remove(key)
-        with self._lock:
-            self.used -= size
-
-
-def stored_spec(dtype: str, shape: str) -> Spec:
-    try:
-        return Spec(DTYPES[dtype], json.loads(shape))
-    except (KeyError, TypeError, ValueError, Error):
-        raise error("DATA_LOSS", "a stored tensor's dtype or shape is damaged") from None
+    def _remove(self, key: int, size: int, tenant: str) -> None:
+        self._cache.discard(key)
+        for listener in self.on_remove:
+            listener(key)
+        self._store.remove(key)
+        self._quota.release(size, tenant)
 
 
-def _damaged(blob: Blob, how: str) -> Error:
-    where = f"blobs/{blob.key:016x}" if blob.data is None else f"{blob.key:016x}"
-    return error("DATA_LOSS", f"the server's stored tensor {where} {how}; {_REMEDY}")
+def _checksummed(parts: Iterable[Array], blob: Blob) -> Iterator[Array]:
+    """Passes the parts on, and adds each to the blob's checksum."""
+    for part in parts:
+        blob.checksum = zlib.crc32(part.data, blob.checksum)
+        yield part
+
+
+def _open_store(database: Database) -> None:
+    """Opens the blob store, sweeps up after a crash, and logs where it does not match the rows."""
+    store, sizes = database.blob_store, database.blobs.sizes_in_store()
+    store.open()
+    store.sweep(sizes.keys())
+    for key, size in sizes.items():
+        if (found := store.size(key)) is None or found < size:
+            for kind, name, tenant in database.blobs.referrers(key):
+                log.error(
+                    "the %s %s of %s is damaged: blobs/%016x is missing or cut short; %s",
+                    *(kind, quote(name), quote(tenant), key, _REMEDY),
+                )
+    if orphans := store.orphans(sizes.keys()):
+        log.warning(
+            "the database does not know %d files in %r, such as %016x. They are kept, since it "
+            "may have lost the changes that saved them; if nothing is missing, delete them",
+            *(len(orphans), store.location, min(orphans)),
+        )

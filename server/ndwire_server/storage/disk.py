@@ -2,38 +2,31 @@
 
 import errno
 import os
-import sqlite3
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from ndwire.errors import Error, error
 
-
-def disk_failure(cause: OSError | sqlite3.Error) -> Error:
-    code = sqlite_code(cause)
-    why = getattr(cause, "strerror", None) or cause
-    is_full = getattr(cause, "errno", 0) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    if is_full or code == sqlite3.SQLITE_FULL:
-        return error(
-            "DISK_FULL",
-            f"the server's disk is full ({why}); delete jobs or tensors, or other files on it",
-        )
-    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-        return damaged_database(str(why))
-    return error("DISK_FAILED", f"the server cannot use its data directory: {why}")
+HEADROOM = 32 << 20
+"""The part of the disk that blobs never take. The database's reserve is within it."""
 
 
-def damaged_database(how: str) -> Error:
+def disk_failure(cause: OSError) -> Error:
+    """Translates a failure into DISK_FULL or DISK_FAILED."""
+    is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return (disk_full if is_full else disk_failed)(cause.strerror or cause)
+
+
+def disk_full(why: object) -> Error:
     return error(
-        "DATA_LOSS",
-        f"the server's database is damaged: {how}; its operator can restart it with --recover",
+        "DISK_FULL",
+        f"the server's disk is full ({why}); delete jobs or tensors, or other files on it",
     )
 
 
-def sqlite_code(cause: Exception) -> int:
-    """SQLite's primary result code, or 0 for an exception that has none."""
-    return getattr(cause, "sqlite_errorcode", 0) & 0xFF
+def disk_failed(why: object) -> Error:
+    return error("DISK_FAILED", f"the server cannot use its data directory: {why}")
 
 
 def sync_file(path: Path) -> None:

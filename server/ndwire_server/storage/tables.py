@@ -1,6 +1,90 @@
-"""The database's tables as typed operations, and their rows."""
+"""The database's tables as typed operations, and their rows.
 
+An operation that writes belongs in a transaction. `docs/data-directory.md` describes the tables.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import NamedTuple
+
+from ndwire.ops.spec import Spec
+
+NO_TENANT = ""
+"""Stands for the tenant of bytes whose own is not known."""
+
+
+class BlobRow(NamedTuple):
+    key: int
+    spec: Spec
+    checksum: int
+    data: bytes | None
+    """A small blob's bytes. None means that they are in the blob store."""
+
+
+class DeletedBlob(NamedTuple):
+    size: int
+    is_in_store: bool
+
+
+class Referrer(NamedTuple):
+    """A named tensor or a job that refers to a blob."""
+
+    kind: str
+    """Either "tensor" or "job"."""
+    name: str
+    tenant: str
+
+
+class BlobTable(ABC):
+    @abstractmethod
+    def insert(self, row: BlobRow) -> None:
+        """Adds a row, unless its key has one."""
+
+    @abstractmethod
+    def get(self, key: int) -> BlobRow | None: ...
+
+    @abstractmethod
+    def delete_if_unused(self, key: int) -> DeletedBlob | None:
+        """Deletes a row, unless a name or a job refers to it."""
+
+    @abstractmethod
+    def sizes_in_store(self) -> dict[int, int]:
+        """The size of each blob whose bytes are in the blob store, by key."""
+
+    @abstractmethod
+    def referrers(self, key: int) -> list[Referrer]: ...
+
+    @abstractmethod
+    def bytes_by_tenant(self) -> dict[str, int]:
+        """The size of each tenant's blobs. One that only removed jobs refer to has `NO_TENANT`."""
+
+    @abstractmethod
+    def shared_with_removed_jobs(self) -> dict[int, str]:
+        """The tenant of each blob that both a removed job and a name or another job refer to."""
+
+
+class NameRow(NamedTuple):
+    name: str
+    blob: int
+    saved: float
+    """In seconds since 1970."""
+
+
+class NameTable(ABC):
+    @abstractmethod
+    def put(self, tenant: str, row: NameRow) -> int | None:
+        """Points a name at a blob that has a row. Returns the blob that it had before, if any."""
+
+    @abstractmethod
+    def get(self, tenant: str, name: str) -> NameRow | None: ...
+
+    @abstractmethod
+    def page(self, tenant: str, prefix: str, after: str, count: int) -> list[tuple[NameRow, Spec]]:
+        """Lists, in order, up to `count` names that have the prefix and come after `after`."""
+
+    @abstractmethod
+    def delete(self, tenant: str, name: str) -> int | None:
+        """Deletes a name. Returns the blob that it had, if it existed."""
 
 
 class JobOptions(NamedTuple):
@@ -12,9 +96,10 @@ class JobOptions(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A row of the table `jobs`."""
+    """A job's settings, state and counts."""
 
     seq: int
+    """Its key in the other tables. A later job has a higher one."""
     id: str
     tenant: str
     request_id: str
@@ -24,14 +109,167 @@ class Job(NamedTuple):
     state: str
     created: float
     updated: float
+    """When it was last added to, had a turn, or became final."""
     items: int
     succeeded: int
     failed: int
     bookmark: str
 
 
+class StateTotals(NamedTuple):
+    """The sums over the jobs that are in one state."""
+
+    state: str
+    jobs: int
+    items: int
+    succeeded: int
+    failed: int
+
+
+class JobTable(ABC):
+    @abstractmethod
+    def insert(
+        self, *, job_id: str, tenant: str, request_id: str, options: JobOptions, bookmark: str
+    ) -> Job:
+        """Adds a job with no items, in the state `submitting`."""
+
+    @abstractmethod
+    def by_seq(self, seq: int) -> Job | None: ...
+
+    @abstractmethod
+    def by_id(self, job_id: str) -> Job | None: ...
+
+    @abstractmethod
+    def by_request(self, tenant: str, request_id: str) -> Job | None: ...
+
+    @abstractmethod
+    def updated_before(self, state: str, moment: float) -> Job | None:
+        """Finds one job in that state that was last updated before the moment."""
+
+    @abstractmethod
+    def newest(
+        self, tenant: str | None, states: Collection[str], count: int, before: int
+    ) -> list[Job]:
+        """Lists jobs whose `seq` is below `before`, newest first. A tenant of None means any."""
+
+    @abstractmethod
+    def runnable(self) -> list[Job]:
+        """Lists the jobs that are queued or running, least recently updated first."""
+
+    @abstractmethod
+    def unpurged(self) -> dict[int, str]:
+        """The tenant of each final or removed job that has rows left to drop, by `seq`.
+
+        A removed job has `NO_TENANT`.
+        """
+
+    @abstractmethod
+    def totals(self) -> list[StateTotals]: ...
+
+    @abstractmethod
+    def set_state(self, seq: int, state: str) -> None:
+        """Sets a job's state, and its `updated` to the present."""
+
+    @abstractmethod
+    def add_items(self, seq: int, items: int, bookmark: str) -> None: ...
+
+    @abstractmethod
+    def add_results(self, seq: int, succeeded: int, failed: int) -> None: ...
+
+    @abstractmethod
+    def delete(self, seq: int) -> None:
+        """Deletes a job's own row, and leaves its units and blobs."""
+
+
+class JobBlobTable(ABC):
+    """The blobs that each job refers to, by role and name."""
+
+    @abstractmethod
+    def insert(self, seq: int, role: str, name: str, key: int) -> bool:
+        """Adds a row unless the role and name have one, and returns whether it did."""
+
+    @abstractmethod
+    def get(self, seq: int, role: str, name: str) -> int | None: ...
+
+    @abstractmethod
+    def delete_inputs(self, seq: int, batch_first: int) -> list[int]:
+        """Deletes the rows for one batch's inputs, and returns their blobs."""
+
+    @abstractmethod
+    def delete_some(self, seq: int, limit: int, keep_results: bool) -> list[int]:
+        """Deletes up to `limit` of a job's rows, and returns their blobs."""
+
+
+class UnitRow(NamedTuple):
+    """Consecutive items of a job that are yet to be done, all from one submitted batch."""
+
+    first: int
+    items: int
+    batch_first: int
+    batch: int
+    """The blob of the batch, whose first item is `batch_first`."""
+    alone: bool = False
+    crashes: int = 0
+
+
 class FinishedUnit(NamedTuple):
+    """Consecutive items of a job that have their results."""
+
     first: int
     items: int
     blob: int
+    """The blob of the results, which has `size` bytes."""
     size: int
+
+
+class UnitTable(ABC):
+    """Each job's units, which are `waiting`, `running` or `done`. `seq` and `first` name one."""
+
+    @abstractmethod
+    def insert(self, seq: int, row: UnitRow) -> None:
+        """Adds a unit that is waiting."""
+
+    @abstractmethod
+    def first_waiting(self, seq: int) -> UnitRow | None: ...
+
+    @abstractmethod
+    def is_last_of_batch(self, seq: int, first: int, batch_first: int) -> bool:
+        """Whether all the other units of its batch are done."""
+
+    @abstractmethod
+    def finished(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
+        """Lists up to `count` units, from the one with item `start` until one is not done."""
+
+    @abstractmethod
+    def running_items(self) -> int:
+        """Counts the items of all running units."""
+
+    @abstractmethod
+    def set_state(self, seq: int, first: int, state: str) -> None: ...
+
+    @abstractmethod
+    def set_items(self, seq: int, first: int, items: int) -> None: ...
+
+    @abstractmethod
+    def set_alone(self, seq: int, first: int) -> None: ...
+
+    @abstractmethod
+    def set_done(self, seq: int, first: int, results: int) -> None: ...
+
+    @abstractmethod
+    def requeue_running(self) -> None:
+        """Makes every running unit wait again."""
+
+    @abstractmethod
+    def requeue_crashed(self) -> int:
+        """Makes every running unit wait again, to run alone, and returns the count of their items.
+
+        One that was running alone already has a crash added to its count.
+        """
+
+    @abstractmethod
+    def delete_in_states(self, seq: int, *states: str) -> None: ...
+
+    @abstractmethod
+    def delete_some(self, seq: int, limit: int) -> int:
+        """Deletes up to `limit` of a job's units, and returns how many."""

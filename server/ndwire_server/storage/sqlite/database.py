@@ -1,4 +1,4 @@
-"""Opens a data directory for one server alone, and runs transactions on its database."""
+"""Opens a data directory for one server alone, and runs transactions on its SQLite database."""
 
 import logging
 import sqlite3
@@ -8,13 +8,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import starmap
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ndwire.errors import Error, Unavailable, error
-from ndwire_server.storage.disk import disk_failure, replace_file, sqlite_code, sync_file
+from ndwire_server.storage.blob_files import BlobFiles
+from ndwire_server.storage.database import Database, T
+from ndwire_server.storage.disk import disk_failure, replace_file, sync_file
 from ndwire_server.storage.sqlite import recovery
+from ndwire_server.storage.sqlite.errors import database_failure, sqlite_code
 from ndwire_server.storage.sqlite.inspection import LOCK_SECONDS, find_damage, read_format
-from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Manifest, Record
+from ndwire_server.storage.sqlite.job_tables import (
+    SqliteJobBlobTable,
+    SqliteJobTable,
+    SqliteUnitTable,
+)
+from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Manifest, NameRecord
 from ndwire_server.storage.sqlite.reserve import Reserve
 from ndwire_server.storage.sqlite.schema import (
     DATABASE,
@@ -24,11 +32,10 @@ from ndwire_server.storage.sqlite.schema import (
     SELECT_COMMITS,
     SET_COMMITS,
 )
+from ndwire_server.storage.sqlite.tables import SqliteBlobTable, SqliteNameTable
 from ndwire_server.storage.sqlite.wal import PAGE_BYTES
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 _JOURNAL_BYTES = 8 << 20
 _SHRINK_PAGES = 1024
@@ -36,20 +43,28 @@ _SHRINK_PAGES = 1024
 _IDLE_SECONDS = 10.0
 
 
-class SqliteDatabase:
-    """A damaged directory is refused untouched, unless `recover` says to rebuild its database."""
+class SqliteDatabase(Database):
+    """The database of the data directory at `path`, which is created or migrated if need be.
+
+    A damaged directory is refused untouched, unless `recover` says to rebuild its database.
+    """
 
     def __init__(self, path: Path, recover: bool = False) -> None:
         self.path = path
         self.lock = threading.RLock()
-        """Holding it keeps several queries consistent."""
-        self.manifest = Manifest(path)
-        self.reserve = Reserve(path)
-        self.commits = 0
+        self._manifest = Manifest(path)
+        self._reserve = Reserve(path)
+        self.blobs = SqliteBlobTable(self.query)
+        self.names = SqliteNameTable(self.query, self.after_commit, self._manifest)
+        self.jobs = SqliteJobTable(self.query)
+        self.job_blobs = SqliteJobBlobTable(self.query)
+        self.units = SqliteUnitTable(self.query)
+        self.blob_store = BlobFiles(path)
+        self._commits = 0
         """How many durable transactions have changed the database."""
         self._after_commit: list[Callable[[], object]] = []
         self._written_at: float | None = time.monotonic()
-        """None while the log is known to be empty."""
+        """When the log was last written, or None while it is known to be empty."""
         try:
             with ExitStack() as undo:
                 self._check(recover)
@@ -58,8 +73,8 @@ class SqliteDatabase:
         except (OSError, sqlite3.Error, ValueError) as cause:
             busy = sqlite_code(cause) == sqlite3.SQLITE_BUSY
             why = "another server is using it" if busy else getattr(cause, "strerror", "") or cause
-            is_full = (
-                not isinstance(cause, ValueError) and disk_failure(cause).reason == "DISK_FULL"
+            is_full = sqlite_code(cause) == sqlite3.SQLITE_FULL or (
+                isinstance(cause, OSError) and disk_failure(cause).reason == "DISK_FULL"
             )
             raise Unavailable(
                 f"cannot open the data directory {str(path)!r}: {why}; "
@@ -87,7 +102,6 @@ class SqliteDatabase:
             check_same_thread=False,
         )
         undo.callback(self._db.close)
-        self._db.row_factory = sqlite3.Row
         # SQLite's exclusive lock is the directory's, and the system lifts it if the server dies.
         self._db.executescript(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA fullfsync = ON; PRAGMA synchronous = FULL"
@@ -110,34 +124,30 @@ class SqliteDatabase:
         self._fit_reserve()
 
     def _start_manifest(self) -> None:
-        (self.commits,) = self._db.execute(SELECT_COMMITS).fetchone()
-        if not self.commits:
+        (self._commits,) = self._db.execute(SELECT_COMMITS).fetchone()
+        if not self._commits:
             # The first counted commit stands for all that a release with no manifest made.
             with suppress(sqlite3.OperationalError):
                 self._db.execute(SET_COMMITS, [1])
-                self.commits = 1
-        if self.commits != self.manifest.read_commits():
+                self._commits = 1
+        if self._commits != self._manifest.read_commits():
             # A killed server's last commit may not have reached the disk. It must, to be counted.
             sync_file(self.path / LOG)
-        self.manifest.start(self.commits, starmap(Record, self._db.execute(SELECT_RECORDS)))
+        self._manifest.start(self._commits, starmap(NameRecord, self._db.execute(SELECT_RECORDS)))
 
     def _pragma(self, name: str) -> int:
         return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
 
     def query(self, sql: str, *values: object) -> list[Any]:
-        """Runs one statement. One that writes belongs in a transaction."""
+        """Runs one statement for a table, and returns its rows."""
         try:
             with self.lock:
                 return self._db.execute(sql, values).fetchall()
         except sqlite3.DatabaseError as cause:
-            raise disk_failure(cause) from None
-
-    def first(self, sql: str, *values: object) -> Any:
-        return next(iter(self.query(f"{sql} LIMIT 1", *values)), None)
+            raise database_failure(cause) from None
 
     @contextmanager
     def transaction(self, durable: bool = True) -> Iterator[None]:
-        """Any commit survives the server's death. A `durable` one survives the machine's too."""
         with self.lock:
             self.query(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self.query("BEGIN")
@@ -145,12 +155,12 @@ class SqliteDatabase:
             try:
                 yield
                 if is_counted := durable and self._db.total_changes > changes:
-                    self.query(SET_COMMITS, self.commits + 1)
+                    self.query(SET_COMMITS, self._commits + 1)
                 self.query("COMMIT")
                 self._written_at = time.monotonic()
                 if is_counted:
-                    self.commits += 1
-                    self.manifest.write_commits(self.commits)
+                    self._commits += 1
+                    self._manifest.write_commits(self._commits)
                 for action in self._after_commit:
                     action()
             finally:
@@ -161,8 +171,7 @@ class SqliteDatabase:
     def after_commit(self, action: Callable[[], object]) -> None:
         self._after_commit.append(action)
 
-    def with_reserve(self, transact: Callable[[], Result]) -> Result:
-        """Runs a transaction that must work on a full disk, again and again as room is made."""
+    def with_reserve(self, transact: Callable[[], T]) -> T:
         with self.lock:
             is_first = True
             while True:
@@ -173,10 +182,14 @@ class SqliteDatabase:
                     if cause.reason not in ("DISK_FULL", "DISK_FAILED"):
                         raise
                     # A checkpoint alone may do, since the log is then written from its start.
-                    if not is_first and not self.reserve.release():
+                    if not is_first and not self._reserve.release():
                         raise
                 is_first = False
                 self._checkpoint("RESTART")
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self._reserve.size
 
     def maintain(self) -> None:
         """Gives some free pages back to the disk, empties an idle log and refills the reserve."""
@@ -187,14 +200,14 @@ class SqliteDatabase:
             is_idle = self._written_at and time.monotonic() - self._written_at > _IDLE_SECONDS
             if is_shrinking or is_idle:
                 # While the disk is short of room, the log keeps its space for the next delete.
-                self._checkpoint("TRUNCATE" if self.reserve.is_whole else "RESTART")
+                self._checkpoint("TRUNCATE" if self._reserve.is_whole else "RESTART")
 
     def _shrink(self) -> None:
         try:
             # `execute` would stop after one page.
             self._db.executescript(f"PRAGMA incremental_vacuum({_SHRINK_PAGES})")
         except sqlite3.DatabaseError as cause:
-            raise disk_failure(cause) from None
+            raise database_failure(cause) from None
 
     def _checkpoint(self, mode: str) -> None:
         self._written_at = time.monotonic()
@@ -203,10 +216,10 @@ class SqliteDatabase:
             self._written_at = None
 
     def _fit_reserve(self) -> None:
-        self.reserve.fit(self._pragma("page_count") * PAGE_BYTES)
+        self._reserve.fit(self._pragma("page_count") * PAGE_BYTES)
 
     def close(self) -> None:
         with self.lock:
             self._db.close()
             # The log is gone now, and with it any space that it took from the reserve.
-            self.reserve.refill()
+            self._reserve.refill()

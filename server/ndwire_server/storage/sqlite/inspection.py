@@ -11,13 +11,13 @@ from pathlib import Path
 from ndwire.errors import quote
 from ndwire.wire.jobs import STATES
 from ndwire_server.storage.blob_files import BlobFiles
-from ndwire_server.storage.disk import sqlite_code
-from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Key, Manifest, Record
+from ndwire_server.storage.sqlite.errors import sqlite_code
+from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Manifest, NameKey, NameRecord
 from ndwire_server.storage.sqlite.schema import DATABASE, LOG, MARKER, SELECT_COMMITS
 from ndwire_server.storage.sqlite.wal import read_log
 
 LOCK_SECONDS = 2.0
-"""Long enough for a server that was just killed to be gone."""
+"""How long to wait for the lock: enough for a server that was just killed to be gone."""
 
 
 def _have_type(kind: str, *columns: str) -> str:
@@ -42,7 +42,7 @@ SELECT_DAMAGED_JOBS = f"""
         )
     )
 """
-SELECT_HELD = "SELECT blob FROM names UNION SELECT blob FROM job_blobs"
+SELECT_REFERENCED = "SELECT blob FROM names UNION SELECT blob FROM job_blobs"
 _WITHOUT_LOCKS = "vfs=win32-none" if sys.platform == "win32" else "vfs=unix-none"
 # The others, such as a file that may not be read, are no sign of damage.
 _DAMAGE_CODES = (0, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -76,6 +76,7 @@ def has_schema(db: sqlite3.Connection, model: sqlite3.Connection) -> bool:
 
 
 def is_damage(cause: Exception) -> bool:
+    """Whether a failure to read a database means that it is damaged."""
     return sqlite_code(cause) in _DAMAGE_CODES
 
 
@@ -113,12 +114,16 @@ def find_damage(path: Path, migrations: Sequence[str]) -> str | None:
 
 
 def _has_had_tables(path: Path) -> bool:
-    """Both of these are made after the tables."""
+    """Whether the directory has blobs or a manifest, both of which are made after the tables."""
     return BlobFiles(path).folder.exists() or Manifest(path).read_commits() is not None
 
 
 def _require_unused(database: Path) -> None:
-    """A reader waits for a server's lock. Without one it fails at its own, before it reads."""
+    """Raises SQLITE_BUSY if a server has the database open.
+
+    A reader waits for that server's lock. If there is none, it fails to take its own before it has
+    read anything, and that failure is ignored.
+    """
     try:
         with closing(connect_read_only(database, "")) as db:
             db.execute("PRAGMA user_version")
@@ -128,7 +133,10 @@ def _require_unused(database: Path) -> None:
 
 
 def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> Iterator[str]:
-    """Each check relies on those before it, so only the first fault is to be taken."""
+    """Yields descriptions of damage to the database, from its header down to its rows.
+
+    Each check relies on those before it, so only the first fault is to be taken.
+    """
     manifest = Manifest(path)
     recorded, records = manifest.read_commits(), manifest.read_records()
     (version,) = db.execute("PRAGMA user_version").fetchone()
@@ -157,23 +165,28 @@ def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> It
 
 
 def _row_faults(
-    db: sqlite3.Connection, records: Mapping[Key, Record], files: BlobFiles
+    db: sqlite3.Connection, records: Mapping[NameKey, NameRecord], files: BlobFiles
 ) -> Iterator[str]:
-    """SQLite has no checksums, so a changed value shows only against another that it must fit."""
-    for (key,) in db.execute(f"{SELECT_HELD} EXCEPT SELECT id FROM blobs WHERE {IS_SOUND_BLOB}"):
+    """Yields descriptions of rows that disagree with other rows, the manifest or the files.
+
+    SQLite has no checksums, so a changed value shows only against another that it must fit.
+    """
+    for (key,) in db.execute(
+        f"{SELECT_REFERENCED} EXCEPT SELECT id FROM blobs WHERE {IS_SOUND_BLOB}"
+    ):
         yield f"{DATABASE} has lost the row of the blob {quote(key)}"
     for (name,) in db.execute(f"SELECT name FROM names WHERE NOT ({IS_SOUND_NAME})"):
         yield f"{DATABASE} has a damaged row for the tensor {quote(name)}"
     for row in db.execute(SELECT_RECORDS):
-        found = Record(*row)
+        found = NameRecord(*row)
         record = records.get(found.key, found)
         # A later save of the same blob changes only these.
         expected = record._replace(saved=found.saved, commit=found.commit)
         if record.blob == found.blob and found != expected:
             yield f"{DATABASE} has a damaged row for the tensor {quote(found.name)}"
-    strays = files.strays({key for (key,) in db.execute("SELECT id FROM blobs")})
+    orphans = files.orphans({key for (key,) in db.execute("SELECT id FROM blobs")})
     for record in records.values():
-        if record.blob in strays:
+        if record.blob in orphans:
             yield f"{DATABASE} has lost the tensor {quote(record.name)}, whose file is still there"
     # Text that is no longer UTF-8 fails as it is read.
     db.execute("SELECT name, device, bookmark FROM jobs").fetchall()

@@ -17,15 +17,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ndwire_server.storage.disk import replace_file
 
-Key: TypeAlias = tuple[str, str]
-"""An owner and a name."""
+NameKey: TypeAlias = tuple[str, str]
+"""A tenant and a name."""
 
 # The count is overwritten in place, which a full disk allows, so its length never changes.
 _COUNT_WIDTH = 20
 _SPARE_LINES = 1000
 
 
-class Record(NamedTuple):
+class NameRecord(NamedTuple):
     """A row of `names` joined with its blob's, and the number of a commit that had both."""
 
     tenant: str
@@ -39,7 +39,7 @@ class Record(NamedTuple):
     commit: int = 0
 
     @property
-    def key(self) -> Key:
+    def key(self) -> NameKey:
         return self.tenant, self.name
 
 
@@ -55,7 +55,7 @@ def _encode(text: str) -> bytes:
 
 
 def _read(path: Path) -> Iterator[Any]:
-    """The JSON of each line that matches its checksum."""
+    """Yields the JSON value of each line that matches its checksum."""
     with suppress(FileNotFoundError):
         for line in path.read_bytes().split(b"\n"):
             if b"%08x" % zlib.crc32(line[9:]) == line[:8] and line[9:]:
@@ -63,12 +63,17 @@ def _read(path: Path) -> Iterator[Any]:
 
 
 class Manifest:
-    """`names` has a line for each save and delete, and is written anew once most are outdated."""
+    """Reads and writes the two files in `manifest/`.
+
+    `commits` has the count of durable commits. `names` has a line for each save and delete, and is
+    written anew once most of them are outdated.
+    """
 
     def __init__(self, directory: Path) -> None:
         self._folder = directory / "manifest"
         self._count, self._names = self._folder / "commits", self._folder / "names"
-        self._records: dict[Key, Record] = {}
+        self._records: dict[NameKey, NameRecord] = {}
+        self._commits = 0
         self._lines = 0
         self._is_behind = False
         """A write of `names` has failed."""
@@ -77,12 +82,13 @@ class Manifest:
         """The number of the last durable commit. None if it is not known."""
         return next(_read(self._count), None)
 
-    def read_records(self) -> dict[Key, Record]:
+    def read_records(self) -> dict[NameKey, NameRecord]:
+        """Reads the latest record of each name that has not been deleted."""
         latest = {(tenant, name): rest for tenant, name, *rest in _read(self._names)}
-        return {key: Record(*key, *rest) for key, rest in latest.items() if rest}
+        return {key: NameRecord(*key, *rest) for key, rest in latest.items() if rest}
 
-    def start(self, commits: int, records: Iterable[Record]) -> None:
-        """Brings it up to the database, after a crash or a release that kept no manifest."""
+    def start(self, commits: int, records: Iterable[NameRecord]) -> None:
+        """Writes the manifest anew from the database, since it may be behind or missing."""
         with suppress(OSError):
             self._folder.mkdir(exist_ok=True)
         self.write_commits(commits)
@@ -90,9 +96,12 @@ class Manifest:
         self._rewrite()
 
     def write_commits(self, count: int) -> None:
+        """Records the number of the latest durable commit."""
+
         def open_in_place(path: str, flags: int) -> int:
             return os.open(path, flags & ~os.O_TRUNC, 0o666)
 
+        self._commits = count
         with suppress(OSError), open(self._count, "wb", opener=open_in_place) as file:
             file.write(_encode(str(count).rjust(_COUNT_WIDTH)))
             file.truncate()
@@ -100,8 +109,9 @@ class Manifest:
     def has(self, tenant: str, name: str) -> bool:
         return (tenant, name) in self._records
 
-    def add(self, record: Record) -> None:
-        self._records[record.key] = record
+    def add(self, record: NameRecord) -> None:
+        """Records a save that the latest durable commit made."""
+        record = self._records[record.key] = record._replace(commit=self._commits)
         self._append(record)
         if self._is_behind or self._lines > 2 * len(self._records) + _SPARE_LINES:
             self._rewrite()
@@ -110,7 +120,7 @@ class Manifest:
         if self._records.pop((tenant, name), None):
             self._append((tenant, name))
 
-    def _append(self, fields: Record | Key) -> None:
+    def _append(self, fields: NameRecord | NameKey) -> None:
         self._lines += 1
         try:
             with self._names.open("ab") as file:

@@ -21,13 +21,13 @@ from ndwire_server.storage.sqlite.inspection import (
     IS_SOUND_BLOB,
     IS_SOUND_NAME,
     SELECT_DAMAGED_JOBS,
-    SELECT_HELD,
+    SELECT_REFERENCED,
     connect_read_only,
     has_schema,
     is_damage,
     read_format,
 )
-from ndwire_server.storage.sqlite.manifest import Manifest, Record
+from ndwire_server.storage.sqlite.manifest import Manifest, NameRecord
 from ndwire_server.storage.sqlite.wal import PAGE_BYTES, read_log
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ _SELECT_BLOB = f"SELECT * FROM blobs WHERE id = ? AND {IS_SOUND_BLOB}"
 
 
 @contextmanager
-def _up_to_damage() -> Iterator[None]:
+def _ignoring_damage() -> Iterator[None]:
     try:
         yield
     except (sqlite3.DatabaseError, UnicodeDecodeError) as cause:
@@ -53,13 +53,14 @@ def _up_to_damage() -> Iterator[None]:
 
 
 def _rows(old: sqlite3.Connection, sql: str, *values: object) -> Iterator[Any]:
-    with _up_to_damage():
+    """Yields a query's rows, until it meets damage."""
+    with _ignoring_damage():
         yield from old.execute(sql, values)
 
 
 def _insert(new: sqlite3.Connection, table: str, row: tuple[object, ...]) -> None:
-    """A row that breaks a constraint is left out, as is one of the wrong length."""
-    with _up_to_damage():
+    """Inserts a row, unless it breaks a constraint or has the wrong length."""
+    with _ignoring_damage():
         new.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
 
 
@@ -70,15 +71,18 @@ def _copy_rows(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
             order = ", ".join(f"{column} {direction}" for column in columns)
             for row in _rows(old, f"SELECT * FROM {table} NOT INDEXED ORDER BY {order}"):
                 _insert(new, table, row)
-    for (key,) in new.execute(SELECT_HELD).fetchall():
+    for (key,) in new.execute(SELECT_REFERENCED).fetchall():
         for row in _rows(old, _SELECT_BLOB, key):
             _insert(new, "blobs", row)
 
 
 def _restore_name(
-    old: sqlite3.Connection, new: sqlite3.Connection, record: Record, commits: int
+    old: sqlite3.Connection, new: sqlite3.Connection, record: NameRecord, commits: int
 ) -> None:
-    """If the value itself is lost, reading the name fails. It never gives an older value."""
+    """Gives a name the value that the manifest records, unless the database has a later one.
+
+    If that value's bytes are lost, reading the name fails. It never gives an older value.
+    """
     is_superseded = new.execute(
         "SELECT 1 FROM names JOIN blobs ON blob = id "
         "WHERE owner = ? AND name = ? AND blob != ? AND saved > ?",
@@ -94,7 +98,10 @@ def _restore_name(
 
 
 def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
-    """A job that has only lost results stays, and those items fail when they are read."""
+    """Deletes and logs the names and jobs that lack rows, and then the rows that nothing needs.
+
+    A job that has only lost results stays, and those items fail when they are read.
+    """
     lacks_blob = "blob NOT IN (SELECT id FROM blobs)"
     for tenant, name in new.execute(
         f"DELETE FROM names WHERE {lacks_blob} OR NOT ({IS_SOUND_NAME}) RETURNING owner, name"
@@ -109,7 +116,7 @@ def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
         log.error("the job %s is lost; submit it again", quote(job_id))
     for table in ("units", "job_blobs"):
         new.execute(f"DELETE FROM {table} WHERE job NOT IN (SELECT seq FROM jobs)")
-    new.execute(f"DELETE FROM blobs WHERE id NOT IN ({SELECT_HELD})")
+    new.execute(f"DELETE FROM blobs WHERE id NOT IN ({SELECT_REFERENCED})")
 
 
 def _create(draft: Path) -> sqlite3.Connection:
@@ -134,8 +141,11 @@ def _replay(path: Path, image: Path) -> None:
 
 
 def _mend_first_page(image: Path, new: sqlite3.Connection, draft: Path) -> None:
-    """It has the header and the schema. A new database's will do, as its tables start alike."""
-    with _up_to_damage(), closing(_open_image(image)) as old:
+    """Replaces the image's first page, which has the header and the schema, if it is damaged.
+
+    A new database's first page will do, since its tables start on the same pages.
+    """
+    with _ignoring_damage(), closing(_open_image(image)) as old:
         if has_schema(old, new):
             return
     with image.open("r+b") as file:
@@ -194,10 +204,10 @@ def recover(path: Path) -> None:
     sync_folder(aside)
     draft.rename(path / schema.DATABASE)
     sync_folder(path)
-    for key in (strays := files.present() - keys):
+    for key in (orphans := files.keys() - keys):
         files.path(key).rename(aside / files.path(key).name)
     log.warning(
         "the database was rebuilt. Jobs that it had lost are gone, and the others may be as they "
         "were earlier. The old one, and %d files that nothing refers to, are in %r",
-        *(len(strays), str(aside)),
+        *(len(orphans), str(aside)),
     )

@@ -5,8 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-HEADROOM = 32 << 20
-"""The part of the disk that blobs never take. The reserve is within it."""
+from ndwire_server.storage.disk import HEADROOM
 
 _MIB = 1 << 20
 _LEAST = 2 * _MIB

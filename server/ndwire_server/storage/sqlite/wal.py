@@ -12,7 +12,7 @@ import numpy as np
 from ndwire.wire.tensors import Array
 
 PAGE_BYTES = 4096
-"""SQLite's default, which every data directory has."""
+"""The size of a page: SQLite's default, which every data directory has."""
 
 _HEADER_WORDS, _FRAME_HEADER_WORDS = 8, 6
 _BIG_ENDIAN_MAGIC = 0x377F0683
@@ -21,7 +21,7 @@ _NUMBER, _LENGTH, _SALT, _SUMS = 0, 1, slice(2, 4), slice(4, 6)
 _HEADER_SALT, _HEADER_SUMS = slice(4, 6), slice(6, 8)
 
 
-class Log(NamedTuple):
+class WalContents(NamedTuple):
     has_commits: bool
     """SQLite will replay at least one."""
     has_gap: bool
@@ -39,11 +39,12 @@ def _match(starts: Array, words: Array, sums: Array) -> Array:
     return np.asarray((first == sums[:, 0]) & (second == sums[:, 1]))
 
 
-def read_log(path: Path) -> Log:
+def read_log(path: Path) -> WalContents:
+    """Reads a log and checks each of its frames. A missing log is an empty one."""
     width = _FRAME_HEADER_WORDS + PAGE_BYTES // 4
     count = (path.stat().st_size // 4 - _HEADER_WORDS) // width if path.exists() else 0
     if count < 1:
-        return Log(has_commits=False, has_gap=False, pages={})
+        return WalContents(has_commits=False, has_gap=False, pages={})
     words = np.fromfile(path, ">u4", _HEADER_WORDS + count * width)
     header, frames = words[None, :_HEADER_WORDS], words[_HEADER_WORDS:].reshape(count, width)
     order = ">u4" if header[0, 0] == _BIG_ENDIAN_MAGIC else "<u4"
@@ -62,7 +63,7 @@ def read_log(path: Path) -> Log:
     is_commit = is_current & (frames[:, _LENGTH] != 0)
     committed = frames[: np.flatnonzero(is_commit).max(initial=-1) + 1]
     length = frames[is_commit & is_whole, _LENGTH].max(initial=0) + count
-    return Log(
+    return WalContents(
         has_commits=bool((is_commit & is_read).any()),
         has_gap=bool((is_commit & is_whole & ~is_read).any()),
         pages={

@@ -1,0 +1,67 @@
+"""The interface to where the bytes of large blobs are kept.
+
+A blob is marked as pending from before it is written until its row is committed, and again from
+before its row is deleted until it is gone. So one with neither row nor mark, an orphan, has lost
+its row and may be the only copy of its tensor.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Set
+
+from ndwire.wire.tensors import Array
+
+
+class BlobStore(ABC):
+    """Immutable bytes by key, as flat uint8 arrays. A failure is raised as an `OSError`."""
+
+    @property
+    @abstractmethod
+    def location(self) -> str:
+        """Where the store is, for an operator to read."""
+
+    @abstractmethod
+    def open(self) -> None:
+        """Creates the store if it does not exist."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def write(self, key: int, parts: Iterable[Array]) -> None:
+        """Marks a new blob as pending and writes it. It is not durable until `sync`."""
+
+    @abstractmethod
+    def sync(self, key: int) -> None:
+        """Makes a blob survive a power cut."""
+
+    @abstractmethod
+    def size(self, key: int) -> int | None:
+        """A blob's length, or None if it is missing."""
+
+    @abstractmethod
+    def read_into(self, key: int, flat: Array) -> int:
+        """Fills an array from a blob, and returns how many bytes there were for it."""
+
+    @abstractmethod
+    def map(self, key: int, size: int) -> Array:
+        """Gives a blob's first `size` bytes as a read-only array that is paged in on demand."""
+
+    @abstractmethod
+    def remove(self, key: int) -> None:
+        """Deletes a blob and its mark. If that fails, it leaves both for `sweep`, in silence."""
+
+    @abstractmethod
+    def mark(self, keys: Collection[int]) -> None:
+        """Marks blobs as pending, durably, before their rows are deleted. It never raises."""
+
+    @abstractmethod
+    def unmark(self, key: int) -> None:
+        """Takes away a blob's mark, once its row is committed. It never raises."""
+
+    @abstractmethod
+    def sweep(self, rows: Set[int]) -> None:
+        """Settles what a crash left pending: blobs in `rows` stay, and the others are removed."""
+
+    @abstractmethod
+    def orphans(self, rows: Set[int]) -> set[int]:
+        """The keys of the blobs that are neither in `rows` nor pending."""

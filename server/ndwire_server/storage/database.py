@@ -1,0 +1,57 @@
+"""The interface to the database that records blobs, names and jobs."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from ndwire_server.storage.blob_store import BlobStore
+from ndwire_server.storage.tables import BlobTable, JobBlobTable, JobTable, NameTable, UnitTable
+
+T = TypeVar("T")
+
+
+class Database(ABC):
+    """Typed tables, and transactions over them. Any failure is raised as an `ndwire.Error`."""
+
+    lock: threading.RLock
+    """Keeps several reads consistent with each other. A transaction holds it too."""
+    blobs: BlobTable
+    names: NameTable
+    jobs: JobTable
+    job_blobs: JobBlobTable
+    units: UnitTable
+    blob_store: BlobStore
+    """Holds the bytes of the blobs that are too large for their rows."""
+
+    @abstractmethod
+    def transaction(self, durable: bool = True) -> AbstractContextManager[None]:
+        """Commits the writes of a `with` block together, or none of them if it raises.
+
+        Any commit survives the server's death. A `durable` one survives the machine's too.
+        """
+
+    @abstractmethod
+    def after_commit(self, action: Callable[[], object]) -> None:
+        """Has an action run, under the lock, if the current transaction commits."""
+
+    @abstractmethod
+    def with_reserve(self, transact: Callable[[], T]) -> T:
+        """Runs a transaction that must work on a full disk, such as a delete.
+
+        `transact` may be called several times, as reserved space is given up.
+        """
+
+    @property
+    @abstractmethod
+    def reserved_bytes(self) -> int:
+        """The space that it holds for `with_reserve` on the blob store's disk."""
+
+    @abstractmethod
+    def maintain(self) -> None:
+        """Does a little housekeeping. A server calls it several times a second. It never raises."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Closes the connection, so that another server may open the data."""

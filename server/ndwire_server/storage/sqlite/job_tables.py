@@ -1,0 +1,205 @@
+"""The SQL for jobs, their blobs and their units."""
+
+import time
+from collections.abc import Collection, Sized
+from itertools import takewhile
+
+from ndwire.wire.jobs import FINAL, MAX_ITEMS
+from ndwire_server.storage.sqlite.tables import SqliteTable
+from ndwire_server.storage.tables import (
+    NO_TENANT,
+    FinishedUnit,
+    Job,
+    JobBlobTable,
+    JobOptions,
+    JobTable,
+    StateTotals,
+    UnitRow,
+    UnitTable,
+)
+
+
+def _placeholders(values: Sized) -> str:
+    return ", ".join("?" * len(values))
+
+
+class SqliteJobTable(SqliteTable, JobTable):
+    def insert(
+        self, *, job_id: str, tenant: str, request_id: str, options: JobOptions, bookmark: str
+    ) -> Job:
+        now = time.time()
+        row = self._row(
+            "INSERT INTO jobs (id, owner, request_id, name, priority, device, state, "
+            "created, updated, bookmark) VALUES (?, ?, ?, ?, ?, ?, 'submitting', ?, ?, ?) "
+            "RETURNING *",
+            *(job_id, tenant, request_id, options.name, options.priority, options.device),
+            *(now, now, bookmark),
+        )
+        return Job._make(row)
+
+    def _find(self, condition: str, *values: object) -> Job | None:
+        row = self._row(f"SELECT * FROM jobs WHERE {condition} LIMIT 1", *values)
+        return Job._make(row) if row else None
+
+    def by_seq(self, seq: int) -> Job | None:
+        return self._find("seq = ?", seq)
+
+    def by_id(self, job_id: str) -> Job | None:
+        return self._find("id = ?", job_id)
+
+    def by_request(self, tenant: str, request_id: str) -> Job | None:
+        return self._find("owner = ? AND request_id = ?", tenant, request_id)
+
+    def updated_before(self, state: str, moment: float) -> Job | None:
+        return self._find("state = ? AND updated < ?", state, moment)
+
+    def newest(
+        self, tenant: str | None, states: Collection[str], count: int, before: int
+    ) -> list[Job]:
+        # A plus keeps SQLite from a column's index, so that it reads by `seq` and need not sort.
+        rows = self._query(
+            "SELECT * FROM jobs WHERE +owner = coalesce(?, owner) "
+            f"AND +state IN ({_placeholders(states)}) AND seq < ? ORDER BY seq DESC LIMIT ?",
+            *(tenant, *states, before, count),
+        )
+        return list(map(Job._make, rows))
+
+    def runnable(self) -> list[Job]:
+        sql = "SELECT * FROM jobs WHERE state IN ('queued', 'running') ORDER BY updated, seq"
+        return list(map(Job._make, self._query(sql)))
+
+    def unpurged(self) -> dict[int, str]:
+        rows = self._query(
+            "SELECT job, coalesce(owner, ?) FROM ("
+            "SELECT job FROM units UNION SELECT job FROM job_blobs EXCEPT SELECT seq FROM jobs "
+            "UNION SELECT job FROM job_blobs WHERE role != 'result'"
+            ") LEFT JOIN jobs ON job = seq "
+            f"WHERE seq IS NULL OR state IN ({_placeholders(FINAL)})",
+            *(NO_TENANT, *FINAL),
+        )
+        return dict(rows)
+
+    def totals(self) -> list[StateTotals]:
+        rows = self._query(
+            "SELECT state, count(), sum(items), sum(succeeded), sum(failed) FROM jobs "
+            "GROUP BY state"
+        )
+        return list(map(StateTotals._make, rows))
+
+    def set_state(self, seq: int, state: str) -> None:
+        self._query("UPDATE jobs SET state = ?, updated = ? WHERE seq = ?", state, time.time(), seq)
+
+    def add_items(self, seq: int, items: int, bookmark: str) -> None:
+        sql = "UPDATE jobs SET items = items + ?, bookmark = ? WHERE seq = ?"
+        self._query(sql, items, bookmark, seq)
+
+    def add_results(self, seq: int, succeeded: int, failed: int) -> None:
+        sql = "UPDATE jobs SET succeeded = succeeded + ?, failed = failed + ? WHERE seq = ?"
+        self._query(sql, succeeded, failed, seq)
+
+    def delete(self, seq: int) -> None:
+        self._query("DELETE FROM jobs WHERE seq = ?", seq)
+
+
+class SqliteJobBlobTable(SqliteTable, JobBlobTable):
+    def insert(self, seq: int, role: str, name: str, key: int) -> bool:
+        sql = "INSERT OR IGNORE INTO job_blobs VALUES (?, ?, ?, ?) RETURNING 1"
+        return bool(self._query(sql, seq, role, name, key))
+
+    def get(self, seq: int, role: str, name: str) -> int | None:
+        sql = "SELECT blob FROM job_blobs WHERE job = ? AND role = ? AND name = ?"
+        key: int | None = self._value(sql, seq, role, name)
+        return key
+
+    def delete_inputs(self, seq: int, batch_first: int) -> list[int]:
+        # Their names are BATCH_FIRST/BLOB, and "0" is the character after "/".
+        rows = self._query(
+            "DELETE FROM job_blobs WHERE job = ? AND role = 'input' AND name > ? AND name < ? "
+            "RETURNING blob",
+            *(seq, f"{batch_first}/", f"{batch_first}0"),
+        )
+        return [key for (key,) in rows]
+
+    def delete_some(self, seq: int, limit: int, keep_results: bool) -> list[int]:
+        condition = "role != 'result'" if keep_results else "TRUE"
+        rows = self._query(
+            "DELETE FROM job_blobs WHERE job = ?1 AND (role, name) IN (SELECT role, name "
+            f"FROM job_blobs WHERE job = ?1 AND {condition} LIMIT ?2) RETURNING blob",
+            *(seq, limit),
+        )
+        return [key for (key,) in rows]
+
+
+class SqliteUnitTable(SqliteTable, UnitTable):
+    def insert(self, seq: int, row: UnitRow) -> None:
+        self._query(
+            "INSERT INTO units (job, first, count, batch_first, blob, alone, crashes, state) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, 'waiting')",
+            *(seq, *row),
+        )
+
+    def first_waiting(self, seq: int) -> UnitRow | None:
+        row = self._row(
+            "SELECT first, count, batch_first, blob, alone, crashes FROM units "
+            "INDEXED BY units_by_state WHERE state = 'waiting' AND job = ? ORDER BY first LIMIT 1",
+            seq,
+        )
+        return UnitRow._make(row) if row else None
+
+    def is_last_of_batch(self, seq: int, first: int, batch_first: int) -> bool:
+        return not self._query(
+            "SELECT 1 FROM units WHERE state IN ('waiting', 'running') AND job = ?1 "
+            "AND first >= ?2 AND first < ?2 + ?3 AND batch_first = ?2 AND first != ?4 LIMIT 1",
+            *(seq, batch_first, MAX_ITEMS, first),
+        )
+
+    def finished(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
+        rows = self._query(
+            "SELECT first, count, blob, coalesce(size, 0), state "
+            "FROM units LEFT JOIN blobs ON blob = id "
+            "WHERE job = ?1 AND first + count > ?2 AND first >= "
+            "coalesce((SELECT max(first) FROM units WHERE job = ?1 AND first <= ?2), 0) "
+            "ORDER BY first LIMIT ?3",
+            *(seq, start, count),
+        )
+        return [FinishedUnit._make(row[:-1]) for row in takewhile(lambda x: x[-1] == "done", rows)]
+
+    def running_items(self) -> int:
+        return int(self._value("SELECT coalesce(sum(count), 0) FROM units WHERE state = 'running'"))
+
+    def _update(self, seq: int, first: int, changes: str, *values: object) -> None:
+        self._query(f"UPDATE units SET {changes} WHERE job = ? AND first = ?", *values, seq, first)
+
+    def set_state(self, seq: int, first: int, state: str) -> None:
+        self._update(seq, first, "state = ?", state)
+
+    def set_items(self, seq: int, first: int, items: int) -> None:
+        self._update(seq, first, "count = ?", items)
+
+    def set_alone(self, seq: int, first: int) -> None:
+        self._update(seq, first, "alone = 1")
+
+    def set_done(self, seq: int, first: int, results: int) -> None:
+        self._update(seq, first, "state = 'done', blob = ?", results)
+
+    def requeue_running(self) -> None:
+        self._query("UPDATE units SET state = 'waiting' WHERE state = 'running'")
+
+    def requeue_crashed(self) -> int:
+        rows = self._query(
+            "UPDATE units SET state = 'waiting', crashes = crashes + alone, alone = 1 "
+            "WHERE state = 'running' RETURNING count"
+        )
+        return sum(count for (count,) in rows)
+
+    def delete_in_states(self, seq: int, *states: str) -> None:
+        sql = f"DELETE FROM units WHERE state IN ({_placeholders(states)}) AND job = ?"
+        self._query(sql, *states, seq)
+
+    def delete_some(self, seq: int, limit: int) -> int:
+        rows = self._query(
+            "DELETE FROM units WHERE job = ?1 AND first IN "
+            "(SELECT first FROM units WHERE job = ?1 LIMIT ?2) RETURNING 1",
+            *(seq, limit),
+        )
+        return len(rows)
