@@ -1,7 +1,7 @@
 """Tensor ops on a server, called like local NumPy.
 
 The public API is the names in `__all__`, `ndwire.array_api`, and the generated messages in
-`ndwire.v1`.
+`ndwire.v1`. Start with `connect` or `local`, which return a `Client`.
 """
 
 from ndwire import aio

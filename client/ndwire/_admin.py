@@ -1,4 +1,4 @@
-"""What an admin token may see and end."""
+"""`client.admin`: every tenant's usage, and ending anybody's sessions and jobs."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,21 +12,32 @@ from ndwire.v1 import admin_pb2
 
 @dataclass(frozen=True, kw_only=True)
 class SessionUsage:
+    """One open session, which holds a client's remote arrays."""
+
     id: str
+    """The id that `Admin.end_session` takes."""
     memory_bytes: int
+    """The memory that its tensors take, not counting named tensors."""
     tensors: int
+    """How many tensors it holds."""
     opened: datetime
+    """When it was opened, in UTC."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
+    """What one tenant holds on a server, from `Admin.usage`."""
+
     name: str
+    """The tenant's name, which comes from its token or its certificate."""
     memory_bytes: int
-    """On the host, on GPUs and on the cluster."""
+    """Its memory on the host, on GPUs and on the cluster together."""
     disk_bytes: int
+    """The disk space that its jobs and named tensors take."""
     sessions: tuple[SessionUsage, ...]
+    """Its open sessions, largest first."""
     jobs: tuple[JobInfo, ...]
-    """Those that are not final."""
+    """Its jobs that have not finished."""
 
 
 def _session(message: admin_pb2.SessionUsage) -> SessionUsage:
@@ -39,13 +50,17 @@ def _session(message: admin_pb2.SessionUsage) -> SessionUsage:
 
 
 class Admin:
-    """`client.admin`."""
+    """Shows and ends what any tenant holds. It is `client.admin`.
+
+    Each method needs an admin token, and raises `PermissionDenied` otherwise. On a server without
+    authentication, every caller is an admin.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
     def usage(self) -> list[Usage]:
-        """What each name holds, most memory first."""
+        """Returns a list with a `Usage` for each tenant, most memory first."""
         request, reply = admin_pb2.GetUsageRequest(), admin_pb2.GetUsageResponse
         return [
             Usage(
@@ -59,13 +74,13 @@ class Admin:
         ]
 
     def end_session(self, id: str) -> None:
-        """Stops anybody's session. Its client then gets `SessionLost`."""
+        """Stops a session's work, and frees its tensors. Its client then gets `SessionLost`."""
         request = admin_pb2.EndSessionRequest(session_id=check_text(id, "a session's id"))
         existed = any(each.id == id for name in self.usage() for each in name.sessions)
         self._transport.remove("EndSession", request, admin_pb2.EndSessionResponse, existed)
 
     def end_job(self, id: str, *, delete: bool = False) -> None:
-        """Cancels anybody's job, or with `delete` removes it with its results."""
+        """Cancels a job. With `delete=True`, it also removes the job and its results."""
         request = admin_pb2.EndJobRequest(id=check_text(id, "a job's id"))
         # Cancelling is safe to repeat, and shows that the job exists.
         self._transport.unary("EndJob", request, admin_pb2.EndJobResponse, Deadline())

@@ -1,4 +1,4 @@
-"""A caller's Python values as an op's inputs and attributes."""
+"""Converts a caller's Python values to an op's inputs and attributes."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import islice
@@ -26,12 +26,17 @@ _HINTS = {
 
 
 class Operand(NamedTuple):
+    """A local array that is ready to send, with its dtype and shape."""
+
     array: Array
     spec: Spec
 
 
 def to_operand(value: Any, name: str, dtype: Any = None) -> Operand:
-    """Views the value as an array where it can, and copies nothing but lists and other dtypes."""
+    """Converts an array, a list or a number to an `Operand`. `name` starts any error message.
+
+    Arrays are viewed, not copied, unless `dtype` asks for a conversion.
+    """
     try:
         weak = isinstance(value, int | float | complex) and not isinstance(value, np.generic)
         array = _to_array(value, dtype)
@@ -60,13 +65,17 @@ def _to_array(value: Any, dtype: Any) -> Array:
 
 
 def is_sparse(value: Any) -> bool:
+    """Returns whether the value is a SciPy sparse matrix, without importing SciPy."""
     return any(kind.__module__.startswith("scipy.sparse") for kind in type(value).__mro__)
 
 
 def why_no_array(value: Any) -> str | None:
-    """Says what a value is and what to do with it, if it is often mistaken for an array."""
+    """Explains why a value, such as a path or a dict, is not an array, and what to pass instead.
+
+    Returns None if it is not one of the usual mistakes.
+    """
     if isinstance(value, list | tuple):
-        # A long list of numbers is not worth a pass of its own.
+        # Only a list of arrays is searched, since a pass over a long list of numbers is slow.
         parts = value if value and hasattr(value[0], "shape") and value[0].shape else ()
         if any(isinstance(x, np.ndarray) and hasattr(x, "mask") for x in parts):
             return _MASKED
@@ -87,12 +96,14 @@ def why_no_array(value: Any) -> str | None:
 
 
 def device_name(device: object) -> str:
+    """Checks a `device=` argument, and returns its name, or "" for None."""
     if device is not None and not (isinstance(device, str) and device.isascii()):
         raise invalid(f'device must be a name such as "cpu" or "cuda:0", not {quote(device)}')
     return device or ""
 
 
 def name_list(value: str | Sequence[str], argument: str) -> tuple[str, ...]:
+    """Checks an argument that gives one name or several, and returns them as a tuple."""
     names = (value,) if isinstance(value, str) else value
     if not isinstance(names, list | tuple) or not all(
         isinstance(name, str) and name.isascii() for name in names
@@ -106,7 +117,11 @@ def name_list(value: str | Sequence[str], argument: str) -> tuple[str, ...]:
 def split_arguments(
     op: Op, positional: Sequence[Any], named: Mapping[str, Any]
 ) -> tuple[Op, dict[str, Any], Attrs]:
-    """The op with a port for each input, the inputs that were given, and the attributes."""
+    """Sorts a call's arguments into the op's inputs and its attributes.
+
+    Returns the op, the given inputs by name, and the checked attributes. A variadic op comes back
+    with one input for each tensor that was passed.
+    """
     if op.is_variadic:
         op = op.taking(len(positional) + sum(name[-1:].isdigit() for name in named))
     given = dict(zip(op.input_names, positional, strict=False))

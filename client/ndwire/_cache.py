@@ -10,7 +10,11 @@ Item = TypeVar("Item")
 
 
 class _Recent(dict[Key, Item]):
-    """The items used since the last `put`. Only the first such use has to reorder the entries."""
+    """The fast path of `SizedCache.get`: the items that were used since the last `put`.
+
+    The first lookup of a key misses here, and marks its entry as recently used. Later lookups are
+    plain dict hits.
+    """
 
     __slots__ = ("_entries",)
 
@@ -43,7 +47,7 @@ class SizedCache(Generic[Key, Item]):
         self._entries: OrderedDict[Key, tuple[Item, int]] = OrderedDict()
         self._recent = _Recent(self._entries)
         self.get: Callable[[Key], Item | None] = self._recent.__getitem__
-        """The item, or None. A repeated hit is one dict lookup, and runs no Python code."""
+        """Returns a key's item, or None. A repeated hit runs no Python code."""
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -52,7 +56,7 @@ class SizedCache(Generic[Key, Item]):
         return list(self._entries)
 
     def items(self) -> list[tuple[Key, Item]]:
-        """It does not count as a use of them."""
+        """Returns the keys and items, without marking them as used."""
         return [(key, entry[0]) for key, entry in list(self._entries.items())]
 
     def put(self, key: Key, item: Item, size: int) -> list[Item]:

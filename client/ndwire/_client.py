@@ -1,4 +1,4 @@
-"""The client."""
+"""`Client` and `connect`, where every use of the SDK starts."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -32,23 +32,35 @@ from ndwire.wire.tensors import Array
 
 
 def _local(argument: Any) -> Any:
-    # DLPack, which comes first for other arrays, has no bfloat16 in NumPy.
+    """Downloads a remote array, and returns any other argument as it is."""
+    # `to_operand` would read it through DLPack, but NumPy cannot export bfloat16 that way.
     return np.asarray(argument) if isinstance(argument, RemoteArray) else argument
 
 
 class Client:
-    """A connection to a server, from `connect` or `local`. Threads may share it."""
+    """A connection to a server, made by `connect` or `local`.
+
+    Threads may share a client. In a `with` block it is the default for functions that have no
+    remote operand, such as `xp.zeros`, and it is closed at the end of the block.
+
+    A client can be pickled, to send it to another process. The copy has the same settings,
+    including the token, and a connection and arrays of its own.
+    """
 
     def __init__(self, transport: Transport, cleanup: ExitStack | None = None) -> None:
         self._connection = Connection(transport)
         self._transport = transport
         self._cleanup = cleanup or ExitStack()
         self.tensors = Tensors(self._connection)
+        """The server's named tensors, as a `Tensors`."""
         self.jobs = Jobs(self._connection)
+        """The server's batch jobs, as a `Jobs`."""
         self.admin = Admin(transport)
+        """What an admin token may do, as an `Admin`."""
 
     @property
     def address(self) -> str:
+        """The server's address."""
         return self._transport.address
 
     def call(
@@ -61,11 +73,30 @@ class Client:
         timeout: float | None = None,
         **named: Any,
     ) -> Any:
-        """Runs one op on the server, and returns its results as writable NumPy arrays.
+        """Runs one op on the server, and returns its results as NumPy arrays.
 
-        Inputs go by position or by name, and attributes by name. `outputs` picks what to compute:
-        one name gives an array, and a list gives a named tuple, as does an op with several
-        outputs. `device` pins the work. `timeout` is a deadline for the whole call, in seconds.
+        An op with one output gives an array, and one with several gives a named tuple. The arrays
+        are writable.
+
+        Args:
+            op: The op's name, as `ndwire ops` lists it.
+            inputs: The op's inputs, in order: NumPy arrays, remote arrays, lists, Python numbers or
+                DLPack tensors.
+            outputs: The outputs to compute. One name gives an array, and a list gives a named
+                tuple.
+            device: Where to run it, such as "cpu" or "cuda:0". By default the server chooses.
+            timeout: A deadline for the whole call, in seconds. By default there is none.
+            named: The op's attributes, and any inputs by name. None leaves one unset.
+
+        Example:
+            a = np.array([[1.0, 2.0], [3.0, 4.0]])
+            gram = client.call("matmul", a, a, transpose_y=True)
+            assert gram.tolist() == [[5, 11], [11, 25]]
+            sigma = client.call("spectral_norm", a, power_iters=30, outputs="sigma")
+            assert np.isclose(sigma, np.linalg.norm(a, 2))
+
+        Arguments that break the op's contract raise `InvalidArgument`. A timeout or Ctrl-C also
+        stops the work on the server.
         """
         deadline = Deadline(timeout)
         record, given, attrs = split_arguments(find_op(op), inputs, named)
@@ -86,10 +117,22 @@ class Client:
         timeout: float | None = None,
         **named: Any,
     ) -> tuple[Array | None, ...]:
-        """The vector-Jacobian product for each input given, in the op's order.
+        """Computes the vector-Jacobian product of one op: the gradients for its inputs.
 
-        `cotangent` is the first output's, or a dict by output name. An entry is None for an input
-        that has no gradient, or that `wrt` leaves out.
+        Returns a tuple with a NumPy array for each input that was given, in the op's order. The
+        other arguments are those of `call`.
+
+        Args:
+            cotangent: The gradient of some loss for the op's first output, in that output's shape.
+                For other outputs, give a dict by output name.
+            wrt: The names of the inputs to differentiate for. By default, all of them.
+
+        Example:
+            x, y = np.array([1.0, 2.0]), np.array([3.0, 4.0])
+            dx, dy = client.vjp("multiply", x, y, cotangent=np.ones(2))
+            assert dx.tolist() == [3, 4] and dy.tolist() == [1, 2]
+
+        An entry is None if its input has no gradient, as with integers, or if `wrt` leaves it out.
         """
         deadline = Deadline(timeout)
         record, given, attrs = split_arguments(find_op(op), inputs, named)
@@ -110,18 +153,32 @@ class Client:
             if flows and port.differentiable and port.name in asked
             if is_inexact(with_spec(present[port.name]).spec.dtype)
         )
+        call = Call(
+            op=record,
+            operands=operands | cotangents if wanted else operands,
+            attrs=attrs,
+            outputs=(),
+            wrt=wanted,
+            device=device_name(device),
+        )
         if wanted:
-            call = Call(record, operands | cotangents, attrs, (), wanted, device_name(device))
             gradients = perform(call, self._connection.transfers, deadline)
         else:
-            Call(record, operands, attrs, (), (), device_name(device)).check()
+            call.check()
             gradients = {}
         return tuple(gradients.get(name) for name in given)
 
     def put(self, array: Any, device: str | None = None) -> RemoteArray:
-        """Copies an array to the server. The original may be changed as soon as this returns.
+        """Copies an array to the server, and returns it as a `RemoteArray`.
 
-        With `device`, the copy is moved there, and later work on it tends to follow.
+        Args:
+            array: Anything that `call` takes as an input. It may be changed once this returns.
+            device: A worker to move the copy to, such as "cuda:0". Later work on it tends to run
+                there.
+
+        Example:
+            x = client.put(np.arange(3.0))
+            assert (x * 2).tolist() == [0, 2, 4]
         """
         deadline = Deadline()
         operand, worker = to_operand(_local(array), "put"), device_name(device)
@@ -136,7 +193,18 @@ class Client:
     def get(self, *arrays: RemoteArray, timeout: float | None = None) -> tuple[Array, ...]: ...
 
     def get(self, *arrays: RemoteArray, timeout: float | None = None) -> Array | tuple[Array, ...]:
-        """Waits for remote arrays, and returns them as NumPy arrays: several as a tuple."""
+        """Waits for remote arrays, and returns them as NumPy arrays.
+
+        One array gives an array, and several give a tuple. Small ones share one round trip.
+
+        Example:
+            x = client.put(np.arange(3.0))
+            total, largest = client.get(x.sum(), x.max())
+            assert (total, largest) == (3, 2)
+
+        After `timeout` seconds it cancels the work that it waits for, and raises
+        `DeadlineExceeded`.
+        """
         for array in arrays:
             if not isinstance(array, RemoteArray):
                 raise invalid(f"get takes remote arrays, not {quote(array)}")
@@ -145,17 +213,20 @@ class Client:
         return results[0] if len(results) == 1 else tuple(results)
 
     def info(self) -> ServerInfo:
-        """The server's versions, workers and limits."""
+        """Asks for the server's versions, workers and limits, and returns a `ServerInfo`."""
         request = server_pb2.GetServerInfoRequest()
         reply = server_pb2.GetServerInfoResponse
         return read_info(self._transport.unary("GetServerInfo", request, reply, Deadline()))
 
     def stats(self) -> Stats:
-        """This client's traffic so far."""
+        """Returns this client's round trips and bytes so far, as a `Stats`."""
         return self._transport.traffic.stats()
 
     def close(self) -> None:
-        """Cancels the calls under way. It also stops the server of a `local` client."""
+        """Disconnects, cancels the calls under way, and frees this client's remote arrays.
+
+        It also stops the server of a `local` client.
+        """
         self._connection.close()
         self._cleanup.close()
 
@@ -168,7 +239,7 @@ class Client:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the same settings, token included, and a connection and arrays of its own."""
+        """Pickles the settings, including the token. The copy makes its own connection."""
         return Client, (self._transport,)
 
     def __repr__(self) -> str:
@@ -184,16 +255,30 @@ def connect(
     timeout: float = DEFAULT_TIMEOUT,
     shared_memory: bool = True,
 ) -> Client:
-    """A client of the server at HOST:PORT or unix:PATH. Nothing is sent until it is used.
+    """Returns a `Client` of a running server. Nothing is sent until the client is used.
 
-    The address defaults to `NDWIRE_ADDRESS`, and then to 127.0.0.1:50051. `timeout` is the most
-    seconds to wait without a sign of life from the server, so a long op or transfer does not trip
-    it. `shared_memory=False` keeps all traffic on sockets, even with a server on this host.
+    Args:
+        address: `HOST:PORT` or `unix:PATH`. It defaults to `NDWIRE_ADDRESS`, and then to
+            `127.0.0.1:50051`.
+        token: The token to authenticate with. It defaults to `NDWIRE_TOKEN`.
+        tls: True for a server with a publicly trusted certificate, or a `TLS` to name files. By
+            default, TLS is used if a variable such as `NDWIRE_TLS_CA` names a file.
+        insecure: Allows the token to leave this machine without TLS, which is otherwise refused.
+        timeout: The most seconds to wait without a sign of life from the server. It does not limit
+            how long an op or a transfer may take.
+        shared_memory: Whether large tensors may pass through shared memory, if the server is on
+            this machine.
 
-    `token` defaults to `NDWIRE_TOKEN`. Without TLS it goes only to loopback, unless `insecure`.
-    `tls` is True for a publicly trusted server, or a `TLS`. `NDWIRE_TLS_CA` turns it on too.
+    Example:
+        with ndwire.connect(timeout=10) as other:
+            assert other.call("add", 1, 2) == 3
     """
     address = address or os.environ.get("NDWIRE_ADDRESS") or DEFAULT_ADDRESS
     return Client(
-        Transport(address, timeout, shared_memory, credentials(address, token, tls, insecure))
+        Transport(
+            address,
+            timeout=timeout,
+            shared_memory=shared_memory,
+            credentials=credentials(address, token=token, tls=tls, insecure=insecure),
+        )
     )

@@ -1,4 +1,4 @@
-"""When a caller stops waiting: at a time, or at a word from another thread."""
+"""Deadlines and cancellation for the SDK's blocking calls."""
 
 import math
 import threading
@@ -15,7 +15,7 @@ LONGEST_SECONDS = 2e6
 
 
 class AbortSignal:
-    """What Ctrl-C is to a blocking call, for a call that runs on behalf of an asyncio task."""
+    """Cancels a blocking call from another thread, as `ndwire.aio` does for a cancelled task."""
 
     def __init__(self) -> None:
         self.fired = False
@@ -31,6 +31,7 @@ class AbortSignal:
 
     @contextmanager
     def subscribe(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Calls `callback` if the signal fires during a `with` block, or has already fired."""
         with self.lock:
             self.callbacks.add(callback)
         try:
@@ -44,6 +45,7 @@ class AbortSignal:
 
 _NO_SUBSCRIPTION = nullcontext()
 ABORT: ContextVar[AbortSignal | None] = ContextVar("ndwire.abort", default=None)
+"""The signal that deadlines made in this context obey."""
 
 
 def check_timeout(timeout: float) -> float:
@@ -53,7 +55,10 @@ def check_timeout(timeout: float) -> float:
 
 
 class Deadline:
-    """The end of a call's time, which all of its RPCs and their retries share."""
+    """The time limit and abort signal of one call, which all its RPCs and retries share.
+
+    With `abortable=False` it ignores the signal, as cleanup after a cancellation must.
+    """
 
     def __init__(self, timeout: float | None = None, abortable: bool = True) -> None:
         self.timeout = math.inf if timeout is None else check_timeout(timeout)
@@ -62,17 +67,22 @@ class Deadline:
 
     @property
     def remaining(self) -> float:
+        """The seconds left, which are infinite if there is no timeout."""
         return max(self._end - time.monotonic(), 0.0)
 
     def for_grpc(self) -> float | None:
+        """Returns the seconds left as gRPC's `timeout`, or None if it is too long for gRPC."""
         return None if self.timeout > LONGEST_SECONDS else self.remaining
 
     def exceeded(self) -> DeadlineExceeded:
+        """Returns the error to raise when the time is up."""
         return DeadlineExceeded(f"the call did not finish within its timeout of {self.timeout:g} s")
 
     def check_abort(self) -> None:
+        """Raises `Cancelled` if the call has been aborted."""
         if self.abort and self.abort.fired:
             raise Cancelled("the call was cancelled")
 
     def on_abort(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        """Returns a context in which an abort calls `callback`, to interrupt a wait."""
         return self.abort.subscribe(callback) if self.abort else _NO_SUBSCRIPTION

@@ -46,7 +46,10 @@ def _dltensor(capsule: object) -> _TensorHead:
 
 
 class _Relabelled:
-    """Exports a tensor with bfloat16 labelled as uint16. Each export has its own description."""
+    """Wraps a DLPack exporter, and relabels bfloat16 as uint16 so that NumPy accepts it.
+
+    Each export has its own `DLTensor`, so the change does not affect the original tensor.
+    """
 
     def __init__(self, exporter: Any) -> None:
         self._exporter = exporter
@@ -65,6 +68,7 @@ class _Relabelled:
 
 
 def from_dlpack(exporter: Any) -> Array:
+    """Views a dense DLPack tensor in CPU memory as a NumPy array."""
     if exporter.__dlpack_device__()[0] not in (_CPU, _PINNED_CPU):
         raise error("BAD_TENSOR", "the tensor is not in CPU memory; move it there first")
     if "sparse" in str(getattr(exporter, "layout", "")):

@@ -7,39 +7,58 @@ from ndwire.v1 import server_pb2
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Totals since the client was made. Each RPC is a round trip, and so is each retry."""
+    """A client's traffic since it was made, from `Client.stats`."""
 
     round_trips: int
+    """How often it has waited for the server. Each RPC counts, and so does each retry."""
     bytes_sent: int
+    """The size of its requests and uploads."""
     bytes_received: int
+    """The size of its responses and downloads."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
+    """One of a server's workers, each of which runs graphs on a CPU or a GPU."""
+
     name: str
+    """"local/" and its device, or on a cluster its address."""
     device: str
-    """Such as "cpu" or "cuda:0": what `device=` takes."""
+    """The name that `device=` takes for it, such as "cpu" or "cuda:0"."""
     description: str
+    """Its hardware, in words."""
     fault: str
-    """Why the worker left the pool. Empty while it takes work."""
+    """Why it has stopped taking work. It is empty for a healthy worker."""
     memory_limit_bytes: int
+    """The most memory that it may use for tensors."""
     memory_used_bytes: int
+    """The memory that its tensors hold, or that running work has reserved."""
     active: int
-    """Graphs that are queued or running."""
+    """How many graphs are queued or running on it."""
     completed: int
+    """How many graphs it has run to their end."""
     cpu_fallbacks: int
-    """Graphs that were meant to run here and ran on the CPU."""
+    """How many graphs were meant for it but ran on the CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerInfo:
+    """A server at one moment, from `Client.info`."""
+
     version: str
+    """Its version of ndwire."""
     libraries: dict[str, str]
+    """The versions of the libraries that do its work, by name."""
     workers: tuple[WorkerInfo, ...]
+    """Its CPU and GPU workers."""
     limits: dict[str, float]
+    """Its limits by name, such as "max_nodes"."""
     uptime_seconds: float
+    """The time since it started."""
     sessions: int
+    """How many sessions are open, for all clients."""
     disk_used_bytes: int
+    """The disk space that jobs and named tensors take."""
 
 
 def read_info(message: server_pb2.GetServerInfoResponse) -> ServerInfo:

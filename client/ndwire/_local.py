@@ -18,7 +18,7 @@ READY = "ndwire is serving on "
 # Enough for CuPy to compile its first kernels.
 _START_SECONDS = 300
 _STOP_SECONDS = 10
-# These are meant for a shared server.
+# Variables that configure a shared server, which a private one must not inherit.
 _IGNORED_VARIABLES = (
     "NDWIRE_TOKEN",
     "NDWIRE_TLS",
@@ -29,6 +29,7 @@ _IGNORED_VARIABLES = (
 
 
 def _stop(process: "subprocess.Popen[str]", parent: int) -> None:
+    """Stops the server, and kills it if that takes too long. It does nothing in a forked child."""
     if os.getpid() != parent:
         return
     with process:
@@ -51,10 +52,21 @@ def local(
     timeout: float = DEFAULT_TIMEOUT,
     shared_memory: bool = True,
 ) -> Client:
-    """Starts a server on a free loopback port, and returns a client of it.
+    """Starts a private server in a child process, and returns a `Client` of it.
 
-    The options are those of `ndwire serve` and `connect`. The server ends when the client is
-    closed, when it and its arrays are collected, or when this process ends, even if it is killed.
+    The server listens on a free loopback port. `timeout` and `shared_memory` are as in `connect`.
+
+    Args:
+        devices: The devices to use, such as "cpu,cuda:0". By default, all that are found.
+        memory_limit: The host memory for tensors, in bytes or as text such as "8GiB".
+        gpu_memory_limit: The same for each GPU.
+
+    Example:
+        with ndwire.local(devices="cpu") as private:
+            assert private.call("matrix_rank", np.eye(3)) == 3
+
+    The server and its data end when the client is closed, when the client and its arrays are
+    collected, or when this process ends, even if it is killed.
     """
     check_timeout(timeout)
     flags = {"devices": devices, "memory-limit": memory_limit, "gpu-memory-limit": gpu_memory_limit}
@@ -84,7 +96,13 @@ def local(
             raise Unavailable(f"the local server did not start: {line or 'see its stderr'}")
         cleanup = ExitStack()
         client = Client(
-            Transport(line.removeprefix(READY), timeout, shared_memory, Credentials()), cleanup
+            Transport(
+                line.removeprefix(READY),
+                timeout=timeout,
+                shared_memory=shared_memory,
+                credentials=Credentials(),
+            ),
+            cleanup,
         )
     except BaseException:
         _stop(process, os.getpid())

@@ -9,7 +9,10 @@ _TYPES: SizedCache[tuple[str, ...], Any] = SizedCache(2 << 20)
 
 
 def _make_type(names: tuple[str, ...]) -> Any:
-    """It can be pickled, although its class is made on demand."""
+    """Makes and caches a named tuple class with these fields.
+
+    Its instances can be pickled, although the class cannot be imported by name.
+    """
     members = {"__slots__": (), "__reduce__": lambda self: (named_outputs, (names, tuple(self)))}
     made = type("Outputs", (namedtuple("Outputs", names),), members)
     _TYPES.put(names, made, 8192 + 512 * len(names))
@@ -17,11 +20,12 @@ def _make_type(names: tuple[str, ...]) -> Any:
 
 
 def named_outputs(names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:
+    """Returns the arrays as a named tuple."""
     return (_TYPES.get(names) or _make_type(names))(*arrays)
 
 
 def pack_outputs(asked: object, names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:
-    """What a call returns, given its `outputs` argument: one array, or a named tuple."""
+    """Returns a call's results as one array or a named tuple, as its `outputs` argument asked."""
     if isinstance(asked, str) or (asked is None and len(names) == 1):
         return arrays[0]
     return named_outputs(names, arrays)

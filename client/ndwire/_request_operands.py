@@ -13,7 +13,7 @@ from ndwire.wire import tensors as wire
 
 
 def sendable(argument: Any, name: str, deadline: Deadline) -> Operand | Value:
-    """A local operand, or a remote array's value once it is computed."""
+    """Prepares an argument for a request: converts a local one, or waits for a remote one."""
     if not isinstance(argument, ValueHolder):
         return to_operand(argument, name)
     recording.export([argument._value]).wait([argument._value], deadline)
@@ -21,7 +21,11 @@ def sendable(argument: Any, name: str, deadline: Deadline) -> Operand | Value:
 
 
 class RequestOperands:
-    """Large tensors need a session. One is opened for this request alone, and ends with it."""
+    """Places one request's operands, inline while there is room and by upload after that.
+
+    Uploads and large results need a session. One is opened when it is first needed, and closed at
+    the end of the `with` block.
+    """
 
     def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
         self.session_id = ""
@@ -29,7 +33,7 @@ class RequestOperands:
         self._deadline = deadline
         self._inline_bytes_left = INLINE_BYTES
         self._uploads: dict[int, tuple[wire.Array, tensor_pb2.Handle]] = {}
-        """By the array's identity, which lasts because it is held here."""
+        """By the `id` of each array, which stays valid because the array is held here."""
 
     def __enter__(self) -> Self:
         return self
@@ -39,7 +43,7 @@ class RequestOperands:
             self._transfers.close_session(self.session_id)
 
     def pack(self, value: Operand | Value) -> wire.Array | tensor_pb2.Operand:
-        """The array itself if it is to go inline, and otherwise the message that stands for it."""
+        """Returns the array if it fits inline, or else a message with a scalar or a handle."""
         if isinstance(value, Value):
             value.session.require_alive()
             handle = tensor_pb2.Handle(session_id=value.session.stream.session_id, id=value.id)
@@ -55,14 +59,17 @@ class RequestOperands:
         return tensor_pb2.Operand(handle=handle)
 
     def write(self, message: tensor_pb2.Operand, value: Operand | Value) -> None:
-        """Fills a message with the operand."""
+        """Writes an operand into a message."""
         if isinstance(packed := self.pack(value), tensor_pb2.Operand):
             message.CopyFrom(packed)
         else:
             wire.write_bytes(message.tensor, packed)
 
     def receive(self, result: tensor_pb2.Result) -> wire.Array:
-        """The server opens a session for a large result, if the request had none."""
+        """Returns a result as an array, and downloads it if it is large.
+
+        If the server opened a session to hold it, that session is closed with the request.
+        """
         self.session_id = self.session_id or result.held.handle.session_id
         return self._transfers.receive(result, self._deadline)
 

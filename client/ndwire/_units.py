@@ -10,7 +10,7 @@ _SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def _quantity(text: str) -> tuple[float, str]:
-    """The number, as Python spells it, or else NaN, and the unit after it."""
+    """Splits text into a number and its unit, in lower case. The number is NaN if it is bad."""
     number = text.strip().rstrip(ascii_letters)
     try:
         return float(number), text.strip().removeprefix(number).lower()
@@ -19,7 +19,10 @@ def _quantity(text: str) -> tuple[float, str]:
 
 
 def parse_size(text: str | None, flag: str) -> int | None:
-    """Bytes from `512MiB`, `8G` or `1.5GB`. As in `dd`, GB is decimal, and G and GiB are binary."""
+    """Parses `512MiB`, `8G` or `1.5GB` as bytes. `flag` names the option in an error.
+
+    As in `dd`, GB is decimal, and G and GiB are binary.
+    """
     if text is None:
         return None
     number, unit = _quantity(text)
@@ -31,7 +34,7 @@ def parse_size(text: str | None, flag: str) -> int | None:
 
 
 def parse_time(text: str, flag: str, may_be_zero: bool = False) -> float:
-    """Seconds from `10ms`, `90s`, `15m`, `12h` or `30d`."""
+    """Parses `10ms`, `90s`, `15m`, `12h` or `30d` as seconds."""
     number, unit = _quantity(text)
     if may_be_zero and number == 0 and unit in ("", *_SECONDS):
         return 0.0

@@ -39,80 +39,109 @@ def _new_threads() -> ThreadPoolExecutor:
 
 
 class _Run(Protocol):
+    """Runs a blocking function on one of a client's threads, and awaits its result."""
+
     async def __call__(self, task: Callable[[], _Result]) -> _Result: ...
 
 
 class _Tensors:
+    """`Tensors` for asyncio. It is the `tensors` of an `aio.Client`."""
+
     def __init__(self, blocking: tensors.Tensors, run: _Run) -> None:
         self._blocking, self._run = blocking, run
 
     async def put(self, name: str, array: Any) -> tensors.TensorInfo:
+        """Saves an array under a name, like `Tensors.put`."""
         return await self._run(partial(self._blocking.put, name, array))
 
     async def get(self, name: str) -> RemoteArray:
+        """Returns a named tensor as a remote array, like `Tensors.get`."""
         return await self._run(partial(self._blocking.get, name))
 
     async def list(self, prefix: str = "") -> builtins.list[tensors.TensorInfo]:
+        """Describes the named tensors, like `Tensors.list`."""
         return await self._run(partial(self._blocking.list, prefix))
 
     async def delete(self, name: str) -> None:
+        """Removes a named tensor, like `Tensors.delete`."""
         await self._run(partial(self._blocking.delete, name))
 
 
 class Job:
-    """As `ndwire.Job`, but `state` is the last one seen: `refresh` asks the server."""
+    """A batch job for asyncio, from the `jobs` of an `aio.Client`."""
 
     def __init__(self, blocking: jobs.Job, run: _Run) -> None:
         self._blocking, self._run = blocking, run
-        self.id, self.name = blocking.id, blocking.name
+        self.id = blocking.id
+        """The id by which the job is found again."""
+        self.name = blocking.name
+        """The label that the job was submitted with."""
 
     @property
     def info(self) -> jobs.JobInfo:
+        """The `JobInfo` from the server's latest reply about this job."""
         return self._blocking.info
 
     @property
     def state(self) -> str:
+        """The state in `info`. Unlike `Job.state` it never asks the server, so `refresh` first."""
         return self.info.state
 
     async def refresh(self) -> jobs.JobInfo:
+        """Asks the server for the job's state and progress, and returns the new `info`."""
         return await self._run(self._blocking.refresh)
 
     async def wait(self, timeout: float | None = None, progress: bool = True) -> Self:
+        """Waits until the job reaches a final state, like `Job.wait`."""
         await self._run(partial(self._blocking.wait, timeout, progress))
         return self
 
     async def results(self, start: int = 0) -> AsyncIterator[ItemResult]:
+        """Yields each item's result to `async for`, like `Job.results`."""
         while items := await self._run(partial(self._blocking._next_results, start)):
             for item in items:
                 yield item
             start = items[-1].index + 1
 
     async def cancel(self) -> Self:
+        """Stops the job, keeps the results that it has, and returns the job."""
         await self._run(self._blocking.cancel)
         return self
 
     async def delete(self) -> None:
+        """Stops the job, and removes it with its results."""
         await self._run(self._blocking.delete)
 
 
 class _Jobs:
+    """`Jobs` for asyncio. It is the `jobs` of an `aio.Client`."""
+
     def __init__(self, blocking: jobs.Jobs, run: _Run) -> None:
         self._blocking, self._run = blocking, run
 
     async def submit(self, op_or_program: Any, items: Any, **options: Any) -> Job:
-        """The items are read on another thread."""
+        """Starts a job, like `Jobs.submit`. The items are read on another thread."""
         submit = partial(self._blocking.submit, op_or_program, items, **options)
         return Job(await self._run(submit), self._run)
 
     async def get(self, id: str) -> Job:
+        """Returns the job with that id, like `Jobs.get`."""
         return Job(await self._run(partial(self._blocking.get, id)), self._run)
 
     async def list(self, state: str | Sequence[str] | None = None) -> builtins.list[Job]:
+        """Lists your jobs, like `Jobs.list`."""
         return [Job(job, self._run) for job in await self._run(partial(self._blocking.list, state))]
 
 
 class Client:
-    """From `connect`. Its methods take the arguments of those of `ndwire.Client`."""
+    """A connection to a server for asyncio, made by `aio.connect`.
+
+    Its coroutines take the arguments of the blocking `Client`'s methods, and up to 64 run at once.
+    Cancelling a task cancels its work on the server. `async with` closes the client at the end.
+
+    Ops on remote arrays need no `await`. Read their elements with `get`, since `.numpy()` would
+    block the event loop.
+    """
 
     def __init__(self, blocking: _client.Client) -> None:
         self._blocking = blocking
@@ -124,35 +153,45 @@ class Client:
 
     @property
     def tensors(self) -> _Tensors:
+        """The server's named tensors, with coroutines for methods."""
         return _Tensors(self._blocking.tensors, self._run)
 
     @property
     def jobs(self) -> _Jobs:
+        """The server's batch jobs, with coroutines for methods."""
         return _Jobs(self._blocking.jobs, self._run)
 
     @property
     def address(self) -> str:
+        """The server's address."""
         return self._blocking.address
 
     async def call(self, op: str, /, *inputs: Any, **named: Any) -> Any:
+        """Runs one op, like `Client.call`."""
         return await self._run(partial(self._blocking.call, op, *inputs, **named))
 
     async def vjp(self, op: str, /, *inputs: Any, **named: Any) -> tuple[Array | None, ...]:
+        """Computes one op's gradients, like `Client.vjp`."""
         return await self._run(partial(self._blocking.vjp, op, *inputs, **named))
 
     async def put(self, array: Any, device: str | None = None) -> RemoteArray:
+        """Copies an array to the server, like `Client.put`."""
         return await self._run(partial(self._blocking.put, array, device))
 
     async def get(self, *arrays: RemoteArray, timeout: float | None = None) -> Any:
+        """Waits for remote arrays, and returns them as NumPy arrays, like `Client.get`."""
         return await self._run(partial(self._blocking.get, *arrays, timeout=timeout))
 
     async def info(self) -> ServerInfo:
+        """Asks for the server's versions, workers and limits, like `Client.info`."""
         return await self._run(self._blocking.info)
 
     def stats(self) -> Stats:
+        """Returns this client's round trips and bytes so far, like `Client.stats`."""
         return self._blocking.stats()
 
     async def close(self) -> None:
+        """Disconnects and cancels the calls under way, like `Client.close`."""
         threads, self._threads = self._threads, None
         if threads:
             await asyncio.to_thread(self._blocking.close)
@@ -167,6 +206,7 @@ class Client:
         await self.close()
 
     async def _run(self, task: Callable[[], _Result]) -> _Result:
+        """Runs a blocking function on a thread, and aborts it if the awaiting task is cancelled."""
         if self._threads is None:
             raise Cancelled("the client is closed")
         if self._pid != os.getpid():
@@ -190,7 +230,19 @@ def connect(
     timeout: float = DEFAULT_TIMEOUT,
     shared_memory: bool = True,
 ) -> Client:
-    """As `ndwire.connect`. It does no I/O, so it is not awaited."""
+    """Returns an `aio.Client` of a running server.
+
+    It takes the arguments of `ndwire.connect`. It sends nothing, so it is not awaited.
+
+    Example:
+        async def main():
+            async with ndwire.aio.connect() as other:
+                calls = [other.call("add", n, 1) for n in range(3)]
+                return await asyncio.gather(*calls)
+
+
+        assert asyncio.run(main()) == [1, 2, 3]
+    """
     return Client(
         _client.connect(
             address,

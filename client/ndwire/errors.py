@@ -9,53 +9,65 @@ from typing import ClassVar
 class Error(Exception):
     """The base of every ndwire exception.
 
-    `reason` is a stable name for the cause, or None if the failure came from the network.
+    Example:
+        try:
+            client.call("inv", np.zeros((2, 2)))
+        except ndwire.Error as failure:
+            reason = failure.reason
+        assert reason == "BAD_VALUE"
     """
 
     code: ClassVar[str] = "UNKNOWN"
-    """The name of the gRPC status code."""
+    """The name of the gRPC status code, such as "INVALID_ARGUMENT"."""
     request_id: str | None = None
-    """What to look for in the server's log."""
+    """The id to look for in the server's log, or None if there is none."""
     retry_after: float | None = None
-    """The seconds after which an overloaded server would like another try."""
+    """The seconds that an overloaded server asks its client to wait, or None."""
 
     def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
         self.reason = reason
+        """A stable name for the cause, such as "BAD_VALUE". A failure of the network has None.
+
+        Match on this, since messages may be reworded.
+        """
 
 
 class InvalidArgument(Error, ValueError):
-    """The request is wrong, and would fail again."""
+    """The request is wrong, as with a bad shape or a singular matrix, and would fail again."""
 
     code = "INVALID_ARGUMENT"
 
 
 class ResourceExhausted(Error):
-    """The request needs more than the server has, or has free."""
+    """The request passes one of the server's limits, or needs more memory or disk than is free."""
 
     code = "RESOURCE_EXHAUSTED"
 
 
 class Unauthenticated(Error):
-    """The server, or a proxy before it, does not know the caller."""
+    """The server, or a proxy before it, got no token or certificate that it accepts."""
 
     code = "UNAUTHENTICATED"
 
 
 class PermissionDenied(Error):
-    """The caller is known, but may not do this."""
+    """The caller is known but may not do this, as when an admin token is needed."""
 
     code = "PERMISSION_DENIED"
 
 
 class NotFound(Error):
-    """The request names something that the server does not hold."""
+    """The request names something that the server does not hold, such as a job or a tensor."""
 
     code = "NOT_FOUND"
 
 
 class SessionLost(NotFound):
-    """The session has ended, and its tensors with it."""
+    """The session that held some remote arrays has ended, as at a restart, so they are gone.
+
+    The client still works for new arrays.
+    """
 
 
 class DeadlineExceeded(Error):
@@ -65,13 +77,13 @@ class DeadlineExceeded(Error):
 
 
 class Cancelled(Error):
-    """The call was abandoned, or its client was closed."""
+    """The work was cancelled before it finished, or its client was closed."""
 
     code = "CANCELLED"
 
 
 class Unavailable(Error):
-    """The server or a device cannot be reached."""
+    """The server, or a device that the work needs, cannot be reached. A later try may work."""
 
     code = "UNAVAILABLE"
 
@@ -83,7 +95,7 @@ class DataLoss(Error):
 
 
 class Internal(Error):
-    """The server failed. Its log has the details."""
+    """The server failed through a fault of its own. Its log has the details."""
 
     code = "INTERNAL"
 
@@ -145,22 +157,30 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     ),
     "INTERNAL": (Internal, "A fault in the server."),
 }
+"""Each reason's exception, and its meaning for `docs/errors.md`."""
 
 
 def error(reason: str, message: str) -> Error:
-    """The exception that goes with a reason."""
+    """Makes the exception that goes with one of the `REASONS`."""
     return REASONS[reason][0](message, reason)
 
 
 def within(context: str, cause: Error) -> Error:
-    """The same failure without its traceback, starting with where it happened if that is known."""
+    """Copies an error, and starts its message with `context` unless that is empty.
+
+    The copy has no traceback, so a stored error can be raised many times without keeping frames
+    alive.
+    """
     copy = type(cause)(f"{context}: {cause}" if context else str(cause), cause.reason)
     copy.request_id, copy.retry_after = cause.request_id, cause.retry_after
     return copy
 
 
 def received(reason: str, message: str, otherwise: type[Error] = Error) -> Error:
-    """The exception for a server's failure, whose reason may be newer than this code."""
+    """Makes the exception for a failure that a server reported.
+
+    A newer server may give a reason that is unknown here. The exception is then an `otherwise`.
+    """
     return (REASONS[reason][0] if reason in REASONS else otherwise)(message, reason)
 
 
@@ -170,19 +190,19 @@ _SHORT.maxlist = 34
 
 
 def quote(value: object) -> str:
-    """A caller's value, escaped and cut short enough for a one-line message."""
+    """Formats a caller's value for a one-line message, escaped and cut short."""
     return _SHORT.repr(value)
 
 
 def printable(text: str) -> str:
-    """With escapes in place of what a terminal would act on, line breaks among them."""
+    """Escapes the characters that a terminal would act on, including line breaks."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """Says that a name is unknown, and what was probably meant."""
+    """Returns the message for an unknown name, with the closest known name or a list of them."""
     choices = list(known)
     if nearest := difflib.get_close_matches(name[:80].lower(), choices, n=1):
         return f"unknown {kind} {quote(name)}; did you mean {quote(nearest[0])}?"
@@ -192,7 +212,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def format_size(count: int) -> str:
-    """A number of bytes, in the largest binary unit that suits it."""
+    """Formats a number of bytes in the largest binary unit that suits it."""
     units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
     power = min(max(count.bit_length() - 1, 0) // 10, len(units) - 1)
     return f"{count / 1024**power:.4g} {units[power]}"

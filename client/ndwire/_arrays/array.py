@@ -1,4 +1,4 @@
-"""The remote array: its elements, its operators and its indexing."""
+"""`RemoteArray` and `ndwire.op`: reading elements, operators and indexing."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -38,10 +38,23 @@ def op(
     timeout: float | None = None,
     **named: Any,
 ) -> Any:
-    """Any op of the catalogue, on remote arrays. The result is one, or a named tuple of them.
+    """Applies any op to remote arrays, and returns its results as remote arrays.
 
-    Arguments are as for `Client.call`, and local arrays among them are put on the server. It waits
-    only if a shape depends on elements, for a move to `device`, or for up to a given `timeout`.
+    It takes the arguments of `Client.call`, and likewise gives an array or a named tuple. Local
+    arrays among the inputs are put on the server.
+
+    Args:
+        device: A worker to move the results to, such as "cuda:0", or another array's `device` to
+            choose the client.
+        timeout: If it is given, the results are waited for, for at most this many seconds.
+
+    Example:
+        w = client.put(np.diag([2.0, 1.0]))
+        result = ndwire.op("spectral_norm", w, power_iters=30)
+        assert np.isclose(float(result.sigma), 2)
+
+    Without those two, it waits only if a result's shape depends on elements, as for `nonzero`.
+    Inside a `program`, a worker's name and `timeout` are ignored.
     """
     deadline = None if timeout is None else Deadline(timeout)
     record, given, attrs = split_arguments(find_op(name), inputs, named)
@@ -62,6 +75,7 @@ def op(
 
 
 def _unary(name: str) -> Callable[["RemoteArray"], "RemoteArray"]:
+    """Makes the method for a unary operator, which records the op of that name."""
     record = find_op(name)
 
     def method(self: "RemoteArray") -> "RemoteArray":
@@ -71,6 +85,7 @@ def _unary(name: str) -> Callable[["RemoteArray"], "RemoteArray"]:
 
 
 def _binary(name: str, reflected: bool = False) -> _Binary:
+    """Makes the method for a binary operator, which records the op of that name."""
     record = find_op(name)
 
     def method(self: "RemoteArray", other: Any, /) -> "RemoteArray":
@@ -85,25 +100,26 @@ def _binary(name: str, reflected: bool = False) -> _Binary:
 
 
 def _equality(name: str) -> Callable[["RemoteArray", Any], Any]:
+    """Makes `__eq__` or `__ne__`, which compare by element but decline None and strings."""
     compare = _binary(name)
 
     def method(self: "RemoteArray", other: Any, /) -> Any:
-        # So that `option == "auto"` is False for an array, and no error.
+        # Code such as `option == "auto"` must give False for an array, and not raise.
         return NotImplemented if other is None or isinstance(other, str) else compare(self, other)
 
     return method
 
 
 def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
-    """The plain, the reflected and the in-place operator."""
+    """Makes an operator's three methods, such as `__add__`, `__radd__` and `__iadd__`."""
     compute = _binary(name)
 
     def in_place(self: "RemoteArray", other: Any, /) -> "RemoteArray":
         result = compute(self, other)
         if self._value.spec.weak:
-            # A traced Python float is as immutable as a plain one.
+            # This is a program's float argument. As in Python, `x += 1` makes a new one.
             return result
-        # NumPy's "same kind" rule.
+        # As in NumPy, the result must keep the shape, and cast back within its kind.
         signs = self.dtype.kind + result.dtype.kind
         if result.shape != self.shape or outranks(result.dtype, self.dtype) or signs == "ui":
             raise invalid(
@@ -116,10 +132,22 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
 
 
 class RemoteArray(ArrayMethods):
-    """An array on a server, from `Client.put`, `ndwire.array_api` or ops on other remote arrays.
+    """An array that lives on a server, and is used like a NumPy array.
 
-    Its shape and dtype are always known. Only reading its elements waits. Values are immutable:
-    `x += 1` and `x[0] = 1` rebind this one object, and nothing made from it earlier changes.
+    It comes from `Client.put`, `ndwire.array_api` or an op on other remote arrays. It has Python's
+    operators and NumPy's indexing. Ops are recorded and sent in batches, so the shape and dtype are
+    always known, and only reading the elements waits. `np.asarray`, `float`, `int`, `bool` and
+    DLPack all read them.
+
+    Example:
+        x = client.put(np.arange(6.0)).reshape(2, 3)
+        y = (x @ x.T)[0] + 1  # does not wait
+        assert y.shape == (2,)
+        assert y.numpy().tolist() == [6, 15]  # waits
+
+    Unlike in NumPy, there are no views. `x += 1` and `x[0] = 1` give the object `x` a new value,
+    and arrays that were made from it earlier do not change. An `out` argument must be None. The
+    server frees an array when the last reference to it is dropped.
     """
 
     __slots__ = ()
@@ -133,11 +161,14 @@ class RemoteArray(ArrayMethods):
 
     @property
     def device(self) -> ClientDevice:
-        """The array's client, in the form that `device=` takes to make arrays beside it."""
+        """The array's client, in the form that `device=` takes to make other arrays there."""
         return ClientDevice(self._value.session)
 
     def to_device(self, device: ClientDevice | str, /, *, stream: None = None) -> "RemoteArray":
-        """The array on another client, or on a worker such as "cuda:0". It waits for a move."""
+        """Returns the array on a worker such as "cuda:0", or on another array's `device`.
+
+        It waits for the move. A move to another client passes through this process.
+        """
         if stream is not None:
             raise invalid(f"stream must be None, not {quote(stream)}")
         if device == self.device or not (session := session_on(device)):
@@ -177,12 +208,18 @@ class RemoteArray(ArrayMethods):
         )
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Waits until it is computed, without fetching it. Raises if that failed."""
+        """Waits until the array is computed, and returns it without fetching its elements.
+
+        It raises if the computation failed. `timeout` is as in `numpy`.
+        """
         recording.require_elements([self._value]).wait([self._value], Deadline(timeout))
         return self
 
     def numpy(self, timeout: float | None = None) -> Array:
-        """Waits, and returns the elements as a new NumPy array."""
+        """Waits for the elements, and returns them as a new NumPy array.
+
+        After `timeout` seconds it cancels the computation, and raises `DeadlineExceeded`.
+        """
         return recording.read([self._value], Deadline(timeout))[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -217,9 +254,11 @@ class RemoteArray(ArrayMethods):
         return local.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
     def tolist(self) -> Any:
+        """Waits for the elements, and returns them as nested lists of Python numbers."""
         return self.numpy().tolist()
 
     def item(self) -> Any:
+        """Waits for an array of one element, and returns that as a Python number."""
         if self.size != 1:
             raise InvalidArgument(
                 f"only one element can be a Python scalar, not {self._value.spec}"

@@ -1,4 +1,4 @@
-"""A client's way to its current session, and the client that code uses when it names none."""
+"""A client's connection, and the default connection for ops that have no remote operand."""
 
 import os
 import threading
@@ -14,6 +14,8 @@ from ndwire.errors import InvalidArgument
 
 
 class Connection:
+    """The state that a client shares with its jobs and tensors: a transport and a session."""
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.transfers = Transfers(self.transport)
@@ -24,7 +26,7 @@ class Connection:
         return Connection, (self.transport,)
 
     def session(self, deadline: Deadline) -> Session:
-        """The session for new arrays. One is opened at first, and again if it has been lost."""
+        """Returns the session for new arrays, and opens one if there is none or it was lost."""
         self.transport.check_process()
         session = self._session
         if session and session.stream.is_alive(deadline):
@@ -41,7 +43,7 @@ class Connection:
 
 
 _DEFAULTS: ContextVar[tuple[Connection, ...]] = ContextVar("ndwire.entered", default=())
-"""The clients whose `with` blocks this thread or task is in, innermost last."""
+"""The connections whose `with` blocks this thread or task is in, innermost last."""
 
 
 def push_default(connection: Connection) -> None:
@@ -54,11 +56,16 @@ def pop_default(connection: Connection) -> None:
 
 @cache
 def _connection_to(address: str, pid: int) -> Connection:
-    """A forked child gets its own."""
-    return Connection(Transport(address, DEFAULT_TIMEOUT, True, credentials(address)))
+    """Returns a process-wide connection. `pid` is in the key so that a fork gets its own."""
+    return Connection(
+        Transport(
+            address, timeout=DEFAULT_TIMEOUT, shared_memory=True, credentials=credentials(address)
+        )
+    )
 
 
 def default_connection() -> Connection:
+    """Returns the connection of the innermost `with` block, or else one to `NDWIRE_ADDRESS`."""
     if entered := _DEFAULTS.get():
         return entered[-1]
     if address := os.environ.get("NDWIRE_ADDRESS"):

@@ -16,7 +16,7 @@ from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import write_definition
 
-# The bytes that a session's graphs may take at each end: at first, and once they recur.
+# The bytes that a session's graphs may take at each end. The cache grows if graphs recur.
 _INITIAL_CAPACITY, _MAX_CAPACITY = 16 << 20, 128 << 20
 # A graph counts for at least this, which keeps their number within the server's limit.
 _MIN_GRAPH_BYTES = 40 << 10
@@ -25,22 +25,26 @@ _ORIGIN, _INPUTS, _OUTPUTS = attrgetter("op", "label"), attrgetter("inputs"), at
 
 
 class Definition(NamedTuple):
+    """A graph as the command that sends it, and the hash by which later commands run it."""
+
     message: stream_pb2.DefineCommand
     hash: bytes
     size: int
-    """The bytes that keeping it takes."""
+    """An estimate of the bytes that it takes in a cache."""
 
 
 def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Definition:
+    """Serialises and hashes a graph."""
     message = write_definition(steps, inputs, outputs)
     message.hash = hashlib.sha256(message.SerializeToString(deterministic=True)).digest()
-    return Definition(message, message.hash, max(graph_bytes(steps, len(inputs)), _MIN_GRAPH_BYTES))
+    size = max(graph_bytes(steps, len(inputs)), _MIN_GRAPH_BYTES)
+    return Definition(message=message, hash=message.hash, size=size)
 
 
 def _structure(
     steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
 ) -> tuple[object, ...]:
-    """Equal for graphs that have the same definition, and far quicker to make."""
+    """Returns a cache key that is equal for equal definitions, and far quicker to make than one."""
     made = chain.from_iterable(map(_OUTPUTS, steps))
     position = dict(zip(chain(inputs, made), count())).get
     return (
@@ -53,10 +57,11 @@ def _structure(
 
 
 class DefinitionCache:
-    """The client decides what the session forgets, so it always knows what the server lacks.
+    """Tracks which graphs the server holds for a session, and sends the ones that it lacks.
 
-    Its caches start small, and grow by each graph that has to be made again. So a long loop comes
-    to fit, while graphs that never recur leave little behind.
+    The client makes every eviction, so it never has to ask what the server has. The capacity starts
+    small, and grows whenever an evicted graph is needed again. So a long loop soon fits, while
+    graphs that never recur take little memory.
     """
 
     def __init__(self, stream: CommandStream) -> None:
@@ -64,12 +69,16 @@ class DefinitionCache:
         self._on_server = SizedCache[bytes, Definition](_INITIAL_CAPACITY)
         self._by_structure = SizedCache[object, tuple[Definition, list[int]]](_INITIAL_CAPACITY)
         self._sent = SizedCache[bytes, bool](_MAX_CAPACITY)
-        """The hashes of the graphs that would still be held at the largest capacity."""
+        """The hashes of recent graphs, evicted or not, which show when a graph recurs."""
 
     def find(
         self, steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
     ) -> tuple[Definition, list[int]]:
-        """The graph of the steps that the outputs need, and which of the inputs it takes."""
+        """Returns the definition that computes the outputs, and the indices of the inputs it uses.
+
+        Steps that the outputs do not need are left out. The definition is sent if the server lacks
+        it.
+        """
         structure = _structure(steps, inputs, outputs)
         if (found := self._by_structure.get(structure)) is None:
             kept, needed = prune(steps, outputs, ())
@@ -82,11 +91,11 @@ class DefinitionCache:
         return found
 
     def ensure(self, definition: Definition) -> None:
-        """Sends the definition if the session lacks it, in place of those unused for longest."""
+        """Sends the definition if the server lacks it, and evicts the least recently used."""
         if self._on_server.get(definition.hash):
             return
         self._grow_if_repeated(self._on_server, definition, definition.size)
-        # In this order, Ctrl-C cannot leave a graph that seems held but was never sent.
+        # Send first and record second, so that Ctrl-C cannot leave an unsent graph in the cache.
         self._stream.add(stream_pb2.Command(define=definition.message))
         self._sent.put(definition.hash, True, definition.size)
         if evicted := self._on_server.put(definition.hash, definition, definition.size):

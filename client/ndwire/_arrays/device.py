@@ -1,4 +1,4 @@
-"""What the array API standard calls a device: here, a client."""
+"""The array API's `device` argument, which is a client or the name of one of its workers."""
 
 from typing import NoReturn
 
@@ -10,7 +10,10 @@ from ndwire._deadline import Deadline
 
 
 class ClientDevice:
-    """The whole of a client's server, which moves arrays between its workers as it sees fit."""
+    """The value of `x.device`, which stands for x's client.
+
+    It names no CPU or GPU, since the server moves arrays between its workers by itself.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -34,7 +37,7 @@ class ClientDevice:
 
 
 def session_on(device: ClientDevice | str | None) -> Session | None:
-    """The session for new arrays on the device, unless it only names a worker."""
+    """Returns the current session of a `ClientDevice`, or None for a worker's name or None."""
     if not isinstance(device, ClientDevice):
         device_name(device)
         return None
@@ -43,11 +46,14 @@ def session_on(device: ClientDevice | str | None) -> Session | None:
 
 
 def placed(value: Value, device: ClientDevice | str | None) -> Value:
-    """The value on the worker that is named, if one is. It waits for the move."""
+    """Moves the value to the worker that `device` names, and waits for the move.
+
+    Returns the value itself if no worker is named, or if it is being traced or differentiated.
+    """
     session = value.session
     if isinstance(device, ClientDevice) or not device_name(device):
         return value
-    # A move is no step, so neither a program nor a gradient could follow it.
+    # A move is not recorded as an op, so neither a program nor a gradient could follow it.
     if recording.current.trace or any(
         value.spec in h.dependent for h in tuple(session.gradient_tapes)
     ):

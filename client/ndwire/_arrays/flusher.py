@@ -1,4 +1,4 @@
-"""The thread that sends what a session's own threads have left behind."""
+"""The background thread that sends a session's queued work when no caller does."""
 
 import threading
 import time
@@ -10,15 +10,16 @@ _DELAY_SECONDS = 0.05
 
 
 class Flusher:
-    """Calls a method shortly after each request, until its object is gone, and otherwise sleeps.
+    """Calls `flush` on its own thread, shortly after each request.
 
-    The method returns whether it wants to be called again.
+    `flush` is a method of `owner`, and returns True to be called again. Only a weak reference to
+    the owner is kept, and the thread ends when that is collected.
     """
 
     def __init__(self, owner: object, flush: Callable[[], bool]) -> None:
         self._flush = weakref.WeakMethod(flush)
         self.requests: SimpleQueue[object] = SimpleQueue()
-        """Anything that is put here is a request."""
+        """Putting any object here requests a flush, so its `put` can be a weakref callback."""
         weakref.finalize(owner, self.requests.put, None).atexit = False
         threading.Thread(target=self._serve, name="ndwire-flusher", daemon=True).start()
 

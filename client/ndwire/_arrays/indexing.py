@@ -17,23 +17,25 @@ from ndwire.ops.families.indexing import gather, true_positions
 from ndwire.ops.spec import Shape, invalid, out_of_range, padded, require_fits
 from ndwire.ops.term import Term, slice_attributes
 
-# How many times in a row a small array may be indexed, and still be read from its own copy.
+# The longest chain of keys, as in `x[0][1]`, that is answered from x's local copy.
 _MAX_KEYS = 4
 
 
 class _Selection(NamedTuple):
+    """A parsed key: basic slices, then a reshape, then NumPy's advanced indices."""
+
     slices: list[slice]
-    """One for each axis of x."""
+    """One slice for each axis of x."""
     shape: list[int]
-    """That of the slice, with new axes added, integers' axes dropped and a mask's axes merged."""
+    """The shape after slicing: None adds an axis, an integer drops one, a mask merges several."""
     indices: dict[int, Term]
-    """The integers or flat mask that picks along each of some axes of that shape."""
+    """The advanced indices, by their axis in `shape`. Each is integers or a flat mask."""
     separated: bool
-    """Whether anything comes between the indices, which moves their result to the front."""
+    """Whether the advanced indices are not adjacent. NumPy then puts their axes first."""
 
 
 def _normalise_item(item: Any) -> Any:
-    """An integer, a slice of them, None, the ellipsis, or a remote or local array."""
+    """Converts one part of a key to an int, a slice of ints, None, `...` or an array."""
     if item is None or item is ... or type(item) is int:
         return item
     if isinstance(item, slice):
@@ -69,14 +71,17 @@ def _is_array(item: Any) -> bool:
 
 
 def _axes_consumed(item: Any) -> int:
-    """How many axes it uses."""
+    """Returns how many of the array's axes one part of a key indexes."""
     if item is None or item is ...:
         return 0
     return int(item.ndim) if _is_array(item) and item.dtype.kind == "b" else 1
 
 
 def _with_axis_sizes(items: tuple[Any, ...], shape: Shape) -> Iterator[tuple[Any, Shape]]:
-    """Each item, with the sizes of its axes. An ellipsis takes those that are left."""
+    """Yields each part of a key with the sizes of the axes that it indexes.
+
+    An ellipsis takes the axes that are left over, and one is implied at the end.
+    """
     spare = len(shape) - sum(map(_axes_consumed, items))
     ellipses = sum(item is ... for item in items)
     if spare < 0 or ellipses > 1:
@@ -93,7 +98,11 @@ def _require_within(index: int, size: int) -> None:
 
 
 def _index_term(recorder: Recorder, item: Any, sizes: Shape) -> Term:
-    """What is local is checked and counted here, which needs no wait."""
+    """Converts an index array or a mask to a term.
+
+    A local one is checked against `sizes` here. A local mask becomes integers, so that the result's
+    shape is known without asking the server.
+    """
     is_mask = item.dtype.kind == "b"
     if is_mask and item.size and item.shape != sizes:
         raise out_of_range(f"a mask of shape {list(item.shape)} is on axes of sizes {list(sizes)}")
@@ -112,6 +121,7 @@ def _index_term(recorder: Recorder, item: Any, sizes: Shape) -> Term:
 
 
 def _select(recorder: Recorder, shape: Shape, items: tuple[Any, ...]) -> _Selection:
+    """Parses a normalised key for an array of that shape."""
     slices: list[slice] = []
     selected: list[int] = []
     indices: dict[int, Term] = {}
@@ -134,7 +144,11 @@ def _select(recorder: Recorder, shape: Shape, items: tuple[Any, ...]) -> _Select
 
 
 def _arrange(view: Term, selection: _Selection) -> tuple[list[int], list[Term], int]:
-    """An order of axes that brings the indexed ones together, their indices, and the first."""
+    """Plans the gather for a selection's advanced indices.
+
+    Returns a permutation that makes the indexed axes adjacent, the indices as integers, and the
+    first indexed axis after that permutation.
+    """
     axes = list(selection.indices)
     indices = [true_positions(i) if i.dtype.kind == "b" else i for i in selection.indices.values()]
     if selection.separated:
@@ -143,6 +157,7 @@ def _arrange(view: Term, selection: _Selection) -> tuple[list[int], list[Term], 
 
 
 def get_item(value: Value, key: Any) -> Value:
+    """Records `value[key]`."""
     recorder = Recorder(value.session)
     x, items = recorder.term(value), _normalise_key(key)
     selection = _select(recorder, x.shape, items)
@@ -159,16 +174,18 @@ def get_item(value: Value, key: Any) -> Value:
 
 
 def _drop_leading_ones(values: Term, ndim: int) -> Term:
+    """Drops leading axes of size 1 down to `ndim` axes, as NumPy does for assigned values."""
     spare = max(values.ndim - ndim, 0)
     return values.reshape(values.shape[spare:]) if set(values.shape[:spare]) == {1} else values
 
 
 def _assign_advanced(view: Term, selection: _Selection, values: Term) -> Term:
+    """Returns `view` with `values` written at the selection's advanced indices."""
     (axis, mask), *others = selection.indices.items()
     if mask.dtype.kind == "b" and not others and not selection.separated:
         values = _drop_leading_ones(values, view.ndim)
         if padded(values.shape, view.ndim)[axis] == 1:
-            # The values do not depend on how many are picked, so there is no need to wait.
+            # Every selected element gets the same values, so `where` does it without counting them.
             require_fits("values", values, view.shape)
             return mask.along(axis, view.ndim).choose(values.astype(view.dtype), view)
     order, indices, axis = _arrange(view, selection)
@@ -180,7 +197,7 @@ def _assign_advanced(view: Term, selection: _Selection, values: Term) -> Term:
 
 
 def set_item(value: Value, key: Any, argument: Any) -> Value:
-    """The value with some elements replaced."""
+    """Records `value[key] = argument`, and returns the result as a new value."""
     recorder = Recorder(value.session)
     x = recorder.term(value)
     selection = _select(recorder, x.shape, _normalise_key(key))

@@ -1,4 +1,4 @@
-"""A caller's arrays and numbers as the values that ops are recorded on."""
+"""Converts a caller's arrays and numbers to sources, and records ops on them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _SCALAR_DTYPES = {each: np.dtype(each) for each in (bool, int, float, complex)}
 
 
 class ValueHolder:
-    """An object that stands for one value at a time."""
+    """The base of `RemoteArray`: a mutable reference to an immutable `Value`."""
 
     __slots__ = ("__weakref__", "_value")
 
@@ -28,7 +28,11 @@ class ValueHolder:
 
 
 def session_for(arguments: Sequence[object]) -> Session:
-    """That of the first remote array, or else that of the ambient client."""
+    """Chooses the session that an op on these arguments runs in.
+
+    It is that of the first remote array, or else of the enclosing `program` or `grad`, or else of
+    the default connection.
+    """
     for argument in arguments:
         if isinstance(argument, ValueHolder):
             return argument._value.session
@@ -36,9 +40,10 @@ def session_for(arguments: Sequence[object]) -> Session:
 
 
 def plain_source(argument: Any, tape: Tape | None = None) -> Source | None:
-    """A remote array's value, or an ordinary Python number as a weak scalar.
+    """Converts a remote array or a Python number to a source. Returns None for anything else.
 
-    A number that one tape meets again and again, as in a loop, is one input of its graph.
+    A number object that is used many times on one tape, as in a loop, gives the same source each
+    time, so it is one input of the graph.
     """
     if isinstance(argument, ValueHolder):
         return argument._value
@@ -54,7 +59,7 @@ def plain_source(argument: Any, tape: Tape | None = None) -> Source | None:
 
 
 def to_source(session: Session, argument: Any, name: str) -> Source:
-    """The same for any argument. A local array is put on the server."""
+    """Converts any operand to a source. A local array is put on the server."""
     if source := plain_source(argument):
         return source
     array, spec = to_operand(argument, name)
@@ -68,7 +73,10 @@ def to_source(session: Session, argument: Any, name: str) -> Source:
 def apply_op(
     op: Op, arguments: Sequence[Any], attrs: Mapping[str, object], session: Session | None = None
 ) -> list[Value]:
-    """Records an op. There is an argument, or None, for each of its first inputs."""
+    """Records an op on a caller's arguments, and returns its outputs.
+
+    The arguments are the op's first inputs, in order, with None for one that is left out.
+    """
     session = session or session_for(arguments)
     op = op.taking(len(arguments))
     inputs: list[Source | None] = []
@@ -83,7 +91,7 @@ def apply_op(
                     to_source(session, _huge_int_as_float(argument, arguments), port.name)
                 )
             else:
-                # It only gives a shape, so it need not travel.
+                # The op takes only a shape from this input, so it is not sent.
                 array, spec = to_operand(argument, port.name)
                 inputs.append(placeholder := Value(spec, session))
                 placeholder.local_copy = array
@@ -93,7 +101,7 @@ def apply_op(
 
 
 def _huge_int_as_float(argument: Any, others: Sequence[Any]) -> Any:
-    """An integer of more than 64 bits can still be an operand beside floats."""
+    """Converts an int that fits no integer dtype to a float, if another operand is inexact."""
     if type(argument) is int and 64 <= argument.bit_length() < 1024:
         specs = [other._value.spec for other in others if isinstance(other, ValueHolder)]
         if any(is_inexact(spec.dtype) for spec in specs):

@@ -1,4 +1,8 @@
-"""Where an op on remote values goes: to the session's tape or a program's, and to gradients."""
+"""Records ops on remote values.
+
+An op goes on the session's tape, or on a program's `Trace` while that is being traced. It is also
+shown to each gradient that is being taken.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,21 +26,23 @@ from ndwire.wire.tensors import Array
 
 
 class Trace(Tape):
-    """The tape of a program. It is never sent, so its values have no elements."""
+    """The tape that a program is traced on. It never runs, so its values cannot be read."""
 
     def __init__(self) -> None:
         super().__init__()
         self.writable: set[int] = set()
-        """The ids of the arrays in its arguments' objects, which it may change in place."""
+        """The ids of arrays inside the program's object arguments, which it may change in place."""
         self.uploaded_bytes = 0
         self.argument_names: Callable[[Sequence[Step], Spec], list[str]] = lambda steps, spec: []
-        """Names the arguments that a value is computed from."""
+        """Returns the names of the arguments that a value depends on, for error messages."""
 
 
 class _ThreadState(threading.local):
+    """The trace and the session of the `program` or `grad` that this thread is inside."""
+
     trace: Trace | None = None
     session: Session | None = None
-    """That of the function that is being traced or differentiated."""
+    """The session for ops that have no remote operand."""
 
 
 current = _ThreadState()
@@ -44,6 +50,7 @@ current = _ThreadState()
 
 @contextmanager
 def scope(session: Session, trace: Trace | None) -> Iterator[None]:
+    """Sets this thread's session and trace for the length of a `with` block."""
     outer = current.session, current.trace
     current.session, current.trace = session, trace
     try:
@@ -53,7 +60,10 @@ def scope(session: Session, trace: Trace | None) -> Iterator[None]:
 
 
 class Recorder(Builder):
-    """Records the ops that are applied to its terms. It keeps their values alive."""
+    """Lets code that is written for `Term`s, such as an op's expansion, record remote ops.
+
+    It keeps every value that it has seen alive for as long as it lives itself.
+    """
 
     def __init__(self, session: Session, sources: dict[Spec, Source] | None = None) -> None:
         self.session = session
@@ -61,21 +71,25 @@ class Recorder(Builder):
         self._sources = {} if sources is None else sources
 
     def term(self, source: Source) -> Term:
+        """Wraps a source as a term."""
         if isinstance(source, Value):
             check_usable(source, self.session)
         self._sources[source.spec] = source
         return Term(self, source.spec)
 
     def value(self, term: Term) -> Value:
+        """Returns the remote value that a term stands for."""
         source = self._sources[term.value]
         if current.trace and isinstance(source, Value) and source.tape is not current.trace:
-            # What a program makes is its own to change, even if it equals what it closes over.
+            # A program may change its results in place, but not an array that it closes over. So it
+            # gets a value of its own, even from an op that changes nothing.
             return self.value(term.op("reshape", shape=term.shape))
         return strong(source, self.session)
 
     def expand(
         self, op: Op, inputs: Sequence[Source | None], attrs: Mapping[str, object]
     ) -> list[Value]:
+        """Records a composite op as the primitives that it is made of."""
         specs = [self.term(source).value if source else None for source in inputs]
         return [self.value(Term(self, spec)) for spec in self.add(op, specs, attrs)]
 
@@ -95,6 +109,8 @@ class Recorder(Builder):
 
 
 class _OwningTerm(Term):
+    """A term that keeps its own value alive."""
+
     __slots__ = ("source",)
 
     def __init__(self, recorder: Recorder, source: Value) -> None:
@@ -103,10 +119,10 @@ class _OwningTerm(Term):
 
 
 class GradientRecorder(Recorder):
-    """Keeps a result alive only for as long as its term.
+    """A recorder for backward passes, which keeps each result alive only as long as its term.
 
-    A backward pass may fill many tapes, and every value that is alive when one is sent stays whole
-    on the server.
+    A backward pass may fill many tapes. Each value that is alive when a tape is sent is kept on the
+    server, so holding them all would take far more memory.
     """
 
     def outputs(self, op: str, /, *inputs: "Operand | None", **attrs: Any) -> tuple[Term, ...]:
@@ -122,6 +138,7 @@ class GradientRecorder(Recorder):
         return apply(self.session, CATALOGUE[op].taking(len(inputs)), sources, attrs, self.label)
 
     def keep(self, x: Term) -> Spec:
+        """Keeps a term's value alive for as long as the recorder, and returns its spec."""
         return self.term(self._source(x)).value
 
     def value(self, term: Term) -> Value:
@@ -141,7 +158,10 @@ def apply(
     attrs: Mapping[str, object],
     label: str = "",
 ) -> list[Value]:
-    """Checks an op here and now, and records it to be run later."""
+    """Checks an op's shapes and dtypes, records it to run later, and returns its outputs.
+
+    `label` is the line of code that errors name. By default it is the caller's.
+    """
     if not isinstance(op, Primitive):
         recorder = Recorder(session)
         recorder.label = label or recorder.label
@@ -165,12 +185,13 @@ def apply(
 
 
 def _read_sizes(inputs: Sequence[Source | None], spec: Spec) -> Shape:
+    """Fetches the elements of the input that gives an op its shape."""
     value = next(each for each in inputs if isinstance(each, Value) and each.spec is spec)
     return tuple(read([value], Deadline())[0].tolist())
 
 
 def strong(source: Source, session: Session) -> Value:
-    """A weakly typed scalar as a 0-d array."""
+    """Converts a weakly typed scalar to a 0-d array. Any other value is returned as it is."""
     if isinstance(source, Value) and not source.spec.weak:
         return source
     return apply(session, find_op("astype"), [source], {"dtype": source.spec.dtype})[0]
@@ -179,7 +200,7 @@ def strong(source: Source, session: Session) -> Value:
 def _with_shape_attributes(
     step: Step, inputs: Sequence[Source | None]
 ) -> tuple[Step, list[Source | None]]:
-    """The same step, with its known shape in place of any input that only gave it."""
+    """Replaces each input that only gave the step its shape with an attribute of that shape."""
     attrs, kept = dict(step.attrs), list(inputs)
     for index, (port, source) in enumerate(zip(step.op.inputs, inputs, strict=False)):
         if source and port.reads is not Reads.ELEMENTS:
@@ -190,6 +211,7 @@ def _with_shape_attributes(
 
 
 def check_usable(value: Value, session: Session) -> None:
+    """Raises if the value belongs to another session, or to a trace other than the current one."""
     if value.session is not session:
         value.session.require_alive()
         session.require_alive()
@@ -205,7 +227,10 @@ def check_usable(value: Value, session: Session) -> None:
 
 
 def require_elements(values: Sequence[Value]) -> Session:
-    """The session of values that are about to be read or waited for."""
+    """Checks that values can be read or waited for, and returns their session.
+
+    A value that is being traced cannot.
+    """
     for value in values:
         check_usable(value, values[0].session)
         if isinstance(value.tape, Trace):
@@ -219,7 +244,11 @@ def require_elements(values: Sequence[Value]) -> Session:
 
 
 def export(values: Sequence[Value]) -> Session:
-    """The session of values whose elements are about to go where no gradient can follow."""
+    """Notes that values are about to leave the recording, and returns their session.
+
+    A gradient cannot follow them to the client or into a job. Each gradient tape remembers the
+    line, so that a missing gradient can be explained.
+    """
     session = require_elements(values)
     for gradient_tape in tuple(session.gradient_tapes):
         gradient_tape.read.update(
@@ -229,6 +258,7 @@ def export(values: Sequence[Value]) -> Session:
 
 
 def read(values: Sequence[Value], deadline: Deadline) -> list[Array]:
+    """Waits for the values, and returns each as a new NumPy array."""
     origins = [value.origin or (value, ()) for value in values]
     wholes = export(values).read([whole for whole, _ in origins], deadline)
     return [

@@ -23,25 +23,35 @@ from ndwire.wire import tensors as wire
 # A tape is sent when one of its values is read, when it is this long, or when it stops growing.
 _TAPE_STEPS = 1024
 
-# It grows in each child of a fork.
+# Its length changes in the child of a fork, which is quicker to test than the process id.
 _FORKS: list[None] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=partial(_FORKS.append, None))
 
 
 class _ValueRef(weakref.ref[Value]):
+    """A weak reference to a value, which remembers the id to free when the value dies."""
+
     key = 0
 
 
 def _tape_key() -> int:
-    """Each thread, and each asyncio task, has its own tape, so that a cancel spares the others."""
+    """Identifies the current asyncio task, or else the current thread.
+
+    Each has its own tape, so that cancelling one's work does not cancel another's.
+    """
     # `get_running_loop` would raise, which takes longer than recording an op.
     loop = asyncio._get_running_loop()
     return id(asyncio.current_task(loop)) if loop else threading.get_ident()
 
 
 class Session:
-    """It ends when it is closed, or when nothing refers to it or to its values."""
+    """The client's side of a server session, which holds remote arrays.
+
+    Ops are recorded on a tape for each thread. A tape becomes one graph, and is queued on the
+    command stream when a result is needed. The session ends when its client is closed, or when
+    nothing refers to it or to its values.
+    """
 
     def __init__(
         self,
@@ -51,14 +61,15 @@ class Session:
     ) -> None:
         self.transfers = transfers
         self.client_session = weakref.WeakMethod(client_session)
-        """Gives its client's current session, for as long as there is a client."""
+        """Returns the client's current session, which is a newer one if this was lost."""
         self.stream = CommandStream(transfers, deadline)
         self.gradient_tapes: list[GradientTape] = []
-        """One for each gradient under way. They see every thread's steps, so none is missed."""
+        """One for each gradient that is being taken. They see the ops of every thread."""
         self._lock = threading.Lock()
         self._definitions = DefinitionCache(self.stream)
         self._tapes: dict[int, Tape] = {}
         self._lengths: dict[Tape, int] = {}
+        """Each tape's length at the last background flush, to tell which are still growing."""
         self._last_id = 0
         self._forks = len(_FORKS)
         self._refs: dict[int, tuple[_ValueRef, object]] = {}
@@ -69,8 +80,12 @@ class Session:
     def _track(
         self, values: Sequence[Value], ids: Sequence[int], command: stream_pb2.Command | None
     ) -> None:
-        """Queues the command that makes the values. An id is freed soon after its value dies."""
-        # In this order, Ctrl-C can free an id that was never used, but not leak one that was.
+        """Gives values their ids, and queues the command that makes them.
+
+        Each id is freed on the server soon after its value is collected here.
+        """
+        # Watch first and queue second. Ctrl-C between the two then frees an id that was never used,
+        # which is harmless, and cannot leak a tensor.
         for value, key in zip(values, ids, strict=True):
             # Both callbacks are C functions. In a Python one, Ctrl-C would be swallowed.
             value_ref = _ValueRef(value, self._dropped.append)
@@ -82,11 +97,16 @@ class Session:
             value.id, value.tape = key, None
 
     def require_alive(self) -> None:
+        """Raises if the session has ended, or was inherited through a fork."""
         self.transfers.transport.check_process()
         if self.stream.ended:
             raise within("", self.stream.ended)
 
     def put(self, array: wire.Array, spec: Spec, deadline: Deadline) -> Value:
+        """Copies a local array to the server.
+
+        A small one is only queued, and a large one uploaded.
+        """
         self.require_alive()
         value = Value(Spec(spec.dtype, spec.shape), self)
         if spec.nbytes > INLINE_BYTES:
@@ -103,25 +123,31 @@ class Session:
         return value
 
     def adopt(self, spec: Spec, key: int) -> Value:
-        """A value that the server already holds in this session."""
+        """Makes a value for a tensor that the server already holds under the id `key`."""
         value = Value(spec, self)
         self._track([value], [key], None)
         return value
 
     def _upload(self, array: wire.Array, deadline: Deadline) -> int:
+        """Uploads a large array, and returns its id. If memory is short, it waits for room."""
         # An unsent tape would keep earlier uploads alive.
         self.flush()
         upload = partial(self.transfers.upload, self.stream.session_id, array, deadline)
         try:
             return upload().id
         except ResourceExhausted:
-            # What was in the way may be about to be freed, or still be read by a run.
+            # Our own tensors may fill the memory: those whose frees are queued, or that a run
+            # reads.
             self.flush()
             self.stream.drain(deadline)
             return retry(upload, WHILE_MEMORY_IS_BUSY, deadline).id
 
     def record(self, step: Step, inputs: Sequence[Source | None]) -> list[Value]:
-        # Asking for the process's id would take as long as the rest of this.
+        """Appends a checked step to this thread's tape, and returns its outputs.
+
+        An input that is still on another thread's tape has that tape queued first.
+        """
+        # `require_alive` calls `os.getpid`, which takes as long as the rest of this method.
         if self.stream.ended or self._forks != len(_FORKS):
             self.require_alive()
         owner = _tape_key()
@@ -140,7 +166,7 @@ class Session:
         return values
 
     def move(self, value: Value, device: str) -> Value:
-        """The same elements, held on a device."""
+        """Returns a copy of the value on that device, by running an empty graph there."""
         return self.run(define([], [value.spec], [value.spec]), [value], [value.spec], device)[0]
 
     def flush(self) -> None:
@@ -158,7 +184,11 @@ class Session:
         outputs: Sequence[Spec],
         device: str = "",
     ) -> list[Value]:
-        """Runs a graph that was defined beforehand. It is sent with the next read, or soon."""
+        """Queues a run of a graph that is already defined, such as a program's.
+
+        Returns its outputs at once. The command goes with the next read, or the next background
+        flush.
+        """
         self.require_alive()
         values = [
             Value(Spec(spec.dtype, spec.shape) if spec.weak else spec.twin(), self)
@@ -173,10 +203,11 @@ class Session:
         return values
 
     def wait(self, values: Sequence[Value], deadline: Deadline) -> None:
+        """Waits until the values are computed, and raises the failure of any."""
         self._fetch(values, True, deadline)
 
     def read(self, values: Sequence[Value], deadline: Deadline) -> list[wire.Array]:
-        """A new array for each value, in one round trip if they are small."""
+        """Returns a new NumPy array for each value. Small ones share one round trip."""
         self.require_alive()
         copies = [value.local_copy for value in values]
         missing = [value for value, copy in zip(values, copies, strict=True) if copy is None]
@@ -204,7 +235,10 @@ class Session:
         return fetched
 
     def _flush_idle(self) -> bool:
-        """Sends the frees, and each tape that has not grown since the last time."""
+        """Sends pending frees, and each tape that has not grown since the last call.
+
+        The flusher's thread calls it. Returns whether any tape is left for a later call.
+        """
         if self.stream.ended:
             return False
         with self._lock:
@@ -222,6 +256,7 @@ class Session:
                 self._send_tape(source.tape)
 
     def _send_tape(self, tape: Tape) -> None:
+        """Queues a tape as one graph, whose outputs are the results that are still referred to."""
         values = [value for ref in tape.results if (value := ref()) and value.tape]
         if values:
             outputs = [value.spec for value in values]
@@ -234,6 +269,7 @@ class Session:
     def _queue_run(
         self, definition: Definition, sources: Sequence[Source], values: list[Value], device: str
     ) -> None:
+        """Queues the command that runs a defined graph on the sources, to compute `values`."""
         self._queue_frees()
         command = stream_pb2.Command()
         run = command.run
@@ -248,6 +284,7 @@ class Session:
         self._track(values, ids, command)
 
     def _queue_frees(self) -> None:
+        """Queues one command that frees all the values collected since the last one."""
         if ids := [value_ref.key for value_ref in self._dropped[:]]:
             self.stream.add(stream_pb2.Command(free=stream_pb2.FreeCommand(ids=ids)))
             for key in ids:

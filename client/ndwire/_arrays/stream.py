@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 from ndwire._deadline import Deadline
 from ndwire._transport.carrier import Duplex
@@ -25,27 +26,43 @@ from ndwire.errors import (
 )
 from ndwire.v1 import stream_pb2
 
-# A thread that is this many commands ahead of the server pauses, so that no queue grows.
+# A thread waits when this many commands are unfinished, so that no queue grows without bound.
 _MAX_BACKLOG = 64
 _MESSAGE_BYTES = 1 << 20
 _DISCONNECTED_POLL_SECONDS = 0.1
 _RECONNECTING: RetryBudget = dict.fromkeys(
     (Transient.UNREACHABLE, Transient.SILENT, Transient.BUSY), math.inf
 )
-# A server that refuses connections for this long is reported to those who wait.
+# A waiting thread raises after this long without a stream. Reconnecting goes on meanwhile.
 _RECONNECT_WAIT_SECONDS = 5.0
+_CLOSE_SECONDS = 5.0
+
+
+class _Disconnection(NamedTuple):
+    """When the stream broke, and the latest error in reconnecting."""
+
+    since: float
+    cause: Error
 
 
 class CommandStream:
+    """Opens a session on the server, and carries its commands and responses.
+
+    Commands are numbered, and kept until the server acknowledges them. A background thread holds
+    the `Session` RPC open. If that breaks, the thread opens another and resends what may have been
+    lost.
+    """
+
     def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
         self.session_id = transfers.open_session(deadline)
         self.ended: Error | None = None
-        """Why the session is over, once it is."""
+        """The error that ended the session, or None while it is alive."""
         self._transfers, self._transport = transfers, transfers.transport
-        # No Condition: it is Python code, in which Ctrl-C would leave the lock held or not held.
+        # Not a `threading.Condition`: that is Python code, so Ctrl-C inside it could leave its lock
+        # in either state.
         self._lock = threading.RLock()
         self._waiters: set[SimpleQueue[None]] = set()
-        """One for each thread that waits."""
+        """A queue for each waiting thread. `_notify` wakes them by putting to each."""
         self._unsent_bytes = 0
         self._last_number = 0
         self._unsent: list[stream_pb2.Command] = []
@@ -55,15 +72,15 @@ class CommandStream:
         self._unfinished_runs = 0
         self._duplex: Duplex | None = None
         self._backoff = Backoff(_RECONNECTING)
-        self._disconnection: tuple[float, Error] | None = None
-        """Since when there has been no stream, and why."""
+        self._disconnection: _Disconnection | None = None
+        """None while the stream works."""
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._keep_connected, name="ndwire", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
     def add(self, command: stream_pb2.Command) -> None:
-        """Queues a command for the next `send`, which comes at once if much is queued."""
+        """Numbers a command, and queues it for `send`. A large queue is sent at once."""
         with self._lock:
             # Python delivers Ctrl-C only around calls, so it cannot come between these.
             command.number = self._last_number = self._last_number + 1
@@ -73,16 +90,21 @@ class CommandStream:
                 self.send()
 
     def send(self) -> None:
+        """Sends the queued commands, without waiting for the server."""
         with self._lock:
             if self._unsent:
-                # In this order, Ctrl-C can make a command go twice, which is harmless, but not
-                # go missing.
+                # Transmit before clearing the queue. Ctrl-C may then repeat a command, which the
+                # server ignores, but cannot lose one.
                 self._transmit(self._unsent)
                 self._unacknowledged.extend(self._unsent)
                 self._unsent, self._unsent_bytes = [], 0
 
     def fetch(self, ids: Sequence[int], wait_only: bool, deadline: Deadline) -> stream_pb2.Fetched:
-        """If the wait is given up, by Ctrl-C or a deadline, the work for it is cancelled."""
+        """Waits for tensors to be computed, and returns the server's answer.
+
+        With `wait_only`, the answer has no elements. If Ctrl-C or the deadline ends the wait, the
+        work on those tensors is cancelled.
+        """
         command = stream_pb2.Command(fetch=stream_pb2.FetchCommand(ids=ids, wait_only=wait_only))
         try:
             with self._lock:
@@ -91,7 +113,8 @@ class CommandStream:
             self._wait(lambda: command.number in self._fetched, deadline)
             return self._fetched[command.number]
         except (KeyboardInterrupt, Cancelled, DeadlineExceeded) as cause:
-            # The silence of a server is no reason to drop the work that it may still finish.
+            # A timeout while disconnected cancels nothing, since the server may yet finish the
+            # work.
             if not (self._disconnection and isinstance(cause, DeadlineExceeded)):
                 self.add(stream_pb2.Command(cancel=stream_pb2.CancelCommand(ids=ids)))
                 self.send()
@@ -102,6 +125,7 @@ class CommandStream:
                 self._fetched.pop(command.number, None)
 
     def throttle(self) -> None:
+        """Waits for the server to catch up, if too many commands are unfinished."""
         if self._backlog() > _MAX_BACKLOG:
             self._wait(lambda: self._backlog() <= _MAX_BACKLOG // 2, Deadline())
 
@@ -110,7 +134,7 @@ class CommandStream:
         self._wait(lambda: not self._backlog(), deadline)
 
     def is_alive(self, deadline: Deadline) -> bool:
-        """Whether the session goes on. If its stream is broken, this waits to find out."""
+        """Returns whether the session is alive. While disconnected, it waits to find out."""
         if self._disconnection and not self.ended:
             self._wait(lambda: bool(self.ended or not self._disconnection), deadline)
         return not self.ended
@@ -123,13 +147,15 @@ class CommandStream:
                 duplex.cancel()
 
     def close(self) -> None:
+        """Ends the session, and waits for the background thread to close it on the server."""
         if os.getpid() == self._pid:
             self.close_nowait()
-            # A signal handler may have interrupted code that holds a lock which the thread needs.
-            self._thread.join(_RECONNECT_WAIT_SECONDS)
+            # The wait is bounded, since a signal handler may be calling this while the code that it
+            # interrupted holds a lock that the thread needs.
+            self._thread.join(_CLOSE_SECONDS)
 
     def _transmit(self, commands: Sequence[stream_pb2.Command]) -> None:
-        """Sends them if there is a stream. Otherwise they go when there is one."""
+        """Writes commands to the stream. While disconnected, `_run_stream` sends them later."""
         if self._duplex:
             request = stream_pb2.SessionRequest(commands=commands).SerializeToString()
             self._transport.traffic.count(sent=len(request))
@@ -140,6 +166,11 @@ class CommandStream:
             return len(self._unsent) + len(self._unacknowledged) + self._unfinished_runs
 
     def _wait(self, done: Callable[[], bool], deadline: Deadline) -> None:
+        """Sends what is queued, and blocks until `done()` is true.
+
+        The thread first reads responses itself, which saves a hand-off from the background thread.
+        If none comes soon, it sleeps until that thread wakes it.
+        """
         if done():
             return
         self._transport.traffic.count(round_trips=1)
@@ -158,9 +189,9 @@ class CommandStream:
                         raise within("", ended)
                     if (
                         disconnection
-                        and time.monotonic() - max(disconnection[0], began) > wait_seconds
+                        and time.monotonic() - max(disconnection.since, began) > wait_seconds
                     ):
-                        raise within("", disconnection[1])
+                        raise within("", disconnection.cause)
                     if not deadline.remaining:
                         raise deadline.exceeded()
                     if not (duplex := self._duplex):
@@ -184,6 +215,7 @@ class CommandStream:
             waiter.put(None)
 
     def _keep_connected(self) -> None:
+        """The background thread: runs one stream after another until the session ends."""
         try:
             while not self.ended:
                 try:
@@ -198,6 +230,7 @@ class CommandStream:
             self._transfers.close_session(self.session_id)
 
     def _run_stream(self) -> None:
+        """Opens a `Session` RPC, resends unconfirmed commands, and reads until it fails."""
         hello = stream_pb2.SessionRequest(session_id=self.session_id)
         duplex = self._transport.open_session_stream(hello.SerializeToString())
         try:
@@ -221,6 +254,7 @@ class CommandStream:
         raise Unavailable("the server ended the session's stream")
 
     def _on_response(self, frame: bytes) -> None:
+        """Drops the commands that a response acknowledges, stores its answer, and wakes waiters."""
         response = stream_pb2.SessionResponse.FromString(frame)
         self._transport.traffic.count(received=len(frame))
         with self._lock:
@@ -228,13 +262,14 @@ class CommandStream:
             self._unfinished_runs = response.unfinished_runs
             while self._unacknowledged and self._unacknowledged[0].number <= response.received:
                 self._unacknowledged.popleft()
-            # In this order, Ctrl-C cannot leave a fetch neither awaited nor answered.
+            # Store the answer before forgetting the fetch, so that Ctrl-C cannot lose both.
             if (number := response.fetched.number) in self._fetches:
                 self._fetched[number] = response.fetched
                 del self._fetches[number]
             self._notify()
 
     def _on_disconnect(self, cause: Error) -> None:
+        """Pauses before a reconnection, or ends the session if the error is permanent."""
         if not self._disconnection:
             self._backoff = Backoff(_RECONNECTING)
         pause = self._backoff.pause_after(cause)
@@ -246,10 +281,8 @@ class CommandStream:
             if pause is None:
                 self.ended = self.ended or cause
             else:
-                self._disconnection = (
-                    self._disconnection[0] if self._disconnection else time.monotonic(),
-                    cause,
-                )
+                since = self._disconnection.since if self._disconnection else time.monotonic()
+                self._disconnection = _Disconnection(since, cause)
             self._notify()
         if pause and not self.ended:
             time.sleep(pause)

@@ -21,12 +21,16 @@ if TYPE_CHECKING:
 
 # Fetched values up to this size are kept, since consumers of arrays read the same scalar often.
 LOCAL_COPY_BYTES = 8 << 10
-# Keeping a value of this many elements for a gradient costs less than asking whether it is needed.
+# A gradient tape keeps values up to this many elements without checking that a rule reads them,
+# since the check costs more than their memory.
 _SMALL_SIZE = 256
 
 
 def caller(own_frames: int = 1) -> str:
-    """The innermost line of code that is not ndwire's own, as `file.py:12`."""
+    """Returns the innermost line of code outside ndwire, as `file.py:12`, for error messages.
+
+    `own_frames` is how many frames are known to be ndwire's, and need not be examined.
+    """
     frame: FrameType = sys._getframe(own_frames + 1)
     while frame.f_globals.get("__name__", "")[:7] == "ndwire." and frame.f_back:
         frame = frame.f_back
@@ -40,7 +44,10 @@ def _label(file: str, line: int) -> str:
 
 
 class Value:
-    """One tensor. When the last reference to it goes, the server is told to free it."""
+    """An immutable tensor on the server, which may not be computed yet.
+
+    When the last reference to it goes, the server is told to free it.
+    """
 
     __slots__ = ("__weakref__", "id", "local_copy", "origin", "session", "spec", "tape")
 
@@ -54,7 +61,10 @@ class Value:
         self.local_copy: Array | None = None
         """Its elements, if it is small and has been fetched."""
         self.origin: tuple[Value, tuple[Any, ...]] | None = None
-        """A small value, and the keys that pick this one from it. One fetch serves every part."""
+        """For a slice of a small value: that value, and the keys that lead from it to this one.
+
+        Reading this fetches the whole, so that one round trip serves all of its slices.
+        """
 
 
 @cache
@@ -74,25 +84,28 @@ class Scalar:
 
 
 Source: TypeAlias = Value | Scalar
+"""An operand of a recorded op."""
 
 
 class Tape:
-    """Steps that have not been sent.
+    """A list of recorded steps that have not been sent.
 
-    It keeps what they read alive, but not what they make: a result that nothing refers to by the
-    time that the tape is sent is an intermediate, or is not computed at all.
+    It holds its inputs strongly, and its results weakly. So when it is sent, a result that nothing
+    refers to is known to be an intermediate, which the server need not keep and may not compute.
     """
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.sources: dict[Spec, Source] = {}
+        """The inputs that come from outside this tape."""
         self.scalars: dict[int, Scalar] = {}
-        """By the identity of their numbers, which they keep alive."""
+        """By the `id` of each number, which stays valid because the scalar holds the number."""
         self.results: list[weakref.ref[Value]] = []
 
     def append(
         self, step: Step, inputs: Sequence[Source | None], session: "Session"
     ) -> list[Value]:
+        """Adds a step, and returns a value for each of its outputs."""
         for source in inputs:
             if source and source.tape is not self:
                 self.sources[source.spec] = source
@@ -105,19 +118,25 @@ class Tape:
 
 
 class GradientTape:
-    """The steps that depend on a function's arguments, kept for its gradient."""
+    """The forward pass of a function that is being differentiated.
+
+    It has the steps that depend on the arguments, and keeps alive the values that their gradient
+    rules will read.
+    """
 
     def __init__(self, arguments: Sequence[Value]) -> None:
         self.steps: list[Step] = []
         self.sources: dict[Spec, Source] = {value.spec: value for value in arguments}
-        """What the gradient will read, which this keeps alive."""
+        """The values that the backward pass will read."""
         self.dependent = set(self.sources)
+        """Every value that is computed from the arguments."""
         self.varying = set(self.sources)
         """The dependent values that a gradient can flow back from."""
         self.read: dict[Spec, str] = {}
         """The dependent values that were brought to the client, and on which line."""
 
     def record(self, step: Step, inputs: Sequence[Source | None], outputs: Sequence[Value]) -> None:
+        """Adds a step if it depends on the arguments, and keeps what its gradient rule reads."""
         if self.dependent.isdisjoint(step.inputs):
             return
         self.steps.append(step)

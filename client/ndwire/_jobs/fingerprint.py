@@ -1,4 +1,4 @@
-"""Digests of what a submission has sent, by which a resumed one is shown to be the same."""
+"""Hashes a job's submission, to check that a retry with its `request_id` is the same one."""
 
 import hashlib
 import json
@@ -21,7 +21,8 @@ from ndwire.v1 import job_pb2
 from ndwire.wire.chunks import CHUNK_BYTES, pieces
 from ndwire.wire.tensors import Array, little_endian
 
-# A part may follow from those before it, so the first that differs is the cause.
+# The parts of a fingerprint, each with how an error describes a mismatch. A difference in one part
+# can change later ones, so they are compared in this order.
 _MISMATCHES = {
     "device": "another device",
     "op": "another op or function",
@@ -41,38 +42,48 @@ _PLAIN = str | bytes | int | float | complex | np.generic | np.dtype | Enum | Pu
 
 
 class Fingerprint:
-    """The server keeps its text with each batch. Without `is_enabled`, nothing is digested."""
+    """Running hashes of a submission, one for each part that determines the results.
+
+    Each request carries them in its `bookmark` field, and the server returns the last that it
+    stored. A job without a `request_id` cannot be resumed, so `is_enabled` is False and nothing is
+    hashed.
+    """
 
     def __init__(self, is_enabled: bool) -> None:
         self.is_enabled = is_enabled
         self.suffix = f" {secrets.token_hex(6)}"
-        """Ends the names of the job's arguments. A name keeps the first value that it is given."""
+        """Ends the name of each shared argument. A resumed submission reuses it.
+
+        The server keeps the first value that a name is given, so a fresh start needs fresh names.
+        """
         self.stored: dict[Value, str] = {}
-        """Shared tensors that count by their names, since the job keeps the values they had."""
+        """The stored tensors among the shared values, which are hashed by name and not by value."""
         self._digests = {part: hashlib.sha256() for part in _MISMATCHES}
         self._job = job_pb2.Job()
         self._previous: dict[str, str] = {}
 
     def encode(self, parts: Iterable[str] = ALL_PARTS) -> str:
+        """Returns the hashes so far, as the text of a request's `bookmark`."""
         digests = {part: self._digests[part].hexdigest() for part in parts}
         return json.dumps(digests | {"suffix": self.suffix}) if self.is_enabled else ""
 
     def resume(self, job: job_pb2.Job, text: str) -> None:
-        """Takes the text that an earlier submission left, for `check` to compare with."""
+        """Loads the bookmark of an earlier submission, for `check` to compare with."""
         self._job = job
         try:
             self._previous = dict(json.loads(text))
         except (ValueError, TypeError):
-            # Version 0.1 of the SDK leaves that one digest alone.
+            # Version 0.1 of the SDK wrote no JSON, but only the digest of the keys.
             self._previous = {"keys": text} if job.items else {}
         if job.items:
             self.suffix = self._previous.get("suffix", "")
 
     def has(self, part: str) -> bool:
-        """Whether the earlier submission left a digest of the part."""
+        """Returns whether the earlier submission left a hash of the part."""
         return part in self._previous
 
     def check(self, parts: Iterable[str]) -> None:
+        """Raises `InvalidArgument` for the first part that differs from the earlier one."""
         for part in filter(self.has, parts):
             if self._previous[part] != self._digests[part].hexdigest():
                 raise invalid(
@@ -87,9 +98,12 @@ class Fingerprint:
             self._digests[part].update(encoded)
 
     def add_settings(self, part: str, settings: Mapping[str, Any]) -> None:
-        """Numbers, text and records count by value. Arrays and other objects only by place."""
+        """Hashes keyword arguments. Numbers, text and records are hashed by value.
+
+        Arrays and other objects contribute only their position.
+        """
         if self.is_enabled:
-            # A record that holds itself is left to the digest of the function.
+            # A cyclic record is skipped. Its effect on the graph is hashed under "function".
             with suppress(RecursionError):
                 self.add(part, repr(_plain(dict(sorted(settings.items())))))
 
@@ -100,7 +114,7 @@ class Fingerprint:
         self._digests["items"].update(b";")
 
     def add_tensor(self, part: str, value: Operand | Value | Array) -> None:
-        """A remote array is downloaded for it."""
+        """Hashes a tensor's dtype, shape and elements. A remote array is downloaded for this."""
         if not self.is_enabled:
             return
         if isinstance(value, Operand):
@@ -121,6 +135,7 @@ class Fingerprint:
 
 
 def _plain(tree: Any) -> Any:
+    """Reduces a tree to values whose `repr` is the same in every process."""
     if isinstance(tree, dict):
         return [(_plain(key), _plain(value)) for key, value in tree.items()]
     if isinstance(tree, list | tuple):
@@ -134,7 +149,10 @@ def _plain(tree: Any) -> Any:
 
 
 def legacy_structure(tree: Any) -> Any:
-    """A tree's containers, as version 0.1 digests them with the keys. It must never change."""
+    """Describes a tree's containers as version 0.1 did, for the hash of the keys.
+
+    Its result must never change, or jobs that an older SDK began could not be resumed.
+    """
     if isinstance(tree, dict):
         return type(tree), tuple(tree), tuple(map(legacy_structure, tree.values()))
     if isinstance(tree, list | tuple):

@@ -1,4 +1,4 @@
-"""What a job computes, as a graph for each form that its items take."""
+"""Builds a job's graphs from an op or a Python function, as its items need them."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -26,9 +26,10 @@ from ndwire.wire.attributes import write_attribute
 
 
 class JobFunction(ABC):
-    """`graphs` and `shared` hold what is new, until it is taken to be sent.
+    """What a job applies to each item. It makes a graph for each signature of item.
 
-    Whatever decides the results is noted in the bookmark.
+    New graphs and shared values collect in `graphs` and `shared`, and the submission removes them
+    as it sends them. Everything that determines the results is added to the fingerprint.
     """
 
     def __init__(self, fingerprint: Fingerprint) -> None:
@@ -36,12 +37,15 @@ class JobFunction(ABC):
         self._failures: dict[Hashable, Error] = {}
         self.graphs: dict[str, job_pb2.JobGraph] = {}
         self.shared: dict[str, Operand | Value] = {}
-        # A submission that is resumed cannot know which names the job has already.
+        # Names are random, since a resumed submission cannot know which the job already has.
         self._prefix = secrets.token_hex(6)
         self._names: dict[Hashable, str] = {}
 
     def graph_for(self, specs: Sequence[Spec]) -> str:
-        """The name of the graph for an item with these inputs."""
+        """Returns the name of the graph for an item with these inputs, and makes it if it is new.
+
+        A signature that was refused once raises the same error again.
+        """
         key = "graph", self._signature(specs)
         if key not in self._names:
             if key in self._failures:
@@ -58,13 +62,17 @@ class JobFunction(ABC):
         return self._names.setdefault(key, f"{self._prefix}.{len(self._names)}")
 
     def _share_argument(self, place: object, value: Operand | Value) -> str:
-        """Its name is the same each time, so a resumed job keeps the value that it began with."""
+        """Adds a value from `shared=`, and returns its name in the job.
+
+        A resumed submission gives it the same name, so the job keeps the value that it began with.
+        """
         self._fingerprint.add("shared", str(place))
         self._fingerprint.add_tensor("shared", value)
         self.shared[name := f"argument {place}{self._fingerprint.suffix}"] = value
         return name
 
     def _share(self, key: Hashable, value: Callable[[], Operand | Value]) -> str:
+        """Adds a value that the function closes over, once for each key, and returns its name."""
         if key not in self._names:
             made = value()
             self._fingerprint.add_tensor("function", made)
@@ -72,14 +80,16 @@ class JobFunction(ABC):
         return self._names[key]
 
     @abstractmethod
-    def _signature(self, specs: Sequence[Spec]) -> Hashable: ...
+    def _signature(self, specs: Sequence[Spec]) -> Hashable:
+        """Returns a key that is equal for items that can share a graph."""
 
     @abstractmethod
-    def _make_graph(self, specs: Sequence[Spec]) -> job_pb2.JobGraph: ...
+    def _make_graph(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
+        """Builds the graph for an item with these inputs."""
 
 
 class OpFunction(JobFunction):
-    """An item's inputs go, in order, to those of the op that are not shared."""
+    """One op of the catalogue. An item's inputs go, in order, to those that are not shared."""
 
     def __init__(
         self,
@@ -127,7 +137,7 @@ class OpFunction(JobFunction):
             raise invalid(
                 f"{op.name}: the item has {len(specs)} inputs, but there is room for {len(free)}"
             )
-        # An output may share its name with an input.
+        # Inputs get a prefix, since an output of the op may have the same name as one.
         own = {port: f"{op.name}.{port}" for port in (*free[: len(specs)], *self._shared)}
         graph = job_pb2.JobGraph(
             item_inputs=[own[port] for port in free[: len(specs)]],
@@ -143,7 +153,10 @@ class OpFunction(JobFunction):
 
 
 class PythonFunction(JobFunction):
-    """`f(*item, **shared, **attrs)`, traced for each form of item."""
+    """A function that is called as `f(*item, **shared, **attrs)`.
+
+    It is traced once for each combination of dtypes and shapes among the items.
+    """
 
     def __init__(
         self,
@@ -164,10 +177,11 @@ class PythonFunction(JobFunction):
         leaves: list[Any] = []
         structure = flatten(keywords, leaves)
         self._shared_names: dict[Spec, str] = {}
-        """The shared value behind each keyword's stand-in."""
+        """For each placeholder among the keywords, the name of its shared value."""
         self._keywords = unflatten(structure, map(self._placeholder, leaves))
 
     def _placeholder(self, leaf: Any) -> Any:
+        """Shares an array or a float among the keywords, and returns what f is traced with."""
         if not is_run_time(leaf):
             return leaf
         value = sendable(leaf, "a shared value", Deadline())
@@ -176,6 +190,7 @@ class PythonFunction(JobFunction):
         return RemoteArray(Value(spec, self._session))
 
     def _capture(self, source: Source) -> str:
+        """Shares a number or an array that f closes over, and returns its name."""
         if isinstance(source, Scalar):
             return self._share(repr(source.number), lambda: to_operand(source.number, "a number"))
         return self._share(source.spec, lambda: sendable(RemoteArray(source), "", Deadline()))
@@ -189,7 +204,9 @@ class PythonFunction(JobFunction):
         structure = flatten((tuple(item), self._keywords), leaves)
         sources = [leaf._value for leaf in leaves if isinstance(leaf, RemoteArray)]
         try:
-            traced = trace(self._f, self._session, structure, leaves, sources)
+            traced = trace(
+                self._f, self._session, structure=structure, leaves=leaves, sources=sources
+            )
         except Error:
             raise
         except (IndexError, ValueError, ZeroDivisionError, AssertionError) as cause:
@@ -215,7 +232,7 @@ class PythonFunction(JobFunction):
         return graph
 
     def _canonical(self, graph: job_pb2.JobGraph) -> bytes:
-        """The graph without its line numbers, and without the random part of its names."""
+        """Serialises a graph for hashing, without line numbers or the random part of names."""
         bare = job_pb2.JobGraph()
         bare.CopyFrom(graph)
         for node in bare.graph.nodes:

@@ -1,4 +1,4 @@
-"""Batch jobs."""
+"""`client.jobs` and `Job`: submitting, finding and following batch jobs."""
 
 import builtins
 import math
@@ -36,25 +36,34 @@ _CLEANUP_SECONDS = 5.0
 
 @dataclass(frozen=True, kw_only=True)
 class JobInfo:
-    """A job at one moment."""
+    """A job's state and progress at one moment, from `Job.info` or `Job.refresh`."""
 
     id: str
+    """The id that `Jobs.get` takes."""
     name: str
+    """The label that it was submitted with."""
     state: str
-    """submitting, queued, running, or one of succeeded, completed_with_failures and cancelled."""
+    """One of the states that `Job.state` lists."""
     priority: int
+    """The priority that it was submitted with."""
     items: int
+    """How many items the server has received."""
     succeeded: int
+    """How many items have a value."""
     failed: int
+    """How many items have an error."""
     created: datetime
+    """When its submission began, in UTC."""
     finished: datetime | None
+    """When it reached a final state, in UTC, or None until then."""
     seconds_left: float | None
-    """An estimate, once the job has a rate."""
+    """An estimate from its recent rate, or None if it has no rate yet."""
     obstacle: Error | None
-    """Why it cannot go on just now, such as a full disk."""
+    """What is holding it up, such as a full disk, or None. It goes on by itself when it can."""
 
 
 def read_job(job: job_pb2.Job) -> JobInfo:
+    """Converts a job's message to a `JobInfo`."""
     has = job.HasField
     return JobInfo(
         id=job.id,
@@ -79,20 +88,30 @@ def _check_integer(value: Any, what: str, least: int, most: int) -> int:
 
 
 class Job:
-    """From `client.jobs`. `info` is what the server last said of it."""
+    """A batch job on a server, from `Jobs.submit`, `Jobs.get` or `Jobs.list`.
+
+    The job runs whether or not this object exists.
+    """
 
     def __init__(self, connection: Connection, message: job_pb2.Job) -> None:
         self._connection = connection
         self.id = message.id
+        """The id by which `Jobs.get` finds the job, in any process."""
         self.info = read_job(message)
+        """The `JobInfo` from the server's latest reply about this job. `refresh` updates it."""
 
     @property
     def name(self) -> str:
+        """The label that the job was submitted with."""
         return self.info.name
 
     @property
     def state(self) -> str:
-        """It asks the server, unless the job is known to be final."""
+        """The job's current state, which is asked of the server unless it is known to be final.
+
+        It is "submitting", "queued" or "running", and then one of the final states "succeeded",
+        "completed_with_failures" and "cancelled".
+        """
         return (self.info if self.info.state in FINAL else self.refresh()).state
 
     def __repr__(self) -> str:
@@ -102,6 +121,7 @@ class Job:
         )
 
     def _rpc(self, method: str, deadline: Deadline, **fields: object) -> Any:
+        """Calls an RPC that takes this job's id, and updates `info` from the reply."""
         request = getattr(job_pb2, f"{method}Request")(id=self.id, **fields)
         reply = self._connection.transport.unary(
             method, request, getattr(job_pb2, f"{method}Response"), deadline
@@ -111,18 +131,25 @@ class Job:
         return reply
 
     def _raise_obstacle(self) -> None:
-        # Workers come and go without anybody having to act.
+        """Raises the error that is holding the job up, if somebody has to act on it."""
+        # A lack of workers usually passes by itself, so it is waited out.
         if self.info.obstacle and self.info.obstacle.reason != "NO_WORKERS":
             raise within(f"job {self.id} is held up, and goes on when it can", self.info.obstacle)
 
     def refresh(self) -> JobInfo:
+        """Asks the server for the job's state and progress, and returns the new `info`."""
         self._rpc("GetJob", Deadline())
         return self.info
 
     def wait(self, timeout: float | None = None, progress: bool = True) -> Self:
-        """Waits until the job is final, even if items failed or the server restarts.
+        """Waits until the job reaches a final state, and returns the job.
 
-        `timeout` ends only the wait. `progress` shows a bar on stderr.
+        Args:
+            timeout: The seconds after which to raise `DeadlineExceeded`. The job keeps running.
+            progress: Whether to show a progress bar on stderr.
+
+        Failed items do not make it raise, and it waits through a restart of the server. If the job
+        is held up, as by a full disk, it raises `info.obstacle`.
         """
         deadline = Deadline(timeout)
         seconds = _REDRAW_SECONDS if progress else _POLL_SECONDS
@@ -135,16 +162,26 @@ class Job:
                 self._raise_obstacle()
 
     def results(self, start: int = 0) -> Iterator[ItemResult]:
-        """The results in item order, from the index `start`. It follows a job that is running.
+        """Yields an `ItemResult` for each item, in order, and waits for those not yet computed.
 
-        The items that a cancelled job did not finish are left out.
+        Args:
+            start: The index of the first item to yield.
+
+        Example:
+            job = client.jobs.submit("inv", [np.eye(2), np.zeros((2, 2))])
+            good, bad = job.results()
+            assert good.value.tolist() == [[1, 0], [0, 1]]
+            assert isinstance(bad.error, ndwire.InvalidArgument)
+
+        The items that a cancelled job did not finish are left out. A restart and a job that is held
+        up are handled as in `wait`.
         """
         while items := self._next_results(start):
             yield from items
             start = items[-1].index + 1
 
     def _next_results(self, start: int) -> list[ItemResult]:
-        """Waits for at least one. None are left if it returns none."""
+        """Waits for more results from `start` on. Returns an empty list when none are left."""
         start, deadline, transfers = (
             _check_integer(start, "start", 0, 2**63 - 1),
             Deadline(),
@@ -167,7 +204,7 @@ class Job:
             self._raise_obstacle()
 
     def cancel(self) -> Self:
-        """Stops the job, and keeps the results that it has."""
+        """Stops the job, keeps the results that it has, and returns the job."""
         self._rpc("CancelJob", Deadline())
         return self
 
@@ -180,7 +217,11 @@ class Job:
 
 
 class Jobs:
-    """`client.jobs`. A job goes on without its client, and after a crash of the server."""
+    """Submits and finds batch jobs. It is `client.jobs`.
+
+    A job applies one op or function to many items. It is stored on the server's disk, so it goes on
+    without its client, and after a crash of the server.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -199,12 +240,33 @@ class Jobs:
         request_id: str | None = None,
         progress: bool = False,
     ) -> Job:
-        """Maps an op or a program over items, and returns when the job is on the server's disk.
+        """Starts a job that applies an op or a function to each item, and returns its `Job`.
 
-        `items` is read lazily. Each is an array, a tuple of inputs or an `Item`; a mapping gives
-        their keys. `shared` holds inputs for every item by name, where a string names a stored
-        tensor. Submitting again with one `request_id` returns the same job, or resumes it.
-        It is refused if it is not the same submission.
+        It returns when all of the items are on the server's disk, and does not wait for results.
+
+        Args:
+            op_or_program: An op's name, or a function that `program` could trace. A function is
+                called as `f(*item, **shared, **attrs)`.
+            items: An iterable, which is read lazily, or a mapping from keys to items. Each item is
+                an array, a tuple of inputs or an `Item`.
+            attrs: The op's attributes, or keyword arguments for the function.
+            outputs: The op's outputs to compute, as in `Client.call`.
+            shared: Inputs that every item uses, by name, which are sent once. A string names a
+                stored tensor.
+            name: A label for the job.
+            priority: Among your own jobs, those with a higher priority run first.
+            device: Where to run it, such as "cuda:0". By default the server chooses.
+            request_id: Text that identifies this submission, so that it is safe to repeat.
+            progress: Whether to show a progress bar on stderr while the items are sent.
+
+        Example:
+            matrices = {"full": np.eye(3), "flat": np.ones((3, 3))}
+            job = client.jobs.submit("matrix_rank", matrices).wait(progress=False)
+            assert {r.key: int(r.value) for r in job.results()} == {"full": 3, "flat": 1}
+
+        An item with bad inputs fails alone, with an error in its result. Submitting again with the
+        same `request_id` returns the first job, and resumes its submission if that was cut off. If
+        the two submissions differ, it raises `InvalidArgument`.
         """
         header = job_pb2.SubmitJobRequest(
             request_id=secrets.token_hex(16)
@@ -234,11 +296,12 @@ class Jobs:
                         fingerprint.check(SETTING_PARTS)
                 show(job_pb2.Job(state=job_pb2.JOB_STATE_SUBMITTING, items=submission.job.items))
         except BaseException:
-            # Nobody could resume it, and it would take room until it expired.
+            # Without a request id nobody can resume the job, and it would take disk until it
+            # expired.
             if request_id is None and submission.job.state == job_pb2.JOB_STATE_SUBMITTING:
                 with suppress(Error):
                     Job(self._connection, submission.job)._rpc(
-                        "DeleteJob", Deadline(_CLEANUP_SECONDS, False)
+                        "DeleteJob", Deadline(_CLEANUP_SECONDS, abortable=False)
                     )
             raise
         return Job(self._connection, submission.job)
@@ -251,6 +314,8 @@ class Jobs:
         shared: Mapping[str, Any],
         fingerprint: Fingerprint,
     ) -> JobFunction:
+        """Wraps `submit`'s op or function, and looks up the stored tensors that `shared` names."""
+
         def stored(name: str) -> RemoteArray:
             array = Tensors(self._connection).get(name)
             fingerprint.stored[array._value] = name
@@ -264,15 +329,17 @@ class Jobs:
         return PythonFunction(what, attrs, shared, self._connection, fingerprint)
 
     def _reference(self, id: str) -> Job:
+        """Makes a `Job` for an id without asking the server, so its `info` is still blank."""
         return Job(self._connection, job_pb2.Job(id=check_text(id, "a job's id")))
 
     def get(self, id: str) -> Job:
+        """Returns the `Job` with that id. An unknown id raises `NotFound`."""
         job = self._reference(id)
         job.refresh()
         return job
 
     def list(self, state: str | Sequence[str] | None = None) -> builtins.list[Job]:
-        """The jobs in any of these states, newest first."""
+        """Returns a list of your jobs, newest first. `state` picks one state or several."""
         request, found = job_pb2.ListJobsRequest(), []
         for each in [state] if isinstance(state, str) else state or ():
             if each not in STATES:

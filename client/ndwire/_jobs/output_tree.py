@@ -1,4 +1,7 @@
-"""How a job's outputs nest, as JSON, so that any process can put them together again."""
+"""Encodes how a job's outputs nest in tuples, lists and dicts, and rebuilds that nesting.
+
+The encoding is JSON, stored in `JobGraph.layout`, so any process can read a job's results.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +16,11 @@ from ndwire.ops.spec import invalid
 Assemble: TypeAlias = Callable[[Sequence[Any]], Any]
 
 OUTPUT = object()
-"""Stands for the next output, in a tree that is described."""
+"""Marks the place of an output array in a tree that is passed to `encode`."""
 
 
 def encode(tree: Any) -> str:
+    """Encodes a tree as JSON. Its `OUTPUT` markers are numbered from left to right."""
     return json.dumps(_encode(tree, count()))
 
 
@@ -42,7 +46,11 @@ def _encode(tree: Any, outputs: Iterator[int]) -> dict[str, Any]:
 
 
 def assembler(encoded: str, names: Sequence[str]) -> Assemble:
-    """With a layout that is not the SDK's, several outputs come as a dict."""
+    """Returns a function that puts one item's output arrays into the encoded tree.
+
+    If another client made the job, there is no such tree. One output then comes bare, and several
+    come as a dict by name.
+    """
     try:
         return _assembler(json.loads(encoded))
     except (ValueError, TypeError, KeyError):
@@ -54,6 +62,7 @@ def assembler(encoded: str, names: Sequence[str]) -> Assemble:
 
 
 def _assembler(node: dict[str, Any]) -> Assemble:
+    """Compiles one node of an encoded tree to the function that builds it."""
     if "output" in node:
         return itemgetter(node["output"])
     if "value" in node:

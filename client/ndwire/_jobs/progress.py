@@ -12,11 +12,14 @@ from ndwire.wire.jobs import state_name
 def progress_bar(
     is_shown: bool, total: int | None = None
 ) -> Iterator[Callable[[job_pb2.Job], None]]:
-    """Gives the function that updates it. `total` is how many items a submission is to send."""
+    """Shows a progress bar during a `with` block, and gives the function that updates it.
+
+    `total` is how many items a submission will send, if that is known.
+    """
     if not is_shown:
         yield lambda job: None
         return
-    # It takes a while to import, and most programs never show a bar.
+    # rich takes a while to import, and most programs never show a bar.
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 

@@ -12,18 +12,25 @@ from ndwire.wire.tensors import Array
 
 @dataclass(slots=True, kw_only=True)
 class ItemResult:
+    """The result of one of a job's items, from `Job.results`."""
+
     index: int
-    """Its place in the job. `results(start=index + 1)` goes on after it."""
+    """The item's position in the job. `results(start=index + 1)` continues after it."""
     key: str
+    """The item's key, which by default is its index as text."""
     value: Any
-    """What `call` or the program would return, as NumPy arrays. None if it failed."""
+    """What `call` or the function would return, with NumPy arrays. None if the item failed."""
     error: Error | None
+    """Why the item failed, or None if it succeeded."""
 
 
 def read_batch(
     batch: job_pb2.ResultBatch, start: int, receive: Callable[[tensor_pb2.Result], Array]
 ) -> list[ItemResult]:
-    """The batch's items from the index `start` on."""
+    """Decodes a batch's results, from the item with the index `start` on.
+
+    `receive` turns a result message into an array, and downloads it if it is large.
+    """
     first, skipped = batch.first_index, max(start - batch.first_index, 0)
     items = [
         ItemResult(index=index, key=key, value=None, error=None)

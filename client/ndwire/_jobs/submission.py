@@ -1,4 +1,7 @@
-"""Reads a job's items, stacks the small ones by form, and sends them a batch at a time."""
+"""Reads a job's items, and sends them a batch at a time.
+
+Small items of the same dtypes and shapes are stacked, so that they travel and run as one tensor.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -30,20 +33,28 @@ _MAX_STACKED_BYTES = INLINE_BYTES // 4
 
 
 class Item:
-    """A job's item with a key of its own. Its inputs are arrays, local or remote, or numbers."""
+    """An item for `Jobs.submit` that has a key, by which its result is known.
+
+    Example:
+        items = (ndwire.Item(f"{n} squared", n, n) for n in (2, 3))
+        job = client.jobs.submit("multiply", items)
+        assert [(r.key, r.value) for r in job.results()] == [("2 squared", 4), ("3 squared", 9)]
+    """
 
     __slots__ = ("inputs", "key")
 
     def __init__(self, key: object, /, *inputs: Any) -> None:
         self.key = str(key)
+        """The key, converted with `str`. It may have up to 1,024 bytes."""
         self.inputs = inputs
+        """The item's inputs, in order: local arrays, remote arrays or numbers."""
 
     def __repr__(self) -> str:
         return f"<ndwire.Item {self.key!r} of {len(self.inputs)} inputs>"
 
 
 def keyed_items(items: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """Each item's key and inputs. Without a key of its own, an item has its index."""
+    """Yields the key and the inputs of each of `submit`'s items. The default key is the index."""
     if isinstance(items, str | PathLike):
         raise invalid(
             f"items must be arrays, not the text {quote(str(items))}; load a file with numpy.load, "
@@ -63,16 +74,24 @@ def keyed_items(items: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
 
 
 class _Stack(NamedTuple):
+    """The items of one batch that have the same dtypes and shapes."""
+
     graph: str
     specs: Sequence[Spec]
     nbytes: int
-    """Of one item."""
+    """The size of one item."""
     positions: list[int]
+    """Each item's index in the batch."""
     columns: list[list[bytes]]
+    """For each input, the bytes of each item."""
 
 
 class Submission:
-    """`header` has the request id. `job` is the server's latest word on the job."""
+    """Sends one job to the server, as a series of `SubmitJob` requests.
+
+    `header` has the fields that every request repeats, such as the request id. `job` is the job as
+    the latest reply described it.
+    """
 
     def __init__(
         self, transfers: Transfers, header: job_pb2.SubmitJobRequest, fingerprint: Fingerprint
@@ -92,7 +111,7 @@ class Submission:
         self._failures: list[job_pb2.ItemFailure] = []
 
     def look_up(self) -> None:
-        """Learns how far an earlier submission with this request id came."""
+        """Asks how far an earlier submission with this request id came."""
 
         def fill(request: job_pb2.SubmitJobRequest, request_operands: RequestOperands) -> None:
             # This request makes the job if there is none, and so fixes its device.
@@ -108,9 +127,10 @@ class Submission:
         items: Iterator[tuple[str, tuple[Any, ...]]],
         on_sent: Callable[[], object],
     ) -> None:
-        """Sends the items that the job lacks, and stops if another process has completed it.
+        """Sends the items that the server lacks, and calls `on_sent` after each full batch.
 
-        Those that it has are read and traced all the same, to check that they have not changed.
+        Items that the server already has are still read and traced, to check that they have not
+        changed. It stops early if another process completes the submission.
         """
         self._function = function
         self._fingerprint.check(SETTING_PARTS)
@@ -149,6 +169,7 @@ class Submission:
         return len(self._keys) == MAX_ITEMS or self._bytes >= INLINE_BYTES
 
     def _operands(self, inputs: tuple[Any, ...]) -> list[Operand | Value]:
+        """Converts an item's inputs. An `Error` among them, as from a bad file, fails the item."""
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
         for x in inputs:
@@ -164,6 +185,7 @@ class Submission:
         self._bytes += len(failure.message)
 
     def _add_operands(self, position: int, values: list[Operand | Value]) -> None:
+        """Adds an item that matched no stack: to a new stack if it is small and local, or alone."""
         specs = [value.spec for value in values]
         graph, nbytes = self._function.graph_for(specs), sum(spec.nbytes for spec in specs)
         local = [x for x in values if isinstance(x, Operand) and x.spec.ndim < MAX_RANK]
@@ -173,11 +195,14 @@ class Submission:
             and not any(x.weak for x in specs)
         ):
             forms = tuple([(spec.dtype, spec.shape) for spec in specs])
-            fresh = _Stack(graph, specs, nbytes, [], [[] for _ in specs])
+            fresh = _Stack(
+                graph=graph, specs=specs, nbytes=nbytes, positions=[], columns=[[] for _ in specs]
+            )
             arrays = [wire.little_endian(x.array) for x in local]
             self._append(self._stacks.setdefault(forms, fresh), position, arrays)
             return
-        # The caller may fill an array again for its next item. A large one is sent before then.
+        # The caller may reuse an array for its next item, so it is copied. A large one fills the
+        # batch, and is sent before the next item is read.
         if nbytes < INLINE_BYTES:
             values = [
                 Operand(x.array.copy(), x.spec) if isinstance(x, Operand) else x for x in values
@@ -192,6 +217,7 @@ class Submission:
         self._bytes += stack.nbytes
 
     def _flush(self, last: bool) -> None:
+        """Sends the current batch, with the graphs and shared values that are new."""
         function, first, fingerprint = self._function, self.job.items, self._fingerprint.encode()
         # Large shared values go one at a time, since the server holds each in memory meanwhile.
         for name in [
@@ -240,7 +266,7 @@ class Submission:
                 request_operands.write(group.inputs.add(), value)
 
     def _send(self, fill: Callable[[job_pb2.SubmitJobRequest, RequestOperands], None]) -> str:
-        """Returns the bookmark that the server then has."""
+        """Sends the request that `fill` writes, with retries, and returns the server's bookmark."""
         transport = self._transfers.transport
 
         def attempt() -> job_pb2.SubmitJobResponse:

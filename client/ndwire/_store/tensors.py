@@ -23,13 +23,20 @@ _BUDGET = through_restarts(5.0)
 
 @dataclass(frozen=True, kw_only=True)
 class TensorInfo:
+    """The description of a named tensor, from `Tensors.put` or `Tensors.list`."""
+
     name: str
+    """The name that it is stored under."""
     dtype: Dtype
+    """Its NumPy dtype."""
     shape: Shape
+    """Its shape, as a tuple."""
     nbytes: int
+    """The size of its elements."""
     saved: datetime
+    """When it was saved, in UTC."""
     resident: bool
-    """Whether it is in the server's memory."""
+    """Whether it is loaded in the server's memory, as well as on disk."""
 
 
 def _info(message: store_pb2.StoredTensor) -> TensorInfo:
@@ -45,13 +52,27 @@ def _info(message: store_pb2.StoredTensor) -> TensorInfo:
 
 
 class Tensors:
-    """`client.tensors`. They outlive sessions and restarts."""
+    """The tensors that a server keeps on disk under names. It is `client.tensors`.
+
+    Unlike remote arrays, they outlive the client and restarts of the server.
+
+    Example:
+        client.tensors.put("guide/w", np.eye(2))
+        w = client.tensors.get("guide/w")
+        assert float(w.sum()) == 2
+        assert [each.name for each in client.tensors.list("guide/")] == ["guide/w"]
+        client.tensors.delete("guide/w")
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def put(self, name: str, array: Any) -> TensorInfo:
-        """Saves a local or remote array, in place of any of that name. It is on disk on return."""
+        """Saves a local or remote array under a name, and returns its `TensorInfo`.
+
+        It is on disk when this returns, and has replaced any tensor of that name. A name is any
+        text of 1 to 1,024 bytes.
+        """
         deadline = Deadline()
         name, value = check_text(name, "a tensor's name"), sendable(array, "put", deadline)
 
@@ -65,7 +86,11 @@ class Tensors:
         return _info(retry(attempt, _BUDGET, deadline).tensor)
 
     def get(self, name: str) -> RemoteArray:
-        """A remote array of the value that the name has now. Nothing is downloaded."""
+        """Returns a named tensor as a `RemoteArray`, without downloading it.
+
+        The array keeps its value if the name is later replaced or deleted. An unknown name raises
+        `NotFound`.
+        """
         deadline = Deadline()
         request = store_pb2.GetTensorRequest(
             name=check_text(name, "a tensor's name"), handle_id=random_handle_id()
@@ -82,7 +107,7 @@ class Tensors:
         return retry(attempt, _BUDGET, deadline)
 
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
-        """Those whose names start with the prefix, sorted by name."""
+        """Returns a `TensorInfo` for each name that starts with `prefix`, sorted by name."""
         request, found = store_pb2.ListTensorsRequest(prefix=check_text(prefix, "the prefix")), []
         while True:
             page = self._page(request)
@@ -96,7 +121,10 @@ class Tensors:
         return self._connection.transport.unary("ListTensors", request, reply, Deadline())
 
     def delete(self, name: str) -> None:
-        """Remote arrays and jobs that have its value keep it."""
+        """Removes a named tensor. Remote arrays and jobs that use its value keep it.
+
+        An unknown name raises `NotFound`.
+        """
         request = store_pb2.DeleteTensorRequest(name=check_text(name, "a tensor's name"))
         first = self._page(store_pb2.ListTensorsRequest(prefix=name, page_size=1)).tensors
         reply, existed = store_pb2.DeleteTensorResponse, any(each.name == name for each in first)

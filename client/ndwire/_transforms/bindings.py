@@ -11,9 +11,10 @@ from ndwire._transforms.transforms import Transformed
 
 
 class Bindings:
-    """Those of some functions and classes, and of the functions that they call by name.
+    """Watches the global and closure variables that functions read, to notice a rebinding.
 
-    Calls are followed within a package. A library's own variables are not the caller's to rebind.
+    It starts from the functions and classes in `roots`, and follows the functions that they name.
+    It follows globals only within a package, since users do not rebind a library's variables.
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -25,16 +26,17 @@ class Bindings:
         self._values = list(map(call, self._readers))
 
     def are_current(self) -> bool:
+        """Returns whether every variable still refers to the object that it did at first."""
         return all(map(is_, map(call, self._readers), self._values))
 
     def forget_rebound(self) -> None:
-        """Stops watching those that the function itself has just rebound, such as a counter."""
+        """Stops watching variables that the traced function itself rebound, such as counters."""
         pairs = zip(self._readers, self._values, strict=True)
         kept = [(read, value) for read, value in pairs if read() is value]
         self._readers, self._values = [read for read, _ in kept], [value for _, value in kept]
 
     def _visit(self, item: Any) -> Iterator[Any]:
-        """Watches the variables of a function. Yields what else is to be visited."""
+        """Watches a function's variables, and yields the objects to visit next."""
         if id(item) in self._seen:
             return
         self._seen.add(id(item))
@@ -61,7 +63,7 @@ class Bindings:
 
 
 def variables(function: FunctionType) -> list[Any]:
-    """The values of the enclosing and global variables that a function reads."""
+    """Returns the values of the closure and global variables that a function reads."""
     names = sorted(_global_names(function.__code__))
     return [*map(_contents, function.__closure__ or ()), *map(function.__globals__.get, names)]
 
@@ -74,12 +76,14 @@ def _contents(cell: CellType) -> Any:
 
 
 def _package(item: Any) -> str:
+    """Returns the top-level package of a function or a class, or "" for any other object."""
     is_code = issubclass(type(item), FunctionType | type | Transformed)
     return str(item.__module__).partition(".")[0] if is_code else ""
 
 
 @lru_cache(1024)
 def _global_names(code: CodeType) -> frozenset[str]:
+    """Returns the global names that the code, or code nested in it, reads."""
     own = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(own).union(*inner)

@@ -26,13 +26,21 @@ _USE_TREES = "keep arrays in lists, tuples, dicts or dataclasses"
 
 
 def stop_gradient(x: Any) -> Any:
-    """An array, or nested containers and dataclasses of them, as constants."""
+    """Returns x with the same values, but as a constant that no gradient flows through.
+
+    x is an array, or nested containers and dataclasses of arrays.
+
+    Example:
+        slope = ndwire.grad(lambda x: x * ndwire.stop_gradient(x))
+        assert float(slope(client.put(3.0))) == 3
+    """
     leaves: list[Any] = []
     structure = flatten(x, leaves, RecordFilter(is_array))
     return unflatten(structure, map(_stopped, leaves))
 
 
 def _stopped(leaf: Any) -> Any:
+    """Applies `stop_gradient` to one leaf. Raises if it is an object that hides varying arrays."""
     if isinstance(leaf, RemoteArray):
         # A traced Python float is a constant already, and stays weakly typed.
         return leaf if leaf._value.spec.weak else op("stop_gradient", leaf)
@@ -48,22 +56,51 @@ def _stopped(leaf: Any) -> Any:
 def grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """Like `value_and_grad`, but it returns the gradients alone, or `(gradients, aux)`."""
+    """Returns a function that computes the gradient of f.
+
+    The new function takes f's arguments. A gradient is made of remote arrays, and has the
+    structure, shapes and dtypes of its argument.
+
+    Args:
+        f: A function of remote arrays that returns a real 0-d remote array.
+        argnums: The position of the argument to differentiate for, which may be an array or nested
+            containers and dataclasses of arrays. A tuple of positions gives a tuple of gradients.
+        has_aux: Whether f returns a pair `(value, aux)`, of which only `value` is differentiated.
+            The new function then returns `(gradient, aux)`.
+
+    Example:
+        x = client.put(np.array([1.0, 2.0]))
+        assert ndwire.grad(lambda x: (x * x).sum())(x).tolist() == [2, 4]
+
+    Apply it again for a higher derivative. An unused argument gets zeros. A gradient that does not
+    exist, as for integers or through `argmax`, raises `InvalidArgument`.
+    """
     return _Grad(grad, f, argnums, has_aux)
 
 
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that returns f's value, and its gradient for the arguments at `argnums`.
+    """Returns a function that computes both f's value and its gradient, running f once.
 
-    f returns a real 0-d remote array, or with `has_aux` a pair of that and anything. Each argument
-    may be nested containers and dataclasses of arrays, and its gradient has the same structure.
+    The arguments are those of `grad`. The new function returns `(value, gradient)`, or with
+    `has_aux` `((value, aux), gradient)`.
+
+    Example:
+        params = {"w": client.put(3.0)}
+        loss, gradient = ndwire.value_and_grad(lambda p: p["w"] ** 2)(params)
+        assert (float(loss), float(gradient["w"])) == (9, 6)
     """
     return _ValueAndGrad(value_and_grad, f, argnums, has_aux)
 
 
 class _ValueAndGrad(Transformed):
+    """The function that `value_and_grad` returns.
+
+    A call runs f while a `GradientTape` watches, and then records the backward pass as ordinary
+    ops.
+    """
+
     __slots__ = ("_argnums", "_has_aux")
 
     def __init__(
@@ -130,6 +167,8 @@ class _ValueAndGrad(Transformed):
 
 
 class _Grad(_ValueAndGrad):
+    """The function that `grad` returns."""
+
     __slots__ = ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +181,10 @@ def _is_differentiated(field: Any) -> bool:
 
 
 def _variable(session: Session, leaf: Any) -> Value:
-    """A value of its own, so that other uses of the same array count as constants."""
+    """Makes a fresh value for a leaf that is to be differentiated.
+
+    It is fresh so that other uses of the same array, such as in a closure, count as constants.
+    """
     if hasattr(leaf, "__dict__") and not (hasattr(leaf, "__array__") or is_run_time(leaf)):
         raise error("BAD_TENSOR", f"{quote(leaf)} is no array; {_USE_TREES}")
     leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
@@ -153,6 +195,7 @@ def _variable(session: Session, leaf: Any) -> Value:
 
 
 def _loss(result: Any, has_aux: bool) -> Value:
+    """Checks the function's result, and returns the scalar to differentiate."""
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise invalid(f"with has_aux, the function must return (value, aux), not {quote(result)}")
     loss = result[0] if has_aux else result
@@ -166,6 +209,7 @@ def _loss(result: Any, has_aux: bool) -> Value:
 def _backward(
     gradient_tape: GradientTape, loss: Value, variables: Sequence[Value]
 ) -> list[RemoteArray]:
+    """Records the backward pass, and returns the loss's gradient for each variable."""
     recorder = recording.GradientRecorder(loss.session, gradient_tape.sources)
     one = recorder("astype", 1, dtype=loss.spec.dtype)
     wrt = [variable.spec for variable in variables]
@@ -180,10 +224,15 @@ def _backward(
 
 
 def _require_unused(gradient_tape: GradientTape, variable: Spec, loss: Spec) -> None:
-    """No gradient reached the variable. That is a true zero only if it could not sway the loss."""
+    """Raises `NO_GRADIENT` unless zero is the right gradient for a variable that got none.
+
+    Zero is wrong if the variable affects the loss through an op without a gradient, or if it was
+    read to the client, where it may have affected anything.
+    """
     blocked_at = {variable: ""}
     for step in gradient_tape.steps:
-        # A rule uses masks and indices as the constants that they are, wherever it is smooth.
+        # In a higher derivative, the masks and indices inside a gradient rule do not count: they
+        # are constant wherever the function is smooth.
         is_rule = step.label.startswith(GRADIENT_OF)
         reached = [
             (port, v)

@@ -26,24 +26,27 @@ from ndwire.ops.spec import invalid
 Arguments = ParamSpec("Arguments")
 
 _Key: TypeAlias = tuple[Any, ...]
-"""A session, and then a signature."""
+"""The key of a trace: the session, followed by the parts of the signature."""
 
 _CACHE_BYTES = 64 << 20
-# Each call returns these anew, since its caller may change them.
+# A plain int, since every call uses it and an enum's member is slower to look up and to test.
+_NOTHING_STATIC = Static.NOTHING.value
+# Results of these types are copied for each call, since the caller may change them.
 _COPIED = frozenset({np.ndarray, set, bytearray})
 
 
 class _CachedTrace(NamedTuple):
-    """A trace, and what must be as it was for the trace to hold."""
+    """A trace, with the state of the Python objects that it depends on."""
 
     traced: Traced
     bindings: Bindings
     snapshots: list[Snapshot]
-    """Of the objects among the arguments."""
+    """One for each object among the arguments."""
     results: list[tuple[Any, Snapshot]]
-    """The objects that it returns."""
+    """The objects that f returned, each with its state at that time."""
 
     def is_valid_for(self, flat: FlatArguments) -> bool:
+        """Returns whether the objects and variables are unchanged, so the trace can be reused."""
         if flat.snapshots and not all(map(Snapshot.matches, self.snapshots, flat.snapshots)):
             return False
         if self.results and not all(old.matches(Snapshot(x)) for x, old in self.results):
@@ -52,24 +55,43 @@ class _CachedTrace(NamedTuple):
 
 
 def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
-    """Traces f once for each signature of its arguments. Later calls send only ids.
+    """Turns a function of remote arrays into one that runs as a single graph on the server.
 
-    Arrays and Python floats, also inside containers, are run-time inputs, as are the arrays in a
-    dataclass. Anything else is part of the signature, with all that it holds, so f is traced again
-    when that changes, or when a variable that it reads is rebound. The arrays and objects that f
-    closes over are fixed when it is traced.
+    The first call traces f: it runs f on placeholders, and records the ops. Later calls skip the
+    Python, and send only the graph's hash and the ids of its inputs.
+
+    Arrays and Python floats are run-time inputs, also inside containers, as are the arrays in a
+    dataclass. Their values may change from call to call. Their shapes and dtypes, and all other
+    arguments, form the signature, and f is traced once for each signature.
+
+    Example:
+        @ndwire.program
+        def decay(x, rate):
+            return x - rate * x
+
+
+        x = client.put(np.ones(2))
+        for rate in (0.5, 0.25):  # traced once
+            x = decay(x, rate)
+        assert x.tolist() == [0.375, 0.375]
+
+    While it is traced, f cannot read an array's elements, so it cannot branch on them. The arrays
+    and objects that f closes over are fixed at that time. It is traced again if an object among its
+    arguments changes, or if a variable that it reads is rebound.
     """
     return _Program(f)
 
 
 class _Program(Transformed):
+    """The function that `program` returns: f, and a cache of its traces."""
+
     __slots__ = ("_has_state", "_static", "_traces")
 
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(program, f)
         self._traces: SizedCache[_Key, _CachedTrace] = SizedCache(_CACHE_BYTES)
         self._static: SizedCache[Hashable, int] = SizedCache(1 << 20)
-        """By the layout of their arguments, the calls that need more than `Static.NOTHING`."""
+        """The `Static` level that worked, by `type_key`, for calls that needed one."""
         while isinstance(f, Transformed):
             f = f.f
         # A bound method, a partial or a callable object brings arguments of its own.
@@ -77,7 +99,7 @@ class _Program(Transformed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            flat = FlatArguments((args, kwargs), 0)
+            flat = FlatArguments((args, kwargs), _NOTHING_STATIC)
         except RecursionError:
             refuse_cycles(self.f, args, kwargs)
             flat = FlatArguments((args, kwargs), Static.RECORDS)
@@ -86,12 +108,17 @@ class _Program(Transformed):
         return self._run(flat)
 
     def _run(self, flat: FlatArguments, type_key: Hashable = None) -> Any:
-        """`type_key` is that of the first attempt, if this is a later one."""
+        """Finds or makes the trace for the arguments, and runs it.
+
+        If tracing fails, it tries again with more of the arguments static. `type_key` is then that
+        of the first attempt, under which the level that works is remembered.
+        """
         if self._has_state:
             flat.watch(self.f)
         nested = [array for each in flat.snapshots for array in each.arrays] if flat.objects else []
         if nested and current.trace:
-            # They may be the enclosing program's, which a graph of this one's cannot capture.
+            # The objects' arrays may be an outer program's placeholders, which this program's graph
+            # cannot capture. So f is traced inline, as part of the outer one.
             return self.f(*flat.arguments[0], **flat.arguments[1])
         session = session_for(flat.inputs + nested)
         try:
@@ -116,26 +143,33 @@ class _Program(Transformed):
             if type_key:
                 self._static.put(type_key, flat.static, 256 * (1 + len(flat.leaves)))
             return self._execute(traced, flat, session, sources, nested)
-        return self._run(retry, type_key or FlatArguments(flat.arguments, 0).type_key)
+        return self._run(retry, type_key or FlatArguments(flat.arguments, _NOTHING_STATIC).type_key)
 
     def _send(self, flat: FlatArguments, index: int, session: Session) -> Source:
-        """The source for a local input."""
+        """Converts a local input to a source, and names its argument in any error."""
         try:
             return to_source(session, flat.inputs[index], "")
         except InvalidArgument as cause:
             raise within(self._name(flat, index), cause) from None
 
     def _trace(self, flat: FlatArguments, key: _Key, sources: list[Source]) -> Traced:
-        """Traces f, and keeps the trace if running it again would do all that f does."""
+        """Traces f. The trace is cached unless f has effects that its graph would not repeat."""
         session = key[0]
         self._traces.discard(key)
         self._forget_unusable()
         reached = [each for snapshot in flat.snapshots for each in snapshot.objects]
         bindings = Bindings([self.f, *flat.objects, *reached])
         traced = trace(
-            self.f, session, flat.structure, flat.leaves, sources, flat.record_filter, flat.objects
+            self.f,
+            session,
+            structure=flat.structure,
+            leaves=flat.leaves,
+            sources=sources,
+            record_filter=flat.record_filter,
+            objects=flat.objects,
         )
-        # What is being differentiated is new in each call, so fixing it would give zeros.
+        # A captured value that is being differentiated is new in each call. A cached trace would
+        # keep the old one, and give a gradient of zero.
         captured = [source.spec for source in traced.captured]
         is_constant = all(
             each.dependent.isdisjoint(captured) for each in tuple(session.gradient_tapes)
@@ -145,7 +179,10 @@ class _Program(Transformed):
             leaves = [unwrap(leaf) for leaf in traced.leaves if leaf is not Output]
             shared = [x for x in leaves if not value_key(x) and type(x) not in _COPIED]
             entry = _CachedTrace(
-                traced, bindings, flat.snapshots, [(x, Snapshot(x)) for x in shared]
+                traced=traced,
+                bindings=bindings,
+                snapshots=flat.snapshots,
+                results=[(x, Snapshot(x)) for x in shared],
             )
             local_bytes = sum(x.nbytes for x in leaves if type(x) is np.ndarray)
             self._traces.put(key, entry, traced.size + local_bytes)
@@ -165,6 +202,7 @@ class _Program(Transformed):
         sources: list[Source],
         nested: list[RemoteArray],
     ) -> Any:
+        """Runs a trace on the sources, applies its in-place changes, and builds f's result."""
         failure = traced.failure
         if traced.updated or traced.stored:
             failure = failure or self._lost_update(traced, flat, nested)
@@ -191,7 +229,7 @@ class _Program(Transformed):
     def _lost_update(
         self, traced: Traced, flat: FlatArguments, nested: list[RemoteArray]
     ) -> Error | None:
-        """The error for a change in place that would not be seen wherever it should."""
+        """Returns an error if the caller would miss one of f's in-place changes, or else None."""
         uses = Counter(map(id, flat.inputs + nested))
         changed, stored = set(traced.updated), set(map(id, traced.stored))
         for index, argument in enumerate(flat.inputs):
@@ -209,7 +247,7 @@ class _Program(Transformed):
         return None
 
     def _name(self, flat: FlatArguments, index: int) -> str:
-        """That of the argument which holds an input."""
+        """Returns the name of the argument that holds the input at `index`."""
         names = zip(name_leaves(self.f, flat.structure), flat.leaves, strict=True)
         return [name for name, leaf in names if is_run_time(leaf)][index]
 

@@ -1,4 +1,8 @@
-"""The arguments of a call to a program, sorted into run-time inputs and the signature."""
+"""Splits a program's arguments into run-time inputs and a signature.
+
+A run-time input, such as an array, may change between runs of one trace. The signature is
+everything else, and a new signature needs a new trace.
+"""
 
 from collections.abc import Callable, Hashable
 from enum import Enum, IntEnum
@@ -23,31 +27,35 @@ from ndwire._transforms.trees import (
 
 _RUN_TIME = RemoteArray, float, complex, np.generic
 _NUMPY_INTEGERS = np.integer, np.bool_
-# Two of one type that are equal cannot be told apart.
+# Immutable types whose equal values are interchangeable, unlike the floats 0.0 and -0.0.
 _EXACT = frozenset({NoneType, bool, int, str, bytes, EllipsisType})
 _SYMBOLS = *_NUMPY_INTEGERS, np.dtype, np.ufunc, Enum, ClientDevice
 
 
 class Static(IntEnum):
-    """Which arguments are fixed in the signature, although they could be run-time inputs.
+    """Which arguments go in the signature, although they could be run-time inputs.
 
-    A function whose trace fails is traced again with more of them fixed, since it may need their
-    values, as it does for a shape.
+    If tracing fails, f may have needed a value, as for a shape. It is traced again at the next
+    level.
     """
 
     NOTHING = 0
     INTEGERS = 1
     """NumPy's integer and bool scalars."""
     RECORDS = 2
-    """Those, and the arrays in dataclasses and the like."""
+    """Those scalars, and the arrays in records such as dataclasses."""
 
 
 def is_array(leaf: Any) -> bool:
+    """Returns whether a leaf is an array of any library, local or remote."""
     return hasattr(type(leaf), "__dlpack__")
 
 
 def _is_value_record(kind: type) -> bool:
-    """One that compares by identity stays whole, since a copy would not be equal to it."""
+    """Returns whether a type is a record that compares by value.
+
+    A record that compares by identity is not taken apart, since f's copy would not equal it.
+    """
     equality: object = kind.__eq__
     return is_record(kind) and equality is not object.__eq__
 
@@ -56,11 +64,12 @@ _VALUE_RECORDS = RecordFilter(is_array, _is_value_record)
 
 
 def is_run_time(leaf: Any) -> bool:
+    """Returns whether a leaf is a run-time input: an array, float, complex or NumPy scalar."""
     return isinstance(leaf, _RUN_TIME) or is_array(leaf)
 
 
 def value_key(leaf: Any) -> tuple[object, object] | None:
-    """A key for a leaf that cannot change. It is None for any other."""
+    """Returns a hashable key for an immutable leaf, or None for a leaf that can change."""
     kind = type(leaf)
     if kind in _EXACT or isinstance(leaf, _SYMBOLS) or (kind is ModuleType and is_library(leaf)):
         return kind, leaf
@@ -70,7 +79,11 @@ def value_key(leaf: Any) -> tuple[object, object] | None:
 
 
 class FlatArguments:
-    """The leaves of `(args, kwargs)`. `objects` are those that are neither inputs nor immutable."""
+    """The `(args, kwargs)` of one call, flattened into leaves and sorted by kind.
+
+    `inputs` are the run-time inputs. `objects` are the leaves that are neither inputs nor
+    immutable, and `snapshots` has the state of each. `static` is a level of `Static`.
+    """
 
     def __init__(self, arguments: tuple[Any, Any], static: int) -> None:
         self.arguments, self.static = arguments, static
@@ -87,7 +100,7 @@ class FlatArguments:
         self.objects: list[Any] = []
         self.snapshots: list[Snapshot] = []
         self.key: list[object] = [self.structure]
-        """The signature, but for the forms of the inputs."""
+        """The signature, except for the dtypes and shapes of the inputs."""
         for leaf in self.leaves:
             if type(leaf) is RemoteArray or is_run_time(leaf):
                 self.inputs.append(leaf)
@@ -97,25 +110,26 @@ class FlatArguments:
 
     @property
     def record_filter(self) -> RecordFilter | None:
-        """What it was flattened with."""
+        """The filter that the arguments were flattened with."""
         return None if self.static == Static.RECORDS else _VALUE_RECORDS
 
     def watch(self, instance: Any) -> Hashable:
+        """Takes a snapshot of an object, and returns its key for the signature."""
         self.objects.append(instance)
         self.snapshots.append(Snapshot(instance))
         return self.snapshots[-1].key
 
     @property
     def type_key(self) -> Hashable:
-        """Equal for calls that differ only in their values."""
+        """A key that is equal for calls with the same structure and the same types of leaves."""
         return self.structure, tuple(map(type, self.leaves))
 
     def has_changed(self) -> bool:
-        """Whether any of its objects has, since the call began."""
+        """Returns whether any of the objects has changed since the call began."""
         return not all(map(Snapshot.matches, self.snapshots, map(Snapshot, self.objects)))
 
     def with_more_static(self) -> "FlatArguments | None":
-        """The same call with fewer run-time inputs, if there is one."""
+        """Flattens again at the next level that has fewer inputs. Returns None if there is none."""
         candidates = (
             FlatArguments(self.arguments, static) for static in Static if static > self.static
         )
@@ -123,11 +137,12 @@ class FlatArguments:
 
 
 def name_leaves(f: Callable[..., Any], structure: Structure) -> list[str]:
-    """For each leaf of `(args, kwargs)`, the name of the argument that it is in."""
+    """Returns, for each leaf of `(args, kwargs)`, the name of the argument that it is in."""
     return [name for name, part in name_arguments(f, structure) for _ in range(count_leaves(part))]
 
 
 def name_arguments(f: Callable[..., Any], structure: Structure) -> list[tuple[str, Structure]]:
+    """Returns the name and the structure of each argument in `(args, kwargs)`."""
     assert structure
     (_, _, positional), (_, keywords, named) = structure[2]
     places = (*enumerate(positional), *zip(keywords, named, strict=True))

@@ -26,7 +26,8 @@ from ndwire._transforms.bindings import variables
 from ndwire._transforms.transforms import Transformed
 from ndwire._transforms.trees import attributes
 
-# A function or a module is read only as the root, since it leads to all of a program's state.
+# Objects of these types count by identity alone. A function or a module is examined only if it is
+# the root, since all of the process's state can be reached through one.
 _OPAQUE = FunctionType, ModuleType, logging.Logger, io.IOBase
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -51,46 +52,50 @@ class Snapshot:
         contents = digest.digest(), tuple(map(id, self.objects))
         self._state = contents, tuple(map(id, self._values))
         self.key: Hashable = id(root) if _has_identity(root) else contents
-        """Equal for snapshots of one object, or of interchangeable ones such as two sets."""
+        """The object's key in a signature: its identity if it hashes by that, or its contents."""
         self._root: Any = root if _has_identity(root) else None
         with suppress(TypeError):
             self._root = weakref.ref(self._root)
 
     def matches(self, later: "Snapshot") -> bool:
-        """Whether nothing has changed, given that the two have one key."""
+        """Returns whether a later snapshot with the same key shows no change."""
         return self._state == later._state and not self.is_collected
 
     @property
     def is_collected(self) -> bool:
-        """Whether its object is gone, and no other can take its place."""
+        """Whether the object was keyed by identity and is gone, so that nothing can match it."""
         return type(self._root) is weakref.ref and self._root() is None
 
 
 def _has_identity(instance: Any) -> bool:
+    """Returns whether the object hashes by identity, as an instance of a plain class does."""
     method: object = type(instance).__hash__
     return method is object.__hash__
 
 
 def _node() -> None:
-    """Stands for the class of each object that is walked. It is never called."""
+    """The constructor that `_Walker` gives pickle for every object. It is never called."""
 
 
 class _Walker(pickle.Pickler):
+    """A pickler that only traverses: its output goes to a hash, and is never loaded."""
+
     def __init__(self, sink: Any, root: Any) -> None:
         super().__init__(sink, protocol=5)
         self._root = root
         self.arrays: list[RemoteArray] = []
         self.values: list[object] = []
         self.objects: list[Any] = []
-        """Those that are known by their identity, such as classes and functions."""
+        """The objects that are compared by identity, such as classes and functions."""
 
     def reducer_override(self, instance: Any) -> Any:
-        """Is called once for each object, other than plain numbers, strings and containers."""
+        """Pickles an object as its `_contents`. Plain numbers, strings and containers skip it."""
         if instance is _node:
             return NotImplemented
         return _node, (), self._contents(instance)
 
     def _contents(self, instance: Any) -> Any:
+        """Returns the part of an object's state that is hashed."""
         kind: type = type(instance)
         if kind is RemoteArray:
             self.arrays.append(instance)
@@ -122,6 +127,7 @@ class _Walker(pickle.Pickler):
         return kind, self._reduce(instance)
 
     def _reduce(self, instance: Any) -> list[Any]:
+        """Returns an ordinary object's attributes, and the state that it gives to pickle."""
         parts: list[Any] = []
         # A `__getstate__` may leave attributes out.
         with suppress(TypeError):
@@ -130,7 +136,7 @@ class _Walker(pickle.Pickler):
             reduced = instance.__reduce_ex__(5)
         except Exception:
             if isinstance(instance, Iterator):
-                # Nothing shows how far a generator has come.
+                # A generator's position cannot be read, so a new object makes it count as changed.
                 self.values.append(object())
             elif not _has_identity(instance):
                 self.objects.append(instance)
@@ -142,14 +148,17 @@ class _Walker(pickle.Pickler):
 
 
 def is_library(module: ModuleType | None) -> bool:
-    """Whether the module is ndwire's, Python's or an installed package's, and so not the user's."""
+    """Returns whether a module is ndwire's, Python's or an installed package's, not the user's."""
     package = getattr(module, "__name__", "").partition(".")[0]
     is_installed = "-packages" in (getattr(module, "__file__", None) or "")
     return is_installed or package == "ndwire" or package in sys.stdlib_module_names
 
 
 def _own_data(owner: FunctionType | ModuleType) -> Any:
-    """A user's module's variables, or a function's attributes, defaults and variables."""
+    """Returns a module's variables, or a function's attributes, defaults and variables.
+
+    A library's function gives only its attributes.
+    """
     named = {name: value for name, value in vars(owner).items() if not name.startswith("__")}
     if isinstance(owner, ModuleType) or is_library(sys.modules.get(owner.__module__)):
         return named
@@ -158,7 +167,11 @@ def _own_data(owner: FunctionType | ModuleType) -> Any:
 
 @lru_cache(256)
 def _is_sdk_object(kind: type) -> bool:
-    """A client or a job counts its traffic. Our tuples and dataclasses are only data."""
+    """Returns whether a type is one of the SDK's stateful ones, such as a client or a job.
+
+    Their state is ignored, since it changes with every RPC. The SDK's tuples and dataclasses are
+    ordinary data.
+    """
     is_data = issubclass(kind, tuple) or hasattr(kind, "__dataclass_fields__")
     return str(kind.__module__).startswith("ndwire.") and not is_data
 
@@ -168,6 +181,7 @@ def _is_mutable(kind: type) -> bool:
 
 
 def _class_data(kind: type) -> dict[str, Any]:
+    """Returns a class's data attributes, without methods, properties or special names."""
     return {
         name: value
         for name, value in vars(kind).items()

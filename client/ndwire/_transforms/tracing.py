@@ -1,4 +1,4 @@
-"""Runs a function on stand-ins for its arrays, and makes a graph of what it does with them."""
+"""Runs a function on placeholders for its arrays, and makes a graph of the ops it applies."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,6 +24,8 @@ _OVERHEAD_STEPS = 16
 
 
 class Traced(NamedTuple):
+    """The result of tracing a function: its graph, and how to rebuild what it returns."""
+
     definition: Definition
     steps: list[Step]
     inputs: list[Spec]
@@ -35,17 +37,17 @@ class Traced(NamedTuple):
     leaves: list[Any]
     """The result's leaves, with `Output` for each array."""
     updated: list[int]
-    """The arguments that it changes in place."""
+    """The indices of the inputs that the function changes in place."""
     stored: list[RemoteArray]
-    """The arrays that it has left in objects, which have no value until the graph is run."""
+    """The traced arrays that it left inside objects. They get values when the graph is run."""
     failure: BaseException | None
-    """What it raised after it had stored some."""
+    """What the function raised after storing arrays. The graph must still run to fill them."""
     size: int
     """The bytes that it keeps alive, here and on the server."""
 
 
 class Output:
-    """Marks the place of a value that differs from run to run."""
+    """The marker for an array among the leaves of a traced function's result."""
 
 
 def _is_remote(leaf: Any) -> bool:
@@ -61,9 +63,11 @@ def trace(
     record_filter: RecordFilter | None = None,
     objects: Sequence[Any] | None = None,
 ) -> Traced:
-    """The structure and the leaves are those of `(args, kwargs)`, flattened with `record_filter`.
+    """Calls f with a placeholder for each run-time input, and returns what it recorded.
 
-    If `objects` is given, f may keep arrays in them and in the objects that it returns.
+    `structure` and `leaves` are `(args, kwargs)`, flattened with `record_filter`. `sources` has a
+    source for each run-time input among the leaves. If `objects` is given, f may store arrays in
+    those objects, and in the objects that it returns.
     """
     tape = Trace()
     inputs = [Value(copy(source.spec), session, tape) for source in sources]
@@ -133,6 +137,7 @@ def _flatten_result(result: Any, opens_records: bool) -> tuple[Structure, list[A
 
 
 def _arrays_in(objects: Sequence[Any]) -> dict[int, RemoteArray]:
+    """Returns the remote arrays that can be reached from the objects, by their `id`."""
     snapshots = [Snapshot(each) for each in map(unwrap, objects) if not value_key(each)]
     return {id(array): array for snapshot in snapshots for array in snapshot.arrays}
 
@@ -140,7 +145,7 @@ def _arrays_in(objects: Sequence[Any]) -> dict[int, RemoteArray]:
 def _stored(
     tape: Trace, nested: dict[int, RemoteArray], objects: Sequence[Any]
 ) -> list[RemoteArray]:
-    """The traced arrays among those that the objects held before, or hold now."""
+    """Returns the arrays with traced values that the objects held before f ran, or hold after."""
     return [x for x in (nested | _arrays_in(objects)).values() if x._value.tape is tape]
 
 
@@ -151,7 +156,10 @@ def _require_unchanged(
     given: Sequence[Any],
     record_filter: RecordFilter | None,
 ) -> None:
-    """f has copies of its caller's containers, so a change to one would be lost."""
+    """Raises if f changed a container among its arguments.
+
+    f is given copies of its caller's containers, so the change would be lost.
+    """
     before = map(unwrap, given)
     values = (*arguments[0], *arguments[1].values())
     for index, (argument, expected) in enumerate(zip(values, _parts(structure), strict=True)):
@@ -165,17 +173,18 @@ def _require_unchanged(
 
 
 def _parts(structure: Structure) -> list[Structure]:
+    """Returns the structure of each argument in `(args, kwargs)`."""
     assert structure
     return [part for group in structure[2] for part in group[2]]
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    # A dict's keys are gathered anew each time, and are in its structure too.
+    # A tuple here is a dict's keys. It is new each time, and the structure has compared them.
     return first is second or type(first) is type(second) is tuple
 
 
 def replay(traced: Traced, session: Session, sources: Sequence[Source]) -> list[Value]:
-    """Records the steps one by one, for an enclosing program or gradient to see."""
+    """Records a trace's steps one by one, so that an enclosing program or gradient sees them."""
     bound = dict(zip(traced.inputs, sources, strict=True))
     last_use = {spec: step for step in traced.steps for spec in step.inputs if spec}
     for spec in traced.outputs:

@@ -14,7 +14,10 @@ from ndwire.ops.spec import invalid
 
 
 class Transformed:
-    """A function that `transform(f, *options)` made. It has f's name, and binds as a method."""
+    """The function that `transform(f, *options)` returns.
+
+    Like a plain function, it has f's name and docstring, binds as a method, and can be pickled.
+    """
 
     __slots__ = ("__dict__", "__weakref__", "_arguments", "_restore", "_transform", "f")
     __qualname__: str
@@ -42,8 +45,9 @@ class Transformed:
     def __reduce__(self) -> tuple[Any, ...]:
         if _find(self.__module__, getattr(self, "__qualname__", "")) is not self:
             return self._transform, self._arguments
-        # As a decorator it has taken f's name. A function stands in for it, which pickle sends by
-        # name, and cloudpickle by value if its module cannot be imported.
+        # As a decorator this has taken f's name, so pickle cannot find f. `_restore` goes in its
+        # place: pickle sends that by name, and cloudpickle by value if the module cannot be
+        # imported.
         return operator.call, (self._restore,)
 
     def __deepcopy__(self, memo: object) -> "Transformed":
@@ -54,6 +58,7 @@ class Transformed:
 
 
 def _find(module: str, name: str) -> Any:
+    """Returns the object with that qualified name in a loaded module, or None."""
     found = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -61,7 +66,7 @@ def _find(module: str, name: str) -> Any:
 
 
 def argument_name(f: Callable[..., Any], place: int | str) -> str:
-    """How an error refers to the argument at a position, or with a keyword."""
+    """Describes f's argument at a position, or with a keyword, for an error message."""
     if isinstance(place, int):
         try:
             parameters = inspect.signature(f).parameters.values()

@@ -1,7 +1,7 @@
-"""Nested containers, taken apart into leaves and put together again.
+"""Flattens nested containers into leaves and rebuilds them, like JAX's pytrees.
 
-A record is an object that is a container of its attributes, as a dataclass is. No constructor runs
-when one is put together, so it may be frozen, or have a `__post_init__`.
+A record is an object that is treated as a container of its attributes, such as a dataclass. It is
+rebuilt without calling its constructor, so it may be frozen, or have a `__post_init__`.
 """
 
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
@@ -16,13 +16,14 @@ import numpy as np
 from ndwire._arrays.array import RemoteArray
 
 Structure: TypeAlias = tuple[Any, ...] | None
-"""None is a leaf. A container has its type, its keys or `maxlen`, and its children's structures.
+"""A tree without its leaves. None stands for a leaf.
 
-If it holds anything besides, the structure of a dict of that comes last.
+A container is a tuple of its type, its keys or `maxlen`, and its children's structures. If it also
+has attributes, a fourth item is the structure of a dict of those.
 """
 
 _CONTAINERS = dict, list, tuple, deque, MappingProxyType
-# The commonest, which a program's every call would otherwise have to classify.
+# The commonest types of leaf, which `flatten` recognises without a recursive call.
 _LEAVES = frozenset({RemoteArray, np.ndarray, float, int, bool, str, NoneType})
 _RECORDS = SimpleNamespace, UserDict, UserList, ChainMap
 # Keys of other types may be equal and yet differ, as 1 and True do.
@@ -31,7 +32,7 @@ _KEYS = "<keys>"
 
 
 class Constant:
-    """A leaf that is only carried along, such as a record's name or a `default_factory`."""
+    """Wraps a leaf that transforms must pass through unchanged, such as a record's text field."""
 
     __slots__ = ("value",)
 
@@ -40,11 +41,12 @@ class Constant:
 
 
 def unwrap(leaf: Any) -> Any:
+    """Returns the value inside a `Constant`, or any other leaf as it is."""
     return leaf.value if type(leaf) is Constant else leaf
 
 
 def attributes(instance: Any) -> dict[str, Any]:
-    """What an object holds in its `__dict__` and its `__slots__`."""
+    """Returns what an object holds in its `__dict__` and its `__slots__`."""
     state: Any = object.__getstate__(instance)
     named, slots = state if isinstance(state, tuple) else (state, None)
     return {**(named or {}), **(slots or {})}
@@ -52,12 +54,16 @@ def attributes(instance: Any) -> dict[str, Any]:
 
 @lru_cache(256)
 def is_record(kind: type) -> bool:
-    # One that exports its elements is an array.
+    """Returns whether objects of a type can be flattened into their attributes."""
+    # A dataclass that supports DLPack is an array, and so a leaf.
     return (is_dataclass(kind) or issubclass(kind, _RECORDS)) and not hasattr(kind, "__dlpack__")
 
 
 class RecordFilter(NamedTuple):
-    """Which records to open: those of a type that `record` accepts, that hold such a `leaf`."""
+    """Says which records `flatten` takes apart.
+
+    It opens a record if `record` accepts its type, and `leaf` accepts one of the leaves in it.
+    """
 
     leaf: Callable[[Any], bool]
     record: Callable[[type], bool] = is_record
@@ -69,10 +75,11 @@ def flatten(
     record_filter: RecordFilter | None = None,
     ancestors: tuple[int, ...] = (),
 ) -> Structure:
-    """Appends the tree's leaves, and returns its structure, which is hashable.
+    """Appends the tree's leaves to `leaves`, and returns its structure, which is hashable.
 
-    `record_filter` says which records are opened. A leaf that it does not accept is appended
-    as a constant. `ancestors` are the ids of enclosing records. A cycle raises `RecursionError`.
+    Without `record_filter`, a record is a leaf. In a record that is opened, each leaf that the
+    filter does not accept is wrapped as a `Constant`. `ancestors` are the ids of the enclosing
+    records. A cycle raises `RecursionError`.
     """
     kind: type = type(tree)
     is_dict = kind is dict and (not tree or _PLAIN_KEYS.issuperset(map(type, tree)))
@@ -100,7 +107,7 @@ def flatten(
 def _flatten_other(
     tree: Any, leaves: list[Any], record_filter: RecordFilter | None, ancestors: tuple[int, ...]
 ) -> Structure:
-    """A container that may have more to it than its items."""
+    """Flattens any container but a plain list, tuple or dict, with its attributes."""
     keys: Any = tree.maxlen if isinstance(tree, deque) else None
     items, named = tree, getattr(tree, "__dict__", {})
     extras = {} if named is tree else dict(named)
@@ -129,6 +136,7 @@ def _flatten_attributes(
     record_filter: RecordFilter | None,
     ancestors: tuple[int, ...],
 ) -> Structure:
+    """Flattens `owner`'s attributes, and wraps the leaves that the filter does not accept."""
     if id(owner) in ancestors:
         raise RecursionError(f"a {type(owner).__name__} holds itself")
     found: list[Any] = []
@@ -140,6 +148,7 @@ def _flatten_attributes(
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """Rebuilds a tree from its structure, taking as many leaves as it needs."""
     if structure is None:
         return unwrap(next(leaves))
     kind, keys = structure[:2]
@@ -157,7 +166,10 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
 
 
 def _build(kind: Any, keys: Any, items: list[Any]) -> Any:
-    """A subclass's own methods are bypassed, since they may take other arguments, or refuse."""
+    """Makes a container of that type from its items.
+
+    A subclass's own methods are bypassed, since they may take other arguments or forbid changes.
+    """
     if kind is MappingProxyType:
         return kind(dict(zip(keys, items, strict=True)))
     if issubclass(kind, tuple):

@@ -8,17 +8,21 @@ from contextlib import suppress
 
 from ndwire.errors import Error
 
-# How long it is believed that there are several servers, or that a look found only one.
+# How long a finding stands, whether of several servers or of only one.
 _OBSERVATION_SECONDS = 60.0
-# A proxy that takes turns shows another server within this many requests.
+# A round-robin proxy shows a second server within this many requests.
 _PROBES = 4
-# Allows for an answer's time on the way.
+# Allows for the time that an answer took to arrive.
 _SLACK_SECONDS = 1.0
 _RESOURCE_BY_REASON = {"SESSION_LOST": "session", "NO_SUCH_JOB": "job", "NO_SUCH_TENSOR": "tensor"}
 
 
 class Affinity:
-    """Sessions, jobs and named tensors belong to one server: the first that answers the client."""
+    """Tracks which server is the client's own, and whether others share its address.
+
+    Sessions, jobs and named tensors live on one server, so the client keeps to the first that
+    answers.
+    """
 
     def __init__(self, address: str) -> None:
         self.server_id = ""
@@ -32,7 +36,7 @@ class Affinity:
         with self._lock:
             self.server_id = self.server_id or server_id
             is_own = server_id == self.server_id
-            # Two that were running at once are not one that has restarted.
+            # A new id may only mean a restart. Two servers whose lifetimes overlap prove several.
             if is_own:
                 overlap, self._own_seen_at = self._other_seen_at > self._own_seen_at, now
             else:
@@ -50,15 +54,15 @@ class Affinity:
         return time.monotonic() <= self._several_at + _OBSERVATION_SECONDS
 
     def fail_over(self, old_id: str, new_id: str) -> None:
-        """Gives up on a server that no longer answers, unless another thread has done so."""
+        """Makes another server the client's own, unless another thread has already done so."""
         with self._lock:
             if self.server_id == old_id:
                 self.server_id, self._own_seen_at = new_id, time.monotonic()
 
     def explain(self, failure: Error, probe: Callable[[], object]) -> Error | None:
-        """A better error for something that was not found, if another server may have it.
+        """Rewords a "not found" error if the address has several servers, or else returns None.
 
-        `probe` asks whichever server the address leads to who it is, and calls `observe`.
+        `probe` asks the address which server it is, and passes the answer to `observe`.
         """
         what, began = _RESOURCE_BY_REASON.get(failure.reason or ""), time.monotonic()
         if not what or not self.server_id:

@@ -1,4 +1,7 @@
-"""The interface that each way of carrying an RPC has."""
+"""The interface of a carrier, which is one way of getting an RPC to the server.
+
+There are three: a lane on a socket, a lane in a tunnel, and plain gRPC.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
@@ -10,18 +13,20 @@ from ndwire.wire.pipes import Broken
 from ndwire.wire.tensors import Array
 
 Progress: TypeAlias = Callable[[int], None]
-"""Is told the size of each piece of a tensor that has been moved."""
+"""A callback that gets the size in bytes of each piece of a tensor as it is transferred."""
 
 
 class Refused(Broken):
-    """The server never saw the request, since it does not take this kind of carrier."""
+    """The server does not take this kind of carrier, so it never saw the request."""
 
 
 @dataclass(slots=True)
 class Rpc:
+    """One RPC to make: its method's name, its serialised request and its deadline."""
+
     method: str
     request: bytes
-    """Its first message."""
+    """The request, or the first message of a streaming one."""
     deadline: Deadline
     is_repeat: bool = False
     """Whether the server may have seen an earlier try."""
@@ -38,7 +43,8 @@ class Duplex(ABC):
     def responses(self) -> Generator[bytes | None, None, None]:
         """Yields the responses until the RPC ends, and raises its failure.
 
-        None says that it has paused for `read_directly`, so that waiters can `resume_reading`.
+        It yields None while it is paused for `read_directly`. The caller should then wake any
+        waiting threads, so that they can call `resume_reading`.
         """
 
     @abstractmethod
@@ -46,23 +52,24 @@ class Duplex(ABC):
         """Ends the RPC. It takes no lock of ours, so a finalizer may call it."""
 
     def read_directly(self, on_response: Callable[[bytes], None]) -> bool:
-        """Hands `on_response` a response on this thread, if one comes soon, which saves a hand-off.
+        """Tries to read one response on the calling thread, which saves a thread switch.
 
-        The thread in `responses` then stands aside for a while. After False, it is reading.
+        If one comes soon, it goes to `on_response`, the thread in `responses` pauses for a while,
+        and the result is True. After False, that thread is the one that reads.
         """
         return False
 
     def resume_reading(self) -> None:
-        """Has the thread in `responses` go on reading."""
+        """Ends the pause of the thread in `responses`."""
         return
 
 
 class Carrier(ABC):
-    """A way to the server for one RPC. Its methods raise `Broken` to ask for the next carrier."""
+    """Carries one RPC at a time. A method raises `Broken` to have the next carrier tried."""
 
     @abstractmethod
     def unary(self, rpc: Rpc) -> bytes:
-        """Returns the only response."""
+        """Sends the request, and returns the only response."""
 
     @abstractmethod
     def upload(self, rpc: Rpc, array: Array, progress: Progress) -> bytes:
@@ -70,16 +77,19 @@ class Carrier(ABC):
 
     @abstractmethod
     def download(self, rpc: Rpc, array: Array, progress: Progress) -> bytes:
-        """Fills the array, and returns the response that came before its elements."""
+        """Receives elements into the array, and returns the response that came before them."""
 
     @abstractmethod
-    def open_duplex(self, rpc: Rpc) -> Duplex: ...
+    def open_duplex(self, rpc: Rpc) -> Duplex:
+        """Starts an RPC that stays open."""
 
 
 class CarrierProvider(ABC):
+    """Opens, pools and hands out carriers of one kind."""
+
     @abstractmethod
     def acquire(self, rpc: Rpc) -> Carrier | None:
-        """A carrier that suits the RPC, if there is one to be had."""
+        """Returns a carrier for the RPC, or None if the next provider should be asked."""
 
     @abstractmethod
     def close(self) -> None:

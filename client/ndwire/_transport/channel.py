@@ -17,6 +17,7 @@ from ndwire.wire.services import PATHS
 
 
 def _options(timeout: float) -> list[tuple[str, int | str]]:
+    """Returns gRPC's channel options for a client with that `connect(timeout=)`."""
     milliseconds = max(int(min(timeout, LONGEST_SECONDS) * 1000), 200)
     return [
         # http_proxy would otherwise apply to loopback too.
@@ -47,7 +48,10 @@ def _open(target: str, timeout: float, tls: grpc.ChannelCredentials | None) -> g
 
 
 class Channel:
-    """It is opened at its first use. Messages are serialised, and a shape is as "unary_stream"."""
+    """A gRPC channel for serialised messages, which is opened at its first use.
+
+    A `cardinality` is the name of one of gRPC's four kinds of method, such as "unary_stream".
+    """
 
     def __init__(self, address: str, timeout: float, credentials: Credentials) -> None:
         self.address = address
@@ -73,14 +77,14 @@ class Channel:
         )
 
     def call(self, rpc: Rpc, cardinality: str, request: object) -> Any:
-        """Waits for an RPC's only response."""
+        """Makes an RPC, and waits for its only response."""
         if not rpc.deadline.abort:
             reply = self._channel.call(
                 PATHS[rpc.method], cardinality, request, **self._call_options(rpc)
             )
             if reply is not None:
                 return reply
-        # A future can be cancelled from another thread, but takes a thread of gRPC's to complete.
+        # A future is slower, as one of gRPC's threads completes it, but an abort can cancel it.
         future = self.start(rpc, cardinality, request)
         try:
             with rpc.deadline.on_abort(future.cancel):
@@ -91,7 +95,9 @@ class Channel:
             future.cancel()
 
     def translate(self, cause: grpc.RpcError, deadline: Deadline) -> Error:
-        # A future raises itself, and that cycle would keep the callers' arrays alive.
+        """Converts a gRPC error to the SDK's exception."""
+        # A failed future is its own exception. Its traceback would make a reference cycle, which
+        # would keep the callers' arrays alive.
         cause.with_traceback(None)
         if failure := failures.reported(cause):
             return failure

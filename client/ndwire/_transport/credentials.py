@@ -18,17 +18,21 @@ File: TypeAlias = str | os.PathLike[str]
 
 @dataclass(frozen=True, kw_only=True)
 class TLS:
-    """Paths of PEM files. Without `ca`, the server's certificate must be publicly trusted.
-
-    `cert` and `key` are the client's own, for a server that asks for mutual TLS.
-    """
+    """The paths of the PEM files for `connect(tls=...)`."""
 
     ca: File | None = None
+    """The authority that signed the server's certificate. It defaults to `NDWIRE_TLS_CA`.
+
+    With neither, the certificate must be publicly trusted.
+    """
     cert: File | None = None
+    """The client's certificate, for mutual TLS. It defaults to `NDWIRE_TLS_CLIENT_CERT`."""
     key: File | None = None
+    """That certificate's private key. It defaults to `NDWIRE_TLS_CLIENT_KEY`."""
 
 
 def is_loopback(address: str) -> bool:
+    """Returns whether traffic to the address stays on this machine."""
     if unix_path(address):
         return True
     host = split_address(address)[0]
@@ -39,15 +43,20 @@ def is_loopback(address: str) -> bool:
 
 @dataclass(frozen=True)
 class Credentials:
+    """A client's token, as gRPC metadata, and its loaded TLS settings."""
+
     metadata: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     channel: grpc.ChannelCredentials | None = None
     files: TLS | None = None
-    """What `channel` was read from. A pickle has these paths, and not the key itself."""
+    """The files that `channel` was read from. A pickle has these paths, and not the key."""
     context: ssl.SSLContext | None = None
-    """The same, for Python's own TLS."""
+    """The same settings for Python's `ssl`, which lanes use."""
 
     def for_lanes(self) -> ssl.SSLContext:
-        """A context that presents the client's certificate. It leaves the server's unchecked."""
+        """Returns the TLS context for a lane, which presents the client's certificate.
+
+        It does not verify the server. `dial` does, against a digest that came through gRPC.
+        """
         return self.context or _unchecking_context()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -58,7 +67,9 @@ def _load(metadata: tuple[tuple[str, str], ...], files: TLS | None) -> Credentia
     if not files:
         return Credentials(metadata)
     context = _unchecking_context()
-    return Credentials(metadata, _channel(files, context), files, context)
+    return Credentials(
+        metadata=metadata, channel=_channel(files, context), files=files, context=context
+    )
 
 
 def _unchecking_context() -> ssl.SSLContext:
@@ -72,11 +83,11 @@ def _absolute(path: File | None) -> Path | None:
 
 
 def _channel(tls: TLS, context: ssl.SSLContext) -> grpc.ChannelCredentials:
-    """Reads the files, into `context` too."""
+    """Reads the TLS files, loads them into `context`, and returns them as gRPC credentials."""
     if bool(tls.cert) != bool(tls.key):
         raise InvalidArgument("TLS needs both cert and key, or neither")
     ca, key, cert = map(_absolute, (tls.ca, tls.key, tls.cert))
-    # gRPC would only log that something is wrong with one of them.
+    # `ssl` checks the files first, since gRPC would only log that one is unusable.
     what = f"the CA {quote(str(ca))}"
     try:
         if ca:
@@ -95,7 +106,10 @@ def _channel(tls: TLS, context: ssl.SSLContext) -> grpc.ChannelCredentials:
 def credentials(
     address: str, token: str | None = None, tls: bool | TLS | None = None, insecure: bool = False
 ) -> Credentials:
-    """The environment fills in what is None."""
+    """Builds credentials from `connect`'s arguments. The environment supplies any that is None.
+
+    It refuses to send a token unencrypted beyond this machine, unless `insecure` is set.
+    """
     if not isinstance(tls, bool | TLS | None):
         raise InvalidArgument(f"tls must be True, False or an ndwire.TLS, not {quote(tls)}")
     files = None

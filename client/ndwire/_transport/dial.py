@@ -16,7 +16,7 @@ from ndwire.wire.segment import Segment
 
 
 def _is_local_host(host: str) -> bool:
-    """Whether the address is one of this machine's."""
+    """Returns whether a host name resolves to one of this machine's addresses."""
     with suppress(OSError, UnicodeError):
         family, kind, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
@@ -26,6 +26,7 @@ def _is_local_host(host: str) -> bool:
 
 
 def lane_request(channel: Channel, shared_memory: bool) -> OpenLaneRequest:
+    """Builds the `OpenLane` request, which says how the client reached the server."""
     if unix_path(channel.address):
         return OpenLaneRequest(same_host=shared_memory)
     host, port = split_address(channel.address)
@@ -35,7 +36,10 @@ def lane_request(channel: Channel, shared_memory: bool) -> OpenLaneRequest:
 def connect(
     offer: OpenLaneResponse, requested: OpenLaneRequest, channel: Channel, seconds: float
 ) -> Lane | None:
-    """The offered lane, or None if no socket is within reach. Connecting may take `seconds`."""
+    """Connects to the lane that the server offers, by a Unix socket if it can, or else by TCP.
+
+    Connecting may take `seconds`. Returns None if neither socket can be reached.
+    """
     if offer.unix_name and requested.same_host:
         with suppress(OSError, Broken):
             return _over_unix(offer, seconds)
@@ -51,6 +55,7 @@ def connect(
 
 
 def _over_unix(offer: OpenLaneResponse, seconds: float) -> Lane | None:
+    """Opens a lane on the offered Unix socket, with the shared memory that the server passes."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(seconds)
         connection.connect(unix_address(offer.unix_name))
@@ -69,6 +74,7 @@ def _over_unix(offer: OpenLaneResponse, seconds: float) -> Lane | None:
 
 
 def _over_tcp(connection: socket.socket, offer: OpenLaneResponse, channel: Channel) -> Lane | None:
+    """Opens a lane on a TCP connection. Returns None if the peer is not the offering server."""
     context = channel.credentials.for_lanes() if offer.tls_port else None
     pipe = TlsPipe(connection, context) if context else SocketPipe(connection)
     pipe.set_deadline(OFFER_SECONDS)
@@ -85,4 +91,5 @@ def _over_tcp(connection: socket.socket, offer: OpenLaneResponse, channel: Chann
 
 
 def _is_genuine(greeting: bytes, offer: OpenLaneResponse) -> bool:
+    """Returns whether the peer's greeting proves that it knows the offer's secret."""
     return hmac.compare_digest(greeting, proof(offer.secret, "server"))

@@ -1,4 +1,4 @@
-"""gRPC's failures as exceptions that say who answered, and what to change."""
+"""Translates gRPC's failures to exceptions that say who answered, and what to change."""
 
 import re
 from typing import cast
@@ -44,12 +44,14 @@ _OTHER_ANSWER = errors.Error, "did not pass this request on", "see its log and i
 
 
 def silence(address: str, timeout: float) -> errors.Error:
+    """Returns the error for a server that has not answered for the client's timeout."""
     return errors.DeadlineExceeded(
         f"the server at {address} gave no sign of life for {timeout:g} s"
     )
 
 
 def closed() -> errors.Error:
+    """Returns the error for a call on a closed client."""
     return errors.Cancelled("the client is closed")
 
 
@@ -69,7 +71,7 @@ def lacks_method(cause: grpc.RpcError) -> bool:
 
 
 def reported(cause: grpc.RpcError) -> errors.Error | None:
-    """The failure, if it was an ndwire server that reported it."""
+    """Returns the error that an ndwire server reported, or None if it came from elsewhere."""
     try:
         status = rpc_status.from_call(cast(grpc.Call, cause))
     except ValueError:
@@ -79,7 +81,7 @@ def reported(cause: grpc.RpcError) -> errors.Error | None:
 
 
 def from_network(cause: grpc.RpcError, address: str, timeout: float) -> errors.Error:
-    """A failure that came from a proxy, from another program or from gRPC itself."""
+    """Returns the error for a failure that came from a proxy, another program or gRPC itself."""
     code, details = cause.code().name, cause.details() or ""
     if "http1.x" in details:
         return errors.Unavailable(

@@ -22,12 +22,15 @@ from ndwire._transport import failures
 from ndwire.errors import Unavailable
 
 _CALL_SECONDS, _PAUSE_SECONDS, _POLL_SECONDS = 1.0, 5.0, 0.001
-# gRPC reads it as it is imported.
+# gRPC reads this variable once, when it is imported, so a later change would not count.
 _SUPPORT = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower()
 
 
 class ForkSafeChannel:
-    """It is opened at its first use. `cardinality` is such as "unary_stream"."""
+    """A gRPC channel that can be paused for a fork. It is opened at its first use.
+
+    A `cardinality` is the name of one of gRPC's four kinds of method, such as "unary_stream".
+    """
 
     def __init__(self, open_channel: Callable[[], grpc.Channel]) -> None:
         self.pid = 0
@@ -41,13 +44,16 @@ class ForkSafeChannel:
         """The threads that are in blocking calls."""
 
     def start(self, path: str, cardinality: str, request: object, **options: Any) -> Any:
-        """Returns an RPC's stream of responses, or the future of its only one."""
+        """Starts an RPC, and returns its stream of responses, or the future of its only one."""
         with _GUARD.lock:
             stub = self._stub(path, cardinality)
             return getattr(stub, "future", stub)(request, **options)
 
     def call(self, path: str, cardinality: str, request: object, **options: Any) -> Any:
-        """Waits for an RPC's only response. Returns None if it must be started instead."""
+        """Makes a blocking RPC, and returns its only response.
+
+        Returns None once a fork has had to interrupt such a call. The caller must then use `start`.
+        """
         thread = threading.get_ident()
         try:
             with _GUARD.lock:
@@ -84,7 +90,8 @@ class ForkSafeChannel:
             forked.wait()
 
         while True:
-            # Its deadline has passed, so it ends at once, at times before it has its callback.
+            # This RPC exists only to run `block` on the event thread. It has already expired, so it
+            # may end before the callback is added, and is then made again.
             expired = self.start("/grpc.health.v1.Health/Check", "unary_unary", b"", timeout=-1)
             if expired.add_callback(block):
                 return paused.wait(_PAUSE_SECONDS)
@@ -106,8 +113,9 @@ class ForkSafeChannel:
             channel.close()
 
     def _calls_end(self, seconds: float) -> bool:
+        """Waits for other threads' blocking calls, and returns whether they ended in time."""
         end = time.monotonic() + seconds
-        # A signal handler that forks has left its own thread's call.
+        # If this thread is listed, a signal handler is forking, and it is outside gRPC meanwhile.
         while self._blocked - {threading.get_ident()}:
             if time.monotonic() > end:
                 return False
@@ -120,9 +128,9 @@ class _ForkGuard:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        """Is held to open or close a channel, to start an RPC, and throughout a fork.
+        """Held to open or close a channel, to start an RPC, and throughout a fork.
 
-        It is reentrant, since a signal handler may close a client in the middle of anything.
+        It is reentrant, since a signal handler may close a client while its thread holds this.
         """
         self._channels: weakref.WeakSet[ForkSafeChannel] = weakref.WeakSet()
         self._forked = threading.Event()
@@ -136,6 +144,7 @@ class _ForkGuard:
         self._has_connected = True
 
     def check(self) -> None:
+        """Raises if a fork has left gRPC unusable in this process."""
         if self._fault:
             raise Unavailable(
                 f"gRPC cannot be used after this fork, since {self._fault}; start child processes "

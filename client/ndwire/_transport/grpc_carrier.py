@@ -23,19 +23,22 @@ def _counted(messages: Iterable[bytes], progress: Progress) -> Iterator[bytes]:
 
 @contextmanager
 def _translating(channel: Channel, rpc: Rpc) -> Iterator[None]:
+    """Turns gRPC's errors inside a `with` block into the SDK's."""
     try:
         yield
     except grpc.RpcError as cause:
         rpc.deadline.check_abort()
         raise channel.translate(cause, rpc.deadline) from None
     except ValueError:
-        # gRPC's word for a channel that another thread has just closed.
+        # gRPC raises ValueError for a channel that another thread has just closed.
         if not channel.is_closed:
             raise
         raise failures.closed() from None
 
 
 class _GrpcDuplex(Duplex):
+    """A streaming gRPC call, whose later requests come from a queue."""
+
     def __init__(self, channel: Channel, rpc: Rpc) -> None:
         self._channel, self._rpc = channel, rpc
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
@@ -56,7 +59,7 @@ class _GrpcDuplex(Duplex):
 
 
 class GrpcCarrier(Carrier, CarrierProvider):
-    """Any number of RPCs share it, so it is its own source."""
+    """Carries RPCs on the gRPC channel. Any number can share it, so it is its own provider."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel

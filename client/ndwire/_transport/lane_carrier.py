@@ -18,19 +18,26 @@ from ndwire.wire.services import METHODS
 from ndwire.wire.status import read_status
 from ndwire.wire.tensors import Array
 
-# Twice what a server puts in one.
+# Twice the largest response that a server sends.
 _MAX_RESPONSE_BYTES = 8 << 20
-# How long a thread that waits listens for itself, and how long it is then expected back.
+# How long `read_directly` waits for a response, and how long the background reader then stays
+# paused in case it is called again.
 _DIRECT_SECONDS, _PAUSE_SECONDS = 0.005, 0.02
 
 
 def _as_broken(cause: Error) -> Exception:
-    """A malformed frame breaks the lane. Any other error here is a signal handler's own."""
+    """Converts the error for a malformed frame to `Broken`.
+
+    Any other error was raised by a signal handler during the read, and is passed on.
+    """
     return Broken() if cause.reason == "BAD_MESSAGE" else within("", cause)
 
 
 class LaneCarrier(Carrier):
-    """A lane that one thread has to itself. It goes to `release` after an RPC that ends well."""
+    """Carries one RPC at a time on a lane.
+
+    It calls `release` after an RPC that leaves the lane reusable, and otherwise closes the lane.
+    """
 
     def __init__(self, lane: Lane, release: Callable[["LaneCarrier"], None]) -> None:
         self.lane = lane
@@ -42,7 +49,11 @@ class LaneCarrier(Carrier):
         self.lane.pipe.end()
 
     def unary(self, rpc: Rpc, transfer: Callable[[bytes], bytes] | None = None) -> bytes:
-        """Returns the RPC's first response, or what `transfer` makes of it."""
+        """Sends the request, and returns the first response.
+
+        If `transfer` is given, it gets that response, moves a tensor's elements, and supplies the
+        result.
+        """
         pipe, deadline, self._is_between_rpcs = self.lane.pipe, rpc.deadline, False
         seconds = deadline.remaining
         try:
@@ -90,7 +101,7 @@ class LaneCarrier(Carrier):
             raise self.break_cause(rpc.deadline) from None
 
     def reply(self) -> bytes:
-        """The server's next message. Its failure is raised."""
+        """Reads the server's next message, or raises the failure that came in its place."""
         try:
             kind, message = self.lane.receive(_MAX_RESPONSE_BYTES)
         except Error as cause:
@@ -106,7 +117,7 @@ class LaneCarrier(Carrier):
         return message
 
     def break_cause(self, deadline: Deadline) -> Exception:
-        """What to raise once the lane has broken: its cause, or else a request for another try."""
+        """Returns the exception for a broken lane: its cause if that is known, or else `Broken`."""
         deadline.check_abort()
         if not deadline.remaining:
             return deadline.exceeded()
@@ -115,14 +126,23 @@ class LaneCarrier(Carrier):
 
 
 class _LaneDuplex(Duplex):
+    """A streaming RPC on a lane.
+
+    `send` writes on the caller's thread while that needs no wait, and leaves the rest to a writer
+    thread.
+    """
+
     def __init__(self, carrier: LaneCarrier, has_requests: bool) -> None:
         self._carrier = carrier
         self._pipe = carrier.lane.pipe
         self._queue: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
-        """Messages, or if flagged the rest of a frame that has begun to go."""
+        """The writer's work: `(message, False)`, or `(rest, True)` for a partly written frame."""
         self._queued = self._written = 0
         self._reader: object = None
-        """Who is reading the lane. It is no lock, which Ctrl-C could leave held."""
+        """Who is reading: `self` for the thread in `responses`, or a direct reader's token.
+
+        It is not a lock, since Ctrl-C could leave a lock held.
+        """
         self._paused_until = 0.0
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         if has_requests:
@@ -152,7 +172,8 @@ class _LaneDuplex(Duplex):
                     yield self._carrier.reply()
                     self._reader = None
                 while self._reader or time.monotonic() < self._paused_until:
-                    # The reader may be under a signal handler that is waiting for this to end.
+                    # The direct reader may never return: a signal handler on its thread may be
+                    # closing the client, and waiting for this thread to end.
                     if self._reader and self._pipe.has_ended:
                         raise Broken
                     yield None
@@ -174,7 +195,8 @@ class _LaneDuplex(Duplex):
         if self._reader is self:
             return False
         try:
-            # Python switches threads and delivers Ctrl-C only around calls and loops.
+            # The test and the assignment are atomic, since Python switches threads and delivers
+            # Ctrl-C only around calls and loops.
             if self._reader is None:
                 self._reader = token
                 if self._carrier.lane.has_message(_DIRECT_SECONDS):
@@ -199,7 +221,7 @@ class _LaneDuplex(Duplex):
             self._wakeups.put(None)
 
     def _write(self) -> None:
-        """Writes whatever has had to wait."""
+        """The writer thread: writes what `send` could not without waiting."""
         try:
             for data, is_rest in iter(self._queue.get, None):
                 if is_rest:

@@ -22,28 +22,36 @@ class Transient(Enum):
     SILENT = auto()
     """The server has given no sign of life for the client's timeout."""
     BUSY = auto()
+    """The server has too many requests or sessions."""
     MEMORY = auto()
     """Other clients' tensors are in the way."""
     SESSION_LOST = auto()
 
 
 RetryBudget: TypeAlias = dict[Transient, float]
-"""For each kind that is retried, the seconds from its first failure. Lost sessions are counted."""
+"""The kinds of failure to retry, each with the seconds to keep trying after its first.
+
+For `SESSION_LOST` the number is a count of retries instead.
+"""
 
 RECONNECT_SECONDS = 1.5
-"""It outlasts gRPC's own pause between reconnections."""
+"""How long an unreachable server is retried. It outlasts gRPC's pause between reconnections."""
 WHILE_MEMORY_IS_BUSY: RetryBudget = {Transient.MEMORY: 10.0}
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_MEMORY_PAUSE = 0.05, 0.8, 2.0
 
 
 def through_restarts(seconds: float) -> RetryBudget:
-    """For work that can start again from nothing, and so outlasts a restart of the server."""
-    # A session that keeps being lost is a remote array's, and will not come back.
+    """Returns a budget that retries every kind of failure, even a restart, for `seconds`.
+
+    It suits only work that can start again from nothing.
+    """
+    # A session that is lost again and again belongs to a remote operand, and is gone for good.
     return dict.fromkeys(Transient, seconds) | {Transient.SESSION_LOST: 3}
 
 
 def classify(failure: Error) -> Transient | None:
+    """Returns the kind of a transient failure, or None if another try would fail too."""
     if isinstance(failure, SessionLost):
         return Transient.SESSION_LOST
     if failure.reason == "SERVER_BUSY":
@@ -60,7 +68,7 @@ def classify(failure: Error) -> Transient | None:
 
 
 class Backoff:
-    """The pauses within one run of failures."""
+    """Exponential backoff with jitter, for one series of failures."""
 
     def __init__(self, budget: RetryBudget) -> None:
         self._budget = budget
@@ -68,7 +76,7 @@ class Backoff:
         self._began: dict[Transient, float] = {}
 
     def pause_after(self, failure: Error) -> float | None:
-        """The seconds to wait before the next try, or None if there is to be none."""
+        """Returns the seconds to wait before the next try, or None if the budget allows none."""
         kind, now = classify(failure), time.monotonic()
         if kind not in self._budget:
             return None
@@ -78,7 +86,7 @@ class Backoff:
         self._counts[kind] += 1
         doubled = _FIRST_PAUSE * 2 ** min(count, 16)
         if kind is Transient.MEMORY:
-            # Requests that are in each other's way must come back at very different times.
+            # Full jitter, so that requests that compete for memory do not collide again.
             pause = random.uniform(0, min(2 * doubled, _LONGEST_MEMORY_PAUSE))
         else:
             pause = min(doubled / 2, _LONGEST_PAUSE) if count else 0
@@ -97,7 +105,7 @@ def retry(attempt: Callable[[], Result], budget: RetryBudget, deadline: Deadline
                 raise
             deadline.check_abort()
             if pause >= deadline.remaining:
-                # With no end to the budget, it is only the deadline that stops the tries.
+                # An unlimited budget ends only at the deadline, so that is the error to report.
                 if math.inf in budget.values() and not isinstance(failure, DeadlineExceeded):
                     raise DeadlineExceeded(f"{deadline.exceeded()}: {failure}") from None
                 raise

@@ -1,4 +1,7 @@
-"""A client's lanes on sockets. They are opened beside its RPCs, which need not wait for one."""
+"""A client's pool of lanes on sockets.
+
+Lanes are opened in the background. Until one is ready, RPCs use another carrier.
+"""
 
 import threading
 import time
@@ -18,22 +21,24 @@ from ndwire.wire.lane import KINDS, Lane
 from ndwire.wire.pipes import Broken
 from ndwire.wire.services import MAX_REQUEST_BYTES
 
-# More threads than this use tunnels.
+# Threads beyond this many use tunnels.
 _MAX_LANES = 16
-# A connection may take this long, and a few of the offer's round trips. A firewall never answers.
+# Connecting may take this long, plus a few round trips. The limit is short because a firewall drops
+# the attempt without answering.
 _CONNECT_SECONDS = 0.2
 # After a server has given no lane, it is not asked again for this long.
 _REFUSAL_SECONDS = 60.0
-# These are worth a wait of that long while a lane is opened.
+# These RPCs gain so much from a lane that they wait this long for one to open.
 _METHODS_THAT_WAIT, _WAIT_SECONDS = frozenset(("Upload", "Download", "Session")), 2.0
 _POLL_SECONDS = 0.05
-# The last kind of frame and the longest request that a lane takes, if not every method.
+# What a server's lanes take, as the highest kind of frame and the longest request. The first
+# release took only some methods.
 _FIRST_RELEASE = lane_pb2.FRAME_KIND_SESSION, 2 << 20
 _EVERY_METHOD = max(KINDS.values()), MAX_REQUEST_BYTES
 
 
 class _SocketCarrier(LaneCarrier):
-    """A lane, and the `OpenLane` RPC that it lasts as long as."""
+    """A lane on a socket, with the `OpenLane` RPC that must stay open for the lane to live."""
 
     def __init__(self, lane: Lane, opener: Duplex, release: Callable[[LaneCarrier], None]) -> None:
         super().__init__(lane, release)
@@ -45,7 +50,10 @@ class _SocketCarrier(LaneCarrier):
 
 
 class SocketLanes(CarrierProvider):
-    """`grpc_providers` carry the RPCs that open them."""
+    """Opens lanes on sockets as they are needed, and keeps the idle ones for reuse.
+
+    `grpc_providers` carry the `OpenLane` RPCs.
+    """
 
     def __init__(
         self, channel: Channel, grpc_providers: Sequence[CarrierProvider], shared_memory: bool
@@ -58,7 +66,7 @@ class SocketLanes(CarrierProvider):
         # Reentrant, since a finalizer may close them in the middle of anything.
         self._lock = threading.RLock()
         self._opened: threading.Event | None = None
-        """Is set when the attempt under way ends."""
+        """While a lane is being opened, an event that is set when that succeeds or fails."""
         self._misses = self._failures = 0
         self._refused_at: float | None = None
         self._is_closed = not HAS_SOCKET_LANES
@@ -101,6 +109,7 @@ class SocketLanes(CarrierProvider):
             self._idle.remove(carrier)
 
     def _wait_for_lane(self, deadline: Deadline) -> LaneCarrier | None:
+        """Starts opening a lane, and waits briefly for it. Returns None if none comes."""
         end = time.monotonic() + min(deadline.remaining, _WAIT_SECONDS)
         while not (carrier := self._acquire_idle()):
             failures, opened = self._failures, self._start_opening()
@@ -114,23 +123,31 @@ class SocketLanes(CarrierProvider):
         return carrier
 
     def _start_opening(self) -> threading.Event | None:
-        """Starts opening another lane, if allowed. The event is set when that is over."""
+        """Starts opening another lane, unless one is being opened or the limit is reached.
+
+        Returns the event of the attempt under way, or None if there is none. After a refusal, it
+        makes no attempt for a while.
+        """
         refused_at = self._refused_at
         if refused_at is not None and time.monotonic() < refused_at + _REFUSAL_SECONDS:
             return None
         with self._lock:
             if not (self._opened or self._is_closed or len(self._all) >= _MAX_LANES):
                 opened = threading.Event()
-                # With no thread to be had, as at the interpreter's exit, another carrier will do.
+                # No thread can start at the interpreter's exit. Another carrier then takes the RPC.
                 with suppress(RuntimeError):
                     threading.Thread(
-                        None, self._run_lane, "ndwire-lane", [opened], daemon=True
+                        target=self._run_lane, name="ndwire-lane", args=[opened], daemon=True
                     ).start()
                     self._opened = opened
             return self._opened
 
     def _run_lane(self, opened: threading.Event) -> None:
-        """Opens a lane, and ends it when its RPC ends, which is how a silent server is noticed."""
+        """A lane's thread: opens the lane, and closes it when its `OpenLane` RPC ends.
+
+        That RPC has heartbeats, so this is how a thread that waits on the lane learns of a silent
+        server.
+        """
         carrier = opener = silence = None
         try:
             request = dial.lane_request(self._channel, self._shared_memory)
@@ -162,6 +179,7 @@ class SocketLanes(CarrierProvider):
                 opener.cancel()
 
     def _request_offer(self, request: lane_pb2.OpenLaneRequest) -> Duplex:
+        """Starts an `OpenLane` RPC, whose first response is the server's offer."""
         rpc = Rpc("OpenLane", request.SerializeToString(), Deadline())
         for provider in self._grpc_providers:
             with suppress(Broken):
@@ -170,6 +188,7 @@ class SocketLanes(CarrierProvider):
         raise AssertionError("plain gRPC takes every RPC")
 
     def _finish_opening(self, carrier: LaneCarrier | None, opened: threading.Event) -> None:
+        """Adds the new lane, if there is one, to the pool, and wakes the threads that wait."""
         with self._lock:
             if carrier and self._is_closed:
                 carrier.close()

@@ -6,6 +6,8 @@ from ndwire._info import Stats
 
 
 class Traffic:
+    """Thread-safe counters of round trips and bytes."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._round_trips = self._sent = self._received = 0

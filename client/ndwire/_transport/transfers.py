@@ -10,7 +10,7 @@ from ndwire.wire import tensors as wire
 from ndwire.wire.buffers import BufferPool
 
 INLINE_BYTES = 1 << 20
-"""Past this, protobuf's copies cost more than an upload's extra round trips."""
+"""The most tensor data that goes inside a message. Above this, an upload is faster."""
 
 # If a session cannot be closed this quickly, its lease ends it.
 _CLOSE_SECONDS = 1.0
@@ -19,6 +19,8 @@ _SPARE_BYTES = 256 << 20
 
 
 class Transfers:
+    """Opens and closes sessions, and uploads and downloads arrays."""
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self._pool = BufferPool(_SPARE_BYTES)
@@ -33,6 +35,7 @@ class Transfers:
         return self.transport.unary("OpenSession", request, reply, deadline).session_id
 
     def close_session(self, session_id: str) -> None:
+        """Closes a session if the server answers promptly. It raises no `Error`."""
         request = session_pb2.CloseSessionRequest(session_id=session_id)
         deadline = Deadline(_CLOSE_SECONDS, abortable=False)
         with suppress(Error):
@@ -41,6 +44,7 @@ class Transfers:
             )
 
     def upload(self, session_id: str, array: wire.Array, deadline: Deadline) -> tensor_pb2.Handle:
+        """Uploads an array into a session, and returns its handle."""
         spec = wire.encode_spec(wire.spec_of(array))
         header = session_pb2.UploadHeader(
             session_id=session_id, spec=spec, handle_id=wire.random_handle_id()
@@ -50,7 +54,7 @@ class Transfers:
         return session_pb2.UploadResponse.FromString(reply).handle
 
     def receive(self, result: tensor_pb2.Result, deadline: Deadline) -> wire.Array:
-        """A result as a new array, downloaded if it is held."""
+        """Returns a result as a new array, and downloads it if the message has only a handle."""
         if result.HasField("tensor"):
             return wire.read_tensor(result.tensor).copy()
         spec = wire.decode_spec(result.held.spec)

@@ -31,12 +31,15 @@ _PROBE_SECONDS = 2.0
 
 
 def _close_lanes(channel: Channel, providers: Iterable[CarrierProvider]) -> None:
+    """Closes the lanes and tunnels, unless they belong to the parent of this forked process."""
     if not channel.is_inherited:
         for provider in providers:
             provider.close()
 
 
 class Transport:
+    """Makes a client's RPCs. It picks a carrier for each, retries it, and counts its traffic."""
+
     def __init__(
         self, address: str, timeout: float, shared_memory: bool, credentials: Credentials
     ) -> None:
@@ -49,7 +52,7 @@ class Transport:
         self._tunnels = Tunnels(channel, self._affinity, self.traffic)
         self._sockets = SocketLanes(channel, (self._tunnels, self._grpc), shared_memory)
         self._providers = self._sockets, self._tunnels, self._grpc
-        """The fastest first."""
+        """The providers of carriers, fastest first."""
         self._budget: RetryBudget = {
             Transient.UNREACHABLE: RECONNECT_SECONDS,
             Transient.BUSY: self.timeout,
@@ -70,7 +73,10 @@ class Transport:
         self._grpc.close()
 
     def check_process(self) -> None:
-        """Call it before taking any lock, since a fork may have copied one that was held."""
+        """Raises if this client was inherited through a fork after it had connected.
+
+        Call it before taking any lock, since the fork may have copied one that was held.
+        """
         if self._channel.is_inherited:
             raise Unavailable(
                 "this client was in use before a fork, which a gRPC channel does not survive; "
@@ -78,6 +84,7 @@ class Transport:
             )
 
     def unary(self, name: str, request: Message, reply: type[Reply], deadline: Deadline) -> Reply:
+        """Makes a unary RPC, and parses its response as a `reply`."""
         return reply.FromString(self.exchange(name, request.SerializeToString(), deadline))
 
     def exchange(self, name: str, request: bytes, deadline: Deadline) -> bytes:
@@ -87,7 +94,8 @@ class Transport:
     def remove(self, name: str, request: Message, reply: type[Message], existed: bool) -> bool:
         """Makes an RPC that removes something, and returns whether there was anything to remove.
 
-        A repeat cannot tell if an earlier try removed it, so the caller says if it `existed` first.
+        A retry finds nothing if an earlier try succeeded but its response was lost. So the caller
+        checks first, and passes whether the thing `existed`.
         """
         may_be_done = False
 
@@ -105,13 +113,15 @@ class Transport:
         return may_be_done or getattr(reply.FromString(answer), "existed", True)
 
     def upload(self, header: bytes, array: Array, deadline: Deadline) -> bytes:
+        """Makes an `Upload` RPC of the array's elements, and returns its serialised response."""
+
         def use(carrier: Carrier, rpc: Rpc) -> bytes:
             return carrier.upload(rpc, array, lambda size: self.traffic.count(sent=size))
 
         return self._perform(Rpc("Upload", header, deadline), use)
 
     def download(self, request: bytes, array: Array, deadline: Deadline) -> None:
-        """Fills the array."""
+        """Makes a `Download` RPC, and writes the elements into the array."""
 
         def use(carrier: Carrier, rpc: Rpc) -> bytes:
             return carrier.download(rpc, array, lambda size: self.traffic.count(received=size))
@@ -124,16 +134,20 @@ class Transport:
         return self._attempt(rpc, lambda carrier, rpc: carrier.open_duplex(rpc))
 
     def explain(self, failure: Error) -> Error:
-        """The failure, or one that says that what is missing may be on another server."""
+        """Rewords a "not found" error if the thing may be on another server at this address."""
         return self._affinity.explain(failure, self._probe) or failure
 
     def _probe(self) -> None:
+        """Asks which server is at the address, over plain gRPC so that a proxy may pick any."""
         reply = self._grpc.unary(Rpc("GetServerInfo", b"", Deadline(_PROBE_SECONDS)))
         if (info := GetServerInfoResponse.FromString(reply)).server_id:
             self._affinity.observe(info.server_id, info.uptime_seconds)
 
     def _perform(self, rpc: Rpc, use: Callable[[Carrier, Rpc], bytes]) -> bytes:
-        """Every RPC is safe to repeat, so it is while the server is away or busy."""
+        """Makes an RPC with `use`, and retries it while the server is unreachable or busy.
+
+        Every RPC of the protocol is safe to repeat.
+        """
         self.check_process()
         try:
             return retry(partial(self._attempt, rpc, use), self._budget, rpc.deadline)

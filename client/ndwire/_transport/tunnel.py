@@ -28,15 +28,16 @@ _CLOSE = TunnelRequest(close=True).SerializeToString()
 _MIN_HEARTBEAT_SECONDS, _MAX_HEARTBEAT_SECONDS = 0.05, 10.0
 # A stream that lasts this long shows that the way to the server works.
 _STABLE_SECONDS = 0.25
-# After this many answers in a row from other servers, the client's own is taken to be gone. The
-# second is for a proxy that is known to have several, and may pick among them at random.
+# A stream is misrouted if a proxy sends it to another server. After this many in a row, the
+# client's own server is taken to be gone. The limit is higher if the proxy is known to have
+# several, since it may pick among them at random.
 _MAX_MISROUTED, _MAX_MISROUTED_AMONG_SEVERAL = 16, 200
 # How long the server has to confirm the end of a tunnel.
 _CLOSE_SECONDS = 2.0
 # How long no tunnel is tried after a server was short of room for one, or did not know of them.
 _BUSY_SECONDS, _ABSENT_SECONDS = 1.0, 60.0
 
-# nginx's default limit, and what is left of it for gRPC's framing and a stream's first message.
+# nginx's default limit on a request, and that less gRPC's framing and a stream's first message.
 _COMMON_LIMIT, _COMMON_MAX_BYTES = 1 << 20, (1 << 20) - 1024
 _LOWEST_MAX_BYTES = 4096
 _GRPC_FRAME_BYTES = 5
@@ -51,10 +52,15 @@ class ProxyByteLimit:
 
     @property
     def max_bytes(self) -> float:
+        """The most to send on one stream. It is infinite if no limit was learnt lately."""
         return self._max_bytes if time.monotonic() < self._learnt_at + _LIMIT_SECONDS else math.inf
 
     def learn(self, sent: int, delivered: int) -> None:
-        """A stream that delivered more than the common limit loses little by being reset."""
+        """Lowers the limit after a reset stream, from the bytes that it sent and that arrived.
+
+        If more than the common limit arrived, nothing is learnt, since such rare resets cost
+        little.
+        """
         if sent > _COMMON_LIMIT >= delivered:
             max_bytes = _COMMON_MAX_BYTES
         elif sent >= 2 * _LOWEST_MAX_BYTES and not delivered:
@@ -72,11 +78,11 @@ class TunnelGroup:
         self.limit = ProxyByteLimit()
         self.open: set[ClientTunnel] = set()
         self.connecting: dict[ClientTunnel, float] = {}
-        """Those whose latest stream has had no answer, with the time that it was started."""
+        """The tunnels whose latest stream has had no answer, each with the time that it began."""
         self.idle: list[Any] = []
-        """The carriers of those that are between RPCs."""
+        """The carriers of the tunnels that are between RPCs."""
         self.messages = 0
-        """Grows whenever any of them hears from a server."""
+        """How many messages all of the tunnels have received."""
 
     @property
     def lacks_streams(self) -> bool:
@@ -85,12 +91,13 @@ class TunnelGroup:
         return time.monotonic() > since + _STABLE_SECONDS
 
     def close_idle(self) -> None:
+        """Closes the idle tunnels, which frees their streams for others."""
         with suppress(IndexError):
             while True:
                 self.idle.pop().close()
 
     def fail_over(self, old_id: str, new_id: str) -> None:
-        """Gives up on the client's server for another, and ends the tunnels to the old one."""
+        """Makes another server the client's own, and ends the tunnels to the old one."""
         self.affinity.fail_over(old_id, new_id)
         for tunnel in self.open.copy():
             if tunnel.server_id not in ("", self.affinity.server_id):
@@ -98,14 +105,18 @@ class TunnelGroup:
 
 
 class ClientTunnel(Tunnel):
-    """It can be written to at once. Its own thread connects, reads and resumes."""
+    """The client's end of a tunnel.
+
+    Its thread opens gRPC streams, reads them, and resumes after a break. It can be written to
+    before the first stream is open.
+    """
 
     def __init__(self, group: TunnelGroup) -> None:
         super().__init__(
             min(max(group.channel.timeout / 4, _MIN_HEARTBEAT_SECONDS), _MAX_HEARTBEAT_SECONDS)
         )
         self.server_id = ""
-        """Of the server that has it, once one has answered."""
+        """The id of the server at the other end, once one has answered."""
         self.refused_for = 0.0
         """If no server would take it, the seconds before another is worth trying."""
         self.busy_since = math.inf
@@ -115,7 +126,7 @@ class ClientTunnel(Tunnel):
         self._channel, self._affinity, self._limit = group.channel, group.affinity, group.limit
         self._id = secrets.token_bytes(ID_BYTES)
         self._outbox: SimpleQueue[Bytes | None] = SimpleQueue()
-        """For the current stream. None ends that."""
+        """The data for the current stream to send. None ends that stream."""
         self._is_attached = True
         self._stream_bytes = self._bytes_at_reset = self._delivered = 0
         self._misrouted = self._missed_heartbeats = self._group_messages = 0
@@ -131,13 +142,18 @@ class ClientTunnel(Tunnel):
             self._outbox.put(data)
 
     def _heartbeat(self) -> None:
-        """Asks for a sign of life. Ticks are counted, since this process may be the one stalled."""
+        """Sends a heartbeat, or ends the tunnel if too many have gone unanswered.
+
+        It counts heartbeats and not seconds, so that a stall of this process is not blamed on the
+        server.
+        """
         if (now := time.monotonic()) - self._heartbeat_at < self._heartbeat_seconds / 2:
             return
         self._heartbeat_at, self._missed_heartbeats = now, self._missed_heartbeats + 1
         timeout, group = self._channel.timeout, self._group
         if self in group.connecting:
-            # It may be in line for a stream, while the server is answering other tunnels.
+            # It may be queued for one of a proxy's few streams. If other tunnels are hearing from
+            # the server, that is not silence.
             self._missed_heartbeats *= self._group_messages == group.messages
             self._group_messages = group.messages
             group.close_idle()
@@ -153,12 +169,17 @@ class ClientTunnel(Tunnel):
             call.cancel()
 
     def _backoff(self) -> Backoff:
-        """Work that has gone on for a while is worth waiting for as long as the server keeps it."""
+        """Returns the backoff for reconnecting.
+
+        If a call has been running for a while, it lasts as long as the server keeps that call's
+        work.
+        """
         is_long = time.monotonic() > self.busy_since + _STABLE_SECONDS
         seconds = GRACE_SECONDS if is_long else RECONNECT_SECONDS
         return Backoff(dict.fromkeys((Transient.UNREACHABLE, Transient.BUSY), seconds))
 
     def _run(self) -> None:
+        """The tunnel's thread: runs its streams, and then ends it with their failure."""
         failure = None
         try:
             self._run_streams()
@@ -174,7 +195,7 @@ class ClientTunnel(Tunnel):
             self._group.open.discard(self)
 
     def _run_streams(self) -> None:
-        """Runs streams until the tunnel ends. Raises why it cannot go on."""
+        """Runs one stream after another until the tunnel ends. Raises if it cannot be resumed."""
         backoff, last_progress = self._backoff(), None
         while True:
             began, was_ended = time.monotonic(), self.has_ended
@@ -202,7 +223,7 @@ class ClientTunnel(Tunnel):
             self._group.traffic.count(round_trips=1)
 
     def _pause_after(self, cause: grpc.RpcError, failure: Error, backoff: Backoff) -> float | None:
-        """The seconds to wait before resuming, or None if the tunnel is lost."""
+        """Returns the seconds to wait before resuming, or None if the tunnel is lost."""
         if not failure.reason and failures.is_reset(cause) and not self._channel.is_closed:
             self._bytes_at_reset = self._stream_bytes
             return backoff.pause_after(Unavailable(str(failure)))
@@ -259,15 +280,20 @@ class ClientTunnel(Tunnel):
         return Unavailable(f"the server at {self._channel.address} ended the connection")
 
     def _is_expected_server(self, opened: TunnelOpened, expected: str) -> bool:
+        """Records which server answered, and returns whether the tunnel may use it."""
         if not opened.server_id:
             raise DecodeError
         is_own = self._affinity.observe(opened.server_id, opened.uptime_seconds)
         return opened.server_id == expected if expected else is_own
 
     def _on_misrouted(self, server_id: str, expected: str) -> bool:
-        """Returns whether to try again, since a proxy may lead to the right server next time."""
+        """Handles a stream that reached the wrong server, and returns whether to try another.
+
+        A proxy may pick the right server next time. After too many misses, the client fails over.
+        """
         if not expected:
-            # This one has begun the work, but another thread has settled on another server.
+            # This server has begun the work, but another thread has meanwhile chosen another
+            # server.
             return False
         self._misrouted += 1
         limit = _MAX_MISROUTED_AMONG_SEVERAL if self._affinity.has_seen_several else _MAX_MISROUTED
@@ -277,6 +303,7 @@ class ClientTunnel(Tunnel):
         return not self.server_id or self.server_id == self._affinity.server_id
 
     def _attach(self, response: TunnelResponse) -> None:
+        """Takes a new stream into use, and resends the bytes that the server has not received."""
         received = response.opened.received
         self.server_id, self._misrouted = response.opened.server_id, 0
         if self._is_attached:

@@ -1,4 +1,4 @@
-"""A client's tunnels: one for each thread that is in an RPC, and a few spare ones."""
+"""A client's pool of tunnels: one for each thread that is in an RPC, and a few idle ones."""
 
 import math
 import threading
@@ -16,11 +16,13 @@ from ndwire._transport.tunnel import ClientTunnel, TunnelGroup
 from ndwire.wire.lane import Lane
 from ndwire.wire.services import MAX_REQUEST_BYTES
 
-# Each has two threads, and one of the few streams that a proxy allows a connection.
+# An idle tunnel costs two threads, and one of the few streams that a proxy allows a connection.
 _MAX_IDLE = 16
 
 
 class _TunnelCarrier(LaneCarrier):
+    """A lane in a tunnel. If the server refuses the tunnel, its provider opens none for a while."""
+
     def __init__(self, tunnel: ClientTunnel, provider: "Tunnels") -> None:
         super().__init__(Lane(tunnel), provider.release)
         self.tunnel, self._provider = tunnel, provider
@@ -33,6 +35,8 @@ class _TunnelCarrier(LaneCarrier):
 
 
 class Tunnels(CarrierProvider):
+    """Opens tunnels as they are needed, and keeps the idle ones for reuse."""
+
     def __init__(self, channel: Channel, affinity: Affinity, traffic: Traffic) -> None:
         self.refused_until = 0.0
         self._group = TunnelGroup(channel, affinity, traffic)
@@ -55,6 +59,7 @@ class Tunnels(CarrierProvider):
         return None
 
     def _open(self) -> _TunnelCarrier | None:
+        """Starts a new tunnel. Returns None if the client is closed, or tunnels were refused."""
         if self._is_closed or time.monotonic() < self.refused_until:
             return None
         tunnel = ClientTunnel(self._group)
@@ -62,7 +67,7 @@ class Tunnels(CarrierProvider):
         try:
             tunnel.thread.start()
         except RuntimeError:
-            # There is no thread to be had at the interpreter's exit.
+            # No thread can start at the interpreter's exit.
             self._group.open.discard(tunnel)
             return None
         except BaseException:
@@ -73,6 +78,7 @@ class Tunnels(CarrierProvider):
         return _TunnelCarrier(tunnel, self)
 
     def release(self, carrier: LaneCarrier) -> None:
+        """Keeps a tunnel for reuse, or closes it if enough are idle or another needs its stream."""
         group = self._group
         if len(group.idle) < _MAX_IDLE and not (group.connecting and group.lacks_streams):
             group.idle.append(carrier)
@@ -86,7 +92,7 @@ class Tunnels(CarrierProvider):
         self._group.idle.clear()
 
     def await_closed(self, seconds: float) -> None:
-        """Gives the server time to hear of the end, so that it stops their work at once."""
+        """Waits briefly for the closes to reach the server, so that it stops their work at once."""
         end = time.monotonic() + seconds
         for tunnel in self._group.open.copy():
             if tunnel.thread.is_alive() and tunnel.thread is not threading.current_thread():

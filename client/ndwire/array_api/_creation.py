@@ -34,6 +34,7 @@ __all__ = [
 
 
 def _first_remote(nested: Any) -> RemoteArray | None:
+    """Returns the first remote array in nested lists and tuples, or None."""
     if isinstance(nested, list | tuple):
         found = (_first_remote(each) for each in nested if not isinstance(each, int | float))
         return next((each for each in found if each is not None), None)
@@ -106,7 +107,7 @@ def linspace(
 
 
 def _clamp_diagonal(k: Any) -> Any:
-    """One that an attribute cannot hold misses every matrix, as the furthest that it can does."""
+    """Clamps a diagonal's offset to what an attribute holds. Any beyond misses every matrix."""
     return min(max(k, -(2**62)), 2**62) if type(k) is int else k
 
 
@@ -126,7 +127,7 @@ def eye(
 
 
 def _check_fill(value: Any, dtype: Any) -> Any:
-    """A Python number that does not suit the dtype is refused now, and not when it is read."""
+    """Converts a Python number to the dtype, so that a bad one raises here and not at a read."""
     if dtype is None or not isinstance(value, int | float | complex):
         return value
     return to_operand(value, "a number", dtype).array.item()
@@ -140,6 +141,10 @@ def full(
 
 
 def _like(name: str, x: Any, *fill: Any, dtype: Any, device: DeviceLike) -> RemoteArray:
+    """Records a creation op with the shape, dtype and client of x.
+
+    It sends none of x's elements.
+    """
     spec = x._value.spec if isinstance(x, RemoteArray) else to_operand(x, "x").spec
     device = x.device if device is None and isinstance(x, RemoteArray) else device
     dtype = spec.dtype if dtype is None else dtype
@@ -155,6 +160,8 @@ def full_like(
 
 
 def _filled(name: str) -> tuple[Callable[..., RemoteArray], Callable[..., RemoteArray]]:
+    """Makes a creation function and its `_like` variant, such as `zeros` and `zeros_like`."""
+
     def plain(
         shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None
     ) -> RemoteArray:
@@ -182,7 +189,7 @@ def triu(x: Any, /, *, k: int = 0) -> RemoteArray:
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[RemoteArray, ...]:
-    """Each vector, broadcast along the others. "xy" swaps the first two axes."""
+    """Makes coordinate grids from vectors. With "xy" indexing, the first two axes are swapped."""
     if indexing not in ("xy", "ij"):
         raise invalid(f'meshgrid: indexing must be "xy" or "ij", not {quote(indexing)}')
     vectors, axes = to_remote(*arrays) if arrays else [], list(range(len(arrays)))

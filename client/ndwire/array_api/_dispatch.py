@@ -19,17 +19,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def call(name: str, /, *inputs: Any, device: DeviceLike = None, **attrs: object) -> RemoteArray:
+    """Records an op with one output, on `device` if that is given."""
     (value,) = apply_op(CATALOGUE[name], inputs, attrs, session_on(device))
     return RemoteArray(placed(strong(value, value.session), device))
 
 
 def call_for_tuple(name: str, /, *inputs: Any, **attrs: object) -> Any:
+    """Records an op with several outputs, and returns them as a named tuple."""
     op = CATALOGUE[name]
     return named_outputs(op.output_names, tuple(map(RemoteArray, apply_op(op, inputs, attrs))))
 
 
 def to_remote(*arguments: Any) -> list[RemoteArray]:
-    """Each argument as a remote array, all on one client."""
+    """Converts each argument to a remote array, all on one client."""
     session = session_for(arguments)
     return [
         RemoteArray(strong(to_source(session, each, "an array"), session)) for each in arguments
@@ -45,9 +47,9 @@ def documented(function: Function, name: str = "") -> Function:
 
 
 def set_public_module(*modules: ModuleType) -> None:
-    """Has the functions that were made here belong to the first module that exports them.
+    """Sets the `__module__` of each function made here to the first module that exports it.
 
-    That is where pickle looks for them.
+    That is where pickle looks for it.
     """
     for module in modules:
         for name in module.__all__:
@@ -56,6 +58,8 @@ def set_public_module(*modules: ModuleType) -> None:
 
 
 def unary(name: str) -> Callable[[Any], RemoteArray]:
+    """Makes the function for an op of one input."""
+
     def function(x: Any, /) -> RemoteArray:
         return call(name, x)
 
@@ -63,6 +67,8 @@ def unary(name: str) -> Callable[[Any], RemoteArray]:
 
 
 def binary(name: str) -> Callable[[Any, Any], RemoteArray]:
+    """Makes the function for an op of two inputs."""
+
     def function(x1: Any, x2: Any, /) -> RemoteArray:
         return call(name, x1, x2)
 
@@ -70,6 +76,8 @@ def binary(name: str) -> Callable[[Any, Any], RemoteArray]:
 
 
 def multi_output(name: str) -> Callable[[Any], Any]:
+    """Makes the function for an op of one input and several outputs."""
+
     def function(x: Any, /) -> Any:
         return call_for_tuple(name, x)
 

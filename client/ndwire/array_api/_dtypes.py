@@ -64,6 +64,8 @@ _KINDS = {
 
 
 class _FloatInfo(NamedTuple):
+    """The result of `finfo`."""
+
     bits: int
     eps: float
     max: float
@@ -73,6 +75,8 @@ class _FloatInfo(NamedTuple):
 
 
 class _IntegerInfo(NamedTuple):
+    """The result of `iinfo`."""
+
     bits: int
     max: int
     min: int
@@ -80,33 +84,42 @@ class _IntegerInfo(NamedTuple):
 
 
 def _dtype(value: Any) -> Dtype:
-    """A dtype, or an array's."""
+    """Returns the dtype that a value names, or an array's dtype."""
     given = value.dtype if isinstance(value, RemoteArray | np.ndarray) else value
     return cast(Dtype, _DTYPE.coerce(given))
 
 
 def can_cast(from_: Any, to: Any, /) -> builtins.bool:
-    """Whether promotion can turn the one into the other."""
+    """Returns whether type promotion can turn the dtype `from_` into `to`."""
     return result_type(_dtype(from_), to) == _dtype(to)
 
 
 def finfo(type: Any, /) -> _FloatInfo:
-    """The limits of a float dtype, or of a complex one's parts."""
+    """Returns the limits of a float dtype, or of a complex one's parts."""
     require_kind("the dtype", dtype := real_dtype(_dtype(type)), "f")
     info = float_limits(dtype)
-    limits = (float(limit) for limit in (info.eps, info.max, info.min, info.smallest_normal))
-    return _FloatInfo._make([info.bits, *limits, dtype])
+    return _FloatInfo(
+        bits=info.bits,
+        eps=float(info.eps),
+        max=float(info.max),
+        min=float(info.min),
+        smallest_normal=float(info.smallest_normal),
+        dtype=dtype,
+    )
 
 
 def iinfo(type: Any, /) -> _IntegerInfo:
-    """The limits of an integer dtype."""
+    """Returns the limits of an integer dtype."""
     require_kind("the dtype", dtype := _dtype(type), "iu")
     info = np.iinfo(dtype)
-    return _IntegerInfo(info.bits, info.max, info.min, dtype)
+    return _IntegerInfo(bits=info.bits, max=info.max, min=info.min, dtype=dtype)
 
 
 def isdtype(dtype: Any, kind: Any) -> builtins.bool:
-    """Whether it is of a kind, such as "real floating", or a given dtype, or any of a tuple."""
+    """Returns whether a dtype is of a kind, such as "real floating".
+
+    `kind` may also be a dtype, or a tuple of kinds and dtypes of which any may match.
+    """
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)
     if not isinstance(kind, str):
@@ -117,13 +130,14 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
 
 
 def result_type(*arrays_and_dtypes: Any) -> Dtype:
-    """The dtype that arrays, dtypes and Python numbers promote to."""
+    """Returns the dtype that arrays, dtypes and Python numbers promote to."""
     if not arrays_and_dtypes:
         raise invalid("result_type needs at least one array or dtype")
     return promote(*dict.fromkeys(map(_operand, arrays_and_dtypes)))
 
 
 def _operand(value: Any) -> tuple[Dtype, builtins.bool]:
+    """Returns a value's dtype, and whether it is weakly typed."""
     if type(value) in (builtins.bool, int, float, complex):
         return np.dtype(type(value)), True
     if isinstance(value, np.generic):

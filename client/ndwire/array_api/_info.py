@@ -11,11 +11,13 @@ from ndwire.ops.spec import MAX_RANK
 
 
 class _Info:
+    """What the namespace supports, as the standard's inspection methods report it."""
+
     def capabilities(self) -> dict[str, bool | int]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> ClientDevice:
-        """The client that a function with no remote operand would use."""
+        """Returns the device of the client that a function with no remote operand would use."""
         return ClientDevice(session_for(()))
 
     def devices(self) -> tuple[ClientDevice, ...]:
@@ -30,7 +32,7 @@ class _Info:
         }
 
     def dtypes(self, *, device: DeviceLike = None, kind: Any = None) -> dict[str, Dtype]:
-        """Those that the standard names, which leaves out half precision."""
+        """Returns the standard's dtypes by name, which leaves out float16 and bfloat16."""
         return {
             name: dtype
             for name, dtype in DTYPES.items()
@@ -39,4 +41,5 @@ class _Info:
 
 
 def __array_namespace_info__() -> _Info:
+    """Returns an object that reports the namespace's capabilities, devices and dtypes."""
     return _Info()

@@ -27,12 +27,12 @@ __all__ = [
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
-    """The shape that all of them stretch to."""
+    """Returns the shape that all of the shapes broadcast to."""
     return broadcast_all(map(tuple, shapes), "the shapes")
 
 
 def broadcast_arrays(*arrays: Any) -> tuple[RemoteArray, ...]:
-    """Each array, stretched to their common shape."""
+    """Broadcasts each array to the arrays' common shape."""
     remotes = to_remote(*arrays) if arrays else []
     shape = broadcast_shapes(*(x.shape for x in remotes))
     return tuple(broadcast_to(x, shape) for x in remotes)
@@ -44,7 +44,7 @@ def broadcast_to(x: Any, /, shape: Sequence[int]) -> RemoteArray:
 
 
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> RemoteArray:
-    """Joins arrays along an axis that they have, or flattened if it is None."""
+    """Joins arrays along an existing axis. With `axis=None`, they are flattened first."""
     if axis is None:
         return call("concat", *[x.ravel() for x in to_remote(*arrays)])
     return call("concat", *arrays, axis=axis)
@@ -56,7 +56,7 @@ def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> RemoteArray:
 
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[RemoteArray, ...]:
-    """The slices along an axis."""
+    """Splits an array into its slices along an axis."""
     (array,) = to_remote(x)
     axis = normalise_axis(axis, array._value.spec)
     return tuple(array[*[slice(None)] * axis, index] for index in range(array.shape[axis]))
@@ -94,7 +94,7 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> RemoteArray:
 
 
 def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> RemoteArray:
-    """The same elements in another shape. Values are immutable, so `copy` changes nothing."""
+    """Gives the elements another shape. Values are immutable, so `copy` changes nothing."""
     return to_remote(x)[0].reshape(shape)
 
 

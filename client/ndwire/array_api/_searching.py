@@ -49,7 +49,10 @@ def argmin(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Rem
 
 
 def nonzero(x: Any, /) -> tuple[RemoteArray, ...]:
-    """The indices of the non-zero elements, for each axis. It waits for their number."""
+    """Returns the indices of the non-zero elements, as an array for each axis.
+
+    It waits for the server, since their number sets the shape.
+    """
     return to_remote(x)[0].nonzero()
 
 

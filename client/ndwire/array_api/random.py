@@ -18,11 +18,12 @@ __all__ = ["integers", "normal", "permutation", "uniform"]
 def _draw(
     name: str, seed: Any, operands: list[Any], device: DeviceLike, **attrs: Any
 ) -> RemoteArray:
-    """Standard floats, on the client of the arrays that will scale them."""
+    """Draws standard floats, on the client of the operands that will scale them."""
     return call(name, seed, device=device or ClientDevice(session_for([seed, *operands])), **attrs)
 
 
 def _scaled(x: RemoteArray, shift: Any, scale: Any) -> RemoteArray:
+    """Returns `x * scale + shift`, and skips an op that would change nothing."""
     if not (isinstance(scale, int | float) and scale == 1):
         x *= scale
     if not (isinstance(shift, int | float) and shift == 0):
@@ -39,7 +40,7 @@ def normal(
     dtype: Any = None,
     device: DeviceLike = None,
 ) -> RemoteArray:
-    """Normal floats, with the mean `loc` and the standard deviation `scale`."""
+    """Draws normal floats, with the mean `loc` and the standard deviation `scale`."""
     x = _draw("random_normal", seed, [loc, scale], device, shape=shape, dtype=dtype)
     return _scaled(x, loc, scale)
 
@@ -53,7 +54,7 @@ def uniform(
     dtype: Any = None,
     device: DeviceLike = None,
 ) -> RemoteArray:
-    """Uniform floats from `low` to `high`, which is reached only by rounding."""
+    """Draws uniform floats from `low` to `high`. Only rounding can give `high` itself."""
     x = _draw("random_uniform", seed, [low, high], device, shape=shape, dtype=dtype)
     if not (isinstance(high, float | int) and isinstance(low, float | int)):
         low, high = (call("multiply", end, 0.5, device=x.device) for end in (low, high))
@@ -74,12 +75,12 @@ def integers(
     dtype: Any = None,
     device: DeviceLike = None,
 ) -> RemoteArray:
-    """Uniform integers, from `low` and below `high`."""
+    """Draws uniform integers from `low` up to, but not including, `high`."""
     return call(
         "random_integers", seed, shape=shape, low=low, high=high, dtype=dtype, device=device
     )
 
 
 def permutation(n: int, *, seed: Any, device: DeviceLike = None) -> RemoteArray:
-    """The integers below n, in a random order."""
+    """Returns the integers from 0 to n - 1 in a random order."""
     return call("random_permutation", seed, n=n, device=device)

@@ -36,6 +36,7 @@ def _options(
 
 
 def main() -> None:
+    """Runs the command, and reports a failure as one line on stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:

@@ -21,7 +21,10 @@ from ndwire.wire.tensors import Array, spec_of
 
 
 def _whole_archive(op: Op, text: str) -> dict[str, Array]:
-    """An archive's tensors, if there are several and each is named after one of the op's inputs."""
+    """Reads an archive as several named inputs, if each tensor is named after one of the op's.
+
+    Returns an empty dict for any other argument.
+    """
     path, name = split_file(text)
     if name is not None or format_of(path) not in ARCHIVES:
         return {}
@@ -32,6 +35,7 @@ def _whole_archive(op: Op, text: str) -> dict[str, Array]:
 
 
 def _parse(op: Op, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
+    """Reads the command's arguments as the op's positional inputs and its keyword arguments."""
     attributes = [attribute.name for attribute in op.attributes]
     positional: list[Any] = []
     named: dict[str, Any] = {}
@@ -55,6 +59,7 @@ def _parse(op: Op, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def show(name: str, array: Array) -> str:
+    """Formats an array for the terminal, under a line with its name, dtype and shape."""
     shown = array.astype(np.float32) if array.dtype == BFLOAT16 else array
     return f"{name}: {spec_of(array)}\n{np.array2string(shown, floatmode='unique')}"
 

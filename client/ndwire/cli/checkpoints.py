@@ -13,22 +13,24 @@ from ndwire.cli.formats import BINARY, CONVERT_TORCH, UNSUPPORTED, file_errors, 
 from ndwire.cli.readers import Entry, tensors_in
 from ndwire.errors import InvalidArgument, printable, quote
 
-# A variant is named as `model.safetensors.index.fp16.json`.
+# This also matches a variant's index, such as `model.safetensors.index.fp16.json`.
 _INDEX = "*.safetensors.*index*.json"
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\b.*\.safetensors)", re.IGNORECASE)
 
 
 class TensorFile(NamedTuple):
+    """A file of tensors, which may be one shard of a model."""
+
     path: Path
     names: Collection[str] | None = None
-    """The tensors that an index gives it, if it is a shard."""
+    """For a shard, the tensors that the index assigns to it. None means all in the file."""
 
     def tensors(self) -> list[Entry]:
         return [e for e in tensors_in(self.path) if self.names is None or e.name in self.names]
 
 
 def weight_map(index: Path) -> dict[str, Path]:
-    """The shard of each tensor that an index lists."""
+    """Reads a shard index, and returns the path of each tensor's shard."""
     with file_errors("read", index):
         match json.loads(index.read_bytes()):
             case {"weight_map": dict(files)} if files and set(map(type, files.values())) == {str}:
@@ -43,12 +45,12 @@ def weight_map(index: Path) -> dict[str, Path]:
                     f"its shards, such as {quote(str(shard))}, are not .safetensors files; "
                     f"get the model in that format, or for each PyTorch shard, {CONVERT_TORCH}"
                 )
-    # Links are not resolved: in a model cache, they are what has the names.
+    # Links are not resolved, since in a Hugging Face cache only the links have the shards' names.
     return {name: index.parent / shard for name, shard in shards.items()}
 
 
 def _shards(index: Path) -> list[TensorFile]:
-    """The files of a model, once it is known that they have every tensor that the index lists."""
+    """Returns a model's shards, after checking that they hold every tensor in the index."""
     listed: dict[Path, set[str]] = {}
     for name, shard in weight_map(index).items():
         listed.setdefault(shard, set()).add(name)
@@ -74,11 +76,13 @@ def _require_all(missing: Collection[str], count: int) -> None:
 
 
 def _abbreviate(names: Collection[str]) -> str:
+    """Lists the first three names, and counts the rest."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(map(quote, sorted(names)[:3])) + more
 
 
 def _warn_skipped(where: Path, names: Collection[str], why: str) -> None:
+    """Says on stderr which names were left out, if any were."""
     if names:
         print(
             printable(f"In {str(where)!r}, left out {_abbreviate(names)}, {why}"), file=sys.stderr
@@ -86,7 +90,7 @@ def _warn_skipped(where: Path, names: Collection[str], why: str) -> None:
 
 
 def find_files(path: Path) -> list[TensorFile]:
-    """The tensor files behind a file, a shard index or a folder."""
+    """Returns the tensor files at a path: itself, an index's shards, or a folder's files."""
     if format_of(path) == ".json" and not os.path.isdir(path):  # noqa: PTH112
         return _shards(path)
     with file_errors("read", path):
@@ -106,7 +110,11 @@ def find_files(path: Path) -> list[TensorFile]:
 
 
 def _walk(folder: Path, skipped: list[Path]) -> Iterator[TensorFile]:
-    """Adds to `skipped` what is passed over, though it seems to hold tensors."""
+    """Yields the tensor files under a folder.
+
+    It appends to `skipped` the links to folders, and the files that seem to hold tensors in a
+    format that is not read.
+    """
     # Hidden names include the `._x.npy` that macOS leaves beside a copied file.
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     indexes = [path for path in paths if fnmatchcase(path.name.lower(), _INDEX)]
@@ -129,12 +137,12 @@ def _walk(folder: Path, skipped: list[Path]) -> Iterator[TensorFile]:
 
 
 def _looks_like_tensors(path: Path) -> bool:
-    """That includes such names as `a.npy.gz`, and `a.safetensors.part` of a download."""
+    """Returns whether a name suggests tensors, as `a.pt`, `a.npy.gz` or `a.safetensors.part` do."""
     return format_of(path) in UNSUPPORTED or format_of(path.with_suffix("")) in BINARY
 
 
 def _check_numbering(names: set[str]) -> None:
-    """Without an index, a name such as `model-00001-of-00003.safetensors` still gives a count."""
+    """Raises if shards named like `model-00001-of-00003.safetensors` are not all there."""
     series: dict[tuple[str, str, int, int], set[int]] = {}
     for match in filter(None, map(_SHARD.fullmatch, sorted(names))):
         series.setdefault((match[1], match[3], len(match[2]), int(match[4])), set()).add(

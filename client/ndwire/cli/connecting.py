@@ -36,13 +36,14 @@ def _connect(
         bool, typer.Option("--insecure", help="Send the token even without TLS.")
     ] = False,
 ) -> ndwire.Client:
+    """Connects to the server. Its parameters are the options that `with_connection` adds."""
     files = ndwire.TLS(ca=tls_ca, cert=tls_client_cert, key=tls_client_key)
     uses_tls = tls or files != ndwire.TLS()
     return ndwire.connect(address, token=token, tls=uses_tls and files, insecure=insecure)
 
 
 def with_connection(command: Callable[..., None]) -> Callable[..., None]:
-    """Puts those options in place of a command's parameter `connect`."""
+    """Adds the connection options to a command, and passes it a `connect` that uses them."""
     shared = inspect.signature(_connect).parameters
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "connect"]
 

@@ -81,7 +81,10 @@ def format_of(path: Path) -> str:
 
 
 def identify(path: Path) -> str | None:
-    """Says what a file is and what to do with it, if it is known not to be what its name says."""
+    """Diagnoses a file that is not what its suffix says, from its first bytes.
+
+    Returns what the file is and what to do with it, or None if nothing is known to be wrong.
+    """
     head = None
     with suppress(OSError, ValueError):
         if path.is_symlink() and not path.exists():

@@ -22,7 +22,7 @@ def to_path(text: str) -> Path:
 
 
 def split_file(text: str) -> tuple[Path, str | None]:
-    """The path in an argument, and the tensor after its colon if it has one."""
+    """Splits `FILE:NAME` into a path and a tensor's name, which is None if there is none."""
     match = re.fullmatch(f"(.*?(?:{_SUFFIXES})):(.*)", text, re.IGNORECASE | re.DOTALL)
     if match and not os.path.lexists(to_path(text)):
         return to_path(match[1]), match[2]
@@ -35,6 +35,7 @@ def is_file(text: str) -> bool:
 
 
 def read_input(text: str) -> Any:
+    """Reads the tensor, list or number that a command-line argument gives."""
     path, name = split_file(text)
     if format_of(path) not in (*FORMATS, *UNSUPPORTED):
         try:
@@ -73,6 +74,7 @@ def _ambiguous(names: list[str]) -> ValueError:
 
 
 def _pick(entries: list[Entry], name: str | None) -> Entry:
+    """Returns the entry with that name, or the only entry if no name is given."""
     if name is None and len(entries) == 1:
         return entries[0]
     by_name = {entry.name or "": entry for entry in entries}
@@ -84,6 +86,7 @@ def _pick(entries: list[Entry], name: str | None) -> Entry:
 
 
 def read_entry(entry: Entry) -> Array:
+    """Reads an entry's tensor, and raises if it cannot be read."""
     if isinstance(tensor := entry.read(), InvalidArgument):
         raise tensor
     return tensor

@@ -11,7 +11,7 @@ from ndwire.errors import InvalidArgument
 
 
 def files_by_key(paths: Sequence[Path]) -> dict[str, TensorFile]:
-    """The tensor files, each by its path from the folder that holds all of the arguments."""
+    """Finds the tensor files, and keys each by its path from the arguments' common folder."""
     found = [file for path in paths for file in find_files(path)]
     root = os.path.commonpath([_absolute(p if p.is_dir() else p.parent) for p in paths])
     files: dict[str, TensorFile] = {}
@@ -32,7 +32,11 @@ def _absolute(path: Path) -> Path:
 def read_items(
     files: dict[str, TensorFile], patterns: Sequence[str], ndim: int | None, split: bool
 ) -> Iterator[Item]:
-    """`patterns` match a tensor's name or its whole key, and `ndim` is counted after a split."""
+    """Yields a job's item for each tensor that passes the filters.
+
+    A pattern may match a tensor's name or its whole key. With `split`, each index of the first axis
+    is an item, and `ndim` counts the axes that remain.
+    """
     count = 0
     for prefix, file in files.items():
         for entry in file.tensors():

@@ -51,12 +51,13 @@ def _print_job(job: ndwire.JobInfo, as_json: bool) -> None:
 
 
 def _exit_if_failed(job: ndwire.JobInfo) -> None:
+    """Exits with status 1 if items failed, or if the job was cancelled or is held up."""
     if job.failed or job.state == "cancelled" or job.obstacle:
         raise typer.Exit(1)
 
 
 def _parse(op: str, arguments: list[str]) -> tuple[list[Path], dict[str, Any], dict[str, Any]]:
-    """The files, the attributes and the shared inputs."""
+    """Sorts `submit`'s arguments into files, attributes and shared inputs."""
     record = find_op(op).taking(len(arguments) + 1)
     paths, attrs, shared = [], dict[str, Any](), dict[str, Any]()
     for text in arguments:
@@ -121,7 +122,7 @@ def submit(
     with connect() as client:
         job = client.jobs.submit(
             op,
-            read_items(files_by_key(paths), match or (), ndim, split),
+            read_items(files_by_key(paths), patterns=match or (), ndim=ndim, split=split),
             attrs=attrs,
             outputs=names[0] if names and len(names) == 1 else names,
             shared=shared,
@@ -191,7 +192,7 @@ def wait(
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each part of a result, after `:name` for each step down to it."""
+    """Yields each leaf of a nested result, with its path, such as `:u` or `:0:name`."""
     if isinstance(value, dict | list | tuple):
         names = value if isinstance(value, dict) else getattr(value, "_fields", range(len(value)))
         for name, part in zip(
@@ -203,6 +204,7 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _brief(value: Any) -> str:
+    """Formats a value for a table's cell. A large array shows only its dtype and shape."""
     if not isinstance(value, np.ndarray):
         return repr(value)
     if value.size > _SHOWN_ELEMENTS:
@@ -220,6 +222,8 @@ def _cells(item: ndwire.ItemResult) -> tuple[str, str]:
 
 
 def _line(item: ndwire.ItemResult) -> str:
+    """Formats a result as a line of JSON."""
+
     def default(value: Any) -> Any:
         return writers.to_lists(value) if isinstance(value, np.ndarray) else json_default(value)
 
@@ -229,6 +233,7 @@ def _line(item: ndwire.ItemResult) -> str:
 
 
 def _arrays(items: Iterable[ndwire.ItemResult]) -> Iterator[tuple[str, Array]]:
+    """Yields the results' arrays with their names in an archive. Failures go to stderr."""
     for item in items:
         if item.error:
             print(printable(f"{item.key} failed: {item.error}"), file=sys.stderr)

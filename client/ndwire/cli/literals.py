@@ -22,13 +22,18 @@ _WORDS = {
 
 
 class _Words(ast.NodeTransformer):
+    """Replaces names such as `true` and `nan` with their constants."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         word = node.id.lower()
         return ast.Constant(_WORDS[word]) if word in _WORDS else node
 
 
 def parse_literal(text: str) -> Any:
-    """Evaluates nothing but constants. It raises `ValueError` for any other text."""
+    """Parses a constant, such as a number or a list, as JSON or Python. It runs no code.
+
+    Any other text raises `ValueError`.
+    """
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError):
@@ -43,7 +48,10 @@ def parse_literal(text: str) -> Any:
 
 
 def to_input(value: Any) -> Any:
-    """A parsed number or list as an input, with the words that `to_json` has for NaN and inf."""
+    """Checks a parsed number or list, and converts it to an op's input.
+
+    The strings "nan", "inf" and "-inf", which `to_json` writes, become floats again.
+    """
     numbers: list[Any] = []
 
     def restore(part: Any) -> Any:
@@ -71,7 +79,7 @@ def to_input(value: Any) -> Any:
 
 
 def read_attribute(text: str) -> Any:
-    """A literal, or else the bare word, such as a dtype."""
+    """Parses an attribute's value. Text that is no literal, such as a dtype, stays a string."""
     try:
         return parse_literal(text)
     except ValueError:

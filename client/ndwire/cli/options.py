@@ -12,7 +12,7 @@ from ndwire.errors import InvalidArgument, Unavailable
 
 
 def parse_timeout(text: str) -> float:
-    """Seconds from a time, or from a bare number."""
+    """Parses a time such as `5m`, or a bare number, as seconds."""
     with suppress(ValueError):
         return float(text)
     try:
@@ -27,15 +27,18 @@ def require_dask() -> None:
 
 
 def option(variable: str, metavar: str, text: str, **more: Any) -> Any:
+    """Declares an option that the environment variable `NDWIRE_<variable>` can also set."""
     return typer.Option(envvar=f"NDWIRE_{variable}", metavar=metavar, help=text, **more)
 
 
 def switch(flag: str, text: str) -> Any:
+    """Declares a flag without a value, which the environment variable of its name can also set."""
     variable = flag.removeprefix("--").replace("-", "_").upper()
     return typer.Option(flag, envvar=f"NDWIRE_{variable}", help=text)
 
 
 def file_option(variable: str, text: str) -> Any:
+    """Declares an option that names an existing file."""
     return option(variable, "FILE", text, exists=True, dir_okay=False)
 
 
@@ -58,6 +61,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")
 
 
 def group(summary: str) -> typer.Typer:
+    """Makes a group of commands, with plain help text."""
     return typer.Typer(
         help=summary,
         no_args_is_help=True,

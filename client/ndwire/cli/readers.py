@@ -43,19 +43,25 @@ class Entry(NamedTuple):
     name: str | None
     """Its name in an archive."""
     dtype: Dtype | None
-    """None if it cannot be read."""
+    """Its dtype, or None if the tensor cannot be read."""
     shape: Shape | None
-    """None if even its header cannot be read."""
+    """Its shape, or None if even its header cannot be read."""
     load: Callable[[], Array | InvalidArgument]
 
     def read(self) -> Array | InvalidArgument:
-        """The tensor, or its error if it fails alone. A fault of the whole file is raised."""
+        """Reads the tensor.
+
+        A fault of this tensor alone is returned, and one of the file is raised.
+        """
         with file_errors("read", self.path):
             return self.load()
 
 
 def tensors_in(path: Path, sparse_parts: bool = False) -> list[Entry]:
-    """Reads only headers. With `sparse_parts`, a sparse matrix gives the arrays that store it."""
+    """Lists a file's tensors from its headers, without reading their elements.
+
+    A SciPy sparse matrix is refused, unless `sparse_parts` asks for the arrays that store it.
+    """
     with file_errors("read", path):
         path.stat()
         match format_of(path):
@@ -69,18 +75,22 @@ def tensors_in(path: Path, sparse_parts: bool = False) -> list[Entry]:
 
 
 def _unreadable_tensor(path: Path, name: str | None, shape: Shape | None, why: str) -> Entry:
+    """Makes the entry for a tensor that fails alone. Reading it returns the error."""
     subject = "it" if name is None else quote(name)
     failure = InvalidArgument(f"cannot read {str(path)!r}: {subject} {why}", "BAD_TENSOR")
-    return Entry(path, name, None, shape, lambda: failure)
+    return Entry(path=path, name=name, dtype=None, shape=shape, load=lambda: failure)
 
 
 def _unreadable_file(path: Path, shape: Shape, why: str) -> Entry:
-    """A whole file that cannot be read, which matters only if a filter does not leave it out."""
+    """Makes the entry for a file that cannot be read.
+
+    It raises only when it is read, so that a filter can still leave it out.
+    """
 
     def load() -> Array:
         raise ValueError(why)
 
-    return Entry(path, None, None, shape, load)
+    return Entry(path=path, name=None, dtype=None, shape=shape, load=load)
 
 
 class _UnknownDtype(ValueError):
@@ -88,7 +98,7 @@ class _UnknownDtype(ValueError):
 
 
 def _header(file: IO[bytes]) -> tuple[Shape, bool, Dtype]:
-    """The shape, whether the order is Fortran's, and the dtype."""
+    """Reads a .npy header: the shape, whether the order is Fortran's, and the dtype."""
     try:
         if np.lib.format.read_magic(file) == (1, 0):
             return np.lib.format.read_array_header_1_0(file)
@@ -111,15 +121,16 @@ def _numpy_entry(
     if dtype == np.dtype("V2"):
         why = "has a dtype with no name, as when bfloat16 is saved here; use .safetensors"
         return _unreadable_tensor(path, name, shape, why)
-    return Entry(path, name, dtype, shape, load)
+    return Entry(path=path, name=name, dtype=dtype, shape=shape, load=load)
 
 
 def _npy(path: Path) -> Entry:
+    """Describes the array in a .npy file. It is memory-mapped when it is read."""
     with path.open("rb") as file:
         try:
             shape, is_fortran, dtype = _header(file)
         except _UnknownDtype as cause:
-            return _unreadable_tensor(path, None, None, str(cause))
+            return _unreadable_tensor(path, name=None, shape=None, why=str(cause))
         if dtype.hasobject:
             return _unreadable_file(path, shape, f"it {_OBJECTS}")
         start = file.tell()
@@ -137,11 +148,12 @@ def _npy(path: Path) -> Entry:
 
 
 def _map(path: Path) -> Array:
-    """A file's bytes, mapped so that it may be larger than memory."""
+    """Maps a file's bytes into memory, so that it may be larger than memory."""
     return np.memmap(path, np.uint8, "r")
 
 
 def _npz(path: Path, sparse_parts: bool) -> list[Entry]:
+    """Describes each array in a .npz archive, from its member's header."""
     try:
         # It stays open for as long as its entries are held.
         archive = zipfile.ZipFile(path)
@@ -164,7 +176,7 @@ def _npz(path: Path, sparse_parts: bool) -> list[Entry]:
                 shape, _, dtype = _header(file)
             except ValueError as cause:
                 why = str(cause) if isinstance(cause, _UnknownDtype) else "is no NumPy array"
-                entries.append(_unreadable_tensor(path, name, None, why))
+                entries.append(_unreadable_tensor(path, name, shape=None, why=why))
                 continue
         entries.append(_numpy_entry(path, name, dtype, shape, partial(_member, archive, member)))
     return entries
@@ -176,7 +188,10 @@ def _member(archive: zipfile.ZipFile, name: str) -> Array:
 
 
 def _safetensors(path: Path) -> list[Entry]:
-    """The library refuses a whole file for one dtype that it does not know, so this reads it."""
+    """Lists the tensors of a .safetensors file.
+
+    It parses the header itself, since the library refuses a whole file for one unknown dtype.
+    """
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > _MAX_HEADER_BYTES:
@@ -203,7 +218,9 @@ def _safetensors(path: Path) -> list[Entry]:
         return np.ndarray(shape, dtype, _map(path), 8 + length + start)
 
     return [
-        Entry(path, name, dtype, shape, partial(load, dtype, shape, start))
+        Entry(
+            path=path, name=name, dtype=dtype, shape=shape, load=partial(load, dtype, shape, start)
+        )
         if (dtype := _SAFETENSORS_DTYPES.get(code)) is not None
         else _unreadable_tensor(
             path, name, shape, f"is {quote(code)[1:-1]}, which is not supported"
@@ -213,7 +230,7 @@ def _safetensors(path: Path) -> list[Entry]:
 
 
 def _description(name: str, fields: Any) -> tuple[str, Shape, tuple[int, int]]:
-    """A tensor's dtype, shape and span of bytes, from a safetensors header."""
+    """Checks one tensor's fields in a safetensors header, and returns its dtype, shape and span."""
     match fields:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [start, end]} if all(
             type(n) is int and n >= 0 for n in (*shape, start, end)

@@ -1,4 +1,4 @@
-"""Output for people and for scripts. Names and keys are users' text, and stay text."""
+"""Prints tables and JSON. Users' names and keys are escaped, so a terminal only shows them."""
 
 import dataclasses
 import json
@@ -13,7 +13,10 @@ from ndwire.errors import Error, printable
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], lookahead: int = 200
 ) -> None:
-    """Columns are as wide as the first rows need, so that a long table streams."""
+    """Prints rows in aligned columns.
+
+    The first `lookahead` lines set the widths, so that a long table prints as it arrives.
+    """
     lines = ([printable(str(cell)) for cell in row] for row in chain([header], rows))
     first = list(islice(lines, lookahead))
     widths = [max(map(len, column)) for column in zip(*first, strict=True)]
@@ -26,7 +29,7 @@ def local_time(moment: datetime) -> str:
 
 
 def json_default(value: Any) -> Any:
-    """The `default` of `json.dumps`, for the SDK's records."""
+    """Converts the SDK's records, errors and times for `json.dumps`."""
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Error):

@@ -39,7 +39,7 @@ def _print_tensors(tensors: list[ndwire.TensorInfo]) -> None:
 def put(
     connect: Connect,
     name: Name,
-    source: Annotated[
+    argument: Annotated[
         str,
         typer.Argument(
             metavar="INPUT",
@@ -50,7 +50,7 @@ def put(
     as_json: AsJson = False,
 ) -> None:
     """Save a tensor, in place of any with that name."""
-    array = read_input(source)
+    array = read_input(argument)
     with connect() as client:
         info = client.tensors.put(name, array)
     if as_json:

@@ -54,10 +54,10 @@ def worker(
 
     logs.configure(log_level, log_format == "json")
     team = Team(
-        processes,
-        cores,
-        devices,
-        parse_size(memory_limit, "--memory-limit"),
-        parse_size(gpu_memory_limit, "--gpu-memory-limit"),
+        processes=processes,
+        cores=cores,
+        devices=devices,
+        memory_limit=parse_size(memory_limit, "--memory-limit"),
+        gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
     )
-    run_workers(address, team, Credentials(cluster_ca, cluster_cert, cluster_key), host)
+    run_workers(address, team, Credentials(ca=cluster_ca, cert=cluster_cert, key=cluster_key), host)

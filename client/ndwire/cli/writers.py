@@ -18,13 +18,16 @@ from ndwire.wire.tensors import Array
 
 
 def to_json(arrays: Mapping[str, Array]) -> str:
-    """Nested lists, under the output names if there are several."""
+    """Formats arrays as JSON: one as nested lists, and several as an object by name."""
     lists = {name: to_lists(array) for name, array in arrays.items()}
     return json.dumps(lists if len(lists) > 1 else next(iter(lists.values())))
 
 
 def to_lists(array: Array) -> Any:
-    """A complex number is `[re, im]`, and what JSON lacks is "nan", "inf" or "-inf"."""
+    """Converts an array to nested lists for JSON.
+
+    A complex number becomes `[re, im]`, and a non-finite one "nan", "inf" or "-inf".
+    """
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], axis=-1)
     if kind(array.dtype) != "f":
@@ -37,7 +40,7 @@ def to_lists(array: Array) -> Any:
 
 
 def check_destination(path: Path, count: int) -> None:
-    """Refuses, before any work is done, what `write_file` is sure to."""
+    """Raises if `write_file` could not write `count` arrays there, before any work is done."""
     with file_errors("write", path):
         if format_of(path) not in FORMATS:
             raise ValueError(f"its name must end in one of {', '.join(FORMATS)}")
@@ -49,7 +52,7 @@ def check_destination(path: Path, count: int) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Gives a draft to write, which then replaces the file whole, or not at all."""
+    """Gives a temporary path to write, and moves it over `path` if the `with` block succeeds."""
     with file_errors("write", path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
         temporary = Path(folder, f"draft{format_of(path)}")
         yield temporary
@@ -63,6 +66,7 @@ def _write_npy(file: IO[bytes], array: Array, form: str) -> None:
 
 
 def _distinct(arrays: Iterable[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:
+    """Passes named arrays through, and raises for a name that an archive cannot hold."""
     seen = {"__metadata__"}
     for name, array in arrays:
         if name in seen or "\0" in name:
@@ -72,7 +76,10 @@ def _distinct(arrays: Iterable[tuple[str, Array]]) -> Iterator[tuple[str, Array]
 
 
 def write_archive(path: Path, arrays: Iterable[tuple[str, Array]]) -> None:
-    """A .npz is written an array at a time, but a .safetensors file has to be whole in memory."""
+    """Writes named arrays to a .npz or .safetensors file.
+
+    A .npz is written an array at a time, but a .safetensors file is built whole in memory.
+    """
     with atomic_write(path) as temporary:
         if format_of(path) == ".safetensors":
             # Its own `save_file` ignores the umask.
@@ -85,6 +92,7 @@ def write_archive(path: Path, arrays: Iterable[tuple[str, Array]]) -> None:
 
 
 def write_file(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Writes arrays in the format that the path's suffix names."""
     if format_of(path) in ARCHIVES:
         write_archive(path, arrays.items())
         return

@@ -17,6 +17,7 @@ _MAX_PATH_BYTES = 103
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Parses `HOST:PORT` or `[IPV6]:PORT` into a host and a port."""
     match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", str(address))
     if not match or int(match[3]) > 65535:
         raise InvalidArgument(
@@ -26,7 +27,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def unix_path(address: str) -> Path | None:
-    """The absolute path in an address of the form unix:PATH, or None for any other form."""
+    """Returns the absolute path in a `unix:PATH` address, or None for any other form."""
     if not str(address).startswith(_UNIX):
         return None
     text = address.removeprefix(_UNIX).removeprefix("//")

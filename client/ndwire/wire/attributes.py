@@ -11,6 +11,7 @@ from ndwire.wire.tensors import decode_dtype, encode_dtype, read_scalar, write_s
 def write_attribute(
     message: graph_pb2.Attribute, value: complex | str | tuple[int, ...] | Dtype
 ) -> None:
+    """Writes an attribute's value into the field of the message that suits its type."""
     if isinstance(value, bool):
         message.bool_value = value
     elif isinstance(value, int) and value < 2**63:
@@ -28,6 +29,7 @@ def write_attribute(
 
 
 def read_attributes(messages: Mapping[str, graph_pb2.Attribute]) -> dict[str, object]:
+    """Converts attribute messages to Python values. They are not yet checked against an op."""
     attrs: dict[str, object] = {}
     for name in messages:
         message = messages[name]

@@ -1,4 +1,4 @@
-"""Large arrays whose memory is used again, since first touching a page costs more than a copy."""
+"""A pool that reuses large arrays' memory, since faulting in a page costs more than a copy."""
 
 import math
 import threading
@@ -48,12 +48,13 @@ class BufferPool:
                 self._spare_bytes -= size
 
     def trim_unused(self) -> None:
-        """Gives back as much as has stayed spare since the last time that this was called."""
+        """Frees as many bytes as have stayed spare throughout the time since the last call."""
         with self._lock:
             self.trim(self._spare_bytes - min(self._low_water_bytes, self._spare_bytes))
             self._low_water_bytes = self._spare_bytes
 
     def _acquire(self, size: int) -> Array:
+        """Returns a spare block of exactly that size, or else allocates one."""
         with self._lock:
             for _ in range(len(self._spare)):
                 if not self._spare:

@@ -11,6 +11,6 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 
 def open_capsule(capsule: object) -> tuple[bytes, int]:
-    """Its name and address."""
+    """Returns a `PyCapsule`'s name, and the address that it holds."""
     name = _name(capsule)
     return name, _pointer(capsule, name)

@@ -18,14 +18,14 @@ _CHUNK = 2
 
 
 def flat_bytes(array: Array) -> Array:
-    """A view of a row-major array's bytes."""
+    """Views a row-major array as a vector of bytes."""
     return array.reshape(-1).view(np.uint8)
 
 
 def pieces(array: Array, limit: int = CHUNK_BYTES) -> Iterator[Array]:
-    """The array's little-endian row-major bytes, as uint8 arrays of at most `limit` bytes.
+    """Yields the array's little-endian row-major bytes, as uint8 arrays of at most `limit`.
 
-    An array of another layout is converted a piece at a time, so a view is never built whole.
+    An array in another order is converted a piece at a time, so it is never copied whole.
     """
     if array.flags.c_contiguous and array.dtype.isnative:
         flat = flat_bytes(array)
@@ -42,7 +42,10 @@ def pieces(array: Array, limit: int = CHUNK_BYTES) -> Iterator[Array]:
 
 
 def field_prefix(number: int, length: int) -> bytes:
-    """What comes before a field of that many bytes. Its number must be below 16."""
+    """Encodes the protobuf tag and length of a field of `length` bytes.
+
+    The field's number must be below 16.
+    """
     prefix = bytearray([number << 3 | 2])
     while length > 0x7F:
         prefix.append(length & 0x7F | 0x80)
@@ -52,12 +55,13 @@ def field_prefix(number: int, length: int) -> bytes:
 
 
 def frames(array: Array) -> Iterator[bytes]:
-    """The serialised chunk messages that carry an array."""
+    """Yields the serialised chunk messages that carry an array."""
     for piece in pieces(array):
         yield b"".join((field_prefix(_CHUNK, len(piece)), piece.data))
 
 
 def _payload(frame: bytes) -> bytes | memoryview:
+    """Returns the data in a serialised chunk message, without a copy if `frames` wrote it."""
     for start in range(2, min(len(frame), 6) + 1):
         if frame[:start] == field_prefix(_CHUNK, len(frame) - start):
             return memoryview(frame)[start:]

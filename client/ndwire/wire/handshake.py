@@ -5,7 +5,7 @@ import sys
 from typing import Literal
 
 HAS_SOCKET_LANES = sys.platform == "linux"
-"""Only Linux has abstract sockets and sealed memory."""
+"""Whether lanes can run on sockets here. They need Linux's abstract sockets and sealed memory."""
 
 PROOF_BYTES = 32
 NAME_BYTES = 16
@@ -14,10 +14,12 @@ OFFER_SECONDS = 5.0
 
 
 def proof(secret: bytes, side: Literal["client", "server"]) -> bytes:
+    """Returns the bytes that one side sends to show that it knows the secret."""
     # A hash, so that a server cannot make its client send bytes of its choosing to another program.
     return hashlib.sha256(secret + side.encode()).digest()
 
 
 def unix_address(name: bytes) -> str:
+    """Returns the abstract socket address for the name in an offer."""
     # The prefix keeps a server from pointing its clients at any other program's socket.
     return f"\0ndwire-{name[:NAME_BYTES].hex()}"

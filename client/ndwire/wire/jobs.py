@@ -3,9 +3,9 @@
 from ndwire.v1 import job_pb2
 
 MAX_ITEMS = 4096
-"""In one batch."""
+"""The most items in one batch."""
 MAX_TEXT_BYTES = 1024
-"""In a key or a name."""
+"""The longest key or name, in UTF-8."""
 
 
 def state_name(state: job_pb2.JobState.ValueType) -> str:

@@ -30,11 +30,16 @@ _LENGTH = struct.Struct("<I")
 
 
 def frame(kind: int, message: bytes, is_repeat: bool = False, seconds: float = math.inf) -> bytes:
+    """Puts a header before a message. `seconds` is the time left until the RPC's deadline."""
     return _HEADER.pack(kind, is_repeat, len(message), seconds) + message
 
 
 class Lane:
-    """One thread may write while another reads. Elements take both directions."""
+    """Reads frames from a pipe, and moves tensors' elements over it or through shared memory.
+
+    One thread may write frames while another reads. A transfer of elements needs the lane to
+    itself, since it uses both directions.
+    """
 
     def __init__(self, pipe: Pipe, segment: Segment | None = None) -> None:
         self.pipe = pipe
@@ -54,23 +59,27 @@ class Lane:
         return data[:size]
 
     def skip(self, size: int) -> None:
+        """Reads and discards that many bytes."""
         for start in range(0, size, CHUNK_BYTES):
             self.read(min(size - start, CHUNK_BYTES))
 
     def read_header(self, limit: int) -> tuple[int, int, int, float]:
-        """A frame's kind, whether it is a repeat, its size, and the seconds to its deadline."""
+        """Reads a frame's kind, its repeat flag, its size and the seconds to its deadline.
+
+        Raises if the size is above `limit`.
+        """
         header = _HEADER.unpack(self.read(_HEADER.size))
         if header[2] > limit:
             raise error("BAD_MESSAGE", f"a message is longer than {limit} bytes")
         return header
 
     def receive(self, limit: int) -> tuple[int, bytes]:
-        """The next frame's kind and message."""
+        """Reads the next frame, and returns its kind and its message."""
         kind, _, size, _ = self.read_header(limit)
         return kind, self.read(size)
 
     def has_message(self, seconds: float) -> bool:
-        """Whether `receive` would give a message at once, after at most that long a wait."""
+        """Waits up to `seconds` for data, and returns whether a whole message frame has arrived."""
         if not self._buffered and self.pipe.is_readable(seconds):
             self._buffered = self.pipe.read(1)
         if len(self._buffered) < _HEADER.size:
@@ -79,7 +88,11 @@ class Lane:
         return bool(kind == MESSAGE and len(self._buffered) >= _HEADER.size + size)
 
     def send_elements(self, array: Array) -> Iterator[int]:
-        """Yields the size of each piece, once it has gone."""
+        """Sends an array's elements, and yields the size of each piece once it has gone.
+
+        With shared memory, each piece goes in a slot and only its length goes on the pipe. The
+        receiver answers with one byte when the slot is free again.
+        """
         if not self.segment:
             for piece in pieces(array):
                 self.pipe.write(piece.data)
@@ -96,7 +109,7 @@ class Lane:
         self.read(min(sent, SLOTS))
 
     def receive_elements(self, array: Array) -> Iterator[int]:
-        """Fills a row-major array. Yields the size of each piece, once it has come."""
+        """Receives elements into a row-major array, and yields the size of each piece."""
         rest, count = flat_bytes(array), 0
         while len(rest):
             if self.segment:

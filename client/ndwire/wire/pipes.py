@@ -40,7 +40,10 @@ class Pipe(ABC):
         self._deadline = time.monotonic() + seconds
 
     def end(self, failure: Error | None = None) -> None:
-        """Wakes both ends. It takes no lock, so a finalizer or a signal handler may call it."""
+        """Closes the pipe, and wakes the threads that wait at either end.
+
+        It takes no lock, so a finalizer or a signal handler may call it.
+        """
         if not self.has_ended:
             self.failure, self.has_ended = failure, True
 
@@ -57,11 +60,16 @@ class Pipe(ABC):
         """Writes as much as needs no wait. What it returns must go to `write_rest` next."""
 
     def write_rest(self, rest: bytes) -> None:
+        """Finishes a `write_some`, and waits if it must."""
         self.write(rest)
 
     @abstractmethod
     def read(self, wanted: int) -> bytes:
-        """Returns at least one byte, and perhaps more than the `wanted` that are sure to come."""
+        """Waits for data, and returns at least one byte.
+
+        The caller knows that `wanted` bytes are coming, so it may wait for that many. It may also
+        return more.
+        """
 
     @abstractmethod
     def read_into(self, view: memoryview) -> int:
@@ -88,7 +96,10 @@ class SocketPipe(Pipe):
         self.socket.close()
 
     def keep_alive(self, seconds: float) -> None:
-        """Has it break after that long a silence, which gRPC's own connection may not share."""
+        """Turns on TCP keepalive, so that the pipe breaks after about that long a silence.
+
+        gRPC's own pings would not notice, since they use another connection.
+        """
         assert sys.platform == "linux"
         if self.socket.family != socket.AF_UNIX:
             half = int(min(max(seconds / 2, 1), _LONGEST_IDLE_SECONDS))
@@ -159,7 +170,10 @@ class SocketPipe(Pipe):
         return count
 
     def _broken(self, cause: OSError) -> Exception:
-        """A signal's handler may raise a `TimeoutError` of its own, which is not the pipe's."""
+        """Converts a socket's error to `Broken`.
+
+        A `TimeoutError` that a signal handler raised during the call is returned as it is.
+        """
         return Broken() if cause.errno or time.monotonic() >= self._deadline else cause
 
     def _apply_deadline(self) -> None:
@@ -184,7 +198,7 @@ class TlsPipe(SocketPipe):
         self._lock = threading.Lock()
 
     def handshake(self) -> bytes:
-        """Returns the other end's certificate in DER, or nothing if it presented none."""
+        """Does the TLS handshake, and returns the peer's certificate in DER, or b"" for none."""
         while True:
             try:
                 self._tls.do_handshake()
@@ -256,6 +270,7 @@ class TlsPipe(SocketPipe):
             raise Broken from None
 
     def _refill(self) -> None:
+        """Waits for more encrypted bytes from the socket, and hands them to TLS."""
         count = self._receive_into(self._buffer, 0)
         with self._lock:
             self._incoming.write(self._buffer[:count])

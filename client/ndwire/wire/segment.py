@@ -24,11 +24,11 @@ _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 
 
 def create() -> int:
-    """The descriptor of a new segment. Its pages take no memory until they are used."""
+    """Creates a segment, and returns its file descriptor. Its pages take no memory until used."""
     assert sys.platform == "linux"
     import fcntl
 
-    # Nor has it `os.memfd_create`.
+    # conda's Python lacks `os.memfd_create` too.
     libc = ctypes.CDLL(None, use_errno=True)
     descriptor: int = libc.memfd_create(b"ndwire", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
@@ -43,11 +43,14 @@ def create() -> int:
 
 
 class Segment:
+    """A lane's shared memory, mapped as a ring of slots that each hold one piece of a tensor."""
+
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, SLOTS * SLOT_BYTES)
         self._slots = np.frombuffer(self._memory, np.uint8).reshape(SLOTS, SLOT_BYTES)
 
     def slot(self, index: int) -> Array:
+        """Returns the slot for a transfer's piece with that index."""
         slot: Array = self._slots[index % SLOTS]
         return slot
 

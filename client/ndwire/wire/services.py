@@ -1,4 +1,4 @@
-"""The gRPC services. No two of their methods have one name."""
+"""The gRPC services and their methods. A method's name is unique across all of the services."""
 
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 

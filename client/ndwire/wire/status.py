@@ -11,10 +11,12 @@ _BY_CODE: dict[str, type[Error]] = {kind.code: kind for kind in Error.__subclass
 
 
 def exception_for(code: str) -> type[Error]:
+    """Returns the exception class for the name of a gRPC status code."""
     return _BY_CODE.get(code, Error)
 
 
 def write_status(failure: Error) -> status_pb2.Status:
+    """Converts an error to a status, with its reason, request id and retry hint as details."""
     status = status_pb2.Status(
         code=code_pb2.Code.Value(failure.code),
         message=str(failure).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"),
@@ -29,7 +31,7 @@ def write_status(failure: Error) -> status_pb2.Status:
 
 
 def read_status(status: status_pb2.Status) -> Error | None:
-    """The failure, if it was ndwire that reported it."""
+    """Converts a status to an error. Returns None if no ndwire server wrote it."""
     info, request = error_details_pb2.ErrorInfo(), error_details_pb2.RequestInfo()
     hint = error_details_pb2.RetryInfo()
     for detail in status.details:

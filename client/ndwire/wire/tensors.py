@@ -43,10 +43,12 @@ def decode_dtype(code: tensor_pb2.Dtype.ValueType) -> Dtype:
 
 
 def random_handle_id() -> int:
+    """Picks an id for a new tensor, far above the ids that a session's commands count up from."""
     return FIRST_RANDOM_ID + secrets.randbits(62)
 
 
 def spec_of(array: Array, weak: bool = False) -> Spec:
+    """Returns an array's shape and its dtype in native byte order."""
     return Spec(_native(array.dtype), array.shape, weak)
 
 
@@ -59,18 +61,25 @@ def decode_spec(message: tensor_pb2.TensorSpec) -> Spec:
 
 
 def little_endian(array: Array) -> Array:
-    """The array, or a copy of it, in the wire's byte order. Hosts are little-endian."""
+    """Converts an array to the wire's byte order, with no copy if it has that already.
+
+    Hosts are assumed to be little-endian.
+    """
     return array.astype(_native(array.dtype), copy=False)
 
 
 def write_bytes(message: tensor_pb2.Tensor, array: Array) -> None:
-    """Fills a message in place, since assigning a finished one would copy its data again."""
+    """Writes an array into a message as raw bytes.
+
+    It fills the message in place, since assigning a finished one would copy its data again.
+    """
     message.dtype = encode_dtype(array.dtype)
     message.shape[:] = array.shape
     message.data = little_endian(array).tobytes()
 
 
 def write_numbers(message: tensor_pb2.Tensor, array: Array) -> None:
+    """Writes an array into a message as a list of numbers, which people can read."""
     message.dtype = encode_dtype(array.dtype)
     message.shape.extend(array.shape)
     flat = array.ravel()
@@ -86,12 +95,12 @@ def write_numbers(message: tensor_pb2.Tensor, array: Array) -> None:
 
 
 def numbers_size(spec: Spec) -> int:
-    """The most bytes that `write_numbers` takes for the elements."""
+    """Returns the most bytes that `write_numbers` takes for the elements."""
     return spec.size * {"c": 16, "f": 8}.get(kind(spec.dtype), 10)
 
 
 def read_tensor(message: tensor_pb2.Tensor) -> Array:
-    """The tensor as an array, which may be read-only."""
+    """Checks a tensor message, and returns it as an array, which may be read-only."""
     data = message.data
     lists = [name for name in _LISTS if getattr(message, name)]
     if len(lists) + bool(data) > 1:
@@ -107,6 +116,7 @@ def read_tensor(message: tensor_pb2.Tensor) -> Array:
 
 
 def _read_numbers(message: tensor_pb2.Tensor, field: str) -> Array:
+    """Reads a tensor from a list of numbers, and raises if one does not fit the dtype."""
     spec = Spec(decode_dtype(message.dtype) if message.dtype else _LISTS[field], message.shape)
     numbers = np.fromiter(getattr(message, field), _LISTS[field])
     count = spec.size * (2 if spec.dtype.kind == "c" else 1)
@@ -144,7 +154,7 @@ def write_scalar(message: tensor_pb2.Scalar, value: Number) -> None:
 
 
 def read_scalar(message: tensor_pb2.Scalar) -> Array:
-    """The scalar as a 0-d array of the dtype that NumPy gives it."""
+    """Returns a scalar message as a 0-d array, of the dtype that NumPy gives that number."""
     match message.WhichOneof("value"):
         case None:
             raise error("BAD_TENSOR", "the scalar has no value")

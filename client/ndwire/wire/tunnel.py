@@ -27,19 +27,20 @@ GRACE_SECONDS = 5.0
 WINDOW_BYTES = 8 << 20
 _PIECE_BYTES = 1 << 20
 _ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4
-# A window of single bytes would take far more memory than its size.
+# Each piece is an object, so a window full of tiny pieces would take far more than its size.
 _MAX_PIECES = 1 << 16
-# Less than this is copied sooner than it is viewed.
+# Below this size, a copy is quicker than a memoryview.
 _VIEW_BYTES = 4096
 
-# The fields `consumed` and `data`, whose length is padded to four bytes. protobuf would copy the
-# data twice more.
+# A message's protobuf framing, written by hand because protobuf would copy the data twice more. It
+# has the field `consumed`, and the tag and the four-byte length of `data`.
 _HEADER = struct.Struct("<BQBI")
 _CONSUMED_TAG, _DATA_TAG = 1 << 3 | 1, 2 << 3 | 2
 HEADER_BYTES = _HEADER.size
 
 
 def _padded_varint(n: int) -> int:
+    """Encodes a length as a protobuf varint of exactly four bytes, in a little-endian integer."""
     return 0x808080 | n & 0x7F | n << 1 & 0x7F00 | n << 2 & 0x7F0000 | n << 3 & 0x7F000000
 
 
@@ -55,7 +56,7 @@ class Tunnel(Pipe):
         self._consumed = self._reported = 0
         self._written = self._acknowledged = 0
         self._unacknowledged: deque[tuple[int, Bytes]] = deque()
-        """The pieces that may have to go again, each after the offset of its end."""
+        """The pieces that may have to be resent, each as the offset of its end and its bytes."""
         self._window_moved: SimpleQueue[None] = SimpleQueue()
         self._send_lock = threading.RLock()
 
@@ -64,7 +65,7 @@ class Tunnel(Pipe):
         """Sends `self._message(data)`, if there is a stream. `_send_lock` is held."""
 
     def _heartbeat(self) -> None:
-        """Is called after each `heartbeat_seconds` for which a thread has waited."""
+        """Runs on a waiting thread, once for every `heartbeat_seconds` of its wait."""
         return
 
     def end(self, failure: Error | None = None) -> None:
@@ -120,6 +121,7 @@ class Tunnel(Pipe):
         return self._written + size - self._acknowledged <= WINDOW_BYTES
 
     def _consume(self, piece: Bytes | None) -> Bytes:
+        """Counts a piece as read, and acknowledges once enough has been. None means the end."""
         if piece is None:
             self._arrived.put(None)
             raise Broken
@@ -129,6 +131,7 @@ class Tunnel(Pipe):
         return piece
 
     def _wait(self, queue: SimpleQueue[Item]) -> Item:
+        """Waits for a queue's next item, with heartbeats. Raises `Broken` at the deadline."""
         while (left := self._deadline - time.monotonic()) > 0:
             seconds = min(left, self._heartbeat_seconds)
             try:
@@ -140,11 +143,15 @@ class Tunnel(Pipe):
         raise Broken
 
     def _message(self, data: Bytes) -> bytes:
+        """Serialises a message of the data, which also acknowledges all that has been read."""
         self._reported = consumed = self._consumed
         return _HEADER.pack(_CONSUMED_TAG, consumed, _DATA_TAG, _padded_varint(len(data))) + data
 
     def _accept(self, message: bytes, kind: type[Message]) -> bool:
-        """Takes one of the other end's messages. Returns False if it closes the tunnel."""
+        """Queues the data in a message from the other end.
+
+        Returns False if it closes the tunnel.
+        """
         size, is_open, data = len(message) - HEADER_BYTES, True, None
         if size >= 0:
             tag, consumed, data_tag, length = _HEADER.unpack_from(message)
@@ -162,6 +169,7 @@ class Tunnel(Pipe):
         return is_open
 
     def _release(self, consumed: int) -> None:
+        """Drops the pieces that the other end has consumed, and wakes a blocked writer."""
         if consumed > self._acknowledged:
             if consumed > self._written:
                 raise error("BAD_MESSAGE", "more bytes were consumed than were sent")
@@ -176,7 +184,7 @@ class Tunnel(Pipe):
                 self._window_moved.put(None)
 
     def _resend(self, received: int) -> None:
-        """Sends what comes after that offset again, on a new stream. `_send_lock` is held."""
+        """Resends all bytes from the offset `received`, on a new stream. `_send_lock` is held."""
         if not self._acknowledged <= received <= self._written:
             raise error("BAD_MESSAGE", f"the tunnel cannot go on from byte {received}")
         for end, piece in self._unacknowledged.copy():
