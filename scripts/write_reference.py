@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from api_reference import api_reference
 from ndwire.errors import REASONS
 from ndwire.ops import CATALOGUE, FAMILIES
 from ndwire.ops.reference import reference
@@ -71,7 +72,12 @@ def errors_page() -> str:
     return NOTICE.format("client/ndwire/errors.py") + ERRORS_INTRO + rows
 
 
+def api_page() -> str:
+    return NOTICE.format("the docstrings in client/ndwire") + api_reference()
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     (folder / "ops.md").write_text(ops_page(), encoding="utf-8")
     (folder / "errors.md").write_text(errors_page(), encoding="utf-8")
+    (folder / "api.md").write_text(api_page(), encoding="utf-8")

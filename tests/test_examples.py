@@ -112,8 +112,9 @@ def test_audit_of_a_real_model(audit):
 
 
 def test_the_generated_pages_are_current(tmp_path):
-    assert run("scripts/write_reference.py", tmp_path).returncode == 0
-    for name in ("ops.md", "errors.md"):
+    result = run("scripts/write_reference.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    for name in ("ops.md", "errors.md", "api.md"):
         assert (ROOT / "docs" / name).read_bytes() == (tmp_path / name).read_bytes(), "make docs"
 
 
@@ -121,6 +122,7 @@ def test_the_generated_pages_are_current(tmp_path):
     "page",
     [
         "README.md",
+        "docs/api.md",
         "docs/sdk.md",
         "docs/remote-arrays.md",
         "docs/gradients.md",
