@@ -22,7 +22,7 @@ from ndwire._store.tensors import Tensors
 from ndwire._transport.credentials import TLS, credentials
 from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import quote
-from ndwire.graph.request import check_names
+from ndwire.graph.function import check_names
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact
 from ndwire.ops.spec import invalid

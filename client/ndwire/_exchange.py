@@ -15,8 +15,8 @@ from ndwire._request_operands import RequestOperands, sendable
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, Transient, retry
 from ndwire._transport.transfers import Transfers
 from ndwire.graph.builder import Graph, NeedsElements
+from ndwire.graph.function import Signature, build, single_op
 from ndwire.graph.prune import prune
-from ndwire.graph.request import build, call_request
 from ndwire.ops.attributes import Attrs
 from ndwire.ops.dtypes import DTYPES
 from ndwire.ops.record import Op, Reads, Step
@@ -43,7 +43,7 @@ class _Held(NamedTuple):
     spec: Spec
 
 
-Operands: TypeAlias = dict[codec.Slot, Any]
+Operands: TypeAlias = dict[codec.Key, Any]
 """Each is an array or a number that the codec takes as it is, or an `Operand`, or is `_Held`."""
 
 
@@ -66,7 +66,7 @@ def to_operands(op: Op, role: str, given: Mapping[str, Any], deadline: Deadline)
     return operands
 
 
-def _size_slots(op: Op) -> list[codec.Slot]:
+def _size_slots(op: Op) -> list[codec.Key]:
     return [("input", port.name) for port in op.inputs if port.reads is Reads.SIZES]
 
 
@@ -82,7 +82,7 @@ class Call(NamedTuple):
     wrt: tuple[str, ...]
     device: str
 
-    def check(self) -> set[codec.Slot]:
+    def check(self) -> set[codec.Key]:
         """Runs the server's own validator here, and returns the operands that it will read."""
         operands = {slot: with_spec(x) for slot, x in self.operands.items()}
         arrays = {x.spec: x.array for x in operands.values() if isinstance(x, Operand)}
@@ -98,13 +98,13 @@ class Call(NamedTuple):
             {name: x.spec for (role, name), x in operands.items() if role == wanted}
             for wanted in ("input", "cotangent")
         )
-        graph = Graph(read_sizes)
-        request = call_request(self.op, inputs, self.attrs, self.outputs, cotangents, self.wrt)
+        ports = Signature(tuple(inputs), self.outputs, tuple(cotangents), self.wrt)
+        graph, (node, signature) = Graph(read_sizes), single_op(self.op, self.attrs, ports)
         try:
-            outputs, gradients = build(graph, request)
+            results = build(graph, [node], signature, [*inputs.values(), *cotangents.values()])
         except NeedsElements:
             return set(operands)
-        read = prune(graph.steps, [*outputs.values(), *gradients.values()], ())[1] | sizes
+        read = prune(graph.steps, results, ())[1] | sizes
         return {slot for slot, x in operands.items() if x.spec in read}
 
 
@@ -159,13 +159,13 @@ def _are_inline(operands: Operands) -> bool:
     return size <= _CHECK_BYTES
 
 
-def _pack(call: Call, request_operands: RequestOperands) -> list[tuple[codec.Slot, Any]]:
+def _pack(call: Call, request_operands: RequestOperands) -> list[tuple[codec.Key, Any]]:
     """Uploads what is large, unless the op reads only its shape."""
     operands = [(slot, with_spec(x)) for slot, x in call.operands.items()]
     # The smallest go inline first, so that the fewest need an upload.
     operands.sort(key=lambda pair: pair[1].spec.nbytes)
     needed = call.check() if operands[-1][1].spec.nbytes > _CHECK_BYTES else call.operands
-    values: list[tuple[codec.Slot, Any]] = []
+    values: list[tuple[codec.Key, Any]] = []
     for slot, x in operands:
         if isinstance(x, _Held):
             values.append((slot, request_operands.pack(x.value)))

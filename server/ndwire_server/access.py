@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ndwire.errors import InvalidArgument, Unavailable, error
 from ndwire.wire.address import TOKEN, split_address, unix_path
+from ndwire_server.base.quotas import Quotas
 from ndwire_server.base.settings import Settings
 from ndwire_server.base.watched import WatchedFiles
 from ndwire_server.certificates import Certificates
@@ -59,6 +60,8 @@ def _parse(text: str) -> tuple[dict[bytes, Caller], list[str]]:
 
 
 class Tokens:
+    """The token file, which is read again when it changes."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._label = f"the token file {str(path)!r}"
@@ -66,6 +69,10 @@ class Tokens:
         self._callers, faults = _parse(self._read())
         if faults or not self._callers:
             raise InvalidArgument(f"{self._label}: {faults[0] if faults else 'it has no token'}")
+
+    @property
+    def tenants(self) -> set[str]:
+        return {caller.name for caller in self._callers.values()}
 
     def _read(self) -> str:
         try:
@@ -136,11 +143,26 @@ def _check_socket_file(path: Path) -> None:
 
 
 class Access:
+    """Who may call the server, and on what terms: its tokens, its certificate and its quotas."""
+
     def __init__(self, settings: Settings) -> None:
         self.tokens = Tokens(settings.tokens) if settings.tokens else None
         self.certificates = _certificates(settings)
         self.is_open = not (self.tokens or settings.tls_client_ca)
         self._insecure = settings.insecure
+        self.quotas = Quotas(settings.quotas, settings.memory_limit_per_name)
+        self.quotas.set_tenants(self.tokens.tenants if self.tokens else ())
+
+    def refresh(self, even_if_unchanged: bool) -> bool:
+        """Reads the files that have changed. Returns whether any token has lost its rights."""
+        self.quotas.refresh(even_if_unchanged)
+        if self.certificates:
+            self.certificates.refresh(even_if_unchanged)
+        if not self.tokens:
+            return False
+        has_revoked = self.tokens.refresh(even_if_unchanged)
+        self.quotas.set_tenants(self.tokens.tenants)
+        return has_revoked
 
     def check_address(self, address: str, flag: str) -> None:
         """Says why the server cannot listen there. gRPC would only log it, at length."""

@@ -17,8 +17,8 @@ from ndwire_server.backends.cuda.discovery import parse_devices
 from ndwire_server.base.machine import allow_many_files, release_freed_memory, usable_memory
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
-from ndwire_server.base.quotas import Quotas
 from ndwire_server.base.settings import Settings
+from ndwire_server.compiler.executable import drop_oversized
 from ndwire_server.http.port import HttpPort
 from ndwire_server.http.state import ServerState
 from ndwire_server.jobs.queue import Queue
@@ -27,7 +27,7 @@ from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.admin import AdminService
 from ndwire_server.rpc.jobs import JobService
 from ndwire_server.rpc.listener import Listener
-from ndwire_server.rpc.operands import Backend
+from ndwire_server.rpc.operands import Resources
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.store import StoreService
 from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
@@ -46,10 +46,10 @@ _QUIET_SECONDS = 0.3
 
 
 class Server:
-    """Serves from the moment that it is made."""
+    """The whole server. It takes RPCs from when it is made, and runs jobs in `serve`."""
 
     def __init__(self, settings: Settings) -> None:
-        parse_devices(settings.devices)
+        self._needs_its_gpus = bool(parse_devices(settings.devices))
         self._access = Access(settings)
         self._access.check_address(settings.listen, "--listen")
         if settings.lane_listen and settings.lane_address:
@@ -81,37 +81,48 @@ class Server:
     def _start(self, http: str | None, cleanup: ExitStack) -> None:
         settings, METER.is_on = self._settings, bool(http)
         limit = settings.memory_limit or int(usable_memory() * _SHARE_OF_MEMORY)
-        memory = HostMemory(limit, settings.memory_limit_per_name)
+        quotas = self._access.quotas
+        memory = HostMemory(limit, lambda tenant: quotas.of(tenant).memory)
         # Windows cannot delete a file that a kernel still has mapped.
         path = settings.data_dir or cleanup.enter_context(
             TemporaryDirectory(prefix="ndwire-", ignore_cleanup_errors=True)
         )
         database = cleanup.enter_context(closing(SqliteDatabase(Path(path), settings.recover)))
-        blobs = Blobs(database, memory, settings.disk_limit, Quotas())
-        self._engine = engine = assemble(settings, memory, blobs, cleanup)
-        self.workers = engine.executor.workers
-        self._sessions = Sessions(settings.max_sessions, settings.lease_seconds)
+        blobs = Blobs(database, memory, settings.disk_limit, quotas)
+        self._scheduler = scheduler = assemble(settings, memory, blobs, quotas, cleanup)
+        self.local_backends = scheduler.local
+        self._sessions = Sessions(settings.max_sessions, settings.lease_seconds, quotas)
         self._job_store = job_store = JobStore(database, blobs)
         self._queue = queue = Queue(job_store)
-        self._runner = Runner(job_store, queue, engine.run_unit, engine.unit_seconds)
-        names = Names(database, blobs)
-        backend = Backend(
-            engine.executor, self._sessions, blobs, names, settings.memory_wait_seconds
+        self._runner = Runner(job_store, queue, scheduler)
+        resources = Resources(
+            scheduler=scheduler,
+            sessions=self._sessions,
+            blobs=blobs,
+            names=Names(database, blobs),
+            memory_wait_seconds=settings.memory_wait_seconds,
         )
         self._listener = Listener(
             settings,
             self._access,
             self._stopping,
-            TensorService(backend, self._limits()),
-            StoreService(backend, queue),
-            JobService(backend, job_store, queue),
-            AdminService(backend, job_store, queue),
+            TensorService(resources, self._limits()),
+            StoreService(resources, queue),
+            JobService(resources, job_store, queue),
+            AdminService(resources, job_store, queue),
         )
         self.address = self._listener.address
         if http:
-            parts = engine.executor, self._sessions, job_store, queue
-            in_flight, certificates = self._listener.dispatcher.in_flight, self._access.certificates
-            state = ServerState(*parts, in_flight, certificates, self._stopping, time.time())
+            state = ServerState(
+                scheduler=scheduler,
+                sessions=self._sessions,
+                job_store=job_store,
+                queue=queue,
+                in_flight=self._listener.dispatcher.in_flight,
+                certificates=self._access.certificates,
+                stopping=self._stopping,
+                started=time.time(),
+            )
             self._http = HttpPort(http, state, self._access, settings.http_tls, settings.insecure)
             log.info("the dashboard, /metrics and /healthz are at %s", self._http.url)
 
@@ -128,7 +139,6 @@ class Server:
             max_nodes=settings.max_nodes,
             max_work_seconds=settings.max_work_seconds,
             max_power_iters=settings.max_power_iters,
-            memory_per_name_bytes=settings.memory_limit_per_name or 0,
             disk_bytes=settings.disk_limit or 0,
         )
 
@@ -137,7 +147,7 @@ class Server:
         self._stops += 1
 
     def reload(self) -> None:
-        """Has the tokens and the certificate read again. A signal handler calls it."""
+        """Has the tokens, the certificate and the quotas read again. A signal handler calls it."""
         self._must_reload = True
 
     def serve(self) -> None:
@@ -145,7 +155,7 @@ class Server:
         trimmed_at = time.monotonic()
         try:
             while not self._stops:
-                self._runner.resize(self._engine.executor.concurrency)
+                self._runner.resize()
                 self._tick()
                 self._require_devices()
                 self._job_store.database.maintain()
@@ -155,7 +165,8 @@ class Server:
                     self._job_store.expire(*ages)
                 if time.monotonic() - trimmed_at > _TRIM_SECONDS:
                     trimmed_at = time.monotonic()
-                    self._engine.executor.memory.pool.trim_unused()
+                    drop_oversized()
+                    self._scheduler.memory.pool.trim_unused()
                     release_freed_memory()
         finally:
             with self._cleanup:
@@ -165,25 +176,22 @@ class Server:
         time.sleep(_TICK_SECONDS)
         self._sessions.expire()
         self._listener.drop_stalled(self._settings.stall_seconds)
-        self._refresh_credentials()
+        self._refresh_access()
         if self._http:
             self._http.history.tick()
 
-    def _refresh_credentials(self) -> None:
+    def _refresh_access(self) -> None:
         if is_asked := self._must_reload:
             self._must_reload = False
-            log.info("reloading the tokens and the certificate, if there are any")
-        if (tokens := self._access.tokens) and tokens.refresh(is_asked):
+            log.info("reloading the tokens, the certificate and the quotas, if there are any")
+        if self._access.refresh(is_asked) and (tokens := self._access.tokens):
             self._listener.dispatcher.drop_revoked(tokens)
-        if certificates := self._access.certificates:
-            certificates.refresh(is_asked)
 
     def _require_devices(self) -> None:
-        for worker in self._engine.required:
-            if worker.fault:
-                raise Unavailable(
-                    f"{worker.device} has failed, and only a restart brings it back: {worker.fault}"
-                )
+        for backend in self.local_backends:
+            if backend.fault and self._needs_its_gpus:
+                why = f"only a restart brings it back: {backend.fault}"
+                raise Unavailable(f"{backend.device} has failed, and {why}")
 
     def _drain(self) -> None:
         log.info("stopping: calls under way may finish, and jobs go on at the next start")

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import ndwire
 import ndwire.array_api as xp
-from ndwire_server.backends.dask.node import resource
+from ndwire_server.backends.dask.task import resource
 from support.clusters import await_members, members
 from support.numerics import assert_same
 from support.servers import command, eventually

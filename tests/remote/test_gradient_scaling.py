@@ -8,8 +8,8 @@ import pytest
 import ndwire
 from ndwire._arrays import definitions
 from ndwire.graph.builder import Graph, no_sizes
+from ndwire.graph.function import Node, Signature, build, single_op
 from ndwire.graph.prune import prune
-from ndwire.graph.request import Node, Request, build, call_request
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.plan import Plan
@@ -180,7 +180,9 @@ def wide(name):
     def request(count):
         parts = {f"x{i}": Spec(X.dtype, [2]) for i in range(count)}
         g = Spec(X.dtype, [2 * count] if name == "concat" else [count, 2])
-        return call_request(find_op(name), parts, {}, [], {"out": g}, list(parts))
+        ports = Signature(tuple(parts), (), cotangents=("out",), wrt=tuple(parts))
+        node, signature = single_op(find_op(name), {}, ports)
+        return [node], signature, [*parts.values(), g]
 
     return request
 
@@ -189,7 +191,7 @@ def sliced(count):
     x = Spec(X.dtype, [count, 1000])
     nodes = [Node("slice", ["x"], {"start": i, "stop": i + 1}, [f"r{i}"]) for i in range(count)]
     nodes.append(Node("concat", [f"r{i}" for i in range(count)], {}, ["out"]))
-    return Request(nodes, {"x": x}, {}, {"out": ("out", x.twin())}, ["x"])
+    return nodes, Signature(("x",), (), cotangents=("out",), wrt=("x",)), [x, x.twin()]
 
 
 def work(request):
@@ -204,7 +206,7 @@ def work(request):
     sys.settrace(count)
     try:
         graph = Graph(no_sizes)
-        targets = set(build(graph, request).gradients.values())
+        targets = set(build(graph, *request))
         plan = Plan(prune(graph.steps, targets, ())[0], targets, ())
     finally:
         sys.settrace(outer)

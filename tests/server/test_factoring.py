@@ -1,6 +1,5 @@
 """How many matrices a plan factors for a gradient, which a client can see only as time."""
 
-import threading
 from collections import Counter
 
 import numpy as np
@@ -33,7 +32,7 @@ def factored(op, inputs, cotangent, with_value=False):
     value = graph.add(find_op(op), variables, {})[-1]
     targets = differentiate(graph.steps, graph, [(value, seed)], variables) + [value] * with_value
     plan = Plan(prune(graph.steps, targets, ())[0], targets, ())
-    plan.run(CountingDevice(Cores(1), 1, HostMemory(1 << 20), threading.Event()), arrays, None)
+    plan.run(CountingDevice(Cores(1), 1, HostMemory(1 << 20), lambda: False), arrays, None)
     return counts
 
 

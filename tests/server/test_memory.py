@@ -9,8 +9,8 @@ import pytest
 
 import ndwire
 from ndwire.graph.builder import Graph, no_sizes
+from ndwire.graph.function import Signature, build, single_op
 from ndwire.graph.prune import prune
-from ndwire.graph.request import build, call_request
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.plan import Plan
@@ -163,13 +163,13 @@ def declared(op, inputs, attrs, cotangent=None):
     """The planner's figure for one call, with its inputs."""
     op = find_op(op)
     specs = {name: Spec(x.dtype, x.shape) for name, x in zip(op.input_names, inputs, strict=False)}
-    if cotangent is None:
-        request = call_request(op, specs, attrs, op.output_names, {}, [])
-    else:
-        seed = {"out": Spec(cotangent.dtype, cotangent.shape)}
-        request = call_request(op, specs, attrs, [], seed, list(specs))
+    arguments, ports = list(specs.values()), Signature(tuple(specs), op.output_names)
+    if cotangent is not None:
+        arguments.append(Spec(cotangent.dtype, cotangent.shape))
+        ports = Signature(tuple(specs), (), cotangents=("out",), wrt=tuple(specs))
+    node, signature = single_op(op, attrs, ports)
     graph = Graph(no_sizes)
-    targets = {value for group in build(graph, request) for value in group.values()}
+    targets = set(build(graph, [node], signature, arguments))
     steps, sources = prune(graph.steps, targets, ())
     return Plan(steps, targets, ()).peak_bytes + sum(value.nbytes for value in sources)
 

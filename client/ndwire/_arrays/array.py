@@ -17,7 +17,7 @@ from ndwire._arrays.values import caller
 from ndwire._deadline import Deadline
 from ndwire._outputs import pack_outputs
 from ndwire.errors import InvalidArgument, error, quote
-from ndwire.graph.request import check_names
+from ndwire.graph.function import check_names
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import outranks
 from ndwire.ops.spec import invalid

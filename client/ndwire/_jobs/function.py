@@ -18,7 +18,7 @@ from ndwire._transforms.signatures import is_run_time
 from ndwire._transforms.tracing import Output, trace
 from ndwire._transforms.trees import flatten, unflatten
 from ndwire.errors import Error, InvalidArgument, within
-from ndwire.graph.request import check_names
+from ndwire.graph.function import check_names
 from ndwire.ops import find_op
 from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import job_pb2

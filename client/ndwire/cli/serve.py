@@ -65,6 +65,9 @@ def serve(
     tokens: Annotated[
         Path | None, file_option("TOKENS", "Lines of name:token or name:token:admin.")
     ] = None,
+    quotas: Annotated[
+        Path | None, file_option("QUOTAS", "Each tenant's weight and limits, in TOML.")
+    ] = None,
     tls_cert: Annotated[Path | None, file_option("TLS_CERT", "Serve TLS, with this.")] = None,
     tls_key: Annotated[Path | None, file_option("TLS_KEY", "Its private key.")] = None,
     tls_client_ca: Annotated[
@@ -164,6 +167,7 @@ def serve(
             http_is_optional=not http,
             devices=devices,
             tokens=tokens,
+            quotas=quotas,
             tls_cert=tls_cert,
             tls_key=tls_key,
             tls_client_ca=tls_client_ca,
@@ -212,8 +216,8 @@ def serve(
 
     if child:
         threading.Thread(target=follow_parent, daemon=True).start()
-    for worker in server.workers:
-        log.info("worker %s: %s", worker.device, worker.description)
+    for backend in server.local_backends:
+        log.info("worker %s: %s", backend.device, backend.description)
     print(READY + server.address, flush=True)
     status = 0
     try:

@@ -49,15 +49,15 @@ def worker(
 ) -> None:
     """Lend this machine's CPUs and GPUs to a cluster."""
     require_dask()
-    from ndwire_server.backends.dask.processes import Credentials, Team, run_workers
+    from ndwire_server.backends.dask.processes import Credentials, WorkerGroup, run_workers
     from ndwire_server.base import logs
 
     logs.configure(log_level, log_format == "json")
-    team = Team(
+    group = WorkerGroup(
         processes=processes,
         cores=cores,
         devices=devices,
         memory_limit=parse_size(memory_limit, "--memory-limit"),
         gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
     )
-    run_workers(address, team, Credentials(ca=cluster_ca, cert=cluster_cert, key=cluster_key), host)
+    run_workers(address, group, Credentials(ca=cluster_ca, cert=cluster_cert, key=cluster_key), host)

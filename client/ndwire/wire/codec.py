@@ -2,7 +2,7 @@
 
 Each is a short head, which says what to do, and maps of named values. protobuf is slow to fill and
 to read such maps. So they are written here as a cached prefix and the bytes of each value, which is
-ordinary protobuf for any other reader. A message of a layout that came before is read the same way.
+ordinary protobuf for any other reader. A message of a shape that came before is read the same way.
 """
 
 import struct
@@ -24,7 +24,7 @@ from ndwire.wire.tensors import encode_spec, read_tensor
 Head = TypeVar("Head", bound=Message)
 Entry = TypeVar("Entry", tensor_pb2.Operand, tensor_pb2.Result)
 
-Slot: TypeAlias = tuple[str, str]
+Key: TypeAlias = tuple[str, str]
 """A value's role, such as "input", and its name."""
 
 # Fields of a map's entry, of an `Operand` or a `Result`, and of a `Tensor`.
@@ -33,8 +33,8 @@ _FLOAT_FORM, _INT_FORM = (FLOAT64, (), True), (INT64, (), True)
 # The tag of `Scalar.float_value`, whose eight bytes are then read as an array's are.
 _FLOAT_TAG, _pack_float = b"\x21", struct.Struct("<d").pack
 # For a longer message, protobuf's share of the time is small.
-_LAYOUT_BYTES = 256 << 10
-# A message's length and first bytes, which name its op, pick a few layouts to try.
+_TEMPLATE_BYTES = 256 << 10
+# A message's length and first bytes, which name its op, pick a few templates to try.
 _START_BYTES, _ALIKE = 12, 8
 _CAPACITY = 4 << 20
 _ENTRY_BYTES = 512
@@ -45,12 +45,14 @@ class Outline(NamedTuple, Generic[Head]):
 
     head: Head
     head_bytes: bytes
-    slots: tuple[Slot, ...]
+    slots: tuple[Key, ...]
     forms: tuple[Form | None, ...]
     """Of each value that comes as an array. The others come as messages."""
 
 
-class _Layout(NamedTuple):
+class _Template(NamedTuple):
+    """All of a message's bytes but those of its values."""
+
     outline: Outline[Any]
     parts: list[tuple[bytes, int, int, int, Form | None]]
     """For each value: its prefix, where that starts, where the value starts and ends, its form."""
@@ -82,9 +84,9 @@ class Codec(Generic[Head, Entry]):
         self._entry: type[Entry] = entry
         self._paths = {role: maps[role].split(".") for role in sorted(maps)}
         self._prefixes = SizedCache[Hashable, bytes](_CAPACITY)
-        self._layouts = SizedCache[tuple[int, bytes], tuple[_Layout, ...]](_CAPACITY)
+        self._templates = SizedCache[tuple[int, bytes], tuple[_Template, ...]](_CAPACITY)
 
-    def encode(self, head: bytes, values: list[tuple[Slot, Any]]) -> bytes:
+    def encode(self, head: bytes, values: list[tuple[Key, Any]]) -> bytes:
         """Joins a serialised head and values: native arrays, floats, int64 ints or entries."""
         values.sort()
         pieces = [head]
@@ -105,27 +107,27 @@ class Codec(Generic[Head, Entry]):
     def decode(self, message: bytes) -> tuple[Outline[Head], list[Any]]:
         """The outline, and for each of its slots a new array or an entry, as its form says."""
         key = len(message), message[:_START_BYTES]
-        layouts: tuple[_Layout, ...] | None = self._layouts.get(key)
-        for layout in layouts or ():
-            if (values := self._read(layout, message)) is not None:
-                return layout.outline, values
+        templates: tuple[_Template, ...] | None = self._templates.get(key)
+        for template in templates or ():
+            if (values := self._read(template, message)) is not None:
+                return template.outline, values
         head, entries = self._parse(message)
         head_bytes = head.SerializeToString(deterministic=True)
-        if layouts is None and len(message) <= _LAYOUT_BYTES:
+        if templates is None and len(message) <= _TEMPLATE_BYTES:
             # Its like may never come again, so it is only noted.
-            self._layouts.put(key, (), _ENTRY_BYTES)
-        elif layouts is not None and (found := self._layout(message, head_bytes, entries)):
-            alike = (found, *(layouts or ()))[:_ALIKE]
-            self._layouts.put(key, alike, sum(each.size for each in alike))
+            self._templates.put(key, (), _ENTRY_BYTES)
+        elif templates is not None and (found := self._template(message, head_bytes, entries)):
+            alike = (found, *(templates or ()))[:_ALIKE]
+            self._templates.put(key, alike, sum(each.size for each in alike))
         outline = Outline(head, head_bytes, tuple(entries), (None,) * len(entries))
         return outline, list(entries.values())
 
-    def _read(self, layout: _Layout, message: bytes) -> list[Any] | None:
-        """The values of a message of the layout's length, or None if it is of another layout."""
-        if not message.startswith(layout.outline.head_bytes):
+    def _read(self, template: _Template, message: bytes) -> list[Any] | None:
+        """The values of a message of the template's length, or None if it does not fit."""
+        if not message.startswith(template.outline.head_bytes):
             return None
         values: list[Any] = []
-        for prefix, offset, start, end, form in layout.parts:
+        for prefix, offset, start, end, form in template.parts:
             if not message.startswith(prefix, offset):
                 return None
             if form is _INT_FORM:
@@ -139,7 +141,7 @@ class Codec(Generic[Head, Entry]):
                 values.append(self._entry.FromString(message[start:end]))
         return values
 
-    def _parse(self, message: bytes) -> tuple[Head, dict[Slot, Entry]]:
+    def _parse(self, message: bytes) -> tuple[Head, dict[Key, Entry]]:
         """The head, and the entries in the order that `encode` gives them."""
         head, entries = self._head.FromString(message), {}
         for role, (*parents, field) in self._paths.items():
@@ -151,10 +153,10 @@ class Codec(Generic[Head, Entry]):
                 holder.ClearField(field)
         return head, entries
 
-    def _layout(
-        self, message: bytes, head_bytes: bytes, entries: Mapping[Slot, Entry]
-    ) -> _Layout | None:
-        """The message's layout, or None if its writer ordered or packed its fields otherwise."""
+    def _template(
+        self, message: bytes, head_bytes: bytes, entries: Mapping[Key, Entry]
+    ) -> _Template | None:
+        """The message's template, or None if its writer ordered or packed its fields otherwise."""
         parts, end = [], len(head_bytes)
         if not message.startswith(head_bytes):
             return None
@@ -168,10 +170,10 @@ class Codec(Generic[Head, Entry]):
             if end == len(message):
                 # The first parse's head would keep that message's elements alive.
                 head, forms = self._head.FromString(head_bytes), tuple(part[-1] for part in parts)
-                return _Layout(Outline(head, head_bytes, tuple(entries), forms), parts)
+                return _Template(Outline(head, head_bytes, tuple(entries), forms), parts)
         return None
 
-    def _prefix(self, slot: Slot, form: Form | None, size: int) -> bytes:
+    def _prefix(self, slot: Key, form: Form | None, size: int) -> bytes:
         """All that comes before a value's `size` bytes."""
         prefix, name = b"", slot[1].encode()
         if form == _FLOAT_FORM:

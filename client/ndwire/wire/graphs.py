@@ -1,8 +1,9 @@
 """Graphs to and from messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from ndwire.graph.request import Node
+from ndwire.graph.function import Node
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire.v1 import graph_pb2, stream_pb2
@@ -23,10 +24,31 @@ def read_nodes(graph: graph_pb2.Graph) -> list[Node]:
     ]
 
 
+def write_nodes(nodes: Iterable[Node]) -> graph_pb2.Graph:
+    graph = graph_pb2.Graph()
+    for node in nodes:
+        _add_node(graph, *node)
+    return graph
+
+
+def _add_node(
+    graph: graph_pb2.Graph,
+    op: str,
+    inputs: Sequence[str],
+    attrs: Mapping[str, Any],
+    outputs: Sequence[str],
+    label: str,
+) -> None:
+    node = graph.nodes.add(op=op, inputs=inputs, outputs=outputs, label=label)
+    for key, attribute in attrs.items():
+        if attribute is not None:
+            write_attribute(node.attributes[key], attribute)
+
+
 def write_definition(
     steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
 ) -> stream_pb2.DefineCommand:
-    """Values are named by their position, so the same structure gives the same message."""
+    """Writes steps as a session's graph. Values are named by position, so equal steps are equal."""
     define = stream_pb2.DefineCommand()
     names: dict[Spec | None, str] = {None: ""}
 
@@ -37,14 +59,7 @@ def write_definition(
         scalar = isinstance(value, Immediate)
         define.inputs.add(name=name(value), spec=encode_spec(value), scalar=scalar, weak=value.weak)
     for step in steps:
-        node = define.graph.nodes.add(
-            op=step.op.name,
-            inputs=[names[value] for value in step.inputs],
-            outputs=map(name, step.outputs),
-            label=step.label,
-        )
-        for key, attribute in step.attrs.items():
-            if attribute is not None:
-                write_attribute(node.attributes[key], attribute)
+        reads, makes = [names[value] for value in step.inputs], list(map(name, step.outputs))
+        _add_node(define.graph, step.op.name, reads, step.attrs, makes, step.label)
     define.outputs.extend(names[value] for value in outputs)
     return define

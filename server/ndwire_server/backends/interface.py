@@ -1,15 +1,18 @@
-"""What the runtime knows of a worker."""
+"""What the scheduler knows of a backend: the CPU, a GPU or a cluster."""
 
 import threading
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from ndwire.errors import Error
 from ndwire.ops.record import Cost
 from ndwire.wire.tensors import Array
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.tensor import Location, Tensors
+from ndwire_server.base.tensor import Location, Tensor, Tensors
+from ndwire_server.compiler.executable import Executable
 from ndwire_server.compiler.plan import Plan
-from ndwire_server.kernels.device import DeviceArray
+from ndwire_server.storage.blobs import Blob
 
 
 class Speed(NamedTuple):
@@ -33,8 +36,8 @@ class Speed(NamedTuple):
         )
 
 
-class WorkerFailure(Exception):
-    """The worker could not finish, for a reason of its own. Another one might."""
+class BackendFailure(Exception):
+    """The backend could not finish, for a reason of its own. Another one might."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -42,7 +45,7 @@ class WorkerFailure(Exception):
 
 
 class Status(NamedTuple):
-    """The fields of a `WorkerInfo` message."""
+    """A worker's state, as the fields of a `WorkerInfo` message."""
 
     name: str
     device: str
@@ -55,9 +58,113 @@ class Status(NamedTuple):
     cpu_fallbacks: int = 0
 
 
-class Worker(Location, ABC):
-    concurrency = 1
-    """How many plans it runs at once."""
+class Portion(NamedTuple):
+    """Some of a job's items that share an executable."""
+
+    executable: Executable
+    """It is for one item."""
+    inputs: Sequence[Array | Blob]
+    stacked: tuple[int, ...]
+    """The positions of the inputs that have a row for each item. All items share the others."""
+    rows: range
+
+
+class Outcome(NamedTuple):
+    """What came of some of a portion's rows."""
+
+    rows: range
+    result: Sequence[Array] | Error
+    """Each output with a first axis for the rows, or their failure."""
+
+
+class Turn(ABC):
+    """One thread's right to use a core or a GPU, which the scheduler may want back."""
+
+    must_yield = False
+    """Other work is waiting for this one to call `give_way`."""
+    has_ended = False
+
+    @abstractmethod
+    def give_way(self) -> None:
+        """Lets that work go first, and returns when it is this thread's turn again."""
+
+    @abstractmethod
+    def borrow(self, most: int) -> list["Turn"]:
+        """Takes up to that many more turns for the same work, without waiting."""
+
+    @abstractmethod
+    def end(self) -> None:
+        """Gives the turn back. A second call does nothing."""
+
+
+class Backend(Location, ABC):
+    """A place where plans run, and where their results may stay."""
+
+    slots = 0
+    """How many turns it has at once. With 0 it queues its own work, and reserves its own memory."""
+    may_overcommit = False
+    """Whether work may start while the work that it displaces has yet to give way."""
+    fault = ""
+    """Why it takes no work, once it has failed."""
+    unit_seconds = 0.05
+    """About how much of a job's work should be handed over at a time."""
+
+    @property
+    @abstractmethod
+    def devices(self) -> Sequence[str]:
+        """The names of the devices that it has now."""
+
+    @property
+    def concurrency(self) -> int:
+        """How many of a job's units it takes to keep it busy."""
+        return self.slots
+
+    def offers(self, device: str) -> bool:
+        """Whether work that is pinned to that device, or to none, may run on it."""
+        return any(device in ("", name, name.partition(":")[0]) for name in self.devices)
+
+    @abstractmethod
+    def statuses(self) -> list[Status]:
+        """One for each of its workers."""
+
+    @abstractmethod
+    def run(
+        self, plan: Plan, inputs: Tensors, context: RunContext, turn: Turn | None
+    ) -> tuple[str, Tensors]:
+        """Computes the plan's targets. Returns the device that did so, and the tensors.
+
+        It has no turn if it has no slots, or if the plan is too short to need one.
+        """
+
+    @abstractmethod
+    def to_host(self, array: Any, context: RunContext) -> Array:
+        """Brings one of its arrays into host memory."""
+
+    def claims(self, plan: Plan, inputs: Tensors, context: RunContext) -> bool:
+        """Whether the plan must run on it, whatever the server's own devices could do."""
+        return False
+
+    def adopt(self, value: Array | Blob, tenant: str) -> Tensor | None:
+        """Takes a tensor that a session is to hold, or returns None to leave it on the host."""
+        return None
+
+    def blob_of(self, array: Any) -> Blob | None:
+        """A blob that already has the elements of one of its arrays."""
+        return None
+
+    def run_portions(
+        self, portions: Sequence[Portion], context: RunContext
+    ) -> list[list[Outcome]] | None:
+        """Runs a job's unit as a whole, or returns None to have its plans placed one by one."""
+        return None
+
+    def close(self) -> None:
+        """Lets go of its hardware or its connections."""
+        return
+
+
+class LocalBackend(Backend):
+    """One of this machine's devices, which the scheduler queues for and places work on."""
 
     def __init__(self, device: str, description: str, speed: Speed, memory_limit: int) -> None:
         self.device = device
@@ -65,55 +172,45 @@ class Worker(Location, ABC):
         self.speed = speed
         self.transfer_bytes = speed.transfer_bytes
         self.memory_limit = memory_limit
-        self.fault = ""
-        """Why it left the pool, once it has."""
         self.active = 0
-        self.completed = 0
-        self.cpu_fallbacks = 0
+        """The plans that are queued or running."""
         self.backlog_seconds = 0.0
+        """Their estimated time."""
+        self._completed = self._cpu_fallbacks = 0
         self._counters = threading.Lock()
 
-    def perform(self, plan: Plan, inputs: Tensors, context: RunContext) -> Tensors:
-        """`run`, counted from when it is queued until it ends."""
-        seconds, done = self.speed.seconds(plan.cost), False
-        with self._counters:
-            self.active += 1
-            self.backlog_seconds += seconds
-        try:
-            results, done = self.run(plan, inputs, context), True
-            return results
-        finally:
-            with self._counters:
-                self.active -= 1
-                self.completed += done
-                self.backlog_seconds = self.backlog_seconds - seconds if self.active else 0.0
-
-    def wait_seconds(self, plan: Plan) -> float:
-        """How long the plan would queue here."""
-        return self.backlog_seconds
-
-    def status(self) -> Status:
-        return Status(
-            *(f"local/{self.device}", self.device, self.description, self.fault),
-            *(self.memory_limit, self.memory_used()),
-            *(self.active, self.completed, self.cpu_fallbacks),
-        )
-
-    def count_fallback(self) -> None:
-        with self._counters:
-            self.cpu_fallbacks += 1
-
-    @abstractmethod
-    def run(self, plan: Plan, inputs: Tensors, context: RunContext) -> Tensors:
-        """Computes the plan's targets from inputs that are on the host or on this worker."""
-
-    @abstractmethod
-    def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
-        """One of its arrays, in host memory."""
+    @property
+    def devices(self) -> Sequence[str]:
+        return (self.device,)
 
     @abstractmethod
     def memory_used(self) -> int: ...
 
-    def close(self) -> None:
-        """Lets go of its hardware."""
-        return
+    def statuses(self) -> list[Status]:
+        status = Status(
+            name=f"local/{self.device}",
+            device=self.device,
+            description=self.description,
+            fault=self.fault,
+            memory_limit_bytes=self.memory_limit,
+            memory_used_bytes=self.memory_used(),
+            active=self.active,
+            completed=self._completed,
+            cpu_fallbacks=self._cpu_fallbacks,
+        )
+        return [status]
+
+    def count_queued(self, seconds: float) -> None:
+        with self._counters:
+            self.active += 1
+            self.backlog_seconds += seconds
+
+    def count_ended(self, seconds: float, is_complete: bool) -> None:
+        with self._counters:
+            self.active -= 1
+            self._completed += is_complete
+            self.backlog_seconds = self.backlog_seconds - seconds if self.active else 0.0
+
+    def count_fallback(self) -> None:
+        with self._counters:
+            self._cpu_fallbacks += 1

@@ -7,10 +7,7 @@ import threading
 import traceback
 from datetime import UTC, datetime
 
-from ndwire.errors import Error, printable
-from ndwire_server.base.meter import METER, REFUSALS
-
-log = logging.getLogger(__name__)
+from ndwire.errors import printable
 
 
 class _Current(threading.local):
@@ -61,24 +58,3 @@ def configure(level: str, as_json: bool) -> None:
     logging.captureWarnings(True)
     for name in ("ndwire", "ndwire_server"):
         logging.getLogger(name).setLevel(level.upper())
-
-
-def request(
-    method: str,
-    name: str,
-    status: str,
-    reason: str,
-    seconds: float,
-    moved: tuple[int, int] = (0, 0),
-) -> None:
-    """Counts and logs one. A failure's message is left out, as it may quote the client."""
-    METER.request(method, status, seconds, reason if status in REFUSALS else "", moved)
-    level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
-    if log.isEnabledFor(level):
-        fields = {"method": method, "name": name, "status": status, "reason": reason}
-        log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 6)}})
-
-
-def failure(method: str, name: str, cause: Error) -> None:
-    """A command of a stream that failed before any work."""
-    request(method, name, cause.code, cause.reason or "", 0)

@@ -19,7 +19,7 @@ from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Tensor
 
 # Work that has waited this long for running work to end is urgent.
-_SENIOR_SECONDS = 1.0
+_URGENT_SECONDS = 1.0
 _SMALL_SHARE = 64
 _POLL_SECONDS = 0.05
 # A waiter spends at most this share of its time on listing what its session holds.
@@ -49,9 +49,9 @@ class _Charge(NamedTuple):
 
 
 class _Waiter:
-    def __init__(self, size: int, in_all: int, context: RunContext, own: list[Array]) -> None:
+    def __init__(self, size: int, tenant_size: int, context: RunContext, own: list[Array]) -> None:
         self.size = size
-        self.in_all = in_all
+        self.tenant_size = tenant_size
         self.context = context
         self.own = own
         self.began = self.next_survey = time.monotonic()
@@ -88,16 +88,19 @@ class Reservation(NamedTuple):
 
 
 class HostMemory:
-    """`tenant_limit` also counts what a name keeps on GPUs and on the cluster."""
+    """The accounts of the host's memory, and the waiting for room in it.
+
+    `limit_of` gives a tenant's own limit, which also counts what it keeps on GPUs and the cluster.
+    """
 
     def __init__(
         self,
         limit: int,
-        tenant_limit: int | None = None,
+        limit_of: Callable[[str], int | None] = lambda tenant: None,
         label: str = "the server's --memory-limit",
     ) -> None:
         self.limit = limit
-        self.tenant_limit = tenant_limit
+        self.limit_of = limit_of
         self.pool = BufferPool(limit // 4)
         self.evict: Callable[[str | None], bool] = lambda tenant: False
         """Lets go of an array that can be loaded again, and says whether there was any."""
@@ -140,10 +143,10 @@ class HostMemory:
         )
 
     def _fits(self, size: int, tenant: str, own_size: int) -> bool:
-        return self.held + self.reserved + size <= self.limit and (
-            not self.tenant_limit
-            or self._held_by[tenant] + self._reserved_by[tenant] + own_size <= self.tenant_limit
-        )
+        if self.held + self.reserved + size > self.limit:
+            return False
+        most = self.limit_of(tenant)
+        return not most or self._held_by[tenant] + self._reserved_by[tenant] + own_size <= most
 
     def reserve(
         self,
@@ -152,6 +155,7 @@ class HostMemory:
         context: RunContext,
         own: Iterable[Array] = (),
         elsewhere: int = 0,
+        before_waiting: Callable[[], None] | None = None,
     ) -> Reservation:
         """Sets bytes aside, after waiting for running work, and for a while for others' tensors.
 
@@ -161,6 +165,8 @@ class HostMemory:
         tenant = context.tenant
         with self._lock:
             if not self.fits(size, tenant, elsewhere):
+                if before_waiting:
+                    before_waiting()
                 self._await_room(_Waiter(size, size + elsewhere, context, list(own)), what)
             self.reserved += size
             self._reserved_by[tenant] += size + elsewhere
@@ -175,12 +181,12 @@ class HostMemory:
                 self._changed.notify_all()
 
     def _await_room(self, me: _Waiter, what: object) -> None:
-        size, in_all, context, tenant = me.size, me.in_all, me.context, me.context.tenant
+        size, tenant_size, context, tenant = me.size, me.tenant_size, me.context, me.context.tenant
         since = me.began
         self._waiters.append(me)
         try:
             while True:
-                refusal = self._refusal(size, in_all, what, tenant, me.own)
+                refusal = self._refusal(size, tenant_size, what, tenant, me.own)
                 if refusal and refusal.reason != "MEMORY_BUSY":
                     raise within("", refusal)
                 me.is_refused = bool(refusal)
@@ -189,7 +195,7 @@ class HostMemory:
                     if refusal and (deadlock := self._deadlock(me, refusal)):
                         raise within("", deadlock)
                 ahead = self._ahead(size, me)
-                if not refusal and self._fits(size + ahead, tenant, in_all):
+                if not refusal and self._fits(size + ahead, tenant, tenant_size):
                     return
                 if not refusal and self.held + size + ahead > self.limit:
                     refusal = error("MEMORY_BUSY", f"{what} must wait for work that came first")
@@ -197,11 +203,11 @@ class HostMemory:
                 since = since if refusal else time.monotonic()
                 if refusal and time.monotonic() - since >= context.wait_seconds:
                     raise within("", refusal)
-                is_senior = not refusal and time.monotonic() - me.began > _SENIOR_SECONDS
+                has_waited_long = not refusal and time.monotonic() - me.began > _URGENT_SECONDS
                 # A name that is past its own share must not hold up the others.
                 me.is_urgent = (
-                    (me.holds or is_senior)
-                    and self._fits(-self.used, tenant, in_all)
+                    (me.holds or has_waited_long)
+                    and self._fits(-self.used, tenant, tenant_size)
                     and not me.is_blocked_by_waiters
                 )
                 if context.cancelled.is_set():
@@ -214,7 +220,7 @@ class HostMemory:
     def _rivals(self, me: _Waiter) -> list[_Waiter]:
         """The waiter, and those who cannot run before it could, as they need at least as much."""
         others = (w for w in self._waiters if w.is_refused and w is not me)
-        return [me, *(w for w in others if w.size >= me.size and w.in_all >= me.in_all)]
+        return [me, *(w for w in others if w.size >= me.size and w.tenant_size >= me.tenant_size)]
 
     def _survey(self, me: _Waiter) -> None:
         """Finds what the waiter pins, which changes as its session's other commands are done."""
@@ -238,10 +244,11 @@ class HostMemory:
 
     def _excess(self, waiters: Iterable[_Waiter], me: _Waiter) -> int:
         """The bytes that the waiters pin, if those alone leave no room for one of them, or 0."""
-        on_host, in_name = self._pinned_bytes(waiters, me)
+        on_host, of_tenant = self._pinned_bytes(waiters, me)
         if on_host + me.size > self.limit:
             return on_host
-        return in_name if self.tenant_limit and in_name + me.in_all > self.tenant_limit else 0
+        most = self.limit_of(me.context.tenant)
+        return of_tenant if most and of_tenant + me.tenant_size > most else 0
 
     def _deadlock(self, me: _Waiter, refusal: Error) -> Error | None:
         """The failure, if it would wait for itself, or for others who in turn wait for it."""
@@ -259,14 +266,18 @@ class HostMemory:
         return refusal if pins and self._excess(self._rivals(me), me) else None
 
     def _refusal(
-        self, size: int, in_all: int, what: object, tenant: str, own: Iterable[Array]
+        self, size: int, tenant_size: int, what: object, tenant: str, own: Iterable[Array]
     ) -> Error | None:
         """Why the bytes do not fit beside the tensors that are held, after evicting what helps."""
-        while self.tenant_limit and self._held_by[tenant] + in_all > self.tenant_limit:
-            least = in_all + self._held_by[tenant] - self.evictable(tenant)
-            if least > self.tenant_limit or not self.evict(tenant):
-                held, label = self._held_by[tenant], "the server's --memory-limit-per-name"
-                return self._shortage(in_all, what, own, (label, self.tenant_limit, held))
+        most = self.limit_of(tenant)
+        while most and self._held_by[tenant] + tenant_size > most:
+            least = tenant_size + self._held_by[tenant] - self.evictable(tenant)
+            if least > most or not self.evict(tenant):
+                held, label = (
+                    self._held_by[tenant],
+                    "its tenant's --quotas or --memory-limit-per-name",
+                )
+                return self._shortage(tenant_size, what, own, (label, most, held))
         while self.held + size > self.limit:
             if size + self.held - self.evictable(None) > self.limit or not self.evict(None):
                 return self._shortage(size, what, own, (self._label, self.limit, self.held))
@@ -278,9 +289,9 @@ class HostMemory:
             raise self._shortage(size, what, (), (self._label, self.limit, 0))
 
     def _shortage(
-        self, size: int, what: object, own: Iterable[Array], book: tuple[str, int, int]
+        self, size: int, what: object, own: Iterable[Array], account: tuple[str, int, int]
     ) -> Error:
-        label, limit, held = book
+        label, limit, held = account
         roots = {id(root): root.nbytes for root in map(_root, own) if id(root) in self._charged}
         in_the_way = f", of which tensors hold {format_size(held)}" if size <= limit else ""
         return error(
@@ -300,7 +311,7 @@ class HostMemory:
             if id(array) not in self._charged:
                 charge = _Charge(tenant, array.nbytes, isinstance(array, np.ndarray))
                 self._charged[id(array)] = charge
-                self._book(*charge)
+                self._enter(*charge)
                 weakref.finalize(array, self._release, id(array)).atexit = False
 
     def admit(self, array: Array, what: str, tenant: str) -> None:
@@ -316,7 +327,7 @@ class HostMemory:
             self.charge(array, context.tenant)
         return array
 
-    def _book(self, tenant: str, size: int, on_host: bool) -> None:
+    def _enter(self, tenant: str, size: int, on_host: bool) -> None:
         self._held_by[tenant] += size
         if on_host:
             self.held += size
@@ -326,6 +337,6 @@ class HostMemory:
     def _release(self, key: int) -> None:
         with self._lock:
             tenant, size, on_host = self._charged.pop(key)
-            self._book(tenant, -size, on_host)
+            self._enter(tenant, -size, on_host)
             if self._waiters:
                 self._changed.notify_all()

@@ -111,6 +111,15 @@ class Quotas:
             return limit
         return available * _GREED / (_GREED + 1) if self.is_shared else math.inf
 
+    def admits(self, limit: int | None, own: int, free: int) -> bool:
+        """Whether a tenant that has `own` of something countable may take one more.
+
+        Among several tenants each may have one, since the first may have taken all while alone.
+        """
+        if not own:
+            return free > 0 or self.is_shared
+        return free > 0 and own + 1 <= self.most(limit, own + free)
+
     def refresh(self, even_if_unchanged: bool) -> None:
         """Reads a changed file. If it is faulty, the last quotas stay in force."""
         if self._path and (self._file.have_changed() or even_if_unchanged):

@@ -27,6 +27,7 @@ class Settings:
     lanes: str
     lane_listen: str | None
 
+    quotas: Path | None
     memory_limit: int | None
     memory_limit_per_name: int | None
     gpu_memory_limit: int | None

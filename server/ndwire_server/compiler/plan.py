@@ -1,13 +1,13 @@
 """A plan: steps that have been through the compiler's passes, with what they cost to run."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from time import perf_counter
 from typing import NamedTuple
 
 from ndwire.ops.record import Cost, Step
-from ndwire.ops.spec import Spec
+from ndwire.ops.spec import Shape, Spec
 from ndwire_server.base.context import Failures
 from ndwire_server.base.meter import METER, OpShare
 from ndwire_server.compiler.interpreter import interpret, pass_on
@@ -81,6 +81,8 @@ class Plan:
         self.steps = steps
         """The steps as they were given, before any pass."""
         self.targets = targets
+        self.sizes: Mapping[Spec, Shape] = {}
+        """The elements of those of its values that have decided a shape."""
         self.result_bytes = sum(value.nbytes for value in targets)
         self.cpu_only = any(step.op.cpu_only for step in steps)
         lowered = _lower(steps, targets, strided)

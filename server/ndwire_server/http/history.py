@@ -58,7 +58,7 @@ class History:
         for sign, each in ((1, totals), (-1, before)):
             for row in filter(None, map(each.durations.get, WORK)):
                 counts = [total + sign * count for total, count in zip(counts, row, strict=True)]
-        memory = self._state.executor.memory
+        memory = self._state.scheduler.memory
         self._samples.append(
             {
                 "time": round(time.time(), 3),

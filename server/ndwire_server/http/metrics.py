@@ -59,7 +59,7 @@ def _activity(totals: Totals) -> Iterator[Metric]:
 
 
 def _workers(state: ServerState) -> Iterator[Metric]:
-    statuses = {(each.name, each.device): each for each in state.executor.statuses()}
+    statuses = {(each.name, each.device): each for each in state.scheduler.statuses()}
     labels = ["worker", "device"]
     up = {key: float(not each.fault) for key, each in statuses.items()}
     yield _family(Gauge, "worker_up", "Whether a worker takes work.", up, labels)
@@ -76,7 +76,7 @@ def _workers(state: ServerState) -> Iterator[Metric]:
 
 
 def _holdings(state: ServerState) -> Iterator[Metric]:
-    memory, blobs = state.executor.memory, state.job_store.blobs
+    memory, blobs = state.scheduler.memory, state.job_store.blobs
     held = {"host": memory.held, "workers": memory.held_elsewhere}
     text = "Tensors in the server's memory, and on GPUs or the cluster."
     yield _family(Gauge, "resident_bytes", text, held, ["place"])

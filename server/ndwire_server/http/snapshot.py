@@ -44,11 +44,11 @@ def snapshot(
         "stopping": state.stopping.is_set(),
         "caller": caller and caller._asdict(),
         "samples": history.since(since),
-        "memory_limit": state.executor.memory.limit,
+        "memory_limit": state.scheduler.memory.limit,
         "disk_used": state.job_store.blobs.used,
         "sessions": len(state.sessions),
         "in_flight": state.in_flight(),
-        "workers": [status._asdict() for status in state.executor.statuses()],
+        "workers": [status._asdict() for status in state.scheduler.statuses()],
         "compute_seconds": totals.seconds["compute"],
         "ops": [
             {"op": k[0], "device": k[1], "count": totals.ops[k], "seconds": totals.op_seconds[k]}

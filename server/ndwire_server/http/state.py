@@ -7,12 +7,12 @@ from typing import NamedTuple
 from ndwire_server.certificates import Certificates
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore
-from ndwire_server.scheduler.executor import Executor
+from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.registry import Sessions
 
 
 class ServerState(NamedTuple):
-    executor: Executor
+    scheduler: Scheduler
     sessions: Sessions
     job_store: JobStore
     queue: Queue

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from ndwire.errors import Error
 from ndwire.v1 import job_pb2
 from ndwire.wire import tensors as wire
-from ndwire_server.jobs.group import UNIT_RESULT_BYTES
+from ndwire_server.scheduler.batching import UNIT_RESULT_BYTES
 from ndwire_server.storage.blobs import Blob, Blobs
 
 MAX_MESSAGE_BYTES = 1000
 
 
 class Results:
-    """An output that does not fit in the message is a blob, whose key is in its handle."""
+    """Collects a unit's results. An output too large for the message becomes a blob."""
 
     def __init__(self, blobs: Blobs, tenant: str, first: int, keys: Sequence[str]) -> None:
         self.message = job_pb2.ResultBatch(first_index=first, keys=keys)
@@ -34,7 +34,7 @@ class Results:
         positions: Sequence[int],
         outputs: Sequence[wire.Array],
     ) -> None:
-        """Each output has a first axis for the positions."""
+        """Records items that succeeded. Each output has a first axis for the positions."""
         described = self.message.graphs[name]
         described.outputs[:], described.layout = graph.outputs, graph.layout
         group = self.message.groups.add(graph=name, positions=positions, stacked=len(positions) > 1)

@@ -1,10 +1,11 @@
-"""The threads that take units from the queue, compute their items and store the results."""
+"""Takes units from the job queue, has the scheduler compute them, and stores their results."""
 
 import logging
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from ndwire._cache import SizedCache
@@ -13,24 +14,19 @@ from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import MAX_TEXT_BYTES
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.machine import yield_to_others
 from ndwire_server.jobs.batch import Input, read_inputs
-from ndwire_server.jobs.group import (
-    PARSED_GROWTH,
-    PASSING,
-    PLANNING_SECONDS,
-    UNIT_RESULT_BYTES,
-    Group,
-    Outcome,
-    Portion,
-)
+from ndwire_server.jobs.group import GROUP_SECONDS, Group, JobFunction
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
 from ndwire_server.jobs.results import MAX_MESSAGE_BYTES, Results
 from ndwire_server.jobs.store import JobStore
+from ndwire_server.scheduler.batching import TRANSIENT, UNIT_RESULT_BYTES, run_portions
+from ndwire_server.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
 _CACHE_BYTES = 32 << 20
+# A parsed message may take this many times its bytes.
+_PARSED_GROWTH = 16
 # What a parsed batch takes for each item, besides the message's bytes.
 _ITEM_BYTES = 256
 # Any item may fail, and its key and message must then fit in the unit's one reply.
@@ -48,39 +44,29 @@ class _Batch(NamedTuple):
 
 
 class Runner:
-    """`compute` is `group.run_all` on an executor, or what does the same on a cluster."""
+    """Runs jobs, from the first call of `resize` until the queue closes."""
 
-    def __init__(
-        self,
-        job_store: JobStore,
-        queue: Queue,
-        compute: Callable[[Sequence[Portion], RunContext], list[list[Outcome]]],
-        unit_seconds: float,
-    ) -> None:
+    def __init__(self, job_store: JobStore, queue: Queue, scheduler: Scheduler) -> None:
         self._job_store = job_store
         self._queue = queue
-        self._compute_all = compute
-        self._unit_seconds = unit_seconds
+        self._scheduler = scheduler
+        self._unit_seconds = max(backend.unit_seconds for backend in scheduler.job_backends)
         # A batch is read once for all of the units that it is split into.
         self._batches = SizedCache[int, _Batch](_CACHE_BYTES)
-        self._graphs = SizedCache[tuple[int, str], job_pb2.JobGraph](_CACHE_BYTES)
-        job_store.on_end += [lambda seq: self._batches.clear(), lambda seq: self._graphs.clear()]
-        self._threads = 0
+        self._functions = SizedCache[tuple[int, str], JobFunction](_CACHE_BYTES)
+        job_store.on_end += [lambda seq: self._batches.clear(), lambda seq: self._functions.clear()]
+        threading.Thread(target=self._claim_units, name="ndwire-jobs", daemon=True).start()
 
-    def resize(self, concurrency: int) -> None:
-        """Has this many units run at once from now on."""
-        self._queue.set_concurrency(concurrency)
-        while self._threads < concurrency:
-            self._threads += 1
-            threading.Thread(target=self._serve, name="ndwire-job", daemon=True).start()
+    def resize(self) -> None:
+        """Lets each tenant run as many units at once as the backends now have room for."""
+        self._queue.set_concurrency(sum(each.concurrency for each in self._scheduler.job_backends))
 
-    def _serve(self) -> None:
-        yield_to_others()
+    def _claim_units(self) -> None:
         while True:
             try:
                 if not (unit := self._queue.claim()):
                     return
-                self._attempt(unit)
+                self._scheduler.submit(partial(self._attempt, unit), unit.job.tenant, is_batch=True)
             except Exception:
                 log.exception("the job queue failed")
                 time.sleep(1)
@@ -111,7 +97,7 @@ class Runner:
             )
         except Error as cause:
             # A worker's death is blamed on an item only when that has run alone.
-            if cause.reason in PASSING or (cause.reason == "CRASHED" and not unit.alone):
+            if cause.reason in TRANSIENT or (cause.reason == "CRASHED" and not unit.alone):
                 raise
             failure = within("", cause)
         except Exception:
@@ -143,16 +129,16 @@ class Runner:
             if rows and isinstance(group, Error):
                 results.fail(positions[rows.start : rows.stop], group)
             elif rows and isinstance(group, Group):
-                portions.append(Portion(group, rows))
-                members.append((message.graph, positions))
-        computed = self._compute_all(portions, context) if portions else []
-        for (name, positions), outcomes in zip(members, computed, strict=True):
+                portions.append(group.portion(rows))
+                members.append((message.graph, group.job, positions))
+        computed = run_portions(self._scheduler, portions, context) if portions else []
+        for (name, job, positions), outcomes in zip(members, computed, strict=True):
             for done, result in outcomes:
                 places = positions[done.start : done.stop]
                 if isinstance(result, Error):
                     results.fail(places, result)
                 else:
-                    results.add(name, self._graph(unit.job.seq, name), places, result)
+                    results.add(name, job.description, places, result)
         return results
 
     def _fitting(
@@ -166,12 +152,12 @@ class Runner:
             if isinstance(member, int):
                 if member not in groups:
                     group = groups[member] = self._prepare(unit, batch.message.groups[member])
-                    total += PLANNING_SECONDS / self._unit_seconds
+                    total += GROUP_SECONDS / self._unit_seconds
                     shares[member] = 0, 0
                     if isinstance(group, Group):
-                        text += group.description_bytes
+                        text += group.job.description_bytes
                         # Failures between its items may leave each with a message of its own.
-                        outputs = _OUTPUT_BYTES * group.output_count
+                        outputs = _OUTPUT_BYTES * len(group.job.description.outputs)
                         shares[member] = group.share(self._unit_seconds), outputs
                 total += shares[member][0]
                 text += shares[member][1]
@@ -183,13 +169,12 @@ class Runner:
     def _prepare(self, unit: Unit, message: job_pb2.ItemGroup) -> Group | Error:
         seq = unit.job.seq
         try:
-            graph = self._graph(seq, message.graph)
-            shared = {name: self._shared(seq, held) for name, held in graph.shared_inputs.items()}
-            return Group(
-                graph, read_inputs(message, self._job_store.blobs.get), shared, message.stacked
-            )
+            job = self._function(seq, message.graph)
+            shared = [self._shared(seq, name) for name in job.shared.values()]
+            inputs = read_inputs(message, self._job_store.blobs.get)
+            return Group(job, inputs, shared, is_stacked=message.stacked)
         except Error as cause:
-            if cause.reason in PASSING:
+            if cause.reason in TRANSIENT:
                 raise
             return within("", cause)
 
@@ -201,14 +186,13 @@ class Runner:
         blob.keep_cached = True
         return Input(Spec(blob.spec.dtype, blob.spec.shape, bool(scalar)), blob)
 
-    def _graph(self, seq: int, name: str) -> job_pb2.JobGraph:
-        if (graph := self._graphs.get((seq, name))) is None:
-            data = self._job_store.blobs.get(
-                self._job_store.find_blob(seq, "graph", name) or 0
-            ).read_bytes()
-            graph = job_pb2.JobGraph.FromString(data)
-            self._graphs.put((seq, name), graph, 1024 + PARSED_GROWTH * len(data))
-        return graph
+    def _function(self, seq: int, name: str) -> JobFunction:
+        if not (function := self._functions.get((seq, name))):
+            store = self._job_store
+            data = store.blobs.get(store.find_blob(seq, "graph", name) or 0).read_bytes()
+            function = JobFunction.of(job_pb2.JobGraph.FromString(data))
+            self._functions.put((seq, name), function, 1024 + _PARSED_GROWTH * len(data))
+        return function
 
     def _batch(self, key: int) -> _Batch:
         if batch := self._batches.get(key):

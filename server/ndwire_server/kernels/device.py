@@ -1,6 +1,5 @@
 """The interface between kernels and the hardware that they run on."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -47,11 +46,12 @@ class Device(ABC):
     slow_integers: bool
     """Whether an integer product is far slower than a float64 one, as in NumPy."""
 
-    def __init__(self, cancelled: threading.Event) -> None:
-        self.cancelled = cancelled.is_set
+    def __init__(self, poll: Callable[[], bool]) -> None:
+        self.cancelled = poll
+        """Gives way to other work if the scheduler asks, and says if this run is cancelled."""
 
     def checkpoint(self) -> None:
-        """Raises if nobody is waiting for this run any more."""
+        """Gives way to other work if asked to. Raises if nobody wants this run any more."""
         if self.cancelled():
             raise error("CANCELLED", "it was cancelled")
 

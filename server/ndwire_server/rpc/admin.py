@@ -8,7 +8,7 @@ from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
-from ndwire_server.rpc.operands import Backend
+from ndwire_server.rpc.operands import Resources
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ def _require_admin(rpc: RpcContext) -> None:
 
 
 class AdminService:
-    def __init__(self, backend: Backend, job_store: JobStore, queue: Queue) -> None:
-        self._backend = backend
+    def __init__(self, resources: Resources, job_store: JobStore, queue: Queue) -> None:
+        self._resources = resources
         self._job_store = job_store
         self._queue = queue
 
@@ -36,11 +36,11 @@ class AdminService:
         def of(name: str) -> admin_pb2.Usage:
             return names.setdefault(name, admin_pb2.Usage(name=name))
 
-        for name, size in self._backend.executor.memory.by_tenant().items():
+        for name, size in self._resources.scheduler.memory.by_tenant().items():
             of(name).memory_bytes = size
-        for name, size in self._backend.blobs.used_by_tenant().items():
+        for name, size in self._resources.blobs.used_by_tenant().items():
             of(name).disk_bytes = size
-        sizes = {session: session.footprint() for session in self._backend.sessions.all()}
+        sizes = {session: session.footprint() for session in self._resources.sessions.all()}
         for session in sorted(sizes, key=sizes.__getitem__, reverse=True):
             of(session.tenant).sessions.add(
                 id=session.id,
@@ -58,7 +58,7 @@ class AdminService:
         self, request: admin_pb2.EndSessionRequest, rpc: RpcContext
     ) -> admin_pb2.EndSessionResponse:
         _require_admin(rpc)
-        tenant = self._backend.sessions.end(request.session_id)
+        tenant = self._resources.sessions.end(request.session_id)
         log.info("an admin ended a session", extra={"fields": {"name": rpc.tenant, "of": tenant}})
         return admin_pb2.EndSessionResponse()
 

@@ -3,50 +3,49 @@
 from collections.abc import Callable
 
 from ndwire.errors import Error, error, within
-from ndwire.ops.spec import Spec, invalid
+from ndwire.graph.function import Signature
+from ndwire.ops.spec import invalid
 from ndwire.v1 import stream_pb2
-from ndwire.wire.graphs import Immediate, read_nodes
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
-from ndwire_server.base import logs
+from ndwire_server.base.requests import record_failure
 from ndwire_server.base.tensor import Tensor
-from ndwire_server.scheduler.executor import Executor
+from ndwire_server.compiler.executable import compile
+from ndwire_server.compiler.function import Function
 from ndwire_server.scheduler.limits import WorkLimits
-from ndwire_server.scheduler.program import Program
-from ndwire_server.sessions.dataflow import Scheduler, cancel, when_ready
-from ndwire_server.sessions.session import Run, Session, Slot
+from ndwire_server.scheduler.scheduler import Scheduler
+from ndwire_server.sessions.dataflow import Dataflow, cancel, when_ready
+from ndwire_server.sessions.session import Program, Run, Session, Slot
 
 # Far above what the SDK keeps open in one session.
 _MAX_RUNS = _MAX_PROGRAMS = 4096
 
 
 def _program(define: stream_pb2.DefineCommand, limits: WorkLimits) -> Program | Error:
+    """Translates a definition to a function, and compiles that."""
     try:
         limits.check_nodes(len(define.graph.nodes))
-        inputs = {}
-        for each in define.inputs:
-            spec = decode_spec(each.spec)
-            if each.name in inputs:
-                raise error("BAD_GRAPH", "two inputs have one name")
-            kind = Immediate if each.scalar else Spec
-            inputs[each.name] = kind(spec.dtype, spec.shape, each.weak)
-        return Program(read_nodes(define.graph), inputs, list(define.outputs))
+        signature = Signature(tuple([each.name for each in define.inputs]), tuple(define.outputs))
+        forms = tuple([(*decode_spec(each.spec).form[:2], each.weak) for each in define.inputs])
+        executable = compile(Function.of(define.graph, signature), forms)
+        executable.require_fixed_shapes()
+        return Program(executable, [each.scalar for each in define.inputs])
     except Error as cause:
         return within("", cause)
 
 
 class Commands:
-    """`answer` is called with a fetch and its slots, once they are filled."""
+    """Applies commands to a session. `answer` gets each fetch once its slots are filled."""
 
     def __init__(
         self,
         session: Session,
+        dataflow: Dataflow,
         scheduler: Scheduler,
-        executor: Executor,
         answer: Callable[[stream_pb2.Command, list[Slot]], None],
     ) -> None:
         self._session = session
+        self._dataflow = dataflow
         self._scheduler = scheduler
-        self._executor = executor
         self._answer = answer
 
     def apply(self, command: stream_pb2.Command) -> None:
@@ -54,7 +53,7 @@ class Commands:
         action = command.WhichOneof("action")
         # What takes long, or may wait, is done before the lock is taken.
         is_new = command.number > session.received
-        limits = self._executor.limits
+        limits = self._scheduler.limits
         program = _program(command.define, limits) if is_new and action == "define" else None
         tensor = self._tensor(command.put) if is_new and action == "put" else None
         tiny_run = None
@@ -86,15 +85,15 @@ class Commands:
                 raise error("BAD_MESSAGE", f"command {command.number} has no known action")
             session.received = max(session.received, command.number)
         if tiny_run:
-            self._scheduler.perform(session, tiny_run)
+            self._dataflow.perform(session, tiny_run)
 
     def _tensor(self, put: stream_pb2.PutCommand) -> Tensor | Error:
         try:
             array = read_tensor(put.tensor)
-            self._executor.memory.admit(array, f"a put of {spec_of(array)}", self._session.tenant)
-            return self._executor.hold(array)
+            self._scheduler.memory.admit(array, f"a put of {spec_of(array)}", self._session.tenant)
+            return self._scheduler.hold(array, self._session.tenant)
         except Error as cause:
-            logs.failure("Session.put", self._session.tenant, cause)
+            record_failure("Session.put", self._session.tenant, cause)
             return within("", cause)
 
     def _submit(self, command: stream_pb2.RunCommand) -> Run | None:
@@ -106,11 +105,11 @@ class Commands:
         try:
             run = self._bind(command, held, outputs)
         except Error as cause:
-            logs.failure("Session.run", session.tenant, cause)
+            record_failure("Session.run", session.tenant, cause)
             for slot in outputs:
                 slot.value = within("", cause)
             return None
-        return run if self._scheduler.submit(session, run) else None
+        return run if self._dataflow.submit(session, run) else None
 
     def _bind(self, command: stream_pb2.RunCommand, held: list[Slot], outputs: list[Slot]) -> Run:
         program = self._session.programs.get(command.hash)
@@ -118,8 +117,8 @@ class Commands:
             raise error("NO_SUCH_GRAPH", "the session has no graph with that hash; define it")
         if isinstance(program, Error):
             raise within("", program)
-        is_scalar = [isinstance(value, Immediate) for value in program.inputs]
-        takes = (is_scalar.count(False), is_scalar.count(True), len(program.outputs))
+        is_scalar = program.is_scalar
+        takes = (is_scalar.count(False), is_scalar.count(True), len(program.executable.outputs))
         if (given := (len(held), len(command.scalars), len(outputs))) != takes:
             raise invalid(f"the graph has (tensors, scalars, outputs) of {takes}, not {given}")
         tensors, scalars = iter(held), map(read_scalar, command.scalars)

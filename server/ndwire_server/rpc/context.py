@@ -23,6 +23,7 @@ from ndwire_server.base import logs
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import out_of_memory
 from ndwire_server.base.meter import METER
+from ndwire_server.base.requests import record_request
 from ndwire_server.rpc.concurrency import ConcurrencyLimit
 
 log = logging.getLogger(__name__)
@@ -186,5 +187,5 @@ class RpcContext(Endable):
             status, reason = "DEADLINE_EXCEEDED" if is_late else "CANCELLED", ""
         else:
             status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
-        logs.request(self.method, self.tenant, status, reason, now - self.began, moved)
+        record_request(self.method, self.tenant, status, reason, now - self.began, moved)
         logs.current.request_id = ""

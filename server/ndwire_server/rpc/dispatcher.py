@@ -1,6 +1,7 @@
 """The one way from an RPC to its servicer, for every carrier: admit, parse, serve, answer."""
 
-from operator import methodcaller
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from threading import Event
 
 from google.protobuf.descriptor import ServiceDescriptor
@@ -8,6 +9,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from ndwire.v1 import server_pb2
 from ndwire_server.access import Tokens
+from ndwire_server.base.quotas import Quota, Quotas
 from ndwire_server.rpc.concurrency import ConcurrencyLimit
 from ndwire_server.rpc.context import Endable, Route, RpcContext
 
@@ -21,6 +23,10 @@ _KINDS = {
     "Check": "health checks",
     "Watch": "health watches",
 }
+_QUOTAS: dict[str, Callable[[Quota], int | None]] = {
+    "requests": attrgetter("queue"),
+    "streams": attrgetter("sessions"),
+}
 _OTHER_KIND, _OTHER_SIZE = "short requests", 256
 _MAY_IDLE = ("Session", "OpenLane", "Tunnel")
 # These take and give serialised messages, since they have a codec of their own.
@@ -28,7 +34,9 @@ _SERIALISED = ("Call", "Run")
 
 
 class Dispatcher:
-    def __init__(self, limits: server_pb2.Limits, stopping: Event) -> None:
+    """Has each method's route, and the limits on how many RPCs are open."""
+
+    def __init__(self, limits: server_pb2.Limits, quotas: Quotas, stopping: Event) -> None:
         self.routes: dict[str, Route] = {}
         self._stopping = stopping
         sizes = dict.fromkeys((*_KINDS.values(), _OTHER_KIND), _OTHER_SIZE)
@@ -38,7 +46,10 @@ class Dispatcher:
         # One for each RPC that may be open. A stream may outlive its tunnel, or be replaced.
         sizes["tunnels"] = limits.max_streams + 3 * limits.max_requests + _OTHER_SIZE
         sizes["tunnels' streams"] = sizes["tunnels"] + _OTHER_SIZE
-        self.limits = {what: ConcurrencyLimit[Endable](size, what) for what, size in sizes.items()}
+        self.limits = {
+            what: ConcurrencyLimit[Endable](size, what, quotas, _QUOTAS.get(what, lambda _: None))
+            for what, size in sizes.items()
+        }
 
     def register(self, service: ServiceDescriptor, servicer: object) -> list[Route]:
         """Adds a route for each of the service's methods that the servicer has."""

@@ -61,7 +61,8 @@ class GrpcContext(RpcContext):
             self.caller, self.authorization = access.tokens.identify(authorization), authorization
         elif access:
             self.caller = ANONYMOUS if access.is_open else self._certified()
-        self.route.limit.enter(self)
+            access.quotas.add_tenant(self.caller.name)
+        self.route.limit.enter(self, self.caller.name)
         if not self.when_ended(self._ended):
             self.cancelled.set()
 

@@ -15,7 +15,7 @@ from ndwire_server.jobs.results import Results
 from ndwire_server.jobs.store import JobStore, lost_submission
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
-from ndwire_server.rpc.operands import Backend, Operands
+from ndwire_server.rpc.operands import Operands, Resources
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.submission import read_part
 from ndwire_server.storage.blobs import Blob
@@ -29,8 +29,8 @@ _LAST_INDEX = 2**63 - 1
 
 
 class JobService:
-    def __init__(self, backend: Backend, job_store: JobStore, queue: Queue) -> None:
-        self._backend = backend
+    def __init__(self, resources: Resources, job_store: JobStore, queue: Queue) -> None:
+        self._resources = resources
         self._job_store = job_store
         self._queue = queue
         self._describe = partial(describe_job, queue=queue)
@@ -55,12 +55,12 @@ class JobService:
     ) -> job_pb2.SubmitJobResponse:
         check_text("request_id", request.request_id)
         check_text("a job's name", request.name, may_be_empty=True)
-        with Operands(self._backend, rpc) as operands:
+        with Operands(self._resources, rpc) as operands:
             job = self._job_store.by_request(operands.tenant, request.request_id)
             if job is None and request.first_index:
                 raise lost_submission()
             if job is None:
-                self._backend.executor.check_device(request.device)
+                self._resources.scheduler.check_device(request.device)
             if job is None or (job.state, job.items) == ("submitting", request.first_index):
                 part = read_part(request, job, self._job_store, operands)
                 options = JobOptions(
@@ -118,7 +118,7 @@ class JobService:
         # If it was deleted meanwhile, its results are missing and not damaged.
         self._job_store.get(tenant, request.id)
         if held:
-            session = self._backend.sessions.open(tenant)
+            session = self._resources.sessions.open(tenant)
             response.session_id = session.id
             outputs = (each for group in response.batches[-1].groups for each in group.outputs)
             for result, blob in zip((r for r in outputs if r.HasField("held")), held, strict=True):

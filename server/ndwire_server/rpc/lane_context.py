@@ -58,7 +58,7 @@ class LaneContext(RpcContext):
         return self._opener.when_ended(callback)
 
     def admit(self) -> None:
-        self.route.limit.enter(self)
+        self.route.limit.enter(self, self.caller.name)
         if self.route.may_idle:
             self._opener.allow_idling(self.method)
             self._lane.drop_segment()

@@ -46,7 +46,7 @@ def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
 
 
 class Listener:
-    """Each servicer's class has the name of its service."""
+    """Serves gRPC and lanes from when it is made. Each servicer's class has its service's name."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Listener:
         service: TensorService,
         *others: object,
     ) -> None:
-        self.dispatcher = dispatcher = Dispatcher(service.limits, stopping)
+        self.dispatcher = dispatcher = Dispatcher(service.limits, access.quotas, stopping)
         on_unix = HAS_SOCKET_LANES and settings.lanes != "off"
         self._sockets = LaneListener(on_unix, settings.lane_address, access.certificates)
         lanes = LaneService(dispatcher, self._sockets, bool(settings.lane_listen))

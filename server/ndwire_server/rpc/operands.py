@@ -11,17 +11,17 @@ from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.rpc.context import RpcContext
-from ndwire_server.scheduler.executor import Executor
+from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.registry import Sessions
 from ndwire_server.sessions.session import Session
 from ndwire_server.storage.blobs import Blob, Blobs
 from ndwire_server.storage.names import Names
 
 
-class Backend(NamedTuple):
+class Resources(NamedTuple):
     """What the services have in common."""
 
-    executor: Executor
+    scheduler: Scheduler
     sessions: Sessions
     blobs: Blobs
     names: Names
@@ -33,13 +33,13 @@ def _pinned(sessions: Sequence[Session], waiting: Container[Event]) -> list[Tens
 
 
 class Operands:
-    """For one request. The sessions that it names stay open until this is left."""
+    """Finds one request's operands. The sessions that it names stay open until this is left."""
 
-    def __init__(self, backend: Backend, rpc: RpcContext) -> None:
-        self.backend = backend
+    def __init__(self, resources: Resources, rpc: RpcContext) -> None:
+        self.resources = resources
         self.rpc = rpc
         self.tenant = rpc.tenant
-        self.context = rpc.run_context(backend.memory_wait_seconds)
+        self.context = rpc.run_context(resources.memory_wait_seconds)
         self._in_use: ExitStack | None = None
         self._sessions: tuple[Session, ...] = ()
 
@@ -52,7 +52,7 @@ class Operands:
 
     def session(self, session_id: str) -> Session:
         self._in_use = in_use = self._in_use or ExitStack()
-        session = in_use.enter_context(self.backend.sessions.use(self.tenant, session_id))
+        session = in_use.enter_context(self.resources.sessions.use(self.tenant, session_id))
         session.calls.add(self.context.cancelled)
         in_use.callback(session.calls.discard, self.context.cancelled)
         if session not in self._sessions:
@@ -62,7 +62,7 @@ class Operands:
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
         found = self._find(message)
-        tensor = self.backend.executor.open(found, self.context)
+        tensor = self.resources.scheduler.open(found, self.context)
         if tensor is not found:
             self.context = self.context.also_holding([tensor])
         return tensor
@@ -72,10 +72,10 @@ class Operands:
         found = self._find(message)
         if isinstance(found, Blob):
             return found
-        executor, blobs = self.backend.executor, self.backend.blobs
-        if blob := executor.on_disk(found):
+        scheduler, blobs = self.resources.scheduler, self.resources.blobs
+        if blob := scheduler.blob_of(found):
             return blobs.sync(blob)
-        return blobs.write(executor.to_host(found, self.context), self.tenant)
+        return blobs.write(scheduler.to_host(found, self.context), self.tenant)
 
     def _find(self, message: tensor_pb2.Operand) -> Tensor | Blob:
         match message.WhichOneof("source"):
@@ -86,5 +86,5 @@ class Operands:
             case "handle":
                 return self.session(message.handle.session_id).get(message.handle.id)
             case "stored":
-                return self.backend.names.find(self.tenant, message.stored)[1]
+                return self.resources.names.find(self.tenant, message.stored)[1]
         raise invalid("set one of tensor, handle, stored, scalar and, where it is enough, spec")

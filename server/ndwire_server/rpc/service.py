@@ -14,37 +14,35 @@ from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
 from ndwire_server.base.context import RunContext
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_op
-from ndwire_server.rpc.operands import Backend
+from ndwire_server.rpc.operands import Resources
 from ndwire_server.rpc.stream import SessionStream
 from ndwire_server.rpc.work import Work
-from ndwire_server.sessions.dataflow import Scheduler
-from ndwire_server.sessions.session import Session as Held
+from ndwire_server.sessions.dataflow import Dataflow
+from ndwire_server.sessions.session import Session as ClientSession
 
 
 class TensorService:
-    def __init__(self, backend: Backend, limits: server_pb2.Limits) -> None:
+    def __init__(self, resources: Resources, limits: server_pb2.Limits) -> None:
         self.limits = limits
-        self._backend = backend
-        self._executor, self._sessions = backend.executor, backend.sessions
-        self._scheduler = Scheduler(
-            backend.executor, limits.max_requests, backend.memory_wait_seconds
-        )
+        self._resources = resources
+        self._scheduler, self._sessions = resources.scheduler, resources.sessions
+        self._dataflow = Dataflow(resources.scheduler, resources.memory_wait_seconds)
         self._id = secrets.token_hex(8)
         self._started = time.monotonic()
 
-    def _terms(self, rpc: RpcContext, session: Held) -> RunContext:
-        return rpc.run_context(self._backend.memory_wait_seconds)._replace(holding=session.pinned)
+    def _terms(self, rpc: RpcContext, session: ClientSession) -> RunContext:
+        return rpc.run_context(self._resources.memory_wait_seconds)._replace(holding=session.pinned)
 
     def identify(self) -> tuple[str, float]:
         """The server's id, which is new at each start, and its uptime in seconds."""
         return self._id, time.monotonic() - self._started
 
     def Call(self, request: bytes, rpc: RpcContext) -> bytes:
-        with Work(self._backend, rpc) as work:
+        with Work(self._resources, rpc) as work:
             return work.call(request)
 
     def Run(self, request: bytes, rpc: RpcContext) -> bytes:
-        with Work(self._backend, rpc) as work:
+        with Work(self._resources, rpc) as work:
             return work.run(request)
 
     def OpenSession(
@@ -77,7 +75,7 @@ class TensorService:
         requests = map(stream_pb2.SessionRequest.FromString, stream)
         first = next(requests, stream_pb2.SessionRequest())
         with self._sessions.use(rpc.tenant, first.session_id) as session:
-            serving = SessionStream(session, self._scheduler, self._executor, rpc)
+            serving = SessionStream(session, self._dataflow, self._scheduler, rpc)
             if rpc.when_ended(serving.detach):
                 serving.serve(itertools.chain([first], requests))
 
@@ -91,17 +89,17 @@ class TensorService:
             what = f"an upload of {spec}"
             context = self._terms(rpc, session)
             own = session.host_arrays()
-            array = self._executor.memory.allocate(spec, what, context, own)
+            array = self._scheduler.memory.allocate(spec, what, context, own)
             rpc.fill(array, stream)
-            key = session.hold(self._executor.hold(array), first.header.handle_id)
+            key = session.hold(self._scheduler.hold(array, rpc.tenant), first.header.handle_id)
             handle = tensor_pb2.Handle(session_id=session.id, id=key)
         return session_pb2.UploadResponse(handle=handle)
 
     def Download(self, request: session_pb2.DownloadRequest, rpc: RpcContext) -> None:
         with self._sessions.use(rpc.tenant, request.handle.session_id) as session:
             context = self._terms(rpc, session)
-            tensor = self._executor.open(session.get(request.handle.id), context)
-            array = self._executor.to_host(tensor, context)
+            tensor = self._scheduler.open(session.get(request.handle.id), context)
+            array = self._scheduler.to_host(tensor, context)
             first = session_pb2.DownloadResponse(spec=encode_spec(spec_of(array)))
             rpc.respond(first.SerializeToString())
             rpc.respond(array)
@@ -114,14 +112,19 @@ class TensorService:
     def GetServerInfo(
         self, request: server_pb2.GetServerInfoRequest, rpc: RpcContext
     ) -> server_pb2.GetServerInfoResponse:
+        limits, memory = server_pb2.Limits(), self._scheduler.memory.limit_of(rpc.tenant)
+        limits.CopyFrom(self.limits)
+        limits.memory_per_name_bytes = memory or 0
         loaded = [name for name in ("numpy", "scipy", "cupy", "grpc") if name in sys.modules]
         return server_pb2.GetServerInfoResponse(
             version=__version__,
             libraries={name: sys.modules[name].__version__ for name in loaded},
-            workers=[server_pb2.WorkerInfo(**each._asdict()) for each in self._executor.statuses()],
-            limits=self.limits,
+            workers=[
+                server_pb2.WorkerInfo(**each._asdict()) for each in self._scheduler.statuses()
+            ],
+            limits=limits,
             uptime_seconds=time.monotonic() - self._started,
             server_id=self._id,
             sessions=len(self._sessions),
-            disk_used_bytes=self._backend.blobs.used,
+            disk_used_bytes=self._resources.blobs.used,
         )

@@ -5,7 +5,7 @@ from ndwire.wire.tensors import encode_spec
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.rpc.context import RpcContext
-from ndwire_server.rpc.operands import Backend, Operands
+from ndwire_server.rpc.operands import Operands, Resources
 from ndwire_server.storage.names import NamedTensor
 
 _MAX_PAGE = 1000
@@ -25,27 +25,27 @@ def _describe(entry: NamedTensor) -> store_pb2.StoredTensor:
 
 
 class StoreService:
-    def __init__(self, backend: Backend, queue: Queue) -> None:
-        self._backend = backend
+    def __init__(self, resources: Resources, queue: Queue) -> None:
+        self._resources = resources
         self._queue = queue
 
     def SaveTensor(
         self, request: store_pb2.SaveTensorRequest, rpc: RpcContext
     ) -> store_pb2.SaveTensorResponse:
         check_text("a tensor's name", request.name)
-        with Operands(self._backend, rpc) as operands:
+        with Operands(self._resources, rpc) as operands:
             blob = operands.blob(request.value)
-            entry = self._backend.names.save(operands.tenant, request.name, blob)
+            entry = self._resources.names.save(operands.tenant, request.name, blob)
         return store_pb2.SaveTensorResponse(tensor=_describe(entry))
 
     def GetTensor(
         self, request: store_pb2.GetTensorRequest, rpc: RpcContext
     ) -> store_pb2.GetTensorResponse:
         tenant = rpc.tenant
-        entry, blob = self._backend.names.find(tenant, request.name)
+        entry, blob = self._resources.names.find(tenant, request.name)
         response = store_pb2.GetTensorResponse(tensor=_describe(entry))
         if request.session_id:
-            with self._backend.sessions.use(tenant, request.session_id) as session:
+            with self._resources.sessions.use(tenant, request.session_id) as session:
                 session.vacate(request.handle_id)
                 response.handle.session_id = session.id
                 response.handle.id = session.hold(blob, request.handle_id)
@@ -55,7 +55,7 @@ class StoreService:
         self, request: store_pb2.ListTensorsRequest, rpc: RpcContext
     ) -> store_pb2.ListTensorsResponse:
         tenant, size = rpc.tenant, page_size(request.page_size)
-        entries = self._backend.names.page(tenant, request.prefix, request.page_token, size + 1)
+        entries = self._resources.names.page(tenant, request.prefix, request.page_token, size + 1)
         return store_pb2.ListTensorsResponse(
             tensors=map(_describe, entries[:size]),
             next_page_token=entries[size - 1].name if len(entries) > size else "",
@@ -64,6 +64,6 @@ class StoreService:
     def DeleteTensor(
         self, request: store_pb2.DeleteTensorRequest, rpc: RpcContext
     ) -> store_pb2.DeleteTensorResponse:
-        existed = self._backend.names.delete(rpc.tenant, request.name)
+        existed = self._resources.names.delete(rpc.tenant, request.name)
         self._queue.retry_now()
         return store_pb2.DeleteTensorResponse(existed=existed)

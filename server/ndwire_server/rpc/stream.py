@@ -9,12 +9,13 @@ from ndwire.errors import Error, error, within
 from ndwire.v1 import run_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.tensors import write_bytes
 from ndwire_server.base import logs
+from ndwire_server.base.requests import record_failure
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.rpc.commands import Commands
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.results import pack_results
-from ndwire_server.scheduler.executor import Executor
-from ndwire_server.sessions.dataflow import Scheduler
+from ndwire_server.scheduler.scheduler import Scheduler
+from ndwire_server.sessions.dataflow import Dataflow
 from ndwire_server.sessions.session import Session, Slot
 from ndwire_server.storage.blobs import Blob
 
@@ -26,15 +27,15 @@ class SessionStream:
     def __init__(
         self,
         session: Session,
+        dataflow: Dataflow,
         scheduler: Scheduler,
-        executor: Executor,
         rpc: RpcContext,
     ) -> None:
         self._rpc = rpc
         self._writing = threading.Lock()
         self._session = session
+        self._dataflow = dataflow
         self._scheduler = scheduler
-        self._executor = executor
         self._ready: deque[tuple[stream_pb2.Command, list[Slot]]] = deque()
         self._news = threading.Event()
         self._reader: threading.Thread | None = None
@@ -84,7 +85,7 @@ class SessionStream:
 
     def _read(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
         logs.current.request_id = self._rpc.request_id
-        commands = Commands(self._session, self._scheduler, self._executor, self._answer)
+        commands = Commands(self._session, self._dataflow, self._scheduler, self._answer)
         try:
             for request in requests:
                 self._apply(commands, request)
@@ -148,9 +149,9 @@ class SessionStream:
         tensors = [slot.value for slot in slots if isinstance(slot.value, Tensor)]
         try:
             for tensor in tensors:
-                self._executor.memory.require_sendable(tensor.array.nbytes, "sending the tensor")
+                self._scheduler.memory.require_sendable(tensor.array.nbytes, "sending the tensor")
         except Error as refusal:
-            logs.failure("Session.fetch", self._session.tenant, refusal)
+            record_failure("Session.fetch", self._session.tenant, refusal)
             return within("", refusal)
 
         def handle(index: int, value: object) -> tensor_pb2.Handle:

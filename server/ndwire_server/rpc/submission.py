@@ -53,7 +53,7 @@ def read_part(
         )
     for name, graph in request.graphs.items():
         check_text("a graph's name", name)
-        _check_graph(graph, operands.backend.executor.limits)
+        _check_graph(graph, operands.resources.scheduler.limits)
         for shared in graph.shared_inputs.values():
             require("shared value", shared, "shared", "scalar")
         job_blobs["graph", name] = job_store.blobs.write(graph.SerializeToString(), operands.tenant)

@@ -194,7 +194,7 @@ class TunnelService:
             if (tunnel := self._open.get(key)) or opening.resume:
                 return tunnel
             tunnel = _ServerTunnel(rpc, opening.heartbeat_seconds)
-            self._dispatcher.limits["tunnels"].enter(tunnel)
+            self._dispatcher.limits["tunnels"].enter(tunnel, rpc.tenant)
             self._open[key] = tunnel
 
         def forget() -> None:

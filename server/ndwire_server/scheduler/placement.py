@@ -1,44 +1,46 @@
-"""Chooses the worker on which a plan should finish first."""
+"""Chooses the local backend on which a plan should finish first."""
 
 from collections.abc import Sequence
 
-from ndwire.errors import error, quote
-from ndwire_server.backends.interface import Worker
+from ndwire.errors import error
+from ndwire_server.backends.cpu.backend import is_tiny
+from ndwire_server.backends.interface import LocalBackend
+from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensors
 from ndwire_server.compiler.plan import Plan
 
 
-def candidates(workers: Sequence[Worker], device: str) -> list[Worker]:
-    """The working members of the pool that `device` allows. Empty allows any."""
-    named = [w for w in workers if device in ("", w.device, w.device.partition(":")[0])]
-    if not named:
-        there = ", ".join(worker.device for worker in workers)
-        raise error("NO_SUCH_DEVICE", f"this server has no device {quote(device)}, only {there}")
-    if working := [worker for worker in named if not worker.fault]:
-        return working
-    raise error("DEVICE_FAILED", f"{named[0].device} has failed: {named[0].fault}")
+def working(backends: Sequence[LocalBackend]) -> list[LocalBackend]:
+    """Those of the backends that have not failed. Raises if that is none of them."""
+    if found := [backend for backend in backends if not backend.fault]:
+        return found
+    raise error("DEVICE_FAILED", f"{backends[0].device} has failed: {backends[0].fault}")
 
 
 def place(
-    workers: Sequence[Worker], cpu: Worker, plan: Plan, inputs: Tensors, keep: bool
-) -> Worker:
-    """Prefers the workers with room. If none has, the run's own failure says so."""
-    if len(workers) == 1:
-        return workers[0]
+    backends: Sequence[LocalBackend],
+    cpu: LocalBackend,
+    plan: Plan,
+    inputs: Tensors,
+    context: RunContext,
+) -> LocalBackend:
+    """Prefers the backends with room. If none has, the run's own failure says so."""
+    if len(backends) == 1:
+        return backends[0]
 
-    def rank(worker: Worker) -> tuple[bool, float]:
-        location = None if worker is cpu else worker
-        moved = [
-            (value, tensor) for value, tensor in inputs.items() if tensor.location is not location
-        ]
+    def rank(backend: LocalBackend) -> tuple[bool, float]:
+        location = None if backend is cpu else backend
+        moved = [(value, x) for value, x in inputs.items() if x.location is not location]
         arriving = sum(value.nbytes for value, _ in moved)
-        leaving = 0 if keep else plan.result_bytes
-        transfers = (arriving + leaving) / worker.speed.transfer_bytes + sum(
-            value.nbytes / tensor.location.transfer_bytes
-            for value, tensor in moved
-            if tensor.location
+        leaving = 0 if context.keep else plan.result_bytes
+        transfers = (arriving + leaving) / backend.speed.transfer_bytes + sum(
+            value.nbytes / x.location.transfer_bytes for value, x in moved if x.location
         )
-        full = plan.peak_bytes + arriving > worker.memory_limit - worker.memory_used()
-        return full, worker.wait_seconds(plan) + transfers + worker.speed.seconds(plan.cost)
+        is_full = plan.peak_bytes + arriving > backend.memory_limit - backend.memory_used()
+        seconds = backend.speed.seconds(plan.cost)
+        starts_now = backend.active < backend.slots or (backend is cpu and is_tiny(plan))
+        # Work that shares a backend waits at most about as long as it runs, for each other plan.
+        wait = 0.0 if starts_now else min(backend.backlog_seconds, backend.active * seconds)
+        return is_full, wait + transfers + seconds
 
-    return min(workers, key=rank)
+    return min(backends, key=rank)

@@ -2,9 +2,7 @@
 
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import cast
 
@@ -14,8 +12,10 @@ from ndwire_server.base import logs
 from ndwire_server.base.context import Failures, RunContext
 from ndwire_server.base.memory import out_of_memory
 from ndwire_server.base.meter import METER
+from ndwire_server.base.requests import record_request
 from ndwire_server.base.tensor import Tensor
-from ndwire_server.scheduler.executor import Executor
+from ndwire_server.scheduler.partial import run_what_can_be
+from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.session import Run, Session, Slot
 from ndwire_server.storage.blobs import Blob
 
@@ -49,14 +49,12 @@ def cancel(slots: Iterable[Slot]) -> None:
             stack.extend(run.inputs)
 
 
-class Scheduler:
-    def __init__(self, executor: Executor, threads: int, memory_wait_seconds: float) -> None:
+class Dataflow:
+    """Hands each of a session's runs to the scheduler, and fills its output slots."""
+
+    def __init__(self, scheduler: Scheduler, memory_wait_seconds: float) -> None:
         self._wait_seconds = memory_wait_seconds
-        self._executor = executor
-        # Each thread only waits, for a worker or for memory, and no name can take another's.
-        self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
-            partial(ThreadPoolExecutor, threads, "ndwire-run")
-        )
+        self._scheduler = scheduler
 
     def submit(self, session: Session, run: Run) -> bool:
         """Takes a run, under the session's lock.
@@ -67,12 +65,16 @@ class Scheduler:
         session.runs.add(run)
         for slot in run.outputs:
             slot.producer = run
-        is_near = not run.device and all(map(self._on_host, run.inputs))
-        if is_near and self._executor.is_inline(run.program.plan, session.tenant):
+        plan, tenant = run.program.executable.plan, session.tenant
+        assert plan
+        is_near = not run.device and all(self._is_on_host(slot, tenant) for slot in run.inputs)
+        if is_near and self._scheduler.is_inline(
+            plan, RunContext(run.cancelled, tenant, keep=True)
+        ):
             return True
 
         def start() -> None:
-            self._threads[session.tenant].submit(self._dequeue, session, run, time.monotonic())
+            self._scheduler.submit(partial(self._dequeue, session, run, time.monotonic()), tenant)
 
         when_ready(run.inputs, start)
         return False
@@ -99,7 +101,7 @@ class Scheduler:
         tensors.clear()
         failure = next((each for each in values if isinstance(each, Error)), None)
         status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
-        logs.request("Session.run", session.tenant, status, reason, time.monotonic() - run.began)
+        record_request("Session.run", session.tenant, status, reason, time.monotonic() - run.began)
         with session.lock:
             outputs, run.outputs = run.outputs, ()
             session.runs.discard(run)
@@ -116,7 +118,8 @@ class Scheduler:
     ) -> Error | None:
         """Moves each input into `tensors`, or into the failures. Returns any fault of the run."""
         slots, run.inputs = run.inputs, ()
-        for value, slot in zip(run.program.inputs, slots, strict=True):
+        for position, value in run.program.executable.reads:
+            slot = slots[position]
             each = self._open(slot.value, context) if isinstance(slot.value, Blob) else slot.value
             if isinstance(each, Error):
                 cast(Failures, context.failures)[value] = each
@@ -131,12 +134,12 @@ class Scheduler:
     def _compute(
         self, run: Run, tensors: dict[Spec, Tensor], context: RunContext
     ) -> list[Tensor | Error]:
-        program, failures = run.program, cast(Failures, context.failures)
+        executable, failures = run.program.executable, cast(Failures, context.failures)
         try:
             if wrong := self._take_inputs(run, tensors, context):
                 return [wrong] * len(run.outputs)
-            results = program.run(self._executor, tensors, context)
-            return [results.get(value) or failures[value] for value in program.outputs]
+            results = run_what_can_be(self._scheduler, executable, tensors, context)
+            return [results.get(value) or failures[value] for value in executable.outputs]
         except MemoryError:
             failure = out_of_memory()
         except Exception:
@@ -146,13 +149,13 @@ class Scheduler:
 
     def _open(self, blob: Blob, context: RunContext) -> Tensor | Error:
         try:
-            return self._executor.open(blob, context)
+            return self._scheduler.open(blob, context)
         except MemoryError:
             return out_of_memory()
         except Error as cause:
             return within("", cause)
 
-    def _on_host(self, slot: Slot) -> bool:
+    def _is_on_host(self, slot: Slot, tenant: str) -> bool:
         if isinstance(slot.value, Blob):
-            return self._executor.is_near(slot.value)
+            return self._scheduler.is_on_host(slot.value, tenant)
         return isinstance(slot.value, Tensor) and not slot.value.location

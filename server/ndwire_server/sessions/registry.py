@@ -2,19 +2,25 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ndwire.errors import error, quote
+from ndwire_server.base.quotas import Quotas
 from ndwire_server.sessions.session import Session
 
 MAX_LEASE_SECONDS = 3600.0
 
 
 class Sessions:
-    def __init__(self, limit: int, default_lease_seconds: float) -> None:
+    """Opens, finds and ends sessions, within the server's limit and each tenant's quota."""
+
+    def __init__(self, limit: int, default_lease_seconds: float, quotas: Quotas) -> None:
         self.limit = limit
         self._default_lease_seconds = default_lease_seconds
+        self._quotas = quotas
+        self._counts = Counter[str]()
         self._open: dict[str, Session] = {}
         self._lock = threading.Lock()
 
@@ -27,8 +33,11 @@ class Sessions:
         granted = min(lease_seconds or self._default_lease_seconds, MAX_LEASE_SECONDS)
         session = Session(tenant, granted)
         with self._lock:
-            if len(self._open) >= self.limit:
-                raise error("SERVER_BUSY", f"{self.limit} sessions are open; close one, or wait")
+            own, free = self._counts[tenant], self.limit - len(self._open)
+            if not self._quotas.admits(self._quotas.of(tenant).sessions, own, free):
+                whose = f"{own} of this tenant's" if free > 0 else str(self.limit)
+                raise error("SERVER_BUSY", f"{whose} sessions are open; close one, or wait")
+            self._counts[tenant] += 1
             self._open[session.id] = session
         return session
 
@@ -55,7 +64,7 @@ class Sessions:
         with self._lock:
             session = self._open.get(session_id)
             if session is not None and session.tenant == tenant:
-                self._open.pop(session_id).close()
+                self._remove(session)
 
     def all(self) -> list[Session]:
         with self._lock:
@@ -64,9 +73,9 @@ class Sessions:
     def end(self, session_id: str) -> str:
         """Closes anybody's session and stops the calls that use it. Says whose it was."""
         with self._lock:
-            if not (session := self._open.pop(session_id, None)):
+            if not (session := self._open.get(session_id)):
                 raise error("SESSION_LOST", f"there is no session {quote(session_id)}")
-            session.close()
+            self._remove(session)
         for cancelled in session.calls.copy():
             cancelled.set()
         return session.tenant
@@ -76,10 +85,15 @@ class Sessions:
         now = time.monotonic()
         with self._lock:
             for session in [s for s in self._open.values() if not s.users and s.expires < now]:
-                self._open.pop(session.id).close()
+                self._remove(session)
+
+    def _remove(self, session: Session) -> None:
+        del self._open[session.id]
+        self._counts[session.tenant] -= 1
+        session.close()
 
     def end_streams(self) -> None:
-        """A stream never ends by itself, so a server that is stopping would wait for it."""
+        """Ends every session's stream, which a server that is stopping would wait for."""
         with self._lock:
             for session in self._open.values():
                 session.attach(None)

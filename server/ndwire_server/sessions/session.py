@@ -6,14 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ndwire.errors import Error, error, quote, within
 from ndwire.wire.tensors import FIRST_RANDOM_ID, Array
 from ndwire_server.base import logs
 from ndwire_server.base.memory import footprint
 from ndwire_server.base.tensor import Tensor
-from ndwire_server.scheduler.program import Program
+from ndwire_server.compiler.executable import Executable
 from ndwire_server.storage.blobs import Blob
 
 _FIRST_SERVER_ID = 2**63
@@ -32,6 +32,14 @@ class Slot:
 
 def _tensors(slots: Iterable[Slot]) -> list[Tensor]:
     return [value for slot in slots if isinstance(value := slot.value, Tensor)]
+
+
+class Program(NamedTuple):
+    """A graph that a session has defined."""
+
+    executable: Executable
+    is_scalar: list[bool]
+    """For each input, whether it comes inside each run's command, and not by an id."""
 
 
 class Run:

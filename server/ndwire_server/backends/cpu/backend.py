@@ -1,14 +1,11 @@
-"""The worker that runs kernels with NumPy."""
+"""The backend that runs kernels with NumPy."""
 
 import math
-import threading
-from functools import partial
 
-from ndwire.ops.record import Cost
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.cpu.cores import Cores, ignore_float_errors
 from ndwire_server.backends.cpu.device import CpuDevice
-from ndwire_server.backends.interface import Speed, Worker
+from ndwire_server.backends.interface import LocalBackend, Speed, Turn
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.tensor import Tensor, Tensors
@@ -22,19 +19,21 @@ _ONE_CORE = Speed(
     transfer_bytes=math.inf,
     start_seconds=0,
 )
-# Work this short runs on its RPC's own thread: handing it over would take as long.
-INLINE_SECONDS = 1e-3
+_TINY_SECONDS = 1e-3
 
-
-def one_core_seconds(cost: Cost) -> float:
-    return _ONE_CORE.seconds(cost)
+one_core_seconds = _ONE_CORE.seconds
 
 
 def is_tiny(plan: Plan) -> bool:
-    return one_core_seconds(plan.cost) < INLINE_SECONDS
+    """Whether it is so short that queueing it, or handing it over, would take as long."""
+    return one_core_seconds(plan.cost) < _TINY_SECONDS
 
 
-class CpuWorker(Worker):
+class CpuBackend(LocalBackend):
+    """Each core is a slot. A plan runs on its caller's thread, and borrows more cores if it can."""
+
+    may_overcommit = True
+
     def __init__(self, cores: int, memory: HostMemory) -> None:
         speed = _ONE_CORE._replace(
             flops=_ONE_CORE.flops * cores,
@@ -43,30 +42,28 @@ class CpuWorker(Worker):
             bytes=_ONE_CORE.bytes * min(cores, 8),
         )
         super().__init__("cpu", f"{cores} core{'s' * (cores > 1)}", speed, memory.limit)
-        self.concurrency = cores
+        self.slots = cores
         self._cores = Cores(cores)
         self._memory = memory
 
-    def wait_seconds(self, plan: Plan) -> float:
-        starts_now = is_tiny(plan) or self.active < self._cores.count
-        return 0.0 if starts_now else self.backlog_seconds
-
-    def run(self, plan: Plan, inputs: Tensors, context: RunContext) -> Tensors:
+    def run(
+        self, plan: Plan, inputs: Tensors, context: RunContext, turn: Turn | None
+    ) -> tuple[str, Tensors]:
         arrays = {value: tensor.array for value, tensor in inputs.items()}
-        inline = is_tiny(plan)
-        # A job's threads take no turn. They share the cores, and have a lower priority instead.
-        sharers = self.active if context.is_batch else 1
-        count = 1 if inline else max(self._cores.count // max(sharers, 1), 1)
-        device = CpuDevice(self._cores, count, self._memory, context.cancelled)
-        if inline:
+        if not turn:
             ignore_float_errors()
+            device = CpuDevice(self._cores, 1, self._memory, context.cancelled.is_set)
             results = plan.run(device, arrays, context.failures)
         else:
-            task = partial(plan.run, device, arrays, context.failures)
-            results = self._cores.run(task, context.cancelled, context.is_batch)
-        return {value: Tensor(array) for value, array in results.items()}
+            # A job's units run side by side, so each cuts its work for its share of the cores.
+            sharers = max(self.active, 1) if context.is_batch else 1
+            count = 1 if is_tiny(plan) else max(self.slots // sharers, 1)
+            with self._cores.using(turn, context.cancelled) as poll:
+                device = CpuDevice(self._cores, count, self._memory, poll)
+                results = plan.run(device, arrays, context.failures)
+        return "cpu", {value: Tensor(array) for value, array in results.items()}
 
-    def to_host(self, array: Array, cancelled: threading.Event) -> Array:
+    def to_host(self, array: Array, context: RunContext) -> Array:
         return array
 
     def memory_used(self) -> int:

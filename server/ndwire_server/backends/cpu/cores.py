@@ -7,24 +7,28 @@ solvers and matrix-vector products borrow idle cores for threads of its own.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
-from ndwire_server.backends.queueing import Result, Turns
+from ndwire_server.backends.interface import Turn
 from ndwire_server.kernels.device import Part
+
+Result = TypeVar("Result")
+_Request: TypeAlias = tuple[Callable[[Turn], None], Turn, SimpleQueue[None]]
 
 _NO_PART = object()
 _QUIET = ContextVar("ndwire.quiet", default=False)
 
 
 def ignore_float_errors() -> None:
-    """Overflow and NaN are results, not warnings. NumPy keeps that setting for each context."""
+    """Turns off NumPy's warnings of overflow and NaN, which it sets for each thread."""
     if not _QUIET.get():
         np.seterr(all="ignore")
         _QUIET.set(True)
@@ -37,13 +41,20 @@ def _set_threads(libraries: ThreadpoolController, count: int) -> None:
     OpenBLASController.clear_controlling_thread()
 
 
+class _Current(threading.local):
+    turn: Turn | None = None
+    """That of the plan which this thread is running."""
+
+
 class Cores:
-    """Make it after SciPy's LAPACK is loaded, since only loaded libraries can be limited."""
+    """The helper threads and BLAS's own, which kernels spread their work over.
+
+    Make it after SciPy's LAPACK is loaded, since only loaded libraries can be limited.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._idle = count
-        self._lock = threading.Lock()
+        self._current = _Current()
         self._solver = threading.Lock()
         self._lapack_threads = 1
         self._blas = ThreadpoolController().select(user_api="blas")
@@ -55,10 +66,8 @@ class Cores:
             filepath=[path for path in paths if not path.startswith(numpy_folder)]
         )
         self._shares_blas = len(self._lapack.lib_controllers) == len(paths)
-        self._turns = Turns(count)
-        self._requests: SimpleQueue[tuple[Callable[[], None], SimpleQueue[None]]] = SimpleQueue()
-        for _ in range(count):
-            threading.Thread(target=self._assist, name="ndwire-helper", daemon=True).start()
+        self._requests: SimpleQueue[_Request] = SimpleQueue()
+        self._idle_helpers = threading.Semaphore(0)
 
     def _prepare_thread(self) -> None:
         ignore_float_errors()
@@ -67,35 +76,33 @@ class Cores:
             if getattr(library, "threading_layer", "") not in ("pthreads", ""):
                 library.set_num_threads(1)
 
-    def run(
-        self, task: Callable[[], Result], cancelled: threading.Event, beside: bool = False
-    ) -> Result:
-        """Runs a task on this thread with a core of its own, after those that came before it.
+    @contextmanager
+    def using(self, turn: Turn, cancelled: threading.Event) -> Iterator[Callable[[], bool]]:
+        """Readies this thread to run kernels in its turn. Yields the `poll` of their device."""
+        self._prepare_thread()
+        current = self._current
 
-        One that runs `beside` the others starts at once, and leaves them every core to borrow.
-        """
-        if beside:
-            self._prepare_thread()
-            return task()
+        def poll() -> bool:
+            # A helper finishes the part that it has begun, or the others would wait for it.
+            if turn.must_yield and current.turn is turn:
+                turn.give_way()
+            return cancelled.is_set()
 
-        with self._turns.take(cancelled):
-            self._prepare_thread()
-            with self._lock:
-                self._idle -= 1
-            try:
-                return task()
-            finally:
-                self._give_back(1)
+        current.turn = turn
+        try:
+            yield poll
+        finally:
+            current.turn = None
 
     def each(self, work: Callable[[Part], object], parts: Sequence[Part], threads: int) -> None:
-        """Works through the parts on this thread, helped by the cores that are idle."""
+        """Works through the parts on this thread, helped by the cores that it can borrow."""
         queue = deque(parts)
         failures: list[BaseException] = []
         finished: SimpleQueue[None] = SimpleQueue()
 
-        def drain() -> None:
+        def drain(helper: Turn | None) -> None:
             try:
-                for part in iter(take, _NO_PART):
+                while not (helper and helper.must_yield) and (part := take()) is not _NO_PART:
                     work(part)
             except BaseException as failure:
                 queue.clear()
@@ -108,24 +115,31 @@ class Cores:
                 return _NO_PART
 
         borrowed = self._borrow(min(threads, len(parts)) - 1)
-        for _ in range(borrowed):
-            self._requests.put((drain, finished))
-        drain()
-        for _ in range(borrowed):
+        for turn in borrowed:
+            self._start_helper((drain, turn, finished))
+        drain(None)
+        for _ in borrowed:
             finished.get()
         if failures:
             del failures[1:]
             raise failures.pop()
 
+    def _start_helper(self, request: _Request) -> None:
+        """Hands the request to an idle helper, or to a new one if displaced ones are still busy."""
+        if not self._idle_helpers.acquire(blocking=False):
+            threading.Thread(target=self._assist, name="ndwire-helper", daemon=True).start()
+        self._requests.put(request)
+
     def _assist(self) -> None:
-        """A helper's life. A pool's futures would cost as much as a part of a small product."""
+        """Serves requests for help. A pool's futures would cost as much as a small product."""
         self._prepare_thread()
         while True:
-            drain, finished = self._requests.get()
-            drain()
+            drain, turn, finished = self._requests.get()
+            drain(turn)
+            turn.end()
             # What the work refers to must be freed by the time that its caller goes on.
-            del drain
-            self._give_back(1)
+            del drain, turn
+            self._idle_helpers.release()
             finished.put(None)
 
     def call_lapack(self, threaded: bool, call: Callable[..., Result], *args: object) -> Result:
@@ -136,14 +150,15 @@ class Cores:
         """
         if not self._solver.acquire(blocking=False):
             return call(*args)
-        borrowed = self._borrow(self.count - 1) if threaded else 0
+        borrowed = self._borrow(self.count - 1) if threaded else []
         try:
-            self._use_lapack_threads(borrowed + 1)
+            self._use_lapack_threads(len(borrowed) + 1)
             return call(*args)
         finally:
             if self._shares_blas:
                 self._use_lapack_threads(1)
-            self._give_back(borrowed)
+            for turn in borrowed:
+                turn.end()
             self._solver.release()
 
     def _use_lapack_threads(self, count: int) -> None:
@@ -151,12 +166,6 @@ class Cores:
             self._lapack_threads = count
             _set_threads(self._lapack, count)
 
-    def _borrow(self, most: int) -> int:
-        with self._lock:
-            count = max(min(most, self._idle), 0)
-            self._idle -= count
-        return count
-
-    def _give_back(self, count: int) -> None:
-        with self._lock:
-            self._idle += count
+    def _borrow(self, most: int) -> list[Turn]:
+        turn = self._current.turn
+        return turn.borrow(most) if turn and most > 0 else []

@@ -1,7 +1,6 @@
 """NumPy as kernels see it, with the calls that would keep the GIL routed around it."""
 
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
@@ -13,9 +12,8 @@ from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.cpu import lapack
-from ndwire_server.backends.cpu.cores import Cores
+from ndwire_server.backends.cpu.cores import Cores, Result
 from ndwire_server.backends.cpu.fortran import MAX_COUNT
-from ndwire_server.backends.queueing import Result
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, Part
 from ndwire_server.kernels.tiles import blocks, product_tile
@@ -78,8 +76,10 @@ class CpuDevice(Device):
     slow_integers = True
     block_bytes = 2 << 20
 
-    def __init__(self, cores: Cores, count: int, memory: HostMemory, cancelled: threading.Event):
-        super().__init__(cancelled)
+    def __init__(
+        self, cores: Cores, count: int, memory: HostMemory, poll: Callable[[], bool]
+    ) -> None:
+        super().__init__(poll)
         self.cores = count
         self._pool = cores
         self._memory = memory

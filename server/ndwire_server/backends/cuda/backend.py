@@ -1,4 +1,4 @@
-"""The worker that runs kernels on one GPU with CuPy."""
+"""The backend that runs kernels on one GPU with CuPy."""
 
 import logging
 import threading
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +16,7 @@ from ndwire.wire.buffers import BufferPool
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.cuda.device import CudaDevice
 from ndwire_server.backends.cuda.staging import Staging
-from ndwire_server.backends.interface import Speed, Worker, WorkerFailure
-from ndwire_server.backends.queueing import Result, run_queued
+from ndwire_server.backends.interface import BackendFailure, LocalBackend, Speed, Turn
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Tensor, Tensors
@@ -25,9 +25,13 @@ from ndwire_server.kernels.device import DeviceArray
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 # The rest is for cuBLAS and cuSOLVER, which allocate outside the pool.
 _SHARE_OF_FREE_MEMORY = 0.9
 _FFT_PLANS = 4
+# Far more than the tenants and lengths of work that take turns on one GPU.
+_MOST_THREADS = 1024
 # How the CUDA runtime, the driver and the maths libraries each say that memory ran out.
 _OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_ALLOC_FAILED")
 
@@ -44,25 +48,30 @@ def _nominal_speed(multiprocessors: int, double_ratio: int) -> Speed:
     )
 
 
-class CudaWorker(Worker):
-    """All of a GPU's work runs on one thread, which keeps its device, stream and pool current."""
+class CudaBackend(LocalBackend):
+    """One GPU, which has one slot, one stream and one memory pool.
+
+    Its work runs on a few threads of its own, since CUDA's libraries take memory for each thread.
+    Only one of them runs at a time. The others are idle, or have work that has given way.
+    """
+
+    slots = 1
 
     def __init__(
         self, cupy: ModuleType, index: int, memory_limit: int | None, host: BufferPool
     ) -> None:
         self._cupy = cupy
         self._host = host
-        self._contexts = ExitStack()
-        self._thread = ThreadPoolExecutor(1, f"ndwire-cuda-{index}")
+        self._contexts = threading.local()
+        self._in_use = threading.Lock()
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, f"ndwire-cuda-{index}")
         try:
-            self._thread.submit(self._start, index, memory_limit).result()
+            self._threads.submit(self._start, index, memory_limit).result()
         except BaseException:
-            self._thread.shutdown()
+            self._threads.shutdown()
             raise
 
     def _start(self, index: int, memory_limit: int | None) -> None:
-        import cupyx
-
         cuda = self._cupy.cuda
         device = cuda.Device(index)
         device.use()
@@ -79,21 +88,38 @@ class CudaWorker(Worker):
         self._pool = cuda.MemoryPool()
         self._pool.set_limit(size=self.memory_limit)
         self._stream = cuda.Stream(non_blocking=True)
-        self._contexts.enter_context(self._stream)
-        self._contexts.enter_context(cuda.using_allocator(self._pool.malloc))
-        # Without this, a solver that fails returns garbage in silence.
-        self._contexts.enter_context(cupyx.errstate(linalg="raise"))
-        # A cached plan keeps its workspace. A bound in bytes would refuse the larger plans.
-        self._cupy.fft.config.get_plan_cache().set_size(_FFT_PLANS)
+        self._device = device
+        self._prepare_thread()
         self._staging = Staging(self._cupy, self._stream)
         # A missing compiler, cuBLAS or cuSOLVER shows now, and not in somebody's call.
         probe = self._staging.to_device(np.eye(2))
         float(self._cupy.linalg.eigvalsh(self._cupy.matmul(probe, probe)).sum())
-        self._device = device
 
-    def run(self, plan: Plan, inputs: Tensors, context: RunContext) -> Tensors:
+    def _prepare_thread(self) -> None:
+        """Makes the device, the stream and the pool current on this thread, once."""
+        if hasattr(self._contexts, "stack"):
+            return
+        import cupyx
+
+        self._device.use()
+        self._contexts.stack = stack = ExitStack()
+        stack.enter_context(self._stream)
+        stack.enter_context(self._cupy.cuda.using_allocator(self._pool.malloc))
+        # Without this, a solver that fails returns garbage in silence.
+        stack.enter_context(cupyx.errstate(linalg="raise"))
+        # A cached plan keeps its workspace. A bound in bytes would refuse the larger plans.
+        self._cupy.fft.config.get_plan_cache().set_size(_FFT_PLANS)
+
+    def run(
+        self, plan: Plan, inputs: Tensors, context: RunContext, turn: Turn | None
+    ) -> tuple[str, Tensors]:
+        def poll() -> bool:
+            if turn and turn.must_yield:
+                self._give_way(turn)
+            return context.cancelled.is_set()
+
         def task() -> Tensors:
-            device = CudaDevice(self._cupy, self._staging, context.cancelled)
+            device = CudaDevice(self._cupy, self._staging, poll)
             device.checkpoint()
             with METER.timing("transfer"):
                 arrays = {
@@ -106,11 +132,29 @@ class CudaWorker(Worker):
                 for value, array in results.items()
             }
 
-        return run_queued(self._thread, partial(self._guarded, task), context.cancelled)
+        return self.device, self._on_own_thread(task)
 
-    def to_host(self, array: DeviceArray, cancelled: threading.Event) -> Array:
-        task = partial(self._download, array)
-        return run_queued(self._thread, partial(self._guarded, task), cancelled)
+    def to_host(self, array: DeviceArray, context: RunContext) -> Array:
+        return self._on_own_thread(partial(self._download, array))
+
+    def _give_way(self, turn: Turn) -> None:
+        # What it has launched counts as its own time, and not as that of the next work.
+        self._stream.synchronize()
+        self._in_use.release()
+        try:
+            turn.give_way()
+        finally:
+            self._in_use.acquire()
+
+    def _on_own_thread(self, task: Callable[[], Result]) -> Result:
+        def start() -> Result:
+            with self._in_use:
+                return self._guarded(tasks.pop())
+
+        # Each is popped from its list, so that neither the pool nor an exception keeps it alive.
+        tasks = [task]
+        futures = [self._threads.submit(start)]
+        return futures.pop().result()
 
     def memory_used(self) -> int:
         if self.fault:
@@ -120,8 +164,7 @@ class CudaWorker(Worker):
         return int(self._pool.used_bytes())
 
     def close(self) -> None:
-        self._thread.submit(self._contexts.close)
-        self._thread.shutdown(wait=False)
+        self._threads.shutdown(wait=False)
 
     def _download(self, array: DeviceArray) -> Array:
         with METER.timing("transfer"):
@@ -131,6 +174,7 @@ class CudaWorker(Worker):
         if self.fault:
             raise self._failed()
         try:
+            self._prepare_thread()
             result = task()
             # Launches return at once, so this is where a kernel's fault comes to light.
             self._stream.synchronize()
@@ -142,7 +186,7 @@ class CudaWorker(Worker):
             failure = self._diagnose(cause)
         raise failure
 
-    def _diagnose(self, cause: Exception) -> WorkerFailure:
+    def _diagnose(self, cause: Exception) -> BackendFailure:
         try:
             # A poisoned context fails every later call, and a sound one does not.
             self._stream.synchronize()
@@ -153,7 +197,7 @@ class CudaWorker(Worker):
         if isinstance(cause, MemoryError) or any(sign in str(cause) for sign in _OUT_OF_MEMORY):
             self._cupy.fft.config.get_plan_cache().clear()
             self._pool.free_all_blocks()
-            return WorkerFailure(
+            return BackendFailure(
                 "GPU_MEMORY_LIMIT",
                 f"{self.device} ran out of memory: its --gpu-memory-limit is "
                 f"{format_size(self.memory_limit)}",
@@ -161,7 +205,7 @@ class CudaWorker(Worker):
         # CUDA's own errors name a routine and a status, and never an element.
         why = cause if type(cause).__name__.startswith(("CU", "LinAlg")) else "see the trace"
         log.error("work failed on %s: %s", self.device, why, exc_info=cause)
-        return WorkerFailure("INTERNAL", f"work failed on {self.device}: see the server's log")
+        return BackendFailure("INTERNAL", f"work failed on {self.device}: see the server's log")
 
-    def _failed(self) -> WorkerFailure:
-        return WorkerFailure("DEVICE_FAILED", f"{self.device} has failed: {self.fault}")
+    def _failed(self) -> BackendFailure:
+        return BackendFailure("DEVICE_FAILED", f"{self.device} has failed: {self.fault}")

@@ -1,6 +1,5 @@
 """The `Device` of a GPU: CuPy, with corrections where it differs from NumPy."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
@@ -32,8 +31,8 @@ class CudaDevice(Device):
     slow_integers = False
     block_bytes = 256 << 20
 
-    def __init__(self, cupy: ModuleType, staging: Staging, cancelled: threading.Event) -> None:
-        super().__init__(cancelled)
+    def __init__(self, cupy: ModuleType, staging: Staging, poll: Callable[[], bool]) -> None:
+        super().__init__(poll)
         self.xp = cupy
         self._staging = staging
 
@@ -43,9 +42,9 @@ class CudaDevice(Device):
     def function(self, name: str) -> Callable[..., DeviceArray]:
         if name in OVERRIDES:
             return partial(OVERRIDES[name], self.xp)
-        location = self.xp.fft if name in TRANSFORMS else self.xp
+        module = self.xp.fft if name in TRANSFORMS else self.xp
         function: Callable[..., DeviceArray] = getattr(
-            import_module("cupyx.scipy.special") if name in SPECIAL else location, name
+            import_module("cupyx.scipy.special") if name in SPECIAL else module, name
         )
         return function
 

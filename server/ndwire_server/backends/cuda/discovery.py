@@ -6,8 +6,8 @@ from importlib import import_module
 
 from ndwire.errors import InvalidArgument, Unavailable, quote
 from ndwire.wire.buffers import BufferPool
-from ndwire_server.backends.cuda.backend import CudaWorker
-from ndwire_server.backends.interface import Worker
+from ndwire_server.backends.cuda.backend import CudaBackend
+from ndwire_server.backends.interface import LocalBackend
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +64,12 @@ def find_gpus(named: list[int] | None) -> list[int]:
 
 def start_gpus(
     named: list[int] | None, memory_limit: int | None, host: BufferPool, most: int | None = None
-) -> list[Worker]:
+) -> list[LocalBackend]:
     """A worker for each named GPU, or else for each one that works."""
-    workers: list[Worker] = []
+    workers: list[LocalBackend] = []
     for index in find_gpus(named)[:most]:
         try:
-            workers.append(CudaWorker(import_module("cupy"), index, memory_limit, host))
+            workers.append(CudaBackend(import_module("cupy"), index, memory_limit, host))
         except Exception as cause:
             problem = f"cuda:{index} does not start ({_one_line(cause)})"
             if named:

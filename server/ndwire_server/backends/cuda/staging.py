@@ -14,7 +14,7 @@ _BUFFER_BYTES = 8 << 20
 
 
 class Staging:
-    """Make and use it on one thread, with the GPU's device and stream current."""
+    """Moves arrays to and from one GPU. One thread at a time may use it, with that GPU current."""
 
     def __init__(self, cupy: ModuleType, stream: Any) -> None:
         self._cupy = cupy

@@ -1,6 +1,7 @@
 """One try at having Dask produce something: scatter, submit and wait."""
 
 import math
+import pickle
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -18,10 +19,12 @@ from distributed import KilledWorker
 from ndwire.errors import Error, error
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.dask import node
-from ndwire_server.backends.dask.lineage import Copy, Order, Place, Result, Source
+from ndwire_server.backends.dask.internals import in_our_span
+from ndwire_server.backends.dask.lineage import FutureRef, Lineage, Replica, Submission, TaskOutput
 from ndwire_server.backends.dask.members import Member, Members
 from ndwire_server.backends.dask.payload import TaskPayload
-from ndwire_server.backends.dask.spans import in_our_span
+from ndwire_server.backends.dask.priorities import Priorities
+from ndwire_server.backends.dask.task import BATCH, resource
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Tensor
@@ -63,8 +66,8 @@ def _memory(member: Member) -> int:
     return member.status.memory_limit_bytes
 
 
-def _with_room(members: Sequence[Member], order: Order) -> list[Member]:
-    return [member for member in members if _memory(member) >= order.memory_bytes]
+def _with_room(members: Sequence[Member], submission: Submission) -> list[Member]:
+    return [member for member in members if _memory(member) >= submission.memory_bytes]
 
 
 class _Unhashed:
@@ -86,50 +89,54 @@ def _task(key: object, function: str, *arguments: object) -> Any:
 
 
 class Attempt(ExitStack):
-    """`room` sets memory aside for what comes back. It is entered after the inputs have gone."""
+    """One try at running a task or fetching a tensor, with whatever must be rebuilt for it.
+
+    `room` sets memory aside for what comes back. It is entered after the inputs have gone.
+    """
 
     def __init__(
         self,
         members: Members,
+        priorities: Priorities,
         context: RunContext,
         wait_seconds: float,
         room: Callable[[], AbstractContextManager[None]],
     ) -> None:
         super().__init__()
         self._room = room
-        self._members = members
+        self._members, self._priorities = members, priorities
         self._terms = context
         self._wait_seconds = wait_seconds
         self._client: Any = None
-        self._copies: dict[Source, Copy] = {}
-        self._rebuilt: dict[Order, list[Copy]] = {}
+        self._copies: dict[Lineage, FutureRef] = {}
+        self._rebuilt: dict[Submission, list[FutureRef]] = {}
 
-    def run(self, order: Order) -> tuple[list[Copy], TaskPayload]:
+    def run(self, submission: Submission) -> tuple[list[FutureRef], TaskPayload]:
         """The results that are kept, and the others with the report."""
-        with self._choose(order) as member:
-            kept, reply = self._submit(order, member, with_reply=True)
+        with self._choose(submission) as member:
+            kept, reply = self._submit(submission, member, with_reply=True)
             assert reply
             self.callback(reply.future.release)
             try:
-                inputs = [self._copies[source] for source in order.sources]
+                inputs = [self._copies[lineage] for lineage in submission.lineages]
                 return kept, self._gather(reply, inputs)
             except BaseException:
                 for copy in kept:
                     copy.future.release()
                 raise
 
-    def fetch(self, source: Source, span: range | None = None) -> TaskPayload:
+    def fetch(self, lineage: Lineage, span: range | None = None) -> TaskPayload:
         """The value, or some of its elements in row-major order."""
         members = self._await_members("")
-        copy = self._copy(source, None)
+        copy = self._copy(lineage, None)
         if span is None:
             return self._gather(copy, [])
         key = "ndwire_piece", secrets.token_hex(8)
         task = _task(key, "piece", TaskRef(copy.future.key), span.start, span.stop)
         need = next((m for m in members if m.address == copy.address), members[0]).kind
-        (future,) = self._send({key: task}, [key], need, is_batch=False)
+        (future,) = self._send({key: task}, [key], need, 0.0, is_batch=False)
         self.callback(future.release)
-        return self._gather(Copy(future, copy.address, frozenset([need])), [copy])
+        return self._gather(FutureRef(future, copy.address, frozenset([need])), [copy])
 
     def _await_members(self, device: str) -> list[Member]:
         members, context = self._members, self._terms
@@ -141,7 +148,7 @@ class Attempt(ExitStack):
             # With no worker at all, a job's unit holds up nothing by waiting.
             if time.monotonic() >= end and (members.ready or not context.is_batch):
                 what = f"no worker with {device}" if members.ready else "no worker"
-                why = members.trouble or f"the cluster has {what}; start one with `ndwire worker`"
+                why = members.outage or f"the cluster has {what}; start one with `ndwire worker`"
                 if context.deadline < time.monotonic() + _NOTICE_SECONDS:
                     raise error("DEADLINE_NO_WORKERS", f"the deadline has come, and {why}")
                 raise error("NO_WORKERS", why)
@@ -156,27 +163,27 @@ class Attempt(ExitStack):
             raise error("CANCELLED", "it was cancelled")
 
     @contextmanager
-    def _choose(self, order: Order) -> Iterator[Member]:
-        """Where the order should finish first. Unless it spreads, Dask has the last word."""
-        members = self._await_members(order.device)
-        members = _with_room(members, order) or [max(members, key=_memory)]
+    def _choose(self, submission: Submission) -> Iterator[Member]:
+        """Where the task should finish first. Unless it spreads, Dask has the last word."""
+        members = self._await_members(submission.task.device)
+        members = _with_room(members, submission) or [max(members, key=_memory)]
         held = dict.fromkeys((member.address for member in members), 0)
-        for source in order.sources:
-            copy = (place := source.place()) and place.copy
+        for lineage in submission.lineages:
+            copy = (replica := lineage.replica()) and replica.copy
             if copy and copy.address in held:
-                held[copy.address] += source.spec.nbytes
-        total = sum(source.spec.nbytes for source in order.sources)
-        on_host = sum(source.spec.nbytes for source in order.sources if not source.on_gpu)
+                held[copy.address] += lineage.spec.nbytes
+        total = sum(lineage.spec.nbytes for lineage in submission.lineages)
+        on_host = sum(lineage.spec.nbytes for lineage in submission.lineages if not lineage.on_gpu)
 
         def finish(member: Member) -> tuple[float, int]:
             moving = (total - held[member.address]) / NETWORK_BYTES
             speed = member.speed
-            own = speed.seconds(order.cost) + on_host / speed.transfer_bytes
+            own = speed.seconds(submission.cost) + on_host / speed.transfer_bytes
             return member.backlog_seconds + moving + own, member.stored_bytes
 
         with _CHOOSING:
             member = min(members, key=finish)
-            seconds = member.speed.seconds(order.cost)
+            seconds = member.speed.seconds(submission.cost)
             member.backlog_seconds += seconds
         try:
             yield member
@@ -185,53 +192,65 @@ class Attempt(ExitStack):
                 member.backlog_seconds = round(member.backlog_seconds - seconds, 9)
 
     def _submit(
-        self, order: Order, member: Member, with_reply: bool
-    ) -> tuple[list[Copy], Copy | None]:
-        operands = [self._copy(x, member) if isinstance(x, Source) else x for x in order.inputs]
-        others = eligible(self._members, order.device)
-        is_picky = 0 < len(_with_room(others, order)) < len(others)
-        need = member.address if order.spread or is_picky else order.device
+        self, submission: Submission, member: Member, with_reply: bool
+    ) -> tuple[list[FutureRef], FutureRef | None]:
+        operands = [
+            self._copy(x, member) if isinstance(x, Lineage) else x for x in submission.inputs
+        ]
+        others = eligible(self._members, submission.task.device)
+        is_picky = 0 < len(_with_room(others, submission)) < len(others)
+        need = member.address if submission.spread or is_picky else submission.task.device
         need = need if need in member.names else member.kind
-        needs = frozenset([need]).union(*(x.needs for x in operands if isinstance(x, Copy)))
+        needs = frozenset([need]).union(*(x.needs for x in operands if isinstance(x, FutureRef)))
         token = secrets.token_hex(8)
+        seconds = member.speed.seconds(submission.cost)
+        priority, flow = self.enter_context(self._priorities.rank(submission.task, seconds))
         # Dask learns how long tasks take by their names, so a name says about how long.
-        size = "abcdefgh"[min(int(member.speed.seconds(order.cost) * 100).bit_length() // 2, 7)]
-        main = f"ndwire_{size}", token
-        graph = {
+        size = "abcdefgh"[min(int(seconds * 100).bit_length() // 2, 7)]
+        main = f"ndwire_{size}", token, flow
+        graph: dict[Any, Any] = {
             main: _task(
                 main,
                 "perform",
-                order.work,
-                _Unhashed(order.description),
-                (order.device, bool(order.kept), order.is_batch),
-                *(TaskRef(x.future.key) if isinstance(x, Copy) else _Unhashed(x) for x in operands),
+                _Unhashed(pickle.dumps(submission.task)),
+                flow,
+                *(
+                    TaskRef(x.future.key) if isinstance(x, FutureRef) else _Unhashed(x)
+                    for x in operands
+                ),
             )
         }
         keys: list[Any] = [main]
-        if len(order.kept) > 1:
-            keys = [("ndwire_pick", token, index) for index in range(len(order.kept))]
+        if len(submission.kept) > 1:
+            keys = [("ndwire_pick", token, index) for index in range(len(submission.kept))]
             graph |= {key: _task(key, "pick", TaskRef(main), key[-1]) for key in keys}
-        if order.kept and with_reply:
+        if submission.kept and with_reply:
             keys.append(key := ("ndwire_rest", token))
-            graph[key] = _task(key, "rest", TaskRef(main), len(order.kept))
-        futures = self._send(graph, keys, need, order.is_batch)
-        kept = [Copy(future, member.address, needs) for future in futures[: len(order.kept)]]
-        return kept, Copy(futures[-1], member.address, frozenset([need])) if with_reply else None
+            graph[key] = _task(key, "rest", TaskRef(main), len(submission.kept))
+        futures = self._send(graph, keys, need, priority, submission.task.is_batch)
+        kept = [
+            FutureRef(future, member.address, needs) for future in futures[: len(submission.kept)]
+        ]
+        return kept, FutureRef(
+            futures[-1], member.address, frozenset([need])
+        ) if with_reply else None
 
-    def _send(self, graph: dict[Any, Any], keys: list[Any], need: str, is_batch: bool) -> Any:
-        resources = {node.resource(need): 1} | ({node.BATCH: 1} if is_batch else {})
+    def _send(
+        self, graph: dict[Any, Any], keys: list[Any], need: str, priority: float, is_batch: bool
+    ) -> Any:
+        resources = {resource(need): 1} | ({BATCH: 1} if is_batch else {})
         self._members.submitted += 1
         try:
             with in_our_span():
                 return self._client.get(
-                    graph, keys, sync=False, resources=resources, priority=-is_batch
+                    graph, keys, sync=False, resources=resources, priority=priority
                 )
         except Exception as cause:
             if self._client.status == "running":
                 raise
             raise RetryableLoss from cause
 
-    def _is_usable(self, copy: Copy) -> bool:
+    def _is_usable(self, copy: FutureRef) -> bool:
         """It is there, or Dask is able to bring it back."""
         future = copy.future
         if future.client is not self._client or self._members.client is not self._client:
@@ -239,35 +258,39 @@ class Attempt(ExitStack):
         is_coming = future.status in ("pending", "lost") and copy.needs <= self._members.offered
         return is_coming or bool(future.status == "finished")
 
-    def _copy(self, source: Source, near: Member | None) -> Copy:
-        if source not in self._copies:
-            place = source.place() or Place()
-            with place.lock:
-                if not ((copy := place.copy) and self._is_usable(copy)):
-                    copy = place.copy = self._restore(source, near)
-                self._copies[source] = copy
-        return self._copies[source]
+    def _copy(self, lineage: Lineage, near: Member | None) -> FutureRef:
+        if lineage not in self._copies:
+            replica = lineage.replica() or Replica()
+            with replica.lock:
+                if not ((copy := replica.copy) and self._is_usable(copy)):
+                    copy = replica.copy = self._restore(lineage, near)
+                self._copies[lineage] = copy
+        return self._copies[lineage]
 
-    def _restore(self, source: Source, near: Member | None) -> Copy:
-        origin = source.origin
-        if isinstance(origin, Result):
-            order = origin.order
-            if order not in self._rebuilt:
+    def _restore(self, lineage: Lineage, near: Member | None) -> FutureRef:
+        origin = lineage.origin
+        if isinstance(origin, TaskOutput):
+            submission = origin.submission
+            if submission not in self._rebuilt:
                 # A value is the same on any device, and its own may never come back.
                 again = (
-                    order if eligible(self._members, order.device) else replace(order, device="")
+                    submission
+                    if eligible(self._members, submission.task.device)
+                    else replace(submission, task=submission.task._replace(device=""))
                 )
                 with self._choose(again) as member:
-                    self._rebuilt[order] = self._submit(again, member, with_reply=False)[0]
-                for reference, copy in zip(order.places, self._rebuilt[order], strict=True):
-                    place = reference()
-                    if place and not ((old := place.copy) and self._is_usable(old)):
-                        place.copy = copy
-            return self._rebuilt[order][origin.position]
+                    self._rebuilt[submission] = self._submit(again, member, with_reply=False)[0]
+                for reference, copy in zip(
+                    submission.replicas, self._rebuilt[submission], strict=True
+                ):
+                    replica = reference()
+                    if replica and not ((old := replica.copy) and self._is_usable(old)):
+                        replica.copy = copy
+            return self._rebuilt[submission][origin.position]
         member = near or self._await_members("")[0]
         array = load(origin, self._terms, may_map=True) if isinstance(origin, Blob) else origin
-        payload = TaskPayload([Tensor(array)], on_gpu=source.on_gpu)
-        member.stored_bytes += source.spec.nbytes
+        payload = TaskPayload([Tensor(array)], on_gpu=lineage.on_gpu)
+        member.stored_bytes += lineage.spec.nbytes
         self._members.submitted += 1
 
         async def scatter() -> Any:
@@ -276,9 +299,9 @@ class Attempt(ExitStack):
             return sent[key]
 
         with METER.timing("transfer"):
-            return Copy(self._wait(scatter(), [], member.address), member.address)
+            return FutureRef(self._wait(scatter(), [], member.address), member.address)
 
-    def _gather(self, copy: Copy, inputs: Sequence[Copy]) -> TaskPayload:
+    def _gather(self, copy: FutureRef, inputs: Sequence[FutureRef]) -> TaskPayload:
         async def gather() -> Any:
             return await self._client.gather(copy.future, direct=True)
 
@@ -287,7 +310,7 @@ class Attempt(ExitStack):
         return payload
 
     def _wait(
-        self, coroutine: Coroutine[Any, Any, Any], copies: Sequence[Copy], address: str = ""
+        self, coroutine: Coroutine[Any, Any, Any], copies: Sequence[FutureRef], address: str = ""
     ) -> Any:
         """The coroutine is never cancelled, since Dask shares one transfer among several."""
         # It is popped from its list, so that no cycle through an exception keeps tensors alive.

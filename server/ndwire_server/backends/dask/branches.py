@@ -1,4 +1,4 @@
-"""Splits a graph whose heavy parts are independent into waves of segments that run side by side.
+"""Splits a graph whose heavy parts are independent into waves of subgraphs that run side by side.
 
 An anchor is a step at which enough work has built up to be worth a task. A wave holds the anchors
 that follow the same number of others, dealt out to tracks. A light step goes with the anchors that
@@ -22,7 +22,7 @@ _Track: TypeAlias = tuple[int, int]
 """A wave, and a place in it."""
 
 
-class Segment(NamedTuple):
+class Subgraph(NamedTuple):
     steps: Sequence[Step]
     targets: Collection[Spec]
 
@@ -33,7 +33,7 @@ def split(
     targets: Collection[Spec],
     workers: int,
     transfer_bytes: float,
-) -> list[list[Segment]]:
+) -> list[list[Subgraph]]:
     """Waves to run in order, of which the last gives the targets. None if it would not pay."""
     if workers < 2 or sum(seconds) < 2 * _HEAVY_SECONDS:
         return []
@@ -47,7 +47,7 @@ def split(
     for step, latest in zip(steps, follows, strict=True):
         if len(found := {tracks[anchor] for anchor in latest}) == 1:
             owners |= dict.fromkeys(step.outputs, found.pop())
-    waves, estimate = _segments(steps, seconds, targets, owners, transfer_bytes)
+    waves, estimate = _subgraphs(steps, seconds, targets, owners, transfer_bytes)
     return waves if estimate < _WORTHWHILE * sum(seconds) else []
 
 
@@ -98,18 +98,18 @@ def _deal(anchors: dict[int, _Anchor], workers: int) -> dict[int, _Track]:
     return tracks
 
 
-def _segments(
+def _subgraphs(
     steps: Sequence[Step],
     seconds: Sequence[float],
     targets: Collection[Spec],
     owners: dict[Spec, _Track],
     transfer_bytes: float,
-) -> tuple[list[list[Segment]], float]:
+) -> tuple[list[list[Subgraph]], float]:
     """Works back from the targets, and estimates the time that it all takes."""
     cost = {step.out: each for step, each in zip(steps, seconds, strict=True)}
     last = max(owners.values())[0] + 1
     wanted: dict[_Track, set[Spec]] = {(last, 0): set(targets)}
-    waves: dict[int, list[Segment]] = {}
+    waves: dict[int, list[Subgraph]] = {}
     durations: dict[int, float] = {}
     while wanted:
         track = max(wanted)
@@ -123,5 +123,5 @@ def _segments(
         moved += sum(v.nbytes for v in sources & earlier if not track[1] and owners[v][1])
         duration = _TRIP_SECONDS + moved / transfer_bytes + sum(cost[step.out] for step in own)
         durations[track[0]] = max(durations.get(track[0], 0), duration)
-        waves.setdefault(track[0], []).insert(0, Segment(own, results))
+        waves.setdefault(track[0], []).insert(0, Subgraph(own, results))
     return [waves[wave] for wave in sorted(waves)], sum(durations.values())

@@ -1,4 +1,4 @@
-"""Has the cluster carry out orders and give up tensors, through losses, with a short lineage."""
+"""Has the cluster carry out tasks and give up tensors, through losses, with a short lineage."""
 
 import json
 import logging
@@ -6,23 +6,29 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ndwire.errors import Error, error, received
 from ndwire.v1 import tensor_pb2
 from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of, write_bytes
 from ndwire_server.backends.dask.attempt import (
-    NETWORK_BYTES,
     Attempt,
     RetryableLoss,
     crashed,
     load,
     lost,
 )
-from ndwire_server.backends.dask.lineage import Order, Place, Resident, Result, Source, burden
+from ndwire_server.backends.dask.lineage import (
+    ClusterArray,
+    Lineage,
+    Replica,
+    Submission,
+    TaskOutput,
+    retained_bytes,
+)
 from ndwire_server.backends.dask.members import Members
-from ndwire_server.backends.queueing import Result as Value
+from ndwire_server.backends.dask.priorities import Priorities
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
@@ -31,19 +37,21 @@ from ndwire_server.storage.blobs import Blob, Blobs
 
 log = logging.getLogger(__name__)
 
+Value = TypeVar("Value")
+
 _TRIES = 3
 # An attempt is no try if a worker was retired meanwhile, or the scheduler went away.
 _MAX_ATTEMPTS = 20
-# A value is spooled, and starts afresh, once it descends from this many orders, or once they keep
+# A value is spooled, and starts afresh, once it descends from this many tasks, or once they keep
 # this many times its size.
-_MAX_HISTORY = 32
-_BURDEN_SHARE = 4
+_MAX_ANCESTRY = 32
+_RETAINED_SHARE = 4
 _PIECE_BYTES = 64 << 20
 # What a task may carry through the scheduler. Larger inputs go straight to a worker.
 _INLINE_BYTES = 2 << 20
 
 
-class Delivery(NamedTuple):
+class TaskReply(NamedTuple):
     tensors: list[Tensor | None]
     """The kept ones, and then those that came to the server."""
     notes: Any
@@ -54,18 +62,24 @@ class _LacksInput(RetryableLoss):
     """A lost input was computed again, and that failed."""
 
 
-class Cluster(Location):
-    device = "the cluster"
-    transfer_bytes = NETWORK_BYTES
+class Cluster:
+    """Runs tasks and fetches tensors. Those that it holds are marked with `location`."""
 
     def __init__(
-        self, members: Members, blobs: Blobs, memory: HostMemory, wait_seconds: float
+        self,
+        members: Members,
+        blobs: Blobs,
+        memory: HostMemory,
+        location: Location,
+        wait_seconds: float,
     ) -> None:
         self.members = members
+        self._location = location
+        self._priorities = Priorities()
         self._blobs = blobs
         self._memory = memory
         self._wait_seconds = wait_seconds
-        self._stored: dict[int, Place] = {}
+        self._stored: dict[int, Replica] = {}
         """Named tensors and jobs' shared values stay on the workers until they are deleted."""
         blobs.on_remove.append(lambda key: self._stored.pop(key, None))
 
@@ -78,18 +92,21 @@ class Cluster(Location):
         return True
 
     def adopt(self, blob: Blob) -> Tensor:
-        """It goes to a worker when work there first needs it."""
-        place = self._stored.setdefault(blob.key, Place()) if blob.keep_cached else None
-        return Tensor(Resident(blob.spec, blob, place), self)
+        """Makes a blob a tensor of the cluster. It goes to a worker when work there needs it."""
+        replica = self._stored.setdefault(blob.key, Replica()) if blob.keep_cached else None
+        return Tensor(ClusterArray(blob.spec, blob, replica), self._location)
 
     def spool(self, array: Array, tenant: str) -> Tensor:
-        return Tensor(Resident(spec_of(array), self._blobs.spool(array, tenant)), self)
+        """Writes an array to the server's disk, from which workers are given it."""
+        return Tensor(
+            ClusterArray(spec_of(array), self._blobs.spool(array, tenant)), self._location
+        )
 
     def operands(
-        self, tensors: Sequence[Tensor], lasting: bool, tenant: str
-    ) -> tuple[list[Source | bytes], list[Tensor]]:
-        """An order's inputs, and what must be held while it runs. `lasting` ones join a lineage."""
-        room, inputs, held = _INLINE_BYTES, list[Source | bytes](), []
+        self, tensors: Sequence[Tensor], tenant: str, lasting: bool
+    ) -> tuple[list[Lineage | bytes], list[Tensor]]:
+        """A task's inputs, and what must be held while it runs. `lasting` ones join a lineage."""
+        room, inputs, held = _INLINE_BYTES, list[Lineage | bytes](), []
         for tensor in tensors:
             array = tensor.array
             if not tensor.location and array.nbytes <= room:
@@ -101,65 +118,65 @@ class Cluster(Location):
                 tensor = (
                     self.spool(array, tenant)
                     if lasting
-                    else Tensor(Resident(spec_of(array), array))
+                    else Tensor(ClusterArray(spec_of(array), array))
                 )
             held.append(tensor)
-            inputs.append(tensor.array.source)
+            inputs.append(tensor.array.lineage)
         return inputs, held
 
     def perform(
-        self, order: Order, returned_bytes: int, what: object, context: RunContext
-    ) -> Delivery:
-        if order.kept:
-            self._shorten(order, context)
+        self, submission: Submission, returned_bytes: int, what: object, context: RunContext
+    ) -> TaskReply:
+        if submission.kept:
+            self._shorten(submission, context)
 
-        def run(attempt: Attempt) -> Delivery:
-            copies, payload = attempt.run(order)
+        def run(attempt: Attempt) -> TaskReply:
+            copies, payload = attempt.run(submission)
             report = json.loads(payload.report)
             if report.get("lacks_input"):
-                _forget_computed(order.sources)
+                _forget_computed(submission.lineages)
                 raise _LacksInput
             METER.take_over(report["counted"])
             if failure := report["failure"]:
                 # Dask may have taken the task away, and then asked for it after all.
                 raise RetryableLoss if failure[0] == "CANCELLED" else received(*failure)
             kept = []
-            for index, (spec, copy) in enumerate(zip(order.kept, copies, strict=True)):
-                kept.append(resident := Resident(spec, Result(order, index)))
-                resident.place.copy = copy._replace(address=report["address"])
-                resident.source.on_gpu = report["on_gpu"][index]
-                self._memory.charge(resident, context.tenant)
-            order.places = [weakref.ref(resident.place) for resident in kept]
+            for index, (spec, copy) in enumerate(zip(submission.kept, copies, strict=True)):
+                kept.append(remote := ClusterArray(spec, TaskOutput(submission, index)))
+                remote.replica.copy = copy._replace(address=report["address"])
+                remote.lineage.on_gpu = report["on_gpu"][index]
+                self._memory.charge(remote, context.tenant)
+            submission.replicas = [weakref.ref(remote.replica) for remote in kept]
             for tensor in filter(None, payload.tensors):
                 self._memory.charge(tensor.array, context.tenant)
-            tensors = [*(Tensor(resident, self) for resident in kept), *payload.tensors]
-            return Delivery(tensors, report["notes"], report["device"])
+            tensors = [*(Tensor(remote, self._location) for remote in kept), *payload.tensors]
+            return TaskReply(tensors, report["notes"], report["device"])
 
-        kept_bytes = sum(spec.nbytes for spec in order.kept)
+        kept_bytes = sum(spec.nbytes for spec in submission.kept)
         room = partial(self._memory.reserve, returned_bytes, what, context, (), kept_bytes)
-        return self._persist(run, context, room, crashed)
+        return self._retry(run, context, room, crashed)
 
-    def fetch(self, source: Source, context: RunContext) -> Array:
-        if isinstance(blob := source.origin, Blob):
+    def fetch(self, lineage: Lineage, context: RunContext) -> Array:
+        if isinstance(blob := lineage.origin, Blob):
             return load(blob, context)
-        return self._gather(source, context)
+        return self._gather(lineage, context)
 
-    def _gather(self, source: Source, context: RunContext, span: range | None = None) -> Array:
+    def _gather(self, lineage: Lineage, context: RunContext, span: range | None = None) -> Array:
         def gather(attempt: Attempt) -> Array:
-            if not (tensor := attempt.fetch(source, span).tensors[0]):
-                _forget_computed([source])
+            if not (tensor := attempt.fetch(lineage, span).tensors[0]):
+                _forget_computed([lineage])
                 raise _LacksInput
             array: Array = tensor.array
             self._memory.charge(array, context.tenant)
             return array
 
         otherwise = partial(lost, "workers keep dying as it is computed again")
-        size = len(span) * source.spec.dtype.itemsize if span else source.spec.nbytes
-        room = partial(self._memory.reserve, size, f"fetching {source.spec}", context)
+        size = len(span) * lineage.spec.dtype.itemsize if span else lineage.spec.nbytes
+        room = partial(self._memory.reserve, size, f"fetching {lineage.spec}", context)
         with METER.timing("transfer"):
-            return self._persist(gather, context, room, otherwise)
+            return self._retry(gather, context, room, otherwise)
 
-    def _persist(
+    def _retry(
         self,
         work: Callable[[Attempt], Value],
         context: RunContext,
@@ -170,9 +187,9 @@ class Cluster(Location):
         for attempts in range(_MAX_ATTEMPTS):
             # A job's unit can go back to its queue, but would then lose count of its tries.
             wait_seconds = 0 if context.is_batch and not attempts else self._wait_seconds
-            farewells = members.farewells
+            retirements = members.retirements
             try:
-                with Attempt(members, context, wait_seconds, room) as attempt:
+                with Attempt(members, self._priorities, context, wait_seconds, room) as attempt:
                     return work(attempt)
             except RetryableLoss as loss:
                 METER.retried("cluster")
@@ -181,7 +198,7 @@ class Cluster(Location):
             # The list of workers may not show the loss yet.
             if context.cancelled.wait(0.6):
                 raise error("CANCELLED", "it was cancelled")
-            if (tries := tries + (members.farewells == farewells)) == _TRIES:
+            if (tries := tries + (members.retirements == retirements)) == _TRIES:
                 break
         if lacks_input:
             raise lost("computing it again fails")
@@ -189,41 +206,48 @@ class Cluster(Location):
             raise otherwise()
         raise error("CLUSTER_FAILED", f"the server cannot exchange data with its workers: {why}")
 
-    def _shorten(self, order: Order, context: RunContext) -> None:
-        """Inputs are cut, not results, so a value that a loop keeps reading is cut only once."""
-        is_long = len(order.history()) > _MAX_HISTORY
-        made: dict[Order, list[Source]] = {}
-        for source in dict.fromkeys(order.sources):
-            if isinstance(origin := source.origin, Result):
-                made.setdefault(origin.order, []).append(source)
-        histories = {parent: parent.history() for parent in made}
-        for parent in sorted(made, key=lambda each: -len(histories[each])):
-            size = sum(source.spec.nbytes for source in made[parent])
-            is_heavy = burden(histories[parent]) > max(_BURDEN_SHARE * size, _INLINE_BYTES)
-            if is_heavy or (is_long and len(order.history()) > _MAX_HISTORY // 2):
-                for source in made[parent]:
-                    self._cut(source, context)
+    def _shorten(self, submission: Submission, context: RunContext) -> None:
+        """Spools the inputs whose lineage is too long or too heavy, so that it starts afresh.
 
-    def _cut(self, source: Source, context: RunContext) -> None:
-        spec = source.spec
+        Inputs are cut, not results, so a value that a loop keeps reading is cut only once.
+        """
+        is_long = len(submission.ancestry()) > _MAX_ANCESTRY
+        made: dict[Submission, list[Lineage]] = {}
+        for lineage in dict.fromkeys(submission.lineages):
+            if isinstance(origin := lineage.origin, TaskOutput):
+                made.setdefault(origin.submission, []).append(lineage)
+        ancestries = {parent: parent.ancestry() for parent in made}
+        for parent in sorted(made, key=lambda each: -len(ancestries[each])):
+            size = sum(lineage.spec.nbytes for lineage in made[parent])
+            is_heavy = retained_bytes(ancestries[parent]) > max(
+                _RETAINED_SHARE * size, _INLINE_BYTES
+            )
+            if is_heavy or (is_long and len(submission.ancestry()) > _MAX_ANCESTRY // 2):
+                for lineage in made[parent]:
+                    self._cut(lineage, context)
+
+    def _cut(self, lineage: Lineage, context: RunContext) -> None:
+        spec = lineage.spec
         if self._blobs.is_large(spec):
             count = min(self._memory.limit // 8, _PIECE_BYTES) // spec.dtype.itemsize + 1
             spans = (range(i, min(i + count, spec.size)) for i in range(0, spec.size, count))
-            parts = (part for span in spans for part in pieces(self._gather(source, context, span)))
-            source.origin = self._blobs.spool_pieces(spec, parts, context.tenant)
+            parts = (
+                part for span in spans for part in pieces(self._gather(lineage, context, span))
+            )
+            lineage.origin = self._blobs.spool_pieces(spec, parts, context.tenant)
         else:
-            source.origin = self._blobs.spool(self.fetch(source, context), context.tenant)
+            lineage.origin = self._blobs.spool(self.fetch(lineage, context), context.tenant)
         # The scheduler remembers the ancestors of a key for as long as it is in use.
-        if place := source.place():
-            place.copy = None
+        if replica := lineage.replica():
+            replica.copy = None
 
 
-def _forget_computed(sources: Sequence[Source]) -> None:
-    seen, stack = set(), list(sources)
+def _forget_computed(lineages: Sequence[Lineage]) -> None:
+    seen, stack = set(), list(lineages)
     while stack:
-        source = stack.pop()
-        if source not in seen and isinstance(origin := source.origin, Result):
-            seen.add(source)
-            stack += origin.order.sources
-            if place := source.place():
-                place.copy = None
+        lineage = stack.pop()
+        if lineage not in seen and isinstance(origin := lineage.origin, TaskOutput):
+            seen.add(lineage)
+            stack += origin.submission.lineages
+            if replica := lineage.replica():
+                replica.copy = None

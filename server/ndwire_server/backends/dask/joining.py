@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from ndwire.errors import InvalidArgument, Unavailable
 from ndwire_server.backends.dask.members import Members
-from ndwire_server.backends.dask.processes import Credentials, LocalCluster, Team, security
+from ndwire_server.backends.dask.processes import Credentials, LocalCluster, WorkerGroup, security
 from ndwire_server.base.settings import Settings
 
 # Enough for CuPy to compile its first kernels.
@@ -27,12 +27,11 @@ def join(settings: Settings, cleanup: ExitStack) -> Members:
     if any(credentials):
         raise InvalidArgument("--cluster local takes no certificates")
     local = LocalCluster(
-        Team(
-            settings.local_workers,
-            settings.local_cores,
-            settings.devices,
-            None,
-            settings.gpu_memory_limit,
+        WorkerGroup(
+            processes=settings.local_workers,
+            cores=settings.local_cores,
+            devices=settings.devices,
+            gpu_memory_limit=settings.gpu_memory_limit,
         )
     )
     cleanup.callback(local.close)

@@ -16,8 +16,8 @@ from distributed import Client
 
 from ndwire._version import __version__
 from ndwire.errors import quote
-from ndwire_server.backends.dask import node
-from ndwire_server.backends.dask.spans import empty_our_span
+from ndwire_server.backends.dask import internals, node
+from ndwire_server.backends.dask.task import STATUS
 from ndwire_server.backends.interface import Speed, Status
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,10 @@ class Member:
 
 
 class Members:
-    """All of Dask's client runs on this object's thread. `locate` gives the scheduler's address."""
+    """Follows the cluster's workers, and enrols each new one.
+
+    All of Dask's client runs on this object's thread. `locate` gives the scheduler's address.
+    """
 
     def __init__(self, locate: Callable[[], str], security: Any) -> None:
         self.client: Any = None
@@ -64,10 +67,10 @@ class Members:
         """It is replaced and never changed, so any thread may read it."""
         self.offered: frozenset[str] = frozenset()
         self.ever_offered: frozenset[str] = frozenset()
-        self.trouble = ""
+        self.outage = ""
         """Why the scheduler cannot be reached, while it cannot."""
         self.deaths = 0
-        self.farewells = 0
+        self.retirements = 0
         """Workers that were retired, and losses of the scheduler."""
         self.submitted = 0
         """Graphs and scatters, since the scheduler was last made to forget them."""
@@ -89,7 +92,7 @@ class Members:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def statuses(self) -> list[Status]:
-        """A worker that does not answer in time is shown as it last was."""
+        """Asks each worker for its status. One that is slow to answer is shown as it last was."""
         with suppress(TimeoutError):
             self.start(self._refresh()).result(_STATUS_SECONDS)
         known = [member.status for member in self.ready.values()]
@@ -101,9 +104,7 @@ class Members:
     async def _refresh(self) -> None:
         async def ask(client: Any, members: dict[str, Member]) -> None:
             with suppress(OSError):
-                answers = await client.scheduler.broadcast(
-                    msg={"op": node.STATUS}, workers=list(members), on_error="ignore"
-                )
+                answers = await internals.ask_workers(client, STATUS, list(members))
                 for address, answer in answers.items():
                     members[address].status = Status(**answer)
 
@@ -124,10 +125,10 @@ class Members:
                 await self._follow(client, address)
             except Exception as cause:
                 why = str(cause.__cause__ or cause).strip().partition("\n")[0] or "no answer"
-                if not self.trouble:
+                if not self.outage:
                     log.warning("cannot reach the scheduler at %s (%s); trying on", address, why)
-                self.trouble = f"the scheduler at {address} cannot be reached ({why})"
-            self.farewells += bool(self.client)
+                self.outage = f"the scheduler at {address} cannot be reached ({why})"
+            self.retirements += bool(self.client)
             self.client = None
             self._update({})
             self.polled.set()
@@ -137,24 +138,24 @@ class Members:
 
     async def _follow(self, client: Any, address: str) -> None:
         log.info("connected to the scheduler at %s", address)
-        self.client, self.trouble = client, ""
-        connection = client.scheduler_comm
-        while client.scheduler_comm is connection:
-            found = await asyncio.wait_for(client.scheduler.identity(), _SILENCE_SECONDS)
-            for gone in self._known.keys() - found["workers"].keys():
+        self.client, self.outage = client, ""
+        connection = internals.connection_of(client)
+        while internals.connection_of(client) is connection:
+            found = await asyncio.wait_for(internals.list_workers(client), _SILENCE_SECONDS)
+            for gone in self._known.keys() - found.keys():
                 events = await asyncio.wait_for(client.get_events(gone), _SILENCE_SECONDS)
                 if any(event.get("expected") for _, event in events if isinstance(event, dict)):
-                    self.farewells += 1
+                    self.retirements += 1
                 else:
                     self.deaths += 1
-            self._update(found["workers"])
+            self._update(found)
             if all(task.done() for _, task in self._known.values()):
                 self.polled.set()
             if self.submitted > _REMEMBERED:
                 self.submitted = 0
                 # A scheduler may block this, and then only grows.
                 with suppress(Exception):
-                    await asyncio.wait_for(empty_our_span(client), _SILENCE_SECONDS)
+                    await asyncio.wait_for(internals.empty_our_span(client), _SILENCE_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
         raise ConnectionError("the connection was lost")
 

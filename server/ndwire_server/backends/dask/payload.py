@@ -10,14 +10,15 @@ import numpy as np
 from ndwire.ops.dtypes import DTYPES
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
-from ndwire_server.backends.interface import Worker
+from ndwire_server.backends.interface import Backend
+from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensor
 
 _Packed: TypeAlias = tuple[str, Shape, Shape, Any] | None
 
 
 class TaskPayload:
-    """A tensor is None if it could not be computed. `report` is JSON, for the server."""
+    """A task's results, and its report to the server in JSON. A tensor that failed is None."""
 
     def __init__(
         self, tensors: Sequence[Tensor | None], report: bytes = b"", on_gpu: bool = False
@@ -43,12 +44,17 @@ def _compact(tensor: Tensor) -> Array:
     return array[*(slice(None if stride else 1) for stride in array.strides), ...]
 
 
+def on_host(tensor: Tensor) -> Array:
+    """The tensor's elements in host memory, copied from its GPU if it is on one."""
+    if not tensor.location:
+        return cast(Array, tensor.array)
+    return cast(Backend, tensor.location).to_host(tensor.array, RunContext(threading.Event()))
+
+
 def _pack(tensor: Tensor | None) -> _Packed:
     if tensor is None:
         return None
-    array = _compact(tensor)
-    if tensor.location:
-        array = cast(Worker, tensor.location).to_host(array, threading.Event())
+    array = on_host(tensor) if tensor.location else _compact(tensor)
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return array.dtype.name, array.shape, tensor.array.shape, PickleBuffer(data.data)
 

@@ -50,7 +50,7 @@ class Credentials(NamedTuple):
     key: Path | None = None
 
 
-class Team(NamedTuple):
+class WorkerGroup(NamedTuple):
     """The workers of one machine."""
 
     processes: int = 1
@@ -85,11 +85,11 @@ def security(address: str, role: str, given: Credentials) -> Any:
     return made
 
 
-def _nannies(team: Team) -> list[dict[str, Any]]:
-    gpus = find_gpus(parse_devices(team.devices))
-    cores = team.cores or usable_cores()
-    memory = (team.memory_limit or usable_memory()) // max(team.processes + len(gpus), 1)
-    shares = [max(len(range(i, cores, team.processes)), 1) for i in range(team.processes)]
+def _nannies(group: WorkerGroup) -> list[dict[str, Any]]:
+    gpus = find_gpus(parse_devices(group.devices))
+    cores = group.cores or usable_cores()
+    memory = (group.memory_limit or usable_memory()) // max(group.processes + len(gpus), 1)
+    shares = [max(len(range(i, cores, group.processes)), 1) for i in range(group.processes)]
     # A GPU's second thread hands results on while the first computes.
     workers = [("cpu", count) for count in shares] + [(f"cuda:{index}", 2) for index in gpus]
     if not workers:
@@ -102,7 +102,7 @@ def _nannies(team: Team) -> list[dict[str, Any]]:
             "nthreads": threads,
             "memory_limit": memory,
             "env": {"NDWIRE_DEVICES": device},
-            "config": {"ndwire": {"gpu-memory-limit": team.gpu_memory_limit}},
+            "config": {"ndwire": {"gpu-memory-limit": group.gpu_memory_limit}},
             "dashboard": False,
             "dashboard_address": _HTTP,
             "silence_logs": logging.WARNING,
@@ -149,13 +149,15 @@ def _configure() -> None:
     logging.getLogger("distributed").setLevel(logging.WARNING)
 
 
-def run_workers(address: str, team: Team, credentials: Credentials, host: str | None) -> None:
+def run_workers(
+    address: str, group: WorkerGroup, credentials: Credentials, host: str | None
+) -> None:
     """Until SIGTERM or Ctrl-C."""
     extra = {"security": security(address, "worker", credentials), "host": host}
     if not host:
         # Left to itself, a worker would listen on every interface.
         extra["host"] = get_ip(split_address(address.partition("://")[2])[0])
-    nannies = [options | extra for options in _nannies(team)]
+    nannies = [options | extra for options in _nannies(group)]
     _configure()
 
     async def main() -> None:
@@ -173,8 +175,8 @@ class LocalCluster:
     The scheduler has a process of its own, so that it does not take the server's GIL.
     """
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, group: WorkerGroup) -> None:
+        self._group = group
         self._process: subprocess.Popen[str] | None = None
         self._address = ""
         self._lock = threading.Lock()
@@ -191,7 +193,7 @@ class LocalCluster:
     def _start(self) -> None:
         # In a session of its own, or on Windows a group, so that Ctrl-C reaches only the server.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, json.dumps(self._team)],
+            [sys.executable, "-P", "-m", __name__, json.dumps(self._group)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -213,8 +215,8 @@ class LocalCluster:
                     self._process.communicate(timeout=_STOP_SECONDS)
 
 
-async def _host(team: Team) -> None:
-    nannies = [options | {"host": "127.0.0.1"} for options in _nannies(team)]
+async def _host(group: WorkerGroup) -> None:
+    nannies = [options | {"host": "127.0.0.1"} for options in _nannies(group)]
     scheduler = await Scheduler(
         host="127.0.0.1", port=0, protocol="tcp://", dashboard=False, dashboard_address=_HTTP
     )
@@ -235,7 +237,7 @@ async def _host(team: Team) -> None:
 if __name__ == "__main__":
     _configure()
     try:
-        asyncio.run(_host(Team(*json.loads(sys.argv[1]))))
+        asyncio.run(_host(WorkerGroup(*json.loads(sys.argv[1]))))
     except (InvalidArgument, Unavailable) as failure:
         print(failure, flush=True)
         os._exit(1)

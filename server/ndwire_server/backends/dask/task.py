@@ -1,0 +1,47 @@
+"""What the server asks of a cluster's worker: functions, and the inputs to call them with."""
+
+from typing import NamedTuple
+
+from ndwire._version import __version__
+from ndwire.ops.spec import Form
+from ndwire_server.compiler.function import Function
+from ndwire_server.scheduler.limits import WorkLimits
+
+STATUS = "ndwire_status"
+"""The name of the request for a worker's status."""
+
+
+def resource(name: str) -> str:
+    """The Dask resource that only workers of this version offer, for a device or an address."""
+    return f"ndwire-{__version__}/{name}"
+
+
+BATCH = resource("batch")
+"""Jobs' tasks give their threads back for interactive work, so this is what limits them."""
+
+
+class Invocation(NamedTuple):
+    """One function, to be called once or for each of a job's items."""
+
+    function: Function
+    forms: tuple[Form, ...]
+    operands: tuple[int | None, ...]
+    """For each of its inputs, the position among the task's, or None if it needs only the form."""
+    stacked: tuple[int, ...] = ()
+    """As in `Portion`."""
+    rows: int = 0
+    """How many items there are, in a job's task."""
+
+
+class Task(NamedTuple):
+    """It travels as a pickle that the server has made, so Dask's scheduler need not read it."""
+
+    invocations: tuple[Invocation, ...]
+    """A job's task may have several. Any other has one."""
+    limits: WorkLimits
+    tenant: str
+    weight: float
+    device: str
+    is_batch: bool
+    kept: int = 0
+    """How many of its first results stay on the cluster."""

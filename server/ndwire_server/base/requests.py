@@ -1,0 +1,29 @@
+"""Records each request that ends: in the metrics, and in the log."""
+
+import logging
+
+from ndwire.errors import Error
+from ndwire_server.base.meter import METER, REFUSALS
+
+log = logging.getLogger(__name__)
+
+
+def record_request(
+    method: str,
+    name: str,
+    status: str,
+    reason: str,
+    seconds: float,
+    moved: tuple[int, int] = (0, 0),
+) -> None:
+    """Counts and logs a request. A failure's message is left out, as it may quote the client."""
+    METER.request(method, status, seconds, reason if status in REFUSALS else "", moved)
+    level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
+    if log.isEnabledFor(level):
+        fields = {"method": method, "name": name, "status": status, "reason": reason}
+        log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 6)}})
+
+
+def record_failure(method: str, name: str, cause: Error) -> None:
+    """Records a session's command that failed before any work."""
+    record_request(method, name, cause.code, cause.reason or "", 0)

@@ -1,0 +1,124 @@
+"""`compile`, which checks and plans a function for some inputs, and the cache of its results."""
+
+from collections.abc import Callable, Hashable, Sequence
+from copy import copy
+from functools import partial
+
+from ndwire._cache import SizedCache
+from ndwire.graph.builder import Graph, NeedsElements, no_sizes
+from ndwire.graph.function import build
+from ndwire.graph.prune import prune
+from ndwire.graph.size import graph_bytes
+from ndwire.graph.stacking import can_stack, stack
+from ndwire.ops.record import Step
+from ndwire.ops.spec import Form, Shape, Spec
+from ndwire_server.compiler.function import Function
+from ndwire_server.compiler.plan import Plan
+
+_CAPACITY = 64 << 20
+
+
+class Executable:
+    """A function that has been checked for inputs of some forms. Threads may share it.
+
+    It holds structure alone: never an element, and so never a result.
+    """
+
+    def __init__(self, function: Function, forms: Sequence[Form]) -> None:
+        self.function = function
+        self.inputs = [Spec(*form) for form in forms]
+        """The function's inputs, and then its cotangents."""
+        self.outputs: list[Spec] = []
+        """The function's outputs, and then its gradients."""
+        self.plan: Plan | None = None
+        """None if elements decide a shape, so that the function is checked as it runs."""
+        self.reads = list(enumerate(self.inputs))
+        """The inputs whose elements it needs, each after its position."""
+        self._identity = object()
+        self._can_stack: dict[tuple[int, ...], bool] = {}
+
+    def require_fixed_shapes(self) -> None:
+        """Raises if elements decide a shape, and names the node."""
+        if not self.plan:
+            build(Graph(no_sizes), self.function.nodes(), self.function.signature, self.inputs)
+
+    def variant_for(self, strided: frozenset[Spec]) -> "Executable":
+        """The same values and steps, planned for these inputs not being row-major."""
+        return _cached((self._identity, strided), partial(self._replanned, strided))
+
+    def can_stack(self, positions: tuple[int, ...]) -> bool:
+        """Whether it can run once for many items, given a stack of them at these positions."""
+        if positions not in self._can_stack:
+            stacked = [self.inputs[position] for position in positions]
+            self._can_stack[positions] = bool(
+                self.plan and stacked and can_stack(self.plan.steps, stacked)
+            )
+        return self._can_stack[positions]
+
+    def stacked(self, positions: tuple[int, ...], count: int) -> "Executable":
+        """The executable for `count` items at once. Each of its outputs has a row for each."""
+        return _cached((self._identity, positions, count), partial(self._stack, positions, count))
+
+    def _replanned(self, strided: frozenset[Spec]) -> "Executable":
+        assert self.plan
+        variant = copy(self)
+        variant.plan = Plan(self.plan.steps, self.plan.targets, strided)
+        return variant
+
+    def _stack(self, positions: tuple[int, ...], count: int) -> "Executable":
+        assert self.plan
+        stacked = {self.inputs[position] for position in positions}
+        variant = Executable(self.function, ())
+        steps, variant.inputs, outputs = stack(
+            self.plan.steps, self.inputs, stacked, self.outputs, count
+        )
+        variant._make_plan(steps, outputs)
+        return variant
+
+    def _check(self) -> "Executable":
+        """Checks every node, as far as that needs no elements."""
+        known = dict(self.function.sizes)
+        names: dict[str, Spec] = {}
+
+        def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
+            for name, sizes in known.items():
+                if names.get(name) is value:
+                    return sizes
+            raise NeedsElements
+
+        graph, function = Graph(read_sizes), self.function
+        try:
+            outputs = build(graph, function.nodes(), function.signature, self.inputs, names)
+        except NeedsElements:
+            return self
+        self._make_plan(graph.steps, outputs)
+        return self
+
+    def _make_plan(self, steps: Sequence[Step], outputs: Sequence[Spec]) -> None:
+        steps, sources = prune(steps, outputs, ())
+        self.outputs, self.plan = list(outputs), Plan(steps, set(outputs), ())
+        self.reads = [(i, value) for i, value in enumerate(self.inputs) if value in sources]
+
+
+_CACHE: SizedCache[Hashable, Executable] = SizedCache(_CAPACITY)
+
+
+def compile(function: Function, forms: tuple[Form, ...]) -> Executable:
+    """Checks and plans a function for inputs of these forms, unless that has been done lately."""
+    key = function, forms
+    return _CACHE.get(key) or _cached(key, Executable(function, forms)._check)
+
+
+def drop_oversized() -> None:
+    """Lets go of an executable that is larger than the cache, which keeps the newest regardless."""
+    if _CACHE.size > _CAPACITY:
+        _CACHE.clear()
+
+
+def _cached(key: Hashable, make: Callable[[], Executable]) -> Executable:
+    if not (executable := _CACHE.get(key)):
+        executable = make()
+        size = graph_bytes(executable.plan.steps if executable.plan else (), len(executable.inputs))
+        names = sum(len(name) for part in executable.function.signature for name in part)
+        _CACHE.put(key, executable, size + names + len(executable.function.graph))
+    return executable

@@ -1,0 +1,111 @@
+"""Runs one executable for many items: as a stack where its ops allow, and else one by one."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import cast
+
+import numpy as np
+
+from ndwire.errors import Error, within
+from ndwire.ops.spec import MAX_RANK
+from ndwire.wire.tensors import Array
+from ndwire_server.backends.interface import Outcome, Portion
+from ndwire_server.base.context import RunContext
+from ndwire_server.base.memory import out_of_memory
+from ndwire_server.base.tensor import Tensor
+from ndwire_server.scheduler.calls import call
+from ndwire_server.scheduler.scheduler import Scheduler
+from ndwire_server.storage.blobs import Blob
+
+TRANSIENT = (
+    "CANCELLED",
+    "MEMORY_BUSY",
+    "DISK_FULL",
+    "DISK_LIMIT",
+    "DISK_FAILED",
+    "NO_SUCH_DEVICE",
+    "DEVICE_FAILED",
+    "NO_WORKERS",
+    "CLUSTER_FAILED",
+)
+"""The reasons that say nothing about an item, which are raised instead of being its outcome."""
+
+UNIT_RESULT_BYTES = 1 << 20
+"""The results of a job's unit total about this at most, so that they fit in one reply."""
+
+
+def run_portions(
+    scheduler: Scheduler, portions: Sequence[Portion], context: RunContext
+) -> list[list[Outcome]]:
+    """The outcomes of each portion, which cover its rows in order."""
+    for backend in scheduler.job_backends:
+        if (outcomes := backend.run_portions(portions, context)) is not None:
+            return outcomes
+    return [list(_run_rows(scheduler, each, each.rows, context)) for each in portions]
+
+
+def _run_rows(
+    scheduler: Scheduler, portion: Portion, rows: range, context: RunContext
+) -> Iterator[Outcome]:
+    """A failure of several rows is narrowed down, by halves, to those that it belongs to."""
+    executable = portion.executable
+    if len(rows) > 1 and not executable.can_stack(portion.stacked):
+        singles = (_run_rows(scheduler, portion, range(row, row + 1), context) for row in rows)
+        outcomes = list(map(next, singles))
+        has_room = executable.plan and max(spec.ndim for spec in executable.outputs) < MAX_RANK
+        yield from _merged(outcomes) if has_room else outcomes
+        return
+    try:
+        result: Sequence[Array] | Error = _detach(_compute(scheduler, portion, rows, context))
+    except MemoryError:
+        result = out_of_memory()
+    except Error as cause:
+        # Fewer rows may fit in the memory that there is.
+        if cause.reason in TRANSIENT and (cause.reason != "MEMORY_BUSY" or len(rows) == 1):
+            raise
+        result = within("", cause)
+    if isinstance(result, Error) and len(rows) > 1:
+        yield from _run_rows(scheduler, portion, rows[: len(rows) // 2], context)
+        yield from _run_rows(scheduler, portion, rows[len(rows) // 2 :], context)
+    else:
+        yield Outcome(rows, result)
+
+
+def _compute(
+    scheduler: Scheduler, portion: Portion, rows: range, context: RunContext
+) -> list[Array]:
+    executable, is_stack = portion.executable, len(rows) > 1
+    arguments: list[Tensor | None] = [None] * len(portion.inputs)
+    loaded: list[Array] = []
+    for position, _ in executable.reads:
+        value = portion.inputs[position]
+        array = value.load(context, loaded) if isinstance(value, Blob) else value
+        loaded.append(array)
+        if position in portion.stacked:
+            array = array[slice(rows.start, rows.stop) if is_stack else rows.start, ...]
+        arguments[position] = Tensor(array)
+    if is_stack:
+        executable = executable.stacked(portion.stacked, len(rows))
+    results = call(scheduler, executable, arguments, context)[1]
+    return [tensor.array if is_stack else tensor.array[None] for tensor in results]
+
+
+def _detach(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Copies results that are small enough to share a unit with later items.
+
+    One may be a view of a large input, whose memory those items would then wait for in vain.
+    """
+    is_small = sum(array.nbytes for array in arrays) <= UNIT_RESULT_BYTES
+    return [array.copy() for array in arrays] if is_small else arrays
+
+
+def _merged(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+    """Joins consecutive rows that succeeded into one outcome."""
+    for failed, run in groupby(outcomes, lambda each: isinstance(each.result, Error)):
+        members = list(run)
+        if failed:
+            yield from members
+        else:
+            columns = zip(*(cast(Sequence[Array], each.result) for each in members), strict=True)
+            rows = range(members[0].rows.start, members[-1].rows.stop)
+            yield Outcome(rows, [np.concatenate(column) for column in columns])
