@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.testing import assert_array_equal
 
 import ndwire
@@ -71,6 +72,27 @@ def _scaling() -> Iterator[Row]:
     )
 
 
+def _ragged(client: ndwire.Client, server: psutil.Process) -> Row:
+    def item_seconds(shapes: int) -> float:
+        items = [MATRICES.ravel()[: 16 + index % shapes] for index in range(5 * ITEMS)]
+        before = sum(server.cpu_times()[:2])
+        job = client.jobs.submit("negative", items).wait(progress=False)
+        seconds: float = sum(server.cpu_times()[:2]) - before
+        assert_array_equal(next(job.results(len(items) - 1)).value, -items[-1])
+        return seconds / len(items)
+
+    turns = [(item_seconds(16), item_seconds(100)) for _ in range(3)]
+    few, many = map(statistics.median, zip(*turns, strict=True))
+    return Row(
+        work="The server's time for an item, in a job of 100 shapes",
+        ours=f"{many * 1e6:.1f} µs",
+        peer=f"{few * 1e6:.1f} µs, 16 shapes",
+        ratio=f"{many / few:.2f}×",
+        target="",
+        met=None,
+    )
+
+
 def _latency(client: ndwire.Client) -> Row:
     def median() -> float:
         samples = []
@@ -93,7 +115,7 @@ def _latency(client: ndwire.Client) -> Row:
 
 
 def jobs() -> Iterator[Row]:
-    with started() as (client, _):
+    with started() as (client, server):
         yield duel(
             WORK,
             partial(_ranks, client),
@@ -104,5 +126,6 @@ def jobs() -> Iterator[Row]:
             target=1,
         )
         yield _latency(client)
+        yield _ragged(client, server)
         yield _against_dask(client)
     yield from _scaling()

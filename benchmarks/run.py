@@ -28,6 +28,7 @@ BENCHMARKS = AGAINST_PEERS | {
     "metrics": "costs.metrics",
     "memory": "costs.memory",
     "jobs": "jobs.jobs",
+    "fairness": "fairness.fairness",
     "cluster": "cluster.speed",
 }
 ON_REQUEST = {"cluster-costs": "cluster.costs"}

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,13 +16,21 @@ from routes import DIRECT, Route
 TOKEN = "a-token-for-loopback-alone"
 
 
+def token_of(tenant: str) -> str:
+    return f"{tenant}-{TOKEN}"
+
+
 @contextmanager
 def started(
-    *flags: str, route: Route = DIRECT, shared_memory: bool = True
+    *flags: str, route: Route = DIRECT, shared_memory: bool = True, others: Sequence[str] = ()
 ) -> Iterator[tuple[ndwire.Client, psutil.Process]]:
-    """Its data is beside the checkout, since the temporary folder may be in memory."""
+    """Starts a server, and yields a client and the process. `others` names more tenants.
+
+    Its data is beside the checkout, since the temporary folder may be in memory.
+    """
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
-        (tokens := Path(folder, "tokens")).write_text(f"bench:{TOKEN}")
+        lines = [f"bench:{TOKEN}", *(f"{name}:{token_of(name)}" for name in others)]
+        (tokens := Path(folder, "tokens")).write_text("\n".join(lines))
         flags = (
             "--listen=127.0.0.1:0",
             "--http=127.0.0.1:0",

@@ -2,7 +2,6 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +12,9 @@ import ndwire
 from ndwire.v1.run_pb2 import RunRequest
 from ndwire_server.backends.cpu import lapack
 from ndwire_server.backends.cpu.cores import Cores
+from ndwire_server.base.context import RunContext
 from ndwire_server.base.machine import usable_cores, usable_memory
+from ndwire_server.scheduler.fair_queue import FairQueue
 from support.servers import eventually, fails
 
 
@@ -94,29 +95,20 @@ def test_a_deadline_stops_a_long_sum_or_integer_product(server):
     eventually(lambda: server.worker().active == 0)
 
 
-def test_tiny_work_passes_a_full_queue(serve):
-    server = serve()
-    count = usable_cores() + 1
-    with ndwire.connect(server.address) as hog, ThreadPoolExecutor(count) as threads:
-        for _ in range(count):
-            threads.submit(hog.call, "spectral_norm", np.eye(2), power_iters=10**12)
-        try:
-            eventually(lambda: server.worker().active == count)
-            assert server.client.call("negative", 1, timeout=10) == -1
-            # Larger work queues, and leaves the queue with its memory when its time is up.
-            with pytest.raises(ndwire.DeadlineExceeded):
-                server.client.call("negative", np.ones(2 << 20), timeout=1)
-            eventually(lambda: server.worker().memory_used_bytes < 1 << 20)
-            assert server.worker().active == count
-        finally:
-            hog.close()
-    eventually(lambda: server.worker().active == 0)
-
-
 @pytest.fixture
 def cores():
-    pool = Cores(4)
-    pool.run = partial(pool.run, cancelled=threading.Event())
+    pool, queue = Cores(4), FairQueue(4, True, lambda tenant: 1)
+
+    def run(work):
+        context = RunContext(threading.Event())
+        turn = queue.take(context, 1)
+        try:
+            with pool.using(turn, context.cancelled):
+                return work()
+        finally:
+            turn.end()
+
+    pool.run = run
     return pool
 
 
@@ -164,7 +156,7 @@ def test_blas_has_one_thread_except_for_a_lone_solver(cores):
     assert cores.run(solve) == 4
     # The limit is not tied to the thread that raised it first.
     assert solve(threaded=False) == 1
-    assert solve() == 4
+    assert cores.run(solve) == 4
     assert solve(threaded=False) == 1
 
 

@@ -1,7 +1,5 @@
 """A small step's direct call against its kernel, which the op table cannot reach at these sizes."""
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -24,7 +22,7 @@ def test_each_primitive_has_a_kernel():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_direct_calls_give_what_their_kernels_give():
-    device, taken = CpuDevice(Cores(1), 1, HostMemory(1 << 20), threading.Event()), set()
+    device, taken = CpuDevice(Cores(1), 1, HostMemory(1 << 20), lambda: False), set()
     for row in TABLE:
         op = find_op(row.op).taking(len(row.inputs))
         for dtype in row.dtypes if isinstance(op, Primitive) else ():
@@ -42,7 +40,7 @@ def test_direct_calls_give_what_their_kernels_give():
 
 @pytest.mark.parametrize("count", [3, 3000])
 def test_direct_calls_of_the_masks_of_a_stack(count):
-    device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), threading.Event())
+    device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), lambda: False)
     x = np.random.default_rng(0).choice([0, 0, 0, np.nan, 1e-320, -2], (count, 2, 2))
     mask, nowhere = x != 0, np.zeros((count, 1, 1), bool)
     for name, arrays, attrs, want in [

@@ -1,7 +1,5 @@
 """The traits that ops' records declare, against what their kernels do. The passes trust them."""
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -27,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.fixture(scope="module")
 def run():
     """Runs a row's kernel on some arrays, and gives its first output."""
-    device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), threading.Event())
+    device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), lambda: False)
 
     def run(row, arrays):
         op = find_op(row.op).taking(len(arrays))

@@ -388,7 +388,7 @@ class SubmitJobRequest(google.protobuf.message.Message):
     name: builtins.str
     """These three are read from the first request."""
     priority: builtins.int
-    """Higher goes first. Jobs of one priority take turns."""
+    """Among one tenant's jobs, higher goes first. Those of one priority take turns."""
     device: builtins.str
     """As in `RunOptions.device`."""
     first_index: builtins.int
