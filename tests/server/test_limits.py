@@ -184,7 +184,8 @@ def test_health_metrics_and_cancel_answer_while_the_workers_are_full(serve):
     held = server.raw.upload(server.raw.open(), x)
     request = server.raw.request(run_pb2.CallRequest, {"op": "svd"}, {"x": held}, None)
     calls = [server.raw.stub.Call.future(request) for _ in range(4)]
-    queued = xp.linalg.svdvals(client.put(x))
+    eventually(lambda: server.worker().active == 5)
+    queued = xp.linalg.svd(client.put(x)).S
     eventually(lambda: server.worker().active == 6)
     health = health_pb2_grpc.HealthStub(server.raw.channel)
     for _ in range(5):

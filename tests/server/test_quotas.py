@@ -47,7 +47,7 @@ def open_until_refused(caller):
 def test_each_limit_binds_its_own_tenant_alone(server):
     large = np.ones(2 << 20)
     with as_tenant(server, "ada") as ada:
-        assert ada.info().limits.memory_per_name_bytes == 8 << 20
+        assert ada.info().limits["memory_per_name_bytes"] == 8 << 20
         with pytest.raises(ndwire.ResourceExhausted, match="--quotas"):
             ada.call("negative", large)
         with pytest.raises(ndwire.ResourceExhausted, match="disk"):
@@ -133,4 +133,5 @@ def test_a_faulty_file_names_the_fault(quotas, text, why):
 def test_a_faulty_file_stops_the_server_from_starting(quotas, tmp_path):
     quotas.write_text(FILE, "utf-16")
     done = command("serve", "--listen=127.0.0.1:0", f"--data-dir={tmp_path}", f"--quotas={quotas}")
-    assert done.returncode and "it is not UTF-8" in done.stderr
+    assert done.returncode
+    assert "it is not UTF-8" in done.stderr

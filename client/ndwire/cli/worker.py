@@ -60,4 +60,6 @@ def worker(
         memory_limit=parse_size(memory_limit, "--memory-limit"),
         gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
     )
-    run_workers(address, group, Credentials(ca=cluster_ca, cert=cluster_cert, key=cluster_key), host)
+    run_workers(
+        address, group, Credentials(ca=cluster_ca, cert=cluster_cert, key=cluster_key), host
+    )

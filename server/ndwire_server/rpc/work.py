@@ -103,8 +103,6 @@ class Work(Operands):
 
     def _answer(self, outline: Outline[Any], operands: list[Any], to_function: Any) -> bytes:
         head, head_bytes, slots, known_forms = outline
-        key = to_function, head_bytes, slots
-        function, names, name_bytes = _TRANSLATIONS.get(key) or _translate(outline, to_function)
         result_form = run_pb2.RESULT_FORM_UNSPECIFIED
         if head.HasField("options"):
             result_form = self._apply(head.options)
@@ -115,6 +113,8 @@ class Work(Operands):
             arguments, forms = self._resolve(outline, operands)
         else:
             arguments = list(map(Tensor, operands))
+        key = to_function, head_bytes, slots
+        function, names, name_bytes = _TRANSLATIONS.get(key) or _translate(outline, to_function)
         # The codec gives the cotangents first, and a function takes them last.
         if count := len(function.signature.cotangents):
             arguments, forms = arguments[count:] + arguments[:count], forms[count:] + forms[:count]
