@@ -48,7 +48,7 @@ Operands: TypeAlias = dict[codec.Key, Any]
 
 
 def to_operands(op: Op, role: str, given: Mapping[str, Any], deadline: Deadline) -> Operands:
-    """The values that are not None. Remote arrays are waited for, and go by their handles."""
+    """Converts the values that are not None. Remote arrays are waited for, and go by handle."""
     operands: Operands = {}
     for name, x in given.items():
         kind = type(x)
@@ -75,6 +75,8 @@ def with_spec(operand: Any) -> Operand | _Held:
 
 
 class Call(NamedTuple):
+    """One op with its arguments bound, ready to send."""
+
     op: Op
     operands: Operands
     attrs: Attrs
@@ -98,7 +100,9 @@ class Call(NamedTuple):
             {name: x.spec for (role, name), x in operands.items() if role == wanted}
             for wanted in ("input", "cotangent")
         )
-        ports = Signature(tuple(inputs), self.outputs, tuple(cotangents), self.wrt)
+        ports = Signature(
+            inputs=tuple(inputs), outputs=self.outputs, cotangents=tuple(cotangents), wrt=self.wrt
+        )
         graph, (node, signature) = Graph(read_sizes), single_op(self.op, self.attrs, ports)
         try:
             results = build(graph, [node], signature, [*inputs.values(), *cotangents.values()])
@@ -109,7 +113,7 @@ class Call(NamedTuple):
 
 
 def perform(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
-    """The call's gradients if it asks for any, and otherwise its outputs."""
+    """Sends a call, with retries. Returns its gradients if it asks for any, or its outputs."""
     return retry(partial(_exchange, call, transfers, deadline), _BUDGET, deadline)
 
 
@@ -160,7 +164,10 @@ def _are_inline(operands: Operands) -> bool:
 
 
 def _pack(call: Call, request_operands: RequestOperands) -> list[tuple[codec.Key, Any]]:
-    """Uploads what is large, unless the op reads only its shape."""
+    """Turns operands into the request's values.
+
+    Large ones are uploaded, unless the op reads only their shapes.
+    """
     operands = [(slot, with_spec(x)) for slot, x in call.operands.items()]
     # The smallest go inline first, so that the fewest need an upload.
     operands.sort(key=lambda pair: pair[1].spec.nbytes)

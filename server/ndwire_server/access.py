@@ -25,7 +25,9 @@ REUSES_ADDRESSES = sys.platform != "win32"
 
 
 class Caller(NamedTuple):
-    name: str
+    """The tenant that a token or certificate stands for, and its role."""
+
+    tenant: str
     is_admin: bool = False
 
 
@@ -44,15 +46,15 @@ def _parse(text: str) -> tuple[dict[bytes, Caller], list[str]]:
     for number, line in enumerate(text.splitlines(), 1):
         if not (line := re.sub(r"(^|\s)#.*", "", line).strip()):
             continue
-        name, token, *role = [*map(str.strip, line.split(":")), ""]
-        if not (name and token and name.isprintable()) or role[1:] not in ([], [""]):
+        tenant, token, *role = [*map(str.strip, line.split(":")), ""]
+        if not (tenant and token and tenant.isprintable()) or role[1:] not in ([], [""]):
             faults.append(f"line {number} is neither name:token nor name:token:admin")
         elif role and role[0].lower() not in ("", "admin"):
             faults.append(f"line {number} may only have admin after its token, which has no colon")
         elif not TOKEN.fullmatch(token) or token[0] == token[-1] in "\"'":
             faults.append(f"line {number}'s token must be printable ASCII, with no space or quotes")
         else:
-            caller = Caller(name, bool(role and role[0]))
+            caller = Caller(tenant, bool(role and role[0]))
             if callers.setdefault(_digest(token), caller) != caller:
                 faults.append(f"line {number} has the token of an earlier line")
                 shared.add(_digest(token))
@@ -72,7 +74,7 @@ class Tokens:
 
     @property
     def tenants(self) -> set[str]:
-        return {caller.name for caller in self._callers.values()}
+        return {caller.tenant for caller in self._callers.values()}
 
     def _read(self) -> str:
         try:
@@ -101,6 +103,7 @@ class Tokens:
         return not old.items() <= callers.items()
 
     def identify(self, authorization: str) -> Caller:
+        """Returns the caller whose bearer token is in an `authorization` header, or raises."""
         scheme, _, token = authorization.strip().partition(" ")
         if scheme.lower() != "bearer" or not token:
             raise error(
@@ -128,7 +131,10 @@ def _certificates(settings: Settings) -> Certificates | None:
 
 
 def _check_socket_file(path: Path) -> None:
-    """gRPC would remove whatever socket is there, even that of a server that is running."""
+    """Raises `OSError` unless a Unix socket can be bound at the path.
+
+    gRPC would remove whatever socket is there, even that of a server that is running.
+    """
     if sys.platform == "win32":
         raise OSError("Windows is not supported")
     if path.exists() and not path.is_socket():
@@ -165,7 +171,10 @@ class Access:
         return has_revoked
 
     def check_address(self, address: str, flag: str) -> None:
-        """Says why the server cannot listen there. gRPC would only log it, at length."""
+        """Raises, with the reason, if the server cannot or must not listen at an address.
+
+        gRPC would only log the reason, at length.
+        """
         try:
             if flag == "--listen" and (path := unix_path(address)):
                 _check_socket_file(path)
@@ -177,8 +186,8 @@ class Access:
 
     def _check_port(self, address: str, flag: str) -> None:
         found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
-        is_near = all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
-        if self.is_open and not is_near and not self._insecure:
+        is_loopback = all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
+        if self.is_open and not is_loopback and not self._insecure:
             raise InvalidArgument(
                 f"{flag} {address} is not loopback, and anyone who reaches it could use this "
                 "server; pass --tokens or --tls-client-ca, or --insecure if the network is trusted"

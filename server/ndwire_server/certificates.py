@@ -19,7 +19,7 @@ _VERSION, _UTC_TIME = 0xA0, 0x17
 
 
 class Certificate(NamedTuple):
-    """In PEM, as gRPC takes it, and as contexts for the server's other ports."""
+    """A loaded certificate: in PEM for gRPC, and as contexts for the server's other ports."""
 
     key: bytes
     chain: bytes
@@ -75,16 +75,26 @@ def _context(cert: Path, key: Path, client_ca: Path | None) -> ssl.SSLContext:
 
 
 def _load(cert: Path, key: Path, client_ca: Path | None) -> Certificate:
-    contexts = _context(cert, key, None), _context(cert, key, client_ca)
+    for_http, for_lanes = _context(cert, key, None), _context(cert, key, client_ca)
     try:
-        pems = key.read_bytes(), cert.read_bytes(), client_ca.read_bytes() if client_ca else None
-        der = ssl.PEM_cert_to_DER_cert(_PEM.findall(pems[1])[0].decode())
-        return Certificate(*pems, *contexts, hashlib.sha256(der).digest(), _expiry(der))
+        chain = cert.read_bytes()
+        der = ssl.PEM_cert_to_DER_cert(_PEM.findall(chain)[0].decode())
+        return Certificate(
+            key=key.read_bytes(),
+            chain=chain,
+            client_ca=client_ca.read_bytes() if client_ca else None,
+            for_http=for_http,
+            for_lanes=for_lanes,
+            sha256=hashlib.sha256(der).digest(),
+            expires=_expiry(der),
+        )
     except (OSError, IndexError, ValueError):
         raise InvalidArgument("--tls-cert must hold a plain certificate in PEM") from None
 
 
 class Certificates:
+    """Holds the certificate in force, as `current`."""
+
     def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
         self._paths = cert, key, client_ca
         self._files = WatchedFiles(*filter(None, self._paths))

@@ -77,7 +77,10 @@ def _inline_form(entry: Any) -> tuple[Form | None, int]:
 
 
 class Codec(Generic[Head, Entry]):
-    """For one type of message. `maps` gives the dotted path of the map for each role."""
+    """Encodes and decodes one type of message.
+
+    `maps` gives the dotted path of the map for each role.
+    """
 
     def __init__(self, head: type[Head], entry: type[Entry], maps: Mapping[str, str]) -> None:
         self._head = head
@@ -170,11 +173,14 @@ class Codec(Generic[Head, Entry]):
             if end == len(message):
                 # The first parse's head would keep that message's elements alive.
                 head, forms = self._head.FromString(head_bytes), tuple(part[-1] for part in parts)
-                return _Template(Outline(head, head_bytes, tuple(entries), forms), parts)
+                outline = Outline(
+                    head=head, head_bytes=head_bytes, slots=tuple(entries), forms=forms
+                )
+                return _Template(outline, parts)
         return None
 
     def _prefix(self, slot: Key, form: Form | None, size: int) -> bytes:
-        """All that comes before a value's `size` bytes."""
+        """Builds and caches the bytes that come before a value's own `size` bytes."""
         prefix, name = b"", slot[1].encode()
         if form == _FLOAT_FORM:
             prefix = field_prefix(_SCALAR, len(_FLOAT_TAG) + size) + _FLOAT_TAG

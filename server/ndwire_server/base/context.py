@@ -17,7 +17,7 @@ class RunContext(NamedTuple):
 
     cancelled: threading.Event
     tenant: str = ""
-    """The caller's name, which its time, memory and disk count against."""
+    """Whom its time, memory and disk count against."""
     device: str = ""
     """The device that it is pinned to, if any."""
     keep: bool = False
@@ -32,8 +32,8 @@ class RunContext(NamedTuple):
     """How long it waits for others to free their tensors."""
     holding: Callable[[Container[threading.Event]], Iterable[Tensor]] | None = None
     """Gives the tensors that its session keeps while some work, named by `cancelled`, waits."""
-    in_hand: Collection[Tensor] = ()
+    live_tensors: Collection[Tensor] = ()
     """The tensors that its request has loaded or computed so far, and still needs."""
 
     def also_holding(self, tensors: Iterable[Tensor]) -> "RunContext":
-        return self._replace(in_hand=[*self.in_hand, *tensors])
+        return self._replace(live_tensors=[*self.live_tensors, *tensors])

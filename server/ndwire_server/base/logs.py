@@ -18,7 +18,10 @@ current = _Current()
 
 
 def trace(cause: BaseException) -> str:
-    """An exception's own message is left out, since it may quote a tensor's elements."""
+    """Formats an exception's type and frames on one line.
+
+    An exception's own message is left out, since it may quote a tensor's elements.
+    """
     frames = traceback.extract_tb(cause.__traceback__)
     places = " > ".join(f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames)
     return f"Traceback of {type(cause).__name__}: {places}"
@@ -48,7 +51,7 @@ def _word(value: object) -> str:
 
 
 def configure(level: str, as_json: bool) -> None:
-    """`level` is ndwire's own. Libraries are heard from warnings up."""
+    """Sends the log to standard error: ndwire's from `level` up, and libraries' warnings."""
     # gRPC writes lines in a format of its own, several for each failed TLS handshake.
     if as_json or level != "debug":
         os.environ.setdefault("GRPC_VERBOSITY", "NONE" if as_json else "ERROR")

@@ -17,7 +17,7 @@ _MACOS_OPEN_MAX = 10240
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The affinity mask, cut down to the cgroup's CPU quota."""
+    """Counts the cores in the affinity mask, up to the cgroup's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = []
     for folder in _cgroups(root, "cpu"):
@@ -40,13 +40,19 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what many threads have freed, in arenas that would only ever grow."""
+    """Gives freed heap memory back to the system.
+
+    glibc keeps what many threads have freed, in arenas that would only ever grow.
+    """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def allow_many_files() -> None:
-    """Each client takes a descriptor or two, and the usual soft limit is 1,024, or 256."""
+    """Raises the soft limit on open files as far as it can go.
+
+    Each client takes a descriptor or two, and the usual soft limit is 1,024, or 256.
+    """
     if sys.platform != "win32":
         import resource
 
@@ -70,7 +76,7 @@ def on_reload_signal(reload: Callable[[], object]) -> None:
         signal.signal(signal.SIGHUP, lambda *_: reload())
 
 
-def yield_to_others() -> None:
+def lower_thread_priority() -> None:
     """Lowers this thread's priority for good, on Linux, where a thread has one of its own."""
     if sys.platform == "linux":
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Memory's books: the host's one limit, shared by held tensors and work, and each name's share."""
+"""Memory accounts: the host's limit, shared by held tensors and work, and each tenant's own."""
 
 import math
 import threading
@@ -23,7 +23,7 @@ _URGENT_SECONDS = 1.0
 _SMALL_SHARE = 64
 _POLL_SECONDS = 0.05
 # A waiter spends at most this share of its time on listing what its session holds.
-_SURVEY_SHARE = 0.01
+_SCAN_SHARE = 0.01
 
 
 def out_of_memory() -> Error:
@@ -32,6 +32,7 @@ def out_of_memory() -> Error:
 
 
 def _root(array: Any) -> Any:
+    """Returns the array that owns the buffer behind a view."""
     while isinstance(getattr(array, "base", None), type(array)):
         array = array.base
     return array
@@ -49,12 +50,14 @@ class _Charge(NamedTuple):
 
 
 class _Waiter:
+    """A reservation that is waiting for memory. `own` are the arrays that it needs."""
+
     def __init__(self, size: int, tenant_size: int, context: RunContext, own: list[Array]) -> None:
         self.size = size
         self.tenant_size = tenant_size
         self.context = context
         self.own = own
-        self.began = self.next_survey = time.monotonic()
+        self.began = self.next_scan = time.monotonic()
         self.pinned: set[int] = set()
         """The ids of the buffers that cannot be freed for as long as it waits."""
         self.holds = False
@@ -68,7 +71,7 @@ class _Waiter:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """Those who hold tensors go first, since they give most back when they are done."""
+        """Its sort key. Those who hold tensors go first, as they free most when done."""
         return not self.holds, self.began
 
 
@@ -78,13 +81,13 @@ class Reservation(NamedTuple):
     memory: "HostMemory"
     size: int
     tenant: str
-    own_size: int
+    tenant_size: int
 
     def __enter__(self) -> None:
         return
 
     def __exit__(self, *failure: object) -> None:
-        self.memory.unreserve(self.size, self.tenant, self.own_size)
+        self.memory.unreserve(self.size, self.tenant, self.tenant_size)
 
 
 class HostMemory:
@@ -134,19 +137,20 @@ class HostMemory:
         """Whether the bytes could be reserved just now, leaving room for those who go first."""
         return self._fits(size + self._ahead(size, None), tenant, size + elsewhere)
 
-    def _ahead(self, size: int, me: _Waiter | None) -> int:
+    def _ahead(self, size: int, waiter: _Waiter | None) -> int:
+        """Returns the bytes to leave free for urgent waiters of an earlier rank."""
         if not self._waiters or size <= self.limit // _SMALL_SHARE:
             return 0
-        rank = me.rank if me else (True, math.inf)
+        rank = waiter.rank if waiter else (True, math.inf)
         return max(
             (w.size for w in tuple(self._waiters) if w.is_urgent and w.rank < rank), default=0
         )
 
-    def _fits(self, size: int, tenant: str, own_size: int) -> bool:
+    def _fits(self, size: int, tenant: str, tenant_size: int) -> bool:
         if self.held + self.reserved + size > self.limit:
             return False
         most = self.limit_of(tenant)
-        return not most or self._held_by[tenant] + self._reserved_by[tenant] + own_size <= most
+        return not most or self._held_by[tenant] + self._reserved_by[tenant] + tenant_size <= most
 
     def reserve(
         self,
@@ -160,7 +164,7 @@ class HostMemory:
         """Sets bytes aside, after waiting for running work, and for a while for others' tensors.
 
         `own` are the arrays that this caller cannot do without. If others are in the way instead,
-        the refusal says that another try may succeed. `elsewhere` counts only for the name.
+        the refusal says that another try may succeed. `elsewhere` counts only for the tenant.
         """
         tenant = context.tenant
         with self._lock:
@@ -173,87 +177,95 @@ class HostMemory:
             self.pool.trim(self.limit - self.held - self.reserved + size)
         return Reservation(self, size, tenant, size + elsewhere)
 
-    def unreserve(self, size: int, tenant: str, own_size: int) -> None:
+    def unreserve(self, size: int, tenant: str, tenant_size: int) -> None:
         with self._lock:
             self.reserved -= size
-            self._reserved_by[tenant] -= own_size
+            self._reserved_by[tenant] -= tenant_size
             if self._waiters:
                 self._changed.notify_all()
 
-    def _await_room(self, me: _Waiter, what: object) -> None:
-        size, tenant_size, context, tenant = me.size, me.tenant_size, me.context, me.context.tenant
-        since = me.began
-        self._waiters.append(me)
+    def _await_room(self, waiter: _Waiter, what: object) -> None:
+        """Blocks until the waiter's bytes fit. Raises if they cannot, or not in time."""
+        size, tenant_size, context = waiter.size, waiter.tenant_size, waiter.context
+        tenant, since = context.tenant, waiter.began
+        self._waiters.append(waiter)
         try:
             while True:
-                refusal = self._refusal(size, tenant_size, what, tenant, me.own)
+                refusal = self._refusal(size, tenant_size, what, tenant, waiter.own)
                 if refusal and refusal.reason != "MEMORY_BUSY":
                     raise within("", refusal)
-                me.is_refused = bool(refusal)
-                if time.monotonic() >= me.next_survey:
-                    self._survey(me)
-                    if refusal and (deadlock := self._deadlock(me, refusal)):
+                waiter.is_refused = bool(refusal)
+                if time.monotonic() >= waiter.next_scan:
+                    self._find_pinned(waiter)
+                    if refusal and (deadlock := self._deadlock(waiter, refusal)):
                         raise within("", deadlock)
-                ahead = self._ahead(size, me)
+                ahead = self._ahead(size, waiter)
                 if not refusal and self._fits(size + ahead, tenant, tenant_size):
                     return
                 if not refusal and self.held + size + ahead > self.limit:
                     refusal = error("MEMORY_BUSY", f"{what} must wait for work that came first")
-                # Waiting for running work, which is sure to end, takes no patience.
+                # Waiting for running work, which is sure to end, uses none of `wait_seconds`.
                 since = since if refusal else time.monotonic()
                 if refusal and time.monotonic() - since >= context.wait_seconds:
                     raise within("", refusal)
-                has_waited_long = not refusal and time.monotonic() - me.began > _URGENT_SECONDS
-                # A name that is past its own share must not hold up the others.
-                me.is_urgent = (
-                    (me.holds or has_waited_long)
+                has_waited_long = not refusal and time.monotonic() - waiter.began > _URGENT_SECONDS
+                # A tenant that is past its own share must not hold up the others.
+                waiter.is_urgent = (
+                    (waiter.holds or has_waited_long)
                     and self._fits(-self.used, tenant, tenant_size)
-                    and not me.is_blocked_by_waiters
+                    and not waiter.is_blocked_by_waiters
                 )
                 if context.cancelled.is_set():
                     raise error("CANCELLED", "the call was cancelled while it waited for memory")
                 self._changed.wait(_POLL_SECONDS)
         finally:
-            self._waiters.remove(me)
-            METER.spent("queue", time.monotonic() - me.began)
+            self._waiters.remove(waiter)
+            METER.spent("queue", time.monotonic() - waiter.began)
 
-    def _rivals(self, me: _Waiter) -> list[_Waiter]:
+    def _queued_behind(self, waiter: _Waiter) -> list[_Waiter]:
         """The waiter, and those who cannot run before it could, as they need at least as much."""
-        others = (w for w in self._waiters if w.is_refused and w is not me)
-        return [me, *(w for w in others if w.size >= me.size and w.tenant_size >= me.tenant_size)]
+        others = (w for w in self._waiters if w.is_refused and w is not waiter)
+        larger = (w for w in others if w.size >= waiter.size)
+        return [waiter, *(w for w in larger if w.tenant_size >= waiter.tenant_size)]
 
-    def _survey(self, me: _Waiter) -> None:
+    def _find_pinned(self, waiter: _Waiter) -> None:
         """Finds what the waiter pins, which changes as its session's other commands are done."""
-        began, context = time.monotonic(), me.context
-        tensors = list(context.in_hand)
+        began, context = time.monotonic(), waiter.context
+        tensors = list(context.live_tensors)
         if context.holding:
-            tensors += context.holding({each.context.cancelled for each in self._rivals(me)})
-        me.pinned = {id(_root(array)) for array in (*me.own, *(each.array for each in tensors))}
-        me.holds = bool(context.holding and self._pinned_bytes([me], me)[0])
-        me.is_blocked_by_waiters = self._pinned_bytes(self._waiters, me)[0] + me.size > self.limit
-        me.next_survey = began + max(_POLL_SECONDS, (time.monotonic() - began) / _SURVEY_SHARE)
+            tensors += context.holding(
+                {each.context.cancelled for each in self._queued_behind(waiter)}
+            )
+        waiter.pinned = {
+            id(_root(array)) for array in (*waiter.own, *(each.array for each in tensors))
+        }
+        waiter.holds = bool(context.holding and self._pinned_bytes([waiter], waiter)[0])
+        waiter.is_blocked_by_waiters = (
+            self._pinned_bytes(self._waiters, waiter)[0] + waiter.size > self.limit
+        )
+        waiter.next_scan = began + max(_POLL_SECONDS, (time.monotonic() - began) / _SCAN_SHARE)
 
-    def _pinned_bytes(self, waiters: Iterable[_Waiter], me: _Waiter) -> tuple[int, int]:
-        """What the waiters pin: on the host, and in the name of one of them."""
+    def _pinned_bytes(self, waiters: Iterable[_Waiter], waiter: _Waiter) -> tuple[int, int]:
+        """Returns the bytes that the waiters pin: on the host, and of `waiter`'s tenant."""
         keys = set[int]().union(*(each.pinned for each in waiters))
         charges = list(filter(None, map(self._charged.get, keys)))
         return (
             sum(each.size for each in charges if each.on_host),
-            sum(each.size for each in charges if each.tenant == me.context.tenant),
+            sum(each.size for each in charges if each.tenant == waiter.context.tenant),
         )
 
-    def _excess(self, waiters: Iterable[_Waiter], me: _Waiter) -> int:
+    def _excess(self, waiters: Iterable[_Waiter], waiter: _Waiter) -> int:
         """The bytes that the waiters pin, if those alone leave no room for one of them, or 0."""
-        on_host, of_tenant = self._pinned_bytes(waiters, me)
-        if on_host + me.size > self.limit:
+        on_host, of_tenant = self._pinned_bytes(waiters, waiter)
+        if on_host + waiter.size > self.limit:
             return on_host
-        most = self.limit_of(me.context.tenant)
-        return of_tenant if most and of_tenant + me.tenant_size > most else 0
+        most = self.limit_of(waiter.context.tenant)
+        return of_tenant if most and of_tenant + waiter.tenant_size > most else 0
 
-    def _deadlock(self, me: _Waiter, refusal: Error) -> Error | None:
-        """The failure, if it would wait for itself, or for others who in turn wait for it."""
-        if own := self._excess([me], me):
-            if not me.context.holding:
+    def _deadlock(self, waiter: _Waiter, refusal: Error) -> Error | None:
+        """Returns a failure if the waiter waits for itself, or for others who wait for it."""
+        if own := self._excess([waiter], waiter):
+            if not waiter.context.holding:
                 return error("MEMORY_LIMIT", f"{refusal}, and it needs {format_size(own)} of those")
             failure = error(
                 "MEMORY_BUSY",
@@ -262,8 +274,8 @@ class HostMemory:
             # Trying again cannot help, so the client gets no hint of when to.
             failure.retry_after = 0
             return failure
-        pins = any(self._pinned_bytes([me], me))
-        return refusal if pins and self._excess(self._rivals(me), me) else None
+        pins = any(self._pinned_bytes([waiter], waiter))
+        return refusal if pins and self._excess(self._queued_behind(waiter), waiter) else None
 
     def _refusal(
         self, size: int, tenant_size: int, what: object, tenant: str, own: Iterable[Array]
@@ -284,7 +296,10 @@ class HostMemory:
         return None
 
     def require_sendable(self, size: int, what: object) -> None:
-        """A view takes no memory here, but whoever receives it has to hold all of it."""
+        """Refuses to send a tensor that is larger than the memory limit.
+
+        A view takes no memory here, but whoever receives it has to hold all of it.
+        """
         if size > self.limit:
             raise self._shortage(size, what, (), (self._label, self.limit, 0))
 
@@ -305,13 +320,16 @@ class HostMemory:
         return sum(root.nbytes for root in roots if id(root) not in charged)
 
     def charge(self, array: Any, tenant: str) -> None:
-        """Counts the memory behind an array of any home, once, until its last view is gone."""
+        """Counts an array's buffer, on any device, against a tenant until its last view goes.
+
+        A buffer that is already counted stays with its first tenant.
+        """
         array = _root(array)
         with self._lock:
             if id(array) not in self._charged:
                 charge = _Charge(tenant, array.nbytes, isinstance(array, np.ndarray))
                 self._charged[id(array)] = charge
-                self._enter(*charge)
+                self._add_held(*charge)
                 weakref.finalize(array, self._release, id(array)).atexit = False
 
     def admit(self, array: Array, what: str, tenant: str) -> None:
@@ -322,12 +340,13 @@ class HostMemory:
             self.charge(array, tenant)
 
     def allocate(self, spec: Spec, what: str, context: RunContext, own: Iterable[Array]) -> Array:
+        """Waits for room, and returns an empty array that is charged to the tenant."""
         with self.reserve(spec.nbytes, what, context, own):
             array = self.pool.empty(spec.shape, spec.dtype)
             self.charge(array, context.tenant)
         return array
 
-    def _enter(self, tenant: str, size: int, on_host: bool) -> None:
+    def _add_held(self, tenant: str, size: int, on_host: bool) -> None:
         self._held_by[tenant] += size
         if on_host:
             self.held += size
@@ -337,6 +356,6 @@ class HostMemory:
     def _release(self, key: int) -> None:
         with self._lock:
             tenant, size, on_host = self._charged.pop(key)
-            self._enter(tenant, -size, on_host)
+            self._add_held(tenant, -size, on_host)
             if self._waiters:
                 self._changed.notify_all()

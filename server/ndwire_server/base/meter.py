@@ -24,6 +24,8 @@ _BATCH = 64
 
 
 class OpShare(NamedTuple):
+    """One op's part in a plan."""
+
     op: str
     steps: int
     share: float
@@ -31,6 +33,8 @@ class OpShare(NamedTuple):
 
 
 class Totals:
+    """The counters, as they stand at one moment."""
+
     def __init__(self) -> None:
         self.requests: dict[tuple[str, str], int] = defaultdict(int)
         """By method and status."""
@@ -47,6 +51,8 @@ class Totals:
 
 
 class Meter:
+    """Counts requests, ops, bytes and time, from any thread."""
+
     def __init__(self) -> None:
         self.is_on = True
         self._totals = Totals()
@@ -57,7 +63,7 @@ class Meter:
     def request(
         self, method: str, status: str, seconds: float, refusal: str, moved: tuple[int, int]
     ) -> None:
-        """`moved` is the bytes received and sent that have not been counted yet."""
+        """Counts a request. `moved` is its bytes, received and sent, not yet counted."""
         if self.is_on:
             self._requests.append((method, status, seconds, refusal, moved))
             if len(self._requests) > _BATCH:
@@ -83,7 +89,7 @@ class Meter:
             self.spent(phase, time.monotonic() - began)
 
     def ran(self, shares: Iterable[OpShare], device: str, seconds: float) -> None:
-        """Only the whole plan is timed. Its ops split that time as their estimates do."""
+        """Counts a run of a plan, and splits its time among its ops as their estimates do."""
         if self.is_on:
             self._runs.append((shares, device, seconds))
             if len(self._runs) > _BATCH:
@@ -126,8 +132,8 @@ class Meter:
             copy.durations = {method: list(row) for method, row in copy.durations.items()}
         return copy
 
-    def hand_over(self) -> list[Any]:
-        """What a cluster's worker has counted since the last time, for `take_over` on a server."""
+    def drain(self) -> list[Any]:
+        """Returns and resets a cluster worker's op counts and times, for a server's `merge`."""
         self._add_up()
         totals = self._totals
         with self._lock:
@@ -137,7 +143,7 @@ class Meter:
             totals.op_seconds.clear()
         return [ops, seconds]
 
-    def take_over(self, counted: list[Any]) -> None:
+    def merge(self, counted: list[Any]) -> None:
         ops, seconds = counted
         with self._lock:
             for op, device, count, op_seconds in ops:

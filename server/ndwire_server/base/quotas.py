@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # A tenant with no limit of its own may take this many times what it leaves free. So one takes at
 # most three quarters, and however many do so, there is room for the next.
-_GREED = 3
+_TAKEN_PER_FREE = 3
 _LEAST_WEIGHT, _MOST_WEIGHT = 0.001, 1000
 
 
@@ -103,13 +103,13 @@ class Quotas:
             self.set_tenants((*self._tenants, tenant))
 
     def most(self, limit: int | None, available: float) -> float:
-        """How much of something a tenant may have, given its own limit for that.
+        """Returns how much of a resource a tenant may have, given its own limit for that.
 
         `available` is what it has already, plus what nobody has.
         """
         if limit is not None:
             return limit
-        return available * _GREED / (_GREED + 1) if self.is_shared else math.inf
+        return available * _TAKEN_PER_FREE / (_TAKEN_PER_FREE + 1) if self.is_shared else math.inf
 
     def admits(self, limit: int | None, own: int, free: int) -> bool:
         """Whether a tenant that has `own` of something countable may take one more.

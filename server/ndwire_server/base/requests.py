@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 def record_request(
     method: str,
-    name: str,
+    tenant: str,
     status: str,
     reason: str,
     seconds: float,
@@ -20,10 +20,10 @@ def record_request(
     METER.request(method, status, seconds, reason if status in REFUSALS else "", moved)
     level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
     if log.isEnabledFor(level):
-        fields = {"method": method, "name": name, "status": status, "reason": reason}
+        fields = {"method": method, "name": tenant, "status": status, "reason": reason}
         log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 6)}})
 
 
-def record_failure(method: str, name: str, cause: Error) -> None:
+def record_failure(method: str, tenant: str, cause: Error) -> None:
     """Records a session's command that failed before any work."""
-    record_request(method, name, cause.code, cause.reason or "", 0)
+    record_request(method, tenant, cause.code, cause.reason or "", 0)

@@ -12,6 +12,8 @@ def _stamp(path: Path) -> object:
 
 
 class WatchedFiles:
+    """Detects changes to files by polling their metadata."""
+
     def __init__(self, *paths: Path) -> None:
         self._paths = paths
         self._seen = self._reported = list(map(_stamp, paths))

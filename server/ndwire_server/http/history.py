@@ -13,7 +13,7 @@ WORK = ("Call", "Run", "Session.run")
 
 
 def _percentile(counts: list[int], share: float) -> float | None:
-    """It takes a bucket's durations to be evenly spread, as Prometheus does."""
+    """Estimates a percentile from a histogram, evenly within a bucket, as Prometheus does."""
     rank, below = share * sum(counts), 0
     for count, low, high in zip(counts, (0, *BUCKETS), (*BUCKETS, BUCKETS[-1]), strict=True):
         if count and below + count >= rank:
@@ -38,6 +38,8 @@ def _rates(totals: Totals) -> dict[str, float]:
 
 
 class History:
+    """The samples behind the dashboard's charts, one for each second."""
+
     def __init__(self, state: ServerState) -> None:
         self._state = state
         self._samples: deque[dict[str, Any]] = deque(maxlen=_SECONDS)

@@ -75,7 +75,7 @@ def _workers(state: ServerState) -> Iterator[Metric]:
         yield _family(kind, name, text, values, labels)
 
 
-def _holdings(state: ServerState) -> Iterator[Metric]:
+def _usage(state: ServerState) -> Iterator[Metric]:
     memory, blobs = state.scheduler.memory, state.job_store.blobs
     held = {"host": memory.held, "workers": memory.held_elsewhere}
     text = "Tensors in the server's memory, and on GPUs or the cluster."
@@ -94,6 +94,8 @@ def _holdings(state: ServerState) -> Iterator[Metric]:
 
 
 class _Server(Collector):
+    """Reads the server's metrics at each scrape."""
+
     def __init__(self, state: ServerState) -> None:
         self._state = state
 
@@ -106,7 +108,7 @@ class _Server(Collector):
         yield _family(Gauge, "certificate_expiry_timestamp_seconds", text, expiry)
         yield from _activity(METER.read())
         yield from _workers(self._state)
-        yield from _holdings(self._state)
+        yield from _usage(self._state)
 
 
 def registry(state: ServerState) -> CollectorRegistry:

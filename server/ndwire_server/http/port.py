@@ -40,7 +40,11 @@ _HEADERS = {
 
 
 def _names_this_machine(host: str) -> bool:
-    """A page from elsewhere can make its own name point here, but cannot choose these."""
+    """Whether a Host header is `localhost` or an IP address.
+
+    This stops DNS rebinding: a page from elsewhere can make its own name point here, but cannot
+    choose these.
+    """
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or ""
         return name == "localhost" or bool(ipaddress.ip_address(name))
@@ -97,11 +101,11 @@ class _Handler(BaseHTTPRequestHandler):
         return ANONYMOUS if access.is_open and is_direct else None
 
     def log_message(self, format: str, *arguments: Any) -> None:
-        """A request's line is its client's text, and may hold anything."""
+        """Logs nothing, since a request's line is its client's text, and may hold anything."""
 
 
 class HttpPort(socketserver.ThreadingTCPServer):
-    """Serves from the moment that it is made."""
+    """The HTTP server, which serves on a thread of its own from when it is made."""
 
     allow_reuse_address = REUSES_ADDRESSES
     daemon_threads = True
@@ -131,7 +135,10 @@ class HttpPort(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, name="ndwire-http", daemon=True).start()
 
     def get_request(self) -> tuple[socket.socket, Any]:
-        """With too many connections the oldest goes, so that silent ones shut nobody out."""
+        """Accepts a connection.
+
+        With too many connections the oldest goes, so that silent ones shut nobody out.
+        """
         connection, peer = super().get_request()
         if self._tls:
             context = self._tls.current.for_http

@@ -15,7 +15,7 @@ _MAX_JOBS = 12
 
 
 def _jobs(state: ServerState, caller: Caller) -> list[dict[str, Any]]:
-    tenant, job_store = None if caller.is_admin else caller.name, state.job_store
+    tenant, job_store = None if caller.is_admin else caller.tenant, state.job_store
     jobs = job_store.newest(tenant, ["running"], _MAX_JOBS)
     for states in (["queued", "submitting"], FINAL):
         jobs += job_store.newest(tenant, states, _MAX_JOBS - len(jobs))
@@ -34,7 +34,10 @@ def _jobs(state: ServerState, caller: Caller) -> list[dict[str, Any]]:
 def snapshot(
     state: ServerState, history: History, since: float, caller: Caller | None
 ) -> dict[str, Any]:
-    """Without a caller, it has nothing that `/metrics` lacks."""
+    """Collects what the dashboard shows, with the samples taken after `since`.
+
+    Without a caller, it has nothing that `/metrics` lacks.
+    """
     totals = METER.read()
     costliest = sorted(totals.ops, key=totals.op_seconds.__getitem__, reverse=True)[:_MAX_OPS]
     return {
@@ -42,7 +45,7 @@ def snapshot(
         "time": time.time(),
         "started": state.started,
         "stopping": state.stopping.is_set(),
-        "caller": caller and caller._asdict(),
+        "caller": caller and {"name": caller.tenant, "is_admin": caller.is_admin},
         "samples": history.since(since),
         "memory_limit": state.scheduler.memory.limit,
         "disk_used": state.job_store.blobs.used,

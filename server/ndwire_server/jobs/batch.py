@@ -20,6 +20,7 @@ def check_text(what: str, text: str, may_be_empty: bool = False) -> None:
 
 
 def check_batch(batch: job_pb2.ItemBatch) -> None:
+    """Checks a batch's size and keys, and that each item has exactly one position."""
     if len(batch.keys) > MAX_ITEMS:
         raise error("BAD_MESSAGE", f"a batch has at most {MAX_ITEMS} items, not {len(batch.keys)}")
     check_text("a key", max(batch.keys, key=lambda key: len(key.encode()), default=""), True)
@@ -46,18 +47,20 @@ def check_batch(batch: job_pb2.ItemBatch) -> None:
 
 
 def description_bytes(graph: job_pb2.JobGraph) -> int:
-    """A graph's outputs and layout go into every reply that has its results."""
+    """Measures a graph's outputs and layout, which go into every reply with its results."""
     return job_pb2.JobGraph(outputs=graph.outputs, layout=graph.layout).ByteSize()
 
 
 class Input(NamedTuple):
+    """One input of a group of items."""
+
     spec: Spec
     """That of one item."""
     value: wire.Array | Blob
 
 
 def read_inputs(group: job_pb2.ItemGroup, find: Callable[[int], Blob]) -> list[Input]:
-    """In a stored batch, `stored` holds a blob's key."""
+    """Reads the inputs of a stored group. `find` looks up a blob by its key in `stored`."""
     inputs = []
     for operand in group.inputs:
         if operand.HasField("stored"):

@@ -22,6 +22,8 @@ def _require_admin(rpc: RpcContext) -> None:
 
 
 class AdminService:
+    """Shows admins each tenant's usage, and lets them end any session or job."""
+
     def __init__(self, resources: Resources, job_store: JobStore, queue: Queue) -> None:
         self._resources = resources
         self._job_store = job_store
@@ -31,15 +33,15 @@ class AdminService:
         self, request: admin_pb2.GetUsageRequest, rpc: RpcContext
     ) -> admin_pb2.GetUsageResponse:
         _require_admin(rpc)
-        names: dict[str, admin_pb2.Usage] = {}
+        usages: dict[str, admin_pb2.Usage] = {}
 
-        def of(name: str) -> admin_pb2.Usage:
-            return names.setdefault(name, admin_pb2.Usage(name=name))
+        def of(tenant: str) -> admin_pb2.Usage:
+            return usages.setdefault(tenant, admin_pb2.Usage(name=tenant))
 
-        for name, size in self._resources.scheduler.memory.by_tenant().items():
-            of(name).memory_bytes = size
-        for name, size in self._resources.blobs.used_by_tenant().items():
-            of(name).disk_bytes = size
+        for tenant, size in self._resources.scheduler.memory.by_tenant().items():
+            of(tenant).memory_bytes = size
+        for tenant, size in self._resources.blobs.used_by_tenant().items():
+            of(tenant).disk_bytes = size
         sizes = {session: session.footprint() for session in self._resources.sessions.all()}
         for session in sorted(sizes, key=sizes.__getitem__, reverse=True):
             of(session.tenant).sessions.add(
@@ -51,7 +53,7 @@ class AdminService:
         for job in self._job_store.newest(None, _UNFINISHED, _MAX_JOBS):
             of(job.tenant).jobs.append(describe_job(job, self._queue))
         return admin_pb2.GetUsageResponse(
-            names=sorted(names.values(), key=lambda each: (-each.memory_bytes, each.name))
+            names=sorted(usages.values(), key=lambda each: (-each.memory_bytes, each.name))
         )
 
     def EndSession(

@@ -24,7 +24,9 @@ def _program(define: stream_pb2.DefineCommand, limits: WorkLimits) -> Program | 
     """Translates a definition to a function, and compiles that."""
     try:
         limits.check_nodes(len(define.graph.nodes))
-        signature = Signature(tuple([each.name for each in define.inputs]), tuple(define.outputs))
+        signature = Signature(
+            inputs=tuple([each.name for each in define.inputs]), outputs=tuple(define.outputs)
+        )
         forms = tuple([(*decode_spec(each.spec).form[:2], each.weak) for each in define.inputs])
         executable = compile(Function.of(define.graph, signature), forms)
         executable.require_fixed_shapes()

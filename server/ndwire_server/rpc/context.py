@@ -28,7 +28,7 @@ from ndwire_server.rpc.concurrency import ConcurrencyLimit
 
 log = logging.getLogger(__name__)
 
-_RUN = secrets.token_hex(3)
+_ID_PREFIX = secrets.token_hex(3)
 _NUMBERS = itertools.count(1)
 _NOBODY = Caller("")
 # A client's deadline ends a little before the server's copy of it.
@@ -45,7 +45,7 @@ class Route(NamedTuple):
 
     Streams stay serialised, in both directions.
     """
-    limit: "ConcurrencyLimit[Endable]"
+    limit: "ConcurrencyLimit[Cancellable]"
     parse: Callable[[bytes], Any]
     serialise: Callable[[Any], bytes]
     takes_stream: bool
@@ -54,13 +54,13 @@ class Route(NamedTuple):
     """It stays open for as long as its client likes, which need send nothing."""
 
 
-class Endable(ABC):
+class Cancellable(ABC):
     """Something that a caller holds open, and that the server may cut off: an RPC or a tunnel."""
 
     def __init__(self, method: str, cancelled: threading.Event) -> None:
         self.method = method
         self.began = time.monotonic()
-        self.request_id = f"{_RUN}-{next(_NUMBERS):x}"
+        self.request_id = f"{_ID_PREFIX}-{next(_NUMBERS):x}"
         self.caller = _NOBODY
         self.authorization = ""
         """The header with its token. An RPC on a lane has none, and ends with the lane."""
@@ -71,7 +71,7 @@ class Endable(ABC):
 
     @abstractmethod
     def cut(self) -> None:
-        """Ends it, without a word to its client. It must not wait."""
+        """Ends it at once, with no message to its client. It must not block."""
 
     @abstractmethod
     def when_ended(self, callback: Callable[[], None]) -> bool:
@@ -85,21 +85,21 @@ class Endable(ABC):
         """Cuts it off for a stalled client."""
         # A lane that is merely idle has done no wrong.
         if self.method not in ("OpenLane", "Tunnel"):
-            name = self.caller.name
-            fields = {"request_id": self.request_id, "method": self.method, "name": name}
+            tenant = self.caller.tenant
+            fields = {"request_id": self.request_id, "method": self.method, "name": tenant}
             message = "a client that neither sends nor reads is cut off"
             log.warning(message, extra={"fields": fields})
         self.cut()
 
     def check_token(self, tokens: Tokens) -> None:
-        """Cuts it off if its token has since been revoked, or given another name or role."""
+        """Cuts it off if its token has since been revoked, or given another tenant or role."""
         with suppress(Unauthenticated):
             if not self.authorization or tokens.identify(self.authorization) == self.caller:
                 return
         self.cut()
 
 
-class RpcContext(Endable):
+class RpcContext(Cancellable):
     """What a servicer knows of its RPC. There is a subclass for each carrier."""
 
     responds_at_once = False
@@ -109,7 +109,7 @@ class RpcContext(Endable):
         super().__init__(route.name, cancelled)
         self.route = route
         self.deadline = self.began + seconds
-        self.is_last = False
+        self.is_draining = False
         """The server is stopping, so this may only finish what a session has begun."""
         logs.current.request_id = self.request_id
 
@@ -139,18 +139,18 @@ class RpcContext(Endable):
 
     @property
     def tenant(self) -> str:
-        return self.caller.name
+        return self.caller.tenant
 
     def run_context(self, wait_seconds: float = 0) -> RunContext:
         return RunContext(
             self.cancelled,
-            tenant=self.caller.name,
+            tenant=self.caller.tenant,
             deadline=self.deadline,
             wait_seconds=wait_seconds,
         )
 
-    def refuse_if_last(self) -> None:
-        if self.is_last:
+    def refuse_if_draining(self) -> None:
+        if self.is_draining:
             raise error("SHUTTING_DOWN", "the server is stopping, and takes no new work")
 
     def begin_sending(self) -> None:
@@ -161,7 +161,10 @@ class RpcContext(Endable):
         METER.moved("sent", size, max(time.monotonic() - since, 0))
 
     def failure(self, cause: Exception) -> Error:
-        """What the client is told. It has no traceback, which would hold the request's tensors."""
+        """Turns an exception into the error that the client gets.
+
+        That has no traceback, which would hold the request's tensors.
+        """
         if isinstance(cause, Error):
             failure = within("", cause)
         elif isinstance(cause, DecodeError):
@@ -181,6 +184,7 @@ class RpcContext(Endable):
         return failure
 
     def record(self, failure: Error | None, moved: tuple[int, int] = (0, 0)) -> None:
+        """Counts and logs the RPC as it ends."""
         now = time.monotonic()
         if failure and self.cancelled.is_set():
             is_late = self.deadline - now < _LATE_SECONDS

@@ -11,7 +11,7 @@ from ndwire.v1 import server_pb2
 from ndwire_server.access import Tokens
 from ndwire_server.base.quotas import Quota, Quotas
 from ndwire_server.rpc.concurrency import ConcurrencyLimit
-from ndwire_server.rpc.context import Endable, Route, RpcContext
+from ndwire_server.rpc.context import Cancellable, Route, RpcContext
 
 _KINDS = {
     **dict.fromkeys(("Call", "Run", "SaveTensor", "SubmitJob"), "requests"),
@@ -47,7 +47,9 @@ class Dispatcher:
         sizes["tunnels"] = limits.max_streams + 3 * limits.max_requests + _OTHER_SIZE
         sizes["tunnels' streams"] = sizes["tunnels"] + _OTHER_SIZE
         self.limits = {
-            what: ConcurrencyLimit[Endable](size, what, quotas, _QUOTAS.get(what, lambda _: None))
+            what: ConcurrencyLimit[Cancellable](
+                size, what, quotas, _QUOTAS.get(what, lambda _: None)
+            )
             for what, size in sizes.items()
         }
 
@@ -75,7 +77,7 @@ class Dispatcher:
         route, response, failure = rpc.route, b"", None
         try:
             rpc.admit()
-            rpc.is_last = self._stopping.is_set()
+            rpc.is_draining = self._stopping.is_set()
             answer = route.serve(
                 rpc.requests() if route.takes_stream else route.parse(rpc.request()), rpc
             )
@@ -87,7 +89,7 @@ class Dispatcher:
         rpc.finish(response, failure)
 
     def in_flight(self) -> int:
-        """Calls and transfers."""
+        """Counts the open calls and transfers."""
         return sum(len(self.limits[what].open) for what in ("requests", "transfers"))
 
     def drop_stalled(self, seconds: float) -> None:

@@ -24,7 +24,10 @@ _WINDOW_BYTES = 60_000
 
 
 class GrpcContext(RpcContext):
-    """Without `access`, anybody may call. `send` is for a method with a stream of responses."""
+    """An RPC that came by gRPC.
+
+    Without `access`, anybody may call. `send` is for a method with a stream of responses.
+    """
 
     def __init__(
         self,
@@ -61,8 +64,8 @@ class GrpcContext(RpcContext):
             self.caller, self.authorization = access.tokens.identify(authorization), authorization
         elif access:
             self.caller = ANONYMOUS if access.is_open else self._certified()
-            access.quotas.add_tenant(self.caller.name)
-        self.route.limit.enter(self, self.caller.name)
+            access.quotas.add_tenant(self.caller.tenant)
+        self.route.limit.enter(self, self.caller.tenant)
         if not self.when_ended(self._ended):
             self.cancelled.set()
 
@@ -100,7 +103,10 @@ class GrpcContext(RpcContext):
                 raise Broken
 
     def finish(self, response: bytes, failure: Error | None) -> None:
-        """A long response stays in its limit until the client has read it."""
+        """Sets the RPC's status, and leaves its response for the handler to return.
+
+        A long response stays in its limit until the client has read it.
+        """
         if failure:
             self._report(failure)
         self.response, self._is_replying = response, len(response) > _WINDOW_BYTES
@@ -114,6 +120,7 @@ class GrpcContext(RpcContext):
             self._send(None)
 
     def _certified(self) -> Caller:
+        """Identifies the caller by the first name on its TLS certificate."""
         facts = self.context.auth_context()
         names = [
             *facts.get("x509_common_name", ()),
@@ -143,7 +150,10 @@ class GrpcContext(RpcContext):
 def handler(
     route: Route, dispatcher: Dispatcher, access: Access | None
 ) -> "grpc.RpcMethodHandler[Any, Any]":
-    """Every request is taken as a stream, so that none is read before its caller is admitted."""
+    """Makes the gRPC handler for a route.
+
+    Every request is taken as a stream, so that none is read before its caller is admitted.
+    """
 
     def serve(
         messages: Iterator[bytes],

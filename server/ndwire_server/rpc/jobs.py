@@ -29,6 +29,8 @@ _LAST_INDEX = 2**63 - 1
 
 
 class JobService:
+    """Submits, follows and ends jobs, and returns their results."""
+
     def __init__(self, resources: Resources, job_store: JobStore, queue: Queue) -> None:
         self._resources = resources
         self._job_store = job_store
@@ -36,17 +38,21 @@ class JobService:
         self._describe = partial(describe_job, queue=queue)
 
     def _poll(
-        self, look: Callable[[], tuple[bool, Found]], seconds: float, rpc: RpcContext
+        self, check: Callable[[], tuple[bool, Found]], seconds: float, rpc: RpcContext
     ) -> Found:
         if not seconds >= 0:
             raise invalid(f"seconds must be 0 or more, not {seconds}")
         return self._job_store.poll(
-            look,
+            check,
             min(seconds, _MAX_POLL_SECONDS),
             rpc.cancelled.is_set,
         )
 
-    def _is_at_rest(self, job: Job) -> bool:
+    def _is_settled(self, job: Job) -> bool:
+        """Whether a wait for the job should end.
+
+        It should once the job is final, or has an obstacle other than a lack of workers.
+        """
         obstacle = self._queue.status(job).obstacle
         return job.state in FINAL or (obstacle is not None and obstacle.reason != "NO_WORKERS")
 
@@ -76,11 +82,11 @@ class JobService:
     def WaitJob(self, request: job_pb2.WaitJobRequest, rpc: RpcContext) -> job_pb2.WaitJobResponse:
         tenant = rpc.tenant
 
-        def look() -> tuple[bool, Job]:
+        def check() -> tuple[bool, Job]:
             job = self._job_store.get(tenant, request.id)
-            return self._is_at_rest(job), job
+            return self._is_settled(job), job
 
-        return job_pb2.WaitJobResponse(job=self._describe(self._poll(look, request.seconds, rpc)))
+        return job_pb2.WaitJobResponse(job=self._describe(self._poll(check, request.seconds, rpc)))
 
     def ListJobs(
         self, request: job_pb2.ListJobsRequest, rpc: RpcContext
@@ -101,12 +107,12 @@ class JobService:
     ) -> job_pb2.ListJobResultsResponse:
         tenant = rpc.tenant
 
-        def look() -> tuple[bool, tuple[Job, list[FinishedUnit]]]:
+        def check() -> tuple[bool, tuple[Job, list[FinishedUnit]]]:
             job = self._job_store.get(tenant, request.id)
             units = self._job_store.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS)
-            return bool(units) or self._is_at_rest(job), (job, units)
+            return bool(units) or self._is_settled(job), (job, units)
 
-        job, units = self._poll(look, request.seconds, rpc)
+        job, units = self._poll(check, request.seconds, rpc)
         response = job_pb2.ListJobResultsResponse(job=self._describe(job))
         room, held = MAX_REPLY_BYTES // 2, list[Blob]()
         for unit in units:

@@ -14,7 +14,7 @@ from ndwire.wire.services import MAX_REQUEST_BYTES
 from ndwire.wire.status import write_status
 from ndwire.wire.tensors import Array
 from ndwire_server.base.meter import METER
-from ndwire_server.rpc.context import Endable, Route, RpcContext
+from ndwire_server.rpc.context import Cancellable, Route, RpcContext
 from ndwire_server.rpc.dispatcher import Dispatcher
 
 _METHODS = {kind: name for name, kind in KINDS.items()}
@@ -41,7 +41,7 @@ class LaneContext(RpcContext):
         cancelled: threading.Event,
         size: int,
         lane: Lane,
-        opener: Endable,
+        opener: Cancellable,
     ) -> None:
         # The comparison also turns NaN away.
         super().__init__(route, seconds if seconds >= 0 else 0, cancelled)
@@ -58,7 +58,7 @@ class LaneContext(RpcContext):
         return self._opener.when_ended(callback)
 
     def admit(self) -> None:
-        self.route.limit.enter(self, self.caller.name)
+        self.route.limit.enter(self, self.caller.tenant)
         if self.route.may_idle:
             self._opener.allow_idling(self.method)
             self._lane.drop_segment()
@@ -91,7 +91,10 @@ class LaneContext(RpcContext):
             self._move("sent", self._lane.send_elements(response))
 
     def finish(self, response: bytes, failure: Error | None) -> None:
-        """A long response stays in its limit until the client has read it."""
+        """Writes the RPC's last frame, which is its failure or its response.
+
+        A long response stays in its limit until the client has read it.
+        """
         last = failure_frame(failure) if failure else frame(MESSAGE, response)
         self.record(failure, (self._size, len(last)))
         # The client's next RPC, on any connection, must find that this one has left.
@@ -118,7 +121,7 @@ class LaneContext(RpcContext):
         self.is_moving_elements, self.waiting_since = False, math.inf
 
 
-def serve_lane(lane: Lane, opener: Endable, dispatcher: Dispatcher) -> None:
+def serve_lane(lane: Lane, opener: Cancellable, dispatcher: Dispatcher) -> None:
     """Serves the lane's RPCs one by one, until it or its opener ends. Raises for a bad frame."""
     cancelled = threading.Event()
 

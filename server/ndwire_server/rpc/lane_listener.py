@@ -22,12 +22,14 @@ from ndwire_server.certificates import Certificates
 
 _POLL_SECONDS = 0.1
 # Connections that have yet to show a ticket. The oldest makes way for a new one.
-_MAX_STRANGERS = 64
+_MAX_HANDSHAKES = 64
 # No limit counts their memory. A lane beyond these moves its elements through its socket.
 _MAX_SEGMENTS = 64
 
 
 class Offer:
+    """An invitation to one client to connect a lane, with the secret that identifies it."""
+
     def __init__(self) -> None:
         self.message = OpenLaneResponse(carries_every_method=True)
         self.lanes: SimpleQueue[Lane] = SimpleQueue()
@@ -52,7 +54,7 @@ class LaneListener:
         self._listeners: list[socket.socket] = []
         self._offers: dict[bytes, Offer] = {}
         """By the ticket that each one's client will show."""
-        self._strangers: dict[SocketPipe, None] = {}
+        self._handshakes: dict[SocketPipe, None] = {}
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._lock = threading.Lock()
         if address:
@@ -65,6 +67,7 @@ class LaneListener:
 
     @contextmanager
     def offer(self, on_unix: bool, on_tcp: bool) -> Iterator[Offer]:
+        """Makes an offer, which can be taken up until the `with` block ends."""
         offer = Offer()
         message, port = offer.message, self._port if on_tcp else 0
         message.unix_name = self._unix_name if on_unix else b""
@@ -107,25 +110,26 @@ class LaneListener:
         with listener:
             while listener in self._listeners:
                 try:
-                    self._greet_aside(listener.accept()[0])
+                    self._start_handshake(listener.accept()[0])
                 except (OSError, RuntimeError):
                     # There may be no descriptor or thread to be had for the moment.
                     time.sleep(_POLL_SECONDS)
 
-    def _greet_aside(self, connection: socket.socket) -> None:
-        """Each handshake has a thread, so that a silent connection holds up no other."""
+    def _start_handshake(self, connection: socket.socket) -> None:
+        """Starts a handshake on its own thread, so a silent connection holds up no other."""
         if self._certificates and connection.family != socket.AF_UNIX:
             pipe: SocketPipe = TlsPipe(connection, self._certificates.current.for_lanes)
         else:
             pipe = SocketPipe(connection)
         with self._lock:
-            if len(self._strangers) >= _MAX_STRANGERS:
-                del self._strangers[oldest := next(iter(self._strangers))]
+            if len(self._handshakes) >= _MAX_HANDSHAKES:
+                del self._handshakes[oldest := next(iter(self._handshakes))]
                 oldest.end()
-            self._strangers[pipe] = None
-        threading.Thread(None, self._greet, "ndwire-greeting", [pipe], daemon=True).start()
+            self._handshakes[pipe] = None
+        threading.Thread(None, self._handshake, "ndwire-greeting", [pipe], daemon=True).start()
 
-    def _greet(self, pipe: SocketPipe) -> None:
+    def _handshake(self, pipe: SocketPipe) -> None:
+        """Reads a connection's ticket, and gives its lane to that offer, or closes it."""
         lane, offer = Lane(pipe), None
         pipe.set_deadline(OFFER_SECONDS)
         with suppress(Broken):
@@ -133,7 +137,7 @@ class LaneListener:
                 pipe.handshake()
             offer = self._offers.pop(lane.read(PROOF_BYTES), None)
         with self._lock:
-            self._strangers.pop(pipe, None)
+            self._handshakes.pop(pipe, None)
         with suppress(Broken, OSError):
             if offer:
                 self._answer(lane, pipe, proof(offer.message.secret, "server"))

@@ -9,7 +9,10 @@ from ndwire_server.rpc.lane_listener import LaneListener
 
 
 class LaneService:
-    """With `is_published`, the TCP port is one that the operator has opened to every client."""
+    """Offers a lane to each `OpenLane` RPC, and serves it.
+
+    With `is_published`, the TCP port is one that the operator has opened to every client.
+    """
 
     def __init__(self, dispatcher: Dispatcher, listener: LaneListener, is_published: bool) -> None:
         self.port = 0
@@ -18,7 +21,7 @@ class LaneService:
         self._is_published = is_published
 
     def OpenLane(self, request: lane_pb2.OpenLaneRequest, rpc: RpcContext) -> None:
-        rpc.refuse_if_last()
+        rpc.refuse_if_draining()
         # Another port means a proxy, which is there for a reason.
         is_direct = request.port == self.port
         on_unix, on_tcp = is_direct and request.same_host, is_direct or self._is_published

@@ -24,13 +24,16 @@ from ndwire_server.rpc.standard import Health, Reflection
 from ndwire_server.rpc.tunnels import TunnelService
 
 # Threads beyond those that the limits allow for, which only ever refuse.
-_RESERVE = 32
+_SPARE_THREADS = 32
 # Enough for the last replies to leave.
 _GRACE_SECONDS = 1.0
 
 
 def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
-    """gRPC asks for the configuration at each handshake, and is given one if it has changed."""
+    """Makes TLS credentials that follow the certificate as it is reloaded.
+
+    gRPC asks for the configuration at each handshake, and is given one if it has changed.
+    """
     served = certificates.current
 
     def configuration() -> Any:
@@ -61,7 +64,7 @@ class Listener:
         self._sockets = LaneListener(on_unix, settings.lane_address, access.certificates)
         lanes = LaneService(dispatcher, self._sockets, bool(settings.lane_listen))
         self._tunnels = TunnelService(dispatcher, service.identify)
-        threads = sum(limit.size for limit in dispatcher.limits.values()) + _RESERVE
+        threads = sum(limit.size for limit in dispatcher.limits.values()) + _SPARE_THREADS
         self._server = grpc.server(
             ThreadPoolExecutor(threads, "ndwire-rpc"),
             options=[

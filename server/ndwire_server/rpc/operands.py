@@ -51,6 +51,7 @@ class Operands:
             self._in_use.close()
 
     def session(self, session_id: str) -> Session:
+        """Finds one of the tenant's sessions, and keeps it open for this request."""
         self._in_use = in_use = self._in_use or ExitStack()
         session = in_use.enter_context(self.resources.sessions.use(self.tenant, session_id))
         session.calls.add(self.context.cancelled)
@@ -61,6 +62,7 @@ class Operands:
         return session
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
+        """Returns an operand's tensor, loading it if it is on disk."""
         found = self._find(message)
         tensor = self.resources.scheduler.open(found, self.context)
         if tensor is not found:
@@ -68,7 +70,7 @@ class Operands:
         return tensor
 
     def blob(self, message: tensor_pb2.Operand) -> Blob:
-        """The operand on disk. One that is there already is not copied."""
+        """Returns an operand as a blob, writing it to disk unless it is there already."""
         found = self._find(message)
         if isinstance(found, Blob):
             return found

@@ -22,6 +22,8 @@ from ndwire_server.sessions.session import Session as ClientSession
 
 
 class TensorService:
+    """Serves calls, graphs, sessions and transfers, and describes the server."""
+
     def __init__(self, resources: Resources, limits: server_pb2.Limits) -> None:
         self.limits = limits
         self._resources = resources
@@ -30,7 +32,7 @@ class TensorService:
         self._id = secrets.token_hex(8)
         self._started = time.monotonic()
 
-    def _terms(self, rpc: RpcContext, session: ClientSession) -> RunContext:
+    def _run_context(self, rpc: RpcContext, session: ClientSession) -> RunContext:
         return rpc.run_context(self._resources.memory_wait_seconds)._replace(holding=session.pinned)
 
     def identify(self) -> tuple[str, float]:
@@ -48,7 +50,7 @@ class TensorService:
     def OpenSession(
         self, request: session_pb2.OpenSessionRequest, rpc: RpcContext
     ) -> session_pb2.OpenSessionResponse:
-        rpc.refuse_if_last()
+        rpc.refuse_if_draining()
         session = self._sessions.open(rpc.tenant, request.lease_seconds)
         return session_pb2.OpenSessionResponse(
             session_id=session.id, lease_seconds=session.lease_seconds
@@ -87,7 +89,7 @@ class TensorService:
         with self._sessions.use(rpc.tenant, first.header.session_id) as session:
             session.vacate(first.header.handle_id)
             what = f"an upload of {spec}"
-            context = self._terms(rpc, session)
+            context = self._run_context(rpc, session)
             own = session.host_arrays()
             array = self._scheduler.memory.allocate(spec, what, context, own)
             rpc.fill(array, stream)
@@ -97,7 +99,7 @@ class TensorService:
 
     def Download(self, request: session_pb2.DownloadRequest, rpc: RpcContext) -> None:
         with self._sessions.use(rpc.tenant, request.handle.session_id) as session:
-            context = self._terms(rpc, session)
+            context = self._run_context(rpc, session)
             tensor = self._scheduler.open(session.get(request.handle.id), context)
             array = self._scheduler.to_host(tensor, context)
             first = session_pb2.DownloadResponse(spec=encode_spec(spec_of(array)))

@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.25
 
 
 class Health:
-    """Every service has the state of the whole server."""
+    """Answers health checks. Every service has the state of the whole server."""
 
     def __init__(self, services: Sequence[str], stopping: Event) -> None:
         self._services = {"", *services}
@@ -54,6 +54,8 @@ class _Symbols:
 
 
 class Reflection:
+    """Describes the services to tools such as grpcurl."""
+
     def __init__(self, services: Sequence[str]) -> None:
         self._servicer = reflection.ReflectionServicer(services, cast(Any, _Symbols()))
 

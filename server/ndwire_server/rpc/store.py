@@ -25,6 +25,8 @@ def _describe(entry: NamedTensor) -> store_pb2.StoredTensor:
 
 
 class StoreService:
+    """Saves, finds, lists and deletes named tensors."""
+
     def __init__(self, resources: Resources, queue: Queue) -> None:
         self._resources = resources
         self._queue = queue

@@ -24,6 +24,8 @@ _MAX_FETCHES = 4096
 
 
 class SessionStream:
+    """Serves one `Session` RPC: applies its commands, and reports progress and fetches."""
+
     def __init__(
         self,
         session: Session,
@@ -37,7 +39,7 @@ class SessionStream:
         self._dataflow = dataflow
         self._scheduler = scheduler
         self._ready: deque[tuple[stream_pb2.Command, list[Slot]]] = deque()
-        self._news = threading.Event()
+        self._wakeup = threading.Event()
         self._reader: threading.Thread | None = None
         self._reading = self._is_served = True
         self._asked = self._answered = 0
@@ -47,7 +49,7 @@ class SessionStream:
     def wake(self) -> None:
         # The reader reports once, at the end of each message.
         if threading.current_thread() is not self._reader:
-            self._news.set()
+            self._wakeup.set()
 
     def detach(self) -> None:
         with self._session.lock:
@@ -55,6 +57,7 @@ class SessionStream:
                 self._session.attach(None)
 
     def serve(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
+        """Becomes the session's stream, and replies until the requests end or it is replaced."""
         session = self._session
         with session.lock:
             session.attach(self)
@@ -62,8 +65,8 @@ class SessionStream:
         self._reader.start()
         try:
             while True:
-                self._news.wait()
-                self._news.clear()
+                self._wakeup.wait()
+                self._wakeup.clear()
                 reading = self._reading
                 session.require_open()
                 if session.stream is not self:
@@ -92,14 +95,14 @@ class SessionStream:
                 if self._rpc.responds_at_once:
                     self._write()
                 else:
-                    self._news.set()
+                    self._wakeup.set()
         except Exception as cause:
             self._failure.append(cause)
             if self._session.stream is not self:
                 self._failure.clear()
         finally:
             self._reading = False
-            self._news.set()
+            self._wakeup.set()
 
     def _apply(self, commands: Commands, request: stream_pb2.SessionRequest) -> None:
         self._session.reader = self._reader
@@ -141,6 +144,7 @@ class SessionStream:
     def _fill(
         self, fetched: stream_pb2.Fetched, fetch: stream_pb2.FetchCommand, slots: list[Slot]
     ) -> Error | None:
+        """Puts the slots' tensors in a fetch's reply, or returns the first failure."""
         for slot in slots:
             if isinstance(slot.value, Error):
                 return slot.value

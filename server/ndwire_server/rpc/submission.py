@@ -17,7 +17,7 @@ _MAX_OUTPUTS = 1024
 
 
 def _check_graph(graph: job_pb2.JobGraph, limits: WorkLimits) -> None:
-    """What does not depend on an item's shapes."""
+    """Checks as much of a job's graph as does not depend on an item's shapes."""
     if not 0 < len(graph.outputs) <= _MAX_OUTPUTS:
         raise invalid(
             f"a job's graph must have 1 to {_MAX_OUTPUTS} outputs, not {len(graph.outputs)}"

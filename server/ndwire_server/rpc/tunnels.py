@@ -13,7 +13,7 @@ from ndwire.v1.tunnel_pb2 import TunnelOpen, TunnelOpened, TunnelRequest, Tunnel
 from ndwire.wire.lane import Lane
 from ndwire.wire.pipes import Broken, Bytes
 from ndwire.wire.tunnel import GRACE_SECONDS, ID_BYTES, Tunnel
-from ndwire_server.rpc.context import Endable
+from ndwire_server.rpc.context import Cancellable
 from ndwire_server.rpc.dispatcher import Dispatcher
 from ndwire_server.rpc.grpc_context import GrpcContext
 from ndwire_server.rpc.lane_context import failure_frame, serve_lane
@@ -28,12 +28,12 @@ _LONGEST_HEARTBEAT = 60.0
 _CLOSE = TunnelResponse(close=True).SerializeToString()
 
 
-class _ServerTunnel(Tunnel, Endable):
+class _ServerTunnel(Tunnel, Cancellable):
     """The server's end of a tunnel. It belongs to the caller of its first stream."""
 
     def __init__(self, first: GrpcContext, heartbeat_seconds: float) -> None:
         Tunnel.__init__(self)
-        Endable.__init__(self, "Tunnel", threading.Event())
+        Cancellable.__init__(self, "Tunnel", threading.Event())
         self.caller, self.authorization = first.caller, first.authorization
         is_sane = 0 < heartbeat_seconds < _LONGEST_HEARTBEAT
         self._heartbeat_seconds = heartbeat_seconds if is_sane else _LONGEST_HEARTBEAT
@@ -104,7 +104,7 @@ class _ServerTunnel(Tunnel, Endable):
                 if not goes_on:
                     self.cut()
                     return
-                self._show_life()
+                self._heartbeat()
         except Error:
             self.cut()
             raise
@@ -141,7 +141,7 @@ class _ServerTunnel(Tunnel, Endable):
         # The client must now end the stream, or be cut off as one that has stalled.
         stream.waiting_since = time.monotonic()
 
-    def _show_life(self) -> None:
+    def _heartbeat(self) -> None:
         is_due = time.monotonic() > self._sent_at + self._heartbeat_seconds / 2
         # If another thread is sending, that is a sign of life already.
         if is_due and self._send_lock.acquire(blocking=False):
@@ -160,7 +160,7 @@ class _ServerTunnel(Tunnel, Endable):
 
 
 class TunnelService:
-    """`identify` gives the server's id and its uptime."""
+    """Opens and resumes tunnels. `identify` gives the server's id and its uptime."""
 
     def __init__(self, dispatcher: Dispatcher, identify: Callable[[], tuple[str, float]]) -> None:
         self._dispatcher, self._identify = dispatcher, identify

@@ -107,7 +107,7 @@ class Work(Operands):
         if head.HasField("options"):
             result_form = self._apply(head.options)
         if not self._session:
-            self.rpc.refuse_if_last()
+            self.rpc.refuse_if_draining()
         forms: Any = known_forms
         if None in forms:
             arguments, forms = self._resolve(outline, operands)

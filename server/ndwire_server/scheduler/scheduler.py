@@ -12,7 +12,7 @@ from ndwire.wire.tensors import Array
 from ndwire_server.backends.cpu.backend import is_tiny, one_core_seconds
 from ndwire_server.backends.interface import Backend, BackendFailure, LocalBackend, Status, Turn
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.machine import yield_to_others
+from ndwire_server.base.machine import lower_thread_priority
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.tensor import Tensor, Tensors
 from ndwire_server.compiler.plan import Plan
@@ -58,7 +58,7 @@ class Scheduler:
             partial(ThreadPoolExecutor, threads, "ndwire-run")
         )
         self._job_threads: dict[str, ThreadPoolExecutor] = defaultdict(
-            partial(ThreadPoolExecutor, threads, "ndwire-job", yield_to_others)
+            partial(ThreadPoolExecutor, threads, "ndwire-job", lower_thread_priority)
         )
 
     @property

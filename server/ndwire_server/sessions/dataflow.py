@@ -67,8 +67,8 @@ class Dataflow:
             slot.producer = run
         plan, tenant = run.program.executable.plan, session.tenant
         assert plan
-        is_near = not run.device and all(self._is_on_host(slot, tenant) for slot in run.inputs)
-        if is_near and self._scheduler.is_inline(
+        is_on_host = not run.device and all(self._is_on_host(slot, tenant) for slot in run.inputs)
+        if is_on_host and self._scheduler.is_inline(
             plan, RunContext(run.cancelled, tenant, keep=True)
         ):
             return True
@@ -84,6 +84,7 @@ class Dataflow:
         self.perform(session, run)
 
     def perform(self, session: Session, run: Run) -> None:
+        """Computes a run whose inputs are ready, fills its outputs, and wakes their waiters."""
         logs.current.request_id = run.request_id
         tensors: dict[Spec, Tensor] = {}
         context = RunContext(
@@ -94,7 +95,7 @@ class Dataflow:
             tenant=session.tenant,
             wait_seconds=self._wait_seconds,
             holding=session.pinned,
-            in_hand=tensors.values(),
+            live_tensors=tensors.values(),
         )
         values = self._compute(run, tensors, context)
         # Inputs that the client has freed go now, before the next run asks for memory.

@@ -1,4 +1,4 @@
-"""The open sessions, with their owners and leases."""
+"""The open sessions, with their tenants and leases."""
 
 import threading
 import time
@@ -43,7 +43,7 @@ class Sessions:
 
     @contextmanager
     def use(self, tenant: str, session_id: str) -> Iterator[Session]:
-        """The session, whose lease stands still meanwhile and then starts again."""
+        """Finds a tenant's session, and pauses its lease until the `with` block ends."""
         with self._lock:
             session = self._open.get(session_id)
             if session is None or session.tenant != tenant:

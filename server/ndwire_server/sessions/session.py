@@ -59,11 +59,15 @@ class Run:
 
 
 class Stream(Protocol):
+    """What a session needs of the RPC that reports its progress."""
+
     def wake(self) -> None:
         """Has it report the session's progress, or end if it is no longer the session's."""
 
 
 class Session:
+    """One client's tensors, programs and unfinished runs, kept for as long as its lease."""
+
     def __init__(self, tenant: str, lease_seconds: float) -> None:
         # Random, so that an id from an earlier run of the server matches nothing.
         self.id = secrets.token_hex(16)
@@ -102,7 +106,7 @@ class Session:
         return key
 
     def promise(self, keys: Sequence[int]) -> list[Slot]:
-        """Empty slots under ids that the client picked. They only rise, so none is used twice."""
+        """Makes empty slots under ids that the client picked, which must keep rising."""
         for before, key in itertools.pairwise([self._last_client_id, *keys]):
             if not before < key < _FIRST_SERVER_ID:
                 raise error("BAD_MESSAGE", f"a new id must be above {before} and below 2^63: {key}")
@@ -112,6 +116,7 @@ class Session:
         return slots
 
     def slot(self, key: int) -> Slot:
+        """Returns an id's slot, or one that holds a failure if the id is unknown."""
         return self._slots.get(key) or Slot(
             error("NO_SUCH_HANDLE", f"the session holds no tensor {key}; was it freed?")
         )
@@ -159,6 +164,7 @@ class Session:
             self._slots.pop(key, None)
 
     def attach(self, stream: Stream | None) -> None:
+        """Makes a stream the session's own, and wakes the previous one so that it ends."""
         before, self.stream = self.stream, stream
         if before:
             before.wake()

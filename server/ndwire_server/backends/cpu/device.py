@@ -21,7 +21,7 @@ from ndwire_server.kernels.tiles import blocks, product_tile
 # NumPy's matmul keeps the GIL for an output this small, so a long one is done in panels.
 _GIL_OUTPUT = 500
 _GIL_WORK = 1 << 22
-# The most multiplications between two looks for a cancel, with BLAS and without.
+# The most multiplications between two checkpoints, with BLAS and without.
 _BLAS_WORK = 1 << 37
 _LOOP_WORK = 1 << 26
 # Below the first, NumPy's loop over a stack beats one LAPACK call a matrix. From the second, a
@@ -30,12 +30,14 @@ _LAPACK_WORK = 1 << 18
 _THREADED_WORK = 1 << 28
 # The elements from which a matrix times a vector gains from more threads.
 _THREADED_READS = 1 << 18
-# Matrices below this side are factored abreast, if there are this many.
-_LAPACK_SIDE, _ABREAST = 64, 32
+# Matrices below this side are factored as one batch, if there are this many.
+_LAPACK_SIDE, _MIN_BATCH = 64, 32
 
 
 def _are_definite(stack: Array, floors: Array) -> Array:
-    """Cholesky's method, with each step taken in every matrix at once.
+    """Tests whether all of each matrix's eigenvalues exceed its floor.
+
+    This is Cholesky's method, with each step taken in every matrix at once.
 
     NumPy's own is a call for each matrix, and raises for the whole stack if one of them fails.
     """
@@ -65,12 +67,14 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
 @cache
 def _function(name: str) -> Callable[..., Array]:
     # These parts of SciPy are slow to import, and many servers never need them.
-    home = "scipy.special" if name in SPECIAL else "scipy.fft" if name in TRANSFORMS else "numpy"
-    function: Callable[..., Array] = _OVERRIDES.get(name) or getattr(import_module(home), name)
+    module = "scipy.special" if name in SPECIAL else "scipy.fft" if name in TRANSFORMS else "numpy"
+    function: Callable[..., Array] = _OVERRIDES.get(name) or getattr(import_module(module), name)
     return function
 
 
 class CpuDevice(Device):
+    """The CPU, as kernels see it during one run on `count` cores."""
+
     kind = "cpu"
     xp = np
     slow_integers = True
@@ -151,7 +155,7 @@ class CpuDevice(Device):
         return self._solve(stack, np.linalg.eigvalsh, lapack.eigenvalues)
 
     def can_prove_definite(self, shape: Shape) -> bool:
-        return shape[0] >= _ABREAST if shape[1] < _LAPACK_SIDE else shape[1] <= MAX_COUNT
+        return shape[0] >= _MIN_BATCH if shape[1] < _LAPACK_SIDE else shape[1] <= MAX_COUNT
 
     def eigenvalues_exceed(self, stack: Array, floors: Array) -> Array:
         if stack.shape[1] < _LAPACK_SIDE:

@@ -171,6 +171,7 @@ class CudaBackend(LocalBackend):
             return self._staging.to_host(array, self._host.empty(array.shape, array.dtype))
 
     def _guarded(self, task: Callable[[], Result]) -> Result:
+        """Runs a task to its end on the GPU, and turns CUDA's errors into `BackendFailure`."""
         if self.fault:
             raise self._failed()
         try:
@@ -187,6 +188,7 @@ class CudaBackend(LocalBackend):
         raise failure
 
     def _diagnose(self, cause: Exception) -> BackendFailure:
+        """Tells a failed GPU from a lack of memory and from a fault in the work alone."""
         try:
             # A poisoned context fails every later call, and a sound one does not.
             self._stream.synchronize()

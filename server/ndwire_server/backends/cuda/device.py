@@ -27,6 +27,8 @@ _WIDEN_ELEMENTS = 1 << 22
 
 
 class CudaDevice(Device):
+    """One GPU, as kernels see it during one run."""
+
     kind = "cuda"
     slow_integers = False
     block_bytes = 256 << 20

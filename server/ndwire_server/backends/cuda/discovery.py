@@ -65,14 +65,14 @@ def find_gpus(named: list[int] | None) -> list[int]:
 def start_gpus(
     named: list[int] | None, memory_limit: int | None, host: BufferPool, most: int | None = None
 ) -> list[LocalBackend]:
-    """A worker for each named GPU, or else for each one that works."""
-    workers: list[LocalBackend] = []
+    """Starts a backend for each named GPU, or else for each one that works."""
+    backends: list[LocalBackend] = []
     for index in find_gpus(named)[:most]:
         try:
-            workers.append(CudaBackend(import_module("cupy"), index, memory_limit, host))
+            backends.append(CudaBackend(import_module("cupy"), index, memory_limit, host))
         except Exception as cause:
             problem = f"cuda:{index} does not start ({_one_line(cause)})"
             if named:
                 raise Unavailable(problem) from None
             log.warning("%s, so serving without it", problem)
-    return workers
+    return backends

@@ -19,7 +19,7 @@ from distributed import KilledWorker
 from ndwire.errors import Error, error
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.dask import node
-from ndwire_server.backends.dask.internals import in_our_span
+from ndwire_server.backends.dask.internals import in_our_span, is_running
 from ndwire_server.backends.dask.lineage import FutureRef, Lineage, Replica, Submission, TaskOutput
 from ndwire_server.backends.dask.members import Member, Members
 from ndwire_server.backends.dask.payload import TaskPayload
@@ -36,7 +36,7 @@ NETWORK_BYTES = 3e8
 _POLL_SECONDS = 0.05
 # A refusal must arrive before the caller's own clock runs out.
 _NOTICE_SECONDS = 0.2
-_CHOOSING = Lock()
+_BACKLOG_LOCK = Lock()
 
 
 class RetryableLoss(Exception):
@@ -56,6 +56,7 @@ def lost(why: str) -> Error:
 
 
 def eligible(members: Members, device: str) -> list[Member]:
+    """Lists the ready workers that can run work pinned to a device. "" is any device."""
     ready = list(members.ready.values())
     named = [member for member in ready if not device or device in member.names]
     # A GPU's worker has a core too.
@@ -71,7 +72,10 @@ def _with_room(members: Sequence[Member], submission: Submission) -> list[Member
 
 
 class _Unhashed:
-    """Bytes that arrive as bytes. Dask would hash their `repr`, which takes 60 ms a megabyte."""
+    """Wraps bytes so that Dask does not hash them.
+
+    They arrive as plain bytes. Dask would hash their `repr`, which takes 60 ms a megabyte.
+    """
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -84,14 +88,17 @@ class _Unhashed:
 
 
 def _task(key: object, function: str, *arguments: object) -> Any:
-    """The function goes by its name, so that the scheduler needs no ndwire."""
+    """Makes a Dask task that calls a function in `node.py`.
+
+    The function goes by its name, so that Dask's scheduler needs no ndwire.
+    """
     return Task(key, call, Task(None, resolve_name, f"{node.__name__}:{function}"), *arguments)
 
 
 class Attempt(ExitStack):
     """One try at running a task or fetching a tensor, with whatever must be rebuilt for it.
 
-    `room` sets memory aside for what comes back. It is entered after the inputs have gone.
+    `reserve` sets memory aside for what comes back. It is entered after the inputs have gone.
     """
 
     def __init__(
@@ -100,19 +107,19 @@ class Attempt(ExitStack):
         priorities: Priorities,
         context: RunContext,
         wait_seconds: float,
-        room: Callable[[], AbstractContextManager[None]],
+        reserve: Callable[[], AbstractContextManager[None]],
     ) -> None:
         super().__init__()
-        self._room = room
+        self._reserve = reserve
         self._members, self._priorities = members, priorities
-        self._terms = context
+        self._context = context
         self._wait_seconds = wait_seconds
         self._client: Any = None
         self._copies: dict[Lineage, FutureRef] = {}
         self._rebuilt: dict[Submission, list[FutureRef]] = {}
 
     def run(self, submission: Submission) -> tuple[list[FutureRef], TaskPayload]:
-        """The results that are kept, and the others with the report."""
+        """Runs a task. Returns the results that stay on the cluster, and a payload of the rest."""
         with self._choose(submission) as member:
             kept, reply = self._submit(submission, member, with_reply=True)
             assert reply
@@ -126,7 +133,7 @@ class Attempt(ExitStack):
                 raise
 
     def fetch(self, lineage: Lineage, span: range | None = None) -> TaskPayload:
-        """The value, or some of its elements in row-major order."""
+        """Brings a value to the server, or a span of its elements in row-major order."""
         members = self._await_members("")
         copy = self._copy(lineage, None)
         if span is None:
@@ -139,12 +146,13 @@ class Attempt(ExitStack):
         return self._gather(FutureRef(future, copy.address, frozenset([need])), [copy])
 
     def _await_members(self, device: str) -> list[Member]:
-        members, context = self._members, self._terms
+        """Waits until some worker has the device, and returns those that do."""
+        members, context = self._members, self._context
         end = context.deadline - _NOTICE_SECONDS
         if end == math.inf:
             end = time.monotonic() + self._wait_seconds
         while not ((found := eligible(members, device)) and (client := members.client)):
-            self._check_wanted()
+            self._check_cancelled()
             # With no worker at all, a job's unit holds up nothing by waiting.
             if time.monotonic() >= end and (members.ready or not context.is_batch):
                 what = f"no worker with {device}" if members.ready else "no worker"
@@ -158,13 +166,16 @@ class Attempt(ExitStack):
             raise RetryableLoss
         return found
 
-    def _check_wanted(self) -> None:
-        if self._terms.cancelled.is_set():
+    def _check_cancelled(self) -> None:
+        if self._context.cancelled.is_set():
             raise error("CANCELLED", "it was cancelled")
 
     @contextmanager
     def _choose(self, submission: Submission) -> Iterator[Member]:
-        """Where the task should finish first. Unless it spreads, Dask has the last word."""
+        """Picks the worker that should finish the task first, and adds to its backlog.
+
+        Unless the task is marked `spread`, Dask may run it elsewhere.
+        """
         members = self._await_members(submission.task.device)
         members = _with_room(members, submission) or [max(members, key=_memory)]
         held = dict.fromkeys((member.address for member in members), 0)
@@ -181,25 +192,26 @@ class Attempt(ExitStack):
             own = speed.seconds(submission.cost) + on_host / speed.transfer_bytes
             return member.backlog_seconds + moving + own, member.stored_bytes
 
-        with _CHOOSING:
+        with _BACKLOG_LOCK:
             member = min(members, key=finish)
             seconds = member.speed.seconds(submission.cost)
             member.backlog_seconds += seconds
         try:
             yield member
         finally:
-            with _CHOOSING:
+            with _BACKLOG_LOCK:
                 member.backlog_seconds = round(member.backlog_seconds - seconds, 9)
 
     def _submit(
         self, submission: Submission, member: Member, with_reply: bool
     ) -> tuple[list[FutureRef], FutureRef | None]:
+        """Submits a task. Returns the futures of its kept results, and that of its reply."""
         operands = [
             self._copy(x, member) if isinstance(x, Lineage) else x for x in submission.inputs
         ]
         others = eligible(self._members, submission.task.device)
-        is_picky = 0 < len(_with_room(others, submission)) < len(others)
-        need = member.address if submission.spread or is_picky else submission.task.device
+        fits_only_some = 0 < len(_with_room(others, submission)) < len(others)
+        need = member.address if submission.spread or fits_only_some else submission.task.device
         need = need if need in member.names else member.kind
         needs = frozenset([need]).union(*(x.needs for x in operands if isinstance(x, FutureRef)))
         token = secrets.token_hex(8)
@@ -246,12 +258,12 @@ class Attempt(ExitStack):
                     graph, keys, sync=False, resources=resources, priority=priority
                 )
         except Exception as cause:
-            if self._client.status == "running":
+            if is_running(self._client):
                 raise
             raise RetryableLoss from cause
 
     def _is_usable(self, copy: FutureRef) -> bool:
-        """It is there, or Dask is able to bring it back."""
+        """Whether a copy is on the cluster, or Dask is able to bring it back."""
         future = copy.future
         if future.client is not self._client or self._members.client is not self._client:
             return False
@@ -259,6 +271,7 @@ class Attempt(ExitStack):
         return is_coming or bool(future.status == "finished")
 
     def _copy(self, lineage: Lineage, near: Member | None) -> FutureRef:
+        """Returns a value's copy on the cluster, restoring it if it has no usable one."""
         if lineage not in self._copies:
             replica = lineage.replica() or Replica()
             with replica.lock:
@@ -268,6 +281,7 @@ class Attempt(ExitStack):
         return self._copies[lineage]
 
     def _restore(self, lineage: Lineage, near: Member | None) -> FutureRef:
+        """Puts a value on the cluster, by running its task again or by scattering it."""
         origin = lineage.origin
         if isinstance(origin, TaskOutput):
             submission = origin.submission
@@ -288,7 +302,7 @@ class Attempt(ExitStack):
                         replica.copy = copy
             return self._rebuilt[submission][origin.position]
         member = near or self._await_members("")[0]
-        array = load(origin, self._terms, may_map=True) if isinstance(origin, Blob) else origin
+        array = load(origin, self._context, may_map=True) if isinstance(origin, Blob) else origin
         payload = TaskPayload([Tensor(array)], on_gpu=lineage.on_gpu)
         member.stored_bytes += lineage.spec.nbytes
         self._members.submitted += 1
@@ -305,18 +319,21 @@ class Attempt(ExitStack):
         async def gather() -> Any:
             return await self._client.gather(copy.future, direct=True)
 
-        self.enter_context(self._room())
+        self.enter_context(self._reserve())
         payload: TaskPayload = self._wait(gather(), [copy, *inputs])
         return payload
 
     def _wait(
         self, coroutine: Coroutine[Any, Any, Any], copies: Sequence[FutureRef], address: str = ""
     ) -> Any:
-        """The coroutine is never cancelled, since Dask shares one transfer among several."""
+        """Waits for a coroutine. Raises `RetryableLoss` if its copies or its worker are lost.
+
+        The coroutine is never cancelled, since Dask shares one transfer among several.
+        """
         # It is popped from its list, so that no cycle through an exception keeps tensors alive.
-        pending = [self._members.start(_outcome(coroutine))]
+        pending = [self._members.start(_capture(coroutine))]
         while not wait(pending, _POLL_SECONDS).done:
-            self._check_wanted()
+            self._check_cancelled()
             has_left = address and address not in self._members.offered
             stuck = [copy for copy in copies if not self._is_usable(copy)]
             if (has_left or stuck) and not wait(pending, _POLL_SECONDS).done:
@@ -331,7 +348,8 @@ class Attempt(ExitStack):
         return value
 
 
-async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, type | None]:
+async def _capture(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, type | None]:
+    """Awaits a coroutine. Returns its value and None, or its exception's text and type."""
     try:
         return await coroutine, None
     except GeneratorExit:
@@ -342,6 +360,7 @@ async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, type | Non
 
 
 def load(blob: Blob, context: RunContext, may_map: bool = False) -> Array:
+    """Reads a blob. A spooled one that is damaged is reported as a lost tensor."""
     try:
         return blob.map() if may_map and blob.is_large else blob.load(context)
     except Error as cause:

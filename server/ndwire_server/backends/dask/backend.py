@@ -33,6 +33,8 @@ _SMALL_BYTES = 256 << 10
 
 
 class DaskBackend(Backend):
+    """Runs plans and jobs' units as tasks on a Dask cluster."""
+
     device = "the cluster"
     transfer_bytes = NETWORK_BYTES
     # A task costs the server, Dask's scheduler and a worker some milliseconds each.
@@ -63,7 +65,10 @@ class DaskBackend(Backend):
         return 2 * sum(member.concurrency for member in self._members.ready.values())
 
     def offers(self, device: str) -> bool:
-        """Takes work for a GPU that has been there, or may be yet to come, which then waits."""
+        """Whether it takes work for a device.
+
+        That includes a GPU that has left or may be yet to join, whose work then waits.
+        """
         members = self._members
         if device in ("", "cpu") or device in members.ever_offered:
             return True
@@ -75,12 +80,12 @@ class DaskBackend(Backend):
     def claims(self, plan: Plan, inputs: Tensors, context: RunContext) -> bool:
         if not self._local_seconds or context.device not in ("", "cpu"):
             return True
-        far = [tensor.array for tensor in inputs.values() if tensor.location]
-        if any(not array.blob for array in far):
+        remote = [tensor.array for tensor in inputs.values() if tensor.location]
+        if any(not array.blob for array in remote):
             return True
         if context.keep and not self._stays_on_host(plan.result_bytes):
             return True
-        if plan.peak_bytes + sum(array.nbytes for array in far) > self._memory.limit // 4:
+        if plan.peak_bytes + sum(array.nbytes for array in remote) > self._memory.limit // 4:
             return True
         trip = self._local_seconds + plan.result_bytes / NETWORK_BYTES
         return one_core_seconds(plan.cost) >= trip
@@ -135,7 +140,7 @@ class DaskBackend(Backend):
         return bool(self._local_seconds) and size <= _SMALL_BYTES and self._cluster.has_room()
 
     def _task(self, context: RunContext) -> Task:
-        """A task on the context's terms, which has yet to be given its work."""
+        """Makes a task with the context's tenant, device and limits, and no invocations yet."""
         return Task(
             invocations=(),
             limits=self._limits,
@@ -161,7 +166,7 @@ class DaskBackend(Backend):
         """Runs a part of the plan as one task."""
         failures = context.failures
         assert failures is not None
-        steps, targets = _spare_failed(part.steps, part.targets, failures)
+        steps, targets = _prune_failed(part.steps, part.targets, failures)
         # A target that is an input stays as it is, unless moving it is the point.
         stays = context.keep and not context.device
         results = {value: known[value] for value in targets if value in known and stays}
@@ -207,13 +212,13 @@ class DaskBackend(Backend):
         return reply.device, results
 
 
-def _spare_failed(
+def _prune_failed(
     steps: Sequence[Step], targets: Collection[Spec], failures: Failures
 ) -> tuple[Sequence[Step], list[Spec]]:
     """Passes failures on to what depends on them. Returns the steps and targets that are left."""
     if failures:
-        spared = pass_on(steps, failures)
+        runnable = pass_on(steps, failures)
         targets = {value for value in targets if value not in failures}
-        steps, _ = prune(spared, targets, failures)
+        steps, _ = prune(runnable, targets, failures)
     made = [value for step in steps for value in step.outputs if value in targets]
     return steps, list(dict.fromkeys([*made, *targets]))

@@ -23,6 +23,8 @@ _Track: TypeAlias = tuple[int, int]
 
 
 class Subgraph(NamedTuple):
+    """The steps that one task runs, and the values wanted of them."""
+
     steps: Sequence[Step]
     targets: Collection[Spec]
 
@@ -34,20 +36,23 @@ def split(
     workers: int,
     transfer_bytes: float,
 ) -> list[list[Subgraph]]:
-    """Waves to run in order, of which the last gives the targets. None if it would not pay."""
+    """Splits steps into waves to run in order, of which the last gives the targets.
+
+    Returns no waves if splitting would not pay.
+    """
     if workers < 2 or sum(seconds) < 2 * _HEAVY_SECONDS:
         return []
     follows, anchors = _find_anchors(steps, seconds)
     if len(anchors) > _MAX_ANCHORS:
         return []
-    tracks = _deal(anchors, workers)
+    tracks = _assign_tracks(anchors, workers)
     if not any(place for _, place in tracks.values()):
         return []
-    owners: dict[Spec, _Track] = {}
+    track_of: dict[Spec, _Track] = {}
     for step, latest in zip(steps, follows, strict=True):
         if len(found := {tracks[anchor] for anchor in latest}) == 1:
-            owners |= dict.fromkeys(step.outputs, found.pop())
-    waves, estimate = _subgraphs(steps, seconds, targets, owners, transfer_bytes)
+            track_of |= dict.fromkeys(step.outputs, found.pop())
+    waves, estimate = _subgraphs(steps, seconds, targets, track_of, transfer_bytes)
     return waves if estimate < _WORTHWHILE * sum(seconds) else []
 
 
@@ -80,8 +85,11 @@ def _find_anchors(
     return follows, anchors
 
 
-def _deal(anchors: dict[int, _Anchor], workers: int) -> dict[int, _Track]:
-    """Longest first, each to the emptiest track. Waves of one track that adjoin become one."""
+def _assign_tracks(anchors: dict[int, _Anchor], workers: int) -> dict[int, _Track]:
+    """Assigns anchors to tracks, longest first, each to the least loaded track.
+
+    Adjoining waves that have only one track become one wave.
+    """
     by_depth: dict[int, list[int]] = {}
     for index, anchor in anchors.items():
         by_depth.setdefault(anchor.depth, []).append(index)
@@ -102,25 +110,25 @@ def _subgraphs(
     steps: Sequence[Step],
     seconds: Sequence[float],
     targets: Collection[Spec],
-    owners: dict[Spec, _Track],
+    track_of: dict[Spec, _Track],
     transfer_bytes: float,
 ) -> tuple[list[list[Subgraph]], float]:
     """Works back from the targets, and estimates the time that it all takes."""
     cost = {step.out: each for step, each in zip(steps, seconds, strict=True)}
-    last = max(owners.values())[0] + 1
+    last = max(track_of.values())[0] + 1
     wanted: dict[_Track, set[Spec]] = {(last, 0): set(targets)}
     waves: dict[int, list[Subgraph]] = {}
     durations: dict[int, float] = {}
     while wanted:
         track = max(wanted)
         results = wanted.pop(track)
-        earlier = {value for value, tenant in owners.items() if tenant[0] < track[0]}
+        earlier = {value for value, each in track_of.items() if each[0] < track[0]}
         own, sources = prune(steps, results, earlier)
         for value in sources & earlier:
-            wanted.setdefault(owners[value], set()).add(value)
+            wanted.setdefault(track_of[value], set()).add(value)
         # The track whose inputs are largest can stay with them.
         moved = sum(value.nbytes for value in sources) if track[1] else 0
-        moved += sum(v.nbytes for v in sources & earlier if not track[1] and owners[v][1])
+        moved += sum(v.nbytes for v in sources & earlier if not track[1] and track_of[v][1])
         duration = _TRIP_SECONDS + moved / transfer_bytes + sum(cost[step.out] for step in own)
         durations[track[0]] = max(durations.get(track[0], 0), duration)
         waves.setdefault(track[0], []).insert(0, Subgraph(own, results))

@@ -52,9 +52,12 @@ _INLINE_BYTES = 2 << 20
 
 
 class TaskReply(NamedTuple):
+    """A finished task's results."""
+
     tensors: list[Tensor | None]
     """The kept ones, and then those that came to the server."""
     notes: Any
+    """Which results failed, as `_run_once` or `_run_items` in `node.py` gives that."""
     device: str
 
 
@@ -127,6 +130,7 @@ class Cluster:
     def perform(
         self, submission: Submission, returned_bytes: int, what: object, context: RunContext
     ) -> TaskReply:
+        """Runs a task, trying again after losses, and charges its results to the tenant."""
         if submission.kept:
             self._shorten(submission, context)
 
@@ -136,7 +140,7 @@ class Cluster:
             if report.get("lacks_input"):
                 _forget_computed(submission.lineages)
                 raise _LacksInput
-            METER.take_over(report["counted"])
+            METER.merge(report["counted"])
             if failure := report["failure"]:
                 # Dask may have taken the task away, and then asked for it after all.
                 raise RetryableLoss if failure[0] == "CANCELLED" else received(*failure)
@@ -150,11 +154,11 @@ class Cluster:
             for tensor in filter(None, payload.tensors):
                 self._memory.charge(tensor.array, context.tenant)
             tensors = [*(Tensor(remote, self._location) for remote in kept), *payload.tensors]
-            return TaskReply(tensors, report["notes"], report["device"])
+            return TaskReply(tensors=tensors, notes=report["notes"], device=report["device"])
 
         kept_bytes = sum(spec.nbytes for spec in submission.kept)
-        room = partial(self._memory.reserve, returned_bytes, what, context, (), kept_bytes)
-        return self._retry(run, context, room, crashed)
+        reserve = partial(self._memory.reserve, returned_bytes, what, context, (), kept_bytes)
+        return self._retry(run, context, reserve, crashed)
 
     def fetch(self, lineage: Lineage, context: RunContext) -> Array:
         if isinstance(blob := lineage.origin, Blob):
@@ -172,24 +176,28 @@ class Cluster:
 
         otherwise = partial(lost, "workers keep dying as it is computed again")
         size = len(span) * lineage.spec.dtype.itemsize if span else lineage.spec.nbytes
-        room = partial(self._memory.reserve, size, f"fetching {lineage.spec}", context)
+        reserve = partial(self._memory.reserve, size, f"fetching {lineage.spec}", context)
         with METER.timing("transfer"):
-            return self._retry(gather, context, room, otherwise)
+            return self._retry(gather, context, reserve, otherwise)
 
     def _retry(
         self,
         work: Callable[[Attempt], Value],
         context: RunContext,
-        room: Callable[[], AbstractContextManager[None]],
+        reserve: Callable[[], AbstractContextManager[None]],
         otherwise: Callable[[], Error],
     ) -> Value:
+        """Calls `work` with a new attempt after each loss, up to `_TRIES` times.
+
+        `otherwise` gives the error for when the tries run out and workers have died.
+        """
         members, tries, deaths = self.members, 0, self.members.deaths
         for attempts in range(_MAX_ATTEMPTS):
             # A job's unit can go back to its queue, but would then lose count of its tries.
             wait_seconds = 0 if context.is_batch and not attempts else self._wait_seconds
             retirements = members.retirements
             try:
-                with Attempt(members, self._priorities, context, wait_seconds, room) as attempt:
+                with Attempt(members, self._priorities, context, wait_seconds, reserve) as attempt:
                     return work(attempt)
             except RetryableLoss as loss:
                 METER.retried("cluster")
@@ -227,6 +235,7 @@ class Cluster:
                     self._cut(lineage, context)
 
     def _cut(self, lineage: Lineage, context: RunContext) -> None:
+        """Spools a value to the server's disk, and makes that its origin."""
         spec = lineage.spec
         if self._blobs.is_large(spec):
             count = min(self._memory.limit // 8, _PIECE_BYTES) // spec.dtype.itemsize + 1
@@ -243,6 +252,7 @@ class Cluster:
 
 
 def _forget_computed(lineages: Sequence[Lineage]) -> None:
+    """Drops the copies of computed values and their ancestors, to have them recomputed."""
     seen, stack = set(), list(lineages)
     while stack:
         lineage = stack.pop()

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 from distributed import Status
+from distributed.utils import get_ip
 from distributed.worker import thread_state
 
 
@@ -48,10 +49,36 @@ def connection_of(client: Any) -> object:
     return client.scheduler_comm
 
 
-async def list_workers(client: Any) -> dict[str, Any]:
+def is_running(client: Any) -> bool:
+    """Whether a client is connected to its scheduler."""
+    return bool(client.status == "running")
+
+
+def local_ip(host: str) -> str:
+    """Finds the address of this machine's interface that leads to a host."""
+    return str(get_ip(host))
+
+
+class ListedWorker(NamedTuple):
+    """What Dask's scheduler says of a worker."""
+
+    folder: str
+    stored_bytes: int
+
+
+async def list_workers(client: Any) -> dict[str, ListedWorker]:
     """The scheduler's description of each worker, by address."""
     workers: dict[str, Any] = (await client.scheduler.identity())["workers"]
-    return workers
+    return {
+        address: ListedWorker(each["local_directory"], each["metrics"].get("managed_bytes", 0))
+        for address, each in workers.items()
+    }
+
+
+async def was_retired(client: Any, address: str) -> bool:
+    """Whether a worker that has left was shut down on purpose, and did not die."""
+    events = await client.get_events(address)
+    return any(event.get("expected") for _, event in events if isinstance(event, dict))
 
 
 async def ask_workers(client: Any, request: str, addresses: list[str]) -> dict[str, Any]:

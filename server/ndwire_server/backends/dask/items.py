@@ -31,7 +31,7 @@ def _cost(portion: Portion) -> Cost:
 
 
 def _memory_bytes(portion: Portion) -> int:
-    """What one item needs, as far as that is known."""
+    """Estimates the memory that one item needs."""
     plan, reads = portion.executable.plan, portion.executable.reads
     return (plan.peak_bytes if plan else 0) + sum(value.nbytes for _, value in reads)
 

@@ -14,9 +14,14 @@ _REMOTE_SECONDS = 10.0
 
 
 def join(settings: Settings, cleanup: ExitStack) -> Members:
-    """Returns once the workers that are there are ready. A scheduler may also come up later."""
+    """Connects to the cluster, or starts a local one, and waits for its workers to be ready.
+
+    A remote scheduler that is not up yet is connected to later.
+    """
     address = settings.cluster or ""
-    credentials = Credentials(settings.cluster_ca, settings.cluster_cert, settings.cluster_key)
+    credentials = Credentials(
+        ca=settings.cluster_ca, cert=settings.cluster_cert, key=settings.cluster_key
+    )
     if address != "local":
         if "cuda" in settings.devices.lower():
             raise InvalidArgument("with --cluster, GPUs belong to workers: see `ndwire worker`")

@@ -83,6 +83,8 @@ def retained_bytes(submissions: Collection[Submission]) -> int:
 
 
 class TaskOutput(NamedTuple):
+    """The origin of a computed value: a task, and a position among its kept results."""
+
     submission: Submission
     position: int
 

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.5
 _SILENCE_SECONDS = 30.0
 _CONNECT_SECONDS = 5.0
 _STATUS_SECONDS = 0.5
-_REMEMBERED = 100
+_SUBMISSIONS_PER_CLEANUP = 100
 
 
 @dataclass(eq=False)
@@ -137,21 +137,21 @@ class Members:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _follow(self, client: Any, address: str) -> None:
+        """Polls the scheduler for its workers, until the connection is lost."""
         log.info("connected to the scheduler at %s", address)
         self.client, self.outage = client, ""
         connection = internals.connection_of(client)
         while internals.connection_of(client) is connection:
             found = await asyncio.wait_for(internals.list_workers(client), _SILENCE_SECONDS)
             for gone in self._known.keys() - found.keys():
-                events = await asyncio.wait_for(client.get_events(gone), _SILENCE_SECONDS)
-                if any(event.get("expected") for _, event in events if isinstance(event, dict)):
+                if await asyncio.wait_for(internals.was_retired(client, gone), _SILENCE_SECONDS):
                     self.retirements += 1
                 else:
                     self.deaths += 1
             self._update(found)
             if all(task.done() for _, task in self._known.values()):
                 self.polled.set()
-            if self.submitted > _REMEMBERED:
+            if self.submitted > _SUBMISSIONS_PER_CLEANUP:
                 self.submitted = 0
                 # A scheduler may block this, and then only grows.
                 with suppress(Exception):
@@ -159,9 +159,9 @@ class Members:
             await asyncio.sleep(_POLL_SECONDS)
         raise ConnectionError("the connection was lost")
 
-    def _update(self, workers: dict[str, Any]) -> None:
+    def _update(self, workers: dict[str, internals.ListedWorker]) -> None:
         # A worker that restarts on a fixed port has the same address, but a new folder.
-        present = {address: each["local_directory"] for address, each in workers.items()}
+        present = {address: each.folder for address, each in workers.items()}
         for address, (folder, task) in list(self._known.items()):
             if present.get(address) != folder:
                 log.warning("worker %s has left", address)
@@ -174,7 +174,7 @@ class Members:
                 task = asyncio.create_task(self._enrol(self.client, address))
                 self._known[address] = present[address], task
             elif member := self.ready.get(address):
-                member.stored_bytes = each["metrics"].get("managed_bytes", 0)
+                member.stored_bytes = each.stored_bytes
 
     def _publish(self, ready: dict[str, Member]) -> None:
         self.offered = frozenset(name for member in ready.values() for name in member.names)
@@ -182,6 +182,8 @@ class Members:
         self.ready = ready
 
     async def _enrol(self, client: Any, address: str) -> None:
+        """Checks a new worker's version and starts its node, or records why it gets no work."""
+
         async def run(function: Callable[..., Any], *arguments: object) -> Any:
             return (await client.run(function, *arguments, workers=[address]))[address]
 
@@ -191,10 +193,13 @@ class Members:
             if version == __version__:
                 found = await run(node.enrol)
                 member = Member(
-                    Status(**found["status"]), Speed(*found["speed"]), found["concurrency"]
+                    status=Status(**found["status"]),
+                    speed=Speed(*found["speed"]),
+                    concurrency=found["concurrency"],
                 )
                 self._publish(self.ready | {address: member})
-                log.info("worker %s: %s, %s", address, *member.status[1:3])
+                status = member.status
+                log.info("worker %s: %s, %s", address, status.device, status.description)
                 return
             fault = f"it has ndwire {quote(version)}, and the server has {quote(__version__)}"
         except ImportError as cause:
@@ -206,6 +211,7 @@ class Members:
         except Exception as cause:
             fault = f"it does not start ({cause})"
         log.warning("worker %s gets no work: %s", address, fault)
-        self.refused = self.refused | {address: Status(address, "", "", fault)}
+        refused = Status(name=address, device="", description="", fault=fault)
+        self.refused = self.refused | {address: refused}
         with suppress(Exception):
             await run(logging.warning, f"this worker gets no work from ndwire: {fault}")

@@ -45,7 +45,7 @@ _SHARE_OF_MEMORY = 0.75
 # Dask cannot spill spare buffers, so few are kept.
 _SHARE_FOR_SPARES = 0.05
 # A task takes one of a resource. It is a worker's threads that limit how many run.
-_PLENTY = 1e6
+_UNLIMITED = 1e6
 _THREADS = 256
 _POLL_SECONDS = 0.05
 
@@ -55,6 +55,8 @@ def _failure(cause: Error | None) -> tuple[str | None, str] | None:
 
 
 class _Node:
+    """The scheduler and backends of one Dask worker."""
+
     def __init__(self, worker: DaskWorker) -> None:
         self.worker = worker
         limit = worker.memory_limit or usable_memory()
@@ -105,7 +107,7 @@ class _Node:
             keep=bool(task.kept),
             is_batch=task.is_batch,
         )
-        work = partial(self._run_with_room, task, operands, context)
+        work = partial(self._run_with_spilling, task, operands, context)
         # It is popped from its list, so that no cycle through an exception keeps tensors alive.
         futures = [self.scheduler.submit(work, task.tenant, task.is_batch)]
         is_released, holds_thread = self.worker.watch_task(), not task.is_batch
@@ -117,7 +119,7 @@ class _Node:
             while not wait(futures, _POLL_SECONDS).done:
                 if is_released():
                     context.cancelled.set()
-                if holds_thread and self._has_rival():
+                if holds_thread and self._is_other_flow_waiting():
                     holds_thread = False
                     secede()
             return futures.pop().result()
@@ -125,15 +127,15 @@ class _Node:
             with self._lock:
                 self._flows[flow] -= 1
 
-    def _has_rival(self) -> bool:
+    def _is_other_flow_waiting(self) -> bool:
         """Whether a task of another tenant or length is waiting for one of Dask's threads."""
         key = self.worker.next_task()
         return isinstance(key, tuple) and not self._flows[key[-1]]
 
-    def _run_with_room(
+    def _run_with_spilling(
         self, task: Task, operands: Sequence[bytes | TaskPayload], context: RunContext
     ) -> tuple[Sequence[Tensor | None], Any]:
-        """Has Dask spill the tensors that are in the way."""
+        """Runs a task, and has Dask spill tensors for as long as they are in its way."""
         scheduler = copy(self.scheduler)
         scheduler.limits = task.limits
         inputs = [self._tensor(operand, context) for operand in operands]
@@ -170,7 +172,7 @@ class _Node:
 def _run_once(
     scheduler: Scheduler, task: Task, inputs: Sequence[Tensor], context: RunContext
 ) -> tuple[list[Tensor | None], Any]:
-    """Returns each result, and each one's failure if it has no tensor."""
+    """Runs a task's one invocation. Returns each result, and each one's failure if any."""
     (invocation,) = task.invocations
     executable = compile(invocation.function, invocation.forms)
     pairs = zip(executable.inputs, invocation.operands, strict=True)
@@ -194,7 +196,10 @@ def _run_items(
     inputs: Sequence[Tensor],
     context: RunContext,
 ) -> tuple[list[Tensor], Any]:
-    """Returns the arrays of all outcomes, and for each invocation their rows and failures."""
+    """Runs a job's items.
+
+    Returns the arrays of all outcomes, and for each invocation their rows and failures.
+    """
     portions = [
         Portion(
             executable=compile(each.function, each.forms),
@@ -234,7 +239,9 @@ async def enrol(dask_worker: Any) -> dict[str, Any]:
     node = await asyncio.to_thread(_start, worker)
     worker.answer(STATUS, node.status)
     names = {node.device, node.device.partition(":")[0], worker.address}
-    await worker.offer({resource(name): _PLENTY for name in names} | {BATCH: node.main.concurrency})
+    await worker.offer(
+        {resource(name): _UNLIMITED for name in names} | {BATCH: node.main.concurrency}
+    )
     return {
         "speed": list(node.main.speed),
         "concurrency": node.main.concurrency,
@@ -263,7 +270,7 @@ def perform(pickled: bytes, flow: int, *operands: bytes | TaskPayload) -> TaskPa
     if node.main.fault:
         # Only a new process has a sound GPU. A nanny starts one, and what was here is rebuilt.
         os._exit(1)
-    report["failure"], report["counted"] = failure, METER.hand_over()
+    report["failure"], report["counted"] = failure, METER.drain()
     report["on_gpu"] = [bool(tensor and tensor.location) for tensor in tensors]
     return TaskPayload(tensors or [None], json.dumps(report).encode(), any(report["on_gpu"][:1]))
 

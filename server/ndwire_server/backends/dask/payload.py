@@ -29,7 +29,7 @@ class TaskPayload:
         """Its first tensor belongs on a GPU, and goes back to one after a transfer or a spill."""
 
     def __sizeof__(self) -> int:
-        """Dask spills and places by this."""
+        """Counts its bytes, by which Dask spills and places it."""
         return len(self.report) + sum(_compact(t).nbytes for t in self.tensors if t)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,6 +17,8 @@ _HEAD_START = 1e-3
 
 
 class Rank(NamedTuple):
+    """A task's place in Dask's queues."""
+
     priority: float
     """Dask starts the highest first."""
     flow: int
@@ -24,6 +26,8 @@ class Rank(NamedTuple):
 
 
 class Priorities:
+    """Ranks each task by its virtual start time among those under way."""
+
     def __init__(self) -> None:
         self._open: dict[object, tuple[int, float, float]] = {}
         """The flow, the virtual start and the virtual end of each task that is under way."""

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import dask
 from distributed import Nanny, Scheduler, Security
-from distributed.utils import get_ip
 
 from ndwire.errors import InvalidArgument, Unavailable, format_size, quote
 from ndwire.wire.address import split_address
 from ndwire_server.backends.cuda.discovery import find_gpus, parse_devices
+from ndwire_server.backends.dask.internals import local_ip
 from ndwire_server.base.machine import on_stop_signal, usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,10 @@ class WorkerGroup(NamedTuple):
 
 
 def security(address: str, role: str, given: Credentials) -> Any:
-    """Checks the scheduler's address too. `role` is "client" or "worker"."""
+    """Checks a scheduler's address, and returns Dask's `Security` for it, or None for TCP.
+
+    `role` is "client" or "worker".
+    """
     scheme, _, rest = address.partition("://")
     if scheme not in ("tcp", "tls") or not rest:
         raise InvalidArgument(
@@ -86,6 +89,7 @@ def security(address: str, role: str, given: Credentials) -> Any:
 
 
 def _nannies(group: WorkerGroup) -> list[dict[str, Any]]:
+    """Divides the machine among a group's workers, and returns the options of each `Nanny`."""
     gpus = find_gpus(parse_devices(group.devices))
     cores = group.cores or usable_cores()
     memory = (group.memory_limit or usable_memory()) // max(group.processes + len(gpus), 1)
@@ -111,8 +115,11 @@ def _nannies(group: WorkerGroup) -> list[dict[str, Any]]:
     ]
 
 
-async def _keep(address: str, options: dict[str, Any]) -> None:
-    """A nanny restarts a worker that dies, but both end when their scheduler does."""
+async def _supervise(address: str, options: dict[str, Any]) -> None:
+    """Keeps one worker joined to the scheduler, starting a new nanny whenever one ends.
+
+    A nanny restarts a worker that dies, but both end when their scheduler does.
+    """
     is_reported = False
     while True:
         nanny = None
@@ -133,7 +140,7 @@ async def _keep(address: str, options: dict[str, Any]) -> None:
 
 
 async def _serve(address: str, nannies: Sequence[dict[str, Any]], stop: asyncio.Event) -> None:
-    tasks = [asyncio.create_task(_keep(address, options)) for options in nannies]
+    tasks = [asyncio.create_task(_supervise(address, options)) for options in nannies]
     stopping = asyncio.create_task(stop.wait())
     done, _ = await asyncio.wait([stopping, *tasks], return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
@@ -152,11 +159,11 @@ def _configure() -> None:
 def run_workers(
     address: str, group: WorkerGroup, credentials: Credentials, host: str | None
 ) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Runs this machine's workers for the scheduler at `address`, until SIGTERM or Ctrl-C."""
     extra = {"security": security(address, "worker", credentials), "host": host}
     if not host:
         # Left to itself, a worker would listen on every interface.
-        extra["host"] = get_ip(split_address(address.partition("://")[2])[0])
+        extra["host"] = local_ip(split_address(address.partition("://")[2])[0])
     nannies = [options | extra for options in _nannies(group)]
     _configure()
 
@@ -215,7 +222,8 @@ class LocalCluster:
                     self._process.communicate(timeout=_STOP_SECONDS)
 
 
-async def _host(group: WorkerGroup) -> None:
+async def _run_local_cluster(group: WorkerGroup) -> None:
+    """Runs a local cluster and prints its address, until standard input is closed."""
     nannies = [options | {"host": "127.0.0.1"} for options in _nannies(group)]
     scheduler = await Scheduler(
         host="127.0.0.1", port=0, protocol="tcp://", dashboard=False, dashboard_address=_HTTP
@@ -237,7 +245,7 @@ async def _host(group: WorkerGroup) -> None:
 if __name__ == "__main__":
     _configure()
     try:
-        asyncio.run(_host(WorkerGroup(*json.loads(sys.argv[1]))))
+        asyncio.run(_run_local_cluster(WorkerGroup(*json.loads(sys.argv[1]))))
     except (InvalidArgument, Unavailable) as failure:
         print(failure, flush=True)
         os._exit(1)

@@ -34,7 +34,10 @@ class Invocation(NamedTuple):
 
 
 class Task(NamedTuple):
-    """It travels as a pickle that the server has made, so Dask's scheduler need not read it."""
+    """The work that one Dask task does, and whose it is.
+
+    It travels as a pickle that the server has made, so Dask's scheduler need not read it.
+    """
 
     invocations: tuple[Invocation, ...]
     """A job's task may have several. Any other has one."""
