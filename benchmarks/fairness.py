@@ -18,10 +18,11 @@ import ndwire
 from serving import started, token_of
 from timing import Row, Target, compare, duration, floats, medians
 
-_X = floats(256, 256)
+# In float32 the product would be short enough to skip the queue.
+_X = floats(256, 256).astype("float64")
 _WEIGHT = floats(512, 512)
-# About 10 s and 50 ms of one core.
-_LONG, _SHORT = 200_000, 1_000
+# About 30 s and 50 ms of one core.
+_LONG, _SHORT = 200_000, 300
 _QUOTAS = "[tenants.light]\nweight = 1\n[tenants.heavy]\nweight = 3\n"
 _TENANTS = ("light", "heavy")
 _SHARING_SECONDS = 10
@@ -97,7 +98,7 @@ def _beside_long_calls(client: ndwire.Client, calls: int) -> Row:
         refusals = round_trips - usual_round_trips
         assert client.info().workers[0].active >= min(calls, 150)
     return Row(
-        work=f"A 256×256 `matmul` beside another tenant's {calls} long calls",
+        work=f"A 256×256 float64 `matmul` beside another tenant's {calls} long calls",
         ours=f"{duration(busy)}, refused {refusals} times",
         peer=f"{duration(idle)}, idle",
         ratio=f"{busy / idle:.2f}×",

@@ -103,7 +103,7 @@ def test_ctrl_c_loses_no_answer_that_was_for_another_thread(serve):
     def interrupt(moments, frame, event, called):
         # From Python 3.14 a profiler sees a lock's `__enter__`, after which no code could free it.
         is_moment = event == "c_return" and called.__name__ != "__enter__"
-        if is_moment and frame.f_code.co_name == "_take" and next(moments):
+        if is_moment and frame.f_code.co_name == "_on_response" and next(moments):
             raise KeyboardInterrupt
 
     def read_until_interrupted(moment):
