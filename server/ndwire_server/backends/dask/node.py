@@ -128,7 +128,7 @@ class _Node:
                 self._flows[flow] -= 1
 
     def _is_other_flow_waiting(self) -> bool:
-        """Whether a task of another tenant or length is waiting for one of Dask's threads."""
+        """Whether a task of another tenant or length, or one that moves data, needs a thread."""
         key = self.worker.next_task()
         return isinstance(key, tuple) and not self._flows[key[-1]]
 
