@@ -16,6 +16,7 @@ from ndwire_server.compiler.function import Function
 from ndwire_server.compiler.plan import Plan
 
 _CAPACITY = 64 << 20
+_SMALL_BYTES = 256 << 10
 
 
 class Executable:
@@ -103,10 +104,13 @@ class Executable:
 _CACHE: SizedCache[Hashable, Executable] = SizedCache(_CAPACITY)
 
 
-def compile(function: Function, forms: tuple[Form, ...]) -> Executable:
-    """Checks and plans a function for inputs of these forms, unless that has been done lately."""
+def compile(function: Function, forms: tuple[Form, ...], is_held: bool = False) -> Executable:
+    """Checks and plans a function for inputs of these forms, unless that has been done lately.
+
+    `is_held` says that the caller keeps the result, so that a large one need not be cached too.
+    """
     key = function, forms
-    return _CACHE.get(key) or _cached(key, Executable(function, forms)._check)
+    return _CACHE.get(key) or _cached(key, Executable(function, forms)._check, is_held)
 
 
 def drop_oversized() -> None:
@@ -115,10 +119,11 @@ def drop_oversized() -> None:
         _CACHE.clear()
 
 
-def _cached(key: Hashable, make: Callable[[], Executable]) -> Executable:
+def _cached(key: Hashable, make: Callable[[], Executable], is_held: bool = False) -> Executable:
     if not (executable := _CACHE.get(key)):
         executable = make()
         size = graph_bytes(executable.plan.steps if executable.plan else (), len(executable.inputs))
         names = sum(len(name) for part in executable.function.signature for name in part)
-        _CACHE.put(key, executable, size + names + len(executable.function.graph))
+        if not is_held or size <= _SMALL_BYTES:
+            _CACHE.put(key, executable, size + names + len(executable.function.graph))
     return executable

@@ -28,7 +28,7 @@ def _program(define: stream_pb2.DefineCommand, limits: WorkLimits) -> Program | 
             inputs=tuple([each.name for each in define.inputs]), outputs=tuple(define.outputs)
         )
         forms = tuple([(*decode_spec(each.spec).form[:2], each.weak) for each in define.inputs])
-        executable = compile(Function.of(define.graph, signature), forms)
+        executable = compile(Function.of(define.graph, signature), forms, is_held=True)
         executable.require_fixed_shapes()
         return Program(executable, [each.scalar for each in define.inputs])
     except Error as cause:

@@ -24,7 +24,7 @@ from ndwire_server.backends.dask.lineage import FutureRef, Lineage, Replica, Sub
 from ndwire_server.backends.dask.members import Member, Members
 from ndwire_server.backends.dask.payload import TaskPayload
 from ndwire_server.backends.dask.priorities import Priorities
-from ndwire_server.backends.dask.task import BATCH, resource
+from ndwire_server.backends.dask.task import resource
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Tensor
@@ -141,7 +141,7 @@ class Attempt(ExitStack):
         key = "ndwire_piece", secrets.token_hex(8)
         task = _task(key, "piece", TaskRef(copy.future.key), span.start, span.stop)
         need = next((m for m in members if m.address == copy.address), members[0]).kind
-        (future,) = self._send({key: task}, [key], need, 0.0, is_batch=False)
+        (future,) = self._send({key: task}, [key], need, 0.0)
         self.callback(future.release)
         return self._gather(FutureRef(future, copy.address, frozenset([need])), [copy])
 
@@ -239,7 +239,7 @@ class Attempt(ExitStack):
         if submission.kept and with_reply:
             keys.append(key := ("ndwire_rest", token))
             graph[key] = _task(key, "rest", TaskRef(main), len(submission.kept))
-        futures = self._send(graph, keys, need, priority, submission.task.is_batch)
+        futures = self._send(graph, keys, need, priority)
         kept = [
             FutureRef(future, member.address, needs) for future in futures[: len(submission.kept)]
         ]
@@ -247,10 +247,8 @@ class Attempt(ExitStack):
             futures[-1], member.address, frozenset([need])
         ) if with_reply else None
 
-    def _send(
-        self, graph: dict[Any, Any], keys: list[Any], need: str, priority: float, is_batch: bool
-    ) -> Any:
-        resources = {resource(need): 1} | ({BATCH: 1} if is_batch else {})
+    def _send(self, graph: dict[Any, Any], keys: list[Any], need: str, priority: float) -> Any:
+        resources = {resource(need): 1}
         self._members.submitted += 1
         try:
             with in_our_span():

@@ -23,7 +23,7 @@ from ndwire_server.backends.cpu.backend import CpuBackend
 from ndwire_server.backends.cuda.discovery import parse_devices, start_gpus
 from ndwire_server.backends.dask.internals import DaskWorker
 from ndwire_server.backends.dask.payload import TaskPayload, on_host
-from ndwire_server.backends.dask.task import BATCH, STATUS, Invocation, Task, resource
+from ndwire_server.backends.dask.task import STATUS, Invocation, Task, resource
 from ndwire_server.backends.interface import Portion
 from ndwire_server.base.context import Failures, RunContext
 from ndwire_server.base.logs import trace
@@ -72,6 +72,8 @@ class _Node:
         backends = [CpuBackend(worker.threads, memory), *gpus]
         self.scheduler = Scheduler(backends, memory, WorkLimits(), self._weight_of, _THREADS)
         self.main = backends[-1]
+        self._unit_places: dict[str, threading.Semaphore] = {}
+        """Each tenant runs a unit for each slot, and its others wait to follow them."""
         self.device = self.main.device
         # dask-cuda gives each worker its GPU by listing that one first.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0]
@@ -141,9 +143,11 @@ class _Node:
         inputs = [self._tensor(operand, context) for operand in operands]
         while True:
             try:
-                if task.is_batch:
+                if not task.is_batch:
+                    return _run_once(scheduler, task, inputs, context)
+                places = threading.Semaphore(self.main.concurrency)
+                with self._unit_places.setdefault(task.tenant, places):
                     return _run_items(scheduler, task.invocations, inputs, context)
-                return _run_once(scheduler, task, inputs, context)
             except Error as cause:
                 if cause.reason not in ("MEMORY_BUSY", "MEMORY_LIMIT"):
                     raise
@@ -239,9 +243,7 @@ async def enrol(dask_worker: Any) -> dict[str, Any]:
     node = await asyncio.to_thread(_start, worker)
     worker.answer(STATUS, node.status)
     names = {node.device, node.device.partition(":")[0], worker.address}
-    await worker.offer(
-        {resource(name): _UNLIMITED for name in names} | {BATCH: node.main.concurrency}
-    )
+    await worker.offer({resource(name): _UNLIMITED for name in names})
     return {
         "speed": list(node.main.speed),
         "concurrency": node.main.concurrency,

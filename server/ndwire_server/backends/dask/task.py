@@ -16,10 +16,6 @@ def resource(name: str) -> str:
     return f"ndwire-{__version__}/{name}"
 
 
-BATCH = resource("batch")
-"""Jobs' tasks give their threads back for interactive work, so this is what limits them."""
-
-
 class Invocation(NamedTuple):
     """One function, to be called once or for each of a job's items."""
 
