@@ -27,20 +27,26 @@ _QUOTAS = "[tenants.light]\nweight = 1\n[tenants.heavy]\nweight = 3\n"
 _TENANTS = ("light", "heavy")
 _SHARING_SECONDS = 10
 _SAMPLES = 200
+_Work = Callable[[ndwire.Client], None]
 
 
 def _iterate(client: ndwire.Client, iterations: int) -> None:
     client.call("spectral_norm", _WEIGHT, power_iters=iterations, outputs="sigma")
 
 
-def _keep_busy(pipe: Connection, address: str, tenant: str, calls: int, iterations: int) -> None:
+def _factor(client: ndwire.Client) -> None:
+    """One long LAPACK call, which has no checkpoint to give way at."""
+    client.call("svdvals", floats(2000, 2000))
+
+
+def _keep_busy(pipe: Connection, address: str, tenant: str, calls: int, work: _Work) -> None:
     """Keeps that many calls going, and answers each message with how many have finished."""
     client, finished = ndwire.connect(address, token=token_of(tenant)), list[None]()
 
     def repeat() -> None:
         while True:
             with suppress(ndwire.ResourceExhausted, ndwire.DeadlineExceeded):
-                _iterate(client, iterations)
+                work(client)
                 finished.append(None)
 
     for _ in range(calls):
@@ -51,11 +57,11 @@ def _keep_busy(pipe: Connection, address: str, tenant: str, calls: int, iteratio
 
 
 @contextmanager
-def _busy(address: str, tenant: str, calls: int, iterations: int) -> Iterator[Callable[[], int]]:
+def _busy(address: str, tenant: str, calls: int, work: _Work) -> Iterator[Callable[[], int]]:
     """Loads the server from another process. Yields a count of the calls that it has finished."""
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
-    process = context.Process(target=_keep_busy, args=(far, address, tenant, calls, iterations))
+    process = context.Process(target=_keep_busy, args=(far, address, tenant, calls, work))
     process.start()
 
     def count() -> int:
@@ -76,8 +82,8 @@ def _await_idle(client: ndwire.Client) -> None:
         time.sleep(0.1)
 
 
-def _product_seconds(client: ndwire.Client) -> tuple[float, int]:
-    """The median time of a call that follows a short pause, and the round trips of all."""
+def _product_seconds(client: ndwire.Client) -> tuple[float, float, int]:
+    """The median and the longest time of a call after a short pause, and the round trips of all."""
     client.call("matmul", _X, _X)
     samples, before = [], client.stats().round_trips
     for _ in range(_SAMPLES):
@@ -86,20 +92,20 @@ def _product_seconds(client: ndwire.Client) -> tuple[float, int]:
         product = client.call("matmul", _X, _X)
         samples.append(time.perf_counter() - start)
     assert_allclose(product, _X @ _X, atol=1e-3)
-    return statistics.median(samples), client.stats().round_trips - before
+    return statistics.median(samples), max(samples), client.stats().round_trips - before
 
 
-def _beside_long_calls(client: ndwire.Client, calls: int) -> Row:
+def _beside(client: ndwire.Client, calls: int, work: _Work, what: str) -> Row:
     _await_idle(client)
-    idle, usual_round_trips = _product_seconds(client)
-    with _busy(client.address, "light", calls, _LONG):
-        busy, round_trips = _product_seconds(client)
+    idle, _, usual_round_trips = _product_seconds(client)
+    with _busy(client.address, "light", calls, work):
+        busy, longest, round_trips = _product_seconds(client)
         # The client tries again after a refusal, which takes one more round trip.
         refusals = round_trips - usual_round_trips
-        assert client.info().workers[0].active >= min(calls, 150)
+        assert client.info().workers[0].active >= calls // 2
     return Row(
-        work=f"A 256×256 float64 `matmul` beside another tenant's {calls} long calls",
-        ours=f"{duration(busy)}, refused {refusals} times",
+        work=f"A 256×256 float64 `matmul` beside another tenant's {calls} {what}",
+        ours=f"{duration(busy)}, at most {duration(longest)}, refused {refusals} times",
         peer=f"{duration(idle)}, idle",
         ratio=f"{busy / idle:.2f}×",
         target="at most 5×, never refused",
@@ -123,7 +129,7 @@ def _beside_a_job(client: ndwire.Client) -> Row:
         )
         time.sleep(1)
         busy = max(one_item() for _ in range(10))
-        assert job.state == "running", "the other job ended first"
+        assert client.info().workers[0].active >= 2, "the other job is not running"
         job.delete()
     return Row(
         work="A one-item job beside another tenant's job of top priority, the slowest of 10",
@@ -137,10 +143,10 @@ def _beside_a_job(client: ndwire.Client) -> Row:
 
 def _by_weight(client: ndwire.Client) -> Row:
     _await_idle(client)
-    calls = 4 * multiprocessing.cpu_count()
+    calls, work = 4 * multiprocessing.cpu_count(), partial(_iterate, iterations=_SHORT)
     with (
-        _busy(client.address, "light", calls, _SHORT) as light,
-        _busy(client.address, "heavy", calls, _SHORT) as heavy,
+        _busy(client.address, "light", calls, work) as light,
+        _busy(client.address, "heavy", calls, work) as heavy,
     ):
         before = light(), heavy()
         time.sleep(_SHARING_SECONDS)
@@ -171,8 +177,9 @@ def fairness() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         (quotas := Path(folder, "quotas.toml")).write_text(_QUOTAS)
         with started(f"--quotas={quotas}", others=_TENANTS) as (client, _):
-            yield _beside_long_calls(client, 2)
-            yield _beside_long_calls(client, 300)
+            for calls in (2, 300):
+                yield _beside(client, calls, partial(_iterate, iterations=_LONG), "long calls")
+            yield _beside(client, 8, _factor, "SVDs")
             yield _beside_a_job(client)
             yield _by_weight(client)
             yield _alone(client)

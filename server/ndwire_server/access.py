@@ -157,17 +157,21 @@ class Access:
         self.is_open = not (self.tokens or settings.tls_client_ca)
         self._insecure = settings.insecure
         self.quotas = Quotas(settings.quotas, settings.memory_limit_per_name)
-        self.quotas.set_tenants(self.tokens.tenants if self.tokens else ())
+        if self.tokens:
+            self.quotas.set_tenants(self.tokens.tenants)
+            self.quotas.warn_of_unknown()
 
     def refresh(self, even_if_unchanged: bool) -> bool:
         """Reads the files that have changed. Returns whether any token has lost its rights."""
-        self.quotas.refresh(even_if_unchanged)
+        has_new_quotas = self.quotas.refresh(even_if_unchanged)
         if self.certificates:
             self.certificates.refresh(even_if_unchanged)
         if not self.tokens:
             return False
         has_revoked = self.tokens.refresh(even_if_unchanged)
         self.quotas.set_tenants(self.tokens.tenants)
+        if has_new_quotas:
+            self.quotas.warn_of_unknown()
         return has_revoked
 
     def check_address(self, address: str, flag: str) -> None:

@@ -23,7 +23,7 @@ def assemble(
     limits = WorkLimits(
         nodes=settings.max_nodes,
         core_seconds=settings.max_work_seconds,
-        power_iters=settings.max_power_iters,
+        iterations=settings.max_power_iters,
     )
 
     def weight_of(tenant: str) -> float:

@@ -15,9 +15,9 @@ import ndwire.array_api as xp
 from ndwire_server.backends.dask.task import resource
 from support.clusters import await_members, members
 from support.numerics import assert_same
-from support.servers import command, eventually
+from support.servers import SCRIPTS, command, eventually
 
-RIGGED = Path(__file__).with_name("rigged_worker.py")
+RIGGED = SCRIPTS / "rigged_worker.py"
 X = np.random.default_rng(0).standard_normal((300, 300))
 
 

@@ -1,7 +1,6 @@
 import ipaddress
 import json
 import signal
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,7 +9,7 @@ import trustme
 
 import ndwire
 from support.clusters import Cluster, await_members, members
-from support.servers import command, eventually, fake_gpus
+from support.servers import SCRIPTS, command, eventually, fake_gpus
 
 
 def listening(process):
@@ -71,7 +70,7 @@ def test_a_machine_lends_its_cpus_and_gpus_over_tls_and_rejoins(serve, tmp_path)
 
 def test_a_worker_of_another_version_gets_no_work(start):
     cluster, server = start(1)
-    rigged = Path(__file__).with_name("rigged_worker.py")
+    rigged = SCRIPTS / "rigged_worker.py"
     (old,) = cluster.add(program=rigged, env={"RIGGED_VERSION": "0.0.1"})
     line = f"it has ndwire '0.0.1', and the server has '{ndwire.__version__}'"
     eventually(lambda: f"worker {old.address} gets no work: {line}" in server.log)

@@ -8,7 +8,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -18,11 +17,11 @@ import ndwire
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.storage.sqlite import database
 from support.numerics import assert_same
-from support.servers import command, eventually, fake_gpus
+from support.servers import SCRIPTS, command, eventually, fake_gpus
 from support.stores import Store, contents
 
 MIB = 1 << 20
-CRASHING = Path(__file__).with_name("crashing.py")
+CRASHING = SCRIPTS / "crashing.py"
 
 
 def test_kills_at_any_step_leave_each_item_exactly_one_result(serve):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ndwire
-from support.servers import eventually
+from support.servers import SCRIPTS, eventually
 from support.stores import LARGE, TENANT, Store
 
 MIB = 1 << 20
@@ -23,7 +23,7 @@ class Disk:
     def __init__(self, mount, holder):
         self.data = mount / "data"
         self.options = {
-            "program": Path(__file__).with_name("mounted.py"),
+            "program": SCRIPTS / "mounted.py",
             "env": {"MOUNTS_OF": str(holder.pid)},
         }
         self.root = Path(f"/proc/{holder.pid}/root{mount}")

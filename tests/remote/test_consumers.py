@@ -1,12 +1,13 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
+
+from support.servers import SCRIPTS
 
 
 def test_scikit_learn_and_scipy_run_unchanged_without_downloading():
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("consumers.py")],
+        [sys.executable, SCRIPTS / "consumers.py"],
         capture_output=True,
         text=True,
         env={**os.environ, "SCIPY_ARRAY_API": "1"},

@@ -5,7 +5,6 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 from types import ModuleType
 
 import cloudpickle
@@ -15,13 +14,14 @@ import trustme
 
 import ndwire
 import ndwire.array_api as xp
+from support.servers import SCRIPTS
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
 
 
 def run(scenario, address, **env):
     """The lines that forking.py prints, once its parent has been seen to keep its arrays."""
-    command = [sys.executable, Path(__file__).with_name("forking.py"), scenario, address]
+    command = [sys.executable, SCRIPTS / "forking.py", scenario, address]
     done = subprocess.run(
         command, capture_output=True, text=True, timeout=120, env={**os.environ, **env}
     )

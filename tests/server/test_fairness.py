@@ -125,3 +125,73 @@ def test_a_tenant_that_is_alone_gets_every_slot_and_no_more():
             cancelled.set()
             with pytest.raises(ndwire.Cancelled), turn_of(queue, "ada", 1, cancelled):
                 pass
+
+
+def starts_soon(queue, tenant, may_displace=True):
+    """A turn, or None if there is none within two seconds."""
+    cancelled = threading.Event()
+    timer = threading.Timer(2, cancelled.set)
+    timer.start()
+    try:
+        return queue.take(RunContext(cancelled, tenant=tenant), 0.001, may_displace)
+    except ndwire.Cancelled:
+        return None
+    finally:
+        timer.cancel()
+
+
+def test_a_kernel_with_no_checkpoint_lets_every_newcomer_start_beside_it():
+    queue = FairQueue(2, True, lambda tenant: 1)
+    with turn_of(queue, "ada", 100) as solver:
+        assert len(solver.borrow(1)) == 1
+        for _ in range(5):
+            starts_soon(queue, "bob").end()
+
+
+@contextmanager
+def endless_turn(queue, tenant):
+    stop, begun = threading.Event(), threading.Event()
+
+    def work():
+        with turn_of(queue, tenant, 100, stop) as turn:
+            begun.set()
+            while not stop.wait(0.001):
+                if turn.must_yield:
+                    turn.give_way()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work)
+        try:
+            assert begun.wait(10)
+            yield
+        finally:
+            stop.set()
+
+
+def test_a_newcomer_inherits_no_debt_from_a_tenant_that_waits():
+    queue = FairQueue(1, False, {"ada": 1, "low": 0.001, "bob": 1}.get)
+    with endless_turn(queue, "ada"), endless_turn(queue, "low"):
+        time.sleep(0.2)
+        for _ in range(3):
+            starts_soon(queue, "bob").end()
+
+
+def test_work_that_does_not_fit_a_gpu_does_not_start_beside_paused_work():
+    queue = FairQueue(1, False, lambda tenant: 1)
+    with endless_turn(queue, "ada"), ThreadPoolExecutor(1) as thread:
+        large = thread.submit(starts_soon, queue, "eve", may_displace=False)
+        time.sleep(0.1)
+        starts_soon(queue, "bob").end()
+        assert large.result() is None
+
+
+def test_a_tenant_that_waits_for_its_own_memory_holds_up_nobody_else(shared):
+    server, weight = shared("--memory-limit=200MiB"), np.ones((3800, 3800), "float32")
+    with ThreadPoolExecutor(2) as threads, as_tenant(server, "ada") as ada:
+        for _ in range(2):
+            threads.submit(ada.call, "spectral_norm", weight, **ENDLESS)
+        eventually(lambda: server.worker().active == 2)
+        # By now the second call is urgent.
+        time.sleep(1.5)
+        multiplies(server.client)
+        assert server.worker().active == 2

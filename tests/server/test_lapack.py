@@ -1,15 +1,14 @@
 """Builds of SciPy whose LAPACK takes other integers."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
-from other_lapack import ILP64
 
 from ndwire_server.backends.cpu import fortran, lapack
 from support.numerics import COMPLEXES, assert_same, sample
+from support.scripts.other_lapack import ILP64
+from support.servers import SCRIPTS
 
-PROGRAM = Path(__file__).with_name("other_lapack.py")
+PROGRAM = SCRIPTS / "other_lapack.py"
 needs_ilp64 = pytest.mark.skipif(not ILP64, reason="this NumPy brings no 64-bit OpenBLAS")
 
 

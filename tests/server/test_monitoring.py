@@ -1,12 +1,11 @@
 import json
 import socket
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ndwire
-from support.servers import ROOT, command, eventually, fails, fake_gpus
+from support.servers import ROOT, SCRIPTS, command, eventually, fails, fake_gpus
 
 MIB = 1 << 20
 
@@ -90,9 +89,7 @@ def test_made_up_text_adds_no_series(serve):
 
 @pytest.mark.parametrize("form", ["text", "json"])
 def test_logs_are_one_line_an_event_with_the_errors_id_and_no_data(serve, form):
-    server = serve(
-        f"--log-format={form}", "--log-level=debug", program=Path(__file__).with_name("buggy.py")
-    )
+    server = serve(f"--log-format={form}", "--log-level=debug", program=SCRIPTS / "buggy.py")
     client = server.client
     failures = []
     for work in (

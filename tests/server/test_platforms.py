@@ -2,10 +2,11 @@
 
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+
+from support.servers import SCRIPTS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it imitates them on Linux")
 
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it imitates the
     ],
 )
 def test_a_server_starts_stores_recovers_and_stops(serve, platform, stop, lines):
-    options = {"program": Path(__file__).with_name("foreign.py")}
+    options = {"program": SCRIPTS / "foreign.py"}
     options["env"] = {"PRETEND_PLATFORM": platform}
     server = serve(**options)
     server.client.tensors.put("w", np.ones(1 << 17))

@@ -63,8 +63,8 @@ def test_each_limit_binds_its_own_tenant_alone(server):
 
 def test_a_change_takes_effect_and_a_faulty_one_does_not(server, quotas):
     assert len(open_until_refused(ada := raw(server, "ada"))) == 2
-    quotas.write_text(FILE + "sessions = 5\n")
-    eventually(lambda: "the quota file was read again" in server.log)
+    quotas.write_text(FILE + "sessions = 5\n[tenants.bbo]\n")
+    eventually(lambda: "names the tenant 'bbo', which has no token" in server.log)
     assert len(open_until_refused(ada)) == 3
     quotas.write_text(FILE + "sesions = 50\n")
     eventually(lambda: "the last quotas stay in force" in server.log)

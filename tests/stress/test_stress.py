@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from ndwire.v1 import session_pb2
 from support.fuzzing import FLAGS, Fuzzer
 from support.launcher import Process
 from support.rude import deaf, fetches
-from support.servers import eventually
+from support.servers import SCRIPTS, eventually
 
 pytestmark = [pytest.mark.stress, pytest.mark.timeout(1800)]
 
@@ -149,7 +148,7 @@ def test_clients_that_die_or_never_read(capped, tmp_path):
     with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
         watching = thread.submit(bystander)
         stack.callback(done.set)
-        log, program = tmp_path / "uploaders", Path(__file__).with_name("uploader.py")
+        log, program = tmp_path / "uploaders", SCRIPTS / "uploader.py"
         uploaders = [Process(program, [server.address], log, log) for _ in range(8)]
         for each in uploaders:
             stack.callback(each.kill)

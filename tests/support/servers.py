@@ -24,6 +24,8 @@ from ndwire.v1 import run_pb2, service_pb2_grpc, session_pb2, tensor_pb2
 from support.launcher import Process
 
 ROOT = Path(__file__).parents[2]
+SCRIPTS = Path(__file__).with_name("scripts")
+"""Scripts that tests run as processes, such as servers with a fault put in."""
 NDWIRE = "ndwire.cli"
 SERVER_DEFAULTS = {
     "NDWIRE_DEVICES": "cpu",

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ndwire._units import parse_time
+from ndwire._units import parse_size as parse_size
+from ndwire._units import parse_time as parse_time
 from ndwire.errors import InvalidArgument, Unavailable
 
 

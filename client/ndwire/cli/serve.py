@@ -11,7 +11,6 @@ import platformdirs
 import typer
 
 from ndwire._local import READY
-from ndwire._units import parse_size, parse_time
 from ndwire.cli.options import (
     ClusterCa,
     ClusterCert,
@@ -22,6 +21,8 @@ from ndwire.cli.options import (
     LogLevel,
     file_option,
     option,
+    parse_size,
+    parse_time,
     require_dask,
     switch,
 )
@@ -60,7 +61,7 @@ def serve(
     gpu_memory_limit: GpuMemoryLimit = None,
     memory_limit_per_name: Annotated[
         str | None,
-        option("MEMORY_LIMIT_PER_NAME", "SIZE", "One name's share, GPUs too. By default, all."),
+        option("MEMORY_LIMIT_PER_NAME", "SIZE", "One tenant's share, GPUs too. By default, all."),
     ] = None,
     tokens: Annotated[
         Path | None, file_option("TOKENS", "Lines of name:token or name:token:admin.")

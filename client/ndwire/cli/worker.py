@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from ndwire._units import parse_size
 from ndwire.cli.options import (
     ClusterCa,
     ClusterCert,
@@ -14,6 +13,7 @@ from ndwire.cli.options import (
     LogFormat,
     LogLevel,
     option,
+    parse_size,
     require_dask,
 )
 

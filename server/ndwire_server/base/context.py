@@ -24,7 +24,7 @@ class RunContext(NamedTuple):
     """Leave the results on the backend, instead of bringing them to the host."""
     failures: Failures | None = None
     """If given, each failure goes here under the values that depend on it, and is not raised."""
-    is_batch: bool = False
+    is_job: bool = False
     """It is a job's, and gives way to its tenant's interactive work."""
     deadline: float = math.inf
     """When its caller stops waiting, by `time.monotonic`."""

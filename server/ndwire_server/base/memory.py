@@ -135,16 +135,21 @@ class HostMemory:
 
     def fits(self, size: int, tenant: str, elsewhere: int = 0) -> bool:
         """Whether the bytes could be reserved just now, leaving room for those who go first."""
-        return self._fits(size + self._ahead(size, None), tenant, size + elsewhere)
+        return self._fits(size + self._ahead(size, tenant, None), tenant, size + elsewhere)
 
-    def _ahead(self, size: int, waiter: _Waiter | None) -> int:
+    def _ahead(self, size: int, tenant: str, waiter: _Waiter | None) -> int:
         """Returns the bytes to leave free for urgent waiters of an earlier rank."""
         if not self._waiters or size <= self.limit // _SMALL_SHARE:
             return 0
         rank = waiter.rank if waiter else (True, math.inf)
-        return max(
-            (w.size for w in tuple(self._waiters) if w.is_urgent and w.rank < rank), default=0
-        )
+        urgent = (w for w in tuple(self._waiters) if w.is_urgent and w.rank < rank)
+        return max((w.size for w in urgent if self._holds_back(w, tenant)), default=0)
+
+    def _holds_back(self, waiter: _Waiter, tenant: str) -> bool:
+        """Whether a tenant must leave room for it: not if it waits for its own tenant's work."""
+        own = waiter.context.tenant
+        in_its_way = self._reserved_by[own]
+        return own == tenant or not in_its_way or self.held + in_its_way + waiter.size <= self.limit
 
     def _fits(self, size: int, tenant: str, tenant_size: int) -> bool:
         if self.held + self.reserved + size > self.limit:
@@ -168,14 +173,20 @@ class HostMemory:
         """
         tenant = context.tenant
         with self._lock:
-            if not self.fits(size, tenant, elsewhere):
-                if before_waiting:
-                    before_waiting()
-                self._await_room(_Waiter(size, size + elsewhere, context, list(own)), what)
-            self.reserved += size
-            self._reserved_by[tenant] += size + elsewhere
-            self.pool.trim(self.limit - self.held - self.reserved + size)
-        return Reservation(self, size, tenant, size + elsewhere)
+            if self.fits(size, tenant, elsewhere):
+                return self._set_aside(size, tenant, size + elsewhere)
+        # A finalizer may want this lock while its thread has any other, so none is taken under it.
+        if before_waiting:
+            before_waiting()
+        with self._lock:
+            self._await_room(_Waiter(size, size + elsewhere, context, list(own)), what)
+            return self._set_aside(size, tenant, size + elsewhere)
+
+    def _set_aside(self, size: int, tenant: str, tenant_size: int) -> Reservation:
+        self.reserved += size
+        self._reserved_by[tenant] += tenant_size
+        self.pool.trim(self.limit - self.held - self.reserved + size)
+        return Reservation(self, size, tenant, tenant_size)
 
     def unreserve(self, size: int, tenant: str, tenant_size: int) -> None:
         with self._lock:
@@ -199,7 +210,7 @@ class HostMemory:
                     self._find_pinned(waiter)
                     if refusal and (deadlock := self._deadlock(waiter, refusal)):
                         raise within("", deadlock)
-                ahead = self._ahead(size, waiter)
+                ahead = self._ahead(size, tenant, waiter)
                 if not refusal and self._fits(size + ahead, tenant, tenant_size):
                     return
                 if not refusal and self.held + size + ahead > self.limit:

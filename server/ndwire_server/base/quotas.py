@@ -98,6 +98,11 @@ class Quotas:
         self._tenants = set(tenants)
         self.is_shared = len(self._tenants) > 1
 
+    def warn_of_unknown(self) -> None:
+        """Logs each tenant that the file names and `set_tenants` did not, as after a typo."""
+        for name in sorted(self._named.keys() - self._tenants):
+            log.warning("the quota file names the tenant %s, which has no token", quote(name))
+
     def add_tenant(self, tenant: str) -> None:
         if tenant not in self._tenants:
             self.set_tenants((*self._tenants, tenant))
@@ -120,8 +125,8 @@ class Quotas:
             return free > 0 or self.is_shared
         return free > 0 and own + 1 <= self.most(limit, own + free)
 
-    def refresh(self, even_if_unchanged: bool) -> None:
-        """Reads a changed file. If it is faulty, the last quotas stay in force."""
+    def refresh(self, even_if_unchanged: bool) -> bool:
+        """Reads a changed file, and says if it did. After a faulty one, the last quotas stay."""
         if self._path and (self._file.have_changed() or even_if_unchanged):
             try:
                 self._default, self._named = _read(self._path, self._base)
@@ -129,3 +134,5 @@ class Quotas:
                 log.error("%s; the last quotas stay in force", cause)
             else:
                 log.info("the quota file was read again, and names %d tenants", len(self._named))
+                return True
+        return False

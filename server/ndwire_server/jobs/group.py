@@ -14,7 +14,7 @@ from ndwire_server.jobs.batch import Input, description_bytes
 from ndwire_server.scheduler.batching import UNIT_RESULT_BYTES
 
 # A unit ends once it has this much memory, or its time or its results' size. So a cancel is soon
-# obeyed, other jobs soon have their turn, and the results fit in one reply.
+# obeyed, other jobs soon run, and the results fit in one reply.
 _UNIT_PEAK_BYTES = 64 << 20
 # What the server spends on each run of a plan, and on each group.
 _RUN_SECONDS = 1e-4

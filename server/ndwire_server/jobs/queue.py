@@ -3,8 +3,8 @@
 A unit is a run of consecutive items from one submitted batch. Units are split but never merged, and
 each is marked done in the transaction that stores its results, so an item has exactly one.
 
-Tenants take turns, and each may run the same number of units at once. The scheduler shares the
-cores among the units that are running, so the queue knows no weights.
+Tenants are served round robin, and each may run the same number of units at once. The scheduler
+shares the cores among the units that are running, so the queue knows no weights.
 """
 
 import logging
@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from ndwire.errors import Error, error, within
 from ndwire_server.base.meter import METER
+from ndwire_server.jobs.round_robin import RoundRobin
 from ndwire_server.jobs.store import JobBlobs, JobStore
-from ndwire_server.jobs.turns import TurnOrder
 from ndwire_server.storage.blobs import Blob
 from ndwire_server.storage.tables import Job, UnitRow
 
@@ -48,7 +48,7 @@ class Unit:
     crashes: int
     """How many crashes came while its first item ran alone."""
     is_sized: bool = False
-    """What does not fit in its turn has been split off."""
+    """The items that do not fit in one unit have been split off."""
     started: float = 0
     """When it was claimed, by `time.monotonic`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -88,7 +88,7 @@ class Queue:
         self._store = job_store
         self._database = database = job_store.database
         self._changed = job_store.changed
-        self._order = TurnOrder(database.jobs.runnable())
+        self._order = RoundRobin(database.jobs.runnable())
         self._running: set[Unit] = set()
         self._progress: dict[int, _Progress] = {}
         self._closed = False
@@ -186,7 +186,7 @@ class Queue:
         if not progress.samples:
             progress.samples.append((unit.started, job.succeeded + job.failed))
         self._running.add(unit)
-        self._order.take_turn(job)
+        self._order.move_to_back(job)
         return unit
 
     def _split(self, unit: Unit, items: int) -> None:

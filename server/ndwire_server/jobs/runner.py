@@ -66,7 +66,7 @@ class Runner:
             try:
                 if not (unit := self._queue.claim()):
                     return
-                self._scheduler.submit(partial(self._attempt, unit), unit.job.tenant, is_batch=True)
+                self._scheduler.submit(partial(self._attempt, unit), unit.job.tenant, is_job=True)
             except Exception:
                 log.exception("the job queue failed")
                 time.sleep(1)
@@ -119,7 +119,7 @@ class Runner:
             if isinstance(member, Error):
                 results.fail([position], member)
         context = RunContext(
-            unit.cancelled, device=unit.job.device, is_batch=True, tenant=unit.job.tenant
+            unit.cancelled, device=unit.job.device, is_job=True, tenant=unit.job.tenant
         )
         portions, members = [], []
         for index, group in groups.items():
@@ -144,7 +144,7 @@ class Runner:
     def _fitting(
         self, unit: Unit, batch: _Batch, start: int, groups: dict[int, Group | Error]
     ) -> Iterator[int]:
-        """The positions of as many items as make a short turn. It prepares their groups."""
+        """Yields the positions of the items that fit one unit, and compiles their groups."""
         total, text = 0.0, 0
         shares: dict[int, tuple[float, int]] = {}
         for position in range(start, start + unit.items):

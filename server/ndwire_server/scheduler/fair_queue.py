@@ -11,7 +11,7 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from operator import attrgetter
 
 from ndwire.errors import error
@@ -49,15 +49,20 @@ class _Share:
         self.line: deque[_Turn] = deque()
         """For a class, the turns that are waiting."""
 
-    def child(self, key: Hashable, weight: float) -> "_Share":
-        """The child for work that has just come. It gets little credit for having been idle."""
+    def child(self, key: Hashable, weight: float, running: Iterable["_Share"]) -> "_Share":
+        """The child for work that has just come. It gets little credit for having been idle.
+
+        `running` are the children that have slots.
+        """
         if not (share := self.children.get(key)):
             share = self.children[key] = _Share(self)
             share.virtual_time = -math.inf
         share.weight = weight
         if not share.waiting:
             if self.waiting:
-                self.clock = self.backlogged()[0].virtual_time
+                # Those that wait may be far ahead, and a newcomer must not inherit their debt.
+                furthest = max(map(_VIRTUAL_TIME, running), default=math.inf)
+                self.clock = min(self.backlogged()[0].virtual_time, furthest)
             share.virtual_time = max(share.virtual_time, self.clock - 2 * _QUANTUM_SECONDS / weight)
         return share
 
@@ -123,11 +128,16 @@ class FairQueue:
         self._weight_of = weight_of
         self._root = _Share()
         self._running: dict[_Turn, None] = {}
+        self._paused: set[_Turn] = set()
+        """The waiting turns whose work has begun, and still has its memory."""
         self._reviewed_at = 0.0
         self._lock = threading.Lock()
 
     def take(self, context: RunContext, seconds: float, may_displace: bool = True) -> Turn:
-        """Waits for a turn for work of about that long. Raises if it is cancelled meanwhile."""
+        """Waits for a turn for work of about that long. Raises if it is cancelled meanwhile.
+
+        Without `may_displace`, it does not start while any other work is running or paused.
+        """
         turn = _Turn(self, context, seconds)
         turn.may_displace = may_displace
         with self._lock:
@@ -151,6 +161,8 @@ class FairQueue:
             del self._running[turn]
             self._classify(turn)
             self._enqueue(turn, at_front=True)
+            turn.may_displace = True
+            self._paused.add(turn)
             self._dispatch()
         self._wait(turn, has_begun=True)
 
@@ -175,15 +187,26 @@ class FairQueue:
             if turn in self._running:
                 self._charge()
                 del self._running[turn]
+                if self._may_overcommit:
+                    self._reprieve()
                 self._dispatch()
 
+    def _reprieve(self) -> None:
+        """Takes back the requests to give way that no work needs any more.
+
+        A kernel with no checkpoints never answers one, and could not be displaced again.
+        """
+        asked = [each for each in self._running if each.must_yield]
+        for turn in asked[max(len(self._running) - self._slots, 0) :]:
+            turn.must_yield = False
+
     def _classify(self, turn: _Turn) -> None:
-        tenant = turn.context.tenant
-        turn.tenant_share = self._root.child(tenant, self._weight_of(tenant))
-        length = _JOB_CLASS if turn.context.is_batch else length_class(turn.seconds)
-        turn.share = turn.tenant_share.child(
-            _JOBS if turn.context.is_batch else length, 0.5**length
-        )
+        name, running = turn.context.tenant, self._running
+        tenant = self._root.child(name, self._weight_of(name), (x.tenant_share for x in running))
+        length = _JOB_CLASS if turn.context.is_job else length_class(turn.seconds)
+        classes = (each.share for each in running if each.tenant_share is tenant)
+        turn.share = tenant.child(_JOBS if turn.context.is_job else length, 0.5**length, classes)
+        turn.tenant_share = tenant
 
     def _start(self, turn: _Turn) -> None:
         turn.charged_at, self._running[turn] = self._reviewed_at, None
@@ -213,11 +236,14 @@ class FairQueue:
         """Gives free slots to the work that is furthest behind, and then displaces other work."""
         while self._root.waiting and (turn := self._next()):
             self._dequeue(turn)
+            self._paused.discard(turn)
             self._start(turn)
             turn.granted.release()
 
     def _next(self) -> _Turn | None:
         for turn in self._heads():
+            if self._paused and not turn.may_displace:
+                continue
             if len(self._running) < self._slots:
                 return turn
             if turn.may_displace and self._displace_for(turn):
@@ -277,6 +303,6 @@ class FairQueue:
         if not has_begun:
             raise error("CANCELLED", "the work was cancelled while it was queued")
         # All that it has left to do is to let go of what it holds.
-        turn.context, turn.seconds, turn.used_seconds = turn.context._replace(is_batch=False), 0, 0
+        turn.context, turn.seconds, turn.used_seconds = turn.context._replace(is_job=False), 0, 0
         self._classify(turn)
         self._enqueue(turn, at_front=True)

@@ -18,7 +18,7 @@ def _span(seconds: float) -> str:
 class WorkLimits(NamedTuple):
     nodes: float = math.inf
     core_seconds: float = math.inf
-    power_iters: float = math.inf
+    iterations: float = math.inf
 
     def check_nodes(self, count: int) -> None:
         if count > self.nodes:
@@ -28,10 +28,11 @@ class WorkLimits(NamedTuple):
             )
 
     def check_iterations(self, count: int) -> None:
-        if count > self.power_iters:
+        if count > self.iterations:
             raise error(
                 "ITERATION_LIMIT",
-                f"power_iters is {count}, but the server's --max-power-iters is {self.power_iters}",
+                f"an op asks for {count} iterations, but the server's --max-power-iters is "
+                f"{self.iterations}",
             )
 
     def check(self, plan: Plan) -> None:

@@ -84,10 +84,10 @@ class Scheduler:
             working(cast(list[LocalBackend], named))
 
     def submit(
-        self, work: Callable[[], Result], tenant: str, is_batch: bool = False
+        self, work: Callable[[], Result], tenant: str, is_job: bool = False
     ) -> Future[Result]:
         """Calls `work` on one of the tenant's threads. A job's have a low priority."""
-        return (self._job_threads if is_batch else self._threads)[tenant].submit(work)
+        return (self._job_threads if is_job else self._threads)[tenant].submit(work)
 
     def is_inline(self, plan: Plan, context: RunContext) -> bool:
         """Whether the plan, given inputs on the host, is over too soon to be worth a thread."""
@@ -193,7 +193,7 @@ class Scheduler:
                 on_host.append(tensor.array)
         # Inputs that came in the request are not counted yet, and a result may be a view of one.
         host_bytes += self.memory.uncharged_bytes(on_host)
-        needs_turn = context.is_batch or not (is_cpu and is_tiny(plan))
+        needs_turn = context.is_job or not (is_cpu and is_tiny(plan))
         seconds, is_complete, turn = backend.speed.seconds(plan.cost), False, None
         backend.count_queued(seconds)
         try:

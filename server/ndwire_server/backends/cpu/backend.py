@@ -56,7 +56,7 @@ class CpuBackend(LocalBackend):
             results = plan.run(device, arrays, context.failures)
         else:
             # A job's units run side by side, so each cuts its work for its share of the cores.
-            sharers = max(self.active, 1) if context.is_batch else 1
+            sharers = max(self.active, 1) if context.is_job else 1
             count = 1 if is_tiny(plan) else max(self.slots // sharers, 1)
             with self._cores.using(turn, context.cancelled) as poll:
                 device = CpuDevice(self._cores, count, self._memory, poll)

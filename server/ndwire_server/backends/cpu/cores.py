@@ -116,7 +116,12 @@ class Cores:
 
         borrowed = self._borrow(min(threads, len(parts)) - 1)
         for turn in borrowed:
-            self._start_helper((drain, turn, finished))
+            try:
+                self._start_helper((drain, turn, finished))
+            except RuntimeError:
+                # The system has no more threads, so this one does those parts too.
+                turn.end()
+                finished.put(None)
         drain(None)
         for _ in borrowed:
             finished.get()

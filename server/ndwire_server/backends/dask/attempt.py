@@ -154,7 +154,7 @@ class Attempt(ExitStack):
         while not ((found := eligible(members, device)) and (client := members.client)):
             self._check_cancelled()
             # With no worker at all, a job's unit holds up nothing by waiting.
-            if time.monotonic() >= end and (members.ready or not context.is_batch):
+            if time.monotonic() >= end and (members.ready or not context.is_job):
                 what = f"no worker with {device}" if members.ready else "no worker"
                 why = members.outage or f"the cluster has {what}; start one with `ndwire worker`"
                 if context.deadline < time.monotonic() + _NOTICE_SECONDS:

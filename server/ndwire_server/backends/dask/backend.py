@@ -147,7 +147,7 @@ class DaskBackend(Backend):
             tenant=context.tenant,
             weight=self._weight_of(context.tenant),
             device=context.device,
-            is_batch=context.is_batch,
+            is_job=context.is_job,
         )
 
     def _split(self, plan: Plan, context: RunContext) -> list[list[Subgraph]]:

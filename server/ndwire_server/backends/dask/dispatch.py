@@ -194,7 +194,7 @@ class Cluster:
         members, tries, deaths = self.members, 0, self.members.deaths
         for attempts in range(_MAX_ATTEMPTS):
             # A job's unit can go back to its queue, but would then lose count of its tries.
-            wait_seconds = 0 if context.is_batch and not attempts else self._wait_seconds
+            wait_seconds = 0 if context.is_job and not attempts else self._wait_seconds
             retirements = members.retirements
             try:
                 with Attempt(members, self._priorities, context, wait_seconds, reserve) as attempt:

@@ -107,16 +107,16 @@ class _Node:
             tenant=task.tenant,
             device=self.main.device if task.device.startswith("cuda") else task.device,
             keep=bool(task.kept),
-            is_batch=task.is_batch,
+            is_job=task.is_job,
         )
         work = partial(self._run_with_spilling, task, operands, context)
         # It is popped from its list, so that no cycle through an exception keeps tensors alive.
-        futures = [self.scheduler.submit(work, task.tenant, task.is_batch)]
-        is_released, holds_thread = self.worker.watch_task(), not task.is_batch
+        futures = [self.scheduler.submit(work, task.tenant, task.is_job)]
+        is_released, holds_thread = self.worker.watch_task(), not task.is_job
         with self._lock:
             self._flows[flow] += 1
         try:
-            if task.is_batch:
+            if task.is_job:
                 secede()
             while not wait(futures, _POLL_SECONDS).done:
                 if is_released():
@@ -143,7 +143,7 @@ class _Node:
         inputs = [self._tensor(operand, context) for operand in operands]
         while True:
             try:
-                if not task.is_batch:
+                if not task.is_job:
                     return _run_once(scheduler, task, inputs, context)
                 places = threading.Semaphore(self.main.concurrency)
                 with self._unit_places.setdefault(task.tenant, places):

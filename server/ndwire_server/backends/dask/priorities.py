@@ -29,20 +29,23 @@ class Priorities:
     """Ranks each task by its virtual start time among those under way."""
 
     def __init__(self) -> None:
-        self._open: dict[object, tuple[int, float, float]] = {}
-        """The flow, the virtual start and the virtual end of each task that is under way."""
+        self._open: dict[object, tuple[str, int, float, float]] = {}
+        """The tenant, the flow, and the virtual start and end of each task that is under way."""
         self._lock = threading.Lock()
 
     @contextmanager
     def rank(self, task: Task, seconds: float) -> Iterator[Rank]:
         """Ranks a task that should take that long, for as long as it is under way."""
-        kind = "job" if task.is_batch else length_class(seconds)
+        kind = "job" if task.is_job else length_class(seconds)
         flow, key = zlib.crc32(f"{kind} {task.tenant}".encode()), object()
         with self._lock:
             others = self._open.values()
-            first = min((start for _, start, _ in others), default=0.0) - _HEAD_START
-            start = max((end for each, _, end in others if each == flow), default=first)
-            self._open[key] = flow, start, start + seconds / task.weight
+            first = min((start for _, _, start, _ in others), default=0.0) - _HEAD_START
+            start = max((end for _, each, _, end in others if each == flow), default=first)
+            # A tenant's flows share its weight.
+            flows = {each for tenant, each, _, _ in others if tenant == task.tenant} | {flow}
+            end = start + seconds * len(flows) / task.weight
+            self._open[key] = task.tenant, flow, start, end
         try:
             yield Rank(-start, flow)
         finally:

@@ -41,6 +41,6 @@ class Task(NamedTuple):
     tenant: str
     weight: float
     device: str
-    is_batch: bool
+    is_job: bool
     kept: int = 0
     """How many of its first results stay on the cluster."""

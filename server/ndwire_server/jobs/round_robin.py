@@ -1,4 +1,4 @@
-"""The order in which tenants, and each tenant's jobs, get their turns."""
+"""The order in which tenants, and each tenant's jobs, have a unit run."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -10,14 +10,14 @@ from ndwire_server.storage.tables import Job
 
 
 class _Rank(NamedTuple):
-    """Sorts a tenant's jobs: the highest priority first, then the longest without a turn."""
+    """Sorts a tenant's jobs: the highest priority first, then the one that has waited longest."""
 
     negated_priority: int
-    last_turn: int
+    last_served: int
     seq: int
 
 
-class TurnOrder:
+class RoundRobin:
     """The jobs that are queued or running, by tenant. The caller provides the locking.
 
     It starts from `jobs`, which come least recently updated first.
@@ -35,16 +35,16 @@ class TurnOrder:
                 self._ranks_by_tenant.move_to_end(job.tenant, last=False)
 
     def tenants(self) -> Iterator[str]:
-        """Yields the tenants that have jobs, starting with the one whose turn it is."""
+        """Yields the tenants that have jobs, starting with the next to be served."""
         return iter(self._ranks_by_tenant)
 
     def jobs(self, tenant: str) -> Iterator[int]:
-        """Yields the `seq` of each of a tenant's jobs, starting with the one whose turn it is."""
+        """Yields the `seq` of each of a tenant's jobs, starting with the next to be served."""
         return (rank.seq for rank in self._ranks_by_tenant[tenant])
 
     def add(self, job: Job) -> None:
         """Puts a job behind its tenant's others of that priority."""
-        rank = _Rank(negated_priority=-job.priority, last_turn=next(self._clock), seq=job.seq)
+        rank = _Rank(negated_priority=-job.priority, last_served=next(self._clock), seq=job.seq)
         insort(self._ranks_by_tenant.setdefault(job.tenant, []), rank)
         self._jobs[job.seq] = job.tenant, rank
 
@@ -57,7 +57,7 @@ class TurnOrder:
             if not ranks:
                 del self._ranks_by_tenant[tenant]
 
-    def take_turn(self, job: Job) -> None:
+    def move_to_back(self, job: Job) -> None:
         """Moves a job behind its tenant's others of that priority, and the tenant to the back."""
         self.remove(job.seq)
         self.add(job)
