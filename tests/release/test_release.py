@@ -30,6 +30,8 @@ LEFT_OUT = [
     "fake-gpu",
     # It expects a program to refuse a set, which today's takes.
     "test_a_traced_value_cannot_be_read_or_kept",
+    # It sets its interrupt in a private function, by that function's name.
+    "test_ctrl_c_loses_no_answer_that_was_for_another_thread",
 ]
 
 

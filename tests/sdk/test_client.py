@@ -1,5 +1,6 @@
 import os
 import pickle
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -209,3 +210,12 @@ def test_a_forked_child_gets_an_error_and_leaves_the_parents_server_alone():
 def test_an_op_that_is_no_name_is_refused(client):
     with pytest.raises(ndwire.InvalidArgument):
         client.call(["negative"], np.ones(2))
+
+
+def test_an_error_can_be_pickled_with_its_context_as_dask_does():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(ndwire.Unavailable) as caught:
+            ndwire.connect(f"127.0.0.1:{deaf.getsockname()[1]}").info()
+    copy, _ = pickle.loads(pickle.dumps((caught.value, caught.value.__context__)))
+    assert str(copy) == str(caught.value)

@@ -100,6 +100,9 @@ def retry(attempt: Callable[[], Result], budget: RetryBudget, deadline: Deadline
         try:
             return attempt()
         except Error as failure:
+            if failure.__suppress_context__:
+                # Dask has exceptions pickled with their contexts, and gRPC's cannot be.
+                failure.__context__ = None
             backoff = backoff or Backoff(budget)
             if (pause := backoff.pause_after(failure)) is None:
                 raise
