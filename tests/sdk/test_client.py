@@ -1,6 +1,5 @@
 import os
 import pickle
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -212,10 +211,10 @@ def test_an_op_that_is_no_name_is_refused(client):
         client.call(["negative"], np.ones(2))
 
 
-def test_an_error_can_be_pickled_with_its_context_as_dask_does():
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        with pytest.raises(ndwire.Unavailable) as caught:
-            ndwire.connect(f"127.0.0.1:{deaf.getsockname()[1]}").info()
+def test_an_error_can_be_pickled_with_its_context_as_dask_does(serve, monkeypatch):
+    # As with the first release's server, it comes by plain gRPC.
+    monkeypatch.setattr("ndwire._transport.tunnels.Tunnels.acquire", lambda *_: None)
+    with pytest.raises(ndwire.InvalidArgument) as caught:
+        serve("--lanes=off").client.call("matmul", A)
     copy, _ = pickle.loads(pickle.dumps((caught.value, caught.value.__context__)))
     assert str(copy) == str(caught.value)
