@@ -4,6 +4,7 @@ import functools
 import inspect
 import operator
 import sys
+from abc import abstractmethod
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -36,8 +37,8 @@ class Transformed:
         restore.__module__, restore.__qualname__ = module, f"{name}._restore"
         self._restore = restore
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

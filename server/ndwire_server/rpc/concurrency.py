@@ -72,9 +72,7 @@ class ConcurrencyLimit(Generic[Rpc]):
 
     def _admits(self, tenant: str) -> bool:
         quotas, free = self._quotas, self.size - len(self.open)
-        if not (own := self._counts[tenant]) and free > 0:
-            return True
-        return quotas.admits(self._limit_in(quotas.of(tenant)), own, free)
+        return quotas.admits(self._limit_in(quotas.of(tenant)), self._counts[tenant], free)
 
     def _drop_stalled(self, seconds: float, most: int | None, only: str | None) -> None:
         since = time.monotonic() - seconds
