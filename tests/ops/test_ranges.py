@@ -564,11 +564,20 @@ def test_the_ends_of_a_range_are_ordered_and_told_apart(on, dtype):
     x, ranks = ordered[order], np.argsort(order)
     assert_same(on.call("sort", x), ordered)
     assert_same(on.call("argsort", x, descending=True), ranks[::-1])
+    assert_same(on.call("top_k", x, k=2).indices, ranks[:-3:-1])
+    assert on.call("partition", x, 1)[1] == ordered[1]
+    assert on.call("argpartition", x, -2)[-2] == ranks[-2]
     assert (on.call("argmin", x), on.call("argmax", x)) == (ranks[0], ranks[-1])
     if on.device == "cpu" or dtype != "float32":
         assert on.call("count_nonzero", x) == sum(map(bool, x.tolist()))
         assert (on.call("all", x), on.call("any", x)) == (all(x.tolist()), True)
     assert_same(on.call("unique_values", np.tile(x, 2)), ordered)
+
+
+def test_weights_are_counted_in_64_bits(on):
+    bins = np.zeros(2, int)
+    assert on.call("bincount", bins, np.array([2**62, -1]), size=1) == 2**62 - 1
+    assert on.call("bincount", bins, np.full(2, 2.0**127, "float32"), size=1) == 2.0**128
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
@@ -618,7 +627,7 @@ SWEPT = {
     *(each.op for each in REDUCTIONS.values()),
     *("polygamma", "matrix_norm", "diff", "searchsorted", "isin", "clip", "sort", "argsort"),
     *("argmin", "argmax", "count_nonzero", "all", "any", "unique_values", "linspace", "arange"),
-    *("random_integers", "random_uniform"),
+    *("random_integers", "random_uniform", "top_k", "partition", "argpartition", "bincount"),
 }
 EXCUSED = {
     "They move or repeat elements, and compute nothing from them": {

@@ -210,6 +210,8 @@ def low_rank(shape, dtype):
         ("tanh", [(4096, 4096)], "float16", {}, None),
         ("sort", [(2, 1 << 22)], "float32", {"descending": True}, None),
         ("argsort", [(1 << 20, 4)], "float16", {"axis": 0}, None),
+        ("top_k", [(2, 1 << 22)], "float32", {"k": 1 << 20}, None),
+        ("argpartition", [(2, 1 << 22), (1,)], "int32", {}, None),
         ("cumulative_sum", [(1 << 22, 2)], "float32", {"axis": 0}, (1 << 22, 2)),
         ("fft", [(2, 1_000_003)], "complex128", {}, None),
         ("rfft", [(1, 1 << 23)], "float32", {}, None),

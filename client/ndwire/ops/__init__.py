@@ -4,6 +4,7 @@ from ndwire.errors import error, quote, unknown
 from ndwire.ops.families import (
     arithmetic,
     conversion,
+    counting,
     creation,
     cumulative,
     decompositions,
@@ -18,6 +19,7 @@ from ndwire.ops.families import (
     products,
     random,
     reduction,
+    selection,
     sets,
     solvers,
     sorting,
@@ -42,7 +44,13 @@ FAMILIES: dict[str, tuple[Op, ...]] = {
     "Elementwise": (*arithmetic.OPS, *transcendental.OPS, *logic.OPS, *conversion.OPS),
     "Special functions": special.OPS,
     "Reductions": (*reduction.OPS, *cumulative.OPS),
-    "Indexing, sorting and sets": (*indexing.OPS, *sorting.OPS, *sets.OPS),
+    "Indexing, sorting and sets": (
+        *indexing.OPS,
+        *sorting.OPS,
+        *selection.OPS,
+        *sets.OPS,
+        *counting.OPS,
+    ),
     "Fourier transforms": fft.OPS,
 }
 

@@ -9,6 +9,7 @@ Each family lists its kernels in `KERNELS`, and may list faster ways to run smal
 """
 
 from ndwire_server.kernels import (
+    counting,
     creation,
     elementwise,
     fft,
@@ -18,6 +19,7 @@ from ndwire_server.kernels import (
     matrix_rank,
     norms,
     reduction,
+    selection,
     softmax,
     sorting,
     spectral_norm,
@@ -27,6 +29,7 @@ from ndwire_server.kernels.device import Kernels
 from ndwire_server.kernels.direct import DirectCalls
 
 _FAMILIES = (
+    counting,
     creation,
     elementwise,
     fft,
@@ -36,6 +39,7 @@ _FAMILIES = (
     matrix_rank,
     norms,
     reduction,
+    selection,
     softmax,
     sorting,
     spectral_norm,

@@ -94,7 +94,8 @@ class Device(ABC):
     def function(self, name: str) -> Callable[..., DeviceArray]:
         """Looks up NumPy's function of that name, or one of `SPECIAL` or `TRANSFORMS`.
 
-        `sort` and `argsort` are stable and work on the last axis. `put(out, indices, values)` is
+        `sort`, `argsort`, `partition` and `argpartition` work on the last axis. The first two are
+        stable, and `quick_argsort` need not be. `put(out, indices, values)` is
         `out[indices] = values`. The function holds nothing of this run, so it may be kept.
         """
 

@@ -36,6 +36,21 @@ def descending_order(x):
     return np.array([sorted(range(len(row)), key=row.__getitem__, reverse=True) for row in x])
 
 
+def top_k(draw, k, axis=-1, largest=True, **options):
+    def reference(x):
+        # Ranks can be negated in any dtype.
+        ranks = np.unique(x, return_inverse=True)[1]
+        order = np.argsort(-ranks if largest else ranks, axis, stable=True).take(range(k), axis)
+        return np.take_along_axis(x, order, axis), order
+
+    return Row("top_k", [draw], reference, {"k": k, "axis": axis, "largest": largest}, **options)
+
+
+def weighted_counts(x, weights):
+    totals = np.bincount(x.ravel(), weights.ravel())
+    return totals if weights.dtype.kind == "f" else totals.astype(int)
+
+
 ROWS = [
     numpy("sum", CUBE),
     numpy("sum", CUBE, axis=(0, -1)),
@@ -68,6 +83,29 @@ ROWS = [
     Row("argsort", [small((30, 2))], partial(np.argsort, axis=0, stable=True), {"axis": 0}),
     Row("argsort", [small((2, 30))], descending_order, {"descending": True}, ORDERED),
     Row("argsort", [np.array([1, -np.nan, 0.0, -0.0, -1])], partial(np.argsort, stable=True)),
+    Row("argsort", [distinct((2, 5))], np.argsort, {"algorithm": "quicksort"}, NUMBERS),
+    top_k(distinct((2, 5, 3)), 2, axis=1),
+    top_k(distinct((6,)), 3, largest=False),
+    top_k(small((3, 301)), 4, constant=(0,)),
+    top_k(small((301, 3)), 4, axis=0, largest=False, constant=(0,)),
+    # These indices leave the other elements only one order.
+    Row("partition", [distinct((2, 5)), np.array([3, -4])], np.partition),
+    Row("partition", [distinct((3, 2)), np.array(1)], partial(np.partition, axis=0), {"axis": 0}),
+    Row("argpartition", [distinct((2, 5)), np.array([1, 3])], np.argpartition, dtypes=NUMBERS),
+    Row(
+        "bincount",
+        [small((3, 5))],
+        lambda x: np.bincount(x.ravel(), None, 6),
+        {"size": 6},
+        INTEGERS,
+    ),
+    Row(
+        "bincount",
+        [np.array([[4, 0], [4, 2]]), small((2, 2))],
+        weighted_counts,
+        {"size": 5},
+        ORDERED,
+    ),
     numpy("searchsorted", [lambda rng, t: np.array([0, 1, 1, 3]).astype(t), small((2, 5))]),
     Row(
         "searchsorted",

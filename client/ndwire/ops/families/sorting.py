@@ -8,15 +8,22 @@ from ndwire.ops.record import Cost, Input, Primitive, Step
 from ndwire.ops.spec import Spec, invalid, normalise_axis, require_kind, result_dtype
 from ndwire.ops.term import Term
 
-_ORDER = "NaN is the greatest. Complex numbers are ordered by real part, then by imaginary part."
+ORDER = "NaN is the greatest. Complex numbers are ordered by real part, then by imaginary part."
 _ATTRIBUTES = (
     Attribute("axis", "int", "The axis.", default=-1),
     Attribute("descending", "bool", "Put the greatest first.", default=False),
     Attribute("stable", "bool", "Equal elements keep their order, whatever this is.", default=True),
 )
+_ALGORITHM = Attribute(
+    "algorithm",
+    "text",
+    "Setting it lets equal elements come in any order, which is faster. On a CPU that order is "
+    "NumPy's.",
+    choices=("quicksort",),
+)
 
 
-def _infer_sort(x: Spec, *, axis: int, **attrs: bool) -> Spec:
+def _infer_sort(x: Spec, *, axis: int, **attrs: object) -> Spec:
     normalise_axis(axis, x)
     return Spec(x.dtype, x.shape)
 
@@ -45,7 +52,7 @@ def _infer_searchsorted(x1: Spec, x2: Spec, sorter: Spec | None, *, side: str) -
 
 def _search_cost(step: Step, x1: Spec, x2: Spec, sorter: Spec | None) -> Cost:
     itemsize = max(result_dtype(x1, x2).itemsize, 8)
-    scratch = itemsize * (x1.size * (4 if sorter else 1) + x2.size)
+    scratch = itemsize * (x1.size * (4 if sorter else 1) + x2.size) + min(64 * x2.size, 4 << 20)
     return Cost(flops=400 * x2.size * x1.size.bit_length(), bytes=scratch, scratch=scratch)
 
 
@@ -53,7 +60,7 @@ OPS = (
     Primitive(
         "sort",
         "Sorts along an axis.",
-        _ORDER,
+        ORDER,
         inputs=(Input("x", "A tensor.", vjp=_sort_vjp),),
         infer=_infer_sort,
         cost=_sort_cost,
@@ -63,17 +70,17 @@ OPS = (
     Primitive(
         "argsort",
         "The indices that sort along an axis.",
-        _ORDER,
+        ORDER,
         inputs=(Input("x", "A tensor."),),
         infer=lambda x, **attrs: Spec(INT64, _infer_sort(x, **attrs).shape),
         cost=_sort_cost,
-        attributes=_ATTRIBUTES,
+        attributes=(*_ATTRIBUTES, _ALGORITHM),
         batching=batching.ALONG_AXIS,
     ),
     Primitive(
         "searchsorted",
         "Where each element of x2 would go in x1, to keep it sorted.",
-        _ORDER,
+        ORDER,
         inputs=(
             Input("x1", "A sorted vector."),
             Input("x2", "A tensor or scalar."),

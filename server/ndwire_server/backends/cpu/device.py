@@ -60,6 +60,7 @@ def _sort(x: Array) -> Array:
 _OVERRIDES: dict[str, Callable[..., Any]] = {
     "sort": _sort,
     "argsort": partial(np.argsort, stable=True),
+    "quick_argsort": np.argsort,
     "put": operator.setitem,
 }
 

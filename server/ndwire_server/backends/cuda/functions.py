@@ -102,7 +102,11 @@ OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
     "argmax": partial(_arg_extreme, "argmax"),
     "argmin": partial(_arg_extreme, "argmin"),
     "argsort": _argsort,
+    "quick_argsort": _argsort,
     "sort": _sort,
+    # CuPy's own misplace NaN, and sort anyway unless the index is among the first 512.
+    "partition": lambda xp, x, kth: _sort(xp, x),
+    "argpartition": lambda xp, x, kth: _argsort(xp, x),
     "put": _put,
     "irfft": _irfft,
 }
