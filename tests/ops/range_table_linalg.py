@@ -184,6 +184,7 @@ CASES = [
 ]
 
 EXCUSED = {
+    "qr_reflectors": "it is LAPACK's own storage, and is not scaled",
     "diagonal": "it only moves elements",
     "fftshift": "it only moves elements",
     "ifftshift": "it only moves elements",

@@ -4,6 +4,7 @@ from ndwire.errors import error, quote, unknown
 from ndwire.ops.families import (
     arithmetic,
     conversion,
+    convolution,
     counting,
     creation,
     cumulative,
@@ -31,7 +32,7 @@ from ndwire.ops.families import (
 from ndwire.ops.record import Op, Primitive
 
 FAMILIES: dict[str, tuple[Op, ...]] = {
-    "Products": (*matmul.OPS, *products.OPS, *einsum.OPS),
+    "Products": (*matmul.OPS, *products.OPS, *einsum.OPS, *convolution.OPS),
     "Linear algebra": (
         *matrix_rank.OPS,
         *spectral_norm.OPS,

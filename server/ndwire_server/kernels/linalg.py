@@ -93,12 +93,36 @@ def _kernel(solve: Callable[..., Results], overwrites: bool = False) -> Callable
             return _empty_results(device, step, x)
         stack = x.reshape(-1, *x.shape[-2:])
 
+        attrs = dict(step.attrs)
+        checks_finite = attrs.pop("check_finite", None) is not False
+
         def results(span: slice) -> Results:
-            return solve(device, *_double(device, stack[span], overwrites), **step.attrs)
+            matrices, extreme = _double(device, stack[span], overwrites)
+            if extreme and not checks_finite:
+                return _unchecked(device, step, matrices, partial(solve, device, **attrs))
+            return solve(device, matrices, extreme, **attrs)
 
         return _fill(device, step, results)
 
     return kernel
+
+
+def _unchecked(
+    device: Device, step: Step, stack: DeviceArray, solve: Callable[..., Results]
+) -> Results:
+    """Solves an extreme stack, and gives NaN results for the matrices that hold NaN or inf."""
+    xp, name = device.xp, step.op.name
+    if name in ("cholesky", "eigh", "eigvalsh"):
+        spectrum.keep_triangle(device, stack, bool(step.attrs.get("upper")))
+    is_finite = xp.isfinite(stack).all(axis=(1, 2))
+    if is_finite.all():
+        return solve(stack, True)
+    if name in ("cholesky", "qr", "qr_reflectors") and device.kind == "cpu":
+        # These do not iterate, so LAPACK ends, and leaves finite what NaN does not reach.
+        return solve(stack, False)
+    identity = xp.arange(stack.shape[1])[:, None] == xp.arange(stack.shape[2])
+    results = solve(xp.where(is_finite[:, None, None], stack, identity), True)
+    return [xp.where(is_finite.reshape(-1, *[1] * (x.ndim - 1)), x, math.nan) for x in results]
 
 
 def _is_extreme(device: Device, x: DeviceArray, source: Dtype) -> bool:
@@ -119,13 +143,13 @@ def _double(device: Device, x: DeviceArray, overwrites: bool = False) -> tuple[D
 
 
 def _scale_matrices(
-    device: Device, stack: DeviceArray, extreme: bool, hermitian: bool = False
+    device: Device, stack: DeviceArray, extreme: bool, hermitian: bool = False, upper: bool = False
 ) -> DeviceArray | None:
     """Checks an extreme stack and scales each matrix into a safe range. Returns the shifts."""
     if not extreme:
         return None
     if hermitian:
-        spectrum.keep_triangle(device, stack)
+        spectrum.keep_triangle(device, stack, upper)
     require_finite(device, stack)
     shift = spectrum.scaling(device, stack)[:, None]
     rescale(device, stack, shift[:, None])
@@ -143,6 +167,15 @@ def _phases(device: Device, vectors: DeviceArray) -> DeviceArray:
     rows = (sizes >= PIVOT * sizes.max(axis=1, keepdims=True)).argmax(axis=1, keepdims=True)
     pivots = xp.take_along_axis(vectors, rows, axis=1)
     return xp.abs(pivots) / pivots
+
+
+def _real_phases(device: Device, row: DeviceArray) -> DeviceArray:
+    """Finds the factors that make a row of complex vectors real, as LAPACK's already is.
+
+    The gradient relies on that row being real.
+    """
+    xp = device.xp
+    return xp.where(row == 0, 1, xp.abs(row) / row)
 
 
 def _cholesky(device: Device, stack: DeviceArray, extreme: bool, *, upper: bool) -> Results:
@@ -169,11 +202,25 @@ def _qr(device: Device, stack: DeviceArray, extreme: bool, *, mode: str) -> Resu
     return q, _unscaled(device, r, shift)
 
 
-def _svd(device: Device, stack: DeviceArray, extreme: bool, *, full_matrices: bool) -> Results:
+def _qr_reflectors(device: Device, stack: DeviceArray, extreme: bool) -> Results:
+    if extreme:
+        require_finite(device, stack)
+    return device.factor("qr", stack, mode="raw")
+
+
+def _svd(
+    device: Device, stack: DeviceArray, extreme: bool, *, full_matrices: bool, signs: str | None
+) -> Results:
     shift = _scale_matrices(device, stack, extreme)
     u, s, vh = device.factor("svd", stack, full_matrices=full_matrices)
     rank = s.shape[1]
-    phases = _phases(device, u[:, :, :rank])
+    if signs != "solver":
+        phases = _phases(device, u[:, :, :rank])
+    elif device.kind == "cpu" or stack.dtype.kind != "c":
+        return u, _unscaled(device, s, shift), vh
+    else:
+        is_wide = stack.shape[1] < stack.shape[2]
+        phases = _real_phases(device, (u if is_wide else adjoint(device, vh))[:, :1, :rank])
     u[:, :, :rank] *= phases
     vh[:, :rank] *= adjoint(device, phases)
     return u, _unscaled(device, s, shift), vh
@@ -185,10 +232,24 @@ def _svdvals(device: Device, stack: DeviceArray, extreme: bool) -> Results:
     return [_unscaled(device, device.singular_values(dense(device, wide, stack.dtype)), shift)]
 
 
-def _eigenpairs(name: str, device: Device, stack: DeviceArray, extreme: bool) -> Results:
-    shift = _scale_matrices(device, stack, extreme, hermitian=name == "eigh")
-    values, vectors = device.factor(name, stack)
-    return _unscaled(device, values, shift), vectors * _phases(device, vectors)
+def _eigh(
+    device: Device, stack: DeviceArray, extreme: bool, *, upper: bool | None, signs: str | None
+) -> Results:
+    shift = _scale_matrices(device, stack, extreme, hermitian=True, upper=bool(upper))
+    values, vectors = device.factor("eigh", stack, UPLO="U" if upper else "L")
+    if signs != "solver":
+        vectors = vectors * _phases(device, vectors)
+    elif device.kind != "cpu" and stack.dtype.kind == "c":
+        vectors = vectors * _real_phases(device, vectors[:, -1:] if upper else vectors[:, :1])
+    return _unscaled(device, values, shift), vectors
+
+
+def _eig(device: Device, stack: DeviceArray, extreme: bool, *, signs: str | None) -> Results:
+    shift = _scale_matrices(device, stack, extreme)
+    values, vectors = device.factor("eig", stack)
+    if signs != "solver":
+        vectors = vectors * _phases(device, vectors)
+    return _unscaled(device, values, shift), vectors
 
 
 def _eigvalsh(device: Device, stack: DeviceArray, extreme: bool) -> Results:
@@ -277,9 +338,10 @@ KERNELS: Kernels = {
     "adjugate": _kernel(elimination.adjugate),
     "cholesky": _kernel(_cholesky),
     "qr": _kernel(_qr),
+    "qr_reflectors": _kernel(_qr_reflectors),
     "svd": _kernel(_svd),
     "svdvals": _kernel(_svdvals, overwrites=True),
-    "eigh": _kernel(partial(_eigenpairs, "eigh")),
+    "eigh": _kernel(_eigh),
     "eigvalsh": _kernel(_eigvalsh, overwrites=True),
-    "eig": _kernel(partial(_eigenpairs, "eig")),
+    "eig": _kernel(_eig),
 }

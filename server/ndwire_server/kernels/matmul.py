@@ -197,19 +197,22 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
 
 
 def _direct_small_product(device: Device, step: Step, x: Spec, y: Spec) -> DirectCall | None:
-    """Calls the library's `matmul`, for small matrices of one float dtype and no `alpha`."""
+    """Calls the library's `matmul`, for small operands of one float dtype and no `alpha`."""
     xp, attrs, out = device.xp, step.attrs, step.out
     is_plain = x.dtype == y.dtype and is_inexact(x.dtype) and attrs["alpha"] == 1
-    if not is_plain or min(x.ndim, y.ndim) < 2 or not x.size * y.size:
+    if not is_plain or not x.size * y.size:
         return None
-    swap_x, swap_y = attrs["transpose_x"], attrs["transpose_y"]
+    swap_x, swap_y = attrs["transpose_x"] and x.ndim > 1, attrs["transpose_y"] and y.ndim > 1
     if out.size * x.shape[-2 if swap_x else -1] > _MAX_DIRECT_MULTIPLICATIONS:
         return None
 
     def swapped(a: DeviceArray, b: DeviceArray) -> DeviceArray:
         return xp.matmul(a.swapaxes(-1, -2) if swap_x else a, b.swapaxes(-1, -2) if swap_y else b)
 
-    plain = swapped if swap_x or swap_y else xp.matmul
+    def of_vectors(a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        return xp.asarray(a.dot(b))
+
+    plain = swapped if swap_x or swap_y else xp.matmul if out.ndim else of_vectors
     if not _recovers_overflow(device, out.dtype):
         return DirectCall(plain)
 

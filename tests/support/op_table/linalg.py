@@ -62,6 +62,11 @@ def normalised(weight, u, v):
     return weight / (u @ np.moveaxis(weight, 1, 0).reshape(len(u), -1) @ v)
 
 
+def convolve(x1, x2, start=0, size=None):
+    full = np.vectorize(np.convolve, signature="(n),(m)->(k)")(x1, x2)
+    return np.pad(full, [(0, 0)] * (full.ndim - 1) + [(9, 9)])[..., 9 + start :][..., :size]
+
+
 def einsum(subscripts, *shapes):
     return Row("einsum", list(shapes), partial(np.einsum, subscripts), {"subscripts": subscripts})
 
@@ -104,6 +109,14 @@ ROWS = [
     einsum("...ii,...j", (2, 1, 3, 3), (4, 2)),
     einsum("iji->j", (3, 2, 3)),
     einsum("bA,Aa", (2, 3), (1, 4)),
+    Row("convolve", [(5,), (3,)], np.convolve),
+    *(
+        Row("convolve", shapes, partial(convolve, **attrs), attrs)
+        for shapes, attrs in [
+            ([(2, 1, 3), (3, 4)], {"start": 1, "size": 4}),
+            ([(2,), (4,)], {"start": -2, "size": 9}),
+        ]
+    ),
     numpy("vector_norm", TALL, DTYPES),
     *(numpy("vector_norm", TALL, axis=(0, 2), ord=o) for o in (0, 1, 3, -1.5, np.inf, -np.inf)),
     *(numpy("matrix_norm", TALL, ord=o) for o in ("fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf)),
@@ -138,11 +151,16 @@ ROWS = [
     ),
     numpy("qr", TALL),
     numpy("qr", WIDE, mode="complete"),
+    Row("qr_reflectors", TALL, partial(np.linalg.qr, mode="raw"), dtypes=INEXACT, constant=(0,)),
     *(Row("svd", x, svd, {"full_matrices": False}, INEXACT, slack=4) for x in (TALL, WIDE)),
     Row("svd", [(3, 3)], svd, dtypes=INEXACT, slack=4),
     numpy("svdvals", TALL, NOT_HALF),
     Row("eigh", HERMITIAN, hermitian(partial(eigenpairs, np.linalg.eigh)), dtypes=INEXACT),
+    Row(
+        "eigh", HERMITIAN, hermitian(partial(eigenpairs, np.linalg.eigh)), {"upper": True}, INEXACT
+    ),
     Row("eigvalsh", HERMITIAN, hermitian(np.linalg.eigvalsh), dtypes=INEXACT),
     Row("eig", [(2, 3, 3)], partial(eigenpairs, eig), dtypes=INEXACT, slack=4),
+    Row("eig", [(2, 3, 3)], eig, {"signs": "solver"}, INEXACT, slack=4),
     Row("eigvals", [(2, 3, 3)], lambda x: eig(x)[0], dtypes=INEXACT, slack=4),
 ]

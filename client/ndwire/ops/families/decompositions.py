@@ -66,12 +66,20 @@ def _column_products(a: Term, b: Term) -> Term:
     return (a.conj() * b).sum(-2, keepdims=True)
 
 
-def _with_phase_rule(g: Term, vectors: Term, products: Term) -> Term:
+def _with_real_row(g: Term, vectors: Term, products: Term, row: int) -> Term:
+    """Adds to a cotangent the part that comes from one row of complex vectors staying real."""
+    size = vectors.shape[-2]
+    pivots = g.emit("arange", stop=size).with_axis(-1).equal(row % size)
+    reals = pivots.choose(vectors.real, 1).nonzero_or_one()
+    return g - pivots.choose(products.op("imag") * 1j / reals, 0)
+
+
+def _with_phase_rule(g: Term, vectors: Term, products: Term, share: float = PIVOT) -> Term:
     """Adds to a cotangent the part that comes from each complex vector's pivot staying real."""
     sizes = abs(vectors)
-    large = sizes >= PIVOT * sizes.op("max", axis=-2, keepdims=True)
+    large = sizes >= share * sizes.op("max", axis=-2, keepdims=True)
     pivots = large & large.op("cumulative_sum", axis=-2).equal(1)
-    return g - pivots.choose(products.op("imag") * 1j / pivots.choose(sizes, 1), 0)
+    return g - pivots.choose(products.op("imag") * 1j / pivots.choose(vectors.real, 1), 0)
 
 
 def _thin(g: Term | None, basis: Term, rank: int) -> tuple[Term | None, Term]:
@@ -85,7 +93,7 @@ def _thin(g: Term | None, basis: Term, rank: int) -> tuple[Term | None, Term]:
     return g, first
 
 
-def _cholesky_vjp(g: Term, out: Term, x: Term, *, upper: bool) -> Term:
+def _cholesky_vjp(g: Term, out: Term, x: Term, *, upper: bool, **attrs: object) -> Term:
     if not x.size:
         return x.zeros()
     g, factor = (g.H, out) if upper else (g, out.H)
@@ -99,7 +107,7 @@ def _cholesky_vjp(g: Term, out: Term, x: Term, *, upper: bool) -> Term:
     )
 
 
-def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Term:
+def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, **attrs: object) -> Term:
     if not x.size:
         return x.zeros()
     rank, columns = min(x.shape[-2:]), x.shape[-1]
@@ -140,7 +148,9 @@ def _qr_vjp(g: Cotangents, out: tuple[Term, Term], x: Term, *, mode: str) -> Ter
     return square.op("concat", rest, axis=-1) if rest else square.resize(-1, columns)
 
 
-def _svd_vjp(g: Cotangents, out: tuple[Term, Term, Term], x: Term, *, full_matrices: bool) -> Term:
+def _svd_vjp(
+    g: Cotangents, out: tuple[Term, Term, Term], x: Term, *, signs: str | None, **attrs: object
+) -> Term:
     if not x.size:
         return x.zeros()
     s, rank = out[1], min(x.shape[-2:])
@@ -150,7 +160,13 @@ def _svd_vjp(g: Cotangents, out: tuple[Term, Term, Term], x: Term, *, full_matri
         return times_adjoint(_sum_present(through_values), v)
     g_u, g_v, row = g_u or u.zeros(), g_v or v.zeros(), s.with_axis(-2)
     if x.is_complex:
-        g_u = _with_phase_rule(g_u, u, _column_products(u, g_u) + _column_products(v, g_v))
+        products = _column_products(u, g_u) + _column_products(v, g_v)
+        if signs != "solver":
+            g_u = _with_phase_rule(g_u, u, products)
+        elif x.shape[-2] < x.shape[-1]:
+            g_u = _with_real_row(g_u, u, products, 0)
+        else:
+            g_v = _with_real_row(g_v, v, products, 0)
     left, right, halves = adjoint_times(u, g_u), adjoint_times(v, g_v), s * 0.5
     # Partial fractions of 1 / (s[j]² - s[i]²), as the squares may be out of range.
     apart, sums = left - right, halves.with_axis(-2) + halves.with_axis(-1)
@@ -168,17 +184,21 @@ def _svd_vjp(g: Cotangents, out: tuple[Term, Term, Term], x: Term, *, full_matri
     )
 
 
-def _svdvals_vjp(g: Term, out: Term, x: Term) -> Term:
-    u, _, vh = x.emit.outputs("svd", x, full_matrices=False)
+def _svdvals_vjp(g: Term, out: Term, x: Term, **attrs: object) -> Term:
+    u, _, vh = x.emit.outputs("svd", x, full_matrices=False, **attrs)
     return (u * g.with_axis(-2)) @ vh
 
 
-def _eigh_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
+def _eigh_vjp(g: Cotangents, out: tuple[Term, ...], x: Term, **attrs: object) -> Term:
     (g_values, g_vectors), (values, vectors) = g, out
     if not x.size:
         return x.zeros()
     if g_vectors and x.is_complex:
-        g_vectors = _with_phase_rule(g_vectors, vectors, _column_products(vectors, g_vectors))
+        products = _column_products(vectors, g_vectors)
+        if attrs["signs"] == "solver":
+            g_vectors = _with_real_row(g_vectors, vectors, products, -1 if attrs["upper"] else 0)
+        else:
+            g_vectors = _with_phase_rule(g_vectors, vectors, products)
     half = _sum_present(
         g_values and vectors * (g_values * 0.5).with_axis(-2),
         g_vectors
@@ -187,14 +207,15 @@ def _eigh_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
     return _plus_adjoint(times_adjoint(half, vectors))
 
 
-def _eig_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
+def _eig_vjp(g: Cotangents, out: tuple[Term, ...], x: Term, *, signs: str | None) -> Term:
     (g_values, g_vectors), (values, vectors) = g, out
     if not x.size:
         return x.zeros()
     if g_vectors:
         products = _column_products(vectors, g_vectors)
+        share = 1 if signs == "solver" else PIVOT
         # Each vector also keeps its length.
-        g_vectors = _with_phase_rule(g_vectors, vectors, products) - vectors * products.real
+        g_vectors = _with_phase_rule(g_vectors, vectors, products, share) - vectors * products.real
     middle = _sum_present(
         g_values and _diagonal_matrix(g_values),
         g_vectors and _divide_by_gaps(adjoint_times(vectors, g_vectors) * 0.5, values.conj() * 0.5),
@@ -207,16 +228,16 @@ def _eig_vjp(g: Cotangents, out: tuple[Term, ...], x: Term) -> Term:
     return basis.op("solve", middle @ basis)
 
 
-def _eigvalsh_vjp(g: Term, out: Term, x: Term) -> Term:
-    return _eigh_vjp((g, None), x.emit.outputs("eigh", x), x)
+def _eigvalsh_vjp(g: Term, out: Term, x: Term, **attrs: object) -> Term:
+    return _eigh_vjp((g, None), x.emit.outputs("eigh", x, **attrs), x)
 
 
-def _infer_cholesky(x: Spec, *, upper: bool) -> Spec:
+def _infer_cholesky(x: Spec, **attrs: object) -> Spec:
     require_matrices("x", x, square=True)
     return Spec(inexact_dtype(x.dtype), x.shape)
 
 
-def _infer_svd(x: Spec, *, full_matrices: bool) -> tuple[Spec, Spec, Spec]:
+def _infer_svd(x: Spec, *, full_matrices: bool, **attrs: object) -> tuple[Spec, Spec, Spec]:
     require_matrices("x", x)
     *batch, rows, columns = x.shape
     dtype, rank = inexact_dtype(x.dtype), min(rows, columns)
@@ -227,19 +248,26 @@ def _infer_svd(x: Spec, *, full_matrices: bool) -> tuple[Spec, Spec, Spec]:
     )
 
 
-def _infer_qr(x: Spec, *, mode: str) -> tuple[Spec, Spec]:
+def _infer_qr(x: Spec, *, mode: str, **attrs: object) -> tuple[Spec, Spec]:
     require_matrices("x", x)
     *batch, rows, columns = x.shape
     dtype, inner = inexact_dtype(x.dtype), rows if mode == "complete" else min(rows, columns)
     return Spec(dtype, [*batch, rows, inner]), Spec(dtype, [*batch, inner, columns])
 
 
-def _infer_eigh(x: Spec) -> tuple[Spec, Spec]:
-    vectors = _infer_cholesky(x, upper=False)
+def _infer_reflectors(x: Spec, **attrs: object) -> tuple[Spec, Spec]:
+    require_matrices("x", x)
+    *batch, rows, columns = x.shape
+    dtype = inexact_dtype(x.dtype)
+    return Spec(dtype, [*batch, columns, rows]), Spec(dtype, [*batch, min(rows, columns)])
+
+
+def _infer_eigh(x: Spec, **attrs: object) -> tuple[Spec, Spec]:
+    vectors = _infer_cholesky(x)
     return Spec(real_dtype(vectors.dtype), x.shape[:-1]), vectors
 
 
-def _infer_eig(x: Spec) -> tuple[Spec, Spec]:
+def _infer_eig(x: Spec, **attrs: object) -> tuple[Spec, Spec]:
     require_matrices("x", x, square=True)
     return Spec(complex_dtype(x.dtype), x.shape[:-1]), Spec(complex_dtype(x.dtype), x.shape)
 
@@ -250,7 +278,7 @@ def _decomposition(
     doc: str,
     *,
     infer: Callable[..., Spec | tuple[Spec, ...]],
-    vjp: VjpRule,
+    vjp: VjpRule | None,
     effort: float,
     attributes: tuple[Attribute, ...] = (),
     **outputs: str,
@@ -267,16 +295,26 @@ def _decomposition(
         widens=True,
         # cuSOLVER's general eigensolver needs a recent CUDA, and orders its results differently.
         cpu_only=name == "eig",
-        attributes=attributes,
+        attributes=attributes if name == "eig" else (*attributes, _CHECK_FINITE),
         outputs=tuple(Output(*each) for each in outputs.items()) or OUT,
         batching=batching.MATRICES,
     )
 
 
+# These three have no defaults, so that they are not sent to the servers that lack them.
+_CHECK_FINITE = Attribute(
+    "check_finite", "bool", "If false, a matrix with NaN or inf gives NaN results, not an error."
+)
+_UPPER = Attribute("upper", "bool", "Use the upper triangle instead.")
+_SIGN_RULE = Attribute(
+    "signs", "text", "What chooses the signs: `pivot` if unset.", choices=("pivot", "solver")
+)
 _TRIANGLE = "Only the lower triangle is used, and the gradient is Hermitian, as in PyTorch."
 _SIGNS = (
     f"In each vector, the first element of at least {PIVOT} times the largest magnitude is real "
-    "and positive, so signs may differ from NumPy's. Where two values are equal, the vectors are "
+    "and positive, so signs may differ from NumPy's. With `signs=solver`, a CPU gives LAPACK's "
+    "vectors, as NumPy does. A GPU then gives cuSOLVER's, each of which may be the negative of "
+    "LAPACK's. Where two values are equal, the vectors are "
     "not unique, and a gradient through them is NaN or infinite. Vectors whose cotangent is 0 "
     "add nothing to it, unless a value has overflowed. The values are accurate relative to the "
     "largest."
@@ -315,6 +353,16 @@ OPS = (
         R="Upper triangular.",
     ),
     _decomposition(
+        "qr_reflectors",
+        "The Householder reflections of `qr`, as LAPACK stores them.",
+        "This is NumPy's `raw` mode. There is no gradient.",
+        infer=_infer_reflectors,
+        vjp=None,
+        effort=2,
+        h="Transposed, it has R on and above the diagonal, and the reflections' vectors below.",
+        tau="Each reflection's factor.",
+    ),
+    _decomposition(
         "svd",
         "x = U @ diag(S) @ Vh.",
         f"For the columns of U: {_SIGNS} `full_matrices` adds any vectors that make U and Vh "
@@ -322,7 +370,10 @@ OPS = (
         infer=_infer_svd,
         vjp=_svd_vjp,
         effort=20,
-        attributes=(Attribute("full_matrices", "bool", "Make U and Vh square.", default=True),),
+        attributes=(
+            Attribute("full_matrices", "bool", "Make U and Vh square.", default=True),
+            _SIGN_RULE,
+        ),
         U="Orthonormal columns.",
         S="The singular values, largest first.",
         Vh="Orthonormal rows.",
@@ -331,7 +382,7 @@ OPS = (
         "svdvals",
         "The singular values, largest first.",
         "",
-        infer=lambda x: _infer_svd(x, full_matrices=False)[1],
+        infer=lambda x, **attrs: _infer_svd(x, full_matrices=False)[1],
         vjp=_svdvals_vjp,
         effort=20,
     ),
@@ -342,6 +393,7 @@ OPS = (
         infer=_infer_eigh,
         vjp=_eigh_vjp,
         effort=10,
+        attributes=(_UPPER, _SIGN_RULE),
         eigenvalues="Smallest first.",
         eigenvectors="One in each column.",
     ),
@@ -349,7 +401,7 @@ OPS = (
         "eigvalsh",
         "The eigenvalues of a Hermitian matrix, smallest first.",
         _TRIANGLE,
-        infer=lambda x: _infer_eigh(x)[0],
+        infer=lambda x, **attrs: _infer_eigh(x)[0],
         vjp=_eigvalsh_vjp,
         effort=10,
     ),
@@ -360,6 +412,7 @@ OPS = (
         infer=_infer_eig,
         vjp=_eig_vjp,
         effort=80,
+        attributes=(_SIGN_RULE,),
         eigenvalues="In LAPACK's order.",
         eigenvectors="One in each column, of length 1.",
     ),

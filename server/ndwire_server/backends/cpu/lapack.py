@@ -154,6 +154,8 @@ def _qr(matrix: Array, mode: str) -> tuple[Array, ...]:
     _with_workspace(
         matrix, _routine_for(matrix, "geqrf"), [rows, columns, matrix, rows, scales], []
     )
+    if mode == "raw":
+        return matrix.T, scales
     inner = rows if mode == "complete" else len(scales)
     q = np.empty((rows, inner), matrix.dtype, order="F")
     q[:, : len(scales)] = matrix[:, : len(scales)]
@@ -177,10 +179,10 @@ def _svd(matrix: Array, full_matrices: bool) -> tuple[Array, ...]:
     return u, values, vh
 
 
-def _eigh(matrix: Array) -> tuple[Array, ...]:
+def _eigh(matrix: Array, UPLO: str) -> tuple[Array, ...]:
     size = len(matrix)
     values, integers, reals = np.empty(size), 5 * size + 3, 2 * size**2 + 5 * size + 1
-    before: list[_Argument] = [b"V", b"L", size, matrix, size, values]
+    before: list[_Argument] = [b"V", UPLO.encode(), size, matrix, size, values]
     after: list[_Argument] = [np.empty(integers, INTEGER), integers]
     if matrix.dtype.kind == "c":
         _with_workspace(matrix, "zheevd", before, [np.empty(reals), reals, *after])

@@ -90,8 +90,8 @@ def svd(a, full_matrices=True, compute_uv=True):
     return u * _phase(a), s, vh / _phase(a)
 
 
-def eigh(a):
-    values, vectors = np.linalg.eigh(a)
+def eigh(a, UPLO):
+    values, vectors = np.linalg.eigh(a, UPLO)
     return values, vectors * _phase(a)
 
 
