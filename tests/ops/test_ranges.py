@@ -68,6 +68,10 @@ def floor_divide(a, b):
     return mp.mpf(fraction(a) // fraction(b))
 
 
+def truncated(a, b):
+    return mp.mpf(math.trunc(fraction(a) / fraction(b)))
+
+
 def expit(x):
     return 1 / (1 + mp.exp(-x))
 
@@ -108,6 +112,23 @@ FUNCTIONS = {
         lambda a, b: -floor_divide(a, b),
         bits=2200,
     ),
+    "floored_quotient": real(floor_divide),
+    "fmod": real(
+        lambda a, b: a - b * truncated(a, b),
+        lambda a, b: 1,
+        lambda a, b: -truncated(a, b),
+        bits=2200,
+    ),
+    "fmax": real(max, lambda a, b: (1 + mp.sign(a - b)) / 2),
+    "fmin": real(min, lambda a, b: (1 - mp.sign(a - b)) / 2),
+    "logaddexp2": real(
+        lambda a, b: max(a, b) + mp.log1p(mp.exp(-abs(a - b) * mp.ln2)) / mp.ln2,
+        lambda a, b: expit((a - b) * mp.ln2),
+    ),
+    "cbrt": real(lambda x: mp.sign(x) * mp.cbrt(abs(x)), lambda x: mp.cbrt(abs(x)) ** -2 / 3),
+    "exp2": real(lambda x: mp.exp(x * mp.ln2), lambda x: mp.exp(x * mp.ln2) * mp.ln2),
+    "i0": real(lambda x: mp.besseli(0, x), lambda x: mp.besseli(1, x)),
+    "i1": real(lambda x: mp.besseli(1, x)),
     # Subtracting 1 from the exponent rounds it, and the logarithm of the base magnifies that.
     "pow": real(power, base_slope, lambda a, b: power(a, b) * log(a), ulps=400),
     "maximum": real(max, lambda a, b: (1 + mp.sign(a - b)) / 2),
@@ -479,6 +500,9 @@ INTEGER_FUNCTIONS = {
     "divide": lambda a, b: a / b if b else math.nan,
     "floor_divide": unless_zero(operator.floordiv),
     "remainder": unless_zero(operator.mod),
+    "fmod": unless_zero(lambda a, b: a - b * math.trunc(Fraction(a, b))),
+    "gcd": math.gcd,
+    "bitwise_count": int.bit_count,
     "bitwise_left_shift": shift(operator.lshift),
     "bitwise_right_shift": shift(operator.rshift),
     "logical_and": lambda a, b: bool(a and b),
@@ -508,7 +532,9 @@ def test_integers_of_any_two_dtypes_are_exact_or_wrap(on, name):
         operands = [x.ravel() for x in np.meshgrid(*map(integer_ends, dtypes))]
         # As in NumPy, uint64 and a signed dtype meet as float64, unless they are compared.
         meet_as_floats = np.result_type(*dtypes).kind == "f"
-        if meet_as_floats and name.startswith(("bitwise", "floor_divide", "remainder")):
+        if meet_as_floats and name.startswith(
+            ("bitwise", "floor_divide", "remainder", "fmod", "gcd")
+        ):
             continue
         got = on.call(name, *operands)
         want = wrapped(list(map(function, *(x.tolist() for x in operands))), got.dtype)
@@ -635,7 +661,10 @@ EXCUSED = {
         *("where", "tril", "triu", "constant", "full", "full_like"),
     },
     "They are one conversion or one test of an element's bits, with no intermediate": {
-        *("astype", "nextafter", "isfinite", "isinf", "isnan"),
+        *("astype", "nextafter", "isfinite", "isinf", "isnan", "ldexp", "frexp"),
+    },
+    "They overflow just where NumPy does, since they stand for its ufuncs and their methods": {
+        *("lcm", "ufunc_reduce", "ufunc_accumulate", "ufunc_reduceat", "ufunc_at"),
     },
     "Their results do not depend on any element's size": {
         *("zeros", "zeros_like", "ones", "ones_like", "empty", "empty_like", "eye"),

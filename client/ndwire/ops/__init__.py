@@ -10,6 +10,7 @@ from ndwire.ops.families import (
     cumulative,
     decompositions,
     einsum,
+    exponents,
     fft,
     indexing,
     logic,
@@ -27,6 +28,7 @@ from ndwire.ops.families import (
     special,
     spectral_norm,
     transcendental,
+    ufunc_methods,
     views,
 )
 from ndwire.ops.record import Op, Primitive
@@ -42,9 +44,15 @@ FAMILIES: dict[str, tuple[Op, ...]] = {
     ),
     "Shapes": (*views.OPS, *manipulation.OPS),
     "Creation": (*creation.OPS, *random.OPS),
-    "Elementwise": (*arithmetic.OPS, *transcendental.OPS, *logic.OPS, *conversion.OPS),
+    "Elementwise": (
+        *arithmetic.OPS,
+        *transcendental.OPS,
+        *exponents.OPS,
+        *logic.OPS,
+        *conversion.OPS,
+    ),
     "Special functions": special.OPS,
-    "Reductions": (*reduction.OPS, *cumulative.OPS),
+    "Reductions": (*reduction.OPS, *cumulative.OPS, *ufunc_methods.OPS),
     "Indexing, sorting and sets": (
         *indexing.OPS,
         *sorting.OPS,

@@ -14,6 +14,7 @@ from ndwire_server.kernels import (
     creation,
     elementwise,
     fft,
+    float_parts,
     indexing,
     linalg,
     matmul,
@@ -24,6 +25,7 @@ from ndwire_server.kernels import (
     softmax,
     sorting,
     spectral_norm,
+    ufunc_methods,
     views,
 )
 from ndwire_server.kernels.device import Kernels
@@ -35,6 +37,7 @@ _FAMILIES = (
     creation,
     elementwise,
     fft,
+    float_parts,
     indexing,
     linalg,
     matmul,
@@ -45,6 +48,7 @@ _FAMILIES = (
     softmax,
     sorting,
     spectral_norm,
+    ufunc_methods,
     views,
 )
 

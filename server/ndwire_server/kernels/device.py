@@ -17,7 +17,7 @@ Kernels: TypeAlias = dict[str, Callable[..., DeviceArray]]
 
 Part = TypeVar("Part")
 
-SPECIAL = ("erf", "expit", "gammaln", "digamma", "zeta", "ndtri")
+SPECIAL = ("erf", "expit", "gammaln", "digamma", "zeta", "ndtri", "i0", "i1")
 TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 
 

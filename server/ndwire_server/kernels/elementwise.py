@@ -37,6 +37,8 @@ _LARGE_WHERE = 1 << 13
 _MAX_DIRECT_REMAINDERS = 1 << 13
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_EXACT_ON_INTEGERS = (*_COMPARISONS, "bitwise_count")
+_REMAINDERS = ("remainder", "fmod", "floored_quotient", "gcd", "lcm")
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not")
 _UFUNC_OPS = [name for name, op in CATALOGUE.items() if isinstance(op, Primitive) and op.ufunc]
 
@@ -59,7 +61,7 @@ def operand_dtypes(step: Step) -> list[Dtype]:
         return [BOOL] * len(inputs)
     if name == "where":
         return [BOOL, step.out.dtype, step.out.dtype]
-    if name in _COMPARISONS and all(spec.dtype.kind in "iu" for spec in inputs):
+    if name in _EXACT_ON_INTEGERS and all(spec.dtype.kind in "iu" for spec in inputs):
         return [spec.dtype for spec in inputs]
     return [promote((result_dtype(*inputs), False), (step.out.dtype, False))] * len(inputs)
 
@@ -240,7 +242,7 @@ def _large_where(xp: Any, out: Spec, *arrays: DeviceArray) -> DeviceArray:
 def _direct_function(device: Device, step: Step, *inputs: Spec) -> DirectCall | None:
     """Calls a ufunc or `where` directly, if no operand but a Python scalar needs converting."""
     xp, name, dtypes = device.xp, step.op.name, operand_dtypes(step)
-    if name == "remainder" and step.out.size > _MAX_DIRECT_REMAINDERS:
+    if name in _REMAINDERS and step.out.size > _MAX_DIRECT_REMAINDERS:
         return None
     function = xp.where if name == "where" else _ufunc(device, step)
     if name == "where" and device.kind == "cpu" and step.out.size >= _LARGE_WHERE:

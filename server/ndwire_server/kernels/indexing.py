@@ -1,16 +1,17 @@
 """Kernels that read, replace or join elements by position."""
 
 import math
+from collections.abc import Iterator
 
 from ndwire.errors import error
 from ndwire.ops.dtypes import BOOL, INT64, Dtype, real_dtype, working_dtype
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
-from ndwire.ops.spec import resized
+from ndwire.ops.spec import Shape, resized
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.elementwise import promoted
 from ndwire_server.kernels.exponents import sum_of_squares
-from ndwire_server.kernels.tiles import blocks, copy, dense, map_into
+from ndwire_server.kernels.tiles import Tile, blocks, copy, dense, map_into
 
 # No tensor has this many elements, so terms that are divided by it sum safely.
 _HEADROOM = 2.0**64
@@ -38,7 +39,7 @@ def _fill(device: Device, step: Step, target: DeviceArray, values: DeviceArray) 
     map_into(device, target, device.assign, values)
 
 
-def _writable(device: Device, step: Step, x: DeviceArray, dtype: Dtype) -> DeviceArray:
+def writable(device: Device, step: Step, x: DeviceArray, dtype: Dtype) -> DeviceArray:
     """Gives an update an array to write into: a row-major copy of x, or x with `overwrite`."""
     return dense(device, x, dtype) if step.attrs.get("overwrite") else copy(device, x, dtype)
 
@@ -53,7 +54,7 @@ def concat(device: Device, step: Step, *parts: DeviceArray) -> DeviceArray:
 
 
 def slice_put(device: Device, step: Step, x: DeviceArray, values: DeviceArray) -> DeviceArray:
-    out = _writable(device, step, x, x.dtype)
+    out = writable(device, step, x, x.dtype)
     _fill(device, step, out[*slices(step.attrs), ...], values)
     return out
 
@@ -69,7 +70,7 @@ def take(device: Device, step: Step, x: DeviceArray, indices: DeviceArray) -> De
     return dense(device, taken, x.dtype).reshape(step.out.shape)
 
 
-def _region(
+def region(
     device: Device, x: DeviceArray, indices: DeviceArray, values: DeviceArray, axis: int
 ) -> DeviceArray:
     """Broadcasts the values to the shape that `take` gives for flat indices."""
@@ -83,26 +84,37 @@ def index_put(
 ) -> DeviceArray:
     axis = step.attrs["axis"] % x.ndim
     positions = checked_indices(device, indices, x.shape[axis])
-    values = _region(device, x, indices, promoted(device, step.inputs[2], values, x.dtype), axis)
-    out = _writable(device, step, x, x.dtype)
+    values = region(device, x, indices, promoted(device, step.inputs[2], values, x.dtype), axis)
+    out = writable(device, step, x, x.dtype)
     if values.size:
         device.function("put")(out.swapaxes(axis, 0), positions, values.swapaxes(axis, 0))
     return out
+
+
+def flat_targets(
+    device: Device, shape: Shape, positions: DeviceArray, size: int
+) -> Iterator[tuple[Tile, DeviceArray]]:
+    """Yields each block of terms of a 3-D shape, with the flat indices that its elements go to.
+
+    They go to `positions` on the middle axis of an array in which that axis has the given size.
+    """
+    for tile in blocks(shape, device.block_bytes // 16):
+        device.checkpoint()
+        targets = positions[tile[1]]
+        if shape[0] > 1 or shape[2] > 1:
+            outer, inner = (device.xp.arange(*tile[i].indices(shape[i])) for i in (0, 2))
+            targets = (outer[:, None] * size + targets)[:, :, None] * shape[2] + inner
+        yield tile, targets.reshape(-1)
 
 
 def _add_at(
     device: Device, out: DeviceArray, positions: DeviceArray, terms: DeviceArray, scale: float = 1
 ) -> None:
     """Adds `terms * scale` at positions on the middle one of three axes. Both arrays are real."""
-    xp = device.xp
-    for tile in blocks(terms.shape, device.block_bytes // 16):
-        device.checkpoint()
-        outer, _, inner = (xp.arange(*s.indices(n)) for s, n in zip(tile, terms.shape, strict=True))
-        rows = outer[:, None] * out.shape[1] + positions[tile[1]]
-        targets = rows[:, :, None] * terms.shape[2] + inner
+    for tile, targets in flat_targets(device, terms.shape, positions, out.shape[1]):
         part = terms[tile].reshape(-1)
         # `add.at` is fast in NumPy only for flat arrays, and CuPy has it only for real ones.
-        xp.add.at(out.reshape(-1), targets.reshape(-1), part if scale == 1 else part * scale)
+        device.xp.add.at(out.reshape(-1), targets, part if scale == 1 else part * scale)
 
 
 def _add_huge_at(
@@ -128,8 +140,8 @@ def index_add(
 ) -> DeviceArray:
     axis, dtype = step.attrs["axis"] % x.ndim, working_dtype(x.dtype)
     positions = checked_indices(device, indices, x.shape[axis])
-    terms = dense(device, _region(device, x, indices, values, axis), dtype)
-    out = _writable(device, step, x, dtype)
+    terms = dense(device, region(device, x, indices, values, axis), dtype)
+    out = writable(device, step, x, dtype)
     if terms.size:
         outer, real = math.prod(x.shape[:axis]), real_dtype(dtype)
         terms = terms.reshape(outer, len(positions), -1).view(real)

@@ -18,6 +18,8 @@ ONE = [(2, 3)]
 PAIR = [(2, 1, 3), (4, 1)]
 INSIDE = [shaped((2, 3), lambda x: 0.8 * np.tanh(x.real) + x - x.real)]
 APART = [distinct((2, 1, 3)), shaped((4, 1), lambda x: np.round(x) - 1.5)]
+ENDLESS = np.array([-np.inf, -2, 0, 3, np.inf, np.nan])
+FIXED = {"dtypes": REALS, "constant": (0, 1)}
 MASK = np.array([True, False, True])
 
 
@@ -48,20 +50,29 @@ ROWS = [
     *same_name("add multiply divide", PAIR),
     Row("multiply", [(), (0, 2)], np.multiply),
     Row("subtract", PAIR, np.subtract, dtypes=NUMBERS),
-    *same_name("floor_divide remainder", APART, dtypes=[*INTEGERS, *REALS]),
+    *same_name("floor_divide remainder fmod", APART, dtypes=[*INTEGERS, *REALS]),
+    Row("floored_quotient", APART, np.floor_divide, dtypes=[*INTEGERS, *REALS]),
+    Row("floored_quotient", [ENDLESS[:, None], ENDLESS], np.floor_divide, **FIXED),
+    *same_name("gcd lcm", PAIR, dtypes=INTEGERS),
+    Row("bitwise_count", ONE, np.bitwise_count, dtypes=INTEGERS),
+    Row("cbrt", [distinct((2, 3))], np.cbrt, dtypes=ORDERED),
+    Row("ldexp", [(2, 1), np.array([3, -2, 0])], np.ldexp, dtypes=ORDERED),
+    Row("ldexp", [np.array([1.5]), np.array([2**40, -(2**40), -1074])], np.ldexp, **FIXED),
+    Row("frexp", [distinct((2, 3))], np.frexp, dtypes=ORDERED),
     Row("pow", [positive((2, 1, 3)), (4, 1)], np.pow, dtypes=INEXACT),
     Row("pow", [(2, 3), small((3,))], np.pow, dtypes=INTEGERS),
     Row("pow", [(2, 3), np.array([0, 2, 3], "int8")], np.pow, dtypes=INEXACT),
     *same_name("negative positive sign square", ONE, dtypes=NUMBERS),
-    *same_name("abs real imag exp expm1 sin cos tan atan sinh cosh tanh asinh", ONE),
+    *same_name("abs real imag exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh", ONE),
     Row("conj", ONE, lambda x: x.conj()),
     Row("reciprocal", ONE, lambda x: 1 / floats(x)),
     *same_name("sqrt log log1p log2 log10", [positive((2, 3))]),
     *same_name("asin acos atanh", INSIDE),
     Row("acosh", [shaped((2, 3), lambda x: x * x.conj() + 1.2 + x - x.real)], np.acosh),
     Row("acosh", [shaped((2, 3), lambda x: x - 3)], np.acosh, dtypes=INEXACT[-2:]),
-    *same_name("maximum minimum", APART, dtypes=ORDERED),
-    *same_name("hypot copysign atan2 logaddexp", PAIR, dtypes=ORDERED),
+    *same_name("maximum minimum fmax fmin", APART, dtypes=ORDERED),
+    *same_name("fmax fmin", [ENDLESS[:, None], ENDLESS], **FIXED),
+    *same_name("hypot copysign atan2 logaddexp logaddexp2", PAIR, dtypes=ORDERED),
     Row("nextafter", PAIR, np.nextafter, dtypes=ORDERED),
     *same_name("floor ceil trunc", [distinct((2, 3))], dtypes=ORDERED),
     Row("round", [distinct((2, 3))], np.round, dtypes=[*INTEGERS, *REALS]),
@@ -86,6 +97,8 @@ ROWS = [
     Row("clip", [APART[0], APART[1], positive((3,))], np.clip, dtypes=ORDERED),
     special("erf"),
     special("expit"),
+    special("i0"),
+    special("i1"),
     special("gammaln", [distinct((2, 3))]),
     polygamma(0),
     polygamma(2),

@@ -9,6 +9,9 @@ from support.numerics import DTYPES, INTEGERS, REALS
 from support.op_table.row import INEXACT, NUMBERS, ORDERED, Row, distinct, shaped, small
 
 CUBE = [(2, 3, 4)]
+LONG = [distinct((2, 11))]
+SPANS = np.array([0, 7, 7, 2, 9, 4])
+REPEATS = np.array([[2, 0, -1], [2, 2, 0]])
 WITH_ZEROS = [shaped((3, 5), lambda x: x * [[1, 1, 1, 1, 1], [1, 0, 1, 1, 1], [0, 1, 1, 0, 1]])]
 
 
@@ -18,6 +21,26 @@ def numpy(op, inputs, dtypes=DTYPES, **attrs):
 
 def fourier(op, shape=(3, 4, 5), dtypes=DTYPES, **attrs):
     return Row(op, [shape], partial(getattr(scipy.fft, op), **attrs), attrs, dtypes)
+
+
+def repeated(method, ufunc, inputs, dtypes=ORDERED, axis=1, **options):
+    def reference(x, *indices):
+        dtype = getattr(np, ufunc)(x, x).dtype
+        return getattr(getattr(np, ufunc), method)(x, *indices, axis=axis, dtype=dtype)
+
+    attrs = {"ufunc": ufunc, "axis": axis}
+    return Row(f"ufunc_{method}", inputs, reference, attrs, dtypes, **options)
+
+
+def at(ufunc, inputs, dtypes, **options):
+    def reference(x, indices, *values):
+        x = x.copy()
+        getattr(np, ufunc).at(x, (slice(None), indices), *values)
+        return x
+
+    x, *values = inputs
+    attrs = {"ufunc": ufunc, "axis": 1}
+    return Row("ufunc_at", [x, REPEATS, *values], reference, attrs, dtypes, **options)
 
 
 def unique(op, *fields):
@@ -76,6 +99,22 @@ ROWS = [
     numpy("cumulative_sum", CUBE, axis=1, include_initial=True),
     numpy("cumulative_prod", WITH_ZEROS, axis=-1),
     numpy("cumulative_prod", CUBE, axis=1, include_initial=True),
+    repeated("reduce", "fmax", LONG),
+    repeated("reduce", "hypot", [(1, 3)], axis=0),
+    repeated("reduce", "logaddexp", [(3, 5)], REALS),
+    repeated("reduce", "logaddexp2", [(3, 5)], REALS),
+    repeated("reduce", "subtract", CUBE, INTEGERS),
+    repeated("accumulate", "maximum", LONG),
+    repeated("accumulate", "fmin", [distinct((5, 2))], axis=0),
+    repeated("accumulate", "subtract", CUBE, INTEGERS),
+    repeated("reduceat", "add", [(2, 11, 2), SPANS], DTYPES),
+    repeated("reduceat", "minimum", [*LONG, SPANS]),
+    repeated("reduceat", "subtract", [(2, 11), SPANS], INTEGERS),
+    at("add", [(2, 3, 2), (3, 2)], DTYPES),
+    at("subtract", [(2, 3), (2, 2, 3)], NUMBERS),
+    at("multiply", [(2, 3), shaped((2, 3), lambda x: x * [[1, 0, 1], [1, 1, 1]])], DTYPES),
+    at("maximum", [shaped((2, 3), np.round), distinct((2, 2, 3))], ORDERED),
+    at("negative", [(2, 3)], INTEGERS),
     numpy("diff", [(3, 5)], n=2),
     Row("diff", [(3, 2), (), (2, 2)], lambda x, *ends: np.diff(x, 1, 0, *ends), {"axis": 0}),
     numpy("sort", [distinct((2, 3, 4))], axis=1),

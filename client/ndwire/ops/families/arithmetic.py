@@ -1,7 +1,16 @@
 """Arithmetic and rounding."""
 
 from ndwire.ops.dtypes import float_limits, inexact_dtype, real_dtype
-from ndwire.ops.families.elementwise import NUMERIC, REAL, elementwise, flat, floating, over, times
+from ndwire.ops.families.elementwise import (
+    INTEGER,
+    NUMERIC,
+    REAL,
+    elementwise,
+    flat,
+    floating,
+    over,
+    times,
+)
 from ndwire.ops.record import passthrough
 from ndwire.ops.term import Term
 
@@ -28,6 +37,11 @@ def _sign_vjp(g: Term, out: Term, x: Term) -> Term:
 def _extremum_vjp(g: Term, loses: Term, x1: Term, x2: Term) -> Term:
     """Gives an operand of `maximum` or `minimum` all of g, half in a tie, or 0 where it `loses`."""
     return loses.choose(0, x1.equal(x2).choose(g * 0.5, g))
+
+
+def _skipping_vjp(g: Term, out: Term, own: Term, other: Term) -> Term:
+    """Gives an operand of `fmax` or `fmin` all of g if it is the result, and half in a tie."""
+    return _extremum_vjp(g, own.op("not_equal", out), own, other)
 
 
 OPS = (
@@ -68,6 +82,29 @@ OPS = (
         ufunc=False,
         x1=flat,
         x2=flat,
+    ),
+    elementwise(
+        "floored_quotient",
+        "x1 // x2, as in Python and NumPy for infinite operands too.",
+        f"An infinite x1 gives NaN, and an infinite x2 gives 0 or -1. {_ZERO_DIVISOR}",
+        kinds="iuf",
+        flops=100,
+        ufunc="floor_divide",
+        x1=flat,
+        x2=flat,
+    ),
+    elementwise(
+        "fmod",
+        "The remainder of x1 / x2, with the sign of x1.",
+        _ZERO_DIVISOR,
+        kinds="iuf",
+        flops=100,
+        x1=passthrough,
+        x2=times(lambda out, x1, x2: ((out - x1) / x2).op("round")),
+    ),
+    elementwise("gcd", "The greatest common divisor.", kinds=INTEGER, flops=400, x1=None, x2=None),
+    elementwise(
+        "lcm", "The least common multiple.", _WRAPS, kinds=INTEGER, flops=400, x1=None, x2=None
     ),
     elementwise(
         "remainder",
@@ -118,6 +155,14 @@ OPS = (
         x=over(lambda out, x: 2 * out),
     ),
     elementwise(
+        "cbrt",
+        "The cube root.",
+        kinds=REAL,
+        result=floating,
+        flops=100,
+        x=over(lambda out, x: 3 * out * out),
+    ),
+    elementwise(
         "reciprocal",
         "1 / x.",
         "Integers and bool give float64.",
@@ -142,6 +187,17 @@ OPS = (
         fuses_on_gpu=True,
         x1=lambda g, out, x1, x2: _extremum_vjp(g, x1 > x2, x1, x2),
         x2=lambda g, out, x1, x2: _extremum_vjp(g, x2 > x1, x1, x2),
+    ),
+    *(
+        elementwise(
+            name,
+            f"The {which} of x1 and x2, or the one that is not NaN.",
+            "Equal operands share the gradient.",
+            kinds=REAL,
+            x1=_skipping_vjp,
+            x2=lambda g, out, x1, x2: _skipping_vjp(g, out, x2, x1),
+        )
+        for name, which in (("fmax", "larger"), ("fmin", "smaller"))
     ),
     elementwise(
         "hypot",

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ndwire.ops.dtypes import BOOL
+from ndwire.ops.dtypes import BOOL, DTYPES
 from ndwire.ops.families.elementwise import INTEGER, REAL, elementwise
 
 _test = partial(elementwise, result=lambda dtype: BOOL)
@@ -29,6 +29,13 @@ OPS = (
     _bitwise("bitwise_or", "The bits that are set in either.", x1=None, x2=None),
     _bitwise("bitwise_xor", "x1 ^ x2.", x1=None, x2=None),
     _bitwise("bitwise_invert", "~x.", ufunc="invert", x=None),
+    elementwise(
+        "bitwise_count",
+        "The number of bits that are set in |x|, as uint8.",
+        kinds=INTEGER,
+        result=lambda dtype: DTYPES["uint8"],
+        x=None,
+    ),
     _bitwise(
         "bitwise_left_shift",
         "x1 << x2.",

@@ -66,6 +66,10 @@ def _log_softmax(x: Term, *, axis: Shape | None) -> Term:
     return (shifted - total.equal(0).choose(0, total).op("log")).astype(inexact_dtype(x.dtype))
 
 
+def _i1_derivative(out: Term, x: Term) -> Term:
+    return x.equal(0).choose(0.5, x.op("i0") - out / x.nonzero_or_one())
+
+
 OPS = (
     _function(
         "erf", "The error function.", x=times(lambda out, x: (-x * x).op("exp") * 2 / math.pi**0.5)
@@ -75,6 +79,14 @@ OPS = (
         "gammaln",
         "The logarithm of the gamma function's magnitude.",
         x=times(lambda out, x: x.op("polygamma", n=0)),
+    ),
+    _function(
+        "i0",
+        "The modified Bessel function of the first kind, of order 0.",
+        x=times(lambda out, x: x.op("i1")),
+    ),
+    _function(
+        "i1", "The modified Bessel function of the first kind, of order 1.", x=times(_i1_derivative)
     ),
     Primitive(
         "polygamma",

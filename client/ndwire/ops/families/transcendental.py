@@ -35,9 +35,10 @@ def _asinh_vjp(g: Term, out: Term, x: Term) -> Term:
     return _over_roots(g, x * 1j) if x.is_complex else g / x.op("hypot", 1)
 
 
-def _logaddexp_vjp(g: Term, own: Term, other: Term) -> Term:
+def _logaddexp_vjp(g: Term, own: Term, other: Term, base: float | None = None) -> Term:
     """Gives one term its share of g. A term of -inf has none, even if the other is -inf too."""
-    return g * (own - (own > -math.inf).choose(other, 0)).op("expit")
+    lead = own - (own > -math.inf).choose(other, 0)
+    return g * (lead * math.log(base) if base else lead).op("expit")
 
 
 def _over_squared_radius(x: Term, x1: Term, x2: Term) -> Term:
@@ -47,6 +48,7 @@ def _over_squared_radius(x: Term, x1: Term, x2: Term) -> Term:
 
 OPS = (
     _function("exp", "e ** x.", fuses_on_gpu=True, x=times(lambda out, x: out)),
+    _function("exp2", "2 ** x.", x=times(lambda out, x: out * math.log(2))),
     _function(
         "expm1", "exp(x) - 1, accurate near 0.", ufunc=False, x=times(lambda out, x: x.op("exp"))
     ),
@@ -66,6 +68,13 @@ OPS = (
         kinds=REAL,
         x1=lambda g, out, x1, x2: _logaddexp_vjp(g, x1, x2),
         x2=lambda g, out, x1, x2: _logaddexp_vjp(g, x2, x1),
+    ),
+    _function(
+        "logaddexp2",
+        "log2(2 ** x1 + 2 ** x2), without overflow.",
+        kinds=REAL,
+        x1=lambda g, out, x1, x2: _logaddexp_vjp(g, x1, x2, base=2),
+        x2=lambda g, out, x1, x2: _logaddexp_vjp(g, x2, x1, base=2),
     ),
     _function("sin", "The sine.", fuses_on_gpu=True, x=times(lambda out, x: x.op("cos"))),
     _function("cos", "The cosine.", fuses_on_gpu=True, x=times(lambda out, x: -x.op("sin"))),

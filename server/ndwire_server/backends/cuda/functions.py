@@ -1,5 +1,6 @@
 """Stand-ins for the CuPy functions whose results differ from NumPy's. Each takes `cupy` first."""
 
+import math
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -40,6 +41,36 @@ def _floor_divide(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
     quotient = xp.rint((x1 - rest) / x2)
     quotient = xp.where((rest != 0) & ((rest < 0) != (x2 < 0)), quotient - 1, quotient)
     return xp.where(x2 == 0, plain, xp.copysign(quotient, plain))
+
+
+def _fmod(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
+    if x1.dtype.kind == "f":
+        return xp.fmod(x1, x2)
+    # CuPy's goes through doubles, which round large integers.
+    rest = _remainder(xp, x1, x2)
+    return xp.where((rest != 0) & ((x1 < 0) != (x2 < 0)), rest - x2, rest)
+
+
+def _logaddexp2(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
+    # CuPy's takes `log2(1 + y)`, which loses a small y.
+    rest = xp.log1p(xp.exp2(-xp.abs(x1 - x2))) / math.log(2)
+    return xp.where(x1 == x2, x1 + 1, xp.maximum(x1, x2) + rest)
+
+
+def _bitwise_count(xp: Any, x: DeviceArray) -> DeviceArray:
+    # Not every release of CuPy 14 has it. Neighbouring counts are added, in ever wider fields.
+    bits = xp.abs(x).astype(f"u{x.dtype.itemsize}").astype(UINT64)
+    for width in (1, 2, 4, 8, 16, 32):
+        mask = (2**64 - 1) // (2**width + 1)
+        bits = (bits & mask) + ((bits >> width) & mask)
+    return bits.astype("uint8")
+
+
+def _spacing(xp: Any, x: DeviceArray) -> DeviceArray:
+    # CuPy has none. NumPy steps away from zero, except in half precision, where it steps up.
+    up = xp.full((), math.inf, x.dtype)
+    gap = xp.nextafter(x, up if x.dtype.itemsize == 2 else xp.where(x < 0, -up, up)) - x
+    return xp.where(xp.isinf(x), up - up, gap)
 
 
 def _shift(name: str, xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
@@ -95,7 +126,11 @@ def _irfft(xp: Any, x: DeviceArray, n: int, norm: str) -> DeviceArray:
 
 OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
     "remainder": _like_ufunc(_remainder),
-    "floor_divide": _floor_divide,
+    "floor_divide": _like_ufunc(_floor_divide),
+    "fmod": _like_ufunc(_fmod),
+    "logaddexp2": _like_ufunc(_logaddexp2),
+    "bitwise_count": _like_ufunc(_bitwise_count),
+    "spacing": _spacing,
     "left_shift": _like_ufunc(partial(_shift, "left_shift")),
     "right_shift": _like_ufunc(partial(_shift, "right_shift")),
     "expm1": _expm1,

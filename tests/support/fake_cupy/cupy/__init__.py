@@ -130,17 +130,19 @@ for _name in (
     *("zeros", "full", "arange", "asarray", "ascontiguousarray", "broadcast_to", "moveaxis"),
     *("stack", "take_along_axis", "searchsorted", "count_nonzero", "flatnonzero", "where"),
     *("add", "subtract", "multiply", "divide", "negative", "positive", "conjugate", "abs", "sign"),
-    *("square", "sqrt", "reciprocal", "fmod", "hypot", "copysign", "nextafter"),
+    *("square", "sqrt", "reciprocal", "hypot", "copysign", "nextafter"),
     *("maximum", "minimum", "fmax", "frexp", "ldexp", "floor", "ceil", "trunc", "rint"),
     *("exp", "log", "log1p", "log2", "log10", "logaddexp", "sin", "cos", "tan", "sinh", "cosh"),
     *("tanh", "arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
     *("isfinite", "isinf", "isnan", "signbit", "bitwise_and", "bitwise_or", "bitwise_xor"),
     *("invert", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("cbrt", "exp2", "fmin", "gcd", "lcm", "absolute", "fabs", "heaviside", "float_power"),
+    *("deg2rad", "rad2deg", "radians", "degrees"),
     *("cumsum", "cumprod"),
 ):
     globals()[_name] = _kernel(getattr(np, _name))
 for _name in (
-    *("floor_divide", "remainder", "left_shift", "right_shift", "expm1", "power"),
+    *("floor_divide", "remainder", "left_shift", "right_shift", "expm1", "power", "fmod"),
     "argsort",
 ):
     globals()[_name] = _kernel(getattr(_quirks, _name))

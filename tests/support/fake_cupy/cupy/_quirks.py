@@ -14,6 +14,12 @@ def remainder(x, y):
     return np.where((y == 0) & (x.dtype.kind != "f"), y, x - floor_divide(x, y) * y)
 
 
+def fmod(x, y):
+    if x.dtype.kind == "f":
+        return np.fmod(x, y)
+    return np.where(y == 0, 0, np.fmod(x.astype(float), y)).astype(x.dtype)
+
+
 def left_shift(x, count):
     return np.left_shift(x, count & (8 * x.dtype.itemsize - 1))
 
