@@ -1,7 +1,7 @@
 """Tensor ops on a server, called like local NumPy.
 
-The public API is the names in `__all__`, `ndwire.array_api`, and the generated messages in
-`ndwire.v1`. Start with `connect` or `local`, which return a `Client`.
+The public API is the names in `__all__`, `ndwire.numpy`, `ndwire.array_api`, and the generated
+messages in `ndwire.v1`. Start with `connect` or `local`, which return a `Client`.
 """
 
 from ndwire import aio
@@ -14,6 +14,7 @@ from ndwire._jobs.results import ItemResult
 from ndwire._jobs.submission import Item
 from ndwire._local import local
 from ndwire._store.tensors import TensorInfo
+from ndwire._strict import FallbackWarning, strict
 from ndwire._transforms.gradients import grad, stop_gradient, value_and_grad
 from ndwire._transforms.program import program
 from ndwire._transport.credentials import TLS
@@ -40,6 +41,7 @@ __all__ = [
     "DataLoss",
     "DeadlineExceeded",
     "Error",
+    "FallbackWarning",
     "Internal",
     "InvalidArgument",
     "Item",
@@ -67,5 +69,6 @@ __all__ = [
     "op",
     "program",
     "stop_gradient",
+    "strict",
     "value_and_grad",
 ]

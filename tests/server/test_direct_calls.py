@@ -28,7 +28,7 @@ def test_direct_calls_give_what_their_kernels_give():
         for dtype in row.dtypes if isinstance(op, Primitive) else ():
             arrays = [x.copy("F") for x in row.draw(dtype)]
             step = check_step(op, [*map(spec_of, arrays)], row.attrs, no_sizes)
-            if found := find_direct_call(device, step, True):
+            if found := find_direct_call(device, step, set(step.inputs)):
                 direct = found.function
                 absent = [None] * (len(op.inputs) - len(arrays))
                 assert_same(direct(*arrays), KERNELS[op.name](device, step, *arrays, *absent), 4)
@@ -52,6 +52,6 @@ def test_direct_calls_of_the_masks_of_a_stack(count):
         ("constant", [], {"value": 2**64 - 1}, np.array(2**64 - 1, np.uint64)),
     ]:
         step = check_step(find_op(name), [*map(spec_of, arrays)], attrs, no_sizes)
-        found = find_direct_call(device, step, False).function(*arrays)
+        found = find_direct_call(device, step, set()).function(*arrays)
         assert_same(found, want)
         assert found.flags.c_contiguous

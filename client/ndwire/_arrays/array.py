@@ -13,10 +13,9 @@ from ndwire._arrays import indexing, recording
 from ndwire._arrays.device import ClientDevice, placed, session_on
 from ndwire._arrays.methods import ArrayMethods
 from ndwire._arrays.operands import apply_op, plain_source
-from ndwire._arrays.values import caller
 from ndwire._deadline import Deadline
 from ndwire._outputs import pack_outputs
-from ndwire.errors import InvalidArgument, error, quote
+from ndwire.errors import InvalidArgument, quote
 from ndwire.graph.function import check_names
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import outranks
@@ -225,14 +224,7 @@ class RemoteArray(ArrayMethods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgument("a remote array cannot become a NumPy array without a copy")
-        if any(
-            self._value.spec in each.varying for each in tuple(self._value.session.gradient_tapes)
-        ):
-            raise error(
-                "NO_GRADIENT",
-                f"{caller()}: NumPy would cut this array off from its gradient; use ops on remote "
-                "arrays, or .numpy() if it is meant as a constant",
-            )
+        recording.require_constant(self._value)
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:

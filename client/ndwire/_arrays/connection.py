@@ -11,6 +11,7 @@ from ndwire._transport.credentials import credentials
 from ndwire._transport.transfers import Transfers
 from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
 from ndwire.errors import InvalidArgument
+from ndwire.wire.address import DEFAULT_ADDRESS
 
 
 class Connection:
@@ -44,14 +45,18 @@ class Connection:
 
 _DEFAULTS: ContextVar[tuple[Connection, ...]] = ContextVar("ndwire.entered", default=())
 """The connections whose `with` blocks this thread or task is in, innermost last."""
+_ENTERED: dict[Connection, int] = {}
+"""Those of every thread, with the id of the process that entered them."""
 
 
 def push_default(connection: Connection) -> None:
     _DEFAULTS.set((*_DEFAULTS.get(), connection))
+    _ENTERED[connection] = os.getpid()
 
 
 def pop_default(connection: Connection) -> None:
     _DEFAULTS.set(tuple(each for each in _DEFAULTS.get() if each is not connection))
+    _ENTERED.pop(connection, None)
 
 
 @cache
@@ -62,6 +67,17 @@ def _connection_to(address: str, pid: int) -> Connection:
             address, timeout=DEFAULT_TIMEOUT, shared_memory=True, credentials=credentials(address)
         )
     )
+
+
+def any_connection() -> Connection:
+    """Returns the default connection, or one that another thread entered, or else `connect()`'s.
+
+    A NumPy program's thread pools know nothing of clients, so they use their process's.
+    """
+    pid = os.getpid()
+    entered = [each for each in (*_ENTERED, *_DEFAULTS.get()) if _ENTERED.get(each) == pid]
+    address = os.environ.get("NDWIRE_ADDRESS") or DEFAULT_ADDRESS
+    return entered[-1] if entered else _connection_to(address, pid)
 
 
 def default_connection() -> Connection:

@@ -70,7 +70,7 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, ValueHolder | np.ndarray)
 
 
-def _axes_consumed(item: Any) -> int:
+def axes_consumed(item: Any) -> int:
     """Returns how many of the array's axes one part of a key indexes."""
     if item is None or item is ...:
         return 0
@@ -82,14 +82,14 @@ def _with_axis_sizes(items: tuple[Any, ...], shape: Shape) -> Iterator[tuple[Any
 
     An ellipsis takes the axes that are left over, and one is implied at the end.
     """
-    spare = len(shape) - sum(map(_axes_consumed, items))
+    spare = len(shape) - sum(map(axes_consumed, items))
     ellipses = sum(item is ... for item in items)
     if spare < 0 or ellipses > 1:
         problem = "too many indices" if spare < 0 else "more than one ellipsis"
         raise out_of_range(f"the key has {problem} for the shape {list(shape)}")
     axis = 0
     for item in items if ellipses else (*items, ...):
-        yield item, shape[axis : (axis := axis + (spare if item is ... else _axes_consumed(item)))]
+        yield item, shape[axis : (axis := axis + (spare if item is ... else axes_consumed(item)))]
 
 
 def _require_within(index: int, size: int) -> None:

@@ -1,7 +1,7 @@
 """Converts a caller's arrays and numbers to sources, and records ops on them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,12 +19,27 @@ _SCALAR_DTYPES = {each: np.dtype(each) for each in (bool, int, float, complex)}
 
 
 class ValueHolder:
-    """The base of `RemoteArray`: a mutable reference to an immutable `Value`."""
+    """A mutable reference to an immutable `Value`: the base of both array types."""
 
     __slots__ = ("__weakref__", "_value")
 
     def __init__(self, value: Value) -> None:
         self._value = value
+
+    @classmethod
+    def _of(cls, value: Value) -> Self:
+        """Makes an array of this type that holds the value."""
+        return cls(value)
+
+    @property
+    def _storage(self) -> "ValueHolder":
+        """The holder whose value is replaced when this array is written to. Views share one."""
+        return self
+
+    @property
+    def _window(self) -> Hashable:
+        """Which part of its storage this array is."""
+        return None
 
 
 def session_for(arguments: Sequence[object]) -> Session:
@@ -35,7 +50,7 @@ def session_for(arguments: Sequence[object]) -> Session:
     """
     for argument in arguments:
         if isinstance(argument, ValueHolder):
-            return argument._value.session
+            return argument._storage._value.session
     return recording.current.session or default_connection().session(Deadline())
 
 

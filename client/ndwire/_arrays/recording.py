@@ -16,7 +16,7 @@ import numpy as np
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import Scalar, Source, Tape, Value, caller
 from ndwire._deadline import Deadline
-from ndwire.errors import InvalidArgument
+from ndwire.errors import InvalidArgument, error
 from ndwire.graph.builder import Builder, check_step, no_sizes
 from ndwire.ops import CATALOGUE, find_op
 from ndwire.ops.record import Op, Primitive, Reads, Step
@@ -33,6 +33,8 @@ class Trace(Tape):
         self.writable: set[int] = set()
         """The ids of arrays inside the program's object arguments, which it may change in place."""
         self.uploaded_bytes = 0
+        self.versions: dict[Any, int] = {}
+        """The `version` of each cell of `ndwire.numpy` that it read from outside."""
         self.argument_names: Callable[[Sequence[Step], Spec], list[str]] = lambda steps, spec: []
         """Returns the names of the arguments that a value depends on, for error messages."""
 
@@ -241,6 +243,16 @@ def require_elements(values: Sequence[Value]) -> Session:
                 f"from run to run{cause}; return it from the program instead"
             )
     return values[0].session
+
+
+def require_constant(value: Value) -> None:
+    """Raises if handing the value to NumPy would silently cut a gradient short."""
+    if any(value.spec in each.varying for each in tuple(value.session.gradient_tapes)):
+        raise error(
+            "NO_GRADIENT",
+            f"{caller()}: NumPy would cut this array off from its gradient; use ops on remote "
+            "arrays, or .numpy() if it is meant as a constant",
+        )
 
 
 def export(values: Sequence[Value]) -> Session:

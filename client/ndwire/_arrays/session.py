@@ -65,6 +65,8 @@ class Session:
         self.stream = CommandStream(transfers, deadline)
         self.gradient_tapes: list[GradientTape] = []
         """One for each gradient that is being taken. They see the ops of every thread."""
+        self.round_trips = 0
+        """How often the program has waited for values."""
         self._lock = threading.Lock()
         self._definitions = DefinitionCache(self.stream)
         self._tapes: dict[int, Tape] = {}
@@ -227,6 +229,7 @@ class Session:
         with self._lock:
             self._send_tapes_of(values)
             self._queue_frees()
+        self.round_trips += 1
         fetched = self.stream.fetch([value.id for value in values], wait_only, deadline)
         if fetched.HasField("failure"):
             failure = received(fetched.failure.reason, fetched.failure.message)

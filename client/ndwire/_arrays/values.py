@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ndwire.graph.gradient import residuals, varying_outputs
 from ndwire.ops.dtypes import Dtype
-from ndwire.ops.record import Step
+from ndwire.ops.record import Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire.wire.graphs import Immediate
 from ndwire.wire.tensors import Array, Number
@@ -49,7 +49,7 @@ class Value:
     When the last reference to it goes, the server is told to free it.
     """
 
-    __slots__ = ("__weakref__", "id", "local_copy", "origin", "session", "spec", "tape")
+    __slots__ = ("__weakref__", "id", "is_view", "local_copy", "origin", "session", "spec", "tape")
 
     def __init__(self, spec: Spec, session: "Session", tape: "Tape | None" = None) -> None:
         self.id = 0
@@ -58,6 +58,8 @@ class Value:
         self.session = session
         self.tape = tape
         """The tape that will compute it, until that is sent."""
+        self.is_view = False
+        """Whether the server is known to hold it as a view that may not be row-major."""
         self.local_copy: Array | None = None
         """Its elements, if it is small and has been fetched."""
         self.origin: tuple[Value, tuple[Any, ...]] | None = None
@@ -114,6 +116,9 @@ class Tape:
         for spec in step.outputs:
             values.append(value := Value(spec, session, self))
             self.results.append(weakref.ref(value))
+        if step.op.is_view:
+            keeps_order = step.op.layout is Layout.RESHAPE
+            value.is_view = not keeps_order or getattr(inputs[0], "is_view", False)
         return values
 
 

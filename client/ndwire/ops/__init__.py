@@ -27,6 +27,7 @@ from ndwire.ops.families import (
     sorting,
     special,
     spectral_norm,
+    strided,
     transcendental,
     ufunc_methods,
     views,
@@ -42,7 +43,7 @@ FAMILIES: dict[str, tuple[Op, ...]] = {
         *decompositions.OPS,
         *norms.OPS,
     ),
-    "Shapes": (*views.OPS, *manipulation.OPS),
+    "Shapes": (*views.OPS, *manipulation.OPS, *strided.OPS),
     "Creation": (*creation.OPS, *random.OPS),
     "Elementwise": (
         *arithmetic.OPS,

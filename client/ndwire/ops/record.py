@@ -47,6 +47,8 @@ class Layout(Enum):
     """Returns a view of its input."""
     RESHAPE = auto()
     """Returns a view of a row-major input, and may copy any other."""
+    WINDOW = auto()
+    """Returns a strided view of a row-major input, or of a copy of any other."""
 
 
 class Cost(NamedTuple):
@@ -277,7 +279,7 @@ class Primitive(Op):
     @cached_property
     def is_view(self) -> bool:
         """Says whether its output may be a view of its first input."""
-        return self.layout in (Layout.VIEW, Layout.RESHAPE)
+        return self.layout in (Layout.VIEW, Layout.RESHAPE, Layout.WINDOW)
 
     def iterations(self, attrs: Attrs) -> int:
         """Reads how many iterations these attributes ask for: 0 if the op does not iterate."""

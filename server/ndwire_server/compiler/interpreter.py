@@ -31,13 +31,14 @@ def interpret(
     """Runs groups of instructions, which read their operands from `arrays` and add their results.
 
     The device is consulted before each kernel and each group of direct calls, so those are the
-    places where a run can be stopped. Direct calls neither fail nor skip a failed operand, so
-    after a failure or a cancel every step goes through its kernel.
+    places where a run can be stopped. Direct calls neither report a failure nor skip a failed
+    operand, so from a failure or a cancel onwards every step goes through its kernel.
     """
     for instructions, calls in groups:
         if calls and not failures and not device.cancelled():
-            _run_direct_calls(calls, arrays)
-            continue
+            if not (failed := _run_direct_calls(calls, arrays)):
+                continue
+            instructions = instructions[[each.step.out for each in instructions].index(failed) :]
         for step, _, last_uses in instructions:
             runnable = _runnable_part(step, failures) if failures else step
             if runnable and (failure := _run_kernel(device, runnable, arrays)):
@@ -48,18 +49,23 @@ def interpret(
                 arrays.pop(value, None)
 
 
-def _run_direct_calls(calls: Sequence[BoundCall], arrays: dict[Spec, DeviceArray]) -> None:
-    for call, first, second, third, out, last_uses in calls:
-        if first is None:
-            arrays[out] = call()
-        elif second is None:
-            arrays[out] = call(arrays[first])
-        elif third is None:
-            arrays[out] = call(arrays[first], arrays[second])
-        else:
-            arrays[out] = call(arrays[first], arrays[second], arrays[third])
-        for value in last_uses:
-            del arrays[value]
+def _run_direct_calls(calls: Sequence[BoundCall], arrays: dict[Spec, DeviceArray]) -> Spec | None:
+    """Makes the calls in order. If one fails, it stops and returns the value that was due."""
+    try:
+        for call, first, second, third, out, last_uses in calls:
+            if first is None:
+                arrays[out] = call()
+            elif second is None:
+                arrays[out] = call(arrays[first])
+            elif third is None:
+                arrays[out] = call(arrays[first], arrays[second])
+            else:
+                arrays[out] = call(arrays[first], arrays[second], arrays[third])
+            for value in last_uses:
+                del arrays[value]
+    except Error:
+        return out
+    return None
 
 
 def _run_kernel(device: Device, step: Step, arrays: dict[Spec, DeviceArray]) -> Error | None:

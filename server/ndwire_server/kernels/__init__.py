@@ -25,6 +25,7 @@ from ndwire_server.kernels import (
     softmax,
     sorting,
     spectral_norm,
+    strided,
     ufunc_methods,
     views,
 )
@@ -48,6 +49,7 @@ _FAMILIES = (
     softmax,
     sorting,
     spectral_norm,
+    strided,
     ufunc_methods,
     views,
 )

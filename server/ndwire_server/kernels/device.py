@@ -96,7 +96,8 @@ class Device(ABC):
 
         `sort`, `argsort`, `partition` and `argpartition` work on the last axis. The first two are
         stable, and `quick_argsort` need not be. `put(out, indices, values)` is
-        `out[indices] = values`. The function holds nothing of this run, so it may be kept.
+        `out[indices] = values`. `strided_view` takes the first five arguments of `numpy.ndarray`.
+        The function holds nothing of this run, so it may be kept.
         """
 
     @abstractmethod

@@ -16,13 +16,18 @@ _MAX_ELEMENTS = 1 << 16
 
 
 class DirectCall(NamedTuple):
-    """A function that gives the same result as a step's kernel, and cannot fail."""
+    """A function that gives the same result as a step's kernel.
+
+    If it raises an `Error`, it must have changed nothing, since the kernel is then run instead.
+    """
 
     function: Callable[..., DeviceArray]
     """It takes an array for each input whose elements are read, three at most, and returns the
     step's one output as an array. It outlives the run, so it must not hold the `Device`."""
     conversions: Sequence[tuple[int, Dtype]] = ()
     """The index of each operand that has to be converted first, and its new dtype."""
+    needs_row_major: bool = False
+    """It is of use only if the first operand is row-major, and touches only a part of that."""
 
 
 Chooser: TypeAlias = Callable[..., DirectCall | None]

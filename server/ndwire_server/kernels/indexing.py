@@ -33,9 +33,10 @@ def checked_indices(device: Device, indices: DeviceArray, size: int) -> DeviceAr
     return indices % size if least < 0 else indices
 
 
-def _fill(device: Device, step: Step, target: DeviceArray, values: DeviceArray) -> None:
+def fill(device: Device, step: Step, target: DeviceArray, values: DeviceArray) -> None:
+    """Writes an update's second input into its region."""
     if not values.ndim:
-        values = promoted(device, step.inputs[-1], values, target.dtype)
+        values = promoted(device, step.inputs[1], values, target.dtype)
     map_into(device, target, device.assign, values)
 
 
@@ -55,7 +56,7 @@ def concat(device: Device, step: Step, *parts: DeviceArray) -> DeviceArray:
 
 def slice_put(device: Device, step: Step, x: DeviceArray, values: DeviceArray) -> DeviceArray:
     out = writable(device, step, x, x.dtype)
-    _fill(device, step, out[*slices(step.attrs), ...], values)
+    fill(device, step, out[*slices(step.attrs), ...], values)
     return out
 
 

@@ -102,15 +102,15 @@ def _batch_slice(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
 
 def _slice_put_cost(step: Step, x: Spec, values: Spec) -> Cost:
     region = _infer_slice(x, **{each.name: step.attrs[each.name] for each in _SLICE})
-    return Cost(flops=region.size, bytes=_copied_bytes(step) + region.nbytes + values.nbytes)
+    return Cost(flops=region.size, bytes=copied_bytes(step) + region.nbytes + values.nbytes)
 
 
-def _copied_bytes(step: Step) -> int:
+def copied_bytes(step: Step) -> int:
     """Counts the bytes that an update moves to copy its array: none if it may overwrite that."""
     return 0 if step.attrs.get("overwrite") else 2 * step.out.nbytes
 
 
-def _infer_update(x: Spec, values: Spec, region: Spec) -> Spec:
+def infer_update(x: Spec, values: Spec, region: Spec) -> Spec:
     """Checks that the values can replace a region of x, and gives the result's spec."""
     require_convertible("values", values.dtype, x.dtype)
     require_fits("values", values, region.shape)
@@ -140,7 +140,7 @@ def _take_vjp(g: Term, out: Term, x: Term, indices: Term, *, axis: int | None) -
 
 
 def _infer_put(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
-    return _infer_update(x, values, _infer_take(x, indices, axis=axis))
+    return infer_update(x, values, _infer_take(x, indices, axis=axis))
 
 
 def _infer_add(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
@@ -154,7 +154,7 @@ def _update_cost(step: Step, x: Spec, indices: Spec, values: Spec) -> Cost:
     wide = (3 if adds else 2) * max(x.dtype.itemsize, 4)
     widened = 2 * x.nbytes * (x.dtype.itemsize == 2 and adds)
     scratch = 24 * indices.size + wide * region.size + widened
-    return Cost(flops=500 * region.size, bytes=_copied_bytes(step) + scratch, scratch=scratch)
+    return Cost(flops=500 * region.size, bytes=copied_bytes(step) + scratch, scratch=scratch)
 
 
 def _is_last(indices: Term, size: int) -> Term:
@@ -257,7 +257,7 @@ OPS = (
                 "values", "It broadcasts to the slice.", vjp=lambda g, *_, **at: g.op("slice", **at)
             ),
         ),
-        infer=lambda x, values, **attrs: _infer_update(x, values, _infer_slice(x, **attrs)),
+        infer=lambda x, values, **attrs: infer_update(x, values, _infer_slice(x, **attrs)),
         cost=_slice_put_cost,
         updates=True,
         attributes=_SLICE,

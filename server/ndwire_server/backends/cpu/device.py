@@ -58,6 +58,7 @@ def _sort(x: Array) -> Array:
 
 
 _OVERRIDES: dict[str, Callable[..., Any]] = {
+    "strided_view": np.ndarray,
     "sort": _sort,
     "argsort": partial(np.argsort, stable=True),
     "quick_argsort": np.argsort,

@@ -1,7 +1,7 @@
 """Stand-ins for the CuPy functions whose results differ from NumPy's. Each takes `cupy` first."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
@@ -124,6 +124,13 @@ def _irfft(xp: Any, x: DeviceArray, n: int, norm: str) -> DeviceArray:
     return xp.fft.irfft(x, n=n, norm=norm)
 
 
+def _strided_view(
+    xp: Any, shape: Sequence[int], dtype: Any, x: DeviceArray, offset: int, strides: Sequence[int]
+) -> DeviceArray:
+    first = x.reshape(-1)[offset // dtype.itemsize :]
+    return xp.lib.stride_tricks.as_strided(first, shape, strides)
+
+
 OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
     "remainder": _like_ufunc(_remainder),
     "floor_divide": _like_ufunc(_floor_divide),
@@ -144,4 +151,5 @@ OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
     "argpartition": lambda xp, x, kth: _argsort(xp, x),
     "put": _put,
     "irfft": _irfft,
+    "strided_view": _strided_view,
 }

@@ -5,10 +5,12 @@ Each family of kernels lists its direct calls in `DIRECT_CALLS`. This pass looks
 neighbouring ones in a group that the interpreter runs in one tight loop.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from operator import methodcaller
 from typing import NamedTuple, TypeAlias
 
+from ndwire.errors import Error
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
@@ -37,11 +39,15 @@ class Group(NamedTuple):
     """The same work as the instructions, or empty if that needs a kernel."""
 
 
-def find_direct_call(device: Device, step: Step, has_strided_input: bool) -> DirectCall | None:
+def find_direct_call(device: Device, step: Step, strided: Set[Spec | None]) -> DirectCall | None:
     """Chooses the direct call for a step. Returns None if the step needs its kernel."""
     choose = DIRECT_CALLS.get(step.op.name)
     direct = choose(device, step, *step.inputs) if choose else None
-    if direct and has_strided_input and step.out.ndim > 1 and not step.op.is_view:
+    if not direct or strided.isdisjoint(step.inputs):
+        return direct
+    if direct.needs_row_major:
+        return None if step.inputs[0] in strided else direct
+    if step.out.ndim > 1 and not step.op.is_view:
         # NumPy's result keeps its input's order, and the plan counts on it being row-major.
         xp, function = device.xp, direct.function
         return direct._replace(function=lambda *arrays: xp.ascontiguousarray(function(*arrays)))
@@ -67,15 +73,17 @@ def bind_direct_calls(
         # A plan may run on any GPU, so only host arrays can be kept.
         may_fold = device.kind == "cpu" and out.nbytes <= _MAX_CONSTANT_BYTES
         if may_fold and all(value in constants for value in given):
-            constants[out] = function(*[constants[value] for value in given]).copy()
-            function, given = constants[out].copy, []
+            with suppress(Error):
+                constants[out] = function(*[constants[value] for value in given]).copy()
+                function, given = constants[out].copy, []
         first, second, third, *_ = *given, None, None, None
         return function, first, second, third, out, last_uses
 
     for instruction in instructions:
         step, sources, last_uses = instruction
-        direct = find_direct_call(device, step, not strided.isdisjoint(sources))
-        is_short = direct and all(value.size <= _MAX_ELEMENTS for value in sources if value)
+        direct = find_direct_call(device, step, strided)
+        read = sources[1:] if direct and direct.needs_row_major else sources
+        is_short = direct and all(value.size <= _MAX_ELEMENTS for value in read if value)
         if not groups or not (is_short and 0 < len(groups[-1].calls) < _MAX_CALLS):
             groups.append(Group([], []))
             converted.clear()

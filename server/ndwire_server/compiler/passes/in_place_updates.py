@@ -14,13 +14,20 @@ from ndwire.ops.spec import Spec
 from ndwire_server.compiler.passes.liveness import Instruction
 
 _MAX_ALIASED = 8
-_SLICE = find_primitive("slice")
-_COPIED_SLICE = replace(
-    _SLICE,
-    layout=Layout.STRIDED,
-    returns_new_memory=True,
-    cost=lambda step, x: Cost(bytes=2 * step.out.nbytes),
-)
+
+
+def _copying(name: str, layout: Layout) -> tuple[Primitive, Primitive]:
+    """Returns an op that views a part of its input, and a variant of it that copies that part."""
+    op = find_primitive(name)
+    return op, replace(
+        op,
+        layout=layout,
+        returns_new_memory=True,
+        cost=lambda step, *inputs: Cost(bytes=2 * step.out.nbytes),
+    )
+
+
+_COPYING = dict([_copying("slice", Layout.STRIDED), _copying("as_strided", Layout.DENSE)])
 
 
 def update_in_place(instructions: list[Instruction]) -> list[Instruction]:
@@ -28,6 +35,11 @@ def update_in_place(instructions: list[Instruction]) -> list[Instruction]:
 
     A plan's inputs are never written to, since a handle or a retry may need them.
     """
+    # One element is as quick to copy as to view, and then it keeps no array alive.
+    instructions = [
+        _copied(each) if each.step.op.layout is Layout.WINDOW and each.step.out.size == 1 else each
+        for each in instructions
+    ]
     if not any(each.step.op.updates for each in instructions):
         return instructions
     aliased: dict[Spec | None, set[Spec]] = {}
@@ -58,6 +70,11 @@ def update_in_place(instructions: list[Instruction]) -> list[Instruction]:
     return result
 
 
+def _copied(instruction: Instruction) -> Instruction:
+    step = instruction.step
+    return instruction._replace(step=step._replace(op=_COPYING[step.op]))
+
+
 def _owns_outputs(op: Primitive) -> bool:
     """Says whether an op's outputs are sure to share no memory with any other live value.
 
@@ -82,7 +99,7 @@ def _copy_surviving_slices(instructions: list[Instruction]) -> list[Instruction]
             updated_at[sources[0]] = index
         elif step.op.layout is Layout.RESHAPE and step.out in updated_at:
             updated_at.setdefault(sources[0], updated_at[step.out])
-        elif step.op is _SLICE and sources[0] in updated_at and end >= updated_at[sources[0]]:
+        elif step.op in _COPYING and sources[0] in updated_at and end >= updated_at[sources[0]]:
             surviving.append(index)
             copied[sources[0]] += step.out.size
         read_until.update(dict.fromkeys(last_uses, index))
@@ -90,7 +107,7 @@ def _copy_surviving_slices(instructions: list[Instruction]) -> list[Instruction]
             read_until.update({x: max(read_until[x], end) for x in sources if x in read_until})
     result = list(instructions)
     for index in surviving:
-        step, (x,), _ = instructions[index]
+        step, (x, *_), _ = instructions[index]
         if x and copied[x] < x.size:
-            result[index] = result[index]._replace(step=step._replace(op=_COPIED_SLICE))
+            result[index] = _copied(result[index])
     return result

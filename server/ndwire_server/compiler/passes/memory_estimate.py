@@ -34,17 +34,18 @@ def estimate_memory(
     live = peak = copied = 0
     for (step, sources, last_uses), cost in zip(instructions, costs, strict=True):
         layout, first = step.op.layout, sources[0] if sources else None
-        is_view = layout is Layout.VIEW or (layout is Layout.RESHAPE and first not in strided)
-        shared = owners.get(first, []) if first and layout in (Layout.VIEW, Layout.RESHAPE) else []
+        is_view = layout is Layout.VIEW or (step.op.is_view and first not in strided)
+        shared = owners.get(first, []) if first and step.op.is_view else []
         for value, wanted in zip(step.outputs, step.wanted, strict=True):
             if wanted:
-                owners[value] = shared if is_view else [*shared[:1], value]
+                buffer = first.twin() if first and layout is Layout.WINDOW else value
+                owners[value] = shared if is_view else [*shared[:1], buffer]
                 users.update(owners[value])
-                live += 0 if is_view else value.nbytes
-        if layout is Layout.VIEW or (layout is Layout.RESHAPE and not is_view):
+                live += 0 if is_view else buffer.nbytes
+        if step.op.is_view and not (layout is Layout.RESHAPE and is_view):
             strided.add(step.out)
         copies = sum(s.nbytes for s in sources if s and s in strided) * (layout is Layout.DENSE)
-        copied += copies + step.out.nbytes * (layout is Layout.RESHAPE and not is_view)
+        copied += copies + (first.nbytes if first and step.op.is_view and not is_view else 0)
         peak = max(peak, live + cost.scratch + copies)
         for value in last_uses:
             for owner in owners.pop(value, ()):

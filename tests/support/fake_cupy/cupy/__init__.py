@@ -185,6 +185,10 @@ def fuse(formula):
 
 
 matmul = _kernel(_matmul)
+_as_strided = _kernel(
+    lambda x, shape, strides: _quirks.as_strided(x, shape, strides), launches=False
+)
+lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_as_strided))
 empty = _kernel(_empty, launches=False)
 copyto = _kernel(lambda out, x, **options: np.copyto(out, _flushed(x, out.dtype), **options))
 linalg = SimpleNamespace(

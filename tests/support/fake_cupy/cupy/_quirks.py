@@ -104,3 +104,8 @@ def eigh(a, UPLO):
 def irfft(x, n, norm):
     ignored = x.imag[..., :1] + (x.imag[..., n // 2 : n // 2 + 1].sum() if n % 2 == 0 else 0)
     return np.fft.irfft(x, n, norm=norm) + ignored
+
+
+def as_strided(x, shape, strides):
+    """CuPy's takes any dtype, where NumPy's cannot name bfloat16."""
+    return np.lib.stride_tricks.as_strided(x.view(f"V{x.itemsize}"), shape, strides).view(x.dtype)

@@ -1,0 +1,32 @@
+"""NumPy's namespace, with arrays that live on the server: `import ndwire.numpy as np`.
+
+Every name of NumPy's is here. docs/numpy-coverage.md says where each one runs.
+"""
+
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
+import numpy as _numpy
+
+from ndwire.numpy._array import ndarray as ndarray
+from ndwire.numpy._dispatch import export as _export
+
+# Importing a family registers its functions.
+_FAMILIES = (
+    "_creation",
+    "_indexing",
+    "_inspection",
+    "_printing",
+    "_ufuncs",
+    "_views",
+    "lib",
+)
+for _family in _FAMILIES:
+    _import_module(f"{__name__}.{_family}")
+
+
+def __getattr__(name: str) -> _Any:
+    """`_export` replaces this. It tells type checkers that the module has other names."""
+
+
+_export(globals(), _numpy)

@@ -1,0 +1,215 @@
+"""The memory that an array shares with its views: a cell that holds its current value.
+
+Values on the server are immutable. So a write through any view records an op that makes the next
+value, and the cell takes that. Every view then reads from it.
+"""
+
+import math
+import threading
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ndwire._arrays import recording
+from ndwire._arrays.operands import ValueHolder, plain_source
+from ndwire._arrays.recording import Recorder, current
+from ndwire._arrays.values import LOCAL_COPY_BYTES, Scalar, Source, Value, caller
+from ndwire._deadline import Deadline
+from ndwire.errors import error
+from ndwire.numpy._layout import dense_strides, is_contiguous, memory_order
+from ndwire.ops import find_primitive
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.families.strided import may_overlap, window_indices
+from ndwire.ops.spec import Shape
+from ndwire.ops.term import Term
+from ndwire.wire.tensors import Array
+
+Offset: TypeAlias = Any
+"""An int, or a traced scalar."""
+
+# A round trip takes as long as moving this much, so each one earns a mirror of that size.
+_BYTES_PER_ROUND_TRIP = 32 << 10
+_MAX_MIRROR_BYTES = 16 << 20
+
+_AS_STRIDED, _STRIDED_PUT = find_primitive("as_strided"), find_primitive("strided_put")
+_BITCAST, _COPY = find_primitive("bitcast"), find_primitive("copy")
+
+WRITING = threading.RLock()
+"""Held from reading a cell to replacing its value, since threads may fill parts of one array."""
+
+
+class Cell(ValueHolder):
+    """Holds a value, and the strides at which that value's axes lie in memory.
+
+    A cell may also have a mirror, which is a copy of its memory in this process. That spares a loop
+    over single elements its round trips.
+    """
+
+    __slots__ = ("_round_trips", "_stalls", "bounds", "mirror", "strides", "trace", "version")
+
+    def __init__(self, value: Value, strides: Shape) -> None:
+        self._value, self.strides = value, strides
+        self.trace = current.trace
+        """The program that was being traced when it was made."""
+        self.version = 0
+        """How many writes it has had."""
+        self.mirror: Array | None = None
+        self.bounds: tuple[int, int] | None = None
+        """Numbers that no element is below or above, once it has been used as an index."""
+        self._stalls = self._round_trips = 0
+
+    def read(self, offset: Offset, shape: Shape, strides: Shape, dtype: Dtype) -> Value:
+        """Records the reading of a view."""
+        value = self._value
+        spec = value.spec
+        if current.trace:
+            self._watch()
+        if strides == self.strides and shape == spec.shape and dtype == spec.dtype:
+            return value
+        if 0 in strides and (compact := _unbroadcast(shape, strides)) != shape:
+            recorder = Recorder(value.session)
+            part = recorder.term(self.read(offset, compact, strides, dtype))
+            return recorder.value(part.expand(shape))
+        if dtype == spec.dtype and self._is_whole(shape, strides, dtype):
+            recorder, order = Recorder(value.session), memory_order(shape, strides)
+            whole = self._in_memory_order(recorder).reshape([shape[axis] for axis in order])
+            return recorder.value(whole.permute([order.index(i) for i in range(len(order))]))
+        inputs = self._memory(dtype, True), _offset_source(offset, value)
+        window = {"shape": shape, "strides": strides}
+        return recording.apply(value.session, _AS_STRIDED, inputs, window)[0]
+
+    def write(
+        self, offset: Offset, shape: Shape, strides: Shape, dtype: Dtype, new: Source
+    ) -> None:
+        """Records a write to a view. `new` must broadcast to its shape."""
+        trace = current.trace
+        if trace and trace is not self.trace and id(self) not in trace.writable:
+            raise error(
+                "BAD_GRAPH",
+                f"{caller()}: a traced function can change in place only its arguments and its "
+                "own arrays; pass this array in, or write `x = x + y`",
+            )
+        with WRITING:
+            session = self._value.session
+            if self._is_whole(shape, strides, dtype):
+                if type(new) is not Value or new.spec.form != (dtype, shape, False):
+                    recorder = Recorder(session)
+                    new = recorder.value(recorder.term(new).astype(dtype).expand(shape))
+                recording.check_usable(new, session)
+                self._value, self.strides = new, strides
+            else:
+                memory = self._memory(dtype, False)
+                first = _offset_source(offset, memory)
+                if strides and may_overlap(shape, strides):
+                    updated = _scatter(memory, new, first, shape, strides)
+                else:
+                    window = {"shape": shape, "strides": strides}
+                    updated = recording.apply(session, _STRIDED_PUT, (memory, new, first), window)[
+                        0
+                    ]
+                self._value, self.strides = updated, dense_strides(updated.spec.shape)
+            self.version += 1
+            self.mirror = self.bounds = None
+            self._stalls = 0
+
+    def write_number(self, offset: Offset, shape: Shape, strides: Shape, number: Any) -> None:
+        """Records filling a view with a NumPy scalar, which keeps the mirror current."""
+        with WRITING:
+            mirror, known = self.mirror, self.peek(offset, shape, strides, number.dtype)
+            self.write(offset, shape, strides, number.dtype, number_source(number))
+            if known is not None:
+                known[...], self.mirror = number, mirror
+
+    def peek(self, offset: Offset, shape: Shape, strides: Shape, dtype: Dtype) -> Array | None:
+        """Returns a view of the mirror, or None if there is no mirror."""
+        if (mirror := self.mirror) is None or type(offset) is not int:
+            return None
+        if current.trace:
+            self._watch()
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        steps = [stride * dtype.itemsize for stride in strides]
+        return np.ndarray(shape, dtype, mirror, offset * dtype.itemsize, steps)
+
+    def note_read(self) -> None:
+        """Counts a read by the program, and fetches a mirror once round trips have cost as much."""
+        session = self._value.session
+        if self._round_trips == session.round_trips or self.mirror is not None:
+            return
+        self._round_trips = session.round_trips
+        self._stalls += 1
+        earned = min(_BYTES_PER_ROUND_TRIP * (self._stalls - 2), _MAX_MIRROR_BYTES)
+        if self._value.spec.nbytes <= earned:
+            self.fetch_mirror(Deadline())
+
+    def fetch_mirror(self, deadline: Deadline) -> None:
+        """Fetches a mirror, unless a program or a gradient has to see every use of the elements."""
+        version, strides, value = self.version, self.strides, self._value
+        if not current.trace and not value.session.gradient_tapes:
+            elements = recording.read([value], deadline)[0]
+            with WRITING:
+                if version == self.version:
+                    order = memory_order(elements.shape, strides)
+                    self.mirror = elements.transpose(order).flatten()
+
+    @property
+    def is_small(self) -> bool:
+        """Whether fetching all of it takes no longer than fetching a part."""
+        return self._value.spec.nbytes <= LOCAL_COPY_BYTES
+
+    def _watch(self) -> None:
+        if (trace := current.trace) and trace is not self.trace:
+            trace.versions.setdefault(self, self.version)
+
+    def _is_whole(self, shape: Shape, strides: Shape, dtype: Dtype) -> bool:
+        """Says whether a view has each byte of the memory once, in whatever order of axes."""
+        if math.prod(shape) * dtype.itemsize != self._value.spec.nbytes:
+            return False
+        return is_contiguous(shape, strides, memory_order(shape, strides))
+
+    def _in_memory_order(self, recorder: Recorder) -> Term:
+        term = recorder.term(self._value)
+        return term.permute(memory_order(term.shape, self.strides))
+
+    def _memory(self, dtype: Dtype, is_kept: bool) -> Value:
+        """Returns a value whose row-major elements are the memory, as that dtype.
+
+        With `is_kept`, the server lays that out once, and not again for each later view.
+        """
+        value = self._value
+        if value.is_view or not is_contiguous(value.spec.shape, self.strides):
+            with WRITING:
+                recorder = Recorder(value.session)
+                value = recorder.value(self._in_memory_order(recorder))
+                if is_kept and value.is_view:
+                    value = recording.apply(value.session, _COPY, [value], {})[0]
+                    if current.trace in (None, self.trace):
+                        self._value, self.strides = value, dense_strides(value.spec.shape)
+        if dtype != value.spec.dtype:
+            value = recording.apply(value.session, _BITCAST, [value], {"dtype": dtype})[0]
+        return value
+
+
+def number_source(number: np.generic) -> Scalar:
+    """Makes the weak operand that has exactly this number's value."""
+    item = number.item()
+    source = plain_source(item)
+    return source if type(source) is Scalar else Scalar(item, number.dtype)
+
+
+def _offset_source(offset: Offset, memory: Value) -> Source | None:
+    return plain_source(offset, memory.tape)
+
+
+def _unbroadcast(shape: Shape, strides: Shape) -> Shape:
+    return tuple(size if step else min(size, 1) for size, step in zip(shape, strides, strict=True))
+
+
+def _scatter(
+    memory: Value, new: Source, offset: Source | None, shape: Shape, strides: Shape
+) -> Value:
+    """Writes to a view that may have an element twice. The last of its values wins."""
+    recorder = Recorder(memory.session)
+    x = recorder.term(memory)
+    indices = window_indices(x, offset and recorder.term(offset), shape, strides)
+    return recorder.value(x.flatten().op("index_put", indices, recorder.term(new)))

@@ -1,0 +1,240 @@
+"""Reading and assigning by keys that hold arrays, and assigning by any key."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from ndwire._arrays import indexing
+from ndwire._arrays.operands import ValueHolder, plain_source
+from ndwire._arrays.recording import current, scope
+from ndwire.errors import InvalidArgument
+from ndwire.numpy._array import ndarray
+from ndwire.numpy._cell import WRITING
+from ndwire.numpy._convert import as_array, holds_remote, known, op
+from ndwire.numpy._dispatch import stand_in
+from ndwire.numpy._layout import basic_index, memory_order
+from ndwire.numpy._registry import SERVER
+from ndwire.numpy._scalar import scalar
+from ndwire.ops.spec import Shape
+
+_FLOATS = np.dtype(np.float64), np.dtype(np.float32)
+
+
+def _item(item: Any) -> Any:
+    """Converts a part of a key to an int, a slice, None, `...`, an array or a traced scalar."""
+    if item is None or item is ... or type(item) in (int, slice, ndarray):
+        return item
+    if type(item) is scalar and item.dtype.kind in "iu":
+        return item if item._is_traced() else operator.index(item)
+    if holds_remote(item):
+        return as_array(item)
+    if hasattr(type(item), "__index__") and not isinstance(item, bool | np.ndarray):
+        return operator.index(item)
+    local = np.asarray(item)
+    return local.astype(int) if not local.size and not isinstance(item, np.ndarray) else local
+
+
+def _is_array(item: Any) -> bool:
+    return type(item) is ndarray or isinstance(item, np.ndarray)
+
+
+def _refuse(array: ndarray, items: tuple[Any, ...]) -> Exception:
+    """Finds NumPy's own exception for a bad key."""
+    try:
+        stand_in(array)[tuple(0 if type(x) is scalar else stand_in(x) for x in items)]
+    except (IndexError, TypeError, ValueError) as objection:
+        return objection
+    return IndexError("the key is out of range")
+
+
+def _with_axes(items: tuple[Any, ...], ndim: int) -> list[tuple[Any, int]]:
+    """Pairs each part of a key with the first axis that it indexes."""
+    counts = list(map(indexing.axes_consumed, items))
+    pairs, axis = [], 0
+    for item, count in zip(items, counts, strict=True):
+        pairs.append((item, axis))
+        axis += ndim - sum(counts) if item is ... else count
+    return pairs
+
+
+def bounds(indices: ndarray, size: int) -> tuple[int, int]:
+    """Finds numbers that no index is below or above. They are exact if some index is out of range.
+
+    It waits for them, unless its memory has been checked against such a size since its last write.
+    """
+    if (local := known(indices)) is not None:
+        return int(local.min()), int(local.max())
+    cell = indices._cell
+    if cell._value.spec.dtype == indices.dtype:
+        if cell.bounds is None:
+            cell.bounds = _extremes(cell)
+        if -size <= cell.bounds[0] and cell.bounds[1] < size:
+            return cell.bounds
+    return _extremes(indices)
+
+
+def _extremes(indices: ValueHolder) -> tuple[int, int]:
+    least, most = op("stack", op("min", indices), op("max", indices)).tolist()
+    return least, most
+
+
+def require_within(indices: ndarray, size: int, axis: int) -> None:
+    """Raises NumPy's `IndexError` for a bad index. In a traced program, the server does later."""
+    if indices.size and not (current.trace and known(indices) is None):
+        least, most = bounds(indices, size)
+        if least < -size or most >= size:
+            bad = most if most >= size else least
+            raise IndexError(f"index {bad} is out of bounds for axis {axis} with size {size}")
+
+
+def _advanced_key(array: ndarray, items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Checks a key that has arrays. A mask that is known here is made local, to spare a wait."""
+    key = []
+    arrays = [x for x in items if _is_array(x)]
+    if any(x.dtype.kind not in "biu" for x in arrays):
+        raise _refuse(array, items)
+    selects_any = all(x.size for x in arrays)
+    for item, axis in _with_axes(items, array.ndim):
+        if type(item) is ndarray and item.dtype.kind == "b":
+            item = item if (local := known(item)) is None else local
+        elif type(item) is ndarray and selects_any and 0 <= axis < array.ndim:
+            require_within(item, array.shape[axis], axis)
+        key.append(item)
+    return tuple(key)
+
+
+def _gathered_order(array: ndarray, items: tuple[Any, ...], ndim: int) -> Shape:
+    """Gives the memory order of a gather: NumPy puts the indices' axes outermost."""
+    basic: list[Any] = []
+    advanced = [i for i, x in enumerate(items) if _is_array(x) or type(x) in (int, scalar)]
+    for place, item in enumerate(items):
+        basic += [0] * indexing.axes_consumed(item) if place in advanced else [item]
+    padded = tuple(size or 1 for size in array.shape)
+    _, shape, strides = basic_index(padded, array._strides, basic) or (0, (), ())
+    count, first = ndim - len(shape), 0
+    if advanced[-1] - advanced[0] < len(advanced):
+        spare = array.ndim - sum(map(indexing.axes_consumed, items))
+        first = sum(spare if item is ... else 1 for item in items[: advanced[0]])
+    rest = [axis + count * (axis >= first) for axis in memory_order(shape, strides)]
+    return (*range(first, first + count), *rest)
+
+
+def _view(array: ndarray, items: tuple[Any, ...]) -> ndarray:
+    """Applies a key without arrays. A traced integer in it moves the view at run time."""
+    fixed = [0 if type(item) is scalar else item for item in items]
+    if (found := basic_index(array._shape, array._strides, fixed)) is None:
+        raise _refuse(array, items)
+    moved: Any
+    moved, shape, strides = found
+    for item, axis in _with_axes(items, array.ndim):
+        if type(item) is scalar:
+            checked = op("ravel_index", item, shape=[array.shape[axis]])[()]
+            stride = array._strides[axis]
+            moved = (checked if stride == 1 else checked * stride) + moved
+    return array._view(shape, strides, moved)
+
+
+def _get(array: ndarray, key: tuple[Any, ...]) -> Any:
+    with scope(array._cell._value.session, current.trace):
+        items = tuple(map(_item, key))
+        is_element = not any(item is ... for item in items)
+        if not any(map(_is_array, items)):
+            view = _view(array, items)
+            return view[()] if is_element and not view._shape else view
+        try:
+            value = indexing.get_item(array._value, _advanced_key(array, items))
+        except InvalidArgument as cause:
+            raise IndexError(str(cause)) if cause.reason == "BAD_ARGUMENT" else cause from None
+    if value.spec.ndim > 1:
+        return ndarray._of(value, _gathered_order(array, items, value.spec.ndim))
+    return scalar._of(value) if is_element and not value.spec.ndim else ndarray._of(value)
+
+
+def _values(values: Any, array: ndarray) -> Any:
+    """Converts what is assigned to an array or a number of the array's dtype, by NumPy's rules."""
+    if type(values) is scalar and values._known is not None:
+        values = values._known
+    if holds_remote(values):
+        return (
+            values
+            if type(values) is scalar and values.dtype == array.dtype
+            else as_array(values, array.dtype)
+        )
+    local = np.empty(np.shape(values), array._dtype)
+    local[...] = values
+    if not local.ndim:
+        return local[()]
+    with scope(array._cell._value.session, current.trace):
+        return as_array(local)
+
+
+def assign(view: ndarray, values: Any) -> None:
+    """Writes values over a whole view, broadcasting and converting them."""
+    if not view._writeable:
+        raise ValueError("assignment destination is read-only")
+    cell = view._cell
+    if type(values) is float and view._dtype in _FLOATS and cell.mirror is None:
+        view._value = plain_source(values, cell._value.tape)
+        return
+    if type(values) is ndarray and values._cell is cell:
+        # As after `x[i] += 1`, whose view has been written through already.
+        same = values._shape, values._strides, values._dtype
+        is_here = values._offset is view._offset or (
+            type(view._offset) is int and values._offset == view._offset
+        )
+        if same == (view._shape, view._strides, view._dtype) and is_here is True:
+            return
+    values = _values(values, view)
+    if not isinstance(values, ValueHolder):
+        cell.write_number(view._offset, view._shape, view._strides, values)
+        return
+    if values.shape != view._shape:
+        spare = max(values.ndim - view.ndim, 0)
+        fitted = (
+            values.reshape(values.shape[spare:])
+            if spare and set(values.shape[:spare]) == {1}
+            else values
+        )
+        sizes = zip(reversed(fitted.shape), reversed(view._shape), strict=False)
+        if fitted.ndim > view.ndim or any(have not in (1, want) for have, want in sizes):
+            shapes = [str(x.shape).replace(" ", "") for x in (values, view)]
+            raise ValueError(
+                "could not broadcast input array from shape {} into shape {}".format(*shapes)
+            )
+        values = fitted
+    if 0 not in view._shape:
+        view._value = values._value
+
+
+def _set(array: ndarray, key: tuple[Any, ...], values: Any) -> None:
+    if found := basic_index(array._shape, array._strides, key):
+        view = array._view(found[1], found[2], found[0])
+    else:
+        with scope(array._cell._value.session, current.trace):
+            key = tuple(map(_item, key))
+            if any(map(_is_array, key)):
+                _scatter(array, key, values)
+                return
+            view = _view(array, key)
+    if not view._shape and type(values) is not scalar and np.ndim(values) and ... not in key:
+        raise ValueError("setting an array element with a sequence.")
+    assign(view, values)
+
+
+def _scatter(array: ndarray, items: tuple[Any, ...], values: Any) -> None:
+    if not array._writeable:
+        raise ValueError("assignment destination is read-only")
+    key, values = _advanced_key(array, items), _values(values, array)
+    source = values if isinstance(values, ValueHolder) else values.item()
+    try:
+        with WRITING:
+            array._value = indexing.set_item(array._value, key, source)
+    except InvalidArgument as cause:
+        kind = (
+            IndexError if isinstance(cause, IndexError) or "indices" in str(cause) else ValueError
+        )
+        raise kind(str(cause)) if cause.reason == "BAD_ARGUMENT" else cause from None
+
+
+SERVER[np.ndarray.__getitem__], SERVER[np.ndarray.__setitem__] = _get, _set

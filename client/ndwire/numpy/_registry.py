@@ -1,0 +1,17 @@
+"""The table of our counterparts of NumPy's functions, through which arrays reach them."""
+
+from typing import Any
+
+SERVER: dict[Any, Any] = {}
+"""For each NumPy function, ufunc or class that runs on the server, our counterpart."""
+
+CLIENT: dict[Any, Any] = {}
+"""The same, for those that belong in the program's own process, such as `save` and `finfo`."""
+
+
+class Unsupported(Exception):
+    """The server cannot run a call with these arguments, so it falls back. Its text says why."""
+
+
+class NotNumeric(Exception):
+    """A call involves strings, dates, records or objects, which stay local without a warning."""

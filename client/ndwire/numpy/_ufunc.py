@@ -1,0 +1,355 @@
+"""`ufunc`: NumPy's rules for dtypes, `out` and `where`, around one computation on the server."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndwire._arrays import recording
+from ndwire._arrays.operands import ValueHolder, plain_source
+from ndwire._arrays.recording import current
+from ndwire._arrays.session import Session
+from ndwire._arrays.values import Scalar, Source, Value
+from ndwire.numpy._array import ndarray
+from ndwire.numpy._cell import WRITING, number_source
+from ndwire.numpy._convert import as_array, cast, holds_remote, op, order_like
+from ndwire.numpy._dispatch import (
+    RECOVERABLE,
+    call,
+    call_foreign,
+    counterpart,
+    fallback,
+    has_foreign,
+    is_foreign,
+    recover,
+)
+from ndwire.numpy._registry import SERVER, NotNumeric
+from ndwire.numpy._scalar import scalar
+from ndwire.ops import CATALOGUE
+from ndwire.ops.dtypes import BOOL, Dtype, promote
+from ndwire.ops.record import Op
+from ndwire.ops.spec import broadcast_all, invalid
+from ndwire.wire.tensors import is_supported
+
+Computation = str | Callable[..., Any]
+"""An op's name, or a function that takes an `ndarray` of the loop's dtype for each operand."""
+
+_WEAK = frozenset({int, float, complex})
+_PLAIN = _WEAK | {ndarray, scalar}
+_WEAK_TYPES = {"i": int, "u": int, "f": float, "c": complex}
+_COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
+
+
+class _Loop(NamedTuple):
+    """How a ufunc runs for operands of certain dtypes."""
+
+    inputs: tuple[Dtype, ...]
+    outputs: tuple[Dtype, ...]
+    compute: Op | Callable[..., Any]
+
+
+class ufunc:
+    """The counterpart of one of NumPy's ufuncs.
+
+    NumPy chooses the loop, which is the dtypes that the operands are converted to and that the
+    results have. `compute` then does the work. `by_kind` may give another computation for loops
+    whose first operand is of some kinds, as in `b="logical_or"`.
+    """
+
+    def __init__(self, reference: np.ufunc, compute: Computation, **by_kind: Computation) -> None:
+        self._reference, self._compute, self._by_kind = reference, compute, by_kind
+        self._loops: dict[tuple[Any, ...], _Loop] = {}
+        self.nin, self.nout = reference.nin, reference.nout
+        self.__name__, self.__doc__ = reference.__name__, reference.__doc__
+        SERVER[reference] = self
+
+    def __getattr__(self, name: str) -> Any:
+        """Gives NumPy's attributes, and the methods that `@implements(np.ufunc.name)` registers."""
+        found = getattr(self._reference, name)
+        if name not in ("reduce", "accumulate", "reduceat", "at"):
+            return found
+        if not (method := SERVER.get(getattr(np.ufunc, name))):
+            return fallback(found)
+
+        def bound(*args: Any, **kwargs: Any) -> Any:
+            is_local = name == "at" and args and isinstance(args[0], np.ndarray)
+            if is_local or has_foreign((*args, *kwargs.values())):
+                return call_foreign(found, args, kwargs)
+            return call(found, lambda *a, **k: method.__wrapped__(self, *a, **k), args, kwargs)
+
+        return bound
+
+    def __repr__(self) -> str:
+        return repr(self._reference)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return counterpart, (self._reference,)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ufunc
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and len(args) == self.nin and _PLAIN.issuperset(map(type, args)):
+            try:
+                return self._apply(args)
+            except RECOVERABLE as cause:
+                return recover(self._reference, args, kwargs, cause)
+        out = kwargs.get("out")
+        if has_foreign((*args, *(out if type(out) is tuple else [out]))):
+            return call_foreign(self._reference, args, kwargs)
+        return call(self._reference, self._call, args, kwargs)
+
+    def operate(self, first: Any, second: Any, other: Any) -> Any:
+        """Applies a binary operator. `other` is the operand whose method may be tried instead."""
+        kind = type(other)
+        if kind not in _PLAIN and kind is not np.ndarray and not issubclass(kind, ValueHolder):
+            defers = is_foreign(other) or getattr(other, "__array_priority__", 0) > 0
+            is_sequence = kind in (list, tuple, str) and scalar in (type(first), type(second))
+            if (defers and other is second) or (is_sequence and self._reference is np.multiply):
+                return NotImplemented
+        return self(first, second)
+
+    def operate_in_place(self, array: ndarray, other: Any) -> Any:
+        """Applies an operator such as `+=`."""
+        if type(other) in _PLAIN and array._writeable:
+            with WRITING:
+                new = self(array, other)
+                if type(new) is ndarray and (new._shape, new._dtype) == (array.shape, array.dtype):
+                    array._value = new._value
+                    return array
+        return self(array, np.asarray(other) if is_foreign(other) else other, out=array)
+
+    def outer(self, first: Any, second: Any, /, **kwargs: Any) -> Any:
+        def apply(a: Any, b: Any, **options: Any) -> Any:
+            if self.nin != 2 or self.signature:
+                raise invalid("outer needs a binary ufunc")
+            a, b = as_array(a), as_array(b)
+            return self(a[(..., *[None] * b.ndim)], b, **options)
+
+        return call(self._reference.outer, apply, (first, second), kwargs)
+
+    def _call(
+        self,
+        *args: Any,
+        out: Any = None,
+        where: Any = True,
+        casting: Any = "same_kind",
+        order: Any = "K",
+        dtype: Any = None,
+        subok: bool = True,
+        signature: Any = None,
+    ) -> Any:
+        """Runs a call that has any of NumPy's arguments."""
+        if not self.nin <= len(args) <= self.nargs or (out is not None and args[self.nin :]):
+            raise invalid("the number of arguments is wrong")
+        operands = [_operand(x) for x in args[: self.nin]]
+        wants_array = out is ...
+        given = args[self.nin :] or (out if type(out) is tuple else () if wants_array else (out,))
+        outs = (*given, *[None] * (self.nout - len(given)))
+        if not all(o is None or type(o) is ndarray or isinstance(o, np.ndarray) for o in outs):
+            raise invalid("out must be an array")
+        if dtype is not None:
+            signature = (None,) * self.nin + (np.dtype(dtype),) * self.nout
+        is_plain = signature is None and casting == "same_kind" and all(o is None for o in outs)
+        if is_plain and where is True and not wants_array and order in ("K", "k", None):
+            return self._apply(operands)
+        loop = self._loop(
+            _kinds(operands), [getattr(o, "dtype", None) for o in outs], signature, casting
+        )
+        if not holds_remote(operands):
+            operands[0] = as_array(operands[0], loop.inputs[0])
+        with WRITING:
+            results = [
+                _deliver(value, o, where, _order(order, value, operands), self.signature)
+                for value, o in zip(self._record(loop, operands), outs, strict=True)
+            ]
+        results = [
+            x[()] if o is None and not wants_array and not x.ndim else x
+            for x, o in zip(results, outs, strict=True)
+        ]
+        return results[0] if self.nout == 1 else tuple(results)
+
+    def _apply(self, operands: Sequence[Any]) -> Any:
+        """Runs a call that has only operands, each an array, a scalar or a number."""
+        kinds = _kinds(operands)
+        if (loop := self._loops.get(kinds)) is None:
+            loop = self._loops[kinds] = self._loop(kinds, [None] * self.nout, None, "same_kind")
+        for x in operands:
+            if x._known is None if type(x) is scalar else isinstance(x, ValueHolder):
+                break
+        else:
+            return self._apply_here(operands)
+        results = [
+            ndarray._of(value, None if value.spec.ndim < 2 else self._order_of(operands))
+            if value.spec.shape
+            else scalar._of(value)
+            for value in self._record(loop, operands)
+        ]
+        return results[0] if self.nout == 1 else tuple(results)
+
+    def _order_of(self, operands: Sequence[Any]) -> Any:
+        return None if self._reference.signature else order_like(*operands)
+
+    def _apply_here(self, operands: Sequence[Any]) -> Any:
+        """Applies NumPy's ufunc to numbers that are all known. Our scalars give our scalars."""
+        found = self._reference(*[x._known if type(x) is scalar else x for x in operands])
+        for x in operands:
+            if type(x) is scalar and self.nout == 1:
+                return scalar._of_number(found, x._session)
+        return found
+
+    def _loop(self, kinds: tuple[Any, ...], outs: list[Any], signature: Any, casting: Any) -> _Loop:
+        options = {} if signature is None else {"signature": signature}
+        dtypes = self._reference.resolve_dtypes((*kinds, *outs), casting=casting, **options)
+        if all(kind is int for kind in kinds) and self._reference in _COMPARISONS:
+            dtypes = np.dtype(int), np.dtype(int), BOOL
+        if not all(map(is_supported, dtypes)):
+            raise NotNumeric
+        chosen = (each for letters, each in self._by_kind.items() if dtypes[0].kind in letters)
+        compute = next(chosen, self._compute)
+        record = CATALOGUE[compute] if isinstance(compute, str) else compute
+        return _Loop(dtypes[: self.nin], dtypes[self.nin :], record)
+
+    def _record(self, loop: _Loop, operands: Sequence[Any]) -> list[Value]:
+        """Records the computation, and returns its results in the loop's dtypes."""
+        sources: list[Any] = []
+        holder: Any = None
+        is_exact = False
+        for x, dtype in zip(operands, loop.inputs, strict=True):
+            if type(x) is ndarray or (
+                x._known is None if type(x) is scalar else isinstance(x, ValueHolder)
+            ):
+                holder = x = x._value
+                is_exact = is_exact or (x.spec.dtype == dtype and not x.spec.weak)
+            sources.append(x)
+        session = holder.session if holder else _session_of(operands)
+        for index, dtype in enumerate(loop.inputs):
+            x = sources[index]
+            if type(x) is not Value:
+                if type(x) is int and dtype.kind in "iu" and not _fits(x, dtype):
+                    return [self._beyond_range(sources, index, dtype, session)]
+                sources[index] = _number(x, dtype, holder and holder.tape)
+                if not is_exact or loop.inputs[0] != loop.inputs[-1]:
+                    sources[index] = _cast(sources[index], dtype, session)
+            elif x.spec.dtype != dtype and not (is_exact and _widens(x, dtype, loop)):
+                sources[index] = cast(x, dtype)
+        if isinstance(loop.compute, Op):
+            values = recording.apply(session, loop.compute, sources, {})
+        else:
+            values = _compose(loop, sources, session)
+        return [cast(value, dtype) for value, dtype in zip(values, loop.outputs, strict=True)]
+
+    def _beyond_range(
+        self, sources: list[Any], index: int, dtype: Dtype, session: Session
+    ) -> Value:
+        """Compares integers with a Python integer that their dtype cannot hold."""
+        if self._reference not in _COMPARISONS:
+            raise OverflowError(f"Python integer {sources[index]} out of bounds for {dtype}")
+        answer = self._reference(
+            *[x if i == index else dtype.type(0) for i, x in enumerate(sources)]
+        )
+        other = sources[1 - index]
+        shape = other.spec.shape if type(other) is Value else ()
+        full = CATALOGUE["full"]
+        return recording.apply(session, full, [number_source(answer)], {"shape": shape})[0]
+
+
+def _operand(x: Any) -> Any:
+    """Converts an operand to a Python number, a NumPy scalar or something remote."""
+    if type(x) in _PLAIN or isinstance(x, ValueHolder):
+        return x
+    if isinstance(x, np.generic | bool | int | float | complex):
+        number = np.asarray(x)[()]
+        if not is_supported(np.asarray(x).dtype):
+            raise NotNumeric
+        return number
+    return as_array(x)
+
+
+def _kinds(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Gives each operand's dtype, or its type if it is a weak Python number."""
+    kinds: tuple[Any, ...] = ()
+    for x in operands:
+        kind = type(x)
+        if kind is ndarray:
+            kinds += (x._dtype,)
+        elif kind in _WEAK:
+            kinds += (kind,)
+        elif kind is not scalar and isinstance(x, ValueHolder) and x._value.spec.weak:
+            kinds += (_WEAK_TYPES.get(x.dtype.kind, BOOL),)
+        else:
+            kinds += (x.dtype,)
+    return kinds
+
+
+def _session_of(operands: Sequence[Any]) -> Session:
+    return next(x._session for x in operands if type(x) is scalar)
+
+
+def _fits(number: int, dtype: Dtype) -> bool:
+    bits = 8 * dtype.itemsize
+    return 0 <= number < 1 << bits if dtype.kind == "u" else -1 << bits <= 2 * number < 1 << bits
+
+
+def _widens(value: Value, dtype: Dtype, loop: _Loop) -> bool:
+    """Says whether the op itself converts an operand to the loop's dtype, so no cast is needed."""
+    same = isinstance(loop.compute, Op) and loop.inputs[0] == loop.inputs[-1]
+    return same and promote((value.spec.dtype, value.spec.weak), (dtype, False)) == dtype
+
+
+def _number(x: Any, dtype: Dtype, tape: Any) -> Source:
+    """Makes the weak operand for a known number, which an op will convert to the dtype."""
+    if type(x) in _WEAK and (dtype.kind not in "biu" or type(x) is int) and dtype.kind != "b":
+        if source := plain_source(x, tape):
+            return source
+        return number_source(dtype.type(x))
+    return number_source(np.asarray(x._known if type(x) is scalar else x).astype(dtype)[()])
+
+
+def _cast(source: Source, dtype: Dtype, session: Session) -> Value:
+    return recording.apply(session, CATALOGUE["astype"], [source], {"dtype": dtype})[0]
+
+
+def _compose(loop: _Loop, sources: list[Source], session: Session) -> list[Value]:
+    """Runs a computation that is written on arrays."""
+    arrays = [
+        ndarray._of(_cast(x, dtype, session) if type(x) is Scalar or x.spec.weak else x)  # type: ignore[arg-type]
+        for x, dtype in zip(sources, loop.inputs, strict=True)
+    ]
+    with recording.scope(session, current.trace):
+        found = loop.compute(*arrays)  # type: ignore[operator]
+        return [as_array(x)._value for x in (found if type(found) is tuple else [found])]
+
+
+def _order(letter: Any, value: Value, operands: Sequence[Any]) -> Any:
+    """Gives the memory order of a result, for the `order` argument."""
+    arrays = [x for x in operands if type(x) is ndarray]
+    if letter in ("K", "k", None):
+        return order_like(*arrays) if all(x.ndim <= value.spec.ndim for x in arrays) else None
+    if letter in ("A", "a"):
+        letter = "F" if all(x.flags.f_contiguous for x in arrays) else "C"
+    return tuple(range(value.spec.ndim))[
+        :: 1 if np.empty((2, 2), order=letter).flags.contiguous else -1
+    ]
+
+
+def _deliver(value: Value, out: Any, where: Any, order: Any, signature: str | None) -> Any:
+    """Puts one result in its `out`, or in a new array, wherever `where` is true."""
+    new = ndarray._of(value, None if signature else order)
+    mask = None if where is True else as_array(where, None if hasattr(where, "dtype") else BOOL)
+    if mask is not None and (mask.dtype != BOOL or signature):
+        raise TypeError("where must be boolean")
+    if out is None:
+        return new if mask is None else op("where", mask, new, new.dtype.type(0).item())
+    shapes = [out.shape, new.shape, *([] if mask is None else [mask.shape])]
+    if broadcast_all(shapes, "out and the operands") != out.shape:
+        raise invalid("the result does not fit in out")
+    if type(out) is not ndarray:
+        np.copyto(out, np.asarray(new), "unsafe", True if mask is None else np.asarray(mask))
+    elif not out._writeable:
+        raise ValueError("output array is read-only")
+    else:
+        new = as_array(new, out.dtype)
+        out._value = (new if mask is None else op("where", mask, new, out))._value
+    return out
