@@ -37,8 +37,9 @@ def _batch(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
     shape, size = (count, *step.inputs[0].shape), step.attrs["size"]
     x, weights = (each and each.expand(shape) for each in inputs)
     items = x.emit("arange", stop=count).along(0, x.ndim)
+    x = x.astype(INT64)
     # `ravel_index` refuses what is too large, but would count a negative element from the end.
-    bins = x.emit("ravel_index", items, (x < 0).choose(size, x.astype(INT64)), shape=(count, size))
+    bins = x.emit("ravel_index", items, (x < 0).choose(size, x), shape=(count, size))
     return batching.reapply(step, [bins, weights], size=count * size)
 
 
