@@ -14,8 +14,11 @@ GPU := .venv-$(CUDA)
 REPORT ?= gpu-report.md
 # A clone of the array API standard's test suite.
 SUITE ?= ../array-api-tests
+# The module of ndwire that it tests: array_api or numpy.
+NAMESPACE ?= array_api
 
 .PHONY: demo serve test test-all test-release test-conda test-conformance test-system test-install
+.PHONY: test-docstrings
 .PHONY: stress up down bench check-gpu test-gpu bench-gpu lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
@@ -42,7 +45,10 @@ test-conda:
 		ARGS='$(or $(ARGS),-q tests/test_examples.py tests/server/test_lanes.py tests/sdk)'
 
 test-conformance: $(VENV)/.conformance
-	$(BIN)/python scripts/check_conformance.py $(SUITE) $(ARGS)
+	$(BIN)/python scripts/check_conformance.py $(SUITE) --namespace $(NAMESPACE) $(ARGS)
+
+test-docstrings: $(VENV)/.base
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python scripts/check_docstrings.py $(ARGS)
 
 # `scripts/install_system_tools.sh` installs the programs that these need.
 test-system: $(VENV)/.test $(VENV)/.system

@@ -1,11 +1,15 @@
-"""Runs the array API standard's test suite against a new server. Its arguments go to pytest.
+"""Runs the array API standard's test suite against a new server.
 
-The first is a clone of the suite. It fails if any test does that `docs/array-api.md` does not list.
+`ndwire.array_api` may fail only the tests that `docs/array-api.md` lists. `ndwire.numpy` must pass
+every test that NumPy itself passes on the same examples, other than those listed for it.
 """
 
+import argparse
+import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import ndwire
@@ -13,18 +17,53 @@ import ndwire
 KNOWN_FAILURES = Path(__file__).resolve().with_name("conformance_failures.txt")
 
 
+def run_suite(suite: Path, module: str, address: str, arguments: list[str]) -> int:
+    """Runs pytest on one namespace, and returns its exit status."""
+    command = [sys.executable, "-m", "pytest", "array_api_tests", "-q", "--disable-deadline"]
+    env = os.environ | {"NDWIRE_ADDRESS": address, "ARRAY_API_TESTS_MODULE": module}
+    return subprocess.run([*command, *arguments], cwd=suite, env=env).returncode
+
+
+def passed_tests(suite: Path, module: str, address: str, arguments: list[str]) -> set[str]:
+    """Runs the suite on fixed examples, and returns the tests that passed."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        options = ["--max-examples=5", "--derandomize", "--tb=no", "--disable-warnings"]
+        options += ["--json-report", f"--json-report-file={report}"]
+        status = run_suite(suite, module, address, [*options, *arguments])
+        if status not in (0, 1):
+            sys.exit(f"the suite did not run to its end on {module}")
+        tests = json.loads(report.read_text(encoding="utf-8"))["tests"]
+    return {test["nodeid"] for test in tests if test["outcome"] == "passed"}
+
+
+def compare_with_numpy(suite: Path, address: str, arguments: list[str]) -> int:
+    """Prints the tests that pass on NumPy alone, and returns 1 if there are any."""
+    reference = passed_tests(suite, "numpy", address, arguments)
+    ours = passed_tests(suite, "ndwire.numpy", address, arguments)
+    for test in sorted(reference - ours):
+        print(f"only NumPy passes {test}")
+    print(f"NumPy passes {len(reference)} tests, and ndwire.numpy passes {len(ours)}")
+    return int(not reference <= ours)
+
+
 def main() -> None:
-    suite, *arguments = sys.argv[1:]
-    if not Path(suite, "array-api", "src").is_dir():
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False
+    )
+    parser.add_argument("suite", type=Path, help="a clone of array-api-tests")
+    parser.add_argument("--namespace", choices=["array_api", "numpy"], default="array_api")
+    options, arguments = parser.parse_known_args()
+    if not (options.suite / "array-api" / "src").is_dir():
         sys.exit(
-            f"{suite} is not a clone of array-api-tests with its submodule: "
+            f"{options.suite} is not a clone of array-api-tests with its submodule: "
             "see docs/array-api.md, or give another with SUITE=FOLDER"
         )
-    command = [sys.executable, "-m", "pytest", "array_api_tests", "-q", "--disable-deadline"]
-    command += ["--max-examples=20", f"--xfails-file={KNOWN_FAILURES}", *arguments]
     with ndwire.local(devices="cpu") as client:
-        env = {"NDWIRE_ADDRESS": client.address, "ARRAY_API_TESTS_MODULE": "ndwire.array_api"}
-        sys.exit(subprocess.run(command, cwd=suite, env=os.environ | env).returncode)
+        if options.namespace == "numpy":
+            sys.exit(compare_with_numpy(options.suite, client.address, arguments))
+        arguments = ["--max-examples=20", f"--xfails-file={KNOWN_FAILURES}", *arguments]
+        sys.exit(run_suite(options.suite, "ndwire.array_api", client.address, arguments))
 
 
 if __name__ == "__main__":
