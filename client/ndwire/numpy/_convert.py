@@ -108,12 +108,14 @@ def _stacked(items: Sequence[Any], dtype: Dtype | None) -> ndarray:
             "The requested array has an inhomogeneous shape after 1 dimensions."
         )
     dtype = dtype or np.result_type(*{part.dtype for part in parts})
-    joined = [ndarray._of(cast(part._value, dtype)) for part in parts]
-    name = "stack"
-    while name == "stack" or len(joined) > 1:
-        starts = range(0, len(joined), _MAX_JOINED)
-        joined, name = [op(name, *joined[i : i + _MAX_JOINED]) for i in starts], "concat"
-    return joined[0]
+    return joined([ndarray._of(cast(part._value, dtype)) for part in parts], 0, "stack")
+
+
+def joined(parts: Sequence[ndarray], axis: int, name: str = "concat") -> ndarray:
+    """Joins any number of arrays by the op `concat` or `stack`, into a new row-major one."""
+    starts = range(0, len(parts), _MAX_JOINED)
+    groups: list[ndarray] = [op(name, *parts[i : i + _MAX_JOINED], axis=axis) for i in starts]
+    return groups[0] if len(groups) == 1 else joined(groups, axis)
 
 
 def cast(value: Value, dtype: Dtype) -> Value:
