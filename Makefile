@@ -12,13 +12,15 @@ CONDA := .tools/conda
 CUDA ?= cuda12
 GPU := .venv-$(CUDA)
 REPORT ?= gpu-report.md
+# A clone of spcl/npbench.
+NPBENCH ?= ../npbench
 # A clone of the array API standard's test suite.
 SUITE ?= ../array-api-tests
 # The module of ndwire that it tests: array_api or numpy.
 NAMESPACE ?= array_api
 
 .PHONY: demo serve test test-all test-release test-conda test-conformance test-system test-install
-.PHONY: test-docstrings
+.PHONY: test-docstrings test-npbench
 .PHONY: stress up down bench check-gpu test-gpu bench-gpu lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
@@ -49,6 +51,9 @@ test-conformance: $(VENV)/.conformance
 
 test-docstrings: $(VENV)/.base
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python scripts/check_docstrings.py $(ARGS)
+
+test-npbench: $(VENV)/.base
+	$(BIN)/python -u benchmarks/check_npbench.py $(NPBENCH) $(ARGS)
 
 # `scripts/install_system_tools.sh` installs the programs that these need.
 test-system: $(VENV)/.test $(VENV)/.system

@@ -13,6 +13,7 @@ from ndwire._arrays import recording
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.connection import Connection, pop_default, push_default
 from ndwire._arrays.device import placed
+from ndwire._arrays.operands import ValueHolder
 from ndwire._deadline import Deadline
 from ndwire._exchange import Call, perform, to_operands, with_spec
 from ndwire._info import ServerInfo, Stats, read_info
@@ -34,7 +35,7 @@ from ndwire.wire.tensors import Array
 def _local(argument: Any) -> Any:
     """Downloads a remote array, and returns any other argument as it is."""
     # `to_operand` would read it through DLPack, but NumPy cannot export bfloat16 that way.
-    return np.asarray(argument) if isinstance(argument, RemoteArray) else argument
+    return np.asarray(argument) if isinstance(argument, ValueHolder) else argument
 
 
 class Client:
@@ -206,7 +207,7 @@ class Client:
         `DeadlineExceeded`.
         """
         for array in arrays:
-            if not isinstance(array, RemoteArray):
+            if not isinstance(array, ValueHolder):
                 raise invalid(f"get takes remote arrays, not {quote(array)}")
         values = [array._value for array in arrays]
         results = recording.read(values, Deadline(timeout)) if values else []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ndwire._arguments import Operand, to_operand
-from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.values import Value
 from ndwire._cache import SizedCache
 from ndwire._deadline import Deadline
@@ -56,7 +56,7 @@ def to_operands(op: Op, role: str, given: Mapping[str, Any], deadline: Deadline)
         if is_number or (kind is np.ndarray and x.dtype in _NATIVE):
             operands[role, name] = x
         elif x is not None:
-            if isinstance(x, RemoteArray) and (role, name) in _size_slots(op):
+            if isinstance(x, ValueHolder) and (role, name) in _size_slots(op):
                 x = np.asarray(x)
             what = name if role == "input" else f"the {role} of {name}"
             found = sendable(x, f"{op.name}: {what}", deadline)

@@ -16,8 +16,9 @@ def sendable(argument: Any, name: str, deadline: Deadline) -> Operand | Value:
     """Prepares an argument for a request: converts a local one, or waits for a remote one."""
     if not isinstance(argument, ValueHolder):
         return to_operand(argument, name)
-    recording.export([argument._value]).wait([argument._value], deadline)
-    return argument._value
+    value = argument._value
+    recording.export([value]).wait([value], deadline)
+    return value
 
 
 class RequestOperands:

@@ -1,7 +1,7 @@
 """`RemoteArray` and `ndwire.op`: reading elements, operators and indexing."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Self
@@ -12,7 +12,8 @@ from ndwire._arguments import name_list, split_arguments, to_operand
 from ndwire._arrays import indexing, recording
 from ndwire._arrays.device import ClientDevice, placed, session_on
 from ndwire._arrays.methods import ArrayMethods
-from ndwire._arrays.operands import apply_op, plain_source
+from ndwire._arrays.operands import ValueHolder, apply_op, plain_source
+from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
 from ndwire._outputs import pack_outputs
 from ndwire.errors import InvalidArgument, quote
@@ -40,7 +41,8 @@ def op(
     """Applies any op to remote arrays, and returns its results as remote arrays.
 
     It takes the arguments of `Client.call`, and likewise gives an array or a named tuple. Local
-    arrays among the inputs are put on the server.
+    arrays among the inputs are put on the server. If an input is an array of `ndwire.numpy`, so are
+    the results.
 
     Args:
         device: A worker to move the results to, such as "cuda:0", or another array's `device` to
@@ -70,7 +72,16 @@ def op(
         values[0].session.wait(values, deadline)
     if device is not None:
         values = [placed(value, device) for value in values]
-    return pack_outputs(outputs, names, tuple(map(RemoteArray, values)))
+    return pack_outputs(outputs, names, tuple(map(result_maker(arguments), values)))
+
+
+def result_maker(arguments: Iterable[Any]) -> Callable[[Value], Any]:
+    """Chooses the results' type: that of `ndwire.numpy` if an argument is its, or `RemoteArray`."""
+    return next((x._result for x in arguments if _is_numpys(x)), RemoteArray)
+
+
+def _is_numpys(x: Any) -> bool:
+    return not isinstance(x, RemoteArray) and isinstance(x, ValueHolder)
 
 
 def _unary(name: str) -> Callable[["RemoteArray"], "RemoteArray"]:
@@ -83,12 +94,17 @@ def _unary(name: str) -> Callable[["RemoteArray"], "RemoteArray"]:
     return method
 
 
-def _binary(name: str, reflected: bool = False) -> _Binary:
-    """Makes the method for a binary operator, which records the op of that name."""
+def _binary(name: str, reflected: bool = False, defers: bool = True) -> _Binary:
+    """Makes the method for a binary operator, which records the op of that name.
+
+    With `defers`, it leaves an operand of `ndwire.numpy` to that operand's own method.
+    """
     record = find_op(name)
 
     def method(self: "RemoteArray", other: Any, /) -> "RemoteArray":
         value = self._value
+        if defers and _is_numpys(other):
+            return NotImplemented  # type: ignore[no-any-return]
         if source := plain_source(other, value.tape):
             sources = (source, value) if reflected else (value, source)
             return RemoteArray(recording.apply(value.session, record, sources, {})[0])
@@ -111,13 +127,13 @@ def _equality(name: str) -> Callable[["RemoteArray", Any], Any]:
 
 def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     """Makes an operator's three methods, such as `__add__`, `__radd__` and `__iadd__`."""
-    compute = _binary(name)
+    compute = _binary(name, defers=False)
 
     def in_place(self: "RemoteArray", other: Any, /) -> "RemoteArray":
-        result = compute(self, other)
         if self._value.spec.weak:
             # This is a program's float argument. As in Python, `x += 1` makes a new one.
-            return result
+            return NotImplemented  # type: ignore[no-any-return]
+        result = compute(self, other)
         # As in NumPy, the result must keep the shape, and cast back within its kind.
         signs = self.dtype.kind + result.dtype.kind
         if result.shape != self.shape or outranks(result.dtype, self.dtype) or signs == "ui":
@@ -127,7 +143,7 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
         self._rebind(result.astype(self.dtype)._value)
         return self
 
-    return compute, _binary(name, reflected=True), in_place
+    return _binary(name), _binary(name, reflected=True), in_place
 
 
 class RemoteArray(ArrayMethods):
@@ -146,7 +162,7 @@ class RemoteArray(ArrayMethods):
 
     Unlike in NumPy, there are no views. `x += 1` and `x[0] = 1` give the object `x` a new value,
     and arrays that were made from it earlier do not change. An `out` argument must be None. The
-    server frees an array when the last reference to it is dropped.
+    server frees an array when the last reference to it is dropped. `ndwire.numpy` has views.
     """
 
     __slots__ = ()
@@ -186,7 +202,10 @@ class RemoteArray(ArrayMethods):
         return bool(self._op("equal", value).any())
 
     def __getitem__(self, key: Any, /) -> "RemoteArray":
-        return RemoteArray(indexing.get_item(self._value, key))
+        part = RemoteArray(value := indexing.get_item(self._value, key))
+        if value.spec.shape and (value.is_view or value.origin or value is self._value):
+            part._is_slice = True
+        return part
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         self._rebind(indexing.set_item(self._value, key, value))

@@ -8,7 +8,7 @@ import numpy as np
 from ndwire._arrays import recording
 from ndwire._arrays.indexing import get_item
 from ndwire._arrays.operands import ValueHolder, apply_op
-from ndwire._arrays.values import Value, caller
+from ndwire._arrays.values import UnreadWrite, Value, caller
 from ndwire.ops import CATALOGUE
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import Dtype, is_inexact
@@ -26,7 +26,9 @@ class ArrayMethods(ValueHolder):
     Some methods have `out` only because NumPy's functions pass `out=None` to them.
     """
 
-    __slots__ = ()
+    __slots__ = ("_is_slice",)
+    _is_slice: bool
+    """It is set only on the arrays that NumPy would have made views."""
 
     def _op(self, name: str, /, *others: Any, out: None = None, **attrs: object) -> Self:
         """Records an op with this array as its first input."""
@@ -42,6 +44,8 @@ class ArrayMethods(ValueHolder):
                 f"{caller()}: a program can change in place only its arguments and its own "
                 "results; pass this array in, or write `x = x + y`"
             )
+        if hasattr(self, "_is_slice") and value.write is None:
+            value.write = UnreadWrite()
         self._value = value
 
     @property

@@ -31,6 +31,15 @@ class ValueHolder:
         """Makes an array of this type that holds the value."""
         return cls(value)
 
+    @classmethod
+    def _result(cls, value: Value) -> "ValueHolder":
+        """Makes what a function of this type's library gives, which may be a scalar."""
+        return cls(value)
+
+    def _alias(self) -> Self:
+        """Returns an array that follows writes to this one, whatever shape this one is given."""
+        return self
+
     @property
     def _storage(self) -> "ValueHolder":
         """The holder whose value is replaced when this array is written to. Views share one."""

@@ -171,7 +171,9 @@ def apply(
     specs: list[Spec | None] = []
     for source in inputs:
         specs.append(source.spec if source else None)
-        if type(source) is Value and (source.session is not session or type(source.tape) is Trace):
+        if type(source) is Value and (
+            source.session is not session or type(source.tape) is Trace or source.write
+        ):
             check_usable(source, session)
     if op.has_shape_inputs and any(specs[1:]):
         step = check_step(op, specs, attrs, partial(_read_sizes, inputs), label or caller())
@@ -214,6 +216,8 @@ def _with_shape_attributes(
 
 def check_usable(value: Value, session: Session) -> None:
     """Raises if the value belongs to another session, or to a trace other than the current one."""
+    if write := value.write:
+        write.is_read, value.write = True, None
     if value.session is not session:
         value.session.require_alive()
         session.require_alive()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -31,10 +32,14 @@ def caller(own_frames: int = 1) -> str:
 
     `own_frames` is how many frames are known to be ndwire's, and need not be examined.
     """
-    frame: FrameType = sys._getframe(own_frames + 1)
+    frame = _users_frame(sys._getframe(own_frames + 1))
+    return _label(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _users_frame(frame: FrameType) -> FrameType:
     while frame.f_globals.get("__name__", "")[:7] == "ndwire." and frame.f_back:
         frame = frame.f_back
-    return _label(frame.f_code.co_filename, frame.f_lineno)
+    return frame
 
 
 @lru_cache(4096)
@@ -43,13 +48,34 @@ def _label(file: str, line: int) -> str:
     return f"{name}:{line}"
 
 
+class UnreadWrite:
+    """A write into a slice of a `RemoteArray`. It warns if its result is dropped unread."""
+
+    def __init__(self) -> None:
+        frame = _users_frame(sys._getframe())
+        self._place = frame.f_code.co_filename, frame.f_lineno
+        self._registry = frame.f_globals.setdefault("__warningregistry__", {})
+        self.is_read = False
+
+    def __del__(self, is_exiting: Any = sys.is_finalizing) -> None:
+        if not (self.is_read or is_exiting()):
+            message = (
+                "this write changed nothing: a slice of a RemoteArray is no view. Assign it back, "
+                "or use `import ndwire.numpy as np`, whose slices write through"
+            )
+            warnings.warn_explicit(message, UserWarning, *self._place, registry=self._registry)
+
+
 class Value:
     """An immutable tensor on the server, which may not be computed yet.
 
     When the last reference to it goes, the server is told to free it.
     """
 
-    __slots__ = ("__weakref__", "id", "is_view", "local_copy", "origin", "session", "spec", "tape")
+    __slots__ = (
+        *("__weakref__", "id", "is_view", "local_copy"),
+        *("origin", "session", "spec", "tape", "write"),
+    )
 
     def __init__(self, spec: Spec, session: "Session", tape: "Tape | None" = None) -> None:
         self.id = 0
@@ -62,6 +88,8 @@ class Value:
         """Whether the server is known to hold it as a view that may not be row-major."""
         self.local_copy: Array | None = None
         """Its elements, if it is small and has been fetched."""
+        self.write: UnreadWrite | None = None
+        """The write into a slice that made it, until something uses it."""
         self.origin: tuple[Value, tuple[Any, ...]] | None = None
         """For a slice of a small value: that value, and the keys that lead from it to this one.
 

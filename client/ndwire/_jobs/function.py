@@ -8,14 +8,16 @@ from typing import Any
 from ndwire._arguments import Operand, name_list, to_operand
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.connection import Connection
+from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.values import Scalar, Source, Value
 from ndwire._deadline import Deadline
 from ndwire._jobs import output_tree
 from ndwire._jobs.fingerprint import Fingerprint, legacy_structure
 from ndwire._outputs import named_outputs
 from ndwire._request_operands import sendable
+from ndwire._transforms.bindings import array_maker
 from ndwire._transforms.signatures import is_run_time
-from ndwire._transforms.tracing import Output, trace
+from ndwire._transforms.tracing import Output, stand_in, trace
 from ndwire._transforms.trees import flatten, unflatten
 from ndwire.errors import Error, InvalidArgument, within
 from ndwire.graph.function import check_names
@@ -176,6 +178,7 @@ class PythonFunction(JobFunction):
         self._session = connection.session(Deadline())
         leaves: list[Any] = []
         structure = flatten(keywords, leaves)
+        self._make = array_maker(f, leaves)
         self._shared_names: dict[Spec, str] = {}
         """For each placeholder among the keywords, the name of its shared value."""
         self._keywords = unflatten(structure, map(self._placeholder, leaves))
@@ -187,7 +190,7 @@ class PythonFunction(JobFunction):
         value = sendable(leaf, "a shared value", Deadline())
         spec = value.spec.twin()
         self._shared_names[spec] = self._share_argument(len(self._shared_names), value)
-        return RemoteArray(Value(spec, self._session))
+        return stand_in(None, Value(spec, self._session), self._make)
 
     def _capture(self, source: Source) -> str:
         """Shares a number or an array that f closes over, and returns its name."""
@@ -199,10 +202,10 @@ class PythonFunction(JobFunction):
         return tuple(spec.form for spec in specs)
 
     def _make_graph(self, specs: Sequence[Spec]) -> job_pb2.JobGraph:
-        item = [RemoteArray(Value(spec.twin(), self._session)) for spec in specs]
+        item = [stand_in(None, Value(spec.twin(), self._session), self._make) for spec in specs]
         leaves: list[Any] = []
         structure = flatten((tuple(item), self._keywords), leaves)
-        sources = [leaf._value for leaf in leaves if isinstance(leaf, RemoteArray)]
+        sources = [leaf._value for leaf in leaves if isinstance(leaf, ValueHolder)]
         try:
             traced = trace(
                 self._f, self._session, structure=structure, leaves=leaves, sources=sources

@@ -1,12 +1,15 @@
 """The global and enclosing variables that a function reads, and whether they have been rebound."""
 
 import dis
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from operator import call, is_
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from ndwire._arrays.array import RemoteArray, result_maker
+from ndwire._arrays.values import Value
 from ndwire._transforms.transforms import Transformed
 
 
@@ -28,6 +31,15 @@ class Bindings:
     def are_current(self) -> bool:
         """Returns whether every variable still refers to the object that it did at first."""
         return all(map(is_, map(call, self._readers), self._values))
+
+    def reach(self, package: str) -> bool:
+        """Says whether a variable holds a module of that package, or a function from one."""
+        modules = (
+            x.__name__ if type(x) is ModuleType else getattr(x, "__module__", "")
+            for x in self._values
+            if type(x) in (ModuleType, FunctionType) or type(x).__module__.startswith(package)
+        )
+        return any(str(module).startswith(package) for module in modules)
 
     def forget_rebound(self) -> None:
         """Stops watching variables that the traced function itself rebound, such as counters."""
@@ -60,6 +72,17 @@ class Bindings:
                     self._readers.append(partial(item.__globals__.get, name))
                     if _package(value := item.__globals__[name]) == _package(item):
                         yield value
+
+
+def array_maker(f: Callable[..., Any], leaves: Iterable[Any]) -> Callable[[Value], Any]:
+    """Chooses the type of array that f is given in place of a local one.
+
+    It is that of `ndwire.numpy` if another argument is, or if f is written with that module.
+    """
+    make, numpy = result_maker(leaves), sys.modules.get("ndwire.numpy")
+    if make is RemoteArray and numpy and Bindings([f]).reach(numpy.__name__):
+        make = numpy.ndarray._result
+    return make
 
 
 def variables(function: FunctionType) -> list[Any]:

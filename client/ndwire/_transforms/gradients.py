@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ndwire._arrays import recording
-from ndwire._arrays.array import RemoteArray, op
-from ndwire._arrays.operands import session_for, to_source
+from ndwire._arrays.array import op
+from ndwire._arrays.operands import ValueHolder, session_for, to_source
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import GradientTape, Value
+from ndwire._transforms.bindings import array_maker
 from ndwire._transforms.signatures import is_array, is_run_time, value_key
 from ndwire._transforms.snapshots import Snapshot
+from ndwire._transforms.tracing import stand_in
 from ndwire._transforms.transforms import Transformed, argument_name, cycle_error
 from ndwire._transforms.trees import Constant, RecordFilter, Structure, flatten, unflatten, unwrap
 from ndwire.errors import InvalidArgument, error, quote
@@ -41,7 +43,7 @@ def stop_gradient(x: Any) -> Any:
 
 def _stopped(leaf: Any) -> Any:
     """Applies `stop_gradient` to one leaf. Raises if it is an object that hides varying arrays."""
-    if isinstance(leaf, RemoteArray):
+    if isinstance(leaf, ValueHolder):
         # A traced Python float is a constant already, and stays weakly typed.
         return leaf if leaf._value.spec.weak else op("stop_gradient", leaf)
     if not (is_run_time(leaf) or value_key(unwrap(leaf))):
@@ -94,6 +96,13 @@ def value_and_grad(
     return _ValueAndGrad(value_and_grad, f, argnums, has_aux)
 
 
+class _Variable(NamedTuple):
+    """A leaf that is differentiated, and the value that stands for it."""
+
+    given: Any
+    value: Value
+
+
 class _ValueAndGrad(Transformed):
     """The function that `value_and_grad` returns.
 
@@ -128,14 +137,18 @@ class _ValueAndGrad(Transformed):
         session = session_for(everything)
         leaves: list[Any] = []
         parts = [self._split(args, position % len(args), session, leaves) for position in positions]
-        variables = [leaf for leaf in leaves if type(leaf) is Value]
+        variables = [leaf.value for leaf in leaves if type(leaf) is _Variable]
+        make = array_maker(self.f, everything)
 
-        def rebuild(arrays: Iterator[RemoteArray]) -> list[Any]:
-            supply = (next(arrays) if type(leaf) is Value else leaf for leaf in leaves)
+        def rebuild(values: Iterator[Value]) -> list[Any]:
+            supply = (
+                stand_in(leaf.given, next(values), make) if type(leaf) is _Variable else leaf
+                for leaf in leaves
+            )
             return [unflatten(part, supply) for part in parts]
 
         arguments = list(args)
-        for position, tree in zip(positions, rebuild(map(RemoteArray, variables)), strict=True):
+        for position, tree in zip(positions, rebuild(iter(variables)), strict=True):
             arguments[position] = tree
         gradient_tape = GradientTape(variables)
         session.gradient_tapes.append(gradient_tape)
@@ -155,7 +168,9 @@ class _ValueAndGrad(Transformed):
         try:
             structure = flatten(args[position], found, RecordFilter(_is_differentiated))
             leaves += [
-                leaf if leaf is None or type(leaf) is Constant else _variable(session, leaf)
+                leaf
+                if leaf is None or type(leaf) is Constant
+                else _Variable(leaf, _variable(session, leaf))
                 for leaf in found
             ]
         except RecursionError:
@@ -187,7 +202,7 @@ def _variable(session: Session, leaf: Any) -> Value:
     """
     if hasattr(leaf, "__dict__") and not (hasattr(leaf, "__array__") or is_run_time(leaf)):
         raise error("BAD_TENSOR", f"{quote(leaf)} is no array; {_USE_TREES}")
-    leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
+    leaf = np.asarray(leaf) if issubclass(type(leaf), int | float | complex) else leaf
     source = to_source(session, leaf, "an argument to differentiate")
     if not is_inexact(source.spec.dtype):
         raise error("NO_GRADIENT", f"an argument is {source.spec}, which has no gradient")
@@ -199,16 +214,15 @@ def _loss(result: Any, has_aux: bool) -> Value:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise invalid(f"with has_aux, the function must return (value, aux), not {quote(result)}")
     loss = result[0] if has_aux else result
-    if not isinstance(loss, RemoteArray) or loss.ndim or kind(loss.dtype) != "f":
+    spec = loss._value.spec if isinstance(loss, ValueHolder) else None
+    if not spec or spec.ndim or kind(spec.dtype) != "f":
         raise error(
             "NO_GRADIENT", f"the function must return a real 0-d remote array, not {quote(loss)}"
         )
-    return loss._value
+    return cast(Value, loss._value)
 
 
-def _backward(
-    gradient_tape: GradientTape, loss: Value, variables: Sequence[Value]
-) -> list[RemoteArray]:
+def _backward(gradient_tape: GradientTape, loss: Value, variables: Sequence[Value]) -> list[Value]:
     """Records the backward pass, and returns the loss's gradient for each variable."""
     recorder = recording.GradientRecorder(loss.session, gradient_tape.sources)
     one = recorder("astype", 1, dtype=loss.spec.dtype)
@@ -219,7 +233,7 @@ def _backward(
         if gradient is None:
             _require_unused(gradient_tape, variable, loss.spec)
         term = Term(recorder, gradient) if gradient else Term(recorder, variable).zeros()
-        gradients.append(RemoteArray(recorder.value(term)))
+        gradients.append(recorder.value(term))
     return gradients
 
 

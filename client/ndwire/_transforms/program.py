@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias
 import numpy as np
 
 from ndwire._arrays import recording
-from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.operands import session_for, to_source
+from ndwire._arrays.operands import ValueHolder, session_for, to_source
 from ndwire._arrays.recording import current
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import Source
@@ -51,6 +50,9 @@ class _CachedTrace(NamedTuple):
             return False
         if self.results and not all(old.matches(Snapshot(x)) for x, old in self.results):
             return False
+        versions = self.traced.versions
+        if versions and any(cell.version != version for cell, version in versions.items()):
+            return False
         return self.bindings.are_current()
 
 
@@ -77,7 +79,8 @@ def program(f: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
 
     While it is traced, f cannot read an array's elements, so it cannot branch on them. The arrays
     and objects that f closes over are fixed at that time. It is traced again if an object among its
-    arguments changes, or if a variable that it reads is rebound.
+    arguments changes, if a variable that it reads is rebound, or if an array of `ndwire.numpy` that
+    it closes over is written to.
     """
     return _Program(f)
 
@@ -125,13 +128,13 @@ class _Program(Transformed):
             sources: list[Source] = []
             parts = [session, *flat.key]
             for argument in flat.inputs:
-                if type(argument) is RemoteArray:
-                    source: Source = argument._value
-                    recording.check_usable(argument._value, session)
+                if isinstance(argument, ValueHolder):
+                    source: Source = (value := argument._value)
+                    recording.check_usable(value, session)
                 else:
                     source = self._send(flat, len(sources), session)
                 sources.append(source)
-                parts += type(source.spec), source.spec.form
+                parts += type(argument), type(source.spec), source.spec.form
             entry = self._traces.get(key := tuple(parts))
             is_known = entry and entry.is_valid_for(flat)
             traced = entry.traced if entry and is_known else self._trace(flat, key, sources)
@@ -142,6 +145,8 @@ class _Program(Transformed):
         else:
             if type_key:
                 self._static.put(type_key, flat.static, 256 * (1 + len(flat.leaves)))
+            if traced.updated and not traced.stored and _writes_shared_memory(traced, flat, nested):
+                return self.f(*flat.arguments[0], **flat.arguments[1])
             return self._execute(traced, flat, session, sources, nested)
         return self._run(retry, type_key or FlatArguments(flat.arguments, _NOTHING_STATIC).type_key)
 
@@ -200,7 +205,7 @@ class _Program(Transformed):
         flat: FlatArguments,
         session: Session,
         sources: list[Source],
-        nested: list[RemoteArray],
+        nested: list[ValueHolder],
     ) -> Any:
         """Runs a trace on the sources, applies its in-place changes, and builds f's result."""
         failure = traced.failure
@@ -213,8 +218,10 @@ class _Program(Transformed):
             values = iter(replay(traced, session, sources))
         else:
             values = iter(session.run(traced.definition, sources, traced.outputs))
+        kinds = iter(traced.kinds)
         results = [
-            RemoteArray(next(values)) if x is Output else _copy_if_mutable(x) for x in traced.leaves
+            next(kinds)._of(next(values)) if x is Output else _copy_if_mutable(x)
+            for x in traced.leaves
         ]
         for index in traced.updated:
             value = next(values)
@@ -227,19 +234,19 @@ class _Program(Transformed):
         return unflatten(traced.structure, iter(results))
 
     def _lost_update(
-        self, traced: Traced, flat: FlatArguments, nested: list[RemoteArray]
+        self, traced: Traced, flat: FlatArguments, nested: list[ValueHolder]
     ) -> Error | None:
         """Returns an error if the caller would miss one of f's in-place changes, or else None."""
-        uses = Counter(map(id, flat.inputs + nested))
+        uses = _uses(flat, nested)
         changed, stored = set(traced.updated), set(map(id, traced.stored))
         for index, argument in enumerate(flat.inputs):
-            if index in changed or id(argument) in stored:
-                if uses[id(argument)] > 1:
+            if index in changed or _memory_id(argument) in stored:
+                if uses[_memory_id(argument)] > 1:
                     return invalid(
                         "a program cannot change in place an array that is passed twice, as in "
                         + self._name(flat, index)
                     )
-                if not isinstance(argument, RemoteArray):
+                if not isinstance(argument, ValueHolder):
                     return invalid(
                         "a program cannot change a local array in place, as in "
                         f"{self._name(flat, index)}; put it first"
@@ -250,6 +257,24 @@ class _Program(Transformed):
         """Returns the name of the argument that holds the input at `index`."""
         names = zip(name_leaves(self.f, flat.structure), flat.leaves, strict=True)
         return [name for name, leaf in names if is_run_time(leaf)][index]
+
+
+def _memory_id(argument: Any) -> int:
+    return id(argument._storage if isinstance(argument, ValueHolder) else argument)
+
+
+def _uses(flat: FlatArguments, nested: list[ValueHolder]) -> Counter[int]:
+    return Counter(map(_memory_id, flat.inputs + nested))
+
+
+def _writes_shared_memory(traced: Traced, flat: FlatArguments, nested: list[ValueHolder]) -> bool:
+    """Says whether f writes to a view, and has another of the same array.
+
+    The trace took them for separate arrays, so f then has to run as it is.
+    """
+    uses = _uses(flat, nested) + Counter(map(id, traced.versions))
+    written = (flat.inputs[index] for index in traced.updated)
+    return any(_memory_id(x) != id(x) and uses[_memory_id(x)] > 1 for x in written)
 
 
 def _copy_if_mutable(leaf: Any) -> Any:

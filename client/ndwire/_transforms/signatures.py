@@ -13,6 +13,7 @@ import numpy as np
 
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.device import ClientDevice
+from ndwire._arrays.operands import ValueHolder
 from ndwire._transforms.snapshots import Snapshot, is_library
 from ndwire._transforms.transforms import argument_name
 from ndwire._transforms.trees import (
@@ -25,7 +26,7 @@ from ndwire._transforms.trees import (
     unwrap,
 )
 
-_RUN_TIME = RemoteArray, float, complex, np.generic
+_RUN_TIME = ValueHolder, float, complex, np.generic
 _NUMPY_INTEGERS = np.integer, np.bool_
 # Immutable types whose equal values are interchangeable, unlike the floats 0.0 and -0.0.
 _EXACT = frozenset({NoneType, bool, int, str, bytes, EllipsisType})
@@ -48,7 +49,7 @@ class Static(IntEnum):
 
 def is_array(leaf: Any) -> bool:
     """Returns whether a leaf is an array of any library, local or remote."""
-    return hasattr(type(leaf), "__dlpack__")
+    return hasattr(type(leaf), "__dlpack__") or isinstance(leaf, ValueHolder)
 
 
 def _is_value_record(kind: type) -> bool:

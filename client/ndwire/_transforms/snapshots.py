@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.operands import ValueHolder
 from ndwire._transforms.bindings import variables
 from ndwire._transforms.transforms import Transformed
 from ndwire._transforms.trees import attributes
@@ -83,7 +83,8 @@ class _Walker(pickle.Pickler):
     def __init__(self, sink: Any, root: Any) -> None:
         super().__init__(sink, protocol=5)
         self._root = root
-        self.arrays: list[RemoteArray] = []
+        self.arrays: list[ValueHolder] = []
+        """What holds each remote array's value, which its views share."""
         self.values: list[object] = []
         self.objects: list[Any] = []
         """The objects that are compared by identity, such as classes and functions."""
@@ -97,10 +98,10 @@ class _Walker(pickle.Pickler):
     def _contents(self, instance: Any) -> Any:
         """Returns the part of an object's state that is hashed."""
         kind: type = type(instance)
-        if kind is RemoteArray:
-            self.arrays.append(instance)
-            self.values.append(instance._value)
-            return None
+        if issubclass(kind, ValueHolder):
+            self.arrays.append(instance._storage)
+            self.values.append(instance._storage._value)
+            return instance._window
         if _has_identity(instance) and instance is not self._root:
             self.objects.append(instance)
         if kind is np.ndarray and not instance.dtype.hasobject:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from ndwire._arrays import recording
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.definitions import Definition, define
+from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.recording import Trace
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import Source, Value
+from ndwire._transforms.bindings import array_maker
 from ndwire._transforms.signatures import is_run_time, name_arguments, name_leaves, value_key
 from ndwire._transforms.snapshots import Snapshot
 from ndwire._transforms.trees import RecordFilter, Structure, flatten, unflatten, unwrap
@@ -36,9 +38,13 @@ class Traced(NamedTuple):
     structure: Structure
     leaves: list[Any]
     """The result's leaves, with `Output` for each array."""
+    kinds: list[type[ValueHolder]]
+    """The type of each of those arrays."""
+    versions: dict[Any, int]
+    """How many writes each array of `ndwire.numpy` that it closed over had had."""
     updated: list[int]
     """The indices of the inputs that the function changes in place."""
-    stored: list[RemoteArray]
+    stored: list[ValueHolder]
     """The traced arrays that it left inside objects. They get values when the graph is run."""
     failure: BaseException | None
     """What the function raised after storing arrays. The graph must still run to fill them."""
@@ -51,7 +57,14 @@ class Output:
 
 
 def _is_remote(leaf: Any) -> bool:
-    return isinstance(leaf, RemoteArray)
+    return isinstance(leaf, ValueHolder)
+
+
+def stand_in(leaf: Any, value: Value, make: Callable[[Value], Any]) -> Any:
+    """Wraps the value that a function is given for a leaf. `make` does so for a local one."""
+    if isinstance(leaf, ValueHolder):
+        return leaf._of(value)
+    return RemoteArray(value) if value.spec.weak else make(value)
 
 
 def trace(
@@ -71,7 +84,11 @@ def trace(
     """
     tape = Trace()
     inputs = [Value(copy(source.spec), session, tape) for source in sources]
-    placeholders = list(map(RemoteArray, inputs))
+    make = array_maker(f, leaves)
+    with recording.scope(session, tape):
+        pairs = zip(filter(is_run_time, leaves), inputs, strict=True)
+        placeholders = [stand_in(leaf, value, make) for leaf, value in pairs]
+    aliases = [each._alias() for each in placeholders]
     supply = iter(placeholders)
     given = [next(supply) if is_run_time(leaf) else leaf for leaf in leaves]
     arguments = unflatten(structure, iter(given))
@@ -99,8 +116,8 @@ def trace(
         else:
             others = [leaf for leaf in results if not _is_remote(leaf)]
             stored = [] if objects is None else _stored(tape, nested, [*objects, *others])
-        updated = [i for i, array in enumerate(placeholders) if array._value is not inputs[i]]
-        arrays = (*filter(_is_remote, results), *(placeholders[i] for i in updated), *stored)
+        updated = [i for i, array in enumerate(aliases) if array._storage._value is not inputs[i]]
+        arrays = (*filter(_is_remote, results), *(aliases[i] for i in updated), *stored)
         outputs = [array._value for array in arrays]
         for value in outputs:
             recording.check_usable(value, session)
@@ -119,6 +136,8 @@ def trace(
         outputs=output_specs,
         structure=result_structure,
         leaves=[Output if _is_remote(leaf) else leaf for leaf in results],
+        kinds=[type(leaf) for leaf in results if _is_remote(leaf)],
+        versions=tape.versions,
         updated=updated,
         stored=stored,
         failure=failure,
@@ -136,15 +155,15 @@ def _flatten_result(result: Any, opens_records: bool) -> tuple[Structure, list[A
     return flatten(result, leaves), leaves
 
 
-def _arrays_in(objects: Sequence[Any]) -> dict[int, RemoteArray]:
+def _arrays_in(objects: Sequence[Any]) -> dict[int, ValueHolder]:
     """Returns the remote arrays that can be reached from the objects, by their `id`."""
     snapshots = [Snapshot(each) for each in map(unwrap, objects) if not value_key(each)]
     return {id(array): array for snapshot in snapshots for array in snapshot.arrays}
 
 
 def _stored(
-    tape: Trace, nested: dict[int, RemoteArray], objects: Sequence[Any]
-) -> list[RemoteArray]:
+    tape: Trace, nested: dict[int, ValueHolder], objects: Sequence[Any]
+) -> list[ValueHolder]:
     """Returns the arrays with traced values that the objects held before f ran, or hold after."""
     return [x for x in (nested | _arrays_in(objects)).values() if x._value.tape is tape]
 

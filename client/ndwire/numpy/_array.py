@@ -116,6 +116,9 @@ class ndarray(Operators, metaclass=_ArrayType):
         view.base = self if self.base is None else self.base
         return view
 
+    def _alias(self) -> Any:
+        return self._view(self._shape, self._strides)
+
     @property
     def _value(self) -> Value:
         """The elements as they are now. Reading this for a view records an op."""

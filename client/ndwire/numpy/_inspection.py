@@ -24,7 +24,7 @@ _OF_NUMBERS = (
 )
 # These have nothing to do with remote arrays.
 _UNCHANGED = (
-    *("set_printoptions", "get_printoptions", "printoptions", "seterr", "geterr", "seterrcall"),
+    *("set_printoptions", "get_printoptions", "printoptions", "geterr", "seterrcall"),
     *("geterrcall", "setbufsize", "getbufsize", "show_config", "show_runtime", "get_include"),
     *("info", "test", "busday_count", "busday_offset", "is_busday", "datetime_as_string"),
     *("datetime_data", "isnat", "nested_iters"),

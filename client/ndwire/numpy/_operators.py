@@ -11,6 +11,7 @@ from ndwire._arrays import recording
 from ndwire._arrays.array import API_VERSIONS
 from ndwire._arrays.device import ClientDevice
 from ndwire._arrays.operands import ValueHolder
+from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
 from ndwire.numpy._registry import SERVER
 from ndwire.ops.dtypes import Dtype
@@ -71,6 +72,11 @@ class Operators(ValueHolder):
     dtype: Dtype
     size: int
     numpy: Callable[..., Any]
+
+    @classmethod
+    def _result(cls, value: Value) -> Any:
+        array = SERVER[np.ndarray]._of(value)
+        return array if value.spec.shape else array[()]
 
     @property
     def ndim(self) -> int:

@@ -23,6 +23,7 @@ from ndwire.numpy._dispatch import (
     is_foreign,
     recover,
 )
+from ndwire.numpy._errstate import REQUESTS, report
 from ndwire.numpy._registry import SERVER, NotNumeric
 from ndwire.numpy._scalar import scalar
 from ndwire.ops import CATALOGUE
@@ -238,6 +239,8 @@ class ufunc:
             values = recording.apply(session, loop.compute, sources, {})
         else:
             values = _compose(loop, sources, session)
+        if REQUESTS:
+            report(self._reference, operands, values)
         return [cast(value, dtype) for value, dtype in zip(values, loop.outputs, strict=True)]
 
     def _beyond_range(

@@ -12,6 +12,7 @@ from support.op_table.row import INEXACT, Row, small
 CUBE = [(2, 3, 4)]
 REPEATED = np.array([[2, 0], [-1, 1]])
 SLICE = {"start": [0, -1, 1], "stop": [2, -9, 4], "step": [1, -2, 2]}
+WINDOW = {"shape": [2, 2, 2], "strides": [12, -8, 2]}
 SEED = np.array(7)
 
 
@@ -112,6 +113,27 @@ ROWS = [
     numpy("repeat", [(2, 3), np.array(2)]),
     Row("slice", CUBE, lambda x: x[:, ::-2, 1::2], SLICE),
     Row("slice_put", [*CUBE, (2, 1)], replaced(np.s_[:, ::-2, 1::2]), SLICE),
+    Row("as_strided", [*CUBE, np.array(9)], lambda x, offset: x[:, ::-2, 1::2], WINDOW),
+    Row(
+        "as_strided",
+        [(5,)],
+        partial(np.lib.stride_tricks.sliding_window_view, window_shape=2),
+        {"shape": [4, 2], "strides": [1, 1]},
+    ),
+    Row(
+        "strided_put",
+        [*CUBE, (2, 1), np.array(9)],
+        lambda x, values, offset: replaced(np.s_[:, ::-2, 1::2])(x, values),
+        WINDOW,
+    ),
+    Row(
+        "bitcast",
+        CUBE,
+        lambda x: x.reshape(-1).view("f8"),
+        {"dtype": "float64"},
+        ["float64", "complex128"],
+    ),
+    Row("copy", CUBE, np.copy),
     numpy("take", [*CUBE, REPEATED], axis=1),
     numpy("take", [*CUBE, np.array(-7, "int8")]),
     Row("take_along_axis", [(2, 3), REPEATED], partial(np.take_along_axis, axis=-1)),
