@@ -122,7 +122,7 @@ def test_a_jobs_function_is_written_in_numpy(remote):
     items = [A, 2 * A]
     job = remote.jobs.submit(centred, items, shared={"offset": np.arange(2.0)})
     for got, a in zip(job.results(), items, strict=True):
-        numpy.testing.assert_allclose(got, numpy.outer(a[0] - a.mean(0), [0, 1]))
+        numpy.testing.assert_allclose(got.value, numpy.outer(a[0] - a.mean(0), [0, 1]))
 
 
 def test_the_rest_of_the_sdk_takes_these_arrays(remote):

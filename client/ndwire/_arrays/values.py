@@ -176,8 +176,10 @@ class GradientTape:
         self.dependent.update(step.outputs)
         varying = varying_outputs(step, self.varying)
         self.varying.update(varying)
-        # A view's rule reads only the cotangent.
-        if varying and not step.op.is_view:
+        if varying and step.op.is_view:
+            # Its rule reads only the cotangent, and where the view lies.
+            self.sources.update((each.spec, each) for each in inputs[1:] if each)
+        elif varying:
             used = {each.spec: each for each in (*inputs, *outputs) if each}
             if any(spec.size > _SMALL_SIZE for spec in used):
                 used = {spec: used[spec] for spec in residuals(step, self.varying) if spec}

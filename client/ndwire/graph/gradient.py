@@ -70,7 +70,7 @@ def _repeated_views(steps: Sequence[Step]) -> dict[Spec, Spec]:
     for step in steps:
         if step.op.is_view and (x := step.inputs[0]):
             x, out = originals.get(x, x), step.out
-            key = step.op, x, out.shape, attributes_key(step.op, step.attrs)
+            key = step.op, x, step.inputs[1:], out.shape, attributes_key(step.op, step.attrs)
             if key in first:
                 originals[out] = first[key]
             elif sizes[x] + out.size <= _MERGED_VIEWS * x.size:
