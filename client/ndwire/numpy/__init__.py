@@ -14,6 +14,7 @@ from ndwire.numpy._dispatch import export as _export
 # Importing a family registers its functions.
 _FAMILIES = (
     "_creation",
+    "_histograms",
     "_indexing",
     "_inspection",
     "_joining",
@@ -21,10 +22,13 @@ _FAMILIES = (
     "_moments",
     "_positions",
     "_printing",
+    "_quantiles",
     "_rearranging",
     "_reductions",
     "_rounding",
     "_selection",
+    "_sets",
+    "_sorting",
     "_ufuncs",
     "_views",
     "lib",
