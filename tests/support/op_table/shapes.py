@@ -131,7 +131,7 @@ ROWS = [
         CUBE,
         lambda x: x.reshape(-1).view("f8"),
         {"dtype": "float64"},
-        ["float64", "complex128"],
+        [np.dtype("f8"), np.dtype("c16")],
     ),
     Row("copy", CUBE, np.copy),
     numpy("take", [*CUBE, REPEATED], axis=1),
