@@ -27,6 +27,8 @@ REPEATABLE = {
 }
 # Larger variables are compared only after the statements that name them.
 SMALL_SIZE = 1000
+# An example makes views of a billion elements, of which only shape and dtype are compared.
+HUGE_SIZE = 10**8
 ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
@@ -85,6 +87,8 @@ def array_difference(got: Any, want: Any) -> str | None:
         return f"{got!r} is not {want!r}"
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"{got.dtype}{list(got.shape)} is not {want.dtype}{list(want.shape)}"
+    if want.size > HUGE_SIZE:
+        return None
     if want.dtype.kind in "biufc":
         local = numpy.asarray(got)
         if local.tobytes() != want.tobytes():

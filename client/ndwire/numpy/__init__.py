@@ -15,6 +15,7 @@ from ndwire.numpy._dispatch import export as _export
 _FAMILIES = (
     "_creation",
     "_histograms",
+    "_files",
     "_indexing",
     "_inspection",
     "_joining",
@@ -29,6 +30,7 @@ _FAMILIES = (
     "_selection",
     "_sets",
     "_sorting",
+    "_submodules",
     "_ufuncs",
     "_views",
     "lib",

@@ -15,7 +15,8 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable
 from functools import wraps
-from types import NoneType
+from importlib import import_module
+from types import ModuleType, NoneType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -259,6 +260,18 @@ def on_client(*references: Any) -> Callable[[Function], Function]:
     return decorate
 
 
+def downloading(reference: Any, finish: Callable[[Any], Any] = lambda x: x) -> None:
+    """Registers NumPy's own function, on downloaded arguments. `finish` converts its result."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return finish(reference(*to_local(args), **to_local(kwargs)))
+
+    _adopt(function, reference)
+    function.__module__ = f"ndwire.{reference.__module__.partition('._')[0]}"
+    CLIENT[reference] = function
+
+
 def fallback(reference: Callable[..., Any]) -> Callable[..., Any]:
     """Makes the counterpart of a function that we lack, which warns and runs it locally."""
 
@@ -302,7 +315,10 @@ def export(namespace: dict[str, Any], module: Any) -> None:
     def lookup(name: str) -> Any:
         if name.startswith("_") and not name.startswith(("__array_", "__version__")):
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
-        return namespace.setdefault(name, counterpart(getattr(module, name)))
+        found = getattr(module, name)
+        if isinstance(found, ModuleType) and found.__name__ == f"{module.__name__}.{name}":
+            return import_module(f"{namespace['__name__']}.{name}")
+        return namespace.setdefault(name, counterpart(found))
 
     names = [name for name in module.__all__ if not name.startswith("_")]
     namespace.update(__getattr__=lookup, __all__=names, __dir__=lambda: names)
