@@ -58,6 +58,7 @@ PUBLIC: dict[str, Any] = {
 SECTIONS = {
     "Clients": ["connect", "local", "TLS", "Client"],
     "Remote arrays": ["RemoteArray", "op"],
+    "NumPy programs": ["strict", "FallbackWarning"],
     "Programs and gradients": ["program", "grad", "value_and_grad", "stop_gradient"],
     "Named tensors": ["Tensors", "TensorInfo"],
     "Batch jobs": ["Jobs", "Item", "Job", "JobInfo", "ItemResult"],

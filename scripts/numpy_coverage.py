@@ -15,6 +15,25 @@ from ndwire.numpy._registry import CLIENT, SERVER
 MODULES = ("", "linalg", "fft", "emath", "lib.stride_tricks", "random", "testing")
 # The methods of these draw on the client.
 GENERATORS = ("random.Generator", "random.RandomState")
+RELEASE = ".".join(numpy.__version__.split(".")[:2])
+
+INTRO = f"""\
+# What runs where in `ndwire.numpy`
+
+This page sorts the public names of NumPy {RELEASE} by where they run.
+
+- **Server:** it computes on the server. A rare argument may make it a fallback, whose warning then
+  says why.
+- **Client:** it belongs in the program's process, as files, dtypes and random draws do. It takes
+  remote arrays, uploads the arrays that it makes, and gives no warning.
+- **Fallback:** it downloads its arguments, runs in local NumPy and uploads its results. It gives a
+  `FallbackWarning`, or raises under `ndwire.strict()`.
+- **NumPy's own:** it is the same class, constant or module as in NumPy. A class such as `matrix`
+  downloads a remote array that it is given.
+- **Missing:** remote arrays do not have it.
+
+Arrays of strings, dates, records and objects are always local, and calls on them give no warning.
+"""
 
 
 class Place(enum.Enum):
@@ -92,3 +111,20 @@ def public_names() -> Iterator[Entry]:
         for name in public(vars(theirs)):
             original = getattr(theirs, name)
             yield Entry(owner=path, attribute=name, original=original, place=place_of(theirs, None))
+
+
+def coverage_page() -> str:
+    """Writes a table for each module and class, with a row for each place."""
+    owners: dict[str, dict[Place, list[str]]] = {}
+    for entry in public_names():
+        owners.setdefault(entry.owner, {}).setdefault(entry.place, []).append(entry.attribute)
+    sections = [INTRO]
+    for owner, places in owners.items():
+        rows = "".join(
+            f"| {place.value} | {len(names)} | {', '.join(f'`{name}`' for name in names)} |\n"
+            for place in Place
+            if (names := places.get(place))
+        )
+        title = f"numpy.{owner}".rstrip(".")
+        sections.append(f"## `{title}`\n\n| Place | Count | Names |\n|---|---:|---|\n{rows}")
+    return "\n".join(sections)

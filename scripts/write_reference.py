@@ -7,6 +7,7 @@ from api_reference import api_reference
 from ndwire.errors import REASONS
 from ndwire.ops import CATALOGUE, FAMILIES
 from ndwire.ops.reference import reference
+from numpy_coverage import coverage_page
 
 NOTICE = "<!-- Written by `make docs` from {}. Edit that, not this. -->\n\n"
 
@@ -76,8 +77,13 @@ def api_page() -> str:
     return NOTICE.format("the docstrings in client/ndwire") + api_reference()
 
 
+def numpy_page() -> str:
+    return NOTICE.format("client/ndwire/numpy") + coverage_page()
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     (folder / "ops.md").write_text(ops_page(), encoding="utf-8")
     (folder / "errors.md").write_text(errors_page(), encoding="utf-8")
     (folder / "api.md").write_text(api_page(), encoding="utf-8")
+    (folder / "numpy-coverage.md").write_text(numpy_page(), encoding="utf-8")

@@ -114,7 +114,12 @@ def test_audit_of_a_real_model(audit):
 def test_the_generated_pages_are_current(tmp_path):
     result = run("scripts/write_reference.py", tmp_path)
     assert result.returncode == 0, result.stderr
-    for name in ("ops.md", "errors.md", "api.md"):
+    names = ["ops.md", "errors.md", "api.md"]
+    # Each release of NumPy has other names, and the oldest Python cannot install the newest.
+    listed = re.search(r"NumPy (\d+\.\d+)", (ROOT / "docs/numpy-coverage.md").read_text())[1]
+    if np.__version__.startswith(f"{listed}.") or sys.version_info < (3, 12):
+        names.append("numpy-coverage.md")
+    for name in names:
         assert (ROOT / "docs" / name).read_bytes() == (tmp_path / name).read_bytes(), "make docs"
 
 

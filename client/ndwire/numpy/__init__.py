@@ -14,8 +14,8 @@ from ndwire.numpy._dispatch import export as _export
 # Importing a family registers its functions.
 _FAMILIES = (
     "_creation",
-    "_histograms",
     "_files",
+    "_histograms",
     "_indexing",
     "_inspection",
     "_joining",
