@@ -14,14 +14,19 @@ from ndwire.numpy._dispatch import export as _export
 # Importing a family registers its functions.
 _FAMILIES = (
     "_creation",
+    "_elementwise",
+    "_emath",
     "_files",
+    "_gufuncs",
     "_histograms",
     "_indexing",
     "_inspection",
     "_joining",
     "_matrices",
     "_moments",
+    "_nan_reductions",
     "_positions",
+    "_predicates",
     "_printing",
     "_quantiles",
     "_rearranging",
@@ -31,12 +36,14 @@ _FAMILIES = (
     "_sets",
     "_sorting",
     "_submodules",
+    "_ufunc_methods",
     "_ufuncs",
     "_views",
     "lib",
 )
 for _family in _FAMILIES:
     _import_module(f"{__name__}.{_family}")
+emath = _import_module(f"{__name__}.lib.scimath")
 
 
 def __getattr__(name: str) -> _Any:

@@ -1,7 +1,7 @@
 """Converts between programs' objects, our arrays and the values that ops take."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,11 @@ def as_array(x: Any, dtype: Any = None) -> ndarray:
     return ndarray._of(cast(array._value, dtype), memory_order(array._shape, array._strides))
 
 
+def as_operand(x: Any) -> Any:
+    """Converts an array-like as `as_array` does, but leaves a scalar, whose number may be known."""
+    return x if type(x) is ndarray or type(x) is scalar else as_array(x)
+
+
 def _stacked(items: Sequence[Any], dtype: Dtype | None) -> ndarray:
     """Joins a list that has remote items along a new first axis."""
     known = [x._known if type(x) is scalar and x._known is not None else x for x in items]
@@ -177,6 +182,13 @@ def known(x: Any) -> Any:
     if type(x) is scalar:
         return x._known
     return None if holds_remote(x) else np.asarray(x)
+
+
+def holds_anywhere(test: Callable[[Any], Any], x: Any) -> bool:
+    """Looks for a bad element. In a traced program, one that is not known here goes unseen."""
+    if (local := known(x)) is not None:
+        return bool(np.any(test(local)))
+    return not is_tracing() and bool(test(x).any())
 
 
 def is_tracing() -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ndwire.numpy._array import ndarray
-from ndwire.numpy._convert import as_array, is_tracing, known, op
+from ndwire.numpy._convert import as_array, holds_anywhere, known, op
 from ndwire.numpy._dispatch import implements
 from ndwire.numpy._folds import UNSET, finish, is_plain, plain, reduce, to_axes, to_mask
 from ndwire.ops.dtypes import FLOAT16, FLOAT64, inexact_dtype
@@ -143,13 +143,6 @@ implements(np.var, folds=True)(_dispersion("var"))
 implements(np.std, folds=True)(_dispersion("std"))
 
 
-def _holds_anywhere(test: Callable[[Any], Any], x: Any) -> bool:
-    """Looks for a bad element. In a traced program, one that is not known here goes unseen."""
-    if (local := known(x)) is not None:
-        return bool(np.any(test(local)))
-    return not is_tracing() and bool(test(x).any())
-
-
 def _aligned(weights: ndarray, a: ndarray, axes: Shape | None) -> Any:
     """Makes weights that lie along the averaged axes broadcast against the array."""
     if weights.shape == a.shape:
@@ -175,7 +168,7 @@ def average(
         scale = weights.sum(axes, dtype, keepdims=keepdims)
         # Weights that are known here are summed here, to spare a round trip.
         local = known(weights)
-        if _holds_anywhere(lambda x: x == 0, scale if local is None else local.sum(axes, dtype)):
+        if holds_anywhere(lambda x: x == 0, scale if local is None else local.sum(axes, dtype)):
             raise ZeroDivisionError("Weights sum to zero, can't be normalized")
         found = np.multiply(a, weights, dtype=dtype).sum(axes, keepdims=keepdims) / scale
     if returned and found.shape:
@@ -195,14 +188,14 @@ def _observation_weights(weights: Any, name: str, count: int) -> ndarray:
     if (
         name == "fweights"
         and given.dtype.kind == "f"
-        and _holds_anywhere(lambda x: x % 1 != 0, given)
+        and holds_anywhere(lambda x: x % 1 != 0, given)
     ):
         raise _ElementTypeError("fweights must be integer")
     if given.ndim > 1:
         raise RuntimeError(f"cannot handle multidimensional {name}")
     if given.shape[0] != count:
         raise RuntimeError(f"incompatible numbers of samples and {name}")
-    if _holds_anywhere(lambda x: x < 0, given):
+    if holds_anywhere(lambda x: x < 0, given):
         raise ValueError(f"{name} cannot be negative")
     return as_array(given, FLOAT64)
 

@@ -6,21 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ndwire.numpy._array import ndarray
-from ndwire.numpy._convert import as_array, order_like, result, with_order
+from ndwire.numpy._convert import as_operand, order_like, result, with_order
 from ndwire.numpy._dispatch import implements
 from ndwire.numpy._folds import UNSET
-from ndwire.numpy._scalar import scalar
 from ndwire.numpy._ufuncs import by_parts
 from ndwire.ops.spec import invalid
 
 # Ten to any higher power is infinite.
 _MAX_DECIMALS = 309
-
-
-def as_operand(x: Any) -> Any:
-    """Converts an array-like as `as_array` does, but leaves a scalar, whose number may be known."""
-    return x if type(x) is scalar else as_array(x)
 
 
 def _rounded(a: Any, decimals: int) -> Any:
@@ -70,7 +63,7 @@ def clip(
         a_min, a_max = None if min is UNSET else min, None if max is UNSET else max
     elif a_min is UNSET or a_max is UNSET or min is not UNSET or max is not UNSET:
         raise invalid("give both a_min and a_max, or else min and max")
-    a = a if type(a) is ndarray else as_operand(a)
+    a = as_operand(a)
     if a.dtype.kind in "iu":
         limits = np.iinfo(a.dtype)
         a_min = None if type(a_min) is int and a_min <= limits.min else a_min

@@ -79,24 +79,6 @@ def _scaling(convert: np.ufunc) -> Callable[[ndarray], Any]:
     return scale
 
 
-def _matmul(a: ndarray, b: ndarray) -> Any:
-    if a.dtype.kind == "b":
-        return op("matmul", a.astype(np.float32), b.astype(np.float32)) > 0
-    return op("matmul", a, b)
-
-
-def _matvec(a: ndarray, v: ndarray) -> Any:
-    return _matmul(a[..., :, :], v[..., :, None])[..., 0]
-
-
-def _vecmat(v: ndarray, a: ndarray) -> Any:
-    return _matmul(v.conj()[..., None, :], a[..., :, :])[..., 0, :]
-
-
-def _vecdot(a: ndarray, b: ndarray) -> Any:
-    return _vecmat(a, b[..., :, None])[..., 0]
-
-
 for _name in _SAME_NAME:
     ufunc(getattr(np, _name), _name)
 for _name in ("less", "less_equal", "greater", "greater_equal"):
@@ -116,7 +98,3 @@ ufunc(np.rint, "round")
 ufunc(np.modf, _modf)
 ufunc(np.heaviside, _heaviside)
 ufunc(np.spacing, _spacing)
-ufunc(np.matmul, "matmul", b=_matmul)
-ufunc(np.matvec, _matvec)
-ufunc(np.vecmat, _vecmat)
-ufunc(np.vecdot, _vecdot)
