@@ -1,8 +1,11 @@
 import itertools
 
+import numpy
 import pytest
 
-from support.numpy_cases import cases, check
+import ndwire
+import ndwire.numpy
+from support.numpy_cases import ARRAYS, cases, check
 
 TOTALS = "sum", "prod", "mean", "var", "std"
 OTHERS = "max", "min", "any", "all", "ptp", "count_nonzero", "argmax", "argmin"
@@ -101,3 +104,35 @@ np.corrcoef(a), np.corrcoef(v), np.corrcoef(v, k), np.corrcoef(z), np.corrcoef(a
 """)
 def test_weighted_moments(source):
     check(source)
+
+
+@cases("""
+np.sum(x * x, where=m) + np.max(x, where=m, initial=-9) + np.prod(x, 0).mean() + np.ptp(x)
+np.std(x, where=m) + np.var(x, ddof=1) + np.average(x, 1, [1, 2, 3, 4]).sum()
+np.nanmean(x + holes) + np.nanstd(x + holes) + np.nanmax(x + holes) + np.nansum(x + holes)
+np.cov(x).sum() + np.corrcoef(x)[0, 1] + np.cumsum(x).std() + x.clip(-0.5, 0.5).sum()
+np.logaddexp.reduce(x, None) + np.maximum.accumulate(x).sum() + np.add.reduceat(x, [0, 2]).var()
+(np.sinc(x) + np.i0(x) + np.deg2rad(x) + np.modf(x)[0] + np.nan_to_num(x + holes)).sum()
+np.vecdot(x, x).sum() + np.matvec(x, x[0]).sum() + np.unwrap(x).sum() + np.nanargmax(x)
+""")
+def test_programs_and_gradients(source):
+    point, mask, step = ARRAYS["a"], ARRAYS["m"], 1e-6
+    names = {"m": mask, "holes": numpy.where(mask, numpy.nan, 0)}
+
+    def loss(x, np=ndwire.numpy):
+        return eval(source, {"np": np, "x": x, **names})
+
+    moves = step * numpy.eye(point.size).reshape(-1, *point.shape)
+    slopes = [(loss(point + d, numpy) - loss(point - d, numpy)) / (2 * step) for d in moves]
+    with ndwire.strict():
+        value = ndwire.program(loss)(ndwire.numpy.array(point))
+        gradient = ndwire.grad(loss)(ndwire.numpy.array(point))
+    assert float(value) == pytest.approx(loss(point, numpy))
+    numpy.testing.assert_allclose(gradient.numpy().ravel(), slopes, atol=1e-6)
+
+
+def test_warnings_that_shapes_decide():
+    with pytest.warns(RuntimeWarning, match="Mean of empty slice"):
+        ndwire.numpy.zeros(0).mean()
+    with pytest.warns(RuntimeWarning, match="Degrees of freedom"):
+        ndwire.numpy.zeros(1).var(ddof=1)

@@ -17,14 +17,15 @@ def _weak_or_array(x: Any) -> Any:
 
 def _all(truths: Any) -> Any:
     """Gives a Python bool. A traced program, which cannot wait for one, gets a scalar."""
-    return truths.all() if is_tracing() else bool(truths.all())
+    truth = truths.all() if truths.ndim else truths
+    return truth if is_tracing() else bool(truth)
 
 
 @implements(np.isclose, folds=True)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     a, b, rtol, atol = map(_weak_or_array, (a, b, rtol, atol))
     # A difference of integers could wrap.
-    if not isinstance(b, float | complex) and np.result_type(getattr(b, "dtype", 0)).kind in "biu":
+    if type(b) in (bool, int) or (hasattr(b, "dtype") and b.dtype.kind in "biu"):
         b = b * 1.0
     is_close = (a == b) | (np.isfinite(b) & (abs(a - b) <= rtol * abs(b) + atol))
     return is_close | (np.isnan(a) & np.isnan(b)) if equal_nan else is_close

@@ -89,13 +89,15 @@ def _arg_extreme(name: str, reference: np.ufunc) -> Function:
     return arg_extreme
 
 
-def _running(reference: np.ufunc) -> Function:
+def _running(name: str, reference: np.ufunc) -> Function:
     """Makes `cumsum` or `cumprod`."""
 
     def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
         a = as_array(a)
         if a.ndim != 1 and (axis is None or not a.ndim):
             a = op("reshape", a, shape=[a.size])
+        if dtype is out is None and is_plain(a, axis):
+            return op(name, a, axis=axis)
         return accumulate(reference, a, 0 if axis is None else axis, dtype, out)
 
     return running
@@ -132,8 +134,8 @@ for _reference, _function in (
     (np.all, _test("all", np.logical_and)),
     (np.argmax, _arg_extreme("argmax", np.maximum)),
     (np.argmin, _arg_extreme("argmin", np.minimum)),
-    (np.cumsum, _running(np.add)),
-    (np.cumprod, _running(np.multiply)),
+    (np.cumsum, _running("cumulative_sum", np.add)),
+    (np.cumprod, _running("cumulative_prod", np.multiply)),
     (np.cumulative_sum, _cumulative(np.add)),
     (np.cumulative_prod, _cumulative(np.multiply)),
 ):

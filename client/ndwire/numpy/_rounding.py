@@ -9,6 +9,7 @@ import numpy as np
 from ndwire.numpy._convert import as_operand, order_like, result, with_order
 from ndwire.numpy._dispatch import implements
 from ndwire.numpy._folds import UNSET
+from ndwire.numpy._registry import SERVER
 from ndwire.numpy._ufuncs import by_parts
 from ndwire.ops.spec import invalid
 
@@ -71,7 +72,11 @@ def clip(
     if out is not None:
         kwargs["out"] = out
     if a_max is None:
-        return np.positive(a, **kwargs) if a_min is None else np.maximum(a, a_min, **kwargs)
+        return (
+            SERVER[np.positive](a, **kwargs)
+            if a_min is None
+            else SERVER[np.maximum](a, a_min, **kwargs)
+        )
     if a_min is not None:
-        a = np.maximum(a, a_min)
-    return np.minimum(a, a_max, **kwargs)
+        a = SERVER[np.maximum](a, a_min)
+    return SERVER[np.minimum](a, a_max, **kwargs)
