@@ -128,6 +128,8 @@ def test_the_generated_pages_are_current(tmp_path):
     [
         "README.md",
         "docs/api.md",
+        "docs/numpy.md",
+        "docs/numpy-differences.md",
         "docs/sdk.md",
         "docs/remote-arrays.md",
         "docs/gradients.md",

@@ -120,7 +120,8 @@ def outcome(on, row, inputs):
         return refusal
 
 
-@rows(lambda row: row.dtypes != DTYPES and dtypes_of(row) == row.dtypes)
+# What bitcast gives depends on the bits, and not on the values.
+@rows(lambda row: DTYPES != row.dtypes == dtypes_of(row) and row.op != "bitcast")
 def test_other_dtypes_give_the_same_values_or_are_refused_by_name(on, row):
     for dtype in [dtype for dtype in DTYPES if dtype not in row.dtypes]:
         inputs = row.draw(dtype)
