@@ -316,7 +316,8 @@ def export(namespace: dict[str, Any], module: Any) -> None:
         if name.startswith("_") and not name.startswith(("__array_", "__version__")):
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
         found = getattr(module, name)
-        if isinstance(found, ModuleType) and found.__name__ == f"{module.__name__}.{name}":
+        is_child = isinstance(found, ModuleType) and found.__name__ == f"{module.__name__}.{name}"
+        if is_child and "__path__" in namespace:
             return import_module(f"{namespace['__name__']}.{name}")
         return namespace.setdefault(name, counterpart(found))
 
