@@ -68,14 +68,14 @@ def public(names: Any) -> list[str]:
     return sorted({name for name in names if not name.startswith("_")})
 
 
-def place_of(original: Any, ours: Any) -> Place:
+def place_of(original: Any) -> Place:
     """Says where a member of a module runs."""
     if callable(original) or hasattr(type(original), "__getitem__"):
         for table, place in (SERVER, Place.SERVER), (CLIENT, Place.CLIENT):
             if any(original is key for key in table):
                 return place
     is_function = callable(original) and not isinstance(original, type)
-    return Place.FALLBACK if is_function and ours is not original else Place.NUMPY
+    return Place.FALLBACK if is_function else Place.NUMPY
 
 
 def method_place(name: str) -> Place:
@@ -86,7 +86,7 @@ def method_place(name: str) -> Place:
         return Place.CLIENT
     function = getattr(numpy, name, None)
     if callable(getattr(numpy.ndarray, name)) and function:
-        return place_of(function, None)
+        return place_of(function)
     return Place.SERVER
 
 
@@ -97,20 +97,20 @@ def public_names() -> Iterator[Entry]:
         for name in public(getattr(theirs, "__all__", None) or vars(theirs)):
             original, counterpart = getattr(theirs, name), getattr(ours, name)
             if not inspect.ismodule(original) or counterpart is original:
-                place = place_of(original, counterpart)
+                place = place_of(original)
                 yield Entry(owner=path, attribute=name, original=original, place=place)
     for name in public(vars(numpy.ndarray)):
         original = getattr(numpy.ndarray, name)
         yield Entry(owner="ndarray", attribute=name, original=original, place=method_place(name))
     for name in ("accumulate", "at", "outer", "reduce", "reduceat"):
         original = getattr(numpy.ufunc, name)
-        place = Place.SERVER if name == "outer" else place_of(original, None)
+        place = Place.SERVER if name == "outer" else place_of(original)
         yield Entry(owner="ufunc", attribute=name, original=original, place=place)
     for path in GENERATORS:
         theirs = resolve(numpy, path)
         for name in public(vars(theirs)):
             original = getattr(theirs, name)
-            yield Entry(owner=path, attribute=name, original=original, place=place_of(theirs, None))
+            yield Entry(owner=path, attribute=name, original=original, place=place_of(theirs))
 
 
 def coverage_page() -> str:

@@ -16,6 +16,7 @@ _FAMILIES = (
     "_creation",
     "_elementwise",
     "_emath",
+    "_einops",
     "_files",
     "_gufuncs",
     "_histograms",
