@@ -15,7 +15,7 @@ from ndwire.ops.spec import invalid
 
 @implements(np.nan_to_num, folds=True)
 def nan_to_num(
-    x: Any, copy: bool | None = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
     if not copy and type(x) is not ndarray and isinstance(x, np.ndarray):
         return np.nan_to_num(x, copy, nan, posinf, neginf)
@@ -50,7 +50,7 @@ def angle(z: Any, deg: bool = False) -> Any:
 
 @implements(np.sinc, folds=True)
 def sinc(x: Any) -> Any:
-    phase = as_array(as_array(x) * math.pi)
+    phase = as_array(x) * math.pi
     is_zero = phase == 0
     # Dividing 0 by 0 would spoil the gradient, even though that quotient is not chosen.
     phase = np.where(is_zero, 1, phase)

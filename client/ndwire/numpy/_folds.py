@@ -26,11 +26,11 @@ from ndwire.ops.dtypes import BOOL, Dtype
 from ndwire.ops.families.ufunc_methods import ASSOCIATIVE, EXTREMES
 from ndwire.ops.spec import Shape, invalid
 
-UNSET: Any = np._NoValue  # type: ignore[attr-defined]
+UNSET: Any = np._NoValue
 """NumPy's default for an argument that may not be given. Libraries pass it on."""
 
 # The ops that reduce any number of axes at once, and the kinds of loop that each is for.
-_REDUCTIONS = {
+_REDUCTIONS: dict[np.ufunc, dict[str, str]] = {
     np.add: {"b": "any", **dict.fromkeys("iufc", "sum")},
     np.multiply: {"b": "all", **dict.fromkeys("iufc", "prod")},
     np.maximum: dict.fromkeys("biuf", "max"),
@@ -40,7 +40,7 @@ _REDUCTIONS = {
     np.logical_and: {"b": "all"},
     np.logical_or: {"b": "any"},
 }
-_SCANS = {np.add: "cumulative_sum", np.multiply: "cumulative_prod"}
+_SCANS: dict[np.ufunc, str] = {np.add: "cumulative_sum", np.multiply: "cumulative_prod"}
 
 
 def is_set(flag: Any) -> bool:
@@ -174,8 +174,8 @@ def reduce(
     elif name in ASSOCIATIVE:
         terms = a
         if mask is not None:
-            fill = start if name in EXTREMES else _identity(reference, dtype).item()
-            terms = op("where", mask, as_array(a, dtype), fill)
+            neutral = start if name in EXTREMES else _identity(reference, dtype).item()
+            terms = op("where", mask, as_array(a, dtype), neutral)
         total = _combined(reference, terms, axes, dtype)
         total = total if start is None else SERVER[reference](start, total)
     elif mask is not None:

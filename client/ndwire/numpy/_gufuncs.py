@@ -9,7 +9,12 @@ from ndwire.numpy._convert import as_array, op
 from ndwire.numpy._ufunc import Computation, ufunc
 from ndwire.ops.spec import invalid
 
-_CORE_RANKS = {np.matmul: (2, 2), np.matvec: (2, 1), np.vecmat: (1, 2), np.vecdot: (1, 1)}
+_CORE_RANKS: dict[np.ufunc, tuple[int, int]] = {
+    np.matmul: (2, 2),
+    np.matvec: (2, 1),
+    np.vecmat: (1, 2),
+    np.vecdot: (1, 1),
+}
 
 
 class gufunc(ufunc):
@@ -24,7 +29,8 @@ class gufunc(ufunc):
         if not (is_dot or (axis is None and not keepdims)) or None not in (axes, axis):
             raise invalid("only vecdot takes keepdims, or axis in place of axes")
         a, b, *outs = args
-        operands, out = (as_array(a), as_array(b)), outs[0] if outs else options.pop("out", None)
+        operands: tuple[Any, Any] = as_array(a), as_array(b)
+        out = outs[0] if outs else options.pop("out", None)
         out = out[0] if type(out) is tuple else out
         pairs = zip(operands, _CORE_RANKS[self._reference], strict=True)
         ranks = [min(x.ndim, rank) for x, rank in pairs]
@@ -37,7 +43,7 @@ class gufunc(ufunc):
         if type(axes) is not list or [len(core) for core in cores] != ranks:
             raise invalid("axes must list the core axes of each operand and of the result")
         last = [tuple(range(-rank, 0)) for rank in ranks]
-        moved = map(np.moveaxis, operands, cores, last)
+        moved = [np.moveaxis(x, cores[i], last[i]) for i, x in enumerate(operands)]
         if out is not None and out is not ...:
             target = np.moveaxis(out, cores[2], last[2])
             super()._call(*moved, out=target[..., 0] if keepdims else target, **options)

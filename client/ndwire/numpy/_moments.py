@@ -224,7 +224,8 @@ def cov(
     for other in given[1:]:
         x = op("concat", x, _variables(other, rowvar, dtype, other.ndim < 2 or len(other) == 1))
     ddof, count = int(not bias) if ddof is None else ddof, x.shape[1]
-    weights = reliabilities = None
+    weights: Any = None
+    reliabilities = None
     if fweights is not None:
         weights = _observation_weights(fweights, "fweights", count)
     if aweights is not None:

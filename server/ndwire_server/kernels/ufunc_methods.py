@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from ndwire.errors import error
 from ndwire.ops.dtypes import Dtype, working_dtype
-from ndwire.ops.families.ufunc_methods import loop_dtypes
+from ndwire.ops.families.ufunc_methods import EXTREMES, loop_dtypes
 from ndwire.ops.record import Step
-from ndwire.ops.spec import resized
+from ndwire.ops.spec import Shape, resized
 from ndwire_server.kernels import scans
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.folds import Reduction, run_reduction
 from ndwire_server.kernels.indexing import checked_indices, flat_targets, region, writable
 from ndwire_server.kernels.tiles import copy, dense, map_rows
 
@@ -52,8 +54,17 @@ def _along_axis(
         return map_rows(device, out, x, axis, converted).reshape(step.out.shape)
 
 
+def _extreme(device: Device, step: Step, axes: Shape) -> Reduction:
+    """Chooses the arithmetic of an extreme on the host, which may take blocks in memory's order."""
+    ufunc = getattr(np, step.attrs["ufunc"])
+    select = partial(ufunc.reduce, axis=axes, keepdims=True)
+    return Reduction(lambda fold: fold(select, ufunc), copies=False)
+
+
 def ufunc_reduce(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     name = step.attrs["ufunc"]
+    if device.kind == "cpu" and name in EXTREMES:
+        return run_reduction(_extreme, device, step, x)
 
     def reduce(rows: DeviceArray) -> DeviceArray:
         if device.kind != "cpu":
