@@ -57,7 +57,6 @@ PUBLIC: dict[str, Any] = {
 }
 SECTIONS = {
     "Clients": ["connect", "local", "TLS", "Client"],
-    "NumPy programs": ["strict", "FallbackWarning"],
     "Remote arrays": ["RemoteArray", "op"],
     "NumPy programs": ["strict", "FallbackWarning"],
     "Programs and gradients": ["program", "grad", "value_and_grad", "stop_gradient"],

@@ -1,7 +1,7 @@
 """Converts a caller's arrays and numbers to sources, and records ops on them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from ndwire._arrays.session import Session
 from ndwire._arrays.values import Scalar, Source, Tape, Value
 from ndwire._deadline import Deadline
 from ndwire.errors import Error, within
-from ndwire.ops.dtypes import is_inexact
+from ndwire.ops.dtypes import Dtype, is_inexact
 from ndwire.ops.record import Op, Reads
+from ndwire.ops.spec import Shape
 
 _SCALAR_DTYPES = {each: np.dtype(each) for each in (bool, int, float, complex)}
 
@@ -25,6 +26,19 @@ class ValueHolder:
 
     def __init__(self, value: Value) -> None:
         self._value = value
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> Shape: ...
+        @property
+        def dtype(self) -> Dtype: ...
+        @property
+        def ndim(self) -> int: ...
+        @property
+        def size(self) -> int: ...
+        @property
+        def device(self) -> Any: ...
 
     @classmethod
     def _of(cls, value: Value) -> Self:

@@ -98,7 +98,7 @@ class _Walker(pickle.Pickler):
     def _contents(self, instance: Any) -> Any:
         """Returns the part of an object's state that is hashed."""
         kind: type = type(instance)
-        if issubclass(kind, ValueHolder):
+        if ValueHolder in kind.__mro__:
             self.arrays.append(instance._storage)
             self.values.append(instance._storage._value)
             return instance._window

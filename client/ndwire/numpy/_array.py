@@ -248,7 +248,7 @@ class ndarray(Operators, metaclass=_ArrayType):
         return self._numbers()
 
     def __reversed__(self) -> Iterator[Any]:
-        return iter(self[::-1])
+        yield from self[::-1]
 
     def _numbers(self) -> Iterator[Any]:
         """Yields a vector's elements, which are fetched a block at a time. It sees later writes."""

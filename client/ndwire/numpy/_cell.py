@@ -190,7 +190,7 @@ class Cell(ValueHolder):
         return value
 
 
-def number_source(number: np.generic) -> Scalar:
+def number_source(number: Any) -> Scalar:
     """Makes the weak operand that has exactly this number's value."""
     item = number.item()
     source = plain_source(item)
@@ -211,5 +211,5 @@ def _scatter(
     """Writes to a view that may have an element twice. The last of its values wins."""
     recorder = Recorder(memory.session)
     x = recorder.term(memory)
-    indices = window_indices(x, offset and recorder.term(offset), shape, strides)
+    indices = window_indices(x, recorder.term(offset) if offset else None, shape, strides)
     return recorder.value(x.flatten().op("index_put", indices, recorder.term(new)))

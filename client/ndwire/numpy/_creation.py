@@ -284,7 +284,7 @@ def arange(
             or not step
             or not (float(stop) - float(start)) / float(step) > _MAX_LOCAL_RANGE
         ):
-            return upload(np.arange(start, stop, step, dtype))
+            return upload(np.arange(start, stop, step, dtype=dtype))
         if kinds <= set("iu"):
             start, stop, step = (
                 x if isinstance(x, np.uint64) else int(x) for x in (start, stop, step)

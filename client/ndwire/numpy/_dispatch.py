@@ -198,7 +198,7 @@ def has_foreign(arguments: Iterable[Any]) -> bool:
 def _is_literal(x: Any) -> bool:
     if type(x) in (list, tuple):
         return len(x) <= _MAX_FOLDED and _NUMBERS.issuperset(map(type, x))
-    return type(x) in _NUMBERS or (isinstance(x, np.generic) and type(x) is not scalar)
+    return type(x) in _NUMBERS or issubclass(type(x), np.generic)
 
 
 def implements(

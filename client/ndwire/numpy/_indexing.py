@@ -1,13 +1,14 @@
 """Reading and assigning by keys that hold arrays, and assigning by any key."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ndwire._arrays import indexing
 from ndwire._arrays.operands import ValueHolder, plain_source
 from ndwire._arrays.recording import current, scope
+from ndwire._arrays.values import Source
 from ndwire.errors import InvalidArgument
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._cell import WRITING
@@ -175,7 +176,7 @@ def assign(view: ndarray, values: Any) -> None:
         raise ValueError("assignment destination is read-only")
     cell = view._cell
     if type(values) is float and view._dtype in _FLOATS and cell.mirror is None:
-        view._value = plain_source(values, cell._value.tape)
+        view._value = cast(Source, plain_source(values, cell._value.tape))
         return
     if type(values) is ndarray and values._cell is cell:
         # As after `x[i] += 1`, whose view has been written through already.
@@ -192,7 +193,7 @@ def assign(view: ndarray, values: Any) -> None:
     if values.shape != view._shape:
         spare = max(values.ndim - view.ndim, 0)
         fitted = (
-            values.reshape(values.shape[spare:])
+            as_array(values).reshape(values.shape[spare:])
             if spare and set(values.shape[:spare]) == {1}
             else values
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
 from ndwire.numpy._registry import SERVER
-from ndwire.ops.dtypes import Dtype
-from ndwire.ops.spec import Shape
 
 # Each of these methods is the function of the same name, with the array as first argument.
 _FUNCTIONS = (
@@ -68,10 +66,11 @@ class Operators(ValueHolder):
 
     __slots__ = ()
     __array_priority__ = 0.0
-    shape: Shape
-    dtype: Dtype
-    size: int
     numpy: Callable[..., Any]
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Stands for the methods in `_FUNCTIONS`."""
 
     @classmethod
     def _result(cls, value: Value) -> Any:

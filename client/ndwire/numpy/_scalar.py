@@ -12,6 +12,7 @@ from ndwire._arrays.session import Session
 from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
 from ndwire.numpy._operators import Operators, numpy_function
+from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
 
@@ -35,6 +36,7 @@ class scalar(Operators):
     base = None
     _held: Value | None
     _known: Any
+    dtype: Dtype
     _session: Session
 
     @classmethod
@@ -45,7 +47,7 @@ class scalar(Operators):
         return self
 
     @classmethod
-    def _of_number(cls, number: np.generic, session: Session) -> Self:
+    def _of_number(cls, number: Any, session: Session) -> Self:
         self = object.__new__(cls)
         self._held, self._known, self._session, self.dtype = None, number, session, number.dtype
         return self
