@@ -29,7 +29,7 @@ from ndwire.numpy._scalar import scalar
 from ndwire.ops.spec import Shape, invalid
 
 # A range of up to this many elements is made here, so that the program can read it at once.
-_MAX_LOCAL_RANGE = 1024
+MAX_LOCAL_RANGE = 1024
 
 
 def on_device(device: Any) -> Any:
@@ -282,7 +282,7 @@ def arange(
         if (
             not kinds <= set("iuf")
             or not step
-            or not (float(stop) - float(start)) / float(step) > _MAX_LOCAL_RANGE
+            or not (float(stop) - float(start)) / float(step) > MAX_LOCAL_RANGE
         ):
             return upload(np.arange(start, stop, step, dtype=dtype))
         if kinds <= set("iu"):

@@ -51,7 +51,7 @@ def concatenate(
     if out is None and not holds_remote(items):
         return as_array(np.concatenate(items, axis, dtype=dtype, casting=casting))
     given = [x if type(x) in (int, float, complex) else as_array(x) for x in items]
-    kinds = {x.dtype if type(x) is ndarray else x for x in given}
+    kinds = [x.dtype if type(x) is ndarray else x for x in given]
     dtype = np.result_type(*kinds) if dtype is None and out is None else dtype
     dtype = numeric(getattr(out, "dtype", dtype))
     if not all(np.can_cast(x, dtype, casting) for x in kinds if isinstance(x, np.dtype)):

@@ -62,6 +62,11 @@ def bounded(indices: ndarray, size: int) -> ndarray:
     return indices
 
 
+def true_positions(mask: Any, count: int) -> ndarray:
+    """Finds the flat indices of a mask's true elements, whose number is known."""
+    return bounded(op("flatnonzero", mask, size=count), mask.size)
+
+
 @implements(np.flatnonzero)
 def flatnonzero(a: Any) -> Any:
     if (local := known(a)) is not None and local.dtype.kind == "b":
@@ -69,10 +74,10 @@ def flatnonzero(a: Any) -> Any:
     a = as_array(a)
     mask = a.astype(bool, copy=False)
     count = int(op("count_nonzero", mask) if local is None else np.count_nonzero(local))
-    return bounded(op("flatnonzero", mask, size=count), a.size)
+    return true_positions(mask, count)
 
 
-def _coordinates(flat: ndarray, shape: Shape) -> tuple[ndarray, ...]:
+def coordinates(flat: ndarray, shape: Shape) -> tuple[ndarray, ...]:
     """Converts row-major flat indices, which are in range, to an index for each axis."""
     found = []
     for size in shape[:0:-1]:
@@ -88,7 +93,7 @@ def nonzero(a: Any) -> Any:
         raise invalid("a needs an axis")
     if (local := known(a)) is not None:
         return tuple(map(as_array, np.nonzero(local)))
-    return _coordinates(flatnonzero(a), a.shape)
+    return coordinates(flatnonzero(a), a.shape)
 
 
 @implements(np.argwhere)
@@ -104,7 +109,7 @@ def _is_fortran(order: Any) -> bool:
     return order in ("F", "f")
 
 
-@implements(np.unravel_index, folds=True)
+@implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any, order: Any = "C") -> Any:
     if not holds_remote(indices):
         found = np.unravel_index(indices, to_shape(shape), order)
@@ -114,10 +119,10 @@ def unravel_index(indices: Any, shape: Any, order: Any = "C") -> Any:
         raise invalid("the shape does not suit the indices")
     if not is_within(flat, size := math.prod(shape)):
         raise ValueError(f"an index is out of bounds for array with size {size}")
-    return tuple(map(result, _coordinates(flat, shape[::step])[::step]))
+    return tuple(map(result, coordinates(flat, shape[::step])[::step]))
 
 
-@implements(np.ravel_multi_index, folds=True)
+@implements(np.ravel_multi_index)
 def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C") -> Any:
     shape, step = to_shape(dims), -1 if _is_fortran(order) else 1
     if not holds_remote(multi_index):
