@@ -57,5 +57,5 @@ def test_estimators(rule):
         "b = np.array(numpy.random.default_rng(0).gamma(2, size=1000)); "
         "small = (b * 20 - 100).astype('i1'); "
         f"[np.histogram(x, {rule!r}) for x in (b, b.astype('f4'), small, k, k * 0, v[:2], e)], "
-        f"[np.histogram_bin_edges(b, {rule!r}, ends) for ends in [(1, 3), (-2, -1)]]"
+        f"[np.histogram_bin_edges(b, {rule!r}, ends) for ends in [(1, 3), (2, 2), (-2, -1)]]"
     )

@@ -26,6 +26,7 @@ np.quantile(i, 1), np.quantile(i, [0, 1]), np.quantile(i, 0.5, 0), np.percentile
 np.quantile(n, 0.4, 1), np.quantile(n, [0, 1], 0), np.quantile(v[0], 0.5), np.quantile(a, [])
 np.percentile(a, k * 30, 1), np.quantile(a, k[2] / 3), np.quantile(e, 0.5, 1), np.quantile(f.astype("f2"), 0.4)
 b = np.zeros((2, 1, 4)); np.percentile(a, [5, 95], 0, b, keepdims=True) is b, b
+np.quantile(n[2], [0.6, 0.9], method="averaged_inverted_cdf"), np.nanquantile(m[:0], 0.5)
 np.quantile(a, 1.5)
 np.quantile(a, np.nan)
 np.percentile(a, k - 1)

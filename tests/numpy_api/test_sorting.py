@@ -69,6 +69,8 @@ np.isin(i, []), np.isin(e, a), np.isin(z, z.T[1:]), np.isin(m, i), np.isin(i, k,
 np.isin(k[0], i), np.isin(k[0], k, invert=True), np.isin(f, a), np.isin(i, range(20))
 b = np.arange(-20000, 20000); np.isin(b, i), np.isin(b.astype("i1"), i * 40), np.isin(b, i << 40)
 b = np.arange(40000) + (2**63 - 20000); np.isin(b, b[:9]), np.isin(b, b[20000:20009], invert=True)
+b = np.arange(40000) ** 2 % 99991 / 2; np.isin(b.reshape(2, -1) + 1, b), np.isin(e, b), np.isin(2, b)
+np.isin(np.arange(40000), k[:0])
 np.isin(a, a, kind="table")
 np.isin(a, a, kind="hash")
 np.union1d(i, k), np.union1d(n, k), np.union1d(e, []), np.union1d(f, m)

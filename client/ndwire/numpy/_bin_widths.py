@@ -121,7 +121,7 @@ def bin_count(x: ndarray, rule: str, ends: Any) -> int:
     if rule not in _RULES:
         raise ValueError(f"{rule!r} is not a valid estimator for `bins`")
     if ends is not None:
-        first, last = ends
+        first, last = ends = (ends[0] - 0.5, ends[1] + 0.5) if ends[0] == ends[1] else ends
         x = x[(x >= first) & (x <= last)]
     if not x.size:
         return 1
@@ -134,4 +134,5 @@ def bin_count(x: ndarray, rule: str, ends: Any) -> int:
     width = _RULES[rule](_Sample(x, _distance(*bounds), (first, last)))
     if not width:
         return 1
-    return math.ceil(_distance(first, last) / (max(width, 1) if x.dtype.kind in "iu" else width))
+    width = max(width, 1) if x.dtype.kind in "iu" else width
+    return int(np.ceil(_distance(first, last) / width))

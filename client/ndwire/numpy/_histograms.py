@@ -67,7 +67,7 @@ def _traced_edges(ends: Any, bins: Any) -> Any:
     """Computes evenly spaced edges on the server, where a bad range cannot be refused."""
     if (count := operator.index(bins)) < 1:
         raise ValueError("`bins` must be positive, when an integer")
-    first, last = ends
+    first, last = (x if type(x) in (int, float) else as_array(x) for x in ends)
     margin = np.where(first == last, 0.5, 0).astype(np.result_type(first, last, 0.0))
     return spaced(first - margin, last + margin, count, op("arange", stop=count + 1))
 
@@ -170,7 +170,7 @@ def histogramdd(
 ) -> Any:
     # A matrix has a row for each point, and a list has an item for each axis.
     is_points = getattr(sample, "ndim", None) == 2
-    coordinates = as_array(sample).T if is_points else np.atleast_2d(as_array(sample))
+    coordinates: Any = as_array(sample).T if is_points else np.atleast_2d(as_array(sample))
     if coordinates.dtype.kind == "c":
         raise Unsupported("the points are complex")
     ndim = len(coordinates)

@@ -35,7 +35,7 @@ class _Reduction(NamedTuple):
     @classmethod
     def of(cls, a: ndarray, axis: Any, keepdims: Any) -> "_Reduction":
         axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
-        return cls(a.shape, axes, keepdims is not np._NoValue and bool(keepdims))  # type: ignore[attr-defined]
+        return cls(a.shape, axes, keepdims is not np._NoValue and bool(keepdims))
 
     @property
     def length(self) -> int:
@@ -162,14 +162,15 @@ _PLACES: dict[str, Callable[[Any, Any], Any]] = {
 def _unweighted(rows: ndarray, q: Any, method: str, dtype: Dtype, skips_nan: bool) -> Any:
     """Finds the quantiles of each row, for a vector `q`."""
     ordered = op("sort", rows)
-    count = _present(rows) if skips_nan else rows.shape[1]
+    count: Any = _present(rows) if skips_nan else rows.shape[1]
     is_whole = method in _WHOLE_PLACES or (method == "linear" and q.dtype.kind != "f")
     q = q if q.dtype.kind == "f" else q.astype(np.float64)
     places = (_WHOLE_PLACES | _PLACES)[method](count.astype(q.dtype) if skips_nan else count, q)
     if is_whole:
         found = _pick(ordered, places, count)
     else:
-        floors = np.floor(places)
+        # At a whole place the other element has no share, but an infinity there still gives NaN.
+        floors = np.ceil(places) - 1 if method == "averaged_inverted_cdf" else np.floor(places)
         below = _pick(ordered, floors, count)
         above = _pick(ordered, floors.astype(np.int64) + 1, count)
         # Starting from the nearer element makes the result exact at both.
@@ -194,7 +195,7 @@ def _weighted(rows: ndarray, q: Any, weights: ndarray, skips_nan: bool) -> Any:
     """Finds the first element of each row at which the share of the weight reaches each `q`."""
     order = sorting_order(rows, stable=False)
     ordered = op("take_along_axis", rows, order)
-    masses = as_array(op("take_along_axis", weights, order), np.float64)
+    masses: Any = as_array(op("take_along_axis", weights, order), np.float64)
     masses = np.where(np.isnan(ordered), 0, masses) if skips_nan else masses
     running = op("cumulative_sum", masses, axis=1)
     shares = running / running[:, -1:]
@@ -237,8 +238,9 @@ def _quantile_function(reference: Any, *, whole: int, skips_nan: bool) -> Any:
         weights: Any = None,
     ) -> Any:
         a, given = as_array(a), nearest(q)
-        q_type = type(q) if type(q) in (int, float) else given.dtype.type
-        dtype = _result_dtype(reference, a.dtype, q_type, given.ndim, method)
+        q_type: Any = type(q) if type(q) in (int, float) else given.dtype.type
+        if "c" in (a.dtype.kind, given.dtype.kind):
+            raise invalid("a and q must be real")
         q = given.reshape(-1) if whole == 1 else given.reshape(-1) / whole
         if finds_any(~((q >= 0) & (q <= 1))):
             name = "Quantiles" if whole == 1 else "Percentiles"
@@ -248,6 +250,7 @@ def _quantile_function(reference: Any, *, whole: int, skips_nan: bool) -> Any:
         reduction = _Reduction.of(a, axis, keepdims)
         if skips_nan and not a.size:
             return _no_elements(a, reduction, out)
+        dtype = _result_dtype(reference, a.dtype, q_type, given.ndim, method)
         if not reduction.length:
             raise IndexError("index -1 is out of bounds for axis 0 with size 0")
         rows, skips = reduction.rows(a), skips_nan and a.dtype.kind == "f"

@@ -1,6 +1,7 @@
 """Distinct elements, membership, and arrays taken as sets."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ _FEW_MEMBERS = 8
 # From this many integers, a lookup table saves more than the round trip that sizes it.
 _MANY_SOUGHT = 1 << 15
 _TABLE_BYTES_PER_ELEMENT = 8
+# Bisecting this many members misses the cache, unless the elements are sought in order.
+_MANY_MEMBERS = 1 << 15
 
 # NumPy does not export the classes of these named tuples.
 _UniqueAll: Any = type(np.unique_all(0))
@@ -110,6 +113,15 @@ def _looked_up(sought: ndarray, members: ndarray) -> Any:
     return op("take", table, np.minimum(offsets, span))
 
 
+def _searched(sought: ndarray, members: ndarray) -> Any:
+    """Tests for membership by bisecting the sorted members."""
+    if members.size < _MANY_MEMBERS:
+        return op("isin", sought, members)
+    order = sorting_order(_flat(sought), stable=False)
+    found = op("isin", op("take", sought, order), members)
+    return op("index_put", found, order, found).reshape(sought.shape)
+
+
 @implements(np.isin)
 def isin(
     element: Any,
@@ -124,12 +136,13 @@ def isin(
         np.isin(np.empty(0, sought.dtype), np.empty(0, members.dtype), kind=kind)
     are_integers = np.can_cast(sought.dtype, np.int64) and np.can_cast(members.dtype, np.int64)
     found = None
-    if members.size <= _FEW_MEMBERS:
-        found = op("any", members.reshape(-1, *[1] * sought.ndim) == sought, axis=0)
-    elif are_integers and sought.size >= _MANY_SOUGHT and not is_tracing():
+    if 0 < members.size <= _FEW_MEMBERS:
+        matches = [op("equal", sought, members[i]) for i in range(members.size)]
+        found = reduce(lambda x, y: op("logical_or", x, y), matches)
+    elif are_integers and members.size and sought.size >= _MANY_SOUGHT and not is_tracing():
         found = _looked_up(sought, members)
     if found is None:
-        found = op("isin", sought, members)
+        found = _searched(sought, members)
     return op("logical_not", found) if invert else found
 
 

@@ -45,7 +45,7 @@ def extremes(x: ndarray, axis: int | None = None) -> Any:
     return op("stack", op("min", x, axis=axis), op("max", x, axis=axis))
 
 
-def _with_axis(a: ndarray, axis: Any) -> tuple[ndarray, int]:
+def _with_axis(a: Any, axis: Any) -> tuple[ndarray, int]:
     """Checks an axis, and flattens the array for None."""
     return (a.reshape(-1), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
 
