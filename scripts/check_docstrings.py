@@ -15,6 +15,8 @@ from docstring_examples import run_examples
 from numpy_coverage import Place, public_names
 
 EXCEPTIONS = Path(__file__).resolve().with_name("docstring_exceptions.txt")
+# These are NumPy's own functions, whose examples run its test suite or read the clock.
+SKIPPED = ("test", "testing.measure", "testing.rundocs")
 
 
 def listed_exceptions() -> set[str]:
@@ -32,7 +34,7 @@ def offered_docstrings(patterns: list[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for entry in public_names():
         chosen = any(fnmatch.fnmatchcase(entry.name, pattern) for pattern in patterns)
-        if chosen and entry.place in (Place.SERVER, Place.CLIENT):
+        if chosen and entry.name not in SKIPPED and entry.place in (Place.SERVER, Place.CLIENT):
             docstring = entry.original.__doc__
             if isinstance(docstring, str) and ">>>" in docstring:
                 names.setdefault(docstring, entry.name)

@@ -19,11 +19,12 @@ import numpy
 import ndwire
 import ndwire.numpy
 
-# Both libraries must see the same numbers, so entropy and uninitialised memory are replaced.
+# Both libraries must see the same numbers, so whatever varies between runs is replaced.
 REPEATABLE = {
     r"\b(default_rng|RandomState|SeedSequence|PCG64|MT19937)\(\)": r"\1(0)",
     r"\bnp\.empty(_like)?\(": r"np.zeros\1(",
     r"\bnp\.ndarray\(shape=": "np.zeros(shape=",
+    r"tempfile\.mkstemp\(\)\[1\]": "'file'",
 }
 # Larger variables are compared only after the statements that name them.
 SMALL_SIZE = 1000

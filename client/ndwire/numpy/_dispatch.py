@@ -301,9 +301,8 @@ def counterpart(reference: Any) -> Any:
         found := SERVER.get(reference) or CLIENT.get(reference)
     ):
         return found
-    return (
-        reference if isinstance(reference, type) or not callable(reference) else fallback(reference)
-    )
+    is_function = callable(reference) and hasattr(reference, "__name__")
+    return fallback(reference) if is_function and not isinstance(reference, type) else reference
 
 
 def export(namespace: dict[str, Any], module: Any) -> None:
