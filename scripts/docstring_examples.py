@@ -153,7 +153,7 @@ def reconcile(source: str, ours: Interpreter, theirs: Interpreter) -> list[str]:
     named = set(re.findall(r"\w+", source))
     for name, want in theirs.names.items():
         large = isinstance(want, numpy.ndarray) and want.size > SMALL_SIZE
-        if name.startswith("__") or (large and name not in named):
+        if name.startswith("__") or want is theirs.names or (large and name not in named):
             continue
         if name not in ours.names:
             problem: str | None = "is not set"
