@@ -1,7 +1,10 @@
 """`bincount` and histograms."""
 
+import numpy
 import pytest
 
+import ndwire
+import ndwire.numpy as np
 from support.numpy_cases import cases, check
 
 
@@ -59,3 +62,16 @@ def test_estimators(rule):
         f"[np.histogram(x, {rule!r}) for x in (b, b.astype('f4'), small, k, k * 0, v[:2], e)], "
         f"[np.histogram_bin_edges(b, {rule!r}, ends) for ends in [(1, 3), (2, 2), (-2, -1)]]"
     )
+
+
+def test_a_program_finds_edges_on_the_server():
+    def run(np, x, k):
+        counts = np.bincount(k, x, minlength=5), np.histogram(x, 3, (x[0], x[0] + 1))[0]
+        return *counts, *np.histogram(x, 4), *np.histogram2d(x, k, 3), *np.histogram(x, 2, (0, 1))
+
+    random = numpy.random.default_rng(0)
+    program = ndwire.program(lambda x, k: run(np, x, k))
+    for x in random.normal(size=30), numpy.ones(30):
+        k = random.integers(5, size=30)
+        for pair in zip(program(np.array(x), np.array(k)), run(numpy, x, k), strict=True):
+            numpy.testing.assert_allclose(numpy.asarray(pair[0]), pair[1])

@@ -1,7 +1,10 @@
 """Medians, quantiles and percentiles."""
 
+import numpy
 import pytest
 
+import ndwire
+import ndwire.numpy as np
 from support.numpy_cases import cases, check
 
 METHODS = """inverted_cdf averaged_inverted_cdf closest_observation interpolated_inverted_cdf hazen
@@ -60,3 +63,29 @@ def test_methods(method):
         "np.quantile(b, q, 0, **o), np.quantile(k, q, **o), np.quantile(f, 0.3, **o), "
         "np.quantile(i, 1, **o), np.nanquantile(c, q, 1, **o), np.percentile(n, 50, 1, **o)"
     )
+
+
+def test_a_program_takes_q_as_an_argument():
+    def run(np, x, q):
+        weighted = np.quantile(x, q, method="inverted_cdf", weights=x * x)
+        return np.quantile(x, q) + np.nanpercentile(x, q) + np.median(x) + weighted
+
+    x = numpy.random.default_rng(0).normal(size=20)
+    program = ndwire.program(lambda x, q: run(np, x, q))
+    for q in numpy.array([[0.1, 0.5], [1, 0.33]]):
+        got = program(np.array(x), np.array(q))
+        numpy.testing.assert_allclose(numpy.asarray(got), run(numpy, x, q))
+
+
+@pytest.mark.parametrize("length", [6, 600])
+def test_the_gradient_goes_to_the_nearest_elements(length):
+    x = numpy.random.default_rng(0).permutation(length).astype(float)
+    place = 0.25 * (length - 1)
+    want = 0.5 * (abs(x - (length - 1) / 2) < 1) + numpy.maximum(1 - abs(x - place), 0)
+    gradient = ndwire.grad(lambda x: np.median(x) + np.quantile(x, 0.25))(np.array(x))
+    numpy.testing.assert_allclose(numpy.asarray(gradient), want)
+
+
+def test_the_gradient_by_q_is_the_slope_between_two_elements():
+    gradient = ndwire.grad(lambda q: np.quantile(np.array([7.0, 0, 1]), q))(np.array(0.75))
+    assert float(gradient) == pytest.approx((7 - 1) / 0.5)

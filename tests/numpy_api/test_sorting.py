@@ -4,6 +4,7 @@ import numpy
 import pytest
 
 import ndwire
+import ndwire.numpy as np
 from support.numpy_cases import cases, check
 
 
@@ -102,3 +103,17 @@ def test_top_k_of_a_remote_array_has_a_gradient(remote, largest):
     numpy.put_along_axis(slopes, want, 2 * values.numpy(), -1)
     gradient = ndwire.grad(lambda x: (top(x)[0] ** 2).sum())(remote.put(x))
     numpy.testing.assert_allclose(gradient.numpy(), slopes)
+
+
+def test_a_program_sorts_and_searches():
+    def run(np, x, edges):
+        order = np.lexsort((x, x > 0))
+        found = np.digitize(x, edges), np.isin(x, x[::2]), np.partition(x, 3)[3]
+        return order, np.searchsorted(np.sort(x), edges), *found
+
+    x = numpy.random.default_rng(0).normal(size=20)
+    program = ndwire.program(lambda x, edges: run(np, x, edges))
+    for edges in numpy.array([[-1.0, 0, 1], [1, 0, -1]]):
+        got = program(np.array(x), np.array(edges))
+        for pair in zip(got, run(numpy, x, edges), strict=True):
+            numpy.testing.assert_array_equal(numpy.asarray(pair[0]), pair[1])
