@@ -12,7 +12,7 @@ from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import working_dtype
 from ndwire.ops.families.products import grouped
 from ndwire.ops.record import Composite, Input
-from ndwire.ops.spec import invalid, result_dtype
+from ndwire.ops.spec import Shape, invalid, result_dtype
 from ndwire.ops.term import Term
 
 # Choosing the order takes time that is cubic in this.
@@ -39,21 +39,21 @@ def _labels(group: str, dots: int) -> list[str]:
     return [*match[1], *map(str, reversed(range(dots if match[2] else 0))), *match[3]]
 
 
-def _parse(subscripts: str, terms: Sequence[Term]) -> tuple[list[_Labelled], list[str]]:
-    """Checks the subscripts, and returns the labelled operands and the output's labels."""
+def parse_subscripts(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[list[str]], list[str]]:
+    """Checks the subscripts, and returns the labels of each operand and those of the output."""
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     groups = left.split(",")
-    if len(groups) != len(terms) or len(terms) > _MAX_OPERANDS:
+    if len(groups) != len(shapes) or len(shapes) > _MAX_OPERANDS:
         raise invalid(
-            f"subscripts {quote(subscripts)} must name the {len(terms)} operands, of which there "
+            f"subscripts {quote(subscripts)} must name the {len(shapes)} operands, of which there "
             f"may be {_MAX_OPERANDS}"
         )
     operands = []
-    for group, term in zip(groups, terms, strict=True):
-        operands.append(_Labelled(term, _labels(group, term.ndim - len(group) + 3)))
-        if len(operands[-1].labels) != term.ndim:
-            raise invalid(f"{quote(group)} does not name the axes of the shape {list(term.shape)}")
-    counts = Counter(label for operand in operands for label in operand.labels)
+    for group, shape in zip(groups, shapes, strict=True):
+        operands.append(_labels(group, len(shape) - len(group) + 3))
+        if len(operands[-1]) != len(shape):
+            raise invalid(f"{quote(group)} does not name the axes of the shape {list(shape)}")
+    counts = Counter(chain(*operands))
     dots = sum(label.isdigit() for label in counts)
     once = "".join(sorted(label for label in counts if label.isalpha() and counts[label] == 1))
     output = _labels(right if arrow else f"...{once}", dots)
@@ -116,7 +116,8 @@ def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int
 
 def _einsum(*terms: Term, subscripts: str) -> Term:
     dtype = result_dtype(*terms)
-    operands, output = _parse(subscripts, [term.astype(working_dtype(dtype)) for term in terms])
+    labels, output = parse_subscripts(subscripts, [term.shape for term in terms])
+    operands = list(map(_Labelled, [term.astype(working_dtype(dtype)) for term in terms], labels))
     sizes = _sizes(operands)
     operands = [_simplify(operand, sizes) for operand in operands]
 

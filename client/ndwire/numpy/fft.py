@@ -1,0 +1,14 @@
+"""`numpy.fft`."""
+
+from typing import Any as _Any
+
+import numpy.fft as _fft
+
+from ndwire.numpy._dispatch import export as _export
+
+
+def __getattr__(name: str) -> _Any:
+    """`_export` replaces this. It tells type checkers that the module has other names."""
+
+
+_export(globals(), _fft)

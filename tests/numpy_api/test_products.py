@@ -1,0 +1,84 @@
+import numpy
+
+import ndwire.numpy as np
+from support.numpy_cases import cases, check
+
+
+@cases("""
+np.dot(v, v), np.dot(a, s), a.dot(s[0]), np.dot(a[:, 0], a), np.dot(t, s), np.dot(a.T, t)
+np.dot(t, t.mT), np.dot(a[:, 0], t), np.dot(f, 2.0), np.dot(2, 3), np.dot([1, 2], [3, 4])
+np.dot(m, m.T), np.dot(m.T, t > 0), np.dot(i, f.T), np.dot(z, z.T), np.dot(e.T, e), np.dot(e, s)
+np.dot(i.astype("int8") * 20, i.T.astype("int8")), np.dot(f.astype("float16"), m.T)
+o = np.empty((3, 4)); np.dot(a, s, out=o) is o, o
+np.dot(a, s, out=np.empty((3, 4), "float32"))
+np.dot(a, s, out=np.empty((4, 3)).T)
+np.dot(a, a)
+np.dot(t, t)
+np.vdot(z, a), np.vdot(z.T, z), np.vdot(k, v), np.vdot(m, m), np.vdot(2j, 3), np.vdot(e, e)
+np.vdot(a, v)
+np.inner(v, k), np.inner(t, a), np.inner(z, z[0]), np.inner(a, 2), np.inner(m, m)
+np.inner(a, v)
+np.outer(v, k), np.outer(a, z), np.outer(2, [1, 2]), np.outer(m, m), np.outer(e, v)
+o = np.empty((7, 7)); np.outer(k, k, o) is o, o
+np.tensordot(t, a), np.tensordot(a, i), np.tensordot(t, s, 1), np.tensordot(v, f, 0)
+np.tensordot(t, z, (1, 0)), np.tensordot(t, a.T, ([2, -2], [0, 1])), np.tensordot(m, m.T, 1)
+np.tensordot(t, s)
+np.kron(a, i), np.kron(k, t), np.kron(a.T, k), np.kron(f, 2.0), np.kron(m, m), np.kron(e, a)
+np.cross(a.T, i.T), np.cross(a, z, axis=0), np.cross(t, a[:, 0], axisa=1, axisc=0)
+np.cross(k[:3], [1, 2, 3]), np.cross(f.T, f.T[::-1])
+np.cross(a[:, :2], i[:, :2]), np.cross(a[:, :2], i[:, :3]), np.cross(k[:3], k[3:5])
+np.cross(k[:2], k[3:5])
+np.cross(a, a)
+np.cross(a.T, a.T, axisc=2)
+np.trace(s), a.trace(1), np.trace(t), np.trace(t, -1, 2, 1), np.trace(m), np.trace(i, dtype="f")
+o = np.empty(4); np.trace(t, out=o) is o, o, np.trace(e), np.trace(i.astype("int8"))
+np.trace(v)
+np.linalg.trace(t, offset=1), np.linalg.diagonal(t), np.linalg.matrix_transpose(t)
+np.linalg.cross(a, i, axis=0), np.linalg.outer(v, k), np.linalg.tensordot(t, s, axes=1)
+np.linalg.matmul(t, s), np.linalg.vecdot(z, t), np.linalg.vecdot(z, a, axis=0)
+np.linalg.cross(a[:, :2], a[:, :2])
+np.linalg.outer(a, v)
+np.linalg.multi_dot([a, s]), np.linalg.multi_dot([a, s, z.T, i]), np.linalg.multi_dot([s[0], s, s])
+np.linalg.multi_dot([a, s, s[0]]), np.linalg.multi_dot([a[:, 0], a, s, s, s[1]])
+o = np.empty((3, 3)); np.linalg.multi_dot([a, s, a.T], out=o) is o, o
+np.linalg.multi_dot([a])
+np.linalg.multi_dot([a, s[0], s])
+np.linalg.multi_dot([a, a, a])
+""")
+def test_products(source):
+    check(source)
+
+
+@cases("""
+np.einsum("ij,jk", a, s), np.einsum("ij,ij->", z, i), np.einsum("...j,j", t, s[0])
+np.einsum("ii", s), np.einsum("ij->j", i), np.einsum("i,", k, 2.5), np.einsum("", 2)
+np.einsum("ij,kj", m, m), np.einsum("ij->i", m), np.einsum("ij,ij", i.astype("int8"), m)
+np.einsum(a, [0, 1], s, [1, 30]), np.einsum(t, [..., 27, 2]), np.einsum(s, [0, 0], [0])
+np.einsum(t, [0, ..., 1], s, [1, 2], [2, ..., 0]), np.einsum("ij,ij->ij", a, a[:1])
+np.einsum("ij,jk,lk", a, s, z, optimize=True), np.einsum("ij,jk", e, s, optimize="optimal")
+p = np.einsum_path("ij,jk,lk", a, s, z); p, np.einsum("ij,jk,lk", a, s, z, optimize=p[0])
+np.einsum("ij,jk", a, s, optimize="fastest")
+np.einsum("ij,kj", i, f, dtype="complex128"), np.einsum("ij->", a, dtype="f", casting="same_kind")
+np.einsum("ij,kj", a, a, dtype="float32")
+o = np.empty((3, 3)); np.einsum("ij,kj", i, f, out=o) is o, o
+o = np.empty((4, 3)); np.einsum("ji", a, out=o) is o, o
+np.einsum("ij,kj", a, a, out=np.empty((3, 3), int))
+np.einsum("ij,kj", a, a, out=np.empty((3, 4)))
+np.einsum("ij,jk", a, s, order="F").flags.f_contiguous
+np.einsum("ii->i", s)[:] = 7; s
+np.einsum("ijk->kij", t)[1] = 0; np.einsum("...ii->i...", t[..., 1:])[0] += 1; t
+np.einsum("ii->i", a)
+np.einsum("ij,jk", a, a)
+np.einsum("ij->k", a)
+np.einsum("i", a)
+np.einsum(a, [0, 52])
+np.einsum("ij")
+""")
+def test_einsum(source):
+    check(source)
+
+
+def test_einsum_gives_a_view_of_a_local_array():
+    local = numpy.zeros((2, 2))
+    np.einsum("ii->i", local)[:] = 1
+    assert local.tolist() == [[1, 0], [0, 1]]
