@@ -1,7 +1,7 @@
 """Runs the array API standard's test suite against a new server.
 
 `ndwire.array_api` may fail only the tests that `docs/array-api.md` lists. `ndwire.numpy` must pass
-every test that NumPy itself passes on the same examples, other than those listed for it.
+every test that NumPy itself passes on the same examples, other than those.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def passed_tests(suite: Path, module: str, address: str, arguments: list[str]) -
     """Runs the suite on fixed examples, and returns the tests that passed."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        options = ["--max-examples=5", "--derandomize", "--tb=no", "--disable-warnings"]
+        options = ["--max-examples=20", "--derandomize", "--tb=no", "-rN", "--disable-warnings"]
         options += ["--json-report", f"--json-report-file={report}"]
         status = run_suite(suite, module, address, [*options, *arguments])
         if status not in (0, 1):
@@ -38,13 +38,14 @@ def passed_tests(suite: Path, module: str, address: str, arguments: list[str]) -
 
 
 def compare_with_numpy(suite: Path, address: str, arguments: list[str]) -> int:
-    """Prints the tests that pass on NumPy alone, and returns 1 if there are any."""
+    """Prints the tests that pass on NumPy alone, and returns 1 if one is not a known failure."""
     reference = passed_tests(suite, "numpy", address, arguments)
     ours = passed_tests(suite, "ndwire.numpy", address, arguments)
     for test in sorted(reference - ours):
         print(f"only NumPy passes {test}")
     print(f"NumPy passes {len(reference)} tests, and ndwire.numpy passes {len(ours)}")
-    return int(not reference <= ours)
+    known = set(KNOWN_FAILURES.read_text(encoding="utf-8").splitlines())
+    return int(not reference - ours <= known)
 
 
 def main() -> None:

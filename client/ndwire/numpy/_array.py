@@ -328,11 +328,20 @@ class ndarray(Operators, metaclass=_ArrayType):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
         """Downloads the array, and exports that copy."""
         if copy is False:
             raise BufferError("a remote array cannot be exported without a copy")
-        return np.asarray(self).__dlpack__(**options)
+        return np.asarray(self).__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device
+        )
 
     def dumps(self) -> bytes:
         return pickle.dumps(self)

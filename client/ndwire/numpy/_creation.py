@@ -304,7 +304,8 @@ def arange(
 
 
 @implements(np.where)
-def where(condition: Any, /, *choices: Any) -> Any:
+def where(condition: Any, x: Any = ..., y: Any = ..., /) -> Any:
+    choices = [choice for choice in (x, y) if choice is not ...]
     if not choices:
         return as_array(condition).nonzero()
     if len(choices) != 2:

@@ -248,6 +248,8 @@ def _adopt(function: Any, reference: Any) -> None:
     function.__module__ = f"ndwire.{module}"
     function.__name__ = function.__qualname__ = reference.__name__
     function.__doc__ = reference.__doc__
+    # `inspect.signature` follows this.
+    vars(function).setdefault("__wrapped__", reference)
 
 
 def on_client(*references: Any) -> Callable[[Function], Function]:
