@@ -231,7 +231,7 @@ def full_like(
         strides = tuple(stride // (model.itemsize or 1) for stride in model.strides)
         axes = chosen_order(order, model.shape, strides)
     else:
-        axes = _new_order("F" if order == "F" else "C", shape)
+        axes = _new_order("F" if order == "F" else "C", shape) or tuple(range(len(shape)))
     return _filled(shape, fill_value, model.dtype if dtype is None else dtype, axes, device)
 
 
