@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ndwire._arrays.device import ClientDevice
 from ndwire._arrays.operands import ValueHolder
 from ndwire.numpy._array import ndarray
-from ndwire.numpy._convert import as_array, holds_remote
+from ndwire.numpy._convert import as_array, default_session, holds_remote
 from ndwire.numpy._dispatch import on_client, stand_in, to_local
 from ndwire.numpy._registry import CLIENT
+from ndwire.ops.spec import MAX_RANK
 
 # These look only at their arguments' shapes and dtypes.
 _OF_FORMS = (
@@ -47,6 +49,32 @@ for _name in _OF_FORMS:
 for _name in _OF_NUMBERS:
     _with_arguments(getattr(np, _name), to_local)
 CLIENT.update((getattr(np, name), getattr(np, name)) for name in _UNCHANGED)
+
+
+def _local_device(device: Any) -> Any:
+    return None if isinstance(device, ClientDevice) else device
+
+
+@on_client(np.__array_namespace_info__)
+class _NamespaceInfo:
+    """The array API's inspection: NumPy's answers, with the ambient client as the device."""
+
+    _numpy = np.__array_namespace_info__()
+
+    def capabilities(self) -> Any:
+        return self._numpy.capabilities() | {"max dimensions": MAX_RANK}
+
+    def default_device(self) -> ClientDevice:
+        return ClientDevice(default_session())
+
+    def devices(self) -> Any:
+        return type(self._numpy.devices())([self.default_device()])
+
+    def default_dtypes(self, *, device: Any = None) -> Any:
+        return self._numpy.default_dtypes(device=_local_device(device))
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> Any:
+        return self._numpy.dtypes(device=_local_device(device), kind=kind)
 
 
 @on_client(np.isfortran)
