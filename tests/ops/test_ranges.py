@@ -666,6 +666,7 @@ EXCUSED = {
     "They overflow just where NumPy does, since they stand for its ufuncs and their methods": {
         *("lcm", "ufunc_reduce", "ufunc_accumulate", "ufunc_reduceat", "ufunc_at"),
     },
+    "It is NumPy's formula, and test_interp.py checks its ends": {"interp"},
     "Their results do not depend on any element's size": {
         *("zeros", "zeros_like", "ones", "ones_like", "empty", "empty_like", "eye"),
         *("random_normal", "random_permutation"),

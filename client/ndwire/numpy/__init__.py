@@ -14,6 +14,7 @@ from ndwire.numpy._dispatch import export as _export
 # Importing a family registers its functions.
 _FAMILIES = (
     "_bits",
+    "_calculus",
     "_callbacks",
     "_creation",
     "_decompositions",
@@ -35,6 +36,7 @@ _FAMILIES = (
     "_nan_reductions",
     "_norms",
     "_padding",
+    "_polynomials",
     "_positions",
     "_predicates",
     "_printing",
@@ -45,6 +47,7 @@ _FAMILIES = (
     "_rounding",
     "_selection",
     "_sets",
+    "_signals",
     "_solvers",
     "_sorting",
     "_submodules",

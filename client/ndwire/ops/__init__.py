@@ -13,6 +13,7 @@ from ndwire.ops.families import (
     exponents,
     fft,
     indexing,
+    interpolation,
     logic,
     manipulation,
     matmul,
@@ -60,6 +61,7 @@ FAMILIES: dict[str, tuple[Op, ...]] = {
         *selection.OPS,
         *sets.OPS,
         *counting.OPS,
+        *interpolation.OPS,
     ),
     "Fourier transforms": fft.OPS,
 }

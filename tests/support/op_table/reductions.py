@@ -15,6 +15,14 @@ REPEATS = np.array([[2, 0, -1], [2, 2, 0]])
 WITH_ZEROS = [shaped((3, 5), lambda x: x * [[1, 1, 1, 1, 1], [1, 0, 1, 1, 1], [0, 1, 1, 0, 1]])]
 
 
+def knots(rng, dtype):
+    return np.array([0, 1, 3, 3.5] if dtype.kind not in "biu" else [0, 1, 3, 7]).astype(dtype)
+
+
+def interp(x, xp, fp):
+    return np.interp(x, xp, fp).astype(x.dtype if x.dtype.kind == "f" else float)
+
+
 def numpy(op, inputs, dtypes=DTYPES, **attrs):
     return Row(op, inputs, partial(getattr(np, op), **attrs), attrs, dtypes)
 
@@ -152,6 +160,7 @@ ROWS = [
         lambda x1, x2, sorter: np.searchsorted(x1, x2, "right", sorter),
         {"side": "right"},
     ),
+    Row("interp", [distinct((4, 6)), knots, (4,)], interp, dtypes=ORDERED),
     numpy("isin", [small((4, 5)), small((2, 1))]),
     numpy("isin", [small((4, 5)), small((0,))], invert=True),
     *unique("unique_values", 0),

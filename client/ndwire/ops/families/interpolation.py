@@ -1,0 +1,74 @@
+"""Piecewise linear interpolation."""
+
+from ndwire.ops.costs import blockwise_cost
+from ndwire.ops.dtypes import inexact_dtype
+from ndwire.ops.families.elementwise import REAL
+from ndwire.ops.record import Cost, Input, Primitive, Step
+from ndwire.ops.spec import Spec, invalid, require_kind, result_dtype
+from ndwire.ops.term import Term
+
+
+def _infer(x: Spec, xp: Spec, fp: Spec) -> Spec:
+    for name, each in (("x", x), ("xp", xp), ("fp", fp)):
+        require_kind(name, each.dtype, REAL)
+    if xp.ndim != 1 or not xp.size or xp.shape != fp.shape:
+        raise invalid(
+            "xp and fp must be vectors of one length, which is not 0, but their shapes are "
+            f"{list(xp.shape)} and {list(fp.shape)}"
+        )
+    return Spec(inexact_dtype(result_dtype(x, xp, fp)), x.shape)
+
+
+def _cost(step: Step, x: Spec, xp: Spec, fp: Spec) -> Cost:
+    cost = blockwise_cost(step, x, xp, fp, flops=200 * xp.size.bit_length())
+    # Both tables in double precision, and a block's indices and terms.
+    return cost._replace(scratch=2 * cost.scratch + 16 * xp.size)
+
+
+def _segments(x: Term, xp: Term) -> tuple[Term, Term]:
+    """Finds the samples on either side of each x. Beyond an end, both are the one at that end."""
+    after = xp.op("searchsorted", x, side="right")
+    return (after - 1).op("maximum", 0), after.op("minimum", xp.size - 1)
+
+
+def _rise(table: Term, segments: tuple[Term, Term]) -> Term:
+    return table.op("take", segments[1]) - table.op("take", segments[0])
+
+
+def _x_vjp(g: Term, out: Term, x: Term, xp: Term, fp: Term) -> Term:
+    segments = _segments(x, xp)
+    run = _rise(xp.astype(g.dtype), segments).nonzero_or_one()
+    return g * _rise(fp.astype(g.dtype), segments) / run
+
+
+def _fp_vjp(g: Term, out: Term, x: Term, xp: Term, fp: Term) -> Term:
+    """Shares each cotangent between the two samples, in proportion to their nearness."""
+    before, after = segments = _segments(x, xp)
+    xp = xp.astype(g.dtype)
+    run = _rise(xp, segments)
+    share = g * (run.equal(0).choose(0, x - xp.op("take", before)) / run.nonzero_or_one())
+    return xp.zeros().op("index_add", before, g - share).op("index_add", after, share)
+
+
+def _xp_vjp(g: Term, out: Term, x: Term, xp: Term, fp: Term) -> Term:
+    # Moving a sample to the right lowers the line as much as its slope.
+    return _fp_vjp(-_x_vjp(g, out, x, xp, fp), out, x, xp, fp)
+
+
+OPS = (
+    Primitive(
+        "interp",
+        "The values at x of the line segments that join the points (xp, fp).",
+        "Beyond an end, it is the value at that end. It is computed in double precision, and "
+        "integers give float64. At a sample, the gradient is that of the segment to its right.",
+        inputs=(
+            Input("x", "A real tensor.", vjp=_x_vjp),
+            Input("xp", "An increasing vector. Its order is not checked.", vjp=_xp_vjp),
+            Input("fp", "A real value for each element of xp.", vjp=_fp_vjp),
+        ),
+        infer=_infer,
+        cost=_cost,
+        widens=True,
+        returns_new_memory=True,
+    ),
+)
