@@ -13,6 +13,8 @@ b = a[:, ::2].reshape(-1); b[1] = 9; a, b
 b = a[:, ::2].ravel(); b[1] = 9; a, b
 b = a.ravel(); b[5] = 9; a
 b = a.T.ravel("K"); b[5] = 9; a
+np.broadcast_to(v, (2, 7)).ravel("K"), np.sort(np.broadcast_to(v, (2, 7))).strides
+b = np.ones((2, 3), "i4"); b[:1, :2].view("i8")[0] = 5; b
 b = a.reshape(4, 3, order="F"); b[0] = 1; a, b
 b = a.flatten(); b[0] = 1; a, b
 b = a.copy(); b[0] = 1; a, b

@@ -133,7 +133,9 @@ class Author(random.Random):
     @staticmethod
     def is_aligned(a):
         """Says whether any dtype's elements could start where an array's rows do."""
-        base = a if a.base is None else a.base
+        base = a
+        while base.base is not None:
+            base = base.base
         offset = a.ctypes.data - base.ctypes.data
         return a.size and not any(n % 16 for n in (offset, base.nbytes, *a.strides[:-1]))
 

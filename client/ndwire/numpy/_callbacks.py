@@ -72,7 +72,8 @@ class vectorize(np.vectorize):
     """Maps a Python function over elements. That has to run here, so its arrays are downloaded."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.pyfunc is np._NoValue:  # type: ignore[attr-defined]
+        if not callable(self.pyfunc):
+            # As a decorator with options, it is first called with the function.
             return super().__call__(*args, **kwargs)
         if any(holds_remote(x) and np.ndim(x) for x in (*args, *kwargs.values())):
             fall_back("numpy.vectorize", "it calls a Python function on each element")

@@ -115,7 +115,7 @@ class nditer:
         modes = [modes] * len(given) if isinstance(modes[0], str) else modes
         self._is_writeable = ["readonly" not in mode for mode in modes]
         self._working = [as_array(x, dtype) for x, dtype in zip(arrays, self.dtypes, strict=True)]
-        targets = [
+        targets: list[Any] = [
             x if isinstance(x, np.ndarray) else a for x, a in zip(given, arrays, strict=True)
         ]
         self.operands = tuple(targets)

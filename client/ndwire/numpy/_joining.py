@@ -94,7 +94,8 @@ def _padded_parts(arrays: Any, add_axes: Any, reference: Any) -> list[Any]:
     return [add_axes(x) if holds_remote(x) else reference(x) for x in _items(arrays)]
 
 
-@implements(np.vstack)
+# NumPy is dropping the alias.
+@implements(np.vstack, getattr(np, "row_stack", np.vstack))
 def vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     if type(tup) is ndarray and tup.ndim > 1:
         parts = tup[:, None] if tup.ndim == 2 else tup

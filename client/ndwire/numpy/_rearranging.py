@@ -175,7 +175,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
 
 
 @implements(np.trim_zeros, aliases=True)
-def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
+def trim_zeros(filt: Any, trim: Any = "fb", axis: Any = None) -> Any:
     if not holds_remote(filt):
         return np.trim_zeros(filt, trim, axis)
     if (trim := trim.lower()) not in ("fb", "bf", "f", "b"):

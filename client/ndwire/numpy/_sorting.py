@@ -12,11 +12,11 @@ from ndwire.numpy._convert import (
     is_tracing,
     known,
     op,
-    order_like,
     result,
     with_order,
 )
 from ndwire.numpy._dispatch import implements
+from ndwire.numpy._layout import memory_order
 from ndwire.ops.spec import invalid
 
 # `lexsort` sorts once for each key up to this many. More are first merged into one.
@@ -65,7 +65,7 @@ def sorting_order(x: ndarray, *, stable: bool, axis: int = -1) -> Any:
 def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
     a, axis = _with_axis(as_array(a), axis)
     _is_stable(kind, order, stable)
-    return with_order(op("sort", a, axis=axis), order_like(a))
+    return with_order(op("sort", a, axis=axis), memory_order(a._shape, a._strides))
 
 
 @implements(np.argsort, folds=True)
@@ -154,7 +154,9 @@ def partition(
     a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
 ) -> Any:
     a, axis = _with_axis(as_array(a), axis)
-    return with_order(_partition("partition", a, kth, axis, kind, order), order_like(a))
+    return with_order(
+        _partition("partition", a, kth, axis, kind, order), memory_order(a._shape, a._strides)
+    )
 
 
 @implements(np.argpartition)

@@ -14,8 +14,8 @@ from ndwire.numpy._dispatch import implements
 from ndwire.numpy._layout import (
     dense_strides,
     is_contiguous,
-    memory_order,
     reshaped_strides,
+    result_order,
     to_shape,
 )
 from ndwire.numpy._registry import Unsupported
@@ -65,7 +65,7 @@ def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None
 def ravel(a: Any, order: Any = "C") -> Any:
     x = as_array(a)
     if order in ("K", "k"):
-        x = _permuted(x, memory_order(x._shape, x._strides))
+        x = _permuted(x, result_order((x._shape, x._strides)))
     elif _is_fortran(order, x):
         x = transpose(x)
     return reshape(x, x.size, copy=not is_contiguous(x._shape, x._strides) or None)
@@ -274,6 +274,10 @@ def _view(a: ndarray, dtype: Any = None, type: Any = None) -> Any:
         if not shape or (shape[-1] > 1 and a.size and strides[-1] != old) or shape[-1] * old % new:
             raise ValueError(f"the last axis must be contiguous, and a whole number of {dtype}")
         shape[-1], strides[-1] = shape[-1] * old // new, new
+    # An axis of one element never takes its step.
+    strides = [
+        step if size > 1 else step - step % new for size, step in zip(shape, strides, strict=True)
+    ]
     if any(each % new for each in (*strides, a._offset * old, a._cell._value.spec.nbytes)):
         raise Unsupported(f"the view is not aligned for {dtype}")
     view._shape, view._strides = tuple(shape), tuple(stride // new for stride in strides)
