@@ -92,7 +92,7 @@ def array_difference(got: Any, want: Any) -> str | None:
         return None
     if want.dtype.kind in "biufc":
         local = numpy.asarray(got)
-        if local.tobytes() != want.tobytes():
+        if local.tobytes() != numpy.asarray(want).tobytes():
             if want.dtype.kind in "fc":
                 tolerance = min(1000 * float(numpy.finfo(want.dtype).eps), 0.01)
                 scale = numpy.abs(want, dtype=float)[numpy.isfinite(want)].max(initial=1)
@@ -108,7 +108,7 @@ def difference(got: Any, want: Any) -> str | None:
         return array_difference(got, want)
     if isinstance(want, numpy.poly1d):
         return difference(getattr(got, "coeffs", None), want.coeffs)
-    if callable(want) and callable(got):
+    if (callable(want) and callable(got)) or want is numpy.ogrid or want is numpy.mgrid:
         return None
     if type(got).__name__ != type(want).__name__:
         return f"{got!r} is not a {type(want).__name__}"

@@ -149,3 +149,16 @@ round(v[0], 2), v[0].real, z[0, 0].imag, v[0].astype(int), k[0] * [1], list(rang
 """)
 def test_operators_and_ufuncs_act_as_numpys(source):
     check(source)
+
+
+@cases("""
+np.array([[1, 2]], ndmax=2), np.array([[1, 2], [3]], object, ndmax=1).shape
+np.array([[1, 2]], ndmax=1)
+a.setflags(uic=True)
+np.__array_namespace_info__().dtypes(device=a.device, kind="real floating")
+a.device == np.__array_namespace_info__().default_device(), a.device in np.__array_namespace_info__().devices()
+""")
+def test_rare_options_and_inspection(source):
+    if "ndmax" in source and numpy.lib.NumpyVersion(numpy.__version__) < "2.4.0":
+        pytest.skip("ndmax came in NumPy 2.4")
+    check(source)

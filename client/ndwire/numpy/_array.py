@@ -180,6 +180,8 @@ class ndarray(Operators, metaclass=_ArrayType):
         return flagsobj(self)
 
     def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
+        if uic:
+            raise ValueError("cannot set WRITEBACKIFCOPY flag to True")
         if write is not None:
             self.flags.writeable = write
 

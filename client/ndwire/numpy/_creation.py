@@ -67,11 +67,14 @@ def array(
     order: Any = "K",
     subok: bool = False,
     ndmin: int = 0,
+    ndmax: int = 0,
     like: Any = None,
 ) -> Any:
     if subok and isinstance(object, np.ndarray) and is_foreign(object):
         raise NotNumeric
     found = as_array(object, dtype)
+    if ndmax and max(found.ndim, ndmin) > ndmax:
+        raise ValueError(f"the array would exceed the maximum number of dimensions of {ndmax}")
     is_new = found is not object
     if copy is False and not (
         isinstance(object, ValueHolder) and found.dtype == object.dtype and _satisfies(found, order)

@@ -15,7 +15,7 @@ from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import is_tracing, op
 from ndwire.numpy._dispatch import on_client, to_local
 
-_LOUD = frozenset({"raise", "call"})
+_LOUD = frozenset({"raise", "call", "log", "print"})
 _DIVISIONS = np.floor_divide, np.remainder, np.fmod, np.divmod
 
 REQUESTS: set[str] = set()
