@@ -67,6 +67,11 @@ np.einsum("ij,kj", a, a, out=np.empty((3, 4)))
 np.einsum("ij,jk", a, s, order="F").flags.f_contiguous
 np.einsum("ii->i", s)[:] = 7; s
 np.einsum("ijk->kij", t)[1] = 0; np.einsum("...ii->i...", t[..., 1:])[0] += 1; t
+[np.einsum(p, s, s.T * 1j) for p in ("ij,jk", "ji,jk", "ij,kj", "ji,kj", "ij,jk->ki", "ij,ij->j")]
+[np.einsum(p, s, k[:4]) for p in ("ij,j", "ji,j", "ij,k->ik", "ij,j->", "ii,i", "ij,j->j")]
+np.einsum("i,ij", s[0], s), np.einsum("i,i", v, k), np.einsum("ij,jk", a[:, :1], s)
+np.einsum("ijk,ijk->j", t, t), np.einsum("ijk,ijk->kj", t, t), np.einsum("ij,ij->j", i, i[:1])
+x = i.astype("int8") * 20; np.einsum("ij,ij->j", x, x), np.einsum("ij,kj", x, x)
 np.einsum("ii->i", a)
 np.einsum("ij,jk", a, a)
 np.einsum("ij->k", a)

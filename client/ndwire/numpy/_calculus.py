@@ -31,7 +31,7 @@ def _as_operand(x: Any) -> Any:
 
 @implements(np.diff)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = _UNSET, append: Any = _UNSET) -> Any:
-    x = as_array(a)
+    x: Any = as_array(a)
     if n == 0:
         return x
     if n < 0 or not x.ndim:

@@ -15,10 +15,8 @@ from ndwire.ops.dtypes import double_dtype, real_dtype
 from ndwire.ops.spec import invalid
 
 # NumPy does not export the types of its named tuples.
-_EigResult, _EighResult, _QRResult, _SVDResult = (
-    type(function(np.eye(1)))
-    for function in (np.linalg.eig, np.linalg.eigh, np.linalg.qr, np.linalg.svd)
-)
+_EigResult, _EighResult = type(np.linalg.eig(np.eye(1))), type(np.linalg.eigh(np.eye(1)))
+_QRResult, _SVDResult = type(np.linalg.qr(np.eye(1))), type(np.linalg.svd(np.eye(1)))
 _GIVES_REAL_EIGENVALUES = np.linalg.eigvals(np.eye(1)).dtype.kind == "f"
 _NO_SVD = "SVD did not converge"
 _UNSET: Any = object()

@@ -2,18 +2,20 @@
 
 import operator
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from ndwire.numpy._array import ndarray
-from ndwire.numpy._convert import as_array, numeric, result, with_order
+from ndwire.numpy._convert import as_array, numeric, op, result, with_order
 from ndwire.numpy._dispatch import implements, stand_in
 from ndwire.numpy._layout import column_major
 from ndwire.numpy._products import sum_products
+from ndwire.ops.dtypes import Dtype, is_half
 from ndwire.ops.families.einsum import parse_subscripts
-from ndwire.ops.spec import invalid
+from ndwire.ops.spec import Shape, invalid
 
 # These sort as their indices do, and an implicit output's labels are sorted.
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -49,6 +51,35 @@ def _view(subscripts: str, x: ndarray) -> ndarray | None:
     return x._view(tuple(sizes[label] for label in output), tuple(strides.values()))
 
 
+@lru_cache(1024)
+def _shortcut(subscripts: str, first: Shape, second: Shape) -> Callable[..., Any] | None:
+    """Finds a quicker way than the op's to combine two operands, if there is one."""
+    (a, b), output = parse_subscripts(subscripts, [first, second])
+    summed = [label for label in a if label not in output]
+    if not summed or len({*a}) < len(a) or len({*b}) < len(b):
+        return None
+    if a == b and first == second and output == [label for label in a if label in output]:
+        # The op would copy both operands, to move the summed axes to the end.
+        axes = tuple(map(a.index, summed))
+        is_last = a[-len(summed) :] == summed
+        return None if is_last else lambda x, y: op("sum", x * y, axis=axes, dtype=x.dtype)
+    label, *more = summed
+    rest = [each for each in (*a, *b) if each != label]
+    if more or label not in b or max(len(a), len(b)) > 2 or rest != output:
+        return None
+    if first[a.index(label)] != second[b.index(label)]:
+        return None
+    return partial(op, "matmul", transpose_x=a[-1] != label, transpose_y=b[0] != label)
+
+
+def _total(subscripts: str, arrays: list[ndarray], dtype: Dtype) -> Any:
+    if len(arrays) == 2 and dtype.kind != "b" and not is_half(dtype):
+        x, y = arrays
+        if shortcut := _shortcut(subscripts, x._shape, y._shape):
+            return shortcut(as_array(x, dtype), as_array(y, dtype))
+    return sum_products("einsum", *arrays, dtype=dtype, subscripts=subscripts)
+
+
 @implements(np.einsum)
 def einsum(
     *operands: Any,
@@ -69,7 +100,7 @@ def einsum(
         dtype = np.result_type(*[x.dtype for x in (arrays if out is None else [*arrays, out])])
     elif not all(np.can_cast(x.dtype, dtype, casting) for x in arrays):
         raise invalid("an operand cannot be cast to the dtype")
-    total = sum_products("einsum", *arrays, dtype=numeric(dtype), subscripts=subscripts)
+    total = _total(subscripts, arrays, numeric(dtype))
     if order not in ("K", "k", "C", "c", "F", "f", "A", "a", None):
         raise invalid("the order is unknown")
     if order in ("F", "f") or (order in ("A", "a") and all(x.flags.f_contiguous for x in arrays)):

@@ -101,7 +101,7 @@ def cross(
     sizes = a.shape[-1], b.shape[-1]
     if sizes != (3, 3):
         # NumPy rejects other sizes, and warns of 2 for as long as it takes that.
-        np.cross(*[np.broadcast_to(0, size) for size in sizes])
+        np.cross(np.broadcast_to(0, sizes[0]), np.broadcast_to(0, sizes[1]))
 
     def component(i: int, j: int) -> Any:
         """Gives `a[i] * b[j] - a[j] * b[i]`, without the term that a plane vector lacks."""
