@@ -25,6 +25,8 @@ it = np.nditer([v, k, None], ["external_loop"], op_axes=[[0, -1], [-1, 0], None]
 b = np.array(0); [y.__iadd__(x) for x, y in np.nditer([i, b], ["reduce_ok"], [["readonly"], ["readwrite"]])]; b
 list(np.nditer(k, ["buffered"], op_dtypes=["c16"]))
 it = np.nditer(f, [], [["readwrite", "updateifcopy"]], "f8", casting="same_kind"); [x.fill(1) for x in it]; it.close(); f
+it = np.nditer(k, [], [["writeonly", "updateifcopy"]], "f4", casting="unsafe"); it.operands[0][:] = 2.5; it.close(); k
+b = numpy.zeros(7); [y.fill(x) for x, y in np.nditer([v, b], [], [["readonly"], ["writeonly"]])]; b.tolist()
 np.nditer(k, op_dtypes=["c16"])
 np.nditer([a, v])
 """)

@@ -2,12 +2,13 @@
 
 import math
 import operator
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
 from ndwire.numpy._array import ndarray
-from ndwire.numpy._convert import as_array, holds_remote, numeric, op, with_order
+from ndwire.numpy._convert import as_array, holds_remote, is_tracing, numeric, op, with_order
 from ndwire.numpy._creation import MAX_LOCAL_RANGE, arange, array, on_device
 from ndwire.numpy._dispatch import call, implements, to_local, to_remote
 from ndwire.numpy._joining import concatenate
@@ -47,7 +48,9 @@ def linspace(
         first, last = (as_array(x, wide) for x in ends)
         gaps, distance = num - bool(endpoint), last - first
         step = distance / gaps if gaps > 0 else math.nan
-        counts = _along(arange(num).astype(wide), 0, 1 + distance.ndim)
+        counts = _along(
+            op("arange", stop=num, dtype=np.float64).astype(wide, copy=False), 0, 1 + distance.ndim
+        )
     spaced = counts * (step if gaps > 0 else distance) + first
     if endpoint and num > 1:
         spaced[-1, ...] = last
@@ -85,7 +88,7 @@ def geomspace(
     if _is_short(num := operator.index(num), start, stop):
         return as_array(np.geomspace(start, stop, num, endpoint, dtype, axis))
     start, stop = as_array(start), as_array(stop)
-    if not op("all", start) & op("all", stop):
+    if not is_tracing() and not op("all", start) & op("all", stop):
         raise ValueError("Geometric sequence cannot include zero")
     wide = np.result_type(start.dtype, stop.dtype, 1.0, np.dtype(dtype))
     # Turning the start onto the positive real axis keeps the logarithms off their branch cut.
@@ -158,7 +161,7 @@ def _span(item: slice) -> tuple[Any, Any, Any]:
     return 0 if start is None else start, stop, 1 if step is None else step
 
 
-class _Builder:
+class _Builder(ABC):
     """Builds an array from what is between square brackets, as one of NumPy's objects does."""
 
     def __init__(self, reference: Any) -> None:
@@ -168,8 +171,9 @@ class _Builder:
     def __getitem__(self, key: Any) -> Any:
         return call(self._reference.__getitem__, self._build, (key,), {})
 
+    @abstractmethod
     def _build(self, key: Any) -> Any:
-        raise NotImplementedError
+        """Makes the array for a key."""
 
 
 class _Grid(_Builder):

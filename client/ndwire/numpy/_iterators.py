@@ -111,6 +111,7 @@ class nditer:
             self.dtypes = checked.dtypes
             pairs = zip(arrays, checked.operands, strict=True)
             arrays = [_allocated(model) if x is None else x for x, model in pairs]
+            exposed = [model.dtype for model in checked.operands]
         modes = op_flags or [["writeonly" if x is None else "readonly"] for x in given]
         modes = [modes] * len(given) if isinstance(modes[0], str) else modes
         self._is_writeable = ["readonly" not in mode for mode in modes]
@@ -118,7 +119,11 @@ class nditer:
         targets: list[Any] = [
             x if isinstance(x, np.ndarray) else a for x, a in zip(given, arrays, strict=True)
         ]
-        self.operands = tuple(targets)
+        # An operand that is converted as a whole is shown converted, and a buffered one is not.
+        self.operands = tuple(
+            target if target.dtype == dtype else working
+            for target, working, dtype in zip(targets, self._working, exposed, strict=True)
+        )
         self._converted = [
             (target, working)
             for target, working, is_writeable in zip(
@@ -186,7 +191,8 @@ class nditer:
     def reset(self) -> None:
         """Goes back to the first elements, and sees what has been assigned to `operands`."""
         for target, working in self._converted:
-            working[...] = target
+            if any(target is x for x in self.operands):
+                working[...] = target
         self._places.reset()
 
     def close(self) -> None:
