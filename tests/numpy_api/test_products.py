@@ -12,6 +12,7 @@ np.dot(i.astype("int8") * 20, i.T.astype("int8")), np.dot(f.astype("float16"), m
 o = np.empty((3, 4)); np.dot(a, s, out=o) is o, o
 np.dot(a, s, out=np.empty((3, 4), "float32"))
 np.dot(a, s, out=np.empty((4, 3)).T)
+o = np.empty(()); np.dot(v, v, o), o
 np.dot(a, a)
 np.dot(t, t)
 np.vdot(z, a), np.vdot(z.T, z), np.vdot(k, v), np.vdot(m, m), np.vdot(2j, 3), np.vdot(e, e)

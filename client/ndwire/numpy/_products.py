@@ -42,7 +42,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
         product = _contract(a, b, (-1,), (-2,))
     if isinstance(out, ndarray) and not (out.dtype == product.dtype and out.flags.c_contiguous):
         raise ValueError(f"out must be a row-major array of {product.dtype}")
-    return result(product, out)
+    return result(result(product, out))
 
 
 @implements(np.vdot)
