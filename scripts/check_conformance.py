@@ -1,7 +1,7 @@
 """Runs the array API standard's test suite against a new server.
 
 `ndwire.array_api` may fail only the tests that `docs/array-api.md` lists. `ndwire.numpy` must pass
-every test that NumPy itself passes on the same examples, other than those.
+every test that NumPy itself passes, other than those.
 """
 
 import argparse

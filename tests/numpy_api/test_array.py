@@ -1,5 +1,8 @@
 """The array itself: views, indexing, assignment, conversion and printing."""
 
+import numpy
+import pytest
+
 from support.numpy_cases import cases, check
 
 
