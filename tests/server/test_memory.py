@@ -213,6 +213,7 @@ def low_rank(shape, dtype):
         ("top_k", [(2, 1 << 22)], "float32", {"k": 1 << 20}, None),
         ("argpartition", [(2, 1 << 22), (1,)], "int32", {}, None),
         ("cumulative_sum", [(1 << 22, 2)], "float32", {"axis": 0}, (1 << 22, 2)),
+        ("interp", [(2, 1 << 21), (1 << 22,), (1 << 22,)], "float32", {}, None),
         ("fft", [(2, 1_000_003)], "complex128", {}, None),
         ("rfft", [(1, 1 << 23)], "float32", {}, None),
         ("svd", [(40_000, 100)], "float32", {"full_matrices": False}, None),
