@@ -198,6 +198,6 @@ def _legacy_function(name: str) -> None:
     function.__module__, function.__doc__ = "ndwire.numpy.random", reference.__doc__
 
 
-for _name in np.random.mtrand.__all__:  # type: ignore[attr-defined]
+for _name in np.random.mtrand.__all__:
     if _name != "RandomState":
         _legacy_function(_name)

@@ -59,7 +59,7 @@ def _local_device(device: Any) -> Any:
 class _NamespaceInfo:
     """The array API's inspection: NumPy's answers, with the ambient client as the device."""
 
-    _numpy = np.__array_namespace_info__()
+    _numpy: Any = np.__array_namespace_info__()
 
     def capabilities(self) -> Any:
         return self._numpy.capabilities() | {"max dimensions": MAX_RANK}
