@@ -155,13 +155,28 @@ def test_operators_and_ufuncs_act_as_numpys(source):
 
 
 @cases("""
-np.array([[1, 2]], ndmax=2), np.array([[1, 2], [3]], object, ndmax=1).shape
-np.array([[1, 2]], ndmax=1)
 a.setflags(uic=True)
 np.__array_namespace_info__().dtypes(device=a.device, kind="real floating")
 a.device == np.__array_namespace_info__().default_device(), a.device in np.__array_namespace_info__().devices()
 """)
 def test_rare_options_and_inspection(source):
-    if "ndmax" in source and numpy.lib.NumpyVersion(numpy.__version__) < "2.4.0":
-        pytest.skip("ndmax came in NumPy 2.4")
+    check(source)
+
+
+@pytest.mark.parametrize(
+    ("release", "source"),
+    [
+        ("2.4.0", "np.array([[1, 2]], ndmax=2), np.array([[1, 2], [3]], object, ndmax=1).shape"),
+        ("2.4.0", "np.array([[1, 2]], ndmax=1)"),
+        ("2.5.0", "[np.sort(x, descending=True) for x in (n, i, m, z + n, k.astype('u1'))]"),
+        ("2.5.0", "[np.argsort(x, 0, stable=True, descending=True) for x in (n, i, m, z + n)]"),
+        ("2.5.0", "a.T.sort(descending=True); a, np.sort(v, descending=False)"),
+        ("2.5.0", "np.sort(a, kind='stable', descending=True)"),
+        ("2.5.0", "np.lib.stride_tricks.as_strided(v[:2], (2,), (24,), check_bounds=True)"),
+        ("2.5.0", "np.lib.stride_tricks.as_strided(v, (9,), (8,), check_bounds=True)"),
+    ],
+)
+def test_options_of_later_releases(release, source):
+    if numpy.lib.NumpyVersion(numpy.__version__) < release:
+        pytest.skip(f"it came in NumPy {release}")
     check(source)

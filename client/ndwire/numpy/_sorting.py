@@ -61,19 +61,44 @@ def sorting_order(x: ndarray, *, stable: bool, axis: int = -1) -> Any:
     return op("argsort", x, axis=axis, algorithm=None if stable else "quicksort")
 
 
+def _inverted(x: Any, descending: Any, kind: Any) -> Any:
+    """Turns the order of numbers round for a descending sort, in which NaN still comes last."""
+    if descending is not None and kind is not None:
+        raise ValueError("a sort takes either kind or descending, but not both")
+    if not descending:
+        return x
+    return -x if x.dtype.kind in "fc" else ~x
+
+
 @implements(np.sort, folds=True)
-def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
+def sort(
+    a: Any,
+    axis: Any = -1,
+    kind: Any = None,
+    order: Any = None,
+    *,
+    stable: Any = None,
+    descending: Any = None,
+) -> Any:
     a, axis = _with_axis(as_array(a), axis)
     _is_stable(kind, order, stable)
-    return with_order(op("sort", a, axis=axis), memory_order(a._shape, a._strides))
+    ordered = op("sort", _inverted(a, descending, kind), axis=axis)
+    return with_order(_inverted(ordered, descending, kind), memory_order(a._shape, a._strides))
 
 
 @implements(np.argsort, folds=True)
 def argsort(
-    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+    a: Any,
+    axis: Any = -1,
+    kind: Any = None,
+    order: Any = None,
+    *,
+    stable: Any = None,
+    descending: Any = None,
 ) -> Any:
     a, axis = _with_axis(np.atleast_1d(as_array(a)), axis)
-    return sorting_order(a, stable=_is_stable(kind, order, stable), axis=axis)
+    keys = _inverted(a, descending, kind)
+    return sorting_order(keys, stable=_is_stable(kind, order, stable), axis=axis)
 
 
 @implements(np.sort_complex)

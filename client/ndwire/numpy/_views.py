@@ -226,7 +226,13 @@ def imag(val: Any) -> Any:
 
 @implements(stride_tricks.as_strided, aliases=True)
 def as_strided(
-    x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True
+    x: Any,
+    shape: Any = None,
+    strides: Any = None,
+    subok: bool = False,
+    writeable: bool = True,
+    *,
+    check_bounds: Any = None,
 ) -> Any:
     x = as_array(x)
     shape = x.shape if shape is None else to_shape(shape)
@@ -238,6 +244,7 @@ def as_strided(
     if any(step % x.itemsize for step in steps):
         raise Unsupported("a stride is no whole number of elements")
     view = x._view(shape, tuple(step // x.itemsize for step in steps), writeable=writeable)
+    # There is nothing to see outside the memory, so this does not depend on `check_bounds`.
     low, high = reach(view._shape, view._strides)
     size = x._cell._value.spec.nbytes // x.itemsize
     if view.size and type(x._offset) is int and not -low <= x._offset < size - high:
