@@ -1,5 +1,6 @@
 """`ufunc`: NumPy's rules for dtypes, `out` and `where`, around one computation on the server."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from ndwire.numpy._dispatch import (
     has_foreign,
     is_foreign,
     recover,
+    to_local,
 )
 from ndwire.numpy._errstate import REQUESTS, report
 from ndwire.numpy._registry import SERVER, NotNumeric
@@ -39,6 +41,12 @@ _WEAK = frozenset({int, float, complex})
 _PLAIN = _WEAK | {ndarray, scalar}
 _WEAK_TYPES = {"i": int, "u": int, "f": float, "c": complex}
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
+_MATRIX_OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+}
 
 
 class _Loop(NamedTuple):
@@ -105,6 +113,10 @@ class ufunc:
         """Applies a binary operator. `other` is the operand whose method may be tried instead."""
         kind = type(other)
         if kind not in _PLAIN and kind is not np.ndarray and not issubclass(kind, ValueHolder):
+            # These take only NumPy's own arrays as arrays, and their `*` is not elementwise.
+            is_matrix = isinstance(other, np.matrix) or kind.__module__.startswith("scipy.sparse.")
+            if is_matrix and (apply := _MATRIX_OPERATORS.get(self._reference)):
+                return apply(*to_local((first, second)))
             defers = is_foreign(other) or getattr(other, "__array_priority__", 0) > 0
             is_sequence = kind in (list, tuple, str) and scalar in (type(first), type(second))
             if (defers and other is second) or (is_sequence and self._reference is np.multiply):
