@@ -3,6 +3,7 @@
 import math
 import operator
 import pickle
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
@@ -91,6 +92,12 @@ class ndarray(Operators, metaclass=_ArrayType):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has made the array."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Lets pandas' test for a mask pass. It would otherwise take booleans as rows 0 and 1."""
+        is_asked = self._dtype.kind == "b" and sys._getframe(1).f_code.co_name == "is_bool_indexer"
+        return np.ndarray if is_asked else ndarray
 
     def __class_getitem__(cls, item: Any) -> Any:
         return np.ndarray.__class_getitem__(item)
@@ -308,6 +315,9 @@ class ndarray(Operators, metaclass=_ArrayType):
         if self._shape or self._dtype.kind not in "iu":
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
         return operator.index(self.numpy())
+
+    def __bytes__(self) -> bytes:
+        return bytes(self.numpy())
 
     def __format__(self, spec: str) -> str:
         return object.__format__(self, spec) if self._shape else format(self.numpy(), spec)

@@ -39,6 +39,11 @@ class scalar(Operators):
     dtype: Dtype
     _session: Session
 
+    def __new__(cls, number: Any) -> Any:
+        """Gives NumPy's scalar, for code that calls `type(x)(number)`, as `statistics` does."""
+        found = np.asarray(number)
+        return found[()] if found.dtype.kind in "biufc" else np.float64(number)
+
     @classmethod
     def _of(cls, value: Value) -> Self:
         self = object.__new__(cls)
