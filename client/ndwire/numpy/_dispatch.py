@@ -127,8 +127,11 @@ def name_of(reference: Any) -> str:
     """Names a NumPy function or method for a message."""
     if isinstance(owner := getattr(reference, "__self__", None), np.ufunc):
         return f"{name_of(owner)}.{reference.__name__}"
-    module = getattr(reference, "__module__", None) or "numpy"
-    return f"{module}.{getattr(reference, '__qualname__', reference.__name__)}"
+    name: str = getattr(reference, "__qualname__", reference.__name__)
+    module = getattr(reference, "__module__", None)
+    # Another library's ufunc does not say where it is from.
+    is_anonymous = not module and isinstance(reference, np.ufunc) and not hasattr(np, name)
+    return name if is_anonymous else f"{module or 'numpy'}.{name}"
 
 
 def recover(reference: Callable[..., Any], args: Any, kwargs: Any, cause: Exception) -> Any:
@@ -262,11 +265,20 @@ def on_client(*references: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-def downloading(reference: Any, finish: Callable[[Any], Any] = lambda x: x) -> None:
-    """Registers NumPy's own function, on downloaded arguments. `finish` converts its result."""
+def downloading(
+    reference: Any,
+    finish: Callable[[Any], Any] = lambda x: x,
+    unless: Callable[..., bool] | None = None,
+) -> None:
+    """Registers NumPy's own function, on downloaded arguments. `finish` converts its result.
+
+    The function does nothing if `unless` is true of the arguments.
+    """
 
     def function(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
+        if unless and unless(*args, **kwargs):
+            return None
         return finish(reference(*to_local(args), **to_local(kwargs)))
 
     _adopt(function, reference)
