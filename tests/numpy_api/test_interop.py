@@ -14,7 +14,9 @@ import ndwire.numpy as np
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 @pytest.mark.parametrize("kind", [numpy.matrix, scipy.sparse.csr_matrix, scipy.sparse.csr_array])
-@pytest.mark.parametrize("source", ["m * a", "a * m", "m + a", "a - m", "m / a", "m * a.sum()"])
+@pytest.mark.parametrize(
+    "source", ["m * a", "a * m", "m + a", "a - m", "m / a", "m * a.sum()", "m == a", "a < m"]
+)
 def test_a_matrix_keeps_the_meaning_of_its_operators(kind, source):
     m, a = kind(numpy.array([[1.0, 2], [3, 4]])), numpy.array([[1.0, 5], [2, 7]])
     ours, theirs = (eval(source, {"m": m, "a": x}) for x in (np.asarray(a), a))
