@@ -146,7 +146,7 @@ def test_a_failed_part_is_reported_and_gives_its_cores_back(cores):
 
 def test_blas_has_one_thread_except_for_a_lone_solver(cores):
     def most_threads():
-        return max(library["num_threads"] for library in threadpool_info())
+        return max(each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas")
 
     def solve(threaded=True):
         assert cores.call_lapack(threaded, lapack.singular_values, np.diag([3.0, 2])).sum() == 5

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias
 import numpy as np
 
 from ndwire._arrays import recording
+from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.operands import ValueHolder, session_for, to_source
 from ndwire._arrays.recording import current
 from ndwire._arrays.session import Session
@@ -131,10 +132,12 @@ class _Program(Transformed):
                 if isinstance(argument, ValueHolder):
                     source: Source = (value := argument._value)
                     recording.check_usable(value, session)
+                    parts.append(type(argument))
                 else:
                     source = self._send(flat, len(sources), session)
+                    parts.append(RemoteArray)
                 sources.append(source)
-                parts += type(argument), type(source.spec), source.spec.form
+                parts += type(source.spec), source.spec.form
             entry = self._traces.get(key := tuple(parts))
             is_known = entry and entry.is_valid_for(flat)
             traced = entry.traced if entry and is_known else self._trace(flat, key, sources)
