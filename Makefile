@@ -73,7 +73,7 @@ test-install: $(VENV)/.lint
 	$(BIN)/python scripts/check_install.py
 
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	NPBENCH=$(NPBENCH) $(BIN)/python benchmarks/run.py $(ARGS)
 
 # It installs only if $(PYTHON) lacks a package, and there is a GPU, since that is gigabytes.
 check-gpu:
@@ -122,7 +122,7 @@ docs: $(VENV)/.base
 compile = $(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --python-version 3.11 \
 	--prerelease disallow pyproject.toml
 pins: $(VENV)/.lint
-	$(compile) --extra cluster --extra cuda13 \
+	$(compile) --extra cluster --extra jit --extra cuda13 \
 		$(addprefix --group ,test system conformance bench lint) > $(VENV)/pins
 	$(compile) --extra cuda12 | grep '^cupy' >> $(VENV)/pins
 	grep -vE '^(cuda|nvidia)-' $(VENV)/pins | LC_ALL=C sort > constraints.txt
@@ -138,7 +138,7 @@ $(VENV)/pyvenv.cfg $(GENERATOR)/pyvenv.cfg $(GPU)/pyvenv.cfg:
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[jit]'
 	@touch $@
 
 $(addprefix $(VENV)/.,test system torch conformance lint bench): $(VENV)/.%: $(VENV)/.base

@@ -9,6 +9,7 @@ from ndwire_server.base.machine import usable_cores
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.quotas import Quotas
 from ndwire_server.base.settings import Settings
+from ndwire_server.compiler.loops.tiering import COMPILER
 from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.storage.blobs import Blobs
@@ -20,6 +21,7 @@ _LEAST_THREADS = 256
 def assemble(
     settings: Settings, memory: HostMemory, blobs: Blobs, quotas: Quotas, cleanup: ExitStack
 ) -> Scheduler:
+    COMPILER.configure(settings.jit)
     limits = WorkLimits(
         nodes=settings.max_nodes,
         core_seconds=settings.max_work_seconds,

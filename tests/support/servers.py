@@ -30,6 +30,7 @@ NDWIRE = "ndwire.cli"
 SERVER_DEFAULTS = {
     "NDWIRE_DEVICES": "cpu",
     "NDWIRE_HTTP": "127.0.0.1:0",
+    "NDWIRE_JIT": os.environ.get("TEST_JIT", "auto"),
     # Tests keep workers busy with work that never ends.
     "NDWIRE_MAX_POWER_ITERS": str(2**63 - 1),
     "NDWIRE_MAX_WORK": f"{10**20}d",

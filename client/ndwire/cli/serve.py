@@ -78,6 +78,14 @@ def serve(
     insecure: Annotated[
         bool, switch("--insecure", "Leave loopback with neither tokens nor mutual TLS.")
     ] = False,
+    jit: Annotated[
+        Literal["auto", "eager", "off"],
+        option(
+            "JIT",
+            "auto|eager|off",
+            "Compile loops once that repays, before each first run, or never.",
+        ),
+    ] = "auto",
     lanes: Annotated[
         Literal["all", "local", "off"],
         option("LANES", "all|local|off", "Which clients get a socket of their own, beside gRPC."),
@@ -185,6 +193,7 @@ def serve(
             memory_limit=parse_size(memory_limit, "--memory-limit"),
             gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
             insecure=insecure,
+            jit=jit,
             lanes=lanes,
             lane_listen=lane_listen,
             lease_seconds=_lease(lease),

@@ -182,6 +182,11 @@ class HostMemory:
             self._await_room(_Waiter(size, size + elsewhere, context, list(own)), what)
             return self._set_aside(size, tenant, size + elsewhere)
 
+    def reserve_now(self, size: int, tenant: str) -> Reservation | None:
+        """Sets bytes aside if they are free, and otherwise returns None."""
+        with self._lock:
+            return self._set_aside(size, tenant, size) if self.fits(size, tenant) else None
+
     def _set_aside(self, size: int, tenant: str, tenant_size: int) -> Reservation:
         self.reserved += size
         self._reserved_by[tenant] += tenant_size

@@ -48,6 +48,7 @@ class Totals:
         self.refusals: dict[str, int] = defaultdict(int)
         self.retries = dict.fromkeys(RETRIES, 0)
         self.items = {"succeeded": 0, "failed": 0}
+        self.jit: dict[str, float] = {"plans": 0, "seconds": 0.0, "runs": 0}
 
 
 class Meter:
@@ -117,6 +118,12 @@ class Meter:
     def retried(self, kind: Literal["client", "job", "cluster"]) -> None:
         with self._lock:
             self._totals.retries[kind] += 1
+
+    def compiled(self, **counts: float) -> None:
+        """Counts the loop compiler's `plans` and `seconds`, or `runs` of its code."""
+        with self._lock:
+            for name, count in counts.items():
+                self._totals.jit[name] += count
 
     def finished_items(self, succeeded: int, failed: int) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ class Settings:
     http_is_optional: bool
     """It is the default address, which another server may have."""
     devices: str
+    jit: str
     data_dir: Path | None
     """None is a temporary one."""
     recover: bool

@@ -9,7 +9,9 @@ from ndwire.ops.record import Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.base.context import Failures
 from ndwire_server.compiler.fused import FUSED, fused_step, run_fused
+from ndwire_server.compiler.loops.regions import REGION, run_region
 from ndwire_server.compiler.passes.direct_calls import BoundCall, Group
+from ndwire_server.compiler.passes.liveness import mark_last_uses
 from ndwire_server.compiler.passes.slogdet_peephole import NONSINGULAR_OR
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.device import Device, DeviceArray
@@ -40,7 +42,11 @@ def interpret(
                 continue
             instructions = instructions[[each.step.out for each in instructions].index(failed) :]
         for step, _, last_uses in instructions:
-            runnable = _runnable_part(step, failures) if failures else step
+            if step.op is REGION:
+                _run_region(device, step, arrays, failures)
+                runnable = None
+            else:
+                runnable = _runnable_part(step, failures) if failures else step
             if runnable and (failure := _run_kernel(device, runnable, arrays)):
                 if failures is None:
                     raise within("", failure)
@@ -66,6 +72,29 @@ def _run_direct_calls(calls: Sequence[BoundCall], arrays: dict[Spec, DeviceArray
     except Error:
         return out
     return None
+
+
+def _run_region(
+    device: Device, step: Step, arrays: dict[Spec, DeviceArray], failures: Failures | None
+) -> None:
+    """Runs a compiled region. If an input is bad, its steps run, so that they fail one by one."""
+    try:
+        is_sound = not failures or failures.keys().isdisjoint(step.inputs)
+        outputs = (
+            run_region(device, step, *[arrays[x] for x in step.inputs if x]) if is_sound else None
+        )
+    except Error as cause:
+        if failures is None:
+            raise
+        failures.update(dict.fromkeys(step.outputs, within("", cause)))
+        return
+    if outputs is not None:
+        arrays.update(zip(step.outputs, outputs, strict=True))
+        return
+    own = {x: arrays[x] for x in step.inputs if x in arrays}
+    interpret(device, [Group(mark_last_uses(step.attrs["steps"], step.outputs), [])], own, failures)
+    # Later steps count on a region's outputs having row-major memory of their own.
+    arrays.update((x, own[x].copy()) for x in step.outputs if x in own)
 
 
 def _run_kernel(device: Device, step: Step, arrays: dict[Spec, DeviceArray]) -> Error | None:

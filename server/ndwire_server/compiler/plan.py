@@ -11,6 +11,9 @@ from ndwire.ops.spec import Shape, Spec
 from ndwire_server.base.context import Failures
 from ndwire_server.base.meter import METER, OpShare
 from ndwire_server.compiler.interpreter import interpret, pass_on
+from ndwire_server.compiler.loops.lowering import lower
+from ndwire_server.compiler.loops.regions import REGION, form_regions
+from ndwire_server.compiler.loops.tiering import Heat
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from ndwire_server.compiler.passes.direct_calls import Group, bind_direct_calls
 from ndwire_server.compiler.passes.elementwise_fusion import LARGE, fuse_elementwise
@@ -59,8 +62,23 @@ class _Lowered(NamedTuple):
 def _lower(steps: Sequence[Step], targets: Collection[Spec], strided: Collection[Spec]) -> _Lowered:
     """Turns steps into instructions, one for one, and estimates their costs and memory."""
     instructions = update_in_place(mark_last_uses(steps, targets))
+    for step, _, _ in instructions:
+        if step.op is REGION:
+            attrs, inputs = step.attrs, list(filter(None, step.inputs))
+            attrs["program"] = lower(attrs["steps"], inputs, step.outputs, attrs["spent"])
     costs = costs_of([each.step for each in instructions])
     return _Lowered(instructions, costs, estimate_memory(instructions, costs, strided))
+
+
+class _Compiled(NamedTuple):
+    """A plan's instructions for the CPU, with compiled regions among them."""
+
+    instructions: list[Instruction]
+    strided: set[Spec]
+    extra_bytes: int
+    """How far their peak memory is above the plan's."""
+    groups: list[Group]
+    """It is filled at the first run."""
 
 
 class Plan:
@@ -101,6 +119,20 @@ class Plan:
         self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *self.costs])
         self._instructions = lowered.instructions
         self._groups: dict[type[Device], list[Group]] = {}
+        self._strided_inputs = strided
+        self._heat = Heat(len(steps), self.cost.bytes) if optimise and steps else None
+        self._compiled: _Compiled | None = None
+
+    def _compile(self) -> None:
+        """Makes the compiled form, which later runs on the CPU then use."""
+        steps = eliminate_common_subexpressions(self.steps, self.targets)
+        steps = form_regions(short_circuit_slogdet(steps, self.targets), self.targets)
+        if any(step.op is REGION for step in steps):
+            lowered = _lower(
+                fuse_elementwise(steps, self.targets), self.targets, self._strided_inputs
+            )
+            peak, _, strided = lowered.memory
+            self._compiled = _Compiled(lowered.instructions, strided, peak - self.peak_bytes, [])
 
     @cached_property
     def iterations(self) -> int:
@@ -136,14 +168,35 @@ class Plan:
         Without `failures`, the first failure is raised. With it, each goes to the values that
         depend on it, and the others are still computed.
         """
+        if heat := self._heat if device.kind == "cpu" else None:
+            heat.before_run(self._compile)
         began = perf_counter()
         try:
-            if (groups := self._groups.get(type(device))) is None:
-                groups = bind_direct_calls(device, self._instructions, self._strided)
-                self._groups[type(device)] = groups
-            interpret(device, groups, arrays, failures)
+            if not (self._compiled and heat and self._run_compiled(device, arrays, failures)):
+                if (groups := self._groups.get(type(device))) is None:
+                    groups = bind_direct_calls(device, self._instructions, self._strided)
+                    self._groups[type(device)] = groups
+                interpret(device, groups, arrays, failures)
             device.finish()
             return {value: arrays[value] for value in self.targets if value in arrays}
         finally:
+            seconds = perf_counter() - began
             if self.steps:
-                METER.ran(self.shares, device.kind, perf_counter() - began)
+                METER.ran(self.shares, device.kind, seconds)
+            if heat and not heat.is_settled:
+                heat.after_run(seconds, self._compile)
+
+    def _run_compiled(
+        self, device: Device, arrays: dict[Spec, DeviceArray], failures: Failures | None
+    ) -> bool:
+        """Runs the compiled form, unless there is no room for any more memory that it takes."""
+        assert self._compiled
+        instructions, strided, extra_bytes, groups = self._compiled
+        if not (room := device.more_memory(extra_bytes)):
+            return False
+        with room:
+            if not groups:
+                groups[:] = bind_direct_calls(device, instructions, strided)
+            interpret(device, groups, arrays, failures)
+        METER.compiled(runs=1)
+        return True

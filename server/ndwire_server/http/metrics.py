@@ -56,6 +56,11 @@ def _activity(totals: Totals) -> Iterator[Metric]:
     yield _family(Counter, "retries", text, totals.retries, ["kind"])
     text = "Items that have got their result."
     yield _family(Counter, "job_items_finished", text, totals.items, ["state"])
+    yield _family(
+        Counter, "jit_plans", "Plans that the loop compiler has done.", totals.jit["plans"]
+    )
+    yield _family(Counter, "jit_seconds", "The time that it took.", totals.jit["seconds"])
+    yield _family(Counter, "jit_runs", "Runs that used compiled loops.", totals.jit["runs"])
 
 
 def _workers(state: ServerState) -> Iterator[Metric]:

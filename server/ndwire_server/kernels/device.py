@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ndwire.errors import error
@@ -54,6 +55,10 @@ class Device(ABC):
         """Gives way to other work if asked to. Raises if nobody wants this run any more."""
         if self.cancelled():
             raise error("CANCELLED", "it was cancelled")
+
+    def more_memory(self, nbytes: int) -> AbstractContextManager[None] | None:
+        """Reserves bytes beyond what the plan declared, or returns None if they are not free."""
+        return None
 
     def finish(self) -> None:
         """Waits for the work that was launched."""

@@ -52,14 +52,16 @@ class CpuBackend(LocalBackend):
         arrays = {value: tensor.array for value, tensor in inputs.items()}
         if not turn:
             ignore_float_errors()
-            device = CpuDevice(self._cores, 1, self._memory, context.cancelled.is_set)
+            device = CpuDevice(
+                self._cores, 1, self._memory, context.cancelled.is_set, context.tenant
+            )
             results = plan.run(device, arrays, context.failures)
         else:
             # A job's units run side by side, so each cuts its work for its share of the cores.
             sharers = max(self.active, 1) if context.is_job else 1
             count = 1 if is_tiny(plan) else max(self.slots // sharers, 1)
             with self._cores.using(turn, context.cancelled) as poll:
-                device = CpuDevice(self._cores, count, self._memory, poll)
+                device = CpuDevice(self._cores, count, self._memory, poll, context.tenant)
                 results = plan.run(device, arrays, context.failures)
         return "cpu", {value: Tensor(array) for value, array in results.items()}
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -32,6 +33,8 @@ _THREADED_WORK = 1 << 28
 _THREADED_READS = 1 << 18
 # Matrices below this side are factored as one batch, if there are this many.
 _LAPACK_SIDE, _MIN_BATCH = 64, 32
+# A run's own Python objects take more than this.
+_UNCOUNTED_BYTES, _NOTHING = 1 << 14, nullcontext()
 
 
 def _are_definite(stack: Array, floors: Array) -> Array:
@@ -83,12 +86,24 @@ class CpuDevice(Device):
     block_bytes = 2 << 20
 
     def __init__(
-        self, cores: Cores, count: int, memory: HostMemory, poll: Callable[[], bool]
+        self,
+        cores: Cores,
+        count: int,
+        memory: HostMemory,
+        poll: Callable[[], bool],
+        tenant: str = "",
     ) -> None:
         super().__init__(poll)
         self.cores = count
         self._pool = cores
-        self._memory = memory
+        self._memory, self._tenant = memory, tenant
+
+    def more_memory(self, nbytes: int) -> AbstractContextManager[None] | None:
+        return (
+            _NOTHING
+            if nbytes <= _UNCOUNTED_BYTES
+            else self._memory.reserve_now(nbytes, self._tenant)
+        )
 
     def each(
         self, work: Callable[[Part], object], parts: Sequence[Part], threads: int | None = None

@@ -40,7 +40,7 @@ def update_in_place(instructions: list[Instruction]) -> list[Instruction]:
         _copied(each) if each.step.op.layout is Layout.WINDOW and each.step.out.size == 1 else each
         for each in instructions
     ]
-    if not any(each.step.op.updates for each in instructions):
+    if not any(each.step.op.updates or each.step.op.overwrites_inputs for each in instructions):
         return instructions
     aliased: dict[Spec | None, set[Spec]] = {}
     """For each live value, the plan's own buffers whose memory it may share."""
@@ -52,6 +52,9 @@ def update_in_place(instructions: list[Instruction]) -> list[Instruction]:
         if step.op.updates and (x := sources[0]) in buffers and x in last_uses:
             is_unique = references[buffers[x]] == 1 and x not in sources[1:]
             step = step._replace(attrs={**step.attrs, "overwrite": True}) if is_unique else step
+        if step.op.overwrites_inputs:
+            spent = {x for x in last_uses if x in buffers and references[buffers[x]] == 1}
+            step = step._replace(attrs={**step.attrs, "spent": spent})
         shared = {buffer for value in sources for buffer in aliased.get(value, ())}
         if owns_outputs := _owns_outputs(step.op):
             buffers.update(zip(step.outputs, step.outputs, strict=True))

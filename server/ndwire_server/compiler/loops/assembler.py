@@ -1,0 +1,201 @@
+"""Builds a program's table: places values in memory, and turns formulas into calls of loops."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndwire.errors import Error
+from ndwire.ops.dtypes import Dtype
+from ndwire.ops.spec import Spec
+from ndwire_server.compiler.loops.accesses import Access, Buffer
+from ndwire_server.compiler.loops.machine_code import MachineCode, compiled
+from ndwire_server.compiler.loops.nests import Call
+from ndwire_server.compiler.loops.program import HEADER, LargeLoop, Program, Refusal, runtime
+
+_ALIGNMENT = 64
+
+
+class Bounds(NamedTuple):
+    """What an index may be, and what it means."""
+
+    least: int
+    most: int
+    wrap: int
+    """What is added to a negative one."""
+    explain: Callable[[int], Error]
+
+
+class Instruction:
+    """A row of the table. One without a function is for Python, or only marks a place."""
+
+    __slots__ = ("action", "arguments", "cost", "function", "otherwise", "place", "then")
+
+    def __init__(self, function: int = 0, arguments: Sequence[int] = (), cost: int = 10) -> None:
+        self.function, self.arguments, self.cost = function, arguments, cost
+        self.then: Instruction | None = None
+        """What follows it, unless that is the next row."""
+        self.otherwise: Instruction | None = None
+        """What follows if its function returns 1."""
+        self.action: Any = None
+        self.place = 0
+
+
+class Assembler:
+    """Collects instructions and buffers, and then makes the program."""
+
+    def __init__(self, inputs: Sequence[Spec]) -> None:
+        self.depth = 0
+        """How many loops and branches the next instruction is inside."""
+        self._registers = 1
+        self._buffers: list[Buffer] = []
+        self._checks: list[Instruction] = []
+        self._body: list[Instruction] = []
+        self._refusals: list[Instruction] = []
+        self._declined = Instruction()
+        self._code: set[MachineCode] = set()
+        self._functions = {name: runtime().find(name) for name in ("bind", "test", "index")}
+        self._constants, self._places = bytearray(), dict[bytes, int]()
+        self._pool = self.buffer(0, is_writable=False)
+        self.inputs = [self.buffer(each.nbytes, is_writable=False) for each in inputs]
+
+    def _register(self) -> int:
+        self._registers += 1
+        return self._registers - 1
+
+    def buffer(self, nbytes: int, is_writable: bool = True) -> Buffer:
+        """Makes a new buffer."""
+        self._buffers.append(Buffer(self._register(), nbytes, self.depth, is_writable))
+        return self._buffers[-1]
+
+    def constant(self, number: Any, dtype: Dtype) -> Access:
+        """Stores a number, and gives the 0-d access to it."""
+        data = np.full((), number, dtype).tobytes().ljust(8, b"\0")
+        if data not in self._places:
+            self._places[data] = len(self._constants)
+            self._constants += data
+        return Access(self._pool, self._pool.register, self._places[data], dtype, (), ())
+
+    def _add(self, instruction: Instruction, *touched: Buffer) -> Instruction:
+        for buffer in touched:
+            buffer.first, buffer.last = min(buffer.first, len(self._body)), len(self._body)
+        self._body.append(instruction)
+        return instruction
+
+    def call(self, call: Call) -> None:
+        """Adds the call of a loop."""
+        self._code.add(code := compiled(call.loop))
+        if call.tiling:
+            self._add(Instruction(), *call.buffers).action = code, call.arguments, call.tiling
+        else:
+            self._add(Instruction(code.address, call.arguments, call.nanoseconds), *call.buffers)
+
+    def indexed(self, base: Access, index: Access, scale: int, bounds: Bounds) -> Access:
+        """Checks an int64 index, and moves an access by `scale` bytes for each step of that.
+
+        Outside loops and branches it must be an input or a constant, and is checked before anything
+        is changed.
+        """
+        register = self._register()
+        arguments = index.register, index.offset, *bounds[:3], scale, base.register, register
+        check = Instruction(self._functions["index"], arguments)
+        if self.depth:
+            self._add(check, index.buffer).otherwise = refusal = Instruction()
+            refusal.action = Refusal(register, bounds.explain)
+            self._refusals.append(refusal)
+        else:
+            assert index.buffer.first == math.inf or not index.buffer.is_writable
+            check.otherwise = self._declined
+            self._checks.append(check)
+        return base._replace(register=register)
+
+    def mark(self) -> Instruction:
+        """Adds a place that can be jumped to, or that jumps once its `then` is set."""
+        return self._add(Instruction())
+
+    def test(self, condition: Access) -> Instruction:
+        """Adds a test, which goes on if a bool is true, and otherwise jumps to its `then`."""
+        test = Instruction(self._functions["test"], (condition.register, condition.offset))
+        self._add(test, condition.buffer).otherwise = self.mark()
+        return test
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Covers a loop or a branch. What it uses from before it stays in place to its end."""
+        start = len(self._body)
+        self.depth += 1
+        yield
+        self.depth -= 1
+        for buffer in self._buffers:
+            if buffer.first < start <= buffer.last:
+                buffer.last = len(self._body)
+
+    def finish(self, outputs: Sequence[tuple[Spec, Buffer]]) -> Program:
+        """Makes the program. Each output must be the whole of a writable buffer of its own."""
+        homes = {buffer: (item, 0) for item, buffer in enumerate(self.inputs)}
+        results = [(spec, homes[b][0] if b in homes else None) for spec, b in outputs]
+        homes = {b: (len(self.inputs) + i, 0) for i, (_, b) in enumerate(outputs)} | homes
+        arena = len(self.inputs) + len(outputs)
+        homes[self._pool] = arena + 1, 0
+        offsets, arena_bytes = _place([b for b in self._buffers if b not in homes and b.last >= 0])
+        homes |= {buffer: (arena, offset) for buffer, offset in offsets.items()}
+        bound = {buffer.register: home for buffer, home in homes.items()}
+        pairs = (
+            n for register in range(1, self._registers) for n in bound.get(register, (arena, 0))
+        )
+        bind = Instruction(self._functions["bind"], [self._registers - 1, *pairs])
+        table, exits = self._table([bind, *self._checks, *self._body])
+        return Program(
+            table,
+            exits,
+            list(self._code),
+            self._registers,
+            bytes(self._constants),
+            arena_bytes,
+            results,
+        )
+
+    def _table(self, rows: list[Instruction]) -> tuple[list[int], dict[int, Any]]:
+        """Lays out the rows. The table ends with two empty ones, for success and for declining."""
+        end = Instruction()
+        for row, following in zip(rows, [*rows[1:], end], strict=True):
+            row.then = row.then or following
+        kept, size = [row for row in (*rows, *self._refusals) if row.function or row.action], 0
+        for row in kept:
+            row.place, size = size, size + HEADER + len(row.arguments)
+        end.place, self._declined.place = size, size + 1
+
+        def place(row: Instruction | None) -> int:
+            while row and row.then and not (row.function or row.action):
+                row = row.then
+            return row.place if row else 0
+
+        table, exits = [], dict[int, Any]()
+        for row in kept:
+            table += row.function, row.cost, place(row.then), place(row.otherwise), *row.arguments
+            if row.action:
+                is_refusal = isinstance(row.action, Refusal)
+                exits[row.place] = (
+                    row.action if is_refusal else LargeLoop(*row.action, place(row.then))
+                )
+        return [*table, 0, 0], exits
+
+
+def _place(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Gives each buffer an offset in the arena, where it may follow a dead one of its size."""
+    offsets: dict[Buffer, int] = {}
+    spare: defaultdict[int, list[int]] = defaultdict(list)
+    events = [(b.first, False, b.register, b) for b in buffers]
+    size = 0
+    for _, is_end, _, buffer in sorted(events + [(b.last, True, b.register, b) for b in buffers]):
+        nbytes = -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+        if is_end:
+            spare[nbytes].append(offsets[buffer])
+        elif spare[nbytes]:
+            offsets[buffer] = spare[nbytes].pop()
+        else:
+            offsets[buffer], size = size, size + nbytes
+    return offsets, size

@@ -1,0 +1,173 @@
+"""Finds the runs of steps that are worth compiling together, and makes each of them one step.
+
+Views and constants cost nothing, so they are put off until something reads them. One that a region
+reads becomes part of it, and is repeated outside if it is needed there too.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from ndwire.graph.prune import operands, prune
+from ndwire.ops.record import Cost, Layout, Primitive, Step
+from ndwire.ops.spec import Spec
+from ndwire.wire.tensors import Array
+from ndwire_server.compiler.loops.lowering import can_lower, checked_inputs
+from ndwire_server.kernels.device import Device
+from ndwire_server.kernels.tiles import dense
+
+# BLAS is faster for more multiplications than these, by a vector and by a matrix.
+_MAX_BY_VECTOR, _MAX_BY_MATRIX = 1 << 17, 1 << 14
+# Starting a region takes about as long as this many small steps, or as moving this many bytes.
+_MIN_STEPS, _MIN_BYTES = 8, 128 << 10
+_MAX_STEPS = 2048
+
+REGION = Primitive(
+    "compiled ops",
+    "Several steps as one program of compiled loops.",
+    inputs=(),
+    infer=lambda: (),
+    cost=lambda step, *inputs: Cost(scratch=step.attrs["program"].arena_bytes),
+    layout=Layout.DENSE,
+    returns_new_memory=True,
+    overwrites_inputs=True,
+)
+"""The op of a region. Its attributes are its `steps`, and later their `program`."""
+
+
+def run_region(device: Device, step: Step, *inputs: Array) -> tuple[Array, ...] | None:
+    """Runs a region's program. Returns None if its steps must run instead, to say what is wrong."""
+    device.checkpoint()
+    arrays = [
+        x
+        if type(x) is np.ndarray and x.flags.c_contiguous
+        else dense(device, np.asarray(x), x.dtype)
+        for x in inputs
+    ]
+    outputs = step.attrs["program"].run(device, arrays)
+    return None if outputs is None else tuple(outputs)
+
+
+def form_regions(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:
+    """Replaces each run of steps that is worth compiling by a step of `REGION`."""
+    return _Grouping(steps, targets).steps()
+
+
+def _is_free(step: Step) -> bool:
+    return step.op.is_view or not any(step.inputs)
+
+
+class _Grouping:
+    def __init__(self, steps: Sequence[Step], targets: Collection[Spec]) -> None:
+        self._steps, self._targets = steps, targets
+        self._uses = Counter(x for step in steps for x in operands(step) if x)
+        self._uses.update(list(targets))
+        self._last_use = {x: i for i, step in enumerate(steps) for x in operands(step)}
+        self._last_use |= dict.fromkeys(targets, len(steps))
+        self._runs: list[list[Step] | Step] = []
+        self._region: dict[Spec | None, Step] = {}
+        """The steps of the open region, by their outputs."""
+        self._put_off: dict[Spec | None, Step] = {}
+        self._views: dict[Spec | None, list[Spec]] = {}
+        """The views of each value that have been put off."""
+
+    def steps(self) -> list[Step]:
+        for index, step in enumerate(self._steps):
+            is_lowerable = can_lower(step)
+            if is_lowerable and _is_free(step) and not self._has_computed_check(step):
+                self._put_off[step.out] = step
+                self._views.setdefault(step.inputs[0] if step.inputs else None, []).append(step.out)
+                continue
+            is_compiled = is_lowerable and self._suits(step)
+            if not is_compiled or self._has_computed_check(step) or len(self._region) >= _MAX_STEPS:
+                self._close()
+            place = self._include if is_compiled else self._emit
+            for x in checked_inputs(step) if is_compiled else ():
+                if x in self._put_off and any(self._put_off[x].inputs):
+                    self._close()
+                    self._emit(x)
+            # A view that outlives an update must be taken before it, or all else would be copied.
+            for view in self._later_views(step.inputs[0], index) if step.op.updates else ():
+                place(view)
+                del self._put_off[view]
+            for x in operands(step):
+                place(x)
+            if is_compiled:
+                self._region.update(dict.fromkeys(step.outputs, step))
+            else:
+                self._runs.append(step)
+        self._close()
+        for target in self._targets:
+            self._emit(target)
+        return self._joined()
+
+    def _has_computed_check(self, step: Step) -> bool:
+        """Says whether a step could fail on a value that is not there when the region starts."""
+        producers = (self._put_off.get(x) or self._region.get(x) for x in checked_inputs(step))
+        return any(each and any(each.inputs) for each in producers)
+
+    def _suits(self, step: Step) -> bool:
+        """Leaves a large product to BLAS, unless fusing it spares the storing of a large matrix."""
+        if step.op.name != "matmul":
+            return True
+        x, y = filter(None, step.inputs)
+        matrix = max(x, y, key=lambda each: each.size)
+        inner = x.shape[-2 if step.attrs["transpose_x"] and x.ndim > 1 else -1]
+        if (work := step.out.size * inner) > matrix.size:
+            return work <= _MAX_BY_MATRIX
+        producer = self._region.get(matrix)
+        is_fused = producer and producer.op.is_elementwise and self._uses[matrix] == 1
+        return work <= _MAX_BY_VECTOR or bool(is_fused)
+
+    def _later_views(self, x: Spec | None, index: int) -> list[Spec]:
+        """Lists the views of x that have been put off, and are read after a step."""
+        found = []
+        for view in self._views.pop(x, ()):
+            found += self._later_views(view, index)
+            found += [view] if view in self._put_off and self._last_use[view] > index else []
+        return found
+
+    def _include(self, x: Spec | None) -> None:
+        if (step := self._put_off.get(x)) and x not in self._region:
+            for source in operands(step):
+                self._include(source)
+            self._region[x] = step
+
+    def _emit(self, x: Spec | None) -> None:
+        if step := self._put_off.get(x):
+            for source in operands(step):
+                self._emit(source)
+            self._runs.append(step)
+
+    def _close(self) -> None:
+        if self._region:
+            self._runs.append(list({id(step): step for step in self._region.values()}.values()))
+            self._region = {}
+
+    def _joined(self) -> list[Step]:
+        """Makes the steps, from the last, since a region's outputs are what later ones read."""
+        needed, result = set(self._targets), []
+        for run in reversed(self._runs):
+            members = run if isinstance(run, list) else [run]
+            outputs = [x for step in members for x in step.outputs if x in needed]
+            members, sources = prune(members, outputs, ())
+            needed.difference_update(outputs)
+            needed |= sources
+            if isinstance(run, list) and _repays(members):
+                inputs = dict.fromkeys(
+                    x for step in members for x in operands(step) if x in sources
+                )
+                wanted = (True,) * len(outputs)
+                members = [Step(REGION, tuple(inputs), {"steps": members}, tuple(outputs), wanted)]
+            result += reversed(members)
+        return result[::-1]
+
+
+def _repays(steps: Sequence[Step]) -> bool:
+    """Says whether steps run faster as a region: they are many, or it spares passes over memory."""
+    working = [step for step in steps if not _is_free(step)]
+    passes = sum(max(x.nbytes for x in (*operands(step), step.out) if x) for step in working)
+    return (len(working) > 1 and (len(steps) >= _MIN_STEPS or passes >= _MIN_BYTES)) or any(
+        step.op.name == "softmax" for step in working
+    )

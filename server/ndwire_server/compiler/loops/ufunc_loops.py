@@ -1,0 +1,40 @@
+"""Finds the inner loops of NumPy's and SciPy's ufuncs, which compiled code calls for their bits."""
+
+import ctypes
+from functools import cache
+from importlib import import_module
+
+import numpy as np
+
+from ndwire.ops.dtypes import Dtype
+from ndwire_server.kernels.device import SPECIAL
+
+
+class _UFunc(ctypes.Structure):
+    """The start of `PyUFuncObject`, in NumPy's C API, after the header that every object has."""
+
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("nin", "nout", "nargs", "identity")),
+        *((name, ctypes.POINTER(ctypes.c_void_p)) for name in ("functions", "data")),
+        ("ntypes", ctypes.c_int),
+    )
+
+
+@cache
+def inner_loop(name: str, inputs: tuple[Dtype, ...], out: Dtype) -> tuple[int, int] | None:
+    """Gives the address of a ufunc's loop for exactly these dtypes, and that loop's last argument.
+
+    Returns None if there is no such loop.
+    """
+    ufunc = getattr(import_module("scipy.special") if name in SPECIAL else np, name)
+    signature = f"{''.join(each.char for each in inputs)}->{out.char}"
+    if not isinstance(ufunc, np.ufunc) or signature not in ufunc.types:
+        return None
+    found, index = (
+        _UFunc.from_address(id(ufunc) + object.__basicsize__),
+        ufunc.types.index(signature),
+    )
+    if (found.nin, found.nout, found.ntypes) != (ufunc.nin, ufunc.nout, ufunc.ntypes):
+        return None
+    function = found.functions[index]
+    return (function, (found.data and found.data[index]) or 0) if function else None
