@@ -59,9 +59,14 @@ class _Lowered(NamedTuple):
     memory: MemoryEstimate
 
 
-def _lower(steps: Sequence[Step], targets: Collection[Spec], strided: Collection[Spec]) -> _Lowered:
+def _lower(
+    steps: Sequence[Step],
+    targets: Collection[Spec],
+    strided: Collection[Spec],
+    owned: Collection[Spec],
+) -> _Lowered:
     """Turns steps into instructions, one for one, and estimates their costs and memory."""
-    instructions = update_in_place(mark_last_uses(steps, targets))
+    instructions = update_in_place(mark_last_uses(steps, targets), owned)
     for step, _, _ in instructions:
         if step.op is REGION:
             attrs, inputs = step.attrs, list(filter(None, step.inputs))
@@ -84,8 +89,10 @@ class _Compiled(NamedTuple):
 class Plan:
     """Compiles the pruned steps that compute `targets`, to be run any number of times.
 
-    `strided` holds the inputs that are not row-major. A plan keeps nothing of a run, so runs on
-    several threads and devices may share it.
+    `strided` holds the inputs that are not row-major. `owned` holds those that a run may overwrite:
+    each must be writable and row-major, and share memory with nothing that is read again, even if
+    the run fails. A plan keeps nothing of a run, so runs on several threads and devices may share
+    it.
     """
 
     def __init__(
@@ -93,6 +100,7 @@ class Plan:
         steps: Sequence[Step],
         targets: Collection[Spec],
         strided: Collection[Spec],
+        owned: Collection[Spec] = (),
         *,
         optimise: bool = True,
     ) -> None:
@@ -103,23 +111,25 @@ class Plan:
         """The elements of those of its values that have decided a shape."""
         self.result_bytes = sum(value.nbytes for value in targets)
         self.cpu_only = any(step.op.cpu_only for step in steps)
-        lowered = _lower(steps, targets, strided)
+        lowered = _lower(steps, targets, strided, owned)
         self.costs = lowered.costs
         """The cost of each of `steps`."""
         self.leaner: Plan | None = None
         """The same work without the optimisations, if that takes less memory."""
         if optimise and (faster := _optimise(steps, targets)) is not steps:
             # Values may then live longer, which is worth some memory but not much.
-            optimised, plain_peak = _lower(faster, targets, strided), lowered.memory.peak_bytes
+            optimised = _lower(faster, targets, strided, owned)
+            plain_peak = lowered.memory.peak_bytes
             extra = optimised.memory.peak_bytes - plain_peak
             if extra <= max(plain_peak // 4, _SPARE_BYTES):
-                self.leaner = Plan(steps, targets, strided, optimise=False) if extra > 0 else None
+                if extra > 0:
+                    self.leaner = Plan(steps, targets, strided, owned, optimise=False)
                 lowered = optimised
         self.peak_bytes, copied, self._strided = lowered.memory
         self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *self.costs])
         self._instructions = lowered.instructions
         self._groups: dict[type[Device], list[Group]] = {}
-        self._strided_inputs = strided
+        self._strided_inputs, self._owned = strided, owned
         self._heat = Heat(len(steps), self.cost.bytes) if optimise and steps else None
         self._compiled: _Compiled | None = None
 
@@ -129,7 +139,10 @@ class Plan:
         steps = form_regions(short_circuit_slogdet(steps, self.targets), self.targets)
         if any(step.op is REGION for step in steps):
             lowered = _lower(
-                fuse_elementwise(steps, self.targets), self.targets, self._strided_inputs
+                fuse_elementwise(steps, self.targets),
+                self.targets,
+                self._strided_inputs,
+                self._owned,
             )
             peak, _, strided = lowered.memory
             self._compiled = _Compiled(lowered.instructions, strided, peak - self.peak_bytes, [])

@@ -1,11 +1,12 @@
 """In-place updates: lets an op such as `slice_put` overwrite its array instead of copying it.
 
 Values are immutable, so that is allowed only where nothing can tell. The array must be one that the
-plan allocated, the update must be its last use, and no view of it may still be live.
+plan allocated or owns, the update must be its last use, and no view of it may still be live.
 """
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 from ndwire.ops import find_primitive
@@ -30,10 +31,12 @@ def _copying(name: str, layout: Layout) -> tuple[Primitive, Primitive]:
 _COPYING = dict([_copying("slice", Layout.STRIDED), _copying("as_strided", Layout.DENSE)])
 
 
-def update_in_place(instructions: list[Instruction]) -> list[Instruction]:
+def update_in_place(
+    instructions: list[Instruction], owned: Collection[Spec] = ()
+) -> list[Instruction]:
     """Gives the attribute `overwrite` to each update that may write into its first input.
 
-    A plan's inputs are never written to, since a handle or a retry may need them.
+    Of a plan's inputs, only those in `owned` are ever written to.
     """
     # One element is as quick to copy as to view, and then it keeps no array alive.
     instructions = [
@@ -42,11 +45,11 @@ def update_in_place(instructions: list[Instruction]) -> list[Instruction]:
     ]
     if not any(each.step.op.updates or each.step.op.overwrites_inputs for each in instructions):
         return instructions
-    aliased: dict[Spec | None, set[Spec]] = {}
+    aliased: dict[Spec | None, set[Spec]] = {x: {x} for x in owned}
     """For each live value, the plan's own buffers whose memory it may share."""
-    buffers: dict[Spec | None, Spec] = {}
+    buffers: dict[Spec | None, Spec] = {x: x for x in owned}
     """For each value that is the whole of such a buffer, in whatever shape, that buffer."""
-    references: Counter[Spec] = Counter()
+    references = Counter(buffers.values())
     result = []
     for step, sources, last_uses in _copy_surviving_slices(instructions):
         if step.op.updates and (x := sources[0]) in buffers and x in last_uses:
