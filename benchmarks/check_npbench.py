@@ -10,9 +10,6 @@ import ndwire
 import ndwire.numpy
 import npbench
 
-# NPBench's own bound on the relative error.
-_TOLERANCE = 1e-5
-
 
 def _check(kernel: npbench.Kernel) -> bool:
     local = kernel.arguments(np.copy)
@@ -22,9 +19,9 @@ def _check(kernel: npbench.Kernel) -> bool:
         remote = kernel.arguments(ndwire.numpy.array)
         got = kernel.outcome(kernel.function(ndwire.numpy)(*remote), remote)
         error = npbench.error(got, want)
-    verdict = "right" if error <= _TOLERANCE else "WRONG"
+    verdict = "right" if error <= npbench.TOLERANCE else "WRONG"
     print(f"{kernel.name:26}{verdict}, error {error:.0e}, {time.perf_counter() - start:.1f} s")
-    return error <= _TOLERANCE
+    return error <= npbench.TOLERANCE
 
 
 def main() -> None:

@@ -73,7 +73,7 @@ def _spectral_norm(client: ndwire.Client) -> list[Row]:
         return results
 
     return race(
-        {"`spectral_norm`, 4096×4096 float32, 5 iterations": (ours, Target(1.3))},
+        {"`spectral_norm`, 4096×4096 float32, 5 iterations": (ours, Target(1.5))},
         {
             "NumPy": partial(formulas.spectral_norm, np, *arrays),
             "PyTorch": partial(formulas.spectral_norm, torch, *map(_TORCH, arrays)),
@@ -118,7 +118,7 @@ def _elementwise(client: ndwire.Client) -> list[Row]:
     held = list(map(client.put, arrays))
     work = "Seven elementwise ops over 16M floats"
     return race(
-        {work: (lambda: computed([formulas.seven_ops(xp, *held)]), Target(2, ["NumPy"]))},
+        {work: (lambda: computed([formulas.seven_ops(xp, *held)]), Target(4, ["NumPy"]))},
         {
             "NumPy": lambda: [formulas.seven_ops(np, *arrays)],
             "PyTorch": lambda: [formulas.seven_ops(torch, *_TORCH(arrays))],

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+TOLERANCE = 1e-5
+"""NPBench's own bound on the relative error."""
+
 _IMPORT = "import numpy as np"
 
 
@@ -40,6 +43,11 @@ class Kernel:
     def port(self, framework: str) -> Callable[..., Any]:
         """Loads NPBench's rewriting of the kernel for another framework, such as "jax"."""
         return runpy.run_path(f"{self._stem}_{framework}.py")[self._info["func_name"]]  # type: ignore[no-any-return]
+
+    def variants(self, prefix: str) -> list[str]:
+        """Lists the ports whose names start with that."""
+        paths = self._stem.parent.glob(f"{self._stem.name}_{prefix}*.py")
+        return sorted(path.stem.removeprefix(f"{self._stem.name}_") for path in paths)
 
     def arguments(self, copy: Callable[[Any], Any]) -> list[Any]:
         """Makes fresh arguments, with `copy` applied to each array."""

@@ -19,10 +19,14 @@ AGAINST_PEERS = {
     "crowd": "crowd.crowd",
     "ranks": "kernels.ranks",
     "kernels": "kernels.kernels",
+    "npbench": "programs.headline",
+    "npbench-arrays": "programs.whole_arrays",
+    "iterations": "iterations.iterations",
     "text": "text.text",
     "local-data": "kernels.local_data",
 }
 BENCHMARKS = AGAINST_PEERS | {
+    "npbench-loops": "programs.python_loops",
     "delay": "remote_arrays.delay",
     "loops": "remote_arrays.loops",
     "metrics": "costs.metrics",
@@ -32,7 +36,7 @@ BENCHMARKS = AGAINST_PEERS | {
     "cluster": "cluster.speed",
 }
 ON_REQUEST = {"cluster-costs": "cluster.costs"}
-_LIBRARIES = ("numpy", "grpcio", "torch", "pyarrow", "distributed")
+_LIBRARIES = ("numpy", "grpcio", "torch", "pyarrow", "distributed", "llvmlite", "jax", "numba")
 
 
 def _run(function: str) -> list[Row]:

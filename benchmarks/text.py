@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,19 +17,20 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 
 from generate_text import GPT2, encode, load_tokenizer, load_weights
 
-PROMPT, TOKENS = "The meaning of life is", 64
+PROMPT, LENGTHS = "The meaning of life is", (64, 200)
 
 
 def text() -> Iterator[Row]:
-    prompt, weights = encode(load_tokenizer(), PROMPT, TOKENS), load_weights()
+    prompt, weights = encode(load_tokenizer(), PROMPT, max(LENGTHS)), load_weights()
     with started():
         remote, local = GPT2(ndwire.array_api, weights), GPT2(np, weights)
-        yield duel(
-            f"{TOKENS} tokens from distilgpt2, weights resident",
-            lambda: remote.complete(prompt, TOKENS),
-            lambda: local.complete(prompt, TOKENS),
-            "NumPy",
-            assert_array_equal,
-            rounds=7,
-            target=0.8,
-        )
+        for tokens in LENGTHS:
+            yield duel(
+                f"{tokens} tokens from distilgpt2, weights resident",
+                partial(remote.complete, prompt, tokens),
+                partial(local.complete, prompt, tokens),
+                "NumPy",
+                assert_array_equal,
+                rounds=5,
+                target=1.1,
+            )

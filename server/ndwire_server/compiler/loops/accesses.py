@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ndwire.ops.dtypes import Dtype
@@ -24,6 +25,7 @@ class Buffer:
         """The first and the last instruction that use it."""
 
 
+@lru_cache(1024)
 def row_major(shape: Shape, itemsize: int) -> Shape:
     """Gives the strides of an array without gaps. An axis of size 1 gets 0, here as everywhere."""
     return tuple(
@@ -31,6 +33,7 @@ def row_major(shape: Shape, itemsize: int) -> Shape:
     )
 
 
+@lru_cache(1024)
 def squeezed(shape: Shape) -> Shape:
     return tuple([size for size in shape if size != 1])
 

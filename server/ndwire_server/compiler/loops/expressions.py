@@ -1,11 +1,12 @@
 """The formula of each elementwise op, which gives the bits that its kernel gives."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import reduce
 
 import numpy as np
 
+from ndwire._cache import SizedCache
 from ndwire.ops.dtypes import BOOL, FLOAT32, FLOAT64, Dtype
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
@@ -27,6 +28,7 @@ _UFUNCS = {
     "pow": "power",
     "where": "where",
 }
+_WORKING_DTYPES: SizedCache[Hashable, list[Dtype]] = SizedCache(4096)
 
 
 def is_plain(dtype: Dtype) -> bool:
@@ -47,11 +49,14 @@ def _converts(step: Step) -> bool:
 
 def working_dtypes(step: Step) -> list[Dtype]:
     """Gives the dtype that each input is converted to."""
-    if _converts(step):
-        return [step.out.dtype]
-    dtypes = operand_dtypes(step)
-    # Integers of different dtypes are compared in one that holds both.
-    return dtypes if step.op.is_selection else [reduce(np.promote_types, dtypes)] * len(dtypes)
+    key = step.op, step.out.dtype, *[(x.dtype, x.weak) for x in step.inputs if x]
+    if not (dtypes := _WORKING_DTYPES.get(key)):
+        dtypes = [step.out.dtype] if _converts(step) else operand_dtypes(step)
+        if not step.op.is_selection:
+            # Integers of different dtypes are compared in one that holds both.
+            dtypes = [reduce(np.promote_types, dtypes)] * len(dtypes)
+        _WORKING_DTYPES.put(key, dtypes, 1)
+    return dtypes
 
 
 def has_formula(step: Step) -> bool:
@@ -68,7 +73,11 @@ def has_formula(step: Step) -> bool:
         return False
     if _converts(step):
         return True
-    is_inexact_comparison = dtypes[0] != operand_dtypes(step)[0] and dtypes[0].kind == "f"
+    is_inexact_comparison = (
+        dtypes[0].kind == "f"
+        and all(x.dtype.kind in "iu" for x in inputs)
+        and step.out.dtype == BOOL
+    )
     # Integer powers can fail, and the kernels of the others do not just call a ufunc.
     is_special = name == "gammaln" or (name == "pow" and dtypes[0].kind != "f")
     if is_inexact_comparison or is_special or (vectorised(step) and name != "expit"):
@@ -79,6 +88,8 @@ def has_formula(step: Step) -> bool:
 
 def narrowed(step: Step) -> list[tuple[Spec, Dtype]]:
     """Lists the Python integers that a step converts to a dtype which may not hold them."""
+    if not any(x and x.weak for x in step.inputs):
+        return []
     pairs = zip(filter(None, step.inputs), working_dtypes(step), strict=True)
     return [(x, dtype) for x, dtype in pairs if may_not_fit(x, dtype)]
 

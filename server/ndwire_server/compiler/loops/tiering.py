@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import sys
 import threading
 import time
 import weakref
@@ -21,6 +22,8 @@ _PLAN_SECONDS, _STEP_SECONDS = 2e-3, 2e-5
 # Work that has not been seen again may never be, so it has to be longer.
 _FIRST_RUN_SECONDS = 0.02
 _BYTES_PER_SECOND = 5e9
+# Lowering is Python, and other threads would otherwise wait 5 ms for the GIL after each NumPy call.
+_SWITCH_SECONDS = 3e-4
 _MAX_WAITING = 64
 # After a burst of that many seconds, the compiler works only this share of the time.
 _BURST_SECONDS, _SHARE = 5.0, 0.25
@@ -66,7 +69,8 @@ class Compiler:
 
     def _attempt(self, work: Callable[[], None]) -> None:
         with self._working:
-            began = time.monotonic()
+            began, interval = time.monotonic(), sys.getswitchinterval()
+            sys.setswitchinterval(_SWITCH_SECONDS)
             try:
                 work()
                 METER.compiled(plans=1, seconds=time.monotonic() - began)
@@ -74,6 +78,8 @@ class Compiler:
                 log.debug("a plan stays uncompiled, since the room for machine code is full")
             except Exception:
                 log.exception("a plan could not be compiled, and runs as it is")
+            finally:
+                sys.setswitchinterval(interval)
 
     def _serve(self) -> None:
         credit, then = _BURST_SECONDS, time.monotonic()

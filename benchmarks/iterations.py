@@ -1,0 +1,151 @@
+"""Loops of small work: in Python beside the first release, and on the server beside NumPy."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ndwire
+import ndwire.numpy
+from peers import release
+from serving import started
+from timing import Elsewhere, Row, Target, duel, race
+
+RELEASE = "b6d4631"
+_ROOT = Path(__file__).resolve().parents[1]
+
+
+def _changing_index(client: ndwire.Client) -> list[Row]:
+    archive = subprocess.run(
+        ["git", "archive", RELEASE], cwd=_ROOT, capture_output=True, check=True
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+        paths = os.pathsep.join(str(Path(folder, side)) for side in ("client", "server"))
+        with subprocess.Popen(
+            [sys.executable, release.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "PYTHONPATH": paths},
+        ) as peer:
+
+            def take_turn(repeat: int, pause: float) -> list[float]:
+                assert peer.stdin
+                assert peer.stdout
+                print(file=peer.stdin, flush=True)
+                return [float(peer.stdout.readline())]
+
+            work, target = f"`x[i + 1] = x[i] * 0.5 + 1`, {release.STEPS:,} times", Target(6)
+            return race(
+                {
+                    work: (partial(release.recurrence, ndwire.numpy.array), target),
+                    f"{work}, on a `RemoteArray`": (
+                        partial(release.recurrence, client.put),
+                        target,
+                    ),
+                },
+                {f"release {RELEASE}": Elsewhere(release.recurrence(np.array), take_turn)},
+                assert_array_equal,
+                rounds=7,
+            )
+
+
+def _runge_kutta(xp: Any, y: Any) -> Any:
+    """Takes a step for a ring of damped pendulums, whose angles and speeds are y's halves."""
+
+    def slope(y: Any) -> Any:
+        angle, speed = y[:32], y[32:]
+        return xp.concatenate(
+            [speed, 0.5 * (xp.roll(angle, 1) - angle) - xp.sin(angle) - 0.1 * speed]
+        )
+
+    h = 0.01
+    k1 = slope(y)
+    k2 = slope(y + 0.5 * h * k1)
+    k3 = slope(y + 0.5 * h * k2)
+    k4 = slope(y + h * k3)
+    return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+
+def _fixed_steps() -> Row:
+    start, steps = np.random.default_rng(0).normal(size=64), 2000
+    held = ndwire.numpy.array(start)
+
+    def local() -> Any:
+        y = start
+        for _ in range(steps):
+            y = _runge_kutta(np, y)
+        return y
+
+    def ours() -> Any:
+        return ndwire.fori_loop(0, steps, lambda i, y: _runge_kutta(ndwire.numpy, y), held).numpy()
+
+    work = f"{steps:,} RK4 steps on 64 floats, as a `fori_loop`"
+    return duel(
+        work,
+        ours,
+        local,
+        "NumPy",
+        partial(assert_allclose, atol=1e-9),
+        rounds=15,
+        repeat=3,
+        target=20,
+    )
+
+
+def _conjugate_gradient() -> Row:
+    rng = np.random.default_rng(0)
+    factor, b = rng.normal(size=(200, 200)), rng.normal(size=200)
+    a = factor @ factor.T + np.eye(200)
+    held_a, held_b = map(ndwire.numpy.array, (a, b))
+
+    def goes_on(state: Any) -> Any:
+        return state[3] > 1e-20
+
+    def step(a: Any, state: Any) -> Any:
+        x, r, p, squares = state
+        image = a @ p
+        length = squares / (p @ image)
+        r = r - length * image
+        new = r @ r
+        return x + length * p, r, r + new / squares * p, new
+
+    def local() -> Any:
+        state = b * 0, b, b, b @ b
+        while goes_on(state):
+            state = step(a, state)
+        return state[0]
+
+    def ours() -> Any:
+        first = held_b * 0, held_b, held_b, held_b @ held_b
+        return ndwire.while_loop(goes_on, partial(step, held_a), first)[0].numpy()
+
+    work = "Conjugate gradient, 200×200, as a `while_loop`"
+    return duel(
+        work,
+        ours,
+        local,
+        "NumPy",
+        partial(assert_allclose, atol=1e-8),
+        rounds=15,
+        repeat=5,
+        target=0.7,
+    )
+
+
+def iterations() -> Iterator[Row]:
+    with started() as (client, _):
+        yield from _changing_index(client)
+        yield _fixed_steps()
+        yield _conjugate_gradient()
