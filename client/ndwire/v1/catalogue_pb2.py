@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ndwire.v1 import graph_pb2 as ndwire_dot_v1_dot_graph__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ndwire/v1/catalogue.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\"b\n\tInputInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12\x10\n\x08optional\x18\x03 \x01(\x08\x12\x16\n\x0e\x64ifferentiable\x18\x04 \x01(\x08\x12\x10\n\x08variadic\x18\x05 \x01(\x08\"\xa2\x01\n\rAttributeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12&\n\x04type\x18\x03 \x01(\x0e\x32\x18.ndwire.v1.AttributeType\x12+\n\rdefault_value\x18\x04 \x01(\x0b\x32\x14.ndwire.v1.Attribute\x12\x10\n\x08required\x18\x05 \x01(\x08\x12\x0f\n\x07\x63hoices\x18\x06 \x03(\t\"\'\n\nOutputInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\"\xc2\x01\n\x06OpInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x0b\n\x03\x64oc\x18\x03 \x01(\t\x12$\n\x06inputs\x18\x04 \x03(\x0b\x32\x14.ndwire.v1.InputInfo\x12,\n\nattributes\x18\x05 \x03(\x0b\x32\x18.ndwire.v1.AttributeInfo\x12&\n\x07outputs\x18\x06 \x03(\x0b\x32\x15.ndwire.v1.OutputInfo\x12\x10\n\x08\x63pu_only\x18\x07 \x01(\x08\"\x10\n\x0eListOpsRequest\"1\n\x0fListOpsResponse\x12\x1e\n\x03ops\x18\x01 \x03(\x0b\x32\x11.ndwire.v1.OpInfo*\xe1\x01\n\rAttributeType\x12\x1e\n\x1a\x41TTRIBUTE_TYPE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41TTRIBUTE_TYPE_BOOL\x10\x01\x12\x16\n\x12\x41TTRIBUTE_TYPE_INT\x10\x02\x12\x18\n\x14\x41TTRIBUTE_TYPE_FLOAT\x10\x03\x12\x17\n\x13\x41TTRIBUTE_TYPE_INTS\x10\x04\x12\x18\n\x14\x41TTRIBUTE_TYPE_DTYPE\x10\x05\x12\x17\n\x13\x41TTRIBUTE_TYPE_TEXT\x10\x06\x12\x19\n\x15\x41TTRIBUTE_TYPE_NUMBER\x10\x07\x42\x31\n\tndwire.v1B\x0e\x43\x61talogueProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ndwire/v1/catalogue.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\"b\n\tInputInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12\x10\n\x08optional\x18\x03 \x01(\x08\x12\x16\n\x0e\x64ifferentiable\x18\x04 \x01(\x08\x12\x10\n\x08variadic\x18\x05 \x01(\x08\"\xa2\x01\n\rAttributeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12&\n\x04type\x18\x03 \x01(\x0e\x32\x18.ndwire.v1.AttributeType\x12+\n\rdefault_value\x18\x04 \x01(\x0b\x32\x14.ndwire.v1.Attribute\x12\x10\n\x08required\x18\x05 \x01(\x08\x12\x0f\n\x07\x63hoices\x18\x06 \x03(\t\"9\n\nOutputInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12\x10\n\x08variadic\x18\x03 \x01(\x08\"\xc2\x01\n\x06OpInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x0b\n\x03\x64oc\x18\x03 \x01(\t\x12$\n\x06inputs\x18\x04 \x03(\x0b\x32\x14.ndwire.v1.InputInfo\x12,\n\nattributes\x18\x05 \x03(\x0b\x32\x18.ndwire.v1.AttributeInfo\x12&\n\x07outputs\x18\x06 \x03(\x0b\x32\x15.ndwire.v1.OutputInfo\x12\x10\n\x08\x63pu_only\x18\x07 \x01(\x08\"\x10\n\x0eListOpsRequest\"1\n\x0fListOpsResponse\x12\x1e\n\x03ops\x18\x01 \x03(\x0b\x32\x11.ndwire.v1.OpInfo*\xfe\x01\n\rAttributeType\x12\x1e\n\x1a\x41TTRIBUTE_TYPE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41TTRIBUTE_TYPE_BOOL\x10\x01\x12\x16\n\x12\x41TTRIBUTE_TYPE_INT\x10\x02\x12\x18\n\x14\x41TTRIBUTE_TYPE_FLOAT\x10\x03\x12\x17\n\x13\x41TTRIBUTE_TYPE_INTS\x10\x04\x12\x18\n\x14\x41TTRIBUTE_TYPE_DTYPE\x10\x05\x12\x17\n\x13\x41TTRIBUTE_TYPE_TEXT\x10\x06\x12\x19\n\x15\x41TTRIBUTE_TYPE_NUMBER\x10\x07\x12\x1b\n\x17\x41TTRIBUTE_TYPE_FUNCTION\x10\x08\x42\x31\n\tndwire.v1B\x0e\x43\x61talogueProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,18 +33,18 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ndwire.v1.catalogue_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\tndwire.v1B\016CatalogueProtoP\001Z\022ndwire/v1;ndwirev1'
-  _globals['_ATTRIBUTETYPE']._serialized_start=636
-  _globals['_ATTRIBUTETYPE']._serialized_end=861
+  _globals['_ATTRIBUTETYPE']._serialized_start=654
+  _globals['_ATTRIBUTETYPE']._serialized_end=908
   _globals['_INPUTINFO']._serialized_start=63
   _globals['_INPUTINFO']._serialized_end=161
   _globals['_ATTRIBUTEINFO']._serialized_start=164
   _globals['_ATTRIBUTEINFO']._serialized_end=326
   _globals['_OUTPUTINFO']._serialized_start=328
-  _globals['_OUTPUTINFO']._serialized_end=367
-  _globals['_OPINFO']._serialized_start=370
-  _globals['_OPINFO']._serialized_end=564
-  _globals['_LISTOPSREQUEST']._serialized_start=566
-  _globals['_LISTOPSREQUEST']._serialized_end=582
-  _globals['_LISTOPSRESPONSE']._serialized_start=584
-  _globals['_LISTOPSRESPONSE']._serialized_end=633
+  _globals['_OUTPUTINFO']._serialized_end=385
+  _globals['_OPINFO']._serialized_start=388
+  _globals['_OPINFO']._serialized_end=582
+  _globals['_LISTOPSREQUEST']._serialized_start=584
+  _globals['_LISTOPSREQUEST']._serialized_end=600
+  _globals['_LISTOPSRESPONSE']._serialized_start=602
+  _globals['_LISTOPSRESPONSE']._serialized_end=651
 # @@protoc_insertion_point(module_scope)

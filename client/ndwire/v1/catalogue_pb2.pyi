@@ -35,6 +35,8 @@ class _AttributeTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     ATTRIBUTE_TYPE_TEXT: _AttributeType.ValueType  # 6
     ATTRIBUTE_TYPE_NUMBER: _AttributeType.ValueType  # 7
     """A bool, an integer, a float or a complex number, which keeps its kind."""
+    ATTRIBUTE_TYPE_FUNCTION: _AttributeType.ValueType  # 8
+    """A `Subgraph`."""
 
 class AttributeType(_AttributeType, metaclass=_AttributeTypeEnumTypeWrapper):
     """The kind of value that an attribute takes."""
@@ -48,6 +50,8 @@ ATTRIBUTE_TYPE_DTYPE: AttributeType.ValueType  # 5
 ATTRIBUTE_TYPE_TEXT: AttributeType.ValueType  # 6
 ATTRIBUTE_TYPE_NUMBER: AttributeType.ValueType  # 7
 """A bool, an integer, a float or a complex number, which keeps its kind."""
+ATTRIBUTE_TYPE_FUNCTION: AttributeType.ValueType  # 8
+"""A `Subgraph`."""
 global___AttributeType = AttributeType
 
 @typing.final
@@ -128,15 +132,19 @@ class OutputInfo(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     DOC_FIELD_NUMBER: builtins.int
+    VARIADIC_FIELD_NUMBER: builtins.int
     name: builtins.str
     doc: builtins.str
+    variadic: builtins.bool
+    """It stands for as many outputs as the op's functions return."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         doc: builtins.str = ...,
+        variadic: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["doc", b"doc", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["doc", b"doc", "name", b"name", "variadic", b"variadic"]) -> None: ...
 
 global___OutputInfo = OutputInfo
 

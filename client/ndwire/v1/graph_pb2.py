@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15ndwire/v1/graph.proto\x12\tndwire.v1\x1a\x16ndwire/v1/tensor.proto\"\x19\n\x07IntList\x12\x0e\n\x06values\x18\x01 \x03(\x03\"\xd2\x01\n\tAttribute\x12\x14\n\nbool_value\x18\x01 \x01(\x08H\x00\x12\x13\n\tint_value\x18\x02 \x01(\x03H\x00\x12\x15\n\x0b\x66loat_value\x18\x03 \x01(\x01H\x00\x12\"\n\x04ints\x18\x04 \x01(\x0b\x32\x12.ndwire.v1.IntListH\x00\x12!\n\x05\x64type\x18\x05 \x01(\x0e\x32\x10.ndwire.v1.DtypeH\x00\x12\x0e\n\x04text\x18\x06 \x01(\tH\x00\x12#\n\x06scalar\x18\x07 \x01(\x0b\x32\x11.ndwire.v1.ScalarH\x00\x42\x07\n\x05value\"\xc0\x01\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x33\n\nattributes\x18\x03 \x03(\x0b\x32\x1f.ndwire.v1.Node.AttributesEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\r\n\x05label\x18\x05 \x01(\t\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ndwire.v1.Attribute:\x02\x38\x01\"\'\n\x05Graph\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.ndwire.v1.Node\"\xbb\x01\n\x0fGradientRequest\x12>\n\ncotangents\x18\x01 \x03(\x0b\x32*.ndwire.v1.GradientRequest.CotangentsEntry\x12\x0b\n\x03wrt\x18\x02 \x03(\t\x12\x14\n\x0comit_outputs\x18\x03 \x01(\x08\x1a\x45\n\x0f\x43otangentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x42-\n\tndwire.v1B\nGraphProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15ndwire/v1/graph.proto\x12\tndwire.v1\x1a\x16ndwire/v1/tensor.proto\"\x19\n\x07IntList\x12\x0e\n\x06values\x18\x01 \x03(\x03\"\xfb\x01\n\tAttribute\x12\x14\n\nbool_value\x18\x01 \x01(\x08H\x00\x12\x13\n\tint_value\x18\x02 \x01(\x03H\x00\x12\x15\n\x0b\x66loat_value\x18\x03 \x01(\x01H\x00\x12\"\n\x04ints\x18\x04 \x01(\x0b\x32\x12.ndwire.v1.IntListH\x00\x12!\n\x05\x64type\x18\x05 \x01(\x0e\x32\x10.ndwire.v1.DtypeH\x00\x12\x0e\n\x04text\x18\x06 \x01(\tH\x00\x12#\n\x06scalar\x18\x07 \x01(\x0b\x32\x11.ndwire.v1.ScalarH\x00\x12\'\n\x08\x66unction\x18\x08 \x01(\x0b\x32\x13.ndwire.v1.SubgraphH\x00\x42\x07\n\x05value\"L\n\x08Subgraph\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x0f\n\x07outputs\x18\x03 \x03(\t\"\xc0\x01\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x33\n\nattributes\x18\x03 \x03(\x0b\x32\x1f.ndwire.v1.Node.AttributesEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\r\n\x05label\x18\x05 \x01(\t\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ndwire.v1.Attribute:\x02\x38\x01\"\'\n\x05Graph\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.ndwire.v1.Node\"\xbb\x01\n\x0fGradientRequest\x12>\n\ncotangents\x18\x01 \x03(\x0b\x32*.ndwire.v1.GradientRequest.CotangentsEntry\x12\x0b\n\x03wrt\x18\x02 \x03(\t\x12\x14\n\x0comit_outputs\x18\x03 \x01(\x08\x1a\x45\n\x0f\x43otangentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x42-\n\tndwire.v1B\nGraphProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,15 +40,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INTLIST']._serialized_start=60
   _globals['_INTLIST']._serialized_end=85
   _globals['_ATTRIBUTE']._serialized_start=88
-  _globals['_ATTRIBUTE']._serialized_end=298
-  _globals['_NODE']._serialized_start=301
-  _globals['_NODE']._serialized_end=493
-  _globals['_NODE_ATTRIBUTESENTRY']._serialized_start=422
-  _globals['_NODE_ATTRIBUTESENTRY']._serialized_end=493
-  _globals['_GRAPH']._serialized_start=495
-  _globals['_GRAPH']._serialized_end=534
-  _globals['_GRADIENTREQUEST']._serialized_start=537
-  _globals['_GRADIENTREQUEST']._serialized_end=724
-  _globals['_GRADIENTREQUEST_COTANGENTSENTRY']._serialized_start=655
-  _globals['_GRADIENTREQUEST_COTANGENTSENTRY']._serialized_end=724
+  _globals['_ATTRIBUTE']._serialized_end=339
+  _globals['_SUBGRAPH']._serialized_start=341
+  _globals['_SUBGRAPH']._serialized_end=417
+  _globals['_NODE']._serialized_start=420
+  _globals['_NODE']._serialized_end=612
+  _globals['_NODE_ATTRIBUTESENTRY']._serialized_start=541
+  _globals['_NODE_ATTRIBUTESENTRY']._serialized_end=612
+  _globals['_GRAPH']._serialized_start=614
+  _globals['_GRAPH']._serialized_end=653
+  _globals['_GRADIENTREQUEST']._serialized_start=656
+  _globals['_GRADIENTREQUEST']._serialized_end=843
+  _globals['_GRADIENTREQUEST_COTANGENTSENTRY']._serialized_start=774
+  _globals['_GRADIENTREQUEST_COTANGENTSENTRY']._serialized_end=843
 # @@protoc_insertion_point(module_scope)

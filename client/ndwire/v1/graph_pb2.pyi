@@ -44,6 +44,7 @@ class Attribute(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     SCALAR_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
     bool_value: builtins.bool
     int_value: builtins.int
     float_value: builtins.float
@@ -55,6 +56,8 @@ class Attribute(google.protobuf.message.Message):
     def scalar(self) -> ndwire.v1.tensor_pb2.Scalar:
         """For a number that no field above can hold."""
 
+    @property
+    def function(self) -> global___Subgraph: ...
     def __init__(
         self,
         *,
@@ -65,12 +68,44 @@ class Attribute(google.protobuf.message.Message):
         dtype: ndwire.v1.tensor_pb2.Dtype.ValueType = ...,
         text: builtins.str = ...,
         scalar: ndwire.v1.tensor_pb2.Scalar | None = ...,
+        function: global___Subgraph | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bool_value", b"bool_value", "dtype", b"dtype", "float_value", b"float_value", "int_value", b"int_value", "ints", b"ints", "scalar", b"scalar", "text", b"text", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bool_value", b"bool_value", "dtype", b"dtype", "float_value", b"float_value", "int_value", b"int_value", "ints", b"ints", "scalar", b"scalar", "text", b"text", "value", b"value"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["bool_value", "int_value", "float_value", "ints", "dtype", "text", "scalar"] | None: ...
+    def HasField(self, field_name: typing.Literal["bool_value", b"bool_value", "dtype", b"dtype", "float_value", b"float_value", "function", b"function", "int_value", b"int_value", "ints", b"ints", "scalar", b"scalar", "text", b"text", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bool_value", b"bool_value", "dtype", b"dtype", "float_value", b"float_value", "function", b"function", "int_value", b"int_value", "ints", b"ints", "scalar", b"scalar", "text", b"text", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["bool_value", "int_value", "float_value", "ints", "dtype", "text", "scalar", "function"] | None: ...
 
 global___Attribute = Attribute
+
+@typing.final
+class Subgraph(google.protobuf.message.Message):
+    """A function that an op such as `loop` holds. Its names are its own, so it sees only its inputs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRAPH_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    @property
+    def graph(self) -> global___Graph: ...
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Names for the values that the op gives it, in order. Their shapes and dtypes come from the op."""
+
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The values that it returns, in order."""
+
+    def __init__(
+        self,
+        *,
+        graph: global___Graph | None = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        outputs: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["graph", b"graph"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["graph", b"graph", "inputs", b"inputs", "outputs", b"outputs"]) -> None: ...
+
+global___Subgraph = Subgraph
 
 @typing.final
 class Node(google.protobuf.message.Message):
