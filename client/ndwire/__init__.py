@@ -15,6 +15,7 @@ from ndwire._jobs.submission import Item
 from ndwire._local import local
 from ndwire._store.tensors import TensorInfo
 from ndwire._strict import FallbackWarning, strict
+from ndwire._transforms.control_flow import cond, fori_loop, scan, while_loop
 from ndwire._transforms.gradients import grad, stop_gradient, value_and_grad
 from ndwire._transforms.program import program
 from ndwire._transport.credentials import TLS
@@ -63,12 +64,16 @@ __all__ = [
     "WorkerInfo",
     "__version__",
     "aio",
+    "cond",
     "connect",
+    "fori_loop",
     "grad",
     "local",
     "op",
     "program",
+    "scan",
     "stop_gradient",
     "strict",
     "value_and_grad",
+    "while_loop",
 ]

@@ -40,6 +40,8 @@ class ArrayMethods(ValueHolder):
         """Points this object at another value, which is how a remote array changes in place."""
         trace = recording.current.trace
         if trace and trace is not self._value.tape and id(self) not in trace.writable:
+            if trace.is_body:
+                raise invalid(f"{caller()}: {recording.CLOSED_OVER}")
             raise invalid(
                 f"{caller()}: a program can change in place only its arguments and its own "
                 "results; pass this array in, or write `x = x + y`"

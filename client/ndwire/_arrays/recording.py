@@ -24,6 +24,11 @@ from ndwire.ops.spec import Shape, Spec
 from ndwire.ops.term import Operand, Term
 from ndwire.wire.tensors import Array
 
+CLOSED_OVER = (
+    "a loop's or a branch's function cannot write to an array that it closes over; make the array "
+    "part of the carry or the operands, and return it"
+)
+
 
 class Trace(Tape):
     """The tape that a program is traced on. It never runs, so its values cannot be read."""
@@ -32,6 +37,10 @@ class Trace(Tape):
         super().__init__()
         self.writable: set[int] = set()
         """The ids of arrays inside the program's object arguments, which it may change in place."""
+        self.is_body = False
+        """Whether it is of a function that a loop or a branch holds."""
+        self.enclosing: tuple[Trace, ...] = ()
+        """For a body, the traces that it is inside, whose values it may read."""
         self.uploaded_bytes = 0
         self.versions: dict[Any, int] = {}
         """The `version` of each cell of `ndwire.numpy` that it read from outside."""
@@ -137,7 +146,9 @@ class GradientRecorder(Recorder):
         self, op: str, inputs: Sequence["Operand | None"], attrs: Mapping[str, object]
     ) -> list[Value]:
         sources = [None if x is None else self._source(x) for x in inputs]
-        return apply(self.session, CATALOGUE[op].taking(len(inputs)), sources, attrs, self.label)
+        return apply(
+            self.session, CATALOGUE[op].taking(len(inputs), attrs), sources, attrs, self.label
+        )
 
     def keep(self, x: Term) -> Spec:
         """Keeps a term's value alive for as long as the recorder, and returns its spec."""
@@ -225,7 +236,13 @@ def check_usable(value: Value, session: Session) -> None:
             "these arrays belong to different clients; make them in one `with` block, "
             "or with `device=x.device`"
         )
-    if isinstance(value.tape, Trace) and value.tape is not current.trace:
+    tape, trace = value.tape, current.trace
+    if isinstance(tape, Trace) and tape is not trace and not (trace and tape in trace.enclosing):
+        if tape.is_body:
+            raise InvalidArgument(
+                f"{caller()}: this array was made while a loop or a branch was traced, and has no "
+                "value outside it; return it from there, or pass it in"
+            )
         raise InvalidArgument(
             f"{caller()}: this array was made while a program was traced, and has no value outside "
             "it, nor in an inner program that closes over it; return it, or pass it in"
@@ -240,6 +257,11 @@ def require_elements(values: Sequence[Value]) -> Session:
     for value in values:
         check_usable(value, values[0].session)
         if isinstance(value.tape, Trace):
+            if value.tape.is_body:
+                raise InvalidArgument(
+                    f"{caller()}: a value cannot be read while a loop or a branch is traced; use "
+                    "`where` or `ndwire.cond` for `if`, and index only remote arrays by it"
+                )
             names = dict.fromkeys(value.tape.argument_names(value.tape.steps, value.spec))
             cause = f" with {' and '.join(names)}" if names else ""
             raise InvalidArgument(

@@ -28,6 +28,11 @@ class Bindings:
             pending += self._visit(pending.pop())
         self._values = list(map(call, self._readers))
 
+    @property
+    def values(self) -> list[Any]:
+        """What the variables referred to at first."""
+        return self._values
+
     def are_current(self) -> bool:
         """Returns whether every variable still refers to the object that it did at first."""
         return all(map(is_, map(call, self._readers), self._values))

@@ -19,6 +19,7 @@ from ndwire._transforms.trees import RecordFilter, Structure, flatten, unflatten
 from ndwire.graph.prune import prune
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec, invalid
+from ndwire.ops.subgraph import functions
 
 # About what a step keeps alive, with its specs and its part of the definition.
 _STEP_BYTES = 1 << 10
@@ -127,7 +128,8 @@ def trace(
     steps, needed = prune(tape.steps, output_specs, ())
     captured = [source for spec, source in tape.sources.items() if spec in needed]
     graph_inputs = [*specs, *(each.spec for each in captured)]
-    slots = len(steps) + len(leaves) + len(captured) + _OVERHEAD_STEPS
+    nested_steps = sum(each.size for s in steps if s.op.parameters for each in functions(s.attrs))
+    slots = len(steps) + nested_steps + len(leaves) + len(captured) + _OVERHEAD_STEPS
     return Traced(
         definition=define(steps, graph_inputs, output_specs),
         steps=steps,

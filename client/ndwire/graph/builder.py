@@ -62,12 +62,13 @@ def _infer(
     read_sizes: Callable[[Spec], Shape],
 ) -> _Inferred:
     """Runs an op's shape rule, and caches the result unless it depends on elements."""
-    ports = list(zip(op.inputs, _complete(op, inputs), strict=True))
+    ports = list(zip(op.inputs, complete(op, inputs), strict=True))
     arguments = [_sizes(p, x, read_sizes) if x and p.reads is Reads.SIZES else x for p, x in ports]
     inferred = op.infer(*arguments, **attrs)
     outputs = inferred if isinstance(inferred, tuple) else (inferred,)
     result = outputs, (None,) * (len(ports) - len(inputs)), (True,) * len(outputs)
-    if len(ports) <= _MAX_REMEMBERED_INPUTS and not any(isinstance(x, tuple) for x in arguments):
+    is_small = len(ports) <= _MAX_REMEMBERED_INPUTS and not op.parameters
+    if is_small and not any(isinstance(x, tuple) for x in arguments):
         _INFERRED.put(key, result, _INFERRED_BYTES)
     return result
 
@@ -79,7 +80,7 @@ def check_count(op: Op, count: int) -> None:
         raise invalid(f"{count} inputs were given, but it takes {takes}")
 
 
-def _complete(op: Op, inputs: Sequence[Spec | None]) -> tuple[Spec | None, ...]:
+def complete(op: Op, inputs: Sequence[Spec | None]) -> tuple[Spec | None, ...]:
     """Pads the inputs with None to one for each port, and requires those that are not optional."""
     check_count(op, len(inputs))
     inputs = (*inputs, *[None] * (len(op.inputs) - len(inputs)))
@@ -127,7 +128,7 @@ class Builder(ABC):
         self, op: Op, inputs: Sequence[Spec | None], given: Mapping[str, object]
     ) -> Sequence[Spec]:
         """Adds a primitive's step, or those that a composite expands to. Returns the outputs."""
-        op = op.taking(len(inputs))
+        op = op.taking(len(inputs), given)
         if isinstance(op, Primitive):
             return self._append(op, inputs, given)
         assert isinstance(op, Composite)
@@ -146,7 +147,7 @@ class Builder(ABC):
     def _expand(
         self, op: Composite, inputs: Sequence[Spec | None], given: Mapping[str, object]
     ) -> list[Spec]:
-        terms: list[object] = [value and Term(self, value) for value in _complete(op, inputs)]
+        terms: list[object] = [value and Term(self, value) for value in complete(op, inputs)]
         result = op.expand(*terms or [self], **op.with_defaults(given))
         results = result if isinstance(result, tuple) else (result,)
         return [term.astype(term.dtype).value for term in results]

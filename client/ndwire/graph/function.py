@@ -5,12 +5,14 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from ndwire.errors import Error, error, quote, unknown, within
-from ndwire.graph.builder import Graph
+from ndwire.graph.builder import Graph, complete, no_sizes
 from ndwire.graph.gradient import differentiate
+from ndwire.graph.subgraphs import close
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact
 from ndwire.ops.record import Op
 from ndwire.ops.spec import Spec, invalid
+from ndwire.ops.subgraph import Subgraph
 from ndwire.ops.term import Term
 
 
@@ -20,6 +22,14 @@ class Node(NamedTuple):
     attrs: Mapping[str, object]
     outputs: Sequence[str]
     label: str = ""
+
+
+class NamedFunction(NamedTuple):
+    """A function that a node holds as an attribute, before it is checked."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
 
 
 class Signature(NamedTuple):
@@ -74,21 +84,48 @@ def build(
     for index in _order(nodes, signature):
         node = nodes[index]
         try:
-            op = find_op(node.op)
+            op, attrs = find_op(node.op), node.attrs
+            inputs = [values[name] if name else None for name in node.inputs]
+            if op.parameters:
+                attrs = _with_checked_functions(op, inputs, attrs)
+                op = op.taking(len(inputs), attrs)
             if len(node.outputs) > len(op.outputs):
                 raise invalid(
                     f"{op.name}: {len(node.outputs)} outputs were named, but it has only "
                     f"{', '.join(op.output_names)}"
                 )
-            inputs = [values[name] if name else None for name in node.inputs]
             graph.label = node.label
-            results = graph.add(op, inputs, node.attrs)
+            results = graph.add(op, inputs, attrs)
         except Error as cause:
             position = f"node {index}" if len(nodes) > 1 else ""
             raise within(node.label or position, cause) from None
         values.update(zip(node.outputs, results, strict=False))
     gradients = _gradients(graph, signature, values, arguments[len(signature.inputs) :])
     return [*(values[name] for name in signature.outputs), *gradients]
+
+
+def _with_checked_functions(
+    op: Op, inputs: Sequence[Spec | None], attrs: Mapping[str, object]
+) -> dict[str, object]:
+    """Checks the functions among a node's attributes, for the values that its op gives them."""
+    assert op.parameters
+    checked, inputs = dict(attrs), complete(op.taking(len(inputs)), inputs)
+    for name in (each.name for each in op.attributes if each.type == "function"):
+        if isinstance(function := attrs.get(name), NamedFunction):
+            try:
+                checked[name] = _check_function(function, op.parameters(name, *inputs))
+            except Error as cause:
+                raise within(op.name, within(name, cause)) from None
+    return checked
+
+
+def _check_function(function: NamedFunction, forms: Sequence[Spec]) -> Subgraph:
+    if len(function.inputs) != len(forms):
+        raise invalid(f"it names {len(function.inputs)} inputs, but is given {len(forms)}")
+    graph, inputs = Graph(no_sizes), [x.twin() for x in forms]
+    signature = Signature(tuple(function.inputs), tuple(function.outputs))
+    outputs = build(graph, function.nodes, signature, inputs)
+    return close(graph.steps, inputs, outputs)
 
 
 def _order(nodes: Sequence[Node], signature: Signature) -> Sequence[int]:

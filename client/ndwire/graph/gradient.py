@@ -94,12 +94,15 @@ def _apply_rules(
             g and g.astype(x.dtype) for g, x in zip(cotangents, step.outputs, strict=True)
         ]
     arguments = _rule_arguments(graph, step, cotangents)
+    attrs = step.attrs
+    if op.parameters:
+        attrs = attrs | {"varying": [x in varying for x in step.inputs]}
     results: dict[object, Term | Scatter | list[Term]] = {}
     # An update's first input comes last, so that its gradient can overwrite the cotangent.
     for index in reversed(range(len(op.inputs))) if op.updates else range(len(op.inputs)):
         rule, source = op.inputs[index].vjp, step.inputs[index]
         if rule and source and source in varying:
-            result = results.get(rule) or rule(*arguments, **step.attrs)
+            result = results.get(rule) or rule(*arguments, **attrs)
             if isinstance(result, list):
                 results[rule] = result
                 result = result[index]
@@ -158,7 +161,7 @@ def residuals(step: Step, varying: Container[Spec]) -> Iterable[Spec | None]:
     them get a cotangent, so everything counts.
     """
     values = (*step.inputs, *step.outputs)
-    if len(step.outputs) > 1:
+    if len(step.outputs) > 1 or step.op.parameters:
         return values
     forms = [x and (x.form, x in varying) for x in step.inputs]
     key = step.op, attributes_key(step.op, step.attrs), step.out.form, *forms

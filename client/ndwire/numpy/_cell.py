@@ -84,6 +84,8 @@ class Cell(ValueHolder):
         """Records a write to a view. `new` must broadcast to its shape."""
         trace = current.trace
         if trace and trace is not self.trace and id(self) not in trace.writable:
+            if trace.is_body:
+                raise error("BAD_GRAPH", f"{caller()}: {recording.CLOSED_OVER}")
             raise error(
                 "BAD_GRAPH",
                 f"{caller()}: a traced function can change in place only its arguments and its "

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from ndwire._arrays import indexing
+from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.operands import ValueHolder, plain_source
 from ndwire._arrays.recording import current, scope
 from ndwire._arrays.values import Source
@@ -28,6 +29,9 @@ def _item(item: Any) -> Any:
         return item
     if type(item) is scalar and item.dtype.kind in "iu":
         return item if item._is_traced() else operator.index(item)
+    if type(item) is RemoteArray and item._value.spec.weak and item.dtype.kind in "iu":
+        # A loop's counter is a Python integer, and so gives a view.
+        return scalar._of(item._value)
     if holds_remote(item):
         return as_array(item)
     if hasattr(type(item), "__index__") and not isinstance(item, bool | np.ndarray):

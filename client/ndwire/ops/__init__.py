@@ -3,6 +3,7 @@
 from ndwire.errors import error, quote, unknown
 from ndwire.ops.families import (
     arithmetic,
+    control_flow,
     conversion,
     convolution,
     counting,
@@ -64,6 +65,7 @@ FAMILIES: dict[str, tuple[Op, ...]] = {
         *interpolation.OPS,
     ),
     "Fourier transforms": fft.OPS,
+    "Control flow": control_flow.OPS,
 }
 
 CATALOGUE: dict[str, Op] = dict(sorted((op.name, op) for ops in FAMILIES.values() for op in ops))

@@ -11,9 +11,12 @@ import numpy as np
 from ndwire.errors import quote
 from ndwire.ops.dtypes import BFLOAT16, DTYPES, Dtype
 from ndwire.ops.spec import invalid
+from ndwire.ops.subgraph import Subgraph
 
 Attrs: TypeAlias = dict[str, Any]
-AttributeType: TypeAlias = Literal["bool", "int", "float", "number", "ints", "dtype", "text"]
+AttributeType: TypeAlias = Literal[
+    "bool", "int", "float", "number", "ints", "dtype", "text", "function"
+]
 
 _NATIVE = {dtype: dtype for dtype in DTYPES.values()}
 # Building a union at each check would cost more than the check.
@@ -71,6 +74,12 @@ def _dtype(value: Any) -> Dtype:
     return _NATIVE[dtype if dtype.isnative else dtype.newbyteorder()]
 
 
+def _function(value: Any) -> Subgraph:
+    if not isinstance(value, Subgraph):
+        raise TypeError
+    return value
+
+
 _TYPES: dict[AttributeType, tuple[Callable[[Any], object], str]] = {
     "bool": (_bool, "true or false"),
     "int": (_int, "a 64-bit integer"),
@@ -79,6 +88,7 @@ _TYPES: dict[AttributeType, tuple[Callable[[Any], object], str]] = {
     "text": (_text, "text"),
     "ints": (_ints, "a list of 64-bit integers"),
     "dtype": (_dtype, f"one of {', '.join(DTYPES)}"),
+    "function": (_function, "a function in a graph, as `ndwire.fori_loop` and its kin make"),
 }
 
 

@@ -10,6 +10,7 @@ from ndwire._cache import SizedCache
 from ndwire.errors import unknown
 from ndwire.ops.attributes import Attribute, Attrs
 from ndwire.ops.spec import Spec, invalid
+from ndwire.ops.subgraph import functions
 from ndwire.ops.term import Term
 
 Scatter: TypeAlias = Callable[[Term | None], Term]
@@ -135,6 +136,8 @@ class Output:
     _: KW_ONLY
     constant: bool = False
     """No gradient flows back through it."""
+    variadic: bool = False
+    """It is the only output, and stands for as many as the op's functions return."""
 
 
 OUT = (Output("out", "The result."),)
@@ -158,10 +161,20 @@ class Op:
     attributes: tuple[Attribute, ...] = ()
     outputs: tuple[Output, ...] = OUT
     cpu_only: bool = False
+    parameters: Callable[..., list[Spec]] | None = None
+    """For an op that holds functions, `parameters(name, *inputs)` gives the forms that the function
+    in that attribute is called with. Its gradient rule is also told which inputs are `varying`."""
 
-    def taking(self, count: int) -> "Op":
-        """Gives a variadic op a port for each of `count` inputs. Other ops stay as they are."""
-        return _with_numbered_ports(self, count) if self.is_variadic else self
+    def taking(self, count: int, attrs: Mapping[str, object] | None = None) -> "Op":
+        """Gives a variadic op a port for each of `count` inputs. Other ops stay as they are.
+
+        Functions in `attrs` decide its outputs, and whether it is `cpu_only`.
+        """
+        op = _with_numbered_ports(self, count) if self.is_variadic else self
+        if self.parameters and attrs and (held := functions(attrs)):
+            outputs = max([len(each.outputs) for each in held])
+            return _with_outputs(op, outputs, any(each.cpu_only for each in held))
+        return op
 
     @cached_property
     def is_variadic(self) -> bool:
@@ -234,7 +247,8 @@ class Op:
             for each in self.attributes
         )
         arguments = "; ".join(filter(None, (inputs, attributes)))
-        return f"{self.name}({arguments}) -> {', '.join(self.output_names)}"
+        outputs = (f"{p.name}0, {p.name}1, ..." if p.variadic else p.name for p in self.outputs)
+        return f"{self.name}({arguments}) -> {', '.join(outputs)}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -285,6 +299,9 @@ class Primitive(Op):
 
     def iterations(self, attrs: Attrs) -> int:
         """Reads how many iterations these attributes ask for: 0 if the op does not iterate."""
+        if self.parameters:
+            steps = (step for each in functions(attrs) for step in each.steps)
+            return max((step.op.iterations(step.attrs) for step in steps), default=0)
         return (attrs[self.iteration_attribute] or 0) if self.iteration_attribute else 0
 
 
@@ -300,7 +317,7 @@ class Composite(Op):
     the `Emit` in their place."""
 
 
-_NUMBERED_OPS: SizedCache[tuple[Op, int], Op] = SizedCache(1 << 20)
+_NUMBERED_OPS: SizedCache[tuple[object, ...], Op] = SizedCache(1 << 20)
 # The first ports of each variadic op, which it shares for any number of inputs.
 _NUMBERED_PORTS: dict[Op, tuple[Input, ...]] = {}
 _SHARED_PORTS = 1 << 13
@@ -317,6 +334,18 @@ def _with_numbered_ports(op: Op, count: int) -> Op:
         _NUMBERED_PORTS[op] = ports[:_SHARED_PORTS]
     variant = replace(op, inputs=(*fixed, *ports[:numbered]))
     _NUMBERED_OPS.put((op, count), variant, 1024 + 16 * count + 256 * max(count - _SHARED_PORTS, 0))
+    return variant
+
+
+def _with_outputs(op: Op, count: int, cpu_only: bool) -> Op:
+    """Copies the record of an op that holds functions, with an output for each of their results."""
+    if not op.outputs[0].variadic:
+        return op
+    if not (variant := _NUMBERED_OPS.get(key := (op, count, cpu_only))):
+        (port,) = op.outputs
+        ports = tuple(Output(f"{port.name}{i}", port.doc) for i in range(max(count, 1)))
+        variant = replace(op, outputs=ports, cpu_only=cpu_only)
+        _NUMBERED_OPS.put(key, variant, 1024 + 256 * count)
     return variant
 
 

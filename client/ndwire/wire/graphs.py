@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ndwire.graph.function import Node
+from ndwire.graph.function import NamedFunction, Node
+from ndwire.ops import CATALOGUE
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
+from ndwire.ops.subgraph import Subgraph, check_depth
 from ndwire.v1 import graph_pb2, stream_pb2
 from ndwire.wire.attributes import read_attributes, write_attribute
 from ndwire.wire.tensors import encode_spec
@@ -17,11 +19,27 @@ class Immediate(Spec):
     __slots__ = ()
 
 
-def read_nodes(graph: graph_pb2.Graph) -> list[Node]:
-    return [
-        Node(n.op, list(n.inputs), read_attributes(n.attributes), list(n.outputs), n.label)
-        for n in graph.nodes
-    ]
+_HOLDERS = frozenset(name for name, op in CATALOGUE.items() if op.parameters)
+
+
+def read_nodes(graph: graph_pb2.Graph, depth: int = 0) -> list[Node]:
+    """Converts a graph's nodes, and the functions that they hold. None of them is checked yet."""
+    check_depth(depth)
+    nodes = []
+    for n in graph.nodes:
+        op, attrs = n.op, read_attributes(n.attributes)
+        for name, held in attrs.items() if op in _HOLDERS else ():
+            if isinstance(held, graph_pb2.Subgraph):
+                inner = read_nodes(held.graph, depth + 1)
+                attrs[name] = NamedFunction(inner, list(held.inputs), list(held.outputs))
+        nodes.append(Node(op, list(n.inputs), attrs, list(n.outputs), n.label))
+    return nodes
+
+
+def count_nodes(graph: graph_pb2.Graph) -> int:
+    """Counts a graph's nodes, with those of the functions that they hold."""
+    held = [each for n in graph.nodes if n.op in _HOLDERS for each in n.attributes.values()]
+    return len(graph.nodes) + sum([count_nodes(each.function.graph) for each in held])
 
 
 def write_nodes(nodes: Iterable[Node]) -> graph_pb2.Graph:
@@ -41,8 +59,30 @@ def _add_node(
 ) -> None:
     node = graph.nodes.add(op=op, inputs=inputs, outputs=outputs, label=label)
     for key, attribute in attrs.items():
-        if attribute is not None:
+        if isinstance(attribute, Subgraph):
+            attribute = _named(attribute)
+        if isinstance(attribute, NamedFunction):
+            message = node.attributes[key].function
+            message.inputs.extend(attribute.inputs)
+            message.outputs.extend(attribute.outputs)
+            for each in attribute.nodes:
+                _add_node(message.graph, *each)
+        elif attribute is not None:
             write_attribute(node.attributes[key], attribute)
+
+
+def _named(function: Subgraph) -> NamedFunction:
+    """Names a function's values by their position."""
+    names: dict[Spec | None, str] = {None: ""}
+
+    def name(values: Sequence[Spec | None]) -> list[str]:
+        return [names.setdefault(value, str(len(names))) for value in values]
+
+    inputs = name(function.inputs)
+    nodes = [
+        Node(s.op.name, name(s.inputs), s.attrs, name(s.outputs), s.label) for s in function.steps
+    ]
+    return NamedFunction(nodes, inputs, name(function.outputs))
 
 
 def write_definition(

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ndwire.errors import Error
@@ -83,6 +83,12 @@ class Turn(ABC):
     must_yield = False
     """Other work is waiting for this one to call `give_way`."""
     has_ended = False
+    check_work: Callable[[], None] | None = None
+    """For work that may never end, this raises once it has had its turn for too long."""
+
+    @abstractmethod
+    def held_seconds(self) -> float:
+        """How long it has had its slot, without the time that it has waited."""
 
     @abstractmethod
     def give_way(self) -> None:

@@ -1,7 +1,8 @@
 """A plan: steps that have been through the compiler's passes, with what they cost to run."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from time import perf_counter
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from ndwire.ops.record import Cost, Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire_server.base.context import Failures
 from ndwire_server.base.meter import METER, OpShare
+from ndwire_server.compiler.control_flow import plan_functions
 from ndwire_server.compiler.interpreter import interpret, pass_on
 from ndwire_server.compiler.loops.lowering import lower
 from ndwire_server.compiler.loops.regions import REGION, form_regions
@@ -67,6 +69,7 @@ def _lower(
 ) -> _Lowered:
     """Turns steps into instructions, one for one, and estimates their costs and memory."""
     instructions = update_in_place(mark_last_uses(steps, targets), owned)
+    instructions = [plan_functions(Plan, x) if x.step.op.parameters else x for x in instructions]
     for step, _, _ in instructions:
         if step.op is REGION:
             attrs, inputs = step.attrs, list(filter(None, step.inputs))
@@ -148,6 +151,11 @@ class Plan:
             self._compiled = _Compiled(lowered.instructions, strided, peak - self.peak_bytes, [])
 
     @cached_property
+    def has_functions(self) -> bool:
+        """Says whether it has a loop or a branch, so that its cost may be far from the estimate."""
+        return any(step.op.parameters for step in self.steps)
+
+    @cached_property
     def iterations(self) -> int:
         """Finds the most iterations that any one step asks for."""
         return max((step.op.iterations(step.attrs) for step in self.steps), default=0)
@@ -198,6 +206,29 @@ class Plan:
                 METER.ran(self.shares, device.kind, seconds)
             if heat and not heat.is_settled:
                 heat.after_run(seconds, self._compile)
+
+    @contextmanager
+    def nested(self, device: Device) -> Iterator[Callable[[dict[Spec, DeviceArray]], None]]:
+        """Yields a function that runs it inside another plan's step, as often as is needed.
+
+        The function adds the targets to the arrays that it is given, and raises the first failure.
+        Its runs are metered as that step's, and count as one towards compiling.
+        """
+        if heat := self._heat if device.kind == "cpu" else None:
+            heat.before_run(self._compile)
+        compiled, began = heat and self._compiled, perf_counter()
+        room = compiled and device.more_memory(compiled.extra_bytes)
+        if compiled and room:
+            instructions, strided, _, groups = compiled
+        else:
+            instructions, strided = self._instructions, self._strided
+            groups = self._groups.setdefault(type(device), [])
+        with room or nullcontext():
+            if not groups:
+                groups[:] = bind_direct_calls(device, instructions, strided)
+            yield lambda arrays: interpret(device, groups, arrays, None)
+        if heat and not heat.is_settled:
+            heat.after_run(perf_counter() - began, self._compile)
 
     def _run_compiled(
         self, device: Device, arrays: dict[Spec, DeviceArray], failures: Failures | None

@@ -9,6 +9,7 @@ Each family lists its kernels in `KERNELS`, and may list faster ways to run smal
 """
 
 from ndwire_server.kernels import (
+    control_flow,
     convolution,
     counting,
     creation,
@@ -34,6 +35,7 @@ from ndwire_server.kernels.device import Kernels
 from ndwire_server.kernels.direct import DirectCalls
 
 _FAMILIES = (
+    control_flow,
     convolution,
     counting,
     creation,

@@ -50,11 +50,15 @@ class Device(ABC):
     def __init__(self, poll: Callable[[], bool]) -> None:
         self.cancelled = poll
         """Gives way to other work if the scheduler asks, and says if this run is cancelled."""
+        self.check_work: Callable[[], None] | None = None
+        """Raises if this run has taken longer than the server allows."""
 
     def checkpoint(self) -> None:
-        """Gives way to other work if asked to. Raises if nobody wants this run any more."""
+        """Gives way to other work if asked to. Raises if this run is unwanted, or too long."""
         if self.cancelled():
             raise error("CANCELLED", "it was cancelled")
+        if self.check_work:
+            self.check_work()
 
     def more_memory(self, nbytes: int) -> AbstractContextManager[None] | None:
         """Reserves bytes beyond what the plan declared, or returns None if they are not free."""

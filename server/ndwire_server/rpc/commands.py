@@ -6,6 +6,7 @@ from ndwire.errors import Error, error, within
 from ndwire.graph.function import Signature
 from ndwire.ops.spec import invalid
 from ndwire.v1 import stream_pb2
+from ndwire.wire.graphs import count_nodes
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
 from ndwire_server.base.requests import record_failure
 from ndwire_server.base.tensor import Tensor
@@ -23,7 +24,7 @@ _MAX_RUNS = _MAX_PROGRAMS = 4096
 def _program(define: stream_pb2.DefineCommand, limits: WorkLimits) -> Program | Error:
     """Translates a definition to a function, and compiles that."""
     try:
-        limits.check_nodes(len(define.graph.nodes))
+        limits.check_nodes(count_nodes(define.graph))
         signature = Signature(
             inputs=tuple([each.name for each in define.inputs]), outputs=tuple(define.outputs)
         )

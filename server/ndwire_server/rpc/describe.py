@@ -38,7 +38,10 @@ def describe_op(op: Op) -> catalogue_pb2.OpInfo:
             for port in op.inputs
         ],
         attributes=map(_attribute, op.attributes),
-        outputs=[catalogue_pb2.OutputInfo(name=port.name, doc=port.doc) for port in op.outputs],
+        outputs=[
+            catalogue_pb2.OutputInfo(name=port.name, doc=port.doc, variadic=port.variadic)
+            for port in op.outputs
+        ],
         cpu_only=op.cpu_only,
     )
 

@@ -1,10 +1,13 @@
 """One `SubmitJob` request, checked and written to disk as a part of its job."""
 
+from collections.abc import Sequence
+
 from ndwire.errors import Error, quote, within
+from ndwire.graph.function import NamedFunction, Node
 from ndwire.ops import find_op
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
-from ndwire.wire.graphs import read_nodes
+from ndwire.wire.graphs import count_nodes, read_nodes
 from ndwire_server.jobs.batch import check_batch, check_text, description_bytes
 from ndwire_server.jobs.store import JobStore, SubmissionPart, input_name
 from ndwire_server.rpc.operands import Operands
@@ -24,11 +27,18 @@ def _check_graph(graph: job_pb2.JobGraph, limits: WorkLimits) -> None:
         )
     if description_bytes(graph) > _MAX_DESCRIPTION_BYTES:
         raise invalid(f"a graph's outputs and layout may take {_MAX_DESCRIPTION_BYTES} bytes")
-    limits.check_nodes(len(graph.graph.nodes))
-    for node in read_nodes(graph.graph):
+    limits.check_nodes(count_nodes(graph.graph))
+    _check_nodes(read_nodes(graph.graph), limits)
+
+
+def _check_nodes(nodes: Sequence[Node], limits: WorkLimits) -> None:
+    for node in nodes:
         op = find_op(node.op)
         try:
-            limits.check_iterations(op.iterations(op.with_defaults(node.attrs)))
+            if held := [each for each in node.attrs.values() if isinstance(each, NamedFunction)]:
+                _check_nodes([inner for each in held for inner in each.nodes], limits)
+            else:
+                limits.check_iterations(op.iterations(op.with_defaults(node.attrs)))
         except Error as cause:
             raise within(op.name, cause) from None
 

@@ -14,7 +14,7 @@ from ndwire.wire import codec
 from ndwire.wire import tensors as wire
 from ndwire.wire.attributes import read_attributes
 from ndwire.wire.codec import Key, Outline
-from ndwire.wire.graphs import write_nodes
+from ndwire.wire.graphs import count_nodes, write_nodes
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.function import Function
@@ -98,7 +98,7 @@ class Work(Operands):
 
     def run(self, serialised: bytes) -> bytes:
         outline, operands = codec.RUN_REQUEST.decode(serialised)
-        self.resources.scheduler.limits.check_nodes(len(outline.head.graph.nodes))
+        self.resources.scheduler.limits.check_nodes(count_nodes(outline.head.graph))
         return self._answer(outline, operands, _run_function)
 
     def _answer(self, outline: Outline[Any], operands: list[Any], to_function: Any) -> bytes:

@@ -106,6 +106,10 @@ class _Turn(Turn):
         """Is held while it waits."""
         self._queue = queue
 
+    def held_seconds(self) -> float:
+        # In this order, a charge from another thread cannot make it count a span twice.
+        return self.used_seconds + time.monotonic() - self.charged_at
+
     def give_way(self) -> None:
         self._queue.give_way(self)
 

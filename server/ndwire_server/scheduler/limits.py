@@ -1,6 +1,7 @@
 """How much one request may ask for, besides memory."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ndwire.errors import error
@@ -34,6 +35,12 @@ class WorkLimits(NamedTuple):
                 f"an op asks for {count} iterations, but the server's --max-power-iters is "
                 f"{self.iterations}",
             )
+
+    def check_running(self, held_seconds: Callable[[], float]) -> None:
+        """Ends work whose length could not be known beforehand."""
+        if held_seconds() > self.core_seconds:
+            limit = _span(self.core_seconds)
+            raise error("WORK_LIMIT", f"it has not ended within the server's --max-work of {limit}")
 
     def check(self, plan: Plan) -> None:
         self.check_iterations(plan.iterations)

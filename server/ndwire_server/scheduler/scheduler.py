@@ -210,6 +210,8 @@ class Scheduler:
             with self.memory.reserve(host_bytes, plan, context, on_host, elsewhere, before_waiting):
                 if turn and turn.has_ended:
                     turn = self._take_turn(backend, plan, on_host, context)
+                if turn and plan.has_functions:
+                    turn.check_work = partial(self.limits.check_running, turn.held_seconds)
                 ran, is_complete = backend.run(plan, here, context, turn), True
                 if context.keep or host_bytes > _PASSING_BYTES:
                     for tensor in ran[1].values():
@@ -218,6 +220,7 @@ class Scheduler:
         finally:
             if turn:
                 turn.end()
+                turn.check_work = None
             backend.count_ended(seconds, is_complete)
 
     def _take_turn(

@@ -62,6 +62,7 @@ class CpuBackend(LocalBackend):
             count = 1 if is_tiny(plan) else max(self.slots // sharers, 1)
             with self._cores.using(turn, context.cancelled) as poll:
                 device = CpuDevice(self._cores, count, self._memory, poll, context.tenant)
+                device.check_work = turn.check_work
                 results = plan.run(device, arrays, context.failures)
         return "cpu", {value: Tensor(array) for value, array in results.items()}
 

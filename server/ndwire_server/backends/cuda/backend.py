@@ -120,6 +120,7 @@ class CudaBackend(LocalBackend):
 
         def task() -> Tensors:
             device = CudaDevice(self._cupy, self._staging, poll)
+            device.check_work = turn.check_work if turn else None
             device.checkpoint()
             with METER.timing("transfer"):
                 arrays = {
