@@ -131,7 +131,8 @@ def loop_vjp(
         for p, t in zip(active, totals, strict=True)
     ]
     graph, gradients = _backward(body, seeds, [inputs[place] for place in active])
-    changing = _downstream(body, inputs[:count])
+    steady = [place for place in range(count) if body.outputs[place] is inputs[place]]
+    changing = _downstream(body, [inputs[place] for place in range(count) if place not in steady])
     read = prune(graph.steps, gradients, ())[1]
     saved = [value for value in changing if value and value in read]
     constants = [
@@ -140,17 +141,17 @@ def loop_vjp(
     ]
     stacks = _stack_turns(body, saved, x[:count], constants, length) if saved else []
     # What depends on the counter but not on the carry is computed again, and needs no memory.
-    parameters = [body.inputs[0], *inputs[count:], *saved, *totals]
+    parameters = [body.inputs[0], *inputs[count:], *(inputs[p] for p in steady), *saved, *totals]
     backward = close([*body.steps, *graph.steps], parameters, gradients)
 
     def turn(counter: Term, *given: Term) -> list[Term]:
         index, rest = length - 1 - counter, given[len(totals) :]
         rows = [row(stack, index) for stack in rest[: len(stacks)]]
-        arguments = _with_counter(index, rest[len(stacks) :], len(inputs) - count)
+        arguments = _with_counter(index, rest[len(stacks) :], len(inputs) - count + len(steady))
         return inline(backward, [*arguments, *rows, *given[: len(totals)]])
 
     start = [cotangents.get(place) or x[place].zeros() for place in active]
-    given = [*start, *stacks, *constants]
+    given = [*start, *stacks, *constants, *(x[place] for place in steady)]
     found = emit.outputs(
         "loop", None, None, *given, body=define(turn, [COUNTER, *given]), length=length
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import chain, count
 
-from ndwire.graph.builder import Graph, attributes_key, no_sizes
+from ndwire.graph.builder import Builder, Graph, attributes_key, no_sizes
 from ndwire.graph.prune import operands, prune
 from ndwire.ops.dtypes import BOOL, is_inexact
 from ndwire.ops.record import Reads, Step
@@ -58,7 +58,7 @@ def inline(function: Subgraph, arguments: Sequence[Term]) -> list[Term]:
     from a stack of them is. Every value still gets the dtype that it had.
     """
     emit = arguments[0].emit
-    assert isinstance(emit, Graph)
+    assert isinstance(emit, Builder)
     label = emit.label
     terms: dict[Spec | None, Term] = {
         x: term if x.weak else term.astype(x.dtype)
