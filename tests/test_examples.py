@@ -132,6 +132,7 @@ def test_the_generated_pages_are_current(tmp_path):
         "docs/numpy-differences.md",
         "docs/sdk.md",
         "docs/remote-arrays.md",
+        "docs/control-flow.md",
         "docs/gradients.md",
         "docs/array-api.md",
         "docs/jobs.md",

@@ -119,8 +119,11 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "NO_TOKEN": (Unauthenticated, "The server needs a token, and none was sent."),
     "BAD_TOKEN": (Unauthenticated, "The token is unknown, or the certificate has no name."),
     "NOT_ADMIN": (PermissionDenied, "It needs an admin token."),
-    "GRAPH_LIMIT": (ResourceExhausted, "The graph passes `--max-nodes`."),
-    "WORK_LIMIT": (ResourceExhausted, "The graph's estimated time passes `--max-work`."),
+    "GRAPH_LIMIT": (ResourceExhausted, "The graph passes `--max-nodes`, or nests over 8 deep."),
+    "WORK_LIMIT": (
+        ResourceExhausted,
+        "Estimated time, or a loop's real time, passes `--max-work`.",
+    ),
     "ITERATION_LIMIT": (ResourceExhausted, "`power_iters` passes `--max-power-iters`."),
     "MEMORY_LIMIT": (ResourceExhausted, "It does not fit in host memory, or in its name's share."),
     "MEMORY_BUSY": (ResourceExhausted, "It would fit but for other tensors. Try again."),

@@ -87,6 +87,8 @@ def noting(dtype):
 
 def test_every_op_has_a_row(raw):
     ops = raw.stub.ListOps(catalogue_pb2.ListOpsRequest()).ops
+    # Those that hold functions are tested in tests/remote/test_control_flow*.py.
+    ops = [op for op in ops if not find_op(op.name).parameters]
     assert {op.name for op in ops} == {row.op for row in TABLE}
     differentiable = {op.name for op in ops if any(port.differentiable for port in op.inputs)}
     assert differentiable == {row.op for row in TABLE if gradient_dtypes(row)}

@@ -678,7 +678,7 @@ EXCUSED = {
 
 
 def test_every_op_is_swept_or_excused():
-    elsewhere = ("Products", "Linear algebra", "Fourier transforms")
+    elsewhere = ("Products", "Linear algebra", "Fourier transforms", "Control flow")
     ops = {op.name for family in FAMILIES.keys() - elsewhere for op in FAMILIES[family]}
     excused = set().union(*EXCUSED.values())
     assert ops | {op.name for op in norms.OPS} == SWEPT | excused

@@ -170,29 +170,34 @@ def test_an_endless_loop_can_be_cancelled(server, remote):
 
 
 def test_an_endless_loop_gives_way(serve):
-    server = serve("--threads=1")
+    server = serve()
+    cores = int(server.worker().description.split()[0])
     with ndwire.connect(server.address) as first, ndwire.connect(server.address) as second:
-        running = endless(first.put(X))
-        eventually(lambda: server.worker().active)
+        running = []
+        for count in range(1, cores + 1):
+            running.append(endless(first.put(X)))
+            eventually(lambda count=count: server.worker().active == count)
         counted = ndwire.while_loop(lambda n: n < 1000, lambda n: n + 1, second.put(0))
         assert counted.numpy(timeout=30) == 1000
         assert (first.put(1) + 1).numpy(timeout=30) == 2
         with pytest.raises(ndwire.DeadlineExceeded):
-            running.wait(timeout=0.01)
+            running[0].wait(timeout=0.01)
 
 
 def test_loops_run_on_a_gpu_unless_they_hold_an_op_for_the_cpu(serve, tmp_path):
-    server = serve("--devices=cuda:0", env=fake_gpus(tmp_path))
-    x = server.client.put(X, device="cuda")
+    def on_gpu(f, x):
+        (result,) = server.client.jobs.submit(f, [x], device="cuda").results()
+        return result.value
+
+    server = serve("--devices=auto", env=fake_gpus(tmp_path))
     for f in PROGRAMS:
-        assert_trees_close(f(ndwire, x), f(plain, X.copy()))
+        assert_trees_close(on_gpu(lambda x, f=f: f(ndwire, x), X), f(plain, X.copy()))
     assert server.worker("cuda:0").completed >= len(PROGRAMS)
     assert not server.worker("cuda:0").cpu_fallbacks
 
     def body(i, a):
         return ndwire.cond(i < 9, lambda: a * ndwire.op("eigvals", a).real.sum(), lambda: a)
 
-    got = ndwire.fori_loop(0, 2, body, server.client.put(np.eye(2), device="cuda"))
-    assert_trees_close(got, 8 * np.eye(2))
+    assert_trees_close(on_gpu(lambda a: ndwire.fori_loop(0, 2, body, a), np.eye(2)), 8 * np.eye(2))
     assert server.worker("cuda:0").cpu_fallbacks == 1
     assert "Traceback" not in server.log

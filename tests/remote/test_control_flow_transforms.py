@@ -13,7 +13,7 @@ DIRECTION = np.array([1.0, -0.5, 0.25, 2.0, -1.0, 0.75])
 
 
 def total(tree):
-    return sum(map(total, tree)) if isinstance(tree, tuple) else (tree * tree).sum()
+    return sum(map(total, tree)) if isinstance(tree, tuple) else (tree * tree * np.ones(1)).sum()
 
 
 def slope(f, x, direction, h=1e-5):
@@ -87,3 +87,20 @@ def test_a_while_loop_that_no_gradient_needs_is_no_obstacle(remote):
         return (scale * x + newton(ndwire, ndwire.stop_gradient(x))[1]).sum()
 
     assert_trees_close(ndwire.grad(loss)(remote.put(X)), np.full(6, 2.0))
+
+
+def test_an_unused_argument_gets_zeros_and_a_blocked_one_an_error(remote):
+    def loss(x, other, use):
+        def body(i, carry):
+            a, b, c = carry
+            return ndwire.cond(i > 0, lambda: a * x + use(b), lambda: a), c, c + other
+
+        return ndwire.fori_loop(0, 3, body, (x, x * 0, x * 0))[0].sum()
+
+    x, slopes = remote.put(X), ndwire.grad(loss, (0, 1))
+    for use in (lambda b: 0.0, lambda b: ndwire.stop_gradient(b) * 0):
+        assert_trees_close(slopes(x, x, use), (3 * X**2, np.zeros(6)))
+    with pytest.raises(ndwire.InvalidArgument, match="only through argmax at"):
+        slopes(x, x, lambda b: b.argmax())
+    with pytest.raises(ndwire.InvalidArgument, match="only through greater at"):
+        slopes(x, x, lambda b: ndwire.cond(b[0] > 0, lambda: 1.0, lambda: 2.0))

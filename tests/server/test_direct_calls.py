@@ -17,7 +17,8 @@ from support.op_table import TABLE
 
 
 def test_each_primitive_has_a_kernel():
-    assert set(KERNELS) == {row.op for row in TABLE if isinstance(find_op(row.op), Primitive)}
+    primitives = {row.op for row in TABLE if isinstance(find_op(row.op), Primitive)}
+    assert set(KERNELS) == primitives | {"loop", "cond"}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

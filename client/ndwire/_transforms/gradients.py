@@ -18,7 +18,8 @@ from ndwire._transforms.tracing import stand_in
 from ndwire._transforms.transforms import Transformed, argument_name, cycle_error
 from ndwire._transforms.trees import Constant, RecordFilter, Structure, flatten, unflatten, unwrap
 from ndwire.errors import InvalidArgument, error, quote
-from ndwire.graph.gradient import GRADIENT_OF, differentiate
+from ndwire.graph.blocks import follow_blocks
+from ndwire.graph.gradient import differentiate
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact, kind
 from ndwire.ops.spec import Spec, invalid
@@ -244,21 +245,7 @@ def _require_unused(gradient_tape: GradientTape, variable: Spec, loss: Spec) -> 
     read to the client, where it may have affected anything.
     """
     blocked_at = {variable: ""}
-    for step in gradient_tape.steps:
-        # In a higher derivative, the masks and indices inside a gradient rule do not count: they
-        # are constant wherever the function is smooth.
-        is_rule = step.label.startswith(GRADIENT_OF)
-        reached = [
-            (port, v)
-            for port, v in zip(step.op.inputs, step.inputs, strict=True)
-            if v and v in blocked_at and not (is_rule and not is_inexact(v.dtype))
-        ]
-        if reached and step.op.name != "stop_gradient":
-            port, operand = reached[0]
-            for output, value in zip(step.op.outputs, step.outputs, strict=True):
-                flows = port.vjp and not output.constant and is_inexact(value.dtype)
-                here = "" if flows else f"{step.op.name} at {step.label}"
-                blocked_at[value] = blocked_at[operand] or here
+    follow_blocks(gradient_tape.steps, blocked_at)
     reads = [line for value, line in gradient_tape.read.items() if value in blocked_at]
     if loss in blocked_at:
         why = f"it reaches the result only through {blocked_at[loss]}"

@@ -11,6 +11,7 @@ from ndwire.graph.prune import operands, prune
 from ndwire.graph.subgraphs import close, define, inline, row, with_row
 from ndwire.ops.dtypes import INT64, is_inexact
 from ndwire.ops.families.control_flow import COUNTER
+from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire.ops.subgraph import Subgraph
 from ndwire.ops.term import Term
@@ -44,14 +45,15 @@ def _backward(
     return graph, [g or Term(graph, x).zeros().value for g, x in zip(found, wrt, strict=True)]
 
 
-def _spread(
-    inputs: Sequence[Term | None], varying: Sequence[bool], found: dict[int, Term]
-) -> list[Term | None]:
-    """Lists a gradient for each input. One that varies, but reaches no result, gets zeros."""
-    return [
-        found.get(place) or (x.zeros() if x and is_varying else None)
-        for place, (x, is_varying) in enumerate(zip(inputs, varying, strict=True))
-    ]
+def _reached(graph: Graph, seeds: Collection[Spec], gradients: dict[int, Spec]) -> set[int]:
+    """Finds the positions whose gradients depend on these cotangents, and so are not just zeros."""
+    reached = _downstream(graph.steps, seeds)
+    return {place for place, gradient in gradients.items() if gradient in reached}
+
+
+def _spread(count: int, found: dict[int, Term], reached: Collection[int]) -> list[Term | None]:
+    """Lists a gradient for each of `count` values, with None for one that none flows to."""
+    return [found[place] if place in reached else None for place in range(count)]
 
 
 def cond_vjp(
@@ -60,19 +62,20 @@ def cond_vjp(
     """Chooses between the branches' gradients, each of which runs its branch again."""
     cotangents, places = _by_position(g), list(compress(range(len(x)), varying[1:]))
 
+    reached: set[int] = set()
+
     def pullback(branch: Subgraph) -> Subgraph:
         given = [each.twin() for each in cotangents.values()]
         seeds = [
             (branch.outputs[place], seed) for place, seed in zip(cotangents, given, strict=True)
         ]
         graph, gradients = _backward(branch, seeds, [branch.inputs[place] for place in places])
+        reached.update(_reached(graph, given, dict(zip(places, gradients, strict=True))))
         return close([*branch.steps, *graph.steps], [*branch.inputs, *given], gradients)
 
     attrs = {name: pullback(branch) for name, branch in branches.items()}
     found = pred.emit.outputs("cond", pred, *x, *cotangents.values(), **attrs)
-    return _spread(
-        [pred, *x], varying, {p + 1: each for p, each in zip(places, found, strict=True)}
-    )
+    return [None, *_spread(len(x), dict(zip(places, found, strict=True)), reached)]
 
 
 def _active(body: Subgraph, varying: Sequence[bool], seeded: Collection[int]) -> list[int]:
@@ -110,7 +113,7 @@ def loop_vjp(
     cotangents, count = _by_position(g), len(body.outputs)
     active = _active(body, varying[2:], cotangents)
     if not active:
-        return _spread([lower, upper, *x], varying, {})
+        return [None] * len(varying)
     if cond:
         raise error(
             "NO_GRADIENT",
@@ -132,7 +135,9 @@ def loop_vjp(
     ]
     graph, gradients = _backward(body, seeds, [inputs[place] for place in active])
     steady = [place for place in range(count) if body.outputs[place] is inputs[place]]
-    changing = _downstream(body, [inputs[place] for place in range(count) if place not in steady])
+    changing = _downstream(
+        body.steps, [inputs[place] for place in range(count) if place not in steady]
+    )
     read = prune(graph.steps, gradients, ())[1]
     saved = [value for value in changing if value and value in read]
     constants = [
@@ -155,15 +160,17 @@ def loop_vjp(
     found = emit.outputs(
         "loop", None, None, *given, body=define(turn, [COUNTER, *given]), length=length
     )
-    return _spread(
-        [lower, upper, *x], varying, {p + 2: t for p, t in zip(active, found, strict=True)}
-    )
+    reached, by_place = set(cotangents).intersection(active), dict(zip(active, totals, strict=True))
+    results = dict(zip(active, gradients, strict=True))
+    while more := _reached(graph, [by_place[p] for p in reached], results) - reached:
+        reached |= more
+    return [None, None, *_spread(len(x), dict(zip(active, found, strict=True)), reached)]
 
 
-def _downstream(function: Subgraph, inputs: Sequence[Spec]) -> dict[Spec | None, None]:
-    """Lists these inputs of a function, and the values that are computed from them."""
+def _downstream(steps: Sequence[Step], inputs: Collection[Spec]) -> dict[Spec | None, None]:
+    """Lists these inputs, and the values that the steps compute from them."""
     found: dict[Spec | None, None] = dict.fromkeys(inputs)
-    for step in function.steps:
+    for step in steps:
         if not found.keys().isdisjoint(operands(step)):
             found.update(dict.fromkeys(step.outputs))
     return found

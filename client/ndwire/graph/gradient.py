@@ -105,7 +105,8 @@ def _apply_rules(
             result = results.get(rule) or rule(*arguments, **attrs)
             if isinstance(result, list):
                 results[rule] = result
-                result = result[index]
+                if not (result := result[index]):
+                    continue
             yield (
                 source,
                 _unbroadcast(result, source, stays_wide) if isinstance(result, Term) else result,

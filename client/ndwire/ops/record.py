@@ -21,7 +21,7 @@ VjpRule: TypeAlias = Callable[..., Term | Scatter | list[Term]]
 """A gradient rule. `rule(g, out, *inputs, **attrs)` builds one input's gradient from the cotangent
 `g`. The result may still be broadcast, and of a wider dtype. With several outputs, `out` is a
 tuple, and so is `g`, with None for each that has no cotangent. The rule of a variadic input gives
-a list, with a gradient for each input."""
+a list, with a gradient for each input, or None if none flows to it."""
 
 BatchInputs: TypeAlias = Sequence[Any]
 """A term for each input of a step, or None for one that is absent or whose elements are not read.
