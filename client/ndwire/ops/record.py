@@ -273,7 +273,8 @@ class Primitive(Op):
     updates: bool = False
     """Its output is its first input with a part changed, so a plan may write in place."""
     overwrites_inputs: bool = False
-    """Its kernel may use the memory of any input that a plan lists in its attribute `spent`."""
+    """Its kernel may use the memory of any input that a plan lists in its attribute `spent`.
+    The attribute `reused` has, for each output, the position of the input it takes, or None."""
     returns_new_memory: bool = False
     """Its outputs are sure to share no memory with its inputs, so an update may overwrite them."""
     is_elementwise: bool = False

@@ -15,6 +15,16 @@ from ndwire.wire.tensors import Array
 _MIN_POOLED_BYTES = 128 << 10
 
 
+class _Block(np.ndarray):
+    """A pool's memory, which it lends to one array at a time."""
+
+
+def is_loan(array: Array) -> bool:
+    """Says whether an array has a pool's block, which only it and its views can then reach."""
+    base: object = array.base
+    return isinstance(base, memoryview) and type(base.obj) is _Block
+
+
 class BufferPool:
     """Keeps up to `capacity` bytes of memory that no array refers to any more."""
 
@@ -67,7 +77,7 @@ class BufferPool:
                 self._spare.appendleft(block)
             # Spare blocks make way for a new one, so that keeping them never raises the peak.
             self.trim(self._spare_bytes - size)
-        return np.empty(size, np.uint8)
+        return _Block(size, np.uint8)
 
     def _recycle(self, block: Array) -> None:
         with self._lock:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 
 from ndwire._cache import SizedCache
 from ndwire.graph.builder import Graph, NeedsElements, no_sizes
@@ -13,10 +13,16 @@ from ndwire.graph.stacking import can_stack, stack
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Form, Shape, Spec
 from ndwire_server.compiler.function import Function
+from ndwire_server.compiler.loops.tiering import COMPILER
+from ndwire_server.compiler.passes.in_place_updates import worth_owning
 from ndwire_server.compiler.plan import Plan
 
 _CAPACITY = 64 << 20
 _SMALL_BYTES = 256 << 10
+# Each plan is compiled by itself, so an executable has only this many that own inputs.
+_MAX_OWNING_PLANS = 4
+# Planning a step takes about as long as copying this much.
+_BYTES_PER_STEP = 32 << 10
 
 
 class Executable:
@@ -37,6 +43,30 @@ class Executable:
         """The inputs whose elements it needs, each after its position."""
         self._identity = object()
         self._can_stack: dict[tuple[int, ...], bool] = {}
+        self._strided: frozenset[Spec] = frozenset()
+        self._owning: dict[frozenset[Spec], Plan] = {}
+        self._was_offered = False
+
+    @cached_property
+    def donatable(self) -> list[Spec]:
+        """The inputs that it would gain from owning."""
+        assert self.plan
+        inputs = [value for _, value in self.reads]
+        return worth_owning(self.plan.steps, inputs, self.plan.targets, COMPILER.mode != "off")
+
+    def plan_owning(self, donated: frozenset[Spec]) -> Plan:
+        """A plan that overwrites no input but these, and as many of them as is worth planning."""
+        assert self.plan
+        if plan := self._owning.get(donated):
+            return plan
+        steps, targets = self.plan.steps, self.plan.targets
+        # A graph may never run again, so at first only large copies are worth a second plan.
+        is_worth = self._was_offered or _total_bytes(donated) >= _BYTES_PER_STEP * len(steps)
+        self._was_offered = True
+        if is_worth and len(self._owning) < _MAX_OWNING_PLANS:
+            return self._owning.setdefault(donated, Plan(steps, targets, self._strided, donated))
+        usable = [owned for owned in list(self._owning) if owned <= donated]
+        return self._owning[max(usable, key=_total_bytes)] if usable else self.plan
 
     def require_fixed_shapes(self) -> None:
         """Raises if elements decide a shape, and names the node."""
@@ -64,6 +94,7 @@ class Executable:
         assert self.plan
         variant = copy(self)
         variant.plan = Plan(self.plan.steps, self.plan.targets, strided)
+        variant._strided, variant._owning = strided, {}
         return variant
 
     def _stack(self, positions: tuple[int, ...], count: int) -> "Executable":
@@ -99,6 +130,10 @@ class Executable:
         steps, sources = prune(steps, outputs, ())
         self.outputs, self.plan = list(outputs), Plan(steps, set(outputs), ())
         self.reads = [(i, value) for i, value in enumerate(self.inputs) if value in sources]
+
+
+def _total_bytes(values: frozenset[Spec]) -> int:
+    return sum(value.nbytes for value in values)
 
 
 _CACHE: SizedCache[Hashable, Executable] = SizedCache(_CAPACITY)

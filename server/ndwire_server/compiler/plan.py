@@ -74,6 +74,7 @@ def _lower(
         if step.op is REGION:
             attrs, inputs = step.attrs, list(filter(None, step.inputs))
             attrs["program"] = lower(attrs["steps"], inputs, step.outputs, attrs["spent"])
+            attrs["reused"] = attrs["program"].reused
     costs = costs_of([each.step for each in instructions])
     return _Lowered(instructions, costs, estimate_memory(instructions, costs, strided))
 

@@ -45,6 +45,14 @@ def writable(device: Device, step: Step, x: DeviceArray, dtype: Dtype) -> Device
     return dense(device, x, dtype) if step.attrs.get("overwrite") else copy(device, x, dtype)
 
 
+def narrowed(device: Device, step: Step, x: DeviceArray, out: DeviceArray) -> DeviceArray:
+    """Ends an update that may have worked in a wider dtype. With `overwrite`, it fills x."""
+    if out.dtype == x.dtype or not step.attrs.get("overwrite"):
+        return dense(device, out, x.dtype)
+    map_into(device, x, device.assign, out)
+    return x
+
+
 def concat(device: Device, step: Step, *parts: DeviceArray) -> DeviceArray:
     out = device.empty(step.out.shape, step.out.dtype)
     axis, start = step.attrs["axis"] % out.ndim, 0
@@ -149,7 +157,7 @@ def index_add(
         # Terms whose squares have a finite sum are too small to carry any total out of range.
         add = _add_at if math.isfinite(sum_of_squares(terms)) else _add_huge_at
         add(device, out.reshape(outer, x.shape[axis], -1).view(real), positions, terms)
-    return dense(device, out, x.dtype)
+    return narrowed(device, step, x, out)
 
 
 def ravel_index(device: Device, step: Step, *indices: DeviceArray) -> DeviceArray:

@@ -17,8 +17,8 @@ from ndwire.ops.spec import Shape, resized
 from ndwire_server.kernels import scans
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.folds import Reduction, run_reduction
-from ndwire_server.kernels.indexing import checked_indices, flat_targets, region, writable
-from ndwire_server.kernels.tiles import copy, dense, map_rows
+from ndwire_server.kernels.indexing import checked_indices, flat_targets, narrowed, region, writable
+from ndwire_server.kernels.tiles import copy, map_rows
 
 # The most elements that `reduceat` combines between two checkpoints, unless x has more.
 _SPAN_WORK = 1 << 24
@@ -127,7 +127,7 @@ def ufunc_at(
     positions = checked_indices(device, indices, x.shape[axis])
     out = writable(device, step, x, _working_dtype(step, x.dtype))
     if not (out.size and positions.size):
-        return dense(device, out, x.dtype)
+        return narrowed(device, step, x, out)
     shape = math.prod(x.shape[:axis]), len(positions), math.prod(x.shape[axis + 1 :])
     operands = []
     if values is not None:
@@ -144,7 +144,7 @@ def ufunc_at(
         else:
             rows = out.reshape(shape[0], -1, shape[2]).swapaxes(0, 1)
             scans.at(device, name, rows, positions, *[each.swapaxes(0, 1) for each in operands])
-    return dense(device, out, x.dtype)
+    return narrowed(device, step, x, out)
 
 
 KERNELS: Kernels = {

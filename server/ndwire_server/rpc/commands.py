@@ -14,7 +14,7 @@ from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.function import Function
 from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.scheduler.scheduler import Scheduler
-from ndwire_server.sessions.dataflow import Dataflow, cancel, when_ready
+from ndwire_server.sessions.dataflow import Dataflow, accept, cancel, when_ready
 from ndwire_server.sessions.session import Program, Run, Session, Slot
 
 # Far above what the SDK keeps open in one session.
@@ -50,16 +50,20 @@ class Commands:
         self._dataflow = dataflow
         self._scheduler = scheduler
         self._answer = answer
+        self._unstarted: Run | None = None
 
     def apply(self, command: stream_pb2.Command) -> None:
+        """Applies one command. Call `start_run` after the last one of a message."""
         session = self._session
         action = command.WhichOneof("action")
+        # A run starts after the frees that follow it, so that it can take over those inputs.
+        if action not in ("free", "define"):
+            self.start_run()
         # What takes long, or may wait, is done before the lock is taken.
         is_new = command.number > session.received
         limits = self._scheduler.limits
         program = _program(command.define, limits) if is_new and action == "define" else None
         tensor = self._tensor(command.put) if is_new and action == "put" else None
-        tiny_run = None
         with session.lock:
             session.require_open()
             if not 0 < command.number <= session.received + 1:
@@ -77,7 +81,7 @@ class Commands:
                 _require_room(len(session.programs), _MAX_PROGRAMS, "graphs are defined")
                 session.programs[command.define.hash] = program
             elif action == "run":
-                tiny_run = self._submit(command.run)
+                self._unstarted = self._submit(command.run)
             elif action == "free":
                 session.free(command.free.ids)
                 for key in command.free.hashes:
@@ -87,8 +91,12 @@ class Commands:
             else:
                 raise error("BAD_MESSAGE", f"command {command.number} has no known action")
             session.received = max(session.received, command.number)
-        if tiny_run:
-            self._dataflow.perform(session, tiny_run)
+
+    def start_run(self) -> None:
+        """Starts the latest run, if that has not been done."""
+        if run := self._unstarted:
+            self._unstarted = None
+            self._dataflow.start(self._session, run)
 
     def _tensor(self, put: stream_pb2.PutCommand) -> Tensor | Error:
         try:
@@ -112,7 +120,8 @@ class Commands:
             for slot in outputs:
                 slot.value = within("", cause)
             return None
-        return run if self._dataflow.submit(session, run) else None
+        accept(session, run)
+        return run
 
     def _bind(self, command: stream_pb2.RunCommand, held: list[Slot], outputs: list[Slot]) -> Run:
         program = self._session.programs.get(command.hash)

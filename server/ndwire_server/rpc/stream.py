@@ -113,6 +113,7 @@ class SessionStream:
                     raise error("SERVER_BUSY", f"{_MAX_FETCHES} fetches are unanswered")
                 commands.apply(command)
         finally:
+            commands.start_run()
             self._session.reader = None
 
     def _answer(self, command: stream_pb2.Command, slots: list[Slot]) -> None:

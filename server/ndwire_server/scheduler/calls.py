@@ -20,14 +20,14 @@ def strided(inputs: Tensors) -> frozenset[Spec]:
     return frozenset([v for v, tensor in inputs.items() if not tensor.array.flags.c_contiguous])
 
 
-def plan_for(executable: Executable, inputs: Tensors) -> Plan:
-    """The executable's plan for the way that these inputs lie in memory."""
+def plan_for(executable: Executable, inputs: Tensors, owned: frozenset[Spec] = frozenset()) -> Plan:
+    """The executable's plan for how the inputs lie in memory. It may overwrite `owned`."""
     for tensor in inputs.values():
         if not tensor.array.flags.c_contiguous:
             executable = executable.variant_for(strided(inputs))
             break
     assert executable.plan
-    return executable.plan
+    return executable.plan_owning(owned) if owned else executable.plan
 
 
 def call(

@@ -1,4 +1,4 @@
-"""Runs an executable so that a failure spares the outputs that do not depend on it."""
+"""Runs a plan so that a failure spares the outputs that do not depend on it."""
 
 from collections import deque
 from itertools import groupby
@@ -9,22 +9,21 @@ from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensor, Tensors
-from ndwire_server.compiler.executable import Executable
 from ndwire_server.compiler.plan import Plan
-from ndwire_server.scheduler.calls import plan_for, strided
+from ndwire_server.scheduler.calls import strided
+from ndwire_server.scheduler.donation import donated
 from ndwire_server.scheduler.scheduler import Scheduler
 
 _OF_ONE_STEP = ("MEMORY_LIMIT", "MEMORY_BUSY", "ITERATION_LIMIT")
 
 
 def run_what_can_be(
-    scheduler: Scheduler, executable: Executable, known: dict[Spec, Tensor], context: RunContext
+    scheduler: Scheduler, plan: Plan, known: dict[Spec, Tensor], context: RunContext
 ) -> Tensors:
     """Returns the outputs that could be computed. Each of the others is in `context.failures`.
 
     `known` holds the inputs that it reads. It is used up, so that each can go after its last use.
     """
-    plan = plan_for(executable, known)
     if plan.cpu_only and scheduler.has_gpu:
         # Only the ops that need the CPU are sent there.
         parts = [list(part) for _, part in groupby(plan.steps, lambda step: step.op.cpu_only)]
@@ -52,11 +51,12 @@ def _run_parts(
         part = parts.popleft()
         end = done + len(part)
         targets = {v for step in part for v in step.outputs if last_use.get(v, -1) >= end}
-        if not _run_part(scheduler, part, targets, known, context):
+        spent = {v for step in part for v in operands(step) if v and last_use[v] < end}
+        if not _run_part(scheduler, part, targets, donated(known, spent), known, context):
             parts.extendleft(reversed(_halves(part)))
             continue
         done = end
-        for value in (v for step in part for v in operands(step) if v and last_use[v] < end):
+        for value in spent:
             known.pop(value, None)
         if any(failures[v].reason == "MEMORY_BUSY" for v in targets if v not in known):
             # A run has one wait for memory, not one for each of its steps.
@@ -72,13 +72,14 @@ def _run_part(
     scheduler: Scheduler,
     part: list[Step],
     targets: set[Spec],
+    owned: frozenset[Spec],
     known: dict[Spec, Tensor],
     context: RunContext,
 ) -> bool:
     """Adds the targets to `known`, or to the failures. False means that it should be split."""
     steps, sources = prune(part, targets, ())
     given = {value: known[value] for value in sources if value in known}
-    results = _attempt(scheduler, Plan(steps, targets, strided(given)), given, context)
+    results = _attempt(scheduler, Plan(steps, targets, strided(given), owned), given, context)
     known.update(results or {})
     return results is not None
 
@@ -86,7 +87,11 @@ def _run_part(
 def _attempt(
     scheduler: Scheduler, plan: Plan, inputs: Tensors, context: RunContext
 ) -> Tensors | None:
-    """The plan's results, or None if it was refused for a reason that fewer steps may escape."""
+    """The plan's results, or None if it was refused for a reason that fewer steps may escape.
+
+    A refusal comes before any step, so the inputs are then as they were. A step's own failure goes
+    to `context.failures`, and is never tried again.
+    """
     assert context.failures is not None
     steps = plan.steps
     try:

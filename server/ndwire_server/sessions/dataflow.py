@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import cast
 
 from ndwire.errors import Error, error, within
 from ndwire.ops.spec import Spec
@@ -14,6 +13,9 @@ from ndwire_server.base.memory import out_of_memory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.requests import record_request
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.compiler.plan import Plan
+from ndwire_server.scheduler.calls import plan_for
+from ndwire_server.scheduler.donation import donated
 from ndwire_server.scheduler.partial import run_what_can_be
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.session import Run, Session, Slot
@@ -49,6 +51,55 @@ def cancel(slots: Iterable[Slot]) -> None:
             stack.extend(run.inputs)
 
 
+class _Work:
+    """A run whose inputs are ready, and what it has gathered to be computed."""
+
+    __slots__ = ("context", "failures", "plan", "run", "session", "tensors")
+
+    def __init__(self, session: Session, run: Run, wait_seconds: float) -> None:
+        self.session, self.run = session, run
+        self.tensors: dict[Spec, Tensor] = {}
+        self.failures: Failures = {}
+        self.plan: Plan | Error | None = None
+        """Its plan or its fault, once it has taken its inputs."""
+        self.context = RunContext(
+            run.cancelled,
+            device=run.device,
+            keep=True,
+            failures=self.failures,
+            tenant=session.tenant,
+            wait_seconds=wait_seconds,
+            holding=session.pinned,
+            live_tensors=self.tensors.values(),
+        )
+
+
+def accept(session: Session, run: Run) -> None:
+    """Makes a run one of the session's, under its lock. `Dataflow.start` must follow."""
+    session.runs.add(run)
+    for slot in run.outputs:
+        slot.producer = run
+
+
+def _fill(run: Run, values: list[Tensor | Error]) -> list[Callable[[], None]]:
+    """Moves the values into a run's output slots, and returns those who waited for them."""
+    outputs, run.outputs = run.outputs, ()
+    waiters = []
+    for slot, value in zip(outputs, values, strict=True):
+        slot.value, slot.producer = value, None
+        waiters += slot.waiters
+        slot.waiters.clear()
+    values.clear()
+    return waiters
+
+
+def _failure_of(cause: Exception) -> Error:
+    if isinstance(cause, MemoryError):
+        return out_of_memory()
+    log.exception("a run failed")
+    return error("INTERNAL", "a run failed inside the server: see its log")
+
+
 class Dataflow:
     """Hands each of a session's runs to the scheduler, and fills its output slots."""
 
@@ -56,97 +107,85 @@ class Dataflow:
         self._wait_seconds = memory_wait_seconds
         self._scheduler = scheduler
 
-    def submit(self, session: Session, run: Run) -> bool:
-        """Takes a run, under the session's lock.
+    def start(self, session: Session, run: Run) -> None:
+        """Has an accepted run computed once it is ready. Call it outside the session's lock.
 
-        Returns True for one that is ready and too short to hand over: the caller then passes it
-        to `perform` itself, outside the lock.
+        One that is ready, and too short to hand over, is computed before this returns.
         """
-        session.runs.add(run)
-        for slot in run.outputs:
-            slot.producer = run
-        plan, tenant = run.program.executable.plan, session.tenant
-        assert plan
-        is_on_host = not run.device and all(self._is_on_host(slot, tenant) for slot in run.inputs)
-        if is_on_host and self._scheduler.is_inline(
-            plan, RunContext(run.cancelled, tenant, keep=True)
-        ):
-            return True
+        work, tenant = _Work(session, run, self._wait_seconds), session.tenant
+        with session.lock:
+            if run.device or not all(self._is_on_host(slot, tenant) for slot in run.inputs):
+                when_ready(run.inputs, partial(self._hand_over, work))
+                return
+        plan = work.plan = self._prepare(work)
+        if isinstance(plan, Error) or self._scheduler.is_inline(plan, work.context):
+            self._perform(work)
+        else:
+            self._hand_over(work)
 
-        def start() -> None:
-            self._scheduler.submit(partial(self._dequeue, session, run, time.monotonic()), tenant)
+    def _hand_over(self, work: _Work) -> None:
+        self._scheduler.submit(partial(self._dequeue, work, time.monotonic()), work.session.tenant)
 
-        when_ready(run.inputs, start)
-        return False
-
-    def _dequeue(self, session: Session, run: Run, since: float) -> None:
+    def _dequeue(self, work: _Work, since: float) -> None:
         METER.spent("queue", time.monotonic() - since)
-        self.perform(session, run)
+        self._perform(work)
 
-    def perform(self, session: Session, run: Run) -> None:
+    def _perform(self, work: _Work) -> None:
         """Computes a run whose inputs are ready, fills its outputs, and wakes their waiters."""
+        session, run = work.session, work.run
         logs.current.request_id = run.request_id
-        tensors: dict[Spec, Tensor] = {}
-        context = RunContext(
-            run.cancelled,
-            device=run.device,
-            keep=True,
-            failures={},
-            tenant=session.tenant,
-            wait_seconds=self._wait_seconds,
-            holding=session.pinned,
-            live_tensors=tensors.values(),
-        )
-        values = self._compute(run, tensors, context)
+        values = self._compute(work)
         # Inputs that the client has freed go now, before the next run asks for memory.
-        tensors.clear()
+        work.tensors.clear()
         failure = next((each for each in values if isinstance(each, Error)), None)
         status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
         record_request("Session.run", session.tenant, status, reason, time.monotonic() - run.began)
         with session.lock:
-            outputs, run.outputs = run.outputs, ()
             session.runs.discard(run)
-            for slot, value in zip(outputs, values, strict=True):
-                slot.value, slot.producer = value, None
-            for slot in outputs:
-                while slot.waiters:
-                    slot.waiters.pop()()
+            # By the time that they wake, this thread refers to no output that they could take over.
+            waiters = _fill(run, values)
+            while waiters:
+                waiters.pop()()
         if stream := session.stream:
             stream.wake()
 
-    def _take_inputs(
-        self, run: Run, tensors: dict[Spec, Tensor], context: RunContext
-    ) -> Error | None:
-        """Moves each input into `tensors`, or into the failures. Returns any fault of the run."""
+    def _prepare(self, work: _Work) -> Plan | Error:
+        """Takes a run's inputs, and chooses a plan that overwrites those that it alone now has."""
+        executable = work.run.program.executable
+        try:
+            if fault := self._take_inputs(work):
+                return fault
+            owned = donated(work.tensors, executable.donatable)
+            return plan_for(executable, work.tensors, owned)
+        except Exception as cause:
+            return _failure_of(cause)
+
+    def _take_inputs(self, work: _Work) -> Error | None:
+        """Moves each input into the work's tensors, or its failures. Returns the run's fault."""
+        run, context = work.run, work.context
         slots, run.inputs = run.inputs, ()
         for position, value in run.program.executable.reads:
             slot = slots[position]
             each = self._open(slot.value, context) if isinstance(slot.value, Blob) else slot.value
             if isinstance(each, Error):
-                cast(Failures, context.failures)[value] = each
+                work.failures[value] = each
             elif each:
                 array = each.array
                 if array.shape != value.shape or array.dtype != value.dtype:
                     held = f"{array.dtype}{list(array.shape)}"
                     return error("BAD_ARGUMENT", f"the graph takes {value}, but was given {held}")
-                tensors[value] = each
+                work.tensors[value] = each
         return None
 
-    def _compute(
-        self, run: Run, tensors: dict[Spec, Tensor], context: RunContext
-    ) -> list[Tensor | Error]:
-        executable, failures = run.program.executable, cast(Failures, context.failures)
+    def _compute(self, work: _Work) -> list[Tensor | Error]:
+        plan, outputs = work.plan or self._prepare(work), work.run.program.executable.outputs
+        if isinstance(plan, Error):
+            return [plan] * len(outputs)
         try:
-            if wrong := self._take_inputs(run, tensors, context):
-                return [wrong] * len(run.outputs)
-            results = run_what_can_be(self._scheduler, executable, tensors, context)
-            return [results.get(value) or failures[value] for value in executable.outputs]
-        except MemoryError:
-            failure = out_of_memory()
-        except Exception:
-            log.exception("a run failed")
-            failure = error("INTERNAL", "a run failed inside the server: see its log")
-        return [failure] * len(run.outputs)
+            results = run_what_can_be(self._scheduler, plan, work.tensors, work.context)
+            return [results.get(value) or work.failures[value] for value in outputs]
+        except Exception as cause:
+            return [_failure_of(cause)] * len(outputs)
 
     def _open(self, blob: Blob, context: RunContext) -> Tensor | Error:
         try:

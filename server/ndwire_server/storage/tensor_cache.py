@@ -39,6 +39,8 @@ class TensorCache:
         return self._memory.allocate(spec, f"loading {spec}", context, own)
 
     def add(self, key: int, array: Array) -> None:
+        """Makes an array findable. It becomes read-only, so that no run takes its memory over."""
+        array.flags.writeable = False
         self._loaded[key] = array
 
     def keep(self, key: int, array: Array) -> None:

@@ -209,6 +209,8 @@ class Program:
         self._constants = np.frombuffer(constants, _BYTE)
         self._drive = _callable(runtime(), ctypes.c_int64)
         self._results, self.arena_bytes = results, arena_bytes
+        self.reused = [reused for _, reused in results]
+        """For each output, the position of the input that it overwrites, if it does."""
         self._end, self._declined = len(table) - 2, len(table) - 1
 
     def run(self, device: Device, inputs: Sequence[Array]) -> list[Array] | None:

@@ -6,15 +6,17 @@ plan allocated or owns, the update must be its last use, and no view of it may s
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ndwire.ops import find_primitive
-from ndwire.ops.record import Cost, Layout, Primitive
+from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.passes.liveness import Instruction
 
 _MAX_ALIASED = 8
+# Owning a smaller input than these saves too little: for an update, and for a compiled loop.
+_MIN_UPDATED_BYTES, _MIN_REUSED_BYTES = 16 << 10, 1 << 20
 
 
 def _copying(name: str, layout: Layout) -> tuple[Primitive, Primitive]:
@@ -29,6 +31,32 @@ def _copying(name: str, layout: Layout) -> tuple[Primitive, Primitive]:
 
 
 _COPYING = dict([_copying("slice", Layout.STRIDED), _copying("as_strided", Layout.DENSE)])
+
+
+def worth_owning(
+    steps: Sequence[Step], inputs: Collection[Spec], targets: Collection[Spec], has_loops: bool
+) -> list[Spec]:
+    """Lists the inputs that a plan would gain from owning.
+
+    They are those that it updates. With compiled loops, they are also the large ones that an
+    elementwise step reads, and that a target could take the place of.
+    """
+    large = [x for x in inputs if x.nbytes >= _MIN_UPDATED_BYTES and x not in targets]
+    if not large:
+        return []
+    whole: dict[Spec | None, Spec] = {x: x for x in large}
+    updated, read = set[Spec](), set[Spec]()
+    for step in steps:
+        if step.op.is_elementwise:
+            read.update([whole[x] for x in step.inputs if x in whole])
+        elif step.inputs and (x := whole.get(step.inputs[0])):
+            if step.op.updates:
+                updated.add(x)
+            elif step.op.layout is Layout.RESHAPE:
+                whole[step.out] = x
+    sizes = {x.nbytes for x in targets if x.nbytes >= _MIN_REUSED_BYTES}
+    may_reuse = has_loops and len(steps) > 1
+    return [x for x in large if x in updated or (may_reuse and x in read and x.nbytes in sizes)]
 
 
 def update_in_place(

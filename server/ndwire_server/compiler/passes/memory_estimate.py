@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ndwire.ops.record import Cost, Layout
+from ndwire.ops.record import Cost, Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.passes.liveness import Instruction
 
@@ -25,7 +25,8 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """Bounds the memory of a run, from each instruction's cost and its op's `Layout`.
 
-    A view takes no memory of its own, but keeps alive the value that it views.
+    A view takes no memory of its own, but keeps alive the value that it views. Nor does a result
+    that overwrites an operand take any.
     """
     strided = set(strided_inputs)
     owners: dict[Spec, list[Spec]] = {}
@@ -36,8 +37,12 @@ def estimate_memory(
         layout, first = step.op.layout, sources[0] if sources else None
         is_view = layout is Layout.VIEW or (step.op.is_view and first not in strided)
         shared = owners.get(first, []) if first and step.op.is_view else []
+        overwritten = _overwritten(step) if step.op.updates or step.op.overwrites_inputs else {}
         for value, wanted in zip(step.outputs, step.wanted, strict=True):
-            if wanted:
+            if value in overwritten:
+                owners[value] = owners.get(overwritten[value], [])
+                users.update(owners[value])
+            elif wanted:
                 buffer = first.twin() if first and layout is Layout.WINDOW else value
                 owners[value] = shared if is_view else [*shared[:1], buffer]
                 users.update(owners[value])
@@ -52,3 +57,12 @@ def estimate_memory(
                 users[owner] -= 1
                 live -= 0 if users[owner] else owner.nbytes
     return MemoryEstimate(peak, copied, strided)
+
+
+def _overwritten(step: Step) -> dict[Spec, Spec]:
+    """Maps each output that takes over an input's memory to that input."""
+    inputs = list(filter(None, step.inputs))
+    if step.op.overwrites_inputs:
+        reused = zip(step.outputs, step.attrs.get("reused", ()), strict=False)
+        return {value: inputs[position] for value, position in reused if position is not None}
+    return {step.out: inputs[0]} if step.attrs.get("overwrite") else {}
