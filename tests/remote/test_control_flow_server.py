@@ -139,26 +139,29 @@ def test_limits_see_inside_functions(serve):
         forever = function(["a"], [node("equal", ["a", "a"], ["b"])], ["b"])
         run(server.raw, [node("loop", ["", "", "n"], ["y"], body=SQUARE, cond=forever)])
 
-    # A turn that copied the carry would move 8 MB, and a gradient would stack those copies.
-    def running_product(a):
-        def body(i, a):
-            a[i + 1] *= a[i]
-            return a
 
-        return ndwire.fori_loop(
-            0, 500, lambda i, a: ndwire.cond(i >= 0, body, lambda i, a: a, i, a), a
-        )
+def test_a_write_to_one_element_costs_one_element(serve):
+    """Turns that copied the carry would pass --max-work, and a stack of those --memory-limit."""
+    server = serve("--max-work=10s", "--memory-limit=256M")
 
-    def last(a):
-        def body(i, a):
-            a[i + 1] *= a[i]
-            return a
+    def multiply(i, a):
+        a[i + 1] *= a[i]
+        return a
 
-        return ndwire.fori_loop(0, 500, body, a)[500]
+    def in_a_branch(i, a):
+        return ndwire.cond(i >= 0, multiply, lambda i, a: a, i, a)
 
-    with ndwire.connect(server.address):
-        assert running_product(rnp.full(10**6, -1.0))[500] == -1
-        assert ndwire.grad(last)(rnp.ones(10**6)).sum() == 501
+    def in_a_loop(i, a):
+        return ndwire.fori_loop(i, i + 1, multiply, a)
+
+    def product(body):
+        return ndwire.program(lambda a: ndwire.fori_loop(0, 4000, body, a)[4000])
+
+    with ndwire.connect(server.address) as client:
+        for x in (rnp.full(2 * 10**6, -1.0), client.put(np.full(2 * 10**6, -1.0))):
+            for body in (multiply, in_a_branch, in_a_loop):
+                assert product(body)(x) == -1
+        assert ndwire.grad(product(multiply))(rnp.ones(2 * 10**6)).sum() == 4001
 
 
 @pytest.mark.also_on_cluster

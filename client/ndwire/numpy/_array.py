@@ -113,11 +113,15 @@ class ndarray(Operators, metaclass=_ArrayType):
         return self
 
     def _view(
-        self, shape: Shape, strides: Shape, moved: Offset = 0, *, writeable: bool = True
+        self, shape: Shape, strides: Shape, moved: int = 0, *, writeable: bool = True
     ) -> "ndarray":
         """Makes a view of the same memory, whose first element is `moved` from this one's."""
         view = object.__new__(ndarray)
-        view._cell, view._offset, view._dtype = self._cell, self._offset + moved, self._dtype
+        view._cell, view._offset, view._dtype = (
+            self._cell,
+            self._offset + moved if moved else self._offset,
+            self._dtype,
+        )
         view._shape, view._strides = shape, strides
         view._writeable = self._writeable and writeable
         view.base = self if self.base is None else self.base
@@ -235,7 +239,7 @@ class ndarray(Operators, metaclass=_ArrayType):
         moved, shape, strides = found
         if shape or ... in items:
             return self._view(shape, strides, moved)
-        cell, offset = self._cell, self._offset + moved
+        cell, offset = self._cell, self._offset + moved if moved else self._offset
         cell.note_read()
         if (known := cell.peek(offset, (), (), self._dtype)) is not None:
             return scalar._of_number(known[()], cell._value.session)

@@ -192,6 +192,11 @@ class Cell(ValueHolder):
         return value
 
 
+def added(first: Offset, second: Offset) -> Offset:
+    """Adds two offsets, without recording an op to add 0 to a traced one."""
+    return first if type(second) is int and not second else first + second
+
+
 def number_source(number: Any) -> Scalar:
     """Makes the weak operand that has exactly this number's value."""
     item = number.item()

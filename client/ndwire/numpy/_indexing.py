@@ -12,7 +12,7 @@ from ndwire._arrays.recording import current, scope
 from ndwire._arrays.values import Source
 from ndwire.errors import InvalidArgument
 from ndwire.numpy._array import ndarray
-from ndwire.numpy._cell import WRITING
+from ndwire.numpy._cell import WRITING, added
 from ndwire.numpy._convert import as_array, holds_remote, known, op
 from ndwire.numpy._dispatch import stand_in
 from ndwire.numpy._layout import basic_index, memory_order
@@ -130,14 +130,13 @@ def _view(array: ndarray, items: tuple[Any, ...]) -> ndarray:
     fixed = [0 if type(item) is scalar else item for item in items]
     if (found := basic_index(array._shape, array._strides, fixed)) is None:
         raise _refuse(array, items)
-    moved: Any
-    moved, shape, strides = found
+    view = array._view(found[1], found[2], found[0])
     for item, axis in _with_axes(items, array.ndim):
         if type(item) is scalar:
             checked = op("ravel_index", item, shape=[array.shape[axis]])[()]
             stride = array._strides[axis]
-            moved = (checked if stride == 1 else checked * stride) + moved
-    return array._view(shape, strides, moved)
+            view._offset = added(checked if stride == 1 else checked * stride, view._offset)
+    return view
 
 
 def _get(array: ndarray, key: tuple[Any, ...]) -> Any:

@@ -7,8 +7,9 @@ from ndwire.errors import error
 from ndwire.ops.dtypes import BOOL, INT64, Dtype, real_dtype, working_dtype
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
-from ndwire.ops.spec import Shape, resized
+from ndwire.ops.spec import Shape, Spec, resized
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.direct import DirectCall, DirectCalls
 from ndwire_server.kernels.elementwise import promoted
 from ndwire_server.kernels.exponents import sum_of_squares
 from ndwire_server.kernels.tiles import Tile, blocks, copy, dense, map_into
@@ -175,6 +176,20 @@ def flatnonzero(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return dense(device, device.xp.flatnonzero(mask), INT64)
 
 
+def _direct_ravel_index(device: Device, step: Step, *indices: Spec) -> DirectCall | None:
+    """Checks one 0-d index, as each subscript with a loop's counter needs."""
+    if len(indices) > 1 or step.out.ndim or device.kind != "cpu":
+        return None
+    (size,), array = step.attrs["shape"], device.xp.array
+
+    def checked(index: DeviceArray) -> DeviceArray:
+        if not -size <= (number := index.item()) < size:
+            raise error("BAD_VALUE", "the index is out of range")
+        return array(number % size, INT64)
+
+    return DirectCall(checked)
+
+
 KERNELS: Kernels = {
     "concat": concat,
     "slice_put": slice_put,
@@ -184,3 +199,4 @@ KERNELS: Kernels = {
     "ravel_index": ravel_index,
     "flatnonzero": flatnonzero,
 }
+DIRECT_CALLS: DirectCalls = {"ravel_index": _direct_ravel_index}

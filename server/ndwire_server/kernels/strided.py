@@ -1,13 +1,14 @@
 """Kernels that treat a tensor as its row-major memory."""
 
 from collections.abc import Callable
+from operator import methodcaller
 
 from ndwire.errors import error
 from ndwire.ops.families.strided import reach
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.direct import DirectCall, DirectCalls
+from ndwire_server.kernels.direct import DirectCall, DirectCalls, when_small
 from ndwire_server.kernels.indexing import fill, writable
 from ndwire_server.kernels.tiles import copy, dense
 
@@ -85,10 +86,19 @@ def _direct_strided_put(
     return DirectCall(put, needs_row_major=True)
 
 
+@when_small
+def _direct_copy(device: Device, step: Step, x: Spec) -> DirectCall:
+    return DirectCall(methodcaller("copy"))
+
+
 KERNELS: Kernels = {
     "as_strided": as_strided,
     "strided_put": strided_put,
     "bitcast": bitcast,
     "copy": copy_,
 }
-DIRECT_CALLS: DirectCalls = {"as_strided": _direct_as_strided, "strided_put": _direct_strided_put}
+DIRECT_CALLS: DirectCalls = {
+    "as_strided": _direct_as_strided,
+    "strided_put": _direct_strided_put,
+    "copy": _direct_copy,
+}

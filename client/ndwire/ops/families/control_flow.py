@@ -100,10 +100,12 @@ def loop_cost(step: Step, turn: Cost, once: Cost) -> Cost:
     length = step.attrs["length"]
     is_open_ended = length is None
     turns = 1 if is_open_ended else length
+    carry, spent = step.inputs[2 : 2 + len(step.outputs)], step.attrs.get("spent", ())
+    copied = sum(x.nbytes for x in carry if x and x not in spent)
     return Cost(
         flops=once.flops + turns * turn.flops,
         double_flops=once.double_flops + turns * turn.double_flops,
-        bytes=once.bytes + turns * turn.bytes + 2 * sum(x.nbytes for x in step.outputs),
+        bytes=once.bytes + turns * turn.bytes + 2 * copied,
         launches=once.launches + turns * (turn.launches + 1) + is_open_ended * _OPEN_ENDED_LAUNCHES,
         scratch=once.scratch + turn.scratch,
     )
