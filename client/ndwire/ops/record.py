@@ -84,24 +84,16 @@ class Step(NamedTuple):
         return self.outputs[0]
 
 
-class OtherInputs(Enum):
-    """What a batching rule accepts for the inputs after the first."""
+class Shared(NamedTuple):
+    """Marks an output of a batching rule that is the same for all items, and has no batch axis."""
 
-    SHARED_SCALARS = auto()
-    """Only 0-d values that all items share. Any axes would broadcast against the batch axis."""
-    SHARED = auto()
-    """Values of any shape that all items share."""
-    ANY = auto()
-    """Batched values too. The first input may then be shared."""
+    term: Term
 
 
-class Batching(NamedTuple):
-    """How an op runs for a batch of items, which lie along a new first axis."""
-
-    rule: Callable[[Step, BatchInputs, int], Sequence[Term]]
-    """`rule(step, inputs, count)` builds the outputs for `count` items from the step for one. They
-    may have any shapes that keep the elements in order, since they are then reshaped."""
-    other_inputs: OtherInputs = OtherInputs.SHARED_SCALARS
+BatchRule: TypeAlias = Callable[[Step, BatchInputs, int], Sequence[Term | Shared]]
+"""A batching rule. `rule(step, inputs, count)` builds the outputs for `count` items from the step
+for one. At least one input is batched. The outputs may have any shapes that keep the elements in
+order, since they are then reshaped."""
 
 
 @dataclass(frozen=True)
@@ -264,8 +256,10 @@ class Primitive(Op):
     never sees elements, except that an input that it reads as sizes comes as a tuple of them."""
     cost: Callable[..., Cost]
     """`cost(step, *inputs)` estimates a step's work, and bounds its scratch space."""
-    batching: Batching | None = None
-    """How it runs for many items at once. Without this, a job runs its items one by one."""
+    batching: BatchRule
+    """How it runs for many items at once, under `vmap` and in a job."""
+    runs_by_item: bool = False
+    """With the attribute `batch_dims`, its kernel is called for each item. See `ops.itemwise`."""
     layout: Layout = Layout.STRIDED
     widens: bool = False
     """Its gradient rules get their inputs in the dtype that it computes in, so they get half

@@ -5,11 +5,12 @@ from copy import copy
 from functools import cached_property, partial
 
 from ndwire._cache import SizedCache
+from ndwire.errors import Error
 from ndwire.graph.builder import Graph, NeedsElements, no_sizes
 from ndwire.graph.function import build
 from ndwire.graph.prune import prune
 from ndwire.graph.size import graph_bytes
-from ndwire.graph.stacking import can_stack, stack
+from ndwire.graph.stacking import stack
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Form, Shape, Spec
 from ndwire_server.compiler.function import Function
@@ -80,10 +81,13 @@ class Executable:
     def can_stack(self, positions: tuple[int, ...]) -> bool:
         """Whether it can run once for many items, given a stack of them at these positions."""
         if positions not in self._can_stack:
-            stacked = [self.inputs[position] for position in positions]
-            self._can_stack[positions] = bool(
-                self.plan and stacked and can_stack(self.plan.steps, stacked)
-            )
+            try:
+                self._can_stack[positions] = bool(
+                    self.plan and positions and self.stacked(positions, 2)
+                )
+            except Error:
+                # A value has no room for another axis.
+                self._can_stack[positions] = False
         return self._can_stack[positions]
 
     def stacked(self, positions: tuple[int, ...], count: int) -> "Executable":

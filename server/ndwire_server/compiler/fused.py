@@ -7,6 +7,7 @@ result. A GPU may compile the steps into one kernel instead.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ndwire.ops import batching
 from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype
 from ndwire.ops.record import Cost, Primitive, Step
 from ndwire.ops.spec import Shape, Spec
@@ -78,6 +79,7 @@ FUSED = Primitive(
     inputs=(),
     infer=lambda: (),
     cost=_cost,
+    batching=batching.NEVER,
     returns_new_memory=True,
 )
 """The op of a fused step, which only the compiler makes. Its attribute `steps` is its members."""

@@ -1,10 +1,12 @@
 """The run loop: executes a plan's instructions on a device, freeing each value at its last use."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ndwire.errors import Error, within
 from ndwire.graph.prune import operands, prune
+from ndwire.ops.itemwise import runs_by_item
 from ndwire.ops.record import Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.base.context import Failures
@@ -15,6 +17,7 @@ from ndwire_server.compiler.passes.liveness import mark_last_uses
 from ndwire_server.compiler.passes.slogdet_peephole import NONSINGULAR_OR
 from ndwire_server.kernels import KERNELS
 from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.itemwise import by_item
 from ndwire_server.kernels.linalg import nonsingular_or
 
 # The ops that only passes make, which are not in the catalogue.
@@ -100,6 +103,8 @@ def _run_region(
 def _run_kernel(device: Device, step: Step, arrays: dict[Spec, DeviceArray]) -> Error | None:
     """Runs one step's kernel and stores its wanted outputs. Returns its failure, if it fails."""
     kernel = _INTERNAL_KERNELS.get(step.op) or KERNELS[step.op.name]
+    if runs_by_item(step):
+        kernel = partial(by_item, kernel)
     try:
         device.checkpoint()
         result = kernel(device, step, *[s and arrays[s] for s in operands(step)])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ndwire.errors import error
 from ndwire.graph.function import Signature
+from ndwire.ops.itemwise import runs_by_item
 from ndwire.v1 import job_pb2
 from ndwire_server.backends.cpu.backend import one_core_seconds
 from ndwire_server.backends.interface import Portion
@@ -72,10 +73,17 @@ class Group:
         if not (plan := self._executable.plan):
             return 1.0
         stacks = self._executable.can_stack(self._stacked)
-        seconds = one_core_seconds(plan.cost._replace(launches=0) if stacks else plan.cost)
+        cost, peak_bytes = plan.cost, plan.peak_bytes
+        if stacks and (pair := self._executable.stacked(self._stacked, 2).plan):
+            # A stack starts each kernel once, unless that runs by item. It may need indices too.
+            steps = zip(pair.steps, pair.costs, strict=True)
+            launches = sum(each.launches for step, each in steps if runs_by_item(step))
+            cost = cost._replace(launches=launches / 2)
+            peak_bytes = max(peak_bytes, pair.peak_bytes // 2)
+        seconds = one_core_seconds(cost)
         result_bytes = sum(spec.nbytes + 64 * (not stacks) for spec in self._executable.outputs)
         return max(
             (seconds + _RUN_SECONDS * (not stacks)) / unit_seconds,
-            (plan.peak_bytes + self._item_bytes) / _UNIT_PEAK_BYTES,
+            (peak_bytes + self._item_bytes) / _UNIT_PEAK_BYTES,
             result_bytes / UNIT_RESULT_BYTES,
         )

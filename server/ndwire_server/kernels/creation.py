@@ -137,13 +137,16 @@ def _random(
     step: Step,
     seed: DeviceArray,
 ) -> DeviceArray:
-    """Hashes each index with the seed, and has `shape_bits` turn those bits into elements."""
+    """Hashes each index with its seed, and has `shape_bits` turn those bits into elements."""
     # The op's name is in the key, so that two ops with one seed are independent.
-    key = _hash(device.xp.full((1,), int(seed) % _WORDS, UINT64))
-    key = _hash(key + zlib.crc32(step.op.name.encode()))
-    return _generate(
-        device, step, lambda i: shape_bits(device, step, _hash((i + 1) * _GAMMA + key))
-    )
+    keys = _hash(_hash(seed.reshape(-1).astype(UINT64)) + zlib.crc32(step.op.name.encode()))
+    size = math.prod(step.attrs["shape"])
+
+    def make(index: DeviceArray) -> DeviceArray:
+        key, index = (keys, index) if len(keys) == 1 else (keys[index // size], index % size)
+        return shape_bits(device, step, _hash((index + 1) * _GAMMA + key))
+
+    return _generate(device, step, make)
 
 
 def _uniform(device: Device, step: Step, bits: DeviceArray) -> DeviceArray:

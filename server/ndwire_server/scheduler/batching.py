@@ -1,4 +1,4 @@
-"""Runs one executable for many items: as a stack where its ops allow, and else one by one."""
+"""Runs one executable for many items: as a stack where its shapes allow, and else one by one."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby

@@ -6,7 +6,7 @@ from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import FLOAT64, INT64, is_inexact
 from ndwire.ops.families.elementwise import REAL
-from ndwire.ops.record import Batching, BatchInputs, Cost, Input, OtherInputs, Primitive, Step
+from ndwire.ops.record import BatchInputs, Cost, Input, Primitive, Step
 from ndwire.ops.spec import Spec, invalid, require_kind
 from ndwire.ops.term import Term
 
@@ -33,13 +33,9 @@ def _cost(step: Step, x: Spec, weights: Spec | None) -> Cost:
 
 def _batch(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
     """Counts all items at once, with a range of bins for each."""
-    assert step.inputs[0]
-    shape, size = (count, *step.inputs[0].shape), step.attrs["size"]
-    x, weights = (each and each.expand(shape) for each in inputs)
+    size, (x, weights) = step.attrs["size"], batching.all_batched(step, inputs, count)
     items = x.emit("arange", stop=count).along(0, x.ndim)
-    x = x.astype(INT64)
-    # `ravel_index` refuses what is too large, but would count a negative element from the end.
-    bins = x.emit("ravel_index", items, (x < 0).choose(size, x), shape=(count, size))
+    bins = x.emit("ravel_index", items, batching.without_wrapping(x, size), shape=(count, size))
     return batching.reapply(step, [bins, weights], size=count * size)
 
 
@@ -61,7 +57,7 @@ OPS = (
         attributes=(Attribute("size", "int", "The length of the result.", required=True),),
         infer=_infer,
         cost=_cost,
-        batching=Batching(_batch, OtherInputs.ANY),
+        batching=_batch,
         returns_new_memory=True,
     ),
 )

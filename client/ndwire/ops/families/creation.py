@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ndwire.ops import batching, itemwise
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.costs import blockwise_cost
 from ndwire.ops.dtypes import FLOAT64, INT64, UINT64, Dtype, double_dtype, is_inexact
@@ -94,12 +95,12 @@ def _infer_linspace(
 
 
 def _linspace_vjp(
-    is_start: bool, g: Term, *values: Term, num: int, endpoint: bool, dtype: object
+    is_start: bool, g: Term, *values: Term, num: int, endpoint: bool, **attrs: object
 ) -> Term:
     gaps = max(num - endpoint, 1)
     first, step = (gaps, -1) if is_start else (0, 1)
     index = g.emit("arange", start=first, stop=first + step * num, step=step, dtype=FLOAT64)
-    return (g * (index / gaps)).sum()
+    return (g * (index / gaps)).sum(-1)
 
 
 def _against_diagonal(emit: Emit, comparison: str, rows: int, columns: int, k: int) -> Term:
@@ -137,6 +138,7 @@ OPS = (
         inputs=(),
         infer=lambda value: Spec(np.asarray(value).dtype, (), weak=True),
         cost=lambda step: Cost(),
+        batching=batching.NEVER,
         attributes=(Attribute("value", "number", "The number.", required=True),),
     ),
     *_filled("zeros", 0, "A tensor of zeros."),
@@ -162,6 +164,7 @@ OPS = (
         "start + i * step, for as long as that falls short of stop.",
         inputs=(),
         infer=_infer_arange,
+        batching=batching.NEVER,
         cost=blockwise_cost,
         attributes=(
             Attribute("start", "number", "The first element.", default=0),
@@ -170,7 +173,7 @@ OPS = (
             Attribute("dtype", "dtype", "If unset, int64 for three integers, or else float64."),
         ),
     ),
-    Primitive(
+    itemwise.primitive(
         "linspace",
         "Evenly spaced numbers.",
         "They are computed in double precision, and rounded down for an integer dtype. Integers "

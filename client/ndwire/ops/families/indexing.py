@@ -4,18 +4,16 @@ import math
 from collections.abc import Sequence
 
 from ndwire.errors import quote
-from ndwire.ops import batching
+from ndwire.ops import batching, itemwise
 from ndwire.ops.attributes import Attribute, Attrs
 from ndwire.ops.costs import streaming_cost, view_cost
 from ndwire.ops.dtypes import BOOL, INT64
 from ndwire.ops.record import (
-    Batching,
     BatchInputs,
     Composite,
     Cost,
     Input,
     Layout,
-    OtherInputs,
     Primitive,
     Scatter,
     Step,
@@ -94,10 +92,12 @@ def _slice_vjp(g: Term, out: Term, x: Term, **at: Shape) -> Scatter:
 
 
 def _batch_slice(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    """Slices the batch axis whole, for `slice` and for `slice_put`."""
     start, stop, stride = (step.attrs[name] for name in ("start", "stop", "step"))
-    return batching.reapply(
-        step, inputs, start=(0, *start), stop=(count, *stop), step=stride and (1, *stride)
-    )
+    x = batching.first_batched(step, inputs, count)
+    values = [batching.aligned(each, step.inputs[1], step.out.ndim) for each in inputs[1:]]
+    stride = None if stride is None else (1, *stride)
+    return batching.reapply(step, [x, *values], start=(0, *start), stop=(count, *stop), step=stride)
 
 
 def _slice_put_cost(step: Step, x: Spec, values: Spec) -> Cost:
@@ -137,6 +137,20 @@ def _take_vjp(g: Term, out: Term, x: Term, indices: Term, *, axis: int | None) -
         return total.op("index_add", indices, g, axis=axis or 0).reshape(x.shape)
 
     return add_to
+
+
+def _batch_take(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    (x, indices), axis = inputs, step.attrs["axis"]
+    has_many, has_own_indices = batching.are_batched(step, inputs)
+    if axis is None:
+        batch = x.shape[:has_many]
+        x, axis = x.reshape((*batch, math.prod(x.shape[has_many:]))), 0
+    axis %= x.ndim - has_many
+    if not has_own_indices:
+        return batching.reapply(step, [x, indices], axis=axis + 1)
+    if has_many:
+        return batching.reapply(step, batching.merge_leading(x, indices, axis), axis=0)
+    return [x.op("take", indices, axis=axis).move(axis, 0)]
 
 
 def _infer_put(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
@@ -229,6 +243,7 @@ def _update(name: str, summary: str, doc: str, *, x_vjp: VjpRule, values_vjp: Vj
         ),
         infer=_infer_add if x_vjp is passthrough else _infer_put,
         cost=_update_cost,
+        batching=batching.AT_INDICES,
         updates=True,
         attributes=(Attribute("axis", "int", "The axis.", default=0),),
     )
@@ -245,7 +260,7 @@ OPS = (
         cost=view_cost,
         layout=Layout.VIEW,
         attributes=_SLICE,
-        batching=Batching(_batch_slice),
+        batching=_batch_slice,
     ),
     Primitive(
         "slice_put",
@@ -259,6 +274,7 @@ OPS = (
         ),
         infer=lambda x, values, **attrs: infer_update(x, values, _infer_slice(x, **attrs)),
         cost=_slice_put_cost,
+        batching=_batch_slice,
         updates=True,
         attributes=_SLICE,
     ),
@@ -270,7 +286,7 @@ OPS = (
         infer=_infer_take,
         cost=_take_cost,
         attributes=(Attribute("axis", "int", "If unset, x is taken as flat."),),
-        batching=Batching(batching.batch_along_axis, OtherInputs.SHARED),
+        batching=_batch_take,
         returns_new_memory=True,
     ),
     Composite(
@@ -302,9 +318,10 @@ OPS = (
         inputs=(Input("index", "Integers that broadcast together.", variadic=True),),
         infer=_infer_ravel_index,
         cost=_ravel_cost,
+        batching=batching.ELEMENTWISE,
         attributes=(Attribute("shape", "ints", "The shape that is indexed.", required=True),),
     ),
-    Primitive(
+    itemwise.primitive(
         "flatnonzero",
         "The flat indices of the non-zero elements, whose number is known.",
         "Any other number is an error.",

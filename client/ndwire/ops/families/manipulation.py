@@ -12,11 +12,9 @@ from ndwire.ops.dtypes import INT64
 from ndwire.ops.families.creation import SHAPE
 from ndwire.ops.families.reduction import reduced_axes, reduced_shape
 from ndwire.ops.record import (
-    Batching,
     BatchInputs,
     Composite,
     Input,
-    OtherInputs,
     Primitive,
     Step,
     X,
@@ -57,9 +55,8 @@ def _concat_vjp(g: Term, out: Term, *parts: Term, axis: int) -> list[Term]:
 
 
 def _batch_concat(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
-    pairs = zip(inputs, filter(None, step.inputs), strict=True)
-    parts = [x.expand((count, *spec.shape)) for x, spec in pairs]
-    return batching.batch_along_axis(step, parts, count)
+    parts = batching.all_batched(step, inputs, count)
+    return batching.reapply(step, parts, axis=batching.past_batch(step.attrs["axis"]))
 
 
 def _stack(*parts: Term, axis: int) -> Term:
@@ -176,7 +173,7 @@ OPS = (
         infer=_infer_concat,
         cost=lambda step, *parts: streaming_cost(step, *parts)._replace(launches=len(parts)),
         attributes=(Attribute("axis", "int", "The axis.", default=0),),
-        batching=Batching(_batch_concat, OtherInputs.ANY),
+        batching=_batch_concat,
         returns_new_memory=True,
     ),
     Composite(

@@ -8,12 +8,10 @@ from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute, Attrs
 from ndwire.ops.dtypes import is_inexact, real_dtype, working_dtype
 from ndwire.ops.record import (
-    Batching,
     BatchInputs,
     Cost,
     Input,
     Layout,
-    OtherInputs,
     Primitive,
     Step,
 )
@@ -150,8 +148,14 @@ def _y_vjp(g: Term, out: Term, x: Term, y: Term, **attrs: Any) -> Term:
 def _batch_matmul(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
     x, y = filter(None, step.inputs)
     a, b, batch = product_factors(x.shape, y.shape, step.out.shape, step.attrs)
+    if y.ndim == 1 and x.ndim <= 2 and not batching.are_batched(step, inputs)[0]:
+        # The vectors are the rows of one matrix, so the shared operand is read once.
+        operands = [inputs[1], inputs[0].reshape(a.shape)]
+        return batching.reapply(step, operands, transpose_x=False, transpose_y=not a.swapped)
+    if x.ndim == 1 and y.ndim <= 2 and not batching.are_batched(step, inputs)[1]:
+        return batching.reapply(step, inputs, transpose_x=False)
     operands = [
-        batching.aligned(term, spec, factor.shape, len(batch) + 2)
+        batching.aligned(term, spec, len(batch) + 2, factor.shape)
         for term, spec, factor in zip(inputs, (x, y), (a, b), strict=True)
     ]
     return batching.reapply(step, operands, transpose_x=a.swapped, transpose_y=b.swapped)
@@ -194,7 +198,7 @@ NumPy's, the factor is `alpha`, and the flags are lower case.""",
             Attribute("alpha", "float", "A factor on the product.", default=1.0),
         ),
         layout=Layout.DENSE,
-        batching=Batching(_batch_matmul, OtherInputs.ANY),
+        batching=_batch_matmul,
         returns_new_memory=True,
     ),
 )

@@ -1,13 +1,15 @@
 """The numerical rank of matrices."""
 
 import math
+from collections.abc import Sequence
 
 from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.costs import workspace_bytes
 from ndwire.ops.dtypes import INT64
-from ndwire.ops.record import Cost, Input, Layout, Output, Primitive, Step
+from ndwire.ops.record import BatchInputs, Cost, Input, Layout, Output, Primitive, Step
 from ndwire.ops.spec import Spec, broadcast, invalid, require_matrices
+from ndwire.ops.term import Term
 
 
 def gram_strips(short: int, long: int) -> int:
@@ -64,6 +66,11 @@ def _cost(step: Step, x: Spec, tol: Spec | None) -> Cost:
     )
 
 
+def _batch(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    x = batching.aligned(inputs[0], step.inputs[0], step.out.ndim + 2)
+    return batching.reapply(step, [x, batching.aligned(inputs[1], step.inputs[1], step.out.ndim)])
+
+
 OPS = (
     Primitive(
         "matrix_rank",
@@ -110,6 +117,6 @@ honour a tolerance. Here one matrix gives 0-d, and a given tolerance is always u
         ),
         outputs=(Output("out", "int64, of the batch shape: 0-d for one matrix."),),
         layout=Layout.DENSE,
-        batching=batching.MATRICES,
+        batching=_batch,
     ),
 )

@@ -1,14 +1,13 @@
 """Random tensors. Each is a pure function of its seed and shape."""
 
-from functools import partial
-
 import numpy as np
 
+from ndwire.ops import itemwise
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.costs import blockwise_cost
 from ndwire.ops.dtypes import FLOAT64, INT64, UINT64, Dtype
 from ndwire.ops.families.creation import DTYPE, SHAPE, dtype_or
-from ndwire.ops.record import Composite, Input, Primitive
+from ndwire.ops.record import Composite, Cost, Input, Primitive, Step
 from ndwire.ops.spec import Shape, Spec, invalid, require_kind
 from ndwire.ops.term import Term
 
@@ -17,7 +16,12 @@ _PURE = (
     "Element i comes from a SplitMix64 hash of the op, the seed and i, so it is the same on every "
     "device, within rounding, and on every retry. It is not for cryptography."
 )
-_cost = partial(blockwise_cost, flops=800)
+
+
+def _cost(step: Step, seed: Spec) -> Cost:
+    cost = blockwise_cost(step, seed, flops=800)
+    # Each seed's key, and the temporaries of its hash.
+    return cost._replace(scratch=cost.scratch + 32 * seed.size)
 
 
 def _seeded(seed: Spec, dtype: Dtype, kinds: str, shape: Shape) -> Spec:
@@ -46,7 +50,7 @@ def _permutation(seed: Term, *, n: int) -> Term:
 
 
 def _floats(name: str, summary: str) -> Primitive:
-    return Primitive(
+    return itemwise.primitive(
         name,
         summary,
         _PURE,
@@ -54,13 +58,14 @@ def _floats(name: str, summary: str) -> Primitive:
         infer=_infer_floats,
         cost=_cost,
         attributes=(SHAPE, DTYPE),
+        runs_by_item=False,
     )
 
 
 OPS = (
     _floats("random_uniform", "Uniform floats, from 0 and below 1."),
     _floats("random_normal", "Standard normal floats."),
-    Primitive(
+    itemwise.primitive(
         "random_integers",
         "Uniform integers, from low and below high.",
         f"{_PURE} Each is 64 bits modulo the range, so its bias is at most the range over 2^64.",
@@ -73,6 +78,7 @@ OPS = (
             Attribute("high", "number", "One past the greatest.", required=True),
             Attribute("dtype", "dtype", "The result's dtype: int64 if unset."),
         ),
+        runs_by_item=False,
     ),
     Composite(
         "random_permutation",

@@ -1,12 +1,14 @@
 """Ops that find elements by rank, without sorting all of them."""
 
-from ndwire.ops import batching
+from collections.abc import Sequence
+
+from ndwire.ops import batching, itemwise
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.costs import rowwise_cost
 from ndwire.ops.dtypes import INT64
 from ndwire.ops.families.indexing import gather
 from ndwire.ops.families.sorting import ORDER
-from ndwire.ops.record import Batching, Cost, Input, OtherInputs, Output, Primitive, Scatter, Step
+from ndwire.ops.record import BatchInputs, Cost, Input, Output, Primitive, Scatter, Shared, Step
 from ndwire.ops.spec import Spec, invalid, normalise_axis, require_kind, resized
 from ndwire.ops.term import Term
 
@@ -68,11 +70,19 @@ def _partition_cost(step: Step, x: Spec, kth: Spec) -> Cost:
     return cost._replace(scratch=cost.scratch + 24 * kth.size + length * bool(x.size))
 
 
-def _partition_vjp(g: Term, out: Term, x: Term, kth: Term, *, axis: int) -> Term:
+def _partition_vjp(
+    g: Term, out: Term, x: Term, kth: Term, *, axis: int, batch_dims: int | None
+) -> Term:
     """Matches the elements of x and the output by rank. `argpartition` may order them otherwise."""
+    axis += (batch_dims or 0) * (axis >= 0)
     by_rank = g.op("take_along_axis", out.op("argsort", axis=axis), axis=axis)
     ranks = x.op("argsort", axis=axis).op("argsort", axis=axis)
     return by_rank.op("take_along_axis", ranks, axis=axis)
+
+
+def _batch_partition(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term | Shared]:
+    rule = batching.ALONG_AXIS if itemwise.is_plain(step, inputs, 0) else itemwise.batch
+    return rule(step, inputs, count)
 
 
 OPS = (
@@ -96,7 +106,7 @@ OPS = (
         batching=batching.ALONG_AXIS,
         returns_new_memory=True,
     ),
-    Primitive(
+    itemwise.primitive(
         "partition",
         "Puts some elements in their sorted places along an axis, in linear time.",
         _PARTITION,
@@ -104,10 +114,10 @@ OPS = (
         attributes=(_AXIS,),
         infer=_infer_partition,
         cost=_partition_cost,
-        batching=Batching(batching.batch_along_axis, OtherInputs.SHARED),
+        batching=_batch_partition,
         returns_new_memory=True,
     ),
-    Primitive(
+    itemwise.primitive(
         "argpartition",
         "The indices that partition along an axis.",
         _PARTITION,
@@ -115,7 +125,7 @@ OPS = (
         attributes=(_AXIS,),
         infer=lambda x, kth, axis: Spec(INT64, _infer_partition(x, kth, axis=axis).shape),
         cost=_partition_cost,
-        batching=Batching(batching.batch_along_axis, OtherInputs.SHARED),
+        batching=_batch_partition,
         returns_new_memory=True,
     ),
 )

@@ -10,12 +10,10 @@ from ndwire.ops.dtypes import double_dtype, inexact_dtype, real_dtype
 from ndwire.ops.families.reduction import product_of_others
 from ndwire.ops.record import (
     OUT,
-    Batching,
     BatchInputs,
     Cost,
     Input,
     Layout,
-    OtherInputs,
     Output,
     Primitive,
     Step,
@@ -207,8 +205,18 @@ def _batch_solve(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
     x1, x2 = filter(None, step.inputs)
     columns = (*x2.shape, 1) if x2.ndim == 1 else x2.shape
     ndim = max(x1.ndim, len(columns))
-    matrices = batching.aligned(inputs[0], x1, x1.shape, ndim)
-    return batching.reapply(step, [matrices, batching.aligned(inputs[1], x2, columns, ndim)])
+    values = batching.aligned(inputs[1], x2, ndim, columns)
+    if batching.are_batched(step, inputs)[0]:
+        return batching.reapply(step, [batching.aligned(inputs[0], x1, ndim), values])
+    # The items are more columns, so a shared matrix is factored once.
+    values = values.move(0, -2).reshape((*values.shape[1:-1], count * columns[-1]))
+    (out,) = batching.reapply(step, [inputs[0], values])
+    return [out.reshape((*out.shape[:-1], count, columns[-1])).move(-2, 0)]
+
+
+def _batch_pinv(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    x, rtol = batching.first_batched(step, inputs, count), inputs[1]
+    return batching.reapply(step, [x, batching.aligned(rtol, step.inputs[1], step.out.ndim - 2)])
 
 
 def _square_matrix_op(
@@ -251,7 +259,7 @@ OPS = (
         cost=partial(solver_cost, effort=2),
         layout=Layout.DENSE,
         widens=True,
-        batching=Batching(_batch_solve, OtherInputs.ANY),
+        batching=_batch_solve,
         gradient_repeats_work=True,
     ),
     _square_matrix_op("inv", "The inverse.", _SINGULAR, infer=_infer_square, vjp=_inv_vjp),
@@ -296,6 +304,6 @@ OPS = (
         cost=partial(solver_cost, effort=30),
         layout=Layout.DENSE,
         widens=True,
-        batching=batching.MATRICES,
+        batching=_batch_pinv,
     ),
 )

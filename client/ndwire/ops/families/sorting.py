@@ -1,10 +1,12 @@
 """Sorting, and searching what is sorted."""
 
-from ndwire.ops import batching
+from collections.abc import Sequence
+
+from ndwire.ops import batching, itemwise
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.costs import rowwise_cost
 from ndwire.ops.dtypes import INT64
-from ndwire.ops.record import Cost, Input, Primitive, Step
+from ndwire.ops.record import BatchInputs, Cost, Input, Primitive, Step
 from ndwire.ops.spec import Spec, invalid, normalise_axis, require_kind, result_dtype
 from ndwire.ops.term import Term
 
@@ -56,6 +58,15 @@ def _search_cost(step: Step, x1: Spec, x2: Spec, sorter: Spec | None) -> Cost:
     return Cost(flops=400 * x2.size * x1.size.bit_length(), bytes=scratch, scratch=scratch)
 
 
+def _batch_search(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    if itemwise.is_plain(step, inputs, 1):
+        return batching.reapply(step, inputs)
+    x1, x2, sorter = inputs
+    if step.inputs[1] and step.inputs[1].weak and {x1.dtype.kind, x2.dtype.kind} - {"i", "u"}:
+        x2 = x2.astype(result_dtype(*filter(None, step.inputs[:2])))
+    return itemwise.batch(step, [x1, x2, sorter], count)
+
+
 OPS = (
     Primitive(
         "sort",
@@ -77,7 +88,7 @@ OPS = (
         attributes=(*_ATTRIBUTES, _ALGORITHM),
         batching=batching.ALONG_AXIS,
     ),
-    Primitive(
+    itemwise.primitive(
         "searchsorted",
         "Where each element of x2 would go in x1, to keep it sorted.",
         ORDER,
@@ -88,6 +99,7 @@ OPS = (
         ),
         infer=_infer_searchsorted,
         cost=_search_cost,
+        batching=_batch_search,
         attributes=(
             Attribute(
                 "side",

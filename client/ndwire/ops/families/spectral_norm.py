@@ -2,9 +2,10 @@
 
 import math
 
+from ndwire.ops import itemwise
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import is_half, kind, working_dtype
-from ndwire.ops.record import Cost, Input, Layout, Output, Primitive, Step
+from ndwire.ops.record import Cost, Input, Layout, Output, Step
 from ndwire.ops.spec import Spec, invalid, normalise_axis, require_matrices, resized
 from ndwire.ops.term import Term
 
@@ -59,26 +60,32 @@ def _vjp(
     weight: Term,
     *vectors: Term | None,
     dim: int,
+    batch_dims: int | None,
     **attrs: object,
 ) -> Term:
     """Computes `g / sigma + (g_sigma - sum(g * out) / sigma) * outer(u, v)`."""
     out, u, v, sigma = outputs
     g, _, _, factor = cotangents
-    direct = None
+    dims = batch_dims or 0
+    batch, shape = weight.shape[:dims], weight.shape[dims:]
+    ones, dim = (1,) * len(shape), dim % len(shape)
+    # With no batch, the scalars broadcast as they are.
+    scalars = (*batch, *ones) if batch else ()
+    sigma, factor, direct = sigma.reshape(scalars), factor and factor.reshape(scalars), None
     if g is not None:
         if is_half(out.dtype):
             out = weight.widen() / sigma
         direct = g.widen() / sigma
-        overlap = (direct * out).sum()
+        overlap = (direct * out).sum(range(dims, weight.ndim)).reshape(scalars)
         factor = -overlap if factor is None else factor - overlap
     assert factor is not None
-    v = v.reshape(resized(weight.shape, dim % weight.ndim, 1))
-    through_sigma = factor * u.along(dim, weight.ndim) * v
+    u = u.reshape((*batch, *resized(ones, dim, shape[dim])))
+    through_sigma = factor * u * v.reshape((*batch, *resized(shape, dim, 1)))
     return through_sigma if direct is None else direct + through_sigma
 
 
 OPS = (
-    Primitive(
+    itemwise.primitive(
         "spectral_norm",
         "Divides a weight by an estimate of its largest singular value.",
         """\

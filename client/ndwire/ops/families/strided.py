@@ -10,7 +10,6 @@ from ndwire.ops.costs import streaming_cost, view_cost
 from ndwire.ops.dtypes import INT64, Dtype, real_dtype
 from ndwire.ops.families.indexing import copied_bytes, infer_update
 from ndwire.ops.record import (
-    Batching,
     BatchInputs,
     Cost,
     Input,
@@ -79,10 +78,43 @@ def _as_strided_vjp(g: Term, out: Term, x: Term, offset: Term | None, **window: 
     return add_to
 
 
+def _batched_window(step: Step, count: int) -> dict[str, Shape]:
+    """Extends a window over a batch, at a shared offset.
+
+    It is out of range just if an item's is, since the first and last items have nothing beyond.
+    """
+    assert step.inputs[0]
+    shape, strides = step.attrs["shape"], step.attrs["strides"]
+    return {"shape": (count, *shape), "strides": (step.inputs[0].size, *strides)}
+
+
+def _batched_indices(step: Step, x: Term, offsets: Term) -> Term:
+    """Builds the flat index in x of each element of each item's window, checking the offsets."""
+    assert step.inputs[0]
+    shape, size, (low, high) = step.attrs["shape"], step.inputs[0].size, reach(**step.attrs)
+    if 0 in shape:
+        return x.emit("zeros", shape=(offsets.size, *shape), dtype=INT64)
+    room = size - (high - low)
+    least = batching.without_wrapping(offsets.astype(INT64) + low, room)
+    offsets = x.emit("ravel_index", least, shape=room) - low
+    if x.ndim > step.inputs[0].ndim:
+        offsets += x.emit("arange", stop=offsets.size) * size
+    return offsets.along(0, len(shape) + 1) + window_indices(x, None, **step.attrs)
+
+
 def _batch_as_strided(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
     x, offset = inputs
-    indices = window_indices(x, offset, **step.attrs)
-    return [x.reshape([count, x.size // count]).op("take", indices, axis=1)]
+    if batching.are_batched(step, inputs)[1]:
+        return [x.op("take", _batched_indices(step, x, offset))]
+    return batching.reapply(step, inputs, **_batched_window(step, count))
+
+
+def _batch_strided_put(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    x, offset = batching.first_batched(step, inputs, count), inputs[2]
+    values = batching.aligned(inputs[1], step.inputs[1], len(step.attrs["shape"]))
+    if batching.are_batched(step, inputs)[2]:
+        return [x.flatten().op("index_put", _batched_indices(step, x, offset), values)]
+    return batching.reapply(step, [x, values, offset], **_batched_window(step, count))
 
 
 def _infer_strided_put(x: Spec, values: Spec, offset: Spec | None, **window: Shape) -> Spec:
@@ -125,7 +157,7 @@ OPS = (
         infer=_infer_window,
         cost=view_cost,
         layout=Layout.WINDOW,
-        batching=Batching(_batch_as_strided),
+        batching=_batch_as_strided,
     ),
     Primitive(
         "strided_put",
@@ -148,6 +180,7 @@ OPS = (
         attributes=_WINDOW,
         infer=_infer_strided_put,
         cost=_strided_put_cost,
+        batching=_batch_strided_put,
         updates=True,
     ),
     Primitive(
@@ -160,7 +193,7 @@ OPS = (
         infer=_infer_bitcast,
         cost=view_cost,
         layout=Layout.RESHAPE,
-        batching=Batching(_batch_bitcast),
+        batching=_batch_bitcast,
     ),
     Primitive(
         "copy",

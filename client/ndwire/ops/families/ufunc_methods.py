@@ -11,7 +11,7 @@ from ndwire.ops.attributes import Attribute
 from ndwire.ops.costs import rowwise_cost
 from ndwire.ops.dtypes import FLOAT16, INT64, Dtype, double_dtype
 from ndwire.ops.families.reduction import share_of_ties
-from ndwire.ops.record import Batching, Cost, Input, OtherInputs, Primitive, Step
+from ndwire.ops.record import BatchInputs, Cost, Input, Primitive, Step
 from ndwire.ops.spec import (
     Spec,
     invalid,
@@ -214,6 +214,24 @@ def _at_vjp(
     return taken if ufunc == "add" else -taken
 
 
+def _batch_reduceat(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
+    if not batching.are_batched(step, inputs)[1]:
+        return batching.reapply(step, inputs, axis=batching.past_batch(step.attrs["axis"]))
+    x, indices = batching.all_batched(step, inputs, count)
+    axis = step.attrs["axis"] % step.out.ndim
+    size, spans = x.shape[axis + 1], indices.shape[1]
+    # The items are laid end to end, each with a spare element at which its last span stops. They
+    # are in reverse order, so that the span from a spare element is only that element.
+    rows = x.resize(axis + 1, size + 1).cut(0, None, None, -1).move(0, axis)
+    before, after = rows.shape[:axis], rows.shape[axis + 2 :]
+    starts = x.emit("ravel_index", batching.without_wrapping(indices, size), shape=size)
+    starts = starts.op("concat", x.emit("full", size, shape=(count, 1), dtype=INT64), axis=1)
+    starts += (x.emit("arange", start=count - 1, stop=-1, step=-1) * (size + 1)).with_axis(1)
+    joined = rows.reshape((*before, count * (size + 1), *after))
+    (out,) = batching.reapply(step, [joined, starts.flatten()], axis=axis)
+    return [out.reshape((*before, count, spans + 1, *after)).cut(axis + 1, 0, spans).move(axis, 0)]
+
+
 OPS = (
     Primitive(
         "ufunc_reduce",
@@ -252,7 +270,7 @@ OPS = (
         attributes=(_UFUNC, _AXIS),
         infer=_infer_reduceat,
         cost=_rows_cost,
-        batching=Batching(batching.batch_along_axis, OtherInputs.SHARED),
+        batching=_batch_reduceat,
         returns_new_memory=True,
     ),
     Primitive(
@@ -277,7 +295,7 @@ OPS = (
         ),
         infer=_infer_at,
         cost=_at_cost,
-        batching=Batching(batching.batch_along_axis, OtherInputs.SHARED),
+        batching=batching.AT_INDICES,
         updates=True,
     ),
 )

@@ -8,7 +8,6 @@ from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.costs import view_cost
 from ndwire.ops.record import (
-    Batching,
     BatchInputs,
     Input,
     Layout,
@@ -157,7 +156,7 @@ Paddle's early kernel refused 0-d input, zero sizes and more than 6 axes. All ar
         cost=view_cost,
         attributes=(Attribute("target_shape", "ints", "The shape."),),
         layout=Layout.VIEW,
-        batching=Batching(_batch_expand),
+        batching=_batch_expand,
     ),
     Primitive(
         "permute_dims",
@@ -168,7 +167,7 @@ Paddle's early kernel refused 0-d input, zero sizes and more than 6 axes. All ar
         cost=view_cost,
         attributes=(Attribute("axes", "ints", "Each of x's axes, once.", required=True),),
         layout=Layout.VIEW,
-        batching=Batching(_batch_permute),
+        batching=_batch_permute,
     ),
     Primitive(
         "stop_gradient",

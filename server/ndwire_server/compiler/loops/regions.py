@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ndwire.graph.prune import operands, prune
+from ndwire.ops import batching
 from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
@@ -30,6 +31,7 @@ REGION = Primitive(
     infer=lambda: (),
     cost=lambda step, *inputs: Cost(scratch=step.attrs["program"].arena_bytes),
     layout=Layout.DENSE,
+    batching=batching.NEVER,
     returns_new_memory=True,
     overwrites_inputs=True,
 )

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from ndwire.graph.prune import operands, prune
-from ndwire.ops import find_primitive
+from ndwire.ops import batching, find_primitive
 from ndwire.ops.dtypes import BOOL, is_half
 from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
@@ -27,6 +27,7 @@ NONSINGULAR_OR = Primitive(
     inputs=_LOGICAL_OR.inputs,
     infer=lambda x, mask, slogdet: Spec(BOOL, mask.shape),
     cost=_cost,
+    batching=batching.NEVER,
     layout=Layout.DENSE,
 )
 """The op that only this pass makes. Its attribute `slogdet` is the step that it stands in for."""
