@@ -7,6 +7,7 @@ from functools import cached_property
 from time import perf_counter
 from typing import NamedTuple
 
+from ndwire.ops.families.control_flow import is_open_ended
 from ndwire.ops.record import Cost, Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire_server.base.context import Failures
@@ -155,6 +156,11 @@ class Plan:
     def has_functions(self) -> bool:
         """Says whether it has a loop or a branch, so that its cost may be far from the estimate."""
         return any(step.op.parameters for step in self.steps)
+
+    @cached_property
+    def is_open_ended(self) -> bool:
+        """Says whether it has a loop that may go on for any time."""
+        return is_open_ended(self.steps)
 
     @cached_property
     def iterations(self) -> int:

@@ -8,14 +8,11 @@ from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import BOOL, INT64
 from ndwire.ops.record import BatchInputs, Cost, Input, Layout, Output, Primitive, Step
 from ndwire.ops.spec import Spec, invalid, require_kind
-from ndwire.ops.subgraph import Subgraph
+from ndwire.ops.subgraph import Subgraph, functions
 from ndwire.ops.term import Term
 
 COUNTER = Spec(INT64, (), weak=True)
 """The form of a loop's counter, which promotes as a Python integer does."""
-
-# A loop of unknown length counts as one turn and this many launches, so it is never tiny work.
-_OPEN_ENDED_LAUNCHES = 2000
 
 
 def _rule(module: str, name: str) -> Callable[..., Any]:
@@ -96,18 +93,26 @@ def _plain_cost(function: Subgraph | None) -> Cost:
     return total._replace(scratch=total.scratch + sum(x.nbytes for s in steps for x in s.outputs))
 
 
+def is_open_ended(steps: Sequence[Step]) -> bool:
+    """Says whether steps have a loop of unknown length, whose cost is that of only one turn."""
+    return any(
+        step.attrs.get("length", 0) is None
+        or any(is_open_ended(each.steps) for each in functions(step.attrs))
+        for step in steps
+        if step.op.parameters
+    )
+
+
 def loop_cost(step: Step, turn: Cost, once: Cost) -> Cost:
     """Prices a loop, from the cost of each turn and that of the work before the first."""
-    length = step.attrs["length"]
-    is_open_ended = length is None
-    turns = 1 if is_open_ended else length
+    turns = 1 if step.attrs["length"] is None else step.attrs["length"]
     carry, spent = step.inputs[2 : 2 + len(step.outputs)], step.attrs.get("spent", ())
     copied = sum(x.nbytes for x in carry if x and x not in spent)
     return Cost(
         flops=once.flops + turns * turn.flops,
         double_flops=once.double_flops + turns * turn.double_flops,
         bytes=once.bytes + turns * turn.bytes + 2 * copied,
-        launches=once.launches + turns * (turn.launches + 1) + is_open_ended * _OPEN_ENDED_LAUNCHES,
+        launches=once.launches + turns * (turn.launches + 1),
         scratch=once.scratch + turn.scratch,
     )
 

@@ -26,7 +26,7 @@ one_core_seconds = _ONE_CORE.seconds
 
 def is_tiny(plan: Plan) -> bool:
     """Whether it is so short that queueing it, or handing it over, would take as long."""
-    return one_core_seconds(plan.cost) < _TINY_SECONDS
+    return one_core_seconds(plan.cost) < _TINY_SECONDS and not plan.is_open_ended
 
 
 class CpuBackend(LocalBackend):
