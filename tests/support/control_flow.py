@@ -128,5 +128,14 @@ def search(flow, x):
     return flow.while_loop(goes_on, lambda c: (c[0] + 1, c[1] + x[c[0]]), (0, 0.0))
 
 
+def window(flow, x):
+    def body(i, carry):
+        a, rate = carry
+        a[i] = a[i - 1] * rate + x[i]
+        return a, rate / 2
+
+    return flow.fori_loop(x[:3].argmax(), x.argmin() + 1, body, (x * 1, 0.5))
+
+
 DIFFERENTIABLE = [horner, recurrence, swapping, recurrent_layer, backwards, branching, nested]
-PROGRAMS = [*DIFFERENTIABLE, triangular, newton, search]
+PROGRAMS = [*DIFFERENTIABLE, triangular, newton, search, window]

@@ -82,8 +82,10 @@ class Executable:
         """Whether it can run once for many items, given a stack of them at these positions."""
         if positions not in self._can_stack:
             try:
+                # An item whose loop never ended would hold up all the others in its stack.
+                is_bounded = self.plan and not self.plan.is_open_ended
                 self._can_stack[positions] = bool(
-                    self.plan and positions and self.stacked(positions, 2)
+                    is_bounded and positions and self.stacked(positions, 2)
                 )
             except Error:
                 # A value has no room for another axis.

@@ -17,6 +17,8 @@ from ndwire_server.scheduler.batching import UNIT_RESULT_BYTES
 # A unit ends once it has this much memory, or its time or its results' size. So a cancel is soon
 # obeyed, other jobs soon run, and the results fit in one reply.
 _UNIT_PEAK_BYTES = 64 << 20
+# The most items in a unit if they have loops of unknown length, whose estimates say little.
+_OPEN_ENDED_ITEMS = 32
 # What the server spends on each run of a plan, and on each group.
 _RUN_SECONDS = 1e-4
 GROUP_SECONDS = 2e-4
@@ -86,4 +88,5 @@ class Group:
             (seconds + _RUN_SECONDS * (not stacks)) / unit_seconds,
             (peak_bytes + self._item_bytes) / _UNIT_PEAK_BYTES,
             result_bytes / UNIT_RESULT_BYTES,
+            plan.is_open_ended / _OPEN_ENDED_ITEMS,
         )

@@ -6,10 +6,9 @@ from typing import Any
 
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import BOOL, INT64
-from ndwire.ops.record import BatchInputs, Cost, Input, Layout, Output, Primitive, Step
+from ndwire.ops.record import Cost, Input, Layout, Output, Primitive, Step
 from ndwire.ops.spec import Spec, invalid, require_kind
 from ndwire.ops.subgraph import Subgraph, functions
-from ndwire.ops.term import Term
 
 COUNTER = Spec(INT64, (), weak=True)
 """The form of a loop's counter, which promotes as a Python integer does."""
@@ -131,10 +130,6 @@ def _cond_cost(step: Step, *inputs: Spec | None) -> Cost:
     return cond_cost(_plain_cost(step.attrs["if_true"]), _plain_cost(step.attrs["if_false"]))
 
 
-def _batch(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
-    raise invalid(f"{step.op.name} cannot run for a batch of items")
-
-
 LOOP = Primitive(
     "loop",
     "Applies a function to its own results, again and again.",
@@ -161,7 +156,7 @@ LOOP = Primitive(
     outputs=(Output("out", "The carry after the last turn.", variadic=True),),
     parameters=_loop_parameters,
     infer=_infer_loop,
-    batching=_batch,
+    batching=_rule("control_batching", "batch_loop"),
     cost=_loop_cost,
     layout=Layout.DENSE,
     overwrites_inputs=True,
@@ -188,7 +183,7 @@ COND = Primitive(
     outputs=(Output("out", "The results of the branch that ran.", variadic=True),),
     parameters=_cond_parameters,
     infer=_infer_cond,
-    batching=_batch,
+    batching=_rule("control_batching", "batch_cond"),
     cost=_cond_cost,
     layout=Layout.DENSE,
     overwrites_inputs=True,

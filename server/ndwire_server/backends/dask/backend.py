@@ -88,7 +88,7 @@ class DaskBackend(Backend):
         if plan.peak_bytes + sum(array.nbytes for array in remote) > self._memory.limit // 4:
             return True
         trip = self._local_seconds + plan.result_bytes / NETWORK_BYTES
-        return one_core_seconds(plan.cost) >= trip
+        return one_core_seconds(plan.cost) >= trip or plan.is_open_ended
 
     def adopt(self, value: Array | Blob, tenant: str) -> Tensor | None:
         if isinstance(value, Blob):
