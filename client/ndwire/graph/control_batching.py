@@ -17,7 +17,7 @@ from ndwire.ops.families.control_flow import COUNTER
 from ndwire.ops.record import BatchInputs, Shared, Step
 from ndwire.ops.spec import Spec
 from ndwire.ops.subgraph import Subgraph
-from ndwire.ops.term import Term
+from ndwire.ops.term import Emit, Term
 
 # Besides elementwise ops and views, these accept any elements.
 _TOTAL = frozenset({"matmul", "sum", "mean", "max", "min", "any", "all", "copy", "concat"})
@@ -137,7 +137,8 @@ def _divided_loop(
     lower, upper, *x = inputs
     body, cond, carried = step.attrs["body"], step.attrs["cond"], len(step.outputs)
     x[:carried] = [_for_each(term, out, count) for term, out in zip(x, step.outputs, strict=False)]
-    emit, may_fail = x[0].emit, _may_fail(body, flags)
+    emit: Emit = x[0].emit
+    may_fail = _may_fail(body, flags)
     batched_body, batched_cond = (
         _batched(body, flags, count),
         cond and _batched(cond, flags[1:], count),

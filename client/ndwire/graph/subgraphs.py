@@ -1,7 +1,7 @@
 """Makes the functions that ops hold, and copies their steps into other graphs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, count
 
 from ndwire.graph.builder import Builder, Graph, attributes_key, no_sizes
@@ -19,7 +19,7 @@ def close(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
         _with_shape_attributes(step) if step.op.has_shape_inputs else step
         for step in prune(steps, outputs, set(inputs))[0]
     ]
-    values = chain(inputs, *[step.outputs for step in steps])
+    values: Iterable[Spec | None] = chain(inputs, *[step.outputs for step in steps])
     position = dict(zip(values, count(), strict=False)).get
     structure = (
         tuple([x.form for x in inputs]),

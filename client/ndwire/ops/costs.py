@@ -1,5 +1,7 @@
 """The cost rules that several families of ops share."""
 
+from collections.abc import Iterable
+
 from ndwire.ops.record import Cost, Step
 from ndwire.ops.spec import Spec
 
@@ -7,6 +9,11 @@ WORKSPACE = 64 << 20
 """The bytes that the matrices or rows being worked on share, unless one alone needs more."""
 ROW_BYTES = 256
 """The most temporary bytes for each element of a row that is sorted, scanned or transformed."""
+
+
+def total_cost(costs: Iterable[Cost]) -> Cost:
+    """Adds up costs, field by field."""
+    return Cost(*map(sum, zip(Cost(launches=0), *costs, strict=True)))
 
 
 def view_cost(step: Step, *inputs: Spec | None) -> Cost:

@@ -1,12 +1,13 @@
 """A plan: steps that have been through the compiler's passes, with what they cost to run."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from time import perf_counter
 from typing import NamedTuple
 
+from ndwire.ops.costs import total_cost
 from ndwire.ops.families.control_flow import is_open_ended
 from ndwire.ops.record import Cost, Step
 from ndwire.ops.spec import Shape, Spec
@@ -30,11 +31,6 @@ __all__ = ["Plan", "costs_of", "pass_on", "total_cost"]
 
 # Optimising may add this much to a plan's peak memory, or a quarter of the peak if that is more.
 _SPARE_BYTES = 16 << 20
-
-
-def total_cost(costs: Iterable[Cost]) -> Cost:
-    """Adds up costs, field by field."""
-    return Cost(*map(sum, zip(Cost(launches=0), *costs, strict=True)))
 
 
 def costs_of(steps: Sequence[Step]) -> list[Cost]:

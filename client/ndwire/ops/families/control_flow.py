@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from ndwire.ops.attributes import Attribute
+from ndwire.ops.costs import total_cost
 from ndwire.ops.dtypes import BOOL, INT64
 from ndwire.ops.record import Cost, Input, Layout, Output, Primitive, Step
 from ndwire.ops.spec import Spec, invalid, require_kind
@@ -87,8 +88,7 @@ def _infer_cond(pred: Spec, *x: Spec, if_true: Subgraph, if_false: Subgraph) -> 
 def _plain_cost(function: Subgraph | None) -> Cost:
     """Prices one call of a function that has not been planned, and so frees nothing."""
     steps = function.steps if function else ()
-    costs = [step.op.cost(step, *step.inputs) for step in steps]
-    total = Cost(*map(sum, zip(Cost(launches=0), *costs, strict=True)))
+    total = total_cost(step.op.cost(step, *step.inputs) for step in steps)
     return total._replace(scratch=total.scratch + sum(x.nbytes for s in steps for x in s.outputs))
 
 
@@ -118,12 +118,12 @@ def loop_cost(step: Step, turn: Cost, once: Cost) -> Cost:
 
 def _loop_cost(step: Step, *inputs: Spec | None) -> Cost:
     costs = _plain_cost(step.attrs["body"]), _plain_cost(step.attrs["cond"])
-    return loop_cost(step, Cost(*map(sum, zip(*costs, strict=True))), Cost())
+    return loop_cost(step, total_cost(costs), Cost())
 
 
 def cond_cost(first: Cost, second: Cost) -> Cost:
     """Prices a choice between branches of these costs, as the dearer one."""
-    return Cost(*map(max, first, second, Cost()))
+    return Cost._make(map(max, first, second, Cost()))
 
 
 def _cond_cost(step: Step, *inputs: Spec | None) -> Cost:
