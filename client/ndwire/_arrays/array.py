@@ -12,8 +12,8 @@ from ndwire._arguments import name_list, split_arguments, to_operand
 from ndwire._arrays import indexing, recording
 from ndwire._arrays.device import ClientDevice, placed, session_on
 from ndwire._arrays.methods import ArrayMethods
-from ndwire._arrays.operands import ValueHolder, apply_op, plain_source
-from ndwire._arrays.values import Value
+from ndwire._arrays.operands import ValueHolder, apply_op, is_plain_number
+from ndwire._arrays.values import Value, caller
 from ndwire._deadline import Deadline
 from ndwire._outputs import pack_outputs
 from ndwire.errors import InvalidArgument, quote
@@ -103,11 +103,12 @@ def _binary(name: str, reflected: bool = False, defers: bool = True) -> _Binary:
 
     def method(self: "RemoteArray", other: Any, /) -> "RemoteArray":
         value = self._value
+        if type(other) is RemoteArray or is_plain_number(other):
+            given = other._value if type(other) is RemoteArray else other
+            inputs = (given, value) if reflected else (value, given)
+            return RemoteArray(recording.apply(value.session, record, inputs, {}, caller())[0])
         if defers and _is_numpys(other):
             return NotImplemented  # type: ignore[no-any-return]
-        if source := plain_source(other, value.tape):
-            sources = (source, value) if reflected else (value, source)
-            return RemoteArray(recording.apply(value.session, record, sources, {})[0])
         operands = (other, self) if reflected else (self, other)
         return RemoteArray(apply_op(record, operands, {}, value.session)[0])
 
@@ -130,7 +131,7 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     compute = _binary(name, defers=False)
 
     def in_place(self: "RemoteArray", other: Any, /) -> "RemoteArray":
-        if self._value.spec.weak:
+        if self._value.like.weak:
             # This is a program's float argument. As in Python, `x += 1` makes a new one.
             return NotImplemented  # type: ignore[no-any-return]
         result = compute(self, other)
@@ -203,7 +204,7 @@ class RemoteArray(ArrayMethods):
 
     def __getitem__(self, key: Any, /) -> "RemoteArray":
         part = RemoteArray(value := indexing.get_item(self._value, key))
-        if value.spec.shape and (value.is_view or value.origin or value is self._value):
+        if value.like.shape and (value.is_view or value.origin or value is self._value):
             part._is_slice = True
         return part
 

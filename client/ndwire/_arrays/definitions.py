@@ -1,27 +1,30 @@
 """The graphs that a session holds, so that each structure is sent and checked only once."""
 
 import hashlib
-from collections.abc import Sequence
-from itertools import chain, count
-from operator import attrgetter
+import marshal
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ndwire._arrays.stream import CommandStream
+from ndwire._arrays.tape import Tape, entries
+from ndwire._arrays.values import Scalar, Value
 from ndwire._cache import SizedCache
-from ndwire.graph.builder import attributes_key
 from ndwire.graph.prune import prune
 from ndwire.graph.size import graph_bytes
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import write_definition
+from ndwire.wire.tensors import Number
 
 # The bytes that a session's graphs may take at each end. The cache grows if graphs recur.
 _INITIAL_CAPACITY, _MAX_CAPACITY = 16 << 20, 128 << 20
 # A graph counts for at least this, which keeps their number within the server's limit.
 _MIN_GRAPH_BYTES = 40 << 10
-
-_ORIGIN, _INPUTS, _OUTPUTS = attrgetter("op", "label"), attrgetter("inputs"), attrgetter("outputs")
+# After so many graphs for one structure, each of its numbers is an input of its own.
+_MAX_REVISIONS = 3
 
 
 class Definition(NamedTuple):
@@ -41,19 +44,67 @@ def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec
     return Definition(message=message, hash=message.hash, size=size)
 
 
-def _structure(
-    steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
-) -> tuple[object, ...]:
-    """Returns a cache key that is equal for equal definitions, and far quicker to make than one."""
-    made = chain.from_iterable(map(_OUTPUTS, steps))
-    position = dict(zip(chain(inputs, made), count())).get
-    return (
-        tuple([(type(value), value.form) for value in inputs]),
-        tuple(map(_ORIGIN, steps)),
-        tuple([attributes_key(step.op, step.attrs) for step in steps if step.attrs]),
-        tuple(map(position, chain.from_iterable(map(_INPUTS, steps)))),
-        tuple(map(position, outputs)),
-    )
+class _Batch(NamedTuple):
+    """The graph for tapes of one structure, and how to take its inputs from such a tape."""
+
+    definition: Definition
+    imports: list[int]
+    """The indices of the imports that it reads."""
+    numbers: list[int]
+    """The indices of the numbers that it reads."""
+    leaders: list[int]
+    """For each number, the index of the first that has always been the same. They are one input."""
+    revisions: int
+    """How often numbers that were one input have turned out to differ."""
+
+    def suits(self, numbers: list[Number]) -> bool:
+        return _bits(list(map(numbers.__getitem__, self.leaders))) == _bits(numbers)
+
+
+def _bits(numbers: Any) -> bytes:
+    """Makes a key that, unlike `==`, tells 0.0 from -0.0 and finds NaN the same as itself."""
+    return marshal.dumps(numbers, 2)
+
+
+def _batch(tape: Tape, places: Sequence[int], earlier: _Batch | None) -> tuple[_Batch, int]:
+    """Makes the graph that computes a tape's results at these places. Also returns its bytes.
+
+    Equal numbers share an input. That keeps a run's command short, and shows the compiler which
+    windows are the same. Numbers that an `earlier` batch had apart stay apart.
+    """
+    revisions = earlier.revisions + 1 if earlier else 0
+    imports = [value.like.twin() for value in tape.imports]
+    results: list[Spec] = []
+    scalars: dict[Hashable, tuple[int, Spec]] = {}
+    steps, leaders, numbers = [], list[int](), iter(tape.numbers)
+    for call, label, operands in entries(tape.code):
+        inputs: list[Spec | None] = []
+        for place in operands:
+            if type(place) is int:
+                inputs.append(results[place] if place >= 0 else imports[~place])
+            elif place is None:
+                inputs.append(None)
+            else:
+                index, number = len(leaders), next(numbers)
+                if earlier:
+                    kin: Hashable = earlier.leaders[index] if revisions < _MAX_REVISIONS else index
+                else:
+                    # Small integers in unrelated places are often equal by chance.
+                    is_offset = call.op.inputs[len(inputs)].name == "offset"
+                    kin = id(label) if type(number) is int and not is_offset else None
+                if (key := (kin, _bits(number))) not in scalars:
+                    scalars[key] = index, Scalar(number, np.asarray(number).dtype).spec
+                leaders.append(scalars[key][0])
+                inputs.append(scalars[key][1])
+        steps.append(step := call.step(inputs, label))
+        results += step.outputs
+    outputs = [results[place] for place in places]
+    kept, needed = prune(steps, outputs, ())
+    read = {index: spec for index, spec in enumerate(imports) if spec in needed}
+    given = {index: spec for index, spec in scalars.values() if spec in needed}
+    definition = define(kept, [*read.values(), *given.values()], outputs)
+    size = max(graph_bytes(steps, len(imports)), definition.size)
+    return _Batch(definition, list(read), list(given), leaders, revisions), size
 
 
 class DefinitionCache:
@@ -67,28 +118,29 @@ class DefinitionCache:
     def __init__(self, stream: CommandStream) -> None:
         self._stream = stream
         self._on_server = SizedCache[bytes, Definition](_INITIAL_CAPACITY)
-        self._by_structure = SizedCache[object, tuple[Definition, list[int]]](_INITIAL_CAPACITY)
+        self._by_structure = SizedCache[object, _Batch](_INITIAL_CAPACITY)
         self._sent = SizedCache[bytes, bool](_MAX_CAPACITY)
         """The hashes of recent graphs, evicted or not, which show when a graph recurs."""
 
     def find(
-        self, steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]
-    ) -> tuple[Definition, list[int]]:
-        """Returns the definition that computes the outputs, and the indices of the inputs it uses.
+        self, tape: Tape, outputs: Sequence[Value]
+    ) -> tuple[Definition, list[Value], list[Number]]:
+        """Returns the definition that computes some of a tape's results, and what to run it on.
 
         Steps that the outputs do not need are left out. The definition is sent if the server lacks
         it.
         """
-        structure = _structure(steps, inputs, outputs)
-        if (found := self._by_structure.get(structure)) is None:
-            kept, needed = prune(steps, outputs, ())
-            used = [index for index, value in enumerate(inputs) if value in needed]
-            definition, _ = found = define(kept, [inputs[index] for index in used], outputs), used
-            size = max(graph_bytes(steps, len(inputs)), definition.size)
-            self._grow_if_repeated(self._by_structure, definition, size)
-            self._by_structure.put(structure, found, size)
-        self.ensure(found[0])
-        return found
+        places = tuple([value.place for value in outputs])
+        structure = (places, *tape.code)
+        batch = self._by_structure.get(structure)
+        if not (batch and batch.suits(tape.numbers)):
+            batch, size = _batch(tape, places, batch)
+            self._grow_if_repeated(self._by_structure, batch.definition, size)
+            self._by_structure.put(structure, batch, size)
+        self.ensure(batch.definition)
+        imports = list(tape.imports)
+        inputs = [imports[index] for index in batch.imports]
+        return batch.definition, inputs, list(map(tape.numbers.__getitem__, batch.numbers))
 
     def ensure(self, definition: Definition) -> None:
         """Sends the definition if the server lacks it, and evicts the least recently used."""

@@ -53,22 +53,22 @@ class ArrayMethods(ValueHolder):
     @property
     def shape(self) -> Shape:
         """The size of each axis, as a tuple."""
-        return self._value.spec.shape
+        return self._value.like.shape
 
     @property
     def dtype(self) -> Dtype:
         """The elements' NumPy dtype."""
-        return self._value.spec.dtype
+        return self._value.like.dtype
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self._value.spec.shape)
+        return len(self._value.like.shape)
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._value.spec.size
+        return self._value.like.size
 
     @property
     def itemsize(self) -> int:
@@ -78,7 +78,7 @@ class ArrayMethods(ValueHolder):
     @property
     def nbytes(self) -> int:
         """The bytes in all of the elements."""
-        return self._value.spec.nbytes
+        return self._value.like.nbytes
 
     @property
     def real(self) -> Self:
@@ -112,7 +112,7 @@ class ArrayMethods(ValueHolder):
 
         With `copy=False`, an array that already has the dtype is returned itself.
         """
-        if dtype is not None and self.dtype == dtype and not self._value.spec.weak:
+        if dtype is not None and self.dtype == dtype and not self._value.like.weak:
             return self.copy() if copy else self
         return self._op("astype", dtype=dtype)
 

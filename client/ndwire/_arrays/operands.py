@@ -3,20 +3,16 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from ndwire._arguments import to_operand
 from ndwire._arrays import recording
 from ndwire._arrays.connection import default_connection
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import Scalar, Source, Tape, Value
+from ndwire._arrays.values import NUMBER_FORMS, Input, Scalar, Source, Value
 from ndwire._deadline import Deadline
 from ndwire.errors import Error, within
 from ndwire.ops.dtypes import Dtype, is_inexact
 from ndwire.ops.record import Op, Reads
 from ndwire.ops.spec import Shape
-
-_SCALAR_DTYPES = {each: np.dtype(each) for each in (bool, int, float, complex)}
 
 
 class ValueHolder:
@@ -77,23 +73,19 @@ def session_for(arguments: Sequence[object]) -> Session:
     return recording.current.session or default_connection().session(Deadline())
 
 
-def plain_source(argument: Any, tape: Tape | None = None) -> Source | None:
-    """Converts a remote array or a Python number to a source. Returns None for anything else.
+def is_plain_number(argument: Any) -> bool:
+    """Says whether it is a Python number that an op can be given as it is."""
+    kind = type(argument)
+    return kind in NUMBER_FORMS and (kind is not int or -(2**63) < argument < 2**63)
 
-    A number object that is used many times on one tape, as in a loop, gives the same source each
-    time, so it is one input of the graph.
-    """
+
+def plain_source(argument: Any) -> Source | None:
+    """Converts a remote array or a Python number to a source. Returns None for anything else."""
     if isinstance(argument, ValueHolder):
         return argument._value
-    if tape and (known := tape.scalars.get(id(argument))):
-        return known
-    dtype = _SCALAR_DTYPES.get(type(argument))
-    if dtype is None or (type(argument) is int and abs(argument) >= 2**63):
+    if not is_plain_number(argument):
         return None
-    scalar = Scalar(argument, dtype)
-    if tape:
-        tape.scalars[id(argument)] = scalar
-    return scalar
+    return Scalar(argument, NUMBER_FORMS[type(argument)].dtype)
 
 
 def to_source(session: Session, argument: Any, name: str) -> Source:
@@ -117,13 +109,15 @@ def apply_op(
     """
     session = session or session_for(arguments)
     op = op.taking(len(arguments))
-    inputs: list[Source | None] = []
+    inputs: list[Input] = []
     for port, argument in zip(op.inputs, arguments, strict=False):
         try:
             if isinstance(argument, ValueHolder):
                 inputs.append(argument._value)
             elif argument is None:
                 inputs.append(None)
+            elif port.reads is Reads.ELEMENTS and is_plain_number(argument):
+                inputs.append(argument)
             elif port.reads is Reads.ELEMENTS:
                 inputs.append(
                     to_source(session, _huge_int_as_float(argument, arguments), port.name)
@@ -141,7 +135,7 @@ def apply_op(
 def _huge_int_as_float(argument: Any, others: Sequence[Any]) -> Any:
     """Converts an int that fits no integer dtype to a float, if another operand is inexact."""
     if type(argument) is int and 64 <= argument.bit_length() < 1024:
-        specs = [other._value.spec for other in others if isinstance(other, ValueHolder)]
+        specs = [other._value.like for other in others if isinstance(other, ValueHolder)]
         if any(is_inexact(spec.dtype) for spec in specs):
             return float(argument)
     return argument

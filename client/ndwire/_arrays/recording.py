@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import Scalar, Source, Tape, Value, caller
+from ndwire._arrays.values import NUMBER_FORMS, Input, Scalar, Source, Value, caller, inherit_view
 from ndwire._deadline import Deadline
 from ndwire.errors import InvalidArgument, error
-from ndwire.graph.builder import Builder, check_step, no_sizes
+from ndwire.graph.builder import Builder, Call, check_call, no_sizes
 from ndwire.ops import CATALOGUE, find_op
 from ndwire.ops.record import Op, Primitive, Reads, Step
 from ndwire.ops.spec import Shape, Spec
@@ -30,11 +30,15 @@ CLOSED_OVER = (
 )
 
 
-class Trace(Tape):
-    """The tape that a program is traced on. It never runs, so its values cannot be read."""
+class Trace:
+    """The steps of a program that is being traced. They never run, so its values cannot be read."""
 
     def __init__(self) -> None:
-        super().__init__()
+        self.steps: list[Step] = []
+        self.sources: dict[Spec, Source] = {}
+        """The inputs that come from outside this trace."""
+        self.scalars: dict[object, Scalar] = {}
+        """One for each number, so that one that is used many times is one input."""
         self.writable: set[int] = set()
         """The ids of arrays inside the program's object arguments, which it may change in place."""
         self.is_body = False
@@ -46,6 +50,17 @@ class Trace(Tape):
         """The `version` of each cell of `ndwire.numpy` that it read from outside."""
         self.argument_names: Callable[[Sequence[Step], Spec], list[str]] = lambda steps, spec: []
         """Returns the names of the arguments that a value depends on, for error messages."""
+
+    def append(self, step: Step, inputs: Sequence[Source | None], session: Session) -> list[Value]:
+        """Adds a step, and returns a value for each of its outputs."""
+        for source in inputs:
+            if source and source.tape is not self:
+                self.sources[source.spec] = source
+        self.steps.append(step)
+        values = [Value(spec, session, self) for spec in step.outputs]
+        if step.op.is_view:
+            inherit_view(step, inputs, values[0])
+        return values
 
 
 class _ThreadState(threading.local):
@@ -76,9 +91,11 @@ class Recorder(Builder):
     It keeps every value that it has seen alive for as long as it lives itself.
     """
 
-    def __init__(self, session: Session, sources: dict[Spec, Source] | None = None) -> None:
+    def __init__(
+        self, session: Session, sources: dict[Spec, Source] | None = None, label: str = ""
+    ) -> None:
         self.session = session
-        self.label = caller()
+        self.label = label or caller()
         self._sources = {} if sources is None else sources
 
     def term(self, source: Source) -> Term:
@@ -167,7 +184,7 @@ class GradientRecorder(Recorder):
 def apply(
     session: Session,
     op: Op,
-    inputs: Sequence[Source | None],
+    inputs: Sequence[Input],
     attrs: Mapping[str, object],
     label: str = "",
 ) -> list[Value]:
@@ -175,28 +192,53 @@ def apply(
 
     `label` is the line of code that errors name. By default it is the caller's.
     """
+    label = label or caller(2)
     if not isinstance(op, Primitive):
-        recorder = Recorder(session)
-        recorder.label = label or recorder.label
-        return recorder.expand(op, inputs, attrs)
+        recorder = Recorder(session, label=label)
+        return recorder.expand(op, list(map(as_source, inputs)), attrs)
+    if op.has_shape_inputs and any(x is not None for x in inputs[1:]):
+        inputs, attrs = _with_shape_attributes(session, op, list(map(as_source, inputs)), attrs)
+    return record(session, prepare(op, inputs, attrs), inputs, label)
+
+
+def prepare(op: Primitive, inputs: Sequence[Input], attrs: Mapping[str, object]) -> Call:
+    """Checks an op's shapes and dtypes. The call serves for any inputs of the same forms."""
     specs: list[Spec | None] = []
-    for source in inputs:
-        specs.append(source.spec if source else None)
-        if type(source) is Value and (
-            source.session is not session or type(source.tape) is Trace or source.write
-        ):
-            check_usable(source, session)
-    if op.has_shape_inputs and any(specs[1:]):
-        step = check_step(op, specs, attrs, partial(_read_sizes, inputs), label or caller())
-        step, inputs = _with_shape_attributes(step, inputs)
-    else:
-        step = check_step(op, specs, attrs, no_sizes, label or caller(2))
+    for x in inputs:
+        specs.append(x.like if type(x) is Value or type(x) is Scalar else NUMBER_FORMS.get(type(x)))
+    return check_call(op, specs, attrs, no_sizes)
+
+
+def record(session: Session, call: Call, inputs: Sequence[Input], label: str) -> list[Value]:
+    """Records a call that has been prepared for such inputs, and returns its outputs."""
     trace = current.trace
-    values = trace.append(step, inputs, session) if trace else session.record(step, inputs)
-    if session.gradient_tapes:
-        for gradient_tape in tuple(session.gradient_tapes):
-            gradient_tape.record(step, inputs, values)
+    if not (trace or session.gradient_tapes):
+        return session.record(call, inputs, label)
+    sources = list(map(as_source, inputs))
+    step = call.step([x and x.spec for x in sources], label)
+    if trace:
+        for x in sources:
+            if type(x) is Value:
+                check_usable(x, session)
+        values = trace.append(step, sources, session)
+    else:
+        values = session.record(call, inputs, label)
+        for value, spec in zip(values, step.outputs, strict=True):
+            value._spec = spec
+    for gradient_tape in tuple(session.gradient_tapes):
+        gradient_tape.record(step, sources, values)
     return values
+
+
+def as_source(x: Input) -> Source | None:
+    """Gives a plain number a spec. In a trace, a repeated number has only one."""
+    if x is None or isinstance(x, Value | Scalar):
+        return x
+    dtype = NUMBER_FORMS[type(x)].dtype
+    if not (trace := current.trace):
+        return Scalar(x, dtype)
+    key = repr(x) if x == x else id(x)
+    return trace.scalars.get(key) or trace.scalars.setdefault(key, Scalar(x, dtype))
 
 
 def _read_sizes(inputs: Sequence[Source | None], spec: Spec) -> Shape:
@@ -207,46 +249,29 @@ def _read_sizes(inputs: Sequence[Source | None], spec: Spec) -> Shape:
 
 def strong(source: Source, session: Session) -> Value:
     """Converts a weakly typed scalar to a 0-d array. Any other value is returned as it is."""
-    if isinstance(source, Value) and not source.spec.weak:
+    if isinstance(source, Value) and not source.like.weak:
         return source
     return apply(session, find_op("astype"), [source], {"dtype": source.spec.dtype})[0]
 
 
 def _with_shape_attributes(
-    step: Step, inputs: Sequence[Source | None]
-) -> tuple[Step, list[Source | None]]:
-    """Replaces each input that only gave the step its shape with an attribute of that shape."""
-    attrs, kept = dict(step.attrs), list(inputs)
-    for index, (port, source) in enumerate(zip(step.op.inputs, inputs, strict=False)):
+    session: Session, op: Primitive, inputs: list[Source | None], given: Mapping[str, object]
+) -> tuple[list[Source | None], Mapping[str, object]]:
+    """Replaces each input that only gives an op its shape with an attribute of that shape."""
+    for x in inputs:
+        if type(x) is Value:
+            check_usable(x, session)
+    call = check_call(op, [x and x.spec for x in inputs], given, partial(_read_sizes, inputs))
+    attrs = dict(call.attrs)
+    for index, (port, source) in enumerate(zip(op.inputs, inputs, strict=False)):
         if source and port.reads is not Reads.ELEMENTS:
-            attrs[port.stands_for], kept[index] = step.out.shape, None
-    specs = [source.spec if source else None for source in kept]
-    specs += [None] * (len(step.inputs) - len(specs))
-    return step._replace(inputs=tuple(specs), attrs=attrs), kept
+            attrs[port.stands_for], inputs[index] = call.outputs[0].shape, None
+    return inputs, attrs
 
 
 def check_usable(value: Value, session: Session) -> None:
     """Raises if the value belongs to another session, or to a trace other than the current one."""
-    if write := value.write:
-        write.is_read, value.write = True, None
-    if value.session is not session:
-        value.session.require_alive()
-        session.require_alive()
-        raise InvalidArgument(
-            "these arrays belong to different clients; make them in one `with` block, "
-            "or with `device=x.device`"
-        )
-    tape, trace = value.tape, current.trace
-    if isinstance(tape, Trace) and tape is not trace and not (trace and tape in trace.enclosing):
-        if tape.is_body:
-            raise InvalidArgument(
-                f"{caller()}: this array was made while a loop or a branch was traced, and has no "
-                "value outside it; return it from there, or pass it in"
-            )
-        raise InvalidArgument(
-            f"{caller()}: this array was made while a program was traced, and has no value outside "
-            "it, nor in an inner program that closes over it; return it, or pass it in"
-        )
+    session.check_usable(value, current.trace)
 
 
 def require_elements(values: Sequence[Value]) -> Session:

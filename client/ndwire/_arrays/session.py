@@ -6,27 +6,44 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import call as dereference
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 from ndwire._arrays.definitions import Definition, DefinitionCache, define
 from ndwire._arrays.flusher import Flusher
 from ndwire._arrays.stream import CommandStream
-from ndwire._arrays.values import LOCAL_COPY_BYTES, GradientTape, Scalar, Source, Tape, Value
+from ndwire._arrays.tape import NUMBER, Tape
+from ndwire._arrays.values import (
+    LOCAL_COPY_BYTES,
+    GradientTape,
+    Input,
+    Scalar,
+    Source,
+    Value,
+    caller,
+    inherit_view,
+)
 from ndwire._deadline import Deadline
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, retry
 from ndwire._transport.transfers import INLINE_BYTES, Transfers
-from ndwire.errors import ResourceExhausted, received, within
-from ndwire.ops.record import Step
+from ndwire.errors import InvalidArgument, ResourceExhausted, received, within
+from ndwire.graph.builder import Call
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
 from ndwire.wire import tensors as wire
 
-# A tape is sent when one of its values is read, when it is this long, or when it stops growing.
-_TAPE_STEPS = 1024
+if TYPE_CHECKING:
+    from ndwire._arrays.recording import Trace
 
 # Its length changes in the child of a fork, which is quicker to test than the process id.
 _FORKS: list[None] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=partial(_FORKS.append, None))
+
+# `get_running_loop` would raise, which takes longer than recording an op.
+_running_loop = asyncio._get_running_loop
 
 
 class _ValueRef(weakref.ref[Value]):
@@ -40,9 +57,8 @@ def _tape_key() -> int:
 
     Each has its own tape, so that cancelling one's work does not cancel another's.
     """
-    # `get_running_loop` would raise, which takes longer than recording an op.
-    loop = asyncio._get_running_loop()
-    return id(asyncio.current_task(loop)) if loop else threading.get_ident()
+    loop = _running_loop()
+    return id(asyncio.current_task(loop)) if loop else get_ident()
 
 
 class Session:
@@ -71,7 +87,7 @@ class Session:
         self._definitions = DefinitionCache(self.stream)
         self._tapes: dict[int, Tape] = {}
         self._lengths: dict[Tape, int] = {}
-        """Each tape's length at the last background flush, to tell which are still growing."""
+        """Each tape's load at the last background flush, to tell which are still growing."""
         self._last_id = 0
         self._forks = len(_FORKS)
         self._refs: dict[int, tuple[_ValueRef, object]] = {}
@@ -144,28 +160,98 @@ class Session:
             self.stream.drain(deadline)
             return retry(upload, WHILE_MEMORY_IS_BUSY, deadline).id
 
-    def record(self, step: Step, inputs: Sequence[Source | None]) -> list[Value]:
-        """Appends a checked step to this thread's tape, and returns its outputs.
+    def record(self, call: Call, inputs: Sequence[Input], label: str) -> list[Value]:
+        """Appends a step to this thread's tape, and returns its outputs.
 
-        An input that is still on another thread's tape has that tape queued first.
+        A tape is sent when one of its values is read, when it is full, or when it stops growing.
+        This is most of the cost of an op, so it calls little.
         """
         # `require_alive` calls `os.getpid`, which takes as long as the rest of this method.
         if self.stream.ended or self._forks != len(_FORKS):
             self.require_alive()
-        owner = _tape_key()
+        owner = _tape_key() if _running_loop() else get_ident()
+        tape = self._tapes.get(owner)
+        if tape and (tape.load >= tape.limit or (tape.lines and label not in tape.lines)):
+            self._offer_cut(owner, call, label)
+        with self._lock:
+            tape = self._tapes.get(owner) or self._begin(owner, Tape())
+            entry: list[object] = [call, label]
+            numbers: tuple[Any, ...] = ()
+            for x in inputs:
+                if type(x) is Value:
+                    if x.write:
+                        x.mark_used()
+                    if x.tape is tape:
+                        entry.append(x.place)
+                    else:
+                        entry.append(tape.imports.get(x) or self._import(x, tape))
+                elif x is None:
+                    entry.append(None)
+                else:
+                    entry.append(NUMBER)
+                    numbers += (x.number if type(x) is Scalar else x,)
+            values, results, place = [], [], len(tape.results)
+            for like in call.outputs:
+                values.append(value := Value(like, self, tape, place))
+                results.append(ref(value))
+                place += 1
+            tape.last = len(tape.code)
+            # Python delivers Ctrl-C only around calls, so it cannot come between these.
+            tape.code += entry
+            tape.numbers += numbers
+            tape.results += results
+            tape.load += call.weight
+        if call.is_view:
+            inherit_view(call, inputs, value)
+        return values
+
+    def check_usable(self, value: Value, trace: "Trace | None") -> None:
+        """Raises if the value belongs to another session, or to a trace other than that one."""
+        value.mark_used()
+        if value.session is not self:
+            value.session.require_alive()
+            self.require_alive()
+            raise InvalidArgument(
+                "these arrays belong to different clients; make them in one `with` block, "
+                "or with `device=x.device`"
+            )
+        tape = value.tape
+        if not tape or isinstance(tape, Tape) or (trace and tape in (trace, *trace.enclosing)):
+            return
+        if tape.is_body:
+            raise InvalidArgument(
+                f"{caller()}: this array was made while a loop or a branch was traced, and has no "
+                "value outside it; return it from there, or pass it in"
+            )
+        raise InvalidArgument(
+            f"{caller()}: this array was made while a program was traced, and has no value outside "
+            "it, nor in an inner program that closes over it; return it, or pass it in"
+        )
+
+    def _import(self, value: Value, tape: Tape) -> int:
+        """Makes a value an input of a tape. If it is on another thread's, that is queued first."""
+        self.check_usable(value, None)
+        self._send_tapes_of([value])
+        place = tape.imports[value] = ~len(tape.imports)
+        return place
+
+    def _begin(self, owner: int, tape: Tape) -> Tape:
+        self._tapes[owner] = tape
+        self._flusher.request()
+        return tape
+
+    def _offer_cut(self, owner: int, call: Call, label: str) -> None:
+        """Sends a thread's tape, if it should end before that step."""
         with self._lock:
             tape = self._tapes.get(owner)
-            if tape is None:
-                tape = self._tapes[owner] = Tape()
-                self._flusher.request()
-            for source in inputs:
-                if source and source.tape is not tape and source.tape:
-                    self._send_tape(source.tape)
-            values = tape.append(step, inputs, self)
-        if len(tape.steps) >= _TAPE_STEPS:
-            self.flush()
-            self.stream.throttle()
-        return values
+            if not (tape and (successor := tape.successor(call, label))):
+                return
+            self._send_tape(tape)
+            self._queue_frees()
+        self.stream.send()
+        self.stream.throttle()
+        with self._lock:
+            self._begin(owner, successor)
 
     def move(self, value: Value, device: str) -> Value:
         """Returns a copy of the value on that device, by running an empty graph there."""
@@ -196,10 +282,12 @@ class Session:
             Value(Spec(spec.dtype, spec.shape) if spec.weak else spec.twin(), self)
             for spec in outputs
         ]
+        inputs = [source for source in sources if type(source) is Value]
+        numbers = [source.number for source in sources if type(source) is Scalar]
         with self._lock:
-            self._send_tapes_of(sources)
+            self._send_tapes_of(inputs)
             self._definitions.ensure(definition)
-            self._queue_run(definition, sources, values, device)
+            self._queue_run(definition, inputs, numbers, values, device)
         self._flusher.request()
         self.stream.throttle()
         return values
@@ -246,42 +334,43 @@ class Session:
             return False
         with self._lock:
             for tape in list(self._tapes.values()):
-                if self._lengths.get(tape) == len(tape.steps):
+                if self._lengths.get(tape) == tape.load:
                     self._send_tape(tape)
             self._queue_frees()
-            self._lengths = {tape: len(tape.steps) for tape in self._tapes.values()}
+            self._lengths = {tape: tape.load for tape in self._tapes.values()}
         self.stream.send()
         return bool(self._lengths)
 
     def _send_tapes_of(self, sources: Sequence[Source]) -> None:
         for source in sources:
-            if source.tape:
+            if type(source.tape) is Tape:
                 self._send_tape(source.tape)
 
     def _send_tape(self, tape: Tape) -> None:
         """Queues a tape as one graph, whose outputs are the results that are still referred to."""
-        values = [value for ref in tape.results if (value := ref()) and value.tape]
+        values = [value for value in filter(None, map(dereference, tape.results)) if value.tape]
         if values:
-            outputs = [value.spec for value in values]
-            definition, used = self._definitions.find(tape.steps, list(tape.sources), outputs)
-            sources = list(tape.sources.values())
-            self._queue_run(definition, [sources[index] for index in used], values, "")
+            definition, inputs, numbers = self._definitions.find(tape, values)
+            self._queue_run(definition, inputs, numbers, values, "")
         self._tapes = {owner: each for owner, each in self._tapes.items() if each is not tape}
-        tape.sources.clear()
+        tape.imports.clear()
 
     def _queue_run(
-        self, definition: Definition, sources: Sequence[Source], values: list[Value], device: str
+        self,
+        definition: Definition,
+        inputs: Sequence[Value],
+        numbers: Sequence[wire.Number],
+        values: list[Value],
+        device: str,
     ) -> None:
-        """Queues the command that runs a defined graph on the sources, to compute `values`."""
+        """Queues the command that runs a defined graph, to compute `values`."""
         self._queue_frees()
         command = stream_pb2.Command()
         run = command.run
         run.hash, run.device = definition.hash, device
-        for source in sources:
-            if isinstance(source, Scalar):
-                wire.write_scalar(run.scalars.add(), source.number)
-            else:
-                run.input_ids.append(source.id)
+        run.input_ids.extend([value.id for value in inputs])
+        for number in numbers:
+            wire.write_scalar(run.scalars.add(), number)
         ids = self._new_ids(len(values))
         run.output_ids.extend(ids)
         self._track(values, ids, command)

@@ -1,15 +1,16 @@
-"""Immutable values on the server, and the tapes of steps that will compute them."""
+"""Immutable values on the server, the numbers beside them, and a gradient's record of both."""
 
-import os
 import sys
 import warnings
-import weakref
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from pathlib import Path
-from types import FrameType
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
+from ndwire._arrays.labels import caller as caller
+from ndwire._arrays.labels import users_frame
+from ndwire.graph.builder import Call
 from ndwire.graph.gradient import residuals, varying_outputs
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Layout, Step
@@ -18,7 +19,9 @@ from ndwire.wire.graphs import Immediate
 from ndwire.wire.tensors import Array, Number
 
 if TYPE_CHECKING:
+    from ndwire._arrays.recording import Trace
     from ndwire._arrays.session import Session
+    from ndwire._arrays.tape import Tape
 
 # Fetched values up to this size are kept, since consumers of arrays read the same scalar often.
 LOCAL_COPY_BYTES = 8 << 10
@@ -27,32 +30,11 @@ LOCAL_COPY_BYTES = 8 << 10
 _SMALL_SIZE = 256
 
 
-def caller(own_frames: int = 1) -> str:
-    """Returns the innermost line of code outside ndwire, as `file.py:12`, for error messages.
-
-    `own_frames` is how many frames are known to be ndwire's, and need not be examined.
-    """
-    frame = _users_frame(sys._getframe(own_frames + 1))
-    return _label(frame.f_code.co_filename, frame.f_lineno)
-
-
-def _users_frame(frame: FrameType) -> FrameType:
-    while frame.f_globals.get("__name__", "")[:7] == "ndwire." and frame.f_back:
-        frame = frame.f_back
-    return frame
-
-
-@lru_cache(4096)
-def _label(file: str, line: int) -> str:
-    name = os.fsencode(Path(file).name).decode(errors="replace")
-    return f"{name}:{line}"
-
-
 class UnreadWrite:
     """A write into a slice of a `RemoteArray`. It warns if its result is dropped unread."""
 
     def __init__(self) -> None:
-        frame = _users_frame(sys._getframe())
+        frame = users_frame(sys._getframe())
         self._place = frame.f_code.co_filename, frame.f_lineno
         self._registry = frame.f_globals.setdefault("__warningregistry__", {})
         self.is_read = False
@@ -73,17 +55,23 @@ class Value:
     """
 
     __slots__ = (
-        *("__weakref__", "id", "is_view", "local_copy"),
-        *("origin", "session", "spec", "tape", "write"),
+        *("__weakref__", "_spec", "id", "is_view", "like", "local_copy"),
+        *("origin", "place", "session", "tape", "write"),
     )
 
-    def __init__(self, spec: Spec, session: "Session", tape: "Tape | None" = None) -> None:
+    def __init__(
+        self, spec: Spec, session: "Session", tape: "Tape | Trace | None" = None, place: int = -1
+    ) -> None:
         self.id = 0
         """Its id in the session, once its command is queued."""
-        self.spec = spec
+        self.like = spec
+        """A spec of its form. For a result on a tape, other values share that."""
+        self._spec = spec if place < 0 else None
         self.session = session
         self.tape = tape
         """The tape that will compute it, until that is sent."""
+        self.place = place
+        """Its index among that tape's results."""
         self.is_view = False
         """Whether the server is known to hold it as a view that may not be row-major."""
         self.local_copy: Array | None = None
@@ -96,58 +84,50 @@ class Value:
         Reading this fetches the whole, so that one round trip serves all of its slices.
         """
 
+    def mark_used(self) -> None:
+        """Notes that something reads it, so that the write that made it was not in vain."""
+        if write := self.write:
+            write.is_read, self.write = True, None
+
+    @property
+    def spec(self) -> Spec:
+        """The spec that stands for it in steps. Most values never need one."""
+        if self._spec is None:
+            twin = self.like.twin()
+            # Another thread may have been quicker.
+            self._spec = self._spec or twin
+        return self._spec
+
 
 @cache
 def _scalar_form(dtype: Dtype) -> Spec:
     return Spec(dtype, (), weak=True)
 
 
-class Scalar:
-    """A Python number among an op's inputs."""
+NUMBER_FORMS = {kind: _scalar_form(np.dtype(kind)) for kind in (bool, int, float, complex)}
 
-    __slots__ = ("number", "spec")
+
+class Scalar:
+    """A Python number among an op's inputs, with a spec that stands for it in steps."""
+
+    __slots__ = ("like", "number", "spec")
     tape = None
 
     def __init__(self, number: Number, dtype: Dtype) -> None:
         self.number = number
-        self.spec = _scalar_form(dtype).twin(Immediate)
+        self.like = self.spec = _scalar_form(dtype).twin(Immediate)
 
 
 Source: TypeAlias = Value | Scalar
 """An operand of a recorded op."""
 
+Input: TypeAlias = Source | Number | None
+"""An operand as it is given: a source, a plain number that fits NumPy's dtype for it, or None."""
 
-class Tape:
-    """A list of recorded steps that have not been sent.
 
-    It holds its inputs strongly, and its results weakly. So when it is sent, a result that nothing
-    refers to is known to be an intermediate, which the server need not keep and may not compute.
-    """
-
-    def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self.sources: dict[Spec, Source] = {}
-        """The inputs that come from outside this tape."""
-        self.scalars: dict[int, Scalar] = {}
-        """By the `id` of each number, which stays valid because the scalar holds the number."""
-        self.results: list[weakref.ref[Value]] = []
-
-    def append(
-        self, step: Step, inputs: Sequence[Source | None], session: "Session"
-    ) -> list[Value]:
-        """Adds a step, and returns a value for each of its outputs."""
-        for source in inputs:
-            if source and source.tape is not self:
-                self.sources[source.spec] = source
-        self.steps.append(step)
-        values = []
-        for spec in step.outputs:
-            values.append(value := Value(spec, session, self))
-            self.results.append(weakref.ref(value))
-        if step.op.is_view:
-            keeps_order = step.op.layout is Layout.RESHAPE
-            value.is_view = not keeps_order or getattr(inputs[0], "is_view", False)
-        return values
+def inherit_view(step: Step | Call, inputs: Sequence[Input], value: Value) -> None:
+    """Sets `is_view` for the result of an op that makes a view."""
+    value.is_view = step.op.layout is not Layout.RESHAPE or getattr(inputs[0], "is_view", False)
 
 
 class GradientTape:

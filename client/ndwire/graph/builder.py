@@ -1,26 +1,64 @@
 """Builds graphs from ops. Every step of every graph is checked here, on client and server."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from types import NoneType
+from typing import Any
+from weakref import WeakValueDictionary
 
 from ndwire._cache import SizedCache
 from ndwire.errors import Error, within
 from ndwire.ops import CATALOGUE
 from ndwire.ops.attributes import Attrs
+from ndwire.ops.dtypes import DTYPES
 from ndwire.ops.record import Composite, Input, Op, Primitive, Reads, Step
 from ndwire.ops.spec import MAX_RANK, Shape, Spec, invalid
 from ndwire.ops.term import Operand, Term
 
-_Inferred: TypeAlias = tuple[tuple[Spec, ...], tuple[None, ...], tuple[bool, ...]]
-"""The outputs, a None for each input that is left out, and a True for each output."""
+# A program applies few ops to few forms, over and over.
+_CALLS: "SizedCache[Hashable, Call]" = SizedCache(16 << 20)
+# Those that hold functions are remembered only while something else keeps them.
+_LARGE_CALLS: "WeakValueDictionary[Hashable, Call]" = WeakValueDictionary()
+_CALL_BYTES, _INPUT_BYTES = 1024, 128
+_INT = frozenset({int})
+# Two values of one of these types are equal only if no op can tell them apart.
+_EXACT = frozenset({bool, int, str, NoneType, *map(type, DTYPES.values())})
+# A call weighs 1, and 1 more for each so many bytes that it writes or reads, up to a limit.
+_BYTES_PER_WEIGHT, _MAX_WEIGHT = 128 << 10, 8
 
-# A program applies few ops to few forms, over and over. These are their results.
-_INFERRED: SizedCache[Hashable, _Inferred] = SizedCache(4 << 20)
-_INFERRED_BYTES = 1024
-_NO_ATTRIBUTES: Attrs = {}
-_MAX_REMEMBERED_INPUTS = 4
+
+class Call:
+    """An op with its attributes, checked for inputs of certain forms.
+
+    It is a step without the values, so all the steps of a loop's every turn share a few calls.
+    """
+
+    __slots__ = (
+        *("__weakref__", "_absent", "_wanted", "arity", "attrs"),
+        *("is_view", "op", "outputs", "weight"),
+    )
+
+    def __init__(
+        self, op: Primitive, inputs: Sequence[Spec | None], attrs: Attrs, outputs: tuple[Spec, ...]
+    ) -> None:
+        self.op, self.attrs, self.arity, self.is_view = op, attrs, len(inputs), op.is_view
+        self.outputs = outputs
+        """The forms of its outputs. They stand for no values."""
+        self._absent = (None,) * (len(op.inputs) - len(inputs))
+        self._wanted = (True,) * len(outputs)
+        touched = () if op.is_view else inputs[1:] if op.updates else (*inputs, *outputs)
+        nbytes = max([x.nbytes for x in touched if x], default=0)
+        self.weight = min(1 + nbytes // _BYTES_PER_WEIGHT, _MAX_WEIGHT)
+        """Roughly how many small steps it is worth, in deciding that a batch is full."""
+
+    def step(self, inputs: Sequence[Spec | None], label: str) -> Step:
+        """Makes a step for these inputs, with new specs for its outputs."""
+        forms = self.outputs
+        outputs = (forms[0].twin(),) if len(forms) == 1 else tuple(map(Spec.twin, forms))
+        given = tuple(inputs) + self._absent
+        return tuple.__new__(Step, (self.op, given, self.attrs, outputs, self._wanted, label))
 
 
 def check_step(
@@ -30,23 +68,44 @@ def check_step(
     read_sizes: Callable[[Spec], Shape],
     label: str = "",
 ) -> Step:
-    """Checks an op's inputs and attributes, and makes the step, with new specs for its outputs.
+    """Checks an op's inputs and attributes, and makes the step."""
+    return check_call(op, inputs, given, read_sizes).step(inputs, label)
+
+
+def check_call(
+    op: Primitive,
+    inputs: Sequence[Spec | None],
+    given: Mapping[str, object],
+    read_sizes: Callable[[Spec], Shape],
+) -> Call:
+    """Checks an op's inputs and attributes, unless the same have been checked lately.
 
     `read_sizes` gives the elements of an input that decides a shape.
     """
-    # This is most of the cost of an op on a remote array, hence the plain loops.
+    # This is much of the cost of an op on a remote array, hence the plain loops.
     key: list[Hashable] = [op]
     for x in inputs:
         key.append(x and x.form)
     try:
-        if attrs := op.with_defaults(given) if given or op.attributes else _NO_ATTRIBUTES:
-            key.append(attributes_key(op, attrs))
-        known = _INFERRED.get(tuple(key)) or _infer(tuple(key), op, inputs, attrs, read_sizes)
+        if given:
+            key.append(_exact_key(given) or (None, attributes_key(op, op.with_defaults(given))))
+        return _CALLS.get(tuple(key)) or _infer(tuple(key), op, inputs, given, read_sizes)
     except Error as cause:
         raise within(op.name, cause) from None
-    forms, absent, wanted = known
-    outputs = (forms[0].twin(),) if len(forms) == 1 else tuple(map(Spec.twin, forms))
-    return tuple.__new__(Step, (op, tuple(inputs) + absent, attrs, outputs, wanted, label))
+
+
+def _exact_key(given: Mapping[str, Any]) -> Hashable:
+    """Makes a key of attributes that have not been checked, if all are of simple types."""
+    key: tuple[object, ...] = ()
+    for name, value in given.items():
+        kind = type(value)
+        if kind in _EXACT:
+            key += name, kind, value
+        elif (kind is tuple or kind is list) and _INT.issuperset(map(type, value)):
+            key += name, tuple, tuple(value)
+        else:
+            return None
+    return key
 
 
 def attributes_key(op: Op, attrs: Attrs) -> Hashable:
@@ -58,19 +117,22 @@ def _infer(
     key: Hashable,
     op: Primitive,
     inputs: Sequence[Spec | None],
-    attrs: Attrs,
+    given: Mapping[str, object],
     read_sizes: Callable[[Spec], Shape],
-) -> _Inferred:
-    """Runs an op's shape rule, and caches the result unless it depends on elements."""
-    ports = list(zip(op.inputs, complete(op, inputs), strict=True))
+) -> Call:
+    """Runs an op's shape rule, and caches the call unless it depends on elements."""
+    if op.parameters and (known := _LARGE_CALLS.get(key)):
+        return known
+    attrs = op.with_defaults(given)
+    ports = zip(op.inputs, complete(op, inputs), strict=True)
     arguments = [_sizes(p, x, read_sizes) if x and p.reads is Reads.SIZES else x for p, x in ports]
     inferred = op.infer(*arguments, **attrs)
-    outputs = inferred if isinstance(inferred, tuple) else (inferred,)
-    result = outputs, (None,) * (len(ports) - len(inputs)), (True,) * len(outputs)
-    is_small = len(ports) <= _MAX_REMEMBERED_INPUTS and not op.parameters
-    if is_small and not any(isinstance(x, tuple) for x in arguments):
-        _INFERRED.put(key, result, _INFERRED_BYTES)
-    return result
+    call = Call(op, inputs, attrs, inferred if isinstance(inferred, tuple) else (inferred,))
+    if op.parameters:
+        _LARGE_CALLS[key] = call
+    elif tuple not in map(type, arguments):
+        _CALLS.put(key, call, _CALL_BYTES + _INPUT_BYTES * len(arguments))
+    return call
 
 
 def check_count(op: Op, count: int) -> None:
@@ -136,7 +198,8 @@ class Builder(ABC):
             return self._expand(op, inputs, given)
         # Errors name the op that was asked for, both now and when its steps run.
         label = self.label
-        self.label, self._expanding = f"{label}: {op.name}" if label else op.name, True
+        self.label = sys.intern(f"{label}: {op.name}") if label else op.name
+        self._expanding = True
         try:
             return self._expand(op, inputs, given)
         except Error as cause:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.recording import current
-from ndwire._arrays.values import Source, Value
+from ndwire._arrays.values import Source, Value, caller
 from ndwire._deadline import Deadline
 from ndwire.numpy._cell import Cell, Offset
 from ndwire.numpy._flags import flagsobj
@@ -26,6 +26,7 @@ from ndwire.wire.tensors import Array
 
 _ITERATED_BYTES = 1 << 20
 _DLPACK_CPU = (1, 0)
+_new, _SETITEM = object.__new__, np.ndarray.__setitem__
 
 
 class _ArrayType(type):
@@ -45,7 +46,7 @@ class _ArrayType(type):
 
 
 def _in_place(reference: np.ufunc) -> Callable[["ndarray", Any], "ndarray"]:
-    return lambda self, other: SERVER[reference].operate_in_place(self, other)
+    return lambda self, other: SERVER[reference].operate_in_place(self, other, caller())
 
 
 def _delegated(name: str) -> Callable[..., Any]:
@@ -105,10 +106,13 @@ class ndarray(Operators, metaclass=_ArrayType):
     @classmethod
     def _of(cls, value: Value, order: Shape | None = None) -> Self:
         """Makes an array that owns the value, with its axes in that order in memory."""
-        self, spec = object.__new__(cls), value.spec
-        self._shape, self._dtype = spec.shape, spec.dtype
-        self._strides = dense_strides(spec.shape, order)
-        self._cell = Cell(value, self._strides)
+        return cls._owning(value, dense_strides(value.like.shape, order))
+
+    @classmethod
+    def _owning(cls, value: Value, strides: Shape) -> Self:
+        self, spec = _new(cls), value.like
+        self._shape, self._dtype, self._strides = spec.shape, spec.dtype, strides
+        self._cell = Cell(value, strides)
         self._offset, self._writeable, self.base = 0, True, None
         return self
 
@@ -116,12 +120,9 @@ class ndarray(Operators, metaclass=_ArrayType):
         self, shape: Shape, strides: Shape, moved: int = 0, *, writeable: bool = True
     ) -> "ndarray":
         """Makes a view of the same memory, whose first element is `moved` from this one's."""
-        view = object.__new__(ndarray)
-        view._cell, view._offset, view._dtype = (
-            self._cell,
-            self._offset + moved if moved else self._offset,
-            self._dtype,
-        )
+        view = _new(ndarray)
+        view._cell, view._dtype = self._cell, self._dtype
+        view._offset = self._offset + moved if moved else self._offset
         view._shape, view._strides = shape, strides
         view._writeable = self._writeable and writeable
         view.base = self if self.base is None else self.base
@@ -241,12 +242,15 @@ class ndarray(Operators, metaclass=_ArrayType):
             return self._view(shape, strides, moved)
         cell, offset = self._cell, self._offset + moved if moved else self._offset
         cell.note_read()
-        if (known := cell.peek(offset, (), (), self._dtype)) is not None:
+        if (
+            cell.mirror is not None
+            and (known := cell.peek(offset, (), (), self._dtype)) is not None
+        ):
             return scalar._of_number(known[()], cell._value.session)
-        return scalar._of(cell.read(offset, (), (), self._dtype))
+        return scalar._of(cell.read(offset, (), (), self._dtype, caller()))
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        SERVER[np.ndarray.__setitem__](self, key if type(key) is tuple else (key,), values)
+        SERVER[_SETITEM](self, key if type(key) is tuple else (key,), values, caller())
 
     def __len__(self) -> int:
         if not self._shape:
@@ -266,7 +270,7 @@ class ndarray(Operators, metaclass=_ArrayType):
     def _numbers(self) -> Iterator[Any]:
         """Yields a vector's elements, which are fetched a block at a time. It sees later writes."""
         cell, count = self._cell, _ITERATED_BYTES // self.itemsize
-        if cell.mirror is None and cell._value.spec.nbytes <= min(self.nbytes, _ITERATED_BYTES):
+        if cell.mirror is None and cell._value.like.nbytes <= min(self.nbytes, _ITERATED_BYTES):
             cell.fetch_mirror(Deadline())
         for start in range(0, len(self), count):
             version = cell.version
@@ -284,7 +288,7 @@ class ndarray(Operators, metaclass=_ArrayType):
         cell, deadline = self._cell, Deadline(timeout)
         if cell.mirror is None and cell.is_small:
             cell.fetch_mirror(deadline)
-        elif self.nbytes < cell._value.spec.nbytes and timeout is None:
+        elif self.nbytes < cell._value.like.nbytes and timeout is None:
             cell.note_read()
         order = memory_order(self._shape, self._strides)
         ordered = self if order == tuple(sorted(order)) else self.transpose(order)

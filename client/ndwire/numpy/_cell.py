@@ -6,16 +6,20 @@ value, and the cell takes that. Every view then reads from it.
 
 import math
 import threading
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.operands import ValueHolder, plain_source
 from ndwire._arrays.recording import Recorder, current
-from ndwire._arrays.values import LOCAL_COPY_BYTES, Scalar, Source, Value, caller
+from ndwire._arrays.session import Session
+from ndwire._arrays.values import LOCAL_COPY_BYTES, Input, Scalar, Source, Value, caller
+from ndwire._cache import SizedCache
 from ndwire._deadline import Deadline
 from ndwire.errors import error
+from ndwire.graph.builder import Call
 from ndwire.numpy._layout import dense_strides, is_contiguous, memory_order
 from ndwire.ops import find_primitive
 from ndwire.ops.dtypes import Dtype
@@ -33,6 +37,9 @@ _MAX_MIRROR_BYTES = 16 << 20
 
 _AS_STRIDED, _STRIDED_PUT = find_primitive("as_strided"), find_primitive("strided_put")
 _BITCAST, _COPY = find_primitive("bitcast"), find_primitive("copy")
+# The calls for the reads and writes that took just one step on the cell's value, by all that
+# decided so. They are made for an offset that is an int.
+_WINDOWS: SizedCache[Hashable, Call] = SizedCache(1 << 14)
 
 WRITING = threading.RLock()
 """Held from reading a cell to replacing its value, since threads may fill parts of one array."""
@@ -58,14 +65,19 @@ class Cell(ValueHolder):
         """Numbers that no element is below or above, once it has been used as an index."""
         self._stalls = self._round_trips = 0
 
-    def read(self, offset: Offset, shape: Shape, strides: Shape, dtype: Dtype) -> Value:
+    def read(
+        self, offset: Offset, shape: Shape, strides: Shape, dtype: Dtype, label: str = ""
+    ) -> Value:
         """Records the reading of a view."""
         value = self._value
-        spec = value.spec
+        spec = value.like
         if current.trace:
             self._watch()
-        if strides == self.strides and shape == spec.shape and dtype == spec.dtype:
+        if shape == spec.shape and strides == self.strides and dtype == spec.dtype:
             return value
+        key = spec.form, self.strides, shape, strides, dtype
+        if type(offset) is int and not value.is_view and (call := _WINDOWS.get(key)):
+            return recording.record(value.session, call, (value, offset), label or caller(2))[0]
         if 0 in strides and (compact := _unbroadcast(shape, strides)) != shape:
             recorder = Recorder(value.session)
             part = recorder.term(self.read(offset, compact, strides, dtype))
@@ -74,12 +86,20 @@ class Cell(ValueHolder):
             recorder, order = Recorder(value.session), memory_order(shape, strides)
             whole = self._in_memory_order(recorder).reshape([shape[axis] for axis in order])
             return recorder.value(whole.permute([order.index(i) for i in range(len(order))]))
-        inputs = self._memory(dtype, True), _offset_source(offset, value)
-        window = {"shape": shape, "strides": strides}
-        return recording.apply(value.session, _AS_STRIDED, inputs, window)[0]
+        inputs = self._memory(dtype, True), _offset_input(offset)
+        call = recording.prepare(_AS_STRIDED, inputs, {"shape": shape, "strides": strides})
+        if inputs[0] is value and type(offset) is int:
+            _WINDOWS.put(key, call, 1)
+        return recording.record(value.session, call, inputs, label or caller(2))[0]
 
     def write(
-        self, offset: Offset, shape: Shape, strides: Shape, dtype: Dtype, new: Source
+        self,
+        offset: Offset,
+        shape: Shape,
+        strides: Shape,
+        dtype: Dtype,
+        new: Source | float,
+        label: str = "",
     ) -> None:
         """Records a write to a view. `new` must broadcast to its shape."""
         trace = current.trace
@@ -92,24 +112,28 @@ class Cell(ValueHolder):
                 "own arrays; pass this array in, or write `x = x + y`",
             )
         with WRITING:
-            session = self._value.session
-            if self._is_whole(shape, strides, dtype):
-                if type(new) is not Value or new.spec.form != (dtype, shape, False):
-                    recorder = Recorder(session)
-                    new = recorder.value(recorder.term(new).astype(dtype).expand(shape))
+            value = self._value
+            session, form = value.session, float if type(new) is float else new.like.form  # type: ignore[union-attr]
+            key = value.like.form, self.strides, shape, strides, dtype, form
+            if type(offset) is int and not value.is_view and (call := _WINDOWS.get(key)):
+                inputs = value, new, offset
+                self._value = recording.record(session, call, inputs, label or caller(2))[0]
+            elif self._is_whole(shape, strides, dtype):
+                if type(new) is not Value or form != (dtype, shape, False):
+                    new = _filling(session, new, dtype, shape)
                 recording.check_usable(new, session)
                 self._value, self.strides = new, strides
             else:
-                memory = self._memory(dtype, False)
-                first = _offset_source(offset, memory)
+                memory, first = self._memory(dtype, False), _offset_input(offset)
                 if strides and may_overlap(shape, strides):
                     updated = _scatter(memory, new, first, shape, strides)
                 else:
-                    window = {"shape": shape, "strides": strides}
-                    updated = recording.apply(session, _STRIDED_PUT, (memory, new, first), window)[
-                        0
-                    ]
-                self._value, self.strides = updated, dense_strides(updated.spec.shape)
+                    inputs, window = (memory, new, first), {"shape": shape, "strides": strides}
+                    call = recording.prepare(_STRIDED_PUT, inputs, window)
+                    if memory is value and type(offset) is int:
+                        _WINDOWS.put(key, call, 1)
+                    updated = recording.record(session, call, inputs, label or caller(2))[0]
+                self._value, self.strides = updated, dense_strides(updated.like.shape)
             self.version += 1
             self.mirror = self.bounds = None
             self._stalls = 0
@@ -141,7 +165,7 @@ class Cell(ValueHolder):
         self._round_trips = session.round_trips
         self._stalls += 1
         earned = min(_BYTES_PER_ROUND_TRIP * (self._stalls - 2), _MAX_MIRROR_BYTES)
-        if self._value.spec.nbytes <= earned:
+        if self._value.like.nbytes <= earned:
             self.fetch_mirror(Deadline())
 
     def fetch_mirror(self, deadline: Deadline) -> None:
@@ -157,7 +181,7 @@ class Cell(ValueHolder):
     @property
     def is_small(self) -> bool:
         """Whether fetching all of it takes no longer than fetching a part."""
-        return self._value.spec.nbytes <= LOCAL_COPY_BYTES
+        return self._value.like.nbytes <= LOCAL_COPY_BYTES
 
     def _watch(self) -> None:
         if (trace := current.trace) and trace is not self.trace:
@@ -165,7 +189,7 @@ class Cell(ValueHolder):
 
     def _is_whole(self, shape: Shape, strides: Shape, dtype: Dtype) -> bool:
         """Says whether a view has each byte of the memory once, in whatever order of axes."""
-        if math.prod(shape) * dtype.itemsize != self._value.spec.nbytes:
+        if math.prod(shape) * dtype.itemsize != self._value.like.nbytes:
             return False
         return is_contiguous(shape, strides, memory_order(shape, strides))
 
@@ -179,15 +203,15 @@ class Cell(ValueHolder):
         With `is_kept`, the server lays that out once, and not again for each later view.
         """
         value = self._value
-        if value.is_view or not is_contiguous(value.spec.shape, self.strides):
+        if value.is_view or not is_contiguous(value.like.shape, self.strides):
             with WRITING:
                 recorder = Recorder(value.session)
                 value = recorder.value(self._in_memory_order(recorder))
                 if is_kept and value.is_view:
                     value = recording.apply(value.session, _COPY, [value], {})[0]
                     if current.trace in (None, self.trace):
-                        self._value, self.strides = value, dense_strides(value.spec.shape)
-        if dtype != value.spec.dtype:
+                        self._value, self.strides = value, dense_strides(value.like.shape)
+        if dtype != value.like.dtype:
             value = recording.apply(value.session, _BITCAST, [value], {"dtype": dtype})[0]
         return value
 
@@ -204,19 +228,27 @@ def number_source(number: Any) -> Scalar:
     return source if type(source) is Scalar else Scalar(item, number.dtype)
 
 
-def _offset_source(offset: Offset, memory: Value) -> Source | None:
-    return plain_source(offset, memory.tape)
+def _offset_input(offset: Offset) -> Value | int:
+    return offset if type(offset) is int else offset._value  # type: ignore[no-any-return]
+
+
+def _term(recorder: Recorder, x: Input) -> Term:
+    return recorder.term(cast(Source, recording.as_source(x)))
+
+
+def _filling(session: Session, new: Input, dtype: Dtype, shape: Shape) -> Value:
+    """Converts and broadcasts what is written over the whole of a cell."""
+    recorder = Recorder(session)
+    return recorder.value(_term(recorder, new).astype(dtype).expand(shape))
 
 
 def _unbroadcast(shape: Shape, strides: Shape) -> Shape:
     return tuple(size if step else min(size, 1) for size, step in zip(shape, strides, strict=True))
 
 
-def _scatter(
-    memory: Value, new: Source, offset: Source | None, shape: Shape, strides: Shape
-) -> Value:
+def _scatter(memory: Value, new: Input, offset: Input, shape: Shape, strides: Shape) -> Value:
     """Writes to a view that may have an element twice. The last of its values wins."""
     recorder = Recorder(memory.session)
     x = recorder.term(memory)
-    indices = window_indices(x, recorder.term(offset) if offset else None, shape, strides)
-    return recorder.value(x.flatten().op("index_put", indices, recorder.term(new)))
+    indices = window_indices(x, _term(recorder, offset), shape, strides)
+    return recorder.value(x.flatten().op("index_put", indices, _term(recorder, new)))

@@ -125,11 +125,11 @@ def joined(parts: Sequence[ndarray], axis: int, name: str = "concat") -> ndarray
 
 def cast(value: Value, dtype: Dtype) -> Value:
     """Converts a value to a dtype. As in NumPy, dropping imaginary parts gives a warning."""
-    if value.spec.dtype.kind == "c" and dtype.kind not in "cb":
+    if value.like.dtype.kind == "c" and dtype.kind not in "cb":
         message = "Casting complex values to real discards the imaginary part"
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=4)
         value = recording.apply(value.session, CATALOGUE["real"], [value], {})[0]
-    if value.spec.dtype == dtype and not value.spec.weak:
+    if value.like.dtype == dtype and not value.like.weak:
         return value
     return recording.apply(value.session, CATALOGUE["astype"], [value], {"dtype": dtype})[0]
 

@@ -81,7 +81,7 @@ def plain(name: str, a: ndarray, axis: int | None, keepdims: Any, **attrs: objec
     attrs["axis"], attrs["keepdims"] = axis, keepdims is not UNSET and bool(keepdims)
     value = a._value
     (value,) = recording.apply(value.session, CATALOGUE[name], (value,), attrs)
-    return ndarray._of(value) if value.spec.shape else scalar._of(value)
+    return ndarray._of(value) if value.like.shape else scalar._of(value)
 
 
 def finish(reduced: Any, a: ndarray, axes: Shape, keepdims: Any, out: Any) -> Any:

@@ -1,18 +1,17 @@
 """Reading and assigning by keys that hold arrays, and assigning by any key."""
 
 import operator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from ndwire._arrays import indexing
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.operands import ValueHolder, plain_source
+from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.recording import current, scope
-from ndwire._arrays.values import Source
 from ndwire.errors import InvalidArgument
 from ndwire.numpy._array import ndarray
-from ndwire.numpy._cell import WRITING, added
+from ndwire.numpy._cell import WRITING, Offset, added
 from ndwire.numpy._convert import as_array, holds_remote, known, op
 from ndwire.numpy._dispatch import stand_in
 from ndwire.numpy._layout import basic_index, memory_order
@@ -71,7 +70,7 @@ def bounds(indices: ndarray, size: int) -> tuple[int, int]:
     if (local := known(indices)) is not None:
         return int(local.min()), int(local.max())
     cell = indices._cell
-    if cell._value.spec.dtype == indices.dtype:
+    if cell._value.like.dtype == indices.dtype:
         if cell.bounds is None:
             cell.bounds = _extremes(cell)
         if -size <= cell.bounds[0] and cell.bounds[1] < size:
@@ -150,9 +149,9 @@ def _get(array: ndarray, key: tuple[Any, ...]) -> Any:
             value = indexing.get_item(array._value, _advanced_key(array, items))
         except InvalidArgument as cause:
             raise IndexError(str(cause)) if cause.reason == "BAD_ARGUMENT" else cause from None
-    if value.spec.ndim > 1:
-        return ndarray._of(value, _gathered_order(array, items, value.spec.ndim))
-    return scalar._of(value) if is_element and not value.spec.ndim else ndarray._of(value)
+    if value.like.ndim > 1:
+        return ndarray._of(value, _gathered_order(array, items, value.like.ndim))
+    return scalar._of(value) if is_element and not value.like.ndim else ndarray._of(value)
 
 
 def _values(values: Any, array: ndarray) -> Any:
@@ -177,18 +176,36 @@ def assign(view: ndarray, values: Any) -> None:
     """Writes values over a whole view, broadcasting and converting them."""
     if not view._writeable:
         raise ValueError("assignment destination is read-only")
+    if not _write(view, view._offset, view._shape, view._strides, values, ""):
+        _convert_and_write(view, values)
+
+
+def _write(
+    array: ndarray, offset: Offset, shape: Shape, strides: Shape, values: Any, label: str
+) -> bool:
+    """Writes to a view of an array's cell, if the values need no converting. Says if it did."""
+    cell, dtype, kind = array._cell, array._dtype, type(values)
+    if 0 in shape:
+        return False
+    if kind is ndarray and values._dtype == dtype and values._shape == shape:
+        if values._cell is cell and values._strides == strides:
+            # As after `x[i] += 1`, whose view has been written through already.
+            there = values._offset
+            if there is offset or (type(there) is type(offset) is int and there == offset):
+                return True
+        new = values._cell.read(values._offset, shape, values._strides, dtype, label)
+    elif kind is scalar and values._known is None and values.dtype == dtype:
+        new = values._held
+    elif kind is float and dtype in _FLOATS and cell.mirror is None:
+        new = values
+    else:
+        return False
+    cell.write(offset, shape, strides, dtype, new, label)
+    return True
+
+
+def _convert_and_write(view: ndarray, values: Any) -> None:
     cell = view._cell
-    if type(values) is float and view._dtype in _FLOATS and cell.mirror is None:
-        view._value = cast(Source, plain_source(values, cell._value.tape))
-        return
-    if type(values) is ndarray and values._cell is cell:
-        # As after `x[i] += 1`, whose view has been written through already.
-        same = values._shape, values._strides, values._dtype
-        is_here = values._offset is view._offset or (
-            type(view._offset) is int and values._offset == view._offset
-        )
-        if same == (view._shape, view._strides, view._dtype) and is_here is True:
-            return
     values = _values(values, view)
     if not isinstance(values, ValueHolder):
         cell.write_number(view._offset, view._shape, view._strides, values)
@@ -211,9 +228,14 @@ def assign(view: ndarray, values: Any) -> None:
         view._value = values._value
 
 
-def _set(array: ndarray, key: tuple[Any, ...], values: Any) -> None:
+def _set(array: ndarray, key: tuple[Any, ...], values: Any, label: str) -> None:
     if found := basic_index(array._shape, array._strides, key):
-        view = array._view(found[1], found[2], found[0])
+        moved, shape, strides = found
+        if array._writeable and _write(
+            array, added(array._offset, moved), shape, strides, values, label
+        ):
+            return
+        view = array._view(shape, strides, moved)
     else:
         with scope(array._cell._value.session, current.trace):
             key = tuple(map(_item, key))

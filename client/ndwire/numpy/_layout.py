@@ -112,7 +112,7 @@ def basic_index(
             if axis >= ndim:
                 return None
             start, stop, step = item.indices(shape[axis])
-            size = len(range(start, stop, step))
+            size = stop - start if step == 1 and start < stop else len(range(start, stop, step))
             moved += start * strides[axis] if size else 0
             sizes += (size,)
             steps += (strides[axis] * step if size > 1 else strides[axis],)

@@ -11,7 +11,7 @@ from ndwire._arrays import recording
 from ndwire._arrays.array import API_VERSIONS
 from ndwire._arrays.device import ClientDevice
 from ndwire._arrays.operands import ValueHolder
-from ndwire._arrays.values import Value
+from ndwire._arrays.values import Value, caller
 from ndwire._deadline import Deadline
 from ndwire.numpy._registry import SERVER
 
@@ -39,15 +39,17 @@ def _function_method(name: str) -> Callable[..., Any]:
 
 
 def _unary(reference: np.ufunc) -> Callable[[Any], Any]:
-    return lambda self: SERVER[reference](self)
+    return lambda self: SERVER[reference].plain((self,), caller())
 
 
 def _binary(reference: np.ufunc) -> Callable[[Any, Any], Any]:
-    return lambda self, other: SERVER[reference].operate(self, other, other)
+    return lambda self, other: SERVER[reference].operate(self, other, other, caller())
 
 
 def _both_ways(reference: np.ufunc) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
-    return _binary(reference), lambda self, other: SERVER[reference].operate(other, self, other)
+    return _binary(reference), lambda self, other: SERVER[reference].operate(
+        other, self, other, caller()
+    )
 
 
 def _equality(reference: np.ufunc, otherwise: bool) -> Callable[[Any, Any], Any]:
@@ -56,7 +58,7 @@ def _equality(reference: np.ufunc, otherwise: bool) -> Callable[[Any, Any], Any]
     def method(self: Any, other: Any) -> Any:
         if other is None or isinstance(other, str | bytes):
             return numpy_function("full")(self.shape, otherwise, device=self.device)[()]
-        return SERVER[reference].operate(self, other, other)
+        return SERVER[reference].operate(self, other, other, caller())
 
     return method
 
@@ -75,7 +77,7 @@ class Operators(ValueHolder):
     @classmethod
     def _result(cls, value: Value) -> Any:
         array = SERVER[np.ndarray]._of(value)
-        return array if value.spec.shape else array[()]
+        return array if value.like.shape else array[()]
 
     @property
     def ndim(self) -> int:
@@ -160,9 +162,9 @@ class Operators(ValueHolder):
 
     def __pow__(self, other: Any) -> Any:
         reference, operands = power_call(self, other)
-        return (
-            SERVER[reference].operate(*operands, other) if operands[1:] else SERVER[reference](self)
-        )
+        if operands[1:]:
+            return SERVER[reference].operate(*operands, other, caller())
+        return SERVER[reference].plain(operands, caller())
 
     __rpow__ = _both_ways(np.power)[1]
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)

@@ -48,7 +48,7 @@ class scalar(Operators):
     def _of(cls, value: Value) -> Self:
         self = object.__new__(cls)
         self._held, self._known, self._session = value, None, value.session
-        self.dtype = value.spec.dtype
+        self.dtype = value.like.dtype
         return self
 
     @classmethod

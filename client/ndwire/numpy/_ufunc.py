@@ -1,16 +1,19 @@
 """`ufunc`: NumPy's rules for dtypes, `out` and `where`, around one computation on the server."""
 
 import operator
-from collections.abc import Callable, Sequence
+from bisect import bisect
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ndwire._arrays import recording
-from ndwire._arrays.operands import ValueHolder, plain_source
+from ndwire._arrays.operands import ValueHolder, is_plain_number
 from ndwire._arrays.recording import current
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import Scalar, Source, Value
+from ndwire._arrays.values import Input, Value, caller
+from ndwire._cache import SizedCache
+from ndwire.graph.builder import Call
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._cell import WRITING, number_source
 from ndwire.numpy._convert import as_array, cast, holds_remote, op, order_like
@@ -30,15 +33,15 @@ from ndwire.numpy._registry import SERVER, NotNumeric
 from ndwire.numpy._scalar import scalar
 from ndwire.ops import CATALOGUE
 from ndwire.ops.dtypes import BOOL, Dtype, promote
-from ndwire.ops.record import Op
-from ndwire.ops.spec import broadcast_all, invalid
+from ndwire.ops.record import Op, Primitive
+from ndwire.ops.spec import Shape, broadcast_all, invalid
 from ndwire.wire.tensors import is_supported
 
 Computation = str | Callable[..., Any]
 """An op's name, or a function that takes an `ndarray` of the loop's dtype for each operand."""
 
 _WEAK = frozenset({int, float, complex})
-_PLAIN = _WEAK | {ndarray, scalar}
+_PLAIN = _WEAK | {ndarray, scalar, np.float64}
 _WEAK_TYPES = {"i": int, "u": int, "f": float, "c": complex}
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
 _MATRIX_OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
@@ -53,6 +56,13 @@ _MATRIX_OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
     np.greater: operator.gt,
     np.greater_equal: operator.ge,
 }
+# Integers between two neighbours here fit the same dtypes.
+_INTEGER_LIMITS = sorted(
+    [0, *(n for bits in (8, 16, 32) for n in (-1 << bits - 1, 1 << bits - 1, 1 << bits))]
+)
+# For a ufunc and operands that needed no converting: the call that it came to, and its result's
+# strides. A repeat then skips NumPy's rules.
+_SHORTCUTS: SizedCache[Hashable, tuple[Call, Shape]] = SizedCache(1 << 14)
 
 
 class _Loop(NamedTuple):
@@ -106,19 +116,25 @@ class ufunc:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and len(args) == self.nin and _PLAIN.issuperset(map(type, args)):
-            try:
-                return self._apply(args)
-            except RECOVERABLE as cause:
-                return recover(self._reference, args, kwargs, cause)
+            return self.plain(args, caller())
         out = kwargs.get("out")
         if has_foreign((*args, *(out if type(out) is tuple else [out]))):
             return call_foreign(self._reference, args, kwargs)
         return call(self._reference, self._call, args, kwargs)
 
-    def operate(self, first: Any, second: Any, other: Any) -> Any:
+    def plain(self, operands: Sequence[Any], label: str) -> Any:
+        """Runs a call that has only operands, each of a type in `_PLAIN`."""
+        try:
+            return self._apply(operands, label)
+        except RECOVERABLE as cause:
+            return recover(self._reference, operands, {}, cause)
+
+    def operate(self, first: Any, second: Any, other: Any, label: str) -> Any:
         """Applies a binary operator. `other` is the operand whose method may be tried instead."""
         kind = type(other)
-        if kind not in _PLAIN and kind is not np.ndarray and not issubclass(kind, ValueHolder):
+        if kind in _PLAIN:
+            return self.plain((first, second), label)
+        if kind is not np.ndarray and not issubclass(kind, ValueHolder):
             # These take only NumPy's own arrays as arrays, and their `*` is not elementwise.
             is_matrix = isinstance(other, np.matrix) or kind.__module__.startswith("scipy.sparse.")
             if is_matrix and (apply := _MATRIX_OPERATORS.get(self._reference)):
@@ -129,13 +145,15 @@ class ufunc:
                 return NotImplemented
         return self(first, second)
 
-    def operate_in_place(self, array: ndarray, other: Any) -> Any:
+    def operate_in_place(self, array: ndarray, other: Any, label: str) -> Any:
         """Applies an operator such as `+=`."""
         if type(other) in _PLAIN and array._writeable:
             with WRITING:
-                new = self(array, other)
-                if type(new) is ndarray and (new._shape, new._dtype) == (array.shape, array.dtype):
-                    array._value = new._value
+                new, shape, dtype = self.plain((array, other), label), array._shape, array._dtype
+                if type(new) is ndarray and new._shape == shape and new._dtype == dtype:
+                    array._cell.write(
+                        array._offset, shape, array._strides, dtype, new._value, label
+                    )
                     return array
         return self(array, np.asarray(other) if is_foreign(other) else other, out=array)
 
@@ -172,16 +190,19 @@ class ufunc:
             signature = (None,) * self.nin + (np.dtype(dtype),) * self.nout
         is_plain = signature is None and casting == "same_kind" and all(o is None for o in outs)
         if is_plain and where is True and not wants_array and order in ("K", "k", None):
-            return self._apply(operands)
+            return self._apply(operands, caller())
         loop = self._loop(
             _kinds(operands), [getattr(o, "dtype", None) for o in outs], signature, casting
         )
         if not holds_remote(operands):
             operands[0] = as_array(operands[0], loop.inputs[0])
         with WRITING:
+            sources = [x._value if _is_remote(x) else x for x in operands]
             results = [
                 _deliver(value, o, where, _order(order, value, operands), self.signature)
-                for value, o in zip(self._record(loop, operands), outs, strict=True)
+                for value, o in zip(
+                    self._record(loop, operands, sources, caller()), outs, strict=True
+                )
             ]
         results = [
             x[()] if o is None and not wants_array and not x.ndim else x
@@ -189,23 +210,51 @@ class ufunc:
         ]
         return results[0] if self.nout == 1 else tuple(results)
 
-    def _apply(self, operands: Sequence[Any]) -> Any:
+    def _apply(self, operands: Sequence[Any], label: str) -> Any:
         """Runs a call that has only operands, each an array, a scalar or a number."""
+        key: tuple[Any, ...] = (self,)
+        sources: list[Any] = []
+        value: Any = None
+        for x in operands:
+            kind = type(x)
+            if kind is ndarray:
+                value = x._cell.read(x._offset, x._shape, x._strides, x._dtype, label)
+                sources.append(value)
+                key += value.like.form, x._strides
+            elif kind is float or (kind is int and -(2**63) < x < 2**63):
+                sources.append(x)
+                key += kind, kind is int and bisect(_INTEGER_LIMITS, x)
+            elif kind is np.float64 or (kind is scalar and type(x._known) is np.float64):
+                sources.append(float(x))
+                key += np.float64, None
+            elif _is_remote(x):
+                sources.append(value := x._value)
+                key += value.like.form, kind
+            else:
+                sources.append(x)
+                key += kind is complex, None
+        if (known := _SHORTCUTS.get(key)) and not REQUESTS:
+            call, strides = known
+            value = recording.record(value.session, call, sources, label)[0]
+            return ndarray._owning(value, strides) if strides else scalar._of(value)
         kinds = _kinds(operands)
         if (loop := self._loops.get(kinds)) is None:
             loop = self._loops[kinds] = self._loop(kinds, [None] * self.nout, None, "same_kind")
-        for x in operands:
-            if x._known is None if type(x) is scalar else isinstance(x, ValueHolder):
-                break
-        else:
+        if value is None:
             return self._apply_here(operands)
+        pairs = zip(operands, sources, strict=True)
+        inputs = [source if type(source) is Value else x for x, source in pairs]
         results = [
-            ndarray._of(value, None if value.spec.ndim < 2 else self._order_of(operands))
-            if value.spec.shape
+            ndarray._of(value, None if value.like.ndim < 2 else self._order_of(operands))
+            if value.like.shape
             else scalar._of(value)
-            for value in self._record(loop, operands)
+            for value in self._record(loop, operands, inputs, label)
         ]
-        return results[0] if self.nout == 1 else tuple(results)
+        if self.nout > 1:
+            return tuple(results)
+        if found := _as_one_call(loop, sources, inputs):
+            _SHORTCUTS.put(key, (found, getattr(results[0], "_strides", ())), 1)
+        return results[0]
 
     def _order_of(self, operands: Sequence[Any]) -> Any:
         return None if self._reference.signature else order_like(*operands)
@@ -230,31 +279,32 @@ class ufunc:
         record = CATALOGUE[compute] if isinstance(compute, str) else compute
         return _Loop(dtypes[: self.nin], dtypes[self.nin :], record)
 
-    def _record(self, loop: _Loop, operands: Sequence[Any]) -> list[Value]:
-        """Records the computation, and returns its results in the loop's dtypes."""
-        sources: list[Any] = []
+    def _record(
+        self, loop: _Loop, operands: Sequence[Any], sources: list[Any], label: str
+    ) -> list[Value]:
+        """Records the computation, and returns its results in the loop's dtypes.
+
+        `sources` are the operands, with a value for each remote one. They are converted in place.
+        """
         holder: Any = None
         is_exact = False
-        for x, dtype in zip(operands, loop.inputs, strict=True):
-            if type(x) is ndarray or (
-                x._known is None if type(x) is scalar else isinstance(x, ValueHolder)
-            ):
-                holder = x = x._value
-                is_exact = is_exact or (x.spec.dtype == dtype and not x.spec.weak)
-            sources.append(x)
+        for x, dtype in zip(sources, loop.inputs, strict=True):
+            if type(x) is Value:
+                holder = x
+                is_exact = is_exact or (x.like.dtype == dtype and not x.like.weak)
         session = holder.session if holder else _session_of(operands)
         for index, dtype in enumerate(loop.inputs):
             x = sources[index]
             if type(x) is not Value:
                 if type(x) is int and dtype.kind in "iu" and not _fits(x, dtype):
                     return [self._beyond_range(sources, index, dtype, session)]
-                sources[index] = _number(x, dtype, holder and holder.tape)
+                sources[index] = _number(x, dtype)
                 if not is_exact or loop.inputs[0] != loop.inputs[-1]:
                     sources[index] = _cast(sources[index], dtype, session)
-            elif x.spec.dtype != dtype and not (is_exact and _widens(x, dtype, loop)):
+            elif x.like.dtype != dtype and not (is_exact and _widens(x, dtype, loop)):
                 sources[index] = cast(x, dtype)
         if isinstance(loop.compute, Op):
-            values = recording.apply(session, loop.compute, sources, {})
+            values = recording.apply(session, loop.compute, sources, {}, label)
         else:
             values = _compose(loop, sources, session)
         if REQUESTS:
@@ -271,7 +321,7 @@ class ufunc:
             *[x if i == index else dtype.type(0) for i, x in enumerate(sources)]
         )
         other = sources[1 - index]
-        shape = other.spec.shape if type(other) is Value else ()
+        shape = other.like.shape if type(other) is Value else ()
         full = CATALOGUE["full"]
         return recording.apply(session, full, [number_source(answer)], {"shape": shape})[0]
 
@@ -288,6 +338,11 @@ def _operand(x: Any) -> Any:
     return as_array(x)
 
 
+def _is_remote(x: Any) -> bool:
+    """Says whether an operand's elements have to be taken from the server."""
+    return x._known is None if type(x) is scalar else isinstance(x, ValueHolder)
+
+
 def _kinds(operands: Sequence[Any]) -> tuple[Any, ...]:
     """Gives each operand's dtype, or its type if it is a weak Python number."""
     kinds: tuple[Any, ...] = ()
@@ -297,7 +352,7 @@ def _kinds(operands: Sequence[Any]) -> tuple[Any, ...]:
             kinds += (x._dtype,)
         elif kind in _WEAK:
             kinds += (kind,)
-        elif kind is not scalar and isinstance(x, ValueHolder) and x._value.spec.weak:
+        elif kind is not scalar and isinstance(x, ValueHolder) and x._value.like.weak:
             kinds += (_WEAK_TYPES.get(x.dtype.kind, BOOL),)
         else:
             kinds += (x.dtype,)
@@ -316,26 +371,36 @@ def _fits(number: int, dtype: Dtype) -> bool:
 def _widens(value: Value, dtype: Dtype, loop: _Loop) -> bool:
     """Says whether the op itself converts an operand to the loop's dtype, so no cast is needed."""
     same = isinstance(loop.compute, Op) and loop.inputs[0] == loop.inputs[-1]
-    return same and promote((value.spec.dtype, value.spec.weak), (dtype, False)) == dtype
+    return same and promote((value.like.dtype, value.like.weak), (dtype, False)) == dtype
 
 
-def _number(x: Any, dtype: Dtype, tape: Any) -> Source:
+def _number(x: Any, dtype: Dtype) -> Input:
     """Makes the weak operand for a known number, which an op will convert to the dtype."""
     if type(x) in _WEAK and (dtype.kind not in "biu" or type(x) is int) and dtype.kind != "b":
-        if source := plain_source(x, tape):
-            return source
-        return number_source(dtype.type(x))
-    return number_source(np.asarray(x._known if type(x) is scalar else x).astype(dtype)[()])
+        return x if is_plain_number(x) else number_source(dtype.type(x))
+    number = np.asarray(x._known if type(x) is scalar else x).astype(dtype)[()]
+    return float(number) if type(number) is np.float64 else number_source(number)
 
 
-def _cast(source: Source, dtype: Dtype, session: Session) -> Value:
+def _as_one_call(loop: _Loop, given: Sequence[Any], converted: Sequence[Any]) -> Call | None:
+    """Gives the call that does all of a loop's work, if no operand or result was converted."""
+    pairs = zip(given, converted, strict=True)
+    are_same = all(type(y) is float if type(x) is float else x is y for x, y in pairs)
+    if are_same and isinstance(loop.compute, Primitive):
+        found = recording.prepare(loop.compute, given, {})
+        if found.outputs[0].dtype == loop.outputs[0] and not found.outputs[0].weak:
+            return found
+    return None
+
+
+def _cast(source: Input, dtype: Dtype, session: Session) -> Value:
     return recording.apply(session, CATALOGUE["astype"], [source], {"dtype": dtype})[0]
 
 
-def _compose(loop: _Loop, sources: list[Source], session: Session) -> list[Value]:
+def _compose(loop: _Loop, sources: list[Any], session: Session) -> list[Value]:
     """Runs a computation that is written on arrays."""
     arrays = [
-        ndarray._of(_cast(x, dtype, session) if type(x) is Scalar or x.spec.weak else x)  # type: ignore[arg-type]
+        ndarray._of(_cast(x, dtype, session) if type(x) is not Value or x.like.weak else x)
         for x, dtype in zip(sources, loop.inputs, strict=True)
     ]
     with recording.scope(session, current.trace):
@@ -347,10 +412,10 @@ def _order(letter: Any, value: Value, operands: Sequence[Any]) -> Any:
     """Gives the memory order of a result, for the `order` argument."""
     arrays = [x for x in operands if type(x) is ndarray]
     if letter in ("K", "k", None):
-        return order_like(*arrays) if all(x.ndim <= value.spec.ndim for x in arrays) else None
+        return order_like(*arrays) if all(x.ndim <= value.like.ndim for x in arrays) else None
     if letter in ("A", "a"):
         letter = "F" if all(x.flags.f_contiguous for x in arrays) else "C"
-    return tuple(range(value.spec.ndim))[
+    return tuple(range(value.like.ndim))[
         :: 1 if np.empty((2, 2), order=letter).flags.contiguous else -1
     ]
 
