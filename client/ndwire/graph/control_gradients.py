@@ -1,6 +1,6 @@
 """The gradient rules of `loop` and `cond`, which differentiate the functions that those hold."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -78,18 +78,23 @@ def cond_vjp(
     return [None, *_spread(len(x), dict(zip(places, found, strict=True)), reached)]
 
 
+def varying_places(body: Subgraph, given: Iterable[int]) -> set[int]:
+    """Finds the positions of a loop's inputs that vary in some turn, if the given ones do."""
+    inputs, places = body.inputs[1:], set(given)
+    while True:
+        values = _varying_values(body, [inputs[place] for place in places])
+        if not (more := {p for p, out in enumerate(body.outputs) if out in values} - places):
+            return places
+        places |= more
+
+
 def _active(body: Subgraph, varying: Sequence[bool], seeded: Collection[int]) -> list[int]:
     """Finds the positions of the loop's inputs that both vary and reach a seeded output.
 
     A part of the carry may do either only after several turns.
     """
     inputs, count = body.inputs[1:], len(body.outputs)
-    places = set(compress(range(len(inputs)), varying))
-    while True:
-        values = _varying_values(body, [inputs[place] for place in places])
-        if not (more := {p for p in range(count) if body.outputs[p] in values} - places):
-            break
-        places |= more
+    places = varying_places(body, compress(range(len(inputs)), varying))
     reaching = places.intersection(seeded)
     while True:
         needed = prune(body.steps, [body.outputs[p] for p in reaching if p < count], ())[1]

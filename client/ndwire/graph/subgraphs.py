@@ -51,13 +51,13 @@ def define(f: Callable[..., Sequence[Term]], forms: Sequence[Spec], label: str =
     return close(graph.steps, inputs, [x.value for x in outputs])
 
 
-def inline(function: Subgraph, arguments: Sequence[Term]) -> list[Term]:
-    """Adds a function's steps to the graph of its arguments, and returns its results.
+def inline(function: Subgraph, arguments: Sequence[Term], emit: Emit | None = None) -> list[Term]:
+    """Adds a function's steps to a graph, by default its arguments', and returns its results.
 
     An argument may be a 0-d tensor where the function takes a weak scalar, as one that was read
     from a stack of them is. Every value still gets the dtype that it had.
     """
-    emit = arguments[0].emit
+    emit = emit or arguments[0].emit
     assert isinstance(emit, Builder)
     label = emit.label
     terms: dict[Spec | None, Term] = {
