@@ -70,6 +70,24 @@ def test_tensors_outlive_every_worker_that_held_them(start):
             assert_same(each, want, ulps=64)
 
 
+@pytest.mark.parametrize("side", [100, 300], ids=["on the server", "on a worker"])
+def test_an_updated_array_is_computed_again_from_its_old_elements(start, side):
+    cluster, server = start(1)
+    want = X[:side, :side].copy()
+    a, wide = (server.client.put(want) * 1).wait(), server.client.put(np.ones((side, 1000)))
+    products = []
+    for row in range(3):
+        products.append(((a @ wide).wait(), want @ np.ones((side, 1000))))
+        a[row, :] += 1
+        want[row] += 1
+        a.wait()
+    cluster.kill(cluster.workers[0].address)
+    cluster.add()
+    assert_array_equal(a.numpy(), want)
+    for product, expected in products:
+        np.testing.assert_allclose(product.numpy(), expected, atol=1e-9)
+
+
 def test_a_long_loop_keeps_a_short_history(start):
     cluster, server = start(1)
     x, step = server.client.put(np.zeros(50_000)), server.client.put(np.ones(50_000))

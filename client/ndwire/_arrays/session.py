@@ -278,6 +278,10 @@ class Session:
         flush.
         """
         self.require_alive()
+        # Waiting sends the previous run, so the frees of its inputs are queued first.
+        with self._lock:
+            self._queue_frees()
+        self.stream.throttle()
         values = [
             Value(Spec(spec.dtype, spec.shape) if spec.weak else spec.twin(), self)
             for spec in outputs
@@ -288,8 +292,8 @@ class Session:
             self._send_tapes_of(inputs)
             self._definitions.ensure(definition)
             self._queue_run(definition, inputs, numbers, values, device)
+            self.stream.hold_last()
         self._flusher.request()
-        self.stream.throttle()
         return values
 
     def wait(self, values: Sequence[Value], deadline: Deadline) -> None:
@@ -328,7 +332,7 @@ class Session:
     def _flush_idle(self) -> bool:
         """Sends pending frees, and each tape that has not grown since the last call.
 
-        The flusher's thread calls it. Returns whether any tape is left for a later call.
+        The flusher's thread calls it. Returns whether anything is left for a later call.
         """
         if self.stream.ended:
             return False
@@ -338,8 +342,7 @@ class Session:
                     self._send_tape(tape)
             self._queue_frees()
             self._lengths = {tape: tape.load for tape in self._tapes.values()}
-        self.stream.send()
-        return bool(self._lengths)
+            return self.stream.send_unheld() or bool(self._lengths)
 
     def _send_tapes_of(self, sources: Sequence[Source]) -> None:
         for source in sources:

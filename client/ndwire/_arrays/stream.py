@@ -64,7 +64,7 @@ class CommandStream:
         self._waiters: set[SimpleQueue[None]] = set()
         """A queue for each waiting thread. `_notify` wakes them by putting to each."""
         self._unsent_bytes = 0
-        self._last_number = 0
+        self._last_number = self._held_number = 0
         self._unsent: list[stream_pb2.Command] = []
         self._unacknowledged: deque[stream_pb2.Command] = deque()
         self._fetches: dict[int, stream_pb2.Command] = {}
@@ -98,6 +98,25 @@ class CommandStream:
                 self._transmit(self._unsent)
                 self._unacknowledged.extend(self._unsent)
                 self._unsent, self._unsent_bytes = [], 0
+
+    def hold_last(self) -> None:
+        """Has the next `send_unheld` keep back the latest command, and any after it.
+
+        A run can take over only the inputs whose frees reach the server with it, and a program's
+        caller drops those after the run is queued.
+        """
+        self._held_number = self._last_number
+
+    def send_unheld(self) -> bool:
+        """Sends the queued commands that `hold_last` does not keep. Returns whether any is left."""
+        with self._lock:
+            held, self._held_number = self._held_number or math.inf, 0
+            if ready := [command for command in self._unsent if command.number < held]:
+                self._transmit(ready)
+                self._unacknowledged.extend(ready)
+                del self._unsent[: len(ready)]
+                self._unsent_bytes = sum(command.ByteSize() for command in self._unsent)
+            return bool(self._unsent)
 
     def fetch(self, ids: Sequence[int], wait_only: bool, deadline: Deadline) -> stream_pb2.Fetched:
         """Waits for tensors to be computed, and returns the server's answer.
