@@ -1,9 +1,12 @@
 """The traits that ops' records declare, against what their kernels do. The passes trust them."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
-from ndwire.graph.builder import check_step, no_sizes
+from ndwire.errors import Error
+from ndwire.graph.builder import NeedsElements, check_step, no_sizes
 from ndwire.graph.prune import operands
 from ndwire.ops import CATALOGUE, find_op
 from ndwire.ops.record import Primitive
@@ -12,6 +15,9 @@ from ndwire_server.backends.cpu.cores import Cores
 from ndwire_server.backends.cpu.device import CpuDevice
 from ndwire_server.backends.cuda.functions import OVERRIDES
 from ndwire_server.base.memory import HostMemory
+from ndwire_server.compiler.interpreter import interpret
+from ndwire_server.compiler.passes.direct_calls import Group, bind_direct_calls
+from ndwire_server.compiler.passes.liveness import mark_last_uses
 from ndwire_server.kernels import DIRECT_CALLS, KERNELS
 from ndwire_server.kernels.complex_functions import RETRIED
 from support.numerics import assert_same
@@ -44,10 +50,49 @@ def samples(trait):
     return [(row, row.draw(dtype)) for row in TABLE if row.op in names for dtype in row.dtypes]
 
 
-def test_new_memory_is_shared_with_no_input(run):
-    for row, arrays in samples("returns_new_memory"):
-        out = run(row, arrays)
-        assert not any(np.shares_memory(out, x) for x in arrays), row.op
+def ways_to_compute(step, arrays):
+    """Yields a step's outputs from its kernel, and from its direct call if it has one."""
+    device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), lambda: False)
+    given = dict(zip(step.inputs, arrays, strict=False))
+    instructions = mark_last_uses([step], step.outputs)
+    for groups in ([Group(instructions, [])], bind_direct_calls(device, instructions, set())):
+        interpret(device, groups, values := dict(given), None)
+        yield [values[value] for value in step.outputs]
+
+
+def shrunk(arrays):
+    """Yields the arrays, and then the corners of them for which a kernel has little to do."""
+    yield arrays
+    for side in (1, 2):
+        yield [x[*[slice(side)] * x.ndim, ...].copy() for x in arrays]
+    yield [np.asarray(x.reshape(-1)[0]) if x.size else x for x in arrays]
+
+
+def test_new_memory_is_writable_and_shared_with_no_input_or_other_output():
+    checked = set()
+    for row, drawn in samples("returns_new_memory"):
+        for arrays in shrunk([np.asarray(x, order="C") for x in drawn]):
+            op = find_op(row.op).taking(len(arrays))
+            with suppress(Error, NeedsElements):
+                step = check_step(op, [*map(spec_of, arrays)], row.attrs, no_sizes)
+                for outputs in ways_to_compute(step, arrays):
+                    checked.add(op.name)
+                    for index, out in enumerate(outputs):
+                        assert type(out) is np.ndarray, row.op
+                        assert out.flags.carray, row.op
+                        others = [*arrays, *outputs[:index]]
+                        assert not any(np.shares_memory(out, x) for x in others), row.op
+    assert checked == {row.op for row, _ in samples("returns_new_memory")}
+
+
+def test_only_the_ops_that_may_return_their_input_lack_new_memory(run):
+    lacking = {op.name for op in PRIMITIVES if not (op.returns_new_memory or op.updates)}
+    assert lacking - {op.name for op in PRIMITIVES if op.is_view} == {"astype", "conj", "real"}
+    for row, (x,) in [
+        (r, r.draw(d)) for r in TABLE if r.op in ("astype", "real") for d in r.dtypes
+    ]:
+        out = run(row, [x])
+        assert out.dtype == x.dtype or not np.shares_memory(out, x)
 
 
 def test_an_elementwise_op_gives_each_element_from_its_own_operands(run):

@@ -209,8 +209,8 @@ def _pow(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> Device
 
 
 def _round(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
-    """Rounds floats, and passes integers through."""
-    return _map_blocks(device, step, x) if is_inexact(x.dtype) else astype(device, step, x)
+    """Rounds floats, and copies integers."""
+    return _map_blocks(device, step, x) if is_inexact(x.dtype) else copy(device, x, step.out.dtype)
 
 
 def astype(device: Device, step: Step, x: DeviceArray) -> DeviceArray:

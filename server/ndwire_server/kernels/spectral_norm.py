@@ -121,7 +121,7 @@ def spectral_norm(
         u, v, image = _iterate(device, matrix, start, attrs["power_iters"], attrs["eps"], shift)
         sigma = xp.asarray((u * image).sum())
     else:
-        u, v = dense(device, u, dtype), dense(device, v, dtype)
+        u, v = copy(device, u, dtype), copy(device, v, dtype)
         (left, left_shift), (right, right_shift) = _near_unit(device, u), _near_unit(device, v)
         sigma = xp.asarray((left * _times(device, matrix, right)).sum())
         if shift := left_shift + right_shift:

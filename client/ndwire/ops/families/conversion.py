@@ -50,8 +50,21 @@ OPS = (
         batching=batching.ELEMENTWISE,
         is_elementwise=True,
     ),
-    elementwise("conj", "The complex conjugate.", ufunc=False, x=lambda g, *_: g.conj()),
-    elementwise("real", "The real part.", result=real_dtype, ufunc=False, x=passthrough),
+    elementwise(
+        "conj",
+        "The complex conjugate.",
+        ufunc=False,
+        returns_new_memory=False,
+        x=lambda g, *_: g.conj(),
+    ),
+    elementwise(
+        "real",
+        "The real part.",
+        result=real_dtype,
+        ufunc=False,
+        returns_new_memory=False,
+        x=passthrough,
+    ),
     elementwise(
         "imag",
         "The imaginary part, which is 0 for a real tensor.",

@@ -140,6 +140,7 @@ OPS = (
         cost=lambda step: Cost(),
         batching=batching.NEVER,
         attributes=(Attribute("value", "number", "The number.", required=True),),
+        returns_new_memory=True,
     ),
     *_filled("zeros", 0, "A tensor of zeros."),
     *_filled("ones", 1, "A tensor of ones."),
@@ -172,6 +173,7 @@ OPS = (
             Attribute("step", "number", "The distance between elements.", default=1),
             Attribute("dtype", "dtype", "If unset, int64 for three integers, or else float64."),
         ),
+        returns_new_memory=True,
     ),
     itemwise.primitive(
         "linspace",
@@ -190,6 +192,7 @@ OPS = (
             Attribute("endpoint", "bool", "Whether the last is stop.", default=True),
             Attribute("dtype", "dtype", "If unset, float64 or complex128."),
         ),
+        returns_new_memory=True,
     ),
     Composite(
         "eye",

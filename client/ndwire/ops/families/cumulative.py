@@ -101,6 +101,7 @@ def _cumulative(name: str, summary: str, vjp: VjpRule) -> Primitive:
             ),
         ),
         batching=batching.ALONG_AXIS,
+        returns_new_memory=True,
     )
 
 

@@ -298,6 +298,7 @@ def _decomposition(
         attributes=attributes if name == "eig" else (*attributes, _CHECK_FINITE),
         outputs=tuple(Output(*each) for each in outputs.items()) or OUT,
         batching=batching.MATRICES,
+        returns_new_memory=True,
     )
 
 

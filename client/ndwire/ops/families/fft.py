@@ -95,6 +95,7 @@ def _transform(name: str, summary: str, *, infer: Callable[..., Spec], vjp: VjpR
         cost=_cost,
         attributes=_ONE_AXIS,
         batching=batching.ALONG_AXIS,
+        returns_new_memory=True,
     )
 
 

@@ -320,6 +320,7 @@ OPS = (
         cost=_ravel_cost,
         batching=batching.ELEMENTWISE,
         attributes=(Attribute("shape", "ints", "The shape that is indexed.", required=True),),
+        returns_new_memory=True,
     ),
     itemwise.primitive(
         "flatnonzero",
@@ -330,6 +331,7 @@ OPS = (
         cost=lambda step, x: streaming_cost(step, x)._replace(scratch=x.size),
         layout=Layout.DENSE,
         attributes=(Attribute("size", "int", "How many there are.", required=True),),
+        returns_new_memory=True,
     ),
     Composite(
         "nonzero",

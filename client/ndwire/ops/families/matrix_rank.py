@@ -118,5 +118,6 @@ honour a tolerance. Here one matrix gives 0-d, and a given tolerance is always u
         outputs=(Output("out", "int64, of the batch shape: 0-d for one matrix."),),
         layout=Layout.DENSE,
         batching=_batch,
+        returns_new_memory=True,
     ),
 )

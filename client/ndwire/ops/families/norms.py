@@ -111,6 +111,7 @@ OPS = (
         widens=True,
         attributes=(AXES, KEEPDIMS, Attribute("ord", "float", "The order.", default=2.0)),
         batching=batching.REDUCTION,
+        returns_new_memory=True,
     ),
     Composite(
         "matrix_norm",

@@ -59,6 +59,7 @@ def _floats(name: str, summary: str) -> Primitive:
         cost=_cost,
         attributes=(SHAPE, DTYPE),
         runs_by_item=False,
+        returns_new_memory=True,
     )
 
 
@@ -79,6 +80,7 @@ OPS = (
             Attribute("dtype", "dtype", "The result's dtype: int64 if unset."),
         ),
         runs_by_item=False,
+        returns_new_memory=True,
     ),
     Composite(
         "random_permutation",

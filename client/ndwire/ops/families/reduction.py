@@ -228,6 +228,7 @@ def _dispersion(name: str, summary: str) -> Primitive:
         widens=True,
         attributes=attributes,
         batching=batching.REDUCTION,
+        returns_new_memory=True,
     )
 
 
@@ -248,6 +249,7 @@ def _reduction(
         widens=widens,
         attributes=attributes,
         batching=batching.REDUCTION,
+        returns_new_memory=True,
     )
 
 
@@ -262,6 +264,7 @@ def _arg_extreme(name: str, which: str) -> Primitive:
         layout=Layout.DENSE,
         attributes=(Attribute("axis", "int", "If unset, x is taken as flat."), KEEPDIMS),
         batching=batching.ALONG_AXIS,
+        returns_new_memory=True,
     )
 
 

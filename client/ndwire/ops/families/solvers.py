@@ -242,6 +242,7 @@ def _square_matrix_op(
         outputs=outputs,
         batching=batching.MATRICES,
         gradient_repeats_work=gradient_repeats_work,
+        returns_new_memory=True,
     )
 
 
@@ -261,6 +262,7 @@ OPS = (
         widens=True,
         batching=_batch_solve,
         gradient_repeats_work=True,
+        returns_new_memory=True,
     ),
     _square_matrix_op("inv", "The inverse.", _SINGULAR, infer=_infer_square, vjp=_inv_vjp),
     _square_matrix_op(
@@ -305,5 +307,6 @@ OPS = (
         layout=Layout.DENSE,
         widens=True,
         batching=_batch_pinv,
+        returns_new_memory=True,
     ),
 )

@@ -77,6 +77,7 @@ OPS = (
         cost=_sort_cost,
         attributes=_ATTRIBUTES,
         batching=batching.ALONG_AXIS,
+        returns_new_memory=True,
     ),
     Primitive(
         "argsort",
@@ -87,6 +88,7 @@ OPS = (
         cost=_sort_cost,
         attributes=(*_ATTRIBUTES, _ALGORITHM),
         batching=batching.ALONG_AXIS,
+        returns_new_memory=True,
     ),
     itemwise.primitive(
         "searchsorted",
@@ -109,5 +111,6 @@ OPS = (
                 choices=("left", "right"),
             ),
         ),
+        returns_new_memory=True,
     ),
 )

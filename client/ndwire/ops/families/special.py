@@ -100,6 +100,7 @@ OPS = (
         attributes=(Attribute("n", "int", "0 gives the digamma function.", default=0),),
         batching=batching.ELEMENTWISE,
         is_elementwise=True,
+        returns_new_memory=True,
     ),
     Primitive(
         "softmax",
@@ -110,6 +111,7 @@ OPS = (
         widens=True,
         attributes=(AXES,),
         batching=batching.REDUCTION,
+        returns_new_memory=True,
     ),
     Composite(
         "log_softmax", "x - logsumexp(x).", inputs=(X,), expand=_log_softmax, attributes=(AXES,)

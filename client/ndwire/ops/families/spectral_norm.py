@@ -143,5 +143,6 @@ v, and had an empty gradient. For that meaning of `dim`, reshape first.""",
         ),
         layout=Layout.DENSE,
         iteration_attribute="power_iters",
+        returns_new_memory=True,
     ),
 )

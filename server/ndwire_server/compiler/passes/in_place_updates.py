@@ -38,8 +38,8 @@ def worth_owning(
 ) -> list[Spec]:
     """Lists the inputs that a plan would gain from owning.
 
-    They are those that it updates. With compiled loops, they are also the large ones that an
-    elementwise step reads, and that a target could take the place of.
+    They are those that it updates, or carries through a loop. With compiled loops, they are also
+    the large ones that an elementwise step reads, and that a target could take the place of.
     """
     large = [x for x in inputs if x.nbytes >= _MIN_UPDATED_BYTES and x not in targets]
     if not large:
@@ -49,6 +49,9 @@ def worth_owning(
     for step in steps:
         if step.op.is_elementwise:
             read.update([whole[x] for x in step.inputs if x in whole])
+        elif step.op.overwrites_inputs:
+            forms = {x.form for x in step.outputs}
+            updated.update([whole[x] for x in step.inputs if x and x in whole and x.form in forms])
         elif step.inputs and (x := whole.get(step.inputs[0])):
             if step.op.updates:
                 updated.add(x)
@@ -87,7 +90,7 @@ def update_in_place(
             spent = {x for x in last_uses if x in buffers and references[buffers[x]] == 1}
             step = step._replace(attrs={**step.attrs, "spent": spent})
         shared = {buffer for value in sources for buffer in aliased.get(value, ())}
-        if owns_outputs := _owns_outputs(step.op):
+        if owns_outputs := _owns_outputs(step):
             buffers.update(zip(step.outputs, step.outputs, strict=True))
         elif step.op.layout is Layout.RESHAPE and sources[0] in buffers:
             buffers[step.out] = buffers[sources[0]]
@@ -109,12 +112,15 @@ def _copied(instruction: Instruction) -> Instruction:
     return instruction._replace(step=step._replace(op=_COPYING[step.op]))
 
 
-def _owns_outputs(op: Primitive) -> bool:
-    """Says whether an op's outputs are sure to share no memory with any other live value.
+def _owns_outputs(step: Step) -> bool:
+    """Says whether a step's outputs are sure to share no memory with any other live value.
 
-    An update either copies its array, or takes over one that nothing else can see.
+    An update either copies its array, or takes over one that nothing else can see. An elementwise
+    op such as `astype` can return its input only if the dtype stays the same.
     """
-    return op.returns_new_memory or op.updates
+    if (op := step.op).returns_new_memory or op.updates:
+        return True
+    return op.is_elementwise and all(x.dtype != step.out.dtype for x in step.inputs if x)
 
 
 def _copy_surviving_slices(instructions: list[Instruction]) -> list[Instruction]:
@@ -137,7 +143,7 @@ def _copy_surviving_slices(instructions: list[Instruction]) -> list[Instruction]
             surviving.append(index)
             copied[sources[0]] += step.out.size
         read_until.update(dict.fromkeys(last_uses, index))
-        if not _owns_outputs(step.op):
+        if not _owns_outputs(step):
             read_until.update({x: max(read_until[x], end) for x in sources if x in read_until})
     result = list(instructions)
     for index in surviving:
