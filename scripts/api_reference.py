@@ -60,6 +60,7 @@ SECTIONS = {
     "Remote arrays": ["RemoteArray", "op"],
     "NumPy programs": ["strict", "FallbackWarning"],
     "Programs and gradients": ["program", "grad", "value_and_grad", "stop_gradient"],
+    "Batches and Jacobians": ["vmap", "jvp", "vjp", "jacobian", "hessian"],
     "Loops and branches": ["fori_loop", "while_loop", "scan", "cond"],
     "Named tensors": ["Tensors", "TensorInfo"],
     "Batch jobs": ["Jobs", "Item", "Job", "JobInfo", "ItemResult"],

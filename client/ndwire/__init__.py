@@ -17,7 +17,9 @@ from ndwire._store.tensors import TensorInfo
 from ndwire._strict import FallbackWarning, strict
 from ndwire._transforms.control_flow import cond, fori_loop, scan, while_loop
 from ndwire._transforms.gradients import grad, stop_gradient, value_and_grad
+from ndwire._transforms.jacobians import hessian, jacobian, jvp, vjp
 from ndwire._transforms.program import program
+from ndwire._transforms.vmap import vmap
 from ndwire._transport.credentials import TLS
 from ndwire._version import __version__
 from ndwire.errors import (
@@ -68,6 +70,9 @@ __all__ = [
     "connect",
     "fori_loop",
     "grad",
+    "hessian",
+    "jacobian",
+    "jvp",
     "local",
     "op",
     "program",
@@ -75,5 +80,7 @@ __all__ = [
     "stop_gradient",
     "strict",
     "value_and_grad",
+    "vjp",
+    "vmap",
     "while_loop",
 ]

@@ -42,8 +42,9 @@ class ArrayMethods(ValueHolder):
         if trace and trace is not self._value.tape and id(self) not in trace.writable:
             if trace.is_body:
                 raise invalid(f"{caller()}: {recording.CLOSED_OVER}")
+            who = "a mapped function" if trace.is_mapped else "a program"
             raise invalid(
-                f"{caller()}: a program can change in place only its arguments and its own "
+                f"{caller()}: {who} can change in place only its arguments and its own "
                 "results; pass this array in, or write `x = x + y`"
             )
         if hasattr(self, "_is_slice") and value.write is None:

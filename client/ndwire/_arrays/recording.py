@@ -43,8 +43,10 @@ class Trace:
         """The ids of arrays inside the program's object arguments, which it may change in place."""
         self.is_body = False
         """Whether it is of a function that a loop or a branch holds."""
+        self.is_mapped = False
+        """Whether it is of the function that `vmap` is given."""
         self.enclosing: tuple[Trace, ...] = ()
-        """For a body, the traces that it is inside, whose values it may read."""
+        """The traces that it is inside, and whose values it may read."""
         self.uploaded_bytes = 0
         self.versions: dict[Any, int] = {}
         """The `version` of each cell of `ndwire.numpy` that it read from outside."""
@@ -282,6 +284,11 @@ def require_elements(values: Sequence[Value]) -> Session:
     for value in values:
         check_usable(value, values[0].session)
         if isinstance(value.tape, Trace):
+            if value.tape.is_mapped:
+                raise InvalidArgument(
+                    f"{caller()}: a value cannot be read under vmap, nor decide a shape, since "
+                    "one graph serves all items; use `where` or `ndwire.cond` for `if`"
+                )
             if value.tape.is_body:
                 raise InvalidArgument(
                     f"{caller()}: a value cannot be read while a loop or a branch is traced; use "

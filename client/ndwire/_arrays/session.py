@@ -218,6 +218,11 @@ class Session:
         tape = value.tape
         if not tape or isinstance(tape, Tape) or (trace and tape in (trace, *trace.enclosing)):
             return
+        if tape.is_mapped:
+            raise InvalidArgument(
+                f"{caller()}: this array stands for one item under vmap, and has no value outside "
+                "the mapped function; return it from there"
+            )
         if tape.is_body:
             raise InvalidArgument(
                 f"{caller()}: this array was made while a loop or a branch was traced, and has no "

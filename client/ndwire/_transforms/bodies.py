@@ -19,6 +19,7 @@ from ndwire._transforms.trees import (
     Structure,
     count_leaves,
     flatten,
+    leaf_paths,
     unflatten,
     unwrap,
 )
@@ -81,7 +82,7 @@ class Tree:
 
     def path(self, index: int) -> str:
         """Spells the way to an operand from the root, such as `[0]['w']`."""
-        paths = zip(_paths(self.structure, ""), self._is_operand, strict=True)
+        paths = zip(leaf_paths(self.structure), self._is_operand, strict=True)
         return [path for path, is_operand in paths if is_operand][index]
 
     def __str__(self) -> str:
@@ -107,18 +108,6 @@ def _reordered(have: Structure, want: Structure, leaves: Iterator[Any]) -> list[
     ordered = [parts[key] for key in wanted]
     ordered += [_reordered(have[3], want[3], leaves)] if len(have) > 3 else []
     return None if None in ordered else [leaf for part in ordered for leaf in part or ()]
-
-
-def _paths(structure: Structure, prefix: str) -> Iterator[str]:
-    if structure is None:
-        yield prefix
-        return
-    _, keys, children, *named = structure
-    for index, child in enumerate(children):
-        yield from _paths(child, f"{prefix}[{keys[index] if isinstance(keys, tuple) else index!r}]")
-    for _, names, fields in named:
-        for name, field in zip(names, fields, strict=True):
-            yield from _paths(field, f"{prefix}.{name}")
 
 
 class Body:

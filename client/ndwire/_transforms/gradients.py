@@ -1,7 +1,7 @@
 """Gradients of Python functions of remote arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -10,7 +10,7 @@ from ndwire._arrays import recording
 from ndwire._arrays.array import op
 from ndwire._arrays.operands import ValueHolder, session_for, to_source
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import GradientTape, Value
+from ndwire._arrays.values import GradientTape, Source, Value
 from ndwire._transforms.bindings import array_maker
 from ndwire._transforms.signatures import is_array, is_run_time, value_key
 from ndwire._transforms.snapshots import Snapshot
@@ -24,6 +24,9 @@ from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact, kind
 from ndwire.ops.spec import Spec, invalid
 from ndwire.ops.term import Term
+
+_Wrap = Callable[[Any, Value, Callable[[Value], Any]], Any]
+"""Makes the array for a leaf from a value, given the maker for a local leaf."""
 
 _USE_TREES = "keep arrays in lists, tuples, dicts or dataclasses"
 
@@ -104,6 +107,99 @@ class _Variable(NamedTuple):
     value: Value
 
 
+@contextmanager
+def watching(session: Session, variables: Sequence[Value]) -> Iterator[GradientTape]:
+    """Keeps the ops of a `with` block that depend on the variables, for a backward pass."""
+    gradient_tape = GradientTape(variables)
+    session.gradient_tapes.append(gradient_tape)
+    try:
+        with recording.scope(session, recording.current.trace):
+            yield gradient_tape
+    finally:
+        session.gradient_tapes.remove(gradient_tape)
+
+
+class ForwardPass:
+    """One call of a function, with a variable for each array in the arguments at `argnums`."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        argnums: int | tuple[int, ...],
+    ) -> None:
+        positions = (argnums,) if isinstance(argnums, int) else argnums
+        if len({p % len(args) for p in positions if -len(args) <= p < len(args)}) < len(positions):
+            raise invalid(
+                f"argnums {quote(argnums)} must pick from {len(args)} arguments, each once"
+            )
+        everything: list[Any] = []
+        # An argument that is not differentiated may hold itself.
+        with suppress(RecursionError):
+            flatten((args, kwargs), everything, RecordFilter(is_array))
+        self.session, self.make = session_for(everything), array_maker(f, everything)
+        self._args, self._positions, self._is_single = args, positions, isinstance(argnums, int)
+        self._leaves: list[Any] = []
+        parts = [self._split(f, position % len(args)) for position in positions]
+        self.structure: Structure = tuple, None, tuple(parts)
+        """That of a tuple of the arguments that are differentiated."""
+        self.variables = [leaf.value for leaf in self._leaves if type(leaf) is _Variable]
+
+    @property
+    def slots(self) -> list[Spec | None]:
+        """For each leaf of those arguments, its spec if it is a variable."""
+        return [leaf.value.spec if type(leaf) is _Variable else None for leaf in self._leaves]
+
+    @contextmanager
+    def watching(self) -> Iterator[list[Any]]:
+        """Gives the arguments to call the function with, in a `with` block that keeps its ops.
+
+        The block must also read the values of the results, since that is an op for a view.
+        """
+        arguments = list(self._args)
+        for position, tree in zip(self._positions, self._rebuilt(self.variables), strict=True):
+            arguments[position] = tree
+        with watching(self.session, self.variables) as self._tape:
+            yield arguments
+        self._args = ()
+
+    def gradients(self, cotangents: Sequence[tuple[Spec, Source]]) -> list[Value]:
+        """Records a backward pass from some results, and returns each variable's gradient."""
+        return backward(self.session, self._tape, cotangents, self.variables)
+
+    def trees(self, values: Sequence[Value], wrap: _Wrap = stand_in) -> Any:
+        """Arranges a value for each variable as a gradient: one tree, or a tuple of them."""
+        trees = self._rebuilt(values, wrap)
+        return trees[0] if self._is_single else trees
+
+    def _rebuilt(self, values: Sequence[Value], wrap: _Wrap = stand_in) -> Any:
+        supply = iter(values)
+        leaves = (
+            wrap(leaf.given, next(supply), self.make) if type(leaf) is _Variable else leaf
+            for leaf in self._leaves
+        )
+        return unflatten(self.structure, leaves)
+
+    def _split(self, f: Callable[..., Any], position: int) -> Structure:
+        """Flattens an argument, with a variable in place of each leaf that has a gradient."""
+        found: list[Any] = []
+        try:
+            structure = flatten(self._args[position], found, RecordFilter(_is_differentiated))
+            self._leaves += [
+                leaf
+                if leaf is None or type(leaf) is Constant
+                else _Variable(leaf, _variable(self.session, leaf))
+                for leaf in found
+            ]
+        except RecursionError:
+            raise cycle_error(f, position) from None
+        except InvalidArgument as cause:
+            place = argument_name(f, position)
+            raise InvalidArgument(f"{cause} (in {place})", cause.reason) from None
+        return structure
+
+
 class _ValueAndGrad(Transformed):
     """The function that `value_and_grad` returns.
 
@@ -125,61 +221,13 @@ class _ValueAndGrad(Transformed):
         super().__init__(transform, f, self._argnums, has_aux)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        argnums = self._argnums
-        positions = (argnums,) if isinstance(argnums, int) else argnums
-        if len({p % len(args) for p in positions if -len(args) <= p < len(args)}) < len(positions):
-            raise invalid(
-                f"argnums {quote(argnums)} must pick from {len(args)} arguments, each once"
-            )
-        everything: list[Any] = []
-        # An argument that is not differentiated may hold itself.
-        with suppress(RecursionError):
-            flatten((args, kwargs), everything, RecordFilter(is_array))
-        session = session_for(everything)
-        leaves: list[Any] = []
-        parts = [self._split(args, position % len(args), session, leaves) for position in positions]
-        variables = [leaf.value for leaf in leaves if type(leaf) is _Variable]
-        make = array_maker(self.f, everything)
-
-        def rebuild(values: Iterator[Value]) -> list[Any]:
-            supply = (
-                stand_in(leaf.given, next(values), make) if type(leaf) is _Variable else leaf
-                for leaf in leaves
-            )
-            return [unflatten(part, supply) for part in parts]
-
-        arguments = list(args)
-        for position, tree in zip(positions, rebuild(iter(variables)), strict=True):
-            arguments[position] = tree
-        gradient_tape = GradientTape(variables)
-        session.gradient_tapes.append(gradient_tape)
-        try:
-            with recording.scope(session, recording.current.trace):
-                result = self.f(*arguments, **kwargs)
-        finally:
-            session.gradient_tapes.remove(gradient_tape)
-        trees = rebuild(iter(_backward(gradient_tape, _loss(result, self._has_aux), variables)))
-        return result, trees[0] if isinstance(argnums, int) else tuple(trees)
-
-    def _split(
-        self, args: tuple[Any, ...], position: int, session: Session, leaves: list[Any]
-    ) -> Structure:
-        """Flattens an argument, with a variable in place of each leaf that has a gradient."""
-        found: list[Any] = []
-        try:
-            structure = flatten(args[position], found, RecordFilter(_is_differentiated))
-            leaves += [
-                leaf
-                if leaf is None or type(leaf) is Constant
-                else _Variable(leaf, _variable(session, leaf))
-                for leaf in found
-            ]
-        except RecursionError:
-            raise cycle_error(self.f, position) from None
-        except InvalidArgument as cause:
-            place = argument_name(self.f, position)
-            raise InvalidArgument(f"{cause} (in {place})", cause.reason) from None
-        return structure
+        forward = ForwardPass(self.f, args, kwargs, self._argnums)
+        with forward.watching() as arguments:
+            result = self.f(*arguments, **kwargs)
+            loss = _loss(split_aux(result, self._has_aux)[0])
+        recorder = recording.Recorder(loss.session)
+        one = recorder.value(recorder("astype", 1, dtype=loss.spec.dtype))
+        return result, forward.trees(forward.gradients([(loss.spec, one)]))
 
 
 class _Grad(_ValueAndGrad):
@@ -210,11 +258,17 @@ def _variable(session: Session, leaf: Any) -> Value:
     return recording.apply(session, find_op("reshape"), [source], {"shape": source.spec.shape})[0]
 
 
-def _loss(result: Any, has_aux: bool) -> Value:
-    """Checks the function's result, and returns the scalar to differentiate."""
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+def split_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
+    """Splits a function's result into what is differentiated, and a tuple of any `aux`."""
+    if not has_aux:
+        return result, ()
+    if not (isinstance(result, tuple | list) and len(result) == 2):
         raise invalid(f"with has_aux, the function must return (value, aux), not {quote(result)}")
-    loss = result[0] if has_aux else result
+    return result[0], (result[1],)
+
+
+def _loss(loss: Any) -> Value:
+    """Checks the function's result, and returns the scalar to differentiate."""
     spec = loss._value.spec if isinstance(loss, ValueHolder) else None
     if not spec or spec.ndim or kind(spec.dtype) != "f":
         raise error(
@@ -223,32 +277,42 @@ def _loss(result: Any, has_aux: bool) -> Value:
     return cast(Value, loss._value)
 
 
-def _backward(gradient_tape: GradientTape, loss: Value, variables: Sequence[Value]) -> list[Value]:
-    """Records the backward pass, and returns the loss's gradient for each variable."""
-    recorder = recording.GradientRecorder(loss.session, gradient_tape.sources)
-    one = recorder("astype", 1, dtype=loss.spec.dtype)
+def backward(
+    session: Session,
+    gradient_tape: GradientTape,
+    cotangents: Sequence[tuple[Spec, Source]],
+    variables: Sequence[Value],
+    *,
+    checks: bool = True,
+) -> list[Value]:
+    """Records a backward pass, and returns each variable's gradient. The tape can be used again.
+
+    A variable that no gradient reaches gets zeros. With `checks`, that is an error if it is wrong.
+    """
+    recorder = recording.GradientRecorder(session, dict(gradient_tape.sources))
+    seeds = [(value, recorder.term(cotangent).value) for value, cotangent in cotangents]
     wrt = [variable.spec for variable in variables]
-    found = differentiate(gradient_tape.steps, recorder, [(loss.spec, recorder.keep(one))], wrt)
+    found = differentiate(gradient_tape.steps, recorder, seeds, wrt)
     gradients = []
     for variable, gradient in zip(wrt, found, strict=True):
-        if gradient is None:
-            _require_unused(gradient_tape, variable, loss.spec)
+        if gradient is None and checks:
+            _require_unused(gradient_tape, variable, [value for value, _ in cotangents])
         term = Term(recorder, gradient) if gradient else Term(recorder, variable).zeros()
         gradients.append(recorder.value(term))
     return gradients
 
 
-def _require_unused(gradient_tape: GradientTape, variable: Spec, loss: Spec) -> None:
+def _require_unused(gradient_tape: GradientTape, variable: Spec, results: list[Spec]) -> None:
     """Raises `NO_GRADIENT` unless zero is the right gradient for a variable that got none.
 
-    Zero is wrong if the variable affects the loss through an op without a gradient, or if it was
+    Zero is wrong if the variable affects a result through an op without a gradient, or if it was
     read to the client, where it may have affected anything.
     """
     blocked_at = {variable: ""}
     follow_blocks(gradient_tape.steps, blocked_at)
     reads = [line for value, line in gradient_tape.read.items() if value in blocked_at]
-    if loss in blocked_at:
-        why = f"it reaches the result only through {blocked_at[loss]}"
+    if blocks := [blocked_at[result] for result in results if result in blocked_at]:
+        why = f"it reaches the result only through {blocks[0]}"
     elif reads:
         why = f"it was brought to the client at {reads[0]}"
     else:

@@ -182,6 +182,8 @@ class _Program(Transformed):
         is_constant = all(
             each.dependent.isdisjoint(captured) for each in tuple(session.gradient_tapes)
         )
+        # So is one that stands for an item under `vmap`.
+        is_constant &= not any(isinstance(x.tape, recording.Trace) for x in traced.captured)
         if is_constant and not traced.stored and not flat.has_changed():
             bindings.forget_rebound()
             leaves = [unwrap(leaf) for leaf in traced.leaves if leaf is not Output]

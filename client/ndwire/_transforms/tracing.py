@@ -83,7 +83,9 @@ def trace(
     source for each run-time input among the leaves. If `objects` is given, f may store arrays in
     those objects, and in the objects that it returns.
     """
-    tape = Trace()
+    tape, outer = Trace(), recording.current.trace
+    if outer and any(each.is_mapped for each in (*outer.enclosing, outer)):
+        tape.enclosing = *outer.enclosing, outer
     inputs = [Value(copy(source.spec), session, tape) for source in sources]
     make = array_maker(f, leaves)
     with recording.scope(session, tape):

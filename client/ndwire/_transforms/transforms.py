@@ -1,4 +1,4 @@
-"""The base of the functions that `program`, `grad` and `value_and_grad` return."""
+"""The base of the functions that `program`, `grad`, `vmap` and the like return."""
 
 import functools
 import inspect

@@ -5,7 +5,7 @@ rebuilt without calling its constructor, so it may be frozen, or have a `__post_
 """
 
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import lru_cache
 from types import MappingProxyType, NoneType, SimpleNamespace
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ndwire._arrays.array import RemoteArray
+from ndwire.errors import quote
 
 Structure: TypeAlias = tuple[Any, ...] | None
 """A tree without its leaves. None stands for a leaf.
@@ -190,3 +191,66 @@ def _build(kind: Any, keys: Any, items: list[Any]) -> Any:
 
 def count_leaves(structure: Structure) -> int:
     return sum(map(count_leaves, (*structure[2], *structure[3:]))) if structure else 1
+
+
+def leaf_paths(structure: Structure, prefix: str = "") -> Iterator[str]:
+    """Spells the way to each leaf from the root, such as `[0]['w']`."""
+    if structure is None:
+        yield prefix
+        return
+    _, keys, children, *named = structure
+    for key, child in zip(_keys(keys, children), children, strict=True):
+        yield from leaf_paths(child, f"{prefix}[{key!r}]")
+    for _, names, fields in named:
+        for name, field in zip(names, fields, strict=True):
+            yield from leaf_paths(field, f"{prefix}.{name}")
+
+
+def _keys(keys: Any, children: tuple[Structure, ...]) -> Sequence[Any]:
+    return keys if isinstance(keys, tuple) else range(len(children))
+
+
+class Mismatch(Exception):
+    """A part of a tree is not the container that a structure has there."""
+
+    def __init__(self, path: str, part: Any, structure: Structure) -> None:
+        self.path, self._part, self._structure = path, part, structure
+
+    def describe(self, name: str, other: str) -> str:
+        """Says what differs between the tree of that name and the other."""
+        expected = "a single leaf"
+        if self._structure:
+            kind, keys, children, *named = self._structure
+            size = f" with the keys {quote(list(keys))}" if isinstance(keys, tuple) else ""
+            expected = f"a {kind.__name__}{size or ('' if named else f' of {len(children)}')}"
+        return f"{name}{self.path} is {quote(self._part)}, but {other} there is {expected}"
+
+
+def match(
+    tree: Any, structure: Structure, spreads: Callable[[Any], bool] | None = None, path: str = ""
+) -> list[Any]:
+    """Lists the parts of a tree that lie at a structure's leaves, or raises `Mismatch`.
+
+    Lists and tuples stand for each other, and the order of keys does not matter. With `spreads`,
+    the tree is a prefix: its leaves are what that accepts, and each stands for all those below it.
+    """
+    if spreads(tree) if spreads else structure is None:
+        return [tree] * count_leaves(structure)
+    if structure is None:
+        raise Mismatch(path, tree, structure)
+    kind, keys, children, *named = structure
+    if not issubclass(kind, _CONTAINERS):
+        if not isinstance(tree, kind):
+            raise Mismatch(path, tree, structure)
+        own, (_, names, fields) = attributes(tree), named[0]
+        parts = [(own.get(name), f"{path}.{name}") for name in names]
+        children, named = fields, []
+    else:
+        is_mapping = isinstance(keys, tuple)
+        fits = isinstance(tree, Mapping if is_mapping else list | tuple | deque)
+        if not fits or len(tree) != len(children) or (is_mapping and set(tree) != set(keys)):
+            raise Mismatch(path, tree, structure)
+        parts = [(tree[key], f"{path}[{key!r}]") for key in _keys(keys, children)]
+    pairs = zip(parts, children, strict=True)
+    found = [leaf for (part, at), child in pairs for leaf in match(part, child, spreads, at)]
+    return found + [None] * sum(map(count_leaves, named))
