@@ -134,6 +134,7 @@ def test_the_generated_pages_are_current(tmp_path):
         "docs/remote-arrays.md",
         "docs/control-flow.md",
         "docs/gradients.md",
+        "docs/transforms.md",
         "docs/array-api.md",
         "docs/jobs.md",
     ],

@@ -214,6 +214,7 @@ def low_rank(shape, dtype):
         ("argpartition", [(2, 1 << 22), (1,)], "int32", {}, None),
         ("cumulative_sum", [(1 << 22, 2)], "float32", {"axis": 0}, (1 << 22, 2)),
         ("interp", [(2, 1 << 21), (1 << 22,), (1 << 22,)], "float32", {}, None),
+        ("searchsorted", [(4, 1 << 20), (4, 1 << 21)], "float32", {"batch_dims": 1}, None),
         ("fft", [(2, 1_000_003)], "complex128", {}, None),
         ("rfft", [(1, 1 << 23)], "float32", {}, None),
         ("svd", [(40_000, 100)], "float32", {"full_matrices": False}, None),
