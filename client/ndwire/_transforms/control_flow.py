@@ -56,7 +56,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     """Runs `carry = body(carry)` for as long as `cond(carry)` is true, as one op on the server.
 
     `body` and `init` are as in `fori_loop`, and `cond` returns a 0-d bool. Returns the last carry.
-    It has no gradient.
+    `jvp` goes through it, but `grad` cannot.
 
     Example:
         x = client.put(np.array([2.0, 9.0]))

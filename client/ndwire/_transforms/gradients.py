@@ -19,9 +19,12 @@ from ndwire._transforms.transforms import Transformed, argument_name, cycle_erro
 from ndwire._transforms.trees import Constant, RecordFilter, Structure, flatten, unflatten, unwrap
 from ndwire.errors import InvalidArgument, error, quote
 from ndwire.graph.blocks import follow_blocks
-from ndwire.graph.gradient import differentiate
+from ndwire.graph.gradient import differentiate, varying_values
+from ndwire.graph.prune import prune
+from ndwire.graph.tangents import push_forward
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import is_inexact, kind
+from ndwire.ops.families.control_flow import is_open_ended
 from ndwire.ops.spec import Spec, invalid
 from ndwire.ops.term import Term
 
@@ -167,6 +170,21 @@ class ForwardPass:
     def gradients(self, cotangents: Sequence[tuple[Spec, Source]]) -> list[Value]:
         """Records a backward pass from some results, and returns each variable's gradient."""
         return backward(self.session, self._tape, cotangents, self.variables)
+
+    def has_open_loops(self, results: Sequence[Spec]) -> bool:
+        """Says whether some results come from the variables through a loop of unknown length."""
+        steps = self._tape.steps
+        return is_open_ended(steps) and is_open_ended(prune(steps, results, ())[0])
+
+    def tangents(self, results: Sequence[Spec], given: Sequence[Source]) -> list[Value]:
+        """Records each result's tangent for one of each variable, through any kind of loop."""
+        tape, specs = self._tape, [each.spec for each in self.variables]
+        for variable in specs:
+            if varying_values(tape.steps, [variable]).isdisjoint(results):
+                _require_unused(tape, variable, list(results))
+        recorder = recording.GradientRecorder(self.session, dict(tape.sources))
+        known = {x: recorder.term(tangent).value for x, tangent in zip(specs, given, strict=True)}
+        return list(map(recorder.value, push_forward(tape.steps, recorder, known, results)))
 
     def trees(self, values: Sequence[Value], wrap: _Wrap = stand_in) -> Any:
         """Arranges a value for each variable as a gradient: one tree, or a tuple of them."""

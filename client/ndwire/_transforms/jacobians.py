@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 from ndwire._arrays.operands import to_source
 from ndwire._arrays.recording import Recorder
-from ndwire._arrays.session import Session
 from ndwire._arrays.values import Source, Value
 from ndwire._transforms.bodies import refusal
 from ndwire._transforms.gradients import ForwardPass, backward, split_aux, watching
@@ -27,7 +26,8 @@ from ndwire._transforms.trees import (
 )
 from ndwire._transforms.vmap import Batch, is_operand, maker_for
 from ndwire.errors import Error, error, quote, within
-from ndwire.ops.dtypes import is_inexact, real_dtype
+from ndwire.graph.tangents import generic_cotangent
+from ndwire.ops.dtypes import is_inexact
 from ndwire.ops.spec import Spec, result_dtype
 
 _Linear: TypeAlias = Callable[[Sequence[Source]], list[Value]]
@@ -200,30 +200,20 @@ class _Linearised:
 
     def transposed(self) -> _Linear:
         """Makes the map from a tangent of each variable to one of each output."""
+        if self.forward.has_open_loops(self.outputs):
+            return lambda tangents: self.forward.tangents(self.outputs, tangents)
         session = self.forward.session
-        cotangents = [_generic(session, x, seed) for seed, x in enumerate(self.outputs)]
+        recorder = Recorder(session)
+        cotangents = [
+            recorder.value(generic_cotangent(recorder, x, seed))
+            for seed, x in enumerate(self.outputs)
+        ]
+        del recorder
         with watching(session, cotangents) as tape:
             gradients = [x.spec for x in self.pull(cotangents)]
         return lambda tangents: backward(
             session, tape, list(zip(gradients, tangents, strict=True)), cotangents, checks=False
         )
-
-
-def _generic(session: Session, like: Spec, seed: int) -> Value:
-    """Makes a cotangent at which to transpose a backward pass.
-
-    Some gradient rules skip the parts whose cotangent is 0, which even ones may lead to. The
-    server computes these elements only if such a rule reads them.
-    """
-    recorder = Recorder(session)
-    shape, dtype = (
-        (2, *like.shape) if like.dtype.kind == "c" else like.shape,
-        real_dtype(like.dtype),
-    )
-    parts = recorder("random_normal", seed, shape=shape, dtype=dtype)
-    if like.dtype.kind == "c":
-        parts = (parts.cut(0, 0, 1) + parts.cut(0, 1, 2) * 1j).reshape(like.shape)
-    return recorder.value(parts)
 
 
 class _Jacobian(Transformed):
@@ -255,7 +245,7 @@ class _Jacobian(Transformed):
         point = _Linearised(name, f, args, kwargs, self._argnums, self._has_aux)
         forward, recorder = point.forward, Recorder(point.forward.session)
         inputs, outputs = [x.spec for x in forward.variables], point.outputs
-        is_forward = self._goes_forward(inputs, outputs)
+        is_forward = self._goes_forward(inputs, outputs, forward.has_open_loops(outputs))
         linear, domain = (point.transposed(), inputs) if is_forward else (point.pull, outputs)
         edges = list(pairwise(accumulate((x.size for x in domain), initial=0)))
         images = list(map(recorder.term, _apply_to_basis(recorder, linear, domain, edges)))
@@ -278,8 +268,13 @@ class _Jacobian(Transformed):
         tree = point.tree(blocks)
         return (tree, *point.aux) if self._has_aux else tree
 
-    def _goes_forward(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
-        """Chooses the direction whose basis is smaller, of those in which a real one is enough."""
+    def _goes_forward(
+        self, inputs: Sequence[Spec], outputs: Sequence[Spec], has_open_loops: bool
+    ) -> bool:
+        """Chooses the direction whose basis is smaller, of those in which a real one is enough.
+
+        A loop of unknown length has only the forward one.
+        """
         takes, gives = ([x.dtype.kind == "c" for x in side] for side in (inputs, outputs))
         name = self._transform.__name__
         if self._holomorphic and not all(takes + gives):
@@ -292,7 +287,7 @@ class _Jacobian(Transformed):
             )
         if any(takes) != any(gives):
             return any(gives)
-        return sum(x.size for x in inputs) < sum(y.size for y in outputs)
+        return has_open_loops or sum(x.size for x in inputs) < sum(y.size for y in outputs)
 
 
 class _Hessian(_Jacobian):

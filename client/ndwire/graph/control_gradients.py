@@ -6,7 +6,7 @@ from typing import Any
 
 from ndwire.errors import error
 from ndwire.graph.builder import Graph, no_sizes
-from ndwire.graph.gradient import differentiate, varying_outputs
+from ndwire.graph.gradient import differentiate, varying_values
 from ndwire.graph.prune import operands, prune
 from ndwire.graph.subgraphs import close, define, inline, row, with_row
 from ndwire.ops.dtypes import INT64, is_inexact
@@ -26,14 +26,6 @@ def _by_position(g: _Cotangents) -> dict[int, Term]:
 
 def _strong(x: Spec) -> Spec:
     return Spec(x.dtype, x.shape)
-
-
-def _varying_values(function: Subgraph, inputs: Collection[Spec]) -> set[Spec]:
-    """Finds the values of a function from which a gradient flows back to these inputs."""
-    varying = set(inputs)
-    for step in function.steps:
-        varying.update(varying_outputs(step, varying))
-    return varying
 
 
 def _backward(
@@ -82,7 +74,7 @@ def varying_places(body: Subgraph, given: Iterable[int]) -> set[int]:
     """Finds the positions of a loop's inputs that vary in some turn, if the given ones do."""
     inputs, places = body.inputs[1:], set(given)
     while True:
-        values = _varying_values(body, [inputs[place] for place in places])
+        values = varying_values(body.steps, [inputs[place] for place in places])
         if not (more := {p for p, out in enumerate(body.outputs) if out in values} - places):
             return places
         places |= more

@@ -32,9 +32,7 @@ def differentiate(
     gradient reaches gets None.
     """
     forward = list(steps)
-    varying = {value for value in wrt if is_inexact(value.dtype)}
-    for step in forward:
-        varying.update(varying_outputs(step, varying))
+    varying = varying_values(forward, wrt)
     originals = _repeated_views(forward)
     totals: dict[Spec, Term] = {}
 
@@ -139,6 +137,14 @@ def _unbroadcast(gradient: Term, x: Spec, may_be_wide: bool) -> Term:
         gradient = gradient.sum(axes)
     is_wide = may_be_wide and gradient.dtype == working_dtype(x.dtype)
     return gradient.reshape(x.shape).astype(gradient.dtype if is_wide else x.dtype)
+
+
+def varying_values(steps: Iterable[Step], wrt: Iterable[Spec]) -> set[Spec]:
+    """Finds the values from which a gradient flows back to one of `wrt`."""
+    varying = {value for value in wrt if is_inexact(value.dtype)}
+    for step in steps:
+        varying.update(varying_outputs(step, varying))
+    return varying
 
 
 def varying_outputs(step: Step, varying: Container[Spec]) -> list[Spec]:
