@@ -75,7 +75,7 @@ class RequestOperands:
         return self._transfers.receive(result, self._deadline)
 
     def _upload(self, array: wire.Array) -> tensor_pb2.Handle:
-        self.session_id = self.session_id or self._transfers.open_session(self._deadline)
+        self.session_id = self.session_id or self._transfers.open_session(self._deadline).session_id
         if id(array) not in self._uploads:
             handle = self._transfers.upload(self.session_id, array, self._deadline)
             self._uploads[id(array)] = array, handle

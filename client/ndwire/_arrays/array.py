@@ -203,13 +203,15 @@ class RemoteArray(ArrayMethods):
         return bool(self._op("equal", value).any())
 
     def __getitem__(self, key: Any, /) -> "RemoteArray":
-        part = RemoteArray(value := indexing.get_item(self._value, key))
+        part = RemoteArray(value := indexing.get_item(self._value, key, caller()))
         if value.like.shape and (value.is_view or value.origin or value is self._value):
             part._is_slice = True
+        if value.origin:
+            part._base = getattr(self, "_base", self)
         return part
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        self._rebind(indexing.set_item(self._value, key, value))
+        self._rebind(indexing.set_item(self._value, key, value, caller()))
 
     def __repr__(self) -> str:
         return f"<ndwire.RemoteArray {self._value.spec}>"

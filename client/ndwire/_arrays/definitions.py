@@ -3,6 +3,7 @@
 import hashlib
 import marshal
 from collections.abc import Hashable, Sequence
+from struct import Struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ from ndwire._arrays.values import Scalar, Value
 from ndwire._cache import SizedCache
 from ndwire.graph.prune import prune
 from ndwire.graph.size import graph_bytes
-from ndwire.ops.record import Step
+from ndwire.ops.record import Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
-from ndwire.wire.graphs import write_definition
+from ndwire.wire.graphs import Immediate, packing, write_definition
 from ndwire.wire.tensors import Number
 
 # The bytes that a session's graphs may take at each end. The cache grows if graphs recur.
@@ -34,6 +35,9 @@ class Definition(NamedTuple):
     hash: bytes
     size: int
     """An estimate of the bytes that it takes in a cache."""
+    packing: Struct | None
+    views: Sequence[bool]
+    """For each output, whether the server may hold it as a view that is not row-major."""
 
 
 def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Definition:
@@ -41,7 +45,16 @@ def define(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec
     message = write_definition(steps, inputs, outputs)
     message.hash = hashlib.sha256(message.SerializeToString(deterministic=True)).digest()
     size = max(graph_bytes(steps, len(inputs)), _MIN_GRAPH_BYTES)
-    return Definition(message=message, hash=message.hash, size=size)
+    scalars = [spec for spec in inputs if isinstance(spec, Immediate)]
+    return Definition(message, message.hash, size, packing(scalars), _views(steps, inputs, outputs))
+
+
+def _views(steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> list[bool]:
+    views = {spec for spec in inputs if spec.size > 1}
+    for step in steps:
+        if step.op.is_view and (step.op.layout is not Layout.RESHAPE or step.inputs[0] in views):
+            views.add(step.out)
+    return [spec in views for spec in outputs]
 
 
 class _Batch(NamedTuple):

@@ -1,16 +1,18 @@
-"""NumPy's rules for `x[key]` and `x[key] = values`, as slices and one `take` or `index_put`."""
+"""NumPy's rules for `x[key]` and `x[key] = values`, as a window, or as slices and a gather."""
 
 import math
 import operator
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ndwire._arguments import to_operand
-from ndwire._arrays.operands import ValueHolder, to_source
-from ndwire._arrays.recording import Recorder
-from ndwire._arrays.values import LOCAL_COPY_BYTES, Value
+from ndwire._arrays.operands import ValueHolder, is_held_by, to_source
+from ndwire._arrays.recording import Recorder, current
+from ndwire._arrays.values import LOCAL_COPY_BYTES, Value, caller
+from ndwire._arrays.windows import basic_index, dense_strides, read_window, write_window
 from ndwire.errors import Error, quote, within
 from ndwire.ops.dtypes import FLOAT64, is_inexact
 from ndwire.ops.families.indexing import gather, true_positions
@@ -156,8 +158,39 @@ def _arrange(view: Term, selection: _Selection) -> tuple[list[int], list[Term], 
     return list(range(view.ndim)), indices, axes[0]
 
 
-def get_item(value: Value, key: Any) -> Value:
+def _window(value: Value, items: tuple[Any, ...]) -> tuple[int, Shape, Shape] | None:
+    """Gives the offset, shape and strides that a key selects, if a window suits it best.
+
+    A window on a view would copy all of that. In a trace, indices never change, and slices can be
+    batched more cheaply. Any key that is in error is also left to `_select`.
+    """
+    session, spec = value.session, value.like
+    if value.is_view or current.trace or session.gradient_tapes or not session.stream.feature_level:
+        return None
+    try:
+        found = basic_index(spec.shape, dense_strides(spec.shape), items)
+    except (TypeError, ValueError):
+        return None
+    return found if found and 0 < math.prod(found[1]) < spec.size else None
+
+
+def get_item(value: Value, key: Any, label: str = "") -> Value:
     """Records `value[key]`."""
+    items = key if type(key) is tuple else (key,)
+    if not (window := _window(value, items)):
+        return _get_selection(value, key)
+    offset, shape, strides = window
+    return _with_origin(read_window(value, offset, shape, strides, label or caller()), value, items)
+
+
+def _with_origin(part: Value, value: Value, items: tuple[Any, ...]) -> Value:
+    whole, keys = value.whole()
+    if whole.like.nbytes <= LOCAL_COPY_BYTES and len(keys) < _MAX_KEYS:
+        part.origin = weakref.ref(whole), (*keys, _normalise_key(items))
+    return part
+
+
+def _get_selection(value: Value, key: Any) -> Value:
     recorder = Recorder(value.session)
     x, items = recorder.term(value), _normalise_key(key)
     selection = _select(recorder, x.shape, items)
@@ -167,10 +200,7 @@ def get_item(value: Value, key: Any) -> Value:
         merged, positions = gather(view.permute(order), indices, axis)
         return recorder.value(merged.op("take", positions, axis=axis))
     result = recorder.value(view)
-    whole, keys = value.origin or (value, ())
-    if result is not value and whole.spec.nbytes <= LOCAL_COPY_BYTES and len(keys) < _MAX_KEYS:
-        result.origin = whole, (*keys, items)
-    return result
+    return value if result is value else _with_origin(result, value, items)
 
 
 def _drop_leading_ones(values: Term, ndim: int) -> Term:
@@ -196,8 +226,21 @@ def _assign_advanced(view: Term, selection: _Selection, values: Term) -> Term:
     return updated.permute([order.index(axis) for axis in range(view.ndim)])
 
 
-def set_item(value: Value, key: Any, argument: Any) -> Value:
+def set_item(value: Value, key: Any, argument: Any, label: str = "") -> Value:
     """Records `value[key] = argument`, and returns the result as a new value."""
+    if window := _window(value, key if type(key) is tuple else (key,)):
+        (offset, shape, strides), dtype = window, value.like.dtype
+        if isinstance(argument, ValueHolder):
+            new = argument._value
+            is_ready = new.like.dtype == dtype and new.like.shape in (shape, ())
+        else:
+            new, is_ready = argument, is_held_by(argument, dtype)
+        if is_ready:
+            return write_window(value, offset, shape, strides, new, label or caller())
+    return _set_selection(value, key, argument)
+
+
+def _set_selection(value: Value, key: Any, argument: Any) -> Value:
     recorder = Recorder(value.session)
     x = recorder.term(value)
     selection = _select(recorder, x.shape, _normalise_key(key))

@@ -26,7 +26,9 @@ class ArrayMethods(ValueHolder):
     Some methods have `out` only because NumPy's functions pass `out=None` to them.
     """
 
-    __slots__ = ("_is_slice",)
+    __slots__ = ("_base", "_is_slice")
+    _base: "ArrayMethods"
+    """For a part of a small array, that array. It keeps the part's `origin` alive while current."""
     _is_slice: bool
     """It is set only on the arrays that NumPy would have made views."""
 

@@ -10,9 +10,11 @@ from ndwire._arrays.session import Session
 from ndwire._arrays.values import NUMBER_FORMS, Input, Scalar, Source, Value
 from ndwire._deadline import Deadline
 from ndwire.errors import Error, within
-from ndwire.ops.dtypes import Dtype, is_inexact
+from ndwire.ops.dtypes import FLOAT32, FLOAT64, INT64, Dtype, is_inexact
 from ndwire.ops.record import Op, Reads
 from ndwire.ops.spec import Shape
+
+_HOLDING: dict[type, tuple[Dtype, ...]] = {float: (FLOAT64, FLOAT32), int: (FLOAT64, INT64)}
 
 
 class ValueHolder:
@@ -77,6 +79,11 @@ def is_plain_number(argument: Any) -> bool:
     """Says whether it is a Python number that an op can be given as it is."""
     kind = type(argument)
     return kind in NUMBER_FORMS and (kind is not int or -(2**63) < argument < 2**63)
+
+
+def is_held_by(argument: Any, dtype: Dtype) -> bool:
+    """Says whether it is a plain number that can be assigned to that dtype without a check."""
+    return dtype in _HOLDING.get(type(argument), ()) and is_plain_number(argument)
 
 
 def plain_source(argument: Any) -> Source | None:

@@ -329,7 +329,7 @@ def export(values: Sequence[Value]) -> Session:
 
 def read(values: Sequence[Value], deadline: Deadline) -> list[Array]:
     """Waits for the values, and returns each as a new NumPy array."""
-    origins = [value.origin or (value, ()) for value in values]
+    origins = [value.whole() for value in values]
     wholes = export(values).read([whole for whole, _ in origins], deadline)
     return [
         np.array(reduce(getitem, keys, array)) if keys else array

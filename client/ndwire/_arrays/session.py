@@ -291,6 +291,8 @@ class Session:
             Value(Spec(spec.dtype, spec.shape) if spec.weak else spec.twin(), self)
             for spec in outputs
         ]
+        for value, is_view in zip(values, definition.views, strict=True):
+            value.is_view = is_view
         inputs = [source for source in sources if type(source) is Value]
         numbers = [source.number for source in sources if type(source) is Scalar]
         with self._lock:
@@ -377,8 +379,11 @@ class Session:
         run = command.run
         run.hash, run.device = definition.hash, device
         run.input_ids.extend([value.id for value in inputs])
-        for number in numbers:
-            wire.write_scalar(run.scalars.add(), number)
+        if definition.packing and self.stream.feature_level:
+            run.packed_scalars = definition.packing.pack(*numbers)
+        else:
+            for number in numbers:
+                wire.write_scalar(run.scalars.add(), number)
         ids = self._new_ids(len(values))
         run.output_ids.extend(ids)
         self._track(values, ids, command)

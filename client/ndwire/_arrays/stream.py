@@ -54,7 +54,8 @@ class CommandStream:
     """
 
     def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
-        self.session_id = transfers.open_session(deadline)
+        opened = transfers.open_session(deadline)
+        self.session_id, self.feature_level = opened.session_id, opened.feature_level
         self.ended: Error | None = None
         """The error that ended the session, or None while it is alive."""
         self._transfers, self._transport = transfers, transfers.transport

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+import weakref
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -78,11 +79,18 @@ class Value:
         """Its elements, if it is small and has been fetched."""
         self.write: UnreadWrite | None = None
         """The write into a slice that made it, until something uses it."""
-        self.origin: tuple[Value, tuple[Any, ...]] | None = None
+        self.origin: tuple[weakref.ref[Value], tuple[Any, ...]] | None = None
         """For a slice of a small value: that value, and the keys that lead from it to this one.
 
-        Reading this fetches the whole, so that one round trip serves all of its slices.
+        Reading this fetches the whole, so that one round trip serves all of its slices. The
+        reference is weak, so that a slice keeps no old version of an array alive.
         """
+
+    def whole(self) -> tuple["Value", tuple[Any, ...]]:
+        """Returns the value to fetch for its elements, and the keys that lead from that to it."""
+        if self.origin and (whole := self.origin[0]()):
+            return whole, self.origin[1]
+        return self, ()
 
     def mark_used(self) -> None:
         """Notes that something reads it, so that the write that made it was not in vain."""

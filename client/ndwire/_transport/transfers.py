@@ -30,9 +30,9 @@ class Transfers:
         self._pool.capacity = 0
         self._pool.trim()
 
-    def open_session(self, deadline: Deadline) -> str:
+    def open_session(self, deadline: Deadline) -> session_pb2.OpenSessionResponse:
         request, reply = session_pb2.OpenSessionRequest(), session_pb2.OpenSessionResponse
-        return self.transport.unary("OpenSession", request, reply, deadline).session_id
+        return self.transport.unary("OpenSession", request, reply, deadline)
 
     def close_session(self, session_id: str) -> None:
         """Closes a session if the server answers promptly. It raises no `Error`."""

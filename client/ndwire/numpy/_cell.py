@@ -6,7 +6,7 @@ value, and the cell takes that. Every view then reads from it.
 
 import math
 import threading
-from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -16,15 +16,15 @@ from ndwire._arrays.operands import ValueHolder, plain_source
 from ndwire._arrays.recording import Recorder, current
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import LOCAL_COPY_BYTES, Input, Scalar, Source, Value, caller
-from ndwire._cache import SizedCache
+from ndwire._arrays.windows import read_window, write_window
 from ndwire._deadline import Deadline
 from ndwire.errors import error
-from ndwire.graph.builder import Call
+from ndwire.graph.builder import Call, Graph, check_call, no_sizes
 from ndwire.numpy._layout import dense_strides, is_contiguous, memory_order
 from ndwire.ops import find_primitive
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.families.strided import may_overlap, window_indices
-from ndwire.ops.spec import Shape
+from ndwire.ops.spec import Form, Shape, Spec
 from ndwire.ops.term import Term
 from ndwire.wire.tensors import Array
 
@@ -35,12 +35,7 @@ Offset: TypeAlias = Any
 _BYTES_PER_ROUND_TRIP = 32 << 10
 _MAX_MIRROR_BYTES = 16 << 20
 
-_AS_STRIDED, _STRIDED_PUT = find_primitive("as_strided"), find_primitive("strided_put")
 _BITCAST, _COPY = find_primitive("bitcast"), find_primitive("copy")
-# The calls for the reads and writes that took just one step on the cell's value, by all that
-# decided so. They are made for an offset that is an int.
-_WINDOWS: SizedCache[Hashable, Call] = SizedCache(1 << 14)
-
 WRITING = threading.RLock()
 """Held from reading a cell to replacing its value, since threads may fill parts of one array."""
 
@@ -75,22 +70,19 @@ class Cell(ValueHolder):
             self._watch()
         if shape == spec.shape and strides == self.strides and dtype == spec.dtype:
             return value
-        key = spec.form, self.strides, shape, strides, dtype
-        if type(offset) is int and not value.is_view and (call := _WINDOWS.get(key)):
-            return recording.record(value.session, call, (value, offset), label or caller(2))[0]
+        label = label or caller(2)
+        if not value.is_view and _is_plain_window(spec.form, self.strides, shape, strides, dtype):
+            first = offset if type(offset) is int else offset._value
+            return read_window(value, first, shape, strides, label)
         if 0 in strides and (compact := _unbroadcast(shape, strides)) != shape:
             recorder = Recorder(value.session)
             part = recorder.term(self.read(offset, compact, strides, dtype))
             return recorder.value(part.expand(shape))
-        if dtype == spec.dtype and self._is_whole(shape, strides, dtype):
-            recorder, order = Recorder(value.session), memory_order(shape, strides)
-            whole = self._in_memory_order(recorder).reshape([shape[axis] for axis in order])
-            return recorder.value(whole.permute([order.index(i) for i in range(len(order))]))
-        inputs = self._memory(dtype, True), _offset_input(offset)
-        call = recording.prepare(_AS_STRIDED, inputs, {"shape": shape, "strides": strides})
-        if inputs[0] is value and type(offset) is int:
-            _WINDOWS.put(key, call, 1)
-        return recording.record(value.session, call, inputs, label or caller(2))[0]
+        if dtype == spec.dtype and _is_whole(spec.form, shape, strides, dtype):
+            for call in _rearrangement(spec.form, self.strides, shape, strides):
+                (value,) = recording.record(value.session, call, (value,), label)
+            return value
+        return read_window(self._memory(dtype, True), _offset_input(offset), shape, strides, label)
 
     def write(
         self,
@@ -112,27 +104,22 @@ class Cell(ValueHolder):
                 "own arrays; pass this array in, or write `x = x + y`",
             )
         with WRITING:
-            value = self._value
-            session, form = value.session, float if type(new) is float else new.like.form  # type: ignore[union-attr]
-            key = value.like.form, self.strides, shape, strides, dtype, form
-            if type(offset) is int and not value.is_view and (call := _WINDOWS.get(key)):
-                inputs = value, new, offset
-                self._value = recording.record(session, call, inputs, label or caller(2))[0]
-            elif self._is_whole(shape, strides, dtype):
-                if type(new) is not Value or form != (dtype, shape, False):
-                    new = _filling(session, new, dtype, shape)
-                recording.check_usable(new, session)
+            value, label = self._value, label or caller(2)
+            form = value.like.form
+            if not value.is_view and _is_plain_window(form, self.strides, shape, strides, dtype):
+                first = offset if type(offset) is int else offset._value
+                self._value = write_window(value, first, shape, strides, new, label)
+            elif _is_whole(form, shape, strides, dtype):
+                if type(new) is not Value or new.like.form != (dtype, shape, False):
+                    new = _filling(value.session, new, dtype, shape)
+                recording.check_usable(new, value.session)
                 self._value, self.strides = new, strides
             else:
                 memory, first = self._memory(dtype, False), _offset_input(offset)
-                if strides and may_overlap(shape, strides):
+                if may_overlap(shape, strides):
                     updated = _scatter(memory, new, first, shape, strides)
                 else:
-                    inputs, window = (memory, new, first), {"shape": shape, "strides": strides}
-                    call = recording.prepare(_STRIDED_PUT, inputs, window)
-                    if memory is value and type(offset) is int:
-                        _WINDOWS.put(key, call, 1)
-                    updated = recording.record(session, call, inputs, label or caller(2))[0]
+                    updated = write_window(memory, first, shape, strides, new, label)
                 self._value, self.strides = updated, dense_strides(updated.like.shape)
             self.version += 1
             self.mirror = self.bounds = None
@@ -187,16 +174,6 @@ class Cell(ValueHolder):
         if (trace := current.trace) and trace is not self.trace:
             trace.versions.setdefault(self, self.version)
 
-    def _is_whole(self, shape: Shape, strides: Shape, dtype: Dtype) -> bool:
-        """Says whether a view has each byte of the memory once, in whatever order of axes."""
-        if math.prod(shape) * dtype.itemsize != self._value.like.nbytes:
-            return False
-        return is_contiguous(shape, strides, memory_order(shape, strides))
-
-    def _in_memory_order(self, recorder: Recorder) -> Term:
-        term = recorder.term(self._value)
-        return term.permute(memory_order(term.shape, self.strides))
-
     def _memory(self, dtype: Dtype, is_kept: bool) -> Value:
         """Returns a value whose row-major elements are the memory, as that dtype.
 
@@ -206,7 +183,7 @@ class Cell(ValueHolder):
         if value.is_view or not is_contiguous(value.like.shape, self.strides):
             with WRITING:
                 recorder = Recorder(value.session)
-                value = recorder.value(self._in_memory_order(recorder))
+                value = recorder.value(_in_memory_order(recorder.term(self._value), self.strides))
                 if is_kept and value.is_view:
                     value = recording.apply(value.session, _COPY, [value], {})[0]
                     if current.trace in (None, self.trace):
@@ -214,6 +191,39 @@ class Cell(ValueHolder):
         if dtype != value.like.dtype:
             value = recording.apply(value.session, _BITCAST, [value], {"dtype": dtype})[0]
         return value
+
+
+@lru_cache(4096)
+def _is_whole(memory: Form, shape: Shape, strides: Shape, dtype: Dtype) -> bool:
+    """Says whether a view has each byte of the memory once, in whatever order of axes."""
+    if math.prod(shape) * dtype.itemsize != math.prod(memory[1]) * memory[0].itemsize:
+        return False
+    return is_contiguous(shape, strides, memory_order(shape, strides))
+
+
+@lru_cache(1 << 14)
+def _is_plain_window(
+    memory: Form, memory_strides: Shape, shape: Shape, strides: Shape, dtype: Dtype
+) -> bool:
+    """Says whether a view is the usual kind: distinct elements of row-major memory, but not all."""
+    return (
+        dtype == memory[0]
+        and is_contiguous(memory[1], memory_strides)
+        and not (_is_whole(memory, shape, strides, dtype) or may_overlap(shape, strides))
+    )
+
+
+def _in_memory_order(x: Term, strides: Shape) -> Term:
+    return x.permute(memory_order(x.shape, strides))
+
+
+@lru_cache(4096)
+def _rearrangement(memory: Form, memory_strides: Shape, shape: Shape, strides: Shape) -> list[Call]:
+    """Gives the calls that turn a cell's value into a view of all of its memory."""
+    graph, order = Graph(no_sizes), memory_order(shape, strides)
+    whole = _in_memory_order(Term(graph, Spec(*memory)), memory_strides)
+    whole.reshape([shape[axis] for axis in order]).permute(list(map(order.index, sorted(order))))
+    return [check_call(step.op, step.inputs[:1], step.attrs, no_sizes) for step in graph.steps]
 
 
 def added(first: Offset, second: Offset) -> Offset:
@@ -242,6 +252,7 @@ def _filling(session: Session, new: Input, dtype: Dtype, shape: Shape) -> Value:
     return recorder.value(_term(recorder, new).astype(dtype).expand(shape))
 
 
+@lru_cache(4096)
 def _unbroadcast(shape: Shape, strides: Shape) -> Shape:
     return tuple(size if step else min(size, 1) for size, step in zip(shape, strides, strict=True))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ndwire._arrays import indexing
 from ndwire._arrays.array import RemoteArray
-from ndwire._arrays.operands import ValueHolder
+from ndwire._arrays.operands import ValueHolder, is_held_by
 from ndwire._arrays.recording import current, scope
 from ndwire.errors import InvalidArgument
 from ndwire.numpy._array import ndarray
@@ -18,8 +18,6 @@ from ndwire.numpy._layout import basic_index, memory_order
 from ndwire.numpy._registry import SERVER
 from ndwire.numpy._scalar import scalar
 from ndwire.ops.spec import Shape
-
-_FLOATS = np.dtype(np.float64), np.dtype(np.float32)
 
 
 def _item(item: Any) -> Any:
@@ -196,7 +194,7 @@ def _write(
         new = values._cell.read(values._offset, shape, values._strides, dtype, label)
     elif kind is scalar and values._known is None and values.dtype == dtype:
         new = values._held
-    elif kind is float and dtype in _FLOATS and cell.mirror is None:
+    elif cell.mirror is None and is_held_by(values, dtype):
         new = values
     else:
         return False

@@ -5,26 +5,17 @@ the innermost.
 """
 
 import operator
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ndwire._arrays.windows import basic_index as basic_index
+from ndwire._arrays.windows import dense_strides as dense_strides
 from ndwire.ops.spec import Shape
 
 _BYTE = np.zeros(1, np.uint8)
-
-
-@lru_cache(4096)
-def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
-    """Gives the strides of an array without gaps, whose axes lie in that order, or row-major."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order or range(len(shape))):
-        strides[axis] = step
-        step *= shape[axis] or 1
-    return tuple(strides)
 
 
 @lru_cache(4096)
@@ -87,50 +78,6 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | 
         return as_strided(_BYTE, shape, strides).reshape(new_shape, copy=False).strides
     except ValueError:
         return None
-
-
-def basic_index(
-    shape: Shape, strides: Shape, items: Sequence[Any]
-) -> tuple[int, Shape, Shape] | None:
-    """Applies integers, slices, None and `...` to a view. Returns None for any other key.
-
-    The result is how far the first element moves, and the new shape and strides. A key that is out
-    of range also gives None.
-    """
-    moved = axis = 0
-    sizes: Shape = ()
-    steps: Shape = ()
-    has_ellipsis, ndim = False, len(shape)
-    for item in items:
-        kind = type(item)
-        if kind is int:
-            if axis >= ndim or not -shape[axis] <= item < shape[axis]:
-                return None
-            moved += item % shape[axis] * strides[axis]
-            axis += 1
-        elif kind is slice:
-            if axis >= ndim:
-                return None
-            start, stop, step = item.indices(shape[axis])
-            size = stop - start if step == 1 and start < stop else len(range(start, stop, step))
-            moved += start * strides[axis] if size else 0
-            sizes += (size,)
-            steps += (strides[axis] * step if size > 1 else strides[axis],)
-            axis += 1
-        elif item is None:
-            sizes += (1,)
-            steps += (0,)
-        elif item is ... and not has_ellipsis:
-            has_ellipsis = True
-            skipped = ndim - sum(each is not None and each is not ... for each in items)
-            if skipped < 0:
-                return None
-            sizes += shape[axis : axis + skipped]
-            steps += strides[axis : axis + skipped]
-            axis += skipped
-        else:
-            return None
-    return moved, sizes + shape[axis:], steps + strides[axis:]
 
 
 def to_shape(shape: Any) -> Shape:

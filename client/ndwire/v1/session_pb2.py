@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17ndwire/v1/session.proto\x12\tndwire.v1\x1a\x16ndwire/v1/tensor.proto\"+\n\x12OpenSessionRequest\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\"@\n\x13OpenSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\")\n\x13RenewSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"-\n\x14RenewSessionResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\")\n\x13\x43loseSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\x16\n\x14\x43loseSessionResponse\".\n\x0b\x46reeRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x04\"\x0e\n\x0c\x46reeResponse\"Z\n\x0cUploadHeader\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x11\n\thandle_id\x18\x03 \x01(\x04\"S\n\rUploadRequest\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.UploadHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"3\n\x0eUploadResponse\x12!\n\x06handle\x18\x01 \x01(\x0b\x32\x11.ndwire.v1.Handle\"4\n\x0f\x44ownloadRequest\x12!\n\x06handle\x18\x01 \x01(\x0b\x32\x11.ndwire.v1.Handle\"R\n\x10\x44ownloadResponse\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x15.ndwire.v1.TensorSpecH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04partB/\n\tndwire.v1B\x0cSessionProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17ndwire/v1/session.proto\x12\tndwire.v1\x1a\x16ndwire/v1/tensor.proto\"+\n\x12OpenSessionRequest\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\"W\n\x13OpenSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x12\x15\n\rfeature_level\x18\x03 \x01(\r\")\n\x13RenewSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"-\n\x14RenewSessionResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\")\n\x13\x43loseSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\x16\n\x14\x43loseSessionResponse\".\n\x0b\x46reeRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x04\"\x0e\n\x0c\x46reeResponse\"Z\n\x0cUploadHeader\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x11\n\thandle_id\x18\x03 \x01(\x04\"S\n\rUploadRequest\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.UploadHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"3\n\x0eUploadResponse\x12!\n\x06handle\x18\x01 \x01(\x0b\x32\x11.ndwire.v1.Handle\"4\n\x0f\x44ownloadRequest\x12!\n\x06handle\x18\x01 \x01(\x0b\x32\x11.ndwire.v1.Handle\"R\n\x10\x44ownloadResponse\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x15.ndwire.v1.TensorSpecH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04partB/\n\tndwire.v1B\x0cSessionProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,27 +36,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENSESSIONREQUEST']._serialized_start=62
   _globals['_OPENSESSIONREQUEST']._serialized_end=105
   _globals['_OPENSESSIONRESPONSE']._serialized_start=107
-  _globals['_OPENSESSIONRESPONSE']._serialized_end=171
-  _globals['_RENEWSESSIONREQUEST']._serialized_start=173
-  _globals['_RENEWSESSIONREQUEST']._serialized_end=214
-  _globals['_RENEWSESSIONRESPONSE']._serialized_start=216
-  _globals['_RENEWSESSIONRESPONSE']._serialized_end=261
-  _globals['_CLOSESESSIONREQUEST']._serialized_start=263
-  _globals['_CLOSESESSIONREQUEST']._serialized_end=304
-  _globals['_CLOSESESSIONRESPONSE']._serialized_start=306
-  _globals['_CLOSESESSIONRESPONSE']._serialized_end=328
-  _globals['_FREEREQUEST']._serialized_start=330
-  _globals['_FREEREQUEST']._serialized_end=376
-  _globals['_FREERESPONSE']._serialized_start=378
-  _globals['_FREERESPONSE']._serialized_end=392
-  _globals['_UPLOADHEADER']._serialized_start=394
-  _globals['_UPLOADHEADER']._serialized_end=484
-  _globals['_UPLOADREQUEST']._serialized_start=486
-  _globals['_UPLOADREQUEST']._serialized_end=569
-  _globals['_UPLOADRESPONSE']._serialized_start=571
-  _globals['_UPLOADRESPONSE']._serialized_end=622
-  _globals['_DOWNLOADREQUEST']._serialized_start=624
-  _globals['_DOWNLOADREQUEST']._serialized_end=676
-  _globals['_DOWNLOADRESPONSE']._serialized_start=678
-  _globals['_DOWNLOADRESPONSE']._serialized_end=760
+  _globals['_OPENSESSIONRESPONSE']._serialized_end=194
+  _globals['_RENEWSESSIONREQUEST']._serialized_start=196
+  _globals['_RENEWSESSIONREQUEST']._serialized_end=237
+  _globals['_RENEWSESSIONRESPONSE']._serialized_start=239
+  _globals['_RENEWSESSIONRESPONSE']._serialized_end=284
+  _globals['_CLOSESESSIONREQUEST']._serialized_start=286
+  _globals['_CLOSESESSIONREQUEST']._serialized_end=327
+  _globals['_CLOSESESSIONRESPONSE']._serialized_start=329
+  _globals['_CLOSESESSIONRESPONSE']._serialized_end=351
+  _globals['_FREEREQUEST']._serialized_start=353
+  _globals['_FREEREQUEST']._serialized_end=399
+  _globals['_FREERESPONSE']._serialized_start=401
+  _globals['_FREERESPONSE']._serialized_end=415
+  _globals['_UPLOADHEADER']._serialized_start=417
+  _globals['_UPLOADHEADER']._serialized_end=507
+  _globals['_UPLOADREQUEST']._serialized_start=509
+  _globals['_UPLOADREQUEST']._serialized_end=592
+  _globals['_UPLOADRESPONSE']._serialized_start=594
+  _globals['_UPLOADRESPONSE']._serialized_end=645
+  _globals['_DOWNLOADREQUEST']._serialized_start=647
+  _globals['_DOWNLOADREQUEST']._serialized_end=699
+  _globals['_DOWNLOADRESPONSE']._serialized_start=701
+  _globals['_DOWNLOADRESPONSE']._serialized_end=783
 # @@protoc_insertion_point(module_scope)

@@ -37,16 +37,22 @@ class OpenSessionResponse(google.protobuf.message.Message):
 
     SESSION_ID_FIELD_NUMBER: builtins.int
     LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    FEATURE_LEVEL_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     lease_seconds: builtins.float
     """The lease that was granted."""
+    feature_level: builtins.int
+    """What the server has, for a client that also works with earlier ones. From 1, it has the ops
+    `as_strided` and `strided_put`, and takes `RunCommand.packed_scalars`.
+    """
     def __init__(
         self,
         *,
         session_id: builtins.str = ...,
         lease_seconds: builtins.float = ...,
+        feature_level: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lease_seconds", b"lease_seconds", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["feature_level", b"feature_level", "lease_seconds", b"lease_seconds", "session_id", b"session_id"]) -> None: ...
 
 global___OpenSessionResponse = OpenSessionResponse
 

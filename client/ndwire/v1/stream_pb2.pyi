@@ -112,9 +112,14 @@ class RunCommand(google.protobuf.message.Message):
     SCALARS_FIELD_NUMBER: builtins.int
     OUTPUT_IDS_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    PACKED_SCALARS_FIELD_NUMBER: builtins.int
     hash: builtins.bytes
     device: builtins.str
     """As in `RunOptions`."""
+    packed_scalars: builtins.bytes
+    """In place of `scalars`, if every scalar input is int64 or float64: the 8 little-endian bytes of
+    each. See `OpenSessionResponse.feature_level`.
+    """
     @property
     def input_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For the graph's tensor inputs, in order."""
@@ -135,8 +140,9 @@ class RunCommand(google.protobuf.message.Message):
         scalars: collections.abc.Iterable[ndwire.v1.tensor_pb2.Scalar] | None = ...,
         output_ids: collections.abc.Iterable[builtins.int] | None = ...,
         device: builtins.str = ...,
+        packed_scalars: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "hash", b"hash", "input_ids", b"input_ids", "output_ids", b"output_ids", "scalars", b"scalars"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "hash", b"hash", "input_ids", b"input_ids", "output_ids", b"output_ids", "packed_scalars", b"packed_scalars", "scalars", b"scalars"]) -> None: ...
 
 global___RunCommand = RunCommand
 

@@ -1,16 +1,20 @@
 """Graphs to and from messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from struct import Struct
 from typing import Any
 
 from ndwire.graph.function import NamedFunction, Node
 from ndwire.ops import CATALOGUE
+from ndwire.ops.dtypes import FLOAT64, INT64
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire.ops.subgraph import Subgraph, check_depth
 from ndwire.v1 import graph_pb2, stream_pb2
 from ndwire.wire.attributes import read_attributes, write_attribute
 from ndwire.wire.tensors import encode_spec
+
+_PACKED: dict[object, str] = {(INT64, ()): "q", (FLOAT64, ()): "d"}
 
 
 class Immediate(Spec):
@@ -20,6 +24,12 @@ class Immediate(Spec):
 
 
 _HOLDERS = frozenset(name for name, op in CATALOGUE.items() if op.parameters)
+
+
+def packing(scalars: Sequence[Spec]) -> Struct | None:
+    """Gives the layout of `RunCommand.packed_scalars` for these inputs, if they have one."""
+    codes = [_PACKED.get(spec.form[:2], "") for spec in scalars]
+    return Struct("<" + "".join(codes)) if codes and all(codes) else None
 
 
 def read_nodes(graph: graph_pb2.Graph, depth: int = 0) -> list[Node]:

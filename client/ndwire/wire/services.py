@@ -12,6 +12,8 @@ from ndwire.v1 import (
 )
 
 MAX_REQUEST_BYTES = 64 << 20
+FEATURE_LEVEL = 1
+"""What this version gives as `OpenSessionResponse.feature_level`."""
 
 SERVICES: dict[str, ServiceDescriptor] = {
     name: service

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from ndwire.errors import Error, error, within
 from ndwire.graph.function import Signature
-from ndwire.ops.spec import invalid
+from ndwire.ops.dtypes import FLOAT64, INT64
+from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import stream_pb2
-from ndwire.wire.graphs import count_nodes
+from ndwire.wire.graphs import count_nodes, packing
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
 from ndwire_server.base.requests import record_failure
 from ndwire_server.base.tensor import Tensor
@@ -14,7 +17,7 @@ from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.function import Function
 from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.scheduler.scheduler import Scheduler
-from ndwire_server.sessions.dataflow import Dataflow, accept, cancel, when_ready
+from ndwire_server.sessions.dataflow import Dataflow, accept, cancel, mismatch, when_ready
 from ndwire_server.sessions.session import Program, Run, Session, Slot
 
 # Far above what the SDK keeps open in one session.
@@ -31,7 +34,12 @@ def _program(define: stream_pb2.DefineCommand, limits: WorkLimits) -> Program | 
         forms = tuple([(*decode_spec(each.spec).form[:2], each.weak) for each in define.inputs])
         executable = compile(Function.of(define.graph, signature), forms, is_held=True)
         executable.require_fixed_shapes()
-        return Program(executable, [each.scalar for each in define.inputs])
+        pairs = list(zip(executable.inputs, define.inputs, strict=True))
+        tensors = [value for value, each in pairs if not each.scalar]
+        scalars = [value for value, each in pairs if each.scalar]
+        layout = packing(scalars)
+        unread = set(executable.inputs).difference([value for _, value in executable.reads])
+        return Program(executable, tensors, scalars, layout.size if layout else None, unread)
     except Error as cause:
         return within("", cause)
 
@@ -129,13 +137,34 @@ class Commands:
             raise error("NO_SUCH_GRAPH", "the session has no graph with that hash; define it")
         if isinstance(program, Error):
             raise within("", program)
-        is_scalar = program.is_scalar
-        takes = (is_scalar.count(False), is_scalar.count(True), len(program.executable.outputs))
-        if (given := (len(held), len(command.scalars), len(outputs))) != takes:
+        packed = command.packed_scalars
+        if packed and (command.scalars or len(packed) != program.packed_bytes):
+            raise invalid("packed_scalars must hold every scalar, and each be int64 or float64")
+        takes = (len(program.tensors), len(program.scalars), len(program.executable.outputs))
+        if (given := (len(held), len(command.scalars) or len(packed) // 8, len(outputs))) != takes:
             raise invalid(f"the graph has (tensors, scalars, outputs) of {takes}, not {given}")
-        tensors, scalars = iter(held), map(read_scalar, command.scalars)
-        inputs = [Slot(Tensor(next(scalars))) if each else next(tensors) for each in is_scalar]
-        return Run(program, inputs, outputs, command.device)
+        scalars = _unpack(packed, program) if packed else _read_scalars(command, program)
+        for value in program.unread:
+            scalars.pop(value, None)
+        return Run(program, held, scalars, outputs, command.device)
+
+
+def _unpack(packed: bytes, program: Program) -> dict[Spec, Tensor]:
+    """Makes each packed scalar a view of the bytes. A loop's batch may have hundreds."""
+    floats, ints = np.frombuffer(packed, FLOAT64), np.frombuffer(packed, INT64)
+    return {
+        value: tuple.__new__(Tensor, ((ints if value.dtype == INT64 else floats)[i, ...], None))
+        for i, value in enumerate(program.scalars)
+    }
+
+
+def _read_scalars(command: stream_pb2.RunCommand, program: Program) -> dict[Spec, Tensor]:
+    scalars = {}
+    for value, array in zip(program.scalars, map(read_scalar, command.scalars), strict=True):
+        if value not in program.unread and (fault := mismatch(value, array)):
+            raise fault
+        scalars[value] = Tensor(array)
+    return scalars
 
 
 def _require_room(count: int, limit: int, what: str) -> None:

@@ -10,6 +10,7 @@ from ndwire import __version__
 from ndwire.errors import error
 from ndwire.ops import CATALOGUE
 from ndwire.v1 import catalogue_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
+from ndwire.wire.services import FEATURE_LEVEL
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
 from ndwire_server.base.context import RunContext
 from ndwire_server.rpc.context import RpcContext
@@ -53,7 +54,7 @@ class TensorService:
         rpc.refuse_if_draining()
         session = self._sessions.open(rpc.tenant, request.lease_seconds)
         return session_pb2.OpenSessionResponse(
-            session_id=session.id, lease_seconds=session.lease_seconds
+            session_id=session.id, lease_seconds=session.lease_seconds, feature_level=FEATURE_LEVEL
         )
 
     def RenewSession(

@@ -7,6 +7,7 @@ from functools import partial
 
 from ndwire.errors import Error, error, within
 from ndwire.ops.spec import Spec
+from ndwire.wire.tensors import Array
 from ndwire_server.base import logs
 from ndwire_server.base.context import Failures, RunContext
 from ndwire_server.base.memory import out_of_memory
@@ -79,6 +80,14 @@ def accept(session: Session, run: Run) -> None:
     session.runs.add(run)
     for slot in run.outputs:
         slot.producer = run
+
+
+def mismatch(value: Spec, array: Array) -> Error | None:
+    """Gives the error for an input, if it is not of the form that its graph declares."""
+    if array.shape == value.shape and array.dtype == value.dtype:
+        return None
+    held = f"{array.dtype}{list(array.shape)}"
+    return error("BAD_ARGUMENT", f"the graph takes {value}, but was given {held}")
 
 
 def _fill(run: Run, values: list[Tensor | Error]) -> list[Callable[[], None]]:
@@ -164,16 +173,16 @@ class Dataflow:
         """Moves each input into the work's tensors, or its failures. Returns the run's fault."""
         run, context = work.run, work.context
         slots, run.inputs = run.inputs, ()
-        for position, value in run.program.executable.reads:
-            slot = slots[position]
+        work.tensors.update(run.scalars)
+        for value, slot in zip(run.program.tensors, slots, strict=True):
+            if value in run.program.unread:
+                continue
             each = self._open(slot.value, context) if isinstance(slot.value, Blob) else slot.value
             if isinstance(each, Error):
                 work.failures[value] = each
             elif each:
-                array = each.array
-                if array.shape != value.shape or array.dtype != value.dtype:
-                    held = f"{array.dtype}{list(array.shape)}"
-                    return error("BAD_ARGUMENT", f"the graph takes {value}, but was given {held}")
+                if fault := mismatch(value, each.array):
+                    return fault
                 work.tensors[value] = each
         return None
 

@@ -4,11 +4,12 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from ndwire.errors import Error, error, quote, within
+from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import FIRST_RANDOM_ID, Array
 from ndwire_server.base import logs
 from ndwire_server.base.memory import footprint
@@ -38,17 +39,29 @@ class Program(NamedTuple):
     """A graph that a session has defined."""
 
     executable: Executable
-    is_scalar: list[bool]
-    """For each input, whether it comes inside each run's command, and not by an id."""
+    tensors: Sequence[Spec]
+    """The inputs that each run gives by their ids."""
+    scalars: Sequence[Spec]
+    """Those that come inside each run's command."""
+    packed_bytes: int | None
+    """The size of its scalars when packed, if they can be."""
+    unread: Set[Spec]
+    """The inputs whose elements it does not need."""
 
 
 class Run:
     """One run of a program, from when it is asked for until it ends."""
 
     def __init__(
-        self, program: Program, inputs: Sequence[Slot], outputs: Sequence[Slot], device: str
+        self,
+        program: Program,
+        inputs: Sequence[Slot],
+        scalars: dict[Spec, Tensor],
+        outputs: Sequence[Slot],
+        device: str,
     ) -> None:
         self.program = program
+        self.scalars = scalars
         self.inputs = inputs
         """Emptied when it starts, so that each can be freed after its last use."""
         self.outputs = outputs
