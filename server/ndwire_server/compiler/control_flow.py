@@ -4,21 +4,25 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
 from ndwire._cache import SizedCache
 from ndwire.graph.prune import operands, prune
 from ndwire.graph.size import graph_bytes
-from ndwire.graph.subgraphs import define, inline
 from ndwire.ops import find_primitive
 from ndwire.ops.dtypes import INT64
 from ndwire.ops.families.control_flow import cond_cost, loop_cost
 from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire.ops.subgraph import Subgraph
-from ndwire.ops.term import Term
+from ndwire_server.base.meter import METER
+from ndwire_server.compiler.loops.control import ENDLESS, Turn, with_test
+from ndwire_server.compiler.loops.expressions import is_plain
+from ndwire_server.compiler.loops.lowering import can_lower, lower_loop
+from ndwire_server.compiler.loops.program import Program
+from ndwire_server.compiler.loops.tiering import Heat
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from ndwire_server.compiler.passes.liveness import Instruction
 from ndwire_server.kernels.device import Device, DeviceArray
@@ -30,7 +34,6 @@ if TYPE_CHECKING:
 Planner: TypeAlias = "type[Plan]"
 
 _COPY = find_primitive("copy")
-_ENDLESS = 2**63 - 1
 # Turns are run in stretches of about this long. Only between two may the way of running change.
 _STRETCH_SECONDS = 2e-3
 # Functions are planned once for all the graphs that hold them, and so are compiled once too.
@@ -154,7 +157,7 @@ class Loop:
         count = len(body.outputs)
         self._first_test = cond and Call(planner, cond, [True])
         if cond:
-            body = _with_test(body, cond)
+            body = with_test(body, cond)
         self._inputs = body.inputs[1:]
         self._live = _live_carry(body, step.wanted)
         self.carry = [self._inputs[place] for place in self._live]
@@ -172,6 +175,30 @@ class Loop:
         self._prologue = planner(prologue, set(self.invariants), ())
         self._stretch = 1
         """The turns that last took a stretch's time."""
+        self._heat, self._program = Heat(len(steps), 0), cast(Program | None, None)
+
+    def _compile(self) -> None:
+        """Compiles the whole loop, if all of its steps allow that."""
+        values = (*self.carry, *self.invariants)
+        if all(map(can_lower, self.turn.steps)) and all(is_plain(x.dtype) for x in values):
+            turn = Turn(self.turn.steps, self.counter, self.carry, self.results, self.goes_on)
+            self._program = lower_loop(turn, self.invariants)
+
+    def _finish_compiled(self, device: Device, state: Running) -> bool:
+        """Runs all the turns that are left as machine code, if there is any, and room for it."""
+        if not self._heat.is_settled:
+            self._heat.before_run(self._compile)
+        program = self._program
+        if not (
+            program and (room := device.more_memory(program.arena_bytes - self.turn.peak_bytes))
+        ):
+            return False
+        bounds = np.array(state.counter, INT64), np.array(state.end, INT64)
+        METER.compiled(runs=1)
+        with room:
+            inputs = [*bounds, *state.carry, *map(state.invariants.get, self.invariants)]
+            state.carry = program.run(device, inputs) or []
+        return True
 
     def cost(self, step: Step) -> Cost:
         once = [self._prologue, *([self._first_test.plan] if self._first_test else [])]
@@ -184,10 +211,10 @@ class Loop:
     def run(
         self, device: Device, step: Step, lower: DeviceArray, upper: DeviceArray, *x: DeviceArray
     ) -> Any:
-        first = 0 if lower is None else min(lower.item(), _ENDLESS)
+        first = 0 if lower is None else min(lower.item(), ENDLESS)
         length, spent = step.attrs["length"], step.attrs["taken"][2:]
-        end = upper.item() if upper is not None else _ENDLESS if length is None else first + length
-        state = Running(first, min(end, _ENDLESS), [], {})
+        end = upper.item() if upper is not None else ENDLESS if length is None else first + length
+        state = Running(first, min(end, ENDLESS), [], {})
         if self._first_test and not state.is_over:
             state.goes_on = self._first_test.run(device, x)[0].item()
         state.carry = [_taken(device, x[place], spent[place]) for place in self._live]
@@ -201,7 +228,12 @@ class Loop:
             state.invariants = {v: dense(device, arrays[v], v.dtype) for v in self.invariants}
         while not state.is_over:
             device.checkpoint()
+            if device.kind == "cpu" and self._finish_compiled(device, state):
+                break
+            began = perf_counter()
             self.advance(device, state)
+            if device.kind == "cpu" and not self._heat.is_settled:
+                self._heat.after_run(perf_counter() - began, self._compile)
         results = dict(zip(self._live, state.carry, strict=True))
         return tuple(map(results.get, range(len(step.outputs))))
 
@@ -230,16 +262,6 @@ def _scalar_maker(device: Device) -> Callable[[int], DeviceArray]:
     if device.kind == "cpu":
         return np.array
     return lambda number: device.from_host(np.array(number, INT64))
-
-
-def _with_test(body: Subgraph, cond: Subgraph) -> Subgraph:
-    """Makes a body that also returns whether another turn follows."""
-
-    def both(counter: Term, *x: Term) -> list[Term]:
-        carry = inline(body, [counter, *x])
-        return [*carry, *inline(cond, [*carry, *x[len(carry) :]])]
-
-    return define(both, body.inputs)
 
 
 def _live_carry(body: Subgraph, wanted: Sequence[bool]) -> list[int]:

@@ -11,7 +11,7 @@ from ndwire.ops.record import Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.base.context import Failures
 from ndwire_server.compiler.fused import FUSED, fused_step, run_fused
-from ndwire_server.compiler.loops.regions import REGION, run_region
+from ndwire_server.compiler.loops.regions import REGION
 from ndwire_server.compiler.passes.direct_calls import BoundCall, Group
 from ndwire_server.compiler.passes.liveness import mark_last_uses
 from ndwire_server.compiler.passes.slogdet_peephole import NONSINGULAR_OR
@@ -81,11 +81,11 @@ def _run_region(
     device: Device, step: Step, arrays: dict[Spec, DeviceArray], failures: Failures | None
 ) -> None:
     """Runs a compiled region. If an input is bad, its steps run, so that they fail one by one."""
+    outputs = None
     try:
-        is_sound = not failures or failures.keys().isdisjoint(step.inputs)
-        outputs = (
-            run_region(device, step, *[arrays[x] for x in step.inputs if x]) if is_sound else None
-        )
+        device.checkpoint()
+        if not failures or failures.keys().isdisjoint(step.inputs):
+            outputs = step.attrs["program"].run(device, [arrays[x] for x in step.inputs if x])
     except Error as cause:
         if failures is None:
             raise

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ndwire.errors import error
@@ -75,6 +75,13 @@ class Device(ABC):
         for part in parts:
             self.checkpoint()
             work(part)
+
+    def assisted(self, assist: Callable[[], object]) -> AbstractContextManager[None]:
+        """Has each idle core call `assist` again and again, until that returns something false.
+
+        A core may be wanted elsewhere between two calls. The `with` block's end waits for them all.
+        """
+        return nullcontext()
 
     def can_prove_definite(self, shape: Shape) -> bool:
         """Says whether `eigenvalues_exceed` takes such a stack, and beats `eigenvalues` on it."""

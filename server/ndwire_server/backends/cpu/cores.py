@@ -98,7 +98,6 @@ class Cores:
         """Works through the parts on this thread, helped by the cores that it can borrow."""
         queue = deque(parts)
         failures: list[BaseException] = []
-        finished: SimpleQueue[None] = SimpleQueue()
 
         def drain(helper: Turn | None) -> None:
             try:
@@ -114,20 +113,29 @@ class Cores:
             except IndexError:
                 return _NO_PART
 
-        borrowed = self._borrow(min(threads, len(parts)) - 1)
-        for turn in borrowed:
-            try:
-                self._start_helper((drain, turn, finished))
-            except RuntimeError:
-                # The system has no more threads, so this one does those parts too.
-                turn.end()
-                finished.put(None)
-        drain(None)
-        for _ in borrowed:
-            finished.get()
+        with self.helped(drain, min(threads, len(parts)) - 1):
+            drain(None)
         if failures:
             del failures[1:]
             raise failures.pop()
+
+    @contextmanager
+    def helped(self, work: Callable[[Turn], None], most: int) -> Iterator[None]:
+        """Starts `work` on up to that many borrowed cores, and waits for it at the block's end."""
+        finished: SimpleQueue[None] = SimpleQueue()
+        borrowed = self._borrow(most)
+        for turn in borrowed:
+            try:
+                self._start_helper((work, turn, finished))
+            except RuntimeError:
+                # The system has no more threads, so the caller does without.
+                turn.end()
+                finished.put(None)
+        try:
+            yield
+        finally:
+            for _ in borrowed:
+                finished.get()
 
     def _start_helper(self, request: _Request) -> None:
         """Hands the request to an idle helper, or to a new one if displaced ones are still busy."""

@@ -15,6 +15,7 @@ from ndwire.wire.tensors import Array
 from ndwire_server.backends.cpu import lapack
 from ndwire_server.backends.cpu.cores import Cores, Result
 from ndwire_server.backends.cpu.fortran import MAX_COUNT
+from ndwire_server.backends.interface import Turn
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, Part
 from ndwire_server.kernels.tiles import blocks, product_tile
@@ -117,6 +118,13 @@ class CpuDevice(Device):
             work(part)
 
         self._pool.each(checked, parts, threads or self.cores)
+
+    def assisted(self, assist: Callable[[], object]) -> AbstractContextManager[None]:
+        def keep_on(turn: Turn) -> None:
+            while not turn.must_yield and assist():
+                pass
+
+        return self._pool.helped(keep_on, self.cores - 1)
 
     def function(self, name: str) -> Callable[..., Array]:
         return _function(name)

@@ -14,9 +14,12 @@ from ndwire.ops.spec import Spec
 from ndwire_server.compiler.loops.accesses import Access, Buffer
 from ndwire_server.compiler.loops.machine_code import MachineCode, compiled
 from ndwire_server.compiler.loops.nests import Call
-from ndwire_server.compiler.loops.program import HEADER, LargeLoop, Program, Refusal, runtime
+from ndwire_server.compiler.loops.program import Program, Refusal
+from ndwire_server.compiler.loops.runtime import FIRST_REGISTER, HEADER, MAX_ARGUMENTS, runtime
 
 _ALIGNMENT = 64
+# Less than this is over before a helper has woken.
+_TEAM_NANOSECONDS = 200_000
 
 
 class Bounds(NamedTuple):
@@ -30,9 +33,9 @@ class Bounds(NamedTuple):
 
 
 class Instruction:
-    """A row of the table. One without a function is for Python, or only marks a place."""
+    """A row of the table. One without a function is a refusal, or only marks a place."""
 
-    __slots__ = ("action", "arguments", "cost", "function", "otherwise", "place", "then")
+    __slots__ = ("arguments", "cost", "function", "otherwise", "place", "refusal", "then")
 
     def __init__(self, function: int = 0, arguments: Sequence[int] = (), cost: int = 10) -> None:
         self.function, self.arguments, self.cost = function, arguments, cost
@@ -40,7 +43,7 @@ class Instruction:
         """What follows it, unless that is the next row."""
         self.otherwise: Instruction | None = None
         """What follows if its function returns 1."""
-        self.action: Any = None
+        self.refusal: Refusal | None = None
         self.place = 0
 
 
@@ -50,14 +53,15 @@ class Assembler:
     def __init__(self, inputs: Sequence[Spec]) -> None:
         self.depth = 0
         """How many loops and branches the next instruction is inside."""
-        self._registers = 1
+        self._registers = FIRST_REGISTER
+        self._nanoseconds = self._shared_nanoseconds = 0
         self._buffers: list[Buffer] = []
         self._checks: list[Instruction] = []
         self._body: list[Instruction] = []
         self._refusals: list[Instruction] = []
         self._declined = Instruction()
         self._code: set[MachineCode] = set()
-        self._functions = {name: runtime().find(name) for name in ("bind", "test", "index")}
+        self._functions = runtime().addresses
         self._constants, self._places = bytearray(), dict[bytes, int]()
         self._pool = self.buffer(0, is_writable=False)
         self.inputs = [self.buffer(each.nbytes, is_writable=False) for each in inputs]
@@ -88,10 +92,18 @@ class Assembler:
     def call(self, call: Call) -> None:
         """Adds the call of a loop."""
         self._code.add(code := compiled(call.loop))
-        if call.tiling:
-            self._add(Instruction(), *call.buffers).action = code, call.arguments, call.tiling
-        else:
+        self._nanoseconds += call.nanoseconds
+        if not call.tiling:
             self._add(Instruction(code.address, call.arguments, call.nanoseconds), *call.buffers)
+            return
+        assert len(call.arguments) <= MAX_ARGUMENTS
+        # Inside a loop, it is likely to be repeated.
+        self._shared_nanoseconds += call.nanoseconds * (1 + 8 * self.depth)
+        count, length, axis, steps = call.tiling
+        job = code.address, count, length, axis, len(steps), *call.arguments, *steps
+        self._add(Instruction(self._functions["post"], job, call.nanoseconds // count))
+        share = Instruction(self._functions["share"], (), call.nanoseconds // count)
+        self._add(share, *call.buffers).otherwise = share
 
     def indexed(self, base: Access, index: Access, scale: int, bounds: Bounds) -> Access:
         """Checks an int64 index, and moves an access by `scale` bytes for each step of that.
@@ -104,7 +116,7 @@ class Assembler:
         check = Instruction(self._functions["index"], arguments)
         if self.depth:
             self._add(check, index.buffer).otherwise = refusal = Instruction()
-            refusal.action = Refusal(register, bounds.explain)
+            refusal.refusal = Refusal(register, bounds.explain)
             self._refusals.append(refusal)
         else:
             assert index.buffer.first == math.inf or not index.buffer.is_writable
@@ -119,7 +131,8 @@ class Assembler:
     def test(self, condition: Access) -> Instruction:
         """Adds a test, which goes on if a bool is true, and otherwise jumps to its `then`."""
         test = Instruction(self._functions["test"], (condition.register, condition.offset))
-        self._add(test, condition.buffer).otherwise = self.mark()
+        self._add(test, condition.buffer)
+        test.otherwise = self.mark()
         return test
 
     @contextmanager
@@ -133,6 +146,13 @@ class Assembler:
             if buffer.first < start <= buffer.last:
                 buffer.last = len(self._body)
 
+    @contextmanager
+    def seldom(self) -> Iterator[None]:
+        """Covers instructions that are nearly always skipped, so that their time does not count."""
+        before = self._nanoseconds, self._shared_nanoseconds
+        yield
+        self._nanoseconds, self._shared_nanoseconds = before
+
     def finish(self, outputs: Sequence[tuple[Spec, Buffer]]) -> Program:
         """Makes the program. Each output must be the whole of a writable buffer of its own."""
         homes = {buffer: (item, 0) for item, buffer in enumerate(self.inputs)}
@@ -144,44 +164,42 @@ class Assembler:
         homes |= {buffer: (arena, offset) for buffer, offset in offsets.items()}
         bound = {buffer.register: home for buffer, home in homes.items()}
         pairs = (
-            n for register in range(1, self._registers) for n in bound.get(register, (arena, 0))
+            n
+            for register in range(FIRST_REGISTER, self._registers)
+            for n in bound.get(register, (arena, 0))
         )
-        bind = Instruction(self._functions["bind"], [self._registers - 1, *pairs])
-        table, exits = self._table([bind, *self._checks, *self._body])
+        bind = Instruction(self._functions["bind"], [self._registers, *pairs])
+        table, refusals = self._table([bind, *self._checks, *self._body])
         return Program(
-            table,
-            exits,
-            list(self._code),
-            self._registers,
-            bytes(self._constants),
-            arena_bytes,
-            results,
+            table=np.array(table, np.int64),
+            refusals=refusals,
+            code=self._code,
+            registers=self._registers,
+            constants=np.array(self._constants, np.uint8),
+            arena_bytes=arena_bytes,
+            results=results,
+            is_shared=self._shared_nanoseconds >= max(_TEAM_NANOSECONDS, self._nanoseconds // 3),
         )
 
-    def _table(self, rows: list[Instruction]) -> tuple[list[int], dict[int, Any]]:
+    def _table(self, rows: list[Instruction]) -> tuple[list[int], dict[int, Refusal]]:
         """Lays out the rows. The table ends with two empty ones, for success and for declining."""
         end = Instruction()
         for row, following in zip(rows, [*rows[1:], end], strict=True):
             row.then = row.then or following
-        kept, size = [row for row in (*rows, *self._refusals) if row.function or row.action], 0
+        kept, size = [row for row in (*rows, *self._refusals) if row.function or row.refusal], 0
         for row in kept:
             row.place, size = size, size + HEADER + len(row.arguments)
         end.place, self._declined.place = size, size + 1
 
         def place(row: Instruction | None) -> int:
-            while row and row.then and not (row.function or row.action):
+            while row and row.then and not (row.function or row.refusal):
                 row = row.then
             return row.place if row else 0
 
-        table, exits = [], dict[int, Any]()
+        table: list[int] = []
         for row in kept:
             table += row.function, row.cost, place(row.then), place(row.otherwise), *row.arguments
-            if row.action:
-                is_refusal = isinstance(row.action, Refusal)
-                exits[row.place] = (
-                    row.action if is_refusal else LargeLoop(*row.action, place(row.then))
-                )
-        return [*table, 0, 0], exits
+        return [*table, 0, 0], {row.place: row.refusal for row in kept if row.refusal}
 
 
 def _place(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:

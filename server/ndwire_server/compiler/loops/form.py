@@ -30,7 +30,7 @@ class Node(NamedTuple):
     """A value that a loop computes for each element."""
 
     op: str
-    """The name of a ufunc, or "load", "cast" or "where"."""
+    """The name of a ufunc, or "load", "cast" or "where". A "product" may fuse with a "sum"."""
     dtype: Dtype
     args: tuple[int, ...]
     """The numbers of earlier nodes. For a load, the number of its operand."""
@@ -52,6 +52,8 @@ class Loop(NamedTuple):
     operands: tuple[Operand, ...]
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
+    prefetched: tuple[int, ...]
+    """The operands that are too large for the caches, and are read in order."""
 
     def place(self, operand: int) -> int:
         """Gives the index of an operand's register among the arguments."""

@@ -15,7 +15,7 @@ from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape, Spec
 from ndwire_server.compiler.loops.accesses import Access, Buffer, Formula, load, row_major, squeezed
 from ndwire_server.compiler.loops.assembler import Assembler
-from ndwire_server.compiler.loops.nests import Write, loop_call
+from ndwire_server.compiler.loops.nests import Call, Write, loop_call
 
 # These bound the time that one loop takes to compile.
 _MAX_STEPS, _MAX_LOADS = 40, 24
@@ -49,6 +49,12 @@ class Fusion:
             self._values[value] = place
             place.buffer.holders[value] = None
 
+    def named(self, place: Access, shape: Shape) -> Spec:
+        """Makes a value of one use from a whole buffer."""
+        self.uses[value := Spec(place.dtype, shape)] = 1
+        self.define(value, Access.whole(place.buffer, place.dtype, shape))
+        return value
+
     def release(self, value: Spec) -> None:
         """Counts one use of a value, and forgets it after its last."""
         self.uses[value] -= 1
@@ -74,6 +80,10 @@ class Fusion:
         self.define(value, new := self.copy(old))
         return new
 
+    def number(self, shape: Shape, number: float, dtype: Dtype) -> Formula:
+        """Makes the formula of a constant, in a loop over that shape."""
+        return load(self.assembler.constant(number, dtype), shape)
+
     def allocate(self, dtype: Dtype, shape: Shape) -> Access:
         return Access.whole(self.assembler.buffer(math.prod(shape) * dtype.itemsize), dtype, shape)
 
@@ -97,6 +107,10 @@ class Fusion:
             )
         self.release(value)
 
+    def begin(self, shape: Shape) -> OpenLoop:
+        self._open.append(OpenLoop(shape))
+        return self._open[-1]
+
     def gather(self, values: Sequence[Spec], shape: Shape) -> tuple[OpenLoop, list[Formula]]:
         """Uses values, broadcast to a shape. Gives the loop that they are then in, and formulas."""
         size = math.prod(shape)
@@ -110,14 +124,13 @@ class Fusion:
             if not (is_long or sum(len(each.reads) for each in others) >= _MAX_LOADS):
                 break
             self.close(max(others, key=lambda each: each.steps))
-        loop = OpenLoop(shape)
+        loop = self.begin(shape)
         for other in others:
             self._open.remove(other)
             loop.members |= other.members
             loop.reads |= other.reads
             loop.steps += other.steps
         self._values.update(dict.fromkeys(loop.members, loop))
-        self._open.append(loop)
         formulas = [
             loop.members[value] if isinstance(place, OpenLoop) else load(place, shape)
             for value, place in zip(values, places, strict=True)
@@ -186,17 +199,27 @@ class Fusion:
             Write(total.looped(shape), term, combine)
             for total, term in zip(totals, terms, strict=True)
         ]
-        call = loop_call(loop.shape, [*writes, *self._stores(loop)])
-        stacks = [Access.whole(total.buffer, total.dtype, (call.totals, *kept)) for total in totals]
+        return self.accumulate(
+            [loop_call(loop.shape, [*writes, *self._stores(loop)])], totals, combine
+        )
+
+    def accumulate(
+        self, calls: Sequence[Call], totals: Sequence[Access], combine: str
+    ) -> list[Access]:
+        """Makes calls that reduce into totals, and joins any copies of those that the first has."""
+        count, kept = calls[0].totals, totals[0].shape
+        stacks = [Access.whole(total.buffer, total.dtype, (count, *kept)) for total in totals]
         for stack in stacks:
-            stack.buffer.nbytes *= call.totals
+            stack.buffer.nbytes *= count
             self.copy(self.assembler.constant(_identity(combine, stack.dtype), stack.dtype), stack)
-        self.assembler.call(call)
-        if call.totals == 1:
-            return totals
-        self._open.append(rest := OpenLoop(stacks[0].shape))
-        parts = [load(stack, stack.shape) for stack in stacks]
-        joined = self.reduce(rest, stacks[0].shape, (1, *kept), parts, combine)
+        for call in calls:
+            self.assembler.call(call)
+        if count == 1:
+            return list(totals)
+        shape = stacks[0].shape
+        joined = self.reduce(
+            self.begin(shape), shape, (1, *kept), [load(s, shape) for s in stacks], combine
+        )
         return [Access.whole(each.buffer, each.dtype, kept) for each in joined]
 
     def fill(self, target: Access, value: Spec) -> None:

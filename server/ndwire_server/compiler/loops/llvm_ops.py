@@ -1,4 +1,4 @@
-"""LLVM's instructions for the ufuncs that a loop computes itself. No flag loosens their results."""
+"""LLVM's instructions for the ufuncs that a loop computes itself. They give NumPy's bits."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,9 @@ from ndwire.ops.dtypes import Dtype
 _BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _INTEGER = {"add": "add", "subtract": "sub", "multiply": "mul", **_BITWISE}
 _BINARY = {
-    "f": {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"},
+    "f": {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+    # A sum of products may fuse these two, and so round once.
+    | {"product": "fmul contract", "sum": "fadd contract"},
     "i": _INTEGER,
     "u": _INTEGER,
     "b": {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and", **_BITWISE}

@@ -14,11 +14,16 @@ from ndwire_server.compiler.loops.ufunc_loops import inner_loop
 
 _STRIP = 512
 _VECTOR_BYTES = 64
+_PREFETCH_BYTES = 1024
 
 
 def print_loop(loop: Loop) -> str:
     """Prints the function `main(frame, arguments)`, where `frame` holds the registers."""
     return _Printer(loop).text()
+
+
+def _joining(store: Store, dtype: Dtype) -> str:
+    return "sum" if (store.combine, dtype.kind) == ("add", "f") else store.combine
 
 
 def _identity(combine: str, dtype: Dtype) -> str:
@@ -57,8 +62,10 @@ class _Printer:
         self._stage = self._stages(ready)
         widest = max(node.dtype.itemsize for node in nodes)
         is_scattered = any(each.stride is Stride.ANY for each in loop.operands)
-        lanes = 4 if is_scattered else min(_VECTOR_BYTES // widest, 32)
-        self._widths = sorted({lanes, lanes // 4, 1} if loop.ndim else {1}, reverse=True)
+        # Two registers a value hide latency, unless there are too few registers for that.
+        nbytes = _VECTOR_BYTES // (1 + (len(loop.stores) > 4))
+        lanes = 4 if is_scattered else min(nbytes // widest, 32)
+        self._widths = sorted({lanes, lanes // 4 or 1, 1} if loop.ndim else {1}, reverse=True)
         self._folds = [
             s for s in loop.stores if s.combine and self._operand(s).stride is Stride.ZERO
         ]
@@ -205,7 +212,7 @@ class _Printer:
         """Combines a value into a reduction's variable, and returns what that then holds."""
         dtype = self._operand(store).dtype
         new = self._code.apply(
-            store.combine, dtype, lanes, self._get(variable, dtype, lanes), value
+            _joining(store, dtype), dtype, lanes, self._get(variable, dtype, lanes), value
         )
         self._code.lines.append(f"store <{lanes} x {element(dtype)}> {new}, ptr {variable}")
         return new
@@ -237,6 +244,8 @@ class _Printer:
             with self._counting(counter, count, lanes) as index:
                 at = code(f"add nsw i64 {start}, {index}")
                 known: dict[int, str] = {}
+                if lanes == self._widths[0] and loop.prefetched:
+                    self._prefetch(at)
                 for node in kept:
                     value = self._value(node, stage, at, index, lanes, known)
                     self._put(self._in_strip(node, index), value, loop.nodes[node].dtype, lanes)
@@ -249,6 +258,15 @@ class _Printer:
             for store, part, vector in zip(folds, parts, vectors, strict=True):
                 self._join(store, part, self._across_lanes(store, vector, lanes), 1)
         return [self._get(p, self._operand(s).dtype, 1) for s, p in zip(folds, parts, strict=True)]
+
+    def _prefetch(self, at: str) -> None:
+        """Asks for memory further along each large operand, which may be past its end."""
+        for operand in self._loop.prefetched:
+            ahead = self._moved(str(self._address(operand, at, 1)), str(_PREFETCH_BYTES))
+            self._code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+            self._code.lines.append(
+                f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)"
+            )
 
     def _across_lanes(self, store: Store, variable: str, lanes: int) -> str:
         dtype = self._operand(store).dtype
@@ -335,7 +353,7 @@ class _Printer:
         dtype = self._operand(store).dtype
         if store.combine:
             value = self._code.apply(
-                store.combine, dtype, lanes, self._load(address, dtype, lanes), value
+                _joining(store, dtype), dtype, lanes, self._load(address, dtype, lanes), value
             )
         self._put(address, value, dtype, lanes)
 

@@ -5,31 +5,25 @@ from functools import partial
 
 import numpy as np
 
-from ndwire.errors import error, within
+from ndwire.errors import Error, error, within
 from ndwire.graph.prune import operands
-from ndwire.ops.dtypes import BOOL, FLOAT64, INT64, Dtype
+from ndwire.ops.dtypes import BOOL, INT64, Dtype
 from ndwire.ops.families.indexing import slices
-from ndwire.ops.families.reduction import may_leave_range, reduced_axes, reduced_shape
 from ndwire.ops.families.strided import reach
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec
-from ndwire_server.compiler.loops import expressions
+from ndwire.ops.subgraph import Subgraph
+from ndwire_server.compiler.loops import control, expressions, reductions
 from ndwire_server.compiler.loops.accesses import Access, Formula, load, row_major
 from ndwire_server.compiler.loops.assembler import Assembler, Bounds
 from ndwire_server.compiler.loops.decompositions import decompose
 from ndwire_server.compiler.loops.fusion import Fusion
+from ndwire_server.compiler.loops.jamming import MAX_ROWS
 from ndwire_server.compiler.loops.program import Program
 
-_COMBINE = {
-    "sum": "add",
-    "mean": "add",
-    "max": "maximum",
-    "min": "minimum",
-    "any": "maximum",
-    "all": "minimum",
-}
-# As in the kernels, terms that are divided by this cannot sum to infinity.
-_HEADROOM = 2.0**64
+# Only a broadcast value is larger, and a part of its loop might be too long to wait for.
+_MAX_ELEMENTS = 1 << 34
+_SMALL_PRODUCT = 1 << 14
 
 
 def lower(
@@ -48,15 +42,38 @@ def lower(
     return assembler.finish([(value, lowering.own(value).buffer) for value in outputs])
 
 
+def lower_loop(turn: control.Turn, invariants: Sequence[Spec]) -> Program:
+    """Compiles a loop. Its inputs are the counter, the end, the carry and then the invariants.
+
+    It overwrites the carry, which is also its outputs.
+    """
+    inputs = [Spec(INT64, ()), Spec(INT64, ()), *turn.carry, *invariants]
+    lowering = Lowering(assembler := Assembler(inputs))
+    first, end, *places = map(
+        Access.whole, assembler.inputs, *zip(*[x.form[:2] for x in inputs], strict=True)
+    )
+    carry, rest = places[: len(turn.carry)], places[len(turn.carry) :]
+    for place in carry:
+        place.buffer.is_writable = True
+    bounds, starts = (load(first, ()), load(end, ())), lowering.number((), True, BOOL)
+    control.repeat(lowering, turn, bounds, starts, carry, dict(zip(invariants, rest, strict=True)))
+    return assembler.finish([(x, place.buffer) for x, place in zip(turn.carry, carry, strict=True)])
+
+
 def can_lower(step: Step) -> bool:
     """Says whether loops can compute a step."""
     values = [x for x in (*operands(step), *step.outputs) if x]
-    if not all(x.size and expressions.is_plain(x.dtype) for x in values):
+    if not all(0 < x.size <= _MAX_ELEMENTS and expressions.is_plain(x.dtype) for x in values):
         return False
+    if functions := [each for each in step.attrs.values() if isinstance(each, Subgraph)]:
+        inner = (each for function in functions for each in function.steps)
+        return np.uint64 not in [x.dtype for x in step.inputs[:2] if x] and all(
+            map(can_lower, inner)
+        )
     if step.op.is_elementwise:
         is_possible = expressions.has_formula(step)
     elif (parts := decompose(step)) is not None:
-        return all(map(can_lower, parts))
+        return _suits(step) and all(map(can_lower, parts))
     else:
         is_possible = step.op.name in _RULES and all(
             expressions.can_cast(x.dtype, step.out.dtype)
@@ -64,6 +81,15 @@ def can_lower(step: Step) -> bool:
             if step.op.name != "bitcast"
         )
     return is_possible and all(x.size == 1 and x.dtype == INT64 for x in checked_inputs(step))
+
+
+def _suits(step: Step) -> bool:
+    """Leaves a product to BLAS, unless it is small, or is bound by the reading of one operand."""
+    if step.op.name != "matmul":
+        return True
+    x, y = filter(None, step.inputs)
+    work = step.out.size * x.shape[-2 if step.attrs["transpose_x"] and x.ndim > 1 else -1]
+    return work <= max(_SMALL_PRODUCT, MAX_ROWS * max(x.size, y.size))
 
 
 def checked_inputs(step: Step) -> list[Spec]:
@@ -103,9 +129,6 @@ class Lowering(Fusion):
             rule = Lowering._elementwise if step.op.is_elementwise else _RULES[step.op.name]
             rule(self, step, *operands(step))
 
-    def number(self, shape: Shape, number: float, dtype: Dtype) -> Formula:
-        return load(self.assembler.constant(number, dtype), shape)
-
     def _moved(
         self,
         step: Step,
@@ -118,11 +141,11 @@ class Lowering(Fusion):
     ) -> Access:
         """Moves an access by an index, which must be in the span. `why` words its refusal."""
 
-        def explain(bad: int) -> Exception:
+        def explain(bad: int) -> Error:
             return within(step.label, error("BAD_VALUE", f"{step.op.name}: {why.format(bad)}"))
 
         if (key := (base.register, index, scale, span, wrap)) not in self.indexed:
-            bounds = Bounds(span.start, span.stop - 1, wrap, explain)  # type: ignore[arg-type]
+            bounds = Bounds(span.start, span.stop - 1, wrap, explain)
             self.indexed[key] = self.assembler.indexed(
                 base, self.access(index), scale, bounds
             ).register
@@ -255,36 +278,6 @@ class Lowering(Fusion):
             self.fill(whole.window(part.shape, whole.strides, start * whole.strides[axis]), part)
             start += part.shape[axis]
 
-    def _reduction(self, step: Step, x: Spec) -> None:
-        name, out, axes = step.op.name, step.out, reduced_axes(x, step.attrs["axis"])
-        loop, (term,) = self.gather([x], x.shape)
-        if (count := x.size // out.size) == 1:
-            self.add(loop, out, term.cast(out.dtype))
-            return
-        combine, kept = _COMBINE[name], reduced_shape(x, axes)
-        terms = [term.cast(FLOAT64 if combine == "add" and out.dtype.kind == "f" else out.dtype)]
-        if may_leave_range(name, x.dtype, terms[0].dtype) and not step.attrs.get("may_overflow"):
-            terms.append(
-                Formula("multiply", FLOAT64, terms[0], self.number(x.shape, 1 / _HEADROOM, FLOAT64))
-            )
-        totals = self.reduce(loop, x.shape, kept, terms, combine)
-        names = [Spec(total.dtype, out.shape) for total in totals]
-        self.uses.update(names)
-        for value, total in zip(names, totals, strict=True):
-            self.define(value, Access.whole(total.buffer, total.dtype, out.shape))
-        if len(names) == 1 and names[0].dtype == out.dtype and name != "mean":
-            self.rename(names[0], out)
-            return
-        loop, results = self.gather(names, out.shape)
-        number = partial(self.number, out.shape, dtype=FLOAT64)
-        if name == "mean":
-            results = [Formula("divide", FLOAT64, each, number(count)) for each in results]
-        result = results[0]
-        if results[1:]:
-            rescued = Formula("multiply", FLOAT64, results[1], number(_HEADROOM))
-            result = Formula("where", FLOAT64, Formula("isfinite", BOOL, result), result, rescued)
-        self.add(loop, out, result.cast(out.dtype))
-
 
 def _sliced(step: Step, whole: Access) -> Access:
     parts = [*slices(step.attrs), *[slice(None)] * len(whole.shape)]
@@ -298,7 +291,7 @@ def _sliced(step: Step, whole: Access) -> Access:
 
 _RULES: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("reshape", "stop_gradient", "copy"), Lowering._same_elements),
-    **dict.fromkeys(_COMBINE, Lowering._reduction),
+    **reductions.RULES,
     "constant": Lowering._constant,
     "expand_as": Lowering._expand_as,
     "permute_dims": Lowering._permute_dims,
@@ -311,4 +304,6 @@ _RULES: dict[str, Callable[..., None]] = {
     "strided_put": Lowering._strided_put,
     "index_put": Lowering._index_put,
     "concat": Lowering._concat,
+    "loop": control.loop,
+    "cond": control.cond,
 }

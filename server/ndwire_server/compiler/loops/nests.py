@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 from ndwire.ops.spec import Shape
 from ndwire_server.compiler.loops.accesses import Access, Buffer, Formula
 from ndwire_server.compiler.loops.form import Loop, Node, Operand, Store, Stride
 from ndwire_server.compiler.loops.llvm_ops import is_inline
-from ndwire_server.compiler.loops.program import Tiling
 
-# A part that is shorter than the first is over before a helper wakes. One call lasts at most about
-# the second. Parts go by the work and not by the cores, so sums do not depend on the server's load.
-_PART_NANOSECONDS, _CALL_NANOSECONDS = 150_000, 2_000_000
-_MAX_PARTS, _MAX_TOTALS = 64, 16
-# Parts of the innermost axis are multiples of this, which keeps them to whole lines of the cache.
+# A loop is cut into parts of at least the first of these, and at most about the second. Parts go by
+# the work and not by the cores, so that sums do not depend on the server's load.
+_LEAST_NANOSECONDS, _MOST_NANOSECONDS = 25_000, 2_000_000
+# Between those limits, it gets this many, or fewer if each needs totals of its own.
+_PARTS, _TOTALS = 128, 8
+# Parts of the innermost axis are multiples of this for each total, so that rows stay long.
 _MIN_ROW = 256
+_UNCACHED_BYTES = 2 << 20
 
 
 class Write(NamedTuple):
@@ -27,6 +25,16 @@ class Write(NamedTuple):
     target: Access
     formula: Formula
     combine: str = ""
+
+
+class Tiling(NamedTuple):
+    """How a large loop is cut along one axis, into parts for any core to take."""
+
+    parts: int
+    length: int
+    axis: int
+    steps: list[int]
+    """What each part adds to the loop's arguments."""
 
 
 class Call(NamedTuple):
@@ -41,7 +49,7 @@ class Call(NamedTuple):
     """How many copies of each reduction's target it fills, one after another in its buffer."""
 
 
-def loop_call(shape: Shape, writes: Sequence[Write]) -> Call:
+def loop_call(shape: Shape, writes: Sequence[Write], may_repeat_totals: bool = True) -> Call:
     """Makes the call that does the writes, whose accesses all have that shape."""
     operands: dict[Access, int] = {}
     nodes: dict[Node, int] = {}
@@ -72,11 +80,22 @@ def loop_call(shape: Shape, writes: Sequence[Write]) -> Call:
         )
         for a, s in zip(operands, strides, strict=True)
     ]
-    loop, arguments = Loop(len(sizes), tuple(kinds), tuple(nodes), tuple(stores)), list(sizes)
+    large = [
+        number
+        for access, number in operands.items()
+        if access.buffer.nbytes >= _UNCACHED_BYTES and kinds[number].stride is Stride.UNIT
+    ]
+    loop, arguments = (
+        Loop(len(sizes), tuple(kinds), tuple(nodes), tuple(stores), tuple(large)),
+        list(sizes),
+    )
     for access, steps in zip(operands, strides, strict=True):
         arguments += access.register, access.offset, *steps
-    buffers, nanoseconds = [access.buffer for access in operands], _nanoseconds(loop, sizes)
-    tiling, totals = _tiling(loop, sizes, strides, buffers, nanoseconds)
+    buffers, nanoseconds = (
+        [access.buffer for access in operands],
+        _nanoseconds(loop, sizes, list(operands)),
+    )
+    tiling, totals = _tiling(loop, sizes, strides, buffers, nanoseconds, may_repeat_totals)
     return Call(loop, arguments, buffers, nanoseconds, tiling, totals)
 
 
@@ -84,7 +103,8 @@ def _axes(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[int]
     """Puts the axes of the shortest strides innermost, and merges those without a gap between."""
     sizes: list[int] = []
     merged: list[list[int]] = [[] for _ in strides]
-    for axis in sorted(range(len(shape)), key=lambda axis: -sum([abs(s[axis]) for s in strides])):
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    for axis in sorted(axes, key=lambda axis: -sum([abs(s[axis]) for s in strides])):
         pairs = list(zip(merged, strides, strict=True))
         joins = bool(sizes) and all(m[-1] == s[axis] * shape[axis] for m, s in pairs)
         sizes.append(shape[axis] * (sizes.pop() if joins else 1))
@@ -93,54 +113,57 @@ def _axes(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[int]
     return sizes, merged
 
 
-def _nanoseconds(loop: Loop, sizes: list[int]) -> int:
+def _nanoseconds(loop: Loop, sizes: list[int], accesses: list[Access]) -> int:
     """Estimates a call's time on one core."""
     calls = sum(
         n.op != "load" and not is_inline(n.op, loop.nodes[n.args[0]].dtype) for n in loop.nodes
     )
-    moved = sum(
-        {Stride.ZERO: 0, Stride.UNIT: each.dtype.itemsize, Stride.ANY: 32}[each.stride]
-        for each in loop.operands
-    )
-    element = moved / 64 + len(loop.nodes) / 32 + 3 * calls
+    # Neighbouring windows of one buffer share its lines of the cache.
+    streams = {
+        access.buffer: access.dtype.itemsize if operand.stride is Stride.UNIT else 32
+        for access, operand in zip(accesses, loop.operands, strict=True)
+        if operand.stride is not Stride.ZERO
+    }
+    element = sum(streams.values()) / 64 + len(loop.nodes) / 48 + 3 * calls
     return int(math.prod(sizes) * element + math.prod(sizes[:-1]) * (8 + 20 * calls))
 
 
 def _tiling(
-    loop: Loop, sizes: list[int], strides: list[list[int]], buffers: list[Buffer], nanoseconds: int
+    loop: Loop,
+    sizes: list[int],
+    strides: list[list[int]],
+    buffers: list[Buffer],
+    nanoseconds: int,
+    may_repeat_totals: bool,
 ) -> tuple[Tiling | None, int]:
     """Cuts a large loop along its outermost axis that is long enough.
 
     Parts of an axis that is reduced need totals of their own, so it is cut only if those are small.
     """
-    if nanoseconds < 2 * _PART_NANOSECONDS:
+    if nanoseconds < 3 * _LEAST_NANOSECONDS:
         return None, 1
-    # Two parts come first, and more only as they get long, since each costs a turn with the GIL.
-    wanted = min(2 * round(math.sqrt(nanoseconds / _PART_NANOSECONDS / 2)), _MAX_PARTS)
+    needed = nanoseconds // _MOST_NANOSECONDS + 1
+    wanted = max(min(nanoseconds // _LEAST_NANOSECONDS, _PARTS), needed)
     totals = [store.operand for store in loop.stores if store.combine]
-    units = [_MIN_ROW if axis == loop.ndim - 1 else 1 for axis in range(loop.ndim)]
+    row = _MIN_ROW * max(len(totals), 1)
+    units = [row if axis == loop.ndim - 1 else 1 for axis in range(loop.ndim)]
+
+    def is_reduced(axis: int) -> bool:
+        return bool(totals) and not strides[totals[0]][axis]
 
     def most_parts(axis: int) -> int:
-        most = min(max(sizes[axis] // units[axis], 1), wanted)
-        if totals and not strides[totals[0]][axis]:
-            return max(
-                min(most, _MAX_TOTALS, math.prod(sizes) // 4 // buffers[totals[0]].nbytes), 1
-            )
-        return most
+        most = min(sizes[axis] // units[axis], wanted)
+        if is_reduced(axis):
+            room = math.prod(sizes) // 4 // buffers[totals[0]].nbytes
+            most = min(most, max(_TOTALS, needed), room * may_repeat_totals)
+        return max(most, 1)
 
-    calls = nanoseconds // _CALL_NANOSECONDS + 1
-    axis = max(
-        range(loop.ndim),
-        key=lambda axis: (min(most_parts(axis), 8), min(sizes[axis] // units[axis], calls)),
-    )
-    count, unit, size = most_parts(axis), units[axis], sizes[axis]
-    ends = [size * i // count // unit * unit for i in range(count)] + [size]
-    length = max(size // calls // unit, 1) * unit if calls > count else size
-    per_index, per_part = np.zeros((2, loop.place(len(loop.operands))), np.int64)
-    has_own_totals = bool(totals) and not strides[totals[0]][axis]
-    for operand, steps in enumerate(strides):
-        per_index[loop.place(operand) + 1] = steps[axis]
-        if has_own_totals and operand in totals:
-            per_part[loop.place(operand) + 1] = buffers[operand].nbytes
-    parts = [range(start, stop, length) for start, stop in pairwise(ends)]
-    return Tiling(axis, parts, per_index, per_part), count if has_own_totals else 1
+    axis = max(range(loop.ndim), key=lambda axis: min(most_parts(axis), max(_TOTALS, needed)))
+    length = -(-sizes[axis] // (most_parts(axis) * units[axis])) * units[axis]
+    steps = [0] * loop.place(len(loop.operands))
+    steps[axis] = -length
+    for operand, each in enumerate(strides):
+        has_own = is_reduced(axis) and operand in totals
+        steps[loop.place(operand) + 1] = buffers[operand].nbytes if has_own else length * each[axis]
+    parts = -(-sizes[axis] // length)
+    return Tiling(parts, length, axis, steps), parts if is_reduced(axis) else 1

@@ -4,22 +4,14 @@ Views and constants cost nothing, so they are put off until something reads them
 reads becomes part of it, and is repeated outside if it is needed there too.
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
-
-import numpy as np
 
 from ndwire.graph.prune import operands, prune
 from ndwire.ops import batching
 from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
-from ndwire.wire.tensors import Array
 from ndwire_server.compiler.loops.lowering import can_lower, checked_inputs
-from ndwire_server.kernels.device import Device
-from ndwire_server.kernels.tiles import dense
 
-# BLAS is faster for more multiplications than these, by a vector and by a matrix.
-_MAX_BY_VECTOR, _MAX_BY_MATRIX = 1 << 17, 1 << 14
 # Starting a region takes about as long as this many small steps, or as moving this many bytes.
 _MIN_STEPS, _MIN_BYTES = 8, 128 << 10
 _MAX_STEPS = 2048
@@ -38,19 +30,6 @@ REGION = Primitive(
 """The op of a region. Its attributes are its `steps`, and later their `program`."""
 
 
-def run_region(device: Device, step: Step, *inputs: Array) -> tuple[Array, ...] | None:
-    """Runs a region's program. Returns None if its steps must run instead, to say what is wrong."""
-    device.checkpoint()
-    arrays = [
-        x
-        if type(x) is np.ndarray and x.flags.c_contiguous
-        else dense(device, np.asarray(x), x.dtype)
-        for x in inputs
-    ]
-    outputs = step.attrs["program"].run(device, arrays)
-    return None if outputs is None else tuple(outputs)
-
-
 def form_regions(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:
     """Replaces each run of steps that is worth compiling by a step of `REGION`."""
     return _Grouping(steps, targets).steps()
@@ -63,8 +42,6 @@ def _is_free(step: Step) -> bool:
 class _Grouping:
     def __init__(self, steps: Sequence[Step], targets: Collection[Spec]) -> None:
         self._steps, self._targets = steps, targets
-        self._uses = Counter(x for step in steps for x in operands(step) if x)
-        self._uses.update(list(targets))
         self._last_use = {x: i for i, step in enumerate(steps) for x in operands(step)}
         self._last_use |= dict.fromkeys(targets, len(steps))
         self._runs: list[list[Step] | Step] = []
@@ -76,12 +53,12 @@ class _Grouping:
 
     def steps(self) -> list[Step]:
         for index, step in enumerate(self._steps):
-            is_lowerable = can_lower(step)
-            if is_lowerable and _is_free(step) and not self._has_computed_check(step):
+            # A loop or a branch can fail half way, so it is compiled on its own.
+            is_compiled = not step.op.overwrites_inputs and can_lower(step)
+            if is_compiled and _is_free(step) and not self._has_computed_check(step):
                 self._put_off[step.out] = step
                 self._views.setdefault(step.inputs[0] if step.inputs else None, []).append(step.out)
                 continue
-            is_compiled = is_lowerable and self._suits(step)
             if not is_compiled or self._has_computed_check(step) or len(self._region) >= _MAX_STEPS:
                 self._close()
             place = self._include if is_compiled else self._emit
@@ -108,19 +85,6 @@ class _Grouping:
         """Says whether a step could fail on a value that is not there when the region starts."""
         producers = (self._put_off.get(x) or self._region.get(x) for x in checked_inputs(step))
         return any(each and any(each.inputs) for each in producers)
-
-    def _suits(self, step: Step) -> bool:
-        """Leaves a large product to BLAS, unless fusing it spares the storing of a large matrix."""
-        if step.op.name != "matmul":
-            return True
-        x, y = filter(None, step.inputs)
-        matrix = max(x, y, key=lambda each: each.size)
-        inner = x.shape[-2 if step.attrs["transpose_x"] and x.ndim > 1 else -1]
-        if (work := step.out.size * inner) > matrix.size:
-            return work <= _MAX_BY_MATRIX
-        producer = self._region.get(matrix)
-        is_fused = producer and producer.op.is_elementwise and self._uses[matrix] == 1
-        return work <= _MAX_BY_VECTOR or bool(is_fused)
 
     def _later_views(self, x: Spec | None, index: int) -> list[Spec]:
         """Lists the views of x that have been put off, and are read after a step."""
