@@ -1,7 +1,7 @@
 """Builds a program's table: places values in memory, and turns formulas into calls of loops."""
 
 import math
-from collections import defaultdict
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -203,17 +203,19 @@ class Assembler:
 
 
 def _place(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Gives each buffer an offset in the arena, where it may follow a dead one of its size."""
-    offsets: dict[Buffer, int] = {}
-    spare: defaultdict[int, list[int]] = defaultdict(list)
+    """Gives each buffer an offset in the arena: the smallest dead place that fits, or a new one."""
+    places: dict[Buffer, tuple[int, int]] = {}
+    spare: list[tuple[int, int]] = []
     events = [(b.first, False, b.register, b) for b in buffers]
     size = 0
     for _, is_end, _, buffer in sorted(events + [(b.last, True, b.register, b) for b in buffers]):
         nbytes = -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
         if is_end:
-            spare[nbytes].append(offsets[buffer])
-        elif spare[nbytes]:
-            offsets[buffer] = spare[nbytes].pop()
+            insort(spare, places[buffer])
+        elif (index := bisect_left(spare, (nbytes, 0))) < len(spare) and spare[index][
+            0
+        ] <= 2 * nbytes:
+            places[buffer] = spare.pop(index)
         else:
-            offsets[buffer], size = size, size + nbytes
-    return offsets, size
+            places[buffer], size = (nbytes, size), size + nbytes
+    return {buffer: offset for buffer, (_, offset) in places.items()}, size

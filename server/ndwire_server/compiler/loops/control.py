@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 from ndwire.graph.subgraphs import define, inline
 from ndwire.ops.dtypes import BOOL, INT64
-from ndwire.ops.record import Step
+from ndwire.ops.record import Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire.ops.subgraph import Subgraph
 from ndwire.ops.term import Term
@@ -33,10 +34,10 @@ class Turn(NamedTuple):
 @contextmanager
 def _nested(lowering: "Lowering") -> Iterator[None]:
     lowering.close_all()
-    indexed = dict(lowering.indexed)
+    indexed, homes = dict(lowering.indexed), dict(lowering.homes)
     with lowering.assembler.nested():
         yield
-    lowering.indexed = indexed
+    lowering.indexed, lowering.homes = indexed, homes
 
 
 def _scalar(lowering: "Lowering", formula: Formula) -> Access:
@@ -44,6 +45,40 @@ def _scalar(lowering: "Lowering", formula: Formula) -> Access:
     place = lowering.allocate(formula.dtype, ())
     lowering.close(lowering.begin(()), [Write(place, formula)])
     return place
+
+
+def _compute(
+    lowering: "Lowering",
+    steps: Sequence[Step],
+    given: dict[Spec, Access],
+    outputs: Sequence[Spec],
+    targets: Sequence[Access],
+) -> list[Access]:
+    """Lowers the inside of a loop or a branch, and leaves its first outputs in the targets.
+
+    Those are whole buffers from outside, which may also be among the inputs, and are then changed
+    in place. Returns where any other outputs lie.
+    """
+    homes = {place.buffer: value for place, value in zip(targets, outputs, strict=False)}
+    for buffer in homes:
+        buffer.holders.clear()
+        buffer.depth += 1
+    lowering.homes |= homes
+    lowering.run(steps, given, outputs)
+    lowering.close_all()
+    # An output may lie in a target that is about to be replaced.
+    found = [
+        lowering.copy(place) if place.buffer in homes and place != home else place
+        for place, home in zip_longest(map(lowering.access, outputs), targets)
+    ]
+    for place, home in zip(found, targets, strict=False):
+        if place != home:
+            lowering.copy(place, home)
+    for value in outputs:
+        lowering.release(value)
+    for buffer in homes:
+        buffer.depth -= 1
+    return found[len(targets) :]
 
 
 def repeat(
@@ -62,36 +97,17 @@ def repeat(
         return Formula("logical_and", BOOL, goes_on, Formula("less", BOOL, index, load(end, ())))
 
     flag = _scalar(lowering, is_due(load(counter, ()), starts))
-    homes = {place.buffer: value for place, value in zip(carry, turn.results, strict=True)}
-    outputs = [*turn.results, *filter(None, [turn.goes_on])]
     given = {**invariants, **dict(zip(turn.carry, carry, strict=True))}
+    given |= {turn.counter: counter} if turn.counter else {}
+    outputs = [*turn.results, *filter(None, [turn.goes_on])]
     with _nested(lowering):
         test = assembler.test(flag)
-        for buffer in homes:
-            buffer.holders.clear()
-            buffer.depth += 1
-        lowering.homes |= homes
-        lowering.run(turn.steps, given | ({turn.counter: counter} if turn.counter else {}), outputs)
-        lowering.close_all()
-        # A result may lie in a part of the carry that is about to be replaced.
-        found = [lowering.access(value) for value in outputs]
-        found = [
-            lowering.copy(place) if place.buffer in homes and place != home else place
-            for place, home in zip(found, [*carry, None], strict=False)
-        ]
-        for place, home in zip(found, carry, strict=False):
-            if place != home:
-                lowering.copy(place, home)
-        goes_on = load(found[-1], ()) if turn.goes_on else lowering.number((), True, BOOL)
+        others = _compute(lowering, turn.steps, given, outputs, carry)
+        goes_on = load(*others, ()) if others else lowering.number((), True, BOOL)
         following = Formula("add", INT64, load(counter, ()), lowering.number((), 1, INT64))
         writes = [Write(counter, following), Write(flag, is_due(following, goes_on))]
         lowering.close(lowering.begin(()), writes)
         assembler.mark().then = test
-        for value in outputs:
-            lowering.release(value)
-        for buffer in homes:
-            buffer.depth -= 1
-            del lowering.homes[buffer]
     test.then = assembler.mark()
 
 
@@ -108,11 +124,8 @@ def with_test(body: Subgraph, cond: Subgraph) -> Subgraph:
 def _call(
     lowering: "Lowering", function: Subgraph, given: Sequence[Access], targets: Sequence[Access]
 ) -> None:
-    """Lowers a function, and writes its results to the targets."""
-    lowering.run(function.steps, dict(zip(function.inputs, given, strict=True)), function.outputs)
-    for value, target in zip(function.outputs, targets, strict=True):
-        lowering.fill(target, value)
-    lowering.close_all()
+    inputs = dict(zip(function.inputs, given, strict=True))
+    _compute(lowering, function.steps, inputs, function.outputs, targets)
 
 
 def loop(
@@ -156,7 +169,14 @@ def cond(lowering: "Lowering", step: Step, pred: Spec, *x: Spec) -> None:
     assembler = lowering.assembler
     lowering.close_all()
     given = [lowering.access(each) for each in x]
-    targets = [lowering.allocate(each.dtype, each.shape) for each in step.outputs]
+    branches, targets = (step.attrs["if_true"], step.attrs["if_false"]), list[Access]()
+    for index, out in enumerate(step.outputs):
+        # A result that is an operand with a part changed can have that operand's memory.
+        origins = [place for branch in branches for place in _origin(branch, index)]
+        spent = (given[i] for i in origins if lowering.is_spent(x[i]) and given[i] not in targets)
+        targets.append(next(spent, None) or lowering.allocate(out.dtype, out.shape))
+    for value in x:
+        lowering.release(value)
     is_true = _scalar(lowering, load(lowering.access(pred), ()).cast(BOOL))
     with _nested(lowering):
         test = assembler.test(is_true)
@@ -168,5 +188,14 @@ def cond(lowering: "Lowering", step: Step, pred: Spec, *x: Spec) -> None:
     leave.then = assembler.mark()
     for value, place in zip(step.outputs, targets, strict=True):
         lowering.define(value, place)
-    for value in (pred, *x):
-        lowering.release(value)
+    lowering.release(pred)
+
+
+def _origin(branch: Subgraph, index: int) -> list[int]:
+    """Gives the position of the input that an output is an update of, if it is one."""
+    value = branch.outputs[index]
+    for step in reversed(branch.steps):
+        if value in step.outputs and (step.op.updates or step.op.layout is Layout.RESHAPE):
+            value = step.inputs[0] or value
+    is_same = value in branch.inputs and value.form == branch.outputs[index].form
+    return [branch.inputs.index(value)] if is_same else []

@@ -257,14 +257,21 @@ class Fusion:
                 self.close(reader)
         self._write(loop, locate(whole), formula)
 
+    def is_spent(self, value: Spec) -> bool:
+        """Says whether a value's next use is the last of a whole buffer that may be overwritten."""
+        found = self.access(value)
+        is_alone = self.uses[value] == len(found.buffer.holders) == 1
+        return (
+            is_alone
+            and found.is_whole
+            and self.is_writable(found.buffer)
+            and not self._readers(found.buffer)
+        )
+
     def own(self, value: Spec) -> Access:
         """Uses a value, and gives all of a writable buffer that holds it and nothing else."""
-        found = self.access(value)
+        found = self.access(value) if self.is_spent(value) else self.copy(self.access(value))
         self.release(value)
-        is_free = self.is_writable(found.buffer) and not (
-            found.buffer.holders or self._readers(found.buffer)
-        )
-        found = found if is_free and found.is_whole else self.copy(found)
         # This keeps any other value from taking the buffer over.
         found.buffer.holders[value.twin()] = None
         return found

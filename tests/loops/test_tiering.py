@@ -1,0 +1,94 @@
+"""When the compiler works, and what bounds it."""
+
+import numpy
+import pytest
+from numpy.testing import assert_array_equal
+
+import ndwire
+import ndwire.numpy as np
+from ndwire.ops.dtypes import INT64
+from ndwire_server.compiler.loops import machine_code
+from ndwire_server.compiler.loops.form import Loop, Node, Operand, Store, Stride
+from support.servers import SCRIPTS, eventually
+
+
+def count(server, name):
+    return server.metrics()[f"jit_{name}_total",]
+
+
+def smooth(a):
+    a[1:-1] = (a[:-2] + a[1:-1] + a[2:]) / 3
+
+
+def test_only_work_that_recurs_is_compiled_and_its_bits_stay(serve):
+    server = serve("--jit=auto")
+    with ndwire.connect(server.address):
+        for size in range(3, 40):
+            smooth(a := np.arange(float(size)))
+            a.wait()
+        assert count(server, "plans") == 0
+        local = numpy.random.default_rng(0).random(300_000)
+        remote = np.array(local)
+
+        def is_compiled():
+            smooth(local)
+            smooth(remote)
+            remote.wait()
+            return count(server, "runs") > 1
+
+        eventually(is_compiled)
+        assert_array_equal(remote.numpy(), local)
+
+
+def test_a_running_loop_goes_over_to_compiled_code(serve):
+    server = serve("--jit=auto")
+    with ndwire.connect(server.address):
+        # Python would take minutes.
+        assert (
+            ndwire.fori_loop(0, 3 * 10**7, lambda i, t: t + i % 3, np.zeros((), int)) == 3 * 10**7
+        )
+    assert count(server, "runs")
+
+
+def test_compiled_code_that_needs_more_memory_than_is_free_is_not_used(serve):
+    def work(x):
+        # In a region, a value cannot take the place of a smaller one.
+        total = 0
+        for step in range(6):
+            y = x[(6 - step) * 64 :] * 2
+            total += (y[1:] * y[:-1]).max()
+        return total
+
+    for limit, runs in (("100MiB", 1), ("30MiB", 0)):
+        server = serve("--jit=eager", f"--memory-limit={limit}")
+        with ndwire.connect(server.address):
+            assert work(np.array(numpy.ones(1 << 20))) == 24
+        assert count(server, "runs") == runs
+
+
+def test_without_the_extra_everything_still_runs(serve):
+    program = SCRIPTS / "without_llvmlite.py"
+    server = serve("--jit=auto", program=program)
+    with ndwire.connect(server.address):
+        smooth(a := np.ones(20_000_000))
+        assert a.sum() == a.size
+    assert "its `jit` extra" in server.log
+    assert count(server, "plans") == 0
+    with pytest.raises(AssertionError, match="its `jit` extra"):
+        serve("--jit=eager", program=program)
+
+
+def test_machine_code_is_bounded_and_dropped_code_makes_room(monkeypatch):
+    def loop(ndim):
+        operands = (Operand(INT64, Stride.UNIT),) * 2
+        return Loop(ndim, operands, (Node("load", INT64, (0,)),), (Store(1, 0, ""),), ())
+
+    monkeypatch.setattr(machine_code, "_ENGINES", {})
+    monkeypatch.setattr(machine_code, "_MAX_LOOPS", 3)
+    monkeypatch.setattr(machine_code, "_LOOPS", machine_code.SizedCache(1))
+    held = [machine_code.compiled(loop(ndim)) for ndim in (1, 2, 3)]
+    assert machine_code.compiled(loop(3)) is held[-1]
+    with pytest.raises(machine_code.TooMuchCode):
+        machine_code.compiled(loop(4))
+    del held[0]
+    assert machine_code.compiled(loop(4)).address
