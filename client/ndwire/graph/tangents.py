@@ -44,7 +44,7 @@ def push_forward(
         if found := _by_transposing(plain, graph, known, given):
             graph.label = step.label
             rule = _loop_tangents if step.op.name == "loop" else _cond_tangents
-            inputs = [x and Term(graph, x) for x in step.inputs]
+            inputs = [Term(graph, x) if x else None for x in step.inputs]
             for place, tangent in rule(graph, step, inputs, found).items():
                 known[step.outputs[place]] = graph.keep(tangent)
     found = _by_transposing(plain, graph, known, outputs)
