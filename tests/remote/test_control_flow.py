@@ -114,6 +114,7 @@ def test_the_counter_gives_views_in_ndwire_numpy():
         row = a[i]
         row[1:] += a[i - 1, :-1]
         a.T[i][0] = i
+        row.view("i8")[2] //= 2
         return a
 
     a = np.arange(16.0).reshape(4, 4)

@@ -285,7 +285,9 @@ def _view(a: ndarray, dtype: Any = None, type: Any = None) -> Any:
     strides = [
         step if size > 1 else step - step % new for size, step in zip(shape, strides, strict=True)
     ]
-    if any(each % new for each in (*strides, a._offset * old, a._cell._value.spec.nbytes)):
+    # Any offset suits a dtype that divides the old one, so a traced offset need not be read.
+    start = a._offset * old if old % new else 0
+    if any(each % new for each in (*strides, start, a._cell._value.spec.nbytes)):
         raise Unsupported(f"the view is not aligned for {dtype}")
     view._shape, view._strides = tuple(shape), tuple(stride // new for stride in strides)
     view._offset, view._dtype = a._offset * old // new, dtype
