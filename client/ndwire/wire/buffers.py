@@ -22,7 +22,7 @@ class _Block(np.ndarray):
 def is_loan(array: Array) -> bool:
     """Says whether an array has a pool's block, which only it and its views can then reach."""
     base: object = array.base
-    return isinstance(base, memoryview) and type(base.obj) is _Block
+    return isinstance(base, memoryview) and isinstance(base.obj, _Block)
 
 
 class BufferPool:

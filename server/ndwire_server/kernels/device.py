@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ndwire.errors import error
 from ndwire.ops.dtypes import Dtype
@@ -31,6 +31,16 @@ class Formula(NamedTuple):
     calls: tuple[tuple[Primitive, tuple[int, ...]], ...]
     """Each call's op, and its operands' numbers."""
     outputs: tuple[int, ...]
+
+
+class StreamingLoops(Protocol):
+    """Loops that are faster than the library's on row-major host arrays that no cache holds."""
+
+    def both(self, rows: Array, vector: Array, image: Array, total: Array) -> None:
+        """Sets `image` to `rows @ vector`, and `total` to `image @ rows`. There must be a row."""
+
+    def divide(self, x: Array, divisor: float, out: Array) -> None:
+        """Sets another array to `x / divisor`. They must have at least 64 bytes."""
 
 
 class Device(ABC):
@@ -100,6 +110,10 @@ class Device(ABC):
         The function fills and returns a contiguous `out`. It holds nothing of this run, so it may
         be kept.
         """
+        return None
+
+    def streaming_loops(self, dtype: Dtype) -> StreamingLoops | None:
+        """Gives the loops for float32 or float64, or None if it has none just now."""
         return None
 
     def fuse(self, formula: Formula) -> Callable[..., tuple[DeviceArray, ...]] | None:

@@ -81,14 +81,18 @@ def _next_image(image: Array, back: Array, eps: float) -> Array | None:
 
 
 def _iterate(
-    device: Device, matrix: DeviceArray, u: DeviceArray, count: int, eps: float, shift: int
+    device: Device,
+    matrix: DeviceArray,
+    sweeps: Sweeps | None,
+    u: DeviceArray,
+    count: int,
+    eps: float,
+    shift: int,
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
     """Runs `count` power iterations, and returns the final u and v, and `matrix @ v`.
 
     The first u has been multiplied by `2**shift`.
     """
-    stored = matrix if matrix.flags.c_contiguous else matrix.T
-    sweeps = Sweeps(device, stored) if Sweeps.applies_to(device, stored) else None
     before, vector, ahead = u, u, None
     for turn in range(2 * count):
         device.checkpoint()
@@ -98,7 +102,7 @@ def _iterate(
             image, ahead = ahead, None
         elif not sweeps:
             image = _times(device, matrix.T if is_transposed else matrix, vector)
-        elif is_transposed == (stored is matrix):
+        elif is_transposed == matrix.flags.c_contiguous:
             image = sweeps.transpose_times(vector)
         elif turn + 1 == 2 * count:
             image = sweeps.times(vector)
@@ -115,10 +119,14 @@ def spectral_norm(
     xp, attrs = device.xp, step.attrs
     dtype = step.outputs[3].dtype
     matrix = _matrix(device, weight, attrs["dim"] % weight.ndim, dtype)
+    stored = matrix if matrix.flags.c_contiguous else matrix.T
+    sweeps = Sweeps(device, stored) if Sweeps.applies_to(device, stored) else None
     if attrs["power_iters"]:
         start, shift = (_start(device, len(matrix)), 0) if u is None else _near_unit(device, u)
         start = dense(device, start, dtype)
-        u, v, image = _iterate(device, matrix, start, attrs["power_iters"], attrs["eps"], shift)
+        u, v, image = _iterate(
+            device, matrix, sweeps, start, attrs["power_iters"], attrs["eps"], shift
+        )
         sigma = xp.asarray((u * image).sum())
     else:
         u, v = copy(device, u, dtype), copy(device, v, dtype)
@@ -132,10 +140,16 @@ def spectral_norm(
             "BAD_VALUE",
             f"sigma is {value}: check weight, u and v for NaN, inf, overflow or nothing but zeros",
         )
-    del matrix
-    out = None
-    if step.wanted[0]:
-        out = device.empty(weight.shape, weight.dtype)
+    # A matrix that is a copy of the weight goes before the result is allocated.
+    if sweeps and not (weight.flags.c_contiguous and np.may_share_memory(stored, weight)):
+        sweeps = None
+    del matrix, stored
+    if not step.wanted[0]:
+        return None, u, v, sigma
+    out = device.empty(weight.shape, weight.dtype)
+    if sweeps:
+        sweeps.divide(value, out)
+    else:
         # A half-precision weight is divided in float32, and rounded once.
         divide = partial(xp.divide, dtype=dtype, casting="unsafe")
         map_into(device, out, lambda into, part: divide(part, sigma, out=into), weight)

@@ -13,6 +13,8 @@ from ndwire_server.kernels.tiles import spans
 UNCACHED_BYTES = 32 << 20
 # Each strip keeps a row of sums. Their number is fixed, so that results do not depend on the load.
 _STRIPS, _ROW_BYTES = 16, 128 << 10
+# Native loops pay for each row, so shorter ones than these are left to BLAS.
+_MIN_NATIVE_ROW_BYTES = 1 << 10
 
 
 def _block_bytes() -> int:
@@ -44,6 +46,7 @@ class Sweeps:
         self._rows = _BLOCK_BYTES // matrix[0].nbytes
         self._strips = list(enumerate(spans(len(matrix), _STRIPS)))
         self._sums = np.empty((_STRIPS, matrix.shape[1]), matrix.dtype)
+        self._native = device.streaming_loops(matrix.dtype)
 
     @staticmethod
     def applies_to(device: Device, matrix: DeviceArray) -> bool:
@@ -77,5 +80,17 @@ class Sweeps:
                 block = strip[start : start + step]
                 total += block.dot(vector, part[start : start + step]).dot(block)
 
-        self._sweep(work)
+        if (native := self._native) and self._matrix[0].nbytes >= _MIN_NATIVE_ROW_BYTES:
+            vector = np.ascontiguousarray(vector, self._matrix.dtype)
+            self._sweep(
+                lambda rows, total: native.both(self._matrix[rows], vector, image[rows], total)
+            )
+        else:
+            self._sweep(work)
         return image, self._sums.sum(0)
+
+    def divide(self, divisor: float, out: Array) -> None:
+        """Fills a row-major array of the matrix's size and dtype with `matrix / divisor`."""
+        divide = self._native.divide if self._native else np.divide
+        out = out.reshape(self._matrix.shape)
+        self._sweep(lambda rows, _: divide(self._matrix[rows], divisor, out[rows]))

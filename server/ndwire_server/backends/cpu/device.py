@@ -17,7 +17,8 @@ from ndwire_server.backends.cpu.cores import Cores, Result
 from ndwire_server.backends.cpu.fortran import MAX_COUNT
 from ndwire_server.backends.interface import Turn
 from ndwire_server.base.memory import HostMemory
-from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, Part
+from ndwire_server.compiler.loops.streaming import streaming_loops
+from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, Part, StreamingLoops
 from ndwire_server.kernels.tiles import blocks, product_tile
 
 # NumPy's matmul keeps the GIL for an output this small, so a long one is done in panels.
@@ -172,6 +173,9 @@ class CpuDevice(Device):
             return None
         # It is over so soon that waking a helper takes as long. BLAS's own threads spin instead.
         return partial(self._pool.call_lapack, True, lapack.times_vector(shape, dtype))
+
+    def streaming_loops(self, dtype: Dtype) -> StreamingLoops | None:
+        return streaming_loops(dtype)
 
     def singular_values(self, stack: Array) -> Array:
         return self._solve(stack, np.linalg.svdvals, lapack.singular_values)
