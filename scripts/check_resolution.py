@@ -25,6 +25,7 @@ _EVERYWHERE = (LINUX, "aarch64-manylinux_2_28", "aarch64-apple-darwin", "x86_64-
 INSTALLS = [
     Install("pip install .", platforms=_EVERYWHERE, is_pinned=False),
     Install("pip install '.[cluster]'", ("cluster",), platforms=_EVERYWHERE, is_pinned=False),
+    Install("pip install '.[jit]'", ("jit",), platforms=_EVERYWHERE, is_pinned=False),
     Install("pip install '.[cuda12]'", ("cuda12",), is_pinned=False),
     Install("pip install '.[cuda13]'", ("cuda13",), is_pinned=False),
     Install("make test", groups=("test",), platforms=_EVERYWHERE),

@@ -130,6 +130,7 @@ def test_the_generated_pages_are_current(tmp_path):
         "docs/api.md",
         "docs/numpy.md",
         "docs/numpy-differences.md",
+        "docs/compiled-loops.md",
         "docs/sdk.md",
         "docs/remote-arrays.md",
         "docs/control-flow.md",

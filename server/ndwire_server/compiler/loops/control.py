@@ -103,7 +103,7 @@ def repeat(
     with _nested(lowering):
         test = assembler.test(flag)
         others = _compute(lowering, turn.steps, given, outputs, carry)
-        goes_on = load(*others, ()) if others else lowering.number((), True, BOOL)
+        goes_on = load(others[0], ()) if others else lowering.number((), True, BOOL)
         following = Formula("add", INT64, load(counter, ()), lowering.number((), 1, INT64))
         writes = [Write(counter, following), Write(flag, is_due(following, goes_on))]
         lowering.close(lowering.begin(()), writes)

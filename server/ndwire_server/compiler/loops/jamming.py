@@ -30,9 +30,9 @@ def jam(shape: Shape, write: Write) -> list[Call]:
             shape, rows = resized(shape, axis, 1), rows * size
             writes = _unrolled(writes, axis, range(size), shape)
     axes = (axis for axis in range(len(shape)) if large.strides[axis])
-    inner, axis, *_ = *sorted(axes, key=lambda axis: abs(large.strides[axis])), None, None
-    if inner is None or axis is None:
+    if len(order := sorted(axes, key=lambda axis: abs(large.strides[axis]))) < 2:
         return [loop_call(shape, writes)]
+    inner, axis = order[:2]
     if write.target.strides[inner]:
         # Each turn loads and stores all the totals, which more streams make up for.
         count = max(_STREAMS, rows)

@@ -126,6 +126,7 @@ class Lowering(Fusion):
         for value, place in inputs.items():
             self.define(value, place)
         for step in steps:
+            rule: Callable[..., None]
             rule = Lowering._elementwise if step.op.is_elementwise else _RULES[step.op.name]
             rule(self, step, *operands(step))
 

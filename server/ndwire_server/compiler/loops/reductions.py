@@ -100,7 +100,5 @@ def _mend_overflow(fusion: Fusion, total: Access, shape: Shape, exact: Formula) 
     test.then = fusion.assembler.mark()
 
 
-RULES: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(_COMBINE, _reduction),
-    SUM_OF_PRODUCTS.name: _sum_of_products,
-}
+RULES: dict[str, Callable[..., None]] = {SUM_OF_PRODUCTS.name: _sum_of_products}
+RULES |= dict.fromkeys(_COMBINE, _reduction)

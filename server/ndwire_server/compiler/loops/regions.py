@@ -70,8 +70,8 @@ class _Grouping:
             for view in self._later_views(step.inputs[0], index) if step.op.updates else ():
                 place(view)
                 del self._put_off[view]
-            for x in operands(step):
-                place(x)
+            for source in operands(step):
+                place(source)
             if is_compiled:
                 self._region.update(dict.fromkeys(step.outputs, step))
             else:
@@ -113,7 +113,7 @@ class _Grouping:
 
     def _joined(self) -> list[Step]:
         """Makes the steps, from the last, since a region's outputs are what later ones read."""
-        needed, result = set(self._targets), []
+        needed, result = set(self._targets), list[Step]()
         for run in reversed(self._runs):
             members = run if isinstance(run, list) else [run]
             outputs = [x for step in members for x in step.outputs if x in needed]
