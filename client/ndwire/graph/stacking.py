@@ -51,7 +51,7 @@ def add_batched(graph: Builder, step: Step, terms: MutableMapping[Spec, Term], c
     outputs are added to it.
     """
     graph.label = step.label
-    read = [x and terms[x] for x in operands(step)]
+    read = [terms[x] if x else None for x in operands(step)]
     results: Iterable[Term]
     if any(flags := batching.are_batched(step, read)):
         given = list(read)
@@ -65,9 +65,8 @@ def add_batched(graph: Builder, step: Step, terms: MutableMapping[Spec, Term], c
         ]
     else:
         # An input that only gives a shape stays that of one item.
-        given = [
-            x or (spec and Term(graph, spec)) for x, spec in zip(read, step.inputs, strict=True)
-        ]
+        pairs = zip(read, step.inputs, strict=True)
+        given = [Term(graph, spec) if spec and not x else x for x, spec in pairs]
         results = graph.outputs(step.op.name, *given, **step.attrs)
     terms.update(zip(step.outputs, results, strict=True))
 
