@@ -6,9 +6,6 @@ from numpy.testing import assert_array_equal
 
 import ndwire
 import ndwire.numpy as np
-from ndwire.ops.dtypes import INT64
-from ndwire_server.compiler.loops import machine_code
-from ndwire_server.compiler.loops.form import Loop, Node, Operand, Store, Stride
 from support.servers import SCRIPTS, eventually
 
 
@@ -78,17 +75,18 @@ def test_without_the_extra_everything_still_runs(serve):
         serve("--jit=eager", program=program)
 
 
-def test_machine_code_is_bounded_and_dropped_code_makes_room(monkeypatch):
-    def loop(ndim):
-        operands = (Operand(INT64, Stride.UNIT),) * 2
-        return Loop(ndim, operands, (Node("load", INT64, (0,)),), (Store(1, 0, ""),), ())
+def test_new_work_takes_the_room_of_code_that_was_used_longest_ago(serve):
+    server = serve("--jit=eager", program=SCRIPTS / "little_code.py")
+    x = server.client.put(numpy.full(100_000, 0.5))
 
-    monkeypatch.setattr(machine_code, "_ENGINES", {})
-    monkeypatch.setattr(machine_code, "_MAX_LOOPS", 3)
-    monkeypatch.setattr(machine_code, "_LOOPS", machine_code.SizedCache(1))
-    held = [machine_code.compiled(loop(ndim)) for ndim in (1, 2, 3)]
-    assert machine_code.compiled(loop(3)) is held[-1]
-    with pytest.raises(machine_code.TooMuchCode):
-        machine_code.compiled(loop(4))
-    del held[0]
-    assert machine_code.compiled(loop(4)).address
+    def compilations(name):
+        before = count(server, "plans")
+        got = ndwire.op(name, x * x).numpy()
+        assert_array_equal(got, getattr(numpy, name)(numpy.full(100_000, 0.25)))
+        return count(server, "plans") - before
+
+    assert compilations("exp") == 1
+    others = ["sin", "cos", "tan", "log", "sqrt", "floor", "tanh"]
+    assert [(compilations(name), compilations("exp")) for name in others] == [(1, 0)] * 7
+    assert compilations("sin") == 1
+    assert count(server, "runs") == 16

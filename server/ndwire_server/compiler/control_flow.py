@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from ndwire_server.compiler.loops.control import ENDLESS, Turn, with_test
 from ndwire_server.compiler.loops.expressions import is_plain
 from ndwire_server.compiler.loops.lowering import can_lower, lower_loop
 from ndwire_server.compiler.loops.program import Program
-from ndwire_server.compiler.loops.tiering import Heat
+from ndwire_server.compiler.loops.tiering import Tiered
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from ndwire_server.compiler.passes.liveness import Instruction
 from ndwire_server.kernels.device import Device, DeviceArray
@@ -175,20 +175,19 @@ class Loop:
         self._prologue = planner(prologue, set(self.invariants), ())
         self._stretch = 1
         """The turns that last took a stretch's time."""
-        self._heat, self._program = Heat(len(steps), 0), cast(Program | None, None)
+        self._tiered = Tiered(self._compile, len(steps))
 
-    def _compile(self) -> None:
+    def _compile(self) -> Program | None:
         """Compiles the whole loop, if all of its steps allow that."""
         values = (*self.carry, *self.invariants)
         if all(map(can_lower, self.turn.steps)) and all(is_plain(x.dtype) for x in values):
             turn = Turn(self.turn.steps, self.counter, self.carry, self.results, self.goes_on)
-            self._program = lower_loop(turn, self.invariants)
+            return lower_loop(turn, self.invariants)
+        return None
 
     def _finish_compiled(self, device: Device, state: Running) -> bool:
         """Runs all the turns that are left as machine code, if there is any, and room for it."""
-        if not self._heat.is_settled:
-            self._heat.before_run(self._compile)
-        program = self._program
+        program = self._tiered.before_run()
         if not (
             program and (room := device.more_memory(program.arena_bytes - self.turn.peak_bytes))
         ):
@@ -232,8 +231,8 @@ class Loop:
                 break
             began = perf_counter()
             self.advance(device, state)
-            if device.kind == "cpu" and not self._heat.is_settled:
-                self._heat.after_run(perf_counter() - began, self._compile)
+            if device.kind == "cpu":
+                self._tiered.after_run(perf_counter() - began)
         results = dict(zip(self._live, state.carry, strict=True))
         return tuple(map(results.get, range(len(step.outputs))))
 

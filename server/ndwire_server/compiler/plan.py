@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from time import perf_counter
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ndwire_server.compiler.control_flow import plan_functions
 from ndwire_server.compiler.interpreter import interpret, pass_on
 from ndwire_server.compiler.loops.lowering import lower
 from ndwire_server.compiler.loops.regions import REGION, form_regions
-from ndwire_server.compiler.loops.tiering import Heat
+from ndwire_server.compiler.loops.tiering import Tiered
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from ndwire_server.compiler.passes.direct_calls import Group, bind_direct_calls
 from ndwire_server.compiler.passes.elementwise_fusion import LARGE, fuse_elementwise
@@ -31,6 +31,7 @@ __all__ = ["Plan", "costs_of", "pass_on", "total_cost"]
 
 # Optimising may add this much to a plan's peak memory, or a quarter of the peak if that is more.
 _SPARE_BYTES = 16 << 20
+_NO_MORE_MEMORY = nullcontext()
 
 
 def costs_of(steps: Sequence[Step]) -> list[Cost]:
@@ -131,22 +132,19 @@ class Plan:
         self._instructions = lowered.instructions
         self._groups: dict[type[Device], list[Group]] = {}
         self._strided_inputs, self._owned = strided, owned
-        self._heat = Heat(len(steps), self.cost.bytes) if optimise and steps else None
-        self._compiled: _Compiled | None = None
+        self._tiered = (
+            Tiered(self._compile, len(steps), self.cost.bytes) if optimise and steps else None
+        )
 
-    def _compile(self) -> None:
-        """Makes the compiled form, which later runs on the CPU then use."""
+    def _compile(self) -> _Compiled | None:
+        """Makes the form for later runs on the CPU, if any of its steps gain from compiling."""
         steps = eliminate_common_subexpressions(self.steps, self.targets)
         steps = form_regions(short_circuit_slogdet(steps, self.targets), self.targets)
-        if any(step.op is REGION for step in steps):
-            lowered = _lower(
-                fuse_elementwise(steps, self.targets),
-                self.targets,
-                self._strided_inputs,
-                self._owned,
-            )
-            peak, _, strided = lowered.memory
-            self._compiled = _Compiled(lowered.instructions, strided, peak - self.peak_bytes, [])
+        if not any(step.op is REGION for step in steps):
+            return None
+        steps = fuse_elementwise(steps, self.targets)
+        instructions, _, memory = _lower(steps, self.targets, self._strided_inputs, self._owned)
+        return _Compiled(instructions, memory.strided, memory.peak_bytes - self.peak_bytes, [])
 
     @cached_property
     def has_functions(self) -> bool:
@@ -192,23 +190,17 @@ class Plan:
         Without `failures`, the first failure is raised. With it, each goes to the values that
         depend on it, and the others are still computed.
         """
-        if heat := self._heat if device.kind == "cpu" else None:
-            heat.before_run(self._compile)
+        groups, room = self._prepare(device)
         began = perf_counter()
         try:
-            if not (self._compiled and heat and self._run_compiled(device, arrays, failures)):
-                if (groups := self._groups.get(type(device))) is None:
-                    groups = bind_direct_calls(device, self._instructions, self._strided)
-                    self._groups[type(device)] = groups
+            with room:
                 interpret(device, groups, arrays, failures)
             device.finish()
             return {value: arrays[value] for value in self.targets if value in arrays}
         finally:
-            seconds = perf_counter() - began
             if self.steps:
-                METER.ran(self.shares, device.kind, seconds)
-            if heat and not heat.is_settled:
-                heat.after_run(seconds, self._compile)
+                METER.ran(self.shares, device.kind, seconds := perf_counter() - began)
+                self._count(device, seconds)
 
     @contextmanager
     def nested(self, device: Device) -> Iterator[Callable[[dict[Spec, DeviceArray]], None]]:
@@ -217,33 +209,28 @@ class Plan:
         The function adds the targets to the arrays that it is given, and raises the first failure.
         Its runs are metered as that step's, and count as one towards compiling.
         """
-        if heat := self._heat if device.kind == "cpu" else None:
-            heat.before_run(self._compile)
-        compiled, began = heat and self._compiled, perf_counter()
-        room = compiled and device.more_memory(compiled.extra_bytes)
-        if compiled and room:
-            instructions, strided, _, groups = compiled
-        else:
-            instructions, strided = self._instructions, self._strided
-            groups = self._groups.setdefault(type(device), [])
-        with room or nullcontext():
-            if not groups:
-                groups[:] = bind_direct_calls(device, instructions, strided)
-            yield lambda arrays: interpret(device, groups, arrays, None)
-        if heat and not heat.is_settled:
-            heat.after_run(perf_counter() - began, self._compile)
-
-    def _run_compiled(
-        self, device: Device, arrays: dict[Spec, DeviceArray], failures: Failures | None
-    ) -> bool:
-        """Runs the compiled form, unless there is no room for any more memory that it takes."""
-        assert self._compiled
-        instructions, strided, extra_bytes, groups = self._compiled
-        if not (room := device.more_memory(extra_bytes)):
-            return False
+        groups, room = self._prepare(device)
+        began = perf_counter()
         with room:
-            if not groups:
-                groups[:] = bind_direct_calls(device, instructions, strided)
-            interpret(device, groups, arrays, failures)
-        METER.compiled(runs=1)
-        return True
+            yield lambda arrays: interpret(device, groups, arrays, None)
+        self._count(device, perf_counter() - began)
+
+    def _prepare(self, device: Device) -> tuple[list[Group], AbstractContextManager[None]]:
+        """Chooses the instructions for a run, and reserves any memory beyond the plan's peak.
+
+        They are the compiled ones, if those are ready and there is room for them.
+        """
+        if self._tiered and device.kind == "cpu" and (compiled := self._tiered.before_run()):
+            if not compiled.groups:
+                compiled.groups[:] = bind_direct_calls(device, *compiled[:2])
+            if room := device.more_memory(compiled.extra_bytes):
+                METER.compiled(runs=1)
+                return compiled.groups, room
+        if (groups := self._groups.get(type(device))) is None:
+            groups = bind_direct_calls(device, self._instructions, self._strided)
+            self._groups[type(device)] = groups
+        return groups, _NO_MORE_MEMORY
+
+    def _count(self, device: Device, seconds: float) -> None:
+        if self._tiered and device.kind == "cpu":
+            self._tiered.after_run(seconds)

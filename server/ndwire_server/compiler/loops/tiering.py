@@ -9,7 +9,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import count
+from operator import attrgetter
 from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from ndwire.errors import Unavailable
 from ndwire_server.base.meter import METER
@@ -17,6 +20,9 @@ from ndwire_server.compiler.loops.machine_code import TooMuchCode
 
 log = logging.getLogger(__name__)
 
+Code = TypeVar("Code")
+
+_USES = count()
 # Work is compiled once it has taken about as long as that would: so much, and more for each step.
 _PLAN_SECONDS, _STEP_SECONDS = 2e-3, 2e-5
 # Work that has not been seen again may never be, so it has to be longer.
@@ -35,6 +41,8 @@ class Compiler:
     def __init__(self) -> None:
         self.mode = "auto" if find_spec("llvmlite") else "off"
         """As `--jit` has it."""
+        self.holders: weakref.WeakSet[Tiered[Any]] = weakref.WeakSet()
+        """Whatever keeps compiled code alive."""
         self._queue: SimpleQueue[weakref.WeakMethod[Callable[[], None]]] = SimpleQueue()
         self._working = threading.Lock()
         self._unstarted = [
@@ -72,7 +80,7 @@ class Compiler:
             began, interval = time.monotonic(), sys.getswitchinterval()
             sys.setswitchinterval(_SWITCH_SECONDS)
             try:
-                work()
+                self._with_room(work)
                 METER.compiled(plans=1, seconds=time.monotonic() - began)
             except TooMuchCode:
                 log.debug("a plan stays uncompiled, since the room for machine code is full")
@@ -80,6 +88,17 @@ class Compiler:
                 log.exception("a plan could not be compiled, and runs as it is")
             finally:
                 sys.setswitchinterval(interval)
+
+    def _with_room(self, work: Callable[[], None]) -> None:
+        """Does the work. While there is too much code, the half that was used longest ago goes."""
+        while holders := self.holders:
+            try:
+                return work()
+            except TooMuchCode:
+                for holder in sorted(holders, key=attrgetter("last_use"))[: len(holders) // 2 + 1]:
+                    holder.forget()
+                    holders.discard(holder)
+        return work()
 
     def _serve(self) -> None:
         credit, then = _BURST_SECONDS, time.monotonic()
@@ -98,28 +117,43 @@ class Compiler:
 COMPILER = Compiler()
 
 
-class Heat:
-    """Adds up the time that some work has taken, to have it compiled once that would repay."""
+class Tiered(Generic[Code]):
+    """The compiled form of some work, which it asks for once the work's runs would repay that.
 
-    __slots__ = ("_is_long", "_seconds", "_worth", "is_settled")
+    `compile` is a bound method, which gives None if there is nothing to gain.
+    """
 
-    def __init__(self, steps: int, nbytes: float) -> None:
+    def __init__(self, compile: Callable[[], Code | None], steps: int, nbytes: float = 0) -> None:
+        self._compile = weakref.WeakMethod(compile)
         self._worth = _PLAN_SECONDS + _STEP_SECONDS * steps
         self._is_long = nbytes / _BYTES_PER_SECOND > self._worth + _FIRST_RUN_SECONDS
-        self._seconds = 0.0
-        self.is_settled = False
-        """Whether there is no more to decide."""
+        self.last_use = 0
+        self.forget()
 
-    def before_run(self, compile: Callable[[], None]) -> None:
-        """Starts on work that is plainly long, so that it is ready for its second run."""
-        if not self.is_settled and (self._is_long or COMPILER.mode == "eager"):
-            self._request(compile)
+    def forget(self) -> None:
+        """Drops the code, which has to be earned again."""
+        self._code: Code | None = None
+        self._seconds, self._is_requested = 0.0, False
 
-    def after_run(self, seconds: float, compile: Callable[[], None]) -> None:
-        is_first, self._seconds = not self._seconds, self._seconds + seconds
-        if self._seconds >= self._worth + _FIRST_RUN_SECONDS * is_first:
-            self._request(compile)
+    def before_run(self) -> Code | None:
+        """Gives the code if it is ready. Work that is plainly long asks for it at once."""
+        if not self._is_requested and (self._is_long or COMPILER.mode == "eager"):
+            self._request()
+        self.last_use = next(_USES)
+        return self._code
 
-    def _request(self, compile: Callable[[], None]) -> None:
-        self.is_settled = True
-        self.is_settled = COMPILER.submit(compile)
+    def after_run(self, seconds: float) -> None:
+        if not self._is_requested:
+            is_first, self._seconds = not self._seconds, self._seconds + seconds
+            if self._seconds >= self._worth + _FIRST_RUN_SECONDS * is_first:
+                self._request()
+
+    def _request(self) -> None:
+        # Another thread may come here while an eager compiler is at work.
+        self._is_requested = True
+        self._is_requested = COMPILER.submit(self._install)
+
+    def _install(self) -> None:
+        if (compile := self._compile()) and (code := compile()):
+            self._code = code
+            COMPILER.holders.add(self)
