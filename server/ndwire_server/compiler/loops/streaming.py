@@ -14,7 +14,6 @@ from ndwire_server.compiler.loops.tiering import COMPILER
 from ndwire_server.kernels.device import StreamingLoops
 
 _LINE_BYTES = 64
-_PREFETCH_BYTES = 6 * _LINE_BYTES
 # Rows at a power-of-two stride compete for one set of the cache, so more than these are slower.
 _GROUP = 4
 
@@ -41,8 +40,6 @@ def _column_loop(name: str, scalar: str, lanes: int, start: str, stop: str) -> s
   {n}.sum# = phi {vector} [zeroinitializer, {n}], [{n}.more#, {n}.body]"""
     dots = f"""
   {n}.ahead# = getelementptr {scalar}, ptr %ahead#, i64 {n}.j
-  {n}.soon# = getelementptr i8, ptr {n}.ahead#, i64 {_PREFETCH_BYTES}
-  call void @llvm.prefetch.p0(ptr {n}.soon#, i32 0, i32 3, i32 1)
   {n}.new# = load {vector}, ptr {n}.ahead#, align 1
   {n}.term# = fmul contract {vector} {n}.new#, {n}.x
   {n}.more# = fadd contract {vector} {n}.sum#, {n}.term#
@@ -156,11 +153,8 @@ def _print_module(dtype: Dtype) -> str:
         f"({scalar}, <{count} x {scalar}>)"
         for count in (1, lanes)
     )
-    others = (
-        "declare i64 @llvm.smin.i64(i64, i64)",
-        "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)",
-    )
-    return "\n".join([*sums, *others, _print_both(scalar, lanes), _print_divide(scalar, lanes)])
+    least = "declare i64 @llvm.smin.i64(i64, i64)"
+    return "\n".join([*sums, least, _print_both(scalar, lanes), _print_divide(scalar, lanes)])
 
 
 class _NativeLoops:
