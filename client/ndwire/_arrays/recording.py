@@ -13,11 +13,21 @@ from typing import Any
 
 import numpy as np
 
+from ndwire._arrays.expansions import Expansion, expansion
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import NUMBER_FORMS, Input, Scalar, Source, Value, caller, inherit_view
+from ndwire._arrays.values import (
+    NUMBER_FORMS,
+    Input,
+    Scalar,
+    Source,
+    Value,
+    caller,
+    form_of,
+    is_strided_view,
+)
 from ndwire._deadline import Deadline
 from ndwire.errors import InvalidArgument, error
-from ndwire.graph.builder import Builder, Call, check_call, no_sizes
+from ndwire.graph.builder import Builder, Call, check_call, label_within, no_sizes
 from ndwire.ops import CATALOGUE, find_op
 from ndwire.ops.record import Op, Primitive, Reads, Step
 from ndwire.ops.spec import Shape, Spec
@@ -61,7 +71,7 @@ class Trace:
         self.steps.append(step)
         values = [Value(spec, session, self) for spec in step.outputs]
         if step.op.is_view:
-            inherit_view(step, inputs, values[0])
+            values[0].is_view = is_strided_view(step.op, inputs[0])
         return values
 
 
@@ -196,6 +206,8 @@ def apply(
     """
     label = label or caller(2)
     if not isinstance(op, Primitive):
+        if known := expansion(op, list(map(form_of, inputs)), attrs):
+            return _replay(session, known, inputs, label_within(label, op))
         recorder = Recorder(session, label=label)
         return recorder.expand(op, list(map(as_source, inputs)), attrs)
     if op.has_shape_inputs and any(x is not None for x in inputs[1:]):
@@ -205,10 +217,17 @@ def apply(
 
 def prepare(op: Primitive, inputs: Sequence[Input], attrs: Mapping[str, object]) -> Call:
     """Checks an op's shapes and dtypes. The call serves for any inputs of the same forms."""
-    specs: list[Spec | None] = []
+    return check_call(op, list(map(form_of, inputs)), attrs, no_sizes)
+
+
+def _replay(session: Session, known: Expansion, inputs: Sequence[Input], label: str) -> list[Value]:
     for x in inputs:
-        specs.append(x.like if type(x) is Value or type(x) is Scalar else NUMBER_FORMS.get(type(x)))
-    return check_call(op, specs, attrs, no_sizes)
+        if type(x) is Value:
+            check_usable(x, session)
+    operands: list[Any] = [*inputs, *known.numbers]
+    for call, places in known.steps:
+        operands += record(session, call, [operands[i] if i >= 0 else None for i in places], label)
+    return [operands[place] for place in known.outputs]
 
 
 def record(session: Session, call: Call, inputs: Sequence[Input], label: str) -> list[Value]:

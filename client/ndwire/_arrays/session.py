@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import call as dereference
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
-from weakref import ref
+from typing import TYPE_CHECKING
 
 from ndwire._arrays.definitions import Definition, DefinitionCache, define
 from ndwire._arrays.flusher import Flusher
 from ndwire._arrays.stream import CommandStream
-from ndwire._arrays.tape import NUMBER, Tape
+from ndwire._arrays.tape import Tape
 from ndwire._arrays.values import (
     LOCAL_COPY_BYTES,
     GradientTape,
@@ -23,7 +22,6 @@ from ndwire._arrays.values import (
     Source,
     Value,
     caller,
-    inherit_view,
 )
 from ndwire._deadline import Deadline
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, retry
@@ -164,46 +162,22 @@ class Session:
         """Appends a step to this thread's tape, and returns its outputs.
 
         A tape is sent when one of its values is read, when it is full, or when it stops growing.
-        This is most of the cost of an op, so it calls little.
         """
         # `require_alive` calls `os.getpid`, which takes as long as the rest of this method.
         if self.stream.ended or self._forks != len(_FORKS):
             self.require_alive()
         owner = _tape_key() if _running_loop() else get_ident()
-        tape = self._tapes.get(owner)
-        if tape and (tape.load >= tape.limit or (tape.lines and label not in tape.lines)):
-            self._offer_cut(owner, call, label)
         with self._lock:
             tape = self._tapes.get(owner) or self._begin(owner, Tape())
-            entry: list[object] = [call, label]
-            numbers: tuple[Any, ...] = ()
-            for x in inputs:
-                if type(x) is Value:
-                    if x.write:
-                        x.mark_used()
-                    if x.tape is tape:
-                        entry.append(x.place)
-                    else:
-                        entry.append(tape.imports.get(x) or self._import(x, tape))
-                elif x is None:
-                    entry.append(None)
-                else:
-                    entry.append(NUMBER)
-                    numbers += (x.number if type(x) is Scalar else x,)
-            values, results, place = [], [], len(tape.results)
-            for like in call.outputs:
-                values.append(value := Value(like, self, tape, place))
-                results.append(ref(value))
-                place += 1
-            tape.last = len(tape.code)
-            # Python delivers Ctrl-C only around calls, so it cannot come between these.
-            tape.code += entry
-            tape.numbers += numbers
-            tape.results += results
-            tape.load += call.weight
-        if call.is_view:
-            inherit_view(call, inputs, value)
-        return values
+            may_end = tape.load >= tape.limit or (tape.lines and label not in tape.lines)
+            if not (may_end and (successor := tape.successor(call, label))):
+                return tape.append(call, inputs, label, self)
+            self._send_tape(tape)
+            self._queue_frees()
+        self.stream.send()
+        self.stream.throttle()
+        with self._lock:
+            return self._begin(owner, successor).append(call, inputs, label, self)
 
     def check_usable(self, value: Value, trace: "Trace | None") -> None:
         """Raises if the value belongs to another session, or to a trace other than that one."""
@@ -233,30 +207,15 @@ class Session:
             "it, nor in an inner program that closes over it; return it, or pass it in"
         )
 
-    def _import(self, value: Value, tape: Tape) -> int:
-        """Makes a value an input of a tape. If it is on another thread's, that is queued first."""
+    def hand_over(self, value: Value) -> None:
+        """Readies a value to be another tape's input, by queueing its own. The lock is held."""
         self.check_usable(value, None)
         self._send_tapes_of([value])
-        place = tape.imports[value] = ~len(tape.imports)
-        return place
 
     def _begin(self, owner: int, tape: Tape) -> Tape:
         self._tapes[owner] = tape
         self._flusher.request()
         return tape
-
-    def _offer_cut(self, owner: int, call: Call, label: str) -> None:
-        """Sends a thread's tape, if it should end before that step."""
-        with self._lock:
-            tape = self._tapes.get(owner)
-            if not (tape and (successor := tape.successor(call, label))):
-                return
-            self._send_tape(tape)
-            self._queue_frees()
-        self.stream.send()
-        self.stream.throttle()
-        with self._lock:
-            self._begin(owner, successor)
 
     def move(self, value: Value, device: str) -> Value:
         """Returns a copy of the value on that device, by running an empty graph there."""

@@ -5,13 +5,17 @@ A full tape therefore waits for the start of the loop's next turn. No statement'
 alive there, so none of them becomes an output.
 """
 
-import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from itertools import count, repeat
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from weakref import ref
 
-from ndwire._arrays.values import Value
+from ndwire._arrays.values import Input, Scalar, Value, is_strided_view
 from ndwire.graph.builder import Call
 from ndwire.wire.tensors import Number
+
+if TYPE_CHECKING:
+    from ndwire._arrays.session import Session
 
 Place: TypeAlias = int | str | None
 """Where an operand is: at an index in `results`, at its place in `imports`, or else `NUMBER`."""
@@ -46,16 +50,57 @@ class Tape:
     def __init__(self, loop: _Loop | None = None) -> None:
         self.code: list[Any] = []
         """For each step, its call, its label, and the place of each operand."""
-        self.results: list[weakref.ref[Value]] = []
+        self.results: list[ref[Value]] = []
         self.imports: dict[Value, int] = {}
         """The inputs from outside this tape, with their places, which count down from -1."""
         self.numbers: list[Number] = []
-        self.last = 0
-        """Where the last step is in `code`."""
+        self.last: list[Any] = []
+        """The last step's part of `code`."""
         self.load, self.limit = 0, _FULL
         self.loop = loop
         self.lines = loop and loop.lines
         """Those of the loop that it carries on, if it does."""
+
+    def append(
+        self, call: Call, inputs: Sequence[Input], label: str, session: "Session"
+    ) -> list[Value]:
+        """Adds a step, and returns its outputs. It is most of an op's cost, so it calls little."""
+        entry: list[Any] = [call, label]
+        numbers: tuple[Any, ...] = ()
+        for x in inputs:
+            if type(x) is Value:
+                if x.write:
+                    x.mark_used()
+                if x.tape is self:
+                    entry.append(x.place)
+                else:
+                    entry.append(self.imports.get(x) or self._import(x, session))
+            elif x is None:
+                entry.append(None)
+            else:
+                entry.append(NUMBER)
+                numbers += (x.number if type(x) is Scalar else x,)
+        forms, place = call.outputs, len(self.results)
+        if len(forms) == 1:
+            values = [value := Value(forms[0], session, self, place)]
+            results = [ref(value)]
+            if call.is_view:
+                value.is_view = is_strided_view(call.op, inputs[0])
+        else:
+            values = list(map(Value, forms, repeat(session), repeat(self), count(place)))
+            results = list(map(ref, values))
+        # Python delivers Ctrl-C only around calls, so it cannot come between these.
+        self.code += entry
+        self.numbers += numbers
+        self.results += results
+        self.load += call.weight
+        self.last = entry
+        return values
+
+    def _import(self, value: Value, session: "Session") -> int:
+        session.hand_over(value)
+        place = self.imports[value] = ~len(self.imports)
+        return place
 
     def successor(self, call: Call, label: str) -> "Tape | None":
         """Returns the next tape, if this one should end before that step.
@@ -71,7 +116,7 @@ class Tape:
             self.limit += _FULL // 4
             return Tape() if len(self.results) >= _FULL else None
         if label is loop.label and call.op is loop.op:
-            last, last_label = self.code[self.last : self.last + 2]
+            last, last_label = self.last[:2]
             if not (loop.has_others and last_label is label and last.op is loop.op):
                 return Tape(loop)
         return Tape() if len(self.results) >= _MAX_STEPS else None

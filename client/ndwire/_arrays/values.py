@@ -4,17 +4,16 @@ import sys
 import warnings
 import weakref
 from collections.abc import Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ndwire._arrays.labels import caller as caller
 from ndwire._arrays.labels import users_frame
-from ndwire.graph.builder import Call
+from ndwire.graph.builder import representative
 from ndwire.graph.gradient import residuals, varying_outputs
 from ndwire.ops.dtypes import Dtype
-from ndwire.ops.record import Layout, Step
+from ndwire.ops.record import Layout, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire.wire.graphs import Immediate
 from ndwire.wire.tensors import Array, Number
@@ -29,6 +28,8 @@ LOCAL_COPY_BYTES = 8 << 10
 # A gradient tape keeps values up to this many elements without checking that a rule reads them,
 # since the check costs more than their memory.
 _SMALL_SIZE = 256
+# An enum's member is slow to look up.
+_RESHAPE = Layout.RESHAPE
 
 
 class UnreadWrite:
@@ -65,8 +66,8 @@ class Value:
     ) -> None:
         self.id = 0
         """Its id in the session, once its command is queued."""
-        self.like = spec
-        """A spec of its form. For a result on a tape, other values share that."""
+        self.like = representative(spec.form) if place < 0 else spec
+        """The spec that values of its form share. A result on a tape is given only that."""
         self._spec = spec if place < 0 else None
         self.session = session
         self.tape = tape
@@ -107,12 +108,9 @@ class Value:
         return self._spec
 
 
-@cache
-def _scalar_form(dtype: Dtype) -> Spec:
-    return Spec(dtype, (), weak=True)
-
-
-NUMBER_FORMS = {kind: _scalar_form(np.dtype(kind)) for kind in (bool, int, float, complex)}
+NUMBER_FORMS = {
+    kind: representative((np.dtype(kind), (), True)) for kind in (bool, int, float, complex)
+}
 
 
 class Scalar:
@@ -123,7 +121,8 @@ class Scalar:
 
     def __init__(self, number: Number, dtype: Dtype) -> None:
         self.number = number
-        self.like = self.spec = _scalar_form(dtype).twin(Immediate)
+        self.like = representative((dtype, (), True))
+        self.spec = self.like.twin(Immediate)
 
 
 Source: TypeAlias = Value | Scalar
@@ -133,9 +132,14 @@ Input: TypeAlias = Source | Number | None
 """An operand as it is given: a source, a plain number that fits NumPy's dtype for it, or None."""
 
 
-def inherit_view(step: Step | Call, inputs: Sequence[Input], value: Value) -> None:
-    """Sets `is_view` for the result of an op that makes a view."""
-    value.is_view = step.op.layout is not Layout.RESHAPE or getattr(inputs[0], "is_view", False)
+def form_of(x: Input) -> Spec | None:
+    """Gives the spec that operands of this one's form share."""
+    return x.like if type(x) is Value or type(x) is Scalar else NUMBER_FORMS.get(type(x))
+
+
+def is_strided_view(op: Primitive, x: Input) -> bool:
+    """Says whether the view that an op makes of x may not be row-major."""
+    return op.layout is not _RESHAPE or (type(x) is Value and x.is_view)
 
 
 class GradientTape:

@@ -3,41 +3,39 @@
 The offset is an operand and not an attribute, so one graph serves every turn of a loop over rows.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from ndwire._arrays.recording import prepare, record
-from ndwire._arrays.values import Input, Scalar, Value
-from ndwire._cache import SizedCache
-from ndwire.graph.builder import Call
+from ndwire._arrays.recording import record
+from ndwire._arrays.values import NUMBER_FORMS, Input, Value, form_of
+from ndwire.graph.builder import Call, check_call, no_sizes
 from ndwire.ops import find_primitive
-from ndwire.ops.spec import Shape
+from ndwire.ops.spec import Shape, Spec
 
 _AS_STRIDED, _STRIDED_PUT = find_primitive("as_strided"), find_primitive("strided_put")
 
-# This is quicker to look in than the cache that `prepare` has.
-_CALLS: SizedCache[Hashable, Call] = SizedCache(1 << 14)
+
+@lru_cache(1 << 14)
+def window_call(
+    x: Spec, shape: Shape, strides: Shape, new: Spec | None = None, offset: Spec = NUMBER_FORMS[int]
+) -> Call:
+    """Gives the call that reads a window on x, or that writes `new` to it, for such forms."""
+    op, inputs = (_STRIDED_PUT, (x, new, offset)) if new else (_AS_STRIDED, (x, offset))
+    return check_call(op, inputs, {"shape": shape, "strides": strides}, no_sizes)
 
 
-def read_window(x: Value, offset: Value | int, shape: Shape, strides: Shape, label: str) -> Value:
+def read_window(x: Value, offset: Input, shape: Shape, strides: Shape, label: str) -> Value:
     """Records the reading of a window on x."""
-    key = x.like.form, shape, strides, type(offset) is Value and offset.like.form
-    if not (call := _CALLS.get(key)):
-        call = prepare(_AS_STRIDED, (x, offset), {"shape": shape, "strides": strides})
-        _CALLS.put(key, call, 1)
+    call = window_call(x.like, shape, strides, None, form_of(offset))
     return record(x.session, call, (x, offset), label)[0]
 
 
 def write_window(
-    x: Value, offset: Value | int, shape: Shape, strides: Shape, new: Input, label: str
+    x: Value, offset: Input, shape: Shape, strides: Shape, new: Input, label: str
 ) -> Value:
     """Records the making of a value that is x with a window replaced."""
-    form = new.like.form if type(new) is Value or type(new) is Scalar else type(new)
-    key = x.like.form, shape, strides, type(offset) is Value and offset.like.form, form
-    if not (call := _CALLS.get(key)):
-        call = prepare(_STRIDED_PUT, (x, new, offset), {"shape": shape, "strides": strides})
-        _CALLS.put(key, call, 1)
+    call = window_call(x.like, shape, strides, form_of(new), form_of(offset))
     return record(x.session, call, (x, new, offset), label)[0]
 
 
@@ -65,19 +63,17 @@ def basic_index(
     has_ellipsis, ndim = False, len(shape)
     for item in items:
         kind = type(item)
-        if kind is int:
-            if axis >= ndim or not -shape[axis] <= item < shape[axis]:
-                return None
-            moved += item % shape[axis] * strides[axis]
-            axis += 1
-        elif kind is slice:
-            if axis >= ndim:
-                return None
+        if kind is slice and axis < ndim:
+            stride = strides[axis]
             start, stop, step = item.indices(shape[axis])
             size = stop - start if step == 1 and start < stop else len(range(start, stop, step))
-            moved += start * strides[axis] if size else 0
+            if size:
+                moved += start * stride
             sizes += (size,)
-            steps += (strides[axis] * step if size > 1 else strides[axis],)
+            steps += (stride * step if size > 1 else stride,)
+            axis += 1
+        elif kind is int and axis < ndim and -shape[axis] <= item < shape[axis]:
+            moved += item % shape[axis] * strides[axis]
             axis += 1
         elif item is None:
             sizes += (1,)
@@ -92,4 +88,6 @@ def basic_index(
             axis += skipped
         else:
             return None
+    if axis == ndim:
+        return moved, sizes, steps
     return moved, sizes + shape[axis:], steps + strides[axis:]

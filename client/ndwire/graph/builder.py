@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import NoneType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,7 +14,7 @@ from ndwire.ops import CATALOGUE
 from ndwire.ops.attributes import Attrs
 from ndwire.ops.dtypes import DTYPES
 from ndwire.ops.record import Composite, Input, Op, Primitive, Reads, Step
-from ndwire.ops.spec import MAX_RANK, Shape, Spec, invalid
+from ndwire.ops.spec import MAX_RANK, Form, Shape, Spec, invalid
 from ndwire.ops.term import Operand, Term
 
 # A program applies few ops to few forms, over and over.
@@ -27,6 +27,12 @@ _INT = frozenset({int})
 _EXACT = frozenset({bool, int, str, NoneType, *map(type, DTYPES.values())})
 # A call weighs 1, and 1 more for each so many bytes that it writes or reads, up to a limit.
 _BYTES_PER_WEIGHT, _MAX_WEIGHT = 128 << 10, 8
+
+
+@lru_cache(1 << 14)
+def representative(form: Form) -> Spec:
+    """Gives a spec that stands for a form, and for no value. It hashes faster than the form."""
+    return Spec(*form)
 
 
 class Call:
@@ -44,8 +50,8 @@ class Call:
         self, op: Primitive, inputs: Sequence[Spec | None], attrs: Attrs, outputs: tuple[Spec, ...]
     ) -> None:
         self.op, self.attrs, self.arity, self.is_view = op, attrs, len(inputs), op.is_view
-        self.outputs = outputs
-        """The forms of its outputs. They stand for no values."""
+        self.outputs = tuple([representative(spec.form) for spec in outputs])
+        """The forms of its outputs."""
         self._absent = (None,) * (len(op.inputs) - len(inputs))
         self._wanted = (True,) * len(outputs)
         touched = () if op.is_view else inputs[1:] if op.updates else (*inputs, *outputs)
@@ -88,13 +94,13 @@ def check_call(
         key.append(x and x.form)
     try:
         if given:
-            key.append(_exact_key(given) or (None, attributes_key(op, op.with_defaults(given))))
+            key.append(exact_key(given) or (None, attributes_key(op, op.with_defaults(given))))
         return _CALLS.get(tuple(key)) or _infer(tuple(key), op, inputs, given, read_sizes)
     except Error as cause:
         raise within(op.name, cause) from None
 
 
-def _exact_key(given: Mapping[str, Any]) -> Hashable:
+def exact_key(given: Mapping[str, Any]) -> Hashable:
     """Makes a key of attributes that have not been checked, if all are of simple types."""
     key: tuple[object, ...] = ()
     for name, value in given.items():
@@ -161,6 +167,11 @@ def _sizes(port: Input, value: Spec, read_sizes: Callable[[Spec], Shape]) -> Sha
     return read_sizes(value)
 
 
+def label_within(label: str, op: Op) -> str:
+    """Labels the steps of a composite. Equal labels are one object, as a tape needs them to be."""
+    return sys.intern(f"{label}: {op.name}") if label else op.name
+
+
 class Builder(ABC):
     """Turns ops into steps, wherever those are kept. It is the `Emit` of its terms."""
 
@@ -198,7 +209,7 @@ class Builder(ABC):
             return self._expand(op, inputs, given)
         # Errors name the op that was asked for, both now and when its steps run.
         label = self.label
-        self.label = sys.intern(f"{label}: {op.name}") if label else op.name
+        self.label = label_within(label, op)
         self._expanding = True
         try:
             return self._expand(op, inputs, given)

@@ -5,7 +5,7 @@ import operator
 import pickle
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -104,17 +104,9 @@ class ndarray(Operators, metaclass=_ArrayType):
         return np.ndarray.__class_getitem__(item)
 
     @classmethod
-    def _of(cls, value: Value, order: Shape | None = None) -> Self:
+    def _of(cls, value: Value, order: Shape | None = None) -> Any:
         """Makes an array that owns the value, with its axes in that order in memory."""
-        return cls._owning(value, dense_strides(value.like.shape, order))
-
-    @classmethod
-    def _owning(cls, value: Value, strides: Shape) -> Self:
-        self, spec = _new(cls), value.like
-        self._shape, self._dtype, self._strides = spec.shape, spec.dtype, strides
-        self._cell = Cell(value, strides)
-        self._offset, self._writeable, self.base = 0, True, None
-        return self
+        return owning(value, dense_strides(value.like.shape, order))
 
     def _view(
         self, shape: Shape, strides: Shape, moved: int = 0, *, writeable: bool = True
@@ -400,6 +392,15 @@ class ndarray(Operators, metaclass=_ArrayType):
     __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
     __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
     __ixor__, __imatmul__ = _in_place(np.bitwise_xor), _in_place(np.matmul)
+
+
+def owning(value: Value, strides: Shape) -> ndarray:
+    """Makes an array that owns the value, which has these strides in memory."""
+    array, spec = _new(ndarray), value.like
+    array._shape, array._dtype, array._strides = spec.shape, spec.dtype, strides
+    array._cell = Cell(value, strides)
+    array._offset, array._writeable, array.base = 0, True, None
+    return array
 
 
 SERVER[np.ndarray], SERVER[np.flatiter] = ndarray, flatiter

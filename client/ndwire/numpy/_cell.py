@@ -13,10 +13,10 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.operands import ValueHolder, plain_source
-from ndwire._arrays.recording import Recorder, current
+from ndwire._arrays.recording import Recorder, current, record
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import LOCAL_COPY_BYTES, Input, Scalar, Source, Value, caller
-from ndwire._arrays.windows import read_window, write_window
+from ndwire._arrays.values import LOCAL_COPY_BYTES, Input, Scalar, Source, Value, caller, form_of
+from ndwire._arrays.windows import read_window, window_call, write_window
 from ndwire._deadline import Deadline
 from ndwire.errors import error
 from ndwire.graph.builder import Call, Graph, check_call, no_sizes
@@ -24,7 +24,7 @@ from ndwire.numpy._layout import dense_strides, is_contiguous, memory_order
 from ndwire.ops import find_primitive
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.families.strided import may_overlap, window_indices
-from ndwire.ops.spec import Form, Shape, Spec
+from ndwire.ops.spec import Shape, Spec
 from ndwire.ops.term import Term
 from ndwire.wire.tensors import Array
 
@@ -71,16 +71,16 @@ class Cell(ValueHolder):
         if shape == spec.shape and strides == self.strides and dtype == spec.dtype:
             return value
         label = label or caller(2)
-        if not value.is_view and _is_plain_window(spec.form, self.strides, shape, strides, dtype):
-            first = offset if type(offset) is int else offset._value
-            return read_window(value, first, shape, strides, label)
+        call = _usual_call(spec, self.strides, shape, strides, dtype)
+        if call and type(offset) is int and not value.is_view:
+            return record(value.session, call, (value, offset), label)[0]
         if 0 in strides and (compact := _unbroadcast(shape, strides)) != shape:
             recorder = Recorder(value.session)
             part = recorder.term(self.read(offset, compact, strides, dtype))
             return recorder.value(part.expand(shape))
-        if dtype == spec.dtype and _is_whole(spec.form, shape, strides, dtype):
-            for call in _rearrangement(spec.form, self.strides, shape, strides):
-                (value,) = recording.record(value.session, call, (value,), label)
+        if dtype == spec.dtype and _is_whole(spec, shape, strides, dtype):
+            for call in _rearrangement(spec, self.strides, shape, strides):
+                (value,) = record(value.session, call, (value,), label)
             return value
         return read_window(self._memory(dtype, True), _offset_input(offset), shape, strides, label)
 
@@ -105,11 +105,10 @@ class Cell(ValueHolder):
             )
         with WRITING:
             value, label = self._value, label or caller(2)
-            form = value.like.form
-            if not value.is_view and _is_plain_window(form, self.strides, shape, strides, dtype):
-                first = offset if type(offset) is int else offset._value
-                self._value = write_window(value, first, shape, strides, new, label)
-            elif _is_whole(form, shape, strides, dtype):
+            call = _usual_call(value.like, self.strides, shape, strides, dtype, form_of(new))
+            if call and type(offset) is int and not value.is_view:
+                self._value = record(value.session, call, (value, new, offset), label)[0]
+            elif _is_whole(value.like, shape, strides, dtype):
                 if type(new) is not Value or new.like.form != (dtype, shape, False):
                     new = _filling(value.session, new, dtype, shape)
                 recording.check_usable(new, value.session)
@@ -194,23 +193,31 @@ class Cell(ValueHolder):
 
 
 @lru_cache(4096)
-def _is_whole(memory: Form, shape: Shape, strides: Shape, dtype: Dtype) -> bool:
+def _is_whole(memory: Spec, shape: Shape, strides: Shape, dtype: Dtype) -> bool:
     """Says whether a view has each byte of the memory once, in whatever order of axes."""
-    if math.prod(shape) * dtype.itemsize != math.prod(memory[1]) * memory[0].itemsize:
+    if math.prod(shape) * dtype.itemsize != memory.nbytes:
         return False
     return is_contiguous(shape, strides, memory_order(shape, strides))
 
 
 @lru_cache(1 << 14)
-def _is_plain_window(
-    memory: Form, memory_strides: Shape, shape: Shape, strides: Shape, dtype: Dtype
-) -> bool:
-    """Says whether a view is the usual kind: distinct elements of row-major memory, but not all."""
-    return (
-        dtype == memory[0]
-        and is_contiguous(memory[1], memory_strides)
-        and not (_is_whole(memory, shape, strides, dtype) or may_overlap(shape, strides))
-    )
+def _usual_call(
+    memory: Spec,
+    memory_strides: Shape,
+    shape: Shape,
+    strides: Shape,
+    dtype: Dtype,
+    new: Spec | None = None,
+) -> Call | None:
+    """Gives the one call that reads or writes the usual kind of view, and None for any other.
+
+    That kind has distinct elements of row-major memory, but not all of them.
+    """
+    if dtype != memory.dtype or not is_contiguous(memory.shape, memory_strides):
+        return None
+    if _is_whole(memory, shape, strides, dtype) or may_overlap(shape, strides):
+        return None
+    return window_call(memory, shape, strides, new)
 
 
 def _in_memory_order(x: Term, strides: Shape) -> Term:
@@ -218,10 +225,10 @@ def _in_memory_order(x: Term, strides: Shape) -> Term:
 
 
 @lru_cache(4096)
-def _rearrangement(memory: Form, memory_strides: Shape, shape: Shape, strides: Shape) -> list[Call]:
+def _rearrangement(memory: Spec, memory_strides: Shape, shape: Shape, strides: Shape) -> list[Call]:
     """Gives the calls that turn a cell's value into a view of all of its memory."""
     graph, order = Graph(no_sizes), memory_order(shape, strides)
-    whole = _in_memory_order(Term(graph, Spec(*memory)), memory_strides)
+    whole = _in_memory_order(Term(graph, memory.twin()), memory_strides)
     whole.reshape([shape[axis] for axis in order]).permute(list(map(order.index, sorted(order))))
     return [check_call(step.op, step.inputs[:1], step.attrs, no_sizes) for step in graph.steps]
 

@@ -43,7 +43,7 @@ def on_device(device: Any) -> Any:
 def _copied(array: ndarray, order: Any) -> ndarray:
     """Makes an independent array. It shares the value, unless that would keep more alive."""
     value = array._value
-    if value.spec.nbytes * 2 <= array._cell._value.spec.nbytes:
+    if value.like.nbytes * 2 <= array._cell._value.like.nbytes:
         value = op("copy", ndarray._of(value))._value
     new = ndarray._of(value, chosen_order(order, array._shape, array._strides))
     if (local := array._peek()) is not None and new._cell.is_small and new.flags.c_contiguous:
@@ -319,5 +319,5 @@ def where(condition: Any, x: Any = ..., y: Any = ..., /) -> Any:
         np.array(x).astype(dtype).item() if type(x) in (int, float, complex) else x for x in given
     ]
     mask = as_array(condition)
-    chosen = op("where", mask, x, y).astype(dtype, copy=False)
-    return with_order(chosen, order_like(mask, x, y))
+    chosen = as_array(op("where", mask, x, y), dtype)
+    return with_order(chosen, order) if (order := order_like(mask, x, y)) else chosen

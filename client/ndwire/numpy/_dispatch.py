@@ -13,7 +13,7 @@ functions, operators or `op`, and ends with `result`, all from `_convert.py`. It
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from importlib import import_module
 from types import ModuleType, NoneType
@@ -38,6 +38,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 RECOVERABLE = NotNumeric, Unsupported, TypeError, InvalidArgument
 _NUMBERS = frozenset({bool, int, float, complex})
 _ORDINARY = _NUMBERS | {ndarray, scalar, np.ndarray, np.memmap, list, tuple, str, type, NoneType}
+_SIMPLE = _ORDINARY - {list, tuple}
 _MAX_FOLDED = 64
 
 
@@ -175,6 +176,8 @@ def call(reference: Any, implementation: Callable[..., Any], args: Any, kwargs: 
 
 def _session_in(arguments: Iterable[Any]) -> Any:
     for x in arguments:
+        if type(x) is ndarray:
+            return x._cell._value.session
         if type(x) is scalar:
             return x._session
         if isinstance(x, ValueHolder):
@@ -193,8 +196,10 @@ def call_foreign(reference: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return run_locally(reference, args, kwargs, uploads=False)
 
 
-def has_foreign(arguments: Iterable[Any]) -> bool:
+def has_foreign(arguments: Sequence[Any]) -> bool:
     """Says whether an argument is foreign, or is a list that starts with a foreign object."""
+    if _SIMPLE.issuperset(map(type, arguments)):
+        return False
     return any(is_foreign(x[0] if type(x) in (list, tuple) and x else x) for x in arguments)
 
 

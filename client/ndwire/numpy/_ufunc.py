@@ -9,12 +9,12 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.operands import ValueHolder, is_plain_number
-from ndwire._arrays.recording import current
+from ndwire._arrays.recording import current, record
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import Input, Value, caller
 from ndwire._cache import SizedCache
 from ndwire.graph.builder import Call
-from ndwire.numpy._array import ndarray
+from ndwire.numpy._array import ndarray, owning
 from ndwire.numpy._cell import WRITING, number_source
 from ndwire.numpy._convert import as_array, cast, holds_remote, op, order_like
 from ndwire.numpy._dispatch import (
@@ -122,13 +122,6 @@ class ufunc:
             return call_foreign(self._reference, args, kwargs)
         return call(self._reference, self._call, args, kwargs)
 
-    def plain(self, operands: Sequence[Any], label: str) -> Any:
-        """Runs a call that has only operands, each of a type in `_PLAIN`."""
-        try:
-            return self._apply(operands, label)
-        except RECOVERABLE as cause:
-            return recover(self._reference, operands, {}, cause)
-
     def operate(self, first: Any, second: Any, other: Any, label: str) -> Any:
         """Applies a binary operator. `other` is the operand whose method may be tried instead."""
         kind = type(other)
@@ -190,7 +183,7 @@ class ufunc:
             signature = (None,) * self.nin + (np.dtype(dtype),) * self.nout
         is_plain = signature is None and casting == "same_kind" and all(o is None for o in outs)
         if is_plain and where is True and not wants_array and order in ("K", "k", None):
-            return self._apply(operands, caller())
+            return self.plain(operands, caller())
         loop = self._loop(
             _kinds(operands), [getattr(o, "dtype", None) for o in outs], signature, casting
         )
@@ -210,7 +203,7 @@ class ufunc:
         ]
         return results[0] if self.nout == 1 else tuple(results)
 
-    def _apply(self, operands: Sequence[Any], label: str) -> Any:
+    def plain(self, operands: Sequence[Any], label: str) -> Any:
         """Runs a call that has only operands, each an array, a scalar or a number."""
         key: tuple[Any, ...] = (self,)
         sources: list[Any] = []
@@ -220,7 +213,7 @@ class ufunc:
             if kind is ndarray:
                 value = x._cell.read(x._offset, x._shape, x._strides, x._dtype, label)
                 sources.append(value)
-                key += value.like.form, x._strides
+                key += value.like, x._strides
             elif kind is float or (kind is int and -(2**63) < x < 2**63):
                 sources.append(x)
                 key += kind, kind is int and bisect(_INTEGER_LIMITS, x)
@@ -229,18 +222,25 @@ class ufunc:
                 key += np.float64, None
             elif _is_remote(x):
                 sources.append(value := x._value)
-                key += value.like.form, kind
+                key += value.like, kind
             else:
                 sources.append(x)
                 key += kind is complex, None
         if (known := _SHORTCUTS.get(key)) and not REQUESTS:
             call, strides = known
-            value = recording.record(value.session, call, sources, label)[0]
-            return ndarray._owning(value, strides) if strides else scalar._of(value)
+            value = record(value.session, call, sources, label)[0]
+            return owning(value, strides) if strides else scalar._of(value)
+        try:
+            return self._apply(operands, sources, key, label)
+        except RECOVERABLE as cause:
+            return recover(self._reference, operands, {}, cause)
+
+    def _apply(self, operands: Sequence[Any], sources: list[Any], key: Hashable, label: str) -> Any:
+        """Runs such a call by NumPy's rules, and keeps a shortcut under the key if there is one."""
         kinds = _kinds(operands)
         if (loop := self._loops.get(kinds)) is None:
             loop = self._loops[kinds] = self._loop(kinds, [None] * self.nout, None, "same_kind")
-        if value is None:
+        if Value not in map(type, sources):
             return self._apply_here(operands)
         pairs = zip(operands, sources, strict=True)
         inputs = [source if type(source) is Value else x for x, source in pairs]
@@ -276,8 +276,8 @@ class ufunc:
             raise NotNumeric
         chosen = (each for letters, each in self._by_kind.items() if dtypes[0].kind in letters)
         compute = next(chosen, self._compute)
-        record = CATALOGUE[compute] if isinstance(compute, str) else compute
-        return _Loop(dtypes[: self.nin], dtypes[self.nin :], record)
+        found = CATALOGUE[compute] if isinstance(compute, str) else compute
+        return _Loop(dtypes[: self.nin], dtypes[self.nin :], found)
 
     def _record(
         self, loop: _Loop, operands: Sequence[Any], sources: list[Any], label: str
