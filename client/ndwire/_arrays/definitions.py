@@ -86,7 +86,7 @@ def _batch(tape: Tape, places: Sequence[int], earlier: _Batch | None) -> tuple[_
     windows are the same. Numbers that an `earlier` batch had apart stay apart.
     """
     revisions = earlier.revisions + 1 if earlier else 0
-    imports = [value.like.twin() for value in tape.imports]
+    imports = [value.like.twin() for value in list(tape.imports)]
     results: list[Spec] = []
     scalars: dict[Hashable, tuple[int, Spec]] = {}
     steps, leaders, numbers = [], list[int](), iter(tape.numbers)

@@ -21,6 +21,7 @@ from ndwire._arrays.values import (
     Scalar,
     Source,
     Value,
+    Window,
     caller,
     form_of,
     is_strided_view,
@@ -230,12 +231,14 @@ def _replay(session: Session, known: Expansion, inputs: Sequence[Input], label: 
     return [operands[place] for place in known.outputs]
 
 
-def record(session: Session, call: Call, inputs: Sequence[Input], label: str) -> list[Value]:
+def record(
+    session: Session, call: Call, inputs: Sequence[Input | Window], label: str
+) -> list[Value]:
     """Records a call that has been prepared for such inputs, and returns its outputs."""
     trace = current.trace
     if not (trace or session.gradient_tapes):
         return session.record(call, inputs, label)
-    sources = list(map(as_source, inputs))
+    sources = [as_source(resolved(x, label)) for x in inputs]
     step = call.step([x and x.spec for x in sources], label)
     if trace:
         for x in sources:
@@ -243,12 +246,17 @@ def record(session: Session, call: Call, inputs: Sequence[Input], label: str) ->
                 check_usable(x, session)
         values = trace.append(step, sources, session)
     else:
-        values = session.record(call, inputs, label)
+        values = session.record(call, sources, label)
         for value, spec in zip(values, step.outputs, strict=True):
             value._spec = spec
     for gradient_tape in tuple(session.gradient_tapes):
         gradient_tape.record(step, sources, values)
     return values
+
+
+def resolved(x: Any, label: str) -> Any:
+    """Records the reading of a `Window`, and returns its value. Any other operand stays."""
+    return record(x[1].session, x[0], x[1:], label)[0] if type(x) is tuple else x
 
 
 def as_source(x: Input) -> Source | None:

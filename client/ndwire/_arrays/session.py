@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ndwire._arrays.definitions import Definition, DefinitionCache, define
 from ndwire._arrays.flusher import Flusher
 from ndwire._arrays.stream import CommandStream
-from ndwire._arrays.tape import Tape
+from ndwire._arrays.tape import CLOSED, Tape
 from ndwire._arrays.values import (
     LOCAL_COPY_BYTES,
     GradientTape,
@@ -21,6 +21,7 @@ from ndwire._arrays.values import (
     Scalar,
     Source,
     Value,
+    Window,
     caller,
 )
 from ndwire._deadline import Deadline
@@ -158,7 +159,7 @@ class Session:
             self.stream.drain(deadline)
             return retry(upload, WHILE_MEMORY_IS_BUSY, deadline).id
 
-    def record(self, call: Call, inputs: Sequence[Input], label: str) -> list[Value]:
+    def record(self, call: Call, inputs: Sequence[Input | Window], label: str) -> list[Value]:
         """Appends a step to this thread's tape, and returns its outputs.
 
         A tape is sent when one of its values is read, when it is full, or when it stops growing.
@@ -167,17 +168,26 @@ class Session:
         if self.stream.ended or self._forks != len(_FORKS):
             self.require_alive()
         owner = _tape_key() if _running_loop() else get_ident()
+        while True:
+            tape = self._tapes.get(owner)
+            if not tape or tape.load >= tape.limit or (tape.lines and label not in tape.lines):
+                tape = self._tape_for(owner, label)
+            if values := tape.append(call, inputs, label, self):
+                return values
+
+    def _tape_for(self, owner: int, label: str) -> Tape:
+        """Gives the tape for a thread's next step. If its last should end here, that is sent."""
         with self._lock:
-            tape = self._tapes.get(owner) or self._begin(owner, Tape())
-            may_end = tape.load >= tape.limit or (tape.lines and label not in tape.lines)
-            if not (may_end and (successor := tape.successor(call, label))):
-                return tape.append(call, inputs, label, self)
+            if not (tape := self._tapes.get(owner)):
+                return self._begin(owner, Tape())
+            if not (successor := tape.successor(label)):
+                return tape
             self._send_tape(tape)
             self._queue_frees()
         self.stream.send()
         self.stream.throttle()
         with self._lock:
-            return self._begin(owner, successor).append(call, inputs, label, self)
+            return self._begin(owner, successor)
 
     def check_usable(self, value: Value, trace: "Trace | None") -> None:
         """Raises if the value belongs to another session, or to a trace other than that one."""
@@ -208,12 +218,14 @@ class Session:
         )
 
     def hand_over(self, value: Value) -> None:
-        """Readies a value to be another tape's input, by queueing its own. The lock is held."""
+        """Readies a value to be another tape's input, by queueing its own."""
         self.check_usable(value, None)
-        self._send_tapes_of([value])
+        if value.tape:
+            with self._lock:
+                self._send_tapes_of([value])
 
     def _begin(self, owner: int, tape: Tape) -> Tape:
-        self._tapes[owner] = tape
+        tape = self._tapes.setdefault(owner, tape)
         self._flusher.request()
         return tape
 
@@ -317,6 +329,7 @@ class Session:
 
     def _send_tape(self, tape: Tape) -> None:
         """Queues a tape as one graph, whose outputs are the results that are still referred to."""
+        tape.load = CLOSED
         values = [value for value in filter(None, map(dereference, tape.results)) if value.tape]
         if values:
             definition, inputs, numbers = self._definitions.find(tape, values)

@@ -5,12 +5,12 @@ A full tape therefore waits for the start of the loop's next turn. No statement'
 alive there, so none of them becomes an output.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import count, repeat
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, groupby, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import ref
 
-from ndwire._arrays.values import Input, Scalar, Value, is_strided_view
+from ndwire._arrays.values import Scalar, Value, is_strided_view
 from ndwire.graph.builder import Call
 from ndwire.wire.tensors import Number
 
@@ -26,15 +26,19 @@ NUMBER = "the next number"
 _FULL = 1024
 # It waits for a turn to end until it has this many steps.
 _MAX_STEPS = 2048
+CLOSED = 1 << 28
+"""The load of a tape that is being sent."""
+
+# Like a dead reference, it returns None when it is called.
+_NO_VALUE = type(None)
 
 
 class _Loop(NamedTuple):
-    """The step that begins each turn of a loop, and the lines that its turns have been seen at."""
+    """The instruction that begins each turn of a loop, and the lines that have been seen in it."""
 
-    label: str
-    op: object
-    has_others: bool
-    """Whether a turn has any other step."""
+    start: str
+    is_alone: bool
+    """Whether no other instruction of the loop records anything."""
     lines: frozenset[str]
 
 
@@ -50,51 +54,63 @@ class Tape:
     def __init__(self, loop: _Loop | None = None) -> None:
         self.code: list[Any] = []
         """For each step, its call, its label, and the place of each operand."""
-        self.results: list[ref[Value]] = []
+        self.results: list[Callable[[], Value | None]] = []
         self.imports: dict[Value, int] = {}
         """The inputs from outside this tape, with their places, which count down from -1."""
         self.numbers: list[Number] = []
-        self.last: list[Any] = []
-        """The last step's part of `code`."""
+        self.last = ""
+        """The label of the last step."""
         self.load, self.limit = 0, _FULL
         self.loop = loop
         self.lines = loop and loop.lines
         """Those of the loop that it carries on, if it does."""
 
     def append(
-        self, call: Call, inputs: Sequence[Input], label: str, session: "Session"
-    ) -> list[Value]:
-        """Adds a step, and returns its outputs. It is most of an op's cost, so it calls little."""
-        entry: list[Any] = [call, label]
+        self, call: Call, inputs: Sequence[Any], label: str, session: "Session"
+    ) -> list[Value] | None:
+        """Adds a step, and returns its outputs. It is most of an op's cost, so it calls little.
+
+        It takes no lock, and returns None if the tape has meanwhile been closed or added to.
+        """
+        load, place = self.load, len(self.results)
+        entry: tuple[Any, ...] = (call, label)
         numbers: tuple[Any, ...] = ()
+        reads = offsets = results = numbers
         for x in inputs:
-            if type(x) is Value:
+            kind = type(x)
+            if kind is Value:
                 if x.write:
                     x.mark_used()
-                if x.tape is self:
-                    entry.append(x.place)
-                else:
-                    entry.append(self.imports.get(x) or self._import(x, session))
+                at = x.place if x.tape is self else self.imports.get(x) or self._import(x, session)
+                entry += (at,)
+            elif kind is tuple:
+                read, x, offset = x
+                at = x.place if x.tape is self else self.imports.get(x) or self._import(x, session)
+                reads += (read, label, at, NUMBER)
+                offsets += (offset,)
+                results += (_NO_VALUE,)
+                entry += (place,)
+                place += 1
             elif x is None:
-                entry.append(None)
+                entry += (None,)
             else:
-                entry.append(NUMBER)
-                numbers += (x.number if type(x) is Scalar else x,)
-        forms, place = call.outputs, len(self.results)
-        if len(forms) == 1:
-            values = [value := Value(forms[0], session, self, place)]
-            results = [ref(value)]
+                entry += (NUMBER,)
+                numbers += (x.number if kind is Scalar else x,)
+        if like := call.only_output:
+            values = [value := Value(like, session, self, place)]
+            results += (ref(value),)
             if call.is_view:
                 value.is_view = is_strided_view(call.op, inputs[0])
         else:
-            values = list(map(Value, forms, repeat(session), repeat(self), count(place)))
-            results = list(map(ref, values))
-        # Python delivers Ctrl-C only around calls, so it cannot come between these.
-        self.code += entry
-        self.numbers += numbers
+            values = list(map(Value, call.outputs, repeat(session), repeat(self), count(place)))
+            results += tuple(map(ref, values))
+        # Python switches threads and delivers Ctrl-C only around calls, so not among these lines.
+        if self.load != load or load == CLOSED:
+            return None
+        self.code += reads + entry
+        self.numbers += offsets + numbers
         self.results += results
-        self.load += call.weight
-        self.last = entry
+        self.load, self.last = load + call.weight, label
         return values
 
     def _import(self, value: Value, session: "Session") -> int:
@@ -102,37 +118,34 @@ class Tape:
         place = self.imports[value] = ~len(self.imports)
         return place
 
-    def successor(self, call: Call, label: str) -> "Tape | None":
-        """Returns the next tape, if this one should end before that step.
+    def successor(self, label: str) -> "Tape | None":
+        """Returns the next tape, if this one should end before a step with that label.
 
         It need be asked only if the load has reached `limit`, or the label is not among `lines`.
         """
-        if self.lines and label not in self.lines:
-            # The loop is over. An outer loop's batches will now begin alike in each of its turns.
+        if self.load == CLOSED or (self.lines and label not in self.lines):
+            # After an inner loop, an outer loop's batches then begin alike in each of its turns.
             return Tape()
         if not self.loop:
-            self.loop = self._find_loop()
+            self.loop = _find_loop([label for _, label, _ in entries(self.code)])
         if not (loop := self.loop):
             self.limit += _FULL // 4
             return Tape() if len(self.results) >= _FULL else None
-        if label is loop.label and call.op is loop.op:
-            last, last_label = self.last[:2]
-            if not (loop.has_others and last_label is label and last.op is loop.op):
-                return Tape(loop)
+        if label is loop.start and (label is not self.last or loop.is_alone):
+            return Tape(loop)
         return Tape() if len(self.results) >= _MAX_STEPS else None
 
-    def _find_loop(self) -> _Loop | None:
-        """Finds the earliest step that comes round again. Each instruction has its own label."""
-        steps = [(call.op, id(label), label) for call, label, _ in entries(self.code)]
-        # A step that only repeats the one before it is part of the same expression.
-        runs = [step for step, before in zip(steps, [None, *steps], strict=False) if step != before]
-        last = {step: index for index, step in enumerate(runs)}
-        first = next((step for index, step in enumerate(runs) if last[step] > index), None)
-        is_alone = not first and len(steps) > _FULL // 16 and steps[-_FULL // 16] == steps[-1]
-        if not (first or is_alone):
-            return None
-        op, _, label = first or steps[-1]
-        return _Loop(label, op, not is_alone, frozenset([step[2] for step in last]))
+
+def _find_loop(labels: Sequence[str]) -> _Loop | None:
+    """Finds the earliest instruction that comes round again, given the label of each step."""
+    # One instruction may record several steps, which must stay together.
+    runs = [list(run) for _, run in groupby(labels, id)]
+    last = {id(run[0]): index for index, run in enumerate(runs)}
+    for index, (label, *_) in enumerate(runs):
+        if last[id(label)] > index:
+            return _Loop(label, False, frozenset(labels))
+    is_loop = len(runs[-1]) > _FULL // 16
+    return _Loop(labels[-1], True, frozenset(labels)) if is_loop else None
 
 
 def entries(code: Sequence[Any]) -> Iterator[tuple[Call, str, Sequence[Place]]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ndwire._arrays.labels import caller as caller
 from ndwire._arrays.labels import users_frame
-from ndwire.graph.builder import representative
+from ndwire.graph.builder import Call, representative
 from ndwire.graph.gradient import residuals, varying_outputs
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Layout, Primitive, Step
@@ -130,6 +130,10 @@ Source: TypeAlias = Value | Scalar
 
 Input: TypeAlias = Source | Number | None
 """An operand as it is given: a source, a plain number that fits NumPy's dtype for it, or None."""
+
+Window: TypeAlias = tuple[Call, Value, int]
+"""An operand that is yet to be read: the call of `as_strided`, its value, and its offset. A tape
+records that along with the op, which spares it a `Value`."""
 
 
 def form_of(x: Input) -> Spec | None:

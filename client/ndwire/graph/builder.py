@@ -43,7 +43,7 @@ class Call:
 
     __slots__ = (
         *("__weakref__", "_absent", "_wanted", "arity", "attrs"),
-        *("is_view", "op", "outputs", "weight"),
+        *("is_view", "only_output", "op", "outputs", "weight"),
     )
 
     def __init__(
@@ -52,6 +52,7 @@ class Call:
         self.op, self.attrs, self.arity, self.is_view = op, attrs, len(inputs), op.is_view
         self.outputs = tuple([representative(spec.form) for spec in outputs])
         """The forms of its outputs."""
+        self.only_output = self.outputs[0] if len(outputs) == 1 else None
         self._absent = (None,) * (len(op.inputs) - len(inputs))
         self._wanted = (True,) * len(outputs)
         touched = () if op.is_view else inputs[1:] if op.updates else (*inputs, *outputs)

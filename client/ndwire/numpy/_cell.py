@@ -13,9 +13,18 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.operands import ValueHolder, plain_source
-from ndwire._arrays.recording import Recorder, current, record
+from ndwire._arrays.recording import Recorder, current, record, resolved
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import LOCAL_COPY_BYTES, Input, Scalar, Source, Value, caller, form_of
+from ndwire._arrays.values import (
+    LOCAL_COPY_BYTES,
+    Input,
+    Scalar,
+    Source,
+    Value,
+    Window,
+    caller,
+    form_of,
+)
 from ndwire._arrays.windows import read_window, window_call, write_window
 from ndwire._deadline import Deadline
 from ndwire.errors import error
@@ -64,16 +73,25 @@ class Cell(ValueHolder):
         self, offset: Offset, shape: Shape, strides: Shape, dtype: Dtype, label: str = ""
     ) -> Value:
         """Records the reading of a view."""
+        found = self.operand(offset, shape, strides, dtype, label)
+        if type(found) is tuple:
+            return record(found[1].session, found[0], found[1:], label or caller(2))[0]
+        return found  # type: ignore[return-value]
+
+    def operand(
+        self, offset: Offset, shape: Shape, strides: Shape, dtype: Dtype, label: str
+    ) -> Value | Window:
+        """Gives a view as an op's operand. The usual kind is read only when that is recorded."""
         value = self._value
         spec = value.like
         if current.trace:
             self._watch()
         if shape == spec.shape and strides == self.strides and dtype == spec.dtype:
             return value
-        label = label or caller(2)
         call = _usual_call(spec, self.strides, shape, strides, dtype)
         if call and type(offset) is int and not value.is_view:
-            return record(value.session, call, (value, offset), label)[0]
+            return call, value, offset
+        label = label or caller(2)
         if 0 in strides and (compact := _unbroadcast(shape, strides)) != shape:
             recorder = Recorder(value.session)
             part = recorder.term(self.read(offset, compact, strides, dtype))
@@ -90,7 +108,7 @@ class Cell(ValueHolder):
         shape: Shape,
         strides: Shape,
         dtype: Dtype,
-        new: Source | float,
+        new: Input | Window,
         label: str = "",
     ) -> None:
         """Records a write to a view. `new` must broadcast to its shape."""
@@ -105,15 +123,18 @@ class Cell(ValueHolder):
             )
         with WRITING:
             value, label = self._value, label or caller(2)
-            call = _usual_call(value.like, self.strides, shape, strides, dtype, form_of(new))
+            form = new[0].only_output if isinstance(new, tuple) else form_of(new)
+            call = _usual_call(value.like, self.strides, shape, strides, dtype, form)
             if call and type(offset) is int and not value.is_view:
                 self._value = record(value.session, call, (value, new, offset), label)[0]
             elif _is_whole(value.like, shape, strides, dtype):
+                new = resolved(new, label)
                 if type(new) is not Value or new.like.form != (dtype, shape, False):
                     new = _filling(value.session, new, dtype, shape)
                 recording.check_usable(new, value.session)
                 self._value, self.strides = new, strides
             else:
+                new = resolved(new, label)
                 memory, first = self._memory(dtype, False), _offset_input(offset)
                 if may_overlap(shape, strides):
                     updated = _scatter(memory, new, first, shape, strides)

@@ -191,7 +191,7 @@ def _write(
             there = values._offset
             if there is offset or (type(there) is type(offset) is int and there == offset):
                 return True
-        new = values._cell.read(values._offset, shape, values._strides, dtype, label)
+        new = values._cell.operand(values._offset, shape, values._strides, dtype, label)
     elif kind is scalar and values._known is None and values.dtype == dtype:
         new = values._held
     elif cell.mirror is None and is_held_by(values, dtype):

@@ -22,6 +22,9 @@ _FUNCTIONS = (
     *("searchsorted", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var"),
 )
 
+PLAIN: set[type] = {int, float, complex, np.float64}
+"""The types of operands that a ufunc takes as they are. Our own join them once they exist."""
+
 
 def numpy_function(name: str) -> Any:
     """Looks up a name in `ndwire.numpy`, which is built on these classes and so imported later."""
@@ -42,23 +45,28 @@ def _unary(reference: np.ufunc) -> Callable[[Any], Any]:
     return lambda self: SERVER[reference].plain((self,), caller())
 
 
-def _binary(reference: np.ufunc) -> Callable[[Any, Any], Any]:
-    return lambda self, other: SERVER[reference].operate(self, other, other, caller())
+def _binary(reference: np.ufunc, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        operands = (other, self) if reflected else (self, other)
+        if type(other) in PLAIN:
+            return SERVER[reference].plain(operands, caller())
+        return SERVER[reference].operate(*operands, other)
+
+    return method
 
 
 def _both_ways(reference: np.ufunc) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
-    return _binary(reference), lambda self, other: SERVER[reference].operate(
-        other, self, other, caller()
-    )
+    return _binary(reference), _binary(reference, reflected=True)
 
 
 def _equality(reference: np.ufunc, otherwise: bool) -> Callable[[Any, Any], Any]:
     """Makes `__eq__` or `__ne__`, for which no number equals None or a string."""
+    compare = _binary(reference)
 
     def method(self: Any, other: Any) -> Any:
         if other is None or isinstance(other, str | bytes):
             return numpy_function("full")(self.shape, otherwise, device=self.device)[()]
-        return SERVER[reference].operate(self, other, other, caller())
+        return compare(self, other)
 
     return method
 
@@ -162,8 +170,8 @@ class Operators(ValueHolder):
 
     def __pow__(self, other: Any) -> Any:
         reference, operands = power_call(self, other)
-        if operands[1:]:
-            return SERVER[reference].operate(*operands, other, caller())
+        if type(other) not in PLAIN:
+            return SERVER[reference].operate(*operands, other)
         return SERVER[reference].plain(operands, caller())
 
     __rpow__ = _both_ways(np.power)[1]

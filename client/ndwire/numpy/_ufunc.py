@@ -9,7 +9,7 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.operands import ValueHolder, is_plain_number
-from ndwire._arrays.recording import current, record
+from ndwire._arrays.recording import current, record, resolved
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import Input, Value, caller
 from ndwire._cache import SizedCache
@@ -29,6 +29,7 @@ from ndwire.numpy._dispatch import (
     to_local,
 )
 from ndwire.numpy._errstate import REQUESTS, report
+from ndwire.numpy._operators import PLAIN
 from ndwire.numpy._registry import SERVER, NotNumeric
 from ndwire.numpy._scalar import scalar
 from ndwire.ops import CATALOGUE
@@ -41,7 +42,6 @@ Computation = str | Callable[..., Any]
 """An op's name, or a function that takes an `ndarray` of the loop's dtype for each operand."""
 
 _WEAK = frozenset({int, float, complex})
-_PLAIN = _WEAK | {ndarray, scalar, np.float64}
 _WEAK_TYPES = {"i": int, "u": int, "f": float, "c": complex}
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
 _MATRIX_OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
@@ -63,6 +63,8 @@ _INTEGER_LIMITS = sorted(
 # For a ufunc and operands that needed no converting: the call that it came to, and its result's
 # strides. A repeat then skips NumPy's rules.
 _SHORTCUTS: SizedCache[Hashable, tuple[Call, Shape]] = SizedCache(1 << 14)
+
+PLAIN.update((ndarray, scalar))
 
 
 class _Loop(NamedTuple):
@@ -115,18 +117,16 @@ class ufunc:
         return np.ufunc
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and len(args) == self.nin and _PLAIN.issuperset(map(type, args)):
+        if not kwargs and len(args) == self.nin and PLAIN.issuperset(map(type, args)):
             return self.plain(args, caller())
         out = kwargs.get("out")
         if has_foreign((*args, *(out if type(out) is tuple else [out]))):
             return call_foreign(self._reference, args, kwargs)
         return call(self._reference, self._call, args, kwargs)
 
-    def operate(self, first: Any, second: Any, other: Any, label: str) -> Any:
-        """Applies a binary operator. `other` is the operand whose method may be tried instead."""
+    def operate(self, first: Any, second: Any, other: Any) -> Any:
+        """Applies an operator to an operand that is not plain, whose method may be tried instead."""
         kind = type(other)
-        if kind in _PLAIN:
-            return self.plain((first, second), label)
         if kind is not np.ndarray and not issubclass(kind, ValueHolder):
             # These take only NumPy's own arrays as arrays, and their `*` is not elementwise.
             is_matrix = isinstance(other, np.matrix) or kind.__module__.startswith("scipy.sparse.")
@@ -140,13 +140,12 @@ class ufunc:
 
     def operate_in_place(self, array: ndarray, other: Any, label: str) -> Any:
         """Applies an operator such as `+=`."""
-        if type(other) in _PLAIN and array._writeable:
+        if type(other) in PLAIN and array._writeable:
             with WRITING:
                 new, shape, dtype = self.plain((array, other), label), array._shape, array._dtype
                 if type(new) is ndarray and new._shape == shape and new._dtype == dtype:
-                    array._cell.write(
-                        array._offset, shape, array._strides, dtype, new._value, label
-                    )
+                    value = new._cell._value
+                    array._cell.write(array._offset, shape, array._strides, dtype, value, label)
                     return array
         return self(array, np.asarray(other) if is_foreign(other) else other, out=array)
 
@@ -155,7 +154,8 @@ class ufunc:
             if self.nin != 2 or self.signature:
                 raise invalid("outer needs a binary ufunc")
             a, b = as_array(a), as_array(b)
-            return self(a[(..., *[None] * b.ndim)], b, **options)
+            added = len(b._shape)
+            return self(a._view(a._shape + (1,) * added, a._strides + (0,) * added), b, **options)
 
         return call(self._reference.outer, apply, (first, second), kwargs)
 
@@ -211,9 +211,13 @@ class ufunc:
         for x in operands:
             kind = type(x)
             if kind is ndarray:
-                value = x._cell.read(x._offset, x._shape, x._strides, x._dtype, label)
+                value = x._cell.operand(x._offset, x._shape, x._strides, x._dtype, label)
                 sources.append(value)
-                key += value.like, x._strides
+                if type(value) is tuple:
+                    key += value[0], x._strides
+                    value = value[1]
+                else:
+                    key += value.like, x._strides
             elif kind is float or (kind is int and -(2**63) < x < 2**63):
                 sources.append(x)
                 key += kind, kind is int and bisect(_INTEGER_LIMITS, x)
@@ -231,7 +235,7 @@ class ufunc:
             value = record(value.session, call, sources, label)[0]
             return owning(value, strides) if strides else scalar._of(value)
         try:
-            return self._apply(operands, sources, key, label)
+            return self._apply(operands, [resolved(x, label) for x in sources], key, label)
         except RECOVERABLE as cause:
             return recover(self._reference, operands, {}, cause)
 
@@ -328,7 +332,7 @@ class ufunc:
 
 def _operand(x: Any) -> Any:
     """Converts an operand to a Python number, a NumPy scalar or something remote."""
-    if type(x) in _PLAIN or isinstance(x, ValueHolder):
+    if type(x) in PLAIN or isinstance(x, ValueHolder):
         return x
     if isinstance(x, np.generic | bool | int | float | complex):
         number = np.asarray(x)[()]
