@@ -85,17 +85,23 @@ class _ThreadState(threading.local):
 
 
 current = _ThreadState()
+TRACES: list[Trace] = []
+"""Those of every thread. While it is empty, `current.trace`, which is slower to read, is None."""
 
 
 @contextmanager
 def scope(session: Session, trace: Trace | None) -> Iterator[None]:
     """Sets this thread's session and trace for the length of a `with` block."""
     outer = current.session, current.trace
+    if trace:
+        TRACES.append(trace)
     current.session, current.trace = session, trace
     try:
         yield
     finally:
         current.session, current.trace = outer
+        if trace:
+            TRACES.remove(trace)
 
 
 class Recorder(Builder):
@@ -235,9 +241,9 @@ def record(
     session: Session, call: Call, inputs: Sequence[Input | Window], label: str
 ) -> list[Value]:
     """Records a call that has been prepared for such inputs, and returns its outputs."""
-    trace = current.trace
-    if not (trace or session.gradient_tapes):
+    if not (TRACES or session.gradient_tapes):
         return session.record(call, inputs, label)
+    trace = current.trace
     sources = [as_source(resolved(x, label)) for x in inputs]
     step = call.step([x and x.spec for x in sources], label)
     if trace:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.operands import ValueHolder, plain_source
-from ndwire._arrays.recording import Recorder, current, record, resolved
+from ndwire._arrays.recording import TRACES, Recorder, current, record, resolved
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import (
     LOCAL_COPY_BYTES,
@@ -60,7 +60,7 @@ class Cell(ValueHolder):
 
     def __init__(self, value: Value, strides: Shape) -> None:
         self._value, self.strides = value, strides
-        self.trace = current.trace
+        self.trace = current.trace if TRACES else None
         """The program that was being traced when it was made."""
         self.version = 0
         """How many writes it has had."""
@@ -84,9 +84,13 @@ class Cell(ValueHolder):
         """Gives a view as an op's operand. The usual kind is read only when that is recorded."""
         value = self._value
         spec = value.like
-        if current.trace:
+        if TRACES:
             self._watch()
-        if shape == spec.shape and strides == self.strides and dtype == spec.dtype:
+        if (
+            shape == spec.shape
+            and strides == self.strides
+            and (dtype is spec.dtype or dtype == spec.dtype)
+        ):
             return value
         call = _usual_call(spec, self.strides, shape, strides, dtype)
         if call and type(offset) is int and not value.is_view:
@@ -112,7 +116,7 @@ class Cell(ValueHolder):
         label: str = "",
     ) -> None:
         """Records a write to a view. `new` must broadcast to its shape."""
-        trace = current.trace
+        trace = current.trace if TRACES else None
         if trace and trace is not self.trace and id(self) not in trace.writable:
             if trace.is_body:
                 raise error("BAD_GRAPH", f"{caller()}: {recording.CLOSED_OVER}")

@@ -87,6 +87,7 @@ class ufunc:
         self._reference, self._compute, self._by_kind = reference, compute, by_kind
         self._loops: dict[tuple[Any, ...], _Loop] = {}
         self.nin, self.nout = reference.nin, reference.nout
+        self._is_binary = reference.nin == 2 and not reference.signature
         self.__name__, self.__doc__ = reference.__name__, reference.__doc__
         SERVER[reference] = self
 
@@ -125,7 +126,7 @@ class ufunc:
         return call(self._reference, self._call, args, kwargs)
 
     def operate(self, first: Any, second: Any, other: Any) -> Any:
-        """Applies an operator to an operand that is not plain, whose method may be tried instead."""
+        """Applies an operator to `other`, which is not plain, and may handle it instead."""
         kind = type(other)
         if kind is not np.ndarray and not issubclass(kind, ValueHolder):
             # These take only NumPy's own arrays as arrays, and their `*` is not elementwise.
@@ -150,12 +151,14 @@ class ufunc:
         return self(array, np.asarray(other) if is_foreign(other) else other, out=array)
 
     def outer(self, first: Any, second: Any, /, **kwargs: Any) -> Any:
+        if type(first) is type(second) is ndarray and self._is_binary and not kwargs:
+            return self.plain((_outermost(first, second), second), caller())
+
         def apply(a: Any, b: Any, **options: Any) -> Any:
-            if self.nin != 2 or self.signature:
+            if not self._is_binary:
                 raise invalid("outer needs a binary ufunc")
             a, b = as_array(a), as_array(b)
-            added = len(b._shape)
-            return self(a._view(a._shape + (1,) * added, a._strides + (0,) * added), b, **options)
+            return self(_outermost(a, b), b, **options)
 
         return call(self._reference.outer, apply, (first, second), kwargs)
 
@@ -328,6 +331,11 @@ class ufunc:
         shape = other.like.shape if type(other) is Value else ()
         full = CATALOGUE["full"]
         return recording.apply(session, full, [number_source(answer)], {"shape": shape})[0]
+
+
+def _outermost(a: ndarray, b: ndarray) -> ndarray:
+    """Gives `a` a last axis of size 1 for each of b's."""
+    return a._view(a._shape + (1,) * len(b._shape), a._strides + (0,) * len(b._shape))
 
 
 def _operand(x: Any) -> Any:
