@@ -1,5 +1,7 @@
 """The `Session` stream, as a client in any language sees it."""
 
+import base64
+
 import pytest
 from google.protobuf.json_format import ParseDict
 
@@ -43,6 +45,24 @@ def test_a_repeat_is_skipped_but_a_fetch_is_answered_again(server, raw, session)
         (fetched,) = converse(raw, session, commands)
         assert (fetched.number, array(fetched.results[0])) == (5, 6)
     assert server.worker().completed == before + 1
+
+
+def packed(data):
+    return {"scalars": [], "packed_scalars": base64.b64encode(data).decode()}
+
+
+def test_scalars_may_be_packed(raw, session):
+    run = RUN | packed((-2).to_bytes(8, "little", signed=True))
+    (fetched,) = converse(raw, session, [PUT, define(), {"run": run}, FETCH])
+    assert array(fetched.results[0]) == -6
+
+
+@pytest.mark.parametrize(
+    "change", [packed(bytes(7)), packed(bytes(16)), packed(bytes(8)) | {"scalars": RUN["scalars"]}]
+)
+def test_packed_scalars_must_be_just_those_of_the_graph(raw, session, change):
+    (fetched,) = converse(raw, session, [PUT, define(), {"run": RUN | change}, FETCH])
+    assert fetched.failure.reason == "BAD_ARGUMENT"
 
 
 @pytest.mark.parametrize(

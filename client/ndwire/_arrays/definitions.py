@@ -10,8 +10,9 @@ import numpy as np
 
 from ndwire._arrays.stream import CommandStream
 from ndwire._arrays.tape import Tape, entries
-from ndwire._arrays.values import Scalar, Value
+from ndwire._arrays.values import Value
 from ndwire._cache import SizedCache
+from ndwire.graph.builder import representative
 from ndwire.graph.prune import prune
 from ndwire.graph.size import graph_bytes
 from ndwire.ops.record import Layout, Step
@@ -79,6 +80,11 @@ def _bits(numbers: Any) -> bytes:
     return marshal.dumps(numbers, 2)
 
 
+def _scalar_spec(number: Number) -> Spec:
+    """Makes the spec of an input for the dtype that the server will read that number as."""
+    return representative((np.asarray(number).dtype, (), True)).twin(Immediate)
+
+
 def _batch(tape: Tape, places: Sequence[int], earlier: _Batch | None) -> tuple[_Batch, int]:
     """Makes the graph that computes a tape's results at these places. Also returns its bytes.
 
@@ -106,7 +112,7 @@ def _batch(tape: Tape, places: Sequence[int], earlier: _Batch | None) -> tuple[_
                     is_offset = call.op.inputs[len(inputs)].name == "offset"
                     kin = id(label) if type(number) is int and not is_offset else None
                 if (key := (kin, _bits(number))) not in scalars:
-                    scalars[key] = index, Scalar(number, np.asarray(number).dtype).spec
+                    scalars[key] = index, _scalar_spec(number)
                 leaders.append(scalars[key][0])
                 inputs.append(scalars[key][1])
         steps.append(step := call.step(inputs, label))

@@ -62,8 +62,8 @@ def expansion(
         return None
     key = op, given, *forms
     if (found := _EXPANSIONS.get(key)) is None:
-        found = _expand(op, [form and form.twin() for form in forms], attrs) or False
-        _EXPANSIONS.put(key, found, len(forms) + (len(found.steps) if found else 0) + 1)
+        found = _expand(op, [form and form.twin() for form in forms], attrs)
+        _EXPANSIONS.put(key, found or False, len(forms) + (len(found.steps) if found else 0) + 1)
     return found if isinstance(found, Expansion) else None
 
 

@@ -245,7 +245,7 @@ def record(
         return session.record(call, inputs, label)
     trace = current.trace
     sources = [as_source(resolved(x, label)) for x in inputs]
-    step = call.step([x and x.spec for x in sources], label)
+    step = call.step([x.spec if x else None for x in sources], label)
     if trace:
         for x in sources:
             if type(x) is Value:
@@ -296,7 +296,9 @@ def _with_shape_attributes(
     for x in inputs:
         if type(x) is Value:
             check_usable(x, session)
-    call = check_call(op, [x and x.spec for x in inputs], given, partial(_read_sizes, inputs))
+    call = check_call(
+        op, [x.spec if x else None for x in inputs], given, partial(_read_sizes, inputs)
+    )
     attrs = dict(call.attrs)
     for index, (port, source) in enumerate(zip(op.inputs, inputs, strict=False)):
         if source and port.reads is not Reads.ELEMENTS:

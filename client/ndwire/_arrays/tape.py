@@ -7,6 +7,7 @@ alive there, so none of them becomes an output.
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count, groupby, repeat
+from operator import sub
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import ref
 
@@ -72,7 +73,7 @@ class Tape:
 
         It takes no lock, and returns None if the tape has meanwhile been closed or added to.
         """
-        load, place = self.load, len(self.results)
+        load, place, weight = self.load, len(self.results), call.weight
         entry: tuple[Any, ...] = (call, label)
         numbers: tuple[Any, ...] = ()
         reads = offsets = results = numbers
@@ -91,6 +92,7 @@ class Tape:
                 results += (_NO_VALUE,)
                 entry += (place,)
                 place += 1
+                weight += 1
             elif x is None:
                 entry += (None,)
             else:
@@ -110,7 +112,7 @@ class Tape:
         self.code += reads + entry
         self.numbers += offsets + numbers
         self.results += results
-        self.load, self.last = load + call.weight, label
+        self.load, self.last = load + weight, label
         return values
 
     def _import(self, value: Value, session: "Session") -> int:
@@ -133,19 +135,26 @@ class Tape:
             return Tape() if len(self.results) >= _FULL else None
         if label is loop.start and (label is not self.last or loop.is_alone):
             return Tape(loop)
-        return Tape() if len(self.results) >= _MAX_STEPS else None
+        # A turn that goes on and on is cut between two lines, if that can be done.
+        most = _MAX_STEPS if label == self.last else _MAX_STEPS - _FULL // 4
+        return Tape() if len(self.results) >= most else None
 
 
 def _find_loop(labels: Sequence[str]) -> _Loop | None:
-    """Finds the earliest instruction that comes round again, given the label of each step."""
+    """Finds the earliest instruction that keeps coming round, given the label of each step."""
     # One instruction may record several steps, which must stay together.
     runs = [list(run) for _, run in groupby(labels, id)]
-    last = {id(run[0]): index for index, run in enumerate(runs)}
-    for index, (label, *_) in enumerate(runs):
-        if last[id(label)] > index:
-            return _Loop(label, False, frozenset(labels))
-    is_loop = len(runs[-1]) > _FULL // 16
-    return _Loop(labels[-1], True, frozenset(labels)) if is_loop else None
+    visits: dict[int, list[int]] = {}
+    for index, run in enumerate(runs):
+        visits.setdefault(id(run[0]), []).append(index)
+    if len(runs[-1]) > _FULL // 16 and len(visits[id(labels[-1])]) == 1:
+        return _Loop(labels[-1], True, frozenset(labels[-1:]))
+    for indices in visits.values():
+        longest_turn = max(map(sub, indices[1:], indices), default=0)
+        if len(runs) - indices[-1] <= 2 * longest_turn:
+            seen = [run[0] for run in runs[indices[0] :]]
+            return _Loop(seen[0], False, frozenset(seen))
+    return None
 
 
 def entries(code: Sequence[Any]) -> Iterator[tuple[Call, str, Sequence[Place]]]:

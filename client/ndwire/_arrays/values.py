@@ -108,7 +108,7 @@ class Value:
         return self._spec
 
 
-NUMBER_FORMS = {
+NUMBER_FORMS: dict[type, Spec] = {
     kind: representative((np.dtype(kind), (), True)) for kind in (bool, int, float, complex)
 }
 

@@ -1,5 +1,6 @@
 """`ndwire serve`."""
 
+import gc
 import logging
 import os
 import sys
@@ -33,6 +34,8 @@ log = logging.getLogger("ndwire")
 
 
 _HTTP = "127.0.0.1:9464"
+
+_COLLECTED_OBJECTS = 50_000
 
 
 def _lease(text: str) -> float:
@@ -228,6 +231,9 @@ def serve(
         threading.Thread(target=follow_parent, daemon=True).start()
     for backend in server.local_backends:
         log.info("worker %s: %s", backend.device, backend.description)
+    # Plans are many small objects without cycles, and the collector would keep going through them.
+    gc.freeze()
+    gc.set_threshold(_COLLECTED_OBJECTS)
     print(READY + server.address, flush=True)
     status = 0
     try:

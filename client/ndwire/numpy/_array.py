@@ -104,7 +104,7 @@ class ndarray(Operators, metaclass=_ArrayType):
         return np.ndarray.__class_getitem__(item)
 
     @classmethod
-    def _of(cls, value: Value, order: Shape | None = None) -> Any:
+    def _of(cls, value: Value, order: Shape | None = None) -> "ndarray":
         """Makes an array that owns the value, with its axes in that order in memory."""
         return owning(value, dense_strides(value.like.shape, order))
 

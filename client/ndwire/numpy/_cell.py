@@ -271,7 +271,7 @@ def number_source(number: Any) -> Scalar:
 
 
 def _offset_input(offset: Offset) -> Value | int:
-    return offset if type(offset) is int else offset._value  # type: ignore[no-any-return]
+    return offset if type(offset) is int else offset._value
 
 
 def _term(recorder: Recorder, x: Input) -> Term:

@@ -390,7 +390,7 @@ def _number(x: Any, dtype: Dtype) -> Input:
     """Makes the weak operand for a known number, which an op will convert to the dtype."""
     if type(x) in _WEAK and (dtype.kind not in "biu" or type(x) is int) and dtype.kind != "b":
         return x if is_plain_number(x) else number_source(dtype.type(x))
-    number = np.asarray(x._known if type(x) is scalar else x).astype(dtype)[()]
+    number: Any = np.asarray(x._known if type(x) is scalar else x).astype(dtype)[()]
     return float(number) if type(number) is np.float64 else number_source(number)
 
 

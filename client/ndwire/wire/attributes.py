@@ -23,7 +23,8 @@ def write_attribute(
     elif isinstance(value, str):
         message.text = value
     elif isinstance(value, tuple):
-        message.ints.CopyFrom(graph_pb2.IntList(values=value))
+        message.ints.SetInParent()
+        message.ints.values.extend(value)
     else:
         message.dtype = encode_dtype(value)
 
@@ -37,7 +38,7 @@ def read_attributes(messages: Mapping[str, graph_pb2.Attribute]) -> dict[str, ob
             case None:
                 raise error("BAD_ARGUMENT", f"the attribute {quote(name)} has no value")
             case "ints":
-                attrs[name] = list(message.ints.values)
+                attrs[name] = message.ints.values[:]
             case "dtype":
                 attrs[name] = decode_dtype(message.dtype)
             case "scalar":

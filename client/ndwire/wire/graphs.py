@@ -1,6 +1,7 @@
 """Graphs to and from messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from struct import Struct
 from typing import Any
 
@@ -37,12 +38,12 @@ def read_nodes(graph: graph_pb2.Graph, depth: int = 0) -> list[Node]:
     check_depth(depth)
     nodes = []
     for n in graph.nodes:
-        op, attrs = n.op, read_attributes(n.attributes)
+        op, attrs = n.op, read_attributes(given) if (given := n.attributes) else {}
         for name, held in attrs.items() if op in _HOLDERS else ():
             if isinstance(held, graph_pb2.Subgraph):
                 inner = read_nodes(held.graph, depth + 1)
                 attrs[name] = NamedFunction(inner, list(held.inputs), list(held.outputs))
-        nodes.append(Node(op, list(n.inputs), attrs, list(n.outputs), n.label))
+        nodes.append(Node(op, n.inputs[:], attrs, n.outputs[:], n.label))
     return nodes
 
 
@@ -100,16 +101,20 @@ def write_definition(
 ) -> stream_pb2.DefineCommand:
     """Writes steps as a session's graph. Values are named by position, so equal steps are equal."""
     define = stream_pb2.DefineCommand()
-    names: dict[Spec | None, str] = {None: ""}
-
-    def name(value: Spec) -> str:
-        return names.setdefault(value, str(len(names)))
-
+    values = dict.fromkeys([*inputs, *[value for step in steps for value in step.outputs]])
+    names: dict[Spec | None, str] = dict(zip(values, map(str, count(1)), strict=False))
+    names[None] = ""
+    specs = {form: encode_spec(Spec(*form)) for form in {value.form for value in inputs}}
     for value in inputs:
         scalar = isinstance(value, Immediate)
-        define.inputs.add(name=name(value), spec=encode_spec(value), scalar=scalar, weak=value.weak)
-    for step in steps:
-        reads, makes = [names[value] for value in step.inputs], list(map(name, step.outputs))
-        _add_node(define.graph, step.op.name, reads, step.attrs, makes, step.label)
+        define.inputs.add(name=names[value], spec=specs[value.form], scalar=scalar, weak=value.weak)
+    # Steps of one call share their attributes, which are slow to write and quick to copy.
+    written: dict[tuple[object, int], bytes] = {}
+    add, name = define.graph.nodes.add, names.__getitem__
+    for op, reads, attrs, makes, _, label in steps:
+        if (common := written.get((op, id(attrs)))) is None:
+            node = write_nodes([Node(op.name, (), attrs, ())]).nodes[0]
+            common = written[op, id(attrs)] = node.SerializeToString()
+        add(inputs=map(name, reads), outputs=map(name, makes), label=label).MergeFromString(common)
     define.outputs.extend(names[value] for value in outputs)
     return define

@@ -38,8 +38,10 @@ DirectCalls: TypeAlias = dict[str, Chooser]
 
 def is_small(step: Step) -> bool:
     """Says whether a step needs no tiling and no widening: it is small, and not half precision."""
-    values = filter(None, (*step.inputs, step.out))
-    return not any(value.size > _MAX_ELEMENTS or is_half(value.dtype) for value in values)
+    for value in (*step.inputs, step.outputs[0]):
+        if value and (value.size > _MAX_ELEMENTS or is_half(value.dtype)):
+            return False
+    return True
 
 
 def when_small(choose: Chooser) -> Chooser:

@@ -1,12 +1,14 @@
 """Kernels that treat a tensor as its row-major memory."""
 
+import math
 from collections.abc import Callable
+from functools import lru_cache
 from operator import methodcaller
 
 from ndwire.errors import error
 from ndwire.ops.families.strided import reach
 from ndwire.ops.record import Step
-from ndwire.ops.spec import Spec
+from ndwire.ops.spec import Shape, Spec
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.direct import DirectCall, DirectCalls, when_small
 from ndwire_server.kernels.indexing import fill, writable
@@ -15,18 +17,25 @@ from ndwire_server.kernels.tiles import copy, dense
 _MAX_DIRECT_ELEMENTS = 1 << 16
 
 
+@lru_cache(4096)
+def _geometry(size: int, itemsize: int, shape: Shape, strides: Shape) -> tuple[int, int, Shape]:
+    """Gives the start and the end of a window's valid offsets, and its strides in bytes."""
+    low, high = reach(shape, strides)
+    # An axis of size 1 may have been given any stride, even one that overflows.
+    pairs = zip(shape, strides, strict=True)
+    return (
+        -low,
+        size - high,
+        tuple(n * itemsize * (each > 1 and 0 not in shape) for each, n in pairs),
+    )
+
+
 def _window(device: Device, step: Step) -> Callable[..., DeviceArray]:
     """Makes the `f(x, offset)` that checks a step's window, and views it in a row-major x."""
     x, shape, view = step.inputs[0], step.attrs["shape"], device.function("strided_view")
     assert x
-    low, high = reach(shape, step.attrs["strides"])
-    least, end, itemsize = -low, x.size - high, x.dtype.itemsize
-    # An axis of size 1 may have been given any stride, even one that overflows.
-    strides = tuple(
-        stride * itemsize * (size > 1 and 0 not in shape)
-        for size, stride in zip(shape, step.attrs["strides"], strict=True)
-    )
-    dtype, is_empty = x.dtype, 0 in shape
+    dtype, itemsize, is_empty = x.dtype, x.dtype.itemsize, 0 in shape
+    least, end, strides = _geometry(x.size, itemsize, shape, step.attrs["strides"])
 
     def window(array: DeviceArray, offset: DeviceArray = None) -> DeviceArray:
         first = 0 if offset is None or is_empty else offset.item()
@@ -74,7 +83,7 @@ def _direct_as_strided(
 def _direct_strided_put(
     device: Device, step: Step, x: Spec, values: Spec, offset: Spec | None
 ) -> DirectCall | None:
-    is_small = Spec(x.dtype, step.attrs["shape"]).size <= _MAX_DIRECT_ELEMENTS
+    is_small = math.prod(step.attrs["shape"]) <= _MAX_DIRECT_ELEMENTS
     if not (is_small and step.attrs.get("overwrite") and values.dtype == x.dtype):
         return None
     window = _window(device, step)

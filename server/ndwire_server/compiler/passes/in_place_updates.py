@@ -89,8 +89,9 @@ def update_in_place(
         if step.op.overwrites_inputs:
             spent = {x for x in last_uses if x in buffers and references[buffers[x]] == 1}
             step = step._replace(attrs={**step.attrs, "spent": spent})
-        shared = {buffer for value in sources for buffer in aliased.get(value, ())}
-        if owns_outputs := _owns_outputs(step):
+        owns_outputs = _owns_outputs(step)
+        shared = set() if owns_outputs else {b for x in sources for b in aliased.get(x, ())}
+        if owns_outputs:
             buffers.update(zip(step.outputs, step.outputs, strict=True))
         elif step.op.layout is Layout.RESHAPE and sources[0] in buffers:
             buffers[step.out] = buffers[sources[0]]
@@ -100,9 +101,11 @@ def update_in_place(
             shared = set()
         for value in step.outputs:
             aliased[value] = {value} if owns_outputs else shared
-            references.update(aliased[value])
+            for buffer in aliased[value]:
+                references[buffer] = references.get(buffer, 0) + 1
         for value in last_uses:
-            references.subtract(aliased.pop(value, ()))
+            for buffer in aliased.pop(value, ()):
+                references[buffer] -= 1
         result.append(Instruction(step, sources, last_uses))
     return result
 
@@ -134,7 +137,7 @@ def _copy_surviving_slices(instructions: list[Instruction]) -> list[Instruction]
     surviving: list[int] = []
     copied: Counter[Spec | None] = Counter()
     for index, (step, sources, last_uses) in reversed(list(enumerate(instructions))):
-        end = max(read_until.get(value, math.inf) for value in step.outputs)
+        end = max([read_until.get(value, math.inf) for value in step.outputs])
         if step.op.updates and sources[0] in last_uses:
             updated_at[sources[0]] = index
         elif step.op.layout is Layout.RESHAPE and step.out in updated_at:

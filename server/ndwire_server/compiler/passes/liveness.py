@@ -23,8 +23,10 @@ def mark_last_uses(steps: Sequence[Step], targets: Container[Spec]) -> list[Inst
     read_later: set[Spec] = set()
     instructions = []
     for step in reversed(steps):
-        sources = operands(step)
-        last_uses = {s for s in sources if s and s not in read_later and s not in targets}
-        read_later |= last_uses
-        instructions.append(Instruction(step, sources, list(last_uses)))
+        sources, last_uses = operands(step), []
+        for value in sources:
+            if value and value not in read_later and value not in targets:
+                read_later.add(value)
+                last_uses.append(value)
+        instructions.append(Instruction(step, sources, last_uses))
     return instructions[::-1]

@@ -1,12 +1,14 @@
 """The memory estimate: replays a plan's allocations and frees, to find its peak."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ndwire.ops.record import Cost, Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.passes.liveness import Instruction
+
+# An enum's members are slow to look up.
+_DENSE, _VIEW, _RESHAPE, _WINDOW = Layout.DENSE, Layout.VIEW, Layout.RESHAPE, Layout.WINDOW
 
 
 class MemoryEstimate(NamedTuple):
@@ -31,26 +33,33 @@ def estimate_memory(
     strided = set(strided_inputs)
     owners: dict[Spec, list[Spec]] = {}
     """For each live value, the values whose memory it may keep alive."""
-    users: Counter[Spec] = Counter()
+    users: dict[Spec, int] = {}
     live = peak = copied = 0
     for (step, sources, last_uses), cost in zip(instructions, costs, strict=True):
-        layout, first = step.op.layout, sources[0] if sources else None
-        is_view = layout is Layout.VIEW or (step.op.is_view and first not in strided)
-        shared = owners.get(first, []) if first and step.op.is_view else []
-        overwritten = _overwritten(step) if step.op.updates or step.op.overwrites_inputs else {}
+        op, first = step.op, sources[0] if sources else None
+        is_view = op.is_view and (first not in strided or op.layout is _VIEW)
+        shared = owners.get(first, []) if first and op.is_view else []
+        overwritten = _overwritten(step) if op.updates or op.overwrites_inputs else {}
         for value, wanted in zip(step.outputs, step.wanted, strict=True):
             if value in overwritten:
-                owners[value] = owners.get(overwritten[value], [])
-                users.update(owners[value])
-            elif wanted:
-                buffer = first.twin() if first and layout is Layout.WINDOW else value
-                owners[value] = shared if is_view else [*shared[:1], buffer]
-                users.update(owners[value])
-                live += 0 if is_view else buffer.nbytes
-        if step.op.is_view and not (layout is Layout.RESHAPE and is_view):
-            strided.add(step.out)
-        copies = sum(s.nbytes for s in sources if s and s in strided) * (layout is Layout.DENSE)
-        copied += copies + (first.nbytes if first and step.op.is_view and not is_view else 0)
+                kept = owners.get(overwritten[value], [])
+            elif not wanted:
+                continue
+            elif is_view:
+                kept = shared
+            else:
+                buffer = first.twin() if first and op.layout is _WINDOW else value
+                kept = [*shared[:1], buffer]
+                live += buffer.nbytes
+            owners[value] = kept
+            for owner in kept:
+                users[owner] = users.get(owner, 0) + 1
+        if op.is_view and not (is_view and op.layout is _RESHAPE):
+            strided.add(step.outputs[0])
+        copies = (
+            sum([s.nbytes for s in sources if s and s in strided]) if op.layout is _DENSE else 0
+        )
+        copied += copies + (first.nbytes if first and op.is_view and not is_view else 0)
         peak = max(peak, live + cost.scratch + copies)
         for value in last_uses:
             for owner in owners.pop(value, ()):
