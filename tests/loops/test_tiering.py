@@ -37,6 +37,24 @@ def test_only_work_that_recurs_is_compiled_and_its_bits_stay(serve):
         assert_array_equal(remote.numpy(), local)
 
 
+def test_small_work_keeps_the_bits_of_numpys_sums(serve):
+    def step(a, x):
+        pull, total = a @ x, x.sum()
+        return (3.9 * x * (1 - x) + 1e-3 * pull + 1e-5 * total) % 1
+
+    server, a = serve("--jit=auto"), numpy.random.default_rng(0).random((40, 40))
+    with ndwire.connect(server.address):
+        held, states = np.array(a), [a[0], np.array(a[0])]
+
+        def is_compiled():
+            for _ in range(200):
+                states[:] = step(a, states[0]), step(held, states[1])
+            assert_array_equal(states[1].numpy(), states[0])
+            return count(server, "runs") > 3
+
+        eventually(is_compiled)
+
+
 def test_a_running_loop_goes_over_to_compiled_code(serve):
     server = serve("--jit=auto")
     with ndwire.connect(server.address):

@@ -1,5 +1,3 @@
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 
@@ -15,6 +13,7 @@ from support.numerics import (
     assert_same,
     double,
     finite_difference,
+    noting,
     sample,
 )
 from support.op_table import TABLE
@@ -74,15 +73,6 @@ def dtypes_for_gradients(row, every_dtype):
 
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
-
-
-@contextmanager
-def noting(dtype):
-    try:
-        yield
-    except Exception as failure:
-        failure.add_note(f"with {dtype}")
-        raise
 
 
 def test_every_op_has_a_row(raw):

@@ -1,5 +1,7 @@
 """Random tensors, comparisons and finite differences."""
 
+from contextlib import contextmanager
+
 import ml_dtypes
 import numpy as np
 
@@ -57,3 +59,12 @@ def with_singular_values(rng, values, m, n, dtype="float64"):
     wide = "complex128" if np.dtype(dtype).kind == "c" else "float64"
     left, right = (np.linalg.qr(sample(rng, (side, len(values)), wide))[0] for side in (m, n))
     return ((left * values) @ right.conj().T).astype(dtype)
+
+
+@contextmanager
+def noting(subject):
+    try:
+        yield
+    except Exception as failure:
+        failure.add_note(f"with {subject}")
+        raise

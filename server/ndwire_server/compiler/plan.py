@@ -17,7 +17,7 @@ from ndwire_server.compiler.control_flow import plan_functions
 from ndwire_server.compiler.interpreter import interpret, pass_on
 from ndwire_server.compiler.loops.lowering import lower
 from ndwire_server.compiler.loops.regions import REGION, form_regions
-from ndwire_server.compiler.loops.tiering import Tiered
+from ndwire_server.compiler.loops.tiering import COMPILER, Tiered
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from ndwire_server.compiler.passes.direct_calls import Group, bind_direct_calls
 from ndwire_server.compiler.passes.elementwise_fusion import LARGE, fuse_elementwise
@@ -39,13 +39,18 @@ def costs_of(steps: Sequence[Step]) -> list[Cost]:
     return [step.op.cost(step, *step.inputs) for step in steps]
 
 
+def _has_large_values(steps: Sequence[Step]) -> bool:
+    return any(v and v.size >= LARGE for step in steps for v in (*step.inputs, step.out))
+
+
 def _optimise(steps: Sequence[Step], targets: Collection[Spec]) -> Sequence[Step]:
     """Merges repeated steps and fuses others. Returns `steps` itself if nothing changes.
 
     A graph of small, cheap steps is left alone, since the passes would take longer than they save.
     """
-    large = (v for step in steps for v in (*step.inputs, step.out) if v and v.size >= LARGE)
-    if len(steps) < 2 or not (any(large) or any(step.op.gradient_repeats_work for step in steps)):
+    if len(steps) < 2 or not (
+        _has_large_values(steps) or any(step.op.gradient_repeats_work for step in steps)
+    ):
         return steps
     faster = eliminate_common_subexpressions(steps, targets)
     faster = short_circuit_slogdet(faster, targets)
@@ -139,7 +144,9 @@ class Plan:
     def _compile(self) -> _Compiled | None:
         """Makes the form for later runs on the CPU, if any of its steps gain from compiling."""
         steps = eliminate_common_subexpressions(self.steps, self.targets)
-        steps = form_regions(short_circuit_slogdet(steps, self.targets), self.targets)
+        # Small work gains little from compiled sums, and a chaotic simulation keeps NumPy's path.
+        may_reorder = _has_large_values(steps) or COMPILER.mode == "eager"
+        steps = form_regions(short_circuit_slogdet(steps, self.targets), self.targets, may_reorder)
         if not any(step.op is REGION for step in steps):
             return None
         steps = fuse_elementwise(steps, self.targets)

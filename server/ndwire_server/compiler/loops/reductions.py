@@ -28,6 +28,12 @@ _HEADROOM = 2.0**64
 _JAMMED_WORK = 1 << 14
 
 
+def adds_floats(step: Step) -> bool:
+    """Says whether a loop would add a step's terms in another order than its kernel does."""
+    adds = _COMBINE.get(step.op.name) == "add" or step.op.name in ("matmul", "softmax")
+    return adds and step.out.dtype.kind == "f"
+
+
 def _reduction(fusion: Fusion, step: Step, x: Spec) -> None:
     """Reduces as the kernels do: floats are summed in float64, and doubles once more, scaled."""
     name, out, axes = step.op.name, step.out, reduced_axes(x, step.attrs["axis"])

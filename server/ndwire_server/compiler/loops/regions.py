@@ -11,6 +11,7 @@ from ndwire.ops import batching
 from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.loops.lowering import can_lower, checked_inputs
+from ndwire_server.compiler.loops.reductions import adds_floats
 
 # Starting a region takes about as long as this many small steps, or as moving this many bytes.
 _MIN_STEPS, _MIN_BYTES = 8, 128 << 10
@@ -30,9 +31,12 @@ REGION = Primitive(
 """The op of a region. Its attributes are its `steps`, and later their `program`."""
 
 
-def form_regions(steps: Sequence[Step], targets: Collection[Spec]) -> list[Step]:
-    """Replaces each run of steps that is worth compiling by a step of `REGION`."""
-    return _Grouping(steps, targets).steps()
+def form_regions(steps: Sequence[Step], targets: Collection[Spec], may_reorder: bool) -> list[Step]:
+    """Replaces each run of steps that is worth compiling by a step of `REGION`.
+
+    Without `may_reorder`, sums of floats stay outside, so every result keeps its bits.
+    """
+    return _Grouping(steps, targets).steps(may_reorder)
 
 
 def _is_free(step: Step) -> bool:
@@ -51,10 +55,11 @@ class _Grouping:
         self._views: dict[Spec | None, list[Spec]] = {}
         """The views of each value that have been put off."""
 
-    def steps(self) -> list[Step]:
+    def steps(self, may_reorder: bool) -> list[Step]:
         for index, step in enumerate(self._steps):
             # A loop or a branch can fail half way, so it is compiled on its own.
             is_compiled = not step.op.overwrites_inputs and can_lower(step)
+            is_compiled &= may_reorder or not adds_floats(step)
             if is_compiled and _is_free(step) and not self._has_computed_check(step):
                 self._put_off[step.out] = step
                 self._views.setdefault(step.inputs[0] if step.inputs else None, []).append(step.out)
