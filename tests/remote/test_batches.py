@@ -165,6 +165,13 @@ def test_a_part_keeps_no_old_version_of_its_array(sent, put):
     assert len(sent.runs[0].output_ids) == len(parts) + 1
 
 
+def test_an_array_that_is_given_a_row_keeps_no_more_alive(sent):
+    a, row = np.array(numpy.eye(8)), np.zeros(8)
+    row[:] = a[2]
+    assert_array_equal(row, numpy.eye(8)[2])
+    assert sent.definitions[-1].graph.nodes[-1].op == "copy"
+
+
 def test_the_parts_of_a_small_result_share_a_round_trip(remote):
     first, second, third = remote.put(numpy.arange(3.0)) + 1
     assert [float(first), float(second), float(third)] == [1, 2, 3]

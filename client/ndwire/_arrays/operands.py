@@ -14,6 +14,7 @@ from ndwire.ops.dtypes import FLOAT32, FLOAT64, INT64, Dtype, is_inexact
 from ndwire.ops.record import Op, Reads
 from ndwire.ops.spec import Shape
 
+_ELEMENTS = Reads.ELEMENTS
 _HOLDING: dict[type, tuple[Dtype, ...]] = {float: (FLOAT64, FLOAT32), int: (FLOAT64, INT64)}
 
 
@@ -121,11 +122,9 @@ def apply_op(
         try:
             if isinstance(argument, ValueHolder):
                 inputs.append(argument._value)
-            elif argument is None:
-                inputs.append(None)
-            elif port.reads is Reads.ELEMENTS and is_plain_number(argument):
+            elif argument is None or (is_plain_number(argument) and port.reads is _ELEMENTS):
                 inputs.append(argument)
-            elif port.reads is Reads.ELEMENTS:
+            elif port.reads is _ELEMENTS:
                 inputs.append(
                     to_source(session, _huge_int_as_float(argument, arguments), port.name)
                 )

@@ -5,8 +5,7 @@ shown to each gradient that is being taken.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from operator import getitem
 from typing import Any
@@ -89,19 +88,24 @@ TRACES: list[Trace] = []
 """Those of every thread. While it is empty, `current.trace`, which is slower to read, is None."""
 
 
-@contextmanager
-def scope(session: Session, trace: Trace | None) -> Iterator[None]:
+class scope:
     """Sets this thread's session and trace for the length of a `with` block."""
-    outer = current.session, current.trace
-    if trace:
-        TRACES.append(trace)
-    current.session, current.trace = session, trace
-    try:
-        yield
-    finally:
-        current.session, current.trace = outer
-        if trace:
-            TRACES.remove(trace)
+
+    __slots__ = ("_outer", "_session", "_trace")
+
+    def __init__(self, session: Session, trace: Trace | None) -> None:
+        self._session, self._trace = session, trace
+
+    def __enter__(self) -> None:
+        self._outer = current.session, current.trace
+        if self._trace:
+            TRACES.append(self._trace)
+        current.session, current.trace = self._session, self._trace
+
+    def __exit__(self, *failure: object) -> None:
+        current.session, current.trace = self._outer
+        if self._trace:
+            TRACES.remove(self._trace)
 
 
 class Recorder(Builder):

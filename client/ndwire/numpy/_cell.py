@@ -132,7 +132,8 @@ class Cell(ValueHolder):
             if call and type(offset) is int and not value.is_view:
                 self._value = record(value.session, call, (value, new, offset), label)[0]
             elif _is_whole(value.like, shape, strides, dtype):
-                new = resolved(new, label)
+                if isinstance(new, tuple):
+                    new = detached(resolved(new, label), new[1], label)
                 if type(new) is not Value or new.like.form != (dtype, shape, False):
                     new = _filling(value.session, new, dtype, shape)
                 recording.check_usable(new, value.session)
@@ -256,6 +257,13 @@ def _rearrangement(memory: Spec, memory_strides: Shape, shape: Shape, strides: S
     whole = _in_memory_order(Term(graph, memory.twin()), memory_strides)
     whole.reshape([shape[axis] for axis in order]).permute(list(map(order.index, sorted(order))))
     return [check_call(step.op, step.inputs[:1], step.attrs, no_sizes) for step in graph.steps]
+
+
+def detached(part: Value, whole: Value, label: str = "") -> Value:
+    """Copies a view of a value, if keeping it would keep much more alive."""
+    if part.like.nbytes * 2 > whole.like.nbytes:
+        return part
+    return recording.apply(part.session, _COPY, [part], {}, label)[0]
 
 
 def added(first: Offset, second: Offset) -> Offset:

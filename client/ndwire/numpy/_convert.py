@@ -75,6 +75,8 @@ def holds_remote(nested: Any) -> bool:
 
 def as_array(x: Any, dtype: Any = None) -> ndarray:
     """Converts any array-like to an `ndarray`, as `asarray` does. A local one is uploaded."""
+    if type(x) is ndarray and (dtype is None or dtype is x._dtype):
+        return x
     dtype = None if dtype is None else numeric(dtype)
     if type(x) is ndarray:
         array = x
@@ -140,7 +142,7 @@ def op(name: str, /, *inputs: Any, **attrs: object) -> Any:
     Its inputs are arrays or Python numbers, and promote by the op's rules. One output comes alone,
     and several as a tuple. A 0-d result is an array too: `result` makes it a scalar.
     """
-    has_remote = any(isinstance(x, ValueHolder) for x in inputs)
+    has_remote = ndarray in map(type, inputs) or any(isinstance(x, ValueHolder) for x in inputs)
     values = apply_op(CATALOGUE[name], inputs, attrs, None if has_remote else default_session())
     arrays = [ndarray._of(recording.strong(value, value.session)) for value in values]
     return arrays[0] if len(arrays) == 1 else tuple(arrays)

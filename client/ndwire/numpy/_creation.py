@@ -8,12 +8,14 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.device import ClientDevice, session_on
-from ndwire._arrays.operands import ValueHolder
+from ndwire._arrays.operands import ValueHolder, is_held_by, is_plain_number
 from ndwire._arrays.recording import current
 from ndwire.numpy._array import ndarray
+from ndwire.numpy._cell import detached, number_source
 from ndwire.numpy._convert import (
     as_array,
     cast,
+    default_session,
     holds_remote,
     numeric,
     op,
@@ -26,6 +28,7 @@ from ndwire.numpy._indexing import assign
 from ndwire.numpy._layout import chosen_order, column_major, is_contiguous, to_shape
 from ndwire.numpy._registry import NotNumeric
 from ndwire.numpy._scalar import scalar
+from ndwire.ops import CATALOGUE
 from ndwire.ops.spec import Shape, invalid
 
 # A range of up to this many elements is made here, so that the program can read it at once.
@@ -42,9 +45,7 @@ def on_device(device: Any) -> Any:
 
 def _copied(array: ndarray, order: Any) -> ndarray:
     """Makes an independent array. It shares the value, unless that would keep more alive."""
-    value = array._value
-    if value.like.nbytes * 2 <= array._cell._value.like.nbytes:
-        value = op("copy", ndarray._of(value))._value
+    value = detached(array._value, array._cell._value)
     new = ndarray._of(value, chosen_order(order, array._shape, array._strides))
     if (local := array._peek()) is not None and new._cell.is_small and new.flags.c_contiguous:
         new._cell.mirror = local.flatten()
@@ -189,16 +190,20 @@ def _filled(shape: Shape, fill: Any, dtype: Any, order: Shape | None, device: An
         raise ValueError("negative dimensions are not allowed")
     dtype = numeric(dtype)
     with on_device(device):
-        if holds_remote(fill) or np.ndim(fill):
+        if type(fill) not in (int, float) and (holds_remote(fill) or np.ndim(fill)):
             new = with_order(op("zeros", shape=shape, dtype=dtype), order)
             assign(new, fill)
             return with_order(new, order)
-        number = np.full((), fill, dtype)
-        return with_order(op("full", number.item(), shape=shape, dtype=dtype), order)
+        number = fill if is_held_by(fill, dtype) else np.full((), fill, dtype).item()
+        source = number if is_plain_number(number) else number_source(dtype.type(number))
+        attrs = {"shape": shape, "dtype": dtype}
+        (value,) = recording.apply(default_session(), CATALOGUE["full"], [source], attrs)
+        return ndarray._of(value, order)
 
 
 def _new_order(order: Any, shape: Shape) -> Shape | None:
-    return None if np.empty((2, 2), order=order).flags.c_contiguous else column_major(len(shape))
+    is_row_major = order == "C" or np.empty((2, 2), order=order).flags.c_contiguous
+    return None if is_row_major else column_major(len(shape))
 
 
 @implements(np.full, converts=True)

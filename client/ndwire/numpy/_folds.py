@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ndwire._arrays import recording
+from ndwire._arrays.values import caller
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import (
     as_array,
@@ -79,8 +80,9 @@ def is_plain(a: Any, axis: Any) -> bool:
 def plain(name: str, a: ndarray, axis: int | None, keepdims: Any, **attrs: object) -> Any:
     """Records a reduction op for arguments that `is_plain` accepts."""
     attrs["axis"], attrs["keepdims"] = axis, keepdims is not UNSET and bool(keepdims)
-    value = a._value
-    (value,) = recording.apply(value.session, CATALOGUE[name], (value,), attrs)
+    # Its callers are implementations, and `implements` has added two frames to theirs.
+    value, label = a._value, caller(4)
+    (value,) = recording.apply(value.session, CATALOGUE[name], (value,), attrs, label)
     return ndarray._of(value) if value.like.shape else scalar._of(value)
 
 

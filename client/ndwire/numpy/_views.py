@@ -124,7 +124,9 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
 @implements(np.flip, aliases=True)
 def flip(m: Any, axis: Any = None) -> Any:
     m = as_array(m)
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    if axis is None:
+        return m[(slice(None, None, -1),) * len(m._shape)]
+    axes = normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
 
 
