@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ndwire._arrays.values import caller
+from ndwire._arrays.labels import caller
 from ndwire.errors import Error
 
 # An entry for each `strict` block that is open. It covers the threads that such a block starts.

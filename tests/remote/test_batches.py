@@ -183,7 +183,7 @@ def test_a_repeated_op_still_checks_its_numbers(remote):
     for number in (1, 127, 128, 254):
         assert (x + number).tolist() == [number + 1] * 2
         assert (x < number).tolist() == [number > 1] * 2
-    for number in (256, -1):
+    for number in (256, 257, -1, -2, 2**64, 2**65):
         assert (x < number).tolist() == [number > 1] * 2
         with pytest.raises(OverflowError):
             x + number

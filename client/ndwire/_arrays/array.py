@@ -11,9 +11,10 @@ import numpy as np
 from ndwire._arguments import name_list, split_arguments, to_operand
 from ndwire._arrays import indexing, recording
 from ndwire._arrays.device import ClientDevice, placed, session_on
+from ndwire._arrays.labels import caller
 from ndwire._arrays.methods import ArrayMethods
 from ndwire._arrays.operands import ValueHolder, apply_op, is_plain_number
-from ndwire._arrays.values import Value, caller
+from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
 from ndwire._outputs import pack_outputs
 from ndwire.errors import InvalidArgument, quote

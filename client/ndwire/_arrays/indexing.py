@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndwire._arguments import to_operand
+from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder, is_held_by, to_source
 from ndwire._arrays.recording import Recorder, current
-from ndwire._arrays.values import LOCAL_COPY_BYTES, Value, caller
+from ndwire._arrays.values import LOCAL_COPY_BYTES, Value
 from ndwire._arrays.windows import basic_index, dense_strides, read_window, write_window
 from ndwire.errors import Error, quote, within
 from ndwire.ops.dtypes import FLOAT64, is_inexact

@@ -7,8 +7,9 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.indexing import get_item
+from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder, apply_op
-from ndwire._arrays.values import UnreadWrite, Value, caller
+from ndwire._arrays.values import UnreadWrite, Value
 from ndwire.ops import CATALOGUE
 from ndwire.ops.attributes import Attribute
 from ndwire.ops.dtypes import Dtype, is_inexact

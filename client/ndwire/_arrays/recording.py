@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ndwire._arrays.expansions import Expansion, expansion
+from ndwire._arrays.labels import caller
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import (
     NUMBER_FORMS,
@@ -21,7 +22,6 @@ from ndwire._arrays.values import (
     Source,
     Value,
     Window,
-    caller,
     form_of,
     is_strided_view,
 )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ndwire._arrays.definitions import Definition, DefinitionCache, define
 from ndwire._arrays.flusher import Flusher
+from ndwire._arrays.labels import caller
 from ndwire._arrays.stream import CommandStream
 from ndwire._arrays.tape import CLOSED, Tape
 from ndwire._arrays.values import (
@@ -22,7 +23,6 @@ from ndwire._arrays.values import (
     Source,
     Value,
     Window,
-    caller,
 )
 from ndwire._deadline import Deadline
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, retry

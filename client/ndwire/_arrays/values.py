@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ndwire._arrays.labels import caller as caller
 from ndwire._arrays.labels import users_frame
 from ndwire.graph.builder import Call, representative
 from ndwire.graph.gradient import residuals, varying_outputs

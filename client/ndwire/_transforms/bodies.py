@@ -9,10 +9,11 @@ import numpy as np
 
 from ndwire._arrays import recording
 from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder, to_source
 from ndwire._arrays.recording import Trace, current
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import Source, Value, caller
+from ndwire._arrays.values import Source, Value
 from ndwire._transforms.signatures import is_array
 from ndwire._transforms.trees import (
     RecordFilter,

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ndwire._arrays import recording
+from ndwire._arrays.labels import caller
 from ndwire._arrays.recording import current
-from ndwire._arrays.values import Source, Value, caller
+from ndwire._arrays.values import Source, Value
 from ndwire._deadline import Deadline
 from ndwire.numpy._cell import Cell, Offset
 from ndwire.numpy._flags import flagsobj

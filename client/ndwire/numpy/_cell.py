@@ -12,19 +12,11 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from ndwire._arrays import recording
+from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder, plain_source
 from ndwire._arrays.recording import TRACES, Recorder, current, record, resolved
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import (
-    LOCAL_COPY_BYTES,
-    Input,
-    Scalar,
-    Source,
-    Value,
-    Window,
-    caller,
-    form_of,
-)
+from ndwire._arrays.values import LOCAL_COPY_BYTES, Input, Scalar, Source, Value, Window, form_of
 from ndwire._arrays.windows import read_window, window_call, write_window
 from ndwire._deadline import Deadline
 from ndwire.errors import error

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ndwire._arrays import recording
-from ndwire._arrays.values import caller
+from ndwire._arrays.labels import caller
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import (
     as_array,

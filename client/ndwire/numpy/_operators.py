@@ -10,8 +10,9 @@ import numpy as np
 from ndwire._arrays import recording
 from ndwire._arrays.array import API_VERSIONS
 from ndwire._arrays.device import ClientDevice
+from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder
-from ndwire._arrays.values import Value, caller
+from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
 from ndwire.numpy._registry import SERVER
 

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndwire._arrays import recording
-from ndwire._arrays.operands import ValueHolder, is_plain_number
+from ndwire._arrays.labels import caller
+from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.recording import current, record, resolved
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import Input, Value, caller
+from ndwire._arrays.values import Input, Value
 from ndwire._cache import SizedCache
 from ndwire.graph.builder import Call
 from ndwire.numpy._array import ndarray, owning
 from ndwire.numpy._cell import WRITING, number_source
-from ndwire.numpy._convert import as_array, cast, holds_remote, op, order_like
+from ndwire.numpy._convert import as_array, cast, holds_remote, order_like
 from ndwire.numpy._dispatch import (
     RECOVERABLE,
     call,
@@ -32,17 +33,25 @@ from ndwire.numpy._errstate import REQUESTS, report
 from ndwire.numpy._operators import PLAIN
 from ndwire.numpy._registry import SERVER, NotNumeric
 from ndwire.numpy._scalar import scalar
+from ndwire.numpy._ufunc_arguments import (
+    deliver,
+    is_beyond,
+    is_remote,
+    kinds_of,
+    result_axes,
+    session_of,
+    to_operand,
+    weak_operand,
+)
 from ndwire.ops import CATALOGUE
 from ndwire.ops.dtypes import BOOL, Dtype, promote
 from ndwire.ops.record import Op, Primitive
-from ndwire.ops.spec import Shape, broadcast_all, invalid
+from ndwire.ops.spec import Shape, invalid
 from ndwire.wire.tensors import is_supported
 
 Computation = str | Callable[..., Any]
 """An op's name, or a function that takes an `ndarray` of the loop's dtype for each operand."""
 
-_WEAK = frozenset({int, float, complex})
-_WEAK_TYPES = {"i": int, "u": int, "f": float, "c": complex}
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
 _MATRIX_OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
     np.add: operator.add,
@@ -176,7 +185,7 @@ class ufunc:
         """Runs a call that has any of NumPy's arguments."""
         if not self.nin <= len(args) <= self.nargs or (out is not None and args[self.nin :]):
             raise invalid("the number of arguments is wrong")
-        operands = [_operand(x) for x in args[: self.nin]]
+        operands = [to_operand(x) for x in args[: self.nin]]
         wants_array = out is ...
         given = args[self.nin :] or (out if type(out) is tuple else () if wants_array else (out,))
         outs = (*given, *[None] * (self.nout - len(given)))
@@ -188,14 +197,14 @@ class ufunc:
         if is_plain and where is True and not wants_array and order in ("K", "k", None):
             return self.plain(operands, caller())
         loop = self._loop(
-            _kinds(operands), [getattr(o, "dtype", None) for o in outs], signature, casting
+            kinds_of(operands), [getattr(o, "dtype", None) for o in outs], signature, casting
         )
         if not holds_remote(operands):
             operands[0] = as_array(operands[0], loop.inputs[0])
         with WRITING:
-            sources = [x._value if _is_remote(x) else x for x in operands]
+            sources = [x._value if is_remote(x) else x for x in operands]
             results = [
-                _deliver(value, o, where, _order(order, value, operands), self.signature)
+                deliver(value, o, where, result_axes(order, value, operands), self.signature)
                 for value, o in zip(
                     self._record(loop, operands, sources, caller()), outs, strict=True
                 )
@@ -227,7 +236,7 @@ class ufunc:
             elif kind is np.float64 or (kind is scalar and type(x._known) is np.float64):
                 sources.append(float(x))
                 key += np.float64, None
-            elif _is_remote(x):
+            elif is_remote(x):
                 sources.append(value := x._value)
                 key += value.like, kind
             else:
@@ -244,7 +253,7 @@ class ufunc:
 
     def _apply(self, operands: Sequence[Any], sources: list[Any], key: Hashable, label: str) -> Any:
         """Runs such a call by NumPy's rules, and keeps a shortcut under the key if there is one."""
-        kinds = _kinds(operands)
+        kinds = kinds_of(operands)
         if (loop := self._loops.get(kinds)) is None:
             loop = self._loops[kinds] = self._loop(kinds, [None] * self.nout, None, "same_kind")
         if Value not in map(type, sources):
@@ -299,13 +308,13 @@ class ufunc:
             if type(x) is Value:
                 holder = x
                 is_exact = is_exact or (x.like.dtype == dtype and not x.like.weak)
-        session = holder.session if holder else _session_of(operands)
+        session = holder.session if holder else session_of(operands)
         for index, dtype in enumerate(loop.inputs):
             x = sources[index]
             if type(x) is not Value:
-                if type(x) is int and dtype.kind in "iu" and not _fits(x, dtype):
+                if is_beyond(x, dtype):
                     return [self._beyond_range(sources, index, dtype, session)]
-                sources[index] = _number(x, dtype)
+                sources[index] = weak_operand(x, dtype)
                 if not is_exact or loop.inputs[0] != loop.inputs[-1]:
                     sources[index] = _cast(sources[index], dtype, session)
             elif x.like.dtype != dtype and not (is_exact and _widens(x, dtype, loop)):
@@ -338,71 +347,24 @@ def _outermost(a: ndarray, b: ndarray) -> ndarray:
     return a._view(a._shape + (1,) * len(b._shape), a._strides + (0,) * len(b._shape))
 
 
-def _operand(x: Any) -> Any:
-    """Converts an operand to a Python number, a NumPy scalar or something remote."""
-    if type(x) in PLAIN or isinstance(x, ValueHolder):
-        return x
-    if isinstance(x, np.generic | bool | int | float | complex):
-        number = np.asarray(x)[()]
-        if not is_supported(np.asarray(x).dtype):
-            raise NotNumeric
-        return number
-    return as_array(x)
-
-
-def _is_remote(x: Any) -> bool:
-    """Says whether an operand's elements have to be taken from the server."""
-    return x._known is None if type(x) is scalar else isinstance(x, ValueHolder)
-
-
-def _kinds(operands: Sequence[Any]) -> tuple[Any, ...]:
-    """Gives each operand's dtype, or its type if it is a weak Python number."""
-    kinds: tuple[Any, ...] = ()
-    for x in operands:
-        kind = type(x)
-        if kind is ndarray:
-            kinds += (x._dtype,)
-        elif kind in _WEAK:
-            kinds += (kind,)
-        elif kind is not scalar and isinstance(x, ValueHolder) and x._value.like.weak:
-            kinds += (_WEAK_TYPES.get(x.dtype.kind, BOOL),)
-        else:
-            kinds += (x.dtype,)
-    return kinds
-
-
-def _session_of(operands: Sequence[Any]) -> Session:
-    return next(x._session for x in operands if type(x) is scalar)
-
-
-def _fits(number: int, dtype: Dtype) -> bool:
-    bits = 8 * dtype.itemsize
-    return 0 <= number < 1 << bits if dtype.kind == "u" else -1 << bits <= 2 * number < 1 << bits
-
-
 def _widens(value: Value, dtype: Dtype, loop: _Loop) -> bool:
     """Says whether the op itself converts an operand to the loop's dtype, so no cast is needed."""
     same = isinstance(loop.compute, Op) and loop.inputs[0] == loop.inputs[-1]
     return same and promote((value.like.dtype, value.like.weak), (dtype, False)) == dtype
 
 
-def _number(x: Any, dtype: Dtype) -> Input:
-    """Makes the weak operand for a known number, which an op will convert to the dtype."""
-    if type(x) in _WEAK and (dtype.kind not in "biu" or type(x) is int) and dtype.kind != "b":
-        return x if is_plain_number(x) else number_source(dtype.type(x))
-    number: Any = np.asarray(x._known if type(x) is scalar else x).astype(dtype)[()]
-    return float(number) if type(number) is np.float64 else number_source(number)
-
-
 def _as_one_call(loop: _Loop, given: Sequence[Any], converted: Sequence[Any]) -> Call | None:
     """Gives the call that does all of a loop's work, if no operand or result was converted."""
-    pairs = zip(given, converted, strict=True)
-    are_same = all(type(y) is float if type(x) is float else x is y for x, y in pairs)
-    if are_same and isinstance(loop.compute, Primitive):
-        found = recording.prepare(loop.compute, given, {})
-        if found.outputs[0].dtype == loop.outputs[0] and not found.outputs[0].weak:
-            return found
-    return None
+    for x, y, dtype in zip(given, converted, loop.inputs, strict=True):
+        is_same = type(y) is float if type(x) is float else x is y
+        if not is_same or is_beyond(x, dtype):
+            return None
+    if not isinstance(loop.compute, Primitive):
+        return None
+    found = recording.prepare(loop.compute, given, {})
+    return (
+        found if found.outputs[0].dtype == loop.outputs[0] and not found.outputs[0].weak else None
+    )
 
 
 def _cast(source: Input, dtype: Dtype, session: Session) -> Value:
@@ -418,36 +380,3 @@ def _compose(loop: _Loop, sources: list[Any], session: Session) -> list[Value]:
     with recording.scope(session, current.trace):
         found = loop.compute(*arrays)  # type: ignore[operator]
         return [as_array(x)._value for x in (found if type(found) is tuple else [found])]
-
-
-def _order(letter: Any, value: Value, operands: Sequence[Any]) -> Any:
-    """Gives the memory order of a result, for the `order` argument."""
-    arrays = [x for x in operands if type(x) is ndarray]
-    if letter in ("K", "k", None):
-        return order_like(*arrays) if all(x.ndim <= value.like.ndim for x in arrays) else None
-    if letter in ("A", "a"):
-        letter = "F" if all(x.flags.f_contiguous for x in arrays) else "C"
-    return tuple(range(value.like.ndim))[
-        :: 1 if np.empty((2, 2), order=letter).flags.contiguous else -1
-    ]
-
-
-def _deliver(value: Value, out: Any, where: Any, order: Any, signature: str | None) -> Any:
-    """Puts one result in its `out`, or in a new array, wherever `where` is true."""
-    new = ndarray._of(value, None if signature else order)
-    mask = None if where is True else as_array(where, None if hasattr(where, "dtype") else BOOL)
-    if mask is not None and (mask.dtype != BOOL or signature):
-        raise TypeError("where must be boolean")
-    if out is None:
-        return new if mask is None else op("where", mask, new, new.dtype.type(0).item())
-    shapes = [out.shape, new.shape, *([] if mask is None else [mask.shape])]
-    if broadcast_all(shapes, "out and the operands") != out.shape:
-        raise invalid("the result does not fit in out")
-    if type(out) is not ndarray:
-        np.copyto(out, np.asarray(new), "unsafe", True if mask is None else np.asarray(mask))
-    elif not out._writeable:
-        raise ValueError("output array is read-only")
-    else:
-        new = as_array(new, out.dtype)
-        out._value = (new if mask is None else op("where", mask, new, out))._value
-    return out
