@@ -75,7 +75,7 @@ def add_module(module):
             add_module(value)
         elif isinstance(value, type) and value.__module__.startswith("ndwire"):
             add_members(entry, value)
-            if issubclass(value, Exception):
+            if issubclass(value, ndwire.Error):
                 OFFERS[entry].update(f"base {base.__name__}" for base in value.__mro__)
                 OFFERS[entry].add(f"code {value.code}")
             elif name in ("TLS", "Item"):
