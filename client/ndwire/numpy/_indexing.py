@@ -10,8 +10,9 @@ from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.operands import ValueHolder, is_held_by
 from ndwire._arrays.recording import current, scope
 from ndwire.errors import InvalidArgument
+from ndwire.numpy import _masks as masks
 from ndwire.numpy._array import ndarray
-from ndwire.numpy._cell import WRITING, Offset, added
+from ndwire.numpy._cell import WRITING, Offset, added, number_source
 from ndwire.numpy._convert import as_array, holds_remote, known, op
 from ndwire.numpy._dispatch import stand_in
 from ndwire.numpy._layout import basic_index, memory_order
@@ -69,7 +70,10 @@ def bounds(indices: ndarray, size: int) -> tuple[int, int]:
         return int(local.min()), int(local.max())
     cell = indices._cell
     if cell._value.like.dtype == indices.dtype:
-        if cell.bounds is None:
+        if cell.bounds is None and (source := masks.source_of(cell)):
+            # Those of the whole serve each later selection from it too.
+            cell.bounds = source.bounds = source.bounds or _extremes(source)
+        elif cell.bounds is None:
             cell.bounds = _extremes(cell)
         if -size <= cell.bounds[0] and cell.bounds[1] < size:
             return cell.bounds
@@ -90,7 +94,7 @@ def require_within(indices: ndarray, size: int, axis: int) -> None:
             raise IndexError(f"index {bad} is out of bounds for axis {axis} with size {size}")
 
 
-def _advanced_key(array: ndarray, items: tuple[Any, ...]) -> tuple[Any, ...]:
+def _advanced_key(array: ndarray, items: tuple[Any, ...], is_read: bool) -> tuple[Any, ...]:
     """Checks a key that has arrays. A mask that is known here is made local, to spare a wait."""
     key = []
     arrays = [x for x in items if _is_array(x)]
@@ -98,7 +102,9 @@ def _advanced_key(array: ndarray, items: tuple[Any, ...]) -> tuple[Any, ...]:
         raise _refuse(array, items)
     selects_any = all(x.size for x in arrays)
     for item, axis in _with_axes(items, array.ndim):
-        if type(item) is ndarray and item.dtype.kind == "b":
+        if is_read and axis >= 0 and masks.is_mask_for(item, array.shape[axis : axis + 1]):
+            item = masks.positions(item)
+        elif type(item) is ndarray and item.dtype.kind == "b":
             item = item if (local := known(item)) is None else local
         elif type(item) is ndarray and selects_any and 0 <= axis < array.ndim:
             require_within(item, array.shape[axis], axis)
@@ -137,6 +143,11 @@ def _view(array: ndarray, items: tuple[Any, ...]) -> ndarray:
 
 
 def _get(array: ndarray, key: tuple[Any, ...]) -> Any:
+    if len(key) == 1 and masks.is_mask_for(key[0], array._shape):
+        selected = masks.select(array, key[0])
+        if (ndim := len(array._shape) - len(key[0]._shape) + 1) > 2:
+            return ndarray._of(selected._value, _gathered_order(array, key, ndim))
+        return selected
     with scope(array._cell._value.session, current.trace):
         items = tuple(map(_item, key))
         is_element = not any(item is ... for item in items)
@@ -144,7 +155,7 @@ def _get(array: ndarray, key: tuple[Any, ...]) -> Any:
             view = _view(array, items)
             return view[()] if is_element and not view._shape else view
         try:
-            value = indexing.get_item(array._value, _advanced_key(array, items))
+            value = indexing.get_item(array._value, _advanced_key(array, items, True))
         except InvalidArgument as cause:
             raise IndexError(str(cause)) if cause.reason == "BAD_ARGUMENT" else cause from None
     if value.like.ndim > 1:
@@ -234,6 +245,8 @@ def _set(array: ndarray, key: tuple[Any, ...], values: Any, label: str) -> None:
         ):
             return
         view = array._view(shape, strides, moved)
+    elif len(key) == 1 and _write_masked(array, key[0], values, label):
+        return
     else:
         with scope(array._cell._value.session, current.trace):
             key = tuple(map(_item, key))
@@ -246,10 +259,25 @@ def _set(array: ndarray, key: tuple[Any, ...], values: Any, label: str) -> None:
     assign(view, values)
 
 
+def _write_masked(array: ndarray, mask: Any, values: Any, label: str) -> bool:
+    """Writes a number or a vector through a mask of the array's shape. Says if it did."""
+    if not (masks.is_mask_for(mask, array._shape) and mask._shape == array._shape):
+        return False
+    if not array._writeable:
+        return False
+    if type(values) is ndarray:
+        return masks.put(array, mask, values, label)
+    if not isinstance(values, int | float | complex):
+        return False
+    new = values if is_held_by(values, array._dtype) else number_source(_values(values, array))
+    masks.fill(array, mask, new, label)
+    return True
+
+
 def _scatter(array: ndarray, items: tuple[Any, ...], values: Any) -> None:
     if not array._writeable:
         raise ValueError("assignment destination is read-only")
-    key, values = _advanced_key(array, items), _values(values, array)
+    key, values = _advanced_key(array, items, False), _values(values, array)
     source = values if isinstance(values, ValueHolder) else values.item()
     try:
         with WRITING:

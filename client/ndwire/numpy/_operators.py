@@ -14,7 +14,7 @@ from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
-from ndwire.numpy._registry import SERVER
+from ndwire.numpy._registry import DEFERRED, SERVER
 
 # Each of these methods is the function of the same name, with the array as first argument.
 _FUNCTIONS = (
@@ -199,7 +199,8 @@ class Operators(ValueHolder):
 def power_call(base: Operators, exponent: Any) -> tuple[np.ufunc, tuple[Any, ...]]:
     """Chooses the ufunc and the operands for `base ** exponent`, with NumPy's short cuts."""
     kind = type(exponent)
-    if base.shape:
+    # A deferred array has an axis, and would wait if it were asked for its shape.
+    if id(base) in DEFERRED or base.shape:
         if kind is int and exponent == 2:
             return np.square, (base,)
         if base.dtype.kind in "fc" and kind is int and exponent == -1:

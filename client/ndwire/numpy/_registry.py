@@ -8,6 +8,9 @@ SERVER: dict[Any, Any] = {}
 CLIENT: dict[Any, Any] = {}
 """The same, for those that belong in the program's own process, such as `save` and `finfo`."""
 
+DEFERRED: dict[int, Any] = {}
+"""By its id and oldest first, what each array that `_masks.py` has deferred stands for."""
+
 
 class Unsupported(Exception):
     """The server cannot run a call with these arguments, so it falls back. Its text says why."""

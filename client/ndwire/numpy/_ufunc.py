@@ -30,6 +30,7 @@ from ndwire.numpy._dispatch import (
     to_local,
 )
 from ndwire.numpy._errstate import REQUESTS, report
+from ndwire.numpy._masks import WATCHING, deferred_result, update_deferred
 from ndwire.numpy._operators import PLAIN
 from ndwire.numpy._registry import SERVER, NotNumeric
 from ndwire.numpy._scalar import scalar
@@ -152,6 +153,8 @@ class ufunc:
         """Applies an operator such as `+=`."""
         if type(other) in PLAIN and array._writeable:
             with WRITING:
+                if WATCHING and update_deferred(self, array, other, label):
+                    return array
                 new, shape, dtype = self.plain((array, other), label), array._shape, array._dtype
                 if type(new) is ndarray and new._shape == shape and new._dtype == dtype:
                     value = new._cell._value
@@ -217,6 +220,8 @@ class ufunc:
 
     def plain(self, operands: Sequence[Any], label: str) -> Any:
         """Runs a call that has only operands, each an array, a scalar or a number."""
+        if WATCHING and (deferred := deferred_result(self, operands, label)) is not None:
+            return deferred
         key: tuple[Any, ...] = (self,)
         sources: list[Any] = []
         value: Any = None

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ndwire.errors import error
-from ndwire.ops.dtypes import BOOL, INT64, Dtype, real_dtype, working_dtype
+from ndwire.ops.dtypes import BOOL, INT64, UINT64, Dtype, real_dtype, working_dtype
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, resized
@@ -23,6 +24,9 @@ def checked_indices(device: Device, indices: DeviceArray, size: int) -> DeviceAr
 
     CuPy would wrap a bad one in silence.
     """
+    # As unsigned, a negative integer is too large, so one pass checks both ends.
+    if indices.size > 1 and indices.dtype == INT64 and int(indices.view(UINT64).max()) < size:
+        return dense(device, indices, INT64).reshape(-1)
     if indices.size == 1:
         least = most = indices.item()
     else:
@@ -32,6 +36,11 @@ def checked_indices(device: Device, indices: DeviceArray, size: int) -> DeviceAr
         raise error("BAD_VALUE", f"the index {bad} is out of range for an axis of size {size}")
     indices = dense(device, indices, INT64).reshape(-1)
     return indices % size if least < 0 else indices
+
+
+def _checks_itself(device: Device, indices: DeviceArray) -> bool:
+    """Says whether the library raises `IndexError` for a bad index, before it writes anything."""
+    return device.kind == "cpu" and indices.dtype == INT64 and indices.ndim == 1
 
 
 def fill(device: Device, step: Step, target: DeviceArray, values: DeviceArray) -> None:
@@ -72,6 +81,9 @@ def slice_put(device: Device, step: Step, x: DeviceArray, values: DeviceArray) -
 def take(device: Device, step: Step, x: DeviceArray, indices: DeviceArray) -> DeviceArray:
     axis = step.attrs["axis"]
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.ndim)
+    if _checks_itself(device, indices) and step.out.size and x.flags.c_contiguous:
+        with suppress(IndexError):
+            return device.xp.asarray(x.take(indices, axis))
     indices = checked_indices(device, indices, x.shape[axis])
     if not step.out.size:
         return device.empty(step.out.shape, x.dtype)
@@ -93,6 +105,11 @@ def index_put(
     device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
 ) -> DeviceArray:
     axis = step.attrs["axis"] % x.ndim
+    if x.ndim == 1 and values.dtype == x.dtype and _checks_itself(device, indices):
+        out = writable(device, step, x, x.dtype)
+        with suppress(IndexError):
+            out[indices] = values
+            return out
     positions = checked_indices(device, indices, x.shape[axis])
     values = region(device, x, indices, promoted(device, step.inputs[2], values, x.dtype), axis)
     out = writable(device, step, x, x.dtype)
@@ -162,10 +179,14 @@ def index_add(
 
 
 def ravel_index(device: Device, step: Step, *indices: DeviceArray) -> DeviceArray:
-    out = device.xp.zeros(step.out.shape, INT64)
-    for index, size in zip(indices, step.attrs["shape"], strict=True) if out.size else ():
-        out *= size
-        out += checked_indices(device, index, size).reshape(index.shape)
+    out = device.empty(step.out.shape, INT64)
+    for axis, size in enumerate(step.attrs["shape"]) if out.size else ():
+        index = checked_indices(device, indices[axis], size).reshape(indices[axis].shape)
+        if axis:
+            out *= size
+            out += index
+        else:
+            out[...] = index
     return out
 
 

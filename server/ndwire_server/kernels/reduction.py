@@ -118,6 +118,13 @@ def _reduce(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     if not x.size:
         value = device.xp.full((), _EMPTY_RESULTS.get(name, 0))
         return copy(device, device.xp.broadcast_to(value, step.out.shape), step.out.dtype)
+    if name == "sum" and x.dtype == BOOL and step.out.size == 1 and device.kind == "cpu":
+        # Counting goes through many elements in an instruction, and a sum converts each of them.
+        return (
+            device.xp.array(device.xp.count_nonzero(x))
+            .astype(step.out.dtype)
+            .reshape(step.out.shape)
+        )
     return run_reduction(_REDUCERS[name], device, step, x)
 
 

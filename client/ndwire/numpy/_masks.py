@@ -1,0 +1,271 @@
+"""Reading and writing through a boolean mask, with as few waits for its count as can be.
+
+`x[mask]` has a length that only the server knows. So it starts as a *deferred* array, which has a
+dtype but no shape and no cell, and stands for some elements of a whole array. A ufunc on such
+arrays is applied to their wholes, and `y[mask] = ...` is then one `where`. Any other use of one
+misses an attribute, and that counts the mask and gathers the elements.
+"""
+
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ndwire._arrays import recording
+from ndwire._arrays.recording import TRACES, scope
+from ndwire._arrays.values import Input, Value
+from ndwire._deadline import Deadline
+from ndwire.numpy._array import ndarray
+from ndwire.numpy._cell import WRITING, Cell
+from ndwire.numpy._convert import cast
+from ndwire.numpy._errstate import REQUESTS
+from ndwire.numpy._registry import DEFERRED
+from ndwire.ops import CATALOGUE
+
+# A deferred array keeps its whole alive, so only a few exist at once, and none has a huge one.
+_MAX_DEFERRED = 8
+_MAX_BYTES = 32 << 20
+# The mask may select few elements. Beyond this many, only the cheapest ufuncs run on all of them.
+_MAX_SIZE_FOR_ANY_UFUNC = 1 << 14
+_CHEAP = frozenset(
+    {
+        *(np.add, np.subtract, np.multiply, np.divide, np.square, np.sqrt, np.reciprocal),
+        *(np.negative, np.positive, np.absolute, np.conjugate, np.maximum, np.minimum),
+        *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
+        *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
+        *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert),
+    }
+)
+# After this many ufuncs with no deferred array alive, `ndarray` loses its `__getattr__` again.
+_IDLE_CALLS = 256
+
+
+class _Layout:
+    """Stands for one unchanged mask, and holds its flat positions once they have been found."""
+
+    __slots__ = ("key", "positions")
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self.positions: Value | None = None
+
+
+class _Deferred:
+    """What a deferred array stands for: the elements of `whole` where `mask` is true."""
+
+    __slots__ = ("array", "bounds", "layout", "mask", "origin", "whole")
+    array: weakref.ref[ndarray]
+
+    def __init__(self, whole: ndarray, mask: Value, layout: _Layout) -> None:
+        self.whole, self.mask, self.layout = whole, mask, layout
+        self.bounds: tuple[int, int] | None = None
+        self.origin: tuple[weakref.ref[Cell], int] | None = None
+
+
+class _Selected(Cell):
+    """The cell of elements that were selected from another, whose bounds therefore hold for it."""
+
+    __slots__ = ("origin",)
+    origin: tuple[weakref.ref[Cell], int] | None
+    """That cell, and its version at the time."""
+
+
+_LAYOUTS: weakref.WeakKeyDictionary[Value, _Layout] = weakref.WeakKeyDictionary()
+
+WATCHING: list[int] = []
+"""Empty unless an array may be deferred. It then holds how many ufuncs have found none alive."""
+
+
+def _apply(name: str, *inputs: Any, label: str = "", **attrs: object) -> Value:
+    return recording.apply(inputs[0].session, CATALOGUE[name], inputs, attrs, label)[0]
+
+
+def _flat(value: Value, axes: int) -> Value:
+    """Merges some leading axes into one."""
+    shape = value.like.shape
+    if axes == 1:
+        return value
+    return _apply("reshape", value, shape=(math.prod(shape[:axes]), *shape[axes:]))
+
+
+def _layout(mask: ndarray) -> _Layout:
+    cell = mask._cell
+    value, key = cell._value, (cell.strides, mask._offset, mask._shape, mask._strides)
+    layout = _LAYOUTS.get(value)
+    if layout is None or layout.key != key:
+        layout = _LAYOUTS[value] = _Layout(key)
+    return layout
+
+
+def _positions(mask: Value, layout: _Layout) -> Value:
+    """Finds where a mask is true. The first call for its layout waits for the count."""
+    if layout.positions is None:
+        count = recording.read([_apply("sum", mask)], Deadline())[0]
+        layout.positions = _apply("flatnonzero", mask, size=int(count))
+    return layout.positions
+
+
+def positions(mask: ndarray) -> ndarray:
+    """Gives the flat indices at which a mask is true. They must not be changed."""
+    found = ndarray._of(_positions(mask._value, _layout(mask)))
+    found._cell.bounds = 0, mask.size - 1
+    return found
+
+
+def _is_plain(value: Value) -> bool:
+    """Says whether no transform is recording. A gradient would see the unselected elements."""
+    return not (TRACES or value.session.gradient_tapes)
+
+
+def is_mask_for(item: Any, shape: tuple[int, ...]) -> bool:
+    """Says whether a key is a mask that is unknown here, and fits the leading axes of a shape."""
+    if type(item) is not ndarray or item._dtype.kind != "b":
+        return False
+    cell, own = item._cell, item._shape
+    fits = bool(own) and own == shape[: len(own)] and 0 not in shape
+    return fits and cell.mirror is None and type(item._offset) is int and _is_plain(cell._value)
+
+
+def _defer(state: _Deferred) -> ndarray:
+    array = object.__new__(ndarray)
+    array._dtype, array._offset, array._writeable, array.base = state.whole._dtype, 0, True, None
+    # The callback is a C function. In a Python one, Ctrl-C would be swallowed.
+    state.array = weakref.ref(array, partial(DEFERRED.pop, id(array)))
+    with WRITING:
+        if not WATCHING:
+            # It slows the reading of every attribute, so the class has it only while it is needed.
+            ndarray.__getattr__ = _missing  # type: ignore[assignment,method-assign]
+        WATCHING[:] = [0]
+        DEFERRED[id(array)] = state
+    if len(DEFERRED) > _MAX_DEFERRED:
+        for older in list(DEFERRED.values()):
+            if older.mask.session is state.mask.session and older is not state:
+                _gather(older)
+                break
+    return array
+
+
+def _missing(array: ndarray, name: str) -> Any:
+    """Serves as `ndarray.__getattr__`: it completes a deferred array, and looks again."""
+    if name in ("_cell", "_shape", "_strides"):
+        while state := DEFERRED.get(id(array)):
+            _gather(state)
+    return object.__getattribute__(array, name)
+
+
+def _gather(state: _Deferred) -> None:
+    """Makes a deferred array an ordinary one."""
+    whole, array = state.whole, state.array()
+    # The selection was made before any trace that is now under way.
+    with scope(state.mask.session, None):
+        cell = _Selected(_apply("take", whole._value, _positions(state.mask, state.layout)), (1,))
+    cell.trace, cell.bounds, cell.origin = None, state.bounds, state.origin
+    with WRITING:
+        if array is not None and DEFERRED.get(id(array)) is state and state.whole is whole:
+            array._cell, array._shape, array._strides = cell, cell._value.like.shape, (1,)
+            del DEFERRED[id(array)]
+
+
+def source_of(cell: Cell) -> Cell | None:
+    """Finds the cell that this one's elements were selected from, if neither has changed."""
+    if type(cell) is not _Selected or cell.version or not cell.origin:
+        return None
+    source = cell.origin[0]()
+    return source if source and source.version == cell.origin[1] else None
+
+
+def select(array: ndarray, mask: ndarray) -> ndarray:
+    """Records `array[mask]`, where `is_mask_for` holds."""
+    cell, version = array._cell, array._cell.version
+    value, layout, bounds = array._value, _layout(mask), cell.bounds
+    value.session.check_usable(flags := mask._value, None)
+    if mask._shape != array._shape:
+        rows = _flat(value, len(mask._shape))
+        return ndarray._of(_apply("take", rows, _positions(flags, layout), axis=0))
+    state = _Deferred(ndarray._of(value), flags, layout)
+    if array._dtype.kind in "iu" and cell._value.like.dtype == array._dtype:
+        state.origin, state.bounds = (weakref.ref(cell), version), bounds
+    selected = _defer(state)
+    if layout.positions is not None or value.like.nbytes > _MAX_BYTES:
+        _gather(state)
+    return selected
+
+
+def _on_wholes(ufunc: Any, operands: Sequence[Any], label: str) -> _Deferred | None:
+    """Applies a ufunc to the wholes of deferred arrays, if only numbers are beside them."""
+    first: _Deferred | None = None
+    wholes = []
+    for x in operands:
+        if type(x) is ndarray:
+            state = DEFERRED.get(id(x))
+            if not state or state.layout is not (first := first or state).layout:
+                return None
+            wholes.append(state.whole)
+        elif getattr(x, "shape", ()):
+            return None
+        else:
+            wholes.append(x)
+    if not first or REQUESTS or first.layout.positions is not None or not _is_plain(first.mask):
+        return None
+    if (reference := ufunc._reference) not in _CHEAP and (
+        first.mask.like.size > _MAX_SIZE_FOR_ANY_UFUNC or reference.signature or ufunc.nout > 1
+    ):
+        return None
+    whole = ufunc.plain(wholes, label)
+    # An integer's power fails on a negative exponent, which the mask may be there to leave out.
+    if type(whole) is not ndarray or (reference is np.power and whole._dtype.kind == "i"):
+        return None
+    return _Deferred(whole, first.mask, first.layout)
+
+
+def deferred_result(ufunc: Any, operands: Sequence[Any], label: str) -> ndarray | None:
+    """Gives a ufunc's result as a deferred array, or None if it cannot be one."""
+    if DEFERRED:
+        state = _on_wholes(ufunc, operands, label)
+        return _defer(state) if state else None
+    with WRITING:
+        if WATCHING and not DEFERRED:
+            WATCHING[0] += 1
+            if WATCHING[0] > _IDLE_CALLS:
+                del ndarray.__getattr__, WATCHING[:]
+    return None
+
+
+def update_deferred(ufunc: Any, array: ndarray, other: Any, label: str) -> bool:
+    """Applies an operator such as `+=` to an array that stays deferred. Says if it could."""
+    state = DEFERRED.get(id(array))
+    new = state and _on_wholes(ufunc, (array, other), label)
+    if not state or not new or new.whole._dtype != array._dtype:
+        return False
+    state.whole, state.bounds, state.origin = new.whole, None, None
+    return True
+
+
+def fill(array: ndarray, mask: ndarray, new: Input, label: str) -> None:
+    """Writes a number, or an array of the same form, wherever a mask of its shape is true."""
+    with WRITING:
+        array._value = _apply("where", mask._value, new, array._value, label=label)
+
+
+def put(array: ndarray, mask: ndarray, values: ndarray, label: str) -> bool:
+    """Writes one value for each true element of a mask of the array's shape. Says if it could."""
+    layout, state = _layout(mask), DEFERRED.get(id(values))
+    if state and state.layout is layout:
+        fill(array, mask, cast(state.whole._value, array._dtype), label)
+        return True
+    if len(values._shape) != 1 or values._shape == (1,):
+        return False
+    where = _positions(mask._value, layout)
+    if values._shape != where.like.shape:
+        raise ValueError(
+            f"NumPy boolean array indexing assignment cannot assign {len(values)} input values "
+            f"to the {where.like.size} output values where the mask is true"
+        )
+    new, shape = cast(values._value, array._dtype), array._shape
+    with WRITING:
+        updated = _apply("index_put", _flat(array._value, len(shape)), where, new, label=label)
+        array._value = updated if len(shape) == 1 else _apply("reshape", updated, shape=shape)
+    return True
