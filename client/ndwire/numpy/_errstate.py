@@ -22,6 +22,11 @@ REQUESTS: set[str] = set()
 """The loud modes that were ever asked for. Until there is one, no ufunc looks at NumPy's state."""
 
 
+def is_loud() -> bool:
+    """Says whether ufuncs have to report floating-point errors at present."""
+    return bool(REQUESTS) and not _LOUD.isdisjoint(np.geterr().values())
+
+
 @on_client(np.errstate)
 class errstate(np.errstate):
     __doc__ = np.errstate.__doc__

@@ -267,10 +267,10 @@ def _write_masked(array: ndarray, mask: Any, values: Any, label: str) -> bool:
         return False
     if type(values) is ndarray:
         return masks.put(array, mask, values, label)
-    if not isinstance(values, int | float | complex):
+    if not issubclass(type(values), int | float | complex):
         return False
     new = values if is_held_by(values, array._dtype) else number_source(_values(values, array))
-    masks.fill(array, mask, new, label)
+    masks.fill(array, mask._value, new, label)
     return True
 
 

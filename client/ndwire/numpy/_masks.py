@@ -9,19 +9,23 @@ misses an attribute, and that counts the mask and gathers the elements.
 import math
 import weakref
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ndwire._arrays import recording
+from ndwire._arrays.expressions import expression
 from ndwire._arrays.recording import TRACES, scope
 from ndwire._arrays.values import Input, Value
 from ndwire._deadline import Deadline
+from ndwire.errors import Error
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._cell import WRITING, Cell
 from ndwire.numpy._convert import cast
-from ndwire.numpy._errstate import REQUESTS
+from ndwire.numpy._errstate import is_loud
+from ndwire.numpy._operators import PLAIN
 from ndwire.numpy._registry import DEFERRED
 from ndwire.ops import CATALOGUE
 
@@ -46,10 +50,11 @@ _IDLE_CALLS = 256
 class _Layout:
     """Stands for one unchanged mask, and holds its flat positions once they have been found."""
 
-    __slots__ = ("key", "positions")
+    __slots__ = ("__weakref__", "key", "positions")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
+        """Where the mask lies in its cell."""
         self.positions: Value | None = None
 
 
@@ -74,6 +79,7 @@ class _Selected(Cell):
 
 
 _LAYOUTS: weakref.WeakKeyDictionary[Value, _Layout] = weakref.WeakKeyDictionary()
+_BY_EXPRESSION: weakref.WeakValueDictionary[Hashable, _Layout] = weakref.WeakValueDictionary()
 
 WATCHING: list[int] = []
 """Empty unless an array may be deferred. It then holds how many ufuncs have found none alive."""
@@ -96,7 +102,10 @@ def _layout(mask: ndarray) -> _Layout:
     value, key = cell._value, (cell.strides, mask._offset, mask._shape, mask._strides)
     layout = _LAYOUTS.get(value)
     if layout is None or layout.key != key:
-        layout = _LAYOUTS[value] = _Layout(key)
+        layout = _Layout(key)
+        if recipe := expression(value):
+            layout = _BY_EXPRESSION.setdefault((recipe, key), layout)
+        _LAYOUTS[value] = layout
     return layout
 
 
@@ -110,7 +119,8 @@ def _positions(mask: Value, layout: _Layout) -> Value:
 
 def positions(mask: ndarray) -> ndarray:
     """Gives the flat indices at which a mask is true. They must not be changed."""
-    found = ndarray._of(_positions(mask._value, _layout(mask)))
+    layout = _layout(mask)
+    found = ndarray._of(_positions(mask._value, layout))
     found._cell.bounds = 0, mask.size - 1
     return found
 
@@ -143,7 +153,9 @@ def _defer(state: _Deferred) -> ndarray:
     if len(DEFERRED) > _MAX_DEFERRED:
         for older in list(DEFERRED.values()):
             if older.mask.session is state.mask.session and older is not state:
-                _gather(older)
+                # If it has failed, that is for its own first use to report.
+                with suppress(Error):
+                    _gather(older)
                 break
     return array
 
@@ -180,7 +192,7 @@ def source_of(cell: Cell) -> Cell | None:
 def select(array: ndarray, mask: ndarray) -> ndarray:
     """Records `array[mask]`, where `is_mask_for` holds."""
     cell, version = array._cell, array._cell.version
-    value, layout, bounds = array._value, _layout(mask), cell.bounds
+    layout, value, bounds = _layout(mask), array._value, cell.bounds
     value.session.check_usable(flags := mask._value, None)
     if mask._shape != array._shape:
         rows = _flat(value, len(mask._shape))
@@ -204,11 +216,11 @@ def _on_wholes(ufunc: Any, operands: Sequence[Any], label: str) -> _Deferred | N
             if not state or state.layout is not (first := first or state).layout:
                 return None
             wholes.append(state.whole)
-        elif getattr(x, "shape", ()):
-            return None
-        else:
+        elif type(x) in PLAIN or isinstance(x, np.number):
             wholes.append(x)
-    if not first or REQUESTS or first.layout.positions is not None or not _is_plain(first.mask):
+        else:
+            return None
+    if not first or is_loud() or first.layout.positions is not None or not _is_plain(first.mask):
         return None
     if (reference := ufunc._reference) not in _CHEAP and (
         first.mask.like.size > _MAX_SIZE_FOR_ANY_UFUNC or reference.signature or ufunc.nout > 1
@@ -244,25 +256,26 @@ def update_deferred(ufunc: Any, array: ndarray, other: Any, label: str) -> bool:
     return True
 
 
-def fill(array: ndarray, mask: ndarray, new: Input, label: str) -> None:
+def fill(array: ndarray, mask: Value, new: Input, label: str) -> None:
     """Writes a number, or an array of the same form, wherever a mask of its shape is true."""
     with WRITING:
-        array._value = _apply("where", mask._value, new, array._value, label=label)
+        array._value = _apply("where", mask, new, array._value, label=label)
 
 
 def put(array: ndarray, mask: ndarray, values: ndarray, label: str) -> bool:
     """Writes one value for each true element of a mask of the array's shape. Says if it could."""
     layout, state = _layout(mask), DEFERRED.get(id(values))
     if state and state.layout is layout:
-        fill(array, mask, cast(state.whole._value, array._dtype), label)
+        fill(array, state.mask, cast(state.whole._value, array._dtype), label)
         return True
-    if len(values._shape) != 1 or values._shape == (1,):
+    if len(values._shape) > 1:
+        raise TypeError(f"a mask takes a number or a vector, not {values.ndim} dimensions")
+    if values._shape in ((), (1,)):
         return False
     where = _positions(mask._value, layout)
     if values._shape != where.like.shape:
         raise ValueError(
-            f"NumPy boolean array indexing assignment cannot assign {len(values)} input values "
-            f"to the {where.like.size} output values where the mask is true"
+            f"cannot assign {len(values)} values to the {where.like.size} places of a mask"
         )
     new, shape = cast(values._value, array._dtype), array._shape
     with WRITING:

@@ -130,6 +130,9 @@ class ufunc:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and len(args) == self.nin and PLAIN.issuperset(map(type, args)):
             return self.plain(args, caller())
+        may_defer = WATCHING and not kwargs and len(args) == self.nin
+        if may_defer and (deferred := deferred_result(self, args, caller())) is not None:
+            return deferred
         out = kwargs.get("out")
         if has_foreign((*args, *(out if type(out) is tuple else [out]))):
             return call_foreign(self._reference, args, kwargs)
