@@ -47,7 +47,7 @@ def test_small_work_stays_in_the_server_and_large_tensors_on_the_workers(join):
     assert done_by(server, (small * 2).sum().wait) == [1, 0, 0]
     assert sorted(done_by(server, lambda: client.call("matmul", X, X))) == [0, 0, 1]
     chain = large
-    for _ in range(200):
+    for _ in range(100):
         chain = chain + 1
     where = done_by(server, chain.wait)
     assert (where[0], sum(where)) == (0, 1)

@@ -73,7 +73,7 @@ def test_a_batch_frees_each_dropped_input_after_its_last_use(own):
 
 def test_a_step_does_not_wait_for_an_input_of_a_later_one(own):
     late = own.put(block(40))
-    result = late.max() + (late[:1] + filled(own, 30).min())
+    result = late.max() + (late[:2] + filled(own, 30).min())
     del late
     assert "its own session holds 40 MiB" in str(refusal(result))
 
