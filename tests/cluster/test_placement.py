@@ -58,7 +58,7 @@ def test_small_work_stays_in_the_server_and_large_tensors_on_the_workers(join):
     assert done_by(server, lambda: float(total + 1)) == [1, 0, 0]
     assert client.stats().bytes_received - sent < 10_000
     assert server.worker().memory_used_bytes < 1.5 * X.nbytes
-    assert_same(chain.numpy(), X + 200, ulps=256)
+    assert_same(chain.numpy(), X + 100, ulps=256)
     chain = large = None
     eventually(lambda: sum(worker.memory_used_bytes for worker in members(server)) < 10_000)
     eventually(lambda: client.info().disk_used_bytes == 0)

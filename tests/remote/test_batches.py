@@ -11,6 +11,8 @@ import ndwire.numpy as np
 from ndwire._arrays.session import Session
 from ndwire._arrays.stream import CommandStream
 
+FLUSH_IDLE = Session._flush_idle
+
 
 class Sent(list):
     """The commands that have been queued."""
@@ -119,6 +121,21 @@ def test_a_loop_that_is_over_does_not_decide_where_the_next_is_cut(sent):
     stencil(a, b, 300).wait()
     assert len(sent.definitions) == 3
     assert max(len(run.output_ids) for run in sent.runs) == 2
+
+
+def test_a_pause_within_a_turn_does_not_shift_the_later_batches(sent):
+    def pause(y, is_now):
+        for _ in range(2 * is_now):
+            FLUSH_IDLE(y._value.session)
+        return y
+
+    x = np.zeros(2)
+    for i in range(2000):
+        x = pause(x * 0.5, i == 1100) + 1
+    assert x.tolist() == [2, 2]
+    full = [each for each in sent.definitions if len(each.graph.nodes) >= 1024]
+    assert {each.graph.nodes[-1].op for each in full} == {"add"}
+    assert sent.runs[1].hash == sent.runs[-2].hash
 
 
 def test_a_loop_of_one_instruction_is_cut_too(sent, put):

@@ -315,9 +315,11 @@ class Session:
         if self.stream.ended:
             return False
         with self._lock:
-            for tape in list(self._tapes.values()):
+            for owner, tape in list(self._tapes.items()):
                 if self._lengths.get(tape) == tape.load:
                     self._send_tape(tape)
+                    if rest := tape.rest_of_turn():
+                        self._tapes[owner] = rest
             self._queue_frees()
             self._lengths = {tape: tape.load for tape in self._tapes.values()}
             return self.stream.send_unheld() or bool(self._lengths)

@@ -139,6 +139,17 @@ class Tape:
         most = _MAX_STEPS if label == self.last else _MAX_STEPS - _FULL // 4
         return Tape() if len(self.results) >= most else None
 
+    def rest_of_turn(self) -> "Tape | None":
+        """Gives the tape to follow one that a pause has cut short, if that was in a loop.
+
+        It ends with the turn, so the batches after it are as they were before the pause.
+        """
+        if not (self.loop and self.code):
+            return None
+        rest = Tape(self.loop)
+        rest.limit = 0
+        return rest
+
 
 def _find_loop(labels: Sequence[str]) -> _Loop | None:
     """Finds the earliest instruction that keeps coming round, given the label of each step."""
