@@ -16,6 +16,8 @@ from ndwire_server.compiler.loops.reductions import adds_floats
 # Starting a region takes about as long as this many small steps, or as moving this many bytes.
 _MIN_STEPS, _MIN_BYTES = 8, 128 << 10
 _MAX_STEPS = 2048
+# Views of views are followed by recursion, so a longer chain of them is cut.
+_MAX_CHAIN = 100
 
 REGION = Primitive(
     "compiled ops",
@@ -54,6 +56,8 @@ class _Grouping:
         self._put_off: dict[Spec | None, Step] = {}
         self._views: dict[Spec | None, list[Spec]] = {}
         """The views of each value that have been put off."""
+        self._chain: dict[Spec | None, int] = {}
+        """For each value that has been put off, how many such steps lead to it."""
 
     def steps(self, may_reorder: bool) -> list[Step]:
         for index, step in enumerate(self._steps):
@@ -61,9 +65,9 @@ class _Grouping:
             is_compiled = not step.op.overwrites_inputs and can_lower(step)
             is_compiled &= may_reorder or not adds_floats(step)
             if is_compiled and _is_free(step) and not self._has_computed_check(step):
-                self._put_off[step.out] = step
-                self._views.setdefault(step.inputs[0] if step.inputs else None, []).append(step.out)
-                continue
+                if self._try_putting_off(step):
+                    continue
+                is_compiled = False
             if not is_compiled or self._has_computed_check(step) or len(self._region) >= _MAX_STEPS:
                 self._close()
             place = self._include if is_compiled else self._emit
@@ -85,6 +89,14 @@ class _Grouping:
         for target in self._targets:
             self._emit(target)
         return self._joined()
+
+    def _try_putting_off(self, step: Step) -> bool:
+        length = 1 + max([self._chain.get(x, 0) for x in step.inputs], default=0)
+        if length > _MAX_CHAIN:
+            return False
+        self._put_off[step.out], self._chain[step.out] = step, length
+        self._views.setdefault(step.inputs[0] if step.inputs else None, []).append(step.out)
+        return True
 
     def _has_computed_check(self, step: Step) -> bool:
         """Says whether a step could fail on a value that is not there when the region starts."""
