@@ -96,6 +96,20 @@ def test_a_counter_that_leaves_the_array_is_an_error(client):
         ndwire.fori_loop(0, 9, body, np.ones(4)).wait()
 
 
+def test_a_loop_may_swap_empty_arrays(compiling):
+    a, b, x = map(compiling.client.put, (*numpy.ones((2, 0, 10**7)), numpy.ones(2)))
+    got = ndwire.fori_loop(0, 5, lambda i, s: (s[1], s[0], s[2] + 1), (a, b, x))
+    assert [each.tolist() for each in compiling.client.get(*got)] == [[], [], [6, 6]]
+
+
+def test_a_long_chain_of_views(client):
+    want = RANDOM.normal(size=(800, 800))
+    x = client.put(want) * 2
+    for _ in range(600):
+        x = x.T[1:]
+    assert_array_equal((x * x + x).numpy(), (y := want[300:, 300:] * 2) * y + y)
+
+
 def random_body(seed, depth=0):
     """Makes `body(library, i, carry)`, which swaps, shares and writes to parts of its carry."""
     rng = random.Random(seed)

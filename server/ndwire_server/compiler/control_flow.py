@@ -19,8 +19,7 @@ from ndwire.ops.spec import Spec
 from ndwire.ops.subgraph import Subgraph
 from ndwire_server.base.meter import METER
 from ndwire_server.compiler.loops.control import ENDLESS, Turn, with_test
-from ndwire_server.compiler.loops.expressions import is_plain
-from ndwire_server.compiler.loops.lowering import can_lower, lower_loop
+from ndwire_server.compiler.loops.lowering import can_hold, can_lower, lower_loop
 from ndwire_server.compiler.loops.program import Program
 from ndwire_server.compiler.loops.tiering import Tiered
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
@@ -180,7 +179,7 @@ class Loop:
     def _compile(self) -> Program | None:
         """Compiles the whole loop, if all of its steps allow that."""
         values = (*self.carry, *self.invariants)
-        if all(map(can_lower, self.turn.steps)) and all(is_plain(x.dtype) for x in values):
+        if all(map(can_lower, self.turn.steps)) and all(map(can_hold, values)):
             turn = Turn(self.turn.steps, self.counter, self.carry, self.results, self.goes_on)
             return lower_loop(turn, self.invariants)
         return None

@@ -60,10 +60,15 @@ def lower_loop(turn: control.Turn, invariants: Sequence[Spec]) -> Program:
     return assembler.finish([(x, place.buffer) for x, place in zip(turn.carry, carry, strict=True)])
 
 
+def can_hold(value: Spec) -> bool:
+    """Says whether loops can work on a value. A loop always does at least one element."""
+    return 0 < value.size <= _MAX_ELEMENTS and expressions.is_plain(value.dtype)
+
+
 def can_lower(step: Step) -> bool:
     """Says whether loops can compute a step."""
     values = [x for x in (*operands(step), *step.outputs) if x]
-    if not all(0 < x.size <= _MAX_ELEMENTS and expressions.is_plain(x.dtype) for x in values):
+    if not all(map(can_hold, values)):
         return False
     if functions := [each for each in step.attrs.values() if isinstance(each, Subgraph)]:
         inner = (each for function in functions for each in function.steps)

@@ -51,6 +51,7 @@ class Call(NamedTuple):
 
 def loop_call(shape: Shape, writes: Sequence[Write], may_repeat_totals: bool = True) -> Call:
     """Makes the call that does the writes, whose accesses all have that shape."""
+    assert all(shape)
     operands: dict[Access, int] = {}
     nodes: dict[Node, int] = {}
     numbers: dict[Formula, int] = {}
