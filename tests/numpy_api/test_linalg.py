@@ -149,3 +149,13 @@ def test_gradients_match_differences(source):
     ahead, behind = (f(x + step * direction, numpy.linalg) for step in (1e-6, -1e-6))
     slope = numpy.vdot(ndwire.grad(f)(np.array(x)).numpy(), direction)
     assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-5)
+
+
+@pytest.mark.parametrize("unit", [1, 1j])
+def test_right_sides_that_are_shared_among_cores(unit):
+    a, b = (numpy.random.default_rng(n).normal(size=(170, n)) * unit + 1 for n in (170, 205))
+    numpy.testing.assert_allclose(np.linalg.solve(a, b), numpy.linalg.solve(a, b), atol=1e-9)
+    numpy.testing.assert_allclose(np.linalg.inv(a), numpy.linalg.inv(a), atol=1e-9)
+    a[7] = 0
+    with pytest.raises(numpy.linalg.LinAlgError):
+        np.linalg.solve(a, b)

@@ -19,7 +19,7 @@ from ndwire_server.backends.interface import Turn
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.compiler.loops.streaming import streaming_loops
 from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, Part, StreamingLoops
-from ndwire_server.kernels.tiles import blocks, product_tile
+from ndwire_server.kernels.tiles import blocks, product_tile, spans
 
 # NumPy's matmul keeps the GIL for an output this small, so a long one is done in panels.
 _GIL_OUTPUT = 500
@@ -31,6 +31,8 @@ _LOOP_WORK = 1 << 26
 # solver gains from more threads. Both are in units of m * n * min(m, n).
 _LAPACK_WORK = 1 << 18
 _THREADED_WORK = 1 << 28
+# Below that, a core is worth this much of a solve's work, in panels of so many right sides.
+_SOLVED_PER_PART, _PANEL = 1 << 21, 24
 # The elements from which a matrix times a vector gains from more threads.
 _THREADED_READS = 1 << 18
 # Matrices below this side are factored as one batch, if there are this many.
@@ -135,11 +137,31 @@ class CpuDevice(Device):
         if work < _LAPACK_WORK or not lapack.can_factor(name, *(s.shape[1:] for s in stacks)):
             results = getattr(np.linalg, name)(*stacks, **options)
             return results if isinstance(results, tuple) else (results,)
+        if name in ("solve", "inv") and len(stacks[0]) == 1 and work < _THREADED_WORK:
+            size, columns = stacks[-1].shape[1:]
+            parts = min(self.cores, size * size * columns // _SOLVED_PER_PART, columns // _PANEL)
+            if parts > 1:
+                values = stacks[1][0] if name == "solve" else np.eye(size, dtype=stacks[0].dtype)
+                return [self._solve_in_parts(stacks[0][0], values, parts)[None]]
         solve = partial(self._lapack, work, lapack.FACTORISATIONS[name], **options)
         solved = [solve(*[m.copy("F") for m in each]) for each in zip(*stacks, strict=True)]
         return [
             np.stack(each) if len(each) > 1 else each[0][None] for each in zip(*solved, strict=True)
         ]
+
+    def _solve_in_parts(self, matrix: Array, values: Array, parts: int) -> Array:
+        """Factors a matrix once, and shares the right sides among the cores."""
+        factors, out = matrix.copy("F"), self.empty(values.shape[::-1], values.dtype).T
+        pivots = self._lapack(0, lapack.lu_factor, factors)
+
+        def work(span: slice) -> None:
+            # Whole panels give each column the arithmetic that it would have in one call.
+            columns = slice(span.start * _PANEL, span.stop * _PANEL)
+            out[:, columns] = values[:, columns]
+            self._lapack(0, lapack.lu_solve, factors, pivots, out[:, columns])
+
+        self.each(work, spans(-(-values.shape[1] // _PANEL), parts))
+        return out
 
     def empty(self, shape: Shape, dtype: Dtype) -> Array:
         return self._memory.pool.empty(shape, dtype)

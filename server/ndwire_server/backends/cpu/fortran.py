@@ -30,6 +30,8 @@ _ARGUMENTS = {
         "zgesvd": "ttiizidzizizidi",
         "dgetrf": "iidiii",
         "zgetrf": "iiziii",
+        "dgetrs": "tiidiidii",
+        "zgetrs": "tiiziizii",
         "dorgqr": "iiididdii",
         "zungqr": "iiizizzii",
         "dpotrf": "tidii",

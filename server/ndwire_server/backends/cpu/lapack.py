@@ -131,15 +131,28 @@ def _solve(matrix: Array, values: Array) -> tuple[Array, ...]:
     return (values,)
 
 
+def lu_factor(matrix: Array) -> Array:
+    """Overwrites a column-major matrix with its LU factors, and returns the pivots."""
+    size = len(matrix)
+    pivots = np.empty(size, INTEGER)
+    _call(_routine_for(matrix, "getrf"), size, size, matrix, size, pivots)
+    return pivots
+
+
+def lu_solve(factors: Array, pivots: Array, values: Array) -> None:
+    """Overwrites column-major right sides with their solutions."""
+    size, columns = values.shape
+    _call(_routine_for(factors, "getrs"), b"N", size, columns, factors, size, pivots, values, size)
+
+
 def _inv(matrix: Array) -> tuple[Array, ...]:
     return _solve(matrix, np.eye(len(matrix), dtype=matrix.dtype, order="F"))
 
 
 def _slogdet(matrix: Array) -> tuple[Array, ...]:
     size = len(matrix)
-    pivots = np.empty(size, INTEGER)
     try:
-        _call(_routine_for(matrix, "getrf"), size, size, matrix, size, pivots)
+        pivots = lu_factor(matrix)
     except np.linalg.LinAlgError:
         return np.zeros((), matrix.dtype), np.array(-np.inf)
     diagonal = matrix.diagonal()
