@@ -264,6 +264,22 @@ def _direct_function(device: Device, step: Step, *inputs: Spec) -> DirectCall | 
 
 
 @when_small
+def _direct_pow(device: Device, step: Step, x1: Spec, x2: Spec) -> DirectCall | None:
+    dtype, shape = step.out.dtype, step.out.shape
+    if device.kind != "cpu" or dtype not in (FLOAT32, FLOAT64) or x1.dtype != dtype:
+        return None
+    if x2.dtype != dtype and not x2.weak:
+        return None
+    apply = _power(device, step)
+
+    def power(base: DeviceArray, exponent: DeviceArray) -> DeviceArray:
+        apply(base, exponent, out := np.empty(shape, dtype))
+        return out
+
+    return DirectCall(power, [] if x2.dtype == dtype else [(1, dtype)])
+
+
+@when_small
 def _direct_astype(device: Device, step: Step, x: Spec) -> DirectCall | None:
     dtype = step.out.dtype
     if dtype not in (FLOAT32, FLOAT64) or x.dtype.kind == "c":
@@ -296,5 +312,6 @@ KERNELS: Kernels = {
 DIRECT_CALLS: DirectCalls = {
     **dict.fromkeys(_UFUNC_OPS, _direct_function),
     "where": _direct_function,
+    "pow": _direct_pow,
     "astype": _direct_astype,
 }

@@ -10,7 +10,7 @@ from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, resized
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
-from ndwire_server.kernels.direct import DirectCall, DirectCalls
+from ndwire_server.kernels.direct import DirectCall, DirectCalls, when_small
 from ndwire_server.kernels.elementwise import promoted
 from ndwire_server.kernels.exponents import sum_of_squares
 from ndwire_server.kernels.tiles import Tile, blocks, copy, dense, map_into
@@ -38,7 +38,7 @@ def checked_indices(device: Device, indices: DeviceArray, size: int) -> DeviceAr
     return indices % size if least < 0 else indices
 
 
-def _checks_itself(device: Device, indices: DeviceArray) -> bool:
+def _checks_itself(device: Device, indices: DeviceArray | Spec) -> bool:
     """Says whether the library raises `IndexError` for a bad index, before it writes anything."""
     return device.kind == "cpu" and indices.dtype == INT64 and indices.ndim == 1
 
@@ -211,6 +211,43 @@ def _direct_ravel_index(device: Device, step: Step, *indices: Spec) -> DirectCal
     return DirectCall(checked)
 
 
+@when_small
+def _direct_concat(device: Device, step: Step, *parts: Spec) -> DirectCall | None:
+    if device.kind != "cpu" or len(parts) > 3 or any(x.dtype != step.out.dtype for x in parts):
+        return None
+    xp, axis = device.xp, step.attrs["axis"]
+    return DirectCall(lambda *arrays: xp.ascontiguousarray(xp.concatenate(arrays, axis)))
+
+
+@when_small
+def _direct_take(device: Device, step: Step, x: Spec, indices: Spec) -> DirectCall | None:
+    if not (_checks_itself(device, indices) and step.out.size):
+        return None
+    axis = step.attrs["axis"]
+
+    def taken(array: DeviceArray, positions: DeviceArray) -> DeviceArray:
+        try:
+            return array.take(positions, axis)
+        except IndexError:
+            raise error("BAD_VALUE", "an index is out of range") from None
+
+    return DirectCall(taken)
+
+
+@when_small
+def _direct_flatnonzero(device: Device, step: Step, x: Spec) -> DirectCall | None:
+    if device.kind != "cpu" or x.dtype != BOOL or step.out.ndim != 1:
+        return None
+    size = step.out.size
+
+    def found(mask: DeviceArray) -> DeviceArray:
+        if len(positions := mask.ravel().nonzero()[0]) != size:
+            raise error("BAD_VALUE", "the count is wrong")
+        return positions
+
+    return DirectCall(found)
+
+
 KERNELS: Kernels = {
     "concat": concat,
     "slice_put": slice_put,
@@ -220,4 +257,9 @@ KERNELS: Kernels = {
     "ravel_index": ravel_index,
     "flatnonzero": flatnonzero,
 }
-DIRECT_CALLS: DirectCalls = {"ravel_index": _direct_ravel_index}
+DIRECT_CALLS: DirectCalls = {
+    "ravel_index": _direct_ravel_index,
+    "concat": _direct_concat,
+    "take": _direct_take,
+    "flatnonzero": _direct_flatnonzero,
+}

@@ -111,6 +111,16 @@ _REDUCERS: dict[str, Reducer] = {
 }
 
 
+def _is_count(device: Device, step: Step, x: Spec) -> bool:
+    """Says whether a step sums all of a host mask."""
+    return step.op.name == "sum" and x.dtype == BOOL and step.out.size == 1 and device.kind == "cpu"
+
+
+def _count(xp: Any, out: Spec, mask: DeviceArray) -> DeviceArray:
+    """Counts many elements in an instruction, where a sum would convert each of them."""
+    return xp.array(xp.count_nonzero(mask)).astype(out.dtype).reshape(out.shape)
+
+
 def _reduce(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     name, (spec,) = step.op.name, filter(None, step.inputs)
     if not reduced_axes(spec, step.attrs["axis"]):
@@ -118,13 +128,8 @@ def _reduce(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     if not x.size:
         value = device.xp.full((), _EMPTY_RESULTS.get(name, 0))
         return copy(device, device.xp.broadcast_to(value, step.out.shape), step.out.dtype)
-    if name == "sum" and x.dtype == BOOL and step.out.size == 1 and device.kind == "cpu":
-        # Counting goes through many elements in an instruction, and a sum converts each of them.
-        return (
-            device.xp.array(device.xp.count_nonzero(x))
-            .astype(step.out.dtype)
-            .reshape(step.out.shape)
-        )
+    if _is_count(device, step, spec):
+        return _count(device.xp, step.out, x)
     return run_reduction(_REDUCERS[name], device, step, x)
 
 
@@ -210,6 +215,8 @@ def _direct_sum(device: Device, step: Step, x: Spec) -> DirectCall | None:
 
     These are so common and so short that a few more Python calls would show.
     """
+    if _is_count(device, step, x):
+        return DirectCall(partial(_count, device.xp, step.out))
     if not (full := direct_reduction(_sum, device, step, x)):
         return None
     xp, dtype, axes = device.xp, step.out.dtype, reduced_axes(x, step.attrs["axis"])
