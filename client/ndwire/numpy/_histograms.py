@@ -97,9 +97,12 @@ def _vectors(a: Any, bins: Any, weights: Any) -> tuple[Any, Any]:
     return a.reshape(-1), None if weights is None else weights.reshape(-1)
 
 
-def _slots(x: ndarray, edges: ndarray) -> Any:
+def _slots(x: ndarray, edges: ndarray, are_finite: bool = False) -> Any:
     """Numbers each element's bin from 1. The slots before and after the bins hold the outliers."""
-    # The last bin includes its right edge.
+    # The last bin includes its right edge. Moving that up a little spares a pass over x.
+    if are_finite and x.dtype == edges.dtype and x.dtype.char in "fd":
+        edges = op("concat", edges[:-1], op("nextafter", edges[-1:], math.inf))
+        return op("searchsorted", edges, x, side="right")
     return op("searchsorted", edges, x, side="right") - (x == edges[-1])
 
 
@@ -128,14 +131,14 @@ def histogram(
     if len(edges) < 2:
         counts = op("zeros", shape=[0], dtype=np.intp if weights is None else weights.dtype)
     elif weights is not None:
-        counts = _totals(_slots(a, edges), weights, len(edges) + 1)[1:-1].copy()
+        counts = _totals(_slots(a, edges, not np.ndim(bins)), weights, len(edges) + 1)[1:-1].copy()
     elif np.ndim(bins):
         # Sorting the elements is faster than bisecting uneven edges for each of them.
         ordered = op("sort", a)
         starts = op("searchsorted", ordered, edges[:-1])
         counts = op("diff", starts, None, op("searchsorted", ordered, edges[-1:], side="right"))
     else:
-        counts = op("bincount", _slots(a, edges), size=len(edges) + 1)[1:-1].copy()
+        counts = op("bincount", _slots(a, edges, True), size=len(edges) + 1)[1:-1].copy()
     if density:
         counts = counts / as_array(op("diff", edges), np.float64) / op("sum", counts)
     return counts, edges
