@@ -43,6 +43,14 @@ def agree(got, source):
         (1, "y = x[m]; y += 1; w = y; w[0] = 5; c = copy.copy(x[m])"),
         (1, "k[k >= 0] = 2 ** k[k >= 0]"),
         (1, "k[m] = np.arange(9); z[m] = x[m].sum()"),
+        (1, "n = len(x[m]); n += len(z[~m]); np.logical_not(m, m); n += len(k[m])"),
+        (2, "n = len(x[0][m[0]]); n += len(x[1][(~m)[1]])"),
+        (2, "n = len(x[m]); n += len(x[~(x > 0)])"),
+        (
+            3,
+            "i, j = (k > 0) * 3, k + 1\n"
+            "x[i[m], j[m]] = z.real[m]; i, j = i[~m], j[~m]; k[i, j] = 8; y = x[i, j]",
+        ),
         (2, "x[x > 1] = x[x < -1]"),
         (2, "x[x > 1.01] = x[x > 1.02]"),
         (2, "y = x[m]; m[:] = m[::-1].copy(); x[m] = y"),
@@ -87,6 +95,11 @@ def test_error(source):
         run(np, source)
 
 
+def test_selected_indices_are_judged_without_the_others():
+    k = np.arange(-3, 4) * 1
+    assert np.ravel_multi_index([k[k >= 0]], [4]).tolist() == [0, 1, 2, 3]
+
+
 def test_only_selected_elements_raise_floating_point_errors():
     x = np.arange(4.0)
     with np.errstate(all="raise"):
@@ -102,6 +115,7 @@ def test_kept_selections_do_not_keep_their_arrays():
         x = np.arange(50.0) + i
         kept.append(x[mask.copy()])
         wholes.append(weakref.ref(x._value))
+    del x
     mask._value.session.flush()
     assert sum(whole() is not None for whole in wholes) <= 8
     assert [y.tolist() for y in kept] == [[48 + i, 49 + i] for i in range(30)]

@@ -52,6 +52,13 @@ def expression(value: Value) -> Hashable | None:
     return None if wanted or tape.load != load else tuple(found)
 
 
+def negated(description: Any) -> Value | None:
+    """Finds the live value whose negation is all that an `expression` describes."""
+    call, *operands = description[0]
+    is_negation = call.op.name in ("logical_not", "bitwise_invert") and type(operands[0]) is ref
+    return operands[0]() if is_negation else None
+
+
 def _import(tape: Tape, place: int) -> object:
     imports = list(tape.imports)
     return ref(imports[~place]) if ~place < len(imports) else object()

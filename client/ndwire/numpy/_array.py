@@ -177,6 +177,10 @@ class ndarray(Operators, metaclass=_ArrayType):
         return math.prod(self._shape)
 
     @property
+    def T(self) -> Any:
+        return self._view(self._shape[::-1], self._strides[::-1])
+
+    @property
     def strides(self) -> Shape:
         return tuple(stride * self._dtype.itemsize for stride in self._strides)
 

@@ -148,6 +148,12 @@ def op(name: str, /, *inputs: Any, **attrs: object) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
+def apply(name: str, /, *inputs: Any, label: str = "", **attrs: object) -> Value:
+    """Records an op with one output, as `op` does, on a value and further values or numbers."""
+    found = CATALOGUE[name].taking(len(inputs))
+    return recording.apply(inputs[0].session, found, inputs, attrs, label)[0]
+
+
 def result(array: Any, out: Any = None, casting: Any = "same_kind") -> Any:
     """Finishes a function as NumPy does: it fills and returns `out`, or makes 0-d a scalar."""
     if out is None:

@@ -9,11 +9,12 @@ from ndwire._arrays import indexing
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.operands import ValueHolder, is_held_by
 from ndwire._arrays.recording import current, scope
+from ndwire._arrays.values import Value
 from ndwire.errors import InvalidArgument
 from ndwire.numpy import _masks as masks
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._cell import WRITING, Offset, added, number_source
-from ndwire.numpy._convert import as_array, holds_remote, known, op
+from ndwire.numpy._convert import apply, as_array, holds_remote, known, op
 from ndwire.numpy._dispatch import stand_in
 from ndwire.numpy._layout import basic_index, memory_order
 from ndwire.numpy._registry import SERVER
@@ -142,12 +143,29 @@ def _view(array: ndarray, items: tuple[Any, ...]) -> ndarray:
     return view
 
 
+def _flat_indices(array: ndarray, key: tuple[Any, ...]) -> Value | None:
+    """Checks and merges a key that is, for each axis, an array of integers of one shape."""
+    if not key or len(key) != len(array._shape):
+        return None
+    for x in key:
+        if type(x) is not ndarray or x._dtype.kind not in "iu" or x._shape != key[0]._shape:
+            return None
+    if not key[0]._shape or 0 in array._shape:
+        return None
+    for axis, indices in enumerate(key):
+        require_within(indices, array._shape[axis], axis)
+    values = [x._value for x in key]
+    return values[0] if len(key) == 1 else apply("ravel_index", *values, shape=array._shape)
+
+
 def _get(array: ndarray, key: tuple[Any, ...]) -> Any:
     if len(key) == 1 and masks.is_mask_for(key[0], array._shape):
         selected = masks.select(array, key[0])
         if (ndim := len(array._shape) - len(key[0]._shape) + 1) > 2:
             return ndarray._of(selected._value, _gathered_order(array, key, ndim))
         return selected
+    if flat := _flat_indices(array, key):
+        return ndarray._of(apply("take", array._value, flat))
     with scope(array._cell._value.session, current.trace):
         items = tuple(map(_item, key))
         is_element = not any(item is ... for item in items)
@@ -245,7 +263,7 @@ def _set(array: ndarray, key: tuple[Any, ...], values: Any, label: str) -> None:
         ):
             return
         view = array._view(shape, strides, moved)
-    elif len(key) == 1 and _write_masked(array, key[0], values, label):
+    elif _write_masked(array, key, values, label) or _write_elements(array, key, values, label):
         return
     else:
         with scope(array._cell._value.session, current.trace):
@@ -259,11 +277,11 @@ def _set(array: ndarray, key: tuple[Any, ...], values: Any, label: str) -> None:
     assign(view, values)
 
 
-def _write_masked(array: ndarray, mask: Any, values: Any, label: str) -> bool:
+def _write_masked(array: ndarray, key: tuple[Any, ...], values: Any, label: str) -> bool:
     """Writes a number or a vector through a mask of the array's shape. Says if it did."""
-    if not (masks.is_mask_for(mask, array._shape) and mask._shape == array._shape):
+    if len(key) != 1 or not masks.is_mask_for(mask := key[0], array._shape):
         return False
-    if not array._writeable:
+    if mask._shape != array._shape or not array._writeable:
         return False
     if type(values) is ndarray:
         return masks.put(array, mask, values, label)
@@ -271,6 +289,21 @@ def _write_masked(array: ndarray, mask: Any, values: Any, label: str) -> bool:
         return False
     new = values if is_held_by(values, array._dtype) else number_source(_values(values, array))
     masks.fill(array, mask._value, new, label)
+    return True
+
+
+def _write_elements(array: ndarray, key: tuple[Any, ...], values: Any, label: str) -> bool:
+    """Writes values that need no converting at arrays of indices. Says if it did."""
+    if not (key and type(key[0]) is ndarray and array._writeable):
+        return False
+    is_array = type(values) is ndarray
+    if is_array and (values._dtype != array._dtype or values._shape != key[0]._shape):
+        return False
+    if not (is_array or is_held_by(values, array._dtype)) or not (
+        flat := _flat_indices(array, key)
+    ):
+        return False
+    masks.put_flat(array, flat, values._value if is_array else values, label)
     return True
 
 

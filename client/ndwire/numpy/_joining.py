@@ -9,11 +9,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ndwire.numpy._array import ndarray
-from ndwire.numpy._convert import as_array, holds_remote, joined, numeric, result, with_order
+from ndwire.numpy._convert import apply, as_array, holds_remote, joined, numeric, result, with_order
 from ndwire.numpy._dispatch import implements
-from ndwire.numpy._layout import memory_order
+from ndwire.numpy._layout import dense_strides, memory_order
 from ndwire.numpy._views import atleast_1d, atleast_2d, atleast_3d, expand_dims, moveaxis
 from ndwire.ops.spec import Shape, invalid
+
+_FEW = 16
+_RANKS = {np.atleast_1d: 1, np.atleast_2d: 2, np.atleast_3d: 3}
 
 
 def _items(arrays: Any) -> Sequence[Any]:
@@ -39,10 +42,26 @@ def _joined_order(parts: Sequence[ndarray], axis: int) -> Shape | None:
     return memory_order(model.shape, model.strides)
 
 
+def _plainly_joined(arrays: Any, axis: Any) -> ndarray | None:
+    """Joins a few row-major arrays of one dtype, which need none of NumPy's rules."""
+    if type(arrays) not in (list, tuple) or not 1 < len(arrays) <= _FEW or type(axis) is not int:
+        return None
+    first = arrays[0]
+    for x in arrays:
+        if type(x) is not ndarray or x._dtype != first._dtype or not 0 <= axis < len(x._shape):
+            return None
+        if x._strides != dense_strides(x._shape):
+            return None
+    return ndarray._of(apply("concat", *[x._value for x in arrays], axis=axis))
+
+
 @implements(np.concatenate)
 def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
+    is_plain = out is dtype is None and casting == "same_kind"
+    if is_plain and (found := _plainly_joined(arrays, axis)) is not None:
+        return found
     if type(arrays) is ndarray and arrays.ndim > 1 and len(arrays):
         axis = axis if axis is None else normalize_axis_index(axis, arrays.ndim - 1)
         arrays = [arrays if axis is None else _merged(arrays, axis)]
@@ -91,7 +110,14 @@ def stack(
 
 def _padded_parts(arrays: Any, add_axes: Any, reference: Any) -> list[Any]:
     """Gives each array enough axes. A local one stays local, so all may travel in one upload."""
-    return [add_axes(x) if holds_remote(x) else reference(x) for x in _items(arrays)]
+    return [
+        x
+        if type(x) is ndarray and len(x._shape) >= _RANKS[reference]
+        else add_axes(x)
+        if holds_remote(x)
+        else reference(x)
+        for x in _items(arrays)
+    ]
 
 
 # NumPy is dropping the alias.

@@ -16,18 +16,17 @@ from typing import Any
 import numpy as np
 
 from ndwire._arrays import recording
-from ndwire._arrays.expressions import expression
+from ndwire._arrays.expressions import expression, negated
 from ndwire._arrays.recording import TRACES, scope
 from ndwire._arrays.values import Input, Value
 from ndwire._deadline import Deadline
 from ndwire.errors import Error
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._cell import WRITING, Cell
-from ndwire.numpy._convert import cast
+from ndwire.numpy._convert import apply, cast
 from ndwire.numpy._errstate import is_loud
 from ndwire.numpy._operators import PLAIN
 from ndwire.numpy._registry import DEFERRED
-from ndwire.ops import CATALOGUE
 
 # A deferred array keeps its whole alive, so only a few exist at once, and none has a huge one.
 _MAX_DEFERRED = 8
@@ -48,13 +47,14 @@ _IDLE_CALLS = 256
 
 
 class _Layout:
-    """Stands for one unchanged mask, and holds its flat positions once they have been found."""
+    """Stands for one unchanged mask, and holds its count and positions once they are known."""
 
-    __slots__ = ("__weakref__", "key", "positions")
+    __slots__ = ("__weakref__", "count", "key", "positions")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
         """Where the mask lies in its cell."""
+        self.count: int | None = None
         self.positions: Value | None = None
 
 
@@ -85,16 +85,12 @@ WATCHING: list[int] = []
 """Empty unless an array may be deferred. It then holds how many ufuncs have found none alive."""
 
 
-def _apply(name: str, *inputs: Any, label: str = "", **attrs: object) -> Value:
-    return recording.apply(inputs[0].session, CATALOGUE[name], inputs, attrs, label)[0]
-
-
 def _flat(value: Value, axes: int) -> Value:
     """Merges some leading axes into one."""
     shape = value.like.shape
     if axes == 1:
         return value
-    return _apply("reshape", value, shape=(math.prod(shape[:axes]), *shape[axes:]))
+    return apply("reshape", value, shape=(math.prod(shape[:axes]), *shape[axes:]))
 
 
 def _layout(mask: ndarray) -> _Layout:
@@ -105,6 +101,10 @@ def _layout(mask: ndarray) -> _Layout:
         layout = _Layout(key)
         if recipe := expression(value):
             layout = _BY_EXPRESSION.setdefault((recipe, key), layout)
+            if layout.count is None and (other := negated(recipe)):
+                opposite = _LAYOUTS.get(other) if other.like.dtype.kind == "b" else None
+                if opposite and opposite.key == key and opposite.count is not None:
+                    layout.count = mask.size - opposite.count
         _LAYOUTS[value] = layout
     return layout
 
@@ -112,8 +112,9 @@ def _layout(mask: ndarray) -> _Layout:
 def _positions(mask: Value, layout: _Layout) -> Value:
     """Finds where a mask is true. The first call for its layout waits for the count."""
     if layout.positions is None:
-        count = recording.read([_apply("sum", mask)], Deadline())[0]
-        layout.positions = _apply("flatnonzero", mask, size=int(count))
+        if layout.count is None:
+            layout.count = int(recording.read([apply("sum", mask)], Deadline())[0])
+        layout.positions = apply("flatnonzero", mask, size=layout.count)
     return layout.positions
 
 
@@ -139,9 +140,24 @@ def is_mask_for(item: Any, shape: tuple[int, ...]) -> bool:
     return fits and cell.mirror is None and type(item._offset) is int and _is_plain(cell._value)
 
 
-def _defer(state: _Deferred) -> ndarray:
+def _without_elements(state: _Deferred) -> ndarray:
     array = object.__new__(ndarray)
     array._dtype, array._offset, array._writeable, array.base = state.whole._dtype, 0, True, None
+    return array
+
+
+def _gathered(state: _Deferred) -> Cell:
+    cell = _Selected(apply("take", state.whole._value, _positions(state.mask, state.layout)), (1,))
+    cell.bounds, cell.origin = state.bounds, state.origin
+    return cell
+
+
+def _complete(array: ndarray, cell: Cell) -> None:
+    array._cell, array._shape, array._strides = cell, cell._value.like.shape, cell.strides
+
+
+def _defer(state: _Deferred) -> ndarray:
+    array = _without_elements(state)
     # The callback is a C function. In a Python one, Ctrl-C would be swallowed.
     state.array = weakref.ref(array, partial(DEFERRED.pop, id(array)))
     with WRITING:
@@ -173,11 +189,10 @@ def _gather(state: _Deferred) -> None:
     whole, array = state.whole, state.array()
     # The selection was made before any trace that is now under way.
     with scope(state.mask.session, None):
-        cell = _Selected(_apply("take", whole._value, _positions(state.mask, state.layout)), (1,))
-    cell.trace, cell.bounds, cell.origin = None, state.bounds, state.origin
+        cell = _gathered(state)
     with WRITING:
         if array is not None and DEFERRED.get(id(array)) is state and state.whole is whole:
-            array._cell, array._shape, array._strides = cell, cell._value.like.shape, (1,)
+            _complete(array, cell)
             del DEFERRED[id(array)]
 
 
@@ -196,13 +211,14 @@ def select(array: ndarray, mask: ndarray) -> ndarray:
     value.session.check_usable(flags := mask._value, None)
     if mask._shape != array._shape:
         rows = _flat(value, len(mask._shape))
-        return ndarray._of(_apply("take", rows, _positions(flags, layout), axis=0))
+        return ndarray._of(apply("take", rows, _positions(flags, layout), axis=0))
     state = _Deferred(ndarray._of(value), flags, layout)
     if array._dtype.kind in "iu" and cell._value.like.dtype == array._dtype:
         state.origin, state.bounds = (weakref.ref(cell), version), bounds
-    selected = _defer(state)
-    if layout.positions is not None or value.like.nbytes > _MAX_BYTES:
-        _gather(state)
+    if layout.count is None and value.like.nbytes <= _MAX_BYTES:
+        return _defer(state)
+    selected = _without_elements(state)
+    _complete(selected, _gathered(state))
     return selected
 
 
@@ -220,7 +236,7 @@ def _on_wholes(ufunc: Any, operands: Sequence[Any], label: str) -> _Deferred | N
             wholes.append(x)
         else:
             return None
-    if not first or is_loud() or first.layout.positions is not None or not _is_plain(first.mask):
+    if not first or is_loud() or first.layout.count is not None or not _is_plain(first.mask):
         return None
     if (reference := ufunc._reference) not in _CHEAP and (
         first.mask.like.size > _MAX_SIZE_FOR_ANY_UFUNC or reference.signature or ufunc.nout > 1
@@ -248,18 +264,19 @@ def deferred_result(ufunc: Any, operands: Sequence[Any], label: str) -> ndarray 
 
 def update_deferred(ufunc: Any, array: ndarray, other: Any, label: str) -> bool:
     """Applies an operator such as `+=` to an array that stays deferred. Says if it could."""
-    state = DEFERRED.get(id(array))
-    new = state and _on_wholes(ufunc, (array, other), label)
-    if not state or not new or new.whole._dtype != array._dtype:
-        return False
-    state.whole, state.bounds, state.origin = new.whole, None, None
+    with WRITING:
+        state = DEFERRED.get(id(array))
+        new = state and _on_wholes(ufunc, (array, other), label)
+        if not state or not new or new.whole._dtype != array._dtype:
+            return False
+        state.whole, state.bounds, state.origin = new.whole, None, None
     return True
 
 
 def fill(array: ndarray, mask: Value, new: Input, label: str) -> None:
     """Writes a number, or an array of the same form, wherever a mask of its shape is true."""
     with WRITING:
-        array._value = _apply("where", mask, new, array._value, label=label)
+        array._value = apply("where", mask, new, array._value, label=label)
 
 
 def put(array: ndarray, mask: ndarray, values: ndarray, label: str) -> bool:
@@ -277,8 +294,13 @@ def put(array: ndarray, mask: ndarray, values: ndarray, label: str) -> bool:
         raise ValueError(
             f"cannot assign {len(values)} values to the {where.like.size} places of a mask"
         )
-    new, shape = cast(values._value, array._dtype), array._shape
-    with WRITING:
-        updated = _apply("index_put", _flat(array._value, len(shape)), where, new, label=label)
-        array._value = updated if len(shape) == 1 else _apply("reshape", updated, shape=shape)
+    put_flat(array, where, cast(values._value, array._dtype), label)
     return True
+
+
+def put_flat(array: ndarray, where: Value, new: Input, label: str) -> None:
+    """Writes values at row-major positions in an array."""
+    shape = array._shape
+    with WRITING:
+        updated = apply("index_put", _flat(array._value, len(shape)), where, new, label=label)
+        array._value = updated if len(shape) == 1 else apply("reshape", updated, shape=shape)

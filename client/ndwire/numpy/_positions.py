@@ -50,8 +50,8 @@ def is_within(indices: Any, size: int) -> bool:
     if not indices.size or (is_tracing() and known(indices) is None):
         return True
     least, most = bounds(indices, size)
-    if least < 0 and type(indices) is ndarray and indices.base is not None:
-        # Those bounds may be of all the memory that the view is part of.
+    if least < 0 and type(indices) is ndarray and known(indices) is None:
+        # Those bounds may be of all the memory that the indices are viewed or selected from.
         least = int(op("min", indices))
     return least >= 0 and most < size
 

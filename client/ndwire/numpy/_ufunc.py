@@ -134,6 +134,12 @@ class ufunc:
         if may_defer and (deferred := deferred_result(self, args, caller())) is not None:
             return deferred
         out = kwargs.get("out")
+        given = (*args, out) if len(kwargs) == 1 else args if not kwargs else ()
+        if len(given) == self.nin + 1 and self.nout == 1 and PLAIN.issuperset(map(type, given)):
+            *operands, into = given
+            is_ready = type(into) is type(operands[0]) is ndarray and into._writeable
+            if is_ready and self._fills(into, operands, caller()):
+                return into
         if has_foreign((*args, *(out if type(out) is tuple else [out]))):
             return call_foreign(self._reference, args, kwargs)
         return call(self._reference, self._call, args, kwargs)
@@ -155,15 +161,20 @@ class ufunc:
     def operate_in_place(self, array: ndarray, other: Any, label: str) -> Any:
         """Applies an operator such as `+=`."""
         if type(other) in PLAIN and array._writeable:
-            with WRITING:
-                if WATCHING and update_deferred(self, array, other, label):
-                    return array
-                new, shape, dtype = self.plain((array, other), label), array._shape, array._dtype
-                if type(new) is ndarray and new._shape == shape and new._dtype == dtype:
-                    value = new._cell._value
-                    array._cell.write(array._offset, shape, array._strides, dtype, value, label)
-                    return array
+            if WATCHING and update_deferred(self, array, other, label):
+                return array
+            if self._fills(array, (array, other), label):
+                return array
         return self(array, np.asarray(other) if is_foreign(other) else other, out=array)
+
+    def _fills(self, out: Any, operands: Sequence[Any], label: str) -> bool:
+        """Writes a plain call's result to `out`, if it needs no converting. Says if it did."""
+        with WRITING:
+            new, shape, dtype = self.plain(operands, label), out._shape, out._dtype
+            if type(new) is not ndarray or new._shape != shape or new._dtype != dtype:
+                return False
+            out._cell.write(out._offset, shape, out._strides, dtype, new._cell._value, label)
+        return True
 
     def outer(self, first: Any, second: Any, /, **kwargs: Any) -> Any:
         if type(first) is type(second) is ndarray and self._is_binary and not kwargs:
