@@ -154,6 +154,30 @@ def test_only_the_branch_that_is_taken_runs(put):
     assert float(ndwire.fori_loop(0, 9, body, 0.0)) == pytest.approx(X.sum())
 
 
+@pytest.mark.parametrize("index", [3, 50])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: rnp.ones(n, int).sum(),
+        lambda n: rnp.array([n], "u8")[0],
+        lambda n: rnp.array(n),
+        lambda n: rnp.array([0, n]),
+    ],
+)
+def test_a_branch_guards_an_index_that_it_closes_over(make, index):
+    x, k = rnp.array(X), make(index)
+
+    def cleared(y):
+        y[k] = 0
+        return y.sum() + x[k].sum() + rnp.take(x, k).sum()
+
+    got = ndwire.cond(k.max() < len(X), cleared, lambda y: -1.0, x)
+    assert float(got) == pytest.approx(X.sum() + X[np.asarray(k)].sum() if index == 3 else -1)
+    if index == 50:
+        with pytest.raises(ndwire.InvalidArgument, match="50 is out of range"):
+            float(ndwire.cond(True, cleared, lambda y: -1.0, x))
+
+
 def test_a_program_is_traced_again_after_a_write_to_what_a_body_reads():
     x = rnp.ones(3)
     total = ndwire.program(lambda s: ndwire.fori_loop(0, 3, lambda i, s: s + x[i], s))

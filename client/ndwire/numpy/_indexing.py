@@ -22,12 +22,18 @@ from ndwire.numpy._scalar import scalar
 from ndwire.ops.spec import Shape
 
 
+def _may_not_run() -> bool:
+    """Says whether a loop or a branch is being traced, so that only the server may refuse."""
+    trace = current.trace
+    return trace is not None and any(each.is_body for each in (trace, *trace.enclosing))
+
+
 def _item(item: Any) -> Any:
     """Converts a part of a key to an int, a slice, None, `...`, an array or a traced scalar."""
     if item is None or item is ... or type(item) in (int, slice, ndarray):
         return item
     if type(item) is scalar and item.dtype.kind in "iu":
-        return item if item._is_traced() else operator.index(item)
+        return item if item._is_traced() or _may_not_run() else operator.index(item)
     if type(item) is RemoteArray and item._value.spec.weak and item.dtype.kind in "iu":
         # A loop's counter is a Python integer, and so gives a view.
         return scalar._of(item._value)
@@ -88,6 +94,8 @@ def _extremes(indices: ValueHolder) -> tuple[int, int]:
 
 def require_within(indices: ndarray, size: int, axis: int) -> None:
     """Raises NumPy's `IndexError` for a bad index. In a traced program, the server does later."""
+    if type(indices) is ndarray and _may_not_run():
+        return
     if indices.size and not (current.trace and known(indices) is None):
         least, most = bounds(indices, size)
         if least < -size or most >= size:
