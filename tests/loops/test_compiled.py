@@ -96,6 +96,13 @@ def test_a_counter_that_leaves_the_array_is_an_error(client):
         ndwire.fori_loop(0, 9, body, np.ones(4)).wait()
 
 
+@pytest.mark.parametrize("name", ["sum", "mean", "max"])
+def test_a_reduction_of_one_negative_zero(client, plain, name):
+    zeros = numpy.zeros((40_000, 1))
+    got, want = (ndwire.op(name, -c.put(zeros), axis=1).numpy() for c in (client, plain.client))
+    assert_array_equal(numpy.signbit(got), numpy.signbit(want))
+
+
 def test_a_loop_may_swap_empty_arrays(compiling):
     a, b, x = map(compiling.client.put, (*numpy.ones((2, 0, 10**7)), numpy.ones(2)))
     got = ndwire.fori_loop(0, 5, lambda i, s: (s[1], s[0], s[2] + 1), (a, b, x))

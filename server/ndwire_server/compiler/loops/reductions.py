@@ -39,7 +39,11 @@ def _reduction(fusion: Fusion, step: Step, x: Spec) -> None:
     name, out, axes = step.op.name, step.out, reduced_axes(x, step.attrs["axis"])
     loop, (term,) = fusion.gather([x], x.shape)
     if (count := x.size // out.size) == 1:
-        fusion.add(loop, out, term.cast(out.dtype))
+        term = term.cast(out.dtype)
+        if adds_floats(step):
+            # A sum starts from zero, which takes the sign off a negative one.
+            term = Formula("add", out.dtype, term, fusion.number(x.shape, 0, out.dtype))
+        fusion.add(loop, out, term)
         return
     combine = _COMBINE[name]
     terms = [term.cast(FLOAT64 if combine == "add" and out.dtype.kind == "f" else out.dtype)]
