@@ -83,3 +83,25 @@ def test_bad_arguments_are_refused(on, op, inputs, attrs, reason):
     with pytest.raises(ndwire.InvalidArgument) as refusal:
         on.call(op, *inputs, **attrs)
     assert refusal.value.reason == reason
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    "grid",
+    [
+        np.linspace(-1, 3, 1001),
+        np.linspace(1e9, 1e9 + 1e-3, 30),
+        np.linspace(0.1, 0.7, 50, dtype="float32"),
+        np.arange(40) + np.sin(np.arange(40)) / 40,
+        np.arange(20) * 100_000 + 2**62,
+    ],
+)
+def test_searching_at_the_boundaries_of_an_even_grid(client, grid, side):
+    if grid.dtype.kind == "f":
+        ends = np.array([np.nan, np.inf, -np.inf], grid.dtype)
+        near = [np.nextafter(grid, ends[1]), np.nextafter(grid, ends[2]), ends]
+    else:
+        near = [grid - 1, grid + 1, -grid]
+    sought = np.resize(np.concatenate([grid, grid[:-1] + np.diff(grid) // 2, *near]), (7, 20_000))
+    found = client.call("searchsorted", grid, sought, side=side)
+    assert_same(found, grid.searchsorted(sought, side))

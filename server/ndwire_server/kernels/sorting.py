@@ -1,7 +1,7 @@
 """Kernels that sort, and that search what is sorted."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,12 @@ from ndwire.ops.spec import result_dtype
 from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.elementwise import promoted
 from ndwire_server.kernels.indexing import checked_indices
-from ndwire_server.kernels.tiles import dense, map_into, map_rows, widened
+from ndwire_server.kernels.tiles import blocks, dense, map_into, map_rows, widened
 
 # From this many sought elements, it pays to test whether the sorted ones are evenly spaced.
 _MANY_SOUGHT = 4096
+# With more, malloc gives the temporaries back to the system and faults them in for each block.
+_INTERPOLATED_AT_ONCE = 1 << 16
 
 
 def stable_order(device: Device, rows: DeviceArray, *, descending: bool) -> DeviceArray:
@@ -47,33 +49,49 @@ def argsort(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return map_rows(device, device.empty(x.shape, INT64), x, step.attrs["axis"], order)
 
 
-def _even_spacing(ordered: DeviceArray) -> float | None:
-    """Finds the gap between a host vector's elements, if they are close to evenly spaced."""
+class _Spacing(NamedTuple):
+    """How the elements of a nearly even host vector map to their indices."""
+
+    first: float
+    scale: float
+    margin: float
+    """No element's `places` is as far as this from its index."""
+
+    def places(self, x: DeviceArray) -> DeviceArray:
+        """Maps numbers to fractional indices. Rounding cannot make it decrease anywhere."""
+        found = np.subtract(x, self.first, dtype=FLOAT64)
+        found *= self.scale
+        return found
+
+
+def _even_spacing(ordered: DeviceArray) -> _Spacing | None:
+    """Finds the spacing of a host vector's elements, if it is close to even."""
     if len(ordered) < 3 or ordered.dtype.kind not in "iuf":
         return None
-    gap = (float(ordered[-1]) - float(ordered[0])) / (len(ordered) - 1)
-    if not 0 < gap < math.inf:
+    span = float(ordered[-1]) - float(ordered[0])
+    if not 0 < span < math.inf:
         return None
-    drift = np.arange(len(ordered)) * gap + float(ordered[0]) - ordered
-    return gap if np.abs(drift).max() < gap / 16 else None
+    spacing = _Spacing(float(ordered[0]), (len(ordered) - 1) / span, 0)
+    drift = float(np.abs(spacing.places(ordered) - np.arange(len(ordered))).max())
+    return spacing._replace(margin=drift + 2.0**-40) if drift < 1 / 16 else None
 
 
 def _interpolation_search(
-    ordered: DeviceArray, sought: DeviceArray, *, side: Literal["left", "right"], gap: float
+    ordered: DeviceArray, sought: DeviceArray, side: Literal["left", "right"], spacing: _Spacing
 ) -> DeviceArray:
-    """Computes each element's place among evenly spaced ones, and bisects where that is wrong."""
-    guess = np.subtract(sought, ordered[0], dtype=FLOAT64)
-    guess /= gap
-    # A NaN becomes any integer, which is then clipped like the rest.
-    found = guess.astype(INT64).clip(0, len(ordered) - 2)
-    below, above = ordered.take(found), ordered[1:].take(found)
-    if side == "left":
-        fits = (below < sought) & (sought <= above)
-    else:
-        fits = (below <= sought) & (sought < above)
-    found += 1
-    misses = np.flatnonzero(~fits)
-    found.put(misses, np.searchsorted(ordered, sought.take(misses), side))
+    """Computes where a vector's elements go, and compares only those that are near a boundary."""
+    places = spacing.places(sought).clip(0, len(ordered) - 1)
+    above = np.ceil(places)
+    # A NaN becomes any integer, and is not clear.
+    found = above.astype(INT64)
+    above -= places
+    is_clear = above > spacing.margin
+    is_clear &= above < 1 - spacing.margin
+    if len(near := np.flatnonzero(~is_clear)):
+        close, nearest = sought[near], np.rint(places[near]).astype(INT64)
+        boundary = ordered.take(nearest, mode="clip")
+        is_before = close <= boundary if side == "left" else close < boundary
+        found[near] = np.where(close == close, nearest + ~is_before, len(ordered))
     return found
 
 
@@ -90,12 +108,14 @@ def searchsorted(
     values = x2 if are_integers else widened(device, promoted(device, specs[1], x2, dtype))
     # Bisection mispredicts a branch at each turn. A histogram's edges and a grid need none.
     is_worth_testing = device.kind == "cpu" and x2.size >= max(_MANY_SOUGHT, 4 * len(ordered))
-    gap, side = _even_spacing(ordered) if is_worth_testing else None, step.attrs["side"]
+    spacing, side = _even_spacing(ordered) if is_worth_testing else None, step.attrs["side"]
 
     def search(into: DeviceArray, part: DeviceArray) -> None:
         sought = dense(device, part, ordered.dtype)
-        if gap:
-            found = _interpolation_search(ordered, sought, side=side, gap=gap)
+        if spacing:
+            found = _interpolation_search(ordered, sought.ravel(), side, spacing).reshape(
+                part.shape
+            )
         else:
             found = xp.searchsorted(ordered, sought, side=side)
         if are_integers and not np.can_cast(part.dtype, dtype):
@@ -105,7 +125,12 @@ def searchsorted(
             found = xp.where(part < max(limits.min, own.min), 0, found)
         device.assign(into, found)
 
-    return map_into(device, device.empty(x2.shape, INT64), search, values, temporaries=True)
+    def search_in_cache(into: DeviceArray, part: DeviceArray) -> None:
+        for tile in blocks(into.shape, _INTERPOLATED_AT_ONCE):
+            search(into[tile], part[tile])
+
+    out = device.empty(x2.shape, INT64)
+    return map_into(device, out, search_in_cache if spacing else search, values, temporaries=True)
 
 
 KERNELS: Kernels = {"sort": sort, "argsort": argsort, "searchsorted": searchsorted}
