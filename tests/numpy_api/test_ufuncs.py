@@ -143,3 +143,11 @@ np.multiply.outer(v, k)
 """)
 def test_methods(source):
     check(source)
+
+
+@cases("""
+c = numpy.complex128(1 + 2j); [(c * z, f * c, z.astype("F") + c, k == c, c * c) for _ in "ab"]
+[(np.multiply(z, z, z), np.add(k, 1, out=k), np.add(k, k, v), np.less(a, 1, m)) for _ in "ab"]
+""")
+def test_repeated_calls_with_complex_numbers_and_out(source):
+    check(source)

@@ -23,7 +23,7 @@ def expression(value: Value) -> Hashable | None:
     end, place, unread = len(code), len(results), len(tape.numbers)
     if value.place != place - 1:
         return None
-    wanted, found = {value.place}, []
+    wanted, found = {value.place}, list[Hashable]()
     while wanted and len(found) < _MAX_STEPS:
         start = end - 1
         while type(code[start]) is not Call:

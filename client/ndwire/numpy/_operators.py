@@ -23,7 +23,7 @@ _FUNCTIONS = (
     *("searchsorted", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var"),
 )
 
-PLAIN: set[type] = {int, float, complex, np.float64}
+PLAIN: set[type] = {int, float, complex, np.float64, np.complex128}
 """The types of operands that a ufunc takes as they are. Our own join them once they exist."""
 
 

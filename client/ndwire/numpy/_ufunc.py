@@ -255,6 +255,9 @@ class ufunc:
             elif kind is np.float64 or (kind is scalar and type(x._known) is np.float64):
                 sources.append(float(x))
                 key += np.float64, None
+            elif kind is np.complex128 or (kind is scalar and type(x._known) is np.complex128):
+                sources.append(complex(x))
+                key += np.complex128, None
             elif is_remote(x):
                 sources.append(value := x._value)
                 key += value.like, kind
@@ -375,7 +378,7 @@ def _widens(value: Value, dtype: Dtype, loop: _Loop) -> bool:
 def _as_one_call(loop: _Loop, given: Sequence[Any], converted: Sequence[Any]) -> Call | None:
     """Gives the call that does all of a loop's work, if no operand or result was converted."""
     for x, y, dtype in zip(given, converted, loop.inputs, strict=True):
-        is_same = type(y) is float if type(x) is float else x is y
+        is_same = type(y) is type(x) if type(x) in (float, complex) else x is y
         if not is_same or is_beyond(x, dtype):
             return None
     if not isinstance(loop.compute, Primitive):

@@ -72,7 +72,7 @@ def weak_operand(x: Any, dtype: Dtype) -> Input:
     if type(x) in _WEAK and (dtype.kind not in "biu" or type(x) is int) and dtype.kind != "b":
         return x if is_plain_number(x) else number_source(dtype.type(x))
     number: Any = np.asarray(x._known if type(x) is scalar else x).astype(dtype)[()]
-    return float(number) if type(number) is np.float64 else number_source(number)
+    return number.item() if type(number) in (np.float64, np.complex128) else number_source(number)
 
 
 def result_axes(letter: Any, value: Value, operands: Sequence[Any]) -> Any:
