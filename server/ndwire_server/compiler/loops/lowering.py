@@ -131,8 +131,7 @@ class Lowering(Fusion):
         for value, place in inputs.items():
             self.define(value, place)
         for step in steps:
-            rule: Callable[..., None]
-            rule = Lowering._elementwise if step.op.is_elementwise else _RULES[step.op.name]
+            rule = _RULES.get(step.op.name, Lowering._elementwise)
             rule(self, step, *operands(step))
 
     def _moved(
