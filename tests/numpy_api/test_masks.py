@@ -146,3 +146,16 @@ def test_arrays_are_watched_only_for_a_while():
         x = x + 1
     assert "__getattr__" not in vars(np.ndarray)
     assert x[x > 303].tolist() == [304, 305]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_large_selection_is_summed_without_a_wait(dtype):
+    local = numpy.random.default_rng(0).normal(size=(400, 400)).astype(dtype)
+    local[0, :2] = numpy.nan, -numpy.inf
+    x = np.array(local)
+    trips = x._cell._value.session.round_trips
+    got = [x[x > 0].sum(), np.mean(x[x > 1] * 2), x[x > 99].sum(), x[x > 99].mean()]
+    assert x._cell._value.session.round_trips == trips
+    want = [local[local > 0].sum(), numpy.mean(local[local > 1] * 2), 0, numpy.nan]
+    assert {each.dtype for each in got} == {local.dtype}
+    numpy.testing.assert_allclose(list(map(float, got)), want, 8 * numpy.finfo(dtype).eps)

@@ -29,7 +29,7 @@ from ndwire.errors import InvalidArgument
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import holds_remote, upload
 from ndwire.numpy._flat import flatiter
-from ndwire.numpy._registry import CLIENT, SERVER, NotNumeric, Unsupported
+from ndwire.numpy._registry import CLIENT, DEFERRED, OF_DEFERRED, SERVER, NotNumeric, Unsupported
 from ndwire.numpy._scalar import scalar
 from ndwire.wire.tensors import is_supported
 
@@ -234,6 +234,14 @@ def implements(
         def function(*args: Any, **kwargs: Any) -> Any:
             if calls_back or _state.is_inside:
                 return implementation(*args, **kwargs)
+            if (
+                DEFERRED
+                and reference in OF_DEFERRED
+                and len(args) == 1
+                and not kwargs
+                and (found := OF_DEFERRED[reference](*args)) is not None
+            ):
+                return found
             if not converts and has_foreign((*args, *kwargs.values())):
                 return call_foreign(reference, args, kwargs)
             if args and type(args[0]) is not ndarray:

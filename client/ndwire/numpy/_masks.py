@@ -26,7 +26,7 @@ from ndwire.numpy._cell import WRITING, Cell
 from ndwire.numpy._convert import apply, cast
 from ndwire.numpy._errstate import is_loud
 from ndwire.numpy._operators import PLAIN
-from ndwire.numpy._registry import DEFERRED
+from ndwire.numpy._registry import DEFERRED, OF_DEFERRED
 
 # A deferred array keeps its whole alive, so only a few exist at once, and none has a huge one.
 _MAX_DEFERRED = 8
@@ -42,6 +42,8 @@ _CHEAP = frozenset(
         *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert),
     }
 )
+# A sum over fewer elements is gathered first, and so keeps NumPy's order of adding.
+_MIN_SIZE_FOR_SUMS = 1 << 17
 # After this many ufuncs with no deferred array alive, `ndarray` loses its `__getattr__` again.
 _IDLE_CALLS = 256
 
@@ -260,6 +262,21 @@ def deferred_result(ufunc: Any, operands: Sequence[Any], label: str) -> ndarray 
             if WATCHING[0] > _IDLE_CALLS:
                 del ndarray.__getattr__, WATCHING[:]
     return None
+
+
+def _total(array: Any, is_mean: bool) -> Any:
+    """Sums or averages a large deferred array of floats, with zeros for what is not selected."""
+    state = DEFERRED.get(id(array))
+    if not (state and array._dtype.char in "fd" and state.whole.size >= _MIN_SIZE_FOR_SUMS):
+        return None
+    if is_loud() or not _is_plain(state.mask):
+        return None
+    total = apply("sum", apply("where", state.mask, state.whole._value, 0.0), dtype=np.dtype(float))
+    total = apply("divide", total, apply("sum", state.mask)) if is_mean else total
+    return ndarray._of(cast(total, array._dtype))[()]
+
+
+OF_DEFERRED.update({np.sum: partial(_total, is_mean=False), np.mean: partial(_total, is_mean=True)})
 
 
 def update_deferred(ufunc: Any, array: ndarray, other: Any, label: str) -> bool:

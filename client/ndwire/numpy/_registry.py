@@ -18,3 +18,7 @@ class Unsupported(Exception):
 
 class NotNumeric(Exception):
     """A call involves strings, dates, records or objects, which stay local without a warning."""
+
+
+OF_DEFERRED: dict[Any, Any] = {}
+"""For some of NumPy's functions, one that takes a lone deferred array, and may return None."""
