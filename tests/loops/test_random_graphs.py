@@ -171,9 +171,12 @@ def compare(compiling, plain, seed, sizes, count):
 def test_small_graphs(compiling, plain, seed):
     sizes = [[1, 2, 3, 5], [1, 4, 7], [1, 3, 19, 67]][seed % 3 :]
     before = compiling.metrics()["jit_runs_total",]
-    compare(compiling, plain, seed, sizes, 40)
-    # About one graph in a hundred has nothing to compile, but none of the first hundred.
-    assert compiling.metrics()["jit_runs_total",] > before or seed >= 100
+    # A few graphs have nothing to compile until they are longer.
+    for count in (40, 80, 160):
+        compare(compiling, plain, seed, sizes, count)
+        if compiling.metrics()["jit_runs_total",] > before:
+            return
+    pytest.fail("nothing was compiled")
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 8))
