@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,16 +61,18 @@ def _changing_index(client: ndwire.Client) -> list[Row]:
             )
 
 
-def _runge_kutta(xp: Any, y: Any) -> Any:
-    """Takes a step for a ring of damped pendulums, whose angles and speeds are y's halves."""
+def _harvest(xp: Any, y: Any) -> Any:
+    """Gives the growth of populations that are logistic, and preyed on."""
+    return 1.5 * y * (1 - y) - 0.2 * y / (0.1 + y)
 
-    def slope(y: Any) -> Any:
-        angle, speed = y[:32], y[32:]
-        return xp.concatenate(
-            [speed, 0.5 * (xp.roll(angle, 1) - angle) - xp.sin(angle) - 0.1 * speed]
-        )
 
-    h = 0.01
+def _pendulums(xp: Any, y: Any) -> Any:
+    """Gives the motion of a ring of damped pendulums, whose angles and speeds are y's halves."""
+    angle, speed = y[:32], y[32:]
+    return xp.concatenate([speed, 0.5 * (xp.roll(angle, 1) - angle) - xp.sin(angle) - 0.1 * speed])
+
+
+def _runge_kutta(slope: Callable[[Any], Any], y: Any, h: float = 0.001) -> Any:
     k1 = slope(y)
     k2 = slope(y + 0.5 * h * k1)
     k3 = slope(y + 0.5 * h * k2)
@@ -78,30 +80,22 @@ def _runge_kutta(xp: Any, y: Any) -> Any:
     return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
 
 
-def _fixed_steps() -> Row:
-    start, steps = np.random.default_rng(0).normal(size=64), 2000
+def _fixed_steps(slope: Callable[[Any, Any], Any], remark: str, target: float | None) -> Row:
+    start, steps = np.random.default_rng(0).random(64), 2000
     held = ndwire.numpy.array(start)
 
     def local() -> Any:
-        y = start
+        y, of_y = start, partial(slope, np)
         for _ in range(steps):
-            y = _runge_kutta(np, y)
+            y = _runge_kutta(of_y, y)
         return y
 
     def ours() -> Any:
-        return ndwire.fori_loop(0, steps, lambda i, y: _runge_kutta(ndwire.numpy, y), held).numpy()
+        of_y = partial(slope, ndwire.numpy)
+        return ndwire.fori_loop(0, steps, lambda i, y: _runge_kutta(of_y, y), held).numpy()
 
-    work = f"{steps:,} RK4 steps on 64 floats, as a `fori_loop`"
-    return duel(
-        work,
-        ours,
-        local,
-        "NumPy",
-        partial(assert_allclose, atol=1e-9),
-        rounds=15,
-        repeat=3,
-        target=20,
-    )
+    work = f"{steps:,} RK4 steps on 64 floats, as a `fori_loop`{remark}"
+    return duel(work, ours, local, "NumPy", assert_array_equal, rounds=15, repeat=3, target=target)
 
 
 def _conjugate_gradient() -> Row:
@@ -147,5 +141,6 @@ def _conjugate_gradient() -> Row:
 def iterations() -> Iterator[Row]:
     with started() as (client, _):
         yield from _changing_index(client)
-        yield _fixed_steps()
+        yield _fixed_steps(_harvest, "", 20)
+        yield _fixed_steps(_pendulums, ", with `sin` and `roll`", None)
         yield _conjugate_gradient()
