@@ -13,6 +13,8 @@ from ndwire.wire.tensors import Array
 
 # From this size, malloc maps fresh pages for each array.
 _MIN_POOLED_BYTES = 128 << 10
+# A loop over arrays of a few sizes needs spare blocks of each.
+_SLACK_BYTES = 16 << 20
 
 
 class _Block(np.ndarray):
@@ -75,8 +77,8 @@ class BufferPool:
                     self._low_water_bytes = min(self._low_water_bytes, self._spare_bytes)
                     return block
                 self._spare.appendleft(block)
-            # Spare blocks make way for a new one, so that keeping them never raises the peak.
-            self.trim(self._spare_bytes - size)
+            # Spare blocks make way for a new one, so that keeping them hardly raises the peak.
+            self.trim(max(self._spare_bytes - size, _SLACK_BYTES))
         return _Block(size, np.uint8)
 
     def _recycle(self, block: Array) -> None:
