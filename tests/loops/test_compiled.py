@@ -43,6 +43,19 @@ def test_thin_products(client, left, right, dtype):
     assert_array_equal(((2 * x) @ y + x @ swapped).numpy(), 3 * a @ b, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(1501, 1403), (60, 40_001), (300_001, 7)])
+def test_products_on_both_sides_of_one_matrix(client, shape, dtype):
+    def products(a, x, y):
+        image = a @ x
+        return image, a.T @ y, y @ a, x @ a.T, (a @ x[::-1] % 2) @ a
+
+    arrays = [RANDOM.integers(-3, 4, size).astype(dtype) for size in (shape, *shape[::-1])]
+    got = client.get(*ndwire.program(products)(*map(np.array, arrays)))
+    for pair in zip(got, products(*arrays), strict=True):
+        assert_array_equal(*pair, strict=True)
+
+
 def test_a_float32_product_survives_terms_that_overflow(client):
     a = numpy.ones((300, 400), "f4")
     a[7], a[7, :2] = 0, (3e38, -3e38)

@@ -1,4 +1,5 @@
 import numpy
+import pytest
 
 import ndwire.numpy as np
 from support.numpy_cases import cases, check
@@ -88,3 +89,12 @@ def test_einsum_gives_a_view_of_a_local_array():
     local = numpy.zeros((2, 2))
     np.einsum("ii->i", local)[:] = 1
     assert local.tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "int32"])
+def test_a_large_gram_matrix_is_exactly_symmetric(dtype):
+    local = (9 * numpy.random.default_rng(0).normal(size=(301, 403))).astype(dtype)
+    a = np.array(local)
+    for got, want in (((a @ a.T).numpy(), local @ local.T), ((a.T @ a).numpy(), local.T @ local)):
+        numpy.testing.assert_allclose(got, want, atol=0.1)
+        assert (got == got.T).all()

@@ -1,6 +1,7 @@
 """The matrix product, split into tiles so that each core runs its own one-thread BLAS call."""
 
 import math
+from itertools import combinations
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.direct import DirectCall, DirectCalls, is_small
 from ndwire_server.kernels.exponents import all_finite, has_huge, has_tiny
 from ndwire_server.kernels.ranges import trapping_context
-from ndwire_server.kernels.tiles import blocks, copy, dense, grid, leading_cuts, product_tile
+from ndwire_server.kernels.tiles import blocks, copy, dense, grid, leading_cuts, product_tile, spans
 
 # A part is worth a thread if it has this many multiplications, or reads this many elements.
 _WORK_PER_PART = 1 << 23
@@ -67,8 +68,25 @@ def tiled_product(device: Device, a: DeviceArray, b: DeviceArray, out: DeviceArr
     if parts <= 1:
         device.matmul(a, b, out)
         return out
+    if a.ndim == b.ndim == 2 and a.__array_interface__ == b.T.__array_interface__:
+        return _gram(device, a, out, parts)
     tiles = grid(out.shape, _cuts(out.shape, parts))
     device.each(lambda tile: device.matmul(*product_tile(a, b, out, tile)), tiles)
+    return out
+
+
+def _gram(device: Device, a: DeviceArray, out: DeviceArray, parts: int) -> DeviceArray:
+    """Computes `out = a @ a.T` from one triangle, so in half the time, and exactly symmetric."""
+
+    def work(tile: tuple[slice, slice]) -> None:
+        rows, columns = tile
+        device.matmul(a[rows], a[columns].T, out[tile])
+        if rows != columns:
+            out[columns, rows] = out[tile].T
+
+    # NumPy does a tile on the diagonal in half the time, so those go last.
+    bands = spans(len(a), min(math.isqrt(2 * parts), len(a)))
+    device.each(work, [*combinations(bands, 2), *zip(bands, bands, strict=True)])
     return out
 
 

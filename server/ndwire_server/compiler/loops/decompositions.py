@@ -1,18 +1,24 @@
 """Rewrites `softmax` and `matmul` as elementwise steps and reductions, which loops can fuse."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ndwire.graph.builder import Graph, no_sizes
 from ndwire.ops import find_primitive
 from ndwire.ops.families.matmul import Factor, product_factors
 from ndwire.ops.record import Step
+from ndwire.ops.spec import Spec
 from ndwire.ops.term import Term
 
-_RESHAPE, _MATMUL = find_primitive("reshape"), find_primitive("matmul")
+_RESHAPE, _MATMUL, _PERMUTE = map(find_primitive, ("reshape", "matmul", "permute_dims"))
 
 SUM_OF_PRODUCTS = replace(_MATMUL, name="sum of products", attributes=())
 """The op of a step that multiplies two values of its dtype, and sums their last axis but one."""
+PAIRED_PRODUCTS = replace(_MATMUL, name="paired products", attributes=())
+"""The op of a step that takes a matrix and two vectors, and multiplies it on each side."""
+
+# A smaller matrix is still in the cache for its second product.
+_PAIRED_BYTES = 8 << 20
 
 
 def _softmax(graph: Graph, step: Step, x: Term) -> list[Step] | None:
@@ -51,3 +57,47 @@ def decompose(step: Step) -> list[Step] | None:
         return None
     graph = Graph(no_sizes)
     return rule(graph, step, *[Term(graph, x) for x in step.inputs if x])
+
+
+def _by_vector(step: Step, transposes: dict[Spec, Spec]) -> tuple[Spec, int, Spec] | None:
+    """Describes a large matrix's product with a vector: the matrix, the axis summed, the vector."""
+    if step.op is not _MATMUL or step.attrs["alpha"] != 1:
+        return None
+    x, y = filter(None, step.inputs)
+    if sorted((x.ndim, y.ndim)) != [1, 2] or x.dtype != y.dtype or x.dtype.kind != "f":
+        return None
+    if x.ndim == 2:
+        matrix, axis, vector = x, int(not step.attrs["transpose_x"]), y
+    else:
+        matrix, axis, vector = y, int(step.attrs["transpose_y"]), x
+    if matrix.nbytes < _PAIRED_BYTES or 1 in matrix.shape:
+        return None
+    return (
+        (transposes[matrix], 1 - axis, vector) if matrix in transposes else (matrix, axis, vector)
+    )
+
+
+def pair_products(steps: Sequence[Step]) -> list[Step]:
+    """Joins each `a @ x` with a `y @ a` whose vector is ready by then, and the other way round."""
+    result: list[Step] = []
+    made: dict[Spec, int] = {}
+    transposes: dict[Spec, Spec] = {}
+    unpaired: dict[tuple[Spec, int], tuple[int, Spec]] = {}
+    for step in steps:
+        if step.op is _PERMUTE and tuple(step.attrs["axes"]) == (1, 0) and (x := step.inputs[0]):
+            transposes[step.out] = x
+        place = len(result)
+        result.append(step)
+        if product := _by_vector(step, transposes):
+            matrix, axis, vector = product
+            first, other = unpaired.pop((matrix, 1 - axis), (-1, vector))
+            if made.get(vector, -1) < first:
+                order = slice(None, None, 1 if axis else -1)
+                inputs, outputs = (other, vector)[order], (result[first].out, step.out)[order]
+                result[first] = Step(PAIRED_PRODUCTS, (matrix, *inputs), {}, outputs, (True, True))
+                place = first
+                result.pop()
+            else:
+                unpaired[matrix, axis] = place, vector
+        made.update(dict.fromkeys(step.outputs, place))
+    return result

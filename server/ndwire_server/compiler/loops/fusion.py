@@ -207,20 +207,21 @@ class Fusion:
         self, calls: Sequence[Call], totals: Sequence[Access], combine: str
     ) -> list[Access]:
         """Makes calls that reduce into totals, and joins any copies of those that the first has."""
-        count, kept = calls[0].totals, totals[0].shape
-        stacks = [Access.whole(total.buffer, total.dtype, (count, *kept)) for total in totals]
+        count = calls[0].totals
+        stacks = [Access.whole(each.buffer, each.dtype, (count, *each.shape)) for each in totals]
         for stack in stacks:
             stack.buffer.nbytes *= count
             self.copy(self.assembler.constant(_identity(combine, stack.dtype), stack.dtype), stack)
         for call in calls:
             self.assembler.call(call)
-        if count == 1:
-            return list(totals)
-        shape = stacks[0].shape
-        joined = self.reduce(
-            self.begin(shape), shape, (1, *kept), [load(s, shape) for s in stacks], combine
-        )
-        return [Access.whole(each.buffer, each.dtype, kept) for each in joined]
+        return [self._joined(stack, combine) for stack in stacks]
+
+    def _joined(self, stack: Access, combine: str) -> Access:
+        shape = stack.shape
+        if shape[0] > 1:
+            terms = [load(stack, shape)]
+            (stack,) = self.reduce(self.begin(shape), shape, (1, *shape[1:]), terms, combine)
+        return Access.whole(stack.buffer, stack.dtype, shape[1:])
 
     def fill(self, target: Access, value: Spec) -> None:
         """Writes a value, converted and broadcast, to a buffer that nothing else needs as it is."""

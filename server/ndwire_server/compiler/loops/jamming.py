@@ -21,10 +21,10 @@ _CACHED_BYTES = 128 << 10
 _ROUND_ELEMENTS = 1 << 24
 
 
-def jam(shape: Shape, write: Write) -> list[Call]:
-    """Makes the calls for a sum of products. The last is for any rows that are left over."""
-    large = max(_loads(write.formula), key=_span)
-    writes, rows = [write], 1
+def jam(shape: Shape, *sums: Write) -> list[Call]:
+    """Makes the calls for sums of products with one large operand. The last does spare rows."""
+    large = max(_loads(sums[0].formula), key=_span)
+    writes, rows = list(sums), 1
     for axis, size in enumerate(shape):
         if not large.strides[axis] and rows * size <= MAX_ROWS:
             shape, rows = resized(shape, axis, 1), rows * size
@@ -33,7 +33,7 @@ def jam(shape: Shape, write: Write) -> list[Call]:
     if len(order := sorted(axes, key=lambda axis: abs(large.strides[axis]))) < 2:
         return [loop_call(shape, writes)]
     inner, axis = order[:2]
-    if write.target.strides[inner]:
+    if any(each.target.strides[inner] for each in sums):
         # Each turn loads and stores all the totals, which more streams make up for.
         count = max(_STREAMS, rows)
     else:
@@ -41,7 +41,8 @@ def jam(shape: Shape, write: Write) -> list[Call]:
     if shape[axis] < 4 * count:
         return [loop_call(shape, writes)]
     length, left = divmod(shape[axis], count)
-    is_split = write.target.buffer.nbytes > _CACHED_BYTES and not write.target.strides[axis]
+    total = sums[0].target
+    is_split = total.buffer.nbytes > _CACHED_BYTES and not (total.strides[axis] or sums[1:])
     step = max(_ROUND_ELEMENTS * length // math.prod(shape), 1) if is_split else length
     calls = []
     for start in range(0, length, step):

@@ -16,7 +16,7 @@ from ndwire.ops.subgraph import Subgraph
 from ndwire_server.compiler.loops import control, expressions, reductions
 from ndwire_server.compiler.loops.accesses import Access, Formula, load, row_major
 from ndwire_server.compiler.loops.assembler import Assembler, Bounds
-from ndwire_server.compiler.loops.decompositions import decompose
+from ndwire_server.compiler.loops.decompositions import decompose, pair_products
 from ndwire_server.compiler.loops.fusion import Fusion
 from ndwire_server.compiler.loops.jamming import MAX_ROWS
 from ndwire_server.compiler.loops.program import Program
@@ -125,7 +125,7 @@ class Lowering(Fusion):
         self, steps: Sequence[Step], inputs: dict[Spec, Access], outputs: Sequence[Spec]
     ) -> None:
         """Lowers steps, and leaves each output with one use."""
-        steps = [part for step in steps for part in decompose(step) or [step]]
+        steps = [part for step in pair_products(steps) for part in decompose(step) or [step]]
         self.uses.update(x for step in steps for x in operands(step) if x)
         self.uses.update(outputs)
         for value, place in inputs.items():

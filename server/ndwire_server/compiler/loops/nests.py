@@ -150,12 +150,12 @@ def _tiling(
     units = [row if axis == loop.ndim - 1 else 1 for axis in range(loop.ndim)]
 
     def is_reduced(axis: int) -> bool:
-        return bool(totals) and not strides[totals[0]][axis]
+        return any(not strides[total][axis] for total in totals)
 
     def most_parts(axis: int) -> int:
         most = min(sizes[axis] // units[axis], wanted)
         if is_reduced(axis):
-            room = math.prod(sizes) // 4 // buffers[totals[0]].nbytes
+            room = math.prod(sizes) // 4 // max(buffers[total].nbytes for total in totals)
             most = min(most, max(_TOTALS, needed), room * may_repeat_totals)
         return max(most, 1)
 
@@ -165,6 +165,6 @@ def _tiling(
     steps[axis] = -length
     for operand, each in enumerate(strides):
         has_own = is_reduced(axis) and operand in totals
-        steps[loop.place(operand) + 1] = buffers[operand].nbytes if has_own else length * each[axis]
+        steps[loop.place(operand) + 1] = length * each[axis] + has_own * buffers[operand].nbytes
     parts = -(-sizes[axis] // length)
     return Tiling(parts, length, axis, steps), parts if is_reduced(axis) else 1

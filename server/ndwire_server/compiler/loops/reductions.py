@@ -9,7 +9,7 @@ from ndwire.ops.families.reduction import may_leave_range, reduced_axes, reduced
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, broadcast, resized
 from ndwire_server.compiler.loops.accesses import Access, Formula, load
-from ndwire_server.compiler.loops.decompositions import SUM_OF_PRODUCTS
+from ndwire_server.compiler.loops.decompositions import PAIRED_PRODUCTS, SUM_OF_PRODUCTS
 from ndwire_server.compiler.loops.fusion import Fusion
 from ndwire_server.compiler.loops.jamming import jam
 from ndwire_server.compiler.loops.nests import Write
@@ -95,6 +95,27 @@ def _sum_of_products(fusion: Fusion, step: Step, a: Spec, b: Spec) -> None:
     _define(fusion, step.out, total)
 
 
+def _paired_products(fusion: Fusion, step: Step, matrix: Spec, left: Spec, right: Spec) -> None:
+    """Computes `left @ matrix` and `matrix @ right` in one pass over the matrix."""
+    shape, dtype = matrix.shape, matrix.dtype
+    whole, column, row = (fusion.access(x) for x in (matrix, left, right))
+    vectors = column.window((shape[0], 1), (*column.strides, 0)), row
+    factors = [(load(whole, shape), load(vector, shape)) for vector in vectors]
+    totals = [fusion.allocate(dtype, kept) for kept in ((1, shape[1]), (shape[0], 1))]
+    writes = [
+        Write(total.looped(shape), Formula("product", dtype, *pair), "add")
+        for total, pair in zip(totals, factors, strict=True)
+    ]
+    totals = fusion.accumulate(jam(shape, *writes), totals, "add")
+    for out, total, pair in zip(step.outputs, totals, factors, strict=True):
+        if dtype == FLOAT32:
+            exact = Formula("product", FLOAT64, *[x.cast(FLOAT64) for x in pair])
+            _mend_overflow(fusion, total, shape, exact)
+        _define(fusion, out, total)
+    for x in (matrix, left, right):
+        fusion.release(x)
+
+
 def _mend_overflow(fusion: Fusion, total: Access, shape: Shape, exact: Formula) -> None:
     kept, narrow = total.shape, load(total, total.shape)
     is_finite = Formula("isfinite", BOOL, narrow)
@@ -110,5 +131,8 @@ def _mend_overflow(fusion: Fusion, total: Access, shape: Shape, exact: Formula) 
     test.then = fusion.assembler.mark()
 
 
-RULES: dict[str, Callable[..., None]] = {SUM_OF_PRODUCTS.name: _sum_of_products}
+RULES: dict[str, Callable[..., None]] = {
+    SUM_OF_PRODUCTS.name: _sum_of_products,
+    PAIRED_PRODUCTS.name: _paired_products,
+}
 RULES |= dict.fromkeys(_COMBINE, _reduction)
