@@ -79,7 +79,8 @@ def test_a_worker_of_another_version_gets_no_work(start):
     items = np.arange(1.0, 801.0).reshape(200, 2, 2)
     job = server.client.jobs.submit("spectral_norm", items, attrs={"power_iters": 30})
     assert job.wait().state == "succeeded"
-    assert members(server)[0].completed == 200
+    done = {each.name: each.completed for each in server.client.info().workers}
+    assert done[old.address] == 0 < done[cluster.workers[0].address]
     cluster.kill(cluster.workers[0].address)
     with pytest.raises(ndwire.DeadlineExceeded, match="no worker"):
         server.client.call("negative", 1, timeout=2.5)

@@ -227,7 +227,8 @@ def low_rank(shape, dtype):
 )
 def test_ops_stay_within_what_they_declare(serve, op, shapes, dtype, attrs, gradient):
     inputs = [low_rank(shapes[0], dtype)] + [np.ones(shape, dtype) for shape in shapes[1:]]
-    server = serve()
+    # LLVM's own memory belongs to no op.
+    server = serve("--jit=off")
     # gRPC's and BLAS's own buffers are touched once, and belong to no op.
     server.client.call("matmul", np.ones((1024, 1024)), np.ones((1024, 1024)))
     idle = peak(server)

@@ -1,6 +1,7 @@
 """The traits that ops' records declare, against what their kernels do. The passes trust them."""
 
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 import pytest
@@ -28,10 +29,15 @@ PRIMITIVES = [op for op in CATALOGUE.values() if isinstance(op, Primitive)]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
+@cache
+def one_core():
+    return CpuDevice(Cores(1), 1, HostMemory(1 << 20), lambda: False)
+
+
 @pytest.fixture(scope="module")
 def run():
     """Runs a row's kernel on some arrays, and gives its first output."""
-    device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), lambda: False)
+    device = one_core()
 
     def run(row, arrays):
         op = find_op(row.op).taking(len(arrays))
@@ -52,7 +58,7 @@ def samples(trait):
 
 def ways_to_compute(step, arrays):
     """Yields a step's outputs from its kernel, and from its direct call if it has one."""
-    device = CpuDevice(Cores(1), 1, HostMemory(1 << 20), lambda: False)
+    device = one_core()
     given = dict(zip(step.inputs, arrays, strict=False))
     instructions = mark_last_uses([step], step.outputs)
     for groups in ([Group(instructions, [])], bind_direct_calls(device, instructions, set())):
