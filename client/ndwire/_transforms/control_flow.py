@@ -60,9 +60,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 
     Example:
         x = client.put(np.array([2.0, 9.0]))
-        root = ndwire.while_loop(
-            lambda r: abs(r * r - x).max() > 1e-12, lambda r: (r + x / r) / 2, x
-        )
+        root = ndwire.while_loop(lambda r: (r * r - x).max() > 1e-9, lambda r: (r + x / r) / 2, x)
         assert np.allclose(root.numpy(), [2**0.5, 3])
     """
     loop = _Loop("while_loop", [cond, body], init, [])
