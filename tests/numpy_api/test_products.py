@@ -98,3 +98,29 @@ def test_a_large_gram_matrix_is_exactly_symmetric(dtype):
     for got, want in (((a @ a.T).numpy(), local @ local.T), ((a.T @ a).numpy(), local.T @ local)):
         numpy.testing.assert_allclose(got, want, atol=0.1)
         assert (got == got.T).all()
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_large_matrix_and_its_transpose_times_a_vector(order):
+    rng = numpy.random.default_rng(0)
+    whole, start = rng.integers(-3, 4, (2300, 1900)), rng.integers(-3, 4, 1900)
+    a, x = np.array(whole.astype(float, order)), np.array(start, float)
+    want = whole @ start, whole.T @ (whole @ start)
+    for back in (lambda y: y @ a, lambda y: a.T @ y, lambda y: np.dot(a.T, y)):
+        image = a @ x
+        for got, exact in zip((back(image), image), want[::-1], strict=True):
+            numpy.testing.assert_array_equal(got.numpy(), exact)
+
+
+def test_a_large_square_matrix_applied_twice_is_not_transposed():
+    whole = numpy.random.default_rng(0).integers(-3, 4, (2100, 2100))
+    a = np.array(whole, float).wait()
+    got = a @ (a @ a[0]), (a @ a[1]) @ a.T
+    numpy.testing.assert_array_equal(got[0].numpy(), whole @ (whole @ whole[0]))
+    numpy.testing.assert_array_equal(got[1].numpy(), whole @ (whole @ whole[1]))
+
+
+def test_a_large_reshape_that_must_copy():
+    local = numpy.arange(600_000.0).reshape(100, 2, 3000)
+    got = np.array(local).transpose(1, 0, 2).reshape(-1)
+    numpy.testing.assert_array_equal(got.numpy(), local.transpose(1, 0, 2).reshape(-1))

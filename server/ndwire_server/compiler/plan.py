@@ -24,6 +24,7 @@ from ndwire_server.compiler.passes.elementwise_fusion import LARGE, fuse_element
 from ndwire_server.compiler.passes.in_place_updates import update_in_place
 from ndwire_server.compiler.passes.liveness import Instruction, mark_last_uses
 from ndwire_server.compiler.passes.memory_estimate import MemoryEstimate, estimate_memory
+from ndwire_server.compiler.passes.normal_products import pair_normal_products
 from ndwire_server.compiler.passes.slogdet_peephole import short_circuit_slogdet
 from ndwire_server.kernels.device import Device, DeviceArray
 
@@ -43,6 +44,10 @@ def _has_large_values(steps: Sequence[Step]) -> bool:
     return any(v and v.size >= LARGE for step in steps for v in (*step.inputs, step.out))
 
 
+def _peepholes(steps: list[Step], targets: Collection[Spec]) -> list[Step]:
+    return pair_normal_products(short_circuit_slogdet(steps, targets), targets)
+
+
 def _optimise(steps: Sequence[Step], targets: Collection[Spec]) -> Sequence[Step]:
     """Merges repeated steps and fuses others. Returns `steps` itself if nothing changes.
 
@@ -53,8 +58,7 @@ def _optimise(steps: Sequence[Step], targets: Collection[Spec]) -> Sequence[Step
     ):
         return steps
     faster = eliminate_common_subexpressions(steps, targets)
-    faster = short_circuit_slogdet(faster, targets)
-    faster = fuse_elementwise(faster, targets)
+    faster = fuse_elementwise(_peepholes(faster, targets), targets)
     return steps if faster == steps else faster
 
 
@@ -146,7 +150,7 @@ class Plan:
         steps = eliminate_common_subexpressions(self.steps, self.targets)
         # Small work gains little from compiled sums, and a chaotic simulation keeps NumPy's path.
         may_reorder = _has_large_values(steps) or COMPILER.mode == "eager"
-        steps = form_regions(short_circuit_slogdet(steps, self.targets), self.targets, may_reorder)
+        steps = form_regions(_peepholes(steps, self.targets), self.targets, may_reorder)
         if not any(step.op is REGION for step in steps):
             return None
         steps = fuse_elementwise(steps, self.targets)

@@ -21,6 +21,7 @@ from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.direct import DirectCall, DirectCalls, is_small
 from ndwire_server.kernels.exponents import all_finite, has_huge, has_tiny
 from ndwire_server.kernels.ranges import trapping_context
+from ndwire_server.kernels.sweeps import Sweeps
 from ndwire_server.kernels.tiles import blocks, copy, dense, grid, leading_cuts, product_tile, spans
 
 # A part is worth a thread if it has this many multiplications, or reads this many elements.
@@ -212,6 +213,19 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
         # A float that is out of range does not wrap as an integer does.
         out = dense(device, out, INT64)
     return dense(device, out, result.dtype).reshape(result.shape)
+
+
+def normal_product(
+    device: Device, step: Step, matrix: DeviceArray, x: DeviceArray
+) -> tuple[DeviceArray, DeviceArray]:
+    """Computes `image = matrix @ x` and `image @ matrix`."""
+    if Sweeps.applies_to(device, matrix):
+        image, back = Sweeps(device, matrix).both(x)
+        # The usual kernel recovers from an overflow.
+        if device.xp.isfinite(back).all():
+            return image, back
+    image = matmul(device, step.attrs["first"], matrix, x)
+    return image, matmul(device, step.attrs["second"], image, matrix)
 
 
 def _direct_small_product(device: Device, step: Step, x: Spec, y: Spec) -> DirectCall | None:

@@ -54,6 +54,11 @@ class Sweeps:
         is_large = matrix.nbytes >= UNCACHED_BYTES and matrix[0].nbytes <= _ROW_BYTES
         return device.kind == "cpu" and matrix.flags.c_contiguous and is_large
 
+    @staticmethod
+    def scratch(row_bytes: int) -> int:
+        """Bounds the temporary memory for a matrix with rows of that size."""
+        return 2 * _STRIPS * min(row_bytes, _ROW_BYTES)
+
     def _sweep(self, work: Callable[[slice, Array], object]) -> None:
         self._device.each(lambda strip: work(strip[1], self._sums[strip[0]]), self._strips)
         self._strips.reverse()

@@ -1,5 +1,6 @@
 """Kernels that only change how memory is indexed."""
 
+from contextlib import suppress
 from operator import itemgetter, methodcaller
 
 from ndwire.ops.families.indexing import slices
@@ -9,8 +10,15 @@ from ndwire_server.kernels.device import Device, DeviceArray, Kernels
 from ndwire_server.kernels.direct import DirectCall, DirectCalls
 from ndwire_server.kernels.tiles import copy
 
+_LARGE_BYTES = 1 << 20
+
 
 def reshape(device: Device, step: Step, x: DeviceArray, shape_tensor: None) -> DeviceArray:
+    """Takes a view if the strides allow one. A large copy uses the pool, and every core."""
+    if x.nbytes >= _LARGE_BYTES and device.kind == "cpu":
+        with suppress(ValueError):
+            return x.reshape(step.out.shape, copy=False)
+        x = copy(device, x, x.dtype)
     return x.reshape(step.out.shape)
 
 
@@ -33,7 +41,8 @@ def stop_gradient(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
 
 
 def _direct_reshape(device: Device, step: Step, x: Spec, shape_tensor: Spec | None) -> DirectCall:
-    return DirectCall(methodcaller("reshape", step.out.shape))
+    is_large = x.nbytes >= _LARGE_BYTES and device.kind == "cpu"
+    return DirectCall(methodcaller("reshape", step.out.shape), needs_row_major=is_large)
 
 
 def _direct_permute_dims(device: Device, step: Step, x: Spec) -> DirectCall:
