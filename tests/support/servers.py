@@ -194,7 +194,7 @@ class Server:
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         out = self._log.with_suffix(".out")
         arguments = ["serve", f"--listen={listen}", f"--data-dir={self.data}", *flags]
-        env = {**SERVER_DEFAULTS, **(env or {})}
+        self.env = env = {**SERVER_DEFAULTS, **(env or {})}
         self.process = Process(program, arguments, out, self._log, env)
         eventually(lambda: "\n" in out.read_text() or self.process.poll() is not None, 90)
         line = out.read_text()

@@ -5,13 +5,24 @@ CuPy, host and device arrays do not mix, reductions give 0-d arrays, and casts f
 subnormals to zero. `_quirks.py` has its other differences from NumPy.
 """
 
+import operator
 from types import SimpleNamespace
 
 import numpy as np
 
-from cupy import _quirks, cuda
+from cupy import _quirks, _raw, cuda
+from cupy._costs import cost_of
+from cupy._counts import note
 
 __version__ = "0+fake"
+
+RawKernel, RawModule = _raw.RawKernel, _raw.RawModule
+cuda.compiler = SimpleNamespace(
+    CompileException=_raw.CompileException, compile_using_nvrtc=_raw.compile_using_nvrtc
+)
+cuda.driver = SimpleNamespace(CUDADriverError=_raw.CUDADriverError)
+cuda.Module = _raw.Module
+cuda.function = SimpleNamespace(Module=_raw.Module)
 
 
 def _unwrap(value, seen):
@@ -39,14 +50,23 @@ def _wrap(result, seen):
     return ndarray(result, cuda.current.allocator(result.nbytes))
 
 
-def _kernel(function, launches=True):
+def _kernel(function, launches=True, name=None):
+    """Makes a function of host arrays into one of device arrays. `_costs.py` knows it by name."""
+    name = name or function.__name__.removeprefix("_")
+
     def run(*args, **options):
         if launches:
             cuda.launch()
         seen = []
-        options = {name: _unwrap(value, seen) for name, value in options.items()}
+        options = {key: _unwrap(value, seen) for key, value in options.items()}
+        args = _unwrap(args, seen)
         with np.errstate(all="ignore"):
-            return _wrap(function(*_unwrap(args, seen), **options), seen)
+            result = function(*args, **options)
+        if launches:
+            for kind, amount in cost_of(name, result, args, options)._asdict().items():
+                if amount:
+                    note(kind, name, int(amount))
+        return _wrap(result, seen)
 
     return run
 
@@ -70,12 +90,22 @@ class ndarray:
     def __len__(self):
         return len(self._host)
 
+    def __getitem__(self, key):
+        gathers = any(isinstance(each, ndarray) for each in (key if type(key) is tuple else [key]))
+        return (_gather if gathers else _slice)(self, key)
+
+    @property
+    def data(self):
+        return cuda.MemoryPointer(self._memory, self._host.ctypes.data)
+
     def set(self, array, stream):
         self._check_copy(array)
+        note("bytes_to_device", "set", self.nbytes)
         stream.copy_later(self._host, array)
 
     def get(self, stream, out, blocking):
         self._check_copy(out)
+        note("bytes_to_host", "get", self.nbytes)
         stream.copy_later(out, self._host)
         if blocking:
             stream.synchronize()
@@ -86,19 +116,22 @@ class ndarray:
         cuda.require_pinned(array)
 
     astype = _kernel(
-        lambda x, dtype, order="K", copy=True: _flushed(x, dtype).astype(dtype, order, copy=copy)
+        lambda x, dtype, order="K", copy=True: _flushed(x, dtype).astype(dtype, order, copy=copy),
+        name="astype",
     )
-    __getitem__ = _kernel(lambda x, key: x[key], launches=False)
     __setitem__ = _kernel(_quirks.setitem)
     argmax, argmin = (_kernel(_quirks.position(each)) for each in (np.argmax, np.argmin))
-    take = _kernel(lambda x, indices, axis: x.take(indices, axis, mode="wrap"))
+    take = _kernel(lambda x, indices, axis: x.take(indices, axis, mode="wrap"), name="take")
+
+
+_gather, _slice = (_kernel(operator.getitem, launches) for launches in (True, False))
 
 
 def _method(name, launches=True):
-    return _kernel(lambda x, *args, **options: getattr(x, name)(*args, **options), launches)
+    return _kernel(lambda x, *args, **options: getattr(x, name)(*args, **options), launches, name)
 
 
-for _name in ("shape", "dtype", "size", "ndim", "nbytes", "flags"):
+for _name in ("shape", "dtype", "size", "ndim", "nbytes", "flags", "strides", "itemsize"):
     setattr(ndarray, _name, property(lambda self, name=_name: getattr(self._host, name)))
 for _name in ("T", "real", "imag"):
     setattr(ndarray, _name, property(_kernel(lambda x, name=_name: getattr(x, name), False)))
@@ -171,7 +204,7 @@ def _solver(function):
             raise np.linalg.LinAlgError("Error reported by gesvd in cuSOLVER. devInfo = 1")
         return function(*args, **options)
 
-    return _kernel(solve)
+    return _kernel(solve, name=function.__name__)
 
 
 def fuse(formula):
@@ -190,7 +223,9 @@ _as_strided = _kernel(
 )
 lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_as_strided))
 empty = _kernel(_empty, launches=False)
-copyto = _kernel(lambda out, x, **options: np.copyto(out, _flushed(x, out.dtype), **options))
+copyto = _kernel(
+    lambda out, x, **options: np.copyto(out, _flushed(x, out.dtype), **options), name="copyto"
+)
 linalg = SimpleNamespace(
     **{name: _solver(getattr(_quirks, name)) for name in ("solve", "svd", "eigh")},
     **{

@@ -14,6 +14,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from cupy._counts import note
+
 
 class CUDARuntimeError(RuntimeError):
     pass
@@ -47,7 +49,7 @@ def _check_context():
 def launch():
     """A kernel runs after the copies before it. If it faults, only the next call finds out."""
     assert current.stream, "work on the null stream"
-    current.stream.synchronize()
+    current.stream.run_until(current.stream.queued)
     if told_to("poison"):
         _poisoned.add(current.device)
 
@@ -111,6 +113,7 @@ class Stream:
             np.copyto(*self._pending.popleft())
 
     def synchronize(self):
+        note("syncs", "stream")
         self.run_until(self.queued)
 
 
@@ -123,12 +126,18 @@ class Event:
 
     def synchronize(self):
         if self._mark:
+            note("syncs", "event")
             self._mark[0].run_until(self._mark[1])
 
 
 class Memory:
     def __init__(self):
         self.device = current.device
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, offset
 
 
 class MemoryPool:
