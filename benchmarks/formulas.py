@@ -29,3 +29,11 @@ def folded_gradient(x: Any, y: Any, g: Any) -> tuple[Any, Any]:
 
 def seven_ops(xp: Any, x: Any, y: Any) -> Any:
     return xp.tanh(x * y + 0.5) * x - y * y + 1.0
+
+
+def stencil(x: Any, out: Any) -> Any:
+    """Sets the inside of `out` to the mean of each element of x and its four neighbours."""
+    out[1:-1, 1:-1] = 0.2 * (
+        x[1:-1, 1:-1] + x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
+    )
+    return out

@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.testing import assert_allclose
 
@@ -22,6 +23,7 @@ from timing import HEADING, Row, Target, floats, line, race
 
 # Work that only moves memory is over in a round trip's time unless it is very large.
 _SIDE, _LARGE_SIDE, _LARGE_GPU_BYTES = 8192, 16384, 60 << 30
+_LEVEL, _FUSED = Target(0.95, ["CuPy"]), Target(3, ["CuPy"])
 
 
 class Case(NamedTuple):
@@ -31,6 +33,9 @@ class Case(NamedTuple):
     direct: Callable[..., Any]
     """It is first given CuPy or PyTorch."""
     is_fusible: bool = False
+    target: Target = _LEVEL
+    tolerance: float = 1e-4
+    """As a share of the largest result."""
 
 
 def _cases(side: int) -> Iterator[Case]:
@@ -63,16 +68,47 @@ def _cases(side: int) -> Iterator[Case]:
         lambda *inputs: formulas.spectral_norm(*inputs)[0],
     )
     work = f"Seven elementwise ops, {size}"
-    yield Case(work, (a, b), partial(formulas.seven_ops, remote), formulas.seven_ops, True)
+    yield Case(work, (a, b), partial(formulas.seven_ops, remote), formulas.seven_ops, True, _FUSED)
+    yield Case(
+        f"A five-point stencil, {size}",
+        (a, b),
+        formulas.stencil,
+        lambda xp, *inputs: formulas.stencil(*inputs),
+        target=_FUSED,
+    )
+    yield Case(
+        f"`matmul`, {_SIDE}×{_SIDE} bfloat16",
+        tuple(x[:_SIDE, :_SIDE].astype(ml_dtypes.bfloat16) for x in (a, b)),
+        remote.matmul,
+        lambda xp, x, y: x @ y,
+        target=Target(0.9, ["PyTorch"]),
+        tolerance=1e-2,
+    )
+    for count, rows in ((300, 40), (20_000, 40), (1000, 200)):
+        yield Case(
+            f"`solve`, {count:,}×{rows}×{rows} float64",
+            (floats(count, rows, rows) + rows * np.eye(rows), floats(count, rows, 1).astype(float)),
+            remote.linalg.solve,
+            lambda xp, x, y: xp.linalg.solve(x, y),
+            target=Target(0.9, ["CuPy"]),
+        )
 
 
 def _on_host(x: Any) -> Any:
-    return x.cpu().numpy() if hasattr(x, "cpu") else x.get() if hasattr(x, "get") else np.asarray(x)
+    if hasattr(x, "cpu"):
+        x = x.float().cpu()
+    return np.asarray(x.get() if hasattr(x, "get") else x).astype(np.float32, copy=False)
 
 
-def _close(got: Any, want: Any) -> None:
+def _tensor(torch: Any, x: Array) -> Any:
+    if x.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).cuda()
+    return torch.from_numpy(x).cuda()
+
+
+def _close(got: Any, want: Any, tolerance: float = 1e-4) -> None:
     wanted = _on_host(want)
-    assert_allclose(_on_host(got), wanted, atol=1e-4 * np.abs(wanted).max())
+    assert_allclose(_on_host(got), wanted, atol=tolerance * np.abs(wanted).max())
 
 
 def _resident(client: ndwire.Client, case: Case, cupy: Any, torch: Any) -> list[Row]:
@@ -81,22 +117,24 @@ def _resident(client: ndwire.Client, case: Case, cupy: Any, torch: Any) -> list[
         synchronize()
         return result
 
-    arrays = list(map(cupy.asarray, case.inputs))
-    peers = {
-        "CuPy": partial(timed, partial(case.direct, cupy), arrays, cupy.cuda.Device().synchronize)
-    }
+    peers, wait = {}, cupy.cuda.Device().synchronize
+    if "CuPy" in case.target.peers:
+        arrays = list(map(cupy.asarray, case.inputs))
+        peers["CuPy"] = partial(timed, partial(case.direct, cupy), arrays, wait)
+    elif not torch:
+        return [Row(case.work, "not run", "It needs PyTorch with CUDA", "", "", None)]
     if case.is_fusible:
         kernel = cupy.fuse(lambda *inputs: case.direct(cupy, *inputs))
-        peers["`cupy.fuse`"] = partial(timed, kernel, arrays, cupy.cuda.Device().synchronize)
+        peers["`cupy.fuse`"] = partial(timed, kernel, arrays, wait)
     if torch:
-        tensors = [torch.from_numpy(x).cuda() for x in case.inputs]
+        tensors = [_tensor(torch, x) for x in case.inputs]
         peers["PyTorch"] = partial(
             timed, partial(case.direct, torch), tensors, torch.cuda.synchronize
         )
     held = [client.put(x, device="cuda:0") for x in case.inputs]
-    ours = {case.work: (lambda: case.ours(*held).wait(), Target(0.95, ["CuPy"]))}
+    ours = {case.work: (lambda: case.ours(*held).wait(), case.target)}
     before = client.info().workers[0].completed
-    rows = race(ours, peers, _close, rounds=15, repeat=3)
+    rows = race(ours, peers, partial(_close, tolerance=case.tolerance), rounds=15, repeat=3)
     assert client.info().workers[0].completed == before, f"{case.work} ran on the CPU"
     return rows
 
@@ -110,7 +148,12 @@ def _placements(client: ndwire.Client) -> dict[str, Callable[[], list[Row]]]:
             pinned = {f"on {name}": partial(call, device=name) for name in ("cpu", "cuda:0")}
             ours = {work: (call, Target(1 / 1.2))}
             measurements[work] = partial(race, ours, pinned, _close, rounds=7, repeat=5)
-    return measurements
+    client.tensors.put("weight", floats(4096, 4096))
+    call = partial(client.call, "matmul", floats(256, 4096), client.tensors.get("weight"))
+    work = "Placement of `matmul`, local 256×4096 by a named 4096×4096"
+    pinned = {f"on {name}": partial(call, device=name) for name in ("cpu", "cuda:0")}
+    ours = {work: (call, Target(1 / 1.2))}
+    return measurements | {work: partial(race, ours, pinned, _close, rounds=7, repeat=5)}
 
 
 def _report(work: str, measure: Callable[[], list[Row]]) -> bool:
