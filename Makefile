@@ -6,12 +6,15 @@ INSTALL := $(BIN)/python $(PIP_INSTALL)
 # Many tests mostly wait, so three run at once, and BLAS threads in the references would only spin.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 GENERATOR := .venv-protos
+NVRTC := .venv-nvrtc
 CONDA := .tools/conda
 # The extra that the GPU targets install: cuda12 or cuda13. It has an environment of its own, since
 # PyTorch brings CUDA 13 into the main one.
 CUDA ?= cuda12
 GPU := .venv-$(CUDA)
 REPORT ?= gpu-report.md
+# A folder of the CUDA sources that an earlier run of the tests made, for test-cuda.
+FAKE_CUPY_SOURCES ?=
 # A clone of spcl/npbench.
 NPBENCH ?= ../npbench
 # A clone of the array API standard's test suite.
@@ -20,7 +23,7 @@ SUITE ?= ../array-api-tests
 NAMESPACE ?= array_api
 
 .PHONY: demo serve test test-all test-release test-conda test-conformance test-system test-install
-.PHONY: test-docstrings test-npbench
+.PHONY: test-cuda test-docstrings test-npbench
 .PHONY: stress up down bench check-gpu test-gpu bench-gpu lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
@@ -34,7 +37,7 @@ test: $(VENV)/.test
 
 # This adds the slow tests, and those that download a model or need PyTorch.
 test-all: $(VENV)/.test $(VENV)/.torch
-	$(PYTEST) -m 'not system and not release and not stress' $(ARGS)
+	$(PYTEST) -m 'not system and not release and not stress and not nvrtc' $(ARGS)
 
 test-release: $(VENV)/.test $(VENV)/.lint
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -m release --numprocesses 3 --maxschedchunk 1 tests/release $(ARGS)
@@ -45,6 +48,14 @@ test-conda:
 		--override-channels --channel conda-forge python
 	$(MAKE) test PYTHON=$(CONDA)/bin/python VENV=.venv-conda \
 		ARGS='$(or $(ARGS),-q tests/test_examples.py tests/server/test_lanes.py tests/sdk)'
+
+test-cuda: $(VENV)/.test $(NVRTC)/.ready
+ifeq ($(FAKE_CUPY_SOURCES),)
+	rm -rf $(NVRTC)/sources && mkdir $(NVRTC)/sources
+	FAKE_CUPY_SOURCES=$(abspath $(NVRTC))/sources $(PYTEST) -q tests/cuda tests/ops -k 'cuda or fake-gpu'
+endif
+	FAKE_CUPY_SOURCES=$(or $(FAKE_CUPY_SOURCES),$(NVRTC)/sources) \
+		$(BIN)/pytest -m nvrtc tests/cuda/test_real_cupy.py $(ARGS)
 
 test-conformance: $(VENV)/.conformance
 	$(BIN)/python scripts/check_conformance.py $(SUITE) --namespace $(NAMESPACE) $(ARGS)
@@ -131,7 +142,7 @@ clean:
 	rm -rf $(VENV) $(VENV)-* $(CONDA) dist
 
 # pip reads dependency groups from version 25.1.
-$(VENV)/pyvenv.cfg $(GENERATOR)/pyvenv.cfg $(GPU)/pyvenv.cfg:
+$(VENV)/pyvenv.cfg $(GENERATOR)/pyvenv.cfg $(NVRTC)/pyvenv.cfg $(GPU)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and \
 		sys.exit("ndwire needs Python 3.11 or later: try `make PYTHON=python3.11 ...`")'
 	$(PYTHON) -m venv $(@D)
@@ -149,6 +160,10 @@ $(addprefix $(VENV)/.,test system torch conformance lint bench): $(VENV)/.%: $(V
 $(GPU)/.ready: pyproject.toml constraints.txt | $(GPU)/pyvenv.cfg
 	$(GPU)/bin/python $(PIP_INSTALL) --editable '.[$(CUDA)]' --group op-tests \
 		$(if $(filter cuda13,$(CUDA)),--group torch)
+	@touch $@
+
+$(NVRTC)/.ready: pyproject.toml constraints.txt | $(NVRTC)/pyvenv.cfg
+	$(NVRTC)/bin/python $(PIP_INSTALL) --group nvrtc
 	@touch $@
 
 $(GENERATOR)/.ready: pyproject.toml | $(GENERATOR)/pyvenv.cfg

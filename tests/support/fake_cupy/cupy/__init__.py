@@ -6,6 +6,7 @@ subnormals to zero. `_quirks.py` has its other differences from NumPy.
 """
 
 import operator
+from functools import wraps
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from cupy import _quirks, _raw, cuda
 from cupy._costs import cost_of
 from cupy._counts import note
+from cupy._signatures import signature_of
 
 __version__ = "0+fake"
 
@@ -53,8 +55,10 @@ def _wrap(result, seen):
 def _kernel(function, launches=True, name=None):
     """Makes a function of host arrays into one of device arrays. `_costs.py` knows it by name."""
     name = name or function.__name__.removeprefix("_")
+    signature = signature_of(name, function)
 
     def run(*args, **options):
+        signature.bind(*args, **options)
         if launches:
             cuda.launch()
         seen = []
@@ -68,6 +72,7 @@ def _kernel(function, launches=True, name=None):
                     note(kind, name, int(amount))
         return _wrap(result, seen)
 
+    run.__signature__ = signature
     return run
 
 
@@ -180,7 +185,7 @@ for _name in (
 ):
     globals()[_name] = _kernel(getattr(_quirks, _name))
 for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
-    globals()[_name] = _kernel(_quirks.logical(getattr(np, _name)))
+    globals()[_name] = _kernel(_quirks.logical(getattr(np, _name)), name=_name)
 for _name in ("add", "maximum"):
     globals()[_name].at = _kernel(_quirks.at(getattr(np, _name)))
 
@@ -198,13 +203,14 @@ def _matmul(a, b, out=None):
 
 
 def _solver(function):
+    @wraps(function)
     def solve(*args, **options):
         assert cuda.current.linalg == "raise", "a failure of cuSOLVER would be silent"
         if cuda.told_to("solver"):
             raise np.linalg.LinAlgError("Error reported by gesvd in cuSOLVER. devInfo = 1")
         return function(*args, **options)
 
-    return _kernel(solve, name=function.__name__)
+    return _kernel(solve)
 
 
 def fuse(formula):

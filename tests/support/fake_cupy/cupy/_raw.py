@@ -47,7 +47,9 @@ def _digest(text):
 def _record(code, options, names, through):
     if folder := os.environ.get("FAKE_CUPY_SOURCES"):
         text = json.dumps({"code": code, "options": options, "names": names, "through": through})
-        Path(folder, f"{_digest(text)}.json").write_text(text)
+        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+            file.write(text)
+        Path(file.name).replace(Path(folder, f"{_digest(text)}.json"))
 
 
 @cache
