@@ -41,7 +41,10 @@ def assemble(
         backends.append(DaskBackend(members, blobs, memory, limits, weight_of, settings))
     else:
         backends += start_gpus(
-            parse_devices(settings.devices), settings.gpu_memory_limit, memory.pool
+            parse_devices(settings.devices),
+            settings.gpu_memory_limit,
+            memory.pool,
+            tf32=settings.tf32,
         )
     for backend in backends:
         cleanup.callback(backend.close)

@@ -15,6 +15,8 @@ class Counts:
     """Calls of cuBLAS, cuSOLVER and cuFFT, which are not among the launches."""
     syncs: int = 0
     """The times that the host waits for the GPU, whether or not it had anything left to do."""
+    serial_terms: int = 0
+    """The terms that one block of threads goes through for one result, over all reductions."""
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     by_name: Counter = field(default_factory=Counter)

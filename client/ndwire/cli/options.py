@@ -50,6 +50,7 @@ GpuMemoryLimit = Annotated[
     str | None,
     option("GPU_MEMORY_LIMIT", "SIZE", "Memory on each GPU. By default, 90% of what is free."),
 ]
+Tf32 = Annotated[bool, switch("--tf32", "Let GPUs round float32 matrices to TF32 in products.")]
 LogFormat = Annotated[Literal["text", "json"], option("LOG_FORMAT", "FORMAT", "text or json.")]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"],

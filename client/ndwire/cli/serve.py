@@ -20,6 +20,7 @@ from ndwire.cli.options import (
     GpuMemoryLimit,
     LogFormat,
     LogLevel,
+    Tf32,
     file_option,
     option,
     parse_size,
@@ -62,6 +63,7 @@ def serve(
         str | None, option("MEMORY_LIMIT", "SIZE", "Host memory for tensors. By default, 75%.")
     ] = None,
     gpu_memory_limit: GpuMemoryLimit = None,
+    tf32: Tf32 = False,
     memory_limit_per_name: Annotated[
         str | None,
         option("MEMORY_LIMIT_PER_NAME", "SIZE", "One tenant's share, GPUs too. By default, all."),
@@ -195,6 +197,7 @@ def serve(
             drain_seconds=parse_time(drain_timeout, "--drain-timeout", may_be_zero=True),
             memory_limit=parse_size(memory_limit, "--memory-limit"),
             gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
+            tf32=tf32,
             insecure=insecure,
             jit=jit,
             lanes=lanes,

@@ -12,6 +12,7 @@ from ndwire.cli.options import (
     GpuMemoryLimit,
     LogFormat,
     LogLevel,
+    Tf32,
     option,
     parse_size,
     require_dask,
@@ -37,6 +38,7 @@ def worker(
         option("MEMORY_LIMIT", "SIZE", "Memory for these workers in all. By default, all of it."),
     ] = None,
     gpu_memory_limit: GpuMemoryLimit = None,
+    tf32: Tf32 = False,
     host: Annotated[
         str | None,
         option("HOST", "HOST", "Where to listen. By default, the address facing the scheduler."),
@@ -59,6 +61,7 @@ def worker(
         devices=devices,
         memory_limit=parse_size(memory_limit, "--memory-limit"),
         gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
+        tf32=tf32,
     )
     run_workers(
         address, group, Credentials(ca=cluster_ca, cert=cluster_cert, key=cluster_key), host

@@ -32,6 +32,7 @@ class Settings:
     memory_limit: int | None
     memory_limit_per_name: int | None
     gpu_memory_limit: int | None
+    tf32: bool
     disk_limit: int | None
     max_nodes: int
     max_work_seconds: float

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import methodcaller
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ndwire.errors import error
+from ndwire.ops.costs import WORKSPACE
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Primitive
-from ndwire.ops.spec import Shape
+from ndwire.ops.spec import Shape, Spec
 from ndwire.wire.tensors import Array
 
 DeviceArray: TypeAlias = Any
@@ -31,6 +33,18 @@ class Formula(NamedTuple):
     calls: tuple[tuple[Primitive, tuple[int, ...]], ...]
     """Each call's op, and its operands' numbers."""
     outputs: tuple[int, ...]
+
+
+class Bounds(NamedTuple):
+    """A claim that an array's elements, or their real and imaginary parts, are in a range."""
+
+    array: DeviceArray
+    """It is not half precision."""
+    low: float
+    high: float
+    """The first value above the range."""
+    tiny: float = 0
+    """No magnitude but 0 is below this."""
 
 
 class StreamingLoops(Protocol):
@@ -56,12 +70,18 @@ class Device(ABC):
     """The best size for a temporary that a kernel streams its input through."""
     slow_integers: bool
     """Whether an integer product is far slower than a float64 one, as in NumPy."""
+    workspace: int = WORKSPACE
+    """The bytes that the matrices being solved at once may share."""
+    screen: Callable[..., bool] | None = None
+    """Says whether several `Bounds` all hold, in one wait. A device that never waits has none."""
 
     def __init__(self, poll: Callable[[], bool]) -> None:
         self.cancelled = poll
         """Gives way to other work if the scheduler asks, and says if this run is cancelled."""
         self.check_work: Callable[[], None] | None = None
         """Raises if this run has taken longer than the server allows."""
+        self.host_values: dict[Spec | None, Array] = {}
+        """The host's copies of values that were sent to a GPU, which can be read with no wait."""
 
     def checkpoint(self) -> None:
         """Gives way to other work if asked to. Raises if this run is unwanted, or too long."""
@@ -103,6 +123,23 @@ class Device(ABC):
         It tries for a Cholesky factor of the matrix less that multiple of the identity.
         """
         raise NotImplementedError
+
+    def multiplies_halves(self, dtype: Dtype) -> bool:
+        """Says whether `matmul` takes this half-precision dtype, and sums it in float32."""
+        return False
+
+    def reducer(self, name: str, axes: Shape, dtype: Dtype | None = None) -> Callable[..., Any]:
+        """Makes the function that calls an array's `sum`, `prod`, `max`, `min`, `all` or `any`.
+
+        It keeps the axes. It holds nothing of this run, so it may be kept.
+        """
+        if dtype is None:
+            return methodcaller(name, axis=axes, keepdims=True)
+        return methodcaller(name, axis=axes, keepdims=True, dtype=dtype)
+
+    def normalised(self, vector: DeviceArray, eps: float) -> DeviceArray | None:
+        """Computes `vector / (|vector| + eps)` in one step, or returns None if it cannot."""
+        return None
 
     def times_vector(self, shape: Shape, dtype: Dtype) -> Callable[..., DeviceArray] | None:
         """Makes a fast `f(matrix, vector, out)` for this shape, or returns None if it has none.
@@ -148,7 +185,10 @@ class Device(ABC):
 
     @abstractmethod
     def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
-        """Sets `out[...] = a @ b`, for stacks of matrices of one dtype, on one core."""
+        """Sets `out[...] = a @ b`, for stacks of matrices of one dtype, on one core.
+
+        For half-precision operands, `out` may be float32.
+        """
 
     @abstractmethod
     def singular_values(self, stack: DeviceArray) -> DeviceArray:

@@ -9,7 +9,7 @@ from ndwire.ops.dtypes import BOOL, INT64, UINT64, Dtype, real_dtype, working_dt
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, resized
-from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.device import Bounds, Device, DeviceArray, Kernels
 from ndwire_server.kernels.direct import DirectCall, DirectCalls, when_small
 from ndwire_server.kernels.elementwise import promoted
 from ndwire_server.kernels.exponents import sum_of_squares
@@ -17,13 +17,43 @@ from ndwire_server.kernels.tiles import Tile, blocks, copy, dense, map_into
 
 # No tensor has this many elements, so terms that are divided by it sum safely.
 _HEADROOM = 2.0**64
+# Terms below this are too small to carry any total out of range.
+_SAFE_TERM = 2.0**60
+_SCANNED_ON_HOST = 1 << 16
 
 
-def checked_indices(device: Device, indices: DeviceArray, size: int) -> DeviceArray:
+def _is_quick_to_read(device: Device, value: Spec | None) -> bool:
+    """Says whether the host has a copy of a value that it can scan sooner than a GPU answers."""
+    return value is not None and value.size <= _SCANNED_ON_HOST and value in device.host_values
+
+
+def _passes_screen(
+    device: Device, indices: DeviceArray, size: int, value: Spec | None, *others: Bounds
+) -> bool:
+    """Says whether a GPU's indices are in range, and other bounds hold, in one wait at most."""
+    if not (device.screen and indices.size):
+        return False
+    if not _is_quick_to_read(device, value):
+        return device.screen(Bounds(indices, -size, size), *others)
+    known = device.host_values[value]
+    is_in_range = -size <= int(known.min()) and int(known.max()) < size
+    return is_in_range and (not others or device.screen(*others))
+
+
+def _from_the_front(device: Device, indices: DeviceArray, size: int) -> DeviceArray:
+    flat = dense(device, indices, INT64).reshape(-1)
+    return flat if indices.dtype.kind == "u" else flat % size
+
+
+def checked_indices(
+    device: Device, indices: DeviceArray, size: int, value: Spec | None
+) -> DeviceArray:
     """Checks that indices are in range, and returns them as flat int64, counted from the front.
 
-    CuPy would wrap a bad one in silence.
+    CuPy would wrap a bad one in silence. `value` is the step's input that they are.
     """
+    if device.screen and _passes_screen(device, indices, size, value):
+        return _from_the_front(device, indices, size)
     # As unsigned, a negative integer is too large, so one pass checks both ends.
     if indices.size > 1 and indices.dtype == INT64 and int(indices.view(UINT64).max()) < size:
         return dense(device, indices, INT64).reshape(-1)
@@ -84,7 +114,7 @@ def take(device: Device, step: Step, x: DeviceArray, indices: DeviceArray) -> De
     if _checks_itself(device, indices) and step.out.size and x.flags.c_contiguous:
         with suppress(IndexError):
             return device.xp.asarray(x.take(indices, axis))
-    indices = checked_indices(device, indices, x.shape[axis])
+    indices = checked_indices(device, indices, x.shape[axis], step.inputs[1])
     if not step.out.size:
         return device.empty(step.out.shape, x.dtype)
     # `take` is the faster, but would first copy the whole of a view.
@@ -110,7 +140,7 @@ def index_put(
         with suppress(IndexError):
             out[indices] = values
             return out
-    positions = checked_indices(device, indices, x.shape[axis])
+    positions = checked_indices(device, indices, x.shape[axis], step.inputs[1])
     values = region(device, x, indices, promoted(device, step.inputs[2], values, x.dtype), axis)
     out = writable(device, step, x, x.dtype)
     if values.size:
@@ -166,22 +196,45 @@ def index_add(
     device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
 ) -> DeviceArray:
     axis, dtype = step.attrs["axis"] % x.ndim, working_dtype(x.dtype)
-    positions = checked_indices(device, indices, x.shape[axis])
+    size, value = x.shape[axis], step.inputs[1]
     terms = dense(device, region(device, x, indices, values, axis), dtype)
+    is_safe = device.screen and _passes_screen(
+        device, indices, size, value, Bounds(terms, -_SAFE_TERM, _SAFE_TERM)
+    )
+    if is_safe:
+        positions = _from_the_front(device, indices, size)
+    else:
+        positions = checked_indices(device, indices, size, value)
     out = writable(device, step, x, dtype)
     if terms.size:
         outer, real = math.prod(x.shape[:axis]), real_dtype(dtype)
         terms = terms.reshape(outer, len(positions), -1).view(real)
         # Terms whose squares have a finite sum are too small to carry any total out of range.
-        add = _add_at if math.isfinite(sum_of_squares(terms)) else _add_huge_at
+        add = _add_at if is_safe or math.isfinite(sum_of_squares(terms)) else _add_huge_at
         add(device, out.reshape(outer, x.shape[axis], -1).view(real), positions, terms)
     return narrowed(device, step, x, out)
 
 
 def ravel_index(device: Device, step: Step, *indices: DeviceArray) -> DeviceArray:
     out = device.empty(step.out.shape, INT64)
-    for axis, size in enumerate(step.attrs["shape"]) if out.size else ():
-        index = checked_indices(device, indices[axis], size).reshape(indices[axis].shape)
+    sizes = step.attrs["shape"] if out.size else ()
+    # The axes that the host cannot check are screened together.
+    unknown = (
+        [k for k in range(len(sizes)) if not _is_quick_to_read(device, step.inputs[k])]
+        if device.screen
+        else []
+    )
+    is_safe = (
+        device.screen
+        and unknown
+        and device.screen(*[Bounds(indices[k], -sizes[k], sizes[k]) for k in unknown])
+    )
+    for axis, size in enumerate(sizes):
+        if is_safe and axis in unknown:
+            index = _from_the_front(device, indices[axis], size)
+        else:
+            index = checked_indices(device, indices[axis], size, step.inputs[axis])
+        index = index.reshape(indices[axis].shape)
         if axis:
             out *= size
             out += index
@@ -192,9 +245,12 @@ def ravel_index(device: Device, step: Step, *indices: DeviceArray) -> DeviceArra
 
 def flatnonzero(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     mask = dense(device, x, BOOL)
-    if (count := int(device.xp.count_nonzero(mask))) != step.out.size:
+    # A GPU would be waited for twice, since it counts them to find them.
+    found = None if device.kind == "cpu" else device.xp.flatnonzero(mask)
+    count = int(device.xp.count_nonzero(mask)) if found is None else len(found)
+    if count != step.out.size:
         raise error("BAD_VALUE", f"x has {count} non-zero elements, not {step.out.size}")
-    return dense(device, device.xp.flatnonzero(mask), INT64)
+    return dense(device, device.xp.flatnonzero(mask) if found is None else found, INT64)
 
 
 def _direct_ravel_index(device: Device, step: Step, *indices: Spec) -> DirectCall | None:

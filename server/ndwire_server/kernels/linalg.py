@@ -17,7 +17,7 @@ from ndwire.ops.families.solvers import footprint
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
 from ndwire_server.kernels import elimination, spectrum
-from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.device import Bounds, Device, DeviceArray, Kernels
 from ndwire_server.kernels.elimination import adjoint
 from ndwire_server.kernels.exponents import (
     exponents_of,
@@ -125,11 +125,19 @@ def _unchecked(
     return [xp.where(is_finite.reshape(-1, *[1] * (x.ndim - 1)), x, math.nan) for x in results]
 
 
-def _is_extreme(device: Device, x: DeviceArray, source: Dtype) -> bool:
-    """Says whether a double-precision array holds NaN, inf, or elements that may need scaling."""
-    if not sum_of_squares(x) < _LIMIT**2:
-        return True
-    return source in (FLOAT64, COMPLEX128) and has_tiny(device, x, 1 / _LIMIT)
+def _is_extreme(device: Device, *operands: tuple[DeviceArray, Dtype]) -> bool:
+    """Says whether double-precision arrays hold NaN, inf, or elements that may need scaling.
+
+    Each comes with the dtype that it was converted from.
+    """
+    if device.screen:
+        return not device.screen(*[Bounds(x, -_LIMIT, _LIMIT, 1 / _LIMIT) for x, _ in operands])
+    for x, source in operands:
+        if not sum_of_squares(x) < _LIMIT**2:
+            return True
+        if source in (FLOAT64, COMPLEX128) and has_tiny(device, x, 1 / _LIMIT):
+            return True
+    return False
 
 
 def _double(device: Device, x: DeviceArray, overwrites: bool = False) -> tuple[DeviceArray, bool]:
@@ -138,7 +146,7 @@ def _double(device: Device, x: DeviceArray, overwrites: bool = False) -> tuple[D
     The result is a copy wherever a solver may overwrite it.
     """
     stack = dense(device, x, double_dtype(x.dtype))
-    extreme = _is_extreme(device, stack, x.dtype)
+    extreme = _is_extreme(device, (stack, x.dtype))
     return copy(device, x, x.dtype) if stack is x and (extreme or overwrites) else stack, extreme
 
 
@@ -280,7 +288,7 @@ def solve(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> tuple
 
     def solved(matrices: DeviceArray, values: DeviceArray) -> DeviceArray:
         matrices, values = dense(device, matrices, dtype), dense(device, values, dtype)
-        extreme = _is_extreme(device, matrices, x1.dtype) or _is_extreme(device, values, x2.dtype)
+        extreme = _is_extreme(device, (matrices, x1.dtype), (values, x2.dtype))
         return elimination.solve(device, matrices, values, extreme)
 
     def solutions(span: slice) -> Results:

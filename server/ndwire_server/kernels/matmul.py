@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from ndwire.ops.dtypes import (
+    FLOAT16,
     FLOAT64,
     INT64,
     Dtype,
@@ -22,7 +23,16 @@ from ndwire_server.kernels.direct import DirectCall, DirectCalls, is_small
 from ndwire_server.kernels.exponents import all_finite, has_huge, has_tiny
 from ndwire_server.kernels.ranges import trapping_context
 from ndwire_server.kernels.sweeps import Sweeps
-from ndwire_server.kernels.tiles import blocks, copy, dense, grid, leading_cuts, product_tile, spans
+from ndwire_server.kernels.tiles import (
+    blocks,
+    copy,
+    dense,
+    grid,
+    leading_cuts,
+    product_tile,
+    spans,
+    widened,
+)
 
 # A part is worth a thread if it has this many multiplications, or reads this many elements.
 _WORK_PER_PART = 1 << 23
@@ -115,6 +125,9 @@ def _apply_alpha(
     is_exact = math.frexp(alpha)[0] == 0.5 and tiny < alpha < largest
     factor = alpha if is_exact else xp.full((), alpha, FLOAT64)
     shrinks, magnifies = 0 < abs(alpha) < 1, _MAGNIFYING < abs(alpha) < math.inf
+    if a.dtype == FLOAT16:
+        # No sum of such products comes near either end of float32's range.
+        shrinks = magnifies = False
     threshold, suspect = min(abs(alpha) * tiny, largest), []
 
     def is_lost(part: DeviceArray) -> DeviceArray:
@@ -131,7 +144,7 @@ def _apply_alpha(
             suspect.append(tile)
     # Zeros and NaN are ordinary, and only an operand that is far from 1 gives them another cause.
     has_extreme, limit = (has_huge, largest**0.375) if shrinks else (has_tiny, tiny**0.5)
-    if not suspect or not (has_extreme(device, a, limit) or has_extreme(device, b, limit)):
+    if not suspect or not any(has_extreme(device, widened(device, x), limit) for x in (a, b)):
         return
     for tile in suspect:
         rows, columns, part = product_tile(a, b, out, tile)
@@ -196,7 +209,12 @@ def matmul(device: Device, step: Step, x: DeviceArray, y: DeviceArray) -> Device
     )
     if through_floats:
         dtype = FLOAT64
-    a, b = _stack(device, x, left, dtype), _stack(device, y, right, dtype)
+    operands = dtype
+    if dtype != result.dtype and is_half(result.dtype) and device.multiplies_halves(result.dtype):
+        operands = result.dtype
+        # The sums stay in float32 until alpha has been applied.
+        dtype = operands if step.attrs["alpha"] == 1 else dtype
+    a, b = _stack(device, x, left, operands), _stack(device, y, right, operands)
     shape = (*batch, left.rows, right.columns)
     if batch and math.prod(right.batch) == 1 and a.flags.c_contiguous:
         # One matrix serves the whole batch, so the batch's rows make one tall product.

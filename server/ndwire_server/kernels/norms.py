@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from typing import Any
 
 from ndwire.ops.dtypes import (
@@ -68,7 +68,7 @@ def _sum_of_squares(device: Device, axes: Shape, ndim: int) -> Callable[[Fold], 
     xp, is_cpu, every = device.xp, device.kind == "cpu", list(range(ndim))
     kept = [axis for axis in every if axis not in axes]
     restore = (*[None if axis in axes else slice(None) for axis in every], ...)
-    are_rows = _are_last(axes, ndim)
+    are_rows, total = _are_last(axes, ndim), device.reducer("sum", axes, FLOAT64)
 
     def squares(x: DeviceArray) -> DeviceArray:
         x = x if x.dtype.kind in "fc" else _double(x)
@@ -80,7 +80,7 @@ def _sum_of_squares(device: Device, axes: Shape, ndim: int) -> Callable[[Fold], 
         if x.dtype.kind == "c":
             return squares(x.real) + squares(x.imag)
         if not is_cpu:
-            return (x * x).sum(axis=axes, keepdims=True, dtype=FLOAT64)
+            return total(x * x)
         x = x if math.prod([x.shape[axis] for axis in axes]) <= _SERIAL_TERMS else _double(x)
         return _double(xp.einsum(x, every, x, every, kept))[restore]
 
@@ -92,14 +92,12 @@ def _least_total(x: Spec, count: int) -> float:
     return count * float(float_limits(working_dtype(inexact_dtype(x.dtype))).tiny)
 
 
-def _scaled(xp: Any, fold: Fold, axes: Shape) -> tuple[Fold, DeviceArray]:
+def _scaled(xp: Any, fold: Fold, maximum: Callable[..., DeviceArray]) -> tuple[Fold, DeviceArray]:
     """Scales a fold's elements by the power of two that takes the largest below 1.
 
     Returns the scaled fold, and the exponent that undoes it.
     """
-    peak = fold(
-        lambda block: larger_part(xp, _double(block)).max(axis=axes, keepdims=True), xp.maximum
-    )
+    peak = fold(lambda block: maximum(larger_part(xp, _double(block))), xp.maximum)
     exponent = exponent_of(xp, peak)
     return _mapped(fold, lambda block: ldexp(xp, _double(block), -exponent)), exponent
 
@@ -108,6 +106,7 @@ def _euclidean(device: Device, step: Step, axes: Shape) -> Reduction:
     xp, (x,) = device.xp, filter(None, step.inputs)
     squares, count = _sum_of_squares(device, axes, x.ndim), reduced_count(x, axes)
     least, pieces = _least_total(x, count), in_small_blocks(device, axes)
+    maximum = device.reducer("max", axes)
     may_dot = device.kind == "cpu" and is_inexact(x.dtype) and _are_last(axes, x.ndim)
 
     def of_block(block: DeviceArray) -> DeviceArray:
@@ -120,7 +119,7 @@ def _euclidean(device: Device, step: Step, axes: Shape) -> Reduction:
         total = fold(of_block, xp.add) if may_dot else squares(fold)
         if not count or is_within(total, least):
             return xp.sqrt(total)
-        fold, exponent = _scaled(xp, pieces(fold), axes)
+        fold, exponent = _scaled(xp, pieces(fold), maximum)
         return ldexp(xp, xp.sqrt(squares(fold)), exponent)
 
     return Reduction(compute, copies=not may_dot)
@@ -132,8 +131,8 @@ def _norm(device: Device, step: Step, axes: Shape) -> Reduction:
         return _euclidean(device, step, axes)
     dtype, count = working_dtype(inexact_dtype(x.dtype)), reduced_count(x, axes)
     least = _least_total(x, count)
-    total = methodcaller("sum", axis=axes, keepdims=True, dtype=FLOAT64)
-    extreme = methodcaller("max" if order > 0 else "min", axis=axes, keepdims=True)
+    total = device.reducer("sum", axes, FLOAT64)
+    extreme = device.reducer("max" if order > 0 else "min", axes)
     combine = xp.maximum if order > 0 else xp.minimum
 
     def compute(fold: Fold) -> DeviceArray:
@@ -163,7 +162,8 @@ def _dispersion(device: Device, step: Step, axes: Shape) -> Reduction:
     xp, is_std, (x,) = device.xp, step.op.name == "std", filter(None, step.inputs)
     squares, count = _sum_of_squares(device, axes, x.ndim), reduced_count(x, axes)
     divisor = degrees_of_freedom(count, step.attrs["correction"])
-    total = methodcaller("sum", axis=axes, keepdims=True, dtype=double_dtype(x.dtype))
+    total = device.reducer("sum", axes, double_dtype(x.dtype))
+    minimum, maximum = device.reducer("min", axes), device.reducer("max", axes)
     first = itemgetter((*[slice(1 if axis in axes else None) for axis in range(x.ndim)], ...))
     least = _least_total(x, count)
     is_64_bit = x.dtype.kind in "iu" and x.dtype.itemsize == 8
@@ -183,12 +183,12 @@ def _dispersion(device: Device, step: Step, axes: Shape) -> Reduction:
     def compute(fold: Fold) -> DeviceArray:
         if is_64_bit and count:
             # A double may not tell these integers apart, but their distances from the least fit.
-            lowest = fold(methodcaller("min", axis=axes, keepdims=True), xp.minimum)
+            lowest = fold(minimum, xp.minimum)
             fold = _mapped(fold, lambda block: xp.subtract(block, lowest).astype(UINT64))
         deviations = squared_deviations(fold, working)
         if not count or is_within(deviations, least):
             return xp.sqrt(deviations / divisor) if is_std else deviations / divisor
-        fold, exponent = _scaled(xp, fold, axes)
+        fold, exponent = _scaled(xp, fold, maximum)
         # The mean of equal elements may be rounded, and scaling up would make that error huge.
         origin = fold(first, lambda earlier, later: earlier)
         shifted = _mapped(fold, lambda block: block - origin)

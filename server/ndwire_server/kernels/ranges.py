@@ -69,6 +69,9 @@ def is_within(x: DeviceArray, least: float) -> bool:
     """Says whether every element is finite, and no less than `least`."""
     if x.size == 1:
         return bool(least <= x.item() < math.inf)
+    if not isinstance(x, np.ndarray):
+        # Each number that is read from a GPU costs a wait.
+        return bool(((x >= least) & (x < math.inf)).all())
     return not x.size or (least <= float(x.min()) and float(x.max()) < math.inf)
 
 

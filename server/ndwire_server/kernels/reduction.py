@@ -41,10 +41,11 @@ def _selection(device: Device, step: Step, axes: Shape) -> Reduction:
     """Chooses the arithmetic of `max`, `min`, `all` or `any`."""
     name, (x,) = step.op.name, filter(None, step.inputs)
     combine, converts = getattr(device.xp, _COMBINE[name]), x.dtype.kind == "c"
+    extreme = device.reducer(name, axes)
 
     def select(block: DeviceArray) -> DeviceArray:
         # Not `out=`: for a column-major input, CuPy rewrites that array's strides.
-        return getattr(block.astype(BOOL) if converts else block, name)(axis=axes, keepdims=True)
+        return extreme(block.astype(BOOL) if converts else block)
 
     return Reduction(lambda fold: fold(select, combine), copies=converts)
 
@@ -53,7 +54,7 @@ def _sum(device: Device, step: Step, axes: Shape) -> Reduction:
     """Chooses the arithmetic of `sum` or `mean`."""
     xp, dtype, (x,) = device.xp, _accumulator(step.out.dtype), filter(None, step.inputs)
     count = reduced_count(x, axes) if step.op.name == "mean" else 1
-    total = methodcaller("sum", axis=axes, keepdims=True, dtype=dtype)
+    total = device.reducer("sum", axes, dtype)
     pieces = in_small_blocks(device, axes)
 
     def plain(fold: Fold) -> DeviceArray:
@@ -88,9 +89,10 @@ def _scaled_prod(xp: Any, axes: Shape, block: DeviceArray) -> Scaled:
 
 def _prod(device: Device, step: Step, axes: Shape) -> Reduction:
     xp, dtype, pieces = device.xp, _accumulator(step.out.dtype), in_small_blocks(device, axes)
+    product = device.reducer("prod", axes, dtype)
 
     def plain(fold: Fold) -> DeviceArray:
-        return fold(methodcaller("prod", axis=axes, keepdims=True, dtype=dtype), xp.multiply)
+        return fold(product, xp.multiply)
 
     def rescaled(fold: Fold) -> DeviceArray:
         scaled = pieces(fold)(

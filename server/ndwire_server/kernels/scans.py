@@ -1,7 +1,8 @@
 """The methods of NumPy's ufuncs, made of plain calls, since CuPy has them for few ufuncs.
 
-An associative ufunc takes a number of calls that grows with the logarithm of a run's length. Any
-other takes a call for each element of the longest run.
+Sums, products and extremes are one call. Another associative ufunc takes a number of calls that
+grows with the logarithm of a run's length. Any other takes a call for each element of the
+longest run.
 """
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from ndwire.ops.families.ufunc_methods import ASSOCIATIVE, loop_dtypes
 from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.tiles import copy, dense
+
+_CUMULATIVE = {"add": "cumsum", "multiply": "cumprod"}
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 
 
 def _apply(device: Device, name: str, *operands: DeviceArray) -> DeviceArray:
@@ -28,6 +32,8 @@ def _apply(device: Device, name: str, *operands: DeviceArray) -> DeviceArray:
 
 def accumulate(device: Device, name: str, rows: DeviceArray) -> DeviceArray:
     """Computes the running results along the last axis."""
+    if name in _CUMULATIVE and rows.dtype.kind in "iuf":
+        return getattr(device.xp, _CUMULATIVE[name])(rows, axis=-1, dtype=rows.dtype)
     out, size = copy(device, rows, rows.dtype), rows.shape[-1]
     if name in ASSOCIATIVE:
         for reach in (1 << bit for bit in range((size - 1).bit_length())):
@@ -42,6 +48,9 @@ def reduce(device: Device, name: str, rows: DeviceArray) -> DeviceArray:
     """Combines the elements along the last axis, which is kept."""
     if name not in ASSOCIATIVE:
         return accumulate(device, name, rows)[..., -1:]
+    if name in _REDUCTIONS and rows.dtype.kind in "iuf":
+        dtype = rows.dtype if name in _CUMULATIVE else None
+        rows = device.reducer(_REDUCTIONS[name], (rows.ndim - 1,), dtype)(rows)
     while (half := rows.shape[-1] // 2) > 0:
         paired = _apply(device, name, rows[..., :half], rows[..., half : 2 * half])
         if rows.shape[-1] % 2:

@@ -65,10 +65,13 @@ def _partition(device: Device, step: Step, x: DeviceArray, kth: DeviceArray) -> 
     out, axis = device.empty(x.shape, step.out.dtype), step.attrs["axis"]
     if not out.size:
         return out
-    # A caller may list an index for each row, and most of those repeat.
-    listed = device.xp.zeros(x.shape[axis], BOOL)
-    listed[checked_indices(device, kth, x.shape[axis])] = True
-    distinct, partition = device.xp.flatnonzero(listed), device.function(step.op.name)
+    partition = device.function(step.op.name)
+    distinct = checked_indices(device, kth, x.shape[axis], step.inputs[1])
+    # A caller may list an index for each row, and most of those repeat. A GPU just sorts.
+    if device.kind == "cpu":
+        listed = device.xp.zeros(x.shape[axis], BOOL)
+        listed[distinct] = True
+        distinct = device.xp.flatnonzero(listed)
     return map_rows(device, out, x, axis, lambda rows: partition(widened(device, rows), distinct))
 
 

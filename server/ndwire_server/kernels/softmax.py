@@ -1,7 +1,6 @@
 """The softmax kernel, which makes its passes in one buffer."""
 
 from collections.abc import Callable
-from operator import methodcaller
 
 from ndwire.ops.dtypes import FLOAT64, working_dtype
 from ndwire.ops.families.reduction import reduced_axes, reduced_shape
@@ -37,9 +36,9 @@ def _softmax(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
         powers = device.empty(x.shape, dtype)
     else:
         powers = x = copy(device, x, dtype)
-    peak = along_axes(methodcaller("max", axis=axes, keepdims=True), xp.maximum, x)
+    peak = along_axes(device.reducer("max", axes), xp.maximum, x)
     map_into(device, powers, exponentiate, x, xp.where(xp.isinf(peak), 0, peak))
-    total = along_axes(methodcaller("sum", axis=axes, keepdims=True, dtype=FLOAT64), xp.add, powers)
+    total = along_axes(device.reducer("sum", axes, FLOAT64), xp.add, powers)
     map_into(device, powers, lambda out, total: xp.divide(out, total, out=out), total)
     return dense(device, powers, step.out.dtype)
 

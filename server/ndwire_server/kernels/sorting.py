@@ -34,6 +34,14 @@ def sort(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     def ordered(rows: DeviceArray) -> DeviceArray:
         return device.function("sort")(widened(device, rows)[..., direction])[..., direction]
 
+    is_last = step.attrs["axis"] % x.ndim == x.ndim - 1
+    if (
+        device.kind != "cpu"
+        and is_last
+        and 0 < x.size <= max(x.shape[-1], device.block_bytes // 32)
+    ):
+        # It is one block, so the sorted copy is the result.
+        return dense(device, ordered(x), x.dtype)
     return map_rows(device, device.empty(x.shape, x.dtype), x, step.attrs["axis"], ordered)
 
 
@@ -103,7 +111,7 @@ def searchsorted(
     are_integers = all(spec.dtype.kind in "iu" for spec in specs)
     dtype = x1.dtype if are_integers else result_dtype(*specs)
     if sorter is not None:
-        x1 = x1[checked_indices(device, sorter, len(x1))]
+        x1 = x1[checked_indices(device, sorter, len(x1), step.inputs[2])]
     xp, ordered = device.xp, dense(device, x1, working_dtype(dtype))
     values = x2 if are_integers else widened(device, promoted(device, specs[1], x2, dtype))
     # Bisection mispredicts a branch at each turn. A histogram's edges and a grid need none.

@@ -46,6 +46,8 @@ def _times(device: Device, matrix: DeviceArray, vector: DeviceArray) -> DeviceAr
 def _normalised(device: Device, vector: DeviceArray, eps: float) -> DeviceArray:
     """Computes `vector / (|vector| + eps)`, with no square that might overflow or underflow."""
     xp = device.xp
+    if (unit := device.normalised(vector, eps)) is not None:
+        return unit
     if vector.dtype != FLOAT64:
         # The square of every float32 is within float64's range.
         wide = vector.astype(FLOAT64)

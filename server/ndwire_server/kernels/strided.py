@@ -48,6 +48,7 @@ def _window(device: Device, step: Step) -> Callable[..., DeviceArray]:
 
 def as_strided(device: Device, step: Step, x: DeviceArray, offset: DeviceArray) -> DeviceArray:
     """Takes a view of a window, or a copy of it if the compiler has asked for one."""
+    offset = device.host_values.get(step.inputs[1], offset)
     view = _window(device, step)(dense(device, x, x.dtype), offset)
     return view if step.op.is_view else copy(device, view, x.dtype)
 
@@ -56,6 +57,7 @@ def strided_put(
     device: Device, step: Step, x: DeviceArray, values: DeviceArray, offset: DeviceArray
 ) -> DeviceArray:
     out = writable(device, step, x, x.dtype)
+    offset = device.host_values.get(step.inputs[2], offset)
     fill(device, step, _window(device, step)(out, offset), values)
     return out
 
@@ -69,9 +71,16 @@ def copy_(device: Device, step: Step, x: DeviceArray) -> DeviceArray:
     return copy(device, x, x.dtype)
 
 
+def _reads_offset_from_gpu(device: Device, offset: Spec | None) -> bool:
+    """Says whether a direct call would wait for an offset that the kernel may find on the host."""
+    return offset is not None and device.kind != "cpu"
+
+
 def _direct_as_strided(
     device: Device, step: Step, x: Spec, offset: Spec | None
 ) -> DirectCall | None:
+    if _reads_offset_from_gpu(device, offset):
+        return None
     window = _window(device, step)
     if step.op.is_view:
         return DirectCall(window, needs_row_major=True)
@@ -85,6 +94,8 @@ def _direct_strided_put(
 ) -> DirectCall | None:
     is_small = math.prod(step.attrs["shape"]) <= _MAX_DIRECT_ELEMENTS
     if not (is_small and step.attrs.get("overwrite") and values.dtype == x.dtype):
+        return None
+    if _reads_offset_from_gpu(device, offset):
         return None
     window = _window(device, step)
 

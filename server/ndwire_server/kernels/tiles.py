@@ -137,8 +137,8 @@ def in_groups(device: Device, count: int, each: int, work: Callable[[slice], Non
 
     The ranges that are worked on at once stay within the workspace.
     """
-    threads = max(min(device.cores, WORKSPACE // each), 1)
-    size = max(min(WORKSPACE // threads, 2 * device.block_bytes) // each, 1)
+    threads = max(min(device.cores, device.workspace // each), 1)
+    size = max(min(device.workspace // threads, 2 * device.block_bytes) // each, 1)
     worth = min(threads, count, count * each // GROUP_BYTES)
     device.each(work, spans(count, max(-(-count // size), worth)), threads)
 

@@ -104,9 +104,10 @@ def _host_reduceat(
 
 def ufunc_reduceat(device: Device, step: Step, x: DeviceArray, indices: DeviceArray) -> DeviceArray:
     xp, name, size = device.xp, step.attrs["ufunc"], x.shape[step.attrs["axis"]]
-    if indices.size and (least := int(indices.min())) < 0:
+    known = device.host_values.get(step.inputs[1], indices)
+    if indices.size and (least := int(known.min())) < 0:
         raise error("BAD_VALUE", f"the index {least} is out of range for an axis of size {size}")
-    starts = checked_indices(device, indices, size)
+    starts = checked_indices(device, indices, size, step.inputs[1])
     lengths = size - starts
     lengths[:-1] = xp.maximum(starts[1:] - starts[:-1], 1)
 
@@ -124,7 +125,7 @@ def ufunc_at(
     device: Device, step: Step, x: DeviceArray, indices: DeviceArray, values: DeviceArray
 ) -> DeviceArray:
     name, axis = step.attrs["ufunc"], step.attrs["axis"] % x.ndim
-    positions = checked_indices(device, indices, x.shape[axis])
+    positions = checked_indices(device, indices, x.shape[axis], step.inputs[1])
     out = writable(device, step, x, _working_dtype(step, x.dtype))
     if not (out.size and positions.size):
         return narrowed(device, step, x, out)

@@ -58,10 +58,16 @@ class CudaBackend(LocalBackend):
     slots = 1
 
     def __init__(
-        self, cupy: ModuleType, index: int, memory_limit: int | None, host: BufferPool
+        self,
+        cupy: ModuleType,
+        index: int,
+        memory_limit: int | None,
+        host: BufferPool,
+        tf32: bool = False,
     ) -> None:
         self._cupy = cupy
         self._host = host
+        self._tf32 = tf32
         self._contexts = threading.local()
         self._in_use = threading.Lock()
         self._threads = ThreadPoolExecutor(_MOST_THREADS, f"ndwire-cuda-{index}")
@@ -121,6 +127,9 @@ class CudaBackend(LocalBackend):
         def task() -> Tensors:
             device = CudaDevice(self._cupy, self._staging, poll)
             device.check_work = turn.check_work if turn else None
+            device.tf32 = self._tf32
+            device.use_spare(self.memory_limit - self._pool.used_bytes() - plan.peak_bytes)
+            device.host_values = {v: x.array for v, x in inputs.items() if not x.location}
             device.checkpoint()
             with METER.timing("transfer"):
                 arrays = {

@@ -8,22 +8,42 @@ from typing import Any
 
 import numpy as np
 
-from ndwire.ops.dtypes import BFLOAT16, COMPLEX128, FLOAT32, FLOAT64, INT64, Dtype, is_inexact, kind
+from ndwire.ops.costs import WORKSPACE
+from ndwire.ops.dtypes import (
+    BFLOAT16,
+    COMPLEX128,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Dtype,
+    is_inexact,
+    kind,
+)
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
+from ndwire_server.backends.cuda import bits, products, reductions, screening
 from ndwire_server.backends.cuda.functions import OVERRIDES
 from ndwire_server.backends.cuda.fusion import fused
 from ndwire_server.backends.cuda.staging import Staging
 from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, DeviceArray, Formula
-from ndwire_server.kernels.tiles import blocks, spans
+from ndwire_server.kernels.tiles import spans
 
-# cuSOLVER's batched solvers are fast only up to this size.
-_BATCHED_SIDE = 32
+# A batched solver gives each matrix one block of threads. Above this side, a matrix is worth the
+# whole GPU, unless there are many. It is also CuPy's own limit for `solve`.
+_BATCHED_SIDE = 256
 # CuPy's integer product launches a grid of at most this many rows, and indexes with 32 bits.
 _INTEGER_ROWS = 65535 * 128
 _INTEGER_ELEMENTS = 2**31 - 1
-# Widening float32 takes several temporaries, so it goes this many elements at a time.
-_WIDEN_ELEMENTS = 1 << 22
+# CuPy's own casts would flush the subnormals of these.
+_WIDENINGS = {(FLOAT32, FLOAT64), (BFLOAT16, FLOAT64), (np.dtype(np.complex64), COMPLEX128)}
+
+
+def _is_batched(name: str, count: int, side: int) -> bool:
+    """Says whether CuPy is best given a whole stack, which it checks for failures once."""
+    if name in ("inv", "cholesky"):
+        return count * _BATCHED_SIDE**2 >= side**2
+    # For the rest of them, CuPy goes through large matrices one at a time by itself.
+    return side <= _BATCHED_SIDE or name not in ("solve", "eigh", "eigvalsh")
 
 
 class CudaDevice(Device):
@@ -32,11 +52,18 @@ class CudaDevice(Device):
     kind = "cuda"
     slow_integers = False
     block_bytes = 256 << 20
+    tf32 = False
+    """Whether single-precision products may round their operands to TF32."""
 
     def __init__(self, cupy: ModuleType, staging: Staging, poll: Callable[[], bool]) -> None:
         super().__init__(poll)
         self.xp = cupy
         self._staging = staging
+        self.screen = partial(screening.screen, cupy)
+
+    def use_spare(self, nbytes: int) -> None:
+        """Lets solvers take larger batches, in a part of the memory that the run leaves free."""
+        self.workspace = max(nbytes // 4, WORKSPACE)
 
     def finish(self) -> None:
         self._staging.stream.synchronize()
@@ -53,14 +80,25 @@ class CudaDevice(Device):
     def fuse(self, formula: Formula) -> Callable[..., tuple[DeviceArray, ...]] | None:
         return fused(self.xp, formula)
 
+    def multiplies_halves(self, dtype: Dtype) -> bool:
+        return products.takes_halves(self.xp, dtype)
+
+    def reducer(self, name: str, axes: Shape, dtype: Dtype | None = None) -> Callable[..., Any]:
+        return partial(reductions.reduce, self.xp, name, axes, dtype)
+
+    def normalised(self, vector: DeviceArray, eps: float) -> DeviceArray | None:
+        return reductions.normalised(self.xp, vector, eps)
+
     def factor(self, name: str, *stacks: DeviceArray, **options: Any) -> Sequence[DeviceArray]:
         def solve(*operands: DeviceArray) -> Sequence[DeviceArray]:
             self.checkpoint()
             results = getattr(self.xp.linalg, name)(*operands, **options)
             return results if isinstance(results, tuple) else (results,)
 
-        count = len(stacks[0])
-        if count > 1 and max(stacks[0].shape[1:]) <= _BATCHED_SIDE:
+        count, side = len(stacks[0]), max(stacks[0].shape[1:])
+        if count == 1:
+            return [x[None] for x in solve(*[stack[0] for stack in stacks])]
+        if _is_batched(name, count, side):
             return solve(*stacks)
         solved = [solve(*[stack[index] for stack in stacks]) for index in range(count)]
         return [self.xp.stack(each) for each in zip(*solved, strict=True)]
@@ -72,18 +110,15 @@ class CudaDevice(Device):
         return self._staging.to_device(array)
 
     def assign(self, out: DeviceArray, x: DeviceArray) -> None:
-        if x.dtype == np.complex64 and out.dtype == COMPLEX128:
-            self.assign(out.real, x.real)
-            self.assign(out.imag, x.imag)
+        if (x.dtype, out.dtype) in _WIDENINGS:
+            bits.widen(self.xp, x, out)
             return
         if x.dtype != out.dtype:
             # CuPy's bfloat16 is young, so it only ever meets float32.
-            if x.dtype == BFLOAT16 or (out.dtype == BFLOAT16 and x.dtype != FLOAT64):
+            if out.dtype != FLOAT32 and (
+                x.dtype == BFLOAT16 or (out.dtype == BFLOAT16 and x.dtype != FLOAT64)
+            ):
                 x = x.astype(FLOAT32, copy=False)
-            if x.dtype == FLOAT32 and out.dtype == FLOAT64:
-                for tile in blocks(x.shape, _WIDEN_ELEMENTS):
-                    out[*tile, ...] = self._widen(x[*tile, ...])
-                return
             if kind(x.dtype) == "f" and out.dtype.kind in "iu" and out.dtype.itemsize < 8:
                 # A GPU saturates where a CPU wraps, as for a negative float made unsigned.
                 x = x.astype(INT64)
@@ -92,7 +127,9 @@ class CudaDevice(Device):
     def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
         rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
         largest = max(rows * inner, inner * columns, rows * columns)
-        if is_inexact(out.dtype) or (rows <= _INTEGER_ROWS and largest <= _INTEGER_ELEMENTS):
+        if is_inexact(out.dtype):
+            products.inexact_product(self.xp, a, b, out, self.tf32)
+        elif rows <= _INTEGER_ROWS and largest <= _INTEGER_ELEMENTS:
             self.xp.matmul(a, b, out=out)
         elif rows > _INTEGER_ROWS or rows >= max(inner, columns):
             for half in spans(rows, 2):
@@ -105,18 +142,6 @@ class CudaDevice(Device):
             for half, part in zip(spans(inner, 2), (out, rest), strict=True):
                 self.matmul(a[..., half], b[..., half, :], part)
             out += rest
-
-    def _widen(self, x: DeviceArray) -> DeviceArray:
-        """Converts float32 to float64, and keeps the subnormals that CuPy's own cast flushes.
-
-        CuPy compiles its kernels with -ftz=true.
-        """
-        xp = self.xp
-        bits = x.view(np.int32)
-        tiny = (bits & 0x007FFFFF).astype(FLOAT64) * 2.0**-149
-        return xp.where(
-            (bits & 0x7F800000) == 0, xp.where(bits < 0, -tiny, tiny), x.astype(FLOAT64)
-        )
 
     def singular_values(self, stack: DeviceArray) -> DeviceArray:
         return self.factor("svd", stack, compute_uv=False)[0]

@@ -1,6 +1,7 @@
 """Finds the GPUs at start-up."""
 
 import logging
+import os
 import re
 from importlib import import_module
 
@@ -63,13 +64,19 @@ def find_gpus(named: list[int] | None) -> list[int]:
 
 
 def start_gpus(
-    named: list[int] | None, memory_limit: int | None, host: BufferPool, most: int | None = None
+    named: list[int] | None,
+    memory_limit: int | None,
+    host: BufferPool,
+    most: int | None = None,
+    tf32: bool = False,
 ) -> list[LocalBackend]:
     """Starts a backend for each named GPU, or else for each one that works."""
+    # CuPy would apply it to some products and not to others. `tf32` alone decides.
+    os.environ.pop("CUPY_TF32", None)
     backends: list[LocalBackend] = []
     for index in find_gpus(named)[:most]:
         try:
-            backends.append(CudaBackend(import_module("cupy"), index, memory_limit, host))
+            backends.append(CudaBackend(import_module("cupy"), index, memory_limit, host, tf32))
         except Exception as cause:
             problem = f"cuda:{index} does not start ({_one_line(cause)})"
             if named:

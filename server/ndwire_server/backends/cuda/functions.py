@@ -6,6 +6,8 @@ from functools import partial, wraps
 from typing import Any
 
 from ndwire.ops.dtypes import UINT64
+from ndwire_server.backends.cuda.bits import with_one_nan
+from ndwire_server.backends.cuda.reductions import arg_extreme
 from ndwire_server.kernels.device import DeviceArray
 
 
@@ -89,24 +91,19 @@ def _expm1(xp: Any, x: DeviceArray) -> DeviceArray:
     return out
 
 
-def _arg_extreme(name: str, xp: Any, x: DeviceArray, **options: object) -> DeviceArray:
-    found = getattr(x, name)(**options)
-    if x.dtype.kind != "f":
-        return found
-    # CuPy finds any one of several NaNs.
-    missing = xp.isnan(x)
-    return xp.where(missing.any(**options), missing.argmax(**options), found)
-
-
 def _argsort(xp: Any, x: DeviceArray) -> DeviceArray:
-    if x.dtype.kind == "f":
-        # A radix sort would put a NaN with its sign bit set first, and -0 before 0.
-        x = xp.where(xp.isnan(x) | (x == 0), xp.abs(x), x)
-    return xp.argsort(x, axis=-1)
+    # CuPy sorts several rows by comparisons, which put NaN last, and a vector faster, by radix.
+    if x.size != x.shape[-1]:
+        return xp.argsort(x, axis=-1)
+    keys = with_one_nan(xp, x) if x.dtype.kind == "f" else x
+    return xp.argsort(keys.reshape(-1), axis=-1).reshape(x.shape)
 
 
 def _sort(xp: Any, x: DeviceArray) -> DeviceArray:
-    return xp.take_along_axis(x, _argsort(xp, x), axis=-1)
+    is_vector = x.size == x.shape[-1]
+    out = with_one_nan(xp, x) if is_vector and x.dtype.kind == "f" else x.copy()
+    (out.reshape(-1) if is_vector else out).sort(axis=-1)
+    return out
 
 
 def _put(xp: Any, out: DeviceArray, indices: DeviceArray, values: DeviceArray) -> None:
@@ -141,8 +138,8 @@ OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
     "left_shift": _like_ufunc(partial(_shift, "left_shift")),
     "right_shift": _like_ufunc(partial(_shift, "right_shift")),
     "expm1": _expm1,
-    "argmax": partial(_arg_extreme, "argmax"),
-    "argmin": partial(_arg_extreme, "argmin"),
+    "argmax": partial(arg_extreme, "argmax"),
+    "argmin": partial(arg_extreme, "argmin"),
     "argsort": _argsort,
     "quick_argsort": _argsort,
     "sort": _sort,

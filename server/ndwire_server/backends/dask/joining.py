@@ -37,6 +37,7 @@ def join(settings: Settings, cleanup: ExitStack) -> Members:
             cores=settings.local_cores,
             devices=settings.devices,
             gpu_memory_limit=settings.gpu_memory_limit,
+            tf32=settings.tf32,
         )
     )
     cleanup.callback(local.close)

@@ -64,7 +64,8 @@ class _Node:
         memory.pool.capacity = int(limit * _SHARE_FOR_SPARES)
         named = parse_devices(os.environ.get("NDWIRE_DEVICES") or "auto")
         gpu_limit = dask.config.get("ndwire.gpu-memory-limit", None)
-        gpus = start_gpus(named, gpu_limit, memory.pool, most=1)
+        tf32 = bool(dask.config.get("ndwire.tf32", False))
+        gpus = start_gpus(named, gpu_limit, memory.pool, most=1, tf32=tf32)
         self._weights: dict[str, float] = {}
         self._flows = Counter[int]()
         """How many tasks of each flow have been started here, and have not ended."""

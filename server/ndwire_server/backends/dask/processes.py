@@ -59,6 +59,7 @@ class WorkerGroup(NamedTuple):
     devices: str = "auto"
     memory_limit: int | None = None
     gpu_memory_limit: int | None = None
+    tf32: bool = False
 
 
 def security(address: str, role: str, given: Credentials) -> Any:
@@ -106,7 +107,7 @@ def _nannies(group: WorkerGroup) -> list[dict[str, Any]]:
             "nthreads": threads,
             "memory_limit": memory,
             "env": {"NDWIRE_DEVICES": device},
-            "config": {"ndwire": {"gpu-memory-limit": group.gpu_memory_limit}},
+            "config": {"ndwire": {"gpu-memory-limit": group.gpu_memory_limit, "tf32": group.tf32}},
             "dashboard": False,
             "dashboard_address": _HTTP,
             "silence_logs": logging.WARNING,

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from cupy import _quirks, _raw, cuda
+from cupy import _cublas, _quirks, _raw, cuda
 from cupy._costs import cost_of
 from cupy._counts import note
 from cupy._signatures import signature_of
@@ -23,6 +23,10 @@ cuda.compiler = SimpleNamespace(
     CompileException=_raw.CompileException, compile_using_nvrtc=_raw.compile_using_nvrtc
 )
 cuda.driver = SimpleNamespace(CUDADriverError=_raw.CUDADriverError)
+cuda.get_cublas_handle = _cublas.get_cublas_handle
+cuda.cublas = SimpleNamespace(
+    **{name: getattr(_cublas, name) for name in ("setMathMode", "gemmEx", "gemmStridedBatchedEx")}
+)
 cuda.Module = _raw.Module
 cuda.function = SimpleNamespace(Module=_raw.Module)
 
@@ -124,6 +128,7 @@ class ndarray:
         lambda x, dtype, order="K", copy=True: _flushed(x, dtype).astype(dtype, order, copy=copy),
         name="astype",
     )
+    sort = _kernel(_quirks.sort)
     __setitem__ = _kernel(_quirks.setitem)
     argmax, argmin = (_kernel(_quirks.position(each)) for each in (np.argmax, np.argmin))
     take = _kernel(lambda x, indices, axis: x.take(indices, axis, mode="wrap"), name="take")

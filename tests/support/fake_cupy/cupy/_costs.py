@@ -14,6 +14,7 @@ class Cost(NamedTuple):
     launches: int = 0
     library_calls: int = 0
     syncs: int = 0
+    serial_terms: int = 0
 
 
 def _unless_a_view(result, x, *args, **options):
@@ -27,13 +28,23 @@ def _indexing(result, x, key, *values):
     return Cost(max(len(arrays), len(values)) + masks, syncs=masks)
 
 
-def _solver(batched_side, calls):
+def _solver(batched_side, calls, checks=None):
+    """With `checks`, it waits that often for the whole stack, and not once for each call."""
+
     def cost(result, a, *args, **options):
         batched = a.ndim > 2 and max(a.shape[-2:]) <= batched_side
         count = calls * (1 if batched else math.prod(a.shape[:-2]))
-        return Cost(2, count, count)
+        return Cost(2, count, count if checks is None else checks)
 
     return cost
+
+
+def _reduction(result, x, *args, **options):
+    """Only a whole contiguous array has its terms for one result shared among blocks."""
+    axis = options.get("axis", args[0] if args else None)
+    is_whole = axis is None or np.size(axis) == x.ndim
+    is_shared = is_whole and (x.flags.c_contiguous or x.flags.f_contiguous)
+    return Cost(1, serial_terms=0 if is_shared else x.size // max(np.size(result), 1))
 
 
 def _always(cost):
@@ -55,9 +66,11 @@ COSTS = {
     "solve": _solver(256, 2),
     "inv": _solver(math.inf, 2),
     "cholesky": _solver(math.inf, 1),
-    "slogdet": _solver(math.inf, 1),
-    "qr": _solver(0, 2),
-    **dict.fromkeys(("svd", "eigh", "eigvalsh"), _solver(32, 1)),
+    "slogdet": _solver(math.inf, 1, checks=0),
+    "qr": _solver(0, 2, checks=2),
+    "svd": _solver(32, 1, checks=1),
+    **dict.fromkeys(("eigh", "eigvalsh"), _solver(math.inf, 1)),
+    **dict.fromkeys(("sum", "prod", "max", "min", "any", "all"), _reduction),
 }
 
 

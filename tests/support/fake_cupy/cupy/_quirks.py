@@ -61,9 +61,16 @@ def position(function):
 
 
 def argsort(x, axis):
-    if x.dtype.kind == "f":
-        x = np.where(np.isnan(x) & np.signbit(x), -np.inf, x)
+    """A vector of floats is sorted by radix, so its NaNs go by their bits."""
+    if x.dtype.kind == "f" and x.ndim == 1:
+        bits = x.view(f"i{x.itemsize}")
+        x = np.where(bits < 0, -(bits & np.iinfo(bits.dtype).max), bits)
     return np.argsort(x, axis, stable=True)
+
+
+def sort(x, axis):
+    assert x.flags.c_contiguous, "Sorting non-contiguous array is not supported."
+    x[...] = np.take_along_axis(x, argsort(x, axis), axis)
 
 
 def setitem(x, key, values):

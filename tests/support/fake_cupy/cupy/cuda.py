@@ -1,7 +1,8 @@
 """Fake devices, streams and memory.
 
 FAKE_CUPY_DEVICES is the number of GPUs, where 0 is a missing driver. FAKE_CUPY_CONTROL is a folder
-in which a test creates `poison-N`, `oom-N` or `solver-N` to make GPU N fail in that way.
+in which a test creates `poison-N`, `oom-N` or `solver-N` to make GPU N fail in that way, or
+`turing-N` to make it too old for bfloat16 and TF32.
 """
 
 import os
@@ -70,6 +71,7 @@ def _device_count():
 
 
 runtime = SimpleNamespace(
+    getDevice=lambda: current.device,
     getDeviceCount=_device_count,
     getDeviceProperties=lambda index: {
         "name": b"Fake GPU",
@@ -84,6 +86,10 @@ class Device:
 
     def __init__(self, index):
         self.id = index
+
+    @property
+    def compute_capability(self):
+        return "75" if told_to("turing") else "90"
 
     def use(self):
         current.device = self.id
