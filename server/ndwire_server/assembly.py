@@ -21,7 +21,6 @@ _LEAST_THREADS = 256
 def assemble(
     settings: Settings, memory: HostMemory, blobs: Blobs, quotas: Quotas, cleanup: ExitStack
 ) -> Scheduler:
-    COMPILER.configure(settings.jit)
     limits = WorkLimits(
         nodes=settings.max_nodes,
         core_seconds=settings.max_work_seconds,
@@ -48,4 +47,5 @@ def assemble(
         )
     for backend in backends:
         cleanup.callback(backend.close)
+    COMPILER.configure(settings.jit, has_gpu=not settings.cluster and len(backends) > 1)
     return Scheduler(backends, memory, limits, weight_of, max(settings.queue_depth, _LEAST_THREADS))

@@ -1,6 +1,6 @@
 import pytest
 
-from support.servers import Server
+from support.servers import Server, all_on_gpu
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +16,14 @@ def plain(tmp_path_factory):
     """A server that compiles nothing."""
     with Server(tmp_path_factory.mktemp("plain"), "--jit=off") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def gpus(request, tmp_path_factory):
+    """The same two servers, which do all their work on a GPU."""
+    with (
+        all_on_gpu(request.config, tmp_path_factory.mktemp("fused"), "--jit=eager") as compiling,
+        all_on_gpu(request.config, tmp_path_factory.mktemp("unfused"), "--jit=off") as plain,
+    ):
+        yield compiling, plain
+        assert "Traceback" not in compiling.log, compiling.log

@@ -5,6 +5,7 @@ import random
 import warnings
 from contextlib import suppress
 
+import ml_dtypes
 import numpy
 import pytest
 
@@ -25,6 +26,14 @@ INEXACT = {"pow", "atan2", "fmax", "fmin"}
 # These show the sign of a computed NaN, which IEEE 754 leaves open.
 OF_SIGNS = {"signbit", "copysign"}
 EXACT = [op for op in ELEMENTWISE if op.name not in INEXACT | OF_SIGNS]
+GPU_SEEDS = int(os.environ.get("GPU_SEEDS", 2))
+# A kernel has these from its compiler's library, where the fake CuPy has NumPy's.
+FUNCTIONS = {
+    *("exp", "exp2", "expm1", "expit", "log", "log2", "log10", "log1p", "logaddexp", "erf"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh"),
+    *("atanh", "cbrt", "hypot"),
+}
+EXACT_ON_GPU = [op for op in EXACT if op.name not in FUNCTIONS]
 
 
 def sample(rng, shape, dtype):
@@ -44,7 +53,8 @@ def sample(rng, shape, dtype):
 class Walk:
     """Applies the same random steps to whichever client is the ambient one."""
 
-    def __init__(self, seed, sizes):
+    def __init__(self, seed, sizes, ops):
+        self.ops = ops
         self.rng = rng = random.Random(seed)
         self.shape = tuple(rng.choice(each) for each in sizes)
         self.dtypes = [rng.choice(DTYPES), *rng.sample(PLAIN, 2), *rng.sample(PLAIN[-2:], 1)]
@@ -88,7 +98,7 @@ class Walk:
         )
         x, chance = self.view(shape), rng.random()
         if chance < 0.5:
-            op = CATALOGUE[rng.choice(COMMON)] if rng.random() < 0.6 else rng.choice(EXACT)
+            op = CATALOGUE[rng.choice(COMMON)] if rng.random() < 0.6 else rng.choice(self.ops)
             first = x > 0 if op.is_selection and x.dtype.kind != "c" else x
             self.keep(ndwire.op(op.name, first, *[self.operand(shape) for _ in op.inputs[1:]]))
         elif chance < 0.55:
@@ -137,9 +147,9 @@ def outcome(x):
         return refusal.reason
 
 
-def walk(server, seed, sizes, count):
+def walk(server, seed, sizes, count, ops):
     with ndwire.connect(server.address), warnings.catch_warnings(action="ignore"):
-        return Walk(seed, sizes).run(count)
+        return Walk(seed, sizes, ops).run(count)
 
 
 def assert_same_bits(got, want):
@@ -152,8 +162,10 @@ def assert_same_bits(got, want):
             assert (numpy.signbit(got) == numpy.signbit(want))[want == 0].all()
 
 
-def compare(compiling, plain, seed, sizes, count):
-    (got, got_sums), (want, want_sums) = (walk(s, seed, sizes, count) for s in (compiling, plain))
+def compare(compiling, plain, seed, sizes, count, ops=EXACT):
+    (got, got_sums), (want, want_sums) = (
+        walk(s, seed, sizes, count, ops) for s in (compiling, plain)
+    )
     for pair in zip(got, want, strict=True):
         assert_same_bits(*pair)
     for (x, _), (y, scale) in zip(got_sums, want_sums, strict=True):
@@ -185,18 +197,45 @@ def test_graphs_that_are_shared_among_cores(compiling, plain, seed):
     compare(compiling, plain, seed, sizes, 25)
 
 
+@pytest.mark.parametrize("seed", range(GPU_SEEDS))
+def test_graphs_on_a_gpu(gpus, seed):
+    sizes = [[1, 2, 3, 5], [1, 4, 7], [3, 19, 67, 2100]][seed % 3 :]
+    before = gpus[0].metrics()["jit_runs_total",]
+    for count in (25, 80, 160):
+        compare(*gpus, seed, sizes, count, EXACT_ON_GPU)
+        if gpus[0].metrics()["jit_runs_total",] > before:
+            return
+    pytest.fail("nothing was compiled")
+
+
+def every_op(server, dtype):
+    rng, found = random.Random(0), {}
+    x, y = (server.client.put(sample(rng, (1031,), numpy.dtype(dtype))) for _ in range(2))
+    for op in ELEMENTWISE:
+        with suppress(ndwire.InvalidArgument):
+            operands = [x > y] * op.is_selection + [x, y]
+            found[op.name] = ndwire.op(op.name, *operands[: len(op.inputs)])
+    return {name: outcome(result) for name, result in found.items()}
+
+
+@pytest.mark.parametrize("dtype", DTYPES if GPU_SEEDS > 2 else ["int8", "float32"], ids=str)
+def test_every_elementwise_op_on_a_gpu(gpus, dtype):
+    got, want = (every_op(server, dtype) for server in gpus)
+    assert len(want) > 40
+    for name in want:
+        with noting(name):
+            if name in FUNCTIONS | INEXACT and not isinstance(want[name], str):
+                is_float = want[name].dtype.kind not in "biu"
+                eps = float(ml_dtypes.finfo(want[name].dtype).eps) if is_float else 0
+                wide = [x[name].astype(complex) for x in (got, want)]
+                numpy.testing.assert_allclose(*wide, 4 * eps, 1e-37)
+            else:
+                assert_same_bits(got[name], want[name])
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float32", "float64"])
 def test_every_elementwise_op(compiling, plain, dtype):
-    def results(server):
-        rng, found = random.Random(0), {}
-        x, y = (server.client.put(sample(rng, (1031,), numpy.dtype(dtype))) for _ in range(2))
-        for op in ELEMENTWISE:
-            with suppress(ndwire.InvalidArgument):
-                operands = [x > y] * op.is_selection + [x, y]
-                found[op.name] = ndwire.op(op.name, *operands[: len(op.inputs)])
-        return {name: outcome(result) for name, result in found.items()}
-
-    got, want = results(compiling), results(plain)
+    got, want = every_op(compiling, dtype), every_op(plain, dtype)
     assert len(want) > 60
     for name in want:
         with noting(name):

@@ -172,14 +172,3 @@ def test_a_named_gpu_past_the_last(tmp_path):
     result = command("serve", "--listen=127.0.0.1:0", "--devices=cuda:1", env=fake_gpus(tmp_path))
     assert result.returncode == 1
     assert result.stderr == "ndwire: --devices names cuda:1, but the last GPU is cuda:0\n"
-
-
-def test_a_chain_that_recurs_is_one_kernel_and_runs_on_the_cpu_if_that_fails(gpu_server, tmp_path):
-    server = gpu_server()
-    x = server.client.put(WEIGHT, device="cuda")
-    (fault := tmp_path / "fusion-0").touch()
-    for number, fallbacks in ((1, 0), (2, 1), (3, 1)):
-        assert ((x * x + number - x).numpy() == number).all()
-        assert server.worker("cuda:0").cpu_fallbacks == fallbacks
-        if fallbacks:
-            fault.unlink(missing_ok=True)

@@ -14,7 +14,6 @@ from ndwire.ops.record import Primitive
 from ndwire.wire.tensors import spec_of
 from ndwire_server.backends.cpu.cores import Cores
 from ndwire_server.backends.cpu.device import CpuDevice
-from ndwire_server.backends.cuda.functions import OVERRIDES
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.compiler.interpreter import interpret
 from ndwire_server.compiler.passes.direct_calls import Group, bind_direct_calls
@@ -111,13 +110,6 @@ def test_an_elementwise_op_gives_each_element_from_its_own_operands(run):
 def test_the_complex_functions_that_are_retried_say_so():
     marked = {op.ufunc or op.name for op in PRIMITIVES if op.rereads_complex_operands}
     assert marked == RETRIED.keys() - {"power"} | {"pow"}
-
-
-def test_only_cupys_own_ufuncs_are_fused_on_a_gpu():
-    for op in PRIMITIVES:
-        if op.fuses_on_gpu:
-            assert isinstance(getattr(np, op.ufunc), np.ufunc), op.name
-            assert op.ufunc not in OVERRIDES
 
 
 def test_iterations_are_read_from_the_attribute_that_the_record_names():

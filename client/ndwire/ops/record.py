@@ -277,8 +277,6 @@ class Primitive(Op):
     """It is elementwise, and its first input chooses which of the others each element is from."""
     ufunc: str | None = None
     """The name of the one NumPy or SciPy ufunc that computes it for every dtype, if one does."""
-    fuses_on_gpu: bool = False
-    """Its ufunc is a plain one in CuPy too, so `cupy.fuse` can compile it into a larger kernel."""
     rereads_complex_operands: bool = False
     """After a complex result overflows, its kernel reads the operands again. So it cannot write
     that result over one of them."""

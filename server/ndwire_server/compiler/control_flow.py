@@ -1,6 +1,6 @@
 """Plans the functions that loops and branches hold, and runs those plans."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from time import perf_counter
@@ -19,9 +19,10 @@ from ndwire.ops.spec import Spec
 from ndwire.ops.subgraph import Subgraph
 from ndwire_server.base.meter import METER
 from ndwire_server.compiler.loops.control import ENDLESS, Turn, with_test
+from ndwire_server.compiler.loops.cuda.numbers import keep_on_host
 from ndwire_server.compiler.loops.lowering import can_hold, can_lower, lower_loop
 from ndwire_server.compiler.loops.program import Program
-from ndwire_server.compiler.loops.tiering import Tiered
+from ndwire_server.compiler.loops.tiering import COMPILER, Tiered
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from ndwire_server.compiler.passes.liveness import Instruction
 from ndwire_server.kernels.device import Device, DeviceArray
@@ -176,8 +177,8 @@ class Loop:
         """The turns that last took a stretch's time."""
         self._tiered = Tiered(self._compile, len(steps))
 
-    def _compile(self) -> Program | None:
-        """Compiles the whole loop, if all of its steps allow that."""
+    def _compile(self, gpu: object) -> Program | None:
+        """Compiles the whole loop for the CPU, if all of its steps allow that."""
         values = (*self.carry, *self.invariants)
         if all(map(can_lower, self.turn.steps)) and all(map(can_hold, values)):
             turn = Turn(self.turn.steps, self.counter, self.carry, self.results, self.goes_on)
@@ -224,13 +225,17 @@ class Loop:
                 with self._prologue.nested(device) as run:
                     run(arrays)
             state.invariants = {v: dense(device, arrays[v], v.dtype) for v in self.invariants}
+            if device.kind != "cpu":
+                outside = {value: step.inputs[2 + place] for place, value in self._captured}
+                keep_on_host(device, state.invariants, outside)
+        may_compile = device.kind == "cpu" and COMPILER.compiles_for_cpu
         while not state.is_over:
             device.checkpoint()
-            if device.kind == "cpu" and self._finish_compiled(device, state):
+            if may_compile and self._finish_compiled(device, state):
                 break
             began = perf_counter()
             self.advance(device, state)
-            if device.kind == "cpu":
+            if may_compile:
                 self._tiered.after_run(perf_counter() - began)
         results = dict(zip(self._live, state.carry, strict=True))
         return tuple(map(results.get, range(len(step.outputs))))
@@ -238,14 +243,14 @@ class Loop:
     def advance(self, device: Device, state: Running) -> None:
         """Runs a stretch of turns, of a loop that is not over, and updates its state."""
         invariants, inputs, results = state.invariants, self.carry, self.results
-        counter, test, make = self.counter, self.goes_on, _scalar_maker(device)
+        counter, test = self.counter, self.goes_on
         first, count, began = state.counter, self._stretch, perf_counter()
         with self.turn.nested(device) as run:
             for index in range(first, min(first + count, state.end)):
                 arrays = invariants.copy()
                 arrays.update(zip(inputs, state.carry, strict=False))
                 if counter:
-                    arrays[counter] = make(index)
+                    arrays[counter] = np.array(index, INT64)
                 run(arrays)
                 state.carry = [arrays[x] for x in results]
                 if test and not arrays[test]:
@@ -254,12 +259,6 @@ class Loop:
         state.counter = index + 1
         turns = (state.counter - first) * _STRETCH_SECONDS / (perf_counter() - began + 1e-6)
         self._stretch = max(min(int(turns), 4 * count), 1)
-
-
-def _scalar_maker(device: Device) -> Callable[[int], DeviceArray]:
-    if device.kind == "cpu":
-        return np.array
-    return lambda number: device.from_host(np.array(number, INT64))
 
 
 def _live_carry(body: Subgraph, wanted: Sequence[bool]) -> list[int]:

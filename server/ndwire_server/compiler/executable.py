@@ -53,7 +53,7 @@ class Executable:
         """The inputs that it would gain from owning."""
         assert self.plan
         inputs = [value for _, value in self.reads]
-        return worth_owning(self.plan.steps, inputs, self.plan.targets, COMPILER.mode != "off")
+        return worth_owning(self.plan.steps, inputs, self.plan.targets, COMPILER.compiles_for_cpu)
 
     def plan_owning(self, donated: frozenset[Spec]) -> Plan:
         """A plan that overwrites no input but these, and as many of them as is worth planning."""

@@ -1,19 +1,19 @@
 """The fused step: elementwise steps of one shape, run together so their values stay in cache.
 
 Each block goes through the very functions that the steps' own kernels use, so fusion changes no
-result. A GPU may compile the steps into one kernel instead.
+result.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ndwire.ops import batching
-from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype
+from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Cost, Primitive, Step
 from ndwire.ops.spec import Shape, Spec
-from ndwire_server.kernels.device import Device, DeviceArray, Formula
+from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.elementwise import SMALL, block_function, operand_dtypes, promoted
-from ndwire_server.kernels.tiles import Tile, blocks, dense, slabs
+from ndwire_server.kernels.tiles import Tile, blocks, slabs
 
 # A block of one value on the CPU, where a few fit in a core's own cache. A GPU's are larger.
 _BLOCK_BYTES = 256 << 10
@@ -99,37 +99,8 @@ def fused_step(steps: Sequence[Step], outputs: Sequence[Spec]) -> Step:
 
 
 def run_fused(device: Device, step: Step, *inputs: DeviceArray) -> tuple[DeviceArray, ...]:
-    """Runs a fused step: as one compiled kernel if the device has one, or else in blocks."""
-    given = dict(zip(step.inputs, inputs, strict=True))
-    return _run_as_one_kernel(device, step, given) or _run_in_blocks(device, step, given)
-
-
-def _run_as_one_kernel(
-    device: Device, step: Step, given: dict[Any, DeviceArray]
-) -> tuple[DeviceArray, ...] | None:
-    """Runs the members as one kernel of the device. Returns None if it cannot make one."""
-    steps: Sequence[Step] = step.attrs["steps"]
-    dtype = step.out.dtype
-    place = {value: index for index, value in enumerate([*given, *(m.out for m in steps)])}
-    formula = Formula(
-        tuple((m.op, tuple(map(place.__getitem__, m.inputs))) for m in steps),
-        tuple(place[value] for value in step.outputs),
-    )
-    if (
-        dtype not in (FLOAT32, FLOAT64)
-        or any(member.out.dtype != dtype for member in steps)
-        or any(value.dtype != dtype and not value.weak for value in given)
-        or not (kernel := device.fuse(formula))
-    ):
-        return None
-    results = kernel(*[promoted(device, value, x, dtype) for value, x in given.items()])
-    return tuple(dense(device, result, dtype) for result in results)
-
-
-def _run_in_blocks(
-    device: Device, step: Step, given: dict[Any, DeviceArray]
-) -> tuple[DeviceArray, ...]:
     """Runs all the members on one block of the operands before going on to the next."""
+    given: dict[Any, DeviceArray] = dict(zip(step.inputs, inputs, strict=True))
     steps: Sequence[Step] = step.attrs["steps"]
     shape = step.out.shape
     assigned, dtypes = _allocate_buffers(step)

@@ -11,6 +11,7 @@ from ndwire.ops.record import Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire_server.base.context import Failures
 from ndwire_server.compiler.fused import FUSED, fused_step, run_fused
+from ndwire_server.compiler.loops.cuda.numbers import ON_HOST, UPLOAD, on_host, upload_all, uploaded
 from ndwire_server.compiler.loops.regions import REGION
 from ndwire_server.compiler.passes.direct_calls import BoundCall, Group
 from ndwire_server.compiler.passes.liveness import mark_last_uses
@@ -25,6 +26,8 @@ from ndwire_server.kernels.matmul import normal_product
 # The ops that only passes make, which are not in the catalogue.
 _INTERNAL_KERNELS: dict[Primitive, Callable[..., Any]] = {
     FUSED: run_fused,
+    **dict.fromkeys(ON_HOST, on_host),
+    UPLOAD: uploaded,
     NONSINGULAR_OR: nonsingular_or,
     NORMAL_PRODUCT: normal_product,
 }
@@ -98,6 +101,8 @@ def _run_region(
         arrays.update(zip(step.outputs, outputs, strict=True))
         return
     own = {x: arrays[x] for x in step.inputs if x in arrays}
+    if device.kind != "cpu":
+        upload_all(device, own, own)
     interpret(device, [Group(mark_last_uses(step.attrs["steps"], step.outputs), [])], own, failures)
     # Later steps count on a region's outputs having row-major memory of their own.
     arrays.update((x, own[x].copy()) for x in step.outputs if x in own)

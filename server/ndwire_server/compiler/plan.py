@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from ndwire_server.base.context import Failures
 from ndwire_server.base.meter import METER, OpShare
 from ndwire_server.compiler.control_flow import plan_functions
 from ndwire_server.compiler.interpreter import interpret, pass_on
+from ndwire_server.compiler.loops.cuda.numbers import index_on_host, upload_all, with_uploads
 from ndwire_server.compiler.loops.lowering import lower
 from ndwire_server.compiler.loops.regions import REGION, form_regions
 from ndwire_server.compiler.loops.tiering import COMPILER, Tiered
@@ -26,13 +27,15 @@ from ndwire_server.compiler.passes.liveness import Instruction, mark_last_uses
 from ndwire_server.compiler.passes.memory_estimate import MemoryEstimate, estimate_memory
 from ndwire_server.compiler.passes.normal_products import pair_normal_products
 from ndwire_server.compiler.passes.slogdet_peephole import short_circuit_slogdet
-from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.device import Device, DeviceArray, KernelCompiler
 
 __all__ = ["Plan", "costs_of", "pass_on", "total_cost"]
 
 # Optimising may add this much to a plan's peak memory, or a quarter of the peak if that is more.
 _SPARE_BYTES = 16 << 20
 _NO_MORE_MEMORY = nullcontext()
+
+_Run = Callable[[dict[Spec, DeviceArray], Failures | None], None]
 
 
 def costs_of(steps: Sequence[Step]) -> list[Cost]:
@@ -73,6 +76,7 @@ def _lower(
     targets: Collection[Spec],
     strided: Collection[Spec],
     owned: Collection[Spec],
+    gpu: KernelCompiler | None = None,
 ) -> _Lowered:
     """Turns steps into instructions, one for one, and estimates their costs and memory."""
     instructions = update_in_place(mark_last_uses(steps, targets), owned)
@@ -80,14 +84,14 @@ def _lower(
     for step, _, _ in instructions:
         if step.op is REGION:
             attrs, inputs = step.attrs, list(filter(None, step.inputs))
-            attrs["program"] = lower(attrs["steps"], inputs, step.outputs, attrs["spent"])
+            attrs["program"] = lower(attrs["steps"], inputs, step.outputs, attrs["spent"], gpu)
             attrs["reused"] = attrs["program"].reused
     costs = costs_of([each.step for each in instructions])
     return _Lowered(instructions, costs, estimate_memory(instructions, costs, strided))
 
 
 class _Compiled(NamedTuple):
-    """A plan's instructions for the CPU, with compiled regions among them."""
+    """A plan's instructions for one device, with compiled regions among them."""
 
     instructions: list[Instruction]
     strided: set[Spec]
@@ -141,20 +145,22 @@ class Plan:
         self._instructions = lowered.instructions
         self._groups: dict[type[Device], list[Group]] = {}
         self._strided_inputs, self._owned = strided, owned
-        self._tiered = (
-            Tiered(self._compile, len(steps), self.cost.bytes) if optimise and steps else None
-        )
+        self._may_compile = optimise and bool(steps)
+        self._tiers: dict[KernelCompiler | None, Tiered[_Compiled]] = {}
 
-    def _compile(self) -> _Compiled | None:
-        """Makes the form for later runs on the CPU, if any of its steps gain from compiling."""
+    def _compile(self, gpu: KernelCompiler | None) -> _Compiled | None:
+        """Makes the form for later runs on a GPU or the CPU, if any steps gain from compiling."""
         steps = eliminate_common_subexpressions(self.steps, self.targets)
         # Small work gains little from compiled sums, and a chaotic simulation keeps NumPy's path.
-        may_reorder = _has_large_values(steps) or COMPILER.mode == "eager"
-        steps = form_regions(_peepholes(steps, self.targets), self.targets, may_reorder)
+        may_reorder = bool(gpu) or _has_large_values(steps) or COMPILER.mode == "eager"
+        steps = _peepholes(index_on_host(steps) if gpu else steps, self.targets)
+        steps = form_regions(steps, self.targets, may_reorder, bool(gpu))
         if not any(step.op is REGION for step in steps):
             return None
-        steps = fuse_elementwise(steps, self.targets)
-        instructions, _, memory = _lower(steps, self.targets, self._strided_inputs, self._owned)
+        steps = fuse_elementwise(with_uploads(steps) if gpu else steps, self.targets)
+        instructions, _, memory = _lower(
+            steps, self.targets, self._strided_inputs, self._owned, gpu
+        )
         return _Compiled(instructions, memory.strided, memory.peak_bytes - self.peak_bytes, [])
 
     @cached_property
@@ -199,13 +205,13 @@ class Plan:
         """Computes the targets from the inputs in `arrays`, which it uses up.
 
         Without `failures`, the first failure is raised. With it, each goes to the values that
-        depend on it, and the others are still computed.
+        depend on it, and the others are still computed. A 0-d input may be on the host.
         """
-        groups, room = self._prepare(device)
+        run, room = self._prepare(device)
         began = perf_counter()
         try:
             with room:
-                interpret(device, groups, arrays, failures)
+                run(arrays, failures)
             device.finish()
             return {value: arrays[value] for value in self.targets if value in arrays}
         finally:
@@ -220,28 +226,48 @@ class Plan:
         The function adds the targets to the arrays that it is given, and raises the first failure.
         Its runs are metered as that step's, and count as one towards compiling.
         """
-        groups, room = self._prepare(device)
+        run, room = self._prepare(device)
         began = perf_counter()
         with room:
-            yield lambda arrays: interpret(device, groups, arrays, None)
+            yield lambda arrays: run(arrays, None)
         self._count(device, perf_counter() - began)
 
-    def _prepare(self, device: Device) -> tuple[list[Group], AbstractContextManager[None]]:
+    def _prepare(self, device: Device) -> tuple[_Run, AbstractContextManager[None]]:
         """Chooses the instructions for a run, and reserves any memory beyond the plan's peak.
 
         They are the compiled ones, if those are ready and there is room for them.
         """
-        if self._tiered and device.kind == "cpu" and (compiled := self._tiered.before_run()):
+        if (tiered := self._tiered(device)) and (compiled := tiered.before_run()):
             if not compiled.groups:
                 compiled.groups[:] = bind_direct_calls(device, *compiled[:2])
             if room := device.more_memory(compiled.extra_bytes):
                 METER.compiled(runs=1)
-                return compiled.groups, room
+                return self._runner(device, compiled.groups, takes_numbers=True), room
         if (groups := self._groups.get(type(device))) is None:
             groups = bind_direct_calls(device, self._instructions, self._strided)
             self._groups[type(device)] = groups
-        return groups, _NO_MORE_MEMORY
+        return self._runner(device, groups, takes_numbers=False), _NO_MORE_MEMORY
+
+    def _runner(self, device: Device, groups: list[Group], takes_numbers: bool) -> _Run:
+        """Binds the groups to a device. `takes_numbers` says that they can read from the host."""
+        if device.kind == "cpu":
+            return partial(interpret, device, groups)
+
+        def run(arrays: dict[Spec, DeviceArray], failures: Failures | None) -> None:
+            upload_all(device, arrays, () if takes_numbers else arrays)
+            interpret(device, groups, arrays, failures)
+            upload_all(device, arrays, self.targets)
+
+        return run
+
+    def _tiered(self, device: Device) -> Tiered[_Compiled] | None:
+        gpu = device.kernel_compiler
+        if gpu not in self._tiers and self._may_compile and (gpu or COMPILER.compiles_for_cpu):
+            self._tiers.setdefault(
+                gpu, Tiered(self._compile, len(self.steps), self.cost.bytes, gpu)
+            )
+        return self._tiers.get(gpu)
 
     def _count(self, device: Device, seconds: float) -> None:
-        if self._tiered and device.kind == "cpu":
-            self._tiered.after_run(seconds)
+        if tiered := self._tiers.get(device.kernel_compiler):
+            tiered.after_run(seconds)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 from ndwire.errors import error
 from ndwire.ops.costs import WORKSPACE
 from ndwire.ops.dtypes import Dtype
-from ndwire.ops.record import Primitive
 from ndwire.ops.spec import Shape, Spec
 from ndwire.wire.tensors import Array
 
@@ -24,15 +23,15 @@ SPECIAL = ("erf", "expit", "gammaln", "digamma", "zeta", "ndtri", "i0", "i1")
 TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 
 
-class Formula(NamedTuple):
-    """Elementwise calls to be compiled into one kernel.
+class TooManyKernels(Exception):
+    """A GPU has as many compiled kernels as it may."""
 
-    Its values are numbered: the inputs first, and then each call's result.
-    """
 
-    calls: tuple[tuple[Primitive, tuple[int, ...]], ...]
-    """Each call's op, and its operands' numbers."""
-    outputs: tuple[int, ...]
+class KernelCompiler(Protocol):
+    """Compiles CUDA C for one GPU, on any thread. Those of one GPU are equal, and outlive runs."""
+
+    def compile(self, source: str, name: str) -> Callable[..., None]:
+        """Makes the `f(grid, block, arguments)` that launches a kernel on the current stream."""
 
 
 class Bounds(NamedTuple):
@@ -74,12 +73,17 @@ class Device(ABC):
     """The bytes that the matrices being solved at once may share."""
     screen: Callable[..., bool] | None = None
     """Says whether several `Bounds` all hold, in one wait. A device that never waits has none."""
+    kernel_compiler: KernelCompiler | None = None
+    queued_bytes = 0
+    """How much memory compiled loops have been launched on, since they last waited for the GPU."""
 
     def __init__(self, poll: Callable[[], bool]) -> None:
         self.cancelled = poll
         """Gives way to other work if the scheduler asks, and says if this run is cancelled."""
         self.check_work: Callable[[], None] | None = None
         """Raises if this run has taken longer than the server allows."""
+        self.copied_numbers: dict[Spec, DeviceArray] = {}
+        """The copies on a GPU of the numbers among `host_values`."""
         self.host_values: dict[Spec | None, Array] = {}
         """The host's copies of values that were sent to a GPU, which can be read with no wait."""
 
@@ -151,10 +155,6 @@ class Device(ABC):
 
     def streaming_loops(self, dtype: Dtype) -> StreamingLoops | None:
         """Gives the loops for float32 or float64, or None if it has none just now."""
-        return None
-
-    def fuse(self, formula: Formula) -> Callable[..., tuple[DeviceArray, ...]] | None:
-        """Compiles a formula to one float32 or float64 kernel, or returns None if it cannot."""
         return None
 
     @abstractmethod

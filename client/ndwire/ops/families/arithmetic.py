@@ -45,13 +45,12 @@ def _skipping_vjp(g: Term, out: Term, own: Term, other: Term) -> Term:
 
 
 OPS = (
-    elementwise("add", "x1 + x2.", _WRAPS, fuses_on_gpu=True, x1=passthrough, x2=passthrough),
+    elementwise("add", "x1 + x2.", _WRAPS, x1=passthrough, x2=passthrough),
     elementwise(
         "subtract",
         "x1 - x2.",
         _WRAPS,
         kinds=NUMERIC,
-        fuses_on_gpu=True,
         x1=passthrough,
         x2=lambda g, *_: -g,
     ),
@@ -59,7 +58,6 @@ OPS = (
         "multiply",
         "x1 * x2.",
         _WRAPS,
-        fuses_on_gpu=True,
         x1=times(lambda out, x1, x2: x2),
         x2=times(lambda out, x1, x2: x1),
     ),
@@ -68,7 +66,6 @@ OPS = (
         "x1 / x2.",
         "Integers and bool give float64. A zero divisor gives inf or NaN.",
         result=inexact_dtype,
-        fuses_on_gpu=True,
         rereads_complex_operands=True,
         x1=over(lambda out, x1, x2: x2),
         x2=lambda g, out, x1, x2: -(g / x2.conj() * out.conj()),
@@ -126,14 +123,13 @@ OPS = (
         x1=times(_base_derivative),
         x2=times(lambda out, x1, x2: out * x1.astype(out.dtype).nonzero_or_one().op("log")),
     ),
-    elementwise("negative", "-x.", _WRAPS, kinds=NUMERIC, fuses_on_gpu=True, x=lambda g, *_: -g),
+    elementwise("negative", "-x.", _WRAPS, kinds=NUMERIC, x=lambda g, *_: -g),
     elementwise("positive", "+x.", kinds=NUMERIC, x=passthrough),
     elementwise(
         "abs",
         "The magnitude.",
         "The gradient at 0 is 0.",
         result=real_dtype,
-        fuses_on_gpu=True,
         x=lambda g, out, x: g * x.op("sign"),
     ),
     elementwise(
@@ -144,14 +140,12 @@ OPS = (
         "x * x.",
         _WRAPS,
         kinds=NUMERIC,
-        fuses_on_gpu=True,
         x=lambda g, out, x: g * x.conj() * 2,
     ),
     elementwise(
         "sqrt",
         "The square root.",
         result=floating,
-        fuses_on_gpu=True,
         x=over(lambda out, x: 2 * out),
     ),
     elementwise(
@@ -175,7 +169,6 @@ OPS = (
         "The larger of x1 and x2.",
         _TIES,
         kinds=REAL,
-        fuses_on_gpu=True,
         x1=lambda g, out, x1, x2: _extremum_vjp(g, x1 < x2, x1, x2),
         x2=lambda g, out, x1, x2: _extremum_vjp(g, x2 < x1, x1, x2),
     ),
@@ -184,7 +177,6 @@ OPS = (
         "The smaller of x1 and x2.",
         _TIES,
         kinds=REAL,
-        fuses_on_gpu=True,
         x1=lambda g, out, x1, x2: _extremum_vjp(g, x1 > x2, x1, x2),
         x2=lambda g, out, x1, x2: _extremum_vjp(g, x2 > x1, x1, x2),
     ),

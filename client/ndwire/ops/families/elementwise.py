@@ -28,7 +28,6 @@ def elementwise(
     flops: int = 1,
     ufunc: str | bool = True,
     returns_new_memory: bool = True,
-    fuses_on_gpu: bool = False,
     rereads_complex_operands: bool = False,
     **rules: VjpRule | None,
 ) -> Primitive:
@@ -63,7 +62,6 @@ def elementwise(
         returns_new_memory=returns_new_memory,
         is_elementwise=True,
         ufunc=name if ufunc is True else ufunc or None,
-        fuses_on_gpu=fuses_on_gpu,
         rereads_complex_operands=rereads_complex_operands,
     )
 

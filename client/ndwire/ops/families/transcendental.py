@@ -47,15 +47,13 @@ def _over_squared_radius(x: Term, x1: Term, x2: Term) -> Term:
 
 
 OPS = (
-    _function("exp", "e ** x.", fuses_on_gpu=True, x=times(lambda out, x: out)),
+    _function("exp", "e ** x.", x=times(lambda out, x: out)),
     _function("exp2", "2 ** x.", x=times(lambda out, x: out * math.log(2))),
     _function(
         "expm1", "exp(x) - 1, accurate near 0.", ufunc=False, x=times(lambda out, x: x.op("exp"))
     ),
-    _function("log", "The natural logarithm.", fuses_on_gpu=True, x=over(lambda out, x: x)),
-    _function(
-        "log1p", "log(1 + x), accurate near 0.", fuses_on_gpu=True, x=over(lambda out, x: 1 + x)
-    ),
+    _function("log", "The natural logarithm.", x=over(lambda out, x: x)),
+    _function("log1p", "log(1 + x), accurate near 0.", x=over(lambda out, x: 1 + x)),
     _function(
         "log2", "The base 2 logarithm.", x=lambda g, out, x: g * (1 / math.log(2)) / x.conj()
     ),
@@ -76,8 +74,8 @@ OPS = (
         x1=lambda g, out, x1, x2: _logaddexp_vjp(g, x1, x2, base=2),
         x2=lambda g, out, x1, x2: _logaddexp_vjp(g, x2, x1, base=2),
     ),
-    _function("sin", "The sine.", fuses_on_gpu=True, x=times(lambda out, x: x.op("cos"))),
-    _function("cos", "The cosine.", fuses_on_gpu=True, x=times(lambda out, x: -x.op("sin"))),
+    _function("sin", "The sine.", x=times(lambda out, x: x.op("cos"))),
+    _function("cos", "The cosine.", x=times(lambda out, x: -x.op("sin"))),
     _function("tan", "The tangent.", x=times(lambda out, x: 1 + out * out)),
     _function("asin", "The inverse sine.", ufunc="arcsin", x=lambda g, out, x: _over_roots(g, x)),
     _function(
@@ -94,9 +92,7 @@ OPS = (
     ),
     _function("sinh", "The hyperbolic sine.", x=times(lambda out, x: x.op("cosh"))),
     _function("cosh", "The hyperbolic cosine.", x=times(lambda out, x: x.op("sinh"))),
-    _function(
-        "tanh", "The hyperbolic tangent.", fuses_on_gpu=True, x=times(lambda out, x: 1 - out * out)
-    ),
+    _function("tanh", "The hyperbolic tangent.", x=times(lambda out, x: 1 - out * out)),
     _function("asinh", "The inverse hyperbolic sine.", ufunc="arcsinh", x=_asinh_vjp),
     _function(
         "acosh",

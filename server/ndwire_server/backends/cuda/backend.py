@@ -133,7 +133,9 @@ class CudaBackend(LocalBackend):
             device.checkpoint()
             with METER.timing("transfer"):
                 arrays = {
-                    value: tensor.array if tensor.location else device.from_host(tensor.array)
+                    value: tensor.array
+                    if tensor.location or not value.ndim
+                    else device.from_host(tensor.array)
                     for value, tensor in inputs.items()
                 }
             results = plan.run(device, arrays, context.failures)

@@ -1,6 +1,7 @@
 """The `Device` of a GPU: CuPy, with corrections where it differs from NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -23,9 +24,9 @@ from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.cuda import bits, products, reductions, screening
 from ndwire_server.backends.cuda.functions import OVERRIDES
-from ndwire_server.backends.cuda.fusion import fused
+from ndwire_server.backends.cuda.nvrtc import Nvrtc
 from ndwire_server.backends.cuda.staging import Staging
-from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, DeviceArray, Formula
+from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, DeviceArray
 from ndwire_server.kernels.tiles import spans
 
 # A batched solver gives each matrix one block of threads. Above this side, a matrix is worth the
@@ -60,9 +61,12 @@ class CudaDevice(Device):
         self.xp = cupy
         self._staging = staging
         self.screen = partial(screening.screen, cupy)
+        self.kernel_compiler = Nvrtc(cupy, cupy.cuda.runtime.getDevice())
+        self._spare = 0
 
     def use_spare(self, nbytes: int) -> None:
-        """Lets solvers take larger batches, in a part of the memory that the run leaves free."""
+        """Gives solvers larger batches, and compiled loops more memory, in what the run leaves."""
+        self._spare = max(nbytes // 2, 0)
         self.workspace = max(nbytes // 4, WORKSPACE)
 
     def finish(self) -> None:
@@ -77,8 +81,16 @@ class CudaDevice(Device):
         )
         return function
 
-    def fuse(self, formula: Formula) -> Callable[..., tuple[DeviceArray, ...]] | None:
-        return fused(self.xp, formula)
+    def more_memory(self, nbytes: int) -> AbstractContextManager[None] | None:
+        return self._taken(max(nbytes, 0)) if nbytes <= self._spare else None
+
+    @contextmanager
+    def _taken(self, nbytes: int) -> Iterator[None]:
+        self._spare -= nbytes
+        try:
+            yield
+        finally:
+            self._spare += nbytes
 
     def multiplies_halves(self, dtype: Dtype) -> bool:
         return products.takes_halves(self.xp, dtype)

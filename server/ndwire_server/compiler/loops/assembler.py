@@ -1,25 +1,19 @@
-"""Builds a program's table: places values in memory, and turns formulas into calls of loops."""
+"""What a region's program needs on any device: buffers, constants, and a place for each."""
 
-import math
+from abc import ABC, abstractmethod
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ndwire.errors import Error
 from ndwire.ops.dtypes import Dtype
-from ndwire.ops.spec import Spec
+from ndwire.ops.spec import Shape, Spec
 from ndwire_server.compiler.loops.accesses import Access, Buffer
-from ndwire_server.compiler.loops.machine_code import MachineCode, compiled
-from ndwire_server.compiler.loops.nests import Call
-from ndwire_server.compiler.loops.program import Program, Refusal
-from ndwire_server.compiler.loops.runtime import FIRST_REGISTER, HEADER, MAX_ARGUMENTS, runtime
-
-_ALIGNMENT = 64
-# Less than this is over before a helper has woken.
-_TEAM_NANOSECONDS = 200_000
+from ndwire_server.compiler.loops.nests import Call, Write
+from ndwire_server.compiler.loops.runtime import FIRST_REGISTER
+from ndwire_server.kernels.device import Device, DeviceArray
 
 
 class Bounds(NamedTuple):
@@ -32,36 +26,29 @@ class Bounds(NamedTuple):
     explain: Callable[[int], Error]
 
 
-class Instruction:
-    """A row of the table. One without a function is a refusal, or only marks a place."""
+class Runnable(Protocol):
+    """A region's compiled form."""
 
-    __slots__ = ("arguments", "cost", "function", "otherwise", "place", "refusal", "then")
+    arena_bytes: int
+    reused: list[int | None]
+    """For each output, the input that it overwrites, if it does."""
 
-    def __init__(self, function: int = 0, arguments: Sequence[int] = (), cost: int = 10) -> None:
-        self.function, self.arguments, self.cost = function, arguments, cost
-        self.then: Instruction | None = None
-        """What follows it, unless that is the next row."""
-        self.otherwise: Instruction | None = None
-        """What follows if its function returns 1."""
-        self.refusal: Refusal | None = None
-        self.place = 0
+    def run(self, device: Device, inputs: Sequence[DeviceArray]) -> list[DeviceArray] | None:
+        """Computes the outputs, or returns None if an index among the inputs is out of range."""
 
 
-class Assembler:
-    """Collects instructions and buffers, and then makes the program."""
+class Assembler(ABC):
+    """Collects buffers and the calls of loops, and then makes a program for one kind of device."""
+
+    alignment = 64
+    fills_totals = False
+    """Whether a reduction sets its totals. Otherwise it joins its terms to what they hold."""
 
     def __init__(self, inputs: Sequence[Spec]) -> None:
         self.depth = 0
         """How many loops and branches the next instruction is inside."""
         self._registers = FIRST_REGISTER
-        self._nanoseconds = self._shared_nanoseconds = 0
         self._buffers: list[Buffer] = []
-        self._checks: list[Instruction] = []
-        self._body: list[Instruction] = []
-        self._refusals: list[Instruction] = []
-        self._declined = Instruction()
-        self._code: set[MachineCode] = set()
-        self._functions = runtime().addresses
         self._constants, self._places = bytearray(), dict[bytes, int]()
         self._pool = self.buffer(0, is_writable=False)
         self.inputs = [self.buffer(each.nbytes, is_writable=False) for each in inputs]
@@ -83,133 +70,56 @@ class Assembler:
             self._constants += data
         return Access(self._pool, self._pool.register, self._places[data], dtype, (), ())
 
-    def _add(self, instruction: Instruction, *touched: Buffer) -> Instruction:
-        for buffer in touched:
-            buffer.first, buffer.last = min(buffer.first, len(self._body)), len(self._body)
-        self._body.append(instruction)
-        return instruction
+    @abstractmethod
+    def loop_call(self, shape: Shape, writes: Sequence[Write]) -> Call:
+        """Makes the call that does the writes, whose accesses all have that shape."""
 
+    @abstractmethod
     def call(self, call: Call) -> None:
         """Adds the call of a loop."""
-        self._code.add(code := compiled(call.loop))
-        self._nanoseconds += call.nanoseconds
-        if not call.tiling:
-            self._add(Instruction(code.address, call.arguments, call.nanoseconds), *call.buffers)
-            return
-        assert len(call.arguments) <= MAX_ARGUMENTS
-        # Inside a loop, it is likely to be repeated.
-        self._shared_nanoseconds += call.nanoseconds * (1 + 8 * self.depth)
-        count, length, axis, steps = call.tiling
-        job = code.address, count, length, axis, len(steps), *call.arguments, *steps
-        self._add(Instruction(self._functions["post"], job, call.nanoseconds // count))
-        share = Instruction(self._functions["share"], (), call.nanoseconds // count)
-        self._add(share, *call.buffers).otherwise = share
 
+    @abstractmethod
     def indexed(self, base: Access, index: Access, scale: int, bounds: Bounds) -> Access:
         """Checks an int64 index, and moves an access by `scale` bytes for each step of that.
 
         Outside loops and branches it must be an input or a constant, and is checked before anything
         is changed.
         """
-        register = self._register()
-        arguments = index.register, index.offset, *bounds[:3], scale, base.register, register
-        check = Instruction(self._functions["index"], arguments)
-        if self.depth:
-            self._add(check, index.buffer).otherwise = refusal = Instruction()
-            refusal.refusal = Refusal(register, bounds.explain)
-            self._refusals.append(refusal)
-        else:
-            assert index.buffer.first == math.inf or not index.buffer.is_writable
-            check.otherwise = self._declined
-            self._checks.append(check)
-        return base._replace(register=register)
 
-    def mark(self) -> Instruction:
-        """Adds a place that can be jumped to, or that jumps once its `then` is set."""
-        return self._add(Instruction())
-
-    def test(self, condition: Access) -> Instruction:
-        """Adds a test, which goes on if a bool is true, and otherwise jumps to its `then`."""
-        test = Instruction(self._functions["test"], (condition.register, condition.offset))
-        self._add(test, condition.buffer)
-        test.otherwise = self.mark()
-        return test
-
-    @contextmanager
-    def nested(self) -> Iterator[None]:
-        """Covers a loop or a branch. What it uses from before it stays in place to its end."""
-        start = len(self._body)
-        self.depth += 1
-        yield
-        self.depth -= 1
-        for buffer in self._buffers:
-            if buffer.first < start <= buffer.last:
-                buffer.last = len(self._body)
-
-    @contextmanager
-    def seldom(self) -> Iterator[None]:
-        """Covers instructions that are nearly always skipped, so that their time does not count."""
-        before = self._nanoseconds, self._shared_nanoseconds
-        yield
-        self._nanoseconds, self._shared_nanoseconds = before
-
-    def finish(self, outputs: Sequence[tuple[Spec, Buffer]]) -> Program:
+    @abstractmethod
+    def finish(self, outputs: Sequence[tuple[Spec, Buffer]]) -> Runnable:
         """Makes the program. Each output must be the whole of a writable buffer of its own."""
+
+    def _touch(self, buffers: Sequence[Buffer], instruction: int) -> None:
+        for buffer in buffers:
+            buffer.first, buffer.last = min(buffer.first, instruction), instruction
+
+    def _lay_out(
+        self, outputs: Sequence[tuple[Spec, Buffer]]
+    ) -> tuple[dict[Buffer, tuple[int, int]], list[tuple[Spec, int | None]], int]:
+        """Gives each buffer an array and an offset, each output any input that it overwrites, and
+        the arena's size. The arrays are the inputs, the outputs, the arena and the constants.
+        """
         homes = {buffer: (item, 0) for item, buffer in enumerate(self.inputs)}
         results = [(spec, homes[b][0] if b in homes else None) for spec, b in outputs]
         homes = {b: (len(self.inputs) + i, 0) for i, (_, b) in enumerate(outputs)} | homes
         arena = len(self.inputs) + len(outputs)
         homes[self._pool] = arena + 1, 0
-        offsets, arena_bytes = _place([b for b in self._buffers if b not in homes and b.last >= 0])
+        offsets, arena_bytes = _place(
+            [b for b in self._buffers if b not in homes and b.last >= 0], self.alignment
+        )
         homes |= {buffer: (arena, offset) for buffer, offset in offsets.items()}
-        bound = {buffer.register: home for buffer, home in homes.items()}
-        pairs = (
-            n
-            for register in range(FIRST_REGISTER, self._registers)
-            for n in bound.get(register, (arena, 0))
-        )
-        bind = Instruction(self._functions["bind"], [self._registers, *pairs])
-        table, refusals = self._table([bind, *self._checks, *self._body])
-        return Program(
-            table=np.array(table, np.int64),
-            refusals=refusals,
-            code=self._code,
-            registers=self._registers,
-            constants=np.array(self._constants, np.uint8),
-            arena_bytes=arena_bytes,
-            results=results,
-            is_shared=self._shared_nanoseconds >= max(_TEAM_NANOSECONDS, self._nanoseconds // 3),
-        )
-
-    def _table(self, rows: list[Instruction]) -> tuple[list[int], dict[int, Refusal]]:
-        """Lays out the rows. The table ends with two empty ones, for success and for declining."""
-        end = Instruction()
-        for row, following in zip(rows, [*rows[1:], end], strict=True):
-            row.then = row.then or following
-        kept, size = [row for row in (*rows, *self._refusals) if row.function or row.refusal], 0
-        for row in kept:
-            row.place, size = size, size + HEADER + len(row.arguments)
-        end.place, self._declined.place = size, size + 1
-
-        def place(row: Instruction | None) -> int:
-            while row and row.then and not (row.function or row.refusal):
-                row = row.then
-            return row.place if row else 0
-
-        table: list[int] = []
-        for row in kept:
-            table += row.function, row.cost, place(row.then), place(row.otherwise), *row.arguments
-        return [*table, 0, 0], {row.place: row.refusal for row in kept if row.refusal}
+        return homes, results, arena_bytes
 
 
-def _place(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+def _place(buffers: list[Buffer], alignment: int) -> tuple[dict[Buffer, int], int]:
     """Gives each buffer an offset in the arena: the smallest dead place that fits, or a new one."""
     places: dict[Buffer, tuple[int, int]] = {}
     spare: list[tuple[int, int]] = []
     events = [(b.first, False, b.register, b) for b in buffers]
     size = 0
     for _, is_end, _, buffer in sorted(events + [(b.last, True, b.register, b) for b in buffers]):
-        nbytes = -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+        nbytes = -(-buffer.nbytes // alignment) * alignment
         if is_end:
             insort(spare, places[buffer])
         elif (index := bisect_left(spare, (nbytes, 0))) < len(spare) and spare[index][

@@ -35,7 +35,7 @@ class Turn(NamedTuple):
 def _nested(lowering: "Lowering") -> Iterator[None]:
     lowering.close_all()
     indexed, homes = dict(lowering.indexed), dict(lowering.homes)
-    with lowering.assembler.nested():
+    with lowering.table.nested():
         yield
     lowering.indexed, lowering.homes = indexed, homes
 
@@ -90,7 +90,7 @@ def repeat(
     invariants: dict[Spec, Access],
 ) -> None:
     """Lowers a loop over the carry's own buffers. It has no turn unless `starts` is true."""
-    assembler = lowering.assembler
+    assembler = lowering.table
     counter, end = (_scalar(lowering, each) for each in bounds)
 
     def is_due(index: Formula, goes_on: Formula) -> Formula:
@@ -166,7 +166,7 @@ def loop(
 
 
 def cond(lowering: "Lowering", step: Step, pred: Spec, *x: Spec) -> None:
-    assembler = lowering.assembler
+    assembler = lowering.table
     lowering.close_all()
     given = [lowering.access(each) for each in x]
     branches, targets = (step.attrs["if_true"], step.attrs["if_false"]), list[Access]()

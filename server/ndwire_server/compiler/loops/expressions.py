@@ -7,10 +7,11 @@ from functools import reduce
 import numpy as np
 
 from ndwire._cache import SizedCache
-from ndwire.ops.dtypes import BOOL, FLOAT32, FLOAT64, Dtype
+from ndwire.ops.dtypes import BOOL, FLOAT32, FLOAT64, Dtype, is_half, kind
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire_server.compiler.loops.accesses import Formula
+from ndwire_server.compiler.loops.cuda.ops import has_expression
 from ndwire_server.compiler.loops.llvm_ops import is_inline
 from ndwire_server.compiler.loops.ufunc_loops import inner_loop
 from ndwire_server.kernels.elementwise import operand_dtypes
@@ -31,19 +32,19 @@ _UFUNCS = {
 _WORKING_DTYPES: SizedCache[Hashable, list[Dtype]] = SizedCache(4096)
 
 
-def is_plain(dtype: Dtype) -> bool:
-    """Says whether loops can hold a dtype. Half precision and complex numbers are the kernels'."""
-    return dtype.kind in "biu" or dtype in (FLOAT32, FLOAT64)
+def is_plain(dtype: Dtype, on_gpu: bool) -> bool:
+    """Says whether loops can hold a dtype. None holds complex numbers, nor a CPU's a half."""
+    return dtype.kind in "biu" or dtype in (FLOAT32, FLOAT64) or (on_gpu and is_half(dtype))
 
 
 def can_cast(source: Dtype, target: Dtype) -> bool:
     """Says whether a loop can convert. A float out of an integer's range has no agreed result."""
-    return not (source.kind == "f" and target.kind in "iu")
+    return not (kind(source) == "f" and target.kind in "iu")
 
 
 def _converts(step: Step) -> bool:
     return step.op.name in _CONVERSIONS or (
-        step.op.name in _ROUNDING and step.out.dtype.kind != "f"
+        step.op.name in _ROUNDING and kind(step.out.dtype) != "f"
     )
 
 
@@ -59,7 +60,7 @@ def working_dtypes(step: Step) -> list[Dtype]:
     return dtypes
 
 
-def has_formula(step: Step) -> bool:
+def has_formula(step: Step, on_gpu: bool) -> bool:
     """Says whether a loop can compute an elementwise step, whose dtypes are plain."""
     name, inputs = step.op.name, [x for x in step.inputs if x]
     ufunc = _UFUNCS.get(name, step.op.ufunc)
@@ -67,7 +68,7 @@ def has_formula(step: Step) -> bool:
         return False
     dtypes = working_dtypes(step)
     if not all(
-        is_plain(dtype) and can_cast(x.dtype, dtype)
+        is_plain(dtype, on_gpu) and can_cast(x.dtype, dtype)
         for x, dtype in zip(inputs, dtypes, strict=True)
     ):
         return False
@@ -79,10 +80,14 @@ def has_formula(step: Step) -> bool:
         and step.out.dtype == BOOL
     )
     # Integer powers can fail, and the kernels of the others do not just call a ufunc.
-    is_special = name == "gammaln" or (name == "pow" and dtypes[0].kind != "f")
-    if is_inexact_comparison or is_special or (vectorised(step) and name != "expit"):
+    is_special = name == "gammaln" or (name == "pow" and kind(dtypes[0]) != "f")
+    if is_inexact_comparison or is_special:
         return False
     assert ufunc
+    if on_gpu:
+        return has_expression(ufunc, dtypes[0])
+    if vectorised(step) and name != "expit":
+        return False
     return is_inline(ufunc, dtypes[0]) or bool(inner_loop(ufunc, tuple(dtypes), step.out.dtype))
 
 
@@ -98,7 +103,7 @@ def may_not_fit(x: Spec, dtype: Dtype) -> bool:
     return x.weak and x.dtype != dtype and x.dtype.kind in "iu" and dtype.kind in "iu"
 
 
-def formula(step: Step, operands: list[Formula], constant: Constant) -> Formula:
+def formula(step: Step, operands: list[Formula], constant: Constant, on_gpu: bool) -> Formula:
     """Builds an elementwise step's formula from those of its inputs."""
     args = [x.cast(dtype) for x, dtype in zip(operands, working_dtypes(step), strict=True)]
     name, dtype, x = step.op.name, step.out.dtype, args[0]
@@ -113,17 +118,17 @@ def formula(step: Step, operands: list[Formula], constant: Constant) -> Formula:
 
     if name == "square" and dtype != BOOL:
         return same("multiply", x, x)
-    if dtype.kind == "f":
+    if kind(dtype) == "f":
         match name:
             case "reciprocal":
                 return same("divide", constant(1, dtype), x)
-            case "expit" if vectorised(step):
+            case "expit" if vectorised(step) and not on_gpu:
                 one = constant(1, dtype)
                 return same("divide", one, same("add", same("exp", same("negative", x)), one))
             case "floor_divide":
                 is_infinite = test("logical_or", *[test("isinf", each) for each in args])
                 return same("where", is_infinite, same("divide", *args), same(name, *args))
-            case "pow":
+            case "pow" if not on_gpu:
                 # NumPy may take a square root instead, which differs at -inf and -0.
                 edges = [test("equal", x, constant(edge, dtype)) for edge in (-math.inf, 0)]
                 is_root = test("equal", args[1], constant(0.5, dtype))

@@ -15,7 +15,8 @@ from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape, Spec
 from ndwire_server.compiler.loops.accesses import Access, Buffer, Formula, load, row_major, squeezed
 from ndwire_server.compiler.loops.assembler import Assembler
-from ndwire_server.compiler.loops.nests import Call, Write, loop_call
+from ndwire_server.compiler.loops.nests import Call, Write
+from ndwire_server.compiler.loops.table import TableAssembler
 
 # These bound the time that one loop takes to compile.
 _MAX_STEPS, _MAX_LOADS = 40, 24
@@ -42,6 +43,12 @@ class Fusion:
         """Buffers that are kept for one value, which no other should take over."""
         self._values: dict[Spec, Access | OpenLoop] = {}
         self._open: list[OpenLoop] = []
+
+    @property
+    def table(self) -> TableAssembler:
+        """The assembler, for rules that test and jump, which only the CPU has."""
+        assert isinstance(self.assembler, TableAssembler)
+        return self.assembler
 
     def define(self, value: Spec, place: Access) -> None:
         """Says where a value lies."""
@@ -91,7 +98,7 @@ class Fusion:
         """Copies memory to a target that does not overlap it, or to a new buffer."""
         target = target or self.allocate(source.dtype, source.shape)
         write = Write(target.looped(target.shape), load(source, target.shape))
-        self.assembler.call(loop_call(squeezed(target.shape), [write]))
+        self.assembler.call(self.assembler.loop_call(squeezed(target.shape), [write]))
         return target
 
     def rename(self, value: Spec, new: Spec) -> None:
@@ -152,7 +159,7 @@ class Fusion:
     def close(self, loop: OpenLoop, writes: Sequence[Write] = ()) -> None:
         """Makes a loop an instruction, which does these writes too."""
         if writes := [*writes, *self._stores(loop)]:
-            self.assembler.call(loop_call(loop.shape, writes))
+            self.assembler.call(self.assembler.loop_call(loop.shape, writes))
 
     def _stores(self, loop: OpenLoop) -> list[Write]:
         """Ends an open loop, and finds memory for each of its values that is still needed."""
@@ -200,7 +207,7 @@ class Fusion:
             for total, term in zip(totals, terms, strict=True)
         ]
         return self.accumulate(
-            [loop_call(loop.shape, [*writes, *self._stores(loop)])], totals, combine
+            [self.assembler.loop_call(loop.shape, [*writes, *self._stores(loop)])], totals, combine
         )
 
     def accumulate(
@@ -211,7 +218,9 @@ class Fusion:
         stacks = [Access.whole(each.buffer, each.dtype, (count, *each.shape)) for each in totals]
         for stack in stacks:
             stack.buffer.nbytes *= count
-            self.copy(self.assembler.constant(_identity(combine, stack.dtype), stack.dtype), stack)
+            if not self.assembler.fills_totals:
+                start = self.assembler.constant(_identity(combine, stack.dtype), stack.dtype)
+                self.copy(start, stack)
         for call in calls:
             self.assembler.call(call)
         return [self._joined(stack, combine) for stack in stacks]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ndwire.errors import Error, error, within
 from ndwire.graph.prune import operands
-from ndwire.ops.dtypes import BOOL, INT64, Dtype
+from ndwire.ops.dtypes import BOOL, INT64, Dtype, is_half
 from ndwire.ops.families.indexing import slices
 from ndwire.ops.families.strided import reach
 from ndwire.ops.record import Step
@@ -15,11 +15,14 @@ from ndwire.ops.spec import Shape, Spec
 from ndwire.ops.subgraph import Subgraph
 from ndwire_server.compiler.loops import control, expressions, reductions
 from ndwire_server.compiler.loops.accesses import Access, Formula, load, row_major
-from ndwire_server.compiler.loops.assembler import Assembler, Bounds
+from ndwire_server.compiler.loops.assembler import Assembler, Bounds, Runnable
+from ndwire_server.compiler.loops.cuda.assembler import CudaAssembler
 from ndwire_server.compiler.loops.decompositions import decompose, pair_products
 from ndwire_server.compiler.loops.fusion import Fusion
 from ndwire_server.compiler.loops.jamming import MAX_ROWS
 from ndwire_server.compiler.loops.program import Program
+from ndwire_server.compiler.loops.table import TableAssembler
+from ndwire_server.kernels.device import KernelCompiler
 
 # Only a broadcast value is larger, and a part of its loop might be too long to wait for.
 _MAX_ELEMENTS = 1 << 34
@@ -27,13 +30,20 @@ _SMALL_PRODUCT = 1 << 14
 
 
 def lower(
-    steps: Sequence[Step], inputs: Sequence[Spec], outputs: Sequence[Spec], spent: Collection[Spec]
-) -> Program:
-    """Compiles steps. The program may overwrite the inputs that are `spent`."""
-    lowering = Lowering(assembler := Assembler(inputs))
-    indices = {x for step in steps for x in checked_inputs(step)}
+    steps: Sequence[Step],
+    inputs: Sequence[Spec],
+    outputs: Sequence[Spec],
+    spent: Collection[Spec],
+    gpu: KernelCompiler | None,
+) -> Runnable:
+    """Compiles steps for a GPU, or else the CPU. It may overwrite the inputs that are `spent`."""
+    assembler = CudaAssembler(inputs, gpu) if gpu else TableAssembler(inputs)
+    lowering = Lowering(assembler)
+    # Indices are read before anything runs, and a GPU's numbers may be on the host.
+    kept = {x for step in steps for x in checked_inputs(step)}
+    kept.update(x for x in inputs if gpu and not x.ndim)
     for value, buffer in zip(inputs, assembler.inputs, strict=True):
-        buffer.is_writable = value in spent and value not in indices
+        buffer.is_writable = value in spent and value not in kept
     places = [
         Access.whole(b, x.dtype, x.shape) for x, b in zip(inputs, assembler.inputs, strict=True)
     ]
@@ -48,7 +58,7 @@ def lower_loop(turn: control.Turn, invariants: Sequence[Spec]) -> Program:
     It overwrites the carry, which is also its outputs.
     """
     inputs = [Spec(INT64, ()), Spec(INT64, ()), *turn.carry, *invariants]
-    lowering = Lowering(assembler := Assembler(inputs))
+    lowering = Lowering(assembler := TableAssembler(inputs))
     first, end, *places = map(
         Access.whole, assembler.inputs, *zip(*[x.form[:2] for x in inputs], strict=True)
     )
@@ -60,15 +70,15 @@ def lower_loop(turn: control.Turn, invariants: Sequence[Spec]) -> Program:
     return assembler.finish([(x, place.buffer) for x, place in zip(turn.carry, carry, strict=True)])
 
 
-def can_hold(value: Spec) -> bool:
+def can_hold(value: Spec, on_gpu: bool = False) -> bool:
     """Says whether loops can work on a value. A loop always does at least one element."""
-    return 0 < value.size <= _MAX_ELEMENTS and expressions.is_plain(value.dtype)
+    return 0 < value.size <= _MAX_ELEMENTS and expressions.is_plain(value.dtype, on_gpu)
 
 
-def can_lower(step: Step) -> bool:
+def can_lower(step: Step, on_gpu: bool = False) -> bool:
     """Says whether loops can compute a step."""
     values = [x for x in (*operands(step), *step.outputs) if x]
-    if not all(map(can_hold, values)):
+    if not all(can_hold(x, on_gpu) for x in values) or (on_gpu and not _suits_gpu(step)):
         return False
     if functions := [each for each in step.attrs.values() if isinstance(each, Subgraph)]:
         inner = (each for function in functions for each in function.steps)
@@ -76,9 +86,9 @@ def can_lower(step: Step) -> bool:
             map(can_lower, inner)
         )
     if step.op.is_elementwise:
-        is_possible = expressions.has_formula(step)
+        is_possible = expressions.has_formula(step, on_gpu)
     elif (parts := decompose(step)) is not None:
-        return _suits(step) and all(map(can_lower, parts))
+        return _suits(step) and all(can_lower(part, on_gpu) for part in parts)
     else:
         is_possible = step.op.name in _RULES and all(
             expressions.can_cast(x.dtype, step.out.dtype)
@@ -95,6 +105,19 @@ def _suits(step: Step) -> bool:
     x, y = filter(None, step.inputs)
     work = step.out.size * x.shape[-2 if step.attrs["transpose_x"] and x.ndim > 1 else -1]
     return work <= max(_SMALL_PRODUCT, MAX_ROWS * max(x.size, y.size))
+
+
+def _suits_gpu(step: Step) -> bool:
+    """Leaves products to cuBLAS, and loops, branches and its own steps to the host.
+
+    A bitcast may not be aligned, and the parts of a softmax would round in half precision.
+    """
+    if step.op.name == "softmax":
+        return not is_half(step.out.dtype)
+    return not (step.op.parameters or step.op.cpu_only) and step.op.name not in (
+        "matmul",
+        "bitcast",
+    )
 
 
 def checked_inputs(step: Step) -> list[Spec]:
@@ -171,7 +194,8 @@ class Lowering(Fusion):
         for x, dtype in expressions.narrowed(step):
             self._require_fit(step, x, dtype)
         loop, formulas = self.gather(inputs, out.shape)
-        self.add(loop, out, expressions.formula(step, formulas, partial(self.number, out.shape)))
+        number, on_gpu = partial(self.number, out.shape), isinstance(self.assembler, CudaAssembler)
+        self.add(loop, out, expressions.formula(step, formulas, number, on_gpu))
 
     def _constant(self, step: Step) -> None:
         self.define(step.out, self.assembler.constant(step.attrs["value"], step.out.dtype))

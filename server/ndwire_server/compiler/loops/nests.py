@@ -50,7 +50,22 @@ class Call(NamedTuple):
 
 
 def loop_call(shape: Shape, writes: Sequence[Write], may_repeat_totals: bool = True) -> Call:
-    """Makes the call that does the writes, whose accesses all have that shape."""
+    """Makes the CPU's call that does the writes, which is cut into parts if it is large."""
+    loop, arguments, buffers, *_ = whole_call(shape, writes)
+    sizes, numbers = arguments[: loop.ndim], range(len(buffers))
+    strides = [arguments[loop.place(n) + 2 : loop.place(n + 1)] for n in numbers]
+    large = [
+        n
+        for n in numbers
+        if buffers[n].nbytes >= _UNCACHED_BYTES and loop.operands[n].stride is Stride.UNIT
+    ]
+    loop, nanoseconds = loop._replace(prefetched=tuple(large)), _nanoseconds(loop, sizes, buffers)
+    tiling, totals = _tiling(loop, sizes, strides, buffers, nanoseconds, may_repeat_totals)
+    return Call(loop, arguments, buffers, nanoseconds, tiling, totals)
+
+
+def whole_call(shape: Shape, writes: Sequence[Write]) -> Call:
+    """Makes the call that does the writes, whose accesses all have that shape, for any device."""
     assert all(shape)
     operands: dict[Access, int] = {}
     nodes: dict[Node, int] = {}
@@ -81,23 +96,10 @@ def loop_call(shape: Shape, writes: Sequence[Write], may_repeat_totals: bool = T
         )
         for a, s in zip(operands, strides, strict=True)
     ]
-    large = [
-        number
-        for access, number in operands.items()
-        if access.buffer.nbytes >= _UNCACHED_BYTES and kinds[number].stride is Stride.UNIT
-    ]
-    loop, arguments = (
-        Loop(len(sizes), tuple(kinds), tuple(nodes), tuple(stores), tuple(large)),
-        list(sizes),
-    )
+    loop, arguments = Loop(len(sizes), tuple(kinds), tuple(nodes), tuple(stores), ()), list(sizes)
     for access, steps in zip(operands, strides, strict=True):
         arguments += access.register, access.offset, *steps
-    buffers, nanoseconds = (
-        [access.buffer for access in operands],
-        _nanoseconds(loop, sizes, list(operands)),
-    )
-    tiling, totals = _tiling(loop, sizes, strides, buffers, nanoseconds, may_repeat_totals)
-    return Call(loop, arguments, buffers, nanoseconds, tiling, totals)
+    return Call(loop, arguments, [access.buffer for access in operands], 0, None, 1)
 
 
 def _axes(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[int]]]:
@@ -114,15 +116,15 @@ def _axes(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[int]
     return sizes, merged
 
 
-def _nanoseconds(loop: Loop, sizes: list[int], accesses: list[Access]) -> int:
+def _nanoseconds(loop: Loop, sizes: list[int], buffers: list[Buffer]) -> int:
     """Estimates a call's time on one core."""
     calls = sum(
         n.op != "load" and not is_inline(n.op, loop.nodes[n.args[0]].dtype) for n in loop.nodes
     )
     # Neighbouring windows of one buffer share its lines of the cache.
     streams = {
-        access.buffer: access.dtype.itemsize if operand.stride is Stride.UNIT else 32
-        for access, operand in zip(accesses, loop.operands, strict=True)
+        buffer: operand.dtype.itemsize if operand.stride is Stride.UNIT else 32
+        for buffer, operand in zip(buffers, loop.operands, strict=True)
         if operand.stride is not Stride.ZERO
     }
     element = sum(streams.values()) / 64 + len(loop.nodes) / 48 + 3 * calls

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from ndwire.ops.dtypes import BOOL, FLOAT32, FLOAT64
+from ndwire.ops.dtypes import BOOL, FLOAT32, FLOAT64, kind
 from ndwire.ops.families.reduction import may_leave_range, reduced_axes, reduced_shape
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, broadcast, resized
@@ -31,7 +31,7 @@ _JAMMED_WORK = 1 << 14
 def adds_floats(step: Step) -> bool:
     """Says whether a loop would add a step's terms in another order than its kernel does."""
     adds = _COMBINE.get(step.op.name) == "add" or step.op.name in ("matmul", "softmax")
-    return adds and step.out.dtype.kind == "f"
+    return adds and kind(step.out.dtype) == "f"
 
 
 def _reduction(fusion: Fusion, step: Step, x: Spec) -> None:
@@ -46,7 +46,7 @@ def _reduction(fusion: Fusion, step: Step, x: Spec) -> None:
         fusion.add(loop, out, term)
         return
     combine = _COMBINE[name]
-    terms = [term.cast(FLOAT64 if combine == "add" and out.dtype.kind == "f" else out.dtype)]
+    terms = [term.cast(FLOAT64 if adds_floats(step) else out.dtype)]
     if may_leave_range(name, x.dtype, terms[0].dtype) and not step.attrs.get("is_bounded"):
         scale = fusion.number(x.shape, 1 / _HEADROOM, FLOAT64)
         terms.append(Formula("multiply", FLOAT64, terms[0], scale))
@@ -123,12 +123,12 @@ def _mend_overflow(fusion: Fusion, total: Access, shape: Shape, exact: Formula) 
     (is_needed,) = fusion.reduce(
         fusion.begin(kept), kept, (1,) * len(kept), [has_overflowed], "maximum"
     )
-    test = fusion.assembler.test(is_needed)
-    with fusion.assembler.seldom():
+    test = fusion.table.test(is_needed)
+    with fusion.table.seldom():
         (wide,) = fusion.reduce(fusion.begin(shape), shape, kept, [exact], "add")
         mended = Formula("where", FLOAT32, is_finite, narrow, load(wide, kept).cast(FLOAT32))
         fusion.close(fusion.begin(kept), [Write(total.looped(kept), mended)])
-    test.then = fusion.assembler.mark()
+    test.then = fusion.table.mark()
 
 
 RULES: dict[str, Callable[..., None]] = {

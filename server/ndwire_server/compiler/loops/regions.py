@@ -33,12 +33,14 @@ REGION = Primitive(
 """The op of a region. Its attributes are its `steps`, and later their `program`."""
 
 
-def form_regions(steps: Sequence[Step], targets: Collection[Spec], may_reorder: bool) -> list[Step]:
+def form_regions(
+    steps: Sequence[Step], targets: Collection[Spec], may_reorder: bool, on_gpu: bool
+) -> list[Step]:
     """Replaces each run of steps that is worth compiling by a step of `REGION`.
 
     Without `may_reorder`, sums of floats stay outside, so every result keeps its bits.
     """
-    return _Grouping(steps, targets).steps(may_reorder)
+    return _Grouping(steps, targets, on_gpu).steps(may_reorder)
 
 
 def _is_free(step: Step) -> bool:
@@ -46,8 +48,8 @@ def _is_free(step: Step) -> bool:
 
 
 class _Grouping:
-    def __init__(self, steps: Sequence[Step], targets: Collection[Spec]) -> None:
-        self._steps, self._targets = steps, targets
+    def __init__(self, steps: Sequence[Step], targets: Collection[Spec], on_gpu: bool) -> None:
+        self._steps, self._targets, self._on_gpu = steps, targets, on_gpu
         self._last_use = {x: i for i, step in enumerate(steps) for x in operands(step)}
         self._last_use |= dict.fromkeys(targets, len(steps))
         self._runs: list[list[Step] | Step] = []
@@ -62,7 +64,7 @@ class _Grouping:
     def steps(self, may_reorder: bool) -> list[Step]:
         for index, step in enumerate(self._steps):
             # A loop or a branch can fail half way, so it is compiled on its own.
-            is_compiled = not step.op.overwrites_inputs and can_lower(step)
+            is_compiled = not step.op.overwrites_inputs and can_lower(step, self._on_gpu)
             is_compiled &= may_reorder or not adds_floats(step)
             if is_compiled and _is_free(step) and not self._has_computed_check(step):
                 if self._try_putting_off(step):
@@ -137,7 +139,7 @@ class _Grouping:
             members, sources = prune(members, outputs, ())
             needed.difference_update(outputs)
             needed |= sources
-            if isinstance(run, list) and _repays(members):
+            if isinstance(run, list) and (_repays_on_gpu if self._on_gpu else _repays)(members):
                 inputs = dict.fromkeys(
                     x for step in members for x in operands(step) if x in sources
                 )
@@ -145,6 +147,13 @@ class _Grouping:
                 members = [Step(REGION, tuple(inputs), {"steps": members}, tuple(outputs), wanted)]
             result += reversed(members)
         return result[::-1]
+
+
+def _repays_on_gpu(steps: Sequence[Step]) -> bool:
+    """Says whether a region spares a launch, the copy of a Python number or a wait for an index."""
+    working = [step for step in steps if not _is_free(step)]
+    has_numbers = any(checked_inputs(s) or any(x and x.weak for x in s.inputs) for s in steps)
+    return len(working) > 1 or any(has_numbers or step.op.name == "softmax" for step in working)
 
 
 def _repays(steps: Sequence[Step]) -> bool:

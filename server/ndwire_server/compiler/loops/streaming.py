@@ -187,7 +187,7 @@ _loops_for = cache(_NativeLoops)
 
 def streaming_loops(dtype: Dtype) -> StreamingLoops | None:
     """Returns the loops for float32 or float64 once they are compiled, which it asks for."""
-    if COMPILER.mode == "off":
+    if not COMPILER.compiles_for_cpu:
         return None
     loops = _loops_for(dtype)
     if not loops.is_requested:

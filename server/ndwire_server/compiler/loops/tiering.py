@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 from ndwire.errors import Unavailable
 from ndwire_server.base.meter import METER
 from ndwire_server.compiler.loops.machine_code import TooMuchCode
+from ndwire_server.kernels.device import KernelCompiler, TooManyKernels
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ _PLAN_SECONDS, _STEP_SECONDS = 2e-3, 2e-5
 # Work that has not been seen again may never be, so it has to be longer.
 _FIRST_RUN_SECONDS = 0.02
 _BYTES_PER_SECOND = 5e9
+_GPU_PLAN_SECONDS, _GPU_BYTES_PER_SECOND = 0.01, 5e11
 # Lowering is Python, and other threads would otherwise wait 5 ms for the GIL after each NumPy call.
 _SWITCH_SECONDS = 3e-4
 _MAX_WAITING = 64
@@ -39,8 +41,9 @@ class Compiler:
     """The thread that compiles, and its bounded queue."""
 
     def __init__(self) -> None:
-        self.mode = "auto" if find_spec("llvmlite") else "off"
+        self.mode = "auto"
         """As `--jit` has it."""
+        self.compiles_for_cpu = bool(find_spec("llvmlite"))
         self.holders: weakref.WeakSet[Tiered[Any]] = weakref.WeakSet()
         """Whatever keeps compiled code alive."""
         self._queue: SimpleQueue[weakref.WeakMethod[Callable[[], None]]] = SimpleQueue()
@@ -49,15 +52,14 @@ class Compiler:
             threading.Thread(target=self._serve, name="ndwire-compiler", daemon=True)
         ]
 
-    def configure(self, mode: str) -> None:
-        """Applies `--jit`. Without the extra, only "eager" is an error."""
-        if not find_spec("llvmlite") and mode != "off":
-            lack = "compiled loops need llvmlite: install ndwire with its `jit` extra"
-            if mode == "eager":
+    def configure(self, mode: str, has_gpu: bool) -> None:
+        """Applies `--jit`. Only the CPU needs the extra, and only "eager" insists on that."""
+        self.mode, self.compiles_for_cpu = mode, mode != "off" and bool(find_spec("llvmlite"))
+        if mode != "off" and not self.compiles_for_cpu:
+            lack = "compiled loops on the CPU need llvmlite: install ndwire with its `jit` extra"
+            if mode == "eager" and not has_gpu:
                 raise Unavailable(lack)
             log.info("%s", lack)
-        else:
-            self.mode = mode
 
     def submit(self, work: Callable[[], None]) -> bool:
         """Queues a bound method, which is skipped if its object goes. False means no room."""
@@ -82,7 +84,7 @@ class Compiler:
             try:
                 self._with_room(work)
                 METER.compiled(plans=1, seconds=time.monotonic() - began)
-            except TooMuchCode:
+            except (TooMuchCode, TooManyKernels):
                 log.debug("a plan stays uncompiled, since the room for machine code is full")
             except Exception:
                 log.exception("a plan could not be compiled, and runs as it is")
@@ -120,13 +122,20 @@ COMPILER = Compiler()
 class Tiered(Generic[Code]):
     """The compiled form of some work, which it asks for once the work's runs would repay that.
 
-    `compile` is a bound method, which gives None if there is nothing to gain.
+    `compile` is a bound method, which is given `gpu`, and gives None if there is nothing to gain.
     """
 
-    def __init__(self, compile: Callable[[], Code | None], steps: int, nbytes: float = 0) -> None:
-        self._compile = weakref.WeakMethod(compile)
-        self._worth = _PLAN_SECONDS + _STEP_SECONDS * steps
-        self._is_long = nbytes / _BYTES_PER_SECOND > self._worth + _FIRST_RUN_SECONDS
+    def __init__(
+        self,
+        compile: Callable[[KernelCompiler | None], Code | None],
+        steps: int,
+        nbytes: float = 0,
+        gpu: KernelCompiler | None = None,
+    ) -> None:
+        self._compile, self._gpu = weakref.WeakMethod(compile), gpu
+        self._worth = (_GPU_PLAN_SECONDS if gpu else _PLAN_SECONDS) + _STEP_SECONDS * steps
+        seconds = nbytes / (_GPU_BYTES_PER_SECOND if gpu else _BYTES_PER_SECOND)
+        self._is_long = seconds > self._worth + _FIRST_RUN_SECONDS
         self.last_use = 0
         self.forget()
 
@@ -144,7 +153,9 @@ class Tiered(Generic[Code]):
 
     def after_run(self, seconds: float) -> None:
         if not self._is_requested:
-            is_first, self._seconds = not self._seconds, self._seconds + seconds
+            is_first = not self._seconds
+            # A first run on a GPU may be slow only because CuPy compiles its own kernels.
+            self._seconds += min(seconds, self._worth) if is_first and self._gpu else seconds
             if self._seconds >= self._worth + _FIRST_RUN_SECONDS * is_first:
                 self._request()
 
@@ -154,6 +165,8 @@ class Tiered(Generic[Code]):
         self._is_requested = COMPILER.submit(self._install)
 
     def _install(self) -> None:
-        if (compile := self._compile()) and (code := compile()):
+        if (compile := self._compile()) and (code := compile(self._gpu)):
             self._code = code
-            COMPILER.holders.add(self)
+            # Dropping a GPU's kernels would make no room for the CPU's loops.
+            if not self._gpu:
+                COMPILER.holders.add(self)

@@ -82,7 +82,7 @@ def _kernel(function, launches=True, name=None):
 
 def _flushed(x, dtype):
     if isinstance(x, np.ndarray) and x.dtype in (np.float32, np.complex64) and x.dtype != dtype:
-        return np.where(np.abs(x) < np.finfo(np.float32).tiny, x.dtype.type(0), x)
+        return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * 0, x)
     return x
 
 
@@ -216,16 +216,6 @@ def _solver(function):
         return function(*args, **options)
 
     return _kernel(solve)
-
-
-def fuse(formula):
-    def fused(*arrays):
-        assert len({x.dtype for x in arrays}) == 1, "CuPy would promote, even a 0-d array"
-        if cuda.told_to("fusion"):
-            raise RuntimeError("the kernel did not compile")
-        return formula(*arrays)
-
-    return fused
 
 
 matmul = _kernel(_matmul)

@@ -78,6 +78,8 @@ def _build(code, name, options):
 
 
 def _argument(value):
+    if value is None:
+        return bytes(8)
     if isinstance(value, cupy.ndarray):
         return np.uint64(cupy._unwrap(value, []).ctypes.data).tobytes()
     if isinstance(value, cuda.MemoryPointer):

@@ -1,14 +1,14 @@
 // CUDA's maths functions and intrinsics, from the host's C library.
 #pragma once
 
-#define HOST_1(f)                                 \
-  extern "C" double f(double);                    \
-  extern "C" float f##f(float);                   \
-  inline float f(float x) { return f##f(x); }
-#define HOST_2(f)                                 \
-  extern "C" double f(double, double);            \
-  extern "C" float f##f(float, float);            \
-  inline float f(float x, float y) { return f##f(x, y); }
+#define HOST_1(name)                                 \
+  extern "C" double name(double);                    \
+  extern "C" float name##f(float);                   \
+  inline float name(float x) { return name##f(x); }
+#define HOST_2(name)                                 \
+  extern "C" double name(double, double);            \
+  extern "C" float name##f(float, float);            \
+  inline float name(float x, float y) { return name##f(x, y); }
 HOST_1(sqrt) HOST_1(cbrt) HOST_1(fabs) HOST_1(floor) HOST_1(ceil) HOST_1(trunc) HOST_1(rint)
 HOST_1(round) HOST_1(nearbyint) HOST_1(exp) HOST_1(exp2) HOST_1(exp10) HOST_1(expm1) HOST_1(log)
 HOST_1(log2) HOST_1(log10) HOST_1(log1p) HOST_1(sin) HOST_1(cos) HOST_1(tan) HOST_1(asin)
