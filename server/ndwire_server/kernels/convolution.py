@@ -14,6 +14,7 @@ _WORK_PER_BLOCK = 1 << 24
 _FEWEST, _MOST = 64, 1 << 16
 # Rows of fewer multiplications are not worth a call each.
 _WORK_PER_CALL = 1 << 10
+_WORK_PER_LAUNCH = 1 << 32
 
 
 def _gathered(device: Device, out: DeviceArray, x: DeviceArray, v: DeviceArray, start: int) -> None:
@@ -60,7 +61,17 @@ def convolve(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> De
         for each in sorted((x2, x1), key=lambda each: each.shape[-1])
     )
     taps = v.shape[-1]
-    if device.kind != "cpu" or (batch and size * taps < _WORK_PER_CALL):
+    if device.kind != "cpu":
+        convolve_into = device.function("convolve_into")
+        # A launch cannot be stopped, so a long convolution is many.
+        for tile in blocks(out.shape, max(_WORK_PER_LAUNCH // taps, _MOST)):
+            device.checkpoint()
+            *rows, span = tile
+            operands = out[tile], x[*rows, :], v[*rows, :], first + (span.start or 0)
+            if not convolve_into(*operands):
+                _gathered(device, *operands)
+        return result
+    if batch and size * taps < _WORK_PER_CALL:
         _gathered(device, out, x, v, first)
         return result
 

@@ -73,10 +73,7 @@ def arange(device: Device, step: Step) -> DeviceArray:
 
 
 def _spaced_integers(start: int, stop: int, gaps: int, index: DeviceArray) -> DeviceArray:
-    """Computes `start + index * (stop - start)
-
-    gaps` modulo 2**64, for consecutive indices.
-    """
+    """Computes `start + index * (stop - start) // gaps` modulo 2**64, for consecutive indices."""
     first = int(index[0])
     (stride, rest), (base, carry) = divmod(stop - start, gaps), divmod(first * (stop - start), gaps)
     # Counting from the block's start keeps the product with `rest` within 64 bits.
@@ -100,7 +97,11 @@ def _integer_end(end: float, dtype: Dtype) -> int:
 
 
 def linspace(device: Device, step: Step, *ends: DeviceArray) -> DeviceArray:
-    xp, dtype, (start, stop) = device.xp, step.out.dtype, (widened(device, x).item() for x in ends)
+    xp, dtype, known = device.xp, step.out.dtype, device.host_values
+    start, stop = (
+        known[value].item() if value in known else widened(device, x).item()
+        for value, x in zip(step.inputs, ends, strict=True)
+    )
     gaps = max(step.out.size - step.attrs["endpoint"], 1)
     if dtype.kind in "iu" and math.isfinite(start + stop) and max(abs(start), abs(stop)) > 2**53:
         # Doubles skip integers here, and may round past the end of the dtype.
@@ -123,8 +124,10 @@ def linspace(device: Device, step: Step, *ends: DeviceArray) -> DeviceArray:
     return out
 
 
-def _hash(words: DeviceArray) -> DeviceArray:
+def _hash(device: Device, words: DeviceArray) -> DeviceArray:
     """Applies SplitMix64's hash to each word, in place."""
+    if device.kind != "cpu":
+        return device.function("xorshift_multiply")(words, _ROUNDS)
     for shift, multiplier in _ROUNDS:
         words ^= words >> shift
         words *= multiplier
@@ -139,12 +142,13 @@ def _random(
 ) -> DeviceArray:
     """Hashes each index with its seed, and has `shape_bits` turn those bits into elements."""
     # The op's name is in the key, so that two ops with one seed are independent.
-    keys = _hash(_hash(seed.reshape(-1).astype(UINT64)) + zlib.crc32(step.op.name.encode()))
+    keys = _hash(device, seed.reshape(-1).astype(UINT64))
+    keys = _hash(device, keys + zlib.crc32(step.op.name.encode()))
     size = math.prod(step.attrs["shape"])
 
     def make(index: DeviceArray) -> DeviceArray:
         key, index = (keys, index) if len(keys) == 1 else (keys[index // size], index % size)
-        return shape_bits(device, step, _hash((index + 1) * _GAMMA + key))
+        return shape_bits(device, step, _hash(device, (index + 1) * _GAMMA + key))
 
     return _generate(device, step, make)
 

@@ -164,6 +164,8 @@ class Device(ABC):
         `sort`, `argsort`, `partition` and `argpartition` work on the last axis. The first two are
         stable, and `quick_argsort` need not be. `put(out, indices, values)` is
         `out[indices] = values`. `strided_view` takes the first five arguments of `numpy.ndarray`.
+        A GPU also has `xorshift_multiply`, `convolve_into` and `standard_floor_divide`, which each
+        save many launches.
         The function holds nothing of this run, so it may be kept.
         """
 

@@ -48,9 +48,9 @@ def promoted(device: Device, spec: Spec | None, x: DeviceArray, dtype: Dtype) ->
     if x.dtype == dtype:
         return x
     if spec and spec.weak and dtype.kind in "iu" and x.dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        if not limits.min <= int(x) <= limits.max:
-            raise error("BAD_VALUE", f"the scalar {int(x)} does not fit in {dtype}")
+        limits, number = np.iinfo(dtype), int(device.host_values.get(spec, x))
+        if not limits.min <= number <= limits.max:
+            raise error("BAD_VALUE", f"the scalar {number} does not fit in {dtype}")
     return copy(device, x, dtype)
 
 
@@ -175,6 +175,12 @@ def _floor_divide(device: Device, x1: DeviceArray, x2: DeviceArray) -> DeviceArr
     return device.xp.where(device.xp.isinf(x1) | device.xp.isinf(x2), x1 / x2, quotient)
 
 
+def _standard_floor_divide(device: Device, step: Step) -> Callable[..., object]:
+    if device.kind != "cpu":
+        return device.function("standard_floor_divide")
+    return _formula(_floor_divide, device, step)
+
+
 def _uniform_selection(
     condition: DeviceArray, x1: DeviceArray, x2: DeviceArray
 ) -> DeviceArray | None:
@@ -203,7 +209,8 @@ def _expm1(device: Device, x: DeviceArray) -> DeviceArray:
 
 
 def _pow(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
-    if step.out.dtype.kind == "i" and step.out.size and (least := int(x2.min())) < 0:
+    powers = device.host_values.get(step.inputs[1], x2) if x2.size < SMALL else x2
+    if step.out.dtype.kind == "i" and step.out.size and (least := int(powers.min())) < 0:
         raise error("BAD_VALUE", f"an integer has no power {least}; convert it with astype")
     return _map_blocks(device, step, x1, x2)
 
@@ -284,6 +291,9 @@ def _direct_astype(device: Device, step: Step, x: Spec) -> DirectCall | None:
     dtype = step.out.dtype
     if dtype not in (FLOAT32, FLOAT64) or x.dtype.kind == "c":
         return None
+    if device.kind != "cpu" and (x.dtype, dtype) == (FLOAT32, FLOAT64):
+        # CuPy's own cast would flush subnormals.
+        return None
     return DirectCall(methodcaller("astype", dtype, "C", copy=False))
 
 
@@ -294,7 +304,7 @@ _BLOCK_FUNCTIONS: dict[str, Callable[[Device, Step], Callable[..., object]]] = {
     **{op: partial(_by_name, name) for op, name in _ROUNDING.items()},
     "pow": _power,
     "conj": partial(_by_name, "conjugate"),
-    "floor_divide": partial(_formula, _floor_divide),
+    "floor_divide": _standard_floor_divide,
     "expm1": partial(_formula, _expm1),
     "polygamma": partial(_formula, polygamma),
     "where": partial(_formula, _where),

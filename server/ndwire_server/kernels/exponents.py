@@ -1,12 +1,13 @@
 """Detects values near the ends of a float's range, and scales them exactly, by powers of two."""
 
 import math
+import sys
 from collections.abc import Iterable
 
 import numpy as np
 
 from ndwire.ops.dtypes import real_dtype
-from ndwire_server.kernels.device import Device, DeviceArray
+from ndwire_server.kernels.device import Bounds, Device, DeviceArray
 from ndwire_server.kernels.tiles import blocks
 
 ZERO_EXPONENT = -(1 << 20)
@@ -26,6 +27,8 @@ def sum_of_squares(x: DeviceArray) -> float:
 
 def all_finite(device: Device, x: DeviceArray) -> bool:
     """Says whether a row-major array of single or double precision has no NaN or inf."""
+    if device.screen:
+        return device.screen(Bounds(x, -sys.float_info.max, math.inf))
     return math.isfinite(sum_of_squares(x)) or all(
         device.xp.isfinite(part).all() for part in _parts(device, x)
     )

@@ -27,7 +27,7 @@ from ndwire_server.kernels.exponents import (
     sum_of_squares,
 )
 from ndwire_server.kernels.spectrum import require_finite
-from ndwire_server.kernels.tiles import GROUP_BYTES, copy, dense, in_groups
+from ndwire_server.kernels.tiles import copy, dense, in_groups, one_group_bytes
 
 Results: TypeAlias = Sequence[DeviceArray]
 
@@ -53,7 +53,7 @@ def _fill(device: Device, step: Step, solve: Callable[[slice], Results]) -> tupl
                 raise
             raise error("BAD_VALUE", _FAILURES[step.op.name]) from None
 
-    if step.out.size and count * each < GROUP_BYTES:
+    if step.out.size and count * each < one_group_bytes(device):
         # They are one group, whose results need no gathering.
         pairs = zip(specs, results(slice(0, count)), strict=True)
         return tuple(

@@ -77,9 +77,11 @@ def reduce_spans(
     for width in (1 << bit for bit in range(longest.bit_length())):
         if width > 1:
             x = _apply(device, name, x[: -width // 2], x[width // 2 :])
-        live = xp.flatnonzero(left & width)
-        out[live] = _apply(device, name, out[live], x[cursors[live]])
-        cursors += left & width
+        # Every span is worked on, since finding those that have this bit would wait for the GPU.
+        taken = left & width
+        joined = _apply(device, name, out, x[xp.minimum(cursors, len(x) - 1)])
+        out = xp.where((taken != 0).reshape(-1, *[1] * (x.ndim - 1)), joined, out)
+        cursors += taken
     return out
 
 

@@ -17,7 +17,7 @@ Tile: TypeAlias = tuple[slice, ...]
 # Less than this is done before another thread could wake.
 _BYTES_PER_PART = 2 << 20
 # The same, for the workspace of a solver.
-GROUP_BYTES = 1 << 19
+_GROUP_BYTES = 1 << 19
 # From this many elements, a few vectorised passes beat NumPy's conversion of float16.
 _MANY_HALVES = 1 << 14
 
@@ -132,6 +132,11 @@ def map_rows(
     return out
 
 
+def one_group_bytes(device: Device) -> int:
+    """Finds the scratch space below which `in_groups` would not split the problems."""
+    return _GROUP_BYTES if device.kind == "cpu" else min(device.workspace, 2 * device.block_bytes)
+
+
 def in_groups(device: Device, count: int, each: int, work: Callable[[slice], None]) -> None:
     """Calls `work` on ranges of `count` problems that each need `each` bytes of scratch space.
 
@@ -139,7 +144,7 @@ def in_groups(device: Device, count: int, each: int, work: Callable[[slice], Non
     """
     threads = max(min(device.cores, device.workspace // each), 1)
     size = max(min(device.workspace // threads, 2 * device.block_bytes) // each, 1)
-    worth = min(threads, count, count * each // GROUP_BYTES)
+    worth = min(threads, count, count * each // _GROUP_BYTES)
     device.each(work, spans(count, max(-(-count // size), worth)), threads)
 
 

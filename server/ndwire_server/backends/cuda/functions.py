@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
-from ndwire.ops.dtypes import UINT64
-from ndwire_server.backends.cuda.bits import with_one_nan
+import numpy as np
+
+from ndwire.ops.dtypes import UINT64, working_dtype
+from ndwire_server.backends.cuda.bits import with_one_nan, xorshift_multiply
+from ndwire_server.backends.cuda.convolution import convolve
+from ndwire_server.backends.cuda.launching import C_TYPES, map_elements
 from ndwire_server.backends.cuda.reductions import arg_extreme
 from ndwire_server.kernels.device import DeviceArray
 
@@ -24,33 +28,59 @@ def _like_ufunc(formula: Callable[..., DeviceArray]) -> Callable[..., DeviceArra
     return function
 
 
-def _remainder(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
-    if x1.dtype.kind != "f":
-        # The least integer over -1 is undefined in C++.
-        return xp.remainder(x1, xp.where(x2 == -1, -x2, x2) if x1.dtype.kind == "i" else x2)
-    # CuPy's is `x - floor(x / y) * y`, which is inexact, and NaN for an infinite y.
-    rest = xp.fmod(x1, x2)
-    return xp.copysign(xp.where((rest != 0) & ((rest < 0) != (x2 < 0)), rest + x2, rest), x2)
+def _in_one_launch(
+    name: str,
+    formulas: dict[str, str],
+    xp: Any,
+    x1: DeviceArray,
+    x2: DeviceArray,
+    out: DeviceArray = None,
+) -> DeviceArray:
+    """Computes a function of two real arrays, by the formula for their kind of dtype."""
+    dtype = np.promote_types(*[working_dtype(x.dtype) for x in (x1, x2)])
+    result = out
+    # A thread may write only where no other reads.
+    if out is None or out.dtype != dtype or any(_overlaps(out, x) for x in (x1, x2)):
+        result = xp.empty(np.broadcast_shapes(x1.shape, x2.shape), dtype)
+    operands, c_type = [x.astype(dtype, copy=False) for x in (x1, x2)], C_TYPES[dtype.name]
+    map_elements(xp, name, formulas[dtype.kind], result, *operands, In=c_type, Out=c_type)
+    if out is None:
+        return result.astype(x1.dtype, copy=False) if x1.dtype == x2.dtype else result
+    if result is not out:
+        xp.copyto(out, result, casting="unsafe")
+    return out
 
 
-def _floor_divide(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
-    if x1.dtype.kind == "u":
-        return xp.floor_divide(x1, x2)
-    if x1.dtype.kind == "i":
-        return xp.where(x2 == -1, -x1, xp.floor_divide(x1, xp.where(x2 == -1, -x2, x2)))
-    # CuPy's is `floor(x / y)`, which gives 10 for `1 // 0.1`.
-    rest, plain = xp.fmod(x1, x2), x1 / x2
-    quotient = xp.rint((x1 - rest) / x2)
-    quotient = xp.where((rest != 0) & ((rest < 0) != (x2 < 0)), quotient - 1, quotient)
-    return xp.where(x2 == 0, plain, xp.copysign(quotient, plain))
+def _overlaps(out: DeviceArray, x: DeviceArray) -> bool:
+    return x is not out and x.data.mem is out.data.mem
 
 
-def _fmod(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
-    if x1.dtype.kind == "f":
-        return xp.fmod(x1, x2)
-    # CuPy's goes through doubles, which round large integers.
-    rest = _remainder(xp, x1, x2)
-    return xp.where((rest != 0) & ((x1 < 0) != (x2 < 0)), rest - x2, rest)
+# Division by 0, and of the least integer by -1, is undefined in C++. CuPy's formulas for floats go
+# through `floor(x / y)`, which gives 10 for `1 // 0.1`, and its `fmod` rounds large integers.
+_REMAINDER = {
+    "u": "out = y ? x % y : 0;",
+    "i": "out = y == 0 || y == -1 ? 0 : x % y; if (out && (out < 0) != (y < 0)) out += y;",
+    "f": """out = fmod(x, y);
+    out = copysign(out != 0 && (out < 0) != (y < 0) ? out + y : out, y);""",
+}
+_FLOOR_DIVIDE = {
+    "u": "out = y ? x / y : 0;",
+    "i": """if (y == 0 || y == -1) out = y ? (Out)(0ull - x) : (Out)0;
+    else out = x / y - (x % y && (x < 0) != (y < 0));""",
+    "f": """const In rest = fmod(x, y), plain = x / y;
+    out = rint((x - rest) / y);
+    if (rest != 0 && (rest < 0) != (y < 0)) out -= 1;
+    out = y == 0 ? plain : copysign(out, plain);""",
+}
+# The array API standard has `inf // 2` as inf, where NumPy has NaN.
+_STANDARD_FLOOR_DIVIDE = _FLOOR_DIVIDE | {
+    "f": _FLOOR_DIVIDE["f"] + " if (isinf(x) || isinf(y)) out = plain;"
+}
+_FMOD = {
+    "u": _REMAINDER["u"],
+    "i": "out = y == 0 || y == -1 ? 0 : x % y;",
+    "f": "out = fmod(x, y);",
+}
 
 
 def _logaddexp2(xp: Any, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
@@ -129,9 +159,10 @@ def _strided_view(
 
 
 OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
-    "remainder": _like_ufunc(_remainder),
-    "floor_divide": _like_ufunc(_floor_divide),
-    "fmod": _like_ufunc(_fmod),
+    "remainder": partial(_in_one_launch, "floored_remainder", _REMAINDER),
+    "floor_divide": partial(_in_one_launch, "floor_divide", _FLOOR_DIVIDE),
+    "standard_floor_divide": partial(_in_one_launch, "floor_divide", _STANDARD_FLOOR_DIVIDE),
+    "fmod": partial(_in_one_launch, "truncated_remainder", _FMOD),
     "logaddexp2": _like_ufunc(_logaddexp2),
     "bitwise_count": _like_ufunc(_bitwise_count),
     "spacing": _spacing,
@@ -147,6 +178,8 @@ OVERRIDES: dict[str, Callable[..., DeviceArray]] = {
     "partition": lambda xp, x, kth: _sort(xp, x),
     "argpartition": lambda xp, x, kth: _argsort(xp, x),
     "put": _put,
+    "xorshift_multiply": xorshift_multiply,
+    "convolve_into": convolve,
     "irfft": _irfft,
     "strided_view": _strided_view,
 }

@@ -78,35 +78,36 @@ def merged_axes(shape: Shape, *strides: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 @cache
-def _mapping(name: str, expression: str, rank: int) -> Kernel:
-    axes = "".join(f", Index size{k}, Index from{k}, Index to{k}" for k in range(rank))
-    walk = "".join(
-        f"    source += rest % size{k} * from{k}, target += rest % size{k} * to{k};\n"
-        f"    rest /= size{k};\n"
-        for k in range(rank - 1, 0, -1)
-    )
-    body = f"""
-  FOR_EACH(i, count) {{
-    Index rest = i, source = 0, target = 0;
-{walk}    const In x = *(const In*)(in + source + rest * from0);
-    *(Out*)(out + target + rest * to0) = {expression};
-  }}
-"""
-    return Kernel(name, f"const char* in, char* out, Index count{axes}", body)
+def _mapping(name: str, formula: str, inputs: int, rank: int) -> Kernel:
+    arrays = ["out", *"xy"[:inputs]]
+    parameters = ["Index count", *[f"char* {each}_base" for each in arrays]]
+    lines = ["Index outer = i;", *[f"char* {each}_at = {each}_base;" for each in arrays]]
+    for axis in range(rank):
+        parameters += [f"Index size{axis}", *[f"Index {each}_step{axis}" for each in arrays]]
+    for axis in reversed(range(rank)):
+        index = f"outer % size{axis}" if axis else "outer"
+        lines += [f"{each}_at += {index} * {each}_step{axis};" for each in arrays]
+        lines += [f"outer /= size{axis};"] * (axis > 0)
+    lines += [f"In {each} = *(In*){each}_at;" for each in arrays[1:]]
+    lines += ["Out out;", formula, "*(Out*)out_at = out;"]
+    body = "".join(f"    {line}\n" for line in lines)
+    return Kernel(name, ", ".join(parameters), f"\n  FOR_EACH(i, count) {{\n{body}  }}\n")
 
 
 def map_elements(
-    xp: Any, name: str, expression: str, x: DeviceArray, out: DeviceArray, **types: str
+    xp: Any, name: str, formula: str, out: DeviceArray, *inputs: DeviceArray, **types: str
 ) -> DeviceArray:
-    """Sets each `Out` of `out` to an expression of the `In` called x, in one launch.
+    """Fills `out` in one launch, by statements that set an `Out out` from `In x` and `In y`.
 
-    The arrays have one shape and any strides. If they are complex, each part is an element.
+    The arrays may have any strides, and the inputs broadcast. If they are complex, each part is an
+    element.
     """
-    shape, sources, targets = out.shape, x.strides, out.strides
-    if x.dtype.kind == "c":
-        shape = (*shape, 2)
-        sources, targets = (*sources, x.itemsize // 2), (*targets, out.itemsize // 2)
-    axes, count = merged_axes(shape, sources, targets), math.prod(shape)
-    numbers = [number for axis in axes for number in axis]
-    launch(xp, _mapping(name, expression, len(axes)), count, x, out, count, *numbers, **types)
+    shape = out.shape
+    arrays = [out, *[x if x.shape == shape else xp.broadcast_to(x, shape) for x in inputs]]
+    strides = [x.strides for x in arrays]
+    if out.dtype.kind == "c":
+        shape, strides = (*shape, 2), [(*x.strides, x.itemsize // 2) for x in arrays]
+    axes, count = merged_axes(shape, *strides), math.prod(shape)
+    kernel = _mapping(name, formula, len(inputs), len(axes))
+    launch(xp, kernel, count, count, *arrays, *[n for axis in axes for n in axis], **types)
     return out

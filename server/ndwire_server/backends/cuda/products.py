@@ -109,6 +109,12 @@ def inexact_product(xp: Any, a: DeviceArray, b: DeviceArray, out: DeviceArray, t
     """Sets `out = a @ b`, with copies of the operands only if cuBLAS cannot walk them."""
     if gemm(xp, a, b, out, tf32=tf32):
         return
+    is_grouped = min(a.ndim, b.ndim) > 2 and b.shape[-3] == 1
+    if is_grouped and a.flags.c_contiguous and out.flags.c_contiguous:
+        # One matrix serves a group, as in attention, so the group's rows make one tall matrix.
+        a, out = (x.reshape(*x.shape[:-3], -1, x.shape[-1]) for x in (a, out))
+        inexact_product(xp, a, b[..., 0, :, :], out, tf32)
+        return
     if not is_half(a.dtype):
         xp.matmul(a, b, out=out)
         return
