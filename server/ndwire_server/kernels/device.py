@@ -94,6 +94,10 @@ class Device(ABC):
         if self.check_work:
             self.check_work()
 
+    def quickest_to_read(self, value: Spec | None, array: DeviceArray) -> DeviceArray:
+        """Gives the host's copy of a step's input if there is one, or else the device's array."""
+        return self.host_values.get(value, array)
+
     def more_memory(self, nbytes: int) -> AbstractContextManager[None] | None:
         """Reserves bytes beyond what the plan declared, or returns None if they are not free."""
         return None

@@ -48,7 +48,7 @@ def promoted(device: Device, spec: Spec | None, x: DeviceArray, dtype: Dtype) ->
     if x.dtype == dtype:
         return x
     if spec and spec.weak and dtype.kind in "iu" and x.dtype.kind in "iu":
-        limits, number = np.iinfo(dtype), int(device.host_values.get(spec, x))
+        limits, number = np.iinfo(dtype), int(device.quickest_to_read(spec, x))
         if not limits.min <= number <= limits.max:
             raise error("BAD_VALUE", f"the scalar {number} does not fit in {dtype}")
     return copy(device, x, dtype)
@@ -209,7 +209,7 @@ def _expm1(device: Device, x: DeviceArray) -> DeviceArray:
 
 
 def _pow(device: Device, step: Step, x1: DeviceArray, x2: DeviceArray) -> DeviceArray:
-    powers = device.host_values.get(step.inputs[1], x2) if x2.size < SMALL else x2
+    powers = device.quickest_to_read(step.inputs[1], x2) if x2.size < SMALL else x2
     if step.out.dtype.kind == "i" and step.out.size and (least := int(powers.min())) < 0:
         raise error("BAD_VALUE", f"an integer has no power {least}; convert it with astype")
     return _map_blocks(device, step, x1, x2)

@@ -48,7 +48,7 @@ def _window(device: Device, step: Step) -> Callable[..., DeviceArray]:
 
 def as_strided(device: Device, step: Step, x: DeviceArray, offset: DeviceArray) -> DeviceArray:
     """Takes a view of a window, or a copy of it if the compiler has asked for one."""
-    offset = device.host_values.get(step.inputs[1], offset)
+    offset = device.quickest_to_read(step.inputs[1], offset)
     view = _window(device, step)(dense(device, x, x.dtype), offset)
     return view if step.op.is_view else copy(device, view, x.dtype)
 
@@ -57,7 +57,7 @@ def strided_put(
     device: Device, step: Step, x: DeviceArray, values: DeviceArray, offset: DeviceArray
 ) -> DeviceArray:
     out = writable(device, step, x, x.dtype)
-    offset = device.host_values.get(step.inputs[2], offset)
+    offset = device.quickest_to_read(step.inputs[2], offset)
     fill(device, step, _window(device, step)(out, offset), values)
     return out
 

@@ -104,7 +104,7 @@ def _host_reduceat(
 
 def ufunc_reduceat(device: Device, step: Step, x: DeviceArray, indices: DeviceArray) -> DeviceArray:
     xp, name, size = device.xp, step.attrs["ufunc"], x.shape[step.attrs["axis"]]
-    known = device.host_values.get(step.inputs[1], indices)
+    known = device.quickest_to_read(step.inputs[1], indices)
     if indices.size and (least := int(known.min())) < 0:
         raise error("BAD_VALUE", f"the index {least} is out of range for an axis of size {size}")
     starts = checked_indices(device, indices, size, step.inputs[1])
