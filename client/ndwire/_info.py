@@ -39,6 +39,8 @@ class WorkerInfo:
     """How many graphs it has run to their end."""
     cpu_fallbacks: int
     """How many graphs were meant for it but ran on the CPU."""
+    memory_cached_bytes: int = 0
+    """The memory of a GPU's copies of tensors on the host, which make way for other work."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,3 +13,9 @@ def gpu_server(request, tmp_path_factory):
     with Server(folder, "--devices=cpu,cuda:0", env=env) as server:
         yield server
         assert "Traceback" not in server.log, server.log
+
+
+@pytest.fixture
+def serve_gpus(serve, tmp_path):
+    """Starts a server of the test's own, whose fake GPUs take their orders from `tmp_path`."""
+    return lambda *flags, count=1: serve("--devices=auto", *flags, env=fake_gpus(tmp_path, count))

@@ -19,7 +19,7 @@ NAMED = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
 # The fake's own workings, which its modules share with each other.
 WORKINGS = {
     *("current", "told_to", "launch", "require_pinned", "note", "cost_of", "signature_of"),
-    *("copy_later", "run_until"),
+    *("copy_later", "run_until", "done_count", "hold", "spend_on", "check_library_memory"),
 }
 
 

@@ -49,12 +49,14 @@ def status(connect: Connect, as_json: AsJson = False) -> None:
     columns = ("worker", "device", "hardware", "state", "memory", "active", "done", "fell back")
     table = Table(*columns, box=None, pad_edge=False)
     for worker in info.workers:
+        used, limit = map(format_size, (worker.memory_used_bytes, worker.memory_limit_bytes))
+        cached = worker.memory_cached_bytes
         table.add_row(
             worker.name,
             worker.device,
             worker.description,
             "failed" if worker.fault else "ready",
-            f"{format_size(worker.memory_used_bytes)} of {format_size(worker.memory_limit_bytes)}",
+            f"{used} of {limit}" + (f", and {format_size(cached)} cached" if cached else ""),
             *map(str, (worker.active, worker.completed, worker.cpu_fallbacks)),
         )
     # Folded cells would make addresses hard to copy.

@@ -105,6 +105,7 @@ def _cost(cost: Callable[..., Cost], step: Step, *inputs: Spec | None) -> Cost:
     return Cost(
         flops=count * one.flops,
         double_flops=count * one.double_flops,
+        half_flops=count * one.half_flops,
         bytes=count * (one.bytes + 2 * results),
         launches=count * (one.launches + 4),
         scratch=one.scratch + results,

@@ -64,6 +64,8 @@ class Cost(NamedTuple):
     """Array operations that must run one after another."""
     scratch: int = 0
     """Bytes, besides inputs and outputs."""
+    half_flops: float = 0
+    """The part of `flops` that is in half-precision products, which a GPU has faster units for."""
 
 
 class Step(NamedTuple):

@@ -27,6 +27,7 @@ class WorkerInfo(google.protobuf.message.Message):
     ACTIVE_FIELD_NUMBER: builtins.int
     COMPLETED_FIELD_NUMBER: builtins.int
     CPU_FALLBACKS_FIELD_NUMBER: builtins.int
+    MEMORY_CACHED_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """"local/" and its device, or on a cluster its address."""
     device: builtins.str
@@ -44,6 +45,10 @@ class WorkerInfo(google.protobuf.message.Message):
     """Graphs that ran to their end."""
     cpu_fallbacks: builtins.int
     """Graphs that were meant to run here and ran on the CPU, after a failure or for a CPU-only op."""
+    memory_cached_bytes: builtins.int
+    """A GPU's copies of tensors that the host holds. They count against the limit besides
+    `memory_used_bytes`, and are evicted when work needs the room.
+    """
     def __init__(
         self,
         *,
@@ -56,8 +61,9 @@ class WorkerInfo(google.protobuf.message.Message):
         active: builtins.int = ...,
         completed: builtins.int = ...,
         cpu_fallbacks: builtins.int = ...,
+        memory_cached_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active", b"active", "completed", b"completed", "cpu_fallbacks", b"cpu_fallbacks", "description", b"description", "device", b"device", "fault", b"fault", "memory_limit_bytes", b"memory_limit_bytes", "memory_used_bytes", b"memory_used_bytes", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active", b"active", "completed", b"completed", "cpu_fallbacks", b"cpu_fallbacks", "description", b"description", "device", b"device", "fault", b"fault", "memory_cached_bytes", b"memory_cached_bytes", "memory_limit_bytes", b"memory_limit_bytes", "memory_used_bytes", b"memory_used_bytes", "name", b"name"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

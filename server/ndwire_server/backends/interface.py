@@ -2,38 +2,17 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ndwire.errors import Error
-from ndwire.ops.record import Cost
 from ndwire.wire.tensors import Array
+from ndwire_server.backends.speeds import Estimator, Speed
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Location, Tensor, Tensors
 from ndwire_server.compiler.executable import Executable
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.storage.blobs import Blob
-
-
-class Speed(NamedTuple):
-    """Nominal rates, per second. They need only be right enough to choose between devices."""
-
-    flops: float
-    double_flops: float
-    bytes: float
-    launches: float
-    transfer_bytes: float
-    """To or from the host."""
-    start_seconds: float
-
-    def seconds(self, cost: Cost) -> float:
-        return (
-            self.start_seconds
-            + cost.flops / self.flops
-            + cost.double_flops / self.double_flops
-            + cost.bytes / self.bytes
-            + cost.launches / self.launches
-        )
 
 
 class BackendFailure(Exception):
@@ -56,6 +35,7 @@ class Status(NamedTuple):
     active: int = 0
     completed: int = 0
     cpu_fallbacks: int = 0
+    memory_cached_bytes: int = 0
 
 
 class Portion(NamedTuple):
@@ -175,7 +155,7 @@ class LocalBackend(Backend):
     def __init__(self, device: str, description: str, speed: Speed, memory_limit: int) -> None:
         self.device = device
         self.description = description
-        self.speed = speed
+        self.estimator = Estimator(speed)
         self.transfer_bytes = speed.transfer_bytes
         self.memory_limit = memory_limit
         self.active = 0
@@ -190,7 +170,25 @@ class LocalBackend(Backend):
         return (self.device,)
 
     @abstractmethod
-    def memory_used(self) -> int: ...
+    def memory_used(self) -> int:
+        """The bytes that it could not free for other work."""
+
+    def memory_cached(self) -> int:
+        """The bytes of the device copies that it would evict for other work."""
+        return 0
+
+    def set_speed(self, measured: Speed) -> None:
+        self.estimator.measured = measured
+        self.transfer_bytes = measured.transfer_bytes
+
+    def has_room(self, plan: Plan, arriving: Iterable[Tensor]) -> bool:
+        """Whether the plan fits just now, with those of its inputs that are elsewhere."""
+        needed = plan.peak_bytes + sum(tensor.array.nbytes for tensor in arriving)
+        return bool(needed <= self.memory_limit - self.memory_used())
+
+    def share_to_send(self, tensor: Tensor) -> float:
+        """The part of the transfer of a tensor from elsewhere that one run is charged for."""
+        return 1.0
 
     def statuses(self) -> list[Status]:
         status = Status(
@@ -203,6 +201,7 @@ class LocalBackend(Backend):
             active=self.active,
             completed=self._completed,
             cpu_fallbacks=self._cpu_fallbacks,
+            memory_cached_bytes=self.memory_cached(),
         )
         return [status]
 

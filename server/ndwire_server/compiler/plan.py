@@ -144,7 +144,7 @@ class Plan:
         self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *self.costs])
         self._instructions = lowered.instructions
         self._groups: dict[type[Device], list[Group]] = {}
-        self._strided_inputs, self._owned = strided, owned
+        self._strided_inputs, self.owned = strided, owned
         self._may_compile = optimise and bool(steps)
         self._tiers: dict[KernelCompiler | None, Tiered[_Compiled]] = {}
 
@@ -158,9 +158,7 @@ class Plan:
         if not any(step.op is REGION for step in steps):
             return None
         steps = fuse_elementwise(with_uploads(steps) if gpu else steps, self.targets)
-        instructions, _, memory = _lower(
-            steps, self.targets, self._strided_inputs, self._owned, gpu
-        )
+        instructions, _, memory = _lower(steps, self.targets, self._strided_inputs, self.owned, gpu)
         return _Compiled(instructions, memory.strided, memory.peak_bytes - self.peak_bytes, [])
 
     @cached_property

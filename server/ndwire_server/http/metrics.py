@@ -73,6 +73,7 @@ def _workers(state: ServerState) -> Iterator[Metric]:
         (Gauge, "worker_active_graphs", "active", "Graphs that are queued or running."),
         (Counter, "worker_graphs", "completed", "Graphs that ran to their end."),
         (Gauge, "worker_memory_used_bytes", "memory_used_bytes", "Held, or set aside for work."),
+        (Gauge, "worker_memory_cached_bytes", "memory_cached_bytes", "Evictable device copies."),
         (Gauge, "worker_memory_limit_bytes", "memory_limit_bytes", "A worker's memory limit."),
         (Counter, "cpu_fallbacks", "cpu_fallbacks", "Graphs for a GPU that ran on the CPU."),
     ):

@@ -1,8 +1,9 @@
 """Donation: finds the inputs whose memory a run may take over, since nothing else can see it.
 
 Whatever can read a tensor refers to it, or to its buffer: an id, a view, a run that has yet to end,
-a download or a cluster's record. So reference counts decide, as they do when memory is freed. The
-tensor cache alone has weak references, and it makes its arrays read-only.
+a download or a cluster's record. So reference counts decide, as they do when memory is freed. Weak
+references are no danger: the tensor cache makes its arrays read-only, and the scheduler drops the
+device copies of an array that a plan owns.
 """
 
 from collections.abc import Iterable

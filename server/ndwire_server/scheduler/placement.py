@@ -28,19 +28,27 @@ def place(
     if len(backends) == 1:
         return backends[0]
 
-    def rank(backend: LocalBackend) -> tuple[bool, float]:
+    def delay(backend: LocalBackend) -> tuple[bool, float]:
+        """Whether it lacks room for the plan, and the seconds of the plan's transfers."""
         location = None if backend is cpu else backend
         moved = [(value, x) for value, x in inputs.items() if x.location is not location]
-        arriving = sum(value.nbytes for value, _ in moved)
+        sent = sum(value.nbytes * backend.share_to_send(x) for value, x in moved)
         leaving = 0 if context.keep else plan.result_bytes
-        transfers = (arriving + leaving) / backend.speed.transfer_bytes + sum(
+        transfers = (sent + leaving) / backend.transfer_bytes + sum(
             value.nbytes / x.location.transfer_bytes for value, x in moved if x.location
         )
-        is_full = plan.peak_bytes + arriving > backend.memory_limit - backend.memory_used()
-        seconds = backend.speed.seconds(plan.cost)
+        return not backend.has_room(plan, [x for _, x in moved]), transfers
+
+    def rank(backend: LocalBackend, seconds: float) -> tuple[bool, float]:
+        is_full, transfers = delays[backend]
         starts_now = backend.active < backend.slots or (backend is cpu and is_tiny(plan))
         # Work that shares a backend waits at most about as long as it runs, for each other plan.
         wait = 0.0 if starts_now else min(backend.backlog_seconds, backend.active * seconds)
         return is_full, wait + transfers + seconds
 
-    return min(backends, key=rank)
+    delays = {backend: delay(backend) for backend in backends}
+    best = min(backends, key=lambda each: rank(each, each.estimator.seconds(plan)))
+    if is_tiny(plan):
+        return best
+    rival = min(backends, key=lambda each: rank(each, each.estimator.nominal.seconds(plan.cost)))
+    return rival if rival is not best and rival.estimator.is_due_a_trial(plan) else best

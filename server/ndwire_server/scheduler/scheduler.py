@@ -8,8 +8,10 @@ from functools import partial
 from typing import TypeVar, cast
 
 from ndwire.errors import error, quote
+from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
-from ndwire_server.backends.cpu.backend import is_tiny, one_core_seconds
+from ndwire_server.backends.cpu.backend import CpuBackend, is_tiny, one_core_seconds
+from ndwire_server.backends.cuda.backend import CudaBackend
 from ndwire_server.backends.interface import Backend, BackendFailure, LocalBackend, Status, Turn
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.machine import lower_thread_priority
@@ -19,6 +21,7 @@ from ndwire_server.compiler.plan import Plan
 from ndwire_server.scheduler.fair_queue import FairQueue
 from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.scheduler.placement import place, working
+from ndwire_server.scheduler.transfers import Transfers
 from ndwire_server.storage.blobs import Blob
 
 log = logging.getLogger(__name__)
@@ -54,6 +57,12 @@ class Scheduler:
         self._queues = {
             each: FairQueue(each.slots, each.may_overcommit, weight_of) for each in self.local
         }
+        self._gpus = [each for each in self.local if isinstance(each, CudaBackend)]
+        self._transfers: dict[LocalBackend, Transfers] = {
+            each: Transfers(each, weight_of) for each in self._gpus
+        }
+        if self._gpus:
+            cast(CpuBackend, self.cpu).measure()
         self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
             partial(ThreadPoolExecutor, threads, "ndwire-run")
         )
@@ -135,13 +144,10 @@ class Scheduler:
         if not isinstance(backend := tensor.location, LocalBackend):
             return cast(Backend, backend).to_host(array, context) if backend else array
         with self.memory.reserve(array.nbytes, f"a copy of a tensor on {backend.device}", context):
-            turn = self._queues[backend].take(context, array.nbytes / backend.transfer_bytes)
             try:
-                copy = backend.to_host(array, context)
+                copy = self._transfers[backend].to_host(array, context)
             except BackendFailure as failure:
                 raise error(failure.reason, str(failure)) from None
-            finally:
-                turn.end()
             self.memory.charge(copy, context.tenant)
         return copy
 
@@ -161,8 +167,9 @@ class Scheduler:
         self, plan: Plan, inputs: Tensors, sent: int, context: RunContext
     ) -> tuple[str, Tensors] | None:
         """Runs the plan on a GPU if one suits it best. None leaves it to the CPU."""
-        if len(self.local) == 1:
+        if not self._gpus:
             return None
+        self._note_inputs(plan, inputs)
         allowed = working([each for each in self.local if each.offers(context.device)])
         if (backend := place(allowed, self.cpu, plan, inputs, context)) is self.cpu:
             return None
@@ -175,6 +182,13 @@ class Scheduler:
                 log.warning("%s; running the work on the CPU instead", str(failure))
         backend.count_fallback()
         return None
+
+    def _note_inputs(self, plan: Plan, inputs: Tensors) -> None:
+        """Tells each GPU which host arrays are being used, and which may be overwritten."""
+        for value, (array, location) in inputs.items():
+            for gpu in () if location else self._gpus:
+                copies = gpu.memory.copies
+                (copies.forget if value in plan.owned else copies.note_use)(array)
 
     def _run_on(
         self,
@@ -194,9 +208,13 @@ class Scheduler:
         # Inputs that came in the request are not counted yet, and a result may be a view of one.
         host_bytes += self.memory.uncharged_bytes(on_host)
         needs_turn = context.is_job or not (is_cpu and is_tiny(plan))
-        seconds, is_complete, turn = backend.speed.seconds(plan.cost), False, None
+        # The backlog matters only to placement.
+        seconds = backend.estimator.seconds(plan) if self._gpus else 0.0
+        is_complete, turn, transfers = False, None, self._transfers.get(backend)
         backend.count_queued(seconds)
         try:
+            if transfers:
+                transfers.prefetch(on_host, context)
             # Work takes its turn before its memory, so that a long queue is in nobody's way.
             turn = self._take_turn(backend, plan, on_host, context) if needs_turn else None
             if plan.leaner and is_cpu and not self.memory.fits(host_bytes, context.tenant):
@@ -212,7 +230,10 @@ class Scheduler:
                     turn = self._take_turn(backend, plan, on_host, context)
                 if turn and plan.has_functions:
                     turn.check_work = partial(self.limits.check_running, turn.held_seconds)
-                ran, is_complete = backend.run(plan, here, context, turn), True
+                ran = backend.run(plan, here, context, turn)
+                if transfers and turn and not context.keep:
+                    ran = ran[0], transfers.deliver(cast(dict[Spec, Tensor], ran[1]), context, turn)
+                is_complete = True
                 if context.keep or host_bytes > _PASSING_BYTES:
                     for tensor in ran[1].values():
                         self.memory.charge(tensor.array, context.tenant)
@@ -221,6 +242,8 @@ class Scheduler:
             if turn:
                 turn.end()
                 turn.check_work = None
+            if transfers:
+                transfers.settle(on_host)
             backend.count_ended(seconds, is_complete)
 
     def _take_turn(
@@ -229,6 +252,5 @@ class Scheduler:
         if backend is self.cpu:
             return self._queues[backend].take(context, one_core_seconds(plan.cost))
         # Work that has given way keeps its memory on the GPU.
-        needed = plan.peak_bytes + sum(array.nbytes for array in on_host)
-        fits = needed <= backend.memory_limit - backend.memory_used()
-        return self._queues[backend].take(context, backend.speed.seconds(plan.cost), fits)
+        fits = backend.has_room(plan, map(Tensor, on_host))
+        return self._queues[backend].take(context, backend.estimator.seconds(plan), fits)

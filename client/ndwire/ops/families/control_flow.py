@@ -110,6 +110,7 @@ def loop_cost(step: Step, turn: Cost, once: Cost) -> Cost:
     return Cost(
         flops=once.flops + turns * turn.flops,
         double_flops=once.double_flops + turns * turn.double_flops,
+        half_flops=once.half_flops + turns * turn.half_flops,
         bytes=once.bytes + turns * turn.bytes + 2 * copied,
         launches=once.launches + turns * (turn.launches + 1),
         scratch=once.scratch + turn.scratch,

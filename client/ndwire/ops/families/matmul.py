@@ -95,7 +95,8 @@ def _cost(step: Step, x: Spec, y: Spec) -> Cost:
         return Cost(double_flops=30 * flops, bytes=moved, scratch=scratch)
     if real_dtype(working).itemsize == 8:
         return Cost(double_flops=flops, bytes=moved, scratch=scratch)
-    return Cost(flops=flops, bytes=moved, scratch=scratch)
+    half_flops = flops if out.dtype.itemsize == 2 else 0
+    return Cost(flops=flops, bytes=moved, scratch=scratch, half_flops=half_flops)
 
 
 class _Side(NamedTuple):

@@ -25,6 +25,7 @@ def _cost(portion: Portion) -> Cost:
     return Cost(
         flops=cost.flops * count,
         double_flops=cost.double_flops * count,
+        half_flops=cost.half_flops * count,
         bytes=cost.bytes * count,
         launches=cost.launches * runs,
     )

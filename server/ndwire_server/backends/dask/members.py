@@ -18,7 +18,8 @@ from ndwire._version import __version__
 from ndwire.errors import quote
 from ndwire_server.backends.dask import internals, node
 from ndwire_server.backends.dask.task import STATUS
-from ndwire_server.backends.interface import Speed, Status
+from ndwire_server.backends.interface import Status
+from ndwire_server.backends.speeds import Speed
 
 log = logging.getLogger(__name__)
 

@@ -246,7 +246,7 @@ async def enrol(dask_worker: Any) -> dict[str, Any]:
     names = {node.device, node.device.partition(":")[0], worker.address}
     await worker.offer({resource(name): _UNLIMITED for name in names})
     return {
-        "speed": list(node.main.speed),
+        "speed": list(node.main.estimator.measured),
         "concurrency": node.main.concurrency,
         "status": node.status(),
     }

@@ -19,7 +19,10 @@ _MATMUL, _PERMUTE = map(find_primitive, ("matmul", "permute_dims"))
 def _cost(step: Step, matrix: Spec, x: Spec) -> Cost:
     cost = _MATMUL.cost(step.attrs["first"], matrix, x)
     return cost._replace(
-        flops=2 * cost.flops, double_flops=2 * cost.double_flops, scratch=Sweeps.scratch(x.nbytes)
+        flops=2 * cost.flops,
+        double_flops=2 * cost.double_flops,
+        half_flops=2 * cost.half_flops,
+        scratch=Sweeps.scratch(x.nbytes),
     )
 
 

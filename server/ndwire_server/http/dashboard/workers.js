@@ -16,7 +16,8 @@ function fill(row, worker) {
   const [bar, share] = [find(".bar", row), limit ? used / limit : 0];
   bar.dataset.tone = share > NEARLY_FULL ? "amber" : "blue";
   fillBar(bar, share);
-  write(find(".memory", row), `Memory ${bytes(used)}${limit ? ` of ${bytes(limit)}` : ""}`);
+  const cached = worker.memory_cached_bytes ? ` · ${bytes(worker.memory_cached_bytes)} cached` : "";
+  write(find(".memory", row), `Memory ${bytes(used)}${limit ? ` of ${bytes(limit)}` : ""}${cached}`);
   const fallen = fallbacks ? ` · ${counted(fallbacks, "CPU fallback")}` : "";
   write(find(".work", row), `${counted(worker.completed, "graph")} run${fallen}`);
   write(find(".problem", row), worker.fault);

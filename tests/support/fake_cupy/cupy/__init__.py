@@ -71,7 +71,10 @@ def _kernel(function, launches=True, name=None):
         with np.errstate(all="ignore"):
             result = function(*args, **options)
         if launches:
-            for kind, amount in cost_of(name, result, args, options)._asdict().items():
+            cost = cost_of(name, result, args, options)
+            if any(cost):
+                cuda.spend_on(name, [x for x in (*args, result) if isinstance(x, np.ndarray)])
+            for kind, amount in cost._asdict().items():
                 if amount:
                     note(kind, name, int(amount))
         return _wrap(result, seen)
@@ -114,6 +117,7 @@ class ndarray:
 
     def get(self, stream, out, blocking):
         self._check_copy(out)
+        cuda.hold("downloads")
         note("bytes_to_host", "get", self.nbytes)
         stream.copy_later(out, self._host)
         if blocking:
@@ -211,6 +215,7 @@ def _solver(function):
     @wraps(function)
     def solve(*args, **options):
         assert cuda.current.linalg == "raise", "a failure of cuSOLVER would be silent"
+        cuda.check_library_memory()
         if cuda.told_to("solver"):
             raise np.linalg.LinAlgError("Error reported by gesvd in cuSOLVER. devInfo = 1")
         return function(*args, **options)

@@ -3,10 +3,16 @@
 FAKE_CUPY_DEVICES is the number of GPUs, where 0 is a missing driver. FAKE_CUPY_CONTROL is a folder
 in which a test creates `poison-N`, `oom-N` or `solver-N` to make GPU N fail in that way, or
 `turing-N` to make it too old for bfloat16 and TF32.
+`library-oom-N` fails one solver call for memory outside the pool. For as long as `hold-kernels-N`
+or `hold-downloads-N` exists, those do not end, and `held-N` appears once one is waiting.
+
+Events read a modelled clock, on which the GPU is a fast one. `slow-N` holds a factor for its
+kernels' times.
 """
 
 import os
 import threading
+import time
 import weakref
 from collections import Counter, deque
 from contextlib import contextmanager
@@ -38,8 +44,51 @@ _poisoned = set()
 _pinned = []
 
 
+_LAUNCH_SECONDS, _MEMORY_RATE, _COPY_RATE = 2e-6, 1e12, 3e9
+_FLOPS_BY_ITEMSIZE = {2: 2e14, 4: 2.6e13}
+_DOUBLE_FLOPS = 1.3e13
+
+
+def _control(name):
+    return Path(os.environ["FAKE_CUPY_CONTROL"], f"{name}-{current.device}")
+
+
 def told_to(fault):
-    return Path(os.environ["FAKE_CUPY_CONTROL"], f"{fault}-{current.device}").exists()
+    return _control(fault).exists()
+
+
+def hold(what):
+    while told_to(f"hold-{what}"):
+        _control("held").touch()
+        time.sleep(0.005)
+
+
+def _spend(seconds):
+    current.stream.clock += seconds * (
+        float(_control("slow").read_text()) if told_to("slow") else 1
+    )
+
+
+def spend_on(name, arrays):
+    """Moves the stream's clock on by a kernel's work on these host arrays."""
+    hold("kernels")
+    seconds = sum(x.nbytes for x in arrays) / _MEMORY_RATE
+    if name == "matmul":
+        a, b = arrays[:2]
+        seconds += 2 * a.size * b.shape[-1] / _FLOPS_BY_ITEMSIZE.get(a.itemsize, _DOUBLE_FLOPS)
+    _spend(seconds)
+
+
+def get_elapsed_time(start_event, end_event):
+    stream, position = end_event._mark
+    assert stream.done_count >= position, "cudaErrorNotReady"
+    return (end_event._time - start_event._time) * 1000
+
+
+def check_library_memory():
+    if told_to("library-oom"):
+        _control("library-oom").unlink()
+        raise RuntimeError("CUSOLVER_STATUS_ALLOC_FAILED")
 
 
 def _check_context():
@@ -51,6 +100,7 @@ def launch():
     """A kernel runs after the copies before it. If it faults, only the next call finds out."""
     assert current.stream, "work on the null stream"
     current.stream.run_until(current.stream.queued)
+    _spend(_LAUNCH_SECONDS)
     if told_to("poison"):
         _poisoned.add(current.device)
 
@@ -101,6 +151,11 @@ class Stream:
     def __init__(self, non_blocking):
         self._pending = deque()
         self.queued = 0
+        self.clock = 0.0
+
+    @property
+    def done_count(self):
+        return self.queued - len(self._pending)
 
     def __enter__(self):
         current.stream = self
@@ -112,10 +167,11 @@ class Stream:
         _check_context()
         self._pending.append((target, source))
         self.queued += 1
+        self.clock += source.nbytes / _COPY_RATE
 
     def run_until(self, position):
         _check_context()
-        while self.queued - len(self._pending) < position:
+        while self.done_count < position:
             np.copyto(*self._pending.popleft())
 
     def synchronize(self):
@@ -124,11 +180,13 @@ class Stream:
 
 
 class Event:
-    def __init__(self, disable_timing):
+    def __init__(self, *, disable_timing=False):
         self._mark = None
+        self._is_timed = not disable_timing
 
     def record(self, stream):
         self._mark = stream, stream.queued
+        self._time = stream.clock if self._is_timed else None
 
     def synchronize(self):
         if self._mark:

@@ -13,11 +13,6 @@ HANDLES = {"result_form": "RESULT_FORM_HANDLE"}
 WEIGHT = np.ones((1500, 1500), "float32")
 
 
-@pytest.fixture
-def gpu_server(serve, tmp_path):
-    return lambda *flags, count=1: serve("--devices=auto", *flags, env=fake_gpus(tmp_path, count))
-
-
 def heavy(server, **options):
     """Work that a GPU should finish first, whatever the number of cores here."""
     sigma = server.client.call("spectral_norm", WEIGHT, power_iters=60, outputs="sigma", **options)
@@ -28,14 +23,14 @@ def completed(server):
     return [worker.completed for worker in server.client.info().workers]
 
 
-def test_each_gpu_gets_a_worker(gpu_server):
-    workers = gpu_server("--gpu-memory-limit=1GiB", count=2).client.info().workers
+def test_each_gpu_gets_a_worker(serve_gpus):
+    workers = serve_gpus("--gpu-memory-limit=1GiB", count=2).client.info().workers
     assert [worker.device for worker in workers] == ["cpu", "cuda:0", "cuda:1"]
     assert (workers[2].description, workers[2].memory_limit_bytes) == ("Fake GPU", 1 << 30)
 
 
-def test_small_and_memory_bound_work_stays_on_the_cpu_and_heavy_work_does_not(gpu_server):
-    server = gpu_server()
+def test_small_and_memory_bound_work_stays_on_the_cpu_and_heavy_work_does_not(serve_gpus):
+    server = serve_gpus()
     server.client.call("matmul", np.eye(8), np.eye(8))
     server.client.call("negative", WEIGHT)
     assert completed(server) == [2, 0]
@@ -48,8 +43,8 @@ def test_small_and_memory_bound_work_stays_on_the_cpu_and_heavy_work_does_not(gp
         heavy(server, device="cuda:1")
 
 
-def test_work_goes_to_the_idle_gpu(gpu_server):
-    server = gpu_server(count=2)
+def test_work_goes_to_the_idle_gpu(serve_gpus):
+    server = serve_gpus(count=2)
     with ndwire.connect(server.address) as hog, ThreadPoolExecutor(1) as thread:
         thread.submit(hog.call, "spectral_norm", np.eye(2), power_iters=10**9, device="cuda:0")
         try:
@@ -60,8 +55,8 @@ def test_work_goes_to_the_idle_gpu(gpu_server):
     assert completed(server) == [0, 0, 1]
 
 
-def test_work_follows_its_data_and_data_moves_when_it_must(gpu_server):
-    server = gpu_server(count=2)
+def test_work_follows_its_data_and_data_moves_when_it_must(serve_gpus):
+    server = serve_gpus(count=2)
     raw, x = server.raw, sample(np.random.default_rng(0), (2500, 1201))
     options = {**HANDLES, "device": "cuda:1"}
     handle = raw.call("negative", {"x": raw.upload(raw.open(), x)}, options=options)
@@ -76,16 +71,16 @@ def test_work_follows_its_data_and_data_moves_when_it_must(gpu_server):
     assert server.worker("cuda:1").memory_used_bytes == 0
 
 
-def test_work_that_cannot_fit_is_not_sent_to_the_gpu(gpu_server):
-    server = gpu_server("--gpu-memory-limit=4MiB")
+def test_work_that_cannot_fit_is_not_sent_to_the_gpu(serve_gpus):
+    server = serve_gpus("--gpu-memory-limit=4MiB")
     heavy(server)
     assert (completed(server), server.worker("cuda:0").cpu_fallbacks) == ([1, 0], 0)
     with pytest.raises(ndwire.ResourceExhausted, match="--gpu-memory-limit is 4 MiB"):
         heavy(server, device="cuda:0")
 
 
-def test_running_out_of_memory_falls_back_unless_pinned(gpu_server, tmp_path):
-    server = gpu_server()
+def test_running_out_of_memory_falls_back_unless_pinned(serve_gpus, tmp_path):
+    server = serve_gpus()
     (tmp_path / "oom-0").touch()
     heavy(server)
     assert (completed(server), server.worker("cuda:0").cpu_fallbacks) == ([1, 0], 1)
@@ -97,8 +92,8 @@ def test_running_out_of_memory_falls_back_unless_pinned(gpu_server, tmp_path):
     assert completed(server) == [1, 1]
 
 
-def test_failures_leave_nothing_on_the_gpu(gpu_server, tmp_path):
-    server = gpu_server("--gpu-memory-limit=12MiB")
+def test_failures_leave_nothing_on_the_gpu(serve_gpus, tmp_path):
+    server = serve_gpus("--gpu-memory-limit=12MiB")
     (tmp_path / "solver-0").touch()
     for op, x, kind in [
         ("negative", WEIGHT, ndwire.ResourceExhausted),
@@ -113,8 +108,8 @@ def test_failures_leave_nothing_on_the_gpu(gpu_server, tmp_path):
     assert "devInfo" in server.log
 
 
-def test_a_poisoned_gpu_leaves_the_pool(gpu_server, tmp_path):
-    server = gpu_server()
+def test_a_poisoned_gpu_leaves_the_pool(serve_gpus, tmp_path):
+    server = serve_gpus()
     options = {**HANDLES, "device": "cuda"}
     lost = server.raw.call("negative", {"x": [1.0]}, options=options).outputs["out"].held.handle
     (tmp_path / "poison-0").touch()
