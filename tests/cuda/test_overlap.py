@@ -109,6 +109,15 @@ def test_queued_runs_take_a_bounded_part_of_the_memory_and_give_it_up(gpu, threa
         assert (run.result() == -x).all()
 
 
+def test_kernels_can_use_memory_that_is_free_only_on_the_uploads_stream(gpu):
+    (split := gpu.data.parent / "split-0").touch()
+    try:
+        assert (negative(gpu, X) == -X).all()
+    finally:
+        split.unlink()
+    eventually(lambda: state(gpu) == (0, 0, 0))
+
+
 def test_a_run_that_is_cancelled_in_the_queue_leaves_nothing(gpu, threads):
     with held_up(gpu, threads, "kernels", X[:1]):
         with ndwire.connect(gpu.address) as client:

@@ -114,8 +114,8 @@ class CudaBackend(LocalBackend):
             ),
             memory_limit or int(device.mem_info[0] * _SHARE_OF_FREE_MEMORY),
         )
-        self.memory = GpuMemory(self._cupy, self.memory_limit)
         self._kernels, self._uploads, self._downloads = (Staging(self._cupy) for _ in range(3))
+        self.memory = GpuMemory(self._cupy, self.memory_limit, self._uploads.stream)
         self._device = device
         self._prepare_thread()
         # A missing compiler, cuBLAS or cuSOLVER shows now, and not in somebody's call.
@@ -236,11 +236,12 @@ class CudaBackend(LocalBackend):
                     take(value, arrays[value])
             yield arrays
         except BaseException:
-            # An upload could reuse a copy's memory while kernels that were queued still read it.
+            # An upload could reuse the run's memory while kernels that were queued still read it.
             self._kernels.finish()
             raise
         finally:
             copies.release([array for array, _ in read], kept)
+            self.memory.end_run()
 
     def prefetch(self, arrays: Sequence[Array], context: RunContext, turn: Turn) -> None:
         """Makes device copies of those of a queued run's inputs that there is room to spare for."""

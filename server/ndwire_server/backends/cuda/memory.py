@@ -15,6 +15,13 @@ def allocation(array: DeviceArray) -> int:
     return id(array.data.mem)
 
 
+class _Borrowed(threading.local):
+    """The blocks that this thread's run has taken from the uploads' free list."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Any] = []
+
+
 class GpuMemory:
     """Allocates for one GPU, which must be the calling thread's current one.
 
@@ -22,11 +29,13 @@ class GpuMemory:
     was allocated on. So an array that another stream works on must live until that work is done.
     """
 
-    def __init__(self, cupy: ModuleType, limit: int) -> None:
+    def __init__(self, cupy: ModuleType, limit: int, upload_stream: Any) -> None:
         self.limit = limit
         self.copies = DeviceCopies(limit)
         self._pool = cupy.cuda.MemoryPool()
         self._pool.set_limit(size=limit)
+        self._upload_stream = upload_stream
+        self._borrowed = _Borrowed()
         self._transfers = self._transfers_ended = 0
         self._changed = threading.Condition()
 
@@ -58,7 +67,18 @@ class GpuMemory:
                     while self._transfers and self._transfers_ended == ended:
                         self._changed.wait()
                     if self._transfers_ended == ended:
-                        raise
+                        break
+        # The rest of a block that an upload has split is free on that stream alone.
+        with self._upload_stream:
+            block = self._pool.malloc(size)
+        # An upload that was cancelled may still be writing to it.
+        self._upload_stream.synchronize()
+        self._borrowed.blocks.append(block)
+        return block
+
+    def end_run(self) -> None:
+        """Lets uploads reuse what this thread's run has borrowed. Its kernels must be done."""
+        self._borrowed.blocks.clear()
 
     @contextmanager
     def in_transit(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ in which a test creates `poison-N`, `oom-N` or `solver-N` to make GPU N fail in 
 `turing-N` to make it too old for bfloat16 and TF32.
 `library-oom-N` fails one solver call for memory outside the pool. For as long as `hold-kernels-N`
 or `hold-downloads-N` exists, those do not end, and `held-N` appears once one is waiting.
+With `split-N`, all free memory lies in the free lists of streams that have run no kernel.
 
 Events read a modelled clock, on which the GPU is a fast one. `slow-N` holds a factor for its
 kernels' times.
@@ -35,6 +36,7 @@ class OutOfMemoryError(MemoryError):
 class _Current(threading.local):
     device = 0
     stream = None
+    outer = ()
     allocator = None
     linalg = "ignore"
 
@@ -72,6 +74,7 @@ def _spend(seconds):
 def spend_on(name, arrays):
     """Moves the stream's clock on by a kernel's work on these host arrays."""
     hold("kernels")
+    current.stream.has_computed = True
     seconds = sum(x.nbytes for x in arrays) / _MEMORY_RATE
     if name == "matmul":
         a, b = arrays[:2]
@@ -152,16 +155,18 @@ class Stream:
         self._pending = deque()
         self.queued = 0
         self.clock = 0.0
+        self.has_computed = False
 
     @property
     def done_count(self):
         return self.queued - len(self._pending)
 
     def __enter__(self):
+        current.outer += (current.stream,)
         current.stream = self
 
     def __exit__(self, *failure):
-        current.stream = None
+        current.stream, current.outer = current.outer[-1], current.outer[:-1]
 
     def copy_later(self, target, source):
         _check_context()
@@ -219,7 +224,8 @@ class MemoryPool:
         pass
 
     def malloc(self, size):
-        if told_to("oom") or self.used_bytes() + size > self._limits[current.device]:
+        is_refused = told_to("oom") or (told_to("split") and current.stream.has_computed)
+        if is_refused or self.used_bytes() + size > self._limits[current.device]:
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
         memory = Memory()
         self._used[memory.device] += size
