@@ -10,6 +10,10 @@ import numpy as np
 import pytest
 
 import ndwire
+from ndwire.graph.builder import Graph, no_sizes
+from ndwire.ops import find_primitive
+from ndwire.ops.spec import Spec
+from ndwire_server.compiler.plan import Plan
 from support.gpu_counts import counted
 from support.numerics import BFLOAT16, HALVES, assert_same, sample
 from support.servers import Server, fake_gpus
@@ -90,6 +94,16 @@ def test_alpha_is_applied_to_float32_sums(within, dtype, syncs):
     budget = {"launches": 2 + 2 * syncs, "calls": 1, "syncs": syncs}
     got = within("matmul", x, x, transpose_y=True, alpha=0.125, **budget)
     assert_same(got, np.full((50, 4, 4), 16384, dtype))
+
+
+def test_a_gpu_is_not_charged_for_copies_that_it_does_not_make():
+    def plan(x_shape, y_shape):
+        graph, inputs = Graph(no_sizes), [Spec(BFLOAT16, shape) for shape in (x_shape, y_shape)]
+        return Plan(graph.steps, set(graph.add(find_primitive("matmul"), inputs, {})), ())
+
+    plain, broadcast = plan((3, 64, 64), (64, 64)), plan((3, 1, 64, 64), (5, 64, 64))
+    assert plain.unwidened_peak_bytes == plain.result_bytes < plain.peak_bytes
+    assert broadcast.unwidened_peak_bytes == broadcast.peak_bytes > broadcast.result_bytes
 
 
 def test_alpha_brings_a_bfloat16_product_into_range(gpu_server):

@@ -66,6 +66,8 @@ class Cost(NamedTuple):
     """Bytes, besides inputs and outputs."""
     half_flops: float = 0
     """The part of `flops` that is in half-precision products, which a GPU has faster units for."""
+    widened: int = 0
+    """The part of `scratch` in float32 copies that a GPU does without. `bytes` has it twice."""
 
 
 class Step(NamedTuple):

@@ -183,7 +183,8 @@ class LocalBackend(Backend):
 
     def has_room(self, plan: Plan, arriving: Iterable[Tensor]) -> bool:
         """Whether the plan fits just now, with those of its inputs that are elsewhere."""
-        needed = plan.peak_bytes + sum(tensor.array.nbytes for tensor in arriving)
+        peak = plan.peak_bytes if self.estimator.nominal.widens else plan.unwidened_peak_bytes
+        needed = peak + sum(tensor.array.nbytes for tensor in arriving)
         return bool(needed <= self.memory_limit - self.memory_used())
 
     def share_to_send(self, tensor: Tensor) -> float:

@@ -41,12 +41,12 @@ def measure(device: Device, stopwatch: Stopwatch, nominal: Speed, room: int) -> 
         side, found = _FIRST_SIDE, getattr(speed, rate)
         while side <= _LAST_SIDE and _bytes(plan := _plan(op, dtype, side)) <= room:
             seconds, waited = _time(device, stopwatch, plan)
-            others = sum(speed._replace(**{rate: math.inf}).parts(plan.cost))
+            others = sum(speed.with_rate(rate, math.inf).parts(plan.cost))
             found = getattr(plan.cost, rate) / max(seconds - others, seconds * _LEAST_SHARE)
             if waited >= _LONG_ENOUGH_SECONDS:
                 break
             side *= 2
-        speed = speed._replace(**{rate: found})
+        speed = speed.with_rate(rate, found)
     return speed
 
 

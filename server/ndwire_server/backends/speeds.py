@@ -33,6 +33,11 @@ class Speed(NamedTuple):
     start_seconds: float
     half_flops: float = 0
     """In half-precision products. 0 stands for the same as `flops`."""
+    widens: bool = True
+    """Whether it copies half precision to float32 to multiply it."""
+
+    def with_rate(self, name: str, rate: float) -> "Speed":
+        return self._make((self._asdict() | {name: rate}).values())
 
     def parts(self, cost: Cost) -> tuple[float, ...]:
         """The seconds that each of its rates accounts for."""
@@ -40,7 +45,7 @@ class Speed(NamedTuple):
             (cost.flops - cost.half_flops) / self.flops,
             cost.half_flops / (self.half_flops or self.flops),
             cost.double_flops / self.double_flops,
-            cost.bytes / self.bytes,
+            (cost.bytes if self.widens else cost.bytes - 2 * cost.widened) / self.bytes,
             cost.launches / self.launches,
         )
 

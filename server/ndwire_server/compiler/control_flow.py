@@ -67,7 +67,7 @@ def _with_own_memory(
 
 
 def _price(plan: "Plan") -> Cost:
-    return plan.cost._replace(scratch=plan.peak_bytes)
+    return plan.cost._replace(scratch=plan.peak_bytes, widened=0)
 
 
 def _taken(device: Device, x: DeviceArray, is_spent: bool) -> DeviceArray:

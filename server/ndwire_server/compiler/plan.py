@@ -162,6 +162,15 @@ class Plan:
         return _Compiled(instructions, memory.strided, memory.peak_bytes - self.peak_bytes, [])
 
     @cached_property
+    def unwidened_peak_bytes(self) -> int:
+        """Estimates its peak memory on a device that multiplies half precision as it is."""
+        if not self.cost.widened:
+            return self.peak_bytes
+        costs = costs_of([each.step for each in self._instructions])
+        costs = [cost._replace(scratch=cost.scratch - cost.widened) for cost in costs]
+        return estimate_memory(self._instructions, costs, self._strided_inputs).peak_bytes
+
+    @cached_property
     def has_functions(self) -> bool:
         """Says whether it has a loop or a branch, so that its cost may be far from the estimate."""
         return any(step.op.parameters for step in self.steps)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ndwire.ops import batching
 from ndwire.ops.attributes import Attribute, Attrs
-from ndwire.ops.dtypes import is_inexact, real_dtype, working_dtype
+from ndwire.ops.dtypes import FLOAT16, is_half, is_inexact, real_dtype, working_dtype
 from ndwire.ops.record import (
     BatchInputs,
     Cost,
@@ -76,6 +76,18 @@ def prefers_float_product(x: int, y: int, out: int, inner: int) -> bool:
     return out * inner > 8 * (x + y + out)
 
 
+def _widened_bytes(step: Step, x: Spec, y: Spec) -> int:
+    """Counts the float32 copies of a half-precision product that a GPU is sure not to make."""
+    a, b, batch = product_factors(x.shape, y.shape, step.out.shape, step.attrs)
+    is_one_walk = all(math.prod(each.batch) in (1, math.prod(batch)) for each in (a, b))
+    if not (is_half(x.dtype) and x.dtype == y.dtype and is_one_walk):
+        return 0
+    # Applying alpha takes float32 sums, and for bfloat16 it may take a look at the operands.
+    if step.attrs["alpha"] != 1:
+        return 4 * (x.size + y.size) * (x.dtype == FLOAT16)
+    return 4 * (x.size + y.size + step.out.size)
+
+
 def _cost(step: Step, x: Spec, y: Spec) -> Cost:
     out = step.out
     working = working_dtype(out.dtype)
@@ -96,7 +108,8 @@ def _cost(step: Step, x: Spec, y: Spec) -> Cost:
     if real_dtype(working).itemsize == 8:
         return Cost(double_flops=flops, bytes=moved, scratch=scratch)
     half_flops = flops if out.dtype.itemsize == 2 else 0
-    return Cost(flops=flops, bytes=moved, scratch=scratch, half_flops=half_flops)
+    widened = _widened_bytes(step, x, y)
+    return Cost(flops=flops, bytes=moved, scratch=scratch, half_flops=half_flops, widened=widened)
 
 
 class _Side(NamedTuple):

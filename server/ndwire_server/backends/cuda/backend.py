@@ -52,6 +52,7 @@ def _nominal_speed(multiprocessors: int, double_ratio: int) -> Speed:
         transfer_bytes=6e9,
         start_seconds=2e-4,
         half_flops=4 * flops,
+        widens=False,
     )
 
 
