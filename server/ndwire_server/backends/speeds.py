@@ -4,7 +4,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Hashable
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from ndwire.ops.record import Cost
@@ -37,7 +37,8 @@ class Speed(NamedTuple):
     """Whether it copies half precision to float32 to multiply it."""
 
     def with_rate(self, name: str, rate: float) -> "Speed":
-        return self._make((self._asdict() | {name: rate}).values())
+        change: dict[str, Any] = {name: rate}
+        return self._replace(**change)
 
     def parts(self, cost: Cost) -> tuple[float, ...]:
         """The seconds that each of its rates accounts for."""
