@@ -107,6 +107,31 @@ def test_a_loops_counter_indexes_without_a_wait(compiling, client):
     assert numpy.subtract(spent(40), spent(10)).tolist() == [2 * 30, 0, 0]
 
 
+def test_a_loops_index_out_of_range_is_refused(client):
+    def sweep(i, a):
+        a[i, :] = a[i - 1, :] * 0.5 + a[i, :]
+        return a
+
+    with pytest.raises(ndwire.InvalidArgument, match="index 4 is out of range"):
+        ndwire.fori_loop(1, 6, sweep, np.ones((4, 50))).numpy()
+
+
+def test_nested_loops_and_branches(client):
+    def row(i, a):
+        def element(j, a):
+            a[i, j] = ndwire.cond(a[i - 1, j] > 0, lambda x: x * 2 + 1, lambda x: -x, a[i, j - 1])
+            return a
+
+        return ndwire.fori_loop(1, i, element, a)
+
+    want = RANDOM.normal(size=(6, 6))
+    got = ndwire.fori_loop(1, 6, row, np.array(want)).numpy()
+    for i in range(1, 6):
+        for j in range(1, i):
+            want[i, j] = want[i, j - 1] * 2 + 1 if want[i - 1, j] > 0 else -want[i, j - 1]
+    assert_array_equal(got, want)
+
+
 def test_a_fused_sum_reads_its_terms_once(compiling, client):
     x, y = RANDOM.integers(-9, 9, (2, 100_003)).astype("f4")
     a, b = resident(x, y)
@@ -193,3 +218,23 @@ def test_the_plain_steps_run_if_a_kernel_does_not_compile(request, tmp_path):
             0,
             0,
         )
+
+
+def test_wide_indices_and_the_limit_on_kernels(request, tmp_path):
+    x = RANDOM.integers(-99, 99, (8, 6, 132))
+    cases = [
+        lambda a: a[1:, 1:, 1:] * a[:-1, :-1, :-1] + 1,
+        lambda a: (a[1:, 1:, 1:] * 2).max((0, 2)),
+        lambda a: a * a - a,
+        lambda a: a * a + a,
+        lambda a: a[2:, 2:, 2:] * a[:-2, :-2, :-2] + 7,
+    ]
+    with all_on_gpu(request.config, tmp_path, "--jit=eager", SMALL_LIMITS="1") as server:
+        runs = []
+        with ndwire.connect(server.address):
+            for case in cases:
+                assert_array_equal(case(np.array(x)).numpy(), case(x))
+                runs.append(server.metrics()["jit_runs_total",])
+        # The last needs no new kernel, since a kernel has no sizes and no numbers in it.
+        assert runs == [1, 2, 3, 3, 4]
+        assert "Traceback" not in server.log

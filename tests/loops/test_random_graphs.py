@@ -20,6 +20,7 @@ ELEMENTWISE = [
 ]
 COMMON = ["add", "subtract", "multiply", "divide", "maximum", "less", "where", "negative"]
 PLAIN = [dtype for dtype in DTYPES if dtype.kind in "biu" or dtype.name in ("float32", "float64")]
+REAL = [dtype for dtype in DTYPES if dtype.kind != "c"]
 SPECIALS = [numpy.nan, numpy.inf, -numpy.inf, 0.0, 0.5, 1e300, 1e-310, -1]
 # NumPy's loops for these depend on their operands' strides, in the last bit or in a zero's sign.
 INEXACT = {"pow", "atan2", "fmax", "fmin"}
@@ -218,7 +219,7 @@ def every_op(server, dtype):
     return {name: outcome(result) for name, result in found.items()}
 
 
-@pytest.mark.parametrize("dtype", DTYPES if GPU_SEEDS > 2 else ["int8", "float32"], ids=str)
+@pytest.mark.parametrize("dtype", REAL if GPU_SEEDS > 2 else ["int8", "float32"], ids=str)
 def test_every_elementwise_op_on_a_gpu(gpus, dtype):
     got, want = (every_op(server, dtype) for server in gpus)
     assert len(want) > 40

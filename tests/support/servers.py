@@ -57,9 +57,9 @@ def fake_gpus(folder, count=1):
     }
 
 
-def all_on_gpu(config, folder, *flags):
+def all_on_gpu(config, folder, *flags, **env):
     """A server that does all its work on a fake GPU, or with `--gpu` on a real one."""
-    env = {} if config.getoption("--gpu") else fake_gpus(folder)
+    env |= {} if config.getoption("--gpu") else fake_gpus(folder)
     return Server(folder, "--devices=cuda:0", *flags, env=env, program=SCRIPTS / "all_on_gpu.py")
 
 

@@ -17,8 +17,8 @@ _WARP = 32
 _BLOCKS = 1024
 # It is cut only if a thread would have more terms than the first, and leaves each the second.
 _MOST_TERMS, _LEAST_TERMS = 128, 16
-# A thread asks for about this much memory before it waits for any.
-_BYTES_IN_FLIGHT = 64
+# A thread asks for about this much memory before it waits for any, if that fits in these registers.
+_BYTES_IN_FLIGHT, _MAX_REGISTERS = 64, 40
 # Each further element repeats a thread's code, so a long formula gets fewer.
 _MAX_UNROLLED_NODES = 160
 _NARROW_COUNT = 1 << 31
@@ -85,7 +85,7 @@ def grid(call: Call) -> Grid:
         size for size, is_reduced in zip(sizes, reduced, strict=True) if not is_reduced
     )
     terms = math.prod(sizes) // kept
-    unroll, is_wide = _unroll(loop, patterns), max(kept, terms) >= _NARROW_COUNT
+    unroll, is_wide = _unroll(call, patterns), max(kept, terms) >= _NARROW_COUNT
     kernel = Kernel(loop, reduced, patterns, unroll, is_wide)
     numbers = []
     for is_reduced in (False, True) if totals else (False,):
@@ -121,8 +121,18 @@ def _divisor(size: int, bits: int) -> tuple[int, int, int]:
     return size, multiplier - (multiplier >> 63 << 64), shift
 
 
-def _unroll(loop: Loop, patterns: tuple[int | None, ...]) -> int:
-    loads = [n for n in loop.nodes if n.op == "load" and patterns[n.args[0]] is not None]
-    nbytes = max(sum(node.dtype.itemsize for node in loads), 1)
-    most = min(_BYTES_IN_FLIGHT // nbytes, _MAX_UNROLLED_NODES // len(loop.nodes))
+def _unroll(call: Call, patterns: tuple[int | None, ...]) -> int:
+    loop = call.loop
+    loads = {
+        args[0]: dtype.itemsize
+        for op, dtype, args in loop.nodes
+        if op == "load" and patterns[args[0]] is not None
+    }
+    # A stencil's windows of one buffer are nearly all found in the cache.
+    streams = {(call.buffers[n], patterns[n]): nbytes for n, nbytes in loads.items()}
+    most = min(
+        _BYTES_IN_FLIGHT // max(sum(streams.values()), 1),
+        _MAX_REGISTERS // max(sum(-(-nbytes // 4) for nbytes in loads.values()), 1),
+        _MAX_UNROLLED_NODES // len(loop.nodes),
+    )
     return 1 if not loop.ndim else 8 if most >= 8 else 4 if most >= 4 else 2
