@@ -92,8 +92,8 @@ def pair_products(steps: Sequence[Step]) -> list[Step]:
             matrix, axis, vector = product
             first, other = unpaired.pop((matrix, 1 - axis), (-1, vector))
             if made.get(vector, -1) < first:
-                order = slice(None, None, 1 if axis else -1)
-                inputs, outputs = (other, vector)[order], (result[first].out, step.out)[order]
+                pairs = [(other, result[first].out), (vector, step.out)]
+                inputs, outputs = zip(*(pairs if axis else pairs[::-1]), strict=True)
                 result[first] = Step(PAIRED_PRODUCTS, (matrix, *inputs), {}, outputs, (True, True))
                 place = first
                 result.pop()

@@ -15,6 +15,7 @@ from ndwire.graph.prune import operands
 from ndwire.ops.dtypes import INT64
 from ndwire.ops.record import Cost, Step
 from ndwire.ops.spec import Shape, Spec
+from ndwire_server.compiler.loops.cuda.program import HOST_TYPES
 from ndwire_server.compiler.loops.lowering import can_lower, checked_inputs
 from ndwire_server.compiler.loops.regions import REGION
 from ndwire_server.kernels.device import Device, DeviceArray
@@ -38,10 +39,11 @@ The second can fail, so it has the name of the op that it stands for.
 
 def _on_gpu(device: Device, value: Spec, x: DeviceArray) -> DeviceArray:
     """Copies a number to the GPU, unless it is there, or was copied in an earlier turn."""
-    if type(x) is not np.ndarray:
+    if not isinstance(x, HOST_TYPES):
         return x
     if device.host_values.get(value) is not x or value not in device.copied_numbers:
-        device.host_values[value], device.copied_numbers[value] = x, device.from_host(x)
+        device.host_values[value] = number = np.asarray(x)
+        device.copied_numbers[value] = device.from_host(number)
     return device.copied_numbers[value]
 
 
@@ -72,7 +74,7 @@ def on_host(device: Device, step: Step, *inputs: DeviceArray) -> DeviceArray:
 def upload_all(device: Device, arrays: dict[Spec, DeviceArray], values: Iterable[Spec]) -> None:
     """Copies those of the values that are on the host to the GPU."""
     for value in values:
-        if type(x := arrays.get(value)) is np.ndarray:
+        if isinstance(x := arrays.get(value), HOST_TYPES):
             arrays[value] = _on_gpu(device, value, x)
 
 

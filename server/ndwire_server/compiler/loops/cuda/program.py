@@ -12,6 +12,9 @@ from ndwire_server.compiler.loops.cuda.grids import THREADS
 from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.tiles import dense
 
+HOST_TYPES = (np.ndarray, np.generic)
+"""What a number is while it is on the host."""
+
 _BYTE = np.dtype(np.uint8)
 _BLOCK = (THREADS,)
 # The host runs far ahead of the GPU. After launches that move this many bytes it waits, or else a
@@ -81,7 +84,7 @@ class Launches:
             frame[slot] = frame[moved] + offset
         words = len(inputs) + len(self.results) + 1
         for slot, x in enumerate(inputs):
-            if type(x) is np.ndarray:
+            if isinstance(x, HOST_TYPES):
                 frame[slot], frame[words + slot] = None, word(x.tobytes())
             elif not x.flags.c_contiguous:
                 frame[slot] = dense(device, x, x.dtype)
