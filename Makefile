@@ -13,8 +13,6 @@ CONDA := .tools/conda
 CUDA ?= cuda12
 GPU := .venv-$(CUDA)
 REPORT ?= gpu-report.md
-# A folder of the CUDA sources that an earlier run of the tests made, for test-cuda.
-FAKE_CUPY_SOURCES ?=
 # A clone of spcl/npbench.
 NPBENCH ?= ../npbench
 # A clone of the array API standard's test suite.
@@ -49,10 +47,12 @@ test-conda:
 	$(MAKE) test PYTHON=$(CONDA)/bin/python VENV=.venv-conda \
 		ARGS='$(or $(ARGS),-q tests/test_examples.py tests/server/test_lanes.py tests/sdk)'
 
+# FAKE_CUPY_SOURCES may name a folder that an earlier run of the tests has filled.
 test-cuda: $(VENV)/.test $(NVRTC)/.ready
 ifeq ($(FAKE_CUPY_SOURCES),)
 	rm -rf $(NVRTC)/sources && mkdir $(NVRTC)/sources
-	FAKE_CUPY_SOURCES=$(abspath $(NVRTC))/sources $(PYTEST) -q tests/cuda tests/ops -k 'cuda or fake-gpu'
+	FAKE_CUPY_SOURCES=$(abspath $(NVRTC))/sources $(PYTEST) -q tests/cuda tests/loops tests/ops \
+		-k 'cuda or gpu'
 endif
 	FAKE_CUPY_SOURCES=$(or $(FAKE_CUPY_SOURCES),$(NVRTC)/sources) \
 		$(BIN)/pytest -m nvrtc tests/cuda/test_real_cupy.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Runs the op tests on a real GPU and then the GPU benchmark, and writes one report.
+"""Runs the tests of ops and kernels on a real GPU, then the GPU benchmark, and writes one report.
 
 It goes on past failures, and stops a part that runs out of time. It needs only the standard library
 to start, and runs the checkout's code whether or not ndwire is installed.
@@ -27,12 +27,16 @@ _PART_SECONDS, _GRACE_SECONDS = 450, 20
 # Compiling each kernel at its first use takes most of the time, and is done on the CPU.
 _PYTEST = ["-m", "pytest", "--gpu", "-q", "--tb=short", "--numprocesses=auto", "--maxprocesses=8"]
 _TABLE = "tests/ops/test_op_table.py"
+_PRINTER = "tests/cuda/test_printer.py"
+# The quick tests try only a few random graphs and dtypes, since each is compiled.
+_GPU_SEEDS = "24"
 _GRADIENTS = "gradient or derivative"
 PARTS = {
     "values": [*_PYTEST, _TABLE, "-k", f"not ({_GRADIENTS})"],
     "gradients": [*_PYTEST, _TABLE, "-k", _GRADIENTS],
     "ranges": [*_PYTEST, "tests/ops", "-k", "test_ranges"],
     "kernels": [*_PYTEST, "tests/ops", f"--ignore={_TABLE}", "-k", "not test_ranges"],
+    "generated": [*_PYTEST, _PRINTER, "tests/loops/test_random_graphs.py", "-k", "printer or gpu"],
     "resident": ["benchmarks/gpu.py", "--only=resident"],
     "placement": ["benchmarks/gpu.py", "--only=placement"],
 }
@@ -67,7 +71,7 @@ def missing_packages() -> list[str]:
 def run(arguments: list[str], seconds: float) -> Outcome:
     """Runs Python in a process group of its own, so that no server that it starts outlives it."""
     path = [str(ROOT / "client"), str(ROOT / "server"), os.environ.get("PYTHONPATH", "")]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    env = {"GPU_SEEDS": _GPU_SEEDS, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))}
     began = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(

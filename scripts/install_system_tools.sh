@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the programs that `make test-system` needs and does not find. It needs Debian, root for
+# Installs the programs that the tests need and it does not find. It needs Debian, root for
 # Debian's packages, and micromamba for grpcurl, which Debian lacks.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -8,6 +8,7 @@ PATH=$PATH:/usr/sbin:$PWD/.tools/bin
 has() { command -v "$1" >/dev/null; }
 
 packages=()
+has g++ || packages+=(g++)
 has chromium || packages+=(chromium)
 { has prometheus && has promtool; } || packages+=(prometheus)
 has docker-compose || packages+=(docker-compose)

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from ndwire_server.compiler.loops.cuda.printer import NAME as FUSED
 from support.servers import ROOT, SCRIPTS, fake_gpus
 
 pytestmark = [pytest.mark.nvrtc, pytest.mark.timeout(600)]
 
 ARCHITECTURES = ["80", "90"]
+# CUDA's own functions, which are built from fused products and sums.
+MATHS = re.compile(r"(exp|log|sin|cos|tan|erf|pow|cbrt|hypot|fmod|float_(rem|quo))\w*\(")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 NAMED = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
 # The fake's own workings, which its modules share with each other.
@@ -35,12 +38,11 @@ def compile_all(files):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def server_source():
-    return "".join(
-        path.read_text()
-        for path in (ROOT / "server").rglob("*")
-        if path.suffix in (".py", ".cu", ".cuh")
-    )
+def hand_written_kernels():
+    """Their names, each of which is a string given to `Kernel` or to `map_elements`."""
+    files = (ROOT / "server/ndwire_server/backends/cuda").glob("*.py")
+    pattern = r'(?:Kernel\(|map_elements\(\s*xp,)\s*"(\w+)"'
+    return {name for file in files for name in re.findall(pattern, file.read_text())}
 
 
 def differences(fake, real):
@@ -128,7 +130,21 @@ def test_each_kernel_can_be_found_by_its_name(compiled):
         assert each["names"] or ".entry _Z" not in each["ptx"], f'{each["file"]} lacks extern "C"'
 
 
-def test_no_kernel_of_the_server_was_left_out(compiled):
-    pattern = r"__global__ void (?:__launch_bounds__\(\S+\)\s+)?(\w+)\("
-    seen = {name for each in compiled for name in re.findall(pattern, each["code"])}
-    assert set(re.findall(pattern, server_source())) <= seen
+def test_no_kernel_was_left_out(compiled):
+    seen = {name for each in compiled for name in re.findall(r"\.entry (\w+)", each["ptx"])}
+    assert "widen" in hand_written_kernels()
+    assert {*hand_written_kernels(), FUSED} - seen == set()
+
+
+def test_fused_loops_round_each_product_and_each_sum(compiled):
+    """An instruction that names no rounding may be joined with another by the assembler."""
+    plain = [
+        each
+        for each in compiled
+        if f".entry {FUSED}(" in each["ptx"]
+        and not MATHS.search(each["code"].split("__global__")[1])
+    ]
+    assert any(re.search(r"mul\.rn\S*\.f32.*add\.rn\S*\.f32", each["ptx"], re.S) for each in plain)
+    for each in plain:
+        loose = r"\bfma\.\S+|\b(?:add|sub|mul)(?:\.ftz)?\.f(?:32|64)|\S+\.(?:approx|full)\S*"
+        assert not re.findall(loose, each["ptx"]), each["file"]

@@ -1,6 +1,6 @@
-"""A stand-in for CuPy, over NumPy, that proves the CUDA worker's control flow and no more.
+"""A stand-in for CuPy, over NumPy, that counts its calls and runs CUDA source on the host.
 
-It has only the names that ndwire uses: check a name against CuPy's source before adding it. As in
+It has only the names that ndwire uses: `make test-cuda` checks them against the real CuPy. As in
 CuPy, host and device arrays do not mix, reductions give 0-d arrays, and casts flush float32
 subnormals to zero. `_quirks.py` has its other differences from NumPy.
 """
@@ -110,12 +110,12 @@ class ndarray:
     def data(self):
         return cuda.MemoryPointer(self._memory, self._host.ctypes.data)
 
-    def set(self, array, stream):
+    def set(self, array, /, stream):
         self._check_copy(array)
         note("bytes_to_device", "set", self.nbytes)
         stream.copy_later(self._host, array)
 
-    def get(self, stream, out, blocking):
+    def get(self, stream, *, out, blocking):
         self._check_copy(out)
         cuda.hold("downloads")
         note("bytes_to_host", "get", self.nbytes)

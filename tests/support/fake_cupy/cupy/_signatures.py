@@ -25,6 +25,7 @@ _SIGNATURES = {
     **dict.fromkeys(("reshape", "transpose"), lambda x, /, *sizes: ...),
     **dict.fromkeys(("item", "cholesky", "frexp"), lambda x, /: ...),
     "astype": lambda x, /, dtype, order="K", *, copy=True: ...,
+    "zeta": lambda x, q, /: ...,
     "zeros": lambda shape, dtype=float: ...,
     "full": lambda shape, fill_value, dtype=None: ...,
     "arange": lambda start, stop=None, step=1, dtype=None: ...,

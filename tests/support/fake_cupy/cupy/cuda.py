@@ -24,13 +24,8 @@ import numpy as np
 
 from cupy._counts import note
 
-
-class CUDARuntimeError(RuntimeError):
-    pass
-
-
-class OutOfMemoryError(MemoryError):
-    pass
+_RuntimeError = type("CUDARuntimeError", (RuntimeError,), {})
+_OutOfMemoryError = type("OutOfMemoryError", (MemoryError,), {})
 
 
 class _Current(threading.local):
@@ -96,7 +91,7 @@ def check_library_memory():
 
 def _check_context():
     if current.device in _poisoned:
-        raise CUDARuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
+        raise _RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
 
 
 def launch():
@@ -120,13 +115,13 @@ def alloc_pinned_memory(size):
 def _device_count():
     if count := int(os.environ["FAKE_CUPY_DEVICES"]):
         return count
-    raise CUDARuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
+    raise _RuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
 
 
 runtime = SimpleNamespace(
     getDevice=lambda: current.device,
     getDeviceCount=_device_count,
-    getDeviceProperties=lambda index: {
+    getDeviceProperties=lambda index, /: {
         "name": b"Fake GPU",
         "multiProcessorCount": 132,
         "singleToDoublePrecisionPerfRatio": 2,
@@ -137,7 +132,7 @@ runtime = SimpleNamespace(
 class Device:
     mem_info = (8 << 30, 8 << 30)
 
-    def __init__(self, index):
+    def __init__(self, index, /):
         self.id = index
 
     @property
@@ -151,7 +146,7 @@ class Device:
 class Stream:
     """Puts copies off for as long as it may, so that a buffer reused too soon gives wrong data."""
 
-    def __init__(self, non_blocking):
+    def __init__(self, *, non_blocking):
         self._pending = deque()
         self.queued = 0
         self.clock = 0.0
@@ -226,7 +221,7 @@ class MemoryPool:
     def malloc(self, size):
         is_refused = told_to("oom") or (told_to("split") and current.stream.has_computed)
         if is_refused or self.used_bytes() + size > self._limits[current.device]:
-            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+            raise _OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
         memory = Memory()
         self._used[memory.device] += size
         weakref.finalize(memory, self._used.subtract, {memory.device: size})
