@@ -1,6 +1,6 @@
 """Generates text with distilgpt2, on a server. The same model code runs on NumPy.
 
-    pip install huggingface-hub 'tokenizers>=1'
+    pip install huggingface-hub 'tokenizers<1'
     python examples/generate_text.py "The meaning of life is" --tokens 40 --compare
 
 The weights, about 350 MB, are downloaded on the first run and uploaded once in each.
@@ -20,7 +20,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import ndwire
 import ndwire.array_api
@@ -112,8 +112,8 @@ def download(file: str) -> str:
         raise ValueError(f"cannot download {MODEL}: {why}") from None
 
 
-def load_tokenizer() -> CompiledTokenizer:
-    return Tokenizer.from_file(download("tokenizer.json")).compile()
+def load_tokenizer() -> Tokenizer:
+    return Tokenizer.from_file(download("tokenizer.json"))
 
 
 def load_weights() -> dict[str, NDArray[Any]]:
@@ -125,7 +125,7 @@ def load_weights() -> dict[str, NDArray[Any]]:
     }
 
 
-def encode(tokenizer: CompiledTokenizer, text: str, count: int) -> list[int]:
+def encode(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
     """The prompt's tokens, which must leave room for `count` more."""
     if count < 1:
         raise ValueError(f"--tokens must be 1 or more, not {count}")

@@ -1,0 +1,1 @@
+"""Published functions: their versions, their sources, and calls of them."""
