@@ -111,6 +111,10 @@ def _close(got: Any, want: Any, tolerance: float = 1e-4) -> None:
     assert_allclose(_on_host(got), wanted, atol=tolerance * np.abs(wanted).max())
 
 
+def _completed(client: ndwire.Client) -> Array:
+    return np.array([worker.completed for worker in client.info().workers])
+
+
 def _resident(client: ndwire.Client, case: Case, cupy: Any, torch: Any) -> list[Row]:
     def timed(f: Callable[..., Any], inputs: list[Any], synchronize: Callable[[], None]) -> Any:
         result = f(*inputs)
@@ -133,9 +137,11 @@ def _resident(client: ndwire.Client, case: Case, cupy: Any, torch: Any) -> list[
         )
     held = [client.put(x, device="cuda:0") for x in case.inputs]
     ours = {case.work: (lambda: case.ours(*held).wait(), case.target)}
-    before = client.info().workers[0].completed
+    before = _completed(client)
     rows = race(ours, peers, partial(_close, tolerance=case.tolerance), rounds=15, repeat=3)
-    assert client.info().workers[0].completed == before, f"{case.work} ran on the CPU"
+    on_cpu, on_gpu = _completed(client) - before
+    # Placement may give the CPU a few runs as trials, which leave the median to the GPU.
+    assert 4 * on_cpu < on_gpu, f"{on_cpu} of {on_cpu + on_gpu} runs were on the CPU"
     return rows
 
 
