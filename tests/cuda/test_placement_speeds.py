@@ -91,3 +91,28 @@ def test_half_precision_products_have_a_rate_of_their_own(dtype):
     cost = product(dtype).cost
     assert SPEED.seconds(cost) == pytest.approx(2e-4, rel=1e-2)
     assert SPEED._replace(half_flops=0).seconds(cost) == pytest.approx(2e-3, rel=1e-2)
+
+
+@pytest.mark.parametrize("op", ["solve", "inv", "cholesky", "slogdet"])
+def test_a_batch_that_a_gpu_solves_at_once_is_not_priced_matrix_by_matrix(op):
+    def launches(count):
+        graph, x = Graph(no_sizes), Spec(FLOAT32, (count, 40, 40))
+        outputs = graph.add(find_primitive(op), [x] * (1 + (op == "solve")), {})
+        return Plan(graph.steps, set(outputs), ()).cost.launches
+
+    assert launches(20_000) == launches(2)
+
+
+def test_a_batch_of_systems_that_is_on_a_gpu_is_solved_there(serve_gpus):
+    server = serve_gpus()
+    a, b = np.tile(2 * np.eye(40), (2000, 1, 1)), np.ones((2000, 40, 1))
+    held = [server.client.put(x, device="cuda:0") for x in (a, b)]
+    before = server.worker("cuda:0").completed
+    assert (server.client.call("solve", *held) == 0.5).all()
+    assert server.worker("cuda:0").completed == before + 1
+
+
+def test_a_convolution_that_is_one_launch_is_not_priced_block_by_block():
+    graph, x, taps = Graph(no_sizes), Spec(FLOAT32, (1 << 20,)), Spec(FLOAT32, (1000,))
+    outputs = graph.add(find_primitive("convolve"), [x, taps], {})
+    assert Plan(graph.steps, set(outputs), ()).cost.launches <= 10

@@ -33,10 +33,12 @@ def _cost(step: Step, x1: Spec, x2: Spec) -> Cost:
     effort = (32 if working.kind == "c" else 8) if is_inexact(working) else 60
     copies = (x1.size + x2.size) * working.itemsize
     block = TERM_BYTES * max(min(out.size * taps, 1 << 17), taps)
+    # A GPU has one kernel for real numbers, and gathers the terms of others block by block.
+    work_per_launch = 1 << (32 if working.kind in "iuf" else 21)
     return Cost(
         double_flops=effort * out.size * (taps + 16),
         bytes=2 * copies + out.nbytes,
-        launches=10 * math.ceil(out.size * taps / (1 << 21)),
+        launches=10 * math.ceil(out.size * taps / work_per_launch),
         scratch=copies + workspace_bytes(out.size, block),
     )
 

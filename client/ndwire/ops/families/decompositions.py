@@ -290,7 +290,7 @@ def _decomposition(
         f"{doc} NaN or inf in an element that is used is an error. {DOUBLE}".strip(),
         inputs=(Input("x", "A matrix, or a stack of them.", vjp=vjp),),
         infer=infer,
-        cost=partial(solver_cost, effort=effort),
+        cost=partial(solver_cost, effort=effort, eliminates=name == "cholesky"),
         layout=Layout.DENSE,
         widens=True,
         # cuSOLVER's general eigensolver needs a recent CUDA, and orders its results differently.

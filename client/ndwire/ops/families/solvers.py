@@ -33,6 +33,8 @@ from ndwire.ops.term import Term
 DOUBLE = "It is computed in double precision. Integers give float64."
 _SINGULAR = f"A matrix that is exactly singular is an error. {DOUBLE}"
 _SQUARE = "A square matrix, or a stack of them."
+BATCHED_SIDE = 256
+"""The largest side at which a GPU always eliminates on a whole stack at once."""
 
 
 def footprint(step: Step) -> tuple[int, int]:
@@ -47,16 +49,22 @@ def footprint(step: Step) -> tuple[int, int]:
     return count, itemsize * (6 * rows * columns + 4 * results + 64 * min(rows, columns))
 
 
-def solver_cost(step: Step, x: Spec, *others: Spec | None, effort: float) -> Cost:
-    """Prices a solver. `effort` is its time, in multiples of a matrix product of the same size."""
+def solver_cost(
+    step: Step, x: Spec, *others: Spec | None, effort: float, eliminates: bool = False
+) -> Cost:
+    """Prices a solver. `effort` is its time, in multiples of a matrix product of the same size.
+
+    One that `eliminates`, as LU and Cholesky do, takes a stack of larger matrices in one call.
+    """
     count, each = footprint(step)
     short = min(x.shape[-2:])
     elements = count * math.prod(x.shape[-2:]) + sum(out.size for out in step.outputs)
     flops = effort * elements * (short + 40) + count * 50_000
+    calls = 1 if eliminates and short <= BATCHED_SIDE else count
     return Cost(
         double_flops=flops * (4 if x.dtype.kind == "c" else 1),
         bytes=24 * elements,
-        launches=30 + (count * short if short > 32 else 0),
+        launches=30 + (calls * short if short > 32 else 0),
         scratch=workspace_bytes(count, each),
     )
 
@@ -236,7 +244,7 @@ def _square_matrix_op(
         doc,
         inputs=(Input("x", _SQUARE, vjp=vjp),),
         infer=infer,
-        cost=partial(solver_cost, effort=2),
+        cost=partial(solver_cost, effort=2, eliminates=True),
         layout=Layout.DENSE,
         widens=True,
         outputs=outputs,
@@ -257,7 +265,7 @@ OPS = (
             Input("x2", "A vector, a matrix, or a stack of matrices.", vjp=_solve_values_vjp),
         ),
         infer=_infer_solve,
-        cost=partial(solver_cost, effort=2),
+        cost=partial(solver_cost, effort=2, eliminates=True),
         layout=Layout.DENSE,
         widens=True,
         batching=_batch_solve,
