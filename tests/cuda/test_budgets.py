@@ -183,6 +183,14 @@ def test_decompositions_wait_for_a_whole_batch(within, rng, count):
     assert_same(q @ r, x, ulps=1e4)
 
 
+def test_many_small_eigenproblems_fit_beside_the_solvers_workspace(serve_gpus):
+    x = np.zeros((40_000, 2, 2))
+    x[:, 1, 1] = np.arange(len(x))
+    client = serve_gpus("--gpu-memory-limit=200MiB").client
+    assert (client.call("eigvalsh", x, device="cuda:0") == x[:, 1]).all()
+    assert (client.call("eigh", x, device="cuda:0")[0] == x[:, 1]).all()
+
+
 @pytest.mark.parametrize(
     ("op", "message"),
     [("solve", "x1 is singular"), ("inv", "x is singular"), ("cholesky", "not positive definite")],

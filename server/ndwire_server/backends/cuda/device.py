@@ -20,6 +20,7 @@ from ndwire.ops.dtypes import (
     is_inexact,
     kind,
 )
+from ndwire.ops.families.solvers import BATCHED_SIDE
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.cuda import bits, products, reductions, screening
@@ -29,9 +30,9 @@ from ndwire_server.backends.cuda.staging import Staging
 from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, DeviceArray
 from ndwire_server.kernels.tiles import spans
 
-# A batched solver gives each matrix one block of threads. Above this side, a matrix is worth the
-# whole GPU, unless there are many. It is also CuPy's own limit for `solve`.
-_BATCHED_SIDE = 256
+# cuSOLVER's batched eigensolver takes a workspace of about this many elements for even the smallest
+# matrix, and counts the total in 32 bits.
+_JACOBI_ELEMENTS, _JACOBI_COUNT = 1100, 1 << 20
 # CuPy's integer product launches a grid of at most this many rows, and indexes with 32 bits.
 _INTEGER_ROWS = 65535 * 128
 _INTEGER_ELEMENTS = 2**31 - 1
@@ -40,11 +41,15 @@ _WIDENINGS = {(FLOAT32, FLOAT64), (BFLOAT16, FLOAT64), (np.dtype(np.complex64), 
 
 
 def _is_batched(name: str, count: int, side: int) -> bool:
-    """Says whether CuPy is best given a whole stack, which it checks for failures once."""
+    """Says whether CuPy is best given a whole stack, which it checks for failures once.
+
+    A batched solver gives each matrix one block of threads. A large matrix is worth the whole GPU,
+    unless there are many.
+    """
     if name in ("inv", "cholesky"):
-        return count * _BATCHED_SIDE**2 >= side**2
+        return count * BATCHED_SIDE**2 >= side**2
     # For the rest of them, CuPy goes through large matrices one at a time by itself.
-    return side <= _BATCHED_SIDE or name not in ("solve", "eigh", "eigvalsh")
+    return side <= BATCHED_SIDE or name not in ("solve", "eigh", "eigvalsh")
 
 
 class CudaDevice(Device):
@@ -111,7 +116,11 @@ class CudaDevice(Device):
         if count == 1:
             return [x[None] for x in solve(*[stack[0] for stack in stacks])]
         if _is_batched(name, count, side):
-            return solve(*stacks)
+            most = min(self.workspace // (_JACOBI_ELEMENTS * stacks[0].itemsize), _JACOBI_COUNT)
+            if name not in ("eigh", "eigvalsh") or count <= most:
+                return solve(*stacks)
+            parts = [solve(stacks[0][span]) for span in spans(count, -(-count // most))]
+            return [self.xp.concatenate(each) for each in zip(*parts, strict=True)]
         solved = [solve(*[stack[index] for stack in stacks]) for index in range(count)]
         return [self.xp.stack(each) for each in zip(*solved, strict=True)]
 

@@ -176,6 +176,7 @@ for _name in (
 for _name in (
     *("zeros", "full", "arange", "asarray", "ascontiguousarray", "broadcast_to", "moveaxis"),
     *("stack", "take_along_axis", "searchsorted", "count_nonzero", "flatnonzero", "where"),
+    "concatenate",
     *("add", "subtract", "multiply", "divide", "negative", "positive", "conjugate", "abs", "sign"),
     *("square", "sqrt", "reciprocal", "hypot", "copysign", "nextafter"),
     *("maximum", "minimum", "fmax", "frexp", "ldexp", "floor", "ceil", "trunc", "rint"),
@@ -216,6 +217,9 @@ def _solver(function):
     def solve(*args, **options):
         assert cuda.current.linalg == "raise", "a failure of cuSOLVER would be silent"
         cuda.check_library_memory()
+        if function.__name__ in ("eigh", "eigvalsh") and (x := args[0]).ndim > 2:
+            # This is the workspace that syevjBatched asks for, even for 4 by 4 matrices.
+            empty((len(x), 1049), x.dtype)
         if cuda.told_to("solver"):
             raise np.linalg.LinAlgError("Error reported by gesvd in cuSOLVER. devInfo = 1")
         return function(*args, **options)

@@ -31,6 +31,7 @@ _SIGNATURES = {
     "arange": lambda start, stop=None, step=1, dtype=None: ...,
     "broadcast_to": lambda x, /, shape: ...,
     "stack": lambda arrays, /, axis=0: ...,
+    "concatenate": lambda arrays, /, axis=0: ...,
     "take_along_axis": lambda x, /, indices, axis: ...,
     "count_nonzero": lambda x, /, axis=None: ...,
     "where": lambda condition, x, y, /: ...,
