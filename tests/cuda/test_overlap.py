@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-import ndwire
+from ndwire.v1.run_pb2 import CallRequest
 from support.gpu_counts import counted
 from support.servers import Server, array, eventually, fake_gpus
 
@@ -120,9 +120,10 @@ def test_kernels_can_use_memory_that_is_free_only_on_the_uploads_stream(gpu):
 
 def test_a_run_that_is_cancelled_in_the_queue_leaves_nothing(gpu, threads):
     with held_up(gpu, threads, "kernels", X[:1]):
-        with ndwire.connect(gpu.address) as client:
-            threads.submit(client.call, "negative", X, device="cuda")
-            eventually(lambda: state(gpu) == (2, 0, 4))
+        fields = {"op": "negative", "options": {"device": "cuda"}}
+        call = gpu.raw.stub.Call.future(gpu.raw.request(CallRequest, fields, {"x": X}, None))
+        eventually(lambda: state(gpu) == (2, 0, 4))
+        call.cancel()
         eventually(lambda: state(gpu) == (1, 0, 0))
 
 
