@@ -666,6 +666,9 @@ EXCUSED = {
     "They overflow just where NumPy does, since they stand for its ufuncs and their methods": {
         *("lcm", "ufunc_reduce", "ufunc_accumulate", "ufunc_reduceat", "ufunc_at"),
     },
+    "They are the formulas that networks are trained with, and overflow where those do": {
+        op.name for op in FAMILIES["Neural networks"]
+    },
     "It is NumPy's formula, and test_interp.py checks its ends": {"interp"},
     "Their results do not depend on any element's size": {
         *("zeros", "zeros_like", "ones", "ones_like", "empty", "empty_like", "eye"),

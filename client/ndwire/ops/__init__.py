@@ -19,6 +19,7 @@ from ndwire.ops.families import (
     manipulation,
     matmul,
     matrix_rank,
+    normalisation,
     norms,
     products,
     random,
@@ -31,6 +32,7 @@ from ndwire.ops.families import (
     spectral_norm,
     strided,
     transcendental,
+    transformer,
     ufunc_methods,
     views,
 )
@@ -65,6 +67,7 @@ FAMILIES: dict[str, tuple[Op, ...]] = {
         *interpolation.OPS,
     ),
     "Fourier transforms": fft.OPS,
+    "Neural networks": (*normalisation.OPS, *transformer.OPS),
     "Control flow": control_flow.OPS,
 }
 
