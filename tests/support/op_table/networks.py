@@ -1,17 +1,21 @@
 import numpy as np
 
 from support import networks
-from support.numerics import REALS
+from support.numerics import REALS, sample
 from support.op_table.row import Row, positive
 
 
-def row(op, inputs, dtypes=REALS, slack=1, **attrs):
+def row(op, inputs, dtypes=REALS, **attrs):
     def reference(*arrays):
         return getattr(networks, op)(
-            *[x if x.dtype.kind in "fc" or x is MASK else x.astype(float) for x in arrays], **attrs
+            *[x if x.dtype in dtypes else x * 1.0 for x in arrays], **attrs
         )
 
-    return Row(op, inputs, reference, attrs=attrs, dtypes=dtypes, slack=slack)
+    return Row(op, inputs, reference, attrs=attrs, dtypes=dtypes)
+
+
+def float_mask(rng, dtype):
+    return sample(rng, (2, 3), dtype if dtype in REALS else float)
 
 
 # The second query sees no key.
@@ -25,6 +29,12 @@ ROWS = [
     row("group_norm", [(2, 4, 2), (4,), (4,)], groups=2),
     row("batch_norm", [(2, 2, 3), (2,), (2,)]),
     row("batch_norm", [(2, 2, 3), (2,), (2,), (2,), positive((2,))]),
-    row("attention", [(4, 2, 2), (2, 3, 2), (2, 3, 1)], causal=True),
-    row("attention", [(2, 2), (3, 2), (3, 2), MASK], scale=0.7),
+    row("attention", [(4, 2, 2), (2, 3, 2), (2, 3, 1), float_mask], causal=True),
+    Row(
+        "attention",
+        [(2, 2), (3, 2), (3, 2), MASK],
+        lambda query, key, value, _: networks.attention(query, key, value, MASK, scale=0.7),
+        attrs={"scale": 0.7},
+        dtypes=REALS,
+    ),
 ]
