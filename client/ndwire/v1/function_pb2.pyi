@@ -496,8 +496,11 @@ class CallFunctionResponse(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     GRADIENTS_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     device: builtins.str
     """The device that ran it."""
+    version: builtins.int
+    """The version that ran."""
     @property
     def outputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.Result]:
         """By the function's output names."""
@@ -512,8 +515,9 @@ class CallFunctionResponse(google.protobuf.message.Message):
         outputs: collections.abc.Mapping[builtins.str, ndwire.v1.tensor_pb2.Result] | None = ...,
         gradients: collections.abc.Mapping[builtins.str, ndwire.v1.tensor_pb2.Result] | None = ...,
         device: builtins.str = ...,
+        version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "gradients", b"gradients", "outputs", b"outputs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "gradients", b"gradients", "outputs", b"outputs", "version", b"version"]) -> None: ...
 
 global___CallFunctionResponse = CallFunctionResponse
 
@@ -591,6 +595,7 @@ class ExpandFunctionResponse(google.protobuf.message.Message):
     TENSORS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     FIXED_INPUTS_FIELD_NUMBER: builtins.int
+    CONSTANTS_FIELD_NUMBER: builtins.int
     version: builtins.int
     @property
     def graph(self) -> ndwire.v1.graph_pb2.Graph:
@@ -606,6 +611,10 @@ class ExpandFunctionResponse(google.protobuf.message.Message):
     def fixed_inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The inputs whose elements the graph was made for. For other elements, ask again."""
 
+    @property
+    def constants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The `tensors` that were made for these inputs. The others are the same for all inputs."""
+
     def __init__(
         self,
         *,
@@ -614,8 +623,9 @@ class ExpandFunctionResponse(google.protobuf.message.Message):
         tensors: collections.abc.Mapping[builtins.str, ndwire.v1.tensor_pb2.HeldTensor] | None = ...,
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
         fixed_inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        constants: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["graph", b"graph"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fixed_inputs", b"fixed_inputs", "graph", b"graph", "outputs", b"outputs", "tensors", b"tensors", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["constants", b"constants", "fixed_inputs", b"fixed_inputs", "graph", b"graph", "outputs", b"outputs", "tensors", b"tensors", "version", b"version"]) -> None: ...
 
 global___ExpandFunctionResponse = ExpandFunctionResponse
