@@ -4,6 +4,7 @@ from ndwire.errors import error, quote, unknown
 from ndwire.ops.families import (
     arithmetic,
     control_flow,
+    conv,
     conversion,
     convolution,
     counting,
@@ -21,9 +22,11 @@ from ndwire.ops.families import (
     matrix_rank,
     normalisation,
     norms,
+    pooling,
     products,
     random,
     reduction,
+    resampling,
     selection,
     sets,
     solvers,
@@ -67,7 +70,13 @@ FAMILIES: dict[str, tuple[Op, ...]] = {
         *interpolation.OPS,
     ),
     "Fourier transforms": fft.OPS,
-    "Neural networks": (*normalisation.OPS, *transformer.OPS),
+    "Neural networks": (
+        *conv.OPS,
+        *pooling.OPS,
+        *resampling.OPS,
+        *normalisation.OPS,
+        *transformer.OPS,
+    ),
     "Control flow": control_flow.OPS,
 }
 

@@ -10,6 +10,7 @@ Each family lists its kernels in `KERNELS`, and may list faster ways to run smal
 
 from ndwire_server.kernels import (
     control_flow,
+    conv,
     convolution,
     counting,
     creation,
@@ -22,6 +23,7 @@ from ndwire_server.kernels import (
     matmul,
     matrix_rank,
     norms,
+    pooling,
     reduction,
     selection,
     softmax,
@@ -36,6 +38,7 @@ from ndwire_server.kernels.direct import DirectCalls
 
 _FAMILIES = (
     control_flow,
+    conv,
     convolution,
     counting,
     creation,
@@ -48,6 +51,7 @@ _FAMILIES = (
     matmul,
     matrix_rank,
     norms,
+    pooling,
     reduction,
     selection,
     softmax,
