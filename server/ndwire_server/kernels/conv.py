@@ -54,7 +54,7 @@ def _windows(device: Device, x: DeviceArray, window: Window, positions: Shape) -
 
 
 def _sharing(device: Device, work: int, each: int) -> tuple[int, int]:
-    """Decides how many threads share some work, and the bytes for each, which are `each` or more."""
+    """Decides how many threads share some work, and gives each its bytes: `each` or more."""
     threads = max(min(device.cores, work // _WORK_PER_PART, device.workspace // each), 1)
     return threads, max(device.workspace // threads, each)
 

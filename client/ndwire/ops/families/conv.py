@@ -151,9 +151,11 @@ def _batch(step: Step, inputs: BatchInputs, count: int) -> Sequence[Term]:
     """Makes items a longer batch if they share the weights, and else more groups."""
     if not any(batching.are_batched(step, inputs)[1:]):
         return batching.reapply(step, [merged(inputs[0]), *inputs[1:]])
+    if not count:
+        return [inputs[0].emit("zeros", shape=0, dtype=step.out.dtype)]
     x, weight, bias = batching.all_batched(step, inputs, count)
     operands = [merged(x.move(0, 1), 1), merged(weight), bias and merged(bias)]
-    (out,) = batching.reapply(step, operands, groups=max(step.attrs["groups"] * count, 1))
+    (out,) = batching.reapply(step, operands, groups=step.attrs["groups"] * count)
     return [out.reshape((step.out.shape[0], count, *step.out.shape[1:])).move(0, 1)]
 
 
