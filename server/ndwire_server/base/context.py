@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from ndwire.errors import Error
@@ -34,6 +34,11 @@ class RunContext(NamedTuple):
     """Gives the tensors that its session keeps while some work, named by `cancelled`, waits."""
     live_tensors: Collection[Tensor] = ()
     """The tensors that its request has loaded or computed so far, and still needs."""
+    shares: Mapping[str, float] | None = None
+    """For merged calls, the fraction of its time and memory that counts against each tenant.
+
+    It then has the place of `tenant` in the queue, and waits for no memory.
+    """
 
     def also_holding(self, tensors: Iterable[Tensor]) -> "RunContext":
         return self._replace(live_tensors=[*self.live_tensors, *tensors])

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,14 +80,13 @@ class Reservation(NamedTuple):
 
     memory: "HostMemory"
     size: int
-    tenant: str
-    tenant_size: int
+    by_tenant: Mapping[str, int]
 
     def __enter__(self) -> None:
         return
 
     def __exit__(self, *failure: object) -> None:
-        self.memory.unreserve(self.size, self.tenant, self.tenant_size)
+        self.memory.unreserve(self.size, self.by_tenant)
 
 
 class HostMemory:
@@ -172,31 +171,44 @@ class HostMemory:
         the refusal says that another try may succeed. `elsewhere` counts only for the tenant.
         """
         tenant = context.tenant
+        if context.shares:
+            return self._reserve_jointly(size, what, context.shares)
         with self._lock:
             if self.fits(size, tenant, elsewhere):
-                return self._set_aside(size, tenant, size + elsewhere)
+                return self._set_aside(size, {tenant: size + elsewhere})
         # A finalizer may want this lock while its thread has any other, so none is taken under it.
         if before_waiting:
             before_waiting()
         with self._lock:
             self._await_room(_Waiter(size, size + elsewhere, context, list(own)), what)
-            return self._set_aside(size, tenant, size + elsewhere)
+            return self._set_aside(size, {tenant: size + elsewhere})
+
+    def _reserve_jointly(self, size: int, what: object, shares: Mapping[str, float]) -> Reservation:
+        """Sets bytes aside for several tenants. It never waits, since one would hold up all."""
+        parts = {tenant: math.ceil(size * share) for tenant, share in shares.items()}
+        with self._lock:
+            for tenant, part in parts.items():
+                if not self._fits(size + self._ahead(size, tenant, None), tenant, part):
+                    raise error("MEMORY_BUSY", f"{what} needs {format_size(size)}")
+            return self._set_aside(size, parts)
 
     def reserve_now(self, size: int, tenant: str) -> Reservation | None:
         """Sets bytes aside if they are free, and otherwise returns None."""
         with self._lock:
-            return self._set_aside(size, tenant, size) if self.fits(size, tenant) else None
+            return self._set_aside(size, {tenant: size}) if self.fits(size, tenant) else None
 
-    def _set_aside(self, size: int, tenant: str, tenant_size: int) -> Reservation:
+    def _set_aside(self, size: int, by_tenant: Mapping[str, int]) -> Reservation:
         self.reserved += size
-        self._reserved_by[tenant] += tenant_size
+        for tenant, part in by_tenant.items():
+            self._reserved_by[tenant] += part
         self.pool.trim(self.limit - self.held - self.reserved + size)
-        return Reservation(self, size, tenant, tenant_size)
+        return Reservation(self, size, by_tenant)
 
-    def unreserve(self, size: int, tenant: str, tenant_size: int) -> None:
+    def unreserve(self, size: int, by_tenant: Mapping[str, int]) -> None:
         with self._lock:
             self.reserved -= size
-            self._reserved_by[tenant] -= tenant_size
+            for tenant, part in by_tenant.items():
+                self._reserved_by[tenant] -= part
             if self._waiters:
                 self._changed.notify_all()
 

@@ -8,12 +8,20 @@ import threading
 import time
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 BUCKETS = (5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 15, 60, 300)
 """The upper bounds of request durations, in seconds."""
+
+SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
+BATCH_BUCKETS: dict[str, Sequence[float]] = {
+    "rows": SIZE_BUCKETS,
+    "calls": SIZE_BUCKETS,
+    "wait_seconds": BUCKETS,
+}
+"""The upper bounds of each measure of batched functions."""
 
 PHASES = ("queue", "transfer", "compute")
 REFUSALS = ("RESOURCE_EXHAUSTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
@@ -49,6 +57,9 @@ class Totals:
         self.retries = dict.fromkeys(RETRIES, 0)
         self.items = {"succeeded": 0, "failed": 0}
         self.jit: dict[str, float] = {"plans": 0, "seconds": 0.0, "runs": 0}
+        self.batches: dict[tuple[str, int], int] = defaultdict(int)
+        """By measure, and the index of its bucket."""
+        self.batch_sums: dict[str, float] = defaultdict(float)
 
 
 class Meter:
@@ -124,6 +135,14 @@ class Meter:
         with self._lock:
             for name, count in counts.items():
                 self._totals.jit[name] += count
+
+    def batched(self, **measures: float) -> None:
+        """Counts the `rows` and `calls` of a batched function's run, or a call's `wait_seconds`."""
+        if self.is_on:
+            with self._lock:
+                for name, value in measures.items():
+                    self._totals.batches[name, bisect_left(BATCH_BUCKETS[name], value)] += 1
+                    self._totals.batch_sums[name] += value
 
     def finished_items(self, succeeded: int, failed: int) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from ndwire._version import __version__
 from ndwire.errors import REASONS
-from ndwire_server.base.meter import BUCKETS, METER, REFUSALS, Totals
+from ndwire_server.base.meter import BATCH_BUCKETS, BUCKETS, METER, REFUSALS, Totals
 from ndwire_server.http.state import ServerState
 
 # Series that exist from the start, so that their first rise shows in `rate` and in alerts.
@@ -33,16 +33,27 @@ def _family(
     return family
 
 
+def _buckets(bounds: Sequence[float], counts: Sequence[int]) -> list[tuple[str, float]]:
+    names = [*(str(float(bound)) for bound in bounds), "+Inf"]
+    return list(zip(names, accumulate(counts), strict=True))
+
+
 def _activity(totals: Totals) -> Iterator[Metric]:
     text, labels = "Requests that have ended.", ["method", "status"]
     yield _family(Counter, "requests", text, _REQUESTS | totals.requests, labels)
     text = "The time from a request's arrival to its answer."
     durations = HistogramMetricFamily("ndwire_request_duration_seconds", text, labels=["method"])
-    bounds = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
     for method, counts in totals.durations.items():
-        buckets = list(zip(bounds, accumulate(counts), strict=True))
-        durations.add_metric([method], buckets, totals.request_seconds[method])
+        durations.add_metric([method], _buckets(BUCKETS, counts), totals.request_seconds[method])
     yield durations
+    for name, text in (
+        ("rows", "The rows in each run of a batched function."),
+        ("calls", "The calls that each such run had rows of."),
+        ("wait_seconds", "The time until a call's first row was put in a run."),
+    ):
+        bounds = BATCH_BUCKETS[name]
+        buckets = _buckets(bounds, [totals.batches[name, i] for i in range(len(bounds) + 1)])
+        yield HistogramMetricFamily(f"ndwire_batch_{name}", text, buckets, totals.batch_sums[name])
     yield _family(Counter, "ops", "Ops that have run.", totals.ops, ["op", "device"])
     text = "Compute time, split among a graph's ops by their estimates."
     yield _family(Counter, "op_seconds", text, totals.op_seconds, ["op", "device"])

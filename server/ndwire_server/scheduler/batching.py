@@ -1,8 +1,8 @@
 """Runs one executable for many items: as a stack where its shapes allow, and else one by one."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, starmap
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from ndwire_server.base.tensor import Tensor
 from ndwire_server.scheduler.calls import call
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.storage.blobs import Blob
+
+Result = TypeVar("Result")
 
 TRANSIENT = (
     "CANCELLED",
@@ -44,10 +46,32 @@ def run_portions(
     return [list(_run_rows(scheduler, each, each.rows, context)) for each in portions]
 
 
+def by_halves(
+    items: range, attempt: Callable[[range], Result]
+) -> Iterator[tuple[range, Result | Error]]:
+    """Attempts all the items at once, and narrows a failure down to those that it belongs to.
+
+    It yields ranges that cover the items in order. One that has failed is of a single item.
+    """
+    try:
+        result: Result | Error = attempt(items)
+    except MemoryError:
+        result = out_of_memory()
+    except Error as cause:
+        # Fewer items may fit in the memory that there is.
+        if cause.reason in TRANSIENT and (cause.reason != "MEMORY_BUSY" or len(items) == 1):
+            raise
+        result = within("", cause)
+    if isinstance(result, Error) and len(items) > 1:
+        yield from by_halves(items[: len(items) // 2], attempt)
+        yield from by_halves(items[len(items) // 2 :], attempt)
+    else:
+        yield items, result
+
+
 def _run_rows(
     scheduler: Scheduler, portion: Portion, rows: range, context: RunContext
 ) -> Iterator[Outcome]:
-    """A failure of several rows is narrowed down, by halves, to those that it belongs to."""
     executable = portion.executable
     if len(rows) > 1 and not executable.can_stack(portion.stacked):
         singles = (_run_rows(scheduler, portion, range(row, row + 1), context) for row in rows)
@@ -55,20 +79,11 @@ def _run_rows(
         has_room = executable.plan and max(spec.ndim for spec in executable.outputs) < MAX_RANK
         yield from _merged(outcomes) if has_room else outcomes
         return
-    try:
-        result: Sequence[Array] | Error = _detach(_compute(scheduler, portion, rows, context))
-    except MemoryError:
-        result = out_of_memory()
-    except Error as cause:
-        # Fewer rows may fit in the memory that there is.
-        if cause.reason in TRANSIENT and (cause.reason != "MEMORY_BUSY" or len(rows) == 1):
-            raise
-        result = within("", cause)
-    if isinstance(result, Error) and len(rows) > 1:
-        yield from _run_rows(scheduler, portion, rows[: len(rows) // 2], context)
-        yield from _run_rows(scheduler, portion, rows[len(rows) // 2 :], context)
-    else:
-        yield Outcome(rows, result)
+
+    def attempt(some: range) -> Sequence[Array]:
+        return _detach(_compute(scheduler, portion, some, context))
+
+    yield from starmap(Outcome, by_halves(rows, attempt))
 
 
 def _compute(

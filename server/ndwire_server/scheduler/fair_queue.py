@@ -94,6 +94,8 @@ class _Turn(Turn):
     share: _Share
     """Its class."""
     tenant_share: _Share
+    payers: list[tuple[_Share, float]]
+    """The shares that its time counts against, each with its fraction."""
 
     def __init__(self, queue: "FairQueue", context: RunContext, seconds: float) -> None:
         self.context = context
@@ -195,6 +197,15 @@ class FairQueue:
                     self._reprieve()
                 self._dispatch()
 
+    def leads(self, tenants: Iterable[str]) -> list[float]:
+        """How far each tenant's virtual time is past that of all who have work in this queue."""
+        with self._lock:
+            self._charge()
+            busy = [*self._root.backlogged(), *(each.tenant_share for each in self._running)]
+            least = min(map(_VIRTUAL_TIME, busy), default=math.inf)
+            shares = map(self._root.children.get, tenants)
+            return [max(each.virtual_time - least, 0.0) if each else 0.0 for each in shares]
+
     def _reprieve(self) -> None:
         """Takes back the requests to give way that no work needs any more.
 
@@ -206,11 +217,20 @@ class FairQueue:
 
     def _classify(self, turn: _Turn) -> None:
         name, running = turn.context.tenant, self._running
-        tenant = self._root.child(name, self._weight_of(name), (x.tenant_share for x in running))
+        tenant = self._tenant(name)
         length = _JOB_CLASS if turn.context.is_job else length_class(turn.seconds)
         classes = (each.share for each in running if each.tenant_share is tenant)
         turn.share = tenant.child(_JOBS if turn.context.is_job else length, 0.5**length, classes)
-        turn.tenant_share = tenant
+        turn.tenant_share, turn.payers = tenant, [(turn.share, 1.0)]
+        if shares := turn.context.shares:
+            turn.payers = [
+                (turn.share if payer == name else self._tenant(payer), fraction)
+                for payer, fraction in shares.items()
+            ]
+
+    def _tenant(self, name: str) -> _Share:
+        running = (each.tenant_share for each in self._running)
+        return self._root.child(name, self._weight_of(name), running)
 
     def _start(self, turn: _Turn) -> None:
         turn.charged_at, self._running[turn] = self._reviewed_at, None
@@ -229,7 +249,8 @@ class FairQueue:
         self._reviewed_at = now = time.monotonic()
         for turn in self._running:
             seconds, turn.charged_at = now - turn.charged_at, now
-            turn.share.charge(seconds)
+            for share, fraction in turn.payers:
+                share.charge(seconds * fraction)
             turn.used_seconds += seconds
             if turn.used_seconds > max(_CLASS_RATIO * turn.seconds, _SHORT_SECONDS):
                 # Its estimate was far too low, and must not keep it among the short work.

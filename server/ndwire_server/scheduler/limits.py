@@ -42,9 +42,9 @@ class WorkLimits(NamedTuple):
             limit = _span(self.core_seconds)
             raise error("WORK_LIMIT", f"it has not ended within the server's --max-work of {limit}")
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: Plan, times: float = 1) -> None:
         self.check_iterations(plan.iterations)
-        if (seconds := one_core_seconds(plan.cost)) > self.core_seconds:
+        if (seconds := times * one_core_seconds(plan.cost)) > self.core_seconds:
             raise error(
                 "WORK_LIMIT",
                 f"{plan} would take one core about {_span(seconds)}, but the server's --max-work "

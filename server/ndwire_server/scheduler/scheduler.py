@@ -51,6 +51,7 @@ class Scheduler:
     ) -> None:
         self.limits = limits
         self.memory = memory
+        self.weight_of = weight_of
         self.backends = backends
         self.local = [each for each in backends if isinstance(each, LocalBackend)]
         self.cpu, self._others = self.local[0], backends[1:]
@@ -81,6 +82,11 @@ class Scheduler:
 
     def statuses(self) -> list[Status]:
         return [status for backend in self.backends for status in backend.statuses()]
+
+    def leads(self, tenants: Sequence[str]) -> dict[str, float]:
+        """Each tenant's greatest lead in virtual time over the busy tenants of any device."""
+        by_device = [queue.leads(tenants) for queue in self._queues.values()]
+        return dict(zip(tenants, map(max, zip(*by_device, strict=True)), strict=True))
 
     def check_device(self, device: str) -> None:
         """Raises unless work can be pinned to the device."""
@@ -234,7 +240,8 @@ class Scheduler:
                 if transfers and turn and not context.keep:
                     ran = ran[0], transfers.deliver(cast(dict[Spec, Tensor], ran[1]), context, turn)
                 is_complete = True
-                if context.keep or host_bytes > _PASSING_BYTES:
+                # The results of merged calls are copied at once to arrays that are charged.
+                if context.keep or (host_bytes > _PASSING_BYTES and not context.shares):
                     for tensor in ran[1].values():
                         self.memory.charge(tensor.array, context.tenant)
             return ran
