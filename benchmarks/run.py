@@ -23,6 +23,8 @@ AGAINST_PEERS = {
     "npbench-arrays": "programs.whole_arrays",
     "iterations": "iterations.iterations",
     "text": "text.text",
+    "models": "models.models",
+    "serving": "models.serving",
     "local-data": "kernels.local_data",
 }
 BENCHMARKS = AGAINST_PEERS | {
@@ -36,7 +38,17 @@ BENCHMARKS = AGAINST_PEERS | {
     "cluster": "cluster.speed",
 }
 ON_REQUEST = {"cluster-costs": "cluster.costs"}
-_LIBRARIES = ("numpy", "grpcio", "torch", "pyarrow", "distributed", "llvmlite", "jax", "numba")
+_LIBRARIES = (
+    "numpy",
+    "grpcio",
+    "torch",
+    "pyarrow",
+    "distributed",
+    "llvmlite",
+    "jax",
+    "numba",
+    "onnxruntime",
+)
 
 
 def _run(function: str) -> list[Row]:

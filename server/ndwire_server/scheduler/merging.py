@@ -116,7 +116,7 @@ class Merger:
         call.outputs = outputs
 
     def _share(self, key: Hashable, function: RowFunction, sizes: Sizes, call: Call) -> None:
-        """Waits until batches have done the call or handed it back, and runs those that it leads."""
+        """Waits until batches have done the call or handed it back. It runs those that it leads."""
         with self._lock:
             if not (queue := self._queues.get(key)):
                 queue = self._queues[key] = MergeQueue(self._scheduler)
