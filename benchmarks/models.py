@@ -132,7 +132,7 @@ def _searching(
 
 def _searching_crowd(client: ndwire.Client) -> Row:
     index, queries = floats(_INDEX_ROWS, _WIDTH), floats(CLIENTS, _WIDTH, seed=1)
-    client.tensors.save("index", index)
+    client.tensors.put("index", index)
     remote = client.tensors.get("index")
     client.functions.publish(
         "search",

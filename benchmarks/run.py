@@ -17,15 +17,15 @@ AGAINST_PEERS = {
     "tls": "wire.tls",
     "nginx": "wire.nginx",
     "crowd": "crowd.crowd",
-    "ranks": "kernels.ranks",
-    "kernels": "kernels.kernels",
+    "ranks": "single_ops.ranks",
+    "kernels": "single_ops.kernels",
     "npbench": "programs.headline",
     "npbench-arrays": "programs.whole_arrays",
     "iterations": "iterations.iterations",
     "text": "text.text",
     "models": "models.models",
     "serving": "models.serving",
-    "local-data": "kernels.local_data",
+    "local-data": "single_ops.local_data",
 }
 BENCHMARKS = AGAINST_PEERS | {
     "npbench-loops": "programs.python_loops",
