@@ -26,7 +26,7 @@ class Call:
         self.count = len(rows[0])
         self.context = context
         self.began = time.monotonic()
-        self.outputs: Sequence[Array] = ()
+        self.outputs: list[Array] = []
         self.device = ""
         self.taken = 0
         """How many of its rows, from the first, have been put in batches."""

@@ -3,7 +3,7 @@
 Each size needs a plan of its own, so there are few sizes, and lone and merged calls share them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from ndwire.wire.tensors import Array
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.compiler.executable import Executable
+from ndwire_server.compiler.plan import Plan
 from ndwire_server.scheduler.calls import call
 from ndwire_server.scheduler.scheduler import Scheduler
 
@@ -59,11 +60,19 @@ _SIZES = WeakKeyDictionary[Executable, Sizes]()
 class RowFunction(NamedTuple):
     """An executable for one row, and what all rows share."""
 
+    identity: Hashable
+    """It is equal only where the executable and the shared arguments are."""
     executable: Executable
-    shared: Sequence[Tensor | None]
-    """Its arguments. Those at `positions` are ignored."""
+    """No elements decide its shapes."""
     positions: tuple[int, ...]
     """The inputs that have a row for each item."""
+    load: Callable[[RunContext], tuple[list[Tensor | None], RunContext]]
+    """Gives the arguments, with None at `positions`, and a context that holds them."""
+
+    @property
+    def plan(self) -> Plan:
+        assert self.executable.plan
+        return self.executable.plan
 
     def sizes(self, scheduler: Scheduler) -> Sizes | None:
         """Bounds a stack's time and memory. None means that its rows cannot be stacked."""
@@ -72,8 +81,7 @@ class RowFunction(NamedTuple):
             return None
         if sizes := _SIZES.get(executable):
             return sizes
-        one, two = executable.plan, executable.stacked(self.positions, 2).plan
-        assert one
+        one, two = self.plan, executable.stacked(self.positions, 2).plan
         assert two
         speeds = [backend.estimator.nominal for backend in scheduler.local]
         speed = min(speeds, key=lambda each: each.seconds(two.cost))
@@ -97,7 +105,7 @@ class RowFunction(NamedTuple):
         their results follow the others.
         """
         count = sum(len(part[0]) for part in parts)
-        size, arguments = _round_up(count), list(self.shared)
+        size, (arguments, context) = _round_up(count), self.load(context)
         for position, *arrays in zip(self.positions, *parts, strict=True):
             if size > count:
                 last = arrays[-1][-1:]
