@@ -4,7 +4,8 @@ import random
 
 import numpy
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+import scipy.special
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_max_ulp
 
 import ndwire
 import ndwire.numpy as np
@@ -36,11 +37,53 @@ def client(compiling):
     ],
 )
 def test_thin_products(client, left, right, dtype):
+    check_products(left, right, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((17, 130), (130, 601)),
+        ((1031, 70), (70, 45)),
+        ((3, 33, 65), (65, 129)),
+        ((40, 1, 65), (65, 129)),
+        ((33, 65), (7, 65, 129)),
+        ((3, 1, 30, 40), (9, 40, 50)),
+        ((2, 1, 3, 1, 20, 30), (2, 1, 3, 30, 40)),
+        ((300, 1), (1, 200)),
+    ],
+)
+def test_products_by_blas(client, left, right, dtype):
+    check_products(left, right, dtype)
+
+
+def check_products(left, right, dtype):
     a, b = (RANDOM.integers(-9, 9, shape).astype(dtype) for shape in (left, right))
     x, y = np.array(a), np.array(b)
     swapped = np.array(b.mT.copy()).mT if b.ndim > 1 else y
     # These sums are exact in any order.
     assert_array_equal(((2 * x) @ y + x @ swapped).numpy(), 3 * a @ b, strict=True)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.transpose(0, 2, 1, 3),
+        lambda x: x.transpose(0, 3, 2, 1),
+        lambda x: x.transpose(2, 0, 3, 1),
+        lambda x: x[::-1, :, ::-1],
+        lambda x: x[:, :1, :, ::-1],
+        lambda x: numpy.broadcast_to(x[..., :1, :], x.shape),
+    ],
+)
+def test_products_of_views(client, view):
+    def products(x, w):
+        x = view(x + 1)
+        return (x @ x.mT) * 2 + (x @ w[: x.shape[-1], : x.shape[-2]]) @ x.mT.mT @ x.mT
+
+    arrays = [RANDOM.integers(-2, 2, s).astype("f4") for s in ((3, 24, 20, 32), (40, 40))]
+    assert_array_equal(products(*map(np.array, arrays)).numpy(), products(*arrays), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -56,11 +99,22 @@ def test_products_on_both_sides_of_one_matrix(client, shape, dtype):
         assert_array_equal(*pair, strict=True)
 
 
-def test_a_float32_product_survives_terms_that_overflow(client):
+@pytest.mark.parametrize("right", [(400,), (400, 70)])
+def test_a_float32_product_survives_terms_that_overflow(client, right):
     a = numpy.ones((300, 400), "f4")
-    a[7], a[7, :2] = 0, (3e38, -3e38)
-    want = a.astype("f8") @ numpy.full(400, 4.0)
-    assert_array_equal((np.array(a) @ np.full(400, 4, "f4") + 0).numpy(), want)
+    a[7], a[7, :2], a[290] = 0, (3e38, -3e38), numpy.nan
+    want = a.astype("f8") @ numpy.full(right, 4.0)
+    assert_array_equal((np.array(a) @ np.full(right, 4, "f4") + 0).numpy(), want)
+
+
+def test_erf_has_the_same_bits_compiled_and_is_within_three_ulps(client, plain):
+    x = numpy.concatenate([numpy.linspace(-4.5, 4.5, 400_001), numpy.geomspace(1e-45, 3e38, 999)])
+    x = numpy.append(x, [0.0, -0.0, numpy.inf, -numpy.inf, numpy.nan]).astype("f4")
+    got = (ndwire.op("erf", client.put(x)) * 1).numpy()
+    assert_array_max_ulp(got, scipy.special.erf(x.astype("f8")).astype("f4"), 3)
+    assert_array_equal(numpy.signbit(got[:-1]), numpy.signbit(x[:-1]))
+    with ndwire.connect(plain.address) as other:
+        assert_array_equal(other.call("erf", x), got, strict=True)
 
 
 def test_long_sums_do_not_drift_or_overflow(client):

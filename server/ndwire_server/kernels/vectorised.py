@@ -4,16 +4,62 @@ Each takes `out` as a ufunc does, and that may be one of its operands.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from ndwire.ops.dtypes import float_limits
+from ndwire.ops.dtypes import FLOAT32, float_limits
 from ndwire.ops.record import Step
 from ndwire.wire.tensors import Array
 
 # With fewer elements, the further calls cost more than they save.
 _MIN_ELEMENTS = 1 << 12
+_CACHED_ELEMENTS = 1 << 14
+# Minimax fits, from the highest power. The first is `erf(x) / x - 1` in x² up to 1. The second is
+# the eighth root of `1 - erf(x)` in x - 1 up to 4, where erf rounds to 1.
+_ERF_NEAR = (-0.0005631353, 0.004917536, -0.0267113, 0.1128018, -0.37612325, 0.12837912)
+_ERF_FAR = (
+    0.00014984583,
+    -0.0015706205,
+    0.0028249242,
+    0.018629584,
+    -0.040441424,
+    -0.26178005,
+    0.7935802,
+)
+
+Value = TypeVar("Value")
+
+
+def erf_formula(apply: Callable[..., Value], x: Value) -> Value:
+    """Computes a float32 erf to within 3 ulps. `apply(name, *operands)` is NumPy's function."""
+
+    def polynomial(coefficients: Sequence[float], t: Value) -> Value:
+        total = apply("multiply", t, coefficients[0])
+        for coefficient in coefficients[1:-1]:
+            total = apply("multiply", apply("add", total, coefficient), t)
+        return apply("add", total, coefficients[-1])
+
+    size = apply("abs", x)
+    excess = apply("multiply", size, polynomial(_ERF_NEAR, apply("multiply", size, size)))
+    tail = polynomial(_ERF_FAR, apply("subtract", apply("minimum", size, 4.0), 1.0))
+    for _ in range(3):
+        tail = apply("multiply", tail, tail)
+    near, far = apply("add", size, excess), apply("subtract", 1.0, tail)
+    return apply("copysign", apply("where", apply("less", size, 1.0), near, far), x)
+
+
+def _erf(x: Array, out: Array | None = None) -> Array:
+    with np.nditer(
+        (x, out),
+        ("external_loop", "buffered"),
+        (("readonly",), ("writeonly", "allocate")),
+        buffersize=_CACHED_ELEMENTS,
+    ) as parts:
+        for source, target in parts:
+            target[...] = erf_formula(lambda name, *operands: getattr(np, name)(*operands), source)
+        return parts.operands[1]
 
 
 def _expit(x: Array, out: Array | None = None) -> Array:
@@ -61,6 +107,8 @@ def vectorised(step: Step) -> Callable[..., Array] | None:
     match step.op.name, step.inputs:
         case "expit", _:
             return _expit
+        case "erf", (x,) if x and x.dtype == FLOAT32:
+            return _erf
         case "hypot", (_, side) if side and side.size == 1:
             return _hypot_with_scalar
         case "sqrt", _ if step.out.dtype.kind == "c":

@@ -1,5 +1,6 @@
-"""Rewrites `softmax` and `matmul` as elementwise steps and reductions, which loops can fuse."""
+"""Rewrites `softmax` and `matmul` as steps that a region can hold."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -7,18 +8,26 @@ from ndwire.graph.builder import Graph, no_sizes
 from ndwire.ops import find_primitive
 from ndwire.ops.families.matmul import Factor, product_factors
 from ndwire.ops.record import Step
-from ndwire.ops.spec import Spec
+from ndwire.ops.spec import Shape, Spec
 from ndwire.ops.term import Term
+from ndwire_server.compiler.loops.jamming import MAX_ROWS
 
 _RESHAPE, _MATMUL, _PERMUTE = map(find_primitive, ("reshape", "matmul", "permute_dims"))
 
 SUM_OF_PRODUCTS = replace(_MATMUL, name="sum of products", attributes=())
 """The op of a step that multiplies two values of its dtype, and sums their last axis but one."""
+BLAS_PRODUCT = replace(_MATMUL, name="BLAS product", attributes=())
+"""The op of a step that multiplies two stacks of matrices of its dtype."""
 PAIRED_PRODUCTS = replace(_MATMUL, name="paired products", attributes=())
 """The op of a step that takes a matrix and two vectors, and multiplies it on each side."""
 
 # A smaller matrix is still in the cache for its second product.
 _PAIRED_BYTES = 8 << 20
+_SMALL_PRODUCT = 1 << 14
+# A larger product gains nothing from a region, and its parts would be long to wait for.
+_LARGE_PRODUCT = 1 << 32
+# A product takes an instruction for each index of its batch axes but the last two.
+_MAX_CALLS = 16
 
 
 def _softmax(graph: Graph, step: Step, x: Term) -> list[Step] | None:
@@ -39,10 +48,27 @@ def _matmul(graph: Graph, step: Step, x: Term, y: Term) -> list[Step] | None:
         term = term.astype(step.out.dtype).reshape(factor.shape)
         return term.mT if factor.swapped else term
 
-    left, right, _ = product_factors(x.shape, y.shape, step.out.shape, step.attrs)
+    left, right, batch = product_factors(x.shape, y.shape, step.out.shape, step.attrs)
     a, b = stack(x, left), stack(y, right)
-    a, b = a.reshape((*a.shape, 1)), b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
-    return [*graph.steps, Step(SUM_OF_PRODUCTS, (a.value, b.value), {}, step.outputs, step.wanted)]
+    work = step.out.size * left.columns
+    # BLAS gains nothing on a product that is small, or is bound by the reading of one operand.
+    if work <= max(_SMALL_PRODUCT, MAX_ROWS * max(x.size, y.size)):
+        op = SUM_OF_PRODUCTS
+        a, b = a.reshape((*a.shape, 1)), b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
+    elif step.out.dtype.kind == "f" and work <= _LARGE_PRODUCT and _has_plain_shape(a, b, batch):
+        op = BLAS_PRODUCT
+        if math.prod(right.batch) == 1:
+            # One matrix serves the whole batch, so the batch's rows make one tall product.
+            a, b = a.reshape((x.size // left.columns, left.columns)), b.reshape(b.shape[-2:])
+    else:
+        return None
+    return [*graph.steps, Step(op, (a.value, b.value), {}, step.outputs, step.wanted)]
+
+
+def _has_plain_shape(a: Term, b: Term, batch: Shape) -> bool:
+    """Leaves the kernel a deep stack, and what may be `a @ a.T`, which takes it half the time."""
+    may_be_symmetric = math.prod(batch) == 1 and a.shape[-2] == b.shape[-1]
+    return not may_be_symmetric and math.prod(batch[:-2]) <= _MAX_CALLS
 
 
 _DECOMPOSITIONS: dict[str, Callable[..., list[Step] | None]] = {

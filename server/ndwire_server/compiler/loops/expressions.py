@@ -15,7 +15,7 @@ from ndwire_server.compiler.loops.cuda.ops import has_expression
 from ndwire_server.compiler.loops.llvm_ops import is_inline
 from ndwire_server.compiler.loops.ufunc_loops import inner_loop
 from ndwire_server.kernels.elementwise import operand_dtypes
-from ndwire_server.kernels.vectorised import vectorised
+from ndwire_server.kernels.vectorised import erf_formula, vectorised
 
 Constant = Callable[[float, Dtype], Formula]
 
@@ -86,7 +86,7 @@ def has_formula(step: Step, on_gpu: bool) -> bool:
     assert ufunc
     if on_gpu:
         return has_expression(ufunc, dtypes[0])
-    if vectorised(step) and name != "expit":
+    if vectorised(step) and name not in ("erf", "expit"):
         return False
     return is_inline(ufunc, dtypes[0]) or bool(inner_loop(ufunc, tuple(dtypes), step.out.dtype))
 
@@ -125,6 +125,13 @@ def formula(step: Step, operands: list[Formula], constant: Constant, on_gpu: boo
             case "expit" if vectorised(step) and not on_gpu:
                 one = constant(1, dtype)
                 return same("divide", one, same("add", same("exp", same("negative", x)), one))
+            case "erf" if vectorised(step) and not on_gpu:
+
+                def apply(op: str, *operands: Formula | float) -> Formula:
+                    args = [constant(n, dtype) if isinstance(n, float) else n for n in operands]
+                    return (test if op == "less" else same)(op, *args)
+
+                return erf_formula(apply, x)
             case "floor_divide":
                 is_infinite = test("logical_or", *[test("isinf", each) for each in args])
                 return same("where", is_infinite, same("divide", *args), same(name, *args))

@@ -17,16 +17,15 @@ from ndwire_server.compiler.loops import control, expressions, reductions
 from ndwire_server.compiler.loops.accesses import Access, Formula, load, row_major
 from ndwire_server.compiler.loops.assembler import Assembler, Bounds, Runnable
 from ndwire_server.compiler.loops.cuda.assembler import CudaAssembler
-from ndwire_server.compiler.loops.decompositions import decompose, pair_products
+from ndwire_server.compiler.loops.decompositions import BLAS_PRODUCT, decompose, pair_products
 from ndwire_server.compiler.loops.fusion import Fusion
-from ndwire_server.compiler.loops.jamming import MAX_ROWS
+from ndwire_server.compiler.loops.products import blas_product
 from ndwire_server.compiler.loops.program import Program
 from ndwire_server.compiler.loops.table import TableAssembler
 from ndwire_server.kernels.device import KernelCompiler
 
 # Only a broadcast value is larger, and a part of its loop might be too long to wait for.
 _MAX_ELEMENTS = 1 << 34
-_SMALL_PRODUCT = 1 << 14
 
 
 def lower(
@@ -88,7 +87,7 @@ def can_lower(step: Step, on_gpu: bool = False) -> bool:
     if step.op.is_elementwise:
         is_possible = expressions.has_formula(step, on_gpu)
     elif (parts := decompose(step)) is not None:
-        return _suits(step) and all(can_lower(part, on_gpu) for part in parts)
+        return all(can_lower(part, on_gpu) for part in parts)
     else:
         is_possible = step.op.name in _RULES and all(
             expressions.can_cast(x.dtype, step.out.dtype)
@@ -96,15 +95,6 @@ def can_lower(step: Step, on_gpu: bool = False) -> bool:
             if step.op.name != "bitcast"
         )
     return is_possible and all(x.size == 1 and x.dtype == INT64 for x in checked_inputs(step))
-
-
-def _suits(step: Step) -> bool:
-    """Leaves a product to BLAS, unless it is small, or is bound by the reading of one operand."""
-    if step.op.name != "matmul":
-        return True
-    x, y = filter(None, step.inputs)
-    work = step.out.size * x.shape[-2 if step.attrs["transpose_x"] and x.ndim > 1 else -1]
-    return work <= max(_SMALL_PRODUCT, MAX_ROWS * max(x.size, y.size))
 
 
 def _suits_gpu(step: Step) -> bool:
@@ -321,6 +311,7 @@ def _sliced(step: Step, whole: Access) -> Access:
 _RULES: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("reshape", "stop_gradient", "copy"), Lowering._same_elements),
     **reductions.RULES,
+    BLAS_PRODUCT.name: blas_product,
     "constant": Lowering._constant,
     "expand_as": Lowering._expand_as,
     "permute_dims": Lowering._permute_dims,

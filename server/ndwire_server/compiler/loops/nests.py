@@ -88,7 +88,7 @@ def whole_call(shape: Shape, writes: Sequence[Write]) -> Call:
         Store(operands.setdefault(write.target, len(operands)), value, write.combine)
         for write, value in zip(writes, values, strict=True)
     ]
-    sizes, strides = _axes(shape, [access.strides for access in operands])
+    sizes, strides = merged_axes(shape, [access.strides for access in operands])
     kinds = [
         Operand(
             a.dtype,
@@ -102,7 +102,7 @@ def whole_call(shape: Shape, writes: Sequence[Write]) -> Call:
     return Call(loop, arguments, [access.buffer for access in operands], 0, None, 1)
 
 
-def _axes(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[int]]]:
+def merged_axes(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[int]]]:
     """Puts the axes of the shortest strides innermost, and merges those without a gap between."""
     sizes: list[int] = []
     merged: list[list[int]] = [[] for _ in strides]

@@ -117,15 +117,23 @@ def _paired_products(fusion: Fusion, step: Step, matrix: Spec, left: Spec, right
 
 
 def _mend_overflow(fusion: Fusion, total: Access, shape: Shape, exact: Formula) -> None:
-    kept, narrow = total.shape, load(total, total.shape)
-    is_finite = Formula("isfinite", BOOL, narrow)
-    has_overflowed = Formula("logical_not", BOOL, is_finite)
+    kept = total.shape
+    has_overflowed = Formula("logical_not", BOOL, Formula("isfinite", BOOL, load(total, kept)))
     (is_needed,) = fusion.reduce(
         fusion.begin(kept), kept, (1,) * len(kept), [has_overflowed], "maximum"
     )
+    recompute_if(fusion, is_needed, total, shape, exact)
+
+
+def recompute_if(
+    fusion: Fusion, is_needed: Access, total: Access, shape: Shape, exact: Formula
+) -> None:
+    """If a flag is set, sums the float64 terms for the float32 totals that are not finite."""
+    kept, narrow = total.shape, load(total, total.shape)
     test = fusion.table.test(is_needed)
     with fusion.table.seldom():
         (wide,) = fusion.reduce(fusion.begin(shape), shape, kept, [exact], "add")
+        is_finite = Formula("isfinite", BOOL, narrow)
         mended = Formula("where", FLOAT32, is_finite, narrow, load(wide, kept).cast(FLOAT32))
         fusion.close(fusion.begin(kept), [Write(total.looped(kept), mended)])
     test.then = fusion.table.mark()

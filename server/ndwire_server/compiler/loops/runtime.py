@@ -13,6 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ndwire_server.compiler.loops.machine_code import MachineCode
+from ndwire_server.compiler.loops.ufunc_loops import OVERFLOW, float_errors
 
 HEADER = 4
 """The fields of an instruction before its arguments."""
@@ -24,6 +25,17 @@ FIRST_REGISTER = 12
 
 _SLICE_NANOSECONDS = 1_000_000
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_OPERANDS = "".join(
+    f"""
+  %place{n} = getelementptr i64, ptr %arguments, i64 {17 + 2 * n}
+  %first{n} = call ptr @located(ptr %frame, ptr %place{n})
+  %stride{n} = call i64 @at(ptr %arguments, i64 {5 + n})
+  %distance{n} = mul i64 %index, %stride{n}
+  %stack{n} = getelementptr i8, ptr %first{n}, i64 %distance{n}
+  %slot{n} = getelementptr ptr, ptr %operands, i64 {n}
+  store ptr %stack{n}, ptr %slot{n}"""
+    for n in range(3)
+)
 _RUNTIME = f"""
 define internal i64 @at(ptr %array, i64 %index) alwaysinline {{
   %address = getelementptr i64, ptr %array, i64 %index
@@ -127,6 +139,40 @@ define i64 @index(ptr %frame, ptr %arguments) {{
   store i64 %value, ptr %target
   %outcome = zext i1 %is_bad to i64
   ret i64 %outcome
+}}
+
+; Calls NumPy's loop over a stack of matrix products, for each index of an outer axis. It takes that
+; axis's size, the loop's four sizes, the outer axis's three strides, the loop's nine, where the
+; three operands and a flag are, the loop and its data. An overflow sets the flag.
+define i64 @product(ptr %frame, ptr %arguments) {{
+entry:
+  %operands = alloca [3 x ptr]
+  %count = load i64, ptr %arguments
+  %sizes = getelementptr i64, ptr %arguments, i64 1
+  %strides = getelementptr i64, ptr %arguments, i64 8
+  %address = call i64 @at(ptr %arguments, i64 25)
+  %loop = inttoptr i64 %address to ptr
+  %data = call i64 @at(ptr %arguments, i64 26)
+  %stale = call i32 inttoptr (i64 {float_errors()} to ptr)()
+  br label %next
+next:
+  %index = phi i64 [0, %entry], [%following, %next]{_OPERANDS}
+  call void %loop(ptr %operands, ptr %sizes, ptr %strides, i64 %data)
+  %following = add i64 %index, 1
+  %goes_on = icmp slt i64 %following, %count
+  br i1 %goes_on, label %next, label %check
+check:
+  %errors = call i32 inttoptr (i64 {float_errors()} to ptr)()
+  %overflow = and i32 %errors, {OVERFLOW}
+  %is_sound = icmp eq i32 %overflow, 0
+  br i1 %is_sound, label %done, label %raise
+raise:
+  %place = getelementptr i64, ptr %arguments, i64 23
+  %flag = call ptr @located(ptr %frame, ptr %place)
+  store i8 1, ptr %flag
+  br label %done
+done:
+  ret i64 0
 }}
 
 ; A large loop is shared as parts. `post` offers them, and each thread takes one at a time. Its
@@ -264,6 +310,6 @@ def runtime() -> Runtime:
     return Runtime(
         ctypes.CFUNCTYPE(number, pointer, pointer, number)(code.address),
         ctypes.CFUNCTYPE(number, pointer)(code.find("assist")),
-        {name: code.find(name) for name in ("bind", "test", "index", "post", "share")},
+        {name: code.find(name) for name in ("bind", "test", "index", "product", "post", "share")},
         code,
     )

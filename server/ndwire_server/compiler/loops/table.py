@@ -10,7 +10,7 @@ from ndwire.ops.spec import Shape, Spec
 from ndwire_server.compiler.loops.accesses import Access, Buffer
 from ndwire_server.compiler.loops.assembler import Assembler, Bounds
 from ndwire_server.compiler.loops.machine_code import MachineCode, compiled
-from ndwire_server.compiler.loops.nests import Call, Write, loop_call
+from ndwire_server.compiler.loops.nests import Call, Tiling, Write, loop_call
 from ndwire_server.compiler.loops.program import Program, Refusal
 from ndwire_server.compiler.loops.runtime import FIRST_REGISTER, HEADER, MAX_ARGUMENTS, runtime
 
@@ -56,18 +56,29 @@ class TableAssembler(Assembler):
 
     def call(self, call: Call) -> None:
         self._code.add(code := compiled(call.loop))
-        self._nanoseconds += call.nanoseconds
-        if not call.tiling:
-            self._add(Instruction(code.address, call.arguments, call.nanoseconds), *call.buffers)
+        self.invoke(code.address, call.arguments, call.buffers, call.nanoseconds, call.tiling)
+
+    def invoke(
+        self,
+        function: int,
+        arguments: Sequence[int],
+        buffers: Sequence[Buffer],
+        nanoseconds: int,
+        tiling: Tiling | None,
+    ) -> None:
+        """Adds the call of a native function, whose parts cores share if it has a tiling."""
+        self._nanoseconds += nanoseconds
+        if not tiling:
+            self._add(Instruction(function, arguments, nanoseconds), *buffers)
             return
-        assert len(call.arguments) <= MAX_ARGUMENTS
+        assert len(arguments) <= MAX_ARGUMENTS
         # Inside a loop, it is likely to be repeated.
-        self._shared_nanoseconds += call.nanoseconds * (1 + 8 * self.depth)
-        count, length, axis, steps = call.tiling
-        job = code.address, count, length, axis, len(steps), *call.arguments, *steps
-        self._add(Instruction(self._functions["post"], job, call.nanoseconds // count))
-        share = Instruction(self._functions["share"], (), call.nanoseconds // count)
-        self._add(share, *call.buffers).otherwise = share
+        self._shared_nanoseconds += nanoseconds * (1 + 8 * self.depth)
+        count, length, axis, steps = tiling
+        job = function, count, length, axis, len(steps), *arguments, *steps
+        self._add(Instruction(self._functions["post"], job, nanoseconds // count))
+        share = Instruction(self._functions["share"], (), nanoseconds // count)
+        self._add(share, *buffers).otherwise = share
 
     def indexed(self, base: Access, index: Access, scale: int, bounds: Bounds) -> Access:
         register = self._register()

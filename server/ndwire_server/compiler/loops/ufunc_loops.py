@@ -9,6 +9,10 @@ import numpy as np
 from ndwire.ops.dtypes import Dtype
 from ndwire_server.kernels.device import SPECIAL
 
+OVERFLOW = 2
+"""The bit of `float_errors` that NumPy calls `NPY_FPE_OVERFLOW`."""
+_GETFPERR = 28
+
 
 class _UFunc(ctypes.Structure):
     """The start of `PyUFuncObject`, in NumPy's C API, after the header that every object has."""
@@ -38,3 +42,10 @@ def inner_loop(name: str, inputs: tuple[Dtype, ...], out: Dtype) -> tuple[int, i
         return None
     function = found.functions[index]
     return (function, (found.data and found.data[index]) or 0) if function else None
+
+
+def float_errors() -> int:
+    """Gives the address of `PyUFunc_getfperr`, which reads and clears its thread's error flags."""
+    unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    capsule = import_module("numpy._core._multiarray_umath")._UFUNC_API
+    return int(unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[_GETFPERR])
