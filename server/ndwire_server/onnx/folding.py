@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,13 @@ from ndwire_server.onnx.simplifying import simplify
 
 # A larger constant is computed in each run, since every set of input shapes would keep its own.
 _CONSTANT_BYTES, _ALL_CONSTANTS_BYTES = 256 << 10, 8 << 20
+
+
+class Trace(NamedTuple):
+    """The steps of a loop's body or of a branch, which may read values from outside it."""
+
+    steps: Sequence[Step]
+    outputs: Sequence[Spec]
 
 
 @cache
@@ -51,10 +59,11 @@ class FoldingGraph(Builder):
         self._varying: set[Spec] = set()
         """What depends on an input, or on a parameter of a loop's body."""
         self._large: set[Spec] = set()
-        """What depends on a value that is too large to keep as a constant."""
+        """What depends on a loop, or on a value that is too large to keep as a constant."""
         self._made: dict[Hashable, Sequence[Spec]] = {}
         self._literals: dict[Hashable, Spec] = {}
         self._added = 0
+        self._constants_left = _ALL_CONSTANTS_BYTES
         self._max_bytes = self._bytes_left = max_bytes
         self._flops_left = limits.MAX_FOLDED_FLOPS + 8 * max_bytes
         self._deadline = time.thread_time() + limits.MAX_SECONDS
@@ -124,6 +133,8 @@ class FoldingGraph(Builder):
                 kind.update(step.outputs)
         for value in step.outputs:
             self._note_size(value)
+        if op.parameters:
+            self._large.update(step.outputs)
         return step.outputs
 
     def _constant(self, number: complex) -> Spec:
@@ -131,6 +142,11 @@ class FoldingGraph(Builder):
 
     def read(self, x: Term) -> Shape:
         return tuple(self.elements(x).tolist())
+
+    def made_by(self, x: Spec, op: str) -> Step | None:
+        """Gives the step that makes a value, if it is of that op."""
+        step = self.producers.get(x.value if isinstance(x, Term) else x)
+        return step if step and step.op.name == op else None
 
     def is_constant(self, x: Term) -> bool:
         """Says whether a value is the same for all inputs of these shapes."""
@@ -197,37 +213,35 @@ class FoldingGraph(Builder):
         self._varying.add(value := form.twin())
         return Term(self, value)
 
-    def trace(self, f: Callable[[], Sequence[Term]]) -> tuple[list[Step], list[Spec]]:
-        """Calls f, and takes the steps that it adds out of the graph, but for small constants.
-
-        Returns those steps and f's results.
-        """
-        start, made = len(self.steps), len(self._made)
+    def trace(self, f: Callable[[], Sequence[Term]]) -> Trace:
+        """Calls f, and keeps the steps that it adds apart from the graph's."""
+        outer = self.steps, self._made
+        self.steps, self._made = [], {}
         try:
             outputs = [x.value for x in f()]
+            return Trace(self.steps, outputs)
         finally:
-            added, self.steps[start:] = self.steps[start:], []
-            self.steps += [step for step in added if self._is_foldable(step.out)]
-            while len(self._made) > made:
-                self._made.popitem()
-        return [step for step in added if not self._is_foldable(step.out)], outputs
+            self.steps, self._made = outer
 
     def enclose(
         self,
-        traces: Sequence[tuple[list[Step], list[Spec]]],
+        traces: Sequence[Trace],
         parameters: Sequence[Sequence[Term]],
+        least: Sequence[Term] = (),
     ) -> tuple[list[Subgraph], list[Term]]:
         """Makes a function of each trace. Each takes its parameters, and then the same others.
 
-        Returns the functions, and those others, which are what the traces read from outside.
+        Returns the functions, and those others, which are what the traces read from outside. If
+        they read nothing, the others are `least`.
         """
         own = [[x.value for x in each] for each in parameters]
         captured: dict[Spec, None] = {}
-        for (steps, outputs), given in zip(traces, own, strict=True):
-            steps, sources = prune(steps, outputs, ())
+        for trace, given in zip(traces, own, strict=True):
+            steps, sources = self._folded(trace)
             sources.difference_update(given)
-            read = [*(x for step in steps for x in step.inputs), *outputs]
+            read = [*(x for step in steps for x in step.inputs), *trace.outputs]
             captured.update((x, None) for x in read if x and x in sources)
+        captured = captured or {x.value: None for x in least}
         functions = [
             close(steps, [*given, *captured], outputs)
             for (steps, outputs), given in zip(traces, own, strict=True)
@@ -235,23 +249,26 @@ class FoldingGraph(Builder):
         return functions, [Term(self, value) for value in captured]
 
     def finish(self, outputs: Sequence[Spec]) -> tuple[list[Step], dict[Spec, Array]]:
-        """Folds small constants. Returns the steps that are left, and the constants they read."""
-        needed, folded = set(outputs), set[Spec]()
-        room = _ALL_CONSTANTS_BYTES
-        for step in reversed(self.steps):
+        """Gives the steps that each run needs, and the constants that they read."""
+        steps, sources = self._folded(Trace(self.steps, outputs))
+        return steps, {x: np.array(self._arrays[x], order="C") for x in sources - self.names.keys()}
+
+    def _folded(self, trace: Trace) -> tuple[list[Step], set[Spec]]:
+        """Computes small constants. Returns the steps that are left, and what they start from."""
+        needed, folded = set(trace.outputs), set[Spec]()
+        for step in reversed(trace.steps):
             if not (values := needed.intersection(step.outputs)):
                 continue
             size = sum(value.nbytes for value in values)
             # Kernels are quicker with a Python number, or with a broadcast that is still a view.
             is_spread = step.op.is_view and step.out.size > (step.inputs[0] or step.out).size
             if (
-                size <= room
+                size <= self._constants_left
                 and not (step.out.weak or is_spread)
                 and all(self.peek(Term(self, value)) is not None for value in values)
             ):
                 folded |= values
-                room -= size
+                self._constants_left -= size
             else:
                 needed.update(filter(None, operands(step)))
-        steps, sources = prune(self.steps, outputs, folded)
-        return steps, {x: np.array(self._arrays[x], order="C") for x in sources - self.names.keys()}
+        return prune(trace.steps, trace.outputs, folded)

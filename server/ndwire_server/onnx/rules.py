@@ -14,7 +14,7 @@ what is accepted at publish:
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypeVar, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
 from onnx import GraphProto
@@ -36,8 +36,7 @@ _Lower = TypeVar("_Lower", bound=Callable[..., Any])
 _MAX_INTS = 1 << 16
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """What a rule knows of the node that it lowers, besides its inputs and attributes."""
 
     op_type: str

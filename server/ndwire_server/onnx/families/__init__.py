@@ -4,16 +4,38 @@ from ndwire_server.onnx.families import (
     activations,
     arithmetic,
     constants,
+    control_flow,
+    detection,
     indexing,
     products,
+    quantisation,
+    recurrent,
     reductions,
+    regions,
+    sequences,
     shapes,
+    signals,
 )
 from ndwire_server.onnx.rules import EXPANDED, RULES, expanded
 
 __all__ = ["DTYPE_ATTRIBUTES", "EXPANDED", "FAMILIES", "RULES"]
 
-FAMILIES = (activations, arithmetic, constants, indexing, products, reductions, shapes)
+FAMILIES = (
+    activations,
+    arithmetic,
+    constants,
+    control_flow,
+    detection,
+    indexing,
+    products,
+    quantisation,
+    recurrent,
+    reductions,
+    regions,
+    sequences,
+    shapes,
+    signals,
+)
 
 expanded(
     *("AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState", "CenterCropPad"),

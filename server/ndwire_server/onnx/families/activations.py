@@ -4,9 +4,13 @@ import math
 from collections.abc import Callable
 from functools import wraps
 
+from ndwire.ops.dtypes import FLOAT16
 from ndwire.ops.spec import invalid, normalise_axis
 from ndwire.ops.term import Term
+from ndwire_server.onnx.families.reductions import shifted_log_sum_exp
 from ndwire_server.onnx.rules import Node, rule
+
+_FLOAT16_MAX = 65504
 
 
 def _widened(lower: Callable[..., Term]) -> Callable[..., Term]:
@@ -108,9 +112,17 @@ def _softmax(node: Node, x: Term, *, axis: int) -> Term:
     if node.op_type == "Hardmax":
         index = node.emit("arange", stop=rows.shape[axis]).along(axis, rows.ndim)
         result = index.equal(rows.op("argmax", axis=axis, keepdims=True)).astype(x.dtype)
+    elif node.op_type == "LogSoftmax":
+        peak, rest = shifted_log_sum_exp(rows, (axis,))
+        result = rows - peak - rest
+    elif x.dtype == FLOAT16 and rows.shape[axis] <= _FLOAT16_MAX:
+        # ONNX defines it as these ops, each rounded, and its tests allow for no other rounding.
+        peak = rows.op("stop_gradient").op("max", axis=axis, keepdims=True)
+        powers = (rows - peak).op("exp")
+        result = powers / powers.sum(axis, keepdims=True)
     else:
-        result = rows.op("softmax" if node.op_type == "Softmax" else "log_softmax", axis=axis)
-    return result.reshape(x.shape)
+        result = rows.op("softmax", axis=axis)
+    return result.reshape(x.shape).astype(x.dtype)
 
 
 @rule("Dropout")

@@ -10,17 +10,32 @@ from ndwire_server.onnx.rules import Node, rule
 
 _UNARY = {
     **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Round", "Sign", "Sqrt", "Erf")},
-    **{name: name.lower() for name in ("Exp", "Expm1", "Log", "Log1p", "Reciprocal")},
+    **{name: name.lower() for name in ("Exp", "Expm1", "Log1p", "Reciprocal")},
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
     **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
-    "Neg": "negative", "Sigmoid": "expit", "Not": "logical_not", "BitwiseNot": "bitwise_invert",
+    "Neg": "negative",
+    "Sigmoid": "expit",
+    "Not": "logical_not",
+    "BitwiseNot": "bitwise_invert",
 }
 _BINARY = {
-    "Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply",
-    "Max": "maximum", "Min": "minimum", "Equal": "equal", "Less": "less", "Greater": "greater",
-    "LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal",
-    "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor",
-    "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
+    "Add": "add",
+    "Sum": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Max": "maximum",
+    "Min": "minimum",
+    "Equal": "equal",
+    "Less": "less",
+    "Greater": "greater",
+    "LessOrEqual": "less_equal",
+    "GreaterOrEqual": "greater_equal",
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Xor": "logical_xor",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
 }
 # The second operand with which each op gives its first, or either operand if the op commutes.
 _NEUTRAL = {"add": 0, "multiply": 1, "logical_and": True, "logical_or": False}

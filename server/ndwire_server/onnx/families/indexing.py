@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from ndwire.ops.dtypes import BOOL, INT64, is_inexact
+from ndwire.ops.dtypes import BOOL, FLOAT64, INT64, UINT64, is_inexact
 from ndwire.ops.families.indexing import gather, true_positions
 from ndwire.ops.spec import invalid, normalise_axis, out_of_range
 from ndwire.ops.term import Term
 from ndwire_server.onnx.rules import Node, rule
 
-_Reduction = Literal["none", "add", "mul", "max", "min"]
+_Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _UFUNCS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -77,6 +77,12 @@ def scatter(flat: Term, positions: Term, updates: Term, reduction: str) -> Term:
         raise invalid(f"the updates {updates} do not match their indices")
     if reduction == "none":
         return flat.op("index_put", positions, updates)
+    if reduction == "mean":
+        wide = FLOAT64 if is_inexact(flat.dtype) else UINT64 if flat.dtype == UINT64 else INT64
+        total = scatter(flat.astype(wide), positions, updates.astype(wide), "add")
+        ones = flat.emit("ones", shape=flat.shape[:1], dtype=wide)
+        counts = ones.op("ufunc_at", positions, 1, ufunc="add").along(0, flat.ndim)
+        return (total / counts if is_inexact(wide) else total // counts).astype(flat.dtype)
     if reduction == "add" and is_inexact(flat.dtype):
         return flat.op("index_add", positions, updates)
     return flat.op("ufunc_at", positions, updates, ufunc=_UFUNCS[reduction])

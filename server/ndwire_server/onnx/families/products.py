@@ -23,9 +23,9 @@ def _gemm(
     transA: int,
     transB: int,
 ) -> Term:
-    if a.ndim < 2 or b.ndim < 2:
-        raise invalid(f"A and B must be matrices, not {a} and {b}")
-    transposes = {"transpose_x": bool(transA), "transpose_y": bool(transB)}
+    if b.ndim != 2:
+        raise invalid(f"B must be a matrix, not {b}")
+    transposes = {"transpose_x": bool(transA) and a.ndim > 1, "transpose_y": bool(transB)}
     if is_inexact(a.dtype):
         y = a.op("matmul", b, alpha=alpha, **transposes)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ndwire.ops.dtypes import BOOL, INT64, is_inexact
+from ndwire.ops.dtypes import BOOL, INT64, inexact_dtype, is_inexact, working_dtype
 from ndwire.ops.spec import normalise_axes, normalise_axis
 from ndwire.ops.term import Term
 from ndwire_server.onnx.rules import Ints, Node, rule
@@ -34,8 +34,38 @@ def _extreme(op: str, x: Term, axes: _Axes) -> Term:
     return x.emit("full", least if op == "max" else greatest, shape=shape, dtype=x.dtype)
 
 
+def shifted_log_sum_exp(x: Term, axes: _Axes) -> tuple[Term, Term]:
+    """Gives two terms that add up to log(sum(exp(x))): x's peak, and the rest. Both keep the axes.
+
+    The peak's own 1 stays out of the sum, where it would round away all that is far below it.
+    """
+    x = x.astype(working_dtype(inexact_dtype(x.dtype)))
+    peak = x.op("stop_gradient").op("max", axis=axes, keepdims=True)
+    peak = peak.op("isfinite").choose(peak, 0)
+    is_peak = x.equal(peak)
+    others = ((x - peak).op("exp") - is_peak).sum(axes, keepdims=True)
+    ties = is_peak.op("sum", axis=axes, keepdims=True, dtype=x.dtype) - 1
+    return peak, (others + ties).op("log1p")
+
+
 def _log_sum_exp(x: Term, axes: _Axes) -> Term:
-    return x.op("logsumexp", axis=axes) if x.size else _sum(x, axes).op("log")
+    if not x.size:
+        return _sum(x, axes).op("log")
+    peak, rest = shifted_log_sum_exp(x, axes)
+    return (peak + rest).op("squeeze", axis=axes)
+
+
+@rule("Log")
+def _log(node: Node, x: Term) -> Term:
+    """Lowers a logarithm. That of a sum of exponentials is computed whole, to keep its digits."""
+    emit = node.emit
+    reshape = emit.made_by(x, "reshape")
+    total = emit.made_by((reshape and reshape.inputs[0]) or x, "sum")
+    power = emit.made_by(total.inputs[0], "exp") if total and total.inputs[0] else None
+    if total and power and power.inputs[0] and total.attrs["axis"]:
+        exponents = Term(emit, power.inputs[0])
+        return _log_sum_exp(exponents, total.attrs["axis"]).reshape(x.shape).astype(x.dtype)
+    return x.op("log")
 
 
 _REDUCTIONS: dict[str, Callable[[Term, _Axes], Term]] = {

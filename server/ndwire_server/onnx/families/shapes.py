@@ -161,7 +161,9 @@ def _pad(
         x = x.cut(axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
         before, after = max(before, 0), max(after, 0)
         if size != x.shape[axis] + before + after:
-            raise invalid(f"pads {quote(widths)} removes more than all of axis {axis}")
+            if size < 0 or mode != "constant":
+                raise invalid(f"pads {quote(widths)} removes more than all of axis {axis}")
+            before, after = size, 0
         if before or after:
             x = _padded(x, axis, before, after, mode, fill)
     return x
