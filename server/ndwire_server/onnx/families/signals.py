@@ -11,10 +11,9 @@ from ndwire_server.onnx.rules import Node, rule
 def _joined(x: Term) -> Term:
     if x.ndim < 2 or x.shape[-1] not in (1, 2):
         raise invalid(f"the last axis must have size 1 or 2, for the parts of a number, in {x}")
-    # In single precision, a large term's rounding would swamp the small terms of the spectrum.
-    x = x.astype(FLOAT64)
     if x.shape[-1] == 1:
-        return x.reshape(x.shape[:-1])
+        # In single precision, the rounding of a signal's mean would swamp its small terms.
+        return x.reshape(x.shape[:-1]).astype(FLOAT64)
     real, imag = (x.cut(-1, i, i + 1).astype(complex_dtype(x.dtype)) for i in range(2))
     return (real + imag * 1j).reshape(x.shape[:-1])
 
