@@ -43,6 +43,11 @@ class Window(NamedTuple):
         axes = zip(positions, self.stride, self.reach, strict=True)
         return tuple((count - 1) * stride + reach for count, stride, reach in axes)
 
+    def spanned(self, positions: Shape) -> Shape:
+        """Gives the least sizes of an input in which it has so many positions."""
+        axes = zip(self.covered(positions), self.before, self.after, strict=True)
+        return tuple(size - before - after for size, before, after in axes)
+
     def positions(self, sizes: Shape, ceil_mode: bool = False) -> Shape:
         """Counts its positions along each axis of an input, and requires one.
 

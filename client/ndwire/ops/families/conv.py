@@ -59,19 +59,13 @@ def _infer_conv(x: Spec, weight: Spec, bias: Spec | None, *, groups: int, **attr
     return _result(x, weight, bias, weight.shape[0], window.positions(x.shape[2:]))
 
 
-def _transposed_sizes(window: Window, positions: Shape) -> Shape:
-    """Gives the least sizes in which a window has so many positions."""
-    axes = zip(window.covered(positions), window.before, window.after, strict=True)
-    return tuple(size - before - after for size, before, after in axes)
-
-
 def _infer_transpose(
     x: Spec, weight: Spec, bias: Spec | None, *, groups: int, **attrs: Any
 ) -> Spec:
     window = conv_window(x, weight, attrs)
     _require_channels(x, weight, groups, weight.shape[0])
     extra = for_each_axis("output_padding", attrs["output_padding"], x.ndim - 2, least=0)
-    sizes = tuple(map(sum, zip(_transposed_sizes(window, x.shape[2:]), extra, strict=True)))
+    sizes = tuple(map(sum, zip(window.spanned(x.shape[2:]), extra, strict=True)))
     if min(sizes) < 1:
         raise invalid(f"the padding leaves no result: its sizes would be {list(sizes)}")
     return _result(x, weight, bias, weight.shape[1] * groups, sizes)
@@ -117,7 +111,7 @@ def _weight_gradient(wide: Term, narrow: Term, window: Window, groups: int) -> T
 
 def _conv_x_vjp(g: Term, out: Term, x: Term, weight: Term, bias: Term, **attrs: Any) -> Term:
     window = conv_window(x, weight, attrs)
-    sizes = zip(x.shape[2:], _transposed_sizes(window, g.shape[2:]), strict=True)
+    sizes = zip(x.shape[2:], window.spanned(g.shape[2:]), strict=True)
     unread = [size - least for size, least in sizes]
     return g.op("conv_transpose", weight, output_padding=unread, **attrs)
 

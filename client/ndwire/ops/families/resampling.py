@@ -31,9 +31,11 @@ def source_positions(x: Term, axis: int, size: int, scale: float, coordinates: s
     index, old = x.emit("arange", stop=size, dtype=FLOAT64), x.shape[axis]
     if coordinates == "align_corners":
         return index * (old - 1) / max(size - 1, 1)
+    # A position that is whole, or half way, must come out so, or `nearest` would round it wrongly.
+    over, under = (old, size) if old and size and scale == size / old else (1, scale)
     if coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and size == 1):
-        return index / scale
-    centres = (index + 0.5) / scale - 0.5
+        return index * over / under
+    centres = (index + 0.5) * over / under - 0.5
     return centres + (old - size / scale) / 2 if coordinates == "half_pixel_symmetric" else centres
 
 

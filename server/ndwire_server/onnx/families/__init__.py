@@ -7,14 +7,18 @@ from ndwire_server.onnx.families import (
     control_flow,
     detection,
     indexing,
+    normalisation,
     products,
     quantisation,
     recurrent,
     reductions,
     regions,
+    resampling,
     sequences,
     shapes,
     signals,
+    transformer,
+    windows,
 )
 from ndwire_server.onnx.rules import EXPANDED, RULES, expanded
 
@@ -27,22 +31,26 @@ FAMILIES = (
     control_flow,
     detection,
     indexing,
+    normalisation,
     products,
     quantisation,
     recurrent,
     reductions,
     regions,
+    resampling,
     sequences,
     shapes,
     signals,
+    transformer,
+    windows,
 )
 
 expanded(
-    *("AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState", "CenterCropPad"),
-    *("DynamicQuantizeLinear", "GeGLU", "Gelu", "GroupNormalization", "GroupedMatMul"),
-    *("HammingWindow", "HannWindow", "LayerNormalization", "LinearAttention", "LogCumSumExp"),
-    *("MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "Pack", "RMSNormalization"),
-    *("RotaryEmbedding", "SequenceMap", "SoftmaxCrossEntropyLoss", "SwiGLU", "Unpack"),
+    *("AffineGrid", "BlackmanWindow", "CausalConvWithState", "CenterCropPad"),
+    *("DynamicQuantizeLinear", "GeGLU", "GroupedMatMul", "HammingWindow"),
+    *("HannWindow", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss"),
+    *("Pack", "SequenceMap", "SoftmaxCrossEntropyLoss", "SwiGLU"),
+    "Unpack",
 )
 expanded("FlexAttention", domain="ai.onnx.preview")
 
