@@ -108,10 +108,13 @@ def _lp_normalization(node: Node, x: Term, *, axis: int, p: Literal[1, 2]) -> Te
 
 
 @rule("MeanVarianceNormalization")
-def _mean_variance_normalization(node: Node, x: Term, *, axes: Sequence[int]) -> Term:
+def _mean_variance_normalization(
+    node: Node, x: Term, *, axes: Sequence[int], epsilon: float = 1e-9
+) -> Term:
+    axes = axes or range(x.ndim)
     centred, _ = centre(x.widen(), axes)
     deviation = x.widen().op("std", axis=axes, keepdims=True)
-    return (centred / (deviation + 1e-9)).astype(x.dtype)
+    return (centred / (deviation + epsilon)).astype(x.dtype)
 
 
 @rule("LRN")

@@ -1,7 +1,7 @@
 """Convolution and pooling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -144,7 +144,15 @@ def _max_pool(
     return x.op("max_pool", **attrs), indices + plane_starts(x)
 
 
-@rule("AveragePool")
+def _check_overhang(attributes: Mapping[str, Any], outputs: int) -> str | None:
+    # ONNX's test of these counts what a last window overhangs, and ONNX Runtime does not.
+    is_dilated = any(step != 1 for step in attributes.get("dilations") or ())
+    if is_dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        return "all of dilations, ceil_mode and count_include_pad"
+    return None
+
+
+@rule("AveragePool", check=_check_overhang)
 def _average_pool(
     node: Node,
     x: Term,
