@@ -19,12 +19,14 @@ from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.settings import Settings
 from ndwire_server.compiler.executable import drop_oversized
+from ndwire_server.functions.registry import Functions
 from ndwire_server.http.port import HttpPort
 from ndwire_server.http.state import ServerState
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.runner import Runner
 from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.admin import AdminService
+from ndwire_server.rpc.functions import FunctionService
 from ndwire_server.rpc.jobs import JobService
 from ndwire_server.rpc.listener import Listener
 from ndwire_server.rpc.operands import Resources
@@ -100,6 +102,7 @@ class Server:
             sessions=self._sessions,
             blobs=blobs,
             names=Names(database, blobs),
+            functions=Functions(database, blobs),
             memory_wait_seconds=settings.memory_wait_seconds,
         )
         self._listener = Listener(
@@ -108,6 +111,7 @@ class Server:
             self._stopping,
             TensorService(resources, self._limits()),
             StoreService(resources, queue),
+            FunctionService(resources, queue),
             JobService(resources, job_store, queue),
             AdminService(resources, job_store, queue),
         )

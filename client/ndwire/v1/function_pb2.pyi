@@ -124,7 +124,9 @@ class Audience(google.protobuf.message.Message):
     EVERYONE_FIELD_NUMBER: builtins.int
     everyone: builtins.bool
     @property
-    def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """At most 1,000."""
+
     def __init__(
         self,
         *,
@@ -141,10 +143,29 @@ class GraphSource(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ScalarsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> ndwire.v1.tensor_pb2.Scalar: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: ndwire.v1.tensor_pb2.Scalar | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     GRAPH_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     OUTPUT_NAMES_FIELD_NUMBER: builtins.int
+    SCALARS_FIELD_NUMBER: builtins.int
     @property
     def graph(self) -> ndwire.v1.graph_pb2.Graph: ...
     @property
@@ -161,6 +182,10 @@ class GraphSource(google.protobuf.message.Message):
     def output_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What callers know each result by. Empty means the same as `outputs`."""
 
+    @property
+    def scalars(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.Scalar]:
+        """Plain numbers that the graph reads. A `scalar` among the request's `tensors` means the same."""
+
     def __init__(
         self,
         *,
@@ -168,9 +193,10 @@ class GraphSource(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[global___FunctionPort] | None = ...,
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
         output_names: collections.abc.Iterable[builtins.str] | None = ...,
+        scalars: collections.abc.Mapping[builtins.str, ndwire.v1.tensor_pb2.Scalar] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["graph", b"graph"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["graph", b"graph", "inputs", b"inputs", "output_names", b"output_names", "outputs", b"outputs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["graph", b"graph", "inputs", b"inputs", "output_names", b"output_names", "outputs", b"outputs", "scalars", b"scalars"]) -> None: ...
 
 global___GraphSource = GraphSource
 
@@ -590,16 +616,35 @@ class ExpandFunctionResponse(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ScalarsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> ndwire.v1.tensor_pb2.Scalar: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: ndwire.v1.tensor_pb2.Scalar | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     VERSION_FIELD_NUMBER: builtins.int
     GRAPH_FIELD_NUMBER: builtins.int
     TENSORS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     FIXED_INPUTS_FIELD_NUMBER: builtins.int
     CONSTANTS_FIELD_NUMBER: builtins.int
+    SCALARS_FIELD_NUMBER: builtins.int
     version: builtins.int
     @property
     def graph(self) -> ndwire.v1.graph_pb2.Graph:
-        """It reads the function's inputs by their names, and the values in `tensors`."""
+        """It reads the function's inputs by their names, and the values in `tensors` and `scalars`."""
 
     @property
     def tensors(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.HeldTensor]: ...
@@ -615,6 +660,10 @@ class ExpandFunctionResponse(google.protobuf.message.Message):
     def constants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The `tensors` that were made for these inputs. The others are the same for all inputs."""
 
+    @property
+    def scalars(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.Scalar]:
+        """Plain numbers that the graph reads, each to be given as an `Operand.scalar` is."""
+
     def __init__(
         self,
         *,
@@ -624,8 +673,9 @@ class ExpandFunctionResponse(google.protobuf.message.Message):
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
         fixed_inputs: collections.abc.Iterable[builtins.str] | None = ...,
         constants: collections.abc.Iterable[builtins.str] | None = ...,
+        scalars: collections.abc.Mapping[builtins.str, ndwire.v1.tensor_pb2.Scalar] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["graph", b"graph"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["constants", b"constants", "fixed_inputs", b"fixed_inputs", "graph", b"graph", "outputs", b"outputs", "tensors", b"tensors", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["constants", b"constants", "fixed_inputs", b"fixed_inputs", "graph", b"graph", "outputs", b"outputs", "scalars", b"scalars", "tensors", b"tensors", "version", b"version"]) -> None: ...
 
 global___ExpandFunctionResponse = ExpandFunctionResponse

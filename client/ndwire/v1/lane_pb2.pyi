@@ -58,6 +58,14 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     FRAME_KIND_GET_USAGE: _FrameKind.ValueType  # 26
     FRAME_KIND_END_SESSION: _FrameKind.ValueType  # 27
     FRAME_KIND_END_JOB: _FrameKind.ValueType  # 28
+    FRAME_KIND_SHARE_TENSOR: _FrameKind.ValueType  # 29
+    FRAME_KIND_PUBLISH_FUNCTION: _FrameKind.ValueType  # 30
+    FRAME_KIND_GET_FUNCTION: _FrameKind.ValueType  # 31
+    FRAME_KIND_LIST_FUNCTIONS: _FrameKind.ValueType  # 32
+    FRAME_KIND_DELETE_FUNCTION: _FrameKind.ValueType  # 33
+    FRAME_KIND_SHARE_FUNCTION: _FrameKind.ValueType  # 34
+    FRAME_KIND_CALL_FUNCTION: _FrameKind.ValueType  # 35
+    FRAME_KIND_EXPAND_FUNCTION: _FrameKind.ValueType  # 36
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
     """A frame on a lane is 16 little-endian bytes and then a message. They are: this kind (uint16),
@@ -107,6 +115,14 @@ FRAME_KIND_DELETE_JOB: FrameKind.ValueType  # 25
 FRAME_KIND_GET_USAGE: FrameKind.ValueType  # 26
 FRAME_KIND_END_SESSION: FrameKind.ValueType  # 27
 FRAME_KIND_END_JOB: FrameKind.ValueType  # 28
+FRAME_KIND_SHARE_TENSOR: FrameKind.ValueType  # 29
+FRAME_KIND_PUBLISH_FUNCTION: FrameKind.ValueType  # 30
+FRAME_KIND_GET_FUNCTION: FrameKind.ValueType  # 31
+FRAME_KIND_LIST_FUNCTIONS: FrameKind.ValueType  # 32
+FRAME_KIND_DELETE_FUNCTION: FrameKind.ValueType  # 33
+FRAME_KIND_SHARE_FUNCTION: FrameKind.ValueType  # 34
+FRAME_KIND_CALL_FUNCTION: FrameKind.ValueType  # 35
+FRAME_KIND_EXPAND_FUNCTION: FrameKind.ValueType  # 36
 global___FrameKind = FrameKind
 
 @typing.final

@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import ndwire.v1.function_pb2
 import ndwire.v1.tensor_pb2
 import typing
 
@@ -23,6 +24,7 @@ class StoredTensor(google.protobuf.message.Message):
     SPEC_FIELD_NUMBER: builtins.int
     SAVED_TIME_FIELD_NUMBER: builtins.int
     RESIDENT_FIELD_NUMBER: builtins.int
+    SHARED_WITH_FIELD_NUMBER: builtins.int
     name: builtins.str
     saved_time: builtins.float
     """In seconds since 1970."""
@@ -30,6 +32,10 @@ class StoredTensor(google.protobuf.message.Message):
     """Whether it is in the server's memory now."""
     @property
     def spec(self) -> ndwire.v1.tensor_pb2.TensorSpec: ...
+    @property
+    def shared_with(self) -> ndwire.v1.function_pb2.Audience:
+        """Who else may read it. Only its owner is told, by `GetTensor` and `ListTensors`."""
+
     def __init__(
         self,
         *,
@@ -37,9 +43,10 @@ class StoredTensor(google.protobuf.message.Message):
         spec: ndwire.v1.tensor_pb2.TensorSpec | None = ...,
         saved_time: builtins.float = ...,
         resident: builtins.bool = ...,
+        shared_with: ndwire.v1.function_pb2.Audience | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "resident", b"resident", "saved_time", b"saved_time", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["shared_with", b"shared_with", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "resident", b"resident", "saved_time", b"saved_time", "shared_with", b"shared_with", "spec", b"spec"]) -> None: ...
 
 global___StoredTensor = StoredTensor
 
@@ -136,19 +143,23 @@ class ListTensorsRequest(google.protobuf.message.Message):
     PREFIX_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    SHARED_FIELD_NUMBER: builtins.int
     prefix: builtins.str
     """Only the names that start with this."""
     page_size: builtins.int
     """At most 1,000, which is also the default."""
     page_token: builtins.str
+    shared: builtins.bool
+    """Lists the tensors that others share with the caller, as "owner/name", and not its own."""
     def __init__(
         self,
         *,
         prefix: builtins.str = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        shared: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "prefix", b"prefix"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "prefix", b"prefix", "shared", b"shared"]) -> None: ...
 
 global___ListTensorsRequest = ListTensorsRequest
 
@@ -203,3 +214,35 @@ class DeleteTensorResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["existed", b"existed"]) -> None: ...
 
 global___DeleteTensorResponse = DeleteTensorResponse
+
+@typing.final
+class ShareTensorRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    AUDIENCE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def audience(self) -> ndwire.v1.function_pb2.Audience:
+        """It takes the place of the earlier audience. An empty one ends the sharing."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        audience: ndwire.v1.function_pb2.Audience | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["audience", b"audience"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audience", b"audience", "name", b"name"]) -> None: ...
+
+global___ShareTensorRequest = ShareTensorRequest
+
+@typing.final
+class ShareTensorResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ShareTensorResponse = ShareTensorResponse

@@ -29,7 +29,7 @@ class StoreServiceStub(object):
     """Keeps tensors on disk under names, which `Operand.stored` then refers to.
 
     Failures carry a `google.rpc.ErrorInfo`, as those of `TensorService` do. Each owner has names of
-    their own.
+    their own, and reaches a tensor that another shares as "owner/name", unless it has that name too.
     """
 
     def __init__(self, channel):
@@ -58,13 +58,18 @@ class StoreServiceStub(object):
                 request_serializer=ndwire_dot_v1_dot_store__pb2.DeleteTensorRequest.SerializeToString,
                 response_deserializer=ndwire_dot_v1_dot_store__pb2.DeleteTensorResponse.FromString,
                 _registered_method=True)
+        self.ShareTensor = channel.unary_unary(
+                '/ndwire.v1.StoreService/ShareTensor',
+                request_serializer=ndwire_dot_v1_dot_store__pb2.ShareTensorRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_store__pb2.ShareTensorResponse.FromString,
+                _registered_method=True)
 
 
 class StoreServiceServicer(object):
     """Keeps tensors on disk under names, which `Operand.stored` then refers to.
 
     Failures carry a `google.rpc.ErrorInfo`, as those of `TensorService` do. Each owner has names of
-    their own.
+    their own, and reaches a tensor that another shares as "owner/name", unless it has that name too.
     """
 
     def SaveTensor(self, request, context):
@@ -105,6 +110,16 @@ class StoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ShareTensor(self, request, context):
+        """Says who else may read one of the caller's names, until it is deleted. A tenant that is left
+        out also loses its handles to the tensor.
+
+        A repeat is harmless. Fails with NOT_FOUND for an unknown name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +143,11 @@ def add_StoreServiceServicer_to_server(servicer, server):
                     request_deserializer=ndwire_dot_v1_dot_store__pb2.DeleteTensorRequest.FromString,
                     response_serializer=ndwire_dot_v1_dot_store__pb2.DeleteTensorResponse.SerializeToString,
             ),
+            'ShareTensor': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShareTensor,
+                    request_deserializer=ndwire_dot_v1_dot_store__pb2.ShareTensorRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_store__pb2.ShareTensorResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'ndwire.v1.StoreService', rpc_method_handlers)
@@ -140,7 +160,7 @@ class StoreService(object):
     """Keeps tensors on disk under names, which `Operand.stored` then refers to.
 
     Failures carry a `google.rpc.ErrorInfo`, as those of `TensorService` do. Each owner has names of
-    their own.
+    their own, and reaches a tensor that another shares as "owner/name", unless it has that name too.
     """
 
     @staticmethod
@@ -241,6 +261,33 @@ class StoreService(object):
             '/ndwire.v1.StoreService/DeleteTensor',
             ndwire_dot_v1_dot_store__pb2.DeleteTensorRequest.SerializeToString,
             ndwire_dot_v1_dot_store__pb2.DeleteTensorResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareTensor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.StoreService/ShareTensor',
+            ndwire_dot_v1_dot_store__pb2.ShareTensorRequest.SerializeToString,
+            ndwire_dot_v1_dot_store__pb2.ShareTensorResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -21,7 +21,7 @@ class StoreServiceStub:
     """Keeps tensors on disk under names, which `Operand.stored` then refers to.
 
     Failures carry a `google.rpc.ErrorInfo`, as those of `TensorService` do. Each owner has names of
-    their own.
+    their own, and reaches a tensor that another shares as "owner/name", unless it has that name too.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -63,11 +63,21 @@ class StoreServiceStub:
     A repeat is harmless: an unknown name succeeds, with `existed` false.
     """
 
+    ShareTensor: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.store_pb2.ShareTensorRequest,
+        ndwire.v1.store_pb2.ShareTensorResponse,
+    ]
+    """Says who else may read one of the caller's names, until it is deleted. A tenant that is left
+    out also loses its handles to the tensor.
+
+    A repeat is harmless. Fails with NOT_FOUND for an unknown name.
+    """
+
 class StoreServiceAsyncStub:
     """Keeps tensors on disk under names, which `Operand.stored` then refers to.
 
     Failures carry a `google.rpc.ErrorInfo`, as those of `TensorService` do. Each owner has names of
-    their own.
+    their own, and reaches a tensor that another shares as "owner/name", unless it has that name too.
     """
 
     SaveTensor: grpc.aio.UnaryUnaryMultiCallable[
@@ -108,11 +118,21 @@ class StoreServiceAsyncStub:
     A repeat is harmless: an unknown name succeeds, with `existed` false.
     """
 
+    ShareTensor: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.store_pb2.ShareTensorRequest,
+        ndwire.v1.store_pb2.ShareTensorResponse,
+    ]
+    """Says who else may read one of the caller's names, until it is deleted. A tenant that is left
+    out also loses its handles to the tensor.
+
+    A repeat is harmless. Fails with NOT_FOUND for an unknown name.
+    """
+
 class StoreServiceServicer(metaclass=abc.ABCMeta):
     """Keeps tensors on disk under names, which `Operand.stored` then refers to.
 
     Failures carry a `google.rpc.ErrorInfo`, as those of `TensorService` do. Each owner has names of
-    their own.
+    their own, and reaches a tensor that another shares as "owner/name", unless it has that name too.
     """
 
     @abc.abstractmethod
@@ -159,6 +179,18 @@ class StoreServiceServicer(metaclass=abc.ABCMeta):
         """Removes a name. Handles and jobs that have its value keep it.
 
         A repeat is harmless: an unknown name succeeds, with `existed` false.
+        """
+
+    @abc.abstractmethod
+    def ShareTensor(
+        self,
+        request: ndwire.v1.store_pb2.ShareTensorRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.store_pb2.ShareTensorResponse, collections.abc.Awaitable[ndwire.v1.store_pb2.ShareTensorResponse]]:
+        """Says who else may read one of the caller's names, until it is deleted. A tenant that is left
+        out also loses its handles to the tensor.
+
+        A repeat is harmless. Fails with NOT_FOUND for an unknown name.
         """
 
 def add_StoreServiceServicer_to_server(servicer: StoreServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,4 +1,4 @@
-"""The requests and responses of `Call` and `Run`, to and from their bytes.
+"""The requests and responses of `Call`, `Run` and `CallFunction`, to and from their bytes.
 
 Each is a short head, which says what to do, and maps of named values. protobuf is slow to fill and
 to read such maps. So they are written here as a cached prefix and the bytes of each value, which is
@@ -17,7 +17,7 @@ from ndwire._cache import SizedCache
 from ndwire.errors import Error
 from ndwire.ops.dtypes import FLOAT64, INT64
 from ndwire.ops.spec import Form, Spec
-from ndwire.v1 import run_pb2, tensor_pb2
+from ndwire.v1 import function_pb2, run_pb2, tensor_pb2
 from ndwire.wire.chunks import field_prefix
 from ndwire.wire.tensors import encode_spec, read_tensor
 
@@ -209,7 +209,8 @@ class Codec(Generic[Head, Entry]):
 _OPERANDS = {"input": "inputs", "cotangent": "gradient.cotangents"}
 CALL_REQUEST = Codec(run_pb2.CallRequest, tensor_pb2.Operand, _OPERANDS)
 RUN_REQUEST = Codec(run_pb2.RunRequest, tensor_pb2.Operand, _OPERANDS)
+FUNCTION_REQUEST = Codec(function_pb2.CallFunctionRequest, tensor_pb2.Operand, _OPERANDS)
 RESPONSE = Codec(
     run_pb2.CallResponse, tensor_pb2.Result, {"output": "outputs", "gradient": "gradients"}
 )
-"""A `RunResponse` has the same fields."""
+"""A `RunResponse` and a `CallFunctionResponse` have the same fields."""

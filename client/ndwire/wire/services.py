@@ -4,6 +4,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
 from ndwire.v1 import (
     admin_service_pb2,
+    function_service_pb2,
     job_service_pb2,
     lane_service_pb2,
     service_pb2,
@@ -20,6 +21,7 @@ SERVICES: dict[str, ServiceDescriptor] = {
     for file in (
         service_pb2,
         store_service_pb2,
+        function_service_pb2,
         job_service_pb2,
         admin_service_pb2,
         lane_service_pb2,

@@ -30,6 +30,8 @@ class Specialised(NamedTuple):
     """Small tensors that were worked out from the shapes."""
     fixed_inputs: tuple[str, ...] = ()
     """The inputs whose elements it was made for."""
+    weak: frozenset[str] = frozenset()
+    """The constants that are Python numbers, and so take the dtype of what they meet."""
 
 
 class Source(ABC):

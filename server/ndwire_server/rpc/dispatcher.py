@@ -15,6 +15,7 @@ from ndwire_server.rpc.context import Cancellable, Route, RpcContext
 
 _KINDS = {
     **dict.fromkeys(("Call", "Run", "SaveTensor", "SubmitJob"), "requests"),
+    **dict.fromkeys(("CallFunction", "ExpandFunction", "PublishFunction"), "requests"),
     **dict.fromkeys(("Upload", "Download"), "transfers"),
     **dict.fromkeys(("WaitJob", "ListJobResults"), "waits"),
     "Session": "streams",
@@ -30,7 +31,7 @@ _QUOTAS: dict[str, Callable[[Quota], int | None]] = {
 _OTHER_KIND, _OTHER_SIZE = "short requests", 256
 _MAY_IDLE = ("Session", "OpenLane", "Tunnel")
 # These take and give serialised messages, since they have a codec of their own.
-_SERIALISED = ("Call", "Run")
+_SERIALISED = ("Call", "Run", "CallFunction")
 
 
 class Dispatcher:

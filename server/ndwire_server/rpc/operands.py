@@ -4,12 +4,13 @@ from collections.abc import Container, Sequence
 from contextlib import ExitStack
 from functools import partial
 from threading import Event
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
-from ndwire.ops.spec import invalid
+from ndwire.ops.spec import Form, invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.functions.registry import Functions
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.registry import Sessions
@@ -25,6 +26,7 @@ class Resources(NamedTuple):
     sessions: Sessions
     blobs: Blobs
     names: Names
+    functions: Functions
     memory_wait_seconds: float
 
 
@@ -63,23 +65,36 @@ class Operands:
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
         """Returns an operand's tensor, loading it if it is on disk."""
-        found = self._find(message)
+        found = self.find(message)
         tensor = self.resources.scheduler.open(found, self.context)
         if tensor is not found:
             self.context = self.context.also_holding([tensor])
         return tensor
 
-    def blob(self, message: tensor_pb2.Operand) -> Blob:
-        """Returns an operand as a blob, writing it to disk unless it is there already."""
-        found = self._find(message)
-        if isinstance(found, Blob):
-            return found
-        scheduler, blobs = self.resources.scheduler, self.resources.blobs
-        if blob := scheduler.blob_of(found):
-            return blobs.sync(blob)
-        return blobs.write(scheduler.to_host(found, self.context), self.tenant)
+    def argument(self, operand: tensor_pb2.Operand) -> tuple[Form, Tensor | None]:
+        """Returns an operand's form, and its tensor unless it is only a spec."""
+        source = operand.WhichOneof("source")
+        if source == "spec":
+            return wire.decode_spec(operand.spec).form, None
+        tensor = self.tensor(operand)
+        return (tensor.array.dtype, tensor.array.shape, source == "scalar"), tensor
 
-    def _find(self, message: tensor_pb2.Operand) -> Tensor | Blob:
+    def blob(self, message: tensor_pb2.Operand) -> Blob:
+        """Returns an operand as a blob of the tenant's own, writing it to disk if need be."""
+        return self.as_blob(self.find(message))
+
+    def as_blob(self, found: Tensor | Blob, like: Blob | None = None) -> Blob:
+        """`like` is a blob of the tenant's, which is used again if it has the same elements."""
+        scheduler, blobs = self.resources.scheduler, self.resources.blobs
+        blob = found if isinstance(found, Blob) else scheduler.blob_of(found)
+        if blob and blob.owner in (None, self.tenant):
+            return blobs.sync(blob)
+        # What another tenant shares is copied, so that its owner can always free its own space.
+        array = blob.peek() if blob else scheduler.to_host(cast(Tensor, found), self.context)
+        return like if like and like.holds(array) else blobs.write(array, self.tenant)
+
+    def find(self, message: tensor_pb2.Operand) -> Tensor | Blob:
+        """Returns an operand as it is, in memory or on disk."""
         match message.WhichOneof("source"):
             case "tensor":
                 return Tensor(wire.read_tensor(message.tensor))

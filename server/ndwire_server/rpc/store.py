@@ -1,11 +1,15 @@
 """`StoreService`. The contract of each method is in `protos/ndwire/v1/store_service.proto`."""
 
+from functools import partial
+from typing import cast
+
 from ndwire.v1 import store_pb2
 from ndwire.wire.tensors import encode_spec
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.operands import Operands, Resources
+from ndwire_server.rpc.sharing import end_loans, read_audience, write_audience
 from ndwire_server.storage.names import NamedTensor
 
 _MAX_PAGE = 1000
@@ -25,7 +29,7 @@ def _describe(entry: NamedTensor) -> store_pb2.StoredTensor:
 
 
 class StoreService:
-    """Saves, finds, lists and deletes named tensors."""
+    """Saves, finds, lists, shares and deletes named tensors."""
 
     def __init__(self, resources: Resources, queue: Queue) -> None:
         self._resources = resources
@@ -45,21 +49,30 @@ class StoreService:
     ) -> store_pb2.GetTensorResponse:
         tenant = rpc.tenant
         entry, blob = self._resources.names.find(tenant, request.name)
-        response = store_pb2.GetTensorResponse(tensor=_describe(entry))
+        response = store_pb2.GetTensorResponse(tensor=self._with_audience(tenant, entry))
         if request.session_id:
             with self._resources.sessions.use(tenant, request.session_id) as session:
                 session.vacate(request.handle_id)
                 response.handle.session_id = session.id
-                response.handle.id = session.hold(blob, request.handle_id)
+                if blob.owner == tenant:
+                    response.handle.id = session.hold(blob, request.handle_id)
+                else:
+                    is_shared = partial(self._is_shared, cast(str, blob.owner), entry.name, tenant)
+                    response.handle.id = session.borrow(blob, is_shared, request.handle_id)
+                    # The sharing may have ended since the name was looked up.
+                    session.end_loans()
         return response
 
     def ListTensors(
         self, request: store_pb2.ListTensorsRequest, rpc: RpcContext
     ) -> store_pb2.ListTensorsResponse:
         tenant, size = rpc.tenant, page_size(request.page_size)
-        entries = self._resources.names.page(tenant, request.prefix, request.page_token, size + 1)
+        names = self._resources.names
+        page = names.shared_page if request.shared else names.page
+        entries = page(tenant, request.prefix, request.page_token, size + 1)
+        describe = _describe if request.shared else partial(self._with_audience, tenant)
         return store_pb2.ListTensorsResponse(
-            tensors=map(_describe, entries[:size]),
+            tensors=map(describe, entries[:size]),
             next_page_token=entries[size - 1].name if len(entries) > size else "",
         )
 
@@ -67,5 +80,22 @@ class StoreService:
         self, request: store_pb2.DeleteTensorRequest, rpc: RpcContext
     ) -> store_pb2.DeleteTensorResponse:
         existed = self._resources.names.delete(rpc.tenant, request.name)
+        end_loans(self._resources.sessions)
         self._queue.retry_now()
         return store_pb2.DeleteTensorResponse(existed=existed)
+
+    def ShareTensor(
+        self, request: store_pb2.ShareTensorRequest, rpc: RpcContext
+    ) -> store_pb2.ShareTensorResponse:
+        self._resources.names.share(rpc.tenant, request.name, read_audience(request.audience))
+        end_loans(self._resources.sessions)
+        return store_pb2.ShareTensorResponse()
+
+    def _with_audience(self, tenant: str, entry: NamedTensor) -> store_pb2.StoredTensor:
+        message = _describe(entry)
+        write_audience(message.shared_with, self._resources.names.audience(tenant, entry.name))
+        return message
+
+    def _is_shared(self, owner: str, full_name: str, reader: str) -> bool:
+        name = full_name.removeprefix(f"{owner}/")
+        return self._resources.names.audience(owner, name).includes(reader)

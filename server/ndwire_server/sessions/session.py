@@ -102,6 +102,8 @@ class Session:
         self.lock = threading.RLock()
         """Guards commands, runs and promised slots. No kernel runs under it."""
         self._slots: dict[int, Slot] = {}
+        self._loans: dict[int, Callable[[], bool]] = {}
+        """For each id of something that another tenant shares, whether that is still so."""
         self._server_ids = itertools.count(_FIRST_SERVER_ID)
         self._last_client_id = 0
 
@@ -117,6 +119,22 @@ class Session:
         key = key or next(self._server_ids)
         self._slots[key] = Slot(tensor)
         return key
+
+    def borrow(self, tensor: Tensor | Blob, is_shared: Callable[[], bool], key: int = 0) -> int:
+        """Holds what another tenant shares, for as long as `is_shared` says so."""
+        key = self.hold(tensor, key)
+        self._loans[key] = is_shared
+        return key
+
+    def end_loans(self) -> None:
+        """Makes the ids of what is no longer shared fail. Runs that were asked for go on."""
+        loans = self._loans.copy()
+        ended = {is_shared for is_shared in set(loans.values()) if not is_shared()}
+        for key in (key for key, is_shared in loans.items() if is_shared in ended):
+            if self._loans.pop(key, None):
+                self._slots[key] = Slot(
+                    error("NO_SUCH_HANDLE", "the tensor's owner no longer shares it with you")
+                )
 
     def promise(self, keys: Sequence[int]) -> list[Slot]:
         """Makes empty slots under ids that the client picked, which must keep rising."""
@@ -175,6 +193,7 @@ class Session:
     def free(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._slots.pop(key, None)
+            self._loans.pop(key, None)
 
     def attach(self, stream: Stream | None) -> None:
         """Makes a stream the session's own, and wakes the previous one so that it ends."""

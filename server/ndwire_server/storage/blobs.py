@@ -53,6 +53,8 @@ class Blob:
         """Deletes it along with this object, while it has no row."""
         self.charged_to = NO_TENANT
         """The tenant that it counts against, while it has no row."""
+        self.owner: str | None = None
+        """The tenant whose name or function it was found by, since others may be reading it."""
         self._store = store
         self._cache = cache
         self._loading = threading.Lock()
@@ -90,6 +92,29 @@ class Blob:
         self._verify(flat)
         return flat.view(self.spec.dtype).reshape(self.spec.shape)
 
+    def peek(self) -> Array:
+        """Gives its elements without taking memory that counts against the limits."""
+        if (array := self._cache.get(self.key)) is not None:
+            return array
+        if self.data is None and self.spec.size:
+            return self.map()
+        return np.frombuffer(self.read_bytes(), self.spec.dtype).reshape(self.spec.shape)
+
+    def holds(self, array: Array) -> bool:
+        """Whether it is sound, and has the array's dtype, shape and bytes."""
+        if spec_of(array).form != self.spec.form:
+            return False
+        try:
+            own = self.peek().reshape(-1).view(np.uint8)
+        except Error:
+            return False
+        end = 0
+        for piece in pieces(array):
+            start, end = end, end + piece.nbytes
+            if not np.array_equal(own[start:end], piece):
+                return False
+        return True
+
     def read_bytes(self) -> bytes:
         """Reads a stored message, which is short, outside the memory limits."""
         array = np.empty(self.spec.shape, self.spec.dtype)
@@ -121,7 +146,7 @@ class Blob:
 class Blobs:
     """Creates, finds and deletes blobs, and keeps the database, store, quota and cache in step.
 
-    A blob counts against one tenant, and only that tenant's names and jobs refer to it.
+    A blob counts against one tenant, and only that tenant's names, functions and jobs refer to it.
     """
 
     def __init__(

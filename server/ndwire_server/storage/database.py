@@ -1,4 +1,4 @@
-"""The interface to the database that records blobs, names and jobs."""
+"""The interface to the database that records blobs, names, functions and jobs."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from ndwire_server.storage.blob_store import BlobStore
+from ndwire_server.storage.function_tables import FunctionTable, ShareTable
 from ndwire_server.storage.tables import BlobTable, JobBlobTable, JobTable, NameTable, UnitTable
 
 T = TypeVar("T")
@@ -19,6 +20,8 @@ class Database(ABC):
     """Keeps several reads consistent with each other. A transaction holds it too."""
     blobs: BlobTable
     names: NameTable
+    functions: FunctionTable
+    shares: ShareTable
     jobs: JobTable
     job_blobs: JobBlobTable
     units: UnitTable

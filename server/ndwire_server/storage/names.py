@@ -1,13 +1,14 @@
-"""Tensors that are stored under names, which each tenant has its own set of."""
+"""Tensors that are stored under names, which each tenant has its own set of, and may share."""
 
 import time
 from functools import partial
 from typing import NamedTuple
 
-from ndwire.errors import error, quote
+from ndwire.errors import Error, error, quote
 from ndwire.ops.spec import Spec
 from ndwire_server.storage.blobs import Blob, Blobs
 from ndwire_server.storage.database import Database
+from ndwire_server.storage.function_tables import NOBODY, Audience, SharedName
 from ndwire_server.storage.tables import NameRow
 
 
@@ -18,6 +19,10 @@ class NamedTensor(NamedTuple):
     spec: Spec
     saved: float
     is_resident: bool
+
+
+def _unknown(name: str) -> Error:
+    return error("NO_SUCH_TENSOR", f"no tensor is stored as {quote(name)}")
 
 
 class Names:
@@ -35,13 +40,42 @@ class Names:
         return self._describe(row, blob.spec)
 
     def find(self, tenant: str, name: str) -> tuple[NamedTensor, Blob]:
-        """Looks a name up. Its blob stays in memory once it is loaded, until room is needed."""
+        """Looks up a name of the tenant's own, or else one that is shared with it as "owner/name".
+
+        The blob stays in memory once it is loaded, until room is needed.
+        """
         with self._database.lock:
-            if not (row := self._database.names.get(tenant, name)):
-                raise error("NO_SUCH_TENSOR", f"no tensor is stored as {quote(name)}")
+            owner, row = tenant, self._database.names.get(tenant, name)
+            if not row and (shared := self._database.shares.find("tensor", tenant, name)):
+                owner, row = shared.owner, self._database.names.get(*shared)
+            if not row:
+                raise _unknown(name)
             blob = self._blobs.get(row.blob)
-        blob.keep_cached = True
-        return self._describe(row, blob.spec), blob
+        blob.keep_cached, blob.owner = True, owner
+        return self._describe(row._replace(name=name), blob.spec), blob
+
+    def audience(self, owner: str, name: str) -> Audience:
+        return self._database.shares.get("tensor", SharedName(owner, name))
+
+    def share(self, tenant: str, name: str, audience: Audience) -> None:
+        """Sets who else may read a name, whatever value it is given, until it is deleted."""
+        # Ending the sharing must work on a full disk.
+        self._database.with_reserve(partial(self._share, tenant, name, audience))
+
+    def _share(self, tenant: str, name: str, audience: Audience) -> None:
+        with self._database.transaction():
+            if not self._database.names.get(tenant, name):
+                raise _unknown(name)
+            self._database.shares.put("tensor", SharedName(tenant, name), audience)
+
+    def shared_page(self, tenant: str, prefix: str, after: str, count: int) -> list[NamedTensor]:
+        """As `page`, for the tensors that others share with the tenant."""
+        entries = []
+        with self._database.lock:
+            for shared in self._database.shares.page("tensor", tenant, prefix, after, count):
+                ((row, spec),) = self._database.names.page(*shared, after="", count=1)
+                entries.append(self._describe(row._replace(name=shared.in_full), spec))
+        return entries
 
     def page(self, tenant: str, prefix: str, after: str, count: int) -> list[NamedTensor]:
         """Lists, in order, up to `count` names that have the prefix and come after `after`."""
@@ -55,6 +89,7 @@ class Names:
     def _delete(self, tenant: str, name: str) -> bool:
         with self._database.transaction():
             if (old := self._database.names.delete(tenant, name)) is not None:
+                self._database.shares.put("tensor", SharedName(tenant, name), NOBODY)
                 self._blobs.release([old], tenant)
         return old is not None
 

@@ -27,10 +27,10 @@ class DeletedBlob(NamedTuple):
 
 
 class Referrer(NamedTuple):
-    """A named tensor or a job that refers to a blob."""
+    """A named tensor, a function or a job that refers to a blob."""
 
     kind: str
-    """Either "tensor" or "job"."""
+    """One of "tensor", "function" and "job"."""
     name: str
     tenant: str
 
@@ -45,7 +45,7 @@ class BlobTable(ABC):
 
     @abstractmethod
     def delete_if_unused(self, key: int) -> DeletedBlob | None:
-        """Deletes a row, unless a name or a job refers to it."""
+        """Deletes a row, unless a name, a function or a job refers to it."""
 
     @abstractmethod
     def sizes_in_store(self) -> dict[int, int]:
@@ -60,7 +60,7 @@ class BlobTable(ABC):
 
     @abstractmethod
     def shared_with_removed_jobs(self) -> dict[int, str]:
-        """The tenant of each blob that both a removed job and a name or another job refer to."""
+        """The tenant of each blob that both a removed job and something else refer to."""
 
 
 class NameRow(NamedTuple):

@@ -16,6 +16,7 @@ from ndwire_server.storage.database import Database, T
 from ndwire_server.storage.disk import disk_failure, replace_file, sync_file
 from ndwire_server.storage.sqlite import recovery
 from ndwire_server.storage.sqlite.errors import database_failure, sqlite_code
+from ndwire_server.storage.sqlite.function_tables import SqliteFunctionTable, SqliteShareTable
 from ndwire_server.storage.sqlite.inspection import LOCK_SECONDS, find_damage, read_format
 from ndwire_server.storage.sqlite.job_tables import (
     SqliteJobBlobTable,
@@ -56,6 +57,8 @@ class SqliteDatabase(Database):
         self._reserve = Reserve(path)
         self.blobs = SqliteBlobTable(self.query)
         self.names = SqliteNameTable(self.query, self.after_commit, self._manifest)
+        self.functions = SqliteFunctionTable(self.query)
+        self.shares = SqliteShareTable(self.query)
         self.jobs = SqliteJobTable(self.query)
         self.job_blobs = SqliteJobBlobTable(self.query)
         self.units = SqliteUnitTable(self.query)

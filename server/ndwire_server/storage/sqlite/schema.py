@@ -31,8 +31,30 @@ MIGRATIONS = (
     ) WITHOUT ROWID;
     CREATE INDEX units_by_state ON units (state, job, first);
     """,
+    """
+    CREATE TABLE function_names (
+        owner TEXT, name TEXT, last_version INTEGER NOT NULL, PRIMARY KEY (owner, name)
+    ) WITHOUT ROWID;
+    CREATE TABLE functions (
+        owner TEXT, name TEXT, version INTEGER, kind TEXT NOT NULL, batched INTEGER NOT NULL,
+        published REAL NOT NULL, request_id TEXT NOT NULL, size INTEGER NOT NULL,
+        ports TEXT NOT NULL, PRIMARY KEY (owner, name, version)
+    ) WITHOUT ROWID;
+    CREATE TABLE function_blobs (
+        owner TEXT, name TEXT, version INTEGER, tensor TEXT, blob INTEGER NOT NULL,
+        PRIMARY KEY (owner, name, version, tensor)
+    ) WITHOUT ROWID;
+    CREATE INDEX function_blobs_by_blob ON function_blobs (blob);
+    CREATE TABLE shares (
+        kind TEXT, owner TEXT, name TEXT, reader TEXT, PRIMARY KEY (kind, owner, name, reader)
+    ) WITHOUT ROWID;
+    CREATE INDEX shares_by_reader ON shares (kind, reader, owner || '/' || name);
+    """,
 )
 """Script i takes a directory from version i to i + 1. One that has been released never changes."""
+
+REFERRING_TABLES = ("names", "job_blobs", "function_blobs")
+"""The tables whose column `blob` keeps a blob from being deleted."""
 
 DATABASE, LOG, MARKER = "ndwire.db", "ndwire.db-wal", "ndwire-format"
 

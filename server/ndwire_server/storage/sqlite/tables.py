@@ -1,4 +1,4 @@
-"""The SQL for blobs and names. `job_tables.py` has the rest that a running server uses."""
+"""The SQL for blobs and names. Jobs and functions have theirs in the files beside this."""
 
 import json
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from ndwire.ops.dtypes import DTYPES
 from ndwire.ops.spec import Spec
 from ndwire_server.storage.sqlite.errors import damaged_database
 from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Manifest, NameRecord
+from ndwire_server.storage.sqlite.schema import REFERRING_TABLES
 from ndwire_server.storage.tables import (
     NO_TENANT,
     BlobRow,
@@ -21,7 +22,11 @@ from ndwire_server.storage.tables import (
 )
 
 _SELECT_TENANTS = (
-    "SELECT blob, owner FROM names UNION SELECT blob, owner FROM job_blobs JOIN jobs ON job = seq"
+    "SELECT blob, owner FROM names UNION SELECT blob, owner FROM function_blobs "
+    "UNION SELECT blob, owner FROM job_blobs JOIN jobs ON job = seq"
+)
+_IS_UNUSED = " AND ".join(
+    f"NOT EXISTS (SELECT 1 FROM {table} WHERE blob = ?1)" for table in REFERRING_TABLES
 )
 
 
@@ -67,9 +72,7 @@ class SqliteBlobTable(SqliteTable, BlobTable):
 
     def delete_if_unused(self, key: int) -> DeletedBlob | None:
         row = self._row(
-            "DELETE FROM blobs WHERE id = ?1 "
-            "AND NOT EXISTS (SELECT 1 FROM names WHERE blob = ?1) "
-            "AND NOT EXISTS (SELECT 1 FROM job_blobs WHERE blob = ?1) "
+            f"DELETE FROM blobs WHERE id = ?1 AND {_IS_UNUSED} "
             "RETURNING size, typeof(data) = 'null'",
             key,
         )
@@ -81,6 +84,7 @@ class SqliteBlobTable(SqliteTable, BlobTable):
     def referrers(self, key: int) -> list[Referrer]:
         rows = self._query(
             "SELECT 'tensor', name, owner FROM names WHERE blob = ?1 UNION "
+            "SELECT 'function', name, owner FROM function_blobs WHERE blob = ?1 UNION "
             "SELECT 'job', id, owner FROM job_blobs JOIN jobs ON job = seq WHERE blob = ?1",
             key,
         )
