@@ -380,5 +380,6 @@ def test_a_kill_at_any_step_raises_no_alarm_and_leaks_nothing(tmp_path, monkeypa
             store.names.delete(TENANT, "w")
             store.job_store.delete(TENANT, job.id)
             assert (store.blobs.used, store.blobs.used_by_tenant()) == (0, {})
-        assert sorted(path.name for path in data.glob("*/*")) == ["commits", "names"]
+        assert {path.parent.name for path in data.glob("*/*")} == {"manifest"}
+        assert not list(data.glob("manifest/*.new"))
     assert all("were running at a crash" in message for message in caplog.messages)

@@ -16,6 +16,7 @@ import ndwire
 from ndwire_server.storage.sqlite.database import SqliteDatabase
 from ndwire_server.storage.sqlite.schema import MIGRATIONS
 from support.numerics import BFLOAT16, assert_same
+from support.raw_functions import RawFunctions, relu_model
 from support.servers import Server, eventually
 from support.stores import Store, contents
 
@@ -27,6 +28,7 @@ TENSORS = {
     "in a file": np.arange(100_000) % 7,
 }
 ITEMS = {"a": np.ones((1, 2), "f4"), "bad": np.ones((1, 5), "f4"), "c": np.eye(2, dtype="f4")}
+IN_A_FILE = np.arange(80_000, dtype="f4").reshape(2, -1) % 5
 LARGE = [np.full(150_000, float(index)) for index in range(4)]
 WEIGHTS = [np.diag([index + 2.0, 1]) for index in range(4)]
 
@@ -36,11 +38,23 @@ def cut_off(items):
     raise InterruptedError
 
 
+def publish(functions):
+    """What came with format 2."""
+    for scale in (1, 2, 3):
+        functions.publish_affine("affine", "encoder/w", float(scale), size=2, request_id=f"{scale}")
+    functions.delete("affine", 3)
+    functions.publish_affine("rows", IN_A_FILE, batched=True)
+    functions.publish("model", relu_model(TENSORS["encoder/w"]))
+    functions.share("affine", "ada", "*")
+    functions.share_tensor("größe", "bob")
+
+
 def write(folder):
     with Server(folder) as server:
         jobs = server.client.jobs
         for name, tensor in TENSORS.items():
             server.client.tensors.put(name, tensor)
+        publish(RawFunctions(server))
         jobs.submit("matmul", ITEMS, shared={"y": "encoder/w"}, name="done").wait(progress=False)
         with suppress(InterruptedError):
             jobs.submit("add", cut_off(LARGE[:3]), shared={"x2": 1}, name="cut", request_id="cut")
@@ -66,6 +80,15 @@ def extract(version, folder):
 def test_a_released_format_opens_whole(serve, tmp_path, version):
     server = serve(*AGES, data=extract(version, tmp_path))
     assert_whole(server.client)
+    functions = RawFunctions(server)
+    if version >= 2:
+        assert_published(functions)
+    else:
+        assert not functions.names()
+        publish(functions)
+        server.process.kill()
+        assert_published(RawFunctions(serve(*AGES, data=server.data)))
+    assert (server.data / "ndwire-format").read_text() == f"{len(MIGRATIONS)}\n"
     assert "damaged" not in server.log
     assert "does not know" not in server.log
 
@@ -103,6 +126,20 @@ def test_what_a_directory_held_before_its_manifest_is_guarded_too(tmp_path):
     (data / "ndwire.db").write_bytes(older)
     with pytest.raises(ndwire.DataLoss, match="older copy"):
         SqliteDatabase(data)
+
+
+def assert_published(functions):
+    x, w = np.float32([1, -2]), TENSORS["encoder/w"]
+    assert functions.names() == ["affine", "model", "rows"]
+    assert_same(functions.y("affine", x), x @ w + 2)
+    assert_same(functions.y("affine", x, version=1), x @ w + 1)
+    assert_same(functions.y("rows", x[None]), x[None] @ IN_A_FILE)
+    assert_same(functions.y("model", -x[None]), np.maximum(-x[None] @ w, 0))
+    audience = functions.get("affine").shared_with
+    assert (audience.tenants, audience.everyone) == (["ada"], True)
+    assert functions.tensor("größe").tensor.shared_with.tenants == ["bob"]
+    assert functions.publish_affine("affine", w, request_id="2").version == 2
+    assert functions.publish_affine("affine", w).version == 4
 
 
 def assert_whole(client):

@@ -44,8 +44,8 @@ def run_expansion(functions, expansion, inputs):
 
 @pytest.mark.also_on_cluster
 def test_a_function_is_described_and_called(functions):
-    info = functions.get("affine")
-    assert (info.name, info.version, info.versions, info.source) == ("affine", 1, [1], "graph")
+    assert functions.publish_affine("first", W, B) == (info := functions.get("first"))
+    assert (info.name, info.version, info.versions, info.source) == ("first", 1, [1], "graph")
     assert [(x.name, x.dtype, x.shape) for x in (*info.inputs, *info.outputs)] == [
         ("x", tensor_pb2.DTYPE_FLOAT32, [3]),
         ("y", tensor_pb2.DTYPE_FLOAT32, [2]),
@@ -53,7 +53,7 @@ def test_a_function_is_described_and_called(functions):
     assert info.size_bytes > W.nbytes + B.nbytes
     # The third call of one layout is read without protobuf's parser.
     for scale in range(4):
-        response = functions.call("affine", {"x": X * scale})
+        response = functions.call("first", {"x": X * scale})
         close(array(response.outputs["y"]), X * scale @ W + B)
         assert (response.version, response.device) == (1, "cpu")
 
@@ -196,10 +196,11 @@ def test_a_bad_name_is_refused(functions, name):
 def test_a_bad_function_is_refused_and_changes_nothing(
     server, functions, source, fields, reason, message
 ):
+    versions = functions.get("affine").versions
     used = server.client.info().disk_used_bytes
     with fails("INVALID_ARGUMENT", reason, message):
         functions.publish("affine", source, {"w": W, "b": B}, **fields)
-    assert functions.get("affine").versions == [1]
+    assert functions.get("affine").versions == versions
     assert server.client.info().disk_used_bytes <= used
 
 

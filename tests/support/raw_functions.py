@@ -42,6 +42,22 @@ def graph_source(nodes, inputs, outputs, **fields):
     return source
 
 
+def relu_model(w, rows="rows"):
+    """The bytes of an ONNX model of `relu(x @ w)`."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["xw"]),
+        helper.make_node("Relu", ["xw"], ["y"]),
+    ]
+    x, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, size])
+        for name, size in zip("xy", w.shape, strict=True)
+    )
+    graph = helper.make_graph(nodes, "model", [x], [y], [numpy_helper.from_array(w, "w")])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString()
+
+
 def _audience(tenants):
     return {"tenants": [name for name in tenants if name != "*"], "everyone": "*" in tenants}
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ndwire.errors import Error, within
 from ndwire.graph.function import Node, Signature
 from ndwire.ops.spec import Form, Spec
+from ndwire.v1 import graph_pb2
 from ndwire.wire.graphs import write_nodes
 from ndwire.wire.tensors import Array
 from ndwire_server.base.context import RunContext
@@ -76,11 +77,11 @@ def _of_steps(executable: Executable, arguments: tuple[str, ...]) -> Function:
     def rename(names: Sequence[str]) -> tuple[str, ...]:
         return tuple(renamed.get(name, name and prefix + name) for name in names)
 
-    nodes = [
-        *(_zeros(prefix + name, value) for name, value in given.items() if name not in renamed),
-        *(x._replace(inputs=rename(x.inputs), outputs=rename(x.outputs)) for x in function.nodes()),
-    ]
-    return Function.of(write_nodes(nodes), Signature(arguments, rename(function.signature.outputs)))
+    graph = write_nodes(_zeros(prefix + x, value) for x, value in given.items() if x not in renamed)
+    for node in graph_pb2.Graph.FromString(function.graph).nodes:
+        node.inputs[:], node.outputs[:] = rename(node.inputs), rename(node.outputs)
+        graph.nodes.append(node)
+    return Function.of(graph, Signature(arguments, rename(function.signature.outputs)))
 
 
 def _zeros(name: str, like: Spec) -> Node:

@@ -145,7 +145,7 @@ class Functions:
             keys |= {each.in_full: each for each in shared}
             for key in map(keys.__getitem__, sorted(keys)[:count]):
                 if head := self._head(*key):
-                    listed.append(Listed(self._row(*key, head.versions[-1]), *head))
+                    listed.append(Listed(database.functions.get(*key, head.versions[-1]), *head))
         return listed
 
     def share(self, tenant: str, name: str, audience: Audience) -> None:
@@ -212,13 +212,8 @@ class Functions:
             self._heads[key] = _Head(versions, self._database.shares.get("function", key))
         return self._heads.get(key)
 
-    def _row(self, owner: str, name: str, version: int) -> FunctionRow:
-        row = self._database.functions.get(owner, name, version)
-        assert row
-        return row
-
     def _load(self, owner: str, name: str, version: int) -> Body:
-        row = self._row(owner, name, version)
+        row = self._database.functions.get(owner, name, version)
         keys = self._database.functions.blobs(row)
         return self._remember(Body(row, {name: self._blobs.get(key) for name, key in keys.items()}))
 

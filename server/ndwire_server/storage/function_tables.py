@@ -36,7 +36,8 @@ class FunctionTable(ABC):
         """
 
     @abstractmethod
-    def get(self, owner: str, name: str, version: int) -> FunctionRow | None: ...
+    def get(self, owner: str, name: str, version: int) -> FunctionRow:
+        """Reads a version that `versions` has listed."""
 
     @abstractmethod
     def blobs(self, row: FunctionRow) -> dict[str, int]: ...

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,13 @@ from ndwire_server.storage.disk import disk_failure, replace_file, sync_file
 from ndwire_server.storage.sqlite import recovery
 from ndwire_server.storage.sqlite.errors import database_failure, sqlite_code
 from ndwire_server.storage.sqlite.function_tables import SqliteFunctionTable, SqliteShareTable
-from ndwire_server.storage.sqlite.inspection import LOCK_SECONDS, find_damage, read_format
+from ndwire_server.storage.sqlite.inspection import LOCK_SECONDS, find_damage, query_of, read_format
 from ndwire_server.storage.sqlite.job_tables import (
     SqliteJobBlobTable,
     SqliteJobTable,
     SqliteUnitTable,
 )
-from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Manifest, NameRecord
+from ndwire_server.storage.sqlite.manifest import Manifest
 from ndwire_server.storage.sqlite.reserve import Reserve
 from ndwire_server.storage.sqlite.schema import (
     DATABASE,
@@ -44,6 +43,12 @@ _SHRINK_PAGES = 1024
 _IDLE_SECONDS = 10.0
 
 
+def _is_full(cause: Exception) -> bool:
+    return sqlite_code(cause) == sqlite3.SQLITE_FULL or (
+        isinstance(cause, OSError) and disk_failure(cause).reason == "DISK_FULL"
+    )
+
+
 class SqliteDatabase(Database):
     """The database of the data directory at `path`, which is created or migrated if need be.
 
@@ -57,7 +62,7 @@ class SqliteDatabase(Database):
         self._reserve = Reserve(path)
         self.blobs = SqliteBlobTable(self.query)
         self.names = SqliteNameTable(self.query, self.after_commit, self._manifest)
-        self.functions = SqliteFunctionTable(self.query)
+        self.functions = SqliteFunctionTable(self.query, self.after_commit, self._manifest)
         self.shares = SqliteShareTable(self.query)
         self.jobs = SqliteJobTable(self.query)
         self.job_blobs = SqliteJobBlobTable(self.query)
@@ -76,12 +81,9 @@ class SqliteDatabase(Database):
         except (OSError, sqlite3.Error, ValueError) as cause:
             busy = sqlite_code(cause) == sqlite3.SQLITE_BUSY
             why = "another server is using it" if busy else getattr(cause, "strerror", "") or cause
-            is_full = sqlite_code(cause) == sqlite3.SQLITE_FULL or (
-                isinstance(cause, OSError) and disk_failure(cause).reason == "DISK_FULL"
-            )
             raise Unavailable(
                 f"cannot open the data directory {str(path)!r}: {why}; "
-                f"{'make room on its disk, or ' * is_full}choose another --data-dir"
+                f"{'make room on its disk, or ' * _is_full(cause)}choose another --data-dir"
             ) from None
 
     def _check(self, recover: bool) -> None:
@@ -109,7 +111,7 @@ class SqliteDatabase(Database):
         self._db.executescript(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA fullfsync = ON; PRAGMA synchronous = FULL"
         )
-        if not (version := self._pragma("user_version")):
+        if not self._pragma("user_version"):
             # Setting it is a write even when it changes nothing, which a full disk would refuse.
             self._db.execute(f"PRAGMA page_size = {PAGE_BYTES}")
             self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
@@ -119,12 +121,25 @@ class SqliteDatabase(Database):
             f"PRAGMA journal_size_limit = {_JOURNAL_BYTES}; PRAGMA temp_store = MEMORY;"
             "BEGIN EXCLUSIVE; COMMIT"
         )
-        if read_format(self.path) != len(MIGRATIONS):
-            replace_file(self.path / MARKER, b"%d\n" % len(MIGRATIONS))
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+        # A directory that has filled its disk must still open, so that something can be deleted.
+        while True:
+            try:
+                self._migrate()
+                break
+            except (OSError, sqlite3.Error) as cause:
+                self._db.rollback()
+                if not (_is_full(cause) and self._reserve.release()):
+                    raise
         self._start_manifest()
         self._fit_reserve()
+
+    def _migrate(self) -> None:
+        """Brings the directory to the newest format, in one transaction for each version."""
+        if read_format(self.path) != len(MIGRATIONS):
+            replace_file(self.path / MARKER, b"%d\n" % len(MIGRATIONS))
+        version = self._pragma("user_version")
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
 
     def _start_manifest(self) -> None:
         (self._commits,) = self._db.execute(SELECT_COMMITS).fetchone()
@@ -136,7 +151,7 @@ class SqliteDatabase(Database):
         if self._commits != self._manifest.read_commits():
             # A killed server's last commit may not have reached the disk. It must, to be counted.
             sync_file(self.path / LOG)
-        self._manifest.start(self._commits, starmap(NameRecord, self._db.execute(SELECT_RECORDS)))
+        self._manifest.start(self._commits, query_of(self._db))
 
     def _pragma(self, name: str) -> int:
         return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])

@@ -1,7 +1,9 @@
 """The SQL for published functions and for sharing."""
 
 from collections.abc import Mapping
+from functools import partial
 
+from ndwire.errors import quote
 from ndwire_server.storage.function_tables import (
     Audience,
     FunctionRow,
@@ -10,7 +12,9 @@ from ndwire_server.storage.function_tables import (
     SharedName,
     ShareTable,
 )
-from ndwire_server.storage.sqlite.tables import SqliteTable
+from ndwire_server.storage.sqlite.errors import damaged_database
+from ndwire_server.storage.sqlite.manifest import VersionRecord, function_record
+from ndwire_server.storage.sqlite.tables import RecordedTable, SqliteTable
 
 _IS_NAME = "owner = ? AND name = ?"
 _IS_VERSION = f"{_IS_NAME} AND version = ?"
@@ -19,7 +23,7 @@ _FULL_NAME = "owner || '/' || name"
 _EVERYONE = ""
 
 
-class SqliteFunctionTable(SqliteTable, FunctionTable):
+class SqliteFunctionTable(RecordedTable, FunctionTable):
     def insert(self, row: FunctionRow, blobs: Mapping[str, int]) -> FunctionRow:
         version = self._value(
             "INSERT INTO function_names VALUES (?, ?, 1) ON CONFLICT (owner, name) "
@@ -30,12 +34,16 @@ class SqliteFunctionTable(SqliteTable, FunctionTable):
         self._query("INSERT INTO functions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
         for tensor, key in blobs.items():
             self._query("INSERT INTO function_blobs VALUES (?, ?, ?, ?, ?)", *row[:3], tensor, key)
+        self._after_commit(partial(self._manifest.versions.add, VersionRecord(*row[:3])))
+        self._after_commit(partial(self._manifest.functions.add, function_record(self._query, row)))
         return row
 
-    def get(self, owner: str, name: str, version: int) -> FunctionRow | None:
+    def get(self, owner: str, name: str, version: int) -> FunctionRow:
         found = self._row(f"SELECT * FROM functions WHERE {_IS_VERSION}", owner, name, version)
-        row = FunctionRow._make(found) if found else None
-        return row and row._replace(batched=bool(row.batched))
+        if not found:
+            raise damaged_database(f"it has lost the function {quote(name)}")
+        row = FunctionRow._make(found)
+        return row._replace(batched=bool(row.batched))
 
     def blobs(self, row: FunctionRow) -> dict[str, int]:
         sql = f"SELECT tensor, blob FROM function_blobs WHERE {_IS_VERSION}"
@@ -43,7 +51,11 @@ class SqliteFunctionTable(SqliteTable, FunctionTable):
 
     def versions(self, owner: str, name: str) -> tuple[int, ...]:
         sql = f"SELECT version FROM functions WHERE {_IS_NAME} ORDER BY version"
-        return tuple(version for (version,) in self._query(sql, owner, name))
+        versions = tuple(version for (version,) in self._query(sql, owner, name))
+        last = self._manifest.versions.get(owner, name)
+        if last and last.last_version not in versions and self._manifest.functions.get(*last[:3]):
+            raise damaged_database(f"it has lost the function {quote(name)}")
+        return versions
 
     def by_request(self, owner: str, name: str, request_id: str) -> int | None:
         sql = f"SELECT version FROM functions WHERE {_IS_NAME} AND request_id = ?"
@@ -55,6 +67,7 @@ class SqliteFunctionTable(SqliteTable, FunctionTable):
         return [name for (name,) in self._query(sql, owner, after, count)]
 
     def delete(self, owner: str, name: str, version: int) -> set[int]:
+        self._after_commit(partial(self._manifest.functions.remove, owner, name, version))
         self._query(f"DELETE FROM functions WHERE {_IS_VERSION}", owner, name, version)
         sql = f"DELETE FROM function_blobs WHERE {_IS_VERSION} RETURNING blob"
         return {key for (key,) in self._query(sql, owner, name, version)}

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import sys
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -12,9 +12,21 @@ from ndwire.errors import quote
 from ndwire.wire.jobs import STATES
 from ndwire_server.storage.blob_files import BlobFiles
 from ndwire_server.storage.sqlite.errors import sqlite_code
-from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Manifest, NameKey, NameRecord
-from ndwire_server.storage.sqlite.schema import DATABASE, LOG, MARKER, SELECT_COMMITS
-from ndwire_server.storage.sqlite.wal import read_log
+from ndwire_server.storage.sqlite.manifest import (
+    SELECT_RECORDS,
+    Manifest,
+    NameRecord,
+    Query,
+    function_record,
+)
+from ndwire_server.storage.sqlite.schema import (
+    DATABASE,
+    LOG,
+    MARKER,
+    REFERRING_TABLES,
+    SELECT_COMMITS,
+)
+from ndwire_server.storage.sqlite.wal import PAGE_BYTES, read_log
 
 LOCK_SECONDS = 2.0
 """How long to wait for the lock: enough for a server that was just killed to be gone."""
@@ -42,7 +54,21 @@ SELECT_DAMAGED_JOBS = f"""
         )
     )
 """
-SELECT_REFERENCED = "SELECT blob FROM names UNION SELECT blob FROM job_blobs"
+SELECT_DAMAGED_FUNCTIONS = f"""
+    SELECT owner, name, version FROM functions WHERE NOT (
+        {_have_type("text", "owner", "name", "request_id", "ports")}
+        AND {_have_type("integer", "version", "size")} AND {_have_type("real", "published")}
+        AND kind IN ('graph', 'onnx') AND batched IN (0, 1) AND json_valid(ports)
+        AND (owner, name, version) IN
+            (SELECT owner, name, version FROM function_blobs WHERE tensor = '')
+    ) UNION SELECT owner, name, version FROM function_blobs WHERE blob NOT IN (SELECT id FROM blobs)
+        OR (owner, name, version) NOT IN (SELECT owner, name, version FROM functions)
+"""
+_SELECT_MISCOUNTED = """
+    SELECT name FROM functions LEFT JOIN function_names USING (owner, name)
+    WHERE typeof(last_version) != 'integer' OR last_version < version
+"""
+SELECT_REFERENCED = " UNION ".join(f"SELECT blob FROM {table}" for table in REFERRING_TABLES)
 _WITHOUT_LOCKS = "vfs=win32-none" if sys.platform == "win32" else "vfs=unix-none"
 # The others, such as a file that may not be read, are no sign of damage.
 _DAMAGE_CODES = (0, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -67,6 +93,32 @@ def connect_read_only(database: Path, options: str) -> sqlite3.Connection:
     # In this mode SQLite indexes the log in memory, and needs no room on the disk.
     db.execute("PRAGMA locking_mode = EXCLUSIVE")
     return db
+
+
+def query_of(db: sqlite3.Connection) -> Query:
+    return lambda sql, *values: db.execute(sql, values).fetchall()
+
+
+def model_of(migrations: Sequence[str]) -> sqlite3.Connection:
+    """Makes an empty database in memory, whose tables start on the pages that a real one's do."""
+    model = sqlite3.connect(":memory:")
+    settings = f"PRAGMA page_size = {PAGE_BYTES}", "PRAGMA auto_vacuum = INCREMENTAL"
+    model.executescript(";".join((*settings, *migrations)))
+    return model
+
+
+def tables_of(db: sqlite3.Connection) -> list[str]:
+    sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+    return [name for (name,) in db.execute(sql)]
+
+
+def _add_later_tables(db: sqlite3.Connection, migrations: Sequence[str]) -> None:
+    """Gives a connection to an older format the tables that it lacks, empty and in memory."""
+    db.execute("PRAGMA temp_store = MEMORY")
+    with closing(model_of(migrations)) as model:
+        for table in set(tables_of(model)) - set(tables_of(db)):
+            columns = (row[1] for row in model.execute(f"PRAGMA table_info({table})"))
+            db.execute(f"CREATE TEMP TABLE {table} ({', '.join(columns)})")
 
 
 def has_schema(db: sqlite3.Connection, model: sqlite3.Connection) -> bool:
@@ -138,14 +190,12 @@ def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> It
     Each check relies on those before it, so only the first fault is to be taken.
     """
     manifest = Manifest(path)
-    recorded, records = manifest.read_commits(), manifest.read_records()
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version == 0:
         if _has_had_tables(path):
             yield f"{DATABASE} has lost its tables, as it does if {LOG} is missing or damaged"
         return
-    with closing(sqlite3.connect(":memory:")) as model, (path / DATABASE).open("rb") as file:
-        model.executescript(";".join(migrations[:version]))
+    with closing(model_of(migrations[:version])) as model, (path / DATABASE).open("rb") as file:
         is_writable = file.read(_WRITE_VERSION_OFFSET + 1)[-1] <= _WAL_VERSION
         if not (is_writable and 0 < version <= len(migrations) and has_schema(db, model)):
             yield f"{DATABASE} has a damaged header or schema"
@@ -153,7 +203,7 @@ def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> It
     (commits,) = db.execute(SELECT_COMMITS).fetchone()
     if not isinstance(commits, int):
         yield f"{DATABASE} has a damaged count of its changes"
-    if (lost := max([recorded or 0, *(each.commit for each in records.values())]) - commits) > 0:
+    if (lost := manifest.read_latest_commit() - commits) > 0:
         yield (
             f"{DATABASE} lacks its last {lost} of {commits + lost} changes, so either {LOG} is "
             f"missing or damaged, or {DATABASE} is an older copy"
@@ -161,11 +211,14 @@ def _faults(path: Path, db: sqlite3.Connection, migrations: Sequence[str]) -> It
     (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
     if verdict != "ok":
         yield f"{DATABASE} has a damaged page ({quote(verdict.splitlines()[-1])})"
-    yield from _row_faults(db, records, BlobFiles(path))
+    _add_later_tables(db, migrations)
+    orphans = BlobFiles(path).orphans({key for (key,) in db.execute("SELECT id FROM blobs")})
+    yield from _row_faults(db, manifest, orphans)
+    yield from _function_faults(db, manifest, orphans)
 
 
 def _row_faults(
-    db: sqlite3.Connection, records: Mapping[NameKey, NameRecord], files: BlobFiles
+    db: sqlite3.Connection, manifest: Manifest, orphans: Container[int]
 ) -> Iterator[str]:
     """Yields descriptions of rows that disagree with other rows, the manifest or the files.
 
@@ -177,14 +230,14 @@ def _row_faults(
         yield f"{DATABASE} has lost the row of the blob {quote(key)}"
     for (name,) in db.execute(f"SELECT name FROM names WHERE NOT ({IS_SOUND_NAME})"):
         yield f"{DATABASE} has a damaged row for the tensor {quote(name)}"
+    records = manifest.names.read()
     for row in db.execute(SELECT_RECORDS):
         found = NameRecord(*row)
-        record = records.get(found.key, found)
+        record = records.get(found[:2], found)
         # A later save of the same blob changes only these.
         expected = record._replace(saved=found.saved, commit=found.commit)
         if record.blob == found.blob and found != expected:
             yield f"{DATABASE} has a damaged row for the tensor {quote(found.name)}"
-    orphans = files.orphans({key for (key,) in db.execute("SELECT id FROM blobs")})
     for record in records.values():
         if record.blob in orphans:
             yield f"{DATABASE} has lost the tensor {quote(record.name)}, whose file is still there"
@@ -192,3 +245,25 @@ def _row_faults(
     db.execute("SELECT name, device, bookmark FROM jobs").fetchall()
     for _, job_id in db.execute(SELECT_DAMAGED_JOBS):
         yield f"{DATABASE} has damaged rows for the job {quote(job_id)}"
+
+
+def _function_faults(
+    db: sqlite3.Connection, manifest: Manifest, orphans: Container[int]
+) -> Iterator[str]:
+    """As `_row_faults`. An index repeats all of `shares`, so SQLite's own check covers that."""
+    records, query = manifest.functions.read(), query_of(db)
+    damaged = [name for _, name, _ in query(SELECT_DAMAGED_FUNCTIONS)]
+    damaged += [name for (name,) in query(_SELECT_MISCOUNTED)]
+    for row in query("SELECT * FROM functions"):
+        found = function_record(query, row)
+        if records.get(found[:3], found)._replace(commit=0) != found:
+            damaged.append(found.name)
+    counts = {row[:2]: row[2] for row in query("SELECT * FROM function_names")}
+    for key, record in manifest.versions.read().items():
+        if not isinstance(count := counts.get(key), int) or count < record.last_version:
+            damaged.append(record.name)
+    for name in damaged:
+        yield f"{DATABASE} has damaged rows for the function {quote(name)}"
+    for each in records.values():
+        if any(key in orphans for _, key, *_ in each.blobs):
+            yield f"{DATABASE} has lost the function {quote(each.name)}, whose file is still there"

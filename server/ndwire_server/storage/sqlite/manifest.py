@@ -1,4 +1,4 @@
-"""What the database should hold, kept outside it: how many commits, and each name's tensor.
+"""What the database should hold, kept outside it: how many commits, and its names and functions.
 
 SQLite cannot tell that it has lost its latest commits, and a blob's file does not say what it is.
 The manifest shows the loss, and lets a recovery give the files their names back.
@@ -10,15 +10,12 @@ is why it needs no sync at each commit, and why a write that fails is no failure
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ndwire_server.storage.disk import replace_file
-
-NameKey: TypeAlias = tuple[str, str]
-"""A tenant and a name."""
 
 # The count is overwritten in place, which a full disk allows, so its length never changes.
 _COUNT_WIDTH = 20
@@ -38,15 +35,47 @@ class NameRecord(NamedTuple):
     checksum: int
     commit: int = 0
 
-    @property
-    def key(self) -> NameKey:
-        return self.tenant, self.name
 
+class FunctionRecord(NamedTuple):
+    """All the rows of a function's version, which never change."""
+
+    owner: str
+    name: str
+    version: int
+    row: list[Any]
+    """The rest of its row in `functions`."""
+    blobs: list[list[Any]]
+    """For each of its tensors, the name and then the row in `blobs`, without the data."""
+    commit: int = 0
+
+
+class VersionRecord(NamedTuple):
+    """A row of `function_names`."""
+
+    owner: str
+    name: str
+    last_version: int
+    commit: int = 0
+
+
+Record = TypeVar("Record", NameRecord, FunctionRecord, VersionRecord)
+Query = Callable[..., Iterable[Any]]
+"""Runs a statement with some values, and gives its rows."""
 
 SELECT_RECORDS = (
     "SELECT owner, name, blob, saved, dtype, shape, size, checksum "
     "FROM names JOIN blobs ON blob = id"
 )
+
+
+def function_record(query: Query, row: tuple[Any, ...]) -> FunctionRecord:
+    """Makes the record for a row of `functions`."""
+    blobs = query(
+        "SELECT tensor, id, dtype, shape, size, checksum FROM function_blobs JOIN blobs "
+        "ON blob = id WHERE owner = ? AND name = ? AND version = ? ORDER BY tensor",
+        *row[:3],
+    )
+    return FunctionRecord(row[0], row[1], row[2], list(row[3:]), list(map(list, blobs)))
 
 
 def _encode(text: str) -> bytes:
@@ -62,68 +91,52 @@ def _read(path: Path) -> Iterator[Any]:
                 yield json.loads(line[9:])
 
 
-class Manifest:
-    """Reads and writes the two files in `manifest/`.
+class Ledger(Generic[Record]):
+    """A file with a line for each record that is added or removed.
 
-    `commits` has the count of durable commits. `names` has a line for each save and delete, and is
-    written anew once most of them are outdated.
+    A record's first `width` fields are its key. The file is written anew once most of its lines
+    are outdated.
     """
 
-    def __init__(self, directory: Path) -> None:
-        self._folder = directory / "manifest"
-        self._count, self._names = self._folder / "commits", self._folder / "names"
-        self._records: dict[NameKey, NameRecord] = {}
-        self._commits = 0
+    def __init__(self, path: Path, kind: type[Record], width: int) -> None:
+        self.commit = 0
+        """The number of the latest durable commit, which new records are given."""
+        self._path = path
+        self._kind: type[Record] = kind
+        self._width = width
+        self._records: dict[tuple[Any, ...], Record] = {}
         self._lines = 0
         self._is_behind = False
-        """A write of `names` has failed."""
+        """A write has failed."""
 
-    def read_commits(self) -> int | None:
-        """The number of the last durable commit. None if it is not known."""
-        return next(_read(self._count), None)
+    def read(self) -> dict[tuple[Any, ...], Record]:
+        """Reads the latest record of each key that has not been removed."""
+        latest = {tuple(line[: self._width]): line for line in _read(self._path)}
+        return {key: self._kind(*line) for key, line in latest.items() if line[self._width :]}
 
-    def read_records(self) -> dict[NameKey, NameRecord]:
-        """Reads the latest record of each name that has not been deleted."""
-        latest = {(tenant, name): rest for tenant, name, *rest in _read(self._names)}
-        return {key: NameRecord(*key, *rest) for key, rest in latest.items() if rest}
+    def start(self, records: Iterable[Record]) -> None:
+        self._records = {x[: self._width]: x._replace(commit=self.commit) for x in records}
+        if self._records or self._path.exists():
+            self._rewrite()
 
-    def start(self, commits: int, records: Iterable[NameRecord]) -> None:
-        """Writes the manifest anew from the database, since it may be behind or missing."""
-        with suppress(OSError):
-            self._folder.mkdir(exist_ok=True)
-        self.write_commits(commits)
-        self._records = {record.key: record._replace(commit=commits) for record in records}
-        self._rewrite()
+    def get(self, *key: object) -> Record | None:
+        return self._records.get(key)
 
-    def write_commits(self, count: int) -> None:
-        """Records the number of the latest durable commit."""
-
-        def open_in_place(path: str, flags: int) -> int:
-            return os.open(path, flags & ~os.O_TRUNC, 0o666)
-
-        self._commits = count
-        with suppress(OSError), open(self._count, "wb", opener=open_in_place) as file:
-            file.write(_encode(str(count).rjust(_COUNT_WIDTH)))
-            file.truncate()
-
-    def has(self, tenant: str, name: str) -> bool:
-        return (tenant, name) in self._records
-
-    def add(self, record: NameRecord) -> None:
-        """Records a save that the latest durable commit made."""
-        record = self._records[record.key] = record._replace(commit=self._commits)
+    def add(self, record: Record) -> None:
+        """Records what the latest durable commit made."""
+        record = self._records[record[: self._width]] = record._replace(commit=self.commit)
         self._append(record)
         if self._is_behind or self._lines > 2 * len(self._records) + _SPARE_LINES:
             self._rewrite()
 
-    def remove(self, tenant: str, name: str) -> None:
-        if self._records.pop((tenant, name), None):
-            self._append((tenant, name))
+    def remove(self, *key: object) -> None:
+        if self._records.pop(key, None):
+            self._append(key)
 
-    def _append(self, fields: NameRecord | NameKey) -> None:
+    def _append(self, fields: tuple[object, ...]) -> None:
         self._lines += 1
         try:
-            with self._names.open("ab") as file:
+            with self._path.open("ab") as file:
                 file.write(_encode(json.dumps(fields)))
         except OSError:
             self._is_behind = True
@@ -131,8 +144,50 @@ class Manifest:
     def _rewrite(self) -> None:
         try:
             replace_file(
-                self._names, b"".join(map(_encode, map(json.dumps, self._records.values())))
+                self._path, b"".join(map(_encode, map(json.dumps, self._records.values())))
             )
             self._lines, self._is_behind = len(self._records), False
         except OSError:
             self._is_behind = True
+
+
+class Manifest:
+    """Reads and writes the files in `manifest/`: the count of durable commits, and the ledgers."""
+
+    def __init__(self, directory: Path) -> None:
+        self._folder = folder = directory / "manifest"
+        self._count = folder / "commits"
+        self.names = Ledger(folder / "names", NameRecord, 2)
+        self.functions = Ledger(folder / "functions", FunctionRecord, 3)
+        self.versions = Ledger(folder / "versions", VersionRecord, 2)
+        self._ledgers: tuple[Ledger[Any], ...] = self.names, self.functions, self.versions
+
+    def read_commits(self) -> int | None:
+        """The number of the last durable commit. None if it is not known."""
+        return next(_read(self._count), None)
+
+    def read_latest_commit(self) -> int:
+        """The highest number of a commit that any of its files has."""
+        records = (record for ledger in self._ledgers for record in ledger.read().values())
+        return max([self.read_commits() or 0, *(record.commit for record in records)])
+
+    def start(self, commits: int, query: Query) -> None:
+        """Writes the manifest anew from the database, since it may be behind or missing."""
+        with suppress(OSError):
+            self._folder.mkdir(exist_ok=True)
+        self.write_commits(commits)
+        self.names.start(NameRecord(*row) for row in query(SELECT_RECORDS))
+        self.functions.start(function_record(query, x) for x in query("SELECT * FROM functions"))
+        self.versions.start(VersionRecord(*row) for row in query("SELECT * FROM function_names"))
+
+    def write_commits(self, count: int) -> None:
+        """Records the number of the latest durable commit."""
+
+        def open_in_place(path: str, flags: int) -> int:
+            return os.open(path, flags & ~os.O_TRUNC, 0o666)
+
+        for ledger in self._ledgers:
+            ledger.commit = count
+        with suppress(OSError), open(self._count, "wb", opener=open_in_place) as file:
+            file.write(_encode(str(count).rjust(_COUNT_WIDTH)))
+            file.truncate()

@@ -20,26 +20,23 @@ from ndwire_server.storage.sqlite import schema
 from ndwire_server.storage.sqlite.inspection import (
     IS_SOUND_BLOB,
     IS_SOUND_NAME,
+    SELECT_DAMAGED_FUNCTIONS,
     SELECT_DAMAGED_JOBS,
     SELECT_REFERENCED,
     connect_read_only,
     has_schema,
     is_damage,
+    model_of,
     read_format,
+    tables_of,
 )
-from ndwire_server.storage.sqlite.manifest import Manifest, NameRecord
+from ndwire_server.storage.sqlite.manifest import FunctionRecord, Manifest, NameRecord
 from ndwire_server.storage.sqlite.wal import PAGE_BYTES, read_log
 
 log = logging.getLogger(__name__)
 
 # Where the header has the count of pages.
 _LENGTH_OFFSET = 28
-_ORDERS = {
-    "names": ("owner", "name"),
-    "jobs": ("seq",),
-    "units": ("job", "first"),
-    "job_blobs": ("job", "role", "name"),
-}
 _SELECT_BLOB = f"SELECT * FROM blobs WHERE id = ? AND {IS_SOUND_BLOB}"
 
 
@@ -65,7 +62,9 @@ def _insert(new: sqlite3.Connection, table: str, row: tuple[object, ...]) -> Non
 
 
 def _copy_rows(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
-    for table, columns in _ORDERS.items():
+    for table in set(tables_of(new)) - {"blobs"}:
+        sql = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk"
+        columns = [name for (name,) in new.execute(sql, [table])]
         # A scan ends at a damaged page, so each table is read from both ends.
         for direction in ("ASC", "DESC"):
             order = ", ".join(f"{column} {direction}" for column in columns)
@@ -89,12 +88,64 @@ def _restore_name(
         record[:4],
     ).fetchone()
     if record.commit > commits or not is_superseded:
-        data = next((row[-1] for row in _rows(old, _SELECT_BLOB, record.blob)), None)
         new.execute("REPLACE INTO names VALUES (?, ?, ?, ?)", record[:4])
-        new.execute(
-            "REPLACE INTO blobs VALUES (?, ?, ?, ?, ?, ?)",
-            (record.blob, record.dtype, record.shape, record.size, record.checksum, data),
+        _restore_blob(
+            old, new, record.blob, record.dtype, record.shape, record.size, record.checksum
         )
+
+
+def _restore_blob(
+    old: sqlite3.Connection, new: sqlite3.Connection, key: int, *rest: object
+) -> None:
+    data = next((row[-1] for row in _rows(old, _SELECT_BLOB, key)), None)
+    new.execute("REPLACE INTO blobs VALUES (?, ?, ?, ?, ?, ?)", (key, *rest, data))
+
+
+def _delete_version(new: sqlite3.Connection, key: tuple[object, ...]) -> None:
+    for table in ("functions", "function_blobs"):
+        new.execute(f"DELETE FROM {table} WHERE owner = ? AND name = ? AND version = ?", key)
+
+
+def _restore_version(
+    old: sqlite3.Connection, new: sqlite3.Connection, record: FunctionRecord
+) -> None:
+    """If some of its bytes are lost, calling it fails. No older version takes its place."""
+    _delete_version(new, key := record[:3])
+    _insert(new, "functions", (*key, *record.row))
+    for tensor, blob, *rest in record.blobs:
+        _insert(new, "function_blobs", (*key, tensor, blob))
+        _restore_blob(old, new, blob, *rest)
+
+
+def _restore_functions(
+    old: sqlite3.Connection, new: sqlite3.Connection, manifest: Manifest
+) -> None:
+    """Restores what the manifest records, drops versions that lack rows, and ends all sharing."""
+    records = manifest.functions.read()
+    for record in records.values():
+        _restore_version(old, new, record)
+    for owner, name, version in new.execute(SELECT_DAMAGED_FUNCTIONS).fetchall():
+        _delete_version(new, (owner, name, version))
+        log.error(
+            "version %s of the function %s of %s is lost", *map(quote, (version, name, owner))
+        )
+    kept = set(new.execute("SELECT owner, name, version FROM functions"))
+    for owner, name, version in kept - records.keys():
+        log.warning(
+            "version %d of the function %s of %s is not in the manifest, so it may have been "
+            "deleted since",
+            *(version, quote(name), quote(owner)),
+        )
+    new.execute("DELETE FROM function_names WHERE typeof(last_version) != 'integer'")
+    new.executemany(
+        "INSERT INTO function_names VALUES (?, ?, ?) ON CONFLICT (owner, name) "
+        "DO UPDATE SET last_version = max(last_version, excluded.last_version)",
+        [*kept, *(record[:3] for record in manifest.versions.read().values())],
+    )
+    # The change that ended a share may be among those that were lost.
+    for kind, owner, name in set(new.execute("DELETE FROM shares RETURNING kind, owner, name")):
+        what = "function" if kind == "function" else "tensor"
+        log.warning("the %s %s of %s is no longer shared", what, quote(name), quote(owner))
 
 
 def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
@@ -140,40 +191,67 @@ def _replay(path: Path, image: Path) -> None:
             file.write(page.data)
 
 
-def _mend_first_page(image: Path, new: sqlite3.Connection, draft: Path) -> None:
-    """Replaces the image's first page, which has the header and the schema, if it is damaged.
+def _mend_schema(image: Path, version: int | None) -> None:
+    """Replaces the image's header and schema, if they are damaged, with those of its format.
 
-    A new database's first page will do, since its tables start on the same pages.
+    That will do, since every database of a format has its tables start on the same pages.
     """
     with _ignoring_damage(), closing(_open_image(image)) as old:
-        if has_schema(old, new):
-            return
+        (own,) = old.execute("PRAGMA user_version").fetchone()
+        with closing(model_of(schema.MIGRATIONS[:own])) as model:
+            if own > 0 and has_schema(old, model):
+                return
+    with closing(model_of(schema.MIGRATIONS[: version or None])) as model:
+        rows = model.execute("SELECT * FROM sqlite_master").fetchall()
+        pages = max(model.execute("PRAGMA page_count").fetchone()[0], _pages(image))
+    blank = image.with_suffix(".blank")
+    with closing(sqlite3.connect(blank)) as db:
+        db.executescript(
+            f"PRAGMA page_size = {PAGE_BYTES}; CREATE TABLE t (x); DROP TABLE t; VACUUM"
+        )
     with image.open("r+b") as file:
-        file.write(draft.read_bytes()[:PAGE_BYTES])
+        file.write(blank.read_bytes()[:PAGE_BYTES])
+        file.truncate(pages * PAGE_BYTES)
+    blank.unlink()
+    _forget_length(image)
+    # A schema that outgrows the first page gets new ones at the end, so it overwrites no table's.
+    with closing(sqlite3.connect(image)) as db:
+        db.executescript("PRAGMA journal_mode = OFF; PRAGMA writable_schema = ON")
+        db.executemany("INSERT INTO sqlite_master VALUES (?, ?, ?, ?, ?)", rows)
+        db.commit()
 
 
-def _open_image(image: Path) -> sqlite3.Connection:
+def _pages(image: Path) -> int:
+    return -(-image.stat().st_size // PAGE_BYTES)
+
+
+def _forget_length(image: Path) -> None:
     with image.open("r+b") as file:
         # With no length in the header, SQLite goes by the file's.
         file.seek(_LENGTH_OFFSET)
         file.write(bytes(4))
+
+
+def _open_image(image: Path) -> sqlite3.Connection:
+    _forget_length(image)
     return connect_read_only(image, "immutable=1")
 
 
 def _rebuild(path: Path, draft: Path) -> set[int]:
     """Writes the new database, and returns the keys of its blobs."""
     manifest, image = Manifest(path), draft.with_name("replayed.db")
-    records = manifest.read_records()
+    records = manifest.names.read()
     with ExitStack() as stack:
         new = stack.enter_context(closing(_create(draft)))
         _replay(path, image)
         stack.callback(image.unlink)
-        _mend_first_page(image, new, draft)
+        _mend_schema(image, read_format(path))
         old = stack.enter_context(closing(_open_image(image)))
         commits = next((n for (n,) in _rows(old, schema.SELECT_COMMITS) if isinstance(n, int)), 0)
         _copy_rows(old, new)
         for record in records.values():
             _restore_name(old, new, record, commits)
+        _restore_functions(old, new, manifest)
         _drop_incomplete(old, new)
         for tenant, name in set(new.execute("SELECT owner, name FROM names")) - records.keys():
             log.warning(
@@ -181,8 +259,7 @@ def _rebuild(path: Path, draft: Path) -> set[int]:
                 "deleted since it had this value",
                 *(quote(name), quote(tenant)),
             )
-        recorded = [manifest.read_commits() or 0, *(record.commit for record in records.values())]
-        new.execute(schema.SET_COMMITS, [max(recorded)])
+        new.execute(schema.SET_COMMITS, [manifest.read_latest_commit()])
         new.commit()
         return {key for (key,) in new.execute("SELECT id FROM blobs")}
 
@@ -208,6 +285,7 @@ def recover(path: Path) -> None:
         files.path(key).rename(aside / files.path(key).name)
     log.warning(
         "the database was rebuilt. Jobs that it had lost are gone, and the others may be as they "
-        "were earlier. The old one, and %d files that nothing refers to, are in %r",
+        "were earlier. Nothing is shared between tenants until it is shared again."
+        " The old one, and %d files that nothing refers to, are in %r",
         *(len(orphans), str(aside)),
     )

@@ -51,7 +51,11 @@ MIGRATIONS = (
     CREATE INDEX shares_by_reader ON shares (kind, reader, owner || '/' || name);
     """,
 )
-"""Script i takes a directory from version i to i + 1. One that has been released never changes."""
+"""Script i takes a directory from version i to i + 1. One that has been released never changes.
+
+Until its release, the last one may gain tables. Its directory in `tests/jobs/formats` is then
+written again.
+"""
 
 REFERRING_TABLES = ("names", "job_blobs", "function_blobs")
 """The tables whose column `blob` keeps a blob from being deleted."""

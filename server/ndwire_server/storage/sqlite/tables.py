@@ -47,6 +47,20 @@ class SqliteTable:
         return row[0] if row else None
 
 
+class RecordedTable(SqliteTable):
+    """A table that also copies each committed change to the manifest."""
+
+    def __init__(
+        self,
+        query: Callable[..., list[Any]],
+        after_commit: Callable[[Callable[[], object]], None],
+        manifest: Manifest,
+    ) -> None:
+        super().__init__(query)
+        self._after_commit = after_commit
+        self._manifest = manifest
+
+
 def _read_spec(dtype: str, shape: str) -> Spec:
     try:
         return Spec(DTYPES[dtype], json.loads(shape))
@@ -109,31 +123,19 @@ class SqliteBlobTable(SqliteTable, BlobTable):
         )
 
 
-class SqliteNameTable(SqliteTable, NameTable):
-    """Also copies each committed change to the manifest."""
-
-    def __init__(
-        self,
-        query: Callable[..., list[Any]],
-        after_commit: Callable[[Callable[[], object]], None],
-        manifest: Manifest,
-    ) -> None:
-        super().__init__(query)
-        self._after_commit = after_commit
-        self._manifest = manifest
-
+class SqliteNameTable(RecordedTable, NameTable):
     def put(self, tenant: str, row: NameRow) -> int | None:
         old = self._delete_row(tenant, row.name)
         self._query("INSERT INTO names VALUES (?, ?, ?, ?)", tenant, row.name, row.blob, row.saved)
         stored = self._row(f"{SELECT_RECORDS} WHERE owner = ? AND name = ?", tenant, row.name)
-        self._after_commit(partial(self._manifest.add, NameRecord(*stored)))
+        self._after_commit(partial(self._manifest.names.add, NameRecord(*stored)))
         return old
 
     def get(self, tenant: str, name: str) -> NameRow | None:
         sql = "SELECT name, blob, saved FROM names WHERE owner = ? AND name = ?"
         if row := self._row(sql, tenant, name):
             return NameRow._make(row)
-        if self._manifest.has(tenant, name):
+        if self._manifest.names.get(tenant, name):
             raise damaged_database(f"it has lost the tensor {quote(name)}")
         return None
 
@@ -150,7 +152,7 @@ class SqliteNameTable(SqliteTable, NameTable):
         ]
 
     def delete(self, tenant: str, name: str) -> int | None:
-        self._after_commit(partial(self._manifest.remove, tenant, name))
+        self._after_commit(partial(self._manifest.names.remove, tenant, name))
         return self._delete_row(tenant, name)
 
     def _delete_row(self, tenant: str, name: str) -> int | None:
