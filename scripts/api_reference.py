@@ -20,6 +20,7 @@ import ndwire
 import ndwire.array_api as xp
 from ndwire import aio
 from ndwire._admin import Admin
+from ndwire._functions.functions import Functions
 from ndwire._jobs.jobs import Jobs
 from ndwire._store.tensors import Tensors
 
@@ -50,9 +51,11 @@ PUBLIC: dict[str, Any] = {
     **{f"aio.{name}": getattr(aio, name) for name in aio.__all__},
     # Programs reach these through a client's attributes, and never import them.
     "Tensors": Tensors,
+    "Functions": Functions,
     "Jobs": Jobs,
     "Admin": Admin,
     "aio.Client.tensors": aio._Tensors,
+    "aio.Client.functions": aio._Functions,
     "aio.Client.jobs": aio._Jobs,
 }
 SECTIONS = {
@@ -63,9 +66,18 @@ SECTIONS = {
     "Batches and Jacobians": ["vmap", "jvp", "vjp", "jacobian", "hessian"],
     "Loops and branches": ["fori_loop", "while_loop", "scan", "cond"],
     "Named tensors": ["Tensors", "TensorInfo"],
+    "Published functions": ["Functions", "Function", "FunctionInfo", "PortInfo"],
     "Batch jobs": ["Jobs", "Item", "Job", "JobInfo", "ItemResult"],
     "Server information": ["ServerInfo", "WorkerInfo", "Stats", "Admin", "Usage", "SessionUsage"],
-    "asyncio": ["aio.connect", "aio.Client", "aio.Client.tensors", "aio.Client.jobs", "aio.Job"],
+    "asyncio": [
+        "aio.connect",
+        "aio.Client",
+        "aio.Client.tensors",
+        "aio.Client.functions",
+        "aio.Function",
+        "aio.Client.jobs",
+        "aio.Job",
+    ],
     "Exceptions": ["Error"],
 }
 # Programs construct these classes, and are handed objects of the others.

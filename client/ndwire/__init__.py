@@ -8,6 +8,8 @@ from ndwire import aio
 from ndwire._admin import SessionUsage, Usage
 from ndwire._arrays.array import RemoteArray, op
 from ndwire._client import Client, connect
+from ndwire._functions.info import FunctionInfo, PortInfo
+from ndwire._functions.published import Function
 from ndwire._info import ServerInfo, Stats, WorkerInfo
 from ndwire._jobs.jobs import Job, JobInfo
 from ndwire._jobs.results import ItemResult
@@ -45,6 +47,8 @@ __all__ = [
     "DeadlineExceeded",
     "Error",
     "FallbackWarning",
+    "Function",
+    "FunctionInfo",
     "Internal",
     "InvalidArgument",
     "Item",
@@ -53,6 +57,7 @@ __all__ = [
     "JobInfo",
     "NotFound",
     "PermissionDenied",
+    "PortInfo",
     "RemoteArray",
     "ResourceExhausted",
     "ServerInfo",

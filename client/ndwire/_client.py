@@ -16,6 +16,7 @@ from ndwire._arrays.device import placed
 from ndwire._arrays.operands import ValueHolder
 from ndwire._deadline import Deadline
 from ndwire._exchange import Call, perform, to_operands, with_spec
+from ndwire._functions.functions import Functions
 from ndwire._info import ServerInfo, Stats, read_info
 from ndwire._jobs.jobs import Jobs
 from ndwire._outputs import pack_outputs
@@ -54,6 +55,8 @@ class Client:
         self._cleanup = cleanup or ExitStack()
         self.tensors = Tensors(self._connection)
         """The server's named tensors, as a `Tensors`."""
+        self.functions = Functions(self._connection)
+        """The server's published functions, as a `Functions`."""
         self.jobs = Jobs(self._connection)
         """The server's batch jobs, as a `Jobs`."""
         self.admin = Admin(transport)

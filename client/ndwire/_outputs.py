@@ -1,5 +1,6 @@
 """The named tuples in which ops return several outputs."""
 
+import re
 from collections import namedtuple
 from typing import Any
 
@@ -11,10 +12,12 @@ _TYPES: SizedCache[tuple[str, ...], Any] = SizedCache(2 << 20)
 def _make_type(names: tuple[str, ...]) -> Any:
     """Makes and caches a named tuple class with these fields.
 
-    Its instances can be pickled, although the class cannot be imported by name.
+    Its instances can be pickled, although the class cannot be imported by name. A model's output
+    may have any name, so each is made an identifier, or else is known by its place, as `_0`.
     """
+    fields = [re.sub(r"\W", "_", name) for name in names]
     members = {"__slots__": (), "__reduce__": lambda self: (named_outputs, (names, tuple(self)))}
-    made = type("Outputs", (namedtuple("Outputs", names),), members)
+    made = type("Outputs", (namedtuple("Outputs", fields, rename=True),), members)
     _TYPES.put(names, made, 8192 + 512 * len(names))
     return made
 

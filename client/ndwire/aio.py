@@ -8,7 +8,7 @@ import asyncio
 import builtins
 import contextvars
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
@@ -17,6 +17,8 @@ from ndwire import _client
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.connection import pop_default, push_default
 from ndwire._deadline import ABORT, AbortSignal
+from ndwire._functions import functions, published
+from ndwire._functions.info import FunctionInfo
 from ndwire._info import ServerInfo, Stats
 from ndwire._jobs import jobs
 from ndwire._jobs.results import ItemResult
@@ -26,7 +28,7 @@ from ndwire._transport.transport import DEFAULT_TIMEOUT
 from ndwire.errors import Cancelled
 from ndwire.wire.tensors import Array
 
-__all__ = ["Client", "Job", "connect"]
+__all__ = ["Client", "Function", "Job", "connect"]
 
 _Result = TypeVar("_Result")
 
@@ -65,6 +67,73 @@ class _Tensors:
     async def delete(self, name: str) -> None:
         """Removes a named tensor, like `Tensors.delete`."""
         await self._run(partial(self._blocking.delete, name))
+
+
+class Function:
+    """A published function for asyncio, from the `functions` of an `aio.Client`.
+
+    It is called like a `Function`, and the call is awaited.
+    """
+
+    def __init__(self, blocking: published.Function, run: _Run) -> None:
+        self._blocking, self._run = blocking, run
+        self.name = blocking.name
+        """The name that it was found by."""
+
+    @property
+    def version(self) -> int:
+        """The number of the version that it last found or called."""
+        return self._blocking.version
+
+    @property
+    def info(self) -> FunctionInfo:
+        """That version's `FunctionInfo`."""
+        return self._blocking.info
+
+    @property
+    def blocking(self) -> published.Function:
+        """The same function without `await`, to call in one that is traced, as by `grad`."""
+        return self._blocking
+
+    async def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        return await self._run(partial(self._blocking, *inputs, **named))
+
+    def __repr__(self) -> str:
+        return repr(self._blocking).replace("ndwire.", "ndwire.aio.", 1)
+
+
+def _unwrapped(source: Any) -> Any:
+    return source.blocking if isinstance(source, Function) else source
+
+
+class _Functions:
+    """`Functions` for asyncio. It is the `functions` of an `aio.Client`."""
+
+    def __init__(self, blocking: functions.Functions, run: _Run) -> None:
+        self._blocking, self._run = blocking, run
+
+    async def publish(
+        self, name: str, source: Any, example: Any = None, batched: bool = False
+    ) -> Function:
+        """Stores a function or a model, like `Functions.publish`. It is traced on a thread."""
+        publish = partial(self._blocking.publish, name, _unwrapped(source), example, batched)
+        return Function(await self._run(publish), self._run)
+
+    async def get(self, name: str, version: int | None = None) -> Function:
+        """Returns a published function as an `aio.Function`, like `Functions.get`."""
+        return Function(await self._run(partial(self._blocking.get, name, version)), self._run)
+
+    async def list(self) -> builtins.list[FunctionInfo]:
+        """Describes the functions that you may call, like `Functions.list`."""
+        return await self._run(self._blocking.list)
+
+    async def delete(self, name: str, version: int | None = None) -> None:
+        """Removes a function or one version, like `Functions.delete`."""
+        await self._run(partial(self._blocking.delete, name, version))
+
+    async def share(self, name: str, to: str | Iterable[str] | None) -> None:
+        """Says who else may call a function, like `Functions.share`."""
+        await self._run(partial(self._blocking.share, name, to))
 
 
 class Job:
@@ -121,7 +190,7 @@ class _Jobs:
 
     async def submit(self, op_or_program: Any, items: Any, **options: Any) -> Job:
         """Starts a job, like `Jobs.submit`. The items are read on another thread."""
-        submit = partial(self._blocking.submit, op_or_program, items, **options)
+        submit = partial(self._blocking.submit, _unwrapped(op_or_program), items, **options)
         return Job(await self._run(submit), self._run)
 
     async def get(self, id: str) -> Job:
@@ -155,6 +224,11 @@ class Client:
     def tensors(self) -> _Tensors:
         """The server's named tensors, with coroutines for methods."""
         return _Tensors(self._blocking.tensors, self._run)
+
+    @property
+    def functions(self) -> _Functions:
+        """The server's published functions, with coroutines for methods."""
+        return _Functions(self._blocking.functions, self._run)
 
     @property
     def jobs(self) -> _Jobs:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ndwire._arrays import recording
 from ndwire._arrays.array import RemoteArray
@@ -206,7 +206,18 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second or type(first) is type(second) is tuple
 
 
-def replay(traced: Traced, session: Session, sources: Sequence[Source]) -> list[Value]:
+class Replayable(Protocol):
+    """Checked steps that compute some outputs from some inputs, as a trace's do."""
+
+    @property
+    def steps(self) -> Sequence[Step]: ...
+    @property
+    def inputs(self) -> Sequence[Spec]: ...
+    @property
+    def outputs(self) -> Sequence[Spec]: ...
+
+
+def replay(traced: Replayable, session: Session, sources: Sequence[Source]) -> list[Value]:
     """Records a trace's steps one by one, so that an enclosing program or gradient sees them."""
     bound = dict(zip(traced.inputs, sources, strict=True))
     last_use = {spec: step for step in traced.steps for spec in step.inputs if spec}

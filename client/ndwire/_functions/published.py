@@ -1,0 +1,124 @@
+"""`Function`, through which a published function is called."""
+
+from typing import Any
+
+from ndwire._arrays.array import result_maker
+from ndwire._arrays.connection import Connection
+from ndwire._arrays.operands import session_for
+from ndwire._deadline import Deadline
+from ndwire._functions import calling
+from ndwire._functions.binding import Binder, Bound
+from ndwire._functions.expanding import Expander
+from ndwire._functions.info import FunctionInfo, read_function
+from ndwire.errors import InvalidArgument, NotFound, printable
+from ndwire.v1 import function_pb2
+
+
+def describe(connection: Connection, name: str, version: int, deadline: Deadline) -> FunctionInfo:
+    """Asks the server about a version of a function, or about the newest for 0."""
+    request = function_pb2.GetFunctionRequest(name=name, version=version)
+    reply = function_pb2.GetFunctionResponse
+    return read_function(
+        connection.transport.unary("GetFunction", request, reply, deadline).function
+    )
+
+
+class Function:
+    """A published function, from `Functions.get` or `Functions.publish`. Call it to run it.
+
+    Inputs go by position or by name. Local ones give NumPy arrays, and if any is a remote array
+    the results are too. Several outputs are a named tuple. An array must have its input's dtype,
+    and Python numbers and lists are converted to it.
+
+    A call also takes `outputs`, `device` and `timeout` as `Client.call` does, unless an input has
+    that name.
+
+    Example:
+        halve = client.functions.publish("halve", lambda x: x / 2, example=(np.zeros(2),))
+        assert halve([2, 4]).tolist() == [1, 2]
+        slope = ndwire.grad(lambda x: halve(x).sum())(client.put(np.ones(2)))
+        assert slope.tolist() == [0.5, 0.5]
+        client.functions.delete("halve")
+    """
+
+    def __init__(self, connection: Connection, info: FunctionInfo, is_pinned: bool) -> None:
+        self._connection = connection
+        self._binder = Binder(info)
+        self._pin = info.version if is_pinned else 0
+        self._expander: Expander | None = None
+        self.__name__ = info.name
+
+    @property
+    def name(self) -> str:
+        """The name that it was found by."""
+        return self.info.name
+
+    @property
+    def version(self) -> int:
+        """The number of the version that it last found or called."""
+        return self.info.version
+
+    @property
+    def info(self) -> FunctionInfo:
+        """That version's `FunctionInfo`."""
+        return self._binder.info
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        while True:
+            binder = self._binder
+            try:
+                bound = binder.bind(inputs, named)
+                deadline = Deadline(bound.timeout)
+                if bound.is_remote:
+                    if self._pin or not self._follow(binder, 0, deadline):
+                        return self._record(bound, deadline)
+                    continue
+                transfers = self._connection.transfers
+                ran, arrays = calling.call(transfers, binder.info.name, self._pin, bound, deadline)
+            except InvalidArgument:
+                # The arguments may suit a newer version than the one that is known here.
+                if self._pin or not self._follow(binder, 0, Deadline()):
+                    raise
+                continue
+            if ran == binder.info.version or not self._follow(binder, ran, deadline):
+                return bound.pack(tuple(map(arrays.__getitem__, bound.outputs)))
+
+    def _follow(self, known: Binder, version: int, deadline: Deadline) -> bool:
+        """Moves to a version, or to the newest for 0. Says whether to bind the arguments again."""
+        try:
+            info = describe(self._connection, self.name, version, deadline)
+        except NotFound:
+            if not version:
+                raise
+            # It has been deleted since it ran, so its signature is unknown.
+            self._follow(known, 0, deadline)
+            return True
+        self._binder = known if info == known.info else Binder(info)
+        return (info.inputs, info.outputs) != (known.info.inputs, known.info.outputs)
+
+    def _record(self, bound: Bound, deadline: Deadline) -> Any:
+        arrays = list(bound.inputs.values())
+        session, expander, info = session_for(arrays), self._expander, self.info
+        if not (expander and expander.session is session and expander.info.version == info.version):
+            expander = self._expander = Expander(self._connection.transport, session, info)
+        return bound.pack(tuple(map(result_maker(arrays), expander.apply(bound, deadline))))
+
+    def _pinned(self) -> "Function":
+        """Returns a function that keeps to the version that a call would run now."""
+        if self._pin:
+            return self
+        info = describe(self._connection, self.name, 0, Deadline())
+        return Function(self._connection, info, is_pinned=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self._connection, self.info, bool(self._pin))
+
+    def __deepcopy__(self, memo: object) -> "Function":
+        return self
+
+    def __repr__(self) -> str:
+        info = self.info
+        notes = (
+            f"version {info.version}" + " (newest)" * (not self._pin) + ", batched" * info.batched
+        )
+        return f"<ndwire.Function {printable(info.name)}{info.signature}, {notes}>"

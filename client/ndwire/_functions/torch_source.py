@@ -1,0 +1,193 @@
+"""Exports a `torch.nn.Module` as an ONNX model, with every size free that the module allows."""
+
+import inspect
+import io
+import logging
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import numpy as np
+
+from ndwire._arguments import to_operand
+from ndwire._arrays.operands import ValueHolder
+from ndwire._functions.draft import Draft, split_example
+from ndwire._functions.onnx_source import LARGE_BYTES, mark_external
+from ndwire._functions.packages import require
+from ndwire._functions.python_source import call_by_name, name_examples, name_results
+from ndwire.errors import Error, quote
+from ndwire.ops.dtypes import BFLOAT16
+from ndwire.ops.spec import invalid
+
+_LOGGERS = "torch", "onnxscript", "onnx_ir", "transformers"
+# PyTorch's exporter changes global state, and so does keeping it quiet.
+_EXPORTING = threading.Lock()
+
+
+def is_module(source: Any) -> bool:
+    """Says whether it is a `torch.nn.Module`, without importing PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module)
+
+
+def export_module(module: Any, example: Any, batched: bool) -> Draft:
+    """Exports what a module does in eval mode. The module is left as it was."""
+    torch = sys.modules["torch"]
+    for package in ("onnx", "onnxscript"):
+        require(package, "publishing a torch.nn.Module")
+    positional, named = split_example(example)
+    parameters = inspect.signature(module.forward).parameters
+    # A transformer's cache of keys and values is no tensor, and no call could pass it back.
+    if "use_cache" in parameters and "use_cache" not in list(parameters)[: len(positional)]:
+        named.setdefault("use_cache", False)
+    arguments = name_examples(module.forward, positional, named)
+    converted = {name: _as_tensor(torch, module, name, x) for name, x in arguments.items()}
+    inputs = {name: x for name, x in converted.items() if x is not None}
+    if not inputs:
+        raise invalid("the example has no tensor, so the module would have no input")
+    outputs: list[str] = []
+
+    def forward(self: Any, *tensors: Any) -> tuple[Any, ...]:
+        given = arguments | dict(zip(inputs, tensors, strict=True))
+        result = call_by_name(self.module, given, len(positional))
+        results = [pair for pair in name_results(result) if torch.is_tensor(pair[1])]
+        if not results:
+            raise invalid("the module must return at least one tensor")
+        outputs[:] = [f"{name}_output" if name in inputs else name for name, _ in results]
+        return tuple(x for _, x in results)
+
+    flat = type("Flat", (torch.nn.Module,), {"forward": forward})()
+    flat.module = module
+    failure = Exception()
+    with _EXPORTING, _in_eval_mode(flat), _quietly(), torch.no_grad():
+        for tensors, free_axes in _attempts(torch, list(inputs.values()), batched):
+            free = [
+                dict.fromkeys(range(x.ndim)[:free_axes], torch.export.Dim.AUTO) for x in tensors
+            ]
+            try:
+                traced = torch.export.export(
+                    flat, tuple(tensors), dynamic_shapes=(tuple(free),), strict=False
+                )
+                exported = torch.onnx.export(
+                    traced, input_names=list(inputs), output_names=outputs, verbose=False
+                )
+            except Error:
+                raise
+            except Exception as cause:
+                failure = cause
+            else:
+                return _draft(exported)
+    raise invalid(
+        f"PyTorch cannot export {type(module).__name__}: {_summary(failure)}"
+    ) from failure
+
+
+def _as_tensor(torch: Any, module: Any, name: str, example: Any) -> Any:
+    """Converts an example to a tensor. None means a setting, such as a flag, which stays fixed."""
+    if isinstance(example, int | float | str | None) and not isinstance(example, np.generic):
+        return None
+    if torch.is_tensor(example):
+        tensor = example.detach()
+    else:
+        local = np.asarray(example) if isinstance(example, ValueHolder) else example
+        array = to_operand(local, f"the example of {quote(name)}").array
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        if array.dtype == BFLOAT16:
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        if isinstance(example, list | tuple) and tensor.is_floating_point():
+            tensor = tensor.to(torch.get_default_dtype())
+    # It is a copy, since a module may write to its input, and one tensor may be given twice.
+    device = next(module.parameters(), tensor).device
+    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _attempts(
+    torch: Any, tensors: list[Any], batched: bool
+) -> Iterator[tuple[list[Any], int | None]]:
+    """Yields examples, each with how many leading axes may be free, the most general first."""
+    # PyTorch fixes any size that is 1 in the example, so a batch of one is repeated.
+    lone = [x.ndim > (not batched) and len(x) == 1 for x in tensors]
+    if any(lone):
+        doubled = [
+            torch.cat([x, x]) if is_lone else x for x, is_lone in zip(tensors, lone, strict=True)
+        ]
+        yield from ((doubled, None), (doubled, 1))
+    yield from ((tensors, None), (tensors, 1), (tensors, 0))
+
+
+def _summary(failure: BaseException) -> str:
+    """Gives the first line of an export's deepest cause. The outer ones only say how to debug."""
+    while failure.__cause__:
+        failure = failure.__cause__
+    return f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+
+
+@contextmanager
+def _in_eval_mode(module: Any) -> Iterator[None]:
+    # `eval` and `train` would give every part one mode, and a module's own may change its weights.
+    modes = {part: part.training for part in module.modules()}
+    try:
+        for part in modes:
+            part.training = False
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Silences the exporter's warnings, logs and printed graphs."""
+    known = [name for name in logging.root.manager.loggerDict if name.split(".")[0] in _LOGGERS]
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, {*_LOGGERS, *known}):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        yield
+
+
+def _draft(exported: Any) -> Draft:
+    """Serialises an export without its large weights, which are sent from where they lie."""
+    ir, tensors = require("onnx_ir", "publishing a torch.nn.Module"), {}
+    for name, value in exported.model.graph.initializers.items():
+        if (weight := value.const_value).nbytes >= LARGE_BYTES:
+            tensors[name] = to_operand(weight.numpy(), f"the weight {quote(name)}")
+            value.const_value = ir.ExternalTensor(
+                name, 0, weight.nbytes, weight.dtype, shape=weight.shape, name=name
+            )
+    graph = (model := exported.model_proto).graph
+    for tensor in graph.initializer:
+        if tensor.name in tensors:
+            mark_external(tensor)
+    # These hold stack traces, with this machine's paths, and are most of what is left.
+    for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output):
+        part.ClearField("metadata_props")
+    _name_sizes(graph)
+    return Draft(model.SerializeToString(), tensors)
+
+
+def _name_sizes(graph: Any) -> None:
+    """Replaces PyTorch's names for free sizes, such as "s77", with "batch" or "pixels_2"."""
+    names: dict[str, str] = {}
+    for port in graph.input:
+        for axis, size in enumerate(port.type.tensor_type.shape.dim):
+            if size.dim_param.isidentifier():
+                is_first = not axis and "batch" not in names.values()
+                names.setdefault(size.dim_param, "batch" if is_first else f"{port.name}_{axis}")
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for size in value.type.tensor_type.shape.dim:
+            if size.dim_param:
+                size.dim_param = _substitute(size.dim_param, names)
+
+
+def _substitute(formula: str, names: Mapping[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), formula)
