@@ -14,8 +14,15 @@ from ndwire.ops.dtypes import Dtype, is_inexact, outranks
 from ndwire.ops.spec import Shape, invalid
 from ndwire.wire.tensors import Array, little_endian
 
-_OPTIONS = "outputs", "device", "timeout"
 _PYTHON = frozenset({bool, int, float, complex, list, tuple, range})
+
+
+class Options(NamedTuple):
+    """The arguments of a call that are not inputs."""
+
+    outputs: str | Sequence[str] | None = None
+    device: str | None = None
+    timeout: float | None = None
 
 
 class Bound(NamedTuple):
@@ -43,28 +50,31 @@ class Binder:
         self._ports = {port.name: port for port in info.inputs}
         self._required = frozenset(port.name for port in info.inputs if not port.optional)
         self._outputs = tuple(port.name for port in info.outputs)
-        self._options = [name for name in _OPTIONS if name not in self._ports]
+        self._options = [name for name in Options._fields if name not in self._ports]
 
-    def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Bound:
-        """Checks a call's arguments. An error starts with the function's name."""
+    def bind(
+        self, positional: Sequence[Any], named: Mapping[str, Any], options: Options | None
+    ) -> Bound:
+        """Checks a call's arguments. Without `options`, they may be among the keywords."""
         try:
-            return self._bind(positional, named)
+            return self._bind(positional, named, options)
         except Error as cause:
             raise within(self.info.name, cause) from None
 
-    def _bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Bound:
+    def _bind(
+        self, positional: Sequence[Any], named: Mapping[str, Any], options: Options | None
+    ) -> Bound:
         ports = self._ports
         given = dict(zip(ports, positional, strict=False))
         if len(positional) > len(ports):
             raise invalid(f"{len(positional)} inputs were given, but it takes {quote(list(ports))}")
-        options = {}
         for name, argument in named.items():
             if name in given:
                 raise invalid(f"the input {quote(name)} is given both by position and by name")
             if name in ports:
                 given[name] = argument
             elif name in self._options:
-                options[name] = argument
+                options = (options or Options())._replace(**{name: argument})
             else:
                 raise invalid(unknown("input", name, ports))
         inputs, is_remote = {}, False
@@ -74,7 +84,7 @@ class Binder:
             port = ports[name]
             if type(x) is not np.ndarray or x.dtype != port.dtype:
                 is_remote = is_remote or isinstance(x, ValueHolder)
-                x = _convert(port, x)
+                x = convert(port, x)
             if not _fits(x.shape, port.shape):
                 raise self._mismatch(port, x)
             inputs[name] = x
@@ -84,11 +94,13 @@ class Binder:
             raise invalid(f"the input {quote(port.name)} is missing; it is {port.form}")
         if not options:
             return Bound(inputs, is_remote, self._outputs)
-        asked = options.get("outputs")
-        device, timeout = device_name(options.get("device")), options.get("timeout")
-        return Bound(inputs, is_remote, self._choose(asked), asked, device, timeout)
+        asked, device, timeout = options
+        return Bound(
+            inputs, is_remote, self.choose_outputs(asked), asked, device_name(device), timeout
+        )
 
-    def _choose(self, asked: Any) -> tuple[str, ...]:
+    def choose_outputs(self, asked: str | Sequence[str] | None) -> tuple[str, ...]:
+        """Checks an `outputs` argument, and returns the names that it asks for."""
         names = self._outputs if asked is None else name_list(asked, "outputs")
         for name in names:
             if name not in self._outputs:
@@ -117,7 +129,7 @@ def _fits(shape: Shape, pattern: tuple[int | str, ...] | None) -> bool:
     return True
 
 
-def _convert(port: PortInfo, argument: Any) -> Any:
+def convert(port: PortInfo, argument: Any) -> Any:
     """Converts Python numbers and lists to the port's dtype, which an array must have already."""
     x, what = argument, f"the input {quote(port.name)}"
     if not isinstance(argument, ValueHolder):

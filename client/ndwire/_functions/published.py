@@ -1,5 +1,6 @@
 """`Function`, through which a published function is called."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ndwire._arrays.array import result_maker
@@ -7,7 +8,7 @@ from ndwire._arrays.connection import Connection
 from ndwire._arrays.operands import session_for
 from ndwire._deadline import Deadline
 from ndwire._functions import calling
-from ndwire._functions.binding import Binder, Bound
+from ndwire._functions.binding import Binder, Bound, Options
 from ndwire._functions.expanding import Expander
 from ndwire._functions.info import FunctionInfo, read_function
 from ndwire.errors import InvalidArgument, NotFound, printable
@@ -64,10 +65,15 @@ class Function:
         return self._binder.info
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        return self._call(inputs, named, None)
+
+    def _call(
+        self, inputs: Sequence[Any], named: Mapping[str, Any], options: Options | None
+    ) -> Any:
         while True:
             binder = self._binder
             try:
-                bound = binder.bind(inputs, named)
+                bound = binder.bind(inputs, named, options)
                 deadline = Deadline(bound.timeout)
                 if bound.is_remote:
                     if self._pin or not self._follow(binder, 0, deadline):

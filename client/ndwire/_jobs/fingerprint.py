@@ -15,6 +15,7 @@ from ndwire._arguments import Operand
 from ndwire._arrays import recording
 from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
+from ndwire._functions.expanding import ORIGINS
 from ndwire._transforms.trees import attributes, is_record
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
@@ -114,15 +115,18 @@ class Fingerprint:
         self._digests["items"].update(b";")
 
     def add_tensor(self, part: str, value: Operand | Value | Array) -> None:
-        """Hashes a tensor's dtype, shape and elements. A remote array is downloaded for this."""
+        """Hashes a tensor's dtype, shape and elements. A remote array is downloaded for this.
+
+        A stored tensor, or one of a published function's, is hashed by its name instead.
+        """
         if not self.is_enabled:
             return
         if isinstance(value, Operand):
             self.add(part, "weak" * value.spec.weak)
             value = value.array
         elif isinstance(value, Value):
-            if value in self.stored:
-                self.add(part, repr((self.stored[value], str(value.spec))))
+            if name := self.stored.get(value) or ORIGINS.get(value):
+                self.add(part, repr((name, str(value.spec))))
                 return
             (value,) = recording.read([value], Deadline())
         digest = self._digests[part]

@@ -15,9 +15,11 @@ from ndwire._arguments import device_name
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.connection import Connection
 from ndwire._deadline import Deadline
+from ndwire._functions.published import Function
 from ndwire._jobs.fingerprint import SETTING_PARTS, Fingerprint
 from ndwire._jobs.function import JobFunction, OpFunction, PythonFunction
 from ndwire._jobs.progress import progress_bar
+from ndwire._jobs.published import Mapped, find_function
 from ndwire._jobs.results import ItemResult, read_batch
 from ndwire._jobs.submission import Submission, keyed_items
 from ndwire._store.tensors import Tensors
@@ -245,12 +247,12 @@ class Jobs:
         It returns when all of the items are on the server's disk, and does not wait for results.
 
         Args:
-            op_or_program: An op's name, or a function that `program` could trace. A function is
-                called as `f(*item, **shared, **attrs)`.
+            op_or_program: An op's name, a published function or its name, or a function that
+                `program` could trace. That is called as `f(*item, **shared, **attrs)`.
             items: An iterable, which is read lazily, or a mapping from keys to items. Each item is
                 an array, a tuple of inputs or an `Item`.
             attrs: The op's attributes, or keyword arguments for the function.
-            outputs: The op's outputs to compute, as in `Client.call`.
+            outputs: The op's or the published function's outputs, as in `Client.call`.
             shared: Inputs that every item uses, by name, which are sent once. A string names a
                 stored tensor.
             name: A label for the job.
@@ -278,6 +280,11 @@ class Jobs:
         )
         pairs = keyed_items(items)
         attrs, shared = _check_mapping(attrs, "attrs"), _check_mapping(shared, "shared")
+        if isinstance(op_or_program, str):
+            op_or_program = find_function(self._connection, op_or_program) or op_or_program
+        if isinstance(op_or_program, Function):
+            op_or_program, outputs = Mapped(op_or_program, outputs, [*attrs, *shared]), None
+            pairs = op_or_program.convert_items(pairs)
         fingerprint = Fingerprint(is_enabled=request_id is not None)
         make_function = partial(
             self._make_function, op_or_program, attrs, outputs, shared, fingerprint

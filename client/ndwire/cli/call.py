@@ -1,7 +1,8 @@
 """`ndwire call`."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 import typer
@@ -13,15 +14,35 @@ from ndwire.cli.inputs import is_file, read_entry, read_input, split_file
 from ndwire.cli.literals import read_attribute
 from ndwire.cli.options import AsJson, parse_timeout
 from ndwire.cli.readers import tensors_in
-from ndwire.errors import InvalidArgument, quote, unknown
+from ndwire.errors import InvalidArgument, printable, quote, unknown
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import BFLOAT16
-from ndwire.ops.record import Op
 from ndwire.wire.tensors import Array, spec_of
 
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", help="Write a .npy, .npz, .safetensors or .json file."),
+]
+OutputNames = Annotated[
+    str | None, typer.Option(metavar="NAMES", help="The outputs wanted, between commas.")
+]
+Device = Annotated[str | None, typer.Option(envvar="NDWIRE_DEVICE", help="cpu, cuda or cuda:N.")]
+Timeout = Annotated[
+    float | None,
+    typer.Option(
+        envvar="NDWIRE_TIMEOUT",
+        parser=parse_timeout,
+        metavar="TIME",
+        help="A deadline, in seconds or such as 5m.",
+    ),
+]
 
-def _whole_archive(op: Op, text: str) -> dict[str, Array]:
-    """Reads an archive as several named inputs, if each tensor is named after one of the op's.
+InputNames: TypeAlias = Callable[[int], Sequence[str]]
+"""Gives the names of the inputs for a call with so many, since a variadic op's depend on that."""
+
+
+def _whole_archive(text: str, input_names: InputNames) -> dict[str, Array]:
+    """Reads an archive as several named inputs, if each tensor is named after one.
 
     Returns an empty dict for any other argument.
     """
@@ -29,39 +50,59 @@ def _whole_archive(op: Op, text: str) -> dict[str, Array]:
     if name is not None or format_of(path) not in ARCHIVES:
         return {}
     entries = {entry.name or "": entry for entry in tensors_in(path)}
-    if len(entries) < 2 or not entries.keys() <= set(op.taking(len(entries)).input_names):
+    if len(entries) < 2 or not entries.keys() <= set(input_names(len(entries))):
         return {}
     return {name: read_entry(entry) for name, entry in entries.items()}
 
 
-def _parse(op: Op, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
-    """Reads the command's arguments as the op's positional inputs and its keyword arguments."""
-    attributes = [attribute.name for attribute in op.attributes]
-    positional: list[Any] = []
-    named: dict[str, Any] = {}
+def parse_inputs(
+    callee: str, arguments: list[str], input_names: InputNames, attributes: Sequence[str] | None
+) -> tuple[list[Any], dict[str, Any]]:
+    """Reads the command's arguments as positional inputs and keyword arguments.
+
+    `attributes` is None for a published function, which has only inputs.
+    """
+    kind = "input" if attributes is None else "attribute"
+    inputs, positional, named = input_names(len(arguments)), list[Any](), dict[str, Any]()
     for text in arguments:
         name, equals, value = text.partition("=")
         if text.startswith("--"):
-            raise InvalidArgument(f"no such option {quote(name)}; an attribute is NAME=VALUE")
-        if equals and name in op.taking(len(arguments)).input_names:
+            raise InvalidArgument(f"no such option {quote(name)}; an {kind} is NAME=VALUE")
+        if equals and name in inputs:
             found = {name: read_input(value)}
-        elif equals and name in attributes:
+        elif equals and name in (attributes or ()):
             found = {name: read_attribute(value)}
         elif equals and name.isidentifier() and not is_file(text):
-            known = (*attributes, *op.input_names)
-            raise InvalidArgument(f"{op.name}: {unknown('input or attribute', name, known)}")
-        elif not (found := _whole_archive(op, text)):
+            what = "input" if attributes is None else "input or attribute"
+            raise InvalidArgument(
+                f"{callee}: {unknown(what, name, (*(attributes or ()), *inputs))}"
+            )
+        elif not (found := _whole_archive(text, input_names)):
             positional.append(read_input(text))
         if repeated := found.keys() & named.keys():
-            raise InvalidArgument(f"{op.name}: {min(repeated)} is given twice")
+            raise InvalidArgument(f"{callee}: {min(repeated)} is given twice")
         named |= found
     return positional, named
+
+
+def split_names(text: str | None) -> list[str]:
+    return [name.strip() for name in text.split(",")] if text else []
 
 
 def show(name: str, array: Array) -> str:
     """Formats an array for the terminal, under a line with its name, dtype and shape."""
     shown = array.astype(np.float32) if array.dtype == BFLOAT16 else array
     return f"{name}: {spec_of(array)}\n{np.array2string(shown, floatmode='unique')}"
+
+
+def deliver(arrays: dict[str, Array], output: Path | None, as_json: bool) -> None:
+    """Writes a call's results to a file, or prints them."""
+    if output:
+        writers.write_file(output, arrays)
+    elif as_json:
+        print(writers.to_json(arrays))
+    else:
+        print("\n".join(show(printable(name), array) for name, array in arrays.items()))
 
 
 @with_connection
@@ -76,39 +117,21 @@ def call(
             "number or a list. NAME=VALUE gives an input or an attribute by name.",
         ),
     ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="Write a .npy, .npz, .safetensors or .json file."),
-    ] = None,
-    outputs: Annotated[
-        str | None, typer.Option(metavar="NAMES", help="The outputs wanted, between commas.")
-    ] = None,
-    device: Annotated[
-        str | None, typer.Option(envvar="NDWIRE_DEVICE", help="cpu, cuda or cuda:N.")
-    ] = None,
-    timeout: Annotated[
-        float | None,
-        typer.Option(
-            envvar="NDWIRE_TIMEOUT",
-            parser=parse_timeout,
-            metavar="TIME",
-            help="A deadline, in seconds or such as 5m.",
-        ),
-    ] = None,
+    output: Output = None,
+    outputs: OutputNames = None,
+    device: Device = None,
+    timeout: Timeout = None,
     as_json: AsJson = False,
 ) -> None:
     """Run one op on a server, and print or write its result."""
     record = find_op(op)
-    names = [name.strip() for name in outputs.split(",")] if outputs else record.output_names
+    names = split_names(outputs) or record.output_names
     if output:
         writers.check_destination(output, len(names))
-    inputs, named = _parse(record, arguments or [])
+    attributes = [attribute.name for attribute in record.attributes]
+    inputs, named = parse_inputs(
+        op, arguments or [], lambda count: record.taking(count).input_names, attributes
+    )
     with connect() as client:
         results = client.call(op, *inputs, outputs=names, device=device, timeout=timeout, **named)
-    arrays = dict(zip(names, results, strict=True))
-    if output:
-        writers.write_file(output, arrays)
-    elif as_json:
-        print(writers.to_json(arrays))
-    else:
-        print("\n".join(show(name, array) for name, array in arrays.items()))
+    deliver(dict(zip(names, results, strict=True)), output, as_json)

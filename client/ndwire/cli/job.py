@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +11,9 @@ import numpy as np
 import typer
 
 import ndwire
+from ndwire._jobs.published import find_function
 from ndwire.cli import writers
+from ndwire.cli.call import Device, OutputNames, split_names
 from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.formats import ARCHIVES, format_of
 from ndwire.cli.inputs import is_file, read_input, split_file
@@ -24,7 +26,7 @@ from ndwire.ops import find_op
 from ndwire.ops.dtypes import working_dtype
 from ndwire.wire.tensors import Array, spec_of
 
-app = group("Run an op over many tensors, durably.")
+app = group("Run an op or a published function over many tensors, durably.")
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
 
@@ -56,20 +58,21 @@ def _exit_if_failed(job: ndwire.JobInfo) -> None:
         raise typer.Exit(1)
 
 
-def _parse(op: str, arguments: list[str]) -> tuple[list[Path], dict[str, Any], dict[str, Any]]:
+def _parse(
+    op: str, input_names: Sequence[str], arguments: list[str]
+) -> tuple[list[Path], dict[str, Any], dict[str, Any]]:
     """Sorts `submit`'s arguments into files, attributes and shared inputs."""
-    record = find_op(op).taking(len(arguments) + 1)
     paths, attrs, shared = [], dict[str, Any](), dict[str, Any]()
     for text in arguments:
         name, equals, value = text.partition("=")
-        if not (equals and name.isidentifier()) or is_file(text):
+        if not (equals and (name.isidentifier() or name in input_names)) or is_file(text):
             path, tensor = split_file(text)
             if tensor is not None:
                 raise InvalidArgument(f"give {str(path)!r} alone, with --match {quote(tensor)}")
             paths.append(path)
         elif name in attrs or name in shared:
             raise InvalidArgument(f"{op}: {name} is given twice")
-        elif name in record.input_names:
+        elif name in input_names:
             shared[name] = value[1:] if value.startswith("@") else read_input(value)
         else:
             attrs[name] = read_attribute(value)
@@ -82,7 +85,9 @@ def _parse(op: str, arguments: list[str]) -> tuple[list[Path], dict[str, Any], d
 @with_connection
 def submit(
     connect: Connect,
-    op: Annotated[str, typer.Argument(metavar="OP", help="An op from `ndwire ops`.")],
+    op: Annotated[
+        str, typer.Argument(metavar="OP", help="An op from `ndwire ops`, or a published function.")
+    ],
     arguments: Annotated[
         list[str],
         typer.Argument(
@@ -100,14 +105,13 @@ def submit(
     split: Annotated[
         bool, typer.Option("--split", help="Make an item of each index of the first axis.")
     ] = False,
-    outputs: Annotated[
-        str | None, typer.Option(metavar="NAMES", help="The outputs wanted, between commas.")
-    ] = None,
+    outputs: OutputNames = None,
+    is_function: Annotated[
+        bool, typer.Option("--function", help="OP is a published function, not the op so named.")
+    ] = False,
     name: Annotated[str, typer.Option(help="A name for the job.")] = "",
     priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
-    device: Annotated[
-        str | None, typer.Option(envvar="NDWIRE_DEVICE", help="cpu, cuda or cuda:N.")
-    ] = None,
+    device: Device = None,
     request_id: Annotated[
         str | None, typer.Option(help="Submitting again with it resumes, or gives the same job.")
     ] = None,
@@ -117,11 +121,18 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Make a job with an item for each tensor, and print its id."""
-    paths, attrs, shared = _parse(op, arguments)
-    names = [each.strip() for each in outputs.split(",")] if outputs else None
+    names = split_names(outputs) or None
     with connect() as client:
+        function = (
+            client.functions.get(op) if is_function else find_function(client._connection, op)
+        )
+        if function:
+            input_names: Sequence[str] = [port.name for port in function.info.inputs]
+        else:
+            input_names = find_op(op).taking(len(arguments) + 1).input_names
+        paths, attrs, shared = _parse(op, input_names, arguments)
         job = client.jobs.submit(
-            op,
+            function or op,
             read_items(files_by_key(paths), patterns=match or (), ndim=ndim, split=split),
             attrs=attrs,
             outputs=names[0] if names and len(names) == 1 else names,
