@@ -11,10 +11,9 @@ from ndwire._request_operands import RequestOperands
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, Transient, retry
 from ndwire._transport.transfers import INLINE_BYTES, Transfers
 from ndwire.v1 import function_pb2, tensor_pb2
-from ndwire.wire.codec import Codec
+from ndwire.wire.codec import FUNCTION_REQUEST, Codec
 from ndwire.wire.tensors import Array, spec_of
 
-_REQUEST = Codec(function_pb2.CallFunctionRequest, tensor_pb2.Operand, {"input": "inputs"})
 _RESPONSE = Codec(function_pb2.CallFunctionResponse, tensor_pb2.Result, {"output": "outputs"})
 # A session is for one call alone, so a call that loses it can start again.
 _BUDGET = WHILE_MEMORY_IS_BUSY | {Transient.SESSION_LOST: 1}
@@ -55,7 +54,7 @@ def _exchange(
             session = function_pb2.CallFunctionRequest(options={"session_id": operands.session_id})
             head += session.SerializeToString()
         reply = transfers.transport.exchange(
-            "CallFunction", _REQUEST.encode(head, values), deadline
+            "CallFunction", FUNCTION_REQUEST.encode(head, values), deadline
         )
         outline, results = _RESPONSE.decode(reply)
         arrays = {}

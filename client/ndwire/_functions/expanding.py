@@ -1,6 +1,7 @@
 """Calls a published function on remote arrays, by recording the steps of its graph."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -8,7 +9,7 @@ from ndwire._arrays import recording
 from ndwire._arrays.definitions import Definition, define
 from ndwire._arrays.operands import ValueHolder, to_source
 from ndwire._arrays.session import Session
-from ndwire._arrays.values import Source, Value
+from ndwire._arrays.values import Scalar, Source, Value
 from ndwire._cache import SizedCache
 from ndwire._deadline import Deadline
 from ndwire._functions.binding import Bound
@@ -46,11 +47,11 @@ class _Checked(NamedTuple):
 
 
 class _Expansion(NamedTuple):
-    """A function's graph for inputs of certain forms. Its arguments are those, then `tensors`."""
+    """A function's graph for inputs of certain forms. Its arguments are those, then `captured`."""
 
     nodes: Sequence[Node]
     signature: Signature
-    tensors: list[Value]
+    captured: list[Source]
     checked: _Checked | None
     """None if computed elements decide a shape, so that it has to be checked as it runs."""
 
@@ -75,7 +76,7 @@ class Expander:
             assert isinstance(source, Value)
             recording.check_usable(source, session)
         found = self._find(inputs, bound.outputs, deadline)
-        sources += found.tensors
+        sources += found.captured
         if not (graph := found.checked):
             recorder = recording.Recorder(session)
             specs = [recorder.term(source).value for source in sources]
@@ -141,17 +142,22 @@ class Expander:
         inputs: Mapping[str, Any],
         outputs: Sequence[str],
     ) -> _Expansion:
-        info, tensors, constants = self.info, {}, set(reply.constants)
+        info, captured, constants = self.info, dict[str, Source](), set(reply.constants)
         for name, held in sorted(reply.tensors.items()):
             value = self.session.adopt(wire.decode_spec(held.spec), held.handle.id)
             ORIGINS[value] = repr((info.name, info.version, name))
-            tensors[name] = value if name in constants else self._tensors.setdefault(name, value)
+            captured[name] = value if name in constants else self._tensors.setdefault(name, value)
+        for name in sorted(reply.scalars):
+            number = wire.read_scalar(reply.scalars[name])
+            captured[name] = Scalar(number.item(), number.dtype)
         results = dict(zip((port.name for port in info.outputs), reply.outputs, strict=True))
-        signature = Signature((*inputs, *tensors), tuple(map(results.__getitem__, outputs)))
+        signature = Signature((*inputs, *captured), tuple(map(results.__getitem__, outputs)))
         specs = [Spec(x.dtype, x.shape) for x in inputs.values()]
-        specs += [value.spec.twin() for value in tensors.values()]
+        specs += [copy(source.spec) for source in captured.values()]
         nodes = read_nodes(reply.graph)
-        return _Expansion(nodes, signature, list(tensors.values()), _check(nodes, signature, specs))
+        return _Expansion(
+            nodes, signature, list(captured.values()), _check(nodes, signature, specs)
+        )
 
 
 def _check(nodes: Sequence[Node], signature: Signature, inputs: list[Spec]) -> _Checked | None:
