@@ -138,6 +138,7 @@ def test_the_generated_pages_are_current(tmp_path):
         "docs/transforms.md",
         "docs/array-api.md",
         "docs/jobs.md",
+        "docs/functions.md",
     ],
 )
 def test_the_python_in_the_docs_runs(server, tmp_path, page):

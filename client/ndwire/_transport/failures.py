@@ -7,6 +7,7 @@ import grpc
 from grpc_status import rpc_status
 
 from ndwire import errors
+from ndwire.wire.services import SERVICES
 from ndwire.wire.status import exception_for, read_status
 
 # How gRPC words an unanswered ping, and an unanswered connection.
@@ -41,6 +42,10 @@ _PROXY_ANSWERS: dict[int, tuple[type[errors.Error], str, str]] = {
     504: (errors.Unavailable, *_UPSTREAM_TIMEOUT),
 }
 _OTHER_ANSWER = errors.Error, "did not pass this request on", "see its log and its gRPC settings"
+# What each RPC that the first release lacks is for.
+_LATER_FEATURES = {"ShareTensor": "shared tensors"} | {
+    method.name: "published functions" for method in SERVICES["FunctionService"].methods
+}
 
 
 def silence(address: str, timeout: float) -> errors.Error:
@@ -68,6 +73,15 @@ def is_reset(cause: grpc.RpcError) -> bool:
 def lacks_method(cause: grpc.RpcError) -> bool:
     """Whether the server is too old for the RPC, or a proxy lets only other RPCs through."""
     return cause.code() == grpc.StatusCode.UNIMPLEMENTED or _http_status(cause) in (403, 404, 405)
+
+
+def too_old(cause: grpc.RpcError, method: str, address: str) -> errors.Error | None:
+    """Returns the error for an RPC that is newer than the server, or None for any other failure."""
+    if cause.code() != grpc.StatusCode.UNIMPLEMENTED or _http_status(cause):
+        return None
+    if not (feature := _LATER_FEATURES.get(method)):
+        return None
+    return errors.Error(f"the server at {address} is too old for {feature}; upgrade its ndwire")
 
 
 def reported(cause: grpc.RpcError) -> errors.Error | None:

@@ -28,7 +28,8 @@ def _translating(channel: Channel, rpc: Rpc) -> Iterator[None]:
         yield
     except grpc.RpcError as cause:
         rpc.deadline.check_abort()
-        raise channel.translate(cause, rpc.deadline) from None
+        failure = channel.translate(cause, rpc.deadline)
+        raise failures.too_old(cause, rpc.method, channel.address) or failure from None
     except ValueError:
         # gRPC raises ValueError for a channel that another thread has just closed.
         if not channel.is_closed:
