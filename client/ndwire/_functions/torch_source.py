@@ -185,7 +185,10 @@ def _name_sizes(graph: Any) -> None:
                 names.setdefault(size.dim_param, "batch" if is_first else f"{port.name}_{axis}")
     for value in (*graph.input, *graph.output, *graph.value_info):
         for size in value.type.tensor_type.shape.dim:
-            if size.dim_param:
+            # A size that the export turned out to fix is still written as a name.
+            if size.dim_param.isdigit():
+                size.dim_value = int(size.dim_param)
+            elif size.dim_param:
                 size.dim_param = _substitute(size.dim_param, names)
 
 
