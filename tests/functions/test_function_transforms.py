@@ -104,12 +104,6 @@ def test_a_program_is_traced_once(client, batched):
     assert len(traces) == 1
 
 
-def test_elements_may_decide_a_shape(client):
-    f = client.functions.publish("sdk.positive", lambda x: xp.nonzero(x > 0)[0], (ROWS[0],))
-    for row in ROWS[:2]:
-        assert f(client.put(row)).tolist() == f(row).tolist() == np.flatnonzero(row > 0).tolist()
-
-
 def test_a_jobs_items_are_rows_or_calls_and_a_bad_one_fails_alone(client, batched):
     items = [ROWS[0], ROWS[:2], ROWS[1].tolist(), {"x": ROWS}, ROWS[0, :7], {"y": 1}, "text"]
     results = list(client.jobs.submit("sdk.layers", items).results())

@@ -146,6 +146,14 @@ def test_an_input_whose_elements_decide_a_shape(client):
             assert_allclose(f(x, given).numpy(), BIAS.reshape(shape))
 
 
+def test_a_computed_shape(client):
+    output = port("y", 1, "count", dtype=TensorProto.INT64)
+    model = make_model([helper.make_node("NonZero", ["x"], ["y"])], [port("x", "n")], [output])
+    f = client.functions.publish("sdk.nonzero", model)
+    for x in (np.float32([0, 1, 0, 2]), np.float32([3, 0, 0, 0])):
+        assert f(client.put(x)).tolist() == f(x).tolist() == [np.flatnonzero(x).tolist()]
+
+
 @pytest.mark.slow
 def test_a_model_of_over_2_gib(serve, tmp_path):
     rows, width = 300_000, 1024

@@ -30,14 +30,14 @@ def trace_function(f: Callable[..., Any], example: Any, session: Session) -> Dra
     make = array_maker(f, examples.values())
     output_names: list[str] = []
 
-    def flat(*arrays: Any) -> list[ValueHolder]:
-        result = call_by_name(f, dict(zip(examples, arrays, strict=True)), len(positional))
+    def flat(**arrays: Any) -> list[ValueHolder]:
+        result = call_by_name(f, arrays, len(positional))
         results = list(name_results(result))
         output_names.extend(name for name, _ in results)
         return [_as_remote(name, x, session) for name, x in results]
 
     leaves: list[Any] = []
-    structure = flatten((tuple(map(make, values.values())), {}), leaves)
+    structure = flatten(((), {name: make(value) for name, value in values.items()}), leaves)
     traced = trace(flat, session, structure, leaves, list(values.values()))
     if not output_names:
         raise invalid("a published function must return at least one array")

@@ -283,8 +283,8 @@ class Jobs:
         if isinstance(op_or_program, str):
             op_or_program = find_function(self._connection, op_or_program) or op_or_program
         if isinstance(op_or_program, Function):
-            op_or_program, outputs = Mapped(op_or_program, outputs, [*attrs, *shared]), None
-            pairs = op_or_program.convert_items(pairs)
+            mapped = op_or_program = Mapped(op_or_program, outputs, {**attrs, **shared})
+            pairs, attrs, outputs, shared = mapped.convert_items(pairs), {}, None, mapped.shared
         fingerprint = Fingerprint(is_enabled=request_id is not None)
         make_function = partial(
             self._make_function, op_or_program, attrs, outputs, shared, fingerprint

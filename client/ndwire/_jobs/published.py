@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ndwire._arrays.connection import Connection
-from ndwire._arrays.operands import ValueHolder
 from ndwire._functions.binding import Options, convert
 from ndwire._functions.functions import Functions
 from ndwire._functions.published import Function
@@ -35,16 +34,20 @@ class Mapped:
     """
 
     def __init__(
-        self, function: Function, outputs: str | Sequence[str] | None, given: Sequence[str]
+        self, function: Function, outputs: str | Sequence[str] | None, given: Mapping[str, Any]
     ) -> None:
         self._function, self._outputs = function._pinned(), outputs
         info = self._function.info
         self.__name__ = f"{info.name} {info.version} {outputs!r}"
         self._ports = {port.name: port for port in info.inputs}
-        for name in given:
+        self.shared: dict[str, Any] = {}
+        """The inputs that every item uses. A string names a stored tensor."""
+        for name, x in given.items():
             if name not in self._ports:
                 raise invalid(f"{info.name}: {unknown('input', name, self._ports)}")
-        self._free = [port for port in info.inputs if port.name not in given]
+            if x is not None:
+                self.shared[name] = x if isinstance(x, str) else convert(self._ports[name], x)
+        self._free = [port for port in info.inputs if port.name not in self.shared]
         self._function._binder.choose_outputs(outputs)
 
     def convert_items(
@@ -74,14 +77,11 @@ class Mapped:
 
     def __call__(self, /, *item: Any, **shared: Any) -> Any:
         inputs = dict(zip((port.name for port in self._free), item, strict=False)) | shared
-        inputs = {name: convert(self._ports[name], x) for name, x in inputs.items()}
         is_row = self._function.info.batched and all(
             x.ndim + 1 == len(self._ports[name].shape or ()) for name, x in inputs.items()
         )
         if is_row:
             inputs = {name: x[None] for name, x in inputs.items()}
-        if not any(isinstance(x, ValueHolder) for x in inputs.values()):
-            raise invalid("the item has no inputs")
         result = self._function._call((), inputs, Options(self._outputs))
         if not is_row:
             return result
