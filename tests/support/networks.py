@@ -117,3 +117,20 @@ def avg_pool(x, count_include_pad=True, padding=0, **attrs):
     if count_include_pad:
         x, padding = np.pad(x, [(0, 0), (0, 0), *np.resize(padding, (2, x.ndim - 2)).T]), 0
     return _pool(lambda values, places: values.mean(-1), x, padding=padding, **attrs)
+
+
+def random_conv(rng, dtype, channels=3, size=7):
+    """Draws x, a weight, a bias and attributes, with up to so many channels in a group."""
+    rank, groups = rng.integers(1, 4), rng.choice([1, 1, 2, 3])
+    kernel, dilation = rng.integers(1, 4, rank), rng.integers(1, 3, rank)
+    own, filters = rng.integers(1, channels + 1, 2)
+    sizes = (kernel - 1) * dilation + rng.integers(3, 3 + size // rank + 1, rank)
+    shapes = (rng.integers(1, 3), groups * own, *sizes), (groups * filters, own, *kernel)
+    attrs = {
+        "stride": rng.choice([1, 1, 2, 3], rank),
+        "padding": rng.integers(-1, 3, 2 * rank),
+        "dilation": dilation,
+        "groups": groups,
+    }
+    arrays = [rng.standard_normal(shape).astype(dtype) for shape in (*shapes, groups * filters)]
+    return *arrays, attrs

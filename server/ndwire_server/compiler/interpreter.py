@@ -13,11 +13,13 @@ from ndwire_server.base.context import Failures
 from ndwire_server.compiler.fused import FUSED, fused_step, run_fused
 from ndwire_server.compiler.loops.cuda.numbers import ON_HOST, UPLOAD, on_host, upload_all, uploaded
 from ndwire_server.compiler.loops.regions import REGION
+from ndwire_server.compiler.passes.conv_layers import CONV_LAYER
 from ndwire_server.compiler.passes.direct_calls import BoundCall, Group
 from ndwire_server.compiler.passes.liveness import mark_last_uses
 from ndwire_server.compiler.passes.normal_products import NORMAL_PRODUCT
 from ndwire_server.compiler.passes.slogdet_peephole import NONSINGULAR_OR
 from ndwire_server.kernels import KERNELS
+from ndwire_server.kernels.conv import conv_layer
 from ndwire_server.kernels.device import Device, DeviceArray
 from ndwire_server.kernels.itemwise import by_item
 from ndwire_server.kernels.linalg import nonsingular_or
@@ -25,6 +27,7 @@ from ndwire_server.kernels.matmul import normal_product
 
 # The ops that only passes make, which are not in the catalogue.
 _INTERNAL_KERNELS: dict[Primitive, Callable[..., Any]] = {
+    CONV_LAYER: conv_layer,
     FUSED: run_fused,
     **dict.fromkeys(ON_HOST, on_host),
     UPLOAD: uploaded,

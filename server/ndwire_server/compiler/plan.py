@@ -20,6 +20,7 @@ from ndwire_server.compiler.loops.lowering import lower
 from ndwire_server.compiler.loops.regions import REGION, form_regions
 from ndwire_server.compiler.loops.tiering import COMPILER, Tiered
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
+from ndwire_server.compiler.passes.conv_layers import fuse_conv_layers
 from ndwire_server.compiler.passes.direct_calls import Group, bind_direct_calls
 from ndwire_server.compiler.passes.elementwise_fusion import LARGE, fuse_elementwise
 from ndwire_server.compiler.passes.in_place_updates import update_in_place
@@ -48,6 +49,7 @@ def _has_large_values(steps: Sequence[Step]) -> bool:
 
 
 def _peepholes(steps: list[Step], targets: Collection[Spec]) -> list[Step]:
+    steps = fuse_conv_layers(steps, targets)
     return pair_normal_products(short_circuit_slogdet(steps, targets), targets)
 
 

@@ -10,7 +10,7 @@ from ndwire.ops.families.conv import conv_window
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape
 from ndwire.ops.windows import Window
-from ndwire_server.kernels.device import Device, DeviceArray, Kernels
+from ndwire_server.kernels.device import ConvLayer, Device, DeviceArray, Kernels
 from ndwire_server.kernels.tiles import Tile, blocks, dense, map_into, spans
 
 # BLAS repacks the filters for each tile, which this many columns or rows repay.
@@ -59,35 +59,35 @@ def _sharing(device: Device, work: int, each: int) -> tuple[int, int]:
     return threads, max(device.workspace // threads, each)
 
 
-def _only_bias(device: Device, step: Step, bias: DeviceArray) -> DeviceArray:
-    """Gives the result when the sums have no terms."""
-    out = device.xp.zeros(step.out.shape, step.out.dtype)
-    if bias is not None:
-        device.assign(out, bias.reshape((len(bias), *[1] * (out.ndim - 2))))
-    return out
+def _finish(device: Device, layer: ConvLayer, sums: DeviceArray, out: DeviceArray) -> None:
+    """Sets `out` to the sums with a layer's later stages applied, whose arrays broadcast to it."""
+    xp = device.xp
+    stages = zip((xp.add, xp.add, xp.maximum, xp.minimum), layer[2:6], strict=True)
+    stages_used = [(stage, operand) for stage, operand in stages if operand is not None]
+    for index, (stage, operand) in enumerate(stages_used, 1):
+        stage(sums, operand, out=out if index == len(stages_used) else sums)
+    if not stages_used:
+        device.assign(out, sums)
 
 
-def conv(
-    device: Device, step: Step, x: DeviceArray, weight: DeviceArray, bias: DeviceArray
-) -> DeviceArray:
-    if not x.size * weight.size:
-        return _only_bias(device, step, bias)
-    xp, dtype, groups = device.xp, working_dtype(step.out.dtype), step.attrs["groups"]
-    window, (count, _, *sizes) = conv_window(x, weight, step.attrs), step.out.shape
-    positions, rank = tuple(sizes), len(sizes)
+def _by_products(device: Device, layer: ConvLayer, result: DeviceArray) -> None:
+    """Fills `result` by multiplying the filters and the windows, which are laid out as columns."""
+    x, weight, bias, residual, _, _, window, groups = layer
+    dtype, count, positions, rank = result.dtype, len(x), result.shape[2:], x.ndim - 2
     padded = _framed(device, x, window.before, window.covered(positions), dtype)
     padded = padded.reshape((count, groups, -1, *padded.shape[2:]))
     # The axes are the group, the channel, the window's, the item, and the position's.
-    order = (1, *range(2, 3 + rank), 0, *range(3 + rank, 3 + 2 * rank))
+    order = (*range(1, 3 + rank), 0, *range(3 + rank, 3 + 2 * rank))
     windows = _windows(device, padded, window, positions).transpose(order)
-    filters = dense(device, weight, dtype).reshape((groups, len(weight) // groups, -1))
+    filters = weight.reshape((groups, len(weight) // groups, -1))
     _, rows, terms = filters.shape
-    if bias is not None:
-        bias = dense(device, bias, dtype).reshape((groups, rows, *[1] * (1 + rank)))
-    result = device.empty(step.out.shape, dtype)
-    out = result.reshape((count, groups, rows, *positions)).transpose(
-        (1, 2, 0, *range(3, 3 + rank))
-    )
+    bias = None if bias is None else bias.reshape((groups, rows, *[1] * (1 + rank)))
+
+    def by_group(images: DeviceArray) -> DeviceArray:
+        grouped = images.reshape((count, groups, rows, *positions))
+        return grouped.transpose((1, 2, 0, *range(3, 3 + rank)))
+
+    out, residual = by_group(result), None if residual is None else by_group(residual)
 
     def laid_out(part: DeviceArray) -> DeviceArray:
         """Makes each window a column, by a copy whose inner loop is as long as can be."""
@@ -101,27 +101,47 @@ def conv(
         columns, target = laid_out(windows[group, ..., *place]), out[group, band, *place]
         sums = device.empty((*target.shape[:2], columns.shape[-1]), dtype)
         device.matmul(filters[group, band], columns, sums)
-        if bias is None:
-            device.assign(target, sums.reshape(target.shape))
-        else:
-            xp.add(sums.reshape(target.shape), bias[group, band], out=target)
+        own = layer._replace(
+            bias=None if bias is None else bias[group, band],
+            residual=None if residual is None else residual[group, band, *place],
+        )
+        _finish(device, own, sums.reshape(target.shape), target)
 
     column = (terms + rows) * dtype.itemsize
     threads, room = _sharing(device, result.size * (terms + 16), column)
     most = min(max(device.block_bytes // 2 // column, _LEAST_SIDE), room // column)
     tiles = list(blocks((groups, count, *positions), most))
-    bands = spans(
-        rows, min(threads if len(tiles) < 2 * threads and len(tiles) % threads else 1, rows)
-    )
+    is_uneven = len(tiles) < 2 * threads and len(tiles) % threads
+    bands = spans(rows, min(threads if is_uneven else 1, rows))
     device.each(work, list(itertools.product(tiles, bands)), threads)
-    return dense(device, result, step.out.dtype)
 
 
-def conv_transpose(
-    device: Device, step: Step, x: DeviceArray, weight: DeviceArray, bias: DeviceArray
-) -> DeviceArray:
+def conv(device: Device, step: Step, *arrays: DeviceArray) -> DeviceArray:
+    """Computes a `conv` step. A residual and two bounds may follow its inputs."""
+    dtype = working_dtype(step.out.dtype)
+    x, weight, bias, residual, low, high = [
+        *[None if each is None else dense(device, each, dtype) for each in arrays],
+        *[None] * (6 - len(arrays)),
+    ]
+    window, out = conv_window(x, weight, step.attrs), device.empty(step.out.shape, dtype)
+    layer = ConvLayer(x, weight, bias, residual, low, high, window, step.attrs["groups"])
     if not x.size * weight.size:
-        return _only_bias(device, step, bias)
+        out.fill(0)
+        bias = None if bias is None else bias.reshape((len(bias), *[1] * (out.ndim - 2)))
+        residual = None if residual is None else residual.reshape(out.shape)
+        _finish(device, layer._replace(bias=bias, residual=residual), out, out)
+    elif not device.convolve(layer, out):
+        _by_products(device, layer, out)
+    return dense(device, out, step.out.dtype)
+
+
+def conv_layer(device: Device, step: Step, *arrays: DeviceArray) -> DeviceArray:
+    """Computes the step that `compiler/passes/conv_layers.py` makes."""
+    return conv(device, step.attrs["conv"], *arrays).reshape(step.out.shape)
+
+
+def _overlaid(device: Device, step: Step, x: DeviceArray, weight: DeviceArray) -> DeviceArray:
+    """Adds up the windows of a transposed convolution, before any padding is cut."""
     dtype, groups = working_dtype(step.out.dtype), step.attrs["groups"]
     window, count, positions = conv_window(x, weight, step.attrs), len(x), x.shape[2:]
     rank, channels, taps = len(positions), weight.shape[1], window.taps
@@ -153,10 +173,21 @@ def conv_transpose(
     planes = max(most // (taps * math.prod(positions)), min(_LEAST_SIDE, most) // taps, 1)
     planes = min(planes, -(-count * groups * channels // threads))
     device.each(work, list(blocks(padded.shape[:3], planes)), threads)
-    cut = tuple(-before for before in window.before)
-    out = _framed(device, padded, cut, step.out.shape[2:], dtype).reshape(step.out.shape)
+    return padded
+
+
+def conv_transpose(
+    device: Device, step: Step, x: DeviceArray, weight: DeviceArray, bias: DeviceArray
+) -> DeviceArray:
+    dtype, shape = working_dtype(step.out.dtype), step.out.shape
+    if x.size * weight.size:
+        cut = tuple(-before for before in conv_window(x, weight, step.attrs).before)
+        out = _framed(device, _overlaid(device, step, x, weight), cut, shape[2:], dtype)
+        out = out.reshape(shape)
+    else:
+        out = device.xp.zeros(shape, dtype)
     if bias is not None:
-        out += dense(device, bias, dtype).reshape((len(bias), *[1] * rank))
+        out += dense(device, bias, dtype).reshape((len(bias), *[1] * (x.ndim - 2)))
     return dense(device, out, step.out.dtype)
 
 

@@ -10,6 +10,7 @@ from ndwire.errors import error
 from ndwire.ops.costs import WORKSPACE
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape, Spec
+from ndwire.ops.windows import Window
 from ndwire.wire.tensors import Array
 
 DeviceArray: TypeAlias = Any
@@ -44,6 +45,22 @@ class Bounds(NamedTuple):
     """The first value above the range."""
     tiny: float = 0
     """No magnitude but 0 is below this."""
+
+
+class ConvLayer(NamedTuple):
+    """`minimum(maximum(conv(x, weight, bias) + residual, low), high)`.
+
+    The arrays are row-major and of one dtype, and those after `weight` may be None.
+    """
+
+    x: DeviceArray
+    weight: DeviceArray
+    bias: DeviceArray
+    residual: DeviceArray
+    low: DeviceArray
+    high: DeviceArray
+    window: Window
+    groups: int
 
 
 class StreamingLoops(Protocol):
@@ -156,6 +173,10 @@ class Device(ABC):
         be kept.
         """
         return None
+
+    def convolve(self, layer: ConvLayer, out: DeviceArray) -> bool:
+        """Fills `out` with a layer's result, if it has a faster way just now than by `matmul`."""
+        return False
 
     def streaming_loops(self, dtype: Dtype) -> StreamingLoops | None:
         """Gives the loops for float32 or float64, or None if it has none just now."""

@@ -12,13 +12,20 @@ import numpy as np
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Shape
 from ndwire.wire.tensors import Array
-from ndwire_server.backends.cpu import lapack
+from ndwire_server.backends.cpu import conv, lapack
 from ndwire_server.backends.cpu.cores import Cores, Result
 from ndwire_server.backends.cpu.fortran import MAX_COUNT
 from ndwire_server.backends.interface import Turn
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.compiler.loops.streaming import streaming_loops
-from ndwire_server.kernels.device import SPECIAL, TRANSFORMS, Device, Part, StreamingLoops
+from ndwire_server.kernels.device import (
+    SPECIAL,
+    TRANSFORMS,
+    ConvLayer,
+    Device,
+    Part,
+    StreamingLoops,
+)
 from ndwire_server.kernels.tiles import blocks, product_tile, spans
 
 # NumPy's matmul keeps the GIL for an output this small, so a long one is done in panels.
@@ -195,6 +202,9 @@ class CpuDevice(Device):
             return None
         # It is over so soon that waking a helper takes as long. BLAS's own threads spin instead.
         return partial(self._pool.call_lapack, True, lapack.times_vector(shape, dtype))
+
+    def convolve(self, layer: ConvLayer, out: Array) -> bool:
+        return conv.convolve(self, layer, out)
 
     def streaming_loops(self, dtype: Dtype) -> StreamingLoops | None:
         return streaming_loops(dtype)

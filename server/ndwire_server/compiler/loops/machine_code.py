@@ -28,6 +28,11 @@ def _llvm() -> Any:
     return binding
 
 
+def has_feature(name: str) -> bool:
+    """Says whether this processor has one of LLVM's features, such as "avx512f"."""
+    return bool(_llvm().get_host_cpu_features().get(name))
+
+
 class MachineCode:
     """A compiled function, which stays at its address for as long as this object lives."""
 
