@@ -79,13 +79,22 @@ def test_a_model_by_its_path_or_its_bytes(client, path):
 
 
 def test_the_links_of_a_hugging_face_cache(client, path, tmp_path):
-    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/abc/onnx"
-    blobs.mkdir()
+    blobs, snapshot = tmp_path / "repo/blobs", tmp_path / "repo/snapshots/abc/onnx"
+    blobs.mkdir(parents=True)
     snapshot.mkdir(parents=True)
     for name, blob in (("m.onnx", "1f"), ("weights", "2e")):
         path.with_name(name).rename(blobs / blob)
         (snapshot / name).symlink_to(f"../../../blobs/{blob}")
     check(client.functions.publish("sdk.linear", snapshot / "m.onnx"))
+
+    # A blob may be a link into the cache's own store, but not to anywhere else.
+    (tmp_path / "blobs/9a").mkdir(parents=True)
+    (blobs / "2e").symlink_to((blobs / "2e").rename(tmp_path / "blobs/9a/9abc"))
+    check(client.functions.publish("sdk.linear", snapshot / "m.onnx"))
+    (blobs / "2e").unlink()
+    (blobs / "2e").symlink_to((tmp_path / "blobs/9a/9abc").rename(tmp_path / "private"))
+    with pytest.raises(InvalidArgument, match="is a link that leads outside"):
+        client.functions.publish("sdk.linear", snapshot / "m.onnx")
 
 
 @pytest.mark.parametrize(

@@ -61,14 +61,16 @@ def test_a_module_in_training_and_its_gradient(client, torch, capfd):
 
 def test_keywords_settings_and_named_results(client, torch):
     class Gate(torch.nn.Module):
-        def forward(self, x, unused=None, *, gate, flip=False):
-            return {"x": x * gate, "sign": -x if flip else x, "note": "no tensor"}
+        def forward(self, x, unused=None, *, gates, flip=False):
+            return {"x": x * gates["in"][0], "sign": -x if flip else x, "note": "no tensor"}
 
     x = np.arange(6, dtype=np.float32).reshape(2, 3)
-    f = client.functions.publish("sdk.gate", Gate(), {"flip": True, "gate": x.tolist(), "x": x})
-    assert [port.name for port in f.info.inputs] == ["x", "gate"]
+    f = client.functions.publish(
+        "sdk.gate", Gate(), {"flip": True, "gates": {"in": (x,)}, "x": x.tolist()}
+    )
+    assert [port.name for port in f.info.inputs] == ["x", "gates_in_0"]
     y = x.reshape(3, 2)
-    assert {name: value.tolist() for name, value in f(y, gate=y + 1)._asdict().items()} == {
+    assert {name: value.tolist() for name, value in f(y, gates_in_0=y + 1)._asdict().items()} == {
         "x_output": (y * (y + 1)).tolist(),
         "sign": (-y).tolist(),
     }

@@ -52,6 +52,11 @@ class Binder:
         self._outputs = tuple(port.name for port in info.outputs)
         self._options = [name for name in Options._fields if name not in self._ports]
 
+    def agrees_with(self, other: "Binder") -> bool:
+        """Says whether their versions have the same inputs and outputs."""
+        mine, theirs = self.info, other.info
+        return self is other or (mine.inputs, mine.outputs) == (theirs.inputs, theirs.outputs)
+
     def bind(
         self, positional: Sequence[Any], named: Mapping[str, Any], options: Options | None
     ) -> Bound:
@@ -89,8 +94,7 @@ class Binder:
                 raise self._mismatch(port, x)
             inputs[name] = x
         if not self._required.issubset(inputs):
-            missing = (ports[name] for name in ports if name in self._required - inputs.keys())
-            port = next(missing)
+            port = next(x for x in ports.values() if not x.optional and x.name not in inputs)
             raise invalid(f"the input {quote(port.name)} is missing; it is {port.form}")
         if not options:
             return Bound(inputs, is_remote, self._outputs)

@@ -10,7 +10,7 @@ from ndwire._functions.binding import Bound
 from ndwire._request_operands import RequestOperands
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, Transient, retry
 from ndwire._transport.transfers import INLINE_BYTES, Transfers
-from ndwire.v1 import function_pb2, tensor_pb2
+from ndwire.v1 import function_pb2, run_pb2, tensor_pb2
 from ndwire.wire.codec import FUNCTION_REQUEST, Codec
 from ndwire.wire.tensors import Array, spec_of
 
@@ -51,8 +51,8 @@ def _exchange(
             ordered = sorted(inputs.items(), key=lambda pair: pair[1].nbytes)
             values = [(("input", n), operands.pack(Operand(x, spec_of(x)))) for n, x in ordered]
             # Messages that are joined are merged.
-            session = function_pb2.CallFunctionRequest(options={"session_id": operands.session_id})
-            head += session.SerializeToString()
+            options = run_pb2.RunOptions(session_id=operands.session_id)
+            head += function_pb2.CallFunctionRequest(options=options).SerializeToString()
         reply = transfers.transport.exchange(
             "CallFunction", FUNCTION_REQUEST.encode(head, values), deadline
         )

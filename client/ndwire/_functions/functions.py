@@ -1,6 +1,7 @@
 """`client.functions`: publishing, finding, sharing and deleting functions."""
 
 import builtins
+import copy
 import os
 import secrets
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
 from ndwire._functions.draft import Draft
 from ndwire._functions.info import FunctionInfo, read_function
-from ndwire._functions.onnx_source import read_model
+from ndwire._functions.onnx_source import is_model_message, read_model, split_model
 from ndwire._functions.published import Function, describe
 from ndwire._functions.python_source import trace_function
 from ndwire._functions.torch_source import export_module, is_module
@@ -101,8 +102,8 @@ class Functions:
             return export_module(source, example, batched)
         if callable(source):
             return trace_function(source, example, self._connection.session(Deadline()))
-        if type(source).__name__ == "ModelProto":
-            return read_model(source.SerializeToString())
+        if is_model_message(source):
+            return split_model(copy.deepcopy(source), None)
         raise invalid(
             "the source must be a Python function, a torch.nn.Module, or an ONNX model's path or "
             f"bytes, not {quote(source)}"

@@ -2,12 +2,13 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from ndwire._arguments import Operand
 from ndwire._functions.draft import Draft
@@ -44,6 +45,12 @@ def read_model(source: str | os.PathLike[str] | bytes | bytearray | memoryview) 
         raise within(quote(str(path)), cause) from None
 
 
+def is_model_message(source: Any) -> bool:
+    """Says whether it is an `onnx.ModelProto`, without importing ONNX."""
+    onnx = sys.modules.get("onnx")
+    return onnx is not None and isinstance(source, onnx.ModelProto)
+
+
 def _parse(onnx: Any, data: bytes) -> Any:
     if len(data) > _MAX_MODEL_BYTES:
         raise invalid(f"the model takes {format_size(len(data))}, but {_TOO_LARGE}")
@@ -61,8 +68,10 @@ class _Folder:
 
     def __init__(self, model: Path) -> None:
         self._path = model.parent.resolve()
-        # A Hugging Face cache links the model and its weights to files in one other folder.
-        self._linked = model.resolve().parent
+        self._blobs = (
+            (model.parent / model.readlink()).parent.resolve() if model.is_symlink() else None
+        )
+        """In a Hugging Face cache, the folder into which the model and its weights are linked."""
         self._files: dict[str, Array] = {}
 
     def contents(self, location: str) -> Array:
@@ -76,7 +85,7 @@ class _Folder:
         if relative.anchor or ".." in relative.parts or "\0" in location:
             raise invalid(f"{what} is outside the model's folder")
         path = Path(os.path.realpath(self._path / relative))
-        if not (path.is_relative_to(self._path) or path.parent == self._linked):
+        if not (path.is_relative_to(self._path) or self._is_blob(path)):
             raise invalid(f"{what} is a link that leads outside the model's folder")
         try:
             if not path.is_file():
@@ -86,6 +95,12 @@ class _Folder:
             return np.asarray(np.memmap(path, np.uint8, "r"))
         except OSError as cause:
             raise invalid(f"{what} cannot be read: {cause.strerror}") from None
+
+    def _is_blob(self, path: Path) -> bool:
+        if not (blobs := self._blobs):
+            return False
+        # A repository's blob may in turn be a link into a store that the whole cache shares.
+        return path.parent == blobs or path.parent.parent == blobs.parent.parent / "blobs"
 
 
 def split_model(model: Any, folder: _Folder | None) -> Draft:
@@ -108,7 +123,7 @@ def split_model(model: Any, folder: _Folder | None) -> Draft:
         _bring_in(tensor, folder)
     try:
         return Draft(model.SerializeToString(), tensors)
-    except Exception as cause:
+    except (EncodeError, ValueError) as cause:
         raise invalid(f"the model is too large without its initializers: {cause}") from None
 
 

@@ -70,41 +70,45 @@ class Function:
     def _call(
         self, inputs: Sequence[Any], named: Mapping[str, Any], options: Options | None
     ) -> Any:
+        """Runs it. The arguments are bound again whenever the signature turns out to be old."""
+        binder = self._binder
         while True:
-            binder = self._binder
             try:
                 bound = binder.bind(inputs, named, options)
                 deadline = Deadline(bound.timeout)
                 if bound.is_remote:
-                    if self._pin or not self._follow(binder, 0, deadline):
-                        return self._record(bound, deadline)
-                    continue
-                transfers = self._connection.transfers
-                ran, arrays = calling.call(transfers, binder.info.name, self._pin, bound, deadline)
+                    latest = binder if self._pin else self._follow(0, deadline)
+                    if latest.agrees_with(binder):
+                        return self._record(latest.info, bound, deadline)
+                else:
+                    transfers, info = self._connection.transfers, binder.info
+                    ran, arrays = calling.call(transfers, info.name, self._pin, bound, deadline)
+                    latest = binder if ran == info.version else self._follow(ran, deadline)
+                    if latest is binder or (
+                        latest.info.version == ran and latest.agrees_with(binder)
+                    ):
+                        return bound.pack(tuple(map(arrays.__getitem__, bound.outputs)))
             except InvalidArgument:
-                # The arguments may suit a newer version than the one that is known here.
-                if self._pin or not self._follow(binder, 0, Deadline()):
+                if self._pin or (latest := self._follow(0, Deadline())).agrees_with(binder):
                     raise
-                continue
-            if ran == binder.info.version or not self._follow(binder, ran, deadline):
-                return bound.pack(tuple(map(arrays.__getitem__, bound.outputs)))
+            binder = latest
 
-    def _follow(self, known: Binder, version: int, deadline: Deadline) -> bool:
-        """Moves to a version, or to the newest for 0. Says whether to bind the arguments again."""
+    def _follow(self, version: int, deadline: Deadline) -> Binder:
+        """Moves to a version, or to the newest if that is 0 or has been deleted."""
         try:
             info = describe(self._connection, self.name, version, deadline)
         except NotFound:
-            if not version:
-                raise
-            # It has been deleted since it ran, so its signature is unknown.
-            self._follow(known, 0, deadline)
-            return True
-        self._binder = known if info == known.info else Binder(info)
-        return (info.inputs, info.outputs) != (known.info.inputs, known.info.outputs)
+            if version:
+                return self._follow(0, deadline)
+            # Its tensors are of no more use, and if it was shared, their handles have ended.
+            self._expander = None
+            raise
+        self._binder = binder = Binder(info)
+        return binder
 
-    def _record(self, bound: Bound, deadline: Deadline) -> Any:
+    def _record(self, info: FunctionInfo, bound: Bound, deadline: Deadline) -> Any:
         arrays = list(bound.inputs.values())
-        session, expander, info = session_for(arrays), self._expander, self.info
+        session, expander = session_for(arrays), self._expander
         if not (expander and expander.session is session and expander.info.version == info.version):
             expander = self._expander = Expander(self._connection.transport, session, info)
         return bound.pack(tuple(map(result_maker(arrays), expander.apply(bound, deadline))))

@@ -19,6 +19,8 @@ from ndwire._functions.draft import Draft, split_example
 from ndwire._functions.onnx_source import LARGE_BYTES, mark_external
 from ndwire._functions.packages import require
 from ndwire._functions.python_source import call_by_name, name_examples, name_results
+from ndwire._transforms.signatures import is_array
+from ndwire._transforms.trees import Structure, count_leaves, flatten, leaf_paths, unflatten
 from ndwire.errors import Error, quote
 from ndwire.ops.dtypes import BFLOAT16
 from ndwire.ops.spec import invalid
@@ -45,14 +47,21 @@ def export_module(module: Any, example: Any, batched: bool) -> Draft:
     if "use_cache" in parameters and "use_cache" not in list(parameters)[: len(positional)]:
         named.setdefault("use_cache", False)
     arguments = name_examples(module.forward, positional, named)
-    converted = {name: _as_tensor(torch, module, name, x) for name, x in arguments.items()}
+    trees = {name: _split(name, x) for name, x in arguments.items()}
+    leaves = {name: x for _, parts in trees.values() for name, x in parts.items()}
+    if len(leaves) < sum(count_leaves(structure) for structure, _ in trees.values()):
+        raise invalid(
+            f"two of the example's tensors would have one name, among {quote(list(leaves))}"
+        )
+    converted = {name: _as_tensor(torch, module, name, x) for name, x in leaves.items()}
     inputs = {name: x for name, x in converted.items() if x is not None}
     if not inputs:
         raise invalid("the example has no tensor, so the module would have no input")
     outputs: list[str] = []
 
     def forward(self: Any, *tensors: Any) -> tuple[Any, ...]:
-        given = arguments | dict(zip(inputs, tensors, strict=True))
+        supply = iter((leaves | dict(zip(inputs, tensors, strict=True))).values())
+        given = {name: unflatten(structure, supply) for name, (structure, _) in trees.items()}
         result = call_by_name(self.module, given, len(positional))
         results = [pair for pair in name_results(result) if torch.is_tensor(pair[1])]
         if not results:
@@ -84,6 +93,16 @@ def export_module(module: Any, example: Any, batched: bool) -> Draft:
     raise invalid(
         f"PyTorch cannot export {type(module).__name__}: {_summary(failure)}"
     ) from failure
+
+
+def _split(name: str, example: Any) -> tuple[Structure, dict[str, Any]]:
+    """Takes apart an argument that holds tensors, such as an LSTM's state, and names each part."""
+    leaves: list[Any] = []
+    structure = flatten(example, leaves)
+    if structure is None or not any(map(is_array, leaves)):
+        return None, {name: example}
+    paths = ("_".join([name, *re.findall(r"\w+", path)]) for path in leaf_paths(structure))
+    return structure, dict(zip(paths, leaves, strict=True))
 
 
 def _as_tensor(torch: Any, module: Any, name: str, example: Any) -> Any:

@@ -8,7 +8,7 @@ from ndwire._functions.binding import Options, convert
 from ndwire._functions.functions import Functions
 from ndwire._functions.published import Function
 from ndwire._outputs import named_outputs
-from ndwire.errors import Error, InvalidArgument, error, quote, unknown
+from ndwire.errors import Error, InvalidArgument, NotFound, error, quote, unknown
 from ndwire.ops import find_op
 from ndwire.ops.spec import invalid
 
@@ -20,10 +20,13 @@ def find_function(connection: Connection, name: str) -> Function | None:
     except InvalidArgument as no_op:
         try:
             return Functions(connection).get(name)
+        except NotFound:
+            raise error("UNKNOWN_OP", f"{no_op} (nor is it a published function)") from None
         except Error as cause:
-            if cause.reason == "NO_SUCH_FUNCTION":
-                raise error("UNKNOWN_OP", f"{no_op} Nor is it a published function") from None
-            raise no_op from None
+            # The server is too old to have functions, or none could have that name.
+            if type(cause) in (Error, InvalidArgument):
+                raise no_op from None
+            raise
     return None
 
 
