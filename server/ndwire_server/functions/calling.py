@@ -1,6 +1,7 @@
 """Runs a published function on some tensors, for `CallFunction` and the inference protocol."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
@@ -14,7 +15,9 @@ from ndwire_server.base.tensor import Tensor
 from ndwire_server.functions.published import Published
 from ndwire_server.functions.specialising import Specialisation, specialise
 from ndwire_server.scheduler.calls import call
+from ndwire_server.scheduler.merging import call_rows
 from ndwire_server.scheduler.scheduler import Scheduler
+from ndwire_server.scheduler.stacks import RowFunction
 
 _IS_WEAK = itemgetter(2)
 
@@ -47,33 +50,48 @@ def run_function(
     """Takes the inputs and then the cotangents, and gives the outputs and then the gradients."""
     try:
         forms, arguments = with_port_dtypes(published, names, forms, arguments)
-        made, rows = specialise(scheduler, published, names, forms, arguments, context)
-        values = list(made.constants)
-        if made.stored:
-            held, blobs = list(context.live_tensors), published.tensors
-            context = context._replace(live_tensors=held)
-            for position, name in made.stored:
-                values[position] = tensor = scheduler.open(blobs[name], context)
-                held.append(tensor)
+        made, _ = specialise(scheduler, published, names, forms, arguments, context)
+        if published.batched:
+            return _call_rows(scheduler, published, made, arguments, context)
+        values, context = _load(scheduler, published, made, context)
         for position, index in made.given:
             values[position] = arguments[index]
-        if published.batched:
-            return _call_rows(scheduler, made, values, rows, context)
         return call(scheduler, made.executable, values, context)
     except Error as cause:
         raise within(published.name, cause) from None
 
 
+def _load(
+    scheduler: Scheduler, published: Published, made: Specialisation, context: RunContext
+) -> tuple[list[Tensor | None], RunContext]:
+    """The arguments that no call gives, each in its place, and a context that holds them."""
+    values = list(made.constants)
+    if made.stored:
+        held, blobs = list(context.live_tensors), published.tensors
+        context = context._replace(live_tensors=held)
+        for position, name in made.stored:
+            values[position] = tensor = scheduler.open(blobs[name], context)
+            held.append(tensor)
+    return values, context
+
+
 def _call_rows(
     scheduler: Scheduler,
+    published: Published,
     made: Specialisation,
-    values: Sequence[Tensor | None],
-    rows: int,
+    arguments: Sequence[Tensor | None],
     context: RunContext,
 ) -> tuple[str, list[Tensor]]:
-    """Runs a batched function, whose `given` arguments each have so many rows."""
-    positions = tuple([position for position, _ in made.given])
-    return call(scheduler, made.executable.stacked(positions, rows), values, context)
+    """Runs a batched function, together with any other calls that wait for it."""
+    given = {position: x for position, index in made.given if (x := arguments[index])}
+    if not given:
+        raise invalid("a batched function needs the elements of at least one input")
+    # Each call holds `made` for as long as it waits, so no other object can have its id.
+    positions, load = tuple(given), partial(_load, scheduler, published, made)
+    function = RowFunction((id(made), positions), made.executable, positions, load)
+    rows = [scheduler.to_host(tensor, context) for tensor in given.values()]
+    device, outputs = call_rows(scheduler, function, rows, context)
+    return device, list(map(Tensor, outputs))
 
 
 def with_port_dtypes(
