@@ -17,7 +17,7 @@ from ndwire_server.base.context import RunContext
 from ndwire_server.base.machine import usable_cores
 from ndwire_server.scheduler.fair_queue import FairQueue
 from support.servers import SCRIPTS, Raw, Server, eventually, fake_gpus, operand
-from support.tenants import ENDLESS, as_tenant, endless_calls, token_flag
+from support.tenants import as_tenant, endless_calls, token_flag
 
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.standard_normal((50, 8), dtype=np.float32)
@@ -28,9 +28,9 @@ weight = 3
 [tenants.low]
 weight = 0.001
 [tenants.small]
-memory = "14MiB"
+memory = "2MiB"
 [tenants.tiny]
-memory = "1MiB"
+memory = "16KiB"
 """
 TENANTS = ("ada", "bob", "low", "small", "tiny", "hog")
 
@@ -44,7 +44,7 @@ def looked_up(ids):
 
 
 def spread(x):
-    """Takes about 10 MiB of scratch space for each row."""
+    """Takes about 1 MiB of scratch space for each row."""
     return xp.sort(xp.arange(WIDE, dtype=xp.float32, device=x.device) * x)[-1]
 
 
@@ -134,15 +134,15 @@ def close(actual, wanted):
 
 def test_a_plain_server_merges_a_crowd_and_a_lone_call_waits_for_nothing(serve):
     server = serve()
-    index = RANDOM.standard_normal((100_000, 64), dtype=np.float32)
-    queries = RANDOM.standard_normal((40, 1, 64), dtype=np.float32)
+    index = RANDOM.standard_normal((100_000, 256), dtype=np.float32)
+    queries = RANDOM.standard_normal((40, 1, 256), dtype=np.float32)
     remote = server.client.put(index)
     search = server.client.functions.publish(
         "search", lambda x: ndwire.op("top_k", remote @ x, k=3), (queries[0, 0],), batched=True
     )
 
     def check(query):
-        scores = index.astype(float) @ query[0]
+        scores = index @ query[0]
         assert search(query)[1].tolist() == [np.argsort(-scores)[:3].tolist()]
 
     check(queries[0])
@@ -150,7 +150,7 @@ def test_a_plain_server_merges_a_crowd_and_a_lone_call_waits_for_nothing(serve):
     assert metrics["batch_wait_seconds_count",] == metrics["batch_rows_sum",] == 1
     assert metrics["batch_wait_seconds_sum",] == 0
     with ThreadPoolExecutor(len(queries)) as threads:
-        while metrics["batch_calls_bucket", "4.0"] == metrics["batch_calls_count",]:
+        while metrics["batch_calls_bucket", "2.0"] == metrics["batch_calls_count",]:
             list(threads.map(search, queries))
             metrics = server.metrics()
         list(threads.map(check, queries[:12]))
@@ -160,7 +160,7 @@ def test_a_plain_server_merges_a_crowd_and_a_lone_call_waits_for_nothing(serve):
 
 
 def test_waiting_calls_of_any_tenants_and_lengths_are_one_run(gated):
-    calls = [(TENANTS[i % 2], ids_of(1 + i % 3)) for i in range(34)]
+    calls = [(TENANTS[i % 2], ids_of(1 + i % 3)) for i in range(32)]
     before, completed = gated.server.metrics(), gated.server.worker("cuda:0").completed
     with gated.busy("lookup", ids_of(1)):
         futures = [gated.queue(tenant, "lookup", ids) for tenant, ids in calls]
@@ -168,7 +168,7 @@ def test_waiting_calls_of_any_tenants_and_lengths_are_one_run(gated):
         close(future.result(), looked_up(ids))
     after = gated.server.metrics()
     rise = {key: after[key] - before[key] for key in before if key[0].startswith("batch_")}
-    assert (rise["batch_calls_count",], rise["batch_calls_sum",]) == (2, 35)
+    assert (rise["batch_calls_count",], rise["batch_calls_sum",]) == (2, 33)
     assert rise["batch_rows_sum",] == 1 + sum(len(ids) for _, ids in calls)
     assert gated.server.worker("cuda:0").completed - completed == 2 * (gated.device == "cuda")
 
@@ -191,8 +191,8 @@ def test_a_call_may_have_any_number_of_rows(gated, count):
 
 
 def test_few_sizes_are_compiled(rig):
-    rig.publish("sizes", lambda x: xp.exp(x * 3) + 1, np.zeros(3))
     (rig.folder / "sizes").write_text("")
+    rig.publish("sizes", lambda x: xp.exp(x * 3) + 1, np.zeros(3))
     for count in range(1, 65):
         close(rig.call("ada", "sizes", x := np.full((count, 3), 0.5)), np.exp(x * 3) + 1)
     assert set(rig.log("sizes")) == {2, 4, 8, 16, 32, 64}
@@ -273,9 +273,9 @@ def test_a_held_result_keeps_only_its_own_rows(gated):
         with gated.busy("lookup", ids[:1]):
             before = held()
             kept = gated.start(rpc, request(ids, session_id=session, result_form=form))
-            other = gated.queue("bob", "lookup", ids_of(4000))
+            other = gated.queue("bob", "lookup", ids_of(4093))
         other.result()
-        assert gated.runs() == [[3, 4000]]
+        assert gated.runs() == [[3, 4093]]
         close(raw.download(kept.result().outputs["output"].held.handle), looked_up(ids))
         eventually(lambda: held() - before <= looked_up(ids).nbytes)
         raw.close(session)
@@ -286,7 +286,11 @@ def everything(x):
     return (
         *(xp.sum(x), xp.prod(x), xp.std(x), xp.linalg.vector_norm(x), xp.cumulative_sum(x)),
         *(xp.linalg.vector_norm(x, ord=3), ndwire.op("softmax", x), xp.abs(xp.fft.rfft(x))),
-        *(square @ square, x @ xp.ones((16, 5), dtype=x.dtype, device=x.device), xp.linalg.det(square)),
+        *(
+            square @ square,
+            x @ xp.ones((16, 5), dtype=x.dtype, device=x.device),
+            xp.linalg.det(square),
+        ),
     )
 
 
@@ -321,7 +325,7 @@ def test_a_function_that_may_never_end_runs_row_by_row(rig):
 
 
 def test_each_tenant_needs_memory_for_its_own_rows_alone(rig):
-    x = np.ones(127, np.float32)
+    x = np.ones(16, np.float32)
     with rig.busy("spread", x[:1]):
         futures = [rig.queue("small", "spread", x[:1]), rig.queue("ada", "spread", x[:15])]
     assert [set(each.result()) for each in futures] == [{WIDE - 1}] * 2
@@ -333,26 +337,23 @@ def test_each_tenant_needs_memory_for_its_own_rows_alone(rig):
     assert len(rig.runs()) > 2, "all 16 rows at once should not have fitted"
 
     with rig.busy("spread", x[:1]):
-        refused, *others = [rig.queue(each, "spread", x[:1]) for each in ("tiny", "ada", "bob")]
-    assert [set(each.result()) for each in others] == [{WIDE - 1}] * 2
+        tenants = "tiny", "ada", "bob", "small"
+        refused, *others = [rig.queue(each, "spread", x[:1]) for each in tenants]
+    assert [set(each.result()) for each in others] == [{WIDE - 1}] * 3
     with pytest.raises(ndwire.ResourceExhausted, match="its tenant's --quotas"):
         refused.result()
-    assert rig.runs()[0] == [1, 1, 1]
+    assert rig.runs()[0] == [1] * 4
 
 
 def test_a_full_batch_is_dealt_out_by_weight_and_a_short_call_passes_a_long_one(rig):
     rig.publish("twice", lambda x: x * 2, np.zeros((), np.float32))
     x = np.arange(1 << 18, dtype=np.float32)
-    with rig.gate("merged"), rig.busy("twice", x[:1]):
-        # A second batch would start at once if a core were free, so every core has one.
-        fillers = [rig.queue("hog", "twice", x[: 1 << 16]) for _ in range(usable_cores() - 1)]
-        eventually(lambda: len(rig.runs()) == len(fillers))
-        (rig.folder / "runs").write_text("")
+    with rig.busy("twice", x[:1]):
         calls = [("ada", x), ("bob", x), ("ada", x[:1])]
         futures = [rig.queue(tenant, "twice", rows) for tenant, rows in calls]
     for (_, rows), future in zip(calls, futures, strict=True):
         assert_array_equal(future.result(), rows * 2)
-    first = rig.log("runs")[0]
+    first = next(run for run in rig.log("runs") if run["shares"])
     assert sum(first["rows"]) == 1 << 16
     assert 1 in first["rows"]
     assert first["shares"]["bob"] == pytest.approx(0.75, abs=0.04)
@@ -373,9 +374,8 @@ def test_a_tenant_in_debt_cannot_ride_with_another_past_a_busy_one(rig):
     ids = ids_of(1)
     with endless_calls(rig.server, "hog", usable_cores(), device="cpu"):
         eventually(lambda: rig.server.worker().active == usable_cores())
-        # At its weight, this puts it minutes ahead.
-        with pytest.raises(ndwire.DeadlineExceeded):
-            rig.clients["low"].call("spectral_norm", np.eye(2), device="cpu", timeout=1, **ENDLESS)
+        # A solver cannot give way, and at its tenant's weight it makes a debt of minutes.
+        rig.clients["low"].call("eig", RANDOM.standard_normal((600, 600)), device="cpu")
         with rig.busy("lookup", ids):
             futures = [rig.queue(tenant, "lookup", ids) for tenant in ("low", "ada", "bob")]
         for future in futures:

@@ -85,7 +85,7 @@ def _call_rows(
     """Runs a batched function, together with any other calls that wait for it."""
     given = {position: x for position, index in made.given if (x := arguments[index])}
     if not given:
-        raise invalid("a batched function needs the elements of at least one input")
+        raise invalid("each input is only a spec, but the elements of one are needed")
     # Each call holds `made` for as long as it waits, so no other object can have its id.
     positions, load = tuple(given), partial(_load, scheduler, published, made)
     function = RowFunction((id(made), positions), made.executable, positions, load)

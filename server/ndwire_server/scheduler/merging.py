@@ -72,7 +72,7 @@ class _Caller:
                 call.is_handed_back = True
             finally:
                 self._end(queue, {call.context.tenant})
-        sizes = function.sizes(scheduler)
+        sizes = function.sizes(scheduler, call.context.device)
         fixed = sizes.fixed_rows if sizes else 0
         scheduler.limits.check(function.plan, (fixed + call.count) / (fixed + 1))
         for row in function.executable.outputs:
@@ -88,9 +88,10 @@ class _Caller:
         return call.device or scheduler.cpu.device, call.outputs
 
     def _is_one_stack(self) -> bool:
-        if (count := self._call.count) == 1:
+        count, device = self._call.count, self._call.context.device
+        if count == 1:
             return True
-        sizes = count.bit_count() == 1 and self._function.sizes(self._scheduler)
+        sizes = count.bit_count() == 1 and self._function.sizes(self._scheduler, device)
         return bool(sizes and count <= sizes.most)
 
     def _claim(self) -> MergeQueue | None:

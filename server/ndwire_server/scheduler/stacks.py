@@ -21,6 +21,8 @@ STACK_SECONDS = 0.25
 """The rows of one stack are estimated to take at most this long."""
 _MOST_BYTES, _MEMORY_SHARE = 256 << 20, 8
 _MOST_ROWS = 1 << 16
+# What a run costs outside its plan.
+_RUN_SECONDS = 1e-4
 # Rows that take this many times a run's fixed cost would gain little from more beside them.
 _AMORTISED = 4
 
@@ -54,7 +56,8 @@ class Sizes(NamedTuple):
 
 
 ONE_BY_ONE = Sizes(1, 0)
-_SIZES = WeakKeyDictionary[Executable, Sizes]()
+_SIZES = WeakKeyDictionary[Executable, dict[Hashable, Sizes]]()
+"""By the positions of the rows, and the device that the calls are pinned to."""
 
 
 class RowFunction(NamedTuple):
@@ -74,16 +77,18 @@ class RowFunction(NamedTuple):
         assert self.executable.plan
         return self.executable.plan
 
-    def sizes(self, scheduler: Scheduler) -> Sizes | None:
+    def sizes(self, scheduler: Scheduler, device: str) -> Sizes | None:
         """Bounds a stack's time and memory. None means that its rows cannot be stacked."""
         executable = self.executable
         if not executable.can_stack(self.positions):
             return None
-        if sizes := _SIZES.get(executable):
+        known = _SIZES.setdefault(executable, {})
+        if sizes := known.get((self.positions, device)):
             return sizes
         one, two = self.plan, executable.stacked(self.positions, 2).plan
         assert two
-        speeds = [backend.estimator.nominal for backend in scheduler.local]
+        backends = [each for each in scheduler.local if each.offers(device)] or scheduler.local
+        speeds = [backend.estimator.nominal for backend in backends]
         speed = min(speeds, key=lambda each: each.seconds(two.cost))
         # Stacking can add cheap views, which two rows would make look costly.
         both = speed.seconds(two.cost)
@@ -93,8 +98,8 @@ class RowFunction(NamedTuple):
         )
         room = min(_MOST_BYTES, scheduler.memory.limit // _MEMORY_SHARE)
         most = _round_down(min(STACK_SECONDS / row, room / row_bytes, _MOST_ROWS))
-        sizes = _SIZES[executable] = Sizes(most, max(both / row - 2, 0))
-        return sizes
+        sizes = Sizes(most, max((both + _RUN_SECONDS) / row - 2, 0))
+        return known.setdefault((self.positions, device), sizes)
 
     def run(
         self, scheduler: Scheduler, parts: Sequence[Sequence[Array]], context: RunContext

@@ -31,6 +31,8 @@ def gated_run(self, scheduler, parts, context):
 
 
 def noted_add(self, call):
+    # One batch at a time, whatever the machine's cores.
+    self._slots = 1
     add(self, call)
     note("queued", call.count)
 
