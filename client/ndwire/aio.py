@@ -60,9 +60,15 @@ class _Tensors:
         """Returns a named tensor as a remote array, like `Tensors.get`."""
         return await self._run(partial(self._blocking.get, name))
 
-    async def list(self, prefix: str = "") -> builtins.list[tensors.TensorInfo]:
+    async def list(
+        self, prefix: str = "", *, shared: bool = False
+    ) -> builtins.list[tensors.TensorInfo]:
         """Describes the named tensors, like `Tensors.list`."""
-        return await self._run(partial(self._blocking.list, prefix))
+        return await self._run(partial(self._blocking.list, prefix, shared=shared))
+
+    async def share(self, name: str, to: str | Iterable[str] | None) -> None:
+        """Says who else may read a tensor, like `Tensors.share`."""
+        await self._run(partial(self._blocking.share, name, to))
 
     async def delete(self, name: str) -> None:
         """Removes a named tensor, like `Tensors.delete`."""

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import ndwire
+from ndwire_server.storage.sqlite import database
 from ndwire_server.storage.sqlite.database import SqliteDatabase
 from ndwire_server.storage.sqlite.schema import MIGRATIONS
 from support.numerics import BFLOAT16, assert_same
@@ -126,6 +127,18 @@ def test_what_a_directory_held_before_its_manifest_is_guarded_too(tmp_path):
     (data / "ndwire.db").write_bytes(older)
     with pytest.raises(ndwire.DataLoss, match="older copy"):
         SqliteDatabase(data)
+
+
+def test_a_migration_that_fails_part_way_loses_nothing(tmp_path, monkeypatch):
+    data = extract(1, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(database, "MIGRATIONS", (MIGRATIONS[0], f"{MIGRATIONS[1]} SELECT nothing()"))
+        patch.setattr(database, "find_damage", lambda *_: None)
+        with pytest.raises(ndwire.Unavailable):
+            SqliteDatabase(data)
+    with Store(data) as store:
+        assert store.get("in a file") == TENSORS["in a file"].tobytes()
+        assert store.publish("f", b"") == 1
 
 
 def assert_published(functions):

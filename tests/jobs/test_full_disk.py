@@ -4,6 +4,7 @@ import errno
 import shutil
 import signal
 import subprocess
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +126,14 @@ def test_a_job_with_more_rows_than_the_reserve_holds_is_deleted(disk, serve, tmp
     client.jobs.get(job.id).delete()
     assert client.info().disk_used_bytes == 0
     eventually(lambda: (disk.root / "data/ndwire.db").stat().st_size < 5 * MIB)
+
+
+def test_an_older_format_is_migrated_on_a_full_disk(disk, serve, tmp_path):
+    with tarfile.open(Path(__file__).with_name("formats") / "v1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    shutil.copytree(tmp_path / "data", disk.root / "data")
+    disk.reserve.write_bytes(bytes(2 * MIB))
+    disk.fill()
+    tensors = serve(data=disk.data, **disk.options).client.tensors
+    assert tensors.get("in a file").numpy().max() == 6
+    tensors.delete("in a file")

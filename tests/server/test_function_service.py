@@ -2,13 +2,16 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ndwire.v1 import run_pb2, tensor_pb2
-from support.raw_functions import AFFINE, RawFunctions, graph_source, spec
-from support.servers import array, fails, operand
+from support.raw_functions import AFFINE, RawFunctions, graph_source, relu_model, spec
+from support.servers import SCRIPTS, array, eventually, fails, operand
+from support.tenants import token_flag
 
 RANDOM = np.random.default_rng(0)
 W, B, X, ROWS = (RANDOM.normal(size=s).astype(np.float32) for s in ((3, 2), 2, 3, (5, 3)))
@@ -264,3 +267,94 @@ def test_a_list_comes_in_pages(functions):
     assert [each.name for each in listed] == sorted(functions.names())
     pages = [(each.name, each.version) for each in listed if each.name.startswith("page-")]
     assert pages == [("page-a", 2), ("page-b", 1), ("page-c", 1)]
+
+
+@pytest.mark.also_on_cluster
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_model_in_one_piece_is_called_differentiated_and_expanded(functions, batched):
+    w = RANDOM.normal(size=(3, 100_000)).astype(np.float32)
+    # A model for one row can be batched too.
+    info = functions.publish("model", relu_model(w, 1 if batched else "n"), batched=batched)
+    assert (info.source, info.inputs[0].shape) == ("onnx", [-1, 3])
+    for x in (ROWS[:1], ROWS[:3]):
+        cotangent = np.zeros((len(x), 100_000), np.float32)
+        cotangent[:, :9] = 1
+        response = functions.call("model", {"x": x}, {"y": cotangent}, gradient={"wrt": ["x"]})
+        close(array(response.outputs["y"]), np.maximum(x @ w, 0))
+        close(array(response.gradients["x"]), (cotangent * (x @ w > 0)) @ w.T)
+    session = functions.raw.open()
+    expansion = functions.expand("model", {"x": ROWS}, session_id=session)
+    close(run_expansion(functions, expansion, {"x": ROWS})[0], np.maximum(ROWS @ w, 0))
+    functions.raw.close(session)
+
+
+def test_a_model_with_a_fixed_first_size_cannot_be_batched(functions):
+    with fails(*BAD_ARGUMENT, "dynamic or 1, but 'x' is float32[4, 3]"):
+        functions.publish("fixed", relu_model(W, 4), batched=True)
+
+
+def test_a_model_is_specialised_for_the_elements_that_decide_a_shape(functions):
+    from onnx import parser
+
+    model = parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 18]>
+        g (float[6] x, int64[2] sizes) => (float[?, ?] y) { y = Reshape(x, sizes) }"""
+    )
+    functions.publish("reshape", model.SerializeToString())
+    x = np.arange(6, dtype=np.float32)
+    for sizes in ([2, 3], [3, 2], [2, 3], [6, 1]):
+        response = functions.call("reshape", {"x": x, "sizes": np.array(sizes)})
+        assert_array_equal(array(response.outputs["y"]), x.reshape(sizes))
+    assert functions.expand("reshape", {"x": x, "sizes": np.array(sizes)}).fixed_inputs == ["sizes"]
+    with fails(*BAD_ARGUMENT, "'sizes' is only a spec"):
+        functions.expand("reshape", {"x": x, "sizes": {"spec": spec("int64", 2)}})
+
+
+def test_a_slow_specialisation_is_made_once_and_holds_up_nobody_else(serve, tmp_path):
+    gate, started = tmp_path / "gate", tmp_path / "started"
+    env = {"GATE": str(gate), "STARTED": str(started)}
+    functions = RawFunctions(serve(program=SCRIPTS / "slow_specialising.py", env=env))
+    functions.publish_affine("slow", W)
+    functions.publish_affine("quick", W, B)
+    with ThreadPoolExecutor(4) as threads:
+        calls = [threads.submit(functions.y, "slow", X * scale) for scale in range(4)]
+        eventually(started.exists)
+        close(functions.y("quick", X), X @ W + B)
+        with pytest.raises(grpc.RpcError) as late:
+            functions.stub.CallFunction(functions.request("slow", {"x": X}), timeout=0.2)
+        assert late.value.code().name == "DEADLINE_EXCEEDED"
+        # Calls that are under way finish.
+        assert functions.delete("slow")
+        gate.touch()
+    for scale, call in enumerate(calls):
+        close(call.result(), X * scale @ W)
+    assert started.read_text() == "once"
+
+
+def test_functions_come_under_the_tokens_limits_metrics_and_reflection(serve, tmp_path):
+    (quotas := tmp_path / "quotas").write_text("[default]\nqueue = 1\n")
+    flags = token_flag(tmp_path), f"--quotas={quotas}", "--max-nodes=2"
+    server = serve(*flags, token="ada-secret")
+    ada, bob, stranger = RawFunctions(server), RawFunctions(server, "bob"), RawFunctions(server, "x")
+    with fails("UNAUTHENTICATED", "BAD_TOKEN"):
+        stranger.names()
+    with fails("RESOURCE_EXHAUSTED", "GRAPH_LIMIT"):
+        ada.publish("long", graph_source([*AFFINE, ("abs", ["y"], ["z"])], VECTOR, ["z"]))
+    nodes = [("spectral_norm", ["x"], ["y"], {"power_iters": {"int_value": 10**12}})]
+    ada.publish("endless", graph_source(nodes, {"x": spec("float32", 3, 2)}, ["y"]))
+    ada.publish_affine("affine", W)
+    ada.share("endless", "bob")
+    ada.share("affine", "bob")
+
+    endless = bob.stub.CallFunction.future(bob.request("ada/endless", {"x": W}))
+    eventually(lambda: server.worker().active)
+    # The reader's own place is taken, and not the owner's.
+    with fails("RESOURCE_EXHAUSTED", "SERVER_BUSY"):
+        bob.y("ada/affine", X)
+    close(ada.y("affine", X), X @ W)
+    endless.cancel()
+    eventually(lambda: not server.worker().active)
+
+    eventually(lambda: any({"CallFunction", "OK"} <= set(key) for key in server.metrics()))
+    services = ProtoReflectionDescriptorDatabase(server.raw.channel).get_services()
+    assert "ndwire.v1.FunctionService" in services

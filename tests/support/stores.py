@@ -3,6 +3,11 @@
 import shutil
 from contextlib import closing
 
+from ndwire.v1 import function_pb2
+from ndwire_server.functions.graph_source import GraphSource
+from ndwire_server.functions.ports import Ports
+from ndwire_server.functions.registry import Draft, Functions
+from ndwire_server.storage.function_tables import SOURCE
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.quotas import Quotas
 from ndwire_server.jobs.queue import Queue
@@ -23,6 +28,7 @@ class Store(closing):
         self.database = SqliteDatabase(path, recover)
         self.blobs = Blobs(self.database, HostMemory(1 << 20), limit, quotas or Quotas())
         self.names = Names(self.database, self.blobs)
+        self.functions = Functions(self.database, self.blobs)
         self.job_store = JobStore(self.database, self.blobs)
         self.queue = Queue(self.job_store)
         self.queue.set_concurrency(1)
@@ -36,6 +42,21 @@ class Store(closing):
 
     def get(self, name):
         return self.names.find(TENANT, name)[1].read_bytes()
+
+    def publish(self, name, w):
+        """Publishes a function that gives `w`, which is bytes or a blob."""
+        blob = self.blobs.write(w, TENANT) if isinstance(w, bytes) else w
+        message = function_pb2.GraphSource(outputs=["w"])
+        source = GraphSource(message, {"w": blob.spec})
+        blobs = {SOURCE: self.blobs.write(message.SerializeToString(), TENANT), "w": blob}
+        draft = Draft("graph", False, Ports((), tuple(source.outputs)), source, blobs)
+        return self.functions.publish(TENANT, name, draft, "").version
+
+    def result(self, name, version=0):
+        """What such a function gives."""
+        published = self.functions.find(TENANT, name, version)
+        assert published.source.outputs[0].name == "w"
+        return published.tensors["w"].read_bytes()
 
     def submit(self, request_id, inputs=(), tenant=TENANT, items=1, priority=0):
         """Submits a job of one batch, which holds `inputs`: bytes or blobs."""

@@ -22,6 +22,7 @@ from ndwire._functions.published import Function, describe
 from ndwire._functions.python_source import trace_function
 from ndwire._functions.torch_source import export_module, is_module
 from ndwire._request_operands import RequestOperands
+from ndwire._store.sharing import write_audience
 from ndwire._store.text import check_text
 from ndwire._transport.retry import retry, through_restarts
 from ndwire.errors import quote
@@ -148,12 +149,7 @@ class Functions:
         choice, so an empty list ends the sharing.
         """
         request = function_pb2.ShareFunctionRequest(
-            name=check_text(name, _NAME), audience=audience(to)
+            name=check_text(name, _NAME), audience=write_audience(to)
         )
         reply = function_pb2.ShareFunctionResponse
         self._connection.transport.unary("ShareFunction", request, reply, Deadline())
-
-
-def audience(to: str | Iterable[str] | None) -> function_pb2.Audience:
-    names = [check_text(x, "a tenant") for x in ([to] if isinstance(to, str) and to else to or ())]
-    return function_pb2.Audience(tenants=[x for x in names if x != "*"], everyone="*" in names)

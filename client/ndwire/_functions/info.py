@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from ndwire._store.sharing import read_audience
 from ndwire.errors import printable
 from ndwire.ops.dtypes import Dtype
 from ndwire.v1 import function_pb2
@@ -75,7 +76,6 @@ def _read_port(message: function_pb2.FunctionPort) -> PortInfo:
 
 
 def read_function(message: function_pb2.FunctionInfo) -> FunctionInfo:
-    audience = message.shared_with
     return FunctionInfo(
         name=message.name,
         version=message.version,
@@ -86,5 +86,5 @@ def read_function(message: function_pb2.FunctionInfo) -> FunctionInfo:
         source=message.source,
         published=datetime.fromtimestamp(message.published_time, UTC),
         nbytes=message.size_bytes,
-        shared_with=("*",) if audience.everyone else tuple(audience.tenants),
+        shared_with=read_audience(message.shared_with),
     )

@@ -1,6 +1,7 @@
 """Tensors that a server keeps under names."""
 
 import builtins
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -9,6 +10,7 @@ from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.connection import Connection
 from ndwire._deadline import Deadline
 from ndwire._request_operands import RequestOperands, sendable
+from ndwire._store.sharing import read_audience, write_audience
 from ndwire._store.text import check_text
 from ndwire._transport.retry import retry, through_restarts
 from ndwire.errors import error, quote
@@ -37,6 +39,8 @@ class TensorInfo:
     """When it was saved, in UTC."""
     resident: bool
     """Whether it is loaded in the server's memory, as well as on disk."""
+    shared_with: tuple[str, ...] = ()
+    """The tenants that you share it with, or `("*",)` for everyone."""
 
 
 def _info(message: store_pb2.StoredTensor) -> TensorInfo:
@@ -48,6 +52,7 @@ def _info(message: store_pb2.StoredTensor) -> TensorInfo:
         nbytes=spec.nbytes,
         saved=datetime.fromtimestamp(message.saved_time, UTC),
         resident=message.resident,
+        shared_with=read_audience(message.shared_with),
     )
 
 
@@ -89,7 +94,7 @@ class Tensors:
         """Returns a named tensor as a `RemoteArray`, without downloading it.
 
         The array keeps its value if the name is later replaced or deleted. An unknown name raises
-        `NotFound`.
+        `NotFound`. "ada/w" is the tensor "w" that ada shares, unless you have one of that name.
         """
         deadline = Deadline()
         request = store_pb2.GetTensorRequest(
@@ -106,11 +111,18 @@ class Tensors:
 
         return retry(attempt, _BUDGET, deadline)
 
-    def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
-        """Returns a `TensorInfo` for each name that starts with `prefix`, sorted by name."""
-        request, found = store_pb2.ListTensorsRequest(prefix=check_text(prefix, "the prefix")), []
+    def list(self, prefix: str = "", *, shared: bool = False) -> builtins.list[TensorInfo]:
+        """Returns a `TensorInfo` for each name that starts with `prefix`, sorted by name.
+
+        With `shared`, it lists the tensors that others share with you instead of your own.
+        """
+        prefix, found = check_text(prefix, "the prefix"), builtins.list[TensorInfo]()
+        request = store_pb2.ListTensorsRequest(prefix=prefix, shared=shared)
         while True:
             page = self._page(request)
+            if page.shared != request.shared:
+                # The server is too old to share anything.
+                return []
             found += [_info(each) for each in page.tensors]
             request.page_token = page.next_page_token
             if not request.page_token:
@@ -119,6 +131,18 @@ class Tensors:
     def _page(self, request: store_pb2.ListTensorsRequest) -> store_pb2.ListTensorsResponse:
         reply = store_pb2.ListTensorsResponse
         return self._connection.transport.unary("ListTensors", request, reply, Deadline())
+
+    def share(self, name: str, to: str | Iterable[str] | None) -> None:
+        """Says who else may read one of your tensors, as "YOUR-TENANT/NAME", until you delete it.
+
+        `to` is a tenant's name, a list of them, or "*" for everyone. It replaces the earlier
+        choice, so an empty list ends the sharing. An unknown name raises `NotFound`.
+        """
+        request = store_pb2.ShareTensorRequest(
+            name=check_text(name, "a tensor's name"), audience=write_audience(to)
+        )
+        reply = store_pb2.ShareTensorResponse
+        self._connection.transport.unary("ShareTensor", request, reply, Deadline())
 
     def delete(self, name: str) -> None:
         """Removes a named tensor. Remote arrays and jobs that use its value keep it.

@@ -20,6 +20,8 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The tensor's name on 
 
 
 def _print_tensors(tensors: list[ndwire.TensorInfo]) -> None:
+    # The last column is left out unless something is shared.
+    width = None if any(t.shared_with for t in tensors) else -1
     rows = (
         (
             t.name,
@@ -27,10 +29,11 @@ def _print_tensors(tensors: list[ndwire.TensorInfo]) -> None:
             format_size(t.nbytes),
             local_time(t.saved),
             "yes" * t.resident,
-        )
+            " ".join(t.shared_with),
+        )[:width]
         for t in tensors
     )
-    print_table(("name", "tensor", "size", "saved", "in memory"), rows)
+    print_table(("name", "tensor", "size", "saved", "in memory", "shared with")[:width], rows)
 
 
 # A negative number is an input, not an option.
@@ -88,11 +91,29 @@ def list_tensors(
     prefix: Annotated[
         str, typer.Argument(metavar="[PREFIX]", help="Only names that start with it.")
     ] = "",
+    shared: Annotated[
+        bool, typer.Option("--shared", help="List those that others share with you.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the tensors, by name."""
     with connect() as client:
-        (print_json if as_json else _print_tensors)(client.tensors.list(prefix))
+        (print_json if as_json else _print_tensors)(client.tensors.list(prefix, shared=shared))
+
+
+@app.command()
+@with_connection
+def share(
+    connect: Connect,
+    name: Name,
+    tenants: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TENANT]...", help="Or '*' for everyone. None ends the sharing."),
+    ] = None,
+) -> None:
+    """Say who else may read a tensor, in place of those who could."""
+    with connect() as client:
+        client.tensors.share(name, tenants)
 
 
 @app.command()

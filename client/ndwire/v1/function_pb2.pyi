@@ -125,7 +125,7 @@ class Audience(google.protobuf.message.Message):
     everyone: builtins.bool
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """At most 1,000."""
+        """At most 1,000, and 32 KiB in all."""
 
     def __init__(
         self,

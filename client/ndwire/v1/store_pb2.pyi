@@ -34,7 +34,7 @@ class StoredTensor(google.protobuf.message.Message):
     def spec(self) -> ndwire.v1.tensor_pb2.TensorSpec: ...
     @property
     def shared_with(self) -> ndwire.v1.function_pb2.Audience:
-        """Who else may read it. Only its owner is told, by `GetTensor` and `ListTensors`."""
+        """Who else may read it. Only its owner is told."""
 
     def __init__(
         self,
@@ -169,8 +169,11 @@ class ListTensorsResponse(google.protobuf.message.Message):
 
     TENSORS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    SHARED_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
+    shared: builtins.bool
+    """As in the request. A server that cannot share leaves it unset, and lists the caller's own."""
     @property
     def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoredTensor]:
         """Sorted by name."""
@@ -180,8 +183,9 @@ class ListTensorsResponse(google.protobuf.message.Message):
         *,
         tensors: collections.abc.Iterable[global___StoredTensor] | None = ...,
         next_page_token: builtins.str = ...,
+        shared: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "tensors", b"tensors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "shared", b"shared", "tensors", b"tensors"]) -> None: ...
 
 global___ListTensorsResponse = ListTensorsResponse
 

@@ -60,7 +60,8 @@ def expand(
         elif executable.inputs[position].weak:
             scalars[name] = constant.array
         else:
-            tensors[name] = constant
+            # A copy, so that it counts against its holder for only as long as it is held.
+            tensors[name] = Tensor(constant.array.copy())
     return Expansion(function, tensors, scalars, made.fixed_inputs)
 
 

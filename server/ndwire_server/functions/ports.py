@@ -21,13 +21,14 @@ class Ports(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> "Ports":
-        return cls._make(
+        inputs, outputs = (
             tuple(
                 Port(name, DTYPES[dtype], None if shape is None else tuple(shape), optional)
                 for name, dtype, shape, optional in side
             )
             for side in json.loads(text)
         )
+        return cls(inputs, outputs)
 
     def with_rows(self, has_row_axis: bool) -> "Ports":
         """Gives each a first axis of rows, unless `has_row_axis` says that it has one."""

@@ -57,7 +57,8 @@ def name_for(tenant: str, owner: str, name: str) -> str:
     return name if tenant == owner else SharedName(owner, name).in_full
 
 
-def _split(tenant: str, name: str) -> tuple[str, str]:
+def split_name(tenant: str, name: str) -> tuple[str, str]:
+    """The owner and the owner's name, of what a tenant calls a function."""
     owner, slash, own_name = name.rpartition("/")
     return owner if slash else tenant, own_name
 
@@ -83,7 +84,7 @@ class Functions:
 
     def find(self, tenant: str, name: str, version: int = 0) -> Published:
         """Finds a version, or for 0 the newest, of "name" or of a shared "owner/name"."""
-        key = _split(tenant, name)
+        key = split_name(tenant, name)
         if found := self._remembered(tenant, name, key, version):
             return found
         with self._database.lock:
@@ -93,10 +94,8 @@ class Functions:
                 return found
             return self._published(head, self._load(*key, version or head.versions[-1]))
 
-    def may_call(self, tenant: str, owner: str, name: str) -> bool:
-        with self._database.lock:
-            head = self._head(owner, name)
-        return bool(head and (tenant == owner or head.audience.includes(tenant)))
+    def audience(self, owner: str, name: str) -> Audience:
+        return self._database.shares.get("function", SharedName(owner, name))
 
     def made_by(self, tenant: str, name: str, request_id: str) -> Published | None:
         """Finds the version that an earlier try of a request published."""
@@ -158,7 +157,7 @@ class Functions:
         return self._database.with_reserve(partial(self._delete, tenant, name, version))
 
     def _share(self, tenant: str, name: str, audience: Audience) -> None:
-        key = SharedName(*_split(tenant, name))
+        key = SharedName(*split_name(tenant, name))
         with self._database.transaction():
             if key.owner != tenant or not self._head(*key):
                 raise _unknown(name)
@@ -166,7 +165,7 @@ class Functions:
             del self._heads[key]
 
     def _delete(self, tenant: str, name: str, version: int) -> bool:
-        key = SharedName(*_split(tenant, name))
+        key = SharedName(*split_name(tenant, name))
         if key.owner != tenant or not (head := self._head(*key)):
             return False
         doomed = [each for each in head.versions if version in (0, each)]

@@ -5,8 +5,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
-
 from ndwire._cache import SizedCache
 from ndwire.errors import error, quote
 from ndwire.graph.function import Node, Signature
@@ -226,8 +224,9 @@ def _with_arguments(
     read, stored = {position for position, _ in executable.reads}, []
     for position, name in kept.items():
         if (constant := made.constants.get(name)) is not None:
-            # A view that is read-only, so that no run takes its memory over.
-            constants[position] = Tensor(np.broadcast_to(constant, constant.shape))
+            constants[position] = Tensor(view := constant.view())
+            # So that no run takes its memory over.
+            view.flags.writeable = False
         elif position in read:
             stored.append((position, name))
     given = [position for position in positions if position not in kept]

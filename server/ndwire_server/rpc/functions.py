@@ -1,7 +1,5 @@
 """`FunctionService`. Each method's contract is in `protos/ndwire/v1/function_service.proto`."""
 
-from functools import partial
-
 from ndwire.errors import Error, quote, within
 from ndwire.ops.spec import Form, invalid
 from ndwire.v1 import function_pb2
@@ -10,19 +8,16 @@ from ndwire_server.base.tensor import Tensor
 from ndwire_server.functions.expanding import Expansion, expand
 from ndwire_server.functions.ports import Ports
 from ndwire_server.functions.published import Published
-from ndwire_server.functions.registry import Listed, name_for
+from ndwire_server.functions.registry import Listed, name_for, split_name
 from ndwire_server.functions.source import Port
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.operands import Operands, Resources
 from ndwire_server.rpc.publishing import Publication, spec_of_found
-from ndwire_server.rpc.sharing import end_loans, read_audience, write_audience
+from ndwire_server.rpc.sharing import PAGE_BYTES, Loan, read_audience, write_audience
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.work import Work
 from ndwire_server.sessions.session import Session
-
-# A page ends early at this size, so that it fits in a reply.
-_PAGE_BYTES = 1 << 20
 
 
 def _port(port: Port) -> function_pb2.FunctionPort:
@@ -84,7 +79,7 @@ class FunctionService:
         count, size = page_size(request.page_size), 0
         response = function_pb2.ListFunctionsResponse()
         for listed in self._functions.page(rpc.tenant, request.page_token, count + 1):
-            if len(response.functions) == count or size > _PAGE_BYTES:
+            if len(response.functions) == count or size > PAGE_BYTES:
                 response.next_page_token = response.functions[-1].name
                 break
             response.functions.append(_describe(rpc.tenant, listed))
@@ -95,7 +90,7 @@ class FunctionService:
         self, request: function_pb2.DeleteFunctionRequest, rpc: RpcContext
     ) -> function_pb2.DeleteFunctionResponse:
         existed = self._functions.delete(rpc.tenant, request.name, request.version)
-        end_loans(self._resources.sessions)
+        self._end_loans(rpc.tenant, request.name)
         self._queue.retry_now()
         return function_pb2.DeleteFunctionResponse(existed=existed)
 
@@ -103,7 +98,7 @@ class FunctionService:
         self, request: function_pb2.ShareFunctionRequest, rpc: RpcContext
     ) -> function_pb2.ShareFunctionResponse:
         self._functions.share(rpc.tenant, request.name, read_audience(request.audience))
-        end_loans(self._resources.sessions)
+        self._end_loans(rpc.tenant, request.name)
         return function_pb2.ShareFunctionResponse()
 
     def CallFunction(self, request: bytes, rpc: RpcContext) -> bytes:
@@ -152,7 +147,7 @@ class FunctionService:
     ) -> None:
         """Gives a session handles to a function's tensors."""
         is_own = session.tenant == published.owner
-        is_shared = partial(self._functions.may_call, session.tenant, *published[:2])
+        loan = Loan("function", published.owner, published.name)
         for name, value in expansion.tensors.items():
             if isinstance(value, Tensor):
                 self._resources.scheduler.memory.charge(value.array, session.tenant)
@@ -160,6 +155,10 @@ class FunctionService:
             held = response.tensors[name]
             held.spec.CopyFrom(wire.encode_spec(spec_of_found(value)))
             held.handle.session_id = session.id
-            held.handle.id = session.hold(value) if is_own else session.borrow(value, is_shared)
+            held.handle.id = session.hold(value) if is_own else session.borrow(value, loan)
         # The sharing may have ended since the function was looked up.
-        session.end_loans()
+        loan.end([session], self._functions.audience(loan.owner, loan.name))
+
+    def _end_loans(self, tenant: str, name: str) -> None:
+        loan = Loan("function", *split_name(tenant, name))
+        loan.end(self._resources.sessions.all(), self._functions.audience(loan.owner, loan.name))

@@ -1,15 +1,12 @@
 """`StoreService`. The contract of each method is in `protos/ndwire/v1/store_service.proto`."""
 
-from functools import partial
-from typing import cast
-
 from ndwire.v1 import store_pb2
 from ndwire.wire.tensors import encode_spec
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.operands import Operands, Resources
-from ndwire_server.rpc.sharing import end_loans, read_audience, write_audience
+from ndwire_server.rpc.sharing import PAGE_BYTES, Loan, read_audience, write_audience
 from ndwire_server.storage.names import NamedTensor
 
 _MAX_PAGE = 1000
@@ -42,7 +39,7 @@ class StoreService:
         with Operands(self._resources, rpc) as operands:
             blob = operands.blob(request.value)
             entry = self._resources.names.save(operands.tenant, request.name, blob)
-        return store_pb2.SaveTensorResponse(tensor=_describe(entry))
+        return store_pb2.SaveTensorResponse(tensor=self._with_audience(rpc.tenant, entry))
 
     def GetTensor(
         self, request: store_pb2.GetTensorRequest, rpc: RpcContext
@@ -54,33 +51,36 @@ class StoreService:
             with self._resources.sessions.use(tenant, request.session_id) as session:
                 session.vacate(request.handle_id)
                 response.handle.session_id = session.id
-                if blob.owner == tenant:
+                if blob.owner is None or blob.owner == tenant:
                     response.handle.id = session.hold(blob, request.handle_id)
                 else:
-                    is_shared = partial(self._is_shared, cast(str, blob.owner), entry.name, tenant)
-                    response.handle.id = session.borrow(blob, is_shared, request.handle_id)
+                    loan = Loan("tensor", blob.owner, entry.name.removeprefix(f"{blob.owner}/"))
+                    response.handle.id = session.borrow(blob, loan, request.handle_id)
                     # The sharing may have ended since the name was looked up.
-                    session.end_loans()
+                    loan.end([session], self._resources.names.audience(loan.owner, loan.name))
         return response
 
     def ListTensors(
         self, request: store_pb2.ListTensorsRequest, rpc: RpcContext
     ) -> store_pb2.ListTensorsResponse:
-        tenant, size = rpc.tenant, page_size(request.page_size)
+        tenant, count, size = rpc.tenant, page_size(request.page_size), 0
         names = self._resources.names
         page = names.shared_page if request.shared else names.page
-        entries = page(tenant, request.prefix, request.page_token, size + 1)
-        describe = _describe if request.shared else partial(self._with_audience, tenant)
-        return store_pb2.ListTensorsResponse(
-            tensors=map(describe, entries[:size]),
-            next_page_token=entries[size - 1].name if len(entries) > size else "",
-        )
+        response = store_pb2.ListTensorsResponse(shared=request.shared)
+        for entry in page(tenant, request.prefix, request.page_token, count + 1):
+            if len(response.tensors) == count or size > PAGE_BYTES:
+                response.next_page_token = response.tensors[-1].name
+                break
+            message = _describe(entry) if request.shared else self._with_audience(tenant, entry)
+            response.tensors.append(message)
+            size += message.ByteSize()
+        return response
 
     def DeleteTensor(
         self, request: store_pb2.DeleteTensorRequest, rpc: RpcContext
     ) -> store_pb2.DeleteTensorResponse:
         existed = self._resources.names.delete(rpc.tenant, request.name)
-        end_loans(self._resources.sessions)
+        self._end_loans(rpc.tenant, request.name)
         self._queue.retry_now()
         return store_pb2.DeleteTensorResponse(existed=existed)
 
@@ -88,7 +88,7 @@ class StoreService:
         self, request: store_pb2.ShareTensorRequest, rpc: RpcContext
     ) -> store_pb2.ShareTensorResponse:
         self._resources.names.share(rpc.tenant, request.name, read_audience(request.audience))
-        end_loans(self._resources.sessions)
+        self._end_loans(rpc.tenant, request.name)
         return store_pb2.ShareTensorResponse()
 
     def _with_audience(self, tenant: str, entry: NamedTensor) -> store_pb2.StoredTensor:
@@ -96,6 +96,6 @@ class StoreService:
         write_audience(message.shared_with, self._resources.names.audience(tenant, entry.name))
         return message
 
-    def _is_shared(self, owner: str, full_name: str, reader: str) -> bool:
-        name = full_name.removeprefix(f"{owner}/")
-        return self._resources.names.audience(owner, name).includes(reader)
+    def _end_loans(self, owner: str, name: str) -> None:
+        audience = self._resources.names.audience(owner, name)
+        Loan("tensor", owner, name).end(self._resources.sessions.all(), audience)

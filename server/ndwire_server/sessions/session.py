@@ -4,7 +4,7 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence, Set
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
@@ -102,8 +102,9 @@ class Session:
         self.lock = threading.RLock()
         """Guards commands, runs and promised slots. No kernel runs under it."""
         self._slots: dict[int, Slot] = {}
-        self._loans: dict[int, Callable[[], bool]] = {}
-        """For each id of something that another tenant shares, whether that is still so."""
+        self._loans: dict[Hashable, set[int]] = {}
+        """The ids that stand for each thing that another tenant shares."""
+        self._loan_of: dict[int, Hashable] = {}
         self._server_ids = itertools.count(_FIRST_SERVER_ID)
         self._last_client_id = 0
 
@@ -120,18 +121,21 @@ class Session:
         self._slots[key] = Slot(tensor)
         return key
 
-    def borrow(self, tensor: Tensor | Blob, is_shared: Callable[[], bool], key: int = 0) -> int:
-        """Holds what another tenant shares, for as long as `is_shared` says so."""
-        key = self.hold(tensor, key)
-        self._loans[key] = is_shared
+    def borrow(self, tensor: Tensor | Blob, loan: Hashable, key: int = 0) -> int:
+        """Holds a part of something that another tenant shares, until `end_loan`."""
+        with self.lock:
+            key = self.hold(tensor, key)
+            self._loans.setdefault(loan, set()).add(key)
+            self._loan_of[key] = loan
         return key
 
-    def end_loans(self) -> None:
+    def end_loan(self, loan: Hashable) -> None:
         """Makes the ids of what is no longer shared fail. Runs that were asked for go on."""
-        loans = self._loans.copy()
-        ended = {is_shared for is_shared in set(loans.values()) if not is_shared()}
-        for key in (key for key, is_shared in loans.items() if is_shared in ended):
-            if self._loans.pop(key, None):
+        if loan not in self._loans:
+            return
+        with self.lock:
+            for key in self._loans.pop(loan, ()):
+                del self._loan_of[key]
                 self._slots[key] = Slot(
                     error("NO_SUCH_HANDLE", "the tensor's owner no longer shares it with you")
                 )
@@ -193,7 +197,15 @@ class Session:
     def free(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._slots.pop(key, None)
-            self._loans.pop(key, None)
+            if key in self._loan_of:
+                self._return_loan(key)
+
+    def _return_loan(self, key: int) -> None:
+        with self.lock:
+            if (loan := self._loan_of.pop(key, None)) is not None:
+                self._loans[loan].remove(key)
+                if not self._loans[loan]:
+                    del self._loans[loan]
 
     def attach(self, stream: Stream | None) -> None:
         """Makes a stream the session's own, and wakes the previous one so that it ends."""
