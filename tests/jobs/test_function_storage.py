@@ -150,7 +150,9 @@ def test_weights_give_way_when_memory_is_short_and_are_loaded_again(serve):
     for index in range(4):
         functions.publish_affine(f"f{index}", w * index)
     with ThreadPoolExecutor(2) as threads:
-        for index, y in enumerate(threads.map(lambda i: functions.y(f"f{i % 4}", w[:, 0]), range(8))):
+        for index, y in enumerate(
+            threads.map(lambda i: functions.y(f"f{i % 4}", w[:, 0]), range(8))
+        ):
             assert (y == 2048 * (index % 4)).all()
 
 

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ndwire.v1 import run_pb2, tensor_pb2
@@ -335,7 +337,11 @@ def test_functions_come_under_the_tokens_limits_metrics_and_reflection(serve, tm
     (quotas := tmp_path / "quotas").write_text("[default]\nqueue = 1\n")
     flags = token_flag(tmp_path), f"--quotas={quotas}", "--max-nodes=2"
     server = serve(*flags, token="ada-secret")
-    ada, bob, stranger = RawFunctions(server), RawFunctions(server, "bob"), RawFunctions(server, "x")
+    ada, bob, stranger = (
+        RawFunctions(server),
+        RawFunctions(server, "bob"),
+        RawFunctions(server, "x"),
+    )
     with fails("UNAUTHENTICATED", "BAD_TOKEN"):
         stranger.names()
     with fails("RESOURCE_EXHAUSTED", "GRAPH_LIMIT"):

@@ -4,15 +4,15 @@ import shutil
 from contextlib import closing
 
 from ndwire.v1 import function_pb2
+from ndwire_server.base.memory import HostMemory
+from ndwire_server.base.quotas import Quotas
 from ndwire_server.functions.graph_source import GraphSource
 from ndwire_server.functions.ports import Ports
 from ndwire_server.functions.registry import Draft, Functions
-from ndwire_server.storage.function_tables import SOURCE
-from ndwire_server.base.memory import HostMemory
-from ndwire_server.base.quotas import Quotas
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore, SubmissionPart
 from ndwire_server.storage.blobs import Blobs
+from ndwire_server.storage.function_tables import SOURCE
 from ndwire_server.storage.names import Names
 from ndwire_server.storage.sqlite.database import SqliteDatabase
 from ndwire_server.storage.tables import JobOptions
