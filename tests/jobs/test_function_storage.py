@@ -201,7 +201,7 @@ def replacing(old, new):
 
 ROWS = "damaged rows for the function 'f'"
 DAMAGES = {
-    "ports": (replacing(b'"uint8",[3', b'"uint8",[2'), ROWS),
+    "ports": (executing("UPDATE functions SET ports = replace(ports, '[3', '[2')"), ROWS),
     "batched": (executing("UPDATE functions SET batched = 1"), ROWS),
     "version's row": (executing("DELETE FROM functions WHERE version = 3"), ROWS),
     "tensor's row": (executing("DELETE FROM function_blobs WHERE tensor = 'w'"), ROWS),

@@ -335,7 +335,7 @@ def test_a_slow_specialisation_is_made_once_and_holds_up_nobody_else(serve, tmp_
 
 def test_functions_come_under_the_tokens_limits_metrics_and_reflection(serve, tmp_path):
     (quotas := tmp_path / "quotas").write_text("[default]\nqueue = 1\n")
-    flags = token_flag(tmp_path), f"--quotas={quotas}", "--max-nodes=2"
+    flags = token_flag(tmp_path), f"--quotas={quotas}", "--max-nodes=1024"
     server = serve(*flags, token="ada-secret")
     ada, bob, stranger = (
         RawFunctions(server),
@@ -345,7 +345,7 @@ def test_functions_come_under_the_tokens_limits_metrics_and_reflection(serve, tm
     with fails("UNAUTHENTICATED", "BAD_TOKEN"):
         stranger.names()
     with fails("RESOURCE_EXHAUSTED", "GRAPH_LIMIT"):
-        ada.publish("long", graph_source([*AFFINE, ("abs", ["y"], ["z"])], VECTOR, ["z"]))
+        ada.publish("long", graph_source([("abs", ["x"], [""])] * 1025, VECTOR, ["x"]))
     nodes = [("spectral_norm", ["x"], ["y"], {"power_iters": {"int_value": 10**12}})]
     ada.publish("endless", graph_source(nodes, {"x": spec("float32", 3, 2)}, ["y"]))
     ada.publish_affine("affine", W)
