@@ -7,6 +7,7 @@ INSTALL := $(BIN)/python $(PIP_INSTALL)
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 GENERATOR := .venv-protos
 NVRTC := .venv-nvrtc
+CLIENTS := .venv-clients
 CONDA := .tools/conda
 # The extra that the GPU targets install: cuda12 or cuda13. It has an environment of its own, since
 # PyTorch brings CUDA 13 into the main one.
@@ -21,7 +22,7 @@ SUITE ?= ../array-api-tests
 NAMESPACE ?= array_api
 
 .PHONY: demo serve test test-all test-release test-conda test-conformance test-system test-install
-.PHONY: test-cuda test-docstrings test-npbench
+.PHONY: test-cuda test-clients test-docstrings test-npbench
 .PHONY: stress up down bench check-gpu test-gpu bench-gpu lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
@@ -35,7 +36,7 @@ test: $(VENV)/.test
 
 # This adds the slow tests, and those that download a model or need PyTorch.
 test-all: $(VENV)/.test $(VENV)/.torch
-	$(PYTEST) -m 'not system and not release and not stress and not nvrtc' $(ARGS)
+	$(PYTEST) -m 'not system and not release and not stress and not nvrtc and not clients' $(ARGS)
 
 test-release: $(VENV)/.test $(VENV)/.lint
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -m release --numprocesses 3 --maxschedchunk 1 tests/release $(ARGS)
@@ -56,6 +57,9 @@ ifeq ($(FAKE_CUPY_SOURCES),)
 endif
 	FAKE_CUPY_SOURCES=$(or $(FAKE_CUPY_SOURCES),$(NVRTC)/sources) \
 		$(BIN)/pytest -m nvrtc tests/cuda/test_real_cupy.py $(ARGS)
+
+test-clients: $(VENV)/.test $(CLIENTS)/.ready
+	$(BIN)/pytest -m clients tests/inference/test_stock_clients.py $(ARGS)
 
 test-conformance: $(VENV)/.conformance
 	$(BIN)/python scripts/check_conformance.py $(SUITE) --namespace $(NAMESPACE) $(ARGS)
@@ -116,14 +120,25 @@ generate = $(GENERATOR)/bin/python -m grpc_tools.protoc --proto_path=protos \
 	--plugin=protoc-gen-mypy_grpc=$(GENERATOR)/bin/protoc-gen-mypy_grpc \
 	--grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) protos/ndwire/v1/*service.proto
 
+# $(call generate_inference,FOLDER) writes FOLDER/inference, with a descriptor pool of its own.
+INFERENCE := server/ndwire_server/rpc/inference
+generate_inference = $(GENERATOR)/bin/python -m grpc_tools.protoc --proto_path=protos \
+	--plugin=protoc-gen-mypy=$(GENERATOR)/bin/protoc-gen-mypy \
+	--python_out=$(1) --mypy_out=quiet:$(1) protos/inference/inference.proto && \
+	sed -i.old 's/_descriptor_pool.Default()/_descriptor_pool.DescriptorPool()/' \
+		$(1)/inference/inference_pb2.py && rm $(1)/inference/inference_pb2.py.old
+
 protos: $(GENERATOR)/.ready
 	rm -f client/ndwire/v1/*_pb2*
 	$(call generate,client)
+	$(call generate_inference,$(dir $(INFERENCE)))
 
 check-protos: $(GENERATOR)/.ready
 	rm -rf $(GENERATOR)/fresh && mkdir $(GENERATOR)/fresh
 	@$(call generate,$(GENERATOR)/fresh)
-	@diff -r -x __init__.py -x __pycache__ $(GENERATOR)/fresh/ndwire/v1 client/ndwire/v1 || \
+	@$(call generate_inference,$(GENERATOR)/fresh)
+	@diff -r -x __init__.py -x __pycache__ $(GENERATOR)/fresh/ndwire/v1 client/ndwire/v1 && \
+		diff --to-file=$(INFERENCE) $(GENERATOR)/fresh/inference/* || \
 		{ echo 'The generated code is stale: run `make protos`.'; exit 1; }
 
 docs: $(VENV)/.base
@@ -164,6 +179,12 @@ $(GPU)/.ready: pyproject.toml constraints.txt | $(GPU)/pyvenv.cfg
 
 $(NVRTC)/.ready: pyproject.toml constraints.txt | $(NVRTC)/pyvenv.cfg
 	$(NVRTC)/bin/python $(PIP_INSTALL) --group nvrtc
+	@touch $@
+
+# uv installs their 80 packages in a fraction of pip's time.
+$(CLIENTS)/.ready: pyproject.toml | $(VENV)/.lint
+	$(BIN)/uv venv --quiet --allow-existing --no-project --python $(BIN)/python $(CLIENTS)
+	$(BIN)/uv pip install --quiet --python $(CLIENTS) --group clients
 	@touch $@
 
 $(GENERATOR)/.ready: pyproject.toml | $(GENERATOR)/pyvenv.cfg

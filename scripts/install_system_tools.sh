@@ -9,6 +9,7 @@ has() { command -v "$1" >/dev/null; }
 
 packages=()
 has g++ || packages+=(g++)
+has curl || packages+=(curl)
 has chromium || packages+=(chromium)
 { has prometheus && has promtool; } || packages+=(prometheus)
 has docker-compose || packages+=(docker-compose)

@@ -122,6 +122,11 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "NO_TOKEN": (Unauthenticated, "The server needs a token, and none was sent."),
     "BAD_TOKEN": (Unauthenticated, "The token is unknown, or the certificate has no name."),
     "NOT_ADMIN": (PermissionDenied, "It needs an admin token."),
+    "CROSS_SITE": (
+        PermissionDenied,
+        "A server without tokens refuses what a web page may have sent.",
+    ),
+    "MESSAGE_LIMIT": (ResourceExhausted, "A message of the inference protocol is too large."),
     "GRAPH_LIMIT": (ResourceExhausted, "The graph passes `--max-nodes`, or nests over 8 deep."),
     "MODEL_LIMIT": (ResourceExhausted, "A model is too large, or takes too much work to lower."),
     "WORK_LIMIT": (
@@ -157,6 +162,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "CANCELLED": (Cancelled, "The work was cancelled before it was done."),
     "NO_WORKERS": (Unavailable, "The cluster has had no worker for it for `--worker-timeout`."),
     "CLUSTER_FAILED": (Unavailable, "The server cannot exchange data with its workers."),
+    "TIMED_OUT": (DeadlineExceeded, "An infer request's `timeout` parameter ran out."),
     "DEADLINE_NO_WORKERS": (DeadlineExceeded, "The cluster had no worker for it by its deadline."),
     "CRASHED": (
         Internal,

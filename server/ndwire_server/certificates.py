@@ -25,7 +25,7 @@ class Certificate(NamedTuple):
     chain: bytes
     client_ca: bytes | None
     for_http: ssl.SSLContext
-    """It never asks for a client's certificate."""
+    """It takes a client without a certificate too, since monitoring needs none."""
     for_lanes: ssl.SSLContext
     sha256: bytes
     expires: datetime
@@ -75,7 +75,9 @@ def _context(cert: Path, key: Path, client_ca: Path | None) -> ssl.SSLContext:
 
 
 def _load(cert: Path, key: Path, client_ca: Path | None) -> Certificate:
-    for_http, for_lanes = _context(cert, key, None), _context(cert, key, client_ca)
+    for_http, for_lanes = _context(cert, key, client_ca), _context(cert, key, client_ca)
+    if client_ca:
+        for_http.verify_mode = ssl.CERT_OPTIONAL
     try:
         chain = cert.read_bytes()
         der = ssl.PEM_cert_to_DER_cert(_PEM.findall(chain)[0].decode())

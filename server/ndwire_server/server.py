@@ -27,6 +27,7 @@ from ndwire_server.jobs.runner import Runner
 from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.admin import AdminService
 from ndwire_server.rpc.functions import FunctionService
+from ndwire_server.rpc.inference.service import GRPCInferenceService
 from ndwire_server.rpc.jobs import JobService
 from ndwire_server.rpc.listener import Listener
 from ndwire_server.rpc.operands import Resources
@@ -105,6 +106,7 @@ class Server:
             functions=Functions(database, blobs),
             memory_wait_seconds=settings.memory_wait_seconds,
         )
+        inference = GRPCInferenceService(resources, self._stopping)
         self._listener = Listener(
             settings,
             self._access,
@@ -114,6 +116,7 @@ class Server:
             FunctionService(resources, queue),
             JobService(resources, job_store, queue),
             AdminService(resources, job_store, queue),
+            inference,
         )
         self.address = self._listener.address
         if http:
@@ -127,7 +130,10 @@ class Server:
                 stopping=self._stopping,
                 started=time.time(),
             )
-            self._http = HttpPort(http, state, self._access, settings.http_tls, settings.insecure)
+            self._http = HttpPort(
+                http, settings, state, self._access, self._listener.dispatcher, inference
+            )
+            cleanup.callback(self._http.close)
             log.info("the dashboard, /metrics and /healthz are at %s", self._http.url)
 
     def _limits(self) -> server_pb2.Limits:

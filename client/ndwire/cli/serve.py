@@ -56,7 +56,7 @@ def serve(
     ] = DEFAULT_ADDRESS,
     http: Annotated[
         str | None,
-        option("HTTP", "HOST:PORT", f"The dashboard and metrics, or off. By default, {_HTTP}."),
+        option("HTTP", "HOST:PORT", f"Dashboard, metrics and /v2, or off. By default, {_HTTP}."),
     ] = None,
     devices: Devices = "auto",
     memory_limit: Annotated[

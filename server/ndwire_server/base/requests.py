@@ -7,6 +7,9 @@ from ndwire_server.base.meter import METER, REFUSALS
 
 log = logging.getLogger(__name__)
 
+HEALTH_METHODS = ("Check", "Watch", "ServerLive", "ServerReady")
+"""They need no token, and the dashboard does not count them."""
+
 
 def record_request(
     method: str,

@@ -1,1 +1,1 @@
-"""The HTTP port: the dashboard, the metrics and the health check."""
+"""The HTTP port: the dashboard, the metrics, the health check and the Open Inference Protocol."""

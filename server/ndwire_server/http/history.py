@@ -5,10 +5,11 @@ from collections import deque
 from typing import Any
 
 from ndwire_server.base.meter import BUCKETS, METER, Totals
+from ndwire_server.base.requests import HEALTH_METHODS
 from ndwire_server.http.state import ServerState
 
 _SECONDS = 900
-WORK = ("Call", "Run", "Session.run")
+WORK = ("Call", "Run", "Session.run", "CallFunction", "ModelInfer")
 """The methods whose durations say how fast work is. Streams and waits last as long as asked."""
 
 
@@ -23,7 +24,7 @@ def _percentile(counts: list[int], share: float) -> float | None:
 
 
 def _rates(totals: Totals) -> dict[str, float]:
-    requests = {k: n for k, n in totals.requests.items() if k[0] not in ("Check", "Watch")}
+    requests = {k: n for k, n in totals.requests.items() if k[0] not in HEALTH_METHODS}
     refused = sum(totals.refusals.values())
     failed = sum(n for (_, status), n in requests.items() if status not in ("OK", "CANCELLED"))
     return {

@@ -52,6 +52,8 @@ class Route(NamedTuple):
     gives_stream: bool
     may_idle: bool
     """It stays open for as long as its client likes, which need send nothing."""
+    needs_caller: bool
+    """False for a health check, which anybody may make."""
 
 
 class Cancellable(ABC):

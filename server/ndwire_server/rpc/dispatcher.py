@@ -10,6 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 from ndwire.v1 import server_pb2
 from ndwire_server.access import Tokens
 from ndwire_server.base.quotas import Quota, Quotas
+from ndwire_server.base.requests import HEALTH_METHODS
 from ndwire_server.rpc.concurrency import ConcurrencyLimit
 from ndwire_server.rpc.context import Cancellable, Route, RpcContext
 
@@ -21,7 +22,8 @@ _KINDS = {
     "Session": "streams",
     "OpenLane": "lanes",
     "Tunnel": "tunnels' streams",
-    "Check": "health checks",
+    "ModelInfer": "requests",
+    **dict.fromkeys(("Check", "ServerLive", "ServerReady"), "health checks"),
     "Watch": "health watches",
 }
 _QUOTAS: dict[str, Callable[[Quota], int | None]] = {
@@ -31,7 +33,7 @@ _QUOTAS: dict[str, Callable[[Quota], int | None]] = {
 _OTHER_KIND, _OTHER_SIZE = "short requests", 256
 _MAY_IDLE = ("Session", "OpenLane", "Tunnel")
 # These take and give serialised messages, since they have a codec of their own.
-_SERIALISED = ("Call", "Run", "CallFunction")
+_SERIALISED = ("Call", "Run", "CallFunction", "ModelInfer")
 
 
 class Dispatcher:
@@ -66,6 +68,7 @@ class Dispatcher:
                 takes_stream=each.client_streaming,
                 gives_stream=each.server_streaming,
                 may_idle=name in _MAY_IDLE,
+                needs_caller=name not in HEALTH_METHODS,
             )
             for name, each in service.methods_by_name.items()
             if hasattr(servicer, name)

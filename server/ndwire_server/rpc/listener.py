@@ -17,6 +17,7 @@ from ndwire_server.base.settings import Settings
 from ndwire_server.certificates import Certificates
 from ndwire_server.rpc.dispatcher import Dispatcher
 from ndwire_server.rpc.grpc_context import handler
+from ndwire_server.rpc.inference import inference_pb2
 from ndwire_server.rpc.lane_listener import LaneListener
 from ndwire_server.rpc.lanes import LaneService
 from ndwire_server.rpc.service import TensorService
@@ -86,14 +87,15 @@ class Listener:
         self._server.start()
 
     def _register(self, own: tuple[object, ...], access: Access, stopping: Event) -> None:
-        servicers: dict[Any, object] = {SERVICES[type(each).__name__]: each for each in own}
+        described = {**SERVICES, **inference_pb2.DESCRIPTOR.services_by_name}
+        servicers: dict[Any, object] = {described[type(each).__name__]: each for each in own}
         health = health_pb2.DESCRIPTOR.services_by_name["Health"]
         reflection = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
         servicers[health] = Health([each.full_name for each in servicers], stopping)
         servicers[reflection] = Reflection([each.full_name for each in (*servicers, reflection)])
         for service, servicer in servicers.items():
             handlers = {
-                route.name: handler(route, self.dispatcher, None if service is health else access)
+                route.name: handler(route, self.dispatcher, access if route.needs_caller else None)
                 for route in self.dispatcher.register(service, servicer)
             }
             self._server.add_generic_rpc_handlers(

@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ndwire.errors import error
 from ndwire_server.rpc.grpc_context import GrpcContext
+from ndwire_server.rpc.inference import inference_pb2
 
 _POLL_SECONDS = 0.25
 
@@ -41,16 +42,25 @@ class Health:
             (rpc.cancelled if self._stopping.is_set() else self._stopping).wait(_POLL_SECONDS)
 
 
+def _find(lookup: str, name: str) -> Any:
+    with suppress(KeyError):
+        return getattr(inference_pb2.DESCRIPTOR.pool, lookup)(name)
+    return getattr(descriptor_pool.Default(), lookup)(name)
+
+
 class _Symbols:
-    """The default descriptor pool, made to find methods by name too, as `grpcurl describe` does."""
+    """The server's descriptor pools as one, which finds methods too, as `grpcurl describe` does."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(descriptor_pool.Default(), name)
 
+    def FindFileByName(self, name: str) -> Any:
+        return _find("FindFileByName", name)
+
     def FindFileContainingSymbol(self, symbol: str) -> Any:
         with suppress(KeyError):
-            symbol = self.FindMethodByName(symbol).containing_service.full_name
-        return descriptor_pool.Default().FindFileContainingSymbol(symbol)
+            symbol = _find("FindMethodByName", symbol).containing_service.full_name
+        return _find("FindFileContainingSymbol", symbol)
 
 
 class Reflection:

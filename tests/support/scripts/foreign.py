@@ -16,6 +16,7 @@ import socket
 import sqlite3
 import stat
 import sys
+from functools import partial
 
 PLATFORM = os.environ["PRETEND_PLATFORM"]
 LINUX_ONLY = {
@@ -80,6 +81,8 @@ for name in [name for name in sys.modules if name.startswith("ndwire") and ".v1"
     del sys.modules[name]
 remove(LINUX_ONLY)
 if PLATFORM == "win32":
+    # Windows has `socketpair`, which an event loop needs, without having Unix sockets.
+    socket.socketpair = partial(socket.socketpair, socket.AF_UNIX)
     remove(POSIX_ONLY)
     sys.modules["fcntl"] = sys.modules["resource"] = None
     signal.SIGBREAK = signal.SIGUSR1
