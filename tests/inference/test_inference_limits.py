@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
@@ -15,7 +16,7 @@ import trustme
 
 import ndwire
 from support.inference import Http, W, X, form_of, publish_all, rpc, tensor
-from support.servers import Raw, Server, eventually, fails
+from support.servers import SCRIPTS, Raw, Server, eventually, fails
 from support.tenants import as_tenant, token_flag
 
 INFER = "/v2/models/affine/infer"
@@ -199,6 +200,30 @@ def test_many_requests_are_open_at_once_and_each_gets_its_own_rows(server):
             each.start(*ENDLESS)
         eventually(lambda: server.worker().active == len(connections))
     eventually(lambda: not in_flight(server))
+
+
+def test_calls_by_http_grpc_and_the_sdk_are_merged_into_one_run(serve, tmp_path):
+    server = serve(env={"GATES": str(tmp_path)}, program=SCRIPTS / "gated_batches.py")
+    product = server.client.functions.publish("product", lambda x: x @ W, (X[0],), batched=True)
+    runs, queued, gate = (tmp_path / name for name in ("runs", "queued", "lone"))
+    for each in (runs, queued, gate):
+        each.touch()
+    with ThreadPoolExecutor(3) as threads, Http(server) as http:
+        held = threads.submit(product, X)
+        eventually(runs.read_text)
+        before = len(queued.read_text().splitlines())
+        by_sdk = threads.submit(product, X + 1)
+        fields = {"inputs": [form_of(X)], "raw_inputs": [(X + 2).tobytes()]}
+        by_grpc = threads.submit(rpc, server.raw, "ModelInfer", model_name="product", **fields)
+        http.start("/v2/models/product/infer", {"inputs": [tensor(X + 3)]})
+        eventually(lambda: len(queued.read_text().splitlines()) == before + 3)
+        gate.unlink()
+        assert (held.result() == X @ W).all()
+        assert (by_sdk.result() == (X + 1) @ W).all()
+        assert by_grpc.result().raw_output_contents == [((X + 2) @ W).tobytes()]
+        assert http.wait().data() == {"output": ((X + 3) @ W).ravel().tolist()}
+    metrics = server.metrics()
+    assert (metrics["batch_calls_count",], metrics["batch_calls_sum",]) == (2, 4)
 
 
 def test_a_running_request_ends_with_its_token_and_outlasts_a_first_sigterm(serve, tmp_path):

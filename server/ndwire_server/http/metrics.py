@@ -13,11 +13,12 @@ from prometheus_client.registry import Collector
 from ndwire._version import __version__
 from ndwire.errors import REASONS
 from ndwire_server.base.meter import BATCH_BUCKETS, BUCKETS, METER, REFUSALS, Totals
+from ndwire_server.http.history import WORK
 from ndwire_server.http.state import ServerState
 
 # Series that exist from the start, so that their first rise shows in `rate` and in alerts.
 _REFUSALS = {reason: 0 for reason, (kind, _) in REASONS.items() if kind.code in REFUSALS}
-_REQUESTS = {(m, s): 0 for m in ("Call", "Run", "Session.run") for s in ("OK", "INTERNAL")}
+_REQUESTS = {(m, s): 0 for m in WORK for s in ("OK", "INTERNAL")}
 
 
 def _family(
