@@ -1,13 +1,22 @@
 """Checks a whole model at publish, and names all that is unsupported in one message."""
 
+import time
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+)
 from onnx.defs import OpSchema
 
-from ndwire.errors import error, quote
+from ndwire.errors import quote
 from ndwire.ops.spec import MAX_RANK
 from ndwire_server.onnx import families, limits, schemas
 from ndwire_server.onnx.reading import (
@@ -17,6 +26,7 @@ from ndwire_server.onnx.reading import (
     malformed,
     too_large,
     type_name,
+    unsupported,
 )
 from ndwire_server.onnx.rules import Rule
 
@@ -34,8 +44,11 @@ class _Scope(NamedTuple):
     depth: int
 
 
-def check(model: ModelProto) -> None:
-    """Raises unless the model is well formed, within the limits, and supported."""
+def check(model: ModelProto) -> list[FunctionProto]:
+    """Raises unless the model is well formed, within the limits, and supported.
+
+    Returns the functions that it calls, since the others have not been checked.
+    """
     checker, graph = _Checker(model), model.graph
     if not graph.output:
         raise malformed("the model has no outputs")
@@ -45,7 +58,8 @@ def check(model: ModelProto) -> None:
     if parts := [f"{kind}: {', '.join(names)}" for kind, names in checker.found.items() if names]:
         text = "; ".join(parts)
         text = text if len(text) <= _MAX_MESSAGE else f"{text[:_MAX_MESSAGE]} and more"
-        raise error("UNSUPPORTED_MODEL", f"the model has what ndwire does not support. {text}")
+        raise unsupported(f"the model has what ndwire does not support. {text}")
+    return list(checker.called.values())
 
 
 def _name(text: str) -> str:
@@ -57,7 +71,9 @@ class _Checker:
     def __init__(self, model: ModelProto) -> None:
         self.found: dict[str, dict[str, None]] = {kind: {} for kind in _KINDS}
         self._functions = schemas.local_functions(model)
+        self.called: dict[schemas.FunctionKey, FunctionProto] = {}
         self._nodes = self._parts = 0
+        self._deadline = time.thread_time() + limits.MAX_SECONDS
 
     def refuse(self, kind: str, what: str) -> None:
         self.found[kind][what] = None
@@ -97,6 +113,8 @@ class _Checker:
     def _count(self, nodes: int, parts: int) -> None:
         self._nodes += nodes
         self._parts += parts
+        if time.thread_time() > self._deadline:
+            raise too_large(f"checking the model takes over {limits.MAX_SECONDS:g} s")
         if self._nodes > limits.MAX_NODES or self._parts > limits.MAX_FIELDS:
             raise too_large(
                 f"with its functions expanded, the model has more than {limits.MAX_NODES:,} nodes "
@@ -139,6 +157,10 @@ class _Checker:
                 raise malformed(f"a call of {name} has too many inputs or outputs")
             self._count(0, len(function.input) + len(function.attribute_proto))
             self._count(0, len(function.output) + len(function.opset_import))
+            self.called[key] = function
+            for default in function.attribute_proto:
+                if default.HasField("t"):
+                    self.tensor(default.t)
             inner = _Scope(
                 dict.fromkeys(function.input),
                 {**scope.opsets, **schemas.opsets_of(function)},
@@ -208,7 +230,7 @@ def _require_fits(node: NodeProto, given: Mapping[str, AttributeProto], schema: 
     for name, formal in zip(node.input, schema.inputs, strict=False):
         if not name and formal.option == OpSchema.FormalParameterOption.Single:
             raise malformed(f"{what} lacks its input {formal.name}")
-    known = schema.attributes
+    known: Mapping[str, Any] = schema.attributes
     for name, attribute in given.items():
         if name not in known:
             raise malformed(f"{what} has the unknown attribute {quote(name)}")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -119,6 +120,8 @@ class FoldingGraph(Builder):
         self._added += 1
         if self._added > limits.MAX_STEPS:
             raise too_large(f"the model lowers to more than {limits.MAX_STEPS:,} steps")
+        if not self._added % 256:
+            self.check_time()
         step = check_step(op, inputs, given, lambda x: self.read(Term(self, x)), self.label)
         key = op, step.inputs, attributes_key(op, step.attrs)
         if made := self._made.get(key):
@@ -178,7 +181,10 @@ class FoldingGraph(Builder):
             if not unknown <= self.names.keys():
                 raise NeedsElements
             self.spend(sum(value.nbytes for value in unknown & self._inputs))
-        plan = Plan(steps, set(targets), sources, optimise=False)
+        # Small values on the way are kept, or each turn of an unrolled loop would repeat them all.
+        made = [x for step in steps for x in compress(step.outputs, step.wanted)]
+        kept = {*targets, *[x for x in made if x.nbytes <= _CONSTANT_BYTES]}
+        plan = Plan(steps, kept, sources, optimise=False)
         self.spend(plan.peak_bytes, plan.cost.flops + plan.cost.double_flops)
         for value in unknown:
             self._arrays[value] = self._read(self.names[value])
@@ -192,7 +198,7 @@ class FoldingGraph(Builder):
                 run(arrays)
         except Error as cause:
             raise within("", cause) from None
-        self._arrays.update((value, arrays[value]) for value in targets)
+        self._arrays.update((value, arrays[value]) for value in kept)
 
     def ancestry(self, targets: Iterable[Spec]) -> list[Step]:
         """Lists the steps that the targets still need, each after those that it reads from."""

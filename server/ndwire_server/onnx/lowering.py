@@ -145,7 +145,7 @@ class Lowering:
     def _arguments(
         self, rule: Rule, schema: OpSchema, attributes: Mapping[str, AttributeProto]
     ) -> dict[str, Any]:
-        given = schemas.default_values(schema) | {
+        given: dict[str, Any] = schemas.default_values(schema) | {
             name: self.tensor(each.t) if each.HasField("t") else attribute_value(each)
             for name, each in attributes.items()
         }

@@ -1,11 +1,10 @@
 """Parses a model and decodes its tensors, without opening any path that it names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -30,6 +29,10 @@ _MAX_MESSAGE_DEPTH = 3 * MAX_NESTING + 8
 
 def malformed(message: str) -> Error:
     return error("BAD_MODEL", message)
+
+
+def unsupported(message: str) -> Error:
+    return error("UNSUPPORTED_MODEL", message)
 
 
 def too_large(message: str) -> Error:
@@ -61,14 +64,12 @@ def _varint(view: memoryview, at: int) -> tuple[int, int]:
     raise DecodeError
 
 
-def _count_fields(view: memoryview, message: Descriptor, allowed: int, depth: int) -> int:
+def _count_fields(view: memoryview, message: Any, allowed: int, depth: int) -> int:
     """Walks a message's encoding, and returns how many more fields are allowed after it."""
     if depth > _MAX_MESSAGE_DEPTH:
         raise too_large(f"the model's subgraphs nest more than {MAX_NESTING} deep")
     at, fields = 0, message.fields_by_number
-    while at < len(view):
-        if (allowed := allowed - 1) < 0:
-            raise too_large(f"the model has more than {MAX_FIELDS:,} protobuf fields")
+    while at < len(view) and (allowed := allowed - 1) >= 0:
         tag, at = _varint(view, at)
         if tag & 7 == _VARINT:
             _, at = _varint(view, at)
@@ -81,8 +82,11 @@ def _count_fields(view: memoryview, message: Descriptor, allowed: int, depth: in
             field = fields.get(tag >> 3)
             if field and field.message_type:
                 allowed = _count_fields(view[start:at], field.message_type, allowed, depth + 1)
-            elif field and field.name in ("ints", "dims"):
-                allowed -= size
+            elif field and field.name in ("ints", "dims", "floats"):
+                # Each of these packed numbers becomes a Python object.
+                allowed -= size // (4 if field.name == "floats" else 1)
+    if allowed < 0:
+        raise too_large(f"the model has more than {MAX_FIELDS:,} protobuf fields")
     return allowed
 
 
@@ -102,6 +106,10 @@ def stored_name(tensor: TensorProto) -> str:
     return tensor.external_data[0].value
 
 
+def stored_names(model: ModelProto) -> set[str]:
+    return {stored_name(tensor) for tensor in all_tensors(model) if is_stored(tensor)}
+
+
 def spec_of(tensor: TensorProto) -> Spec:
     return Spec(ELEMENT_TYPES[tensor.data_type], tensor.dims)
 
@@ -113,7 +121,7 @@ def elements(tensor: TensorProto) -> Array:
     spec = spec_of(tensor)
     try:
         array = onnx.numpy_helper.to_array(tensor)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, NotImplementedError):
         raise malformed(f"the tensor {quote(tensor.name)} lacks the elements of {spec}") from None
     # Any byte but 0 is true, and kernels count on 1.
     return np.asarray(array.view(np.uint8) != 0) if spec.dtype.kind == "b" else array
@@ -130,6 +138,26 @@ def attribute_value(attribute: AttributeProto) -> Any:
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (each.g for each in node.attribute if each.HasField("g"))
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yields nodes, and all those in their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Yields a model's initializers and tensor attributes, wherever they are."""
+    yield from model.graph.initializer
+    for nodes in (model.graph.node, *[function.node for function in model.functions]):
+        for node in all_nodes(nodes):
+            yield from (each.t for each in node.attribute if each.HasField("t"))
+            for graph in subgraphs(node):
+                yield from graph.initializer
+    for function in model.functions:
+        yield from (each.t for each in function.attribute_proto if each.HasField("t"))
 
 
 def domain_of(name: str) -> str:

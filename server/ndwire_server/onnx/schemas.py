@@ -78,7 +78,7 @@ def definition(
 ) -> FunctionProto:
     """Gives the function that ONNX defines an op as. It may depend on the node and its inputs."""
     raw: Any = schema
-    if schema.has_context_dependent_function:
+    if raw.has_context_dependent_function:
         call = NodeProto(op_type=node.op_type, domain=schema.domain)
         # ONNX writes the function as text, so it is given none of the model's names.
         call.input.extend(f"x{i}" if x else "" for i, x in enumerate(inputs))

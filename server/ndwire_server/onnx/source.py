@@ -15,7 +15,7 @@ from ndwire_server.compiler.function import Function
 from ndwire_server.functions.source import Port, Source, Specialised
 from ndwire_server.onnx.folding import FoldingGraph
 from ndwire_server.onnx.lowering import Lowering
-from ndwire_server.onnx.reading import ELEMENT_TYPES, malformed
+from ndwire_server.onnx.reading import ELEMENT_TYPES, malformed, stored_names
 
 
 def _port(info: ValueInfoProto) -> Port:
@@ -35,6 +35,8 @@ class OnnxSource(Source):
         self._model = ModelProto.FromString(structure)
         self.inputs = [_port(each) for each in self._model.graph.input]
         self.outputs = [_port(each) for each in self._model.graph.output]
+        self.tensor_names = stored_names(self._model)
+        """The stored tensors that it reads. A weight that has been reworked is not among them."""
         self._taken = {*tensor_specs, *[port.name for port in self.inputs]}
 
     def specialise(self, inputs: Mapping[str, Spec], read: Callable[[str], Array]) -> Specialised:

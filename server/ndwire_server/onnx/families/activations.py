@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import wraps
 
 from ndwire.ops.dtypes import FLOAT16
-from ndwire.ops.spec import invalid, normalise_axis
+from ndwire.ops.spec import normalise_axis
 from ndwire.ops.term import Term
 from ndwire_server.onnx.families.reductions import shifted_log_sum_exp
+from ndwire_server.onnx.reading import unsupported
 from ndwire_server.onnx.rules import Node, rule
 
 _FLOAT16_MAX = 65504
@@ -135,6 +136,6 @@ def _dropout(
     seed: int = 0,
 ) -> tuple[Term, Term]:
     if training_mode and node.number(training_mode) and (ratio is None or node.number(ratio)):
-        raise invalid("training mode is not supported, since it is random")
+        raise unsupported("training mode is not supported, since it is random")
     kept = node.constant(True) if node.opset >= 10 else node.constant(1, x.dtype)
     return x, kept.expand(x.shape)

@@ -46,6 +46,8 @@ def _eye_like(node: Node, x: Term, *, k: int, dtype: Dtype | None = None) -> Ter
 def _range(
     node: Node, start: Term, limit: Term, delta: Term, *, stash_type: Dtype = FLOAT32
 ) -> Term:
+    first: float
+    step: float
     first, last, step = map(node.number, (start, limit, delta))
     if not step:
         raise invalid("delta is 0")

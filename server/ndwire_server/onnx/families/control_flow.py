@@ -16,7 +16,7 @@ from ndwire.ops.spec import Spec, invalid, normalise_axis
 from ndwire.ops.term import Term
 from ndwire_server.onnx.families.sequences import check_length
 from ndwire_server.onnx.folding import FoldingGraph, Trace
-from ndwire_server.onnx.reading import ELEMENT_TYPES
+from ndwire_server.onnx.reading import ELEMENT_TYPES, unsupported
 from ndwire_server.onnx.rules import Node, Value, rule
 
 Turn: TypeAlias = Callable[[Term, list[Term]], tuple[Sequence[Value], Sequence[Value]]]
@@ -204,7 +204,7 @@ def _scan(
         return tuple(scan(inputs))
     lengths, *batches = inputs
     if lengths:
-        raise invalid("sequence_lens is not supported")
+        raise unsupported("sequence_lens is not supported")
     check_length(size := batches[0].shape[0])
     items = [scan([x.cut(0, i, i + 1).reshape(x.shape[1:]) for x in batches]) for i in range(size)]
     return tuple(node.emit("stack", *parts) for parts in zip(*items, strict=True))
