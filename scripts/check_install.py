@@ -31,6 +31,21 @@ with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         server.terminate()
 with ndwire.local() as client:
     assert client.call("matrix_rank", [[1, 2], [2, 4]]) == 1
+    try:
+        client.functions.publish("model", b"\\x08\\x0a")
+    except ndwire.Error as cause:
+        assert "ndwire[onnx]" in str(cause), cause
+    else:
+        raise AssertionError("a model was published without the onnx extra")
+"""
+
+USE_MODEL = """
+import numpy, onnx.parser, ndwire
+
+text = '<ir_version: 10, opset_import: ["": 20]> g (double[n] x) => (double[n] y) { y = Relu(x) }'
+with ndwire.local() as client:
+    relu = client.functions.publish("relu", onnx.parser.parse_model(text).SerializeToString())
+    assert relu(numpy.array([-1.0, 2.0])).tolist() == [0, 2]
 """
 
 
@@ -47,11 +62,15 @@ def main() -> None:
             run(sys.executable, "-m", "pip", "--quiet", "--python", python, *arguments)
 
         pip("wheel", "--no-deps", ROOT)
-        for source in (next(folder.glob("*.whl")), f"git+{ROOT.as_uri()}"):
+        wheel = next(folder.glob("*.whl"))
+        for source in (wheel, f"git+{ROOT.as_uri()}"):
             pip("install", "--no-compile", "--constraint", ROOT / "constraints.txt", source)
             run(python, "-c", USE)
             pip("uninstall", "--yes", "ndwire")
             print(f"works when installed from {source}")
+        pip("install", "--no-compile", "--constraint", ROOT / "constraints.txt", f"{wheel}[onnx]")
+        run(python, "-c", USE_MODEL)
+        print("runs a model with the onnx extra")
 
 
 if __name__ == "__main__":

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from ndwire.errors import error
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
-from ndwire_server.functions.source import Source
+
+if TYPE_CHECKING:
+    from ndwire_server.onnx import OnnxSource
 
 
 @contextmanager
@@ -21,15 +24,18 @@ def _needing_extra() -> Iterator[None]:
 
 
 def prepare_model(
-    model: Array, external: Mapping[str, Spec], read: Callable[[str], Array]
+    model: Array,
+    external: Mapping[str, Spec],
+    read: Callable[[str], Array],
+    reserve: Callable[[int], bool],
 ) -> tuple[bytes, Mapping[str, Array]]:
     """Checks a serialised model, and splits it into its structure and its large tensors."""
     with _needing_extra():
         from ndwire_server.onnx import prepare
-    return prepare(model.data, external, read)
+    return prepare(model.data, external, read, reserve)
 
 
-def model_source(structure: bytes, tensors: Mapping[str, Spec]) -> Source:
+def model_source(structure: bytes, tensors: Mapping[str, Spec]) -> "OnnxSource":
     with _needing_extra():
         from ndwire_server.onnx import OnnxSource
     return OnnxSource(structure, tensors)

@@ -1,6 +1,7 @@
 """`PublishFunction`: from a request to a checked function whose blobs are on disk."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -73,12 +74,19 @@ class Publication(Operands):
             )
         model = np.ascontiguousarray(self._elements(found))
         memory, size = self.resources.scheduler.memory, _MODEL_COPIES * spec.size
-        with memory.reserve(size, "reading the model", self.context, [model]):
+        with memory.reserve(size, "reading the model", self.context, [model]), ExitStack() as more:
+
+            def reserve(nbytes: int) -> bool:
+                if room := memory.reserve_now(nbytes, self.tenant):
+                    more.enter_context(room)
+                return bool(room)
+
             structure, own = prepare_model(
-                model, _specs(tensors), lambda name: self._elements(tensors[name])
+                model, _specs(tensors), lambda name: self._elements(tensors[name]), reserve
             )
             tensors |= {name: Tensor(array) for name, array in own.items()}
             source = model_source(structure, _specs(tensors))
+            tensors = {name: x for name, x in tensors.items() if name in source.tensor_names}
             ports = _ports(source, request.batched, has_row_axis=True)
             blobs = self._store(request.name, structure, tensors)
         return Draft("onnx", request.batched, ports, source, blobs)
