@@ -16,7 +16,7 @@ OLD_OPSETS = [
     (11, "y = LogSoftmax(x)"),
     (11, "y = Hardmax<axis=-2>(x)"),
     (9, "y = Slice<starts=[1, -3], ends=[9, -1], axes=[0, 2]>(x)"),
-    (9, 'y = Pad<pads=[0, 1, 0, 0, 0, 2], value=2.5>(x)'),
+    (9, "y = Pad<pads=[0, 1, 0, 0, 0, 2], value=2.5>(x)"),
     (10, 'y = Pad<pads=[0, 2, 1, 0, 1, 3], mode="reflect">(x)'),
     (7, "y = Clip<min=-0.5>(x)"),
     (9, "y, i = TopK<k=2, axis=1>(x)"),
@@ -107,7 +107,10 @@ def test_a_scan_backwards_along_another_axis(client):
         """g (float[2] start, float[2, n] xs) => (float[2] end, float[2, n] ys) {
             end, ys = Scan<num_scan_inputs=1, scan_input_axes=[-1], scan_input_directions=[1],
                            scan_output_axes=[1], body = turn (float[2] old, float[2] x)
-                    => (float[2] new, float[2] y) { new = Sub(x, old) y = Mul(new, start) }>(start, xs)
+                    => (float[2] new, float[2] y) {
+                new = Sub(x, old)
+                y = Mul(new, start)
+            }>(start, xs)
         }"""
     )
     assert_matches_runtime(publish(client, source), source, floats(2), floats(2, 5))
@@ -212,7 +215,8 @@ def test_shapes_and_weights_are_worked_out_ahead():
     source = attention_block()
     structure, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__)
     ((name, weight),) = tensors.items()
-    assert np.array_equal(weight, floats(32, 32).T / 8) and weight.flags.c_contiguous
+    assert np.array_equal(weight, floats(32, 32).T / 8)
+    assert weight.flags.c_contiguous
     made = OnnxSource(structure, {name: Spec(weight.dtype, weight.shape)}).specialise(
         {"x": Spec(weight.dtype, (2, 5, 32))}, tensors.__getitem__
     )
@@ -232,7 +236,8 @@ def test_weights_are_not_multiplied_by_being_reworked():
         **{f"c{i}": np.float32(i) for i in range(20)},
     )
     _, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__)
-    assert "wt" not in tensors and len(tensors) <= 5
+    assert "wt" not in tensors
+    assert len(tensors) <= 5
     _, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__, lambda nbytes: False)
     assert list(tensors) == ["w"]
 
@@ -255,7 +260,9 @@ def test_a_model_is_batched_and_differentiated(client, make):
     assert_matches_runtime(publish(client, source, batched=True), source, x)
     function, direction = publish(client, source), floats(3, 5, 32, seed=1)
     gradient = ndwire.grad(lambda x: (function(x) ** 2).sum())(client.put(x)).numpy()
-    above, below = ((function(x + step * direction) ** 2).sum(dtype=float) for step in (5e-3, -5e-3))
+    above, below = (
+        (function(x + step * direction) ** 2).sum(dtype=float) for step in (5e-3, -5e-3)
+    )
     assert (gradient * direction).sum() == pytest.approx((above - below) / 1e-2, rel=1e-2)
 
 

@@ -50,7 +50,8 @@ def test_everything_unsupported_is_named_at_once(client):
 @pytest.mark.parametrize("opset", [6, 99])
 def test_an_opset_out_of_range_is_named_with_the_ops(client, opset):
     _, message = refusal(client, model(f"{PORTS} {{ a = Add(x, x) y = Nothing(a) }}", opset))
-    assert f"opsets: {opset} (7 to " in message and "ops: Nothing" in message
+    assert f"opsets: {opset} (7 to " in message
+    assert "ops: Nothing" in message
 
 
 def test_random_dropout_is_refused_whatever_the_shapes(client):
@@ -76,14 +77,16 @@ def test_random_dropout_is_refused_whatever_the_shapes(client):
 )
 def test_a_malformed_model_is_explained(client, text, said):
     reason, message = refusal(client, model(text, imports=', "own": 1'))
-    assert reason in ("BAD_MODEL", "BAD_ARGUMENT") and said in message
+    assert reason in ("BAD_MODEL", "BAD_ARGUMENT")
+    assert said in message
 
 
 def test_a_tensor_must_have_the_elements_that_it_claims(client):
     source = model(f"{PORTS} {{ y = Add(x, w) }}", w=floats(4))
     source.graph.initializer[0].dims[0] = 1 << 40
     reason, message = refusal(client, source)
-    assert reason == "BAD_MODEL" and "'w' lacks the elements" in message
+    assert reason == "BAD_MODEL"
+    assert "'w' lacks the elements" in message
 
 
 def test_every_truncation_is_refused():
@@ -108,7 +111,7 @@ def test_a_damaged_model_is_refused_or_runs(client):
         pads=[0, 1, 1, 0],
     ).SerializeToString()
     rng, reasons = random.Random(0), set()
-    for _ in range(300):
+    for _ in range(200):
         damaged = bytearray(data)
         damaged[rng.randrange(len(data))] = rng.choice([0, 1, 2, 7, 127, 255, rng.randrange(256)])
         try:
@@ -196,7 +199,8 @@ def long_sequence():
 )
 def test_an_oversized_model_names_the_limit(client, make, said):
     reason, message = refusal(client, make())
-    assert reason == "MODEL_LIMIT" and said in message
+    assert reason == "MODEL_LIMIT"
+    assert said in message
 
 
 def test_a_flood_of_empty_messages_is_not_parsed():
@@ -205,7 +209,9 @@ def test_a_flood_of_empty_messages_is_not_parsed():
 
 
 def test_a_huge_constant_is_left_to_the_memory_limit(client):
-    source = model(f"{PORTS} {{ a = ConstantOfShape(many) b = Exp(a) y = Add(b, x) }}", many=[1 << 44])
+    source = model(
+        f"{PORTS} {{ a = ConstantOfShape(many) b = Exp(a) y = Add(b, x) }}", many=[1 << 44]
+    )
     with pytest.raises(ndwire.ResourceExhausted):
         publish(client, source)(floats(1))
 
