@@ -29,8 +29,9 @@ def test_a_network_matches_pytorch(client, name, dynamo):
     from support import model_zoo
 
     module, model = model_zoo.export(name, dynamo)
-    inputs = model_zoo.NETWORKS[name].inputs(3, 9)
+    inputs = model_zoo.NETWORKS[name].inputs(*model_zoo.SIZES)
     expected = module(*inputs).detach().numpy()
-    for batched in (False, True):
+    is_dynamic = isinstance(publish(client, model).info.inputs[0].shape[0], str)
+    for batched in (False, True)[: 1 + is_dynamic]:
         got = publish(client, model, batched=batched)(*[x.numpy() for x in inputs])
         np.testing.assert_allclose(got, expected, 0, 1e-4 * abs(expected).max(), strict=True)

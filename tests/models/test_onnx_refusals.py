@@ -73,10 +73,12 @@ def test_random_dropout_is_refused_whatever_the_shapes(client):
         ("g (float[2] x) => (int64[2] y) { y = Relu(x) }", "declared as int64"),
         ("g (float[2] x, float[3] z) => (float[] y) { [sum] y = Add(x, z) }", "Add 'sum'"),
         ("g (float[2] x) => (float[] y) { y = DepthToSpace<blocksize=0>(x) }", "do not fit"),
+        ("g (uint8[2] x) => (uint8[] y) { y = Pack<bits=4, axis=7>(x) }", "do not fit"),
+        ("g (bool[1, 1, 1] x) => (bool[] y) { y = RNN(x, x, x) }", "do not fit"),
     ],
 )
 def test_a_malformed_model_is_explained(client, text, said):
-    reason, message = refusal(client, model(text, imports=', "own": 1'))
+    reason, message = refusal(client, model(text, 29, ', "own": 1'))
     assert reason in ("BAD_MODEL", "BAD_ARGUMENT")
     assert said in message
 

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx.checker import ValidationError
 from onnx.defs import OpSchema
+from onnx.shape_inference import InferenceError
 
 from ndwire.errors import Error, quote, within
 from ndwire.ops.spec import invalid
@@ -25,7 +27,10 @@ from ndwire_server.onnx.reading import (
 from ndwire_server.onnx.rules import Node, Rule, Value
 
 # How a rule fails on shapes or attributes that break its op's definition.
-_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+_MISFITS = (
+    *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError),
+    *(InferenceError, ValidationError),
+)
 
 
 class Scope(NamedTuple):

@@ -46,8 +46,6 @@ def _eye_like(node: Node, x: Term, *, k: int, dtype: Dtype | None = None) -> Ter
 def _range(
     node: Node, start: Term, limit: Term, delta: Term, *, stash_type: Dtype = FLOAT32
 ) -> Term:
-    first: float
-    step: float
     first, last, step = map(node.number, (start, limit, delta))
     if not step:
         raise invalid("delta is 0")
@@ -56,7 +54,7 @@ def _range(
     working = stash_type if is_half(start.dtype) else start.dtype
     count = max(int(np.ceil((last - first) / step)), 0)
     index = node.emit("arange", stop=count, dtype=FLOAT64).astype(working)
-    return (index * step + first).astype(start.dtype)
+    return (index * float(step) + float(first)).astype(start.dtype)
 
 
 @rule("Trilu")

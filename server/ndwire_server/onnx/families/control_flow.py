@@ -23,7 +23,7 @@ Turn: TypeAlias = Callable[[Term, list[Term]], tuple[Sequence[Value], Sequence[V
 """`turn(counter, carry)` gives the next carry, and a row for each of the stacked results."""
 
 
-class _Irregular(NeedsElements):
+class _Irregular(NeedsElements, ValueError):
     """Values are not tensors of one form in every turn or branch, as our control flow needs."""
 
 
