@@ -74,7 +74,7 @@ def test_random_dropout_is_refused_whatever_the_shapes(client):
         ("g (float[2] x, float[3] z) => (float[] y) { [sum] y = Add(x, z) }", "Add 'sum'"),
         ("g (float[2] x) => (float[] y) { y = DepthToSpace<blocksize=0>(x) }", "do not fit"),
         ("g (uint8[2] x) => (uint8[] y) { y = Pack<bits=4, axis=7>(x) }", "do not fit"),
-        ("g (bool[1, 1, 1] x) => (bool[] y) { y = RNN(x, x, x) }", "do not fit"),
+        ("g (bool[1, 1, 1] x) => (bool[] y) { y = RNN(x, x, x) }", "must be real float"),
     ],
 )
 def test_a_malformed_model_is_explained(client, text, said):

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ndwire.errors import quote
 from ndwire.graph.subgraphs import row
-from ndwire.ops.spec import invalid
+from ndwire.ops.spec import invalid, require_kind
 from ndwire.ops.term import Term
 from ndwire_server.onnx.families.control_flow import repeat
 from ndwire_server.onnx.families.indexing import reversed_within
@@ -155,6 +155,7 @@ def _recurrent(
     linear_before_reset: int = 0,
     input_forget: int = 0,
 ) -> tuple[Term, ...]:
+    require_kind("X", x.dtype, "f")
     kind, dtype, ways = _KINDS[node.op_type], x.dtype, 1 + (direction == "bidirectional")
     x = (x.move(1, 0) if layout else x).widen()
     (_, batch, features), size = x.shape, hidden_size or r.shape[-1]
