@@ -119,10 +119,8 @@ def _by_products(device: Device, layer: ConvLayer, result: DeviceArray) -> None:
 def conv(device: Device, step: Step, *arrays: DeviceArray) -> DeviceArray:
     """Computes a `conv` step. A residual and two bounds may follow its inputs."""
     dtype = working_dtype(step.out.dtype)
-    x, weight, bias, residual, low, high = [
-        *[None if each is None else dense(device, each, dtype) for each in arrays],
-        *[None] * (6 - len(arrays)),
-    ]
+    given: list[DeviceArray] = [None if a is None else dense(device, a, dtype) for a in arrays]
+    x, weight, bias, residual, low, high = given + [None] * (6 - len(given))
     window, out = conv_window(x, weight, step.attrs), device.empty(step.out.shape, dtype)
     layer = ConvLayer(x, weight, bias, residual, low, high, window, step.attrs["groups"])
     if not x.size * weight.size:

@@ -14,9 +14,10 @@ def _gelu(x: Term, *, approximate: str) -> Term:
     dtype = float_result(x=x)
     x = x.astype(working_dtype(dtype))
     if approximate == "tanh":
-        odd = (x * (x * x * (0.044715 * (2 / math.pi) ** 0.5) + (2 / math.pi) ** 0.5)).op("tanh")
+        slope = math.sqrt(2 / math.pi)
+        odd = (x * (x * x * (0.044715 * slope) + slope)).op("tanh")
     else:
-        odd = (x * 0.5**0.5).op("erf")
+        odd = (x * math.sqrt(0.5)).op("erf")
     return (x * 0.5 * (odd + 1)).astype(dtype)
 
 

@@ -35,7 +35,8 @@ _TABLES: SizedCache[tuple[Window, Shape], tuple[Array, Array]] = SizedCache(32 <
 def _tables(window: Window, sizes: Shape, positions: Shape, lanes: int) -> tuple[Array, Array]:
     """Works out the `reads` and the `indices` of `Arguments`."""
     rank, count = len(sizes), math.prod(positions)
-    flat, is_inside = np.zeros((), np.int32), np.ones((), bool)
+    flat: Array = np.zeros((), np.int32)
+    is_inside: Array = np.ones((), bool)
     for axis, size in enumerate(sizes):
         taps = np.arange(window.kernel[axis]) * window.dilation[axis] - window.before[axis]
         places = taps[:, None] + np.arange(positions[axis]) * window.stride[axis]
@@ -120,17 +121,16 @@ def convolve(device: Device, layer: ConvLayer, out: Array) -> bool:
         0 if a is None else a.ctypes.data for a in (x, weight, bias, residual, out, *tables)
     ]
     sizes = groups, weight.shape[1], filters, window.taps, plane, positions, vectors
+    shared = (*addresses, *sizes, band, 2 * pairs, panel_size)
 
     def compute(part: Tile) -> None:
         group, pair, tile = part
         panels = np.empty(scratch, FLOAT32)
-        given = Arguments(
-            *addresses,
-            *(*sizes, band, 2 * pairs, panel_size, panels.ctypes.data, group.start, group.stop),
-            *(2 * pair.start, min(2 * pair.stop, total)),
+        spans = (
+            *(group.start, group.stop, 2 * pair.start, min(2 * pair.stop, total)),
             *(TILE_ROWS * tile.start, min(TILE_ROWS * tile.stop, filters)),
         )
-        arguments = array("q", given)
+        arguments = array("q", Arguments._make((*shared, panels.ctypes.data, *spans)))
         run(arguments.buffer_info()[0], low, high)
 
     # Packing a term takes about as long as multiplying it by one tile of filters.

@@ -171,7 +171,7 @@ def _grid_sample(
         _neighbours(points.op("take", -1 - axis, axis=3), size, mode, padding_mode, align_corners)
         for axis, size in enumerate(sizes)
     ]
-    terms = []
+    terms: list[Term] = []
     for corner in itertools.product(*along):
         indices, weights = zip(*corner, strict=True)
         values = flat.op("take_along_axis", node.emit("ravel_index", *indices, shape=sizes), axis=2)
