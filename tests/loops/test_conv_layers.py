@@ -32,11 +32,18 @@ def test_random_geometries(compiling):
     ("images", "filters", "groups", "stride"),
     [
         ((2, 21, 19, 17), (21, 1, 3, 3), 21, 1),
+        ((3, 11, 40, 45), (11, 1, 5, 2), 11, 2),
         ((1, 44, 29, 31), (88, 1, 3, 3), 44, 2),
         ((3, 300, 7, 7), (173, 300, 3, 3), 1, 1),
         ((3, 70, 33, 35), (47, 70, 1, 1), 1, 1),
     ],
-    ids=["depthwise", "two filters a channel", "cut by filters", "cut by positions"],
+    ids=[
+        "depthwise",
+        "strided depthwise",
+        "two filters a channel",
+        "cut by filters",
+        "cut by positions",
+    ],
 )
 def test_layers_of_many_blocks(compiling, images, filters, groups, stride):
     rng, attrs = np.random.default_rng(1), {"groups": groups, "stride": stride, "padding": 1}

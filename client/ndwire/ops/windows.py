@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ndwire.errors import quote
@@ -106,7 +107,16 @@ def window_over(
     padding: Sequence[int] | None,
 ) -> Window:
     """Checks the attributes of a window over x."""
-    rank, pads = len(spatial_sizes(x)), (0,) if padding is None else tuple(padding)
+    given = [None if each is None else tuple(each) for each in (kernel, stride, dilation, padding)]
+    return _window(len(spatial_sizes(x)), *given)
+
+
+# A kernel asks at each run.
+@lru_cache(256)
+def _window(
+    rank: int, kernel: Shape, stride: Shape | None, dilation: Shape | None, padding: Shape | None
+) -> Window:
+    pads = (0,) if padding is None else padding
     if len(pads) not in (1, rank, 2 * rank):
         raise invalid(f"padding needs 1, {rank} or {2 * rank} numbers, not {quote(list(pads))}")
     pads *= 2 * rank // len(pads)

@@ -82,9 +82,10 @@ def window_sums(x: Term, window: Window, positions: Shape) -> Term:
     sizes = x.shape[2:]
     axes = zip(window.covered(positions), window.before, sizes, strict=True)
     window = window._replace(after=tuple(covered - before - size for covered, before, size in axes))
-    ones = x.emit("ones", shape=(1, 1, *window.kernel), dtype=x.dtype)
-    sums = x.reshape((math.prod(x.shape[:2]), 1, *sizes)).op("conv", ones, **window.attrs)
-    return sums.reshape((*x.shape[:2], *positions))
+    ones = x.emit("ones", shape=(x.shape[1], 1, *window.kernel), dtype=x.dtype)
+    if not x.shape[1]:
+        return x.reshape((*x.shape[:2], *positions))
+    return x.op("conv", ones, groups=x.shape[1], **window.attrs)
 
 
 def _avg_pool(x: Term, *, count_include_pad: bool, **attrs: Any) -> Term:

@@ -4,10 +4,12 @@ import ctypes
 import math
 from array import array
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from ndwire._cache import SizedCache
+from ndwire.ops.costs import WORKSPACE
 from ndwire.ops.dtypes import FLOAT32
 from ndwire.ops.spec import Shape
 from ndwire.ops.windows import Window
@@ -16,15 +18,13 @@ from ndwire_server.backends.cpu.conv_printer import MAX_BLOCK, TILE_ROWS, Argume
 from ndwire_server.compiler.loops.machine_code import MachineCode, has_feature
 from ndwire_server.compiler.loops.tiering import COMPILER
 from ndwire_server.kernels.device import ConvLayer, Device
-from ndwire_server.kernels.tiles import Tile, grid, leading_cuts
+from ndwire_server.kernels.tiles import grid, leading_cuts
 
 # Less work does not repay compiling, and fewer positions would leave most lanes idle.
 _LEAST_WORK, _LEAST_POSITIONS = 1 << 16, 8
 # A longer sum would lose more digits than BLAS's, and its panel would not fit in the cache.
 _MOST_TERMS = 1 << 13
 _MOST_INDICES, _INDEX_BYTES = 1 << 22, 20
-# Finding where a vector is read costs as much as packing this many channels of it.
-_LEAST_CHANNELS = 8
 _BLOCK_BYTES = 128 << 10
 # The multiplications that are worth a thread, and the most between two checkpoints.
 _WORK_PER_THREAD, _WORK_PER_PART = 1 << 22, 1 << 27
@@ -72,72 +72,89 @@ class _Code:
 _CODE = _Code()
 
 
-def _parts(groups: int, pairs: int, tiles: int, count: int, is_wide: bool) -> list[Tile]:
-    """Cuts the groups, the pairs of vectors and the tiles of filters into about `count` parts.
+class _Schedule(NamedTuple):
+    """How a layer of certain shapes is run. The numbers are those of `Arguments`."""
 
-    Parts that share filters each read them all, and parts that share vectors each pack them.
-    So a layer that `is_wide`, with more positions than filters, is cut by its vectors first.
-    """
-    if is_wide:
-        return grid((groups, pairs, tiles), leading_cuts((groups, pairs, tiles), count))
-    by_group, by_tile, by_pair = leading_cuts((groups, tiles, pairs), count)
-    return grid((groups, pairs, tiles), (by_group, by_pair, by_tile))
+    sizes: tuple[int, ...]
+    """From `groups` to `panel_size`."""
+    parts: list[tuple[int, ...]]
+    """Each part's, from `first_group` on."""
+    scratch: int
+    """The floats for one thread's panels."""
+    threads: int
+
+
+_SCHEDULES: SizedCache[tuple[Shape, Shape, Shape, int], _Schedule] = SizedCache(1 << 20)
+
+
+def _schedule(x: Shape, weight: Shape, out: Shape, cores: int) -> _Schedule:
+    """Sizes a layer's blocks for the cache, and cuts it into parts for the cores."""
+    lanes, terms, positions = _CODE.lanes, math.prod(weight[1:]), math.prod(out[2:])
+    groups, vectors = x[1] // weight[1], -(-positions // lanes)
+    filters, total = weight[0] // groups, x[0] * vectors
+    # The row after each panel keeps them all from the same sets of the cache.
+    panel_size, pairs, tiles = 2 * lanes * (terms + 1), -(-total // 2), -(-filters // TILE_ROWS)
+    block = min(max(_BLOCK_BYTES // 4 // panel_size, 1), MAX_BLOCK // 2, pairs)
+    scratch = block * panel_size + 16
+    # Reading a term takes about as long as multiplying it by one tile of filters.
+    work = x[0] * groups * positions * terms * (filters + TILE_ROWS)
+    threads = max(min(cores, work // _WORK_PER_THREAD, WORKSPACE // 4 // scratch), 1)
+    count = threads * -(-work // (threads * _WORK_PER_PART))
+    # Parts that share filters each read them all, and parts that share vectors each pack them.
+    if x[0] * positions >= filters:
+        by_group, by_pair, by_tile = leading_cuts((groups, pairs, tiles), count)
+    else:
+        by_group, by_tile, by_pair = leading_cuts((groups, tiles, pairs), count)
+    parts: list[tuple[int, ...]] = [
+        (
+            *(group.start, group.stop, 2 * pair.start, min(2 * pair.stop, total)),
+            *(TILE_ROWS * tile.start, min(TILE_ROWS * tile.stop, filters)),
+        )
+        for group, pair, tile in grid((groups, pairs, tiles), (by_group, by_pair, by_tile))
+    ]
+    sizes = groups, weight[1], filters, math.prod(weight[2:]), math.prod(x[2:]), positions, vectors
+    return _Schedule((*sizes, 2 * block, panel_size), parts, scratch, threads)
+
+
+def _suits(layer: ConvLayer, out: Array) -> bool:
+    terms, positions = layer.weight.size // len(layer.weight), math.prod(out.shape[2:])
+    return (
+        out.dtype == FLOAT32
+        and out.size * terms >= _LEAST_WORK
+        and terms <= _MOST_TERMS
+        and _LEAST_POSITIONS <= positions <= _MOST_INDICES // layer.window.taps
+        and math.prod(layer.x.shape[2:]) < 1 << 30
+    )
 
 
 def convolve(device: Device, layer: ConvLayer, out: Array) -> bool:
     """Fills `out` with a layer's result, unless the code is not ready or does not suit it."""
-    x, weight, bias, residual, low, high, window, groups = layer
-    terms, positions = weight.size // len(weight), math.prod(out.shape[2:])
-    work, plane = out.size * terms, math.prod(x.shape[2:])
-    if (
-        out.dtype != FLOAT32
-        or not COMPILER.compiles_for_cpu
-        or work < _LEAST_WORK
-        or positions < _LEAST_POSITIONS
-        or terms > _MOST_TERMS
-        or window.taps * positions > _MOST_INDICES
-        or plane >= 1 << 30
-    ):
+    if not COMPILER.compiles_for_cpu or not _suits(layer, out):
         return False
     if not _CODE.is_requested:
         _CODE.is_requested = COMPILER.submit(_CODE.compile)
+    x, weight, bias, residual, low, high, window, _ = layer
     low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
     if not (run := _CODE.run) or math.isnan(low) or math.isnan(high):
         return False
-    lanes, vectors = _CODE.lanes, -(-positions // _CODE.lanes)
     if not (tables := _TABLES.get(key := (window, (*x.shape[2:], *out.shape[2:])))):
-        if not (room := device.more_memory(window.taps * vectors * lanes * _INDEX_BYTES)):
+        count = window.taps * (math.prod(out.shape[2:]) + _CODE.lanes)
+        if not (room := device.more_memory(count * _INDEX_BYTES)):
             return False
         with room:
-            tables = _tables(window, x.shape[2:], out.shape[2:], lanes)
+            tables = _tables(window, x.shape[2:], out.shape[2:], _CODE.lanes)
         _TABLES.put(key, tables, 1024 + sum(each.nbytes for each in tables))
-    filters, total = len(weight) // groups, len(x) * vectors
-    band = min(-(-_LEAST_CHANNELS // weight.shape[1]), groups, _MOST_TERMS // terms)
-    # The row after each panel keeps them all from the same sets of the cache.
-    panel_size = 2 * lanes * (band * terms + 1)
-    pairs = min(max(_BLOCK_BYTES // 4 // panel_size, 1), MAX_BLOCK // 2, -(-total // 2))
-    scratch = pairs * panel_size + 16
-    addresses = [
-        0 if a is None else a.ctypes.data for a in (x, weight, bias, residual, out, *tables)
-    ]
-    sizes = groups, weight.shape[1], filters, window.taps, plane, positions, vectors
-    shared = (*addresses, *sizes, band, 2 * pairs, panel_size)
+    if not (schedule := _SCHEDULES.get(forms := (x.shape, weight.shape, out.shape, device.cores))):
+        schedule = _schedule(*forms)
+        _SCHEDULES.put(forms, schedule, 1024 + 256 * len(schedule.parts))
+    sizes, parts, scratch, threads = schedule
+    arrays = x, weight, bias, residual, out, *tables
+    shared = *[0 if each is None else each.ctypes.data for each in arrays], *sizes
 
-    def compute(part: Tile) -> None:
-        group, pair, tile = part
+    def compute(part: tuple[int, ...]) -> None:
         panels = np.empty(scratch, FLOAT32)
-        spans = (
-            *(group.start, group.stop, 2 * pair.start, min(2 * pair.stop, total)),
-            *(TILE_ROWS * tile.start, min(TILE_ROWS * tile.stop, filters)),
-        )
-        arguments = array("q", Arguments._make((*shared, panels.ctypes.data, *spans)))
+        arguments = array("q", Arguments._make((*shared, panels.ctypes.data, *part)))
         run(arguments.buffer_info()[0], low, high)
 
-    # Packing a term takes about as long as multiplying it by one tile of filters.
-    work += work * TILE_ROWS // filters
-    threads = max(min(device.cores, work // _WORK_PER_THREAD, device.workspace // 4 // scratch), 1)
-    count = threads * -(-work // (threads * _WORK_PER_PART))
-    is_wide = len(x) * positions >= filters
-    parts = _parts(groups, -(-total // 2), -(-filters // TILE_ROWS), count, is_wide)
     device.each(compute, parts, threads)
     return True
