@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,9 @@ def test_a_server_starts_reads_and_deletes_on_a_full_disk(disk, serve, restart, 
     for index in range(100):
         client.tensors.put(str(index), [index])
     client.tensors.put("large", np.ones(MIB))
+    client.functions.publish("f", lambda x: -x, (np.ones(2),))
+    client.functions.share("f", "bob")
+    client.tensors.share("99", "bob")
     done = client.jobs.submit("negative", [1, np.ones(LARGE)]).wait(progress=False)
     running = client.jobs.submit("spectral_norm", [np.eye(2)], **ENDLESS)
     eventually(lambda: server.worker().active)
@@ -77,6 +81,11 @@ def test_a_server_starts_reads_and_deletes_on_a_full_disk(disk, serve, restart, 
         client.tensors.put("new", 1)
     # Whatever a delete frees, or the reserve gives up, is taken again at once.
     deletes = [lambda name=str(index): client.tensors.delete(name) for index in range(99)]
+    deletes += [
+        partial(client.tensors.share, "99", []),
+        partial(client.functions.share, "f", []),
+        partial(client.functions.delete, "f"),
+    ]
     for free in (running.cancel, done.delete, running.delete, *deletes):
         disk.fill()
         free()

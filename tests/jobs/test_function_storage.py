@@ -260,6 +260,10 @@ def test_a_missing_file_names_its_function_and_publishing_again_mends_it(serve, 
         functions.y("f", X)
     functions.publish_affine("f", weight(1))
     assert (functions.y("f", X) == 2).all()
+    # Nor is a file that is gone taken for sound because its tensor is in memory.
+    (server.data / "blobs" / files(server).pop()).unlink()
+    functions.publish_affine("f", weight(1))
+    assert len(files(server)) == 1
 
 
 def test_a_function_that_a_running_servers_database_loses_is_no_missing_function(tmp_path):

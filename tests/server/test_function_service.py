@@ -195,6 +195,7 @@ def test_a_bad_name_is_refused(functions, name):
         (graph_source(AFFINE, {"x": spec("float32", -1)}, ["y"]), {}, "BAD_ARGUMENT", "fixed"),
         (graph_source([], {"w": spec("float32")}, ["w"]), {}, "BAD_GRAPH", "one name"),
         (graph_source([], {}, ["w"]), {"batched": True}, "BAD_ARGUMENT", "needs an input"),
+        (graph_source([], {}, ["w"], output_names=["y" * 300_000]), {}, "BAD_ARGUMENT", "256 KiB"),
         (np.zeros(3), {}, "BAD_ARGUMENT", "a uint8 vector"),
     ],
 )

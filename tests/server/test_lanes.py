@@ -179,6 +179,14 @@ def test_every_carrier_gives_the_same_results_and_errors(own, carrier):
         held = [client.put(part) + 1 for part in parts]
         for got, part in zip(client.get(*held), parts, strict=True):
             assert_same(got, part + 1)
+        client.functions.publish("double", lambda x: x + x, (LARGE[0],), batched=True)
+        client.functions.share("double", "*")
+        double = client.functions.get("double")
+        for x in (LARGE[:2], LARGE[: MIB // 2]):
+            assert_same(double(x), x + x)
+        assert_same(double(client.put(LARGE[:2])).numpy(), 2 * LARGE[:2])
+        assert [each.shared_with for each in client.functions.list()] == [("*",)]
+        client.functions.delete("double")
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from contextlib import suppress
 
 import grpc
 import numpy as np
@@ -10,7 +11,8 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message_factory import GetMessageClass
 
 from ndwire.ops import CATALOGUE, find_op
-from ndwire.v1 import job_pb2, run_pb2, session_pb2, stream_pb2
+from ndwire.v1 import function_pb2, job_pb2, run_pb2, session_pb2, stream_pb2
+from ndwire.v1.function_service_pb2_grpc import FunctionServiceStub
 from ndwire.wire.attributes import write_attribute
 from ndwire.wire.services import PATHS, SERVICES
 from support.op_table import TABLE
@@ -220,8 +222,35 @@ class Fuzzer:
                 last=True,
             )
             return "SubmitJob", [job]
+        if kind < 0.94:
+            return self.function_messages(call, graph, outputs)
         method = rng.choice(METHODS)
         return method.name, [GetMessageClass(method.input_type)()]
+
+    def function_messages(self, call, graph, outputs):
+        """Publishes a call's op, of which some inputs become the function's own tensors."""
+        rng, names = self.rng, sorted(call.inputs)
+        given = {name: call.inputs[name].tensor for name in names[: rng.choice([1, 9])]}
+        ports = [{"name": name, "dtype": x.dtype, "shape": x.shape} for name, x in given.items()]
+        publish = function_pb2.PublishFunctionRequest(
+            name="f",
+            graph={"graph": graph, "inputs": ports, "outputs": outputs},
+            tensors={name: call.inputs[name] for name in names if name not in given},
+            batched=rng.random() < 0.5,
+        )
+        if (kind := rng.random()) < 0.3:
+            return "PublishFunction", [publish]
+        with suppress(grpc.RpcError):
+            FunctionServiceStub(self.raw.channel).PublishFunction(publish)
+        for x in (*given.values(), *(each.tensor for each in call.gradient.cotangents.values())):
+            if publish.batched:
+                x.shape.insert(0, 2)
+                x.data *= 2
+        fields = {"name": "f", "inputs": {name: {"tensor": x} for name, x in given.items()}}
+        if kind < 0.5:
+            expand = function_pb2.ExpandFunctionRequest(session_id=self.session, **fields)
+            return "ExpandFunction", [expand]
+        return "CallFunction", [function_pb2.CallFunctionRequest(gradient=call.gradient, **fields)]
 
     def send_one(self):
         rng = self.rng

@@ -34,7 +34,8 @@ class Ports(NamedTuple):
         """Gives each a first axis of rows, unless `has_row_axis` says that it has one."""
         if all(port.optional for port in self.inputs):
             raise invalid("a batched function needs an input, whose first axis has the rows")
-        return self._make(tuple(_with_rows(port, has_row_axis) for port in side) for side in self)
+        inputs, outputs = (tuple(_with_rows(x, has_row_axis) for x in side) for side in self)
+        return Ports(inputs, outputs)
 
     def check_names(self, names: Signature) -> None:
         """Raises if a call names what the function does not have, or leaves out an input."""

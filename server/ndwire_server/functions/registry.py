@@ -149,8 +149,12 @@ class Functions:
 
     def share(self, tenant: str, name: str, audience: Audience) -> None:
         """Sets who else may call a function, until its last version is deleted."""
-        # Ending the sharing must work on a full disk.
-        self._database.with_reserve(partial(self._share, tenant, name, audience))
+        share = partial(self._share, tenant, name, audience)
+        # Revoking must work on a full disk, but nothing else may use up the reserve.
+        if audience.is_within(self.audience(*split_name(tenant, name))):
+            self._database.with_reserve(share)
+        else:
+            share()
 
     def delete(self, tenant: str, name: str, version: int = 0) -> bool:
         """Deletes a version, or for 0 all, even on a full disk. Returns whether there was any."""

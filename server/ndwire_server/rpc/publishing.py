@@ -26,6 +26,8 @@ from ndwire_server.storage.function_tables import SOURCE
 _MAX_MODEL_BYTES = 2**31 - 1
 # Parsing a model copies it, and taking its tensors out copies them again.
 _MODEL_COPIES = 2
+# They go into the list of every tenant that the function is shared with.
+_MAX_PORTS_BYTES = 256 << 10
 
 
 def spec_of_found(found: Tensor | Blob) -> Spec:
@@ -131,4 +133,7 @@ def _specs(tensors: Mapping[str, Tensor | Blob]) -> dict[str, Spec]:
 
 def _ports(source: Source, batched: bool, has_row_axis: bool) -> Ports:
     ports = Ports(tuple(source.inputs), tuple(source.outputs))
+    if len(ports.to_json()) > _MAX_PORTS_BYTES:
+        most = format_size(_MAX_PORTS_BYTES)
+        raise invalid(f"the names and shapes of a function's inputs and outputs must fit in {most}")
     return ports.with_rows(has_row_axis) if batched else ports

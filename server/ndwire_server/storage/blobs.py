@@ -94,18 +94,15 @@ class Blob:
 
     def peek(self) -> Array:
         """Gives its elements without taking memory that counts against the limits."""
-        if (array := self._cache.get(self.key)) is not None:
-            return array
-        if self.data is None and self.spec.size:
-            return self.map()
-        return np.frombuffer(self.read_bytes(), self.spec.dtype).reshape(self.spec.shape)
+        array = self._cache.get(self.key)
+        return self._from_disk() if array is None else array
 
     def holds(self, array: Array) -> bool:
-        """Whether it is sound, and has the array's dtype, shape and bytes."""
+        """Whether it is sound on the disk, and has the array's dtype, shape and bytes."""
         if spec_of(array).form != self.spec.form:
             return False
         try:
-            own = self.peek().reshape(-1).view(np.uint8)
+            own = self._from_disk().reshape(-1).view(np.uint8)
         except Error:
             return False
         end = 0
@@ -120,6 +117,11 @@ class Blob:
         array = np.empty(self.spec.shape, self.spec.dtype)
         self._read_into(array)
         return array.tobytes()
+
+    def _from_disk(self) -> Array:
+        if self.data is None and self.spec.size:
+            return self.map()
+        return np.frombuffer(self.read_bytes(), self.spec.dtype).reshape(self.spec.shape)
 
     def _read_into(self, array: Array) -> None:
         flat = array.reshape(-1).view(np.uint8)

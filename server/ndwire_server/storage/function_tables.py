@@ -68,6 +68,10 @@ class Audience(NamedTuple):
     def includes(self, tenant: str) -> bool:
         return self.everyone or tenant in self.tenants
 
+    def is_within(self, other: "Audience") -> bool:
+        """Whether it names nobody that the other does not."""
+        return self.tenants <= other.tenants and self.everyone <= other.everyone
+
 
 NOBODY = Audience()
 

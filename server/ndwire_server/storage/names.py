@@ -59,8 +59,12 @@ class Names:
 
     def share(self, tenant: str, name: str, audience: Audience) -> None:
         """Sets who else may read a name, whatever value it is given, until it is deleted."""
-        # Ending the sharing must work on a full disk.
-        self._database.with_reserve(partial(self._share, tenant, name, audience))
+        share = partial(self._share, tenant, name, audience)
+        # Revoking must work on a full disk, but nothing else may use up the reserve.
+        if audience.is_within(self.audience(tenant, name)):
+            self._database.with_reserve(share)
+        else:
+            share()
 
     def _share(self, tenant: str, name: str, audience: Audience) -> None:
         with self._database.transaction():
