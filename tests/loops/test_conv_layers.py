@@ -1,10 +1,19 @@
 """Convolutions in native code, and with the steps after them folded in, against plain loops."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import ndwire
 import ndwire.array_api as xp
+from ndwire._cache import SizedCache
+from ndwire.ops.windows import Window
+from ndwire_server.backends.cpu import conv as native
+from ndwire_server.compiler.loops.machine_code import has_feature
+from ndwire_server.compiler.loops.tiering import COMPILER
+from ndwire_server.kernels.device import ConvLayer
 from support import networks
 from support.numerics import assert_same, double, noting, sample
 
@@ -93,3 +102,30 @@ def test_two_convolutions_that_are_added_under_vmap(client, layer):
 
     want = np.maximum(2 * y - layer[0][2][:, None, None], 0)
     assert_same(ndwire.vmap(block)(x).numpy(), want.astype("float32"), ulps=16)
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_the_native_code_writes_just_its_result_in_registers_of_either_width(monkeypatch, lanes):
+    """LLVM splits the vectors that this processor's registers cannot hold."""
+    if not has_feature("avx2"):
+        pytest.skip("the code is for processors with AVX2")
+    monkeypatch.setattr(COMPILER, "mode", "eager")
+    monkeypatch.setattr(native, "has_feature", lambda name: name != "avx512f" or lanes == 16)
+    monkeypatch.setattr(native, "_CODE", native._Code())
+    for cache in ("_TABLES", "_SCHEDULES"):
+        monkeypatch.setattr(native, cache, SizedCache(1 << 20))
+    device = SimpleNamespace(
+        cores=1,
+        more_memory=lambda nbytes: nullcontext(),
+        each=lambda work, parts, threads: [*map(work, parts)],
+    )
+    rng, window = np.random.default_rng(3), Window((3, 3), (2, 1), (1, 1), (1, 1), (1, 1))
+    for groups in (1, 11):
+        x, weight = (sample(rng, s, "float32") for s in [(3, 11, 30, 21), (11, 11 // groups, 3, 3)])
+        want = networks.conv(double(x), double(weight), stride=(2, 1), padding=1, groups=groups)
+        whole = np.full(want.size + 64, np.nan, "float32")
+        out = whole[32:-32].reshape(want.shape)
+        assert native.convolve(device, ConvLayer(x, weight, *[None] * 4, window, groups), out)
+        assert_same(out, want.astype("float32"), ulps=16)
+        assert np.isnan(whole).sum() == 64
+    assert native._CODE.lanes == lanes

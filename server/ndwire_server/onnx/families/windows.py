@@ -20,8 +20,8 @@ Numbers: TypeAlias = Sequence[int] | None
 
 def _shared(window: Window, totals: Sequence[int], auto_pad: str) -> Window:
     """Shares each axis's padding between its ends. `auto_pad` says which gets an odd element."""
-    smaller = tuple(max(total, 0) // 2 for total in totals)
-    larger = tuple(max(total, 0) - half for total, half in zip(totals, smaller, strict=True))
+    smaller = tuple(total // 2 for total in totals)
+    larger = tuple(total - half for total, half in zip(totals, smaller, strict=True))
     before, after = (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
     return window._replace(before=before, after=after)
 
@@ -35,7 +35,7 @@ def _window(
     sizes = x.shape[2:]
     positions = tuple(-(-size // step) for size, step in zip(sizes, window.stride, strict=True))
     totals = [need - size for need, size in zip(window.covered(positions), sizes, strict=True)]
-    return _shared(window, [0] * len(sizes) if auto == "VALID" else totals, auto)
+    return _shared(window, [0 if auto == "VALID" else max(total, 0) for total in totals], auto)
 
 
 def _kernel_of(weight: Term, kernel_shape: Numbers) -> Sequence[int]:
@@ -110,8 +110,11 @@ def _conv_transpose(
         sizes = output_shape[-len(positions) :] if output_shape else same
         axes = zip(window.covered(positions), extra, sizes, strict=True)
         totals = [covered + more - size for covered, more, size in axes]
+        if output_shape:
+            # A result that is longer than the windows cover is lengthened at its end.
+            extra = tuple(more - min(total, 0) for more, total in zip(extra, totals, strict=True))
+            totals = [max(total, 0) for total in totals]
         window = _shared(window, totals, auto_pad)
-        extra = tuple(more - min(total, 0) for more, total in zip(extra, totals, strict=True))
     return x.op("conv_transpose", weight, bias, groups=group, output_padding=extra, **window.attrs)
 
 
