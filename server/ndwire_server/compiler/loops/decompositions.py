@@ -68,7 +68,7 @@ def _matmul(graph: Graph, step: Step, x: Term, y: Term) -> list[Step] | None:
 def _has_plain_shape(a: Term, b: Term, batch: Shape) -> bool:
     """Leaves the kernel a deep stack, and what may be `a @ a.T`, which takes it half the time."""
     may_be_symmetric = math.prod(batch) == 1 and a.shape[-2] == b.shape[-1]
-    return not may_be_symmetric and math.prod(batch[:-2]) <= _MAX_CALLS
+    return not may_be_symmetric and math.prod([n for n in batch if n > 1][:-2]) <= _MAX_CALLS
 
 
 _DECOMPOSITIONS: dict[str, Callable[..., list[Step] | None]] = {
