@@ -40,7 +40,7 @@ def gathered(members: Sequence[Member]) -> Iterator[Callable[[int, float], float
     """Starts the clients. Gives a function of a contender and seconds, for its calls a second."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    clients, processes = [], []
+    clients, processes = list[Connection](), []
 
     def rate(index: int, seconds: float) -> float:
         # The count starts once every client is under way.

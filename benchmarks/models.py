@@ -59,7 +59,10 @@ def models() -> Iterator[Row]:
         module, path = pretrained.minilm()
         client.functions.publish("embed", path, batched=True)
         ours = client.functions.get("embed")
-        peers = {_TORCH: partial(pretrained.infer, module), _RUNTIME: onnx_servicer.session(path)}
+        peers: dict[str, Callable[..., Any]] = {
+            _TORCH: partial(pretrained.infer, module),
+            _RUNTIME: onnx_servicer.session(path),
+        }
         work = "MiniLM, 1×16 tokens"
         yield from _race(work, ours, peers, _sentences(1, 16), Target(1.3, [_TORCH]), 30)
         yield from _race("MiniLM, 8×128 tokens", ours, peers, _sentences(8, 128), Target(0.95), 3)
@@ -88,7 +91,8 @@ def _embedding(
         assert np.abs(embed(ids, mask) - wanted).max() < 1e-4
 
     with ndwire.connect(address, token=TOKEN) as client, onnx_servicer.dial(port) as peers:
-        yield [partial(checked, each) for each in (client.functions.get("embed"), *peers)]
+        ours = partial(checked, client.functions.get("embed"))
+        yield [ours, *(partial(checked, each) for each in peers)]
 
 
 def _embedding_crowd(client: ndwire.Client) -> Row:
