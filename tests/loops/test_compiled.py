@@ -51,11 +51,18 @@ def test_thin_products(client, left, right, dtype):
         ((33, 65), (7, 65, 129)),
         ((3, 1, 30, 40), (9, 40, 50)),
         ((2, 1, 3, 1, 20, 30), (2, 1, 3, 30, 40)),
+        ((20, 1, 3, 16, 20), (20, 1, 3, 20, 24)),
         ((300, 1), (1, 200)),
     ],
 )
 def test_products_by_blas(client, left, right, dtype):
     check_products(left, right, dtype)
+
+
+@pytest.mark.parametrize("rows", [2, 8])
+def test_a_lone_product_of_a_large_matrix_and_a_few_vectors(client, rows):
+    a, b = (RANDOM.integers(-9, 9, (n, 257)).astype("float32") for n in (rows, 4099))
+    assert_array_equal(client.call("matmul", a, b, transpose_y=True), a @ b.T, strict=True)
 
 
 def check_products(left, right, dtype):
