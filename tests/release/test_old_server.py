@@ -1,16 +1,27 @@
 """What a release's server cannot do, today's SDK refuses clearly."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import ndwire
+from support import servers
 
 pytestmark = pytest.mark.release
 
 
-def test_published_functions_need_a_newer_server(release, serve):
+def new_interpreter(program, arguments, out, err, env):
+    with out.open("a") as stdout, err.open("a") as stderr:
+        line = [sys.executable, "-m", program, *arguments]
+        return subprocess.Popen(line, stdout=stdout, stderr=stderr, env=os.environ | env)
+
+
+def test_published_functions_need_a_newer_server(release, serve, monkeypatch):
+    # A forked server would have today's modules already.
+    monkeypatch.setattr(servers, "Process", new_interpreter)
     folders = [str(release / "client"), str(release / "server")]
     client = serve(env={"PYTHONPATH": os.pathsep.join(folders)}).client
     # This opens a lane, on which the newer RPCs must not be sent.
@@ -27,3 +38,7 @@ def test_published_functions_need_a_newer_server(release, serve):
     with pytest.raises(ndwire.InvalidArgument, match="unknown op 'f'"):
         client.jobs.submit("f", [1])
     assert float(x.sum()) == 1 << 18
+    client.tensors.put("w", [1])
+    assert client.tensors.list(shared=True) == []
+    with pytest.raises(ndwire.Error, match="is too old for"):
+        client.tensors.share("w", "*")
