@@ -22,7 +22,7 @@ SUITE ?= ../array-api-tests
 NAMESPACE ?= array_api
 
 .PHONY: demo serve test test-all test-release test-conda test-conformance test-system test-install
-.PHONY: test-cuda test-clients test-docstrings test-npbench test-onnx
+.PHONY: test-cuda test-clients test-docstrings test-networks test-npbench test-onnx
 .PHONY: stress up down bench check-gpu test-gpu bench-gpu lint protos check-protos docs pins clean
 
 demo: $(VENV)/.base
@@ -69,6 +69,9 @@ test-docstrings: $(VENV)/.base
 
 test-onnx: $(VENV)/.base
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python scripts/check_onnx.py $(ARGS)
+
+test-networks: $(VENV)/.test $(VENV)/.torch
+	$(PYTEST) -m torch tests/models/test_onnx_networks.py $(ARGS)
 
 test-npbench: $(VENV)/.base
 	$(BIN)/python -u benchmarks/check_npbench.py $(NPBENCH) $(ARGS)

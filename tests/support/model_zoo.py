@@ -150,8 +150,6 @@ NETWORKS = {
 
 SIZES = 3, 9
 """The batch size and the length to call a model with, which differ from its example's."""
-# The exporter fails on these if their sizes may vary.
-_STATIC_WITH_DYNAMO = {"t5", "swin"}
 
 
 def export(name, dynamo):
@@ -160,10 +158,8 @@ def export(name, dynamo):
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        module, example = network.make().eval(), network.inputs(2, 7)
-        if dynamo and name in _STATIC_WITH_DYNAMO:
-            program = torch.onnx.export(module, network.inputs(*SIZES), verbose=False)
-            return module, program.model_proto.SerializeToString()
+        # The dynamo exporter fails on attention whose bias needs a gradient.
+        module, example = network.make().eval().requires_grad_(not dynamo), network.inputs(2, 7)
         if dynamo:
             shapes = torch.export.ShapesCollection()
             for x in example:
