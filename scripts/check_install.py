@@ -34,7 +34,7 @@ with ndwire.local() as client:
     try:
         client.functions.publish("model", b"\\x08\\x0a")
     except ndwire.Error as cause:
-        assert "ndwire[onnx]" in str(cause), cause
+        assert "`onnx` extra" in str(cause), cause
     else:
         raise AssertionError("a model was published without the onnx extra")
 """

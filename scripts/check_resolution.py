@@ -37,6 +37,7 @@ INSTALLS = [
     ),
     Install("make check-gpu", ("cuda12",), ("op-tests",)),
     Install("make check-gpu CUDA=cuda13", ("cuda13",), ("op-tests", "torch")),
+    Install("make test-cuda", groups=("nvrtc",)),
     Install("make test-clients", groups=("clients",), is_pinned=False),
     Install("make protos", groups=("protos",), is_pinned=False),
     Install("the CPU image", ("cluster", "jit", "onnx")),
