@@ -1,5 +1,7 @@
 """Published functions on remote arrays, under transforms, and in jobs."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -8,7 +10,7 @@ import ndwire
 import ndwire.array_api as xp
 import ndwire.numpy as rnp
 from ndwire import InvalidArgument
-from support.tenants import as_tenant, token_flag
+from support.tenants import ENDLESS, as_tenant, token_flag
 
 RNG = np.random.default_rng(1)
 W = RNG.standard_normal((200, 300)) / 20
@@ -130,35 +132,36 @@ def test_a_job_takes_shared_inputs_and_outputs(client):
 def test_a_shared_function_and_a_job_that_outlives_it(serve, tmp_path):
     flag = token_flag(tmp_path)
     server = serve(flag)
-
-    def slow(x):
-        return (
-            layer(x) + 0 * ndwire.op("spectral_norm", x[:4].reshape(2, 2), power_iters=2000).sigma
-        )
-
     rows = RNG.standard_normal((12, 200))
     items = [*rows[:6], *(rows[6:][:count] for count in range(1, 7))]
     with as_tenant(server, "ada") as ada, as_tenant(server, "bob") as bob:
-        ada.functions.publish("slow", slow, (rows[0],), batched=True)
+        ada.functions.publish("layer", layer, (rows[0],), batched=True)
         for to, shared_with in [("bob", ("bob",)), ("*", ("*",)), (["bob", "cy"], ("bob", "cy"))]:
-            ada.functions.share("slow", to)
-            assert ada.functions.get("slow").info.shared_with == shared_with
-            theirs = bob.functions.get("ada/slow")
+            ada.functions.share("layer", to)
+            assert ada.functions.get("layer").info.shared_with == shared_with
+            theirs = bob.functions.get("ada/layer")
         assert_allclose(theirs(bob.put(ROWS[:1])).numpy(), reference(ROWS[:1]))
-        ada.functions.share("slow", [])
+        ada.functions.share("layer", [])
         with pytest.raises(ndwire.NotFound):
             theirs(ROWS)
 
+        # These take every core, so the job runs only after the restart.
+        ahead = [
+            ada.jobs.submit("spectral_norm", [W], attrs=ENDLESS, priority=1).id
+            for _ in range(2 * os.cpu_count())
+        ]
         before = ada.stats()
-        job = ada.jobs.submit(ada.functions.get("slow"), items, request_id="once")
+        job = ada.jobs.submit(ada.functions.get("layer"), items, request_id="once")
         after = ada.stats()
         assert after.bytes_sent - before.bytes_sent < W.nbytes / 4
         assert after.bytes_received - before.bytes_received < W.nbytes / 4
-        assert ada.jobs.submit("slow", items, request_id="once").id == job.id
-        ada.functions.delete("slow")
-        assert not job.refresh().finished
+        assert ada.jobs.submit("layer", items, request_id="once").id == job.id
+        ada.functions.delete("layer")
+        assert job.refresh().succeeded == 0
     server.process.kill()
     server.process.wait()
     with as_tenant(serve(flag, data=server.data), "ada") as ada:
+        for other in ahead:
+            ada.jobs.get(other).cancel()
         for result, item in zip(ada.jobs.get(job.id).results(), items, strict=True):
             assert_allclose(result.value, reference(item))

@@ -107,6 +107,10 @@ def test_minilm(client, torch, transformers):
         got = f(**tokens)
         assert_allclose(got.last_hidden_state, want.last_hidden_state, atol=1e-4)
         assert_allclose(got.pooler_output, want.pooler_output, atol=1e-4)
+    remote = f(**{name: client.put(x) for name, x in tokens.items()})
+    assert_allclose(remote.pooler_output.numpy(), want.pooler_output, atol=1e-4)
+    job = client.jobs.submit(f, map(tokenizer, texts), outputs="pooler_output")
+    assert_allclose([result.value for result in job.results()], want.pooler_output, atol=1e-4)
     client.functions.delete("sdk.minilm")
 
 

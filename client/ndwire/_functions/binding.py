@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndwire._arguments import device_name, name_list, to_operand
+from ndwire._arguments import device_name, to_operand
 from ndwire._arrays.operands import ValueHolder
 from ndwire._functions.info import FunctionInfo, PortInfo
 from ndwire._outputs import pack_outputs
@@ -105,11 +105,15 @@ class Binder:
 
     def choose_outputs(self, asked: str | Sequence[str] | None) -> tuple[str, ...]:
         """Checks an `outputs` argument, and returns the names that it asks for."""
-        names = self._outputs if asked is None else name_list(asked, "outputs")
+        names = self._outputs if asked is None else (asked,) if isinstance(asked, str) else asked
+        if not isinstance(names, list | tuple) or not names:
+            raise invalid(f"outputs must be a name or a list of names, not {quote(asked)}")
         for name in names:
             if name not in self._outputs:
-                raise invalid(unknown("output", name, self._outputs))
-        return names
+                raise invalid(unknown("output", str(name), self._outputs))
+        if len(set(names)) < len(names):
+            raise invalid(f"outputs must give each name once, not {quote(asked)}")
+        return tuple(names)
 
     def _mismatch(self, port: PortInfo, x: Any) -> Error:
         is_row = self.info.batched and port.shape and _fits(x.shape, port.shape[1:])
