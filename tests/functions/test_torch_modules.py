@@ -76,6 +76,25 @@ def test_keywords_settings_and_named_results(client, torch):
     }
 
 
+def test_sizes_that_the_module_fixes(client, torch):
+    class Squeezing(torch.nn.Module):
+        def forward(self, x):
+            return x.squeeze(0).sum(0)
+
+    class RowByRow(torch.nn.Module):
+        def forward(self, x):
+            return torch.stack([row * 2 for row in x])
+
+    x = torch.arange(12.0).reshape(3, 4)
+    f = client.functions.publish("sdk.fixed", Squeezing(), (x[None],))
+    assert f.info.inputs[0].shape == (1, "x_1", "x_2")
+    assert_allclose(f(x.T[None]), x.sum(1))
+    f = client.functions.publish("sdk.fixed", RowByRow(), (x[:2],), batched=True)
+    assert_allclose(f(x), 2 * x)
+    with pytest.raises(ndwire.InvalidArgument, match=r"Linear fails on the example: .*dtype"):
+        client.functions.publish("sdk.fixed", torch.nn.Linear(4, 2), (x.double(),))
+
+
 def test_a_module_that_cannot_be_exported(client, torch, monkeypatch, capfd):
     class Branching(torch.nn.Module):
         def forward(self, x):

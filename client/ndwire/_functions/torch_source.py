@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
@@ -41,58 +41,103 @@ def export_module(module: Any, example: Any, batched: bool) -> Draft:
     torch = sys.modules["torch"]
     for package in ("onnx", "onnxscript"):
         require(package, "publishing a torch.nn.Module")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise invalid("PyTorch cannot export TorchScript; publish the module that it was made from")
+    # `torch.compile` wraps a module, and hides its parameters' names.
+    module = getattr(module, "_orig_mod", module)
+    flat, inputs = _flattened(torch, module, example)
+    with _EXPORTING, _in_eval_mode(flat), _quietly(), torch.no_grad():
+        exported = _export(torch, flat, inputs, batched)
+        if batched and not _takes_one_row(exported):
+            # The server stacks a model of one row, so that will do where the batch is not free.
+            try:
+                rows = {name: x[:1] for name, x in inputs.items()}
+                exported = _export(torch, flat, rows, batched)
+            except (Error, IndexError) as cause:
+                raise invalid(
+                    "for a batched module, each input of the example needs a first axis of rows, "
+                    "as in x[None], and the module must take a single row"
+                ) from cause
+    return _draft(exported)
+
+
+def _flattened(torch: Any, module: Any, example: Any) -> tuple[Any, dict[str, Any]]:
+    """Wraps a module in one from tensors to a dict of tensors. Also gives the inputs by name."""
     positional, named = split_example(example)
-    parameters = inspect.signature(module.forward).parameters
+    parameters = list(inspect.signature(module.forward).parameters)
     # A transformer's cache of keys and values is no tensor, and no call could pass it back.
-    if "use_cache" in parameters and "use_cache" not in list(parameters)[: len(positional)]:
+    if "use_cache" in parameters[len(positional) :]:
         named.setdefault("use_cache", False)
     arguments = name_examples(module.forward, positional, named)
     trees = {name: _split(name, x) for name, x in arguments.items()}
     leaves = {name: x for _, parts in trees.values() for name, x in parts.items()}
     if len(leaves) < sum(count_leaves(structure) for structure, _ in trees.values()):
-        raise invalid(
-            f"two of the example's tensors would have one name, among {quote(list(leaves))}"
-        )
+        raise invalid(f"two of the example's tensors would have one name, among {quote([*leaves])}")
     converted = {name: _as_tensor(torch, module, name, x) for name, x in leaves.items()}
-    inputs = {name: x for name, x in converted.items() if x is not None}
-    if not inputs:
+    if not (inputs := {name: x for name, x in converted.items() if x is not None}):
         raise invalid("the example has no tensor, so the module would have no input")
-    outputs: list[str] = []
 
-    def forward(self: Any, *tensors: Any) -> tuple[Any, ...]:
+    def forward(self: Any, *tensors: Any) -> dict[str, Any]:
         supply = iter((leaves | dict(zip(inputs, tensors, strict=True))).values())
         given = {name: unflatten(structure, supply) for name, (structure, _) in trees.items()}
-        result = call_by_name(self.module, given, len(positional))
-        results = [pair for pair in name_results(result) if torch.is_tensor(pair[1])]
-        if not results:
-            raise invalid("the module must return at least one tensor")
-        outputs[:] = [f"{name}_output" if name in inputs else name for name, _ in results]
-        return tuple(x for _, x in results)
+        results = name_results(call_by_name(self.module, given, len(positional)))
+        return {f"{k}_output" if k in inputs else k: x for k, x in results if torch.is_tensor(x)}
 
-    flat = type("Flat", (torch.nn.Module,), {"forward": forward})()
+    flat = type(type(module).__name__, (torch.nn.Module,), {"forward": forward})()
     flat.module = module
+    return flat, inputs
+
+
+def _export(torch: Any, flat: Any, inputs: Mapping[str, Any], batched: bool) -> Any:
+    """Exports with as many free sizes as PyTorch can manage, and returns its `ONNXProgram`."""
+    name, tensors = type(flat).__name__, tuple(inputs.values())
+    try:
+        wanted = _run(torch, flat, tensors)
+    except Exception as cause:
+        raise invalid(f"{name} fails on the example: {_summary(cause)}") from cause
+    if not wanted:
+        raise invalid("the module must return at least one tensor")
     failure = Exception()
-    with _EXPORTING, _in_eval_mode(flat), _quietly(), torch.no_grad():
-        for tensors, free_axes in _attempts(torch, list(inputs.values()), batched):
-            free = [
-                dict.fromkeys(range(x.ndim)[:free_axes], torch.export.Dim.AUTO) for x in tensors
-            ]
-            try:
-                traced = torch.export.export(
-                    flat, tuple(tensors), dynamic_shapes=(tuple(free),), strict=False
-                )
-                exported = torch.onnx.export(
-                    traced, input_names=list(inputs), output_names=outputs, verbose=False
-                )
-            except Error:
-                raise
-            except Exception as cause:
-                failure = cause
-            else:
-                return _draft(exported)
-    raise invalid(
-        f"PyTorch cannot export {type(module).__name__}: {_summary(failure)}"
-    ) from failure
+    for example, free_axes in _attempts(torch, tensors, batched):
+        free = [dict.fromkeys(range(x.ndim)[:free_axes], torch.export.Dim.AUTO) for x in example]
+        try:
+            # `torch.onnx.export` would trace it too, but wrongly if a free size is 1.
+            traced = torch.export.export(flat, example, dynamic_shapes=(tuple(free),), strict=False)
+            exported = torch.onnx.export(
+                traced, input_names=list(inputs), output_names=list(wanted), verbose=False
+            )
+        except Exception as cause:
+            failure = cause
+            continue
+        # A module that squeezes its batch of one does something else to a batch of two.
+        ranks = [len(value.shape) for value in exported.model.graph.outputs]
+        if example is tensors or ranks == [x.ndim for x in wanted.values()]:
+            return exported
+    raise invalid(f"PyTorch cannot export {name}: {_summary(failure)}") from failure
+
+
+def _run(torch: Any, module: Any, tensors: Sequence[Any]) -> Any:
+    """Runs a module, with no effect on its buffers, its inputs or the random numbers."""
+    buffers = {name: x.clone() for name, x in module.named_buffers()}
+    with torch.random.fork_rng(devices=[]):
+        return torch.func.functional_call(module, buffers, tuple(x.clone() for x in tensors))
+
+
+def _attempts(
+    torch: Any, tensors: tuple[Any, ...], batched: bool
+) -> Iterator[tuple[tuple[Any, ...], int | None]]:
+    """Yields examples, each with how many leading axes may be free, the most general first."""
+    # PyTorch fixes any size that is 1 in the example, so a batch of one is repeated.
+    lone = [x.ndim > (not batched) and len(x) == 1 for x in tensors]
+    if any(lone):
+        pairs = zip(tensors, lone, strict=True)
+        yield tuple(torch.cat([x, x]) if is_lone else x for x, is_lone in pairs), None
+    yield from ((tensors, None), (tensors, 1), (tensors, 0))
+
+
+def _takes_one_row(exported: Any) -> bool:
+    sizes = [value.shape[0] if len(value.shape) else 0 for value in exported.model.graph.inputs]
+    return all(str(size) == "1" or not str(size).isdigit() for size in sizes)
 
 
 def _split(name: str, example: Any) -> tuple[Structure, dict[str, Any]]:
@@ -124,20 +169,6 @@ def _as_tensor(torch: Any, module: Any, name: str, example: Any) -> Any:
     # It is a copy, since a module may write to its input, and one tensor may be given twice.
     device = next(module.parameters(), tensor).device
     return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
-
-
-def _attempts(
-    torch: Any, tensors: list[Any], batched: bool
-) -> Iterator[tuple[list[Any], int | None]]:
-    """Yields examples, each with how many leading axes may be free, the most general first."""
-    # PyTorch fixes any size that is 1 in the example, so a batch of one is repeated.
-    lone = [x.ndim > (not batched) and len(x) == 1 for x in tensors]
-    if any(lone):
-        doubled = [
-            torch.cat([x, x]) if is_lone else x for x, is_lone in zip(tensors, lone, strict=True)
-        ]
-        yield from ((doubled, None), (doubled, 1))
-    yield from ((tensors, None), (tensors, 1), (tensors, 0))
 
 
 def _summary(failure: BaseException) -> str:
