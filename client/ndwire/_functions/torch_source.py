@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
@@ -48,12 +48,12 @@ def export_module(module: Any, example: Any, batched: bool) -> Draft:
     flat, inputs = _flattened(torch, module, example)
     with _EXPORTING, _in_eval_mode(flat), _quietly(), torch.no_grad():
         exported = _export(torch, flat, inputs, batched)
-        if batched and not _takes_one_row(exported):
+        rows = {name: x[:1] if x.ndim else x for name, x in inputs.items()}
+        if batched and not _takes(exported, rows.values()):
             # The server stacks a model of one row, so that will do where the batch is not free.
             try:
-                rows = {name: x[:1] for name, x in inputs.items()}
                 exported = _export(torch, flat, rows, batched)
-            except (Error, IndexError) as cause:
+            except Error as cause:
                 raise invalid(
                     "for a batched module, each input of the example needs a first axis of rows, "
                     "as in x[None], and the module must take a single row"
@@ -109,9 +109,10 @@ def _export(torch: Any, flat: Any, inputs: Mapping[str, Any], batched: bool) -> 
         except Exception as cause:
             failure = cause
             continue
-        # A module that squeezes its batch of one does something else to a batch of two.
+        # A repeated batch is of no use if the module fixed its size, or squeezes a batch of one.
         ranks = [len(value.shape) for value in exported.model.graph.outputs]
-        if example is tensors or ranks == [x.ndim for x in wanted.values()]:
+        is_alike = ranks == [x.ndim for x in wanted.values()] and _takes(exported, tensors)
+        if example is tensors or is_alike:
             return exported
     raise invalid(f"PyTorch cannot export {name}: {_summary(failure)}") from failure
 
@@ -135,9 +136,11 @@ def _attempts(
     yield from ((tensors, None), (tensors, 1), (tensors, 0))
 
 
-def _takes_one_row(exported: Any) -> bool:
-    sizes = [value.shape[0] if len(value.shape) else 0 for value in exported.model.graph.inputs]
-    return all(str(size) == "1" or not str(size).isdigit() for size in sizes)
+def _takes(exported: Any, tensors: Iterable[Any]) -> bool:
+    """Says whether the first size of each of an export's inputs is free, or is that tensor's."""
+    pairs = zip(exported.model.graph.inputs, tensors, strict=True)
+    sizes = [(str(value.shape[0]), len(x)) for value, x in pairs if x.ndim]
+    return all(not size.isdigit() or int(size) == given for size, given in sizes)
 
 
 def _split(name: str, example: Any) -> tuple[Structure, dict[str, Any]]:
