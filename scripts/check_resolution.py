@@ -3,6 +3,7 @@
 uv does not read pip's settings, so a wheel that only this machine has cannot hide a conflict.
 """
 
+import os
 import subprocess
 import sys
 import tomllib
@@ -19,6 +20,7 @@ class Install(NamedTuple):
     groups: tuple[str, ...] = ()
     platforms: tuple[str, ...] = (LINUX,)
     is_pinned: bool = True
+    has_ndwire: bool = True
 
 
 _EVERYWHERE = (LINUX, "aarch64-manylinux_2_28", "aarch64-apple-darwin", "x86_64-pc-windows-msvc")
@@ -38,7 +40,7 @@ INSTALLS = [
     Install("make check-gpu", ("cuda12",), ("op-tests",)),
     Install("make check-gpu CUDA=cuda13", ("cuda13",), ("op-tests", "torch")),
     Install("make test-cuda", groups=("nvrtc",)),
-    Install("make test-clients", groups=("clients",), is_pinned=False),
+    Install("make test-clients", groups=("clients",), is_pinned=False, has_ndwire=False),
     Install("make protos", groups=("protos",), is_pinned=False),
     Install("the CPU image", ("cluster", "jit", "onnx")),
     Install("the CUDA image", ("cluster", "jit", "onnx", "cuda12")),
@@ -49,11 +51,14 @@ def resolves(install: Install, platform: str, python: str) -> bool:
     command = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--no-build"]
     # Otherwise it would try to download the Python that it resolves for.
     command += [f"--python={sys.executable}", "--no-python-downloads"]
-    command += ["pyproject.toml", f"--python-platform={platform}", f"--python-version={python}"]
+    command += ["pyproject.toml"] * install.has_ndwire
+    command += [f"--python-platform={platform}", f"--python-version={python}"]
     command += [f"--extra={name}" for name in install.extras]
     command += [f"--group={name}" for name in install.groups]
     command += ["--constraints=constraints.txt"] * install.is_pinned
-    if failed := subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL).returncode:
+    # ONNX Runtime, which the tests compare with, has no wheel for an older macOS.
+    env = os.environ | ({"MACOSX_DEPLOYMENT_TARGET": "14.0"} if "test" in install.groups else {})
+    if failed := subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.DEVNULL).returncode:
         print(f"does not resolve: {install.what}, on {platform} with Python {python}")
     return not failed
 
