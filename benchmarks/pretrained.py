@@ -9,6 +9,10 @@ import transformers
 
 from peers.onnx_servicer import MODELS
 
+# Its reports would fall between the rows of the table.
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
 
 class Embedder(torch.nn.Module):
     """all-MiniLM-L6-v2 as it is meant to be used: the mean over tokens, scaled to length 1."""
