@@ -39,7 +39,8 @@ def _client(orders: Connection, member: Member) -> None:
 def gathered(members: Sequence[Member]) -> Iterator[Callable[[int, float], float]]:
     """Starts the clients. Gives a function of a contender and seconds, for its calls a second."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    # The fork server cannot import from this folder, so it is given what this module needs.
+    context.set_forkserver_preload(["ndwire._client", "numpy.testing", "psutil"])
     clients, processes = list[Connection](), []
 
     def rate(index: int, seconds: float) -> float:

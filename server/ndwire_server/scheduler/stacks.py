@@ -24,7 +24,7 @@ _MOST_ROWS = 1 << 16
 # What a run costs outside its plan.
 _RUN_SECONDS = 1e-4
 # Rows that take this many times a run's fixed cost would gain little from more beside them.
-_AMORTISED = 4
+_AMORTISED = 16
 
 
 def _round_down(count: float) -> int:
