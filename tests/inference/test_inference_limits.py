@@ -74,6 +74,13 @@ def test_only_health_needs_no_token(server, token, reason):
             rpc(raw, method)
 
 
+def test_a_health_check_does_not_unpack_a_body(server):
+    body = gzip.compress(bytes(64 * MIB + 1), 1)
+    with Http(server) as http:
+        reply = http("/v2/health/live", body, {"Content-Encoding": "gzip"}, method="GET")
+    assert reply.json() == {"live": True}
+
+
 def test_a_client_that_asks_first_need_not_send_a_refused_body(server):
     with connect(server) as connection:
         connection.sendall(head(MIB, "Expect: 100-continue"))

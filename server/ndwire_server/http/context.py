@@ -83,7 +83,9 @@ class HttpContext(RpcContext):
     while it is dispatched, and a slow client holds none.
     """
 
-    def __init__(self, route: Route, request: HTTPServerRequest, gateway: Gateway) -> None:
+    def __init__(
+        self, route: Route, request: HTTPServerRequest, gateway: Gateway, reads_body: bool
+    ) -> None:
         super().__init__(route, math.inf, threading.Event())
         # The loop's thread goes on to other requests.
         logs.current.request_id = ""
@@ -97,6 +99,8 @@ class HttpContext(RpcContext):
         self._loop = asyncio.get_running_loop()
         self._chunks: list[bytes] = []
         self._size = 0
+        self._reads_body = reads_body
+        """Otherwise it is thrown away, so that a health check holds no memory and no time."""
 
     def cut(self) -> None:
         self.cancelled.set()
@@ -123,7 +127,7 @@ class HttpContext(RpcContext):
         self._size += len(chunk)
         if self._size > MAX_REQUEST_BYTES:
             self.refusal, self._chunks = self.refusal or self.failure(_too_large()), []
-        elif not self.refusal:
+        elif self._reads_body and not self.refusal:
             self._chunks.append(chunk)
 
     def admit(self) -> None:
@@ -137,7 +141,8 @@ class HttpContext(RpcContext):
         METER.moved("received", self._size, time.monotonic() - self.began)
         body, self._chunks = b"".join(self._chunks), []
         encoding = self._headers.get("Content-Encoding", "identity").lower()
-        return body if encoding == "identity" else _decompress(body, encoding)
+        is_encoded = self._reads_body and encoding != "identity"
+        return _decompress(body, encoding) if is_encoded else body
 
     def finish(self, response: bytes, failure: Error | None) -> None:
         """Leaves the response for the event loop, which takes the RPC out of its limit."""

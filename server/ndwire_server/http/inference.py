@@ -66,10 +66,11 @@ class InferenceHandler(Handler):
         cast(HTTP1Connection, request.connection).set_max_body_size(_MAX_REFUSED_BYTES)
         if not (method := self._find()):
             return
-        serve = self._infer if method == "ModelInfer" else self._describe
+        is_infer = method == "ModelInfer"
+        serve = self._infer if is_infer else self._describe
         route = self._gateway.dispatcher.routes[method]
         route = route._replace(serve=serve, parse=bytes, serialise=bytes)
-        self._rpc = rpc = HttpContext(route, request, self._gateway)
+        self._rpc = rpc = HttpContext(route, request, self._gateway, reads_body=is_infer)
         rpc.enter()
         if rpc.refusal and request.headers.get("Expect") == "100-continue":
             self.set_header("Connection", "close")
