@@ -162,7 +162,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "CANCELLED": (Cancelled, "The work was cancelled before it was done."),
     "NO_WORKERS": (Unavailable, "The cluster has had no worker for it for `--worker-timeout`."),
     "CLUSTER_FAILED": (Unavailable, "The server cannot exchange data with its workers."),
-    "TIMED_OUT": (DeadlineExceeded, "An infer request's `timeout` parameter ran out."),
+    "TIMED_OUT": (DeadlineExceeded, "A call's deadline, or an infer request's `timeout`, ran out."),
     "DEADLINE_NO_WORKERS": (DeadlineExceeded, "The cluster had no worker for it by its deadline."),
     "CRASHED": (
         Internal,

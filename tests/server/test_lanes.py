@@ -20,12 +20,13 @@ import numpy as np
 import psutil
 import pytest
 from google.rpc import status_pb2
+from google.rpc.code_pb2 import DEADLINE_EXCEEDED
 
 import ndwire
 from ndwire._transport import dial
 from ndwire._transport.channel import Channel
 from ndwire._transport.credentials import Credentials
-from ndwire.v1 import lane_pb2, lane_service_pb2_grpc, run_pb2, session_pb2
+from ndwire.v1 import function_pb2, lane_pb2, lane_service_pb2_grpc, run_pb2, session_pb2
 from support.numerics import assert_same
 from support.proxies import LossyProxy, cutting_proxy
 from support.servers import Raw, Server, array, eventually, fails, operand
@@ -383,6 +384,14 @@ def test_bad_frames_get_reasons(own):
         with ByHand(own) as lane, fails("INVALID_ARGUMENT", "BAD_MESSAGE", message):
             lane.socket.sendall(header)
             next(lane.rpc)
+
+
+def test_a_call_that_is_dropped_for_its_deadline_is_not_called_cancelled(own):
+    own.client.functions.publish("late", lambda x: -x, (1.0,), batched=True)
+    request = function_pb2.CallFunctionRequest(name="late", inputs={"x": operand(np.ones(3))})
+    with ByHand(own) as lane:
+        answer, status = lane.ask("CALL_FUNCTION", request, seconds=0)
+    assert (answer, status_pb2.Status.FromString(status).code) == ("FAILURE", DEADLINE_EXCEEDED)
 
 
 def test_a_segment_cannot_be_turned_against_the_server(own):

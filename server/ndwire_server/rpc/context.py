@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 
-from ndwire.errors import Error, Unauthenticated, error, within
+from ndwire.errors import Cancelled, Error, Unauthenticated, error, within
 from ndwire.wire.pipes import Broken
 from ndwire.wire.tensors import Array
 from ndwire_server.access import Caller, Tokens
@@ -167,7 +167,10 @@ class RpcContext(Cancellable):
 
         That has no traceback, which would hold the request's tensors.
         """
-        if isinstance(cause, Error):
+        if isinstance(cause, Cancelled) and time.monotonic() >= self.deadline:
+            # This may reach the client before its own clock has run out.
+            failure = error("TIMED_OUT", "the call was not done by its deadline")
+        elif isinstance(cause, Error):
             failure = within("", cause)
         elif isinstance(cause, DecodeError):
             failure = error("BAD_MESSAGE", f"the request is not a valid {self.method} message")
