@@ -33,7 +33,7 @@ class Usage:
     memory_bytes: int
     """Its memory on the host, on GPUs and on the cluster together."""
     disk_bytes: int
-    """The disk space that its jobs and named tensors take."""
+    """The disk space that its jobs, tensors and functions take."""
     sessions: tuple[SessionUsage, ...]
     """Its open sessions, largest first."""
     jobs: tuple[JobInfo, ...]

@@ -60,7 +60,7 @@ class ServerInfo:
     sessions: int
     """How many sessions are open, for all clients."""
     disk_used_bytes: int
-    """The disk space that jobs and named tensors take."""
+    """The disk space that jobs, tensors and functions take."""
 
 
 def read_info(message: server_pb2.GetServerInfoResponse) -> ServerInfo:

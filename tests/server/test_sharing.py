@@ -90,7 +90,7 @@ def test_a_function_is_shared_with_some_or_all_and_revoked_at_once(tenants):
     assert_hidden(eve)
 
 
-def test_a_reader_changes_nothing(tenants):
+def test_a_reader_changes_nothing(shared_server, tenants):
     ada, bob, eve = tenants
     ada.publish_affine("f", W)
     ada.save("w", W)
@@ -98,6 +98,10 @@ def test_a_reader_changes_nothing(tenants):
     ada.share_tensor("w", "bob")
     assert not bob.delete("ada/f")
     assert not bob.delete_tensor("ada/w")
+    with as_tenant(shared_server, "bob") as client:
+        for remove, name in ((client.functions.delete, "ada/f"), (client.tensors.delete, "ada/w")):
+            with pytest.raises(ndwire.NotFound, match=name):
+                remove(name)
     with fails(*NO_FUNCTION):
         bob.share("ada/f", "eve")
     with fails(*NO_TENSOR):
@@ -179,6 +183,39 @@ def test_a_readers_handles_end_with_the_sharing(tenants, how):
     for handle in own:
         assert_array_equal(ada.raw.download(handle), LARGE)
     ada.raw.close(session)
+
+
+def test_a_reader_cannot_keep_a_deleted_version_on_its_owners_disk(shared_server, tenants):
+    ada, bob, _ = tenants
+    old, new = (ada.publish_affine("f", w) for w in (LARGE, 2 * LARGE))
+    ada.share("f", "bob")
+    session = bob.raw.open()
+    lost, kept = (
+        bob.expand("ada/f", {"x": X}, session_id=session, version=x.version).tensors["w"].handle
+        for x in (old, new)
+    )
+    ada.delete("f", old.version)
+    with fails(*REVOKED):
+        bob.raw.download(lost)
+    assert_array_equal(bob.raw.download(kept), 2 * LARGE)
+    eventually(lambda: disk_used(shared_server) == new.size_bytes)
+
+
+def test_publishing_the_same_function_again_takes_space_for_its_graph(shared_server, tenants):
+    used = []
+    for _ in range(2):
+        size = tenants[0].publish_affine("f", LARGE).size_bytes
+        used.append(disk_used(shared_server))
+    assert used == [size, 2 * size - LARGE.nbytes]
+
+
+def test_a_function_names_the_cause_when_given_another_tenants_array(shared_server, tenants):
+    tenants[0].publish_affine("f", W)
+    with as_tenant(shared_server, "bob") as bob:
+        x = bob.put(X)
+        with pytest.raises(ndwire.InvalidArgument, match="different clients"):
+            shared_server.client.functions.get("f")(x)
+        assert_array_equal(x.numpy(), X)
 
 
 def test_what_a_reader_keeps_is_its_own_copy(shared_server, tenants):

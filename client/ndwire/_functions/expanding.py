@@ -16,7 +16,7 @@ from ndwire._functions.binding import Bound
 from ndwire._functions.info import FunctionInfo
 from ndwire._transforms.tracing import replay
 from ndwire._transport.transport import Transport
-from ndwire.errors import InvalidArgument
+from ndwire.errors import InvalidArgument, SessionLost
 from ndwire.graph.builder import Graph, NeedsElements
 from ndwire.graph.function import Node, Signature, build
 from ndwire.graph.prune import prune
@@ -134,7 +134,17 @@ class Expander:
             else:
                 request.inputs[name].spec.CopyFrom(wire.encode_spec(Spec(x.dtype, x.shape)))
         reply = function_pb2.ExpandFunctionResponse
-        return self._transport.unary("ExpandFunction", request, reply, deadline)
+        try:
+            return self._transport.unary("ExpandFunction", request, reply, deadline)
+        except SessionLost:
+            if self.session.transfers.transport is self._transport:
+                raise
+            self.session.require_alive()
+            # Another client's session will do only if it has the same server and tenant.
+            raise InvalidArgument(
+                "the function and its inputs belong to different clients; get the function from "
+                "the client that made the arrays"
+            ) from None
 
     def _read(
         self,

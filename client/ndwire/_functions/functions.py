@@ -25,7 +25,7 @@ from ndwire._request_operands import RequestOperands
 from ndwire._store.sharing import write_audience
 from ndwire._store.text import check_text
 from ndwire._transport.retry import retry, through_restarts
-from ndwire.errors import quote
+from ndwire.errors import error, quote
 from ndwire.ops.spec import invalid
 from ndwire.v1 import function_pb2
 
@@ -134,10 +134,11 @@ class Functions:
     def delete(self, name: str, version: int | None = None) -> None:
         """Removes one of your functions, or one version of it. Calls and jobs under way go on.
 
-        An unknown name or version raises `NotFound`.
+        An unknown name or version raises `NotFound`, and so does another tenant's function.
         """
-        # This raises for an unknown one, and shows whether a repeated request has done its work.
-        self.get(name, version)
+        # The reply cannot tell, since a repeated request finds that its work has been done.
+        if "/" in self.get(name, version).name:
+            raise error("NO_SUCH_FUNCTION", f"{quote(name)} is not yours, so you cannot delete it")
         request = function_pb2.DeleteFunctionRequest(name=name, version=_version_number(version))
         reply = function_pb2.DeleteFunctionResponse
         self._connection.transport.unary("DeleteFunction", request, reply, Deadline())

@@ -126,7 +126,9 @@ def serve(
     ] = "60s",
     data_dir: Annotated[
         str | None,
-        option("DATA_DIR", "DIR", "Where jobs and named tensors are kept. By default, the user's."),
+        option(
+            "DATA_DIR", "DIR", "Where jobs, tensors and functions are kept. By default, the user's."
+        ),
     ] = None,
     recover: Annotated[
         bool, switch("--recover", "If the data directory is damaged, go on with what is left.")

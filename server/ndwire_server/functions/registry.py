@@ -94,8 +94,15 @@ class Functions:
                 return found
             return self._published(head, self._load(*key, version or head.versions[-1]))
 
-    def audience(self, owner: str, name: str) -> Audience:
-        return self._database.shares.get("function", SharedName(owner, name))
+    def audience(self, owner: str, name: str, version: int = 0) -> Audience:
+        """Who else may call a function. For a version that has been deleted, that is nobody."""
+        with self._database.lock:
+            head = self._head(owner, name)
+        return head.audience if head and version in (0, *head.versions) else NOBODY
+
+    def versions(self, owner: str, name: str) -> tuple[int, ...]:
+        with self._database.lock:
+            return head.versions if (head := self._head(owner, name)) else ()
 
     def made_by(self, tenant: str, name: str, request_id: str) -> Published | None:
         """Finds the version that an earlier try of a request published."""
@@ -103,10 +110,10 @@ class Functions:
             version = request_id and self._database.functions.by_request(tenant, name, request_id)
             return self.find(tenant, name, version) if version else None
 
-    def newest_blobs(self, tenant: str, name: str) -> Mapping[str, Blob]:
-        """The blobs of the newest version, if there is one, which the next may have too."""
+    def newest_tensors(self, tenant: str, name: str) -> Mapping[str, Blob]:
+        """The tensors of the newest version, if there is one, which the next may have too."""
         with self._database.lock:
-            return self.find(tenant, name).body.blobs if self._head(tenant, name) else {}
+            return self.find(tenant, name).tensors if self._head(tenant, name) else {}
 
     def publish(self, tenant: str, name: str, draft: Draft, request_id: str) -> Published:
         """Stores the name's next version durably, and makes it the one that calls get."""
@@ -156,8 +163,8 @@ class Functions:
         else:
             share()
 
-    def delete(self, tenant: str, name: str, version: int = 0) -> bool:
-        """Deletes a version, or for 0 all, even on a full disk. Returns whether there was any."""
+    def delete(self, tenant: str, name: str, version: int = 0) -> list[int]:
+        """Deletes a version, or for 0 all, even on a full disk. Returns those that there were."""
         return self._database.with_reserve(partial(self._delete, tenant, name, version))
 
     def _share(self, tenant: str, name: str, audience: Audience) -> None:
@@ -168,10 +175,10 @@ class Functions:
             self._database.shares.put("function", key, audience)
             del self._heads[key]
 
-    def _delete(self, tenant: str, name: str, version: int) -> bool:
+    def _delete(self, tenant: str, name: str, version: int) -> list[int]:
         key = SharedName(*split_name(tenant, name))
         if key.owner != tenant or not (head := self._head(*key)):
-            return False
+            return []
         doomed = [each for each in head.versions if version in (0, each)]
         with self._database.transaction():
             del self._heads[key]
@@ -183,7 +190,7 @@ class Functions:
             if len(doomed) == len(head.versions):
                 self._database.shares.put("function", key, NOBODY)
             self._blobs.release(keys, tenant)
-        return bool(doomed)
+        return doomed
 
     def _remembered(
         self, tenant: str, name: str, key: tuple[str, str], version: int

@@ -1,5 +1,7 @@
 """`FunctionService`. Each method's contract is in `protos/ndwire/v1/function_service.proto`."""
 
+from collections.abc import Iterable
+
 from ndwire.errors import Error, quote, within
 from ndwire.ops.spec import Form, invalid
 from ndwire.v1 import function_pb2
@@ -89,16 +91,17 @@ class FunctionService:
     def DeleteFunction(
         self, request: function_pb2.DeleteFunctionRequest, rpc: RpcContext
     ) -> function_pb2.DeleteFunctionResponse:
-        existed = self._functions.delete(rpc.tenant, request.name, request.version)
-        self._end_loans(rpc.tenant, request.name)
+        deleted = self._functions.delete(rpc.tenant, request.name, request.version)
+        self._end_loans(*split_name(rpc.tenant, request.name), deleted)
         self._queue.retry_now()
-        return function_pb2.DeleteFunctionResponse(existed=existed)
+        return function_pb2.DeleteFunctionResponse(existed=bool(deleted))
 
     def ShareFunction(
         self, request: function_pb2.ShareFunctionRequest, rpc: RpcContext
     ) -> function_pb2.ShareFunctionResponse:
         self._functions.share(rpc.tenant, request.name, read_audience(request.audience))
-        self._end_loans(rpc.tenant, request.name)
+        key = split_name(rpc.tenant, request.name)
+        self._end_loans(*key, self._functions.versions(*key))
         return function_pb2.ShareFunctionResponse()
 
     def CallFunction(self, request: bytes, rpc: RpcContext) -> bytes:
@@ -147,7 +150,7 @@ class FunctionService:
     ) -> None:
         """Gives a session handles to a function's tensors."""
         is_own = session.tenant == published.owner
-        loan = Loan("function", published.owner, published.name)
+        loan = Loan("function", published.owner, published.name, published.version)
         for name, value in expansion.tensors.items():
             if isinstance(value, Tensor):
                 self._resources.scheduler.memory.charge(value.array, session.tenant)
@@ -157,8 +160,9 @@ class FunctionService:
             held.handle.session_id = session.id
             held.handle.id = session.hold(value) if is_own else session.borrow(value, loan)
         # The sharing may have ended since the function was looked up.
-        loan.end([session], self._functions.audience(loan.owner, loan.name))
+        loan.end([session], self._functions.audience(loan.owner, loan.name, loan.version))
 
-    def _end_loans(self, tenant: str, name: str) -> None:
-        loan = Loan("function", *split_name(tenant, name))
-        loan.end(self._resources.sessions.all(), self._functions.audience(loan.owner, loan.name))
+    def _end_loans(self, owner: str, name: str, versions: Iterable[int]) -> None:
+        for version in versions:
+            audience = self._functions.audience(owner, name, version)
+            Loan("function", owner, name, version).end(self._resources.sessions.all(), audience)

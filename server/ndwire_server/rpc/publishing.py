@@ -111,8 +111,11 @@ class Publication(Operands):
     def _store(
         self, name: str, source: bytes, tensors: Mapping[str, Tensor | Blob]
     ) -> dict[str, Blob]:
-        """Makes each a blob. One that is unchanged since the last version is that version's."""
-        earlier = self.resources.functions.newest_blobs(self.tenant, name)
+        """Makes each a blob. A tensor that is unchanged since the last version is that version's.
+
+        The source is always written, so that no version is free of the quota.
+        """
+        earlier = self.resources.functions.newest_tensors(self.tenant, name)
         blobs, written = {}, dict[int, Blob]()
         for tensor, found in {**tensors, SOURCE: Tensor(np.frombuffer(source, np.uint8))}.items():
             self._require_wanted()

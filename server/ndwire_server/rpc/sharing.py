@@ -40,6 +40,8 @@ class Loan(NamedTuple):
     kind: SharedKind
     owner: str
     name: str
+    version: int = 0
+    """A function's versions are lent apart, since each can be deleted."""
 
     def end(self, sessions: Iterable[Session], audience: Audience) -> None:
         """Takes back the handles of the tenants that are not in the audience."""

@@ -21,7 +21,7 @@ def disk_failure(cause: OSError) -> Error:
 def disk_full(why: object) -> Error:
     return error(
         "DISK_FULL",
-        f"the server's disk is full ({why}); delete jobs or tensors, or other files on it",
+        f"the server's disk is full ({why}); delete jobs or tensors or functions, or other files",
     )
 
 

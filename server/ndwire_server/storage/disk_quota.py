@@ -9,7 +9,7 @@ from ndwire_server.storage.database import Database
 from ndwire_server.storage.disk import HEADROOM
 from ndwire_server.storage.tables import NO_TENANT
 
-_MAKE_ROOM = "delete jobs or tensors, or on a cluster drop remote arrays"
+_MAKE_ROOM = "delete jobs or tensors or functions, or on a cluster drop remote arrays"
 
 
 class DiskQuota:
@@ -53,7 +53,7 @@ class DiskQuota:
                 raise error(
                     "DISK_FULL",
                     f"the server's disk has {format_size(free)} free, too little to store "
-                    f"{format_size(size)}; delete jobs or tensors, or other files on it",
+                    f"{format_size(size)}; delete jobs or tensors or functions, or other files",
                 )
             self._check_tenant(size, tenant, self._within_limit(room))
             self.used += size
