@@ -7,6 +7,8 @@ import pytest
 
 import ndwire
 from ndwire.ops.spec import Spec
+from ndwire_server.base.allowance import Allowance
+from ndwire_server.base.memory import out_of_memory
 from ndwire_server.onnx import OnnxSource, families, prepare
 from support.onnx_models import assert_matches_runtime, floats, model, publish
 from support.servers import ROOT
@@ -213,18 +215,24 @@ def attention_block():
 
 def test_shapes_and_weights_are_worked_out_ahead():
     source = attention_block()
-    structure, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__)
+    structure, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__, Allowance())
     ((name, weight),) = tensors.items()
     assert np.array_equal(weight, floats(32, 32).T / 8)
     assert weight.flags.c_contiguous
     made = OnnxSource(structure, {name: Spec(weight.dtype, weight.shape)}).specialise(
-        {"x": Spec(weight.dtype, (2, 5, 32))}, tensors.__getitem__
+        {"x": Spec(weight.dtype, (2, 5, 32))}, tensors.__getitem__, Allowance()
     )
     assert [node.op for node in made.function.nodes()] == [
         *("matmul", "reshape", "permute_dims", "permute_dims", "matmul"),
         *("softmax", "matmul", "permute_dims", "reshape"),
     ]
     assert (made.constants, made.fixed_inputs) == ({}, ())
+
+
+class NoMemory(Allowance):
+    def spend(self, nbytes):
+        if nbytes > 1024:
+            raise out_of_memory()
 
 
 def test_weights_are_not_multiplied_by_being_reworked():
@@ -235,10 +243,10 @@ def test_weights_are_not_multiplied_by_being_reworked():
         w=floats(64, 64),
         **{f"c{i}": np.float32(i) for i in range(20)},
     )
-    _, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__)
+    _, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__, Allowance())
     assert "wt" not in tensors
     assert len(tensors) <= 5
-    _, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__, lambda nbytes: False)
+    _, tensors = prepare(source.SerializeToString(), {}, {}.__getitem__, NoMemory())
     assert list(tensors) == ["w"]
 
 

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 import ndwire
 from ndwire.ops.spec import Spec
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.onnx import prepare
 from support.onnx_models import floats, model, publish
 
@@ -95,7 +96,7 @@ def test_every_truncation_is_refused():
     data = model(f"{PORTS} {{ y = Add(x, w) }}", w=floats(4)).SerializeToString()
     for size in range(len(data)):
         with pytest.raises(ndwire.InvalidArgument, match="truncated"):
-            prepare(data[:size], {}, {}.__getitem__)
+            prepare(data[:size], {}, {}.__getitem__, Allowance())
 
 
 def test_a_damaged_model_is_refused_or_runs(client):
@@ -142,12 +143,20 @@ def test_the_server_opens_no_path_that_a_model_names(tmp_path, monkeypatch, plac
     graph = branch.g if place == "branch" else source.graph
     (constant.t if place == "constant" else graph.initializer.add()).CopyFrom(tensor)
     with pytest.raises(ndwire.InvalidArgument, match="'w' was not sent"):
-        prepare(source.SerializeToString(), {}, {}.__getitem__)
+        prepare(source.SerializeToString(), {}, {}.__getitem__, Allowance())
     sent = {"w": np.ones(4, np.float32)}
     specs = {"w": Spec(sent["w"].dtype, (4,))}
-    assert b"secret" not in prepare(source.SerializeToString(), specs, sent.__getitem__)[0]
+    assert (
+        b"secret"
+        not in prepare(source.SerializeToString(), specs, sent.__getitem__, Allowance())[0]
+    )
     with pytest.raises(ndwire.InvalidArgument, match=r"but float32\[5\] was sent"):
-        prepare(source.SerializeToString(), {"w": Spec(sent["w"].dtype, (5,))}, sent.__getitem__)
+        prepare(
+            source.SerializeToString(),
+            {"w": Spec(sent["w"].dtype, (5,))},
+            sent.__getitem__,
+            Allowance(),
+        )
 
 
 def doubling_functions():
@@ -207,7 +216,7 @@ def test_an_oversized_model_names_the_limit(client, make, said):
 
 def test_a_flood_of_empty_messages_is_not_parsed():
     with pytest.raises(ndwire.ResourceExhausted, match="protobuf fields"):
-        prepare(b"\x42\x00" * 20_000_000, {}, {}.__getitem__)
+        prepare(b"\x42\x00" * 20_000_000, {}, {}.__getitem__, Allowance())
 
 
 def test_a_huge_constant_is_left_to_the_memory_limit(client):

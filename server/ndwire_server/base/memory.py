@@ -197,6 +197,15 @@ class HostMemory:
         with self._lock:
             return self._set_aside(size, {tenant: size}) if self.fits(size, tenant) else None
 
+    def reserve_or_refuse(self, size: int, what: str, tenant: str) -> Reservation:
+        """Sets bytes aside without waiting, after evicting arrays if need be."""
+        with self._lock:
+            if refusal := self._refusal(size, size, what, tenant, ()):
+                raise within("", refusal)
+            if not (room := self.reserve_now(size, tenant)):
+                raise error("MEMORY_BUSY", f"{what} needs {format_size(size)}, which is in use")
+            return room
+
     def _set_aside(self, size: int, by_tenant: Mapping[str, int]) -> Reservation:
         self.reserved += size
         for tenant, part in by_tenant.items():

@@ -9,6 +9,7 @@ from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, invalid
 from ndwire.v1 import function_pb2
 from ndwire.wire.tensors import Array, decode_dtype, read_scalar, spec_of
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.function import Function
 from ndwire_server.functions.source import Port, Source, Specialised
@@ -47,7 +48,9 @@ class GraphSource(Source):
         )
         self.outputs = self._output_ports(names)
 
-    def specialise(self, inputs: Mapping[str, Spec], read: Callable[[str], Array]) -> Specialised:
+    def specialise(
+        self, inputs: Mapping[str, Spec], read: Callable[[str], Array], allowance: Allowance
+    ) -> Specialised:
         return self._specialised
 
     def check_stacks(self) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ndwire.errors import error
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
+from ndwire_server.base.allowance import Allowance
 
 if TYPE_CHECKING:
     from ndwire_server.onnx import OnnxSource
@@ -27,12 +28,12 @@ def prepare_model(
     model: Array,
     external: Mapping[str, Spec],
     read: Callable[[str], Array],
-    reserve: Callable[[int], bool],
+    allowance: Allowance,
 ) -> tuple[bytes, Mapping[str, Array]]:
     """Checks a serialised model, and splits it into its structure and its large tensors."""
     with _needing_extra():
         from ndwire_server.onnx import prepare
-    return prepare(model.data, external, read, reserve)
+    return prepare(model.data, external, read, allowance)
 
 
 def model_source(structure: bytes, tensors: Mapping[str, Spec]) -> "OnnxSource":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.compiler.function import Function
 
 
@@ -41,7 +42,9 @@ class Source(ABC):
     outputs: Sequence[Port]
 
     @abstractmethod
-    def specialise(self, inputs: Mapping[str, Spec], read: Callable[[str], Array]) -> Specialised:
+    def specialise(
+        self, inputs: Mapping[str, Spec], read: Callable[[str], Array], allowance: Allowance
+    ) -> Specialised:
         """Makes the graph for inputs that have been checked against the ports.
 
         `read` gives the elements of an input or a stored tensor, where they decide a shape.

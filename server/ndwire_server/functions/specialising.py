@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from ndwire._cache import SizedCache
@@ -13,6 +13,7 @@ from ndwire.ops.spec import Form, Spec, invalid
 from ndwire.v1 import graph_pb2
 from ndwire.wire.graphs import count_nodes, write_nodes
 from ndwire.wire.tensors import Array
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.compiler.executable import Executable, compile
@@ -20,6 +21,7 @@ from ndwire_server.compiler.function import Function
 from ndwire_server.functions.ports import count_rows
 from ndwire_server.functions.published import Published
 from ndwire_server.functions.source import Specialised
+from ndwire_server.scheduler.preparing import Preparation
 from ndwire_server.scheduler.scheduler import Scheduler
 
 _CAPACITY = 128 << 20
@@ -89,7 +91,9 @@ def specialise(
     with _alone(key, context):
         if found := cached():
             return found, rows
-        found = _make(scheduler, published, names, row_forms, read)
+        preparation = Preparation(scheduler, context)
+        with closing(preparation), preparation.running():
+            found = _make(scheduler, published, names, row_forms, read, preparation)
         size, full_key = _size(found), key
         if found.fixed_inputs:
             fixed = tuple(sorted({*found.fixed_inputs, *(_FIXED_INPUTS.get(key) or ())}))
@@ -156,12 +160,17 @@ def _make(
     names: Signature,
     forms: tuple[Form, ...],
     read: Callable[[str], Array],
+    allowance: Allowance,
 ) -> Specialisation:
+    def load(name: str) -> Array:
+        with allowance.paused():
+            return read(name)
+
     inputs = dict(zip(names.inputs, forms, strict=False))
     # A model is written for a stack of rows, and a graph for one.
     first = (1,) if published.batched and published.kind == "onnx" else ()
     specs = {name: Spec(dtype, first + shape) for name, (dtype, shape, _) in inputs.items()}
-    made = published.source.specialise(specs, read)
+    made = published.source.specialise(specs, load, allowance)
     scheduler.limits.check_nodes(count_nodes(graph_pb2.Graph.FromString(made.function.graph)))
     kept = [name for name in made.function.signature.inputs if name not in inputs]
     function = made.function._replace(

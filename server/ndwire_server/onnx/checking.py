@@ -18,6 +18,7 @@ from onnx.defs import OpSchema
 
 from ndwire.errors import quote
 from ndwire.ops.spec import MAX_RANK
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.onnx import families, limits, schemas
 from ndwire_server.onnx.reading import (
     ELEMENT_TYPES,
@@ -44,12 +45,12 @@ class _Scope(NamedTuple):
     depth: int
 
 
-def check(model: ModelProto) -> list[FunctionProto]:
+def check(model: ModelProto, allowance: Allowance) -> list[FunctionProto]:
     """Raises unless the model is well formed, within the limits, and supported.
 
     Returns the functions that it calls, since the others have not been checked.
     """
-    checker, graph = _Checker(model), model.graph
+    checker, graph = _Checker(model, allowance), model.graph
     if not graph.output:
         raise malformed("the model has no outputs")
     for port in (*graph.input, *graph.output):
@@ -68,7 +69,8 @@ def _name(text: str) -> str:
 
 
 class _Checker:
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, allowance: Allowance) -> None:
+        self._allowance = allowance
         self.found: dict[str, dict[str, None]] = {kind: {} for kind in _KINDS}
         self._functions = schemas.local_functions(model)
         self.called: dict[schemas.FunctionKey, FunctionProto] = {}
@@ -113,6 +115,7 @@ class _Checker:
     def _count(self, nodes: int, parts: int) -> None:
         self._nodes += nodes
         self._parts += parts
+        self._allowance.checkpoint()
         if time.thread_time() > self._deadline:
             raise too_large(f"checking the model takes over {limits.MAX_SECONDS:g} s")
         if self._nodes > limits.MAX_NODES or self._parts > limits.MAX_FIELDS:

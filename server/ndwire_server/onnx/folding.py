@@ -19,6 +19,7 @@ from ndwire.ops.term import Term
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.cpu.cores import Cores
 from ndwire_server.backends.cpu.device import CpuDevice
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.onnx import limits
@@ -27,6 +28,8 @@ from ndwire_server.onnx.simplifying import simplify
 
 # A larger constant is computed in each run, since every set of input shapes would keep its own.
 _CONSTANT_BYTES, _ALL_CONSTANTS_BYTES = 256 << 10, 8 << 20
+# A step's Python objects take about the second.
+_STEPS_PER_CHECK, _STEP_BYTES = 64, 1024
 
 
 class Trace(NamedTuple):
@@ -47,14 +50,19 @@ class FoldingGraph(Builder):
     `read` gives the elements of an input or a stored tensor, by its name.
     """
 
-    def __init__(self, read: Callable[[str], Array], max_bytes: int = limits.MAX_FOLDED_BYTES):
+    def __init__(
+        self,
+        read: Callable[[str], Array],
+        allowance: Allowance,
+        max_bytes: int = limits.MAX_FOLDED_BYTES,
+    ) -> None:
         self.steps: list[Step] = []
         self.names: dict[Spec, str] = {}
         """The inputs and the stored tensors."""
         self.fixed_inputs: dict[str, None] = {}
         """The inputs whose elements have been read."""
         self.producers: dict[Spec | None, Step] = {}
-        self._read = read
+        self._read, self._allowance = read, allowance
         self._arrays: dict[Spec, Array] = {}
         self._inputs: set[Spec] = set()
         self._varying: set[Spec] = set()
@@ -97,7 +105,9 @@ class FoldingGraph(Builder):
             self._large.add(value)
         return value
 
-    def check_time(self) -> None:
+    def checkpoint(self) -> None:
+        """Gives way to other work if asked to. Raises if lowering is unwanted, or too long."""
+        self._allowance.checkpoint()
         if time.thread_time() > self._deadline:
             raise too_large(f"lowering the model takes over {limits.MAX_SECONDS:g} s")
 
@@ -108,6 +118,7 @@ class FoldingGraph(Builder):
                 f"working out the model's shapes and constants takes over "
                 f"{format_size(self._max_bytes)} or {limits.MAX_FOLDED_FLOPS:g} operations"
             )
+        self._allowance.spend(nbytes)
         self._bytes_left -= nbytes
         self._flops_left -= flops
 
@@ -120,8 +131,9 @@ class FoldingGraph(Builder):
         self._added += 1
         if self._added > limits.MAX_STEPS:
             raise too_large(f"the model lowers to more than {limits.MAX_STEPS:,} steps")
-        if not self._added % 256:
-            self.check_time()
+        if not self._added % _STEPS_PER_CHECK:
+            self.checkpoint()
+            self._allowance.spend(_STEPS_PER_CHECK * _STEP_BYTES)
         step = check_step(op, inputs, given, lambda x: self.read(Term(self, x)), self.label)
         key = op, step.inputs, attributes_key(op, step.attrs)
         if made := self._made.get(key):
@@ -192,7 +204,7 @@ class FoldingGraph(Builder):
                 self.fixed_inputs[self.names[value]] = None
         arrays = {value: self._arrays[value] for value in sources}
         device = CpuDevice(_one_core(), 1, HostMemory(0), lambda: False)
-        device.check_work = self.check_time
+        device.check_work = self.checkpoint
         try:
             with np.errstate(all="ignore"), plan.nested(device) as run:
                 run(arrays)

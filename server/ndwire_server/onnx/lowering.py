@@ -83,7 +83,7 @@ class Lowering:
         self._nodes += 1
         if self._nodes > limits.MAX_NODES:
             raise too_large(f"the model unrolls to more than {limits.MAX_NODES:,} nodes")
-        self.emit.check_time()
+        self.emit.checkpoint()
         inputs = [scope.values[name] if name else None for name in node.input]
         outer, label = self.emit.label, ""
         if not scope.is_definition:

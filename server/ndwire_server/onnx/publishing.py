@@ -9,6 +9,7 @@ from ndwire.errors import Error
 from ndwire.graph.builder import NeedsElements
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.onnx.checking import check
 from ndwire_server.onnx.reading import (
     all_nodes,
@@ -26,24 +27,24 @@ def prepare(
     model: bytes | bytearray | memoryview,
     external: Mapping[str, Spec],
     read: Callable[[str], Array],
-    reserve: Callable[[int], bool] = lambda nbytes: True,
+    allowance: Allowance,
 ) -> tuple[bytes, dict[str, Array]]:
     """Checks a model, and returns its structure and the tensors to store beside the external ones.
 
     `external` has the tensors that were sent apart, by their names in the model, and `read` gives
-    their elements. `reserve` asks for memory in which to rework weights, which is optional.
+    their elements.
     """
     parsed = parse(model)
-    _strip(parsed, check(parsed))
+    _strip(parsed, check(parsed, allowance))
     tensors = StoredTensors(parsed, external, read)
     for tensor in all_tensors(parsed):
         tensors.take(tensor)
-    fold_weights(parsed, tensors, reserve)
+    fold_weights(parsed, tensors, allowance)
     used = stored_names(parsed)
     arrays = {name: array for name, array in tensors.arrays.items() if name in used}
     structure = parsed.SerializeToString(deterministic=True)
     specs = {name: Spec(array.dtype, array.shape) for name, array in arrays.items()}
-    _try_lowering(OnnxSource(structure, {**external, **specs}), tensors)
+    _try_lowering(OnnxSource(structure, {**external, **specs}), tensors, allowance)
     return structure, arrays
 
 
@@ -63,7 +64,7 @@ def _strip(model: ModelProto, called: Sequence[FunctionProto]) -> None:
         node.ClearField("doc_string")
 
 
-def _try_lowering(source: OnnxSource, tensors: StoredTensors) -> None:
+def _try_lowering(source: OnnxSource, tensors: StoredTensors, allowance: Allowance) -> None:
     """Lowers a model once, so that a fault shows before the first call.
 
     Sizes that may differ are guessed, and a misfit of shapes may then be the guess's fault.
@@ -75,7 +76,7 @@ def _try_lowering(source: OnnxSource, tensors: StoredTensors) -> None:
         specs[port.name] = Spec(port.dtype, sizes)
     try:
         with suppress(NeedsElements):
-            source.specialise(specs, tensors.read)
+            source.specialise(specs, tensors.read, allowance)
     except Error as cause:
         if not is_guess or cause.reason == "UNSUPPORTED_MODEL":
             raise

@@ -11,6 +11,7 @@ from ndwire.ops.spec import Spec
 from ndwire.ops.term import Term
 from ndwire.wire.graphs import write_nodes
 from ndwire.wire.tensors import Array
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.compiler.function import Function
 from ndwire_server.functions.source import Port, Source, Specialised
 from ndwire_server.onnx.folding import FoldingGraph
@@ -39,8 +40,10 @@ class OnnxSource(Source):
         """The stored tensors that it reads. A weight that has been reworked is not among them."""
         self._taken = {*tensor_specs, *[port.name for port in self.inputs]}
 
-    def specialise(self, inputs: Mapping[str, Spec], read: Callable[[str], Array]) -> Specialised:
-        emit = FoldingGraph(read)
+    def specialise(
+        self, inputs: Mapping[str, Spec], read: Callable[[str], Array], allowance: Allowance
+    ) -> Specialised:
+        emit = FoldingGraph(read, allowance)
         lowering = Lowering(self._model, emit)
         arguments = [emit.input(port.name, inputs[port.name]) for port in self.inputs]
         results = lowering.graph(lowering.scope, self._model.graph, arguments)

@@ -13,6 +13,7 @@ from ndwire.graph.builder import NeedsElements
 from ndwire.ops.spec import Spec
 from ndwire.ops.term import Term
 from ndwire.wire.tensors import Array
+from ndwire_server.base.allowance import Allowance
 from ndwire_server.onnx import limits
 from ndwire_server.onnx.folding import FoldingGraph
 from ndwire_server.onnx.lowering import Lowering
@@ -90,7 +91,7 @@ def _reads(nodes: Iterable[NodeProto], outputs: Iterable[str] = ()) -> set[str]:
     return names
 
 
-def fold_weights(model: ModelProto, tensors: StoredTensors, reserve: Callable[[int], bool]) -> None:
+def fold_weights(model: ModelProto, tensors: StoredTensors, allowance: Allowance) -> None:
     """Replaces the nodes that only rework weights by their results, and drops what is unused.
 
     A result for which there is no memory is left to each run.
@@ -98,7 +99,7 @@ def fold_weights(model: ModelProto, tensors: StoredTensors, reserve: Callable[[i
     graph = model.graph
     # Quantised weights grow fourfold.
     room = 4 * sum(spec_of(tensor).nbytes for tensor in all_tensors(model))
-    emit = FoldingGraph(tensors.read, limits.MAX_FOLDED_BYTES + 4 * room)
+    emit = FoldingGraph(tensors.read, allowance, limits.MAX_FOLDED_BYTES + 4 * room)
     lowering = Lowering(model, emit)
     values = lowering.scope.values
     values.update((tensor.name, lowering.tensor(tensor)) for tensor in graph.initializer)
@@ -117,8 +118,10 @@ def fold_weights(model: ModelProto, tensors: StoredTensors, reserve: Callable[[i
             if name not in wanted or not isinstance(x, Term) or x.nbytes > room:
                 continue
             with suppress(Error):
-                emit.check_time()
-                if (peak := _folding_bytes(emit, x, still_read)) and reserve(peak):
+                emit.checkpoint()
+                if _is_worth_storing(emit, x, still_read):
+                    # For its row-major copy.
+                    allowance.spend(x.nbytes)
                     array = emit.elements(x)
                     tensors.put(graph.initializer.add(name=name), array)
                     node.output[position] = ""
@@ -126,18 +129,17 @@ def fold_weights(model: ModelProto, tensors: StoredTensors, reserve: Callable[[i
     _drop_unused(graph)
 
 
-def _folding_bytes(emit: FoldingGraph, x: Term, still_read: set[Spec]) -> int:
-    """Estimates the memory that it takes to store a value in place of the weights it comes from.
+def _is_worth_storing(emit: FoldingGraph, x: Term, still_read: set[Spec]) -> bool:
+    """Says whether to store a value in place of the weights that it comes from.
 
-    That is 0 if it should not be: it has more elements than they, or copies one that is kept.
+    It must have no more elements than they, and not be a copy of one that is kept.
     """
     steps = emit.ancestry([x.value])
     sources = {x.value, *[value for step in steps for value in step.inputs if value]}
     weights = sources & emit.names.keys()
     is_view = all(step.op.is_view for step in steps)
-    if x.size > sum(value.size for value in weights) or (is_view and weights & still_read):
-        return 0
-    return x.nbytes + sum(step.out.nbytes for step in steps if not step.op.is_view)
+    is_copy = is_view and bool(weights & still_read)
+    return 0 < x.size <= sum(value.size for value in weights) and not is_copy
 
 
 def _drop_unused(graph: GraphProto) -> None:

@@ -1,7 +1,7 @@
 """`PublishFunction`: from a request to a checked function whose blobs are on disk."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import closing
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ndwire_server.functions.registry import Draft, check_name
 from ndwire_server.functions.source import Source
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.rpc.operands import Operands
+from ndwire_server.scheduler.preparing import Preparation
 from ndwire_server.storage.blobs import Blob
 from ndwire_server.storage.function_tables import SOURCE
 
@@ -76,16 +77,12 @@ class Publication(Operands):
             )
         model = np.ascontiguousarray(self._elements(found))
         memory, size = self.resources.scheduler.memory, _MODEL_COPIES * spec.size
-        with memory.reserve(size, "reading the model", self.context, [model]), ExitStack() as more:
-
-            def reserve(nbytes: int) -> bool:
-                if room := memory.reserve_now(nbytes, self.tenant):
-                    more.enter_context(room)
-                return bool(room)
-
-            structure, own = prepare_model(
-                model, _specs(tensors), lambda name: self._elements(tensors[name]), reserve
-            )
+        preparation = Preparation(self.resources.scheduler, self.context)
+        with memory.reserve(size, "reading the model", self.context, [model]), closing(preparation):
+            with preparation.running():
+                structure, own = prepare_model(
+                    model, _specs(tensors), lambda name: self._elements(tensors[name]), preparation
+                )
             tensors |= {name: Tensor(array) for name, array in own.items()}
             source = model_source(structure, _specs(tensors))
             tensors = {name: x for name, x in tensors.items() if name in source.tensor_names}

@@ -126,6 +126,10 @@ class Scheduler:
                 return ran
         return self._run_on(self.cpu, plan, inputs, plan.peak_bytes, context)
 
+    def cpu_turn(self, context: RunContext, seconds: float) -> Turn:
+        """Waits for a core, for work of about that long that is not a plan."""
+        return self._queues[self.cpu].take(context, seconds)
+
     def hold(self, array: Array, tenant: str) -> Tensor:
         """An array that a client has sent, in the form in which a session keeps it."""
         return self._adopted(array, tenant) or Tensor(array)
@@ -257,7 +261,7 @@ class Scheduler:
         self, backend: LocalBackend, plan: Plan, on_host: Sequence[Array], context: RunContext
     ) -> Turn:
         if backend is self.cpu:
-            return self._queues[backend].take(context, one_core_seconds(plan.cost))
+            return self.cpu_turn(context, one_core_seconds(plan.cost))
         # Work that has given way keeps its memory on the GPU.
         fits = backend.has_room(plan, map(Tensor, on_host))
         return self._queues[backend].take(context, backend.estimator.seconds(plan), fits)
