@@ -152,3 +152,13 @@ def test_distilgpt2(client, torch, transformers):
         with torch.no_grad():
             assert_allclose(f(input_ids=ids), model(ids).logits, atol=2e-3)
     client.functions.delete("sdk.gpt")
+
+
+def test_ports_may_have_the_names_of_ops_inside(client, torch):
+    class Pooler(torch.nn.Module):
+        def forward(self, relu):
+            return {"mean": relu.relu().mean(1) * 2, "mul": relu.sum(1)}
+
+    x = torch.randn(2, 3)
+    got = client.functions.publish("sdk.names", Pooler(), x)(relu=x)
+    assert_allclose(got, [*Pooler()(x).values()], atol=1e-6)

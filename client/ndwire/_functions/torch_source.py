@@ -211,6 +211,7 @@ def _quietly() -> Iterator[None]:
 def _draft(exported: Any) -> Draft:
     """Serialises an export without its large weights, which are sent from where they lie."""
     ir, tensors = require("onnx_ir", "publishing a torch.nn.Module"), {}
+    _yield_names_to_ports(exported.model.graph)
     for name, value in exported.model.graph.initializers.items():
         if (weight := value.const_value).nbytes >= LARGE_BYTES:
             tensors[name] = to_operand(weight.numpy(), f"the weight {quote(name)}")
@@ -226,6 +227,21 @@ def _draft(exported: Any) -> Draft:
         part.ClearField("metadata_props")
     _name_sizes(graph)
     return Draft(model.SerializeToString(), tensors)
+
+
+def _yield_names_to_ports(graph: Any) -> None:
+    """Renames each inner value that has a port's name. PyTorch names them after ops, as "mean"."""
+    ports = {*graph.inputs, *graph.outputs}
+    inner = [x for node in graph.all_nodes() for x in node.outputs if x not in ports]
+    inner += [x for x in graph.initializers.values() if x not in ports]
+    reserved = {x.name for x in ports}
+    taken = reserved | {x.name for x in inner}
+    for value in (x for x in inner if x.name in reserved):
+        name = value.name
+        while name in taken:
+            name += "_"
+        value.name = name
+        taken.add(name)
 
 
 def _name_sizes(graph: Any) -> None:
