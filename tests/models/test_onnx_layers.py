@@ -11,6 +11,7 @@ WEIGHTS = {
     "b": floats(4),
     "half": floats(2),
     "scales": np.float32([1, 1, 0.7, 2.5]),
+    "inexact": np.float32([1, 1, 0.6, 1.7]),
     "more": np.float32([1, 1, 2, 1.5]),
 }
 NODES = [
@@ -28,6 +29,12 @@ NODES = [
     (11, "y = GlobalLpPool<p=3>(x)"),
     (10, "y = Resize(x, scales)"),
     (10, 'y = Resize<mode="linear">(x, scales)'),
+    (13, 'y = Resize<nearest_mode="round_prefer_ceil">(x, "", inexact)'),
+    (
+        13,
+        'y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
+        '(x, "", inexact)',
+    ),
     (13, 'y = Resize<mode="cubic">(x, "", scales)'),
     (9, 'y = Upsample<mode="linear">(x, more)'),
     (7, "y = Upsample<scales=[1.0, 1.0, 3.0, 2.0]>(x)"),

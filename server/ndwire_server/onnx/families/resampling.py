@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from ndwire.ops.dtypes import FLOAT64, INT64, Dtype, inexact_dtype
+from ndwire.ops.dtypes import FLOAT32, FLOAT64, INT64, Dtype, inexact_dtype
 from ndwire.ops.families.resampling import Interpolation, cubic, resample, source_positions
 from ndwire.ops.spec import MAX_RANK, invalid, normalise_axes
 from ndwire.ops.term import Term
@@ -39,6 +39,16 @@ def _from_float(x: Term, dtype: Dtype) -> Term:
     return x.astype(dtype)
 
 
+def _positions(x: Term, axis: int, size: int, scale: float, coordinates: str, mode: str) -> Term:
+    positions = source_positions(x, axis, size, scale, coordinates)
+    if mode != "nearest" or scale == size / (x.shape[axis] or 1):
+        return positions
+    # A float32 scale such as 0.6 is a little off, so a position that was meant to be whole would
+    # fall short and pick its neighbour. PyTorch and ONNX Runtime round that error away.
+    shift = 0.5 if "half_pixel" in coordinates else 0
+    return (positions + shift).astype(FLOAT32).astype(FLOAT64) - shift
+
+
 @rule("Upsample")
 def _upsample(
     node: Node, x: Term, scales: Term | Sequence[float], *, mode: Literal["nearest", "linear"]
@@ -47,7 +57,7 @@ def _upsample(
     for axis, size in reversed(list(enumerate(_scaled(x.shape, scales)))):
         if (scale := scales[axis]) != 1:
             how = Interpolation(mode, "floor" if scale > 1 else "ceil", False, 0, False)
-            positions = source_positions(out, axis, size, scale, "asymmetric")
+            positions = _positions(out, axis, size, scale, "asymmetric", mode)
             out = resample(out, axis, positions, scale, how)
     return _from_float(out, x.dtype)
 
@@ -109,7 +119,7 @@ def _resize(
                 (positions < 0).op("logical_or", positions > old - 1).along(axis, x.ndim)
             )
         else:
-            positions = source_positions(out, axis, new, scale, coordinate_transformation_mode)
+            positions = _positions(out, axis, new, scale, coordinate_transformation_mode, mode)
         out = resample(out, axis, positions, scale, how)
     for is_outside in outside:
         out = is_outside.choose(extrapolation_value, out)
