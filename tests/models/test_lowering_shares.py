@@ -33,12 +33,12 @@ def limited(tmp_path_factory):
 
 
 def test_a_cancelled_call_stops_its_lowering(limited):
-    loop = """size = Loop(count, "", one) <body = b (int64 i, bool c, int64 a)
+    loop = """size = Loop(count, yes, one) <body = b (int64 i, bool c, int64 a)
         => (bool d, int64 e) {
-        d = Identity(c)
+        d = Equal(a, one)
         e = Abs(a)
     }>"""
-    name = publish(limited.client, with_slow_shape(loop, many=50_000_000)).name
+    name = publish(limited.client, with_slow_shape(loop, yes=True, many=1 << 60)).name
     functions = RawFunctions(limited)
     with pytest.raises(grpc.RpcError) as late:
         functions.stub.CallFunction(functions.request(name, {"x": LONG}), timeout=0.5)
