@@ -22,12 +22,14 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from ndwire.v1 import file_pb2 as ndwire_dot_v1_dot_file__pb2
 from ndwire.v1 import graph_pb2 as ndwire_dot_v1_dot_graph__pb2
+from ndwire.v1 import run_pb2 as ndwire_dot_v1_dot_run__pb2
 from ndwire.v1 import stream_pb2 as ndwire_dot_v1_dot_stream__pb2
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13ndwire/v1/job.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x16ndwire/v1/stream.proto\x1a\x16ndwire/v1/tensor.proto\"\x9d\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\"\n\x05state\x18\x03 \x01(\x0e\x32\x13.ndwire.v1.JobState\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\r\n\x05items\x18\x05 \x01(\x04\x12\x11\n\tsucceeded\x18\x06 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x07 \x01(\x04\x12\x14\n\x0c\x63reated_time\x18\x08 \x01(\x01\x12\x1a\n\rfinished_time\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cseconds_left\x18\n \x01(\x01H\x01\x88\x01\x01\x12$\n\x08obstacle\x18\x0b \x01(\x0b\x32\x12.ndwire.v1.FailureB\x10\n\x0e_finished_timeB\x0f\n\r_seconds_left\"\xd4\x01\n\x08JobGraph\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\x13\n\x0bitem_inputs\x18\x02 \x03(\t\x12<\n\rshared_inputs\x18\x03 \x03(\x0b\x32%.ndwire.v1.JobGraph.SharedInputsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x0e\n\x06layout\x18\x05 \x01(\t\x1a\x33\n\x11SharedInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"b\n\tItemGroup\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\"\n\x06inputs\x18\x03 \x03(\x0b\x32\x12.ndwire.v1.Operand\x12\x0f\n\x07stacked\x18\x04 \x01(\x08\"D\n\x0bItemFailure\x12\x10\n\x08position\x18\x01 \x01(\r\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Failure\"i\n\tItemBatch\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12$\n\x06groups\x18\x02 \x03(\x0b\x32\x14.ndwire.v1.ItemGroup\x12(\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.ItemFailure\"d\n\x0bResultGroup\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\"\n\x07outputs\x18\x03 \x03(\x0b\x32\x11.ndwire.v1.Result\x12\x0f\n\x07stacked\x18\x04 \x01(\x08\"\xfa\x01\n\x0bResultBatch\x12\x13\n\x0b\x66irst_index\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x03(\t\x12&\n\x06groups\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.ResultGroup\x12(\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x16.ndwire.v1.ItemFailure\x12\x32\n\x06graphs\x18\x05 \x03(\x0b\x32\".ndwire.v1.ResultBatch.GraphsEntry\x1a\x42\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.JobGraph:\x02\x38\x01\"\xa9\x03\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x37\n\x06shared\x18\x05 \x03(\x0b\x32\'.ndwire.v1.SubmitJobRequest.SharedEntry\x12\x37\n\x06graphs\x18\x06 \x03(\x0b\x32\'.ndwire.v1.SubmitJobRequest.GraphsEntry\x12\x13\n\x0b\x66irst_index\x18\x07 \x01(\x04\x12#\n\x05\x62\x61tch\x18\x08 \x01(\x0b\x32\x14.ndwire.v1.ItemBatch\x12\x0c\n\x04last\x18\t \x01(\x08\x12\x10\n\x08\x62ookmark\x18\n \x01(\t\x1a\x41\n\x0bSharedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x1a\x42\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.JobGraph:\x02\x38\x01\"B\n\x11SubmitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\x12\x10\n\x08\x62ookmark\x18\x02 \x01(\t\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"-\n\x0eGetJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"-\n\x0eWaitJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\".\n\x0fWaitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"]\n\x0fListJobsRequest\x12#\n\x06states\x18\x01 \x03(\x0e\x32\x13.ndwire.v1.JobState\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x10ListJobsResponse\x12\x1c\n\x04jobs\x18\x01 \x03(\x0b\x32\x0e.ndwire.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x15ListJobResultsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"r\n\x16ListJobResultsResponse\x12\'\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x16.ndwire.v1.ResultBatch\x12\x1b\n\x03job\x18\x02 \x01(\x0b\x32\x0e.ndwire.v1.Job\x12\x12\n\nsession_id\x18\x03 \x01(\t\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"0\n\x11\x43\x61ncelJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"\x1e\n\x10\x44\x65leteJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x11\x44\x65leteJobResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08*\xc5\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14JOB_STATE_SUBMITTING\x10\x01\x12\x14\n\x10JOB_STATE_QUEUED\x10\x02\x12\x15\n\x11JOB_STATE_RUNNING\x10\x03\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x04\x12%\n!JOB_STATE_COMPLETED_WITH_FAILURES\x10\x05\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x06\x42+\n\tndwire.v1B\x08JobProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13ndwire/v1/job.proto\x12\tndwire.v1\x1a\x14ndwire/v1/file.proto\x1a\x15ndwire/v1/graph.proto\x1a\x13ndwire/v1/run.proto\x1a\x16ndwire/v1/stream.proto\x1a\x16ndwire/v1/tensor.proto\"\xad\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\"\n\x05state\x18\x03 \x01(\x0e\x32\x13.ndwire.v1.JobState\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\r\n\x05items\x18\x05 \x01(\x04\x12\x11\n\tsucceeded\x18\x06 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x07 \x01(\x04\x12\x14\n\x0c\x63reated_time\x18\x08 \x01(\x01\x12\x1a\n\rfinished_time\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cseconds_left\x18\n \x01(\x01H\x01\x88\x01\x01\x12$\n\x08obstacle\x18\x0b \x01(\x0b\x32\x12.ndwire.v1.Failure\x12\x0e\n\x06output\x18\x0c \x01(\tB\x10\n\x0e_finished_timeB\x0f\n\r_seconds_left\"\xd4\x01\n\x08JobGraph\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\x13\n\x0bitem_inputs\x18\x02 \x03(\t\x12<\n\rshared_inputs\x18\x03 \x03(\x0b\x32%.ndwire.v1.JobGraph.SharedInputsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x0e\n\x06layout\x18\x05 \x01(\t\x1a\x33\n\x11SharedInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"b\n\tItemGroup\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\"\n\x06inputs\x18\x03 \x03(\x0b\x32\x12.ndwire.v1.Operand\x12\x0f\n\x07stacked\x18\x04 \x01(\x08\"D\n\x0bItemFailure\x12\x10\n\x08position\x18\x01 \x01(\r\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Failure\"i\n\tItemBatch\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12$\n\x06groups\x18\x02 \x03(\x0b\x32\x14.ndwire.v1.ItemGroup\x12(\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.ItemFailure\"d\n\x0bResultGroup\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\"\n\x07outputs\x18\x03 \x03(\x0b\x32\x11.ndwire.v1.Result\x12\x0f\n\x07stacked\x18\x04 \x01(\x08\"\xfa\x01\n\x0bResultBatch\x12\x13\n\x0b\x66irst_index\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x03(\t\x12&\n\x06groups\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.ResultGroup\x12(\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x16.ndwire.v1.ItemFailure\x12\x32\n\x06graphs\x18\x05 \x03(\x0b\x32\".ndwire.v1.ResultBatch.GraphsEntry\x1a\x42\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.JobGraph:\x02\x38\x01\"\xde\x03\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x37\n\x06shared\x18\x05 \x03(\x0b\x32\'.ndwire.v1.SubmitJobRequest.SharedEntry\x12\x37\n\x06graphs\x18\x06 \x03(\x0b\x32\'.ndwire.v1.SubmitJobRequest.GraphsEntry\x12\x13\n\x0b\x66irst_index\x18\x07 \x01(\x04\x12#\n\x05\x62\x61tch\x18\x08 \x01(\x0b\x32\x14.ndwire.v1.ItemBatch\x12\x0c\n\x04last\x18\t \x01(\x08\x12\x10\n\x08\x62ookmark\x18\n \x01(\t\x12#\n\x05\x66iles\x18\x0b \x01(\x0b\x32\x14.ndwire.v1.FileItems\x12\x0e\n\x06output\x18\x0c \x01(\t\x1a\x41\n\x0bSharedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x1a\x42\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.JobGraph:\x02\x38\x01\"t\n\x0bGraphChoice\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x0f\n\x05graph\x18\x02 \x01(\tH\x00\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.ndwire.v1.FailureH\x00\x42\x08\n\x06\x63hoice\"p\n\tFileItems\x12+\n\tselection\x18\x01 \x01(\x0b\x32\x18.ndwire.v1.FileSelection\x12\r\n\x05graph\x18\x02 \x01(\t\x12\'\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x16.ndwire.v1.GraphChoice\"i\n\x11SubmitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\x12\x10\n\x08\x62ookmark\x18\x02 \x01(\t\x12%\n\x06needed\x18\x03 \x03(\x0b\x32\x15.ndwire.v1.TensorSpec\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"-\n\x0eGetJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"-\n\x0eWaitJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\".\n\x0fWaitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"]\n\x0fListJobsRequest\x12#\n\x06states\x18\x01 \x03(\x0e\x32\x13.ndwire.v1.JobState\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x10ListJobsResponse\x12\x1c\n\x04jobs\x18\x01 \x03(\x0b\x32\x0e.ndwire.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x86\x01\n\x15ListJobResultsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x15\n\ronly_failures\x18\x04 \x01(\x08\x12*\n\x0bresult_form\x18\x05 \x01(\x0e\x32\x15.ndwire.v1.ResultForm\"r\n\x16ListJobResultsResponse\x12\'\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x16.ndwire.v1.ResultBatch\x12\x1b\n\x03job\x18\x02 \x01(\x0b\x32\x0e.ndwire.v1.Job\x12\x12\n\nsession_id\x18\x03 \x01(\t\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"0\n\x11\x43\x61ncelJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"1\n\x0fRetryJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"/\n\x10RetryJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.ndwire.v1.Job\"\x1e\n\x10\x44\x65leteJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x11\x44\x65leteJobResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08*\xc5\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14JOB_STATE_SUBMITTING\x10\x01\x12\x14\n\x10JOB_STATE_QUEUED\x10\x02\x12\x15\n\x11JOB_STATE_RUNNING\x10\x03\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x04\x12%\n!JOB_STATE_COMPLETED_WITH_FAILURES\x10\x05\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x06\x42+\n\tndwire.v1B\x08JobProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,56 +45,64 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_options = b'8\001'
   _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._loaded_options = None
   _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._serialized_options = b'8\001'
-  _globals['_JOBSTATE']._serialized_start=2415
-  _globals['_JOBSTATE']._serialized_end=2612
-  _globals['_JOB']._serialized_start=106
-  _globals['_JOB']._serialized_end=391
-  _globals['_JOBGRAPH']._serialized_start=394
-  _globals['_JOBGRAPH']._serialized_end=606
-  _globals['_JOBGRAPH_SHAREDINPUTSENTRY']._serialized_start=555
-  _globals['_JOBGRAPH_SHAREDINPUTSENTRY']._serialized_end=606
-  _globals['_ITEMGROUP']._serialized_start=608
-  _globals['_ITEMGROUP']._serialized_end=706
-  _globals['_ITEMFAILURE']._serialized_start=708
-  _globals['_ITEMFAILURE']._serialized_end=776
-  _globals['_ITEMBATCH']._serialized_start=778
-  _globals['_ITEMBATCH']._serialized_end=883
-  _globals['_RESULTGROUP']._serialized_start=885
-  _globals['_RESULTGROUP']._serialized_end=985
-  _globals['_RESULTBATCH']._serialized_start=988
-  _globals['_RESULTBATCH']._serialized_end=1238
-  _globals['_RESULTBATCH_GRAPHSENTRY']._serialized_start=1172
-  _globals['_RESULTBATCH_GRAPHSENTRY']._serialized_end=1238
-  _globals['_SUBMITJOBREQUEST']._serialized_start=1241
-  _globals['_SUBMITJOBREQUEST']._serialized_end=1666
-  _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_start=1533
-  _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_end=1598
-  _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._serialized_start=1172
-  _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._serialized_end=1238
-  _globals['_SUBMITJOBRESPONSE']._serialized_start=1668
-  _globals['_SUBMITJOBRESPONSE']._serialized_end=1734
-  _globals['_GETJOBREQUEST']._serialized_start=1736
-  _globals['_GETJOBREQUEST']._serialized_end=1763
-  _globals['_GETJOBRESPONSE']._serialized_start=1765
-  _globals['_GETJOBRESPONSE']._serialized_end=1810
-  _globals['_WAITJOBREQUEST']._serialized_start=1812
-  _globals['_WAITJOBREQUEST']._serialized_end=1857
-  _globals['_WAITJOBRESPONSE']._serialized_start=1859
-  _globals['_WAITJOBRESPONSE']._serialized_end=1905
-  _globals['_LISTJOBSREQUEST']._serialized_start=1907
-  _globals['_LISTJOBSREQUEST']._serialized_end=2000
-  _globals['_LISTJOBSRESPONSE']._serialized_start=2002
-  _globals['_LISTJOBSRESPONSE']._serialized_end=2075
-  _globals['_LISTJOBRESULTSREQUEST']._serialized_start=2077
-  _globals['_LISTJOBRESULTSREQUEST']._serialized_end=2144
-  _globals['_LISTJOBRESULTSRESPONSE']._serialized_start=2146
-  _globals['_LISTJOBRESULTSRESPONSE']._serialized_end=2260
-  _globals['_CANCELJOBREQUEST']._serialized_start=2262
-  _globals['_CANCELJOBREQUEST']._serialized_end=2292
-  _globals['_CANCELJOBRESPONSE']._serialized_start=2294
-  _globals['_CANCELJOBRESPONSE']._serialized_end=2342
-  _globals['_DELETEJOBREQUEST']._serialized_start=2344
-  _globals['_DELETEJOBREQUEST']._serialized_end=2374
-  _globals['_DELETEJOBRESPONSE']._serialized_start=2376
-  _globals['_DELETEJOBRESPONSE']._serialized_end=2412
+  _globals['_JOBSTATE']._serialized_start=2966
+  _globals['_JOBSTATE']._serialized_end=3163
+  _globals['_JOB']._serialized_start=149
+  _globals['_JOB']._serialized_end=450
+  _globals['_JOBGRAPH']._serialized_start=453
+  _globals['_JOBGRAPH']._serialized_end=665
+  _globals['_JOBGRAPH_SHAREDINPUTSENTRY']._serialized_start=614
+  _globals['_JOBGRAPH_SHAREDINPUTSENTRY']._serialized_end=665
+  _globals['_ITEMGROUP']._serialized_start=667
+  _globals['_ITEMGROUP']._serialized_end=765
+  _globals['_ITEMFAILURE']._serialized_start=767
+  _globals['_ITEMFAILURE']._serialized_end=835
+  _globals['_ITEMBATCH']._serialized_start=837
+  _globals['_ITEMBATCH']._serialized_end=942
+  _globals['_RESULTGROUP']._serialized_start=944
+  _globals['_RESULTGROUP']._serialized_end=1044
+  _globals['_RESULTBATCH']._serialized_start=1047
+  _globals['_RESULTBATCH']._serialized_end=1297
+  _globals['_RESULTBATCH_GRAPHSENTRY']._serialized_start=1231
+  _globals['_RESULTBATCH_GRAPHSENTRY']._serialized_end=1297
+  _globals['_SUBMITJOBREQUEST']._serialized_start=1300
+  _globals['_SUBMITJOBREQUEST']._serialized_end=1778
+  _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_start=1645
+  _globals['_SUBMITJOBREQUEST_SHAREDENTRY']._serialized_end=1710
+  _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._serialized_start=1231
+  _globals['_SUBMITJOBREQUEST_GRAPHSENTRY']._serialized_end=1297
+  _globals['_GRAPHCHOICE']._serialized_start=1780
+  _globals['_GRAPHCHOICE']._serialized_end=1896
+  _globals['_FILEITEMS']._serialized_start=1898
+  _globals['_FILEITEMS']._serialized_end=2010
+  _globals['_SUBMITJOBRESPONSE']._serialized_start=2012
+  _globals['_SUBMITJOBRESPONSE']._serialized_end=2117
+  _globals['_GETJOBREQUEST']._serialized_start=2119
+  _globals['_GETJOBREQUEST']._serialized_end=2146
+  _globals['_GETJOBRESPONSE']._serialized_start=2148
+  _globals['_GETJOBRESPONSE']._serialized_end=2193
+  _globals['_WAITJOBREQUEST']._serialized_start=2195
+  _globals['_WAITJOBREQUEST']._serialized_end=2240
+  _globals['_WAITJOBRESPONSE']._serialized_start=2242
+  _globals['_WAITJOBRESPONSE']._serialized_end=2288
+  _globals['_LISTJOBSREQUEST']._serialized_start=2290
+  _globals['_LISTJOBSREQUEST']._serialized_end=2383
+  _globals['_LISTJOBSRESPONSE']._serialized_start=2385
+  _globals['_LISTJOBSRESPONSE']._serialized_end=2458
+  _globals['_LISTJOBRESULTSREQUEST']._serialized_start=2461
+  _globals['_LISTJOBRESULTSREQUEST']._serialized_end=2595
+  _globals['_LISTJOBRESULTSRESPONSE']._serialized_start=2597
+  _globals['_LISTJOBRESULTSRESPONSE']._serialized_end=2711
+  _globals['_CANCELJOBREQUEST']._serialized_start=2713
+  _globals['_CANCELJOBREQUEST']._serialized_end=2743
+  _globals['_CANCELJOBRESPONSE']._serialized_start=2745
+  _globals['_CANCELJOBRESPONSE']._serialized_end=2793
+  _globals['_RETRYJOBREQUEST']._serialized_start=2795
+  _globals['_RETRYJOBREQUEST']._serialized_end=2844
+  _globals['_RETRYJOBRESPONSE']._serialized_start=2846
+  _globals['_RETRYJOBRESPONSE']._serialized_end=2893
+  _globals['_DELETEJOBREQUEST']._serialized_start=2895
+  _globals['_DELETEJOBREQUEST']._serialized_end=2925
+  _globals['_DELETEJOBRESPONSE']._serialized_start=2927
+  _globals['_DELETEJOBRESPONSE']._serialized_end=2963
 # @@protoc_insertion_point(module_scope)

@@ -9,7 +9,9 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import ndwire.v1.file_pb2
 import ndwire.v1.graph_pb2
+import ndwire.v1.run_pb2
 import ndwire.v1.stream_pb2
 import ndwire.v1.tensor_pb2
 import sys
@@ -69,6 +71,7 @@ class Job(google.protobuf.message.Message):
     FINISHED_TIME_FIELD_NUMBER: builtins.int
     SECONDS_LEFT_FIELD_NUMBER: builtins.int
     OBSTACLE_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -81,6 +84,8 @@ class Job(google.protobuf.message.Message):
     finished_time: builtins.float
     seconds_left: builtins.float
     """From its recent rate, once it has one."""
+    output: builtins.str
+    """The folder that its results go to, if it has one."""
     @property
     def obstacle(self) -> ndwire.v1.stream_pb2.Failure:
         """Why it cannot go on just now, such as a full disk. It tries again by itself."""
@@ -99,9 +104,10 @@ class Job(google.protobuf.message.Message):
         finished_time: builtins.float | None = ...,
         seconds_left: builtins.float | None = ...,
         obstacle: ndwire.v1.stream_pb2.Failure | None = ...,
+        output: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished_time", b"_finished_time", "_seconds_left", b"_seconds_left", "finished_time", b"finished_time", "obstacle", b"obstacle", "seconds_left", b"seconds_left"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished_time", b"_finished_time", "_seconds_left", b"_seconds_left", "created_time", b"created_time", "failed", b"failed", "finished_time", b"finished_time", "id", b"id", "items", b"items", "name", b"name", "obstacle", b"obstacle", "priority", b"priority", "seconds_left", b"seconds_left", "state", b"state", "succeeded", b"succeeded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished_time", b"_finished_time", "_seconds_left", b"_seconds_left", "created_time", b"created_time", "failed", b"failed", "finished_time", b"finished_time", "id", b"id", "items", b"items", "name", b"name", "obstacle", b"obstacle", "output", b"output", "priority", b"priority", "seconds_left", b"seconds_left", "state", b"state", "succeeded", b"succeeded"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished_time", b"_finished_time"]) -> typing.Literal["finished_time"] | None: ...
     @typing.overload
@@ -383,6 +389,8 @@ class SubmitJobRequest(google.protobuf.message.Message):
     BATCH_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
     BOOKMARK_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Names the submission, in 1 to 1,024 bytes. Make it random."""
     name: builtins.str
@@ -400,6 +408,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
     makes. With a digest of the items so far, a client that resumes can tell whether it has the same
     ones.
     """
+    output: builtins.str
+    """A folder in a writable mount, as in "out/ranks", for the results as .safetensors shards with
+    an index. It is read from the first request.
+    """
     @property
     def shared(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.Operand]:
         """Values and graphs, by names of the client's choosing. Each is sent once, no later than what
@@ -411,6 +423,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
     def graphs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___JobGraph]: ...
     @property
     def batch(self) -> global___ItemBatch: ...
+    @property
+    def files(self) -> global___FileItems:
+        """Takes the place of `batch` and `last`: the server adds the next items from these files."""
+
     def __init__(
         self,
         *,
@@ -424,11 +440,69 @@ class SubmitJobRequest(google.protobuf.message.Message):
         batch: global___ItemBatch | None = ...,
         last: builtins.bool = ...,
         bookmark: builtins.str = ...,
+        files: global___FileItems | None = ...,
+        output: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["batch", b"batch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch", "bookmark", b"bookmark", "device", b"device", "first_index", b"first_index", "graphs", b"graphs", "last", b"last", "name", b"name", "priority", b"priority", "request_id", b"request_id", "shared", b"shared"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch", "files", b"files"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "bookmark", b"bookmark", "device", b"device", "files", b"files", "first_index", b"first_index", "graphs", b"graphs", "last", b"last", "name", b"name", "output", b"output", "priority", b"priority", "request_id", b"request_id", "shared", b"shared"]) -> None: ...
 
 global___SubmitJobRequest = SubmitJobRequest
+
+@typing.final
+class GraphChoice(google.protobuf.message.Message):
+    """The graph for items of one dtype and shape."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: builtins.int
+    GRAPH_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    graph: builtins.str
+    @property
+    def spec(self) -> ndwire.v1.tensor_pb2.TensorSpec: ...
+    @property
+    def failure(self) -> ndwire.v1.stream_pb2.Failure:
+        """Such items fail with this."""
+
+    def __init__(
+        self,
+        *,
+        spec: ndwire.v1.tensor_pb2.TensorSpec | None = ...,
+        graph: builtins.str = ...,
+        failure: ndwire.v1.stream_pb2.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["choice", b"choice", "failure", b"failure", "graph", b"graph", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["choice", b"choice", "failure", b"failure", "graph", b"graph", "spec", b"spec"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["choice", b"choice"]) -> typing.Literal["graph", "failure"] | None: ...
+
+global___GraphChoice = GraphChoice
+
+@typing.final
+class FileItems(google.protobuf.message.Message):
+    """A job's items, as tensors that the server finds in its mounts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SELECTION_FIELD_NUMBER: builtins.int
+    GRAPH_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
+    graph: builtins.str
+    """The graph for every item that `choices` does not cover."""
+    @property
+    def selection(self) -> ndwire.v1.file_pb2.FileSelection: ...
+    @property
+    def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GraphChoice]: ...
+    def __init__(
+        self,
+        *,
+        selection: ndwire.v1.file_pb2.FileSelection | None = ...,
+        graph: builtins.str = ...,
+        choices: collections.abc.Iterable[global___GraphChoice] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["selection", b"selection"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "graph", b"graph", "selection", b"selection"]) -> None: ...
+
+global___FileItems = FileItems
 
 @typing.final
 class SubmitJobResponse(google.protobuf.message.Message):
@@ -436,20 +510,26 @@ class SubmitJobResponse(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     BOOKMARK_FIELD_NUMBER: builtins.int
+    NEEDED_FIELD_NUMBER: builtins.int
     bookmark: builtins.str
     """That of the last batch that was added, or else of the first request."""
     @property
     def job(self) -> global___Job:
         """`items` says where the next batch starts."""
 
+    @property
+    def needed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[ndwire.v1.tensor_pb2.TensorSpec]:
+        """Nothing was added from `files`, since items of these specs need a choice of graph."""
+
     def __init__(
         self,
         *,
         job: global___Job | None = ...,
         bookmark: builtins.str = ...,
+        needed: collections.abc.Iterable[ndwire.v1.tensor_pb2.TensorSpec] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bookmark", b"bookmark", "job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bookmark", b"bookmark", "job", b"job", "needed", b"needed"]) -> None: ...
 
 global___SubmitJobResponse = SubmitJobResponse
 
@@ -575,19 +655,26 @@ class ListJobResultsRequest(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    ONLY_FAILURES_FIELD_NUMBER: builtins.int
+    RESULT_FORM_FIELD_NUMBER: builtins.int
     id: builtins.str
     start: builtins.int
     """The index of the first item wanted."""
     seconds: builtins.float
     """How long to wait for that item, if it is not done. At most 60."""
+    only_failures: builtins.bool
+    """Leaves out the items that succeeded."""
+    result_form: ndwire.v1.run_pb2.ResultForm.ValueType
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         start: builtins.int = ...,
         seconds: builtins.float = ...,
+        only_failures: builtins.bool = ...,
+        result_form: ndwire.v1.run_pb2.ResultForm.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "seconds", b"seconds", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "only_failures", b"only_failures", "result_form", b"result_form", "seconds", b"seconds", "start", b"start"]) -> None: ...
 
 global___ListJobResultsRequest = ListJobResultsRequest
 
@@ -651,6 +738,45 @@ class CancelJobResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
 
 global___CancelJobResponse = CancelJobResponse
+
+@typing.final
+class RetryJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """A final job."""
+    request_id: builtins.str
+    """As in `SubmitJobRequest`."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "request_id", b"request_id"]) -> None: ...
+
+global___RetryJobRequest = RetryJobRequest
+
+@typing.final
+class RetryJobResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> global___Job:
+        """A new job, of the items that failed."""
+
+    def __init__(
+        self,
+        *,
+        job: global___Job | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___RetryJobResponse = RetryJobResponse
 
 @typing.final
 class DeleteJobRequest(google.protobuf.message.Message):

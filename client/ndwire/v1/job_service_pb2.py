@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ndwire.v1 import job_pb2 as ndwire_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bndwire/v1/job_service.proto\x12\tndwire.v1\x1a\x13ndwire/v1/job.proto2\x81\x04\n\nJobService\x12\x46\n\tSubmitJob\x12\x1b.ndwire.v1.SubmitJobRequest\x1a\x1c.ndwire.v1.SubmitJobResponse\x12=\n\x06GetJob\x12\x18.ndwire.v1.GetJobRequest\x1a\x19.ndwire.v1.GetJobResponse\x12@\n\x07WaitJob\x12\x19.ndwire.v1.WaitJobRequest\x1a\x1a.ndwire.v1.WaitJobResponse\x12\x43\n\x08ListJobs\x12\x1a.ndwire.v1.ListJobsRequest\x1a\x1b.ndwire.v1.ListJobsResponse\x12U\n\x0eListJobResults\x12 .ndwire.v1.ListJobResultsRequest\x1a!.ndwire.v1.ListJobResultsResponse\x12\x46\n\tCancelJob\x12\x1b.ndwire.v1.CancelJobRequest\x1a\x1c.ndwire.v1.CancelJobResponse\x12\x46\n\tDeleteJob\x12\x1b.ndwire.v1.DeleteJobRequest\x1a\x1c.ndwire.v1.DeleteJobResponseB2\n\tndwire.v1B\x0fJobServiceProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bndwire/v1/job_service.proto\x12\tndwire.v1\x1a\x13ndwire/v1/job.proto2\xc6\x04\n\nJobService\x12\x46\n\tSubmitJob\x12\x1b.ndwire.v1.SubmitJobRequest\x1a\x1c.ndwire.v1.SubmitJobResponse\x12=\n\x06GetJob\x12\x18.ndwire.v1.GetJobRequest\x1a\x19.ndwire.v1.GetJobResponse\x12@\n\x07WaitJob\x12\x19.ndwire.v1.WaitJobRequest\x1a\x1a.ndwire.v1.WaitJobResponse\x12\x43\n\x08ListJobs\x12\x1a.ndwire.v1.ListJobsRequest\x1a\x1b.ndwire.v1.ListJobsResponse\x12U\n\x0eListJobResults\x12 .ndwire.v1.ListJobResultsRequest\x1a!.ndwire.v1.ListJobResultsResponse\x12\x46\n\tCancelJob\x12\x1b.ndwire.v1.CancelJobRequest\x1a\x1c.ndwire.v1.CancelJobResponse\x12\x43\n\x08RetryJob\x12\x1a.ndwire.v1.RetryJobRequest\x1a\x1b.ndwire.v1.RetryJobResponse\x12\x46\n\tDeleteJob\x12\x1b.ndwire.v1.DeleteJobRequest\x1a\x1c.ndwire.v1.DeleteJobResponseB2\n\tndwire.v1B\x0fJobServiceProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,5 +34,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\tndwire.v1B\017JobServiceProtoP\001Z\022ndwire/v1;ndwirev1'
   _globals['_JOBSERVICE']._serialized_start=64
-  _globals['_JOBSERVICE']._serialized_end=577
+  _globals['_JOBSERVICE']._serialized_end=646
 # @@protoc_insertion_point(module_scope)

@@ -68,6 +68,11 @@ class JobServiceStub(object):
                 request_serializer=ndwire_dot_v1_dot_job__pb2.CancelJobRequest.SerializeToString,
                 response_deserializer=ndwire_dot_v1_dot_job__pb2.CancelJobResponse.FromString,
                 _registered_method=True)
+        self.RetryJob = channel.unary_unary(
+                '/ndwire.v1.JobService/RetryJob',
+                request_serializer=ndwire_dot_v1_dot_job__pb2.RetryJobRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_job__pb2.RetryJobResponse.FromString,
+                _registered_method=True)
         self.DeleteJob = channel.unary_unary(
                 '/ndwire.v1.JobService/DeleteJob',
                 request_serializer=ndwire_dot_v1_dot_job__pb2.DeleteJobRequest.SerializeToString,
@@ -142,6 +147,15 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RetryJob(self, request, context):
+        """Makes a new job of a final one's failed items.
+
+        A repeat with the same `request_id` gives the same job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteJob(self, request, context):
         """Stops a job, and removes it with its results. Its `request_id` may then be used again.
 
@@ -183,6 +197,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.CancelJob,
                     request_deserializer=ndwire_dot_v1_dot_job__pb2.CancelJobRequest.FromString,
                     response_serializer=ndwire_dot_v1_dot_job__pb2.CancelJobResponse.SerializeToString,
+            ),
+            'RetryJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetryJob,
+                    request_deserializer=ndwire_dot_v1_dot_job__pb2.RetryJobRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_job__pb2.RetryJobResponse.SerializeToString,
             ),
             'DeleteJob': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteJob,
@@ -356,6 +375,33 @@ class JobService(object):
             '/ndwire.v1.JobService/CancelJob',
             ndwire_dot_v1_dot_job__pb2.CancelJobRequest.SerializeToString,
             ndwire_dot_v1_dot_job__pb2.CancelJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetryJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.JobService/RetryJob',
+            ndwire_dot_v1_dot_job__pb2.RetryJobRequest.SerializeToString,
+            ndwire_dot_v1_dot_job__pb2.RetryJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

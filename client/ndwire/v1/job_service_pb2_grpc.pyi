@@ -84,6 +84,15 @@ class JobServiceStub:
     A repeat is harmless: a job that is final is returned as it is.
     """
 
+    RetryJob: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.job_pb2.RetryJobRequest,
+        ndwire.v1.job_pb2.RetryJobResponse,
+    ]
+    """Makes a new job of a final one's failed items.
+
+    A repeat with the same `request_id` gives the same job.
+    """
+
     DeleteJob: grpc.UnaryUnaryMultiCallable[
         ndwire.v1.job_pb2.DeleteJobRequest,
         ndwire.v1.job_pb2.DeleteJobResponse,
@@ -157,6 +166,15 @@ class JobServiceAsyncStub:
     """Stops a job, and keeps the results that it has.
 
     A repeat is harmless: a job that is final is returned as it is.
+    """
+
+    RetryJob: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.job_pb2.RetryJobRequest,
+        ndwire.v1.job_pb2.RetryJobResponse,
+    ]
+    """Makes a new job of a final one's failed items.
+
+    A repeat with the same `request_id` gives the same job.
     """
 
     DeleteJob: grpc.aio.UnaryUnaryMultiCallable[
@@ -244,6 +262,17 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         """Stops a job, and keeps the results that it has.
 
         A repeat is harmless: a job that is final is returned as it is.
+        """
+
+    @abc.abstractmethod
+    def RetryJob(
+        self,
+        request: ndwire.v1.job_pb2.RetryJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.job_pb2.RetryJobResponse, collections.abc.Awaitable[ndwire.v1.job_pb2.RetryJobResponse]]:
+        """Makes a new job of a final one's failed items.
+
+        A repeat with the same `request_id` gives the same job.
         """
 
     @abc.abstractmethod

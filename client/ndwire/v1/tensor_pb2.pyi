@@ -242,6 +242,63 @@ class HeldTensor(google.protobuf.message.Message):
 global___HeldTensor = HeldTensor
 
 @typing.final
+class RowRange(google.protobuf.message.Message):
+    """Consecutive indices of a tensor's first axis."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    stop: builtins.int
+    """The first index after them."""
+    def __init__(
+        self,
+        *,
+        start: builtins.int = ...,
+        stop: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["start", b"start", "stop", b"stop"]) -> None: ...
+
+global___RowRange = RowRange
+
+@typing.final
+class FileTensor(google.protobuf.message.Message):
+    """A tensor in a file of one of the server's mounts, or some rows of it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """The mount's name, and then the path inside it, as in "data/model.safetensors"."""
+    name: builtins.str
+    """Its name in the file. A file that holds one tensor needs none."""
+    version: builtins.str
+    """As `FileService` gave it. Reading fails if the file has changed since. Empty takes the file as
+    it is.
+    """
+    @property
+    def rows(self) -> global___RowRange:
+        """Unset means the whole tensor."""
+
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        name: builtins.str | None = ...,
+        rows: global___RowRange | None = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "rows", b"rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "path", b"path", "rows", b"rows", "version", b"version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
+
+global___FileTensor = FileTensor
+
+@typing.final
 class Operand(google.protobuf.message.Message):
     """A value that goes into an op or a graph."""
 
@@ -252,6 +309,7 @@ class Operand(google.protobuf.message.Message):
     SCALAR_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     STORED_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
     stored: builtins.str
     """The name of a tensor in `StoreService`."""
     @property
@@ -264,6 +322,10 @@ class Operand(google.protobuf.message.Message):
     def spec(self) -> global___TensorSpec:
         """Enough for an input whose elements are never read, such as `target` of `expand_as`."""
 
+    @property
+    def file(self) -> global___FileTensor:
+        """The server reads it when it is needed."""
+
     def __init__(
         self,
         *,
@@ -272,10 +334,11 @@ class Operand(google.protobuf.message.Message):
         scalar: global___Scalar | None = ...,
         spec: global___TensorSpec | None = ...,
         stored: builtins.str = ...,
+        file: global___FileTensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["handle", b"handle", "scalar", b"scalar", "source", b"source", "spec", b"spec", "stored", b"stored", "tensor", b"tensor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["handle", b"handle", "scalar", b"scalar", "source", b"source", "spec", b"spec", "stored", b"stored", "tensor", b"tensor"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["tensor", "handle", "scalar", "spec", "stored"] | None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "handle", b"handle", "scalar", b"scalar", "source", b"source", "spec", b"spec", "stored", b"stored", "tensor", b"tensor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "handle", b"handle", "scalar", b"scalar", "source", b"source", "spec", b"spec", "stored", b"stored", "tensor", b"tensor"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["tensor", "handle", "scalar", "spec", "stored", "file"] | None: ...
 
 global___Operand = Operand
 
