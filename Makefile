@@ -170,7 +170,7 @@ $(VENV)/pyvenv.cfg $(GENERATOR)/pyvenv.cfg $(NVRTC)/pyvenv.cfg $(GPU)/pyvenv.cfg
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable '.[jit,onnx]'
+	$(INSTALL) --editable '.[jit,onnx,storage]'
 	@touch $@
 
 $(addprefix $(VENV)/.,test system torch conformance lint bench): $(VENV)/.%: $(VENV)/.base
