@@ -116,6 +116,8 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "BAD_MESSAGE": (InvalidArgument, "The request cannot be parsed, or is out of order."),
     "BAD_MODEL": (InvalidArgument, "An ONNX model is truncated, or breaks ONNX's own rules."),
     "UNSUPPORTED_MODEL": (InvalidArgument, "A model has ops, dtypes or opsets that ndwire lacks."),
+    "BAD_FILE": (InvalidArgument, "A file is damaged, unreadable or in no format that is read."),
+    "FILE_CHANGED": (InvalidArgument, "A file has changed since it was opened. Open it again."),
     "NO_GRADIENT": (InvalidArgument, "A gradient was asked for that does not exist."),
     "NO_SUCH_DEVICE": (InvalidArgument, "The server has no such device."),
     "MISSING_EXTRA": (InvalidArgument, "The server was installed without an extra that it needs."),
