@@ -182,8 +182,8 @@ class ItemGroup(google.protobuf.message.Message):
     STACKED_FIELD_NUMBER: builtins.int
     graph: builtins.str
     stacked: builtins.bool
-    """Each input is an inline tensor, with a first axis that has a row for each item. Otherwise the
-    group is one item, and its inputs may be of any kind.
+    """Each input is an inline tensor or a range of a file's rows, with a row for each item. Otherwise
+    the group is one item, and its inputs may be of any kind.
     """
     @property
     def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -211,17 +211,23 @@ class ItemFailure(google.protobuf.message.Message):
 
     POSITION_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
     position: builtins.int
     @property
     def failure(self) -> ndwire.v1.stream_pb2.Failure: ...
+    @property
+    def file(self) -> ndwire.v1.tensor_pb2.FileTensor:
+        """What the server could not read as it listed a job's files. Only its stored items have this."""
+
     def __init__(
         self,
         *,
         position: builtins.int = ...,
         failure: ndwire.v1.stream_pb2.Failure | None = ...,
+        file: ndwire.v1.tensor_pb2.FileTensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "position", b"position"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "file", b"file", "position", b"position"]) -> None: ...
 
 global___ItemFailure = ItemFailure
 
@@ -491,7 +497,9 @@ class FileItems(google.protobuf.message.Message):
     @property
     def selection(self) -> ndwire.v1.file_pb2.FileSelection: ...
     @property
-    def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GraphChoice]: ...
+    def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GraphChoice]:
+        """Each is sent once, and a spec keeps its first."""
+
     def __init__(
         self,
         *,
@@ -519,7 +527,9 @@ class SubmitJobResponse(google.protobuf.message.Message):
 
     @property
     def needed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[ndwire.v1.tensor_pb2.TensorSpec]:
-        """Nothing was added from `files`, since items of these specs need a choice of graph."""
+        """The next items from `files` have these specs, which need a choice of graph. Send `files` again
+        with those.
+        """
 
     def __init__(
         self,

@@ -272,6 +272,7 @@ class FileTensor(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
     path: builtins.str
     """The mount's name, and then the path inside it, as in "data/model.safetensors"."""
     name: builtins.str
@@ -284,6 +285,12 @@ class FileTensor(google.protobuf.message.Message):
     def rows(self) -> global___RowRange:
         """Unset means the whole tensor."""
 
+    @property
+    def spec(self) -> global___TensorSpec:
+        """The dtype and shape of those rows. The server notes them in a job's items, and ignores them in
+        a request.
+        """
+
     def __init__(
         self,
         *,
@@ -291,9 +298,10 @@ class FileTensor(google.protobuf.message.Message):
         name: builtins.str | None = ...,
         rows: global___RowRange | None = ...,
         version: builtins.str = ...,
+        spec: global___TensorSpec | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "rows", b"rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "path", b"path", "rows", b"rows", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "rows", b"rows", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "path", b"path", "rows", b"rows", "spec", b"spec", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
 
 global___FileTensor = FileTensor
