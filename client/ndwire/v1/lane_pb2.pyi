@@ -66,6 +66,10 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     FRAME_KIND_SHARE_FUNCTION: _FrameKind.ValueType  # 34
     FRAME_KIND_CALL_FUNCTION: _FrameKind.ValueType  # 35
     FRAME_KIND_EXPAND_FUNCTION: _FrameKind.ValueType  # 36
+    FRAME_KIND_RETRY_JOB: _FrameKind.ValueType  # 37
+    FRAME_KIND_LIST_MOUNTS: _FrameKind.ValueType  # 38
+    FRAME_KIND_LIST_FILES: _FrameKind.ValueType  # 39
+    FRAME_KIND_OPEN_FILE: _FrameKind.ValueType  # 40
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
     """A frame on a lane is 16 little-endian bytes and then a message. They are: this kind (uint16),
@@ -123,6 +127,10 @@ FRAME_KIND_DELETE_FUNCTION: FrameKind.ValueType  # 33
 FRAME_KIND_SHARE_FUNCTION: FrameKind.ValueType  # 34
 FRAME_KIND_CALL_FUNCTION: FrameKind.ValueType  # 35
 FRAME_KIND_EXPAND_FUNCTION: FrameKind.ValueType  # 36
+FRAME_KIND_RETRY_JOB: FrameKind.ValueType  # 37
+FRAME_KIND_LIST_MOUNTS: FrameKind.ValueType  # 38
+FRAME_KIND_LIST_FILES: FrameKind.ValueType  # 39
+FRAME_KIND_OPEN_FILE: FrameKind.ValueType  # 40
 global___FrameKind = FrameKind
 
 @typing.final

@@ -22,17 +22,25 @@ class PutCommand(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     TENSOR_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
     id: builtins.int
     @property
     def tensor(self) -> ndwire.v1.tensor_pb2.Tensor: ...
+    @property
+    def file(self) -> ndwire.v1.tensor_pb2.FileTensor:
+        """In place of `tensor`, one of any size that is read when a run or a download needs it. With
+        its `spec`, not even the file's header is read before then.
+        """
+
     def __init__(
         self,
         *,
         id: builtins.int = ...,
         tensor: ndwire.v1.tensor_pb2.Tensor | None = ...,
+        file: ndwire.v1.tensor_pb2.FileTensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["tensor", b"tensor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "tensor", b"tensor"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "tensor", b"tensor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "id", b"id", "tensor", b"tensor"]) -> None: ...
 
 global___PutCommand = PutCommand
 

@@ -287,8 +287,8 @@ class FileTensor(google.protobuf.message.Message):
 
     @property
     def spec(self) -> global___TensorSpec:
-        """The dtype and shape of those rows. The server notes them in a job's items, and ignores them in
-        a request.
+        """The dtype and shape of those rows, which are optional in a request. Reading fails if the file
+        has others.
         """
 
     def __init__(

@@ -4,6 +4,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
 from ndwire.v1 import (
     admin_service_pb2,
+    file_service_pb2,
     function_service_pb2,
     job_service_pb2,
     lane_service_pb2,
@@ -22,6 +23,7 @@ SERVICES: dict[str, ServiceDescriptor] = {
         service_pb2,
         store_service_pb2,
         function_service_pb2,
+        file_service_pb2,
         job_service_pb2,
         admin_service_pb2,
         lane_service_pb2,
