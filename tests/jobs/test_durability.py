@@ -73,8 +73,8 @@ def test_an_item_that_kills_the_server_fails_alone_after_three_tries(serve):
         with suppress(ndwire.Error):
             hog.cancel()
         outcome = thread.submit(lambda: list(job.results()))
-        # Once in its group, and then three times alone.
-        for _ in range(4):
+        # Once in its group, once in a piece of that, and then three times alone.
+        for _ in range(5):
             assert server.process.wait(30) == -signal.SIGKILL
             server = serve(program=CRASHING, listen=first.address, data=first.data)
         results = outcome.result(30)

@@ -169,3 +169,59 @@ def test_an_item_that_kills_the_server_does_not_fail_another_tenants_endless_one
             if crashes == queue.MAX_CRASHES:
                 restarted.complete(unit)
                 assert start(restarted).crashes == 0
+
+
+def run_with_killers(store, killers):
+    """Runs every unit, two at a time, with a restart whenever a killer is among them.
+
+    It gives the counts of runs and crashes, the items that were done, and those that were blamed.
+    """
+    runs, crashes, done, blamed = 0, 0, [], []
+    while store.database.jobs.runnable():
+        store.queue.set_concurrency(2)
+        units = []
+        while len(units) < 2 and store.queue._next():
+            units.append(unit := store.queue.claim())
+            store.queue.shorten(unit, unit.items)
+        runs += len(units)
+        spans = {unit: range(unit.first, unit.first + unit.items) for unit in units}
+        tried = [span for unit, span in spans.items() if unit.crashes < queue.MAX_CRASHES]
+        if any(killer in span for killer in killers for span in tried):
+            crashes += 1
+            store.queue = queue.Queue(store.job_store)
+            continue
+        for unit, span in spans.items():
+            (done if span in tried else blamed).extend(span)
+            store.complete(unit)
+    return runs, crashes, sorted(done), blamed
+
+
+@pytest.mark.parametrize("dies", ["server", "worker"])
+def test_a_crash_that_is_no_items_fault_costs_few_runs(store, dies):
+    store.submit("a", items=4096)
+    unit = store.queue.claim()
+    if dies == "server":
+        store.queue = queue.Queue(store.job_store)
+    else:
+        crash(store, unit)
+    assert run_with_killers(store, []) == (64, 0, [*range(4096)], [])
+
+
+@pytest.mark.parametrize(
+    ("items", "killers", "most_crashes"),
+    [(1, [0], 4), (64, [63], 4), (65, [64], 5), (4096, [0], 5), (4096, [70, 71, 4095], 12)],
+)
+def test_killers_are_found_in_few_crashes_and_runs(store, items, killers, most_crashes):
+    store.submit("a", items=items)
+    runs, crashes, done, blamed = run_with_killers(store, killers)
+    assert (blamed, done) == (killers, [n for n in range(items) if n not in killers])
+    assert crashes <= most_crashes
+    assert runs < 200 * len(killers)
+
+
+def test_a_workers_death_does_not_bring_back_a_cancelled_jobs_items(store):
+    job = store.submit("a", items=100)
+    unit = store.queue.claim()
+    store.job_store.cancel(job.tenant, job.id)
+    crash(store, unit)
+    assert store.database.units.first_waiting(job.seq) is None

@@ -24,6 +24,8 @@ from ndwire_server.storage.tables import Job, UnitRow
 log = logging.getLogger(__name__)
 
 MAX_CRASHES = 3
+# The square root of the most items in a unit, so that a crash costs this many runs at most.
+_PIECE_ITEMS = 64
 _RETRY_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 # A job is reported as held up once it has been short of memory for this long.
@@ -44,7 +46,7 @@ class Unit:
     batch_first: int
     batch: int
     alone: bool
-    """It was running at a crash, so its items run one at a time, apart from other units."""
+    """It is a few items that were running at a crash. They run one at a time, apart from others."""
     crashes: int
     """How many crashes came while its first item ran alone."""
     is_sized: bool = False
@@ -52,6 +54,10 @@ class Unit:
     started: float = 0
     """When it was claimed, by `time.monotonic`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def row(self) -> UnitRow:
+        return UnitRow._make(getattr(self, name) for name in UnitRow._fields)
 
 
 class JobStatus(NamedTuple):
@@ -109,9 +115,21 @@ class Queue:
 
     def _record_crash(self) -> None:
         with self._store.transaction():
-            count = self._database.units.requeue_crashed()
-        if count:
-            log.warning("%d job items were running at a crash, and will run one at a time", count)
+            running = self._database.units.running()
+            for seq, row in running:
+                self._narrow(seq, row._replace(crashes=row.crashes + row.alone))
+        if count := sum(row.items for _, row in running):
+            log.warning("%d job items were running at a crash, and will run in pieces", count)
+
+    def _narrow(self, seq: int, row: UnitRow) -> None:
+        """Has a unit that was running at a crash wait again, so that the next one says more.
+
+        A large unit is cut into ordinary ones, and a small one will run alone.
+        """
+        end, alone = row.first + row.items, row.items <= _PIECE_ITEMS
+        for first in range(row.first, end, _PIECE_ITEMS):
+            piece = row._replace(first=first, items=min(_PIECE_ITEMS, end - first), alone=alone)
+            self._database.units.put(seq, piece)
 
     def set_concurrency(self, count: int) -> None:
         """Sets the most units that run at once for each tenant."""
@@ -192,15 +210,9 @@ class Queue:
     def _split(self, unit: Unit, items: int) -> None:
         """Moves all but a unit's first `items` to a new unit, in a transaction."""
         if items < unit.items:
-            rest = UnitRow(
-                first=unit.first + items,
-                items=unit.items - items,
-                batch_first=unit.batch_first,
-                batch=unit.batch,
-                alone=unit.alone,
-            )
+            rest = unit.row._replace(first=unit.first + items, items=unit.items - items, crashes=0)
             self._database.units.set_items(unit.job.seq, unit.first, items)
-            self._database.units.insert(unit.job.seq, rest)
+            self._database.units.put(unit.job.seq, rest)
 
     def shorten(self, unit: Unit, items: int) -> None:
         """Cuts a running unit down to its first `items`, and puts the rest back in the queue."""
@@ -243,14 +255,14 @@ class Queue:
     def put_back(self, unit: Unit, cause: Error) -> None:
         """Returns a unit to the queue, after a failure that is no fault of its items.
 
-        Its job is held up for a while. If workers died under it, it will run alone instead.
+        Its job is held up for a while. If workers died under it, it is narrowed down instead.
         """
         with self._changed:
             if not unit.cancelled.is_set():
                 METER.retried("job")
             if is_suspect := cause.reason == "CRASHED":
                 log.warning(
-                    "workers died under %d items of job %s, which will run one at a time",
+                    "workers died under %d items of job %s, which will run in pieces",
                     *(unit.items, unit.job.id),
                 )
             elif not unit.cancelled.is_set():
@@ -258,9 +270,11 @@ class Queue:
             while not self._closed:
                 try:
                     with self._store.transaction(durable=False):
-                        self._database.units.set_state(unit.job.seq, unit.first, "waiting")
-                        if is_suspect:
-                            self._database.units.set_alone(unit.job.seq, unit.first)
+                        # A job that has ended has no such row, and must not get it back.
+                        if is_suspect and not unit.cancelled.is_set():
+                            self._narrow(unit.job.seq, unit.row)
+                        else:
+                            self._database.units.set_state(unit.job.seq, unit.first, "waiting")
                     break
                 except Error:
                     self._changed.wait(_RETRY_SECONDS)

@@ -153,7 +153,7 @@ class JobStore:
             unit = UnitRow(
                 first=part.first, items=part.items, batch_first=part.first, batch=batch.key
             )
-            database.units.insert(job.seq, unit)
+            database.units.put(job.seq, unit)
         if not part.is_last:
             database.jobs.set_state(job.seq, "submitting")
         elif job.items + part.items:

@@ -226,8 +226,8 @@ class UnitTable(ABC):
     """Each job's units, which are `waiting`, `running` or `done`. `seq` and `first` name one."""
 
     @abstractmethod
-    def insert(self, seq: int, row: UnitRow) -> None:
-        """Adds a unit that is waiting."""
+    def put(self, seq: int, row: UnitRow) -> None:
+        """Adds a unit that is waiting, in place of any that has the same first item."""
 
     @abstractmethod
     def first_waiting(self, seq: int) -> UnitRow | None: ...
@@ -251,9 +251,6 @@ class UnitTable(ABC):
     def set_items(self, seq: int, first: int, items: int) -> None: ...
 
     @abstractmethod
-    def set_alone(self, seq: int, first: int) -> None: ...
-
-    @abstractmethod
     def set_done(self, seq: int, first: int, results: int) -> None: ...
 
     @abstractmethod
@@ -261,11 +258,8 @@ class UnitTable(ABC):
         """Makes every running unit wait again."""
 
     @abstractmethod
-    def requeue_crashed(self) -> int:
-        """Makes every running unit wait again, to run alone, and returns the count of their items.
-
-        One that was running alone already has a crash added to its count.
-        """
+    def running(self) -> list[tuple[int, UnitRow]]:
+        """Lists the running units, each with its job's `seq`."""
 
     @abstractmethod
     def delete_in_states(self, seq: int, *states: str) -> None: ...

@@ -131,9 +131,9 @@ class SqliteJobBlobTable(SqliteTable, JobBlobTable):
 
 
 class SqliteUnitTable(SqliteTable, UnitTable):
-    def insert(self, seq: int, row: UnitRow) -> None:
+    def put(self, seq: int, row: UnitRow) -> None:
         self._query(
-            "INSERT INTO units (job, first, count, batch_first, blob, alone, crashes, state) "
+            "REPLACE INTO units (job, first, count, batch_first, blob, alone, crashes, state) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, 'waiting')",
             *(seq, *row),
         )
@@ -176,21 +176,18 @@ class SqliteUnitTable(SqliteTable, UnitTable):
     def set_items(self, seq: int, first: int, items: int) -> None:
         self._update(seq, first, "count = ?", items)
 
-    def set_alone(self, seq: int, first: int) -> None:
-        self._update(seq, first, "alone = 1")
-
     def set_done(self, seq: int, first: int, results: int) -> None:
         self._update(seq, first, "state = 'done', blob = ?", results)
 
     def requeue_running(self) -> None:
         self._query("UPDATE units SET state = 'waiting' WHERE state = 'running'")
 
-    def requeue_crashed(self) -> int:
+    def running(self) -> list[tuple[int, UnitRow]]:
         rows = self._query(
-            "UPDATE units SET state = 'waiting', crashes = crashes + alone, alone = 1 "
-            "WHERE state = 'running' RETURNING count"
+            "SELECT job, first, count, batch_first, blob, alone, crashes FROM units "
+            "WHERE state = 'running'"
         )
-        return sum(count for (count,) in rows)
+        return [(seq, UnitRow._make(row)) for seq, *row in rows]
 
     def delete_in_states(self, seq: int, *states: str) -> None:
         sql = f"DELETE FROM units WHERE state IN ({_placeholders(states)}) AND job = ?"
