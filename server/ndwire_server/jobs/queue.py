@@ -241,6 +241,8 @@ class Queue:
             with store.transaction(durable=ends_batch or has_files):
                 store.attach(job, {**job_blobs, ("result", str(results.key)): results})
                 database.units.set_done(seq, unit.first, results.key)
+                if failed:
+                    database.units.set_has_failures(seq, unit.first)
                 database.jobs.add_results(seq, succeeded=unit.items - failed, failed=failed)
                 if done == job.items:
                     has_failures = job.failed + failed > 0

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ndwire_server.storage.blob_store import BlobStore
 from ndwire_server.storage.function_tables import FunctionTable, ShareTable
+from ndwire_server.storage.output_table import OutputTable
 from ndwire_server.storage.tables import BlobTable, JobBlobTable, JobTable, NameTable, UnitTable
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class Database(ABC):
     jobs: JobTable
     job_blobs: JobBlobTable
     units: UnitTable
+    outputs: OutputTable
     blob_store: BlobStore
     """Holds the bytes of the blobs that are too large for their rows."""
 

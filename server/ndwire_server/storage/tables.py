@@ -93,6 +93,7 @@ class JobOptions(NamedTuple):
     name: str = ""
     priority: int = 0
     device: str = ""
+    output: str = ""
 
 
 class Job(NamedTuple):
@@ -114,6 +115,8 @@ class Job(NamedTuple):
     succeeded: int
     failed: int
     bookmark: str
+    output: str
+    """The folder in a mount that its results go to, if it has one."""
 
 
 class StateTotals(NamedTuple):
@@ -178,7 +181,7 @@ class JobTable(ABC):
 
     @abstractmethod
     def delete(self, seq: int) -> None:
-        """Deletes a job's own row, and leaves its units and blobs."""
+        """Deletes a job's own row and its output's, and leaves its units and blobs."""
 
 
 class JobBlobTable(ABC):
@@ -190,6 +193,9 @@ class JobBlobTable(ABC):
 
     @abstractmethod
     def get(self, seq: int, role: str, name: str) -> int | None: ...
+
+    @abstractmethod
+    def delete(self, seq: int, role: str, name: str) -> None: ...
 
     @abstractmethod
     def delete_inputs(self, seq: int, batch_first: int) -> list[int]:
@@ -241,6 +247,14 @@ class UnitTable(ABC):
         """Lists up to `count` units, from the one with item `start` until one is not done."""
 
     @abstractmethod
+    def next_done(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
+        """Lists up to `count` done units that begin at `start` or later, passing over others."""
+
+    @abstractmethod
+    def with_failures(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
+        """Lists those of `finished` that may have failures, in a time that others do not add to."""
+
+    @abstractmethod
     def running_items(self) -> int:
         """Counts the items of all running units."""
 
@@ -252,6 +266,9 @@ class UnitTable(ABC):
 
     @abstractmethod
     def set_done(self, seq: int, first: int, results: int) -> None: ...
+
+    @abstractmethod
+    def set_has_failures(self, seq: int, first: int) -> None: ...
 
     @abstractmethod
     def requeue_running(self) -> None:

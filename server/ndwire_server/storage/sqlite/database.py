@@ -23,6 +23,7 @@ from ndwire_server.storage.sqlite.job_tables import (
     SqliteUnitTable,
 )
 from ndwire_server.storage.sqlite.manifest import Manifest
+from ndwire_server.storage.sqlite.output_table import SqliteOutputTable
 from ndwire_server.storage.sqlite.reserve import Reserve
 from ndwire_server.storage.sqlite.schema import (
     DATABASE,
@@ -67,6 +68,7 @@ class SqliteDatabase(Database):
         self.jobs = SqliteJobTable(self.query)
         self.job_blobs = SqliteJobBlobTable(self.query)
         self.units = SqliteUnitTable(self.query)
+        self.outputs = SqliteOutputTable(self.query)
         self.blob_store = BlobFiles(path)
         self._commits = 0
         """How many durable transactions have changed the database."""

@@ -18,6 +18,11 @@ from ndwire_server.storage.tables import (
     UnitTable,
 )
 
+_SELECT_JOBS = "SELECT *, coalesce((SELECT folder FROM outputs WHERE job = seq), '') FROM jobs"
+_FINISHED_COLUMNS = "first, count, blob, coalesce(size, 0)"
+# Where the unit that holds item ?2 of job ?1 begins.
+_FIRST_OF_ITEM = "coalesce((SELECT max(first) FROM units WHERE job = ?1 AND first <= ?2), 0)"
+
 
 def _placeholders(values: Sized) -> str:
     return ", ".join("?" * len(values))
@@ -35,10 +40,13 @@ class SqliteJobTable(SqliteTable, JobTable):
             *(job_id, tenant, request_id, options.name, options.priority, options.device),
             *(now, now, bookmark),
         )
-        return Job._make(row)
+        job = Job._make((*row, options.output))
+        if job.output:
+            self._query("INSERT INTO outputs (job, folder) VALUES (?, ?)", job.seq, job.output)
+        return job
 
     def _find(self, condition: str, *values: object) -> Job | None:
-        row = self._row(f"SELECT * FROM jobs WHERE {condition} LIMIT 1", *values)
+        row = self._row(f"{_SELECT_JOBS} WHERE {condition} LIMIT 1", *values)
         return Job._make(row) if row else None
 
     def by_seq(self, seq: int) -> Job | None:
@@ -58,14 +66,14 @@ class SqliteJobTable(SqliteTable, JobTable):
     ) -> list[Job]:
         # A plus keeps SQLite from a column's index, so that it reads by `seq` and need not sort.
         rows = self._query(
-            "SELECT * FROM jobs WHERE +owner = coalesce(?, owner) "
+            f"{_SELECT_JOBS} WHERE +owner = coalesce(?, owner) "
             f"AND +state IN ({_placeholders(states)}) AND seq < ? ORDER BY seq DESC LIMIT ?",
             *(tenant, *states, before, count),
         )
         return list(map(Job._make, rows))
 
     def runnable(self) -> list[Job]:
-        sql = "SELECT * FROM jobs WHERE state IN ('queued', 'running') ORDER BY updated, seq"
+        sql = f"{_SELECT_JOBS} WHERE state IN ('queued', 'running') ORDER BY updated, seq"
         return list(map(Job._make, self._query(sql)))
 
     def unpurged(self) -> dict[int, str]:
@@ -99,6 +107,7 @@ class SqliteJobTable(SqliteTable, JobTable):
 
     def delete(self, seq: int) -> None:
         self._query("DELETE FROM jobs WHERE seq = ?", seq)
+        self._query("DELETE FROM outputs WHERE job = ?", seq)
 
 
 class SqliteJobBlobTable(SqliteTable, JobBlobTable):
@@ -110,6 +119,10 @@ class SqliteJobBlobTable(SqliteTable, JobBlobTable):
         sql = "SELECT blob FROM job_blobs WHERE job = ? AND role = ? AND name = ?"
         key: int | None = self._value(sql, seq, role, name)
         return key
+
+    def delete(self, seq: int, role: str, name: str) -> None:
+        sql = "DELETE FROM job_blobs WHERE job = ? AND role = ? AND name = ?"
+        self._query(sql, seq, role, name)
 
     def delete_inputs(self, seq: int, batch_first: int) -> list[int]:
         # Their names are BATCH_FIRST/BLOB, and "0" is the character after "/".
@@ -155,14 +168,35 @@ class SqliteUnitTable(SqliteTable, UnitTable):
 
     def finished(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
         rows = self._query(
-            "SELECT first, count, blob, coalesce(size, 0), state "
-            "FROM units LEFT JOIN blobs ON blob = id "
-            "WHERE job = ?1 AND first + count > ?2 AND first >= "
-            "coalesce((SELECT max(first) FROM units WHERE job = ?1 AND first <= ?2), 0) "
+            f"SELECT {_FINISHED_COLUMNS}, state FROM units LEFT JOIN blobs ON blob = id "
+            f"WHERE job = ?1 AND first + count > ?2 AND first >= {_FIRST_OF_ITEM} "
             "ORDER BY first LIMIT ?3",
             *(seq, start, count),
         )
         return [FinishedUnit._make(row[:-1]) for row in takewhile(lambda x: x[-1] == "done", rows)]
+
+    def next_done(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
+        rows = self._query(
+            f"SELECT {_FINISHED_COLUMNS} FROM units LEFT JOIN blobs ON blob = id "
+            "WHERE state = 'done' AND job = ? AND first >= ? ORDER BY first LIMIT ?",
+            *(seq, start, count),
+        )
+        return list(map(FinishedUnit._make, rows))
+
+    def with_failures(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
+        not_done = self._value(
+            "SELECT min(first) FROM units INDEXED BY units_by_state "
+            f"WHERE state IN ('waiting', 'running') AND job = ?1 AND first >= {_FIRST_OF_ITEM}",
+            *(seq, start),
+        )
+        rows = self._query(
+            f"SELECT {_FINISHED_COLUMNS} FROM failed_units CROSS JOIN units USING (job, first) "
+            "LEFT JOIN blobs ON blob = id WHERE job = ?1 AND first + count > ?2 "
+            f"AND state = 'done' AND first >= {_FIRST_OF_ITEM} AND first < coalesce(?3, 1 << 62) "
+            "ORDER BY first LIMIT ?4",
+            *(seq, start, not_done, count),
+        )
+        return list(map(FinishedUnit._make, rows))
 
     def running_items(self) -> int:
         return int(self._value("SELECT coalesce(sum(count), 0) FROM units WHERE state = 'running'"))
@@ -179,6 +213,9 @@ class SqliteUnitTable(SqliteTable, UnitTable):
     def set_done(self, seq: int, first: int, results: int) -> None:
         self._update(seq, first, "state = 'done', blob = ?", results)
 
+    def set_has_failures(self, seq: int, first: int) -> None:
+        self._query("INSERT OR IGNORE INTO failed_units VALUES (?, ?)", seq, first)
+
     def requeue_running(self) -> None:
         self._query("UPDATE units SET state = 'waiting' WHERE state = 'running'")
 
@@ -194,9 +231,10 @@ class SqliteUnitTable(SqliteTable, UnitTable):
         self._query(sql, *states, seq)
 
     def delete_some(self, seq: int, limit: int) -> int:
-        rows = self._query(
-            "DELETE FROM units WHERE job = ?1 AND first IN "
-            "(SELECT first FROM units WHERE job = ?1 LIMIT ?2) RETURNING 1",
-            *(seq, limit),
-        )
+        for table in ("failed_units", "units"):
+            rows = self._query(
+                f"DELETE FROM {table} WHERE job = ?1 AND first IN "
+                f"(SELECT first FROM {table} WHERE job = ?1 LIMIT ?2) RETURNING 1",
+                *(seq, limit),
+            )
         return len(rows)

@@ -1,5 +1,11 @@
 """The data directory's format. `docs/data-directory.md` explains it."""
 
+SUSPECT_ALL_UNITS = """
+    INSERT OR IGNORE INTO failed_units SELECT job, first FROM units JOIN jobs ON job = seq
+    WHERE failed > 0 AND units.state = 'done'
+"""
+"""Fills `failed_units` where it is not known which of a job's units hold its failures."""
+
 MIGRATIONS = (
     """
     CREATE TABLE blobs (
@@ -31,7 +37,7 @@ MIGRATIONS = (
     ) WITHOUT ROWID;
     CREATE INDEX units_by_state ON units (state, job, first);
     """,
-    """
+    f"""
     CREATE TABLE function_names (
         owner TEXT, name TEXT, last_version INTEGER NOT NULL, PRIMARY KEY (owner, name)
     ) WITHOUT ROWID;
@@ -49,6 +55,12 @@ MIGRATIONS = (
         kind TEXT, owner TEXT, name TEXT, reader TEXT, PRIMARY KEY (kind, owner, name, reader)
     ) WITHOUT ROWID;
     CREATE INDEX shares_by_reader ON shares (kind, reader, owner || '/' || name);
+    CREATE TABLE failed_units (job INTEGER, first INTEGER, PRIMARY KEY (job, first)) WITHOUT ROWID;
+    {SUSPECT_ALL_UNITS};
+    CREATE TABLE outputs (
+        job INTEGER PRIMARY KEY, folder TEXT NOT NULL, written INTEGER NOT NULL DEFAULT 0,
+        shards INTEGER NOT NULL DEFAULT 0, closed INTEGER NOT NULL DEFAULT 0
+    );
     """,
 )
 """Script i takes a directory from version i to i + 1. One that has been released never changes.
