@@ -20,12 +20,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import ndwire
+from ndwire._formats.diagnosis import FORMATS, UNSUPPORTED
+from ndwire._formats.entry import Entry
 
 # The `ndwire` command's own reader. It is not public API, so use safetensors in your own programs.
 from ndwire.cli.checkpoints import find_files
-from ndwire.cli.formats import FORMATS, UNSUPPORTED
 from ndwire.cli.inputs import read_entry
-from ndwire.cli.readers import Entry
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

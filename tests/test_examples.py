@@ -86,7 +86,7 @@ def test_a_bad_matrix_fails_alone(audit, tmp_path):
     tensors = {"a": np.full((2, 2), np.nan), "b": np.eye(2).astype("float8_e5m2"), "c": np.eye(2)}
     save_file(tensors, tmp_path / "model.safetensors")
     rows, result = audit(tmp_path)
-    assert (rows["a"][0], rows["b"][0], rows["c"]) == ("failed:", "failed:", ["2", "1"])
+    assert (rows["a"][0], rows["b"][0], rows["c"]) == ("failed:", "2", ["2", "1"])
     assert result.returncode == 1
 
 

@@ -93,7 +93,6 @@ def test_bfloat16_is_written_only_where_it_has_a_name(call, tmp_path):
         (["negative", "cut.npy"], "cannot read 'cut.npy'"),
         (["negative", "cut.npz"], "cannot read 'cut.npz'"),
         (["negative", "cut.safetensors"], "cannot read 'cut.safetensors'"),
-        (["negative", "float8.safetensors"], "'w' is F8_E4M3, which is not supported"),
         (["negative", "two.npz"], "holds 2 tensors, ['first', 'second']; pick one"),
         (["negative", "two.npz:frist"], "did you mean 'first'"),
         (["negative", "1", "-o", "out.txt"], "must end in one of"),

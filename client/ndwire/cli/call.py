@@ -7,13 +7,14 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 import typer
 
+from ndwire._formats.diagnosis import ARCHIVES, format_of
+from ndwire._formats.files import tensors_in
+from ndwire._formats.paths import LocalPath
 from ndwire.cli import writers
 from ndwire.cli.connecting import Connect, with_connection
-from ndwire.cli.formats import ARCHIVES, format_of
 from ndwire.cli.inputs import is_file, read_entry, read_input, split_file
 from ndwire.cli.literals import read_attribute
 from ndwire.cli.options import AsJson, parse_timeout
-from ndwire.cli.readers import tensors_in
 from ndwire.errors import InvalidArgument, printable, quote, unknown
 from ndwire.ops import find_op
 from ndwire.ops.dtypes import BFLOAT16
@@ -49,7 +50,7 @@ def _whole_archive(text: str, input_names: InputNames) -> dict[str, Array]:
     path, name = split_file(text)
     if name is not None or format_of(path) not in ARCHIVES:
         return {}
-    entries = {entry.name or "": entry for entry in tensors_in(path)}
+    entries = {entry.name or "": entry for entry in tensors_in(LocalPath(path))}
     if len(entries) < 2 or not entries.keys() <= set(input_names(len(entries))):
         return {}
     return {name: read_entry(entry) for name, entry in entries.items()}

@@ -2,18 +2,22 @@
 
 import json
 import os
-import re
+from math import prod
 from pathlib import Path
 from typing import Any
 
-from ndwire.cli.checkpoints import weight_map
-from ndwire.cli.formats import ARCHIVES, FORMATS, UNSUPPORTED, file_errors, format_of
+import numpy as np
+
+from ndwire._formats.dense import PLAIN, Dense
+from ndwire._formats.diagnosis import FORMATS, UNSUPPORTED, ZARR, file_errors, format_of
+from ndwire._formats.entry import Entry
+from ndwire._formats.files import FILE_AND_NAME, find_tensor, is_zarr
+from ndwire._formats.paths import LocalPath
 from ndwire.cli.literals import parse_literal, to_input
-from ndwire.cli.readers import Entry, tensors_in
-from ndwire.errors import InvalidArgument, quote, unknown
+from ndwire.errors import InvalidArgument, quote
 from ndwire.wire.tensors import Array
 
-_SUFFIXES = "|".join(map(re.escape, (*ARCHIVES, ".json", *UNSUPPORTED)))
+_MAPPED_BYTES = 256 << 20
 
 
 def to_path(text: str) -> Path:
@@ -23,9 +27,12 @@ def to_path(text: str) -> Path:
 
 def split_file(text: str) -> tuple[Path, str | None]:
     """Splits `FILE:NAME` into a path and a tensor's name, which is None if there is none."""
-    match = re.fullmatch(f"(.*?(?:{_SUFFIXES})):(.*)", text, re.IGNORECASE | re.DOTALL)
-    if match and not os.path.lexists(to_path(text)):
-        return to_path(match[1]), match[2]
+    if not os.path.lexists(to_path(text)):
+        if match := FILE_AND_NAME.fullmatch(text):
+            return to_path(match[1]), match[2]
+        folder, _, name = text.rpartition(":")
+        if folder and (path := LocalPath(to_path(folder))).is_folder() and is_zarr(path):
+            return path.path, name
     return to_path(text), None
 
 
@@ -37,7 +44,7 @@ def is_file(text: str) -> bool:
 def read_input(text: str) -> Any:
     """Reads the tensor, list or number that a command-line argument gives."""
     path, name = split_file(text)
-    if format_of(path) not in (*FORMATS, *UNSUPPORTED):
+    if format_of(path) not in (*FORMATS, ZARR, *UNSUPPORTED):
         try:
             return to_input(parse_literal(text))
         except (ValueError, RecursionError) as cause:
@@ -46,47 +53,30 @@ def read_input(text: str) -> Any:
                     f"{quote(text)} is neither a file ({', '.join(FORMATS)}) nor numbers: {cause}"
                 ) from None
     with file_errors("read", path):
-        if path.is_dir():
+        if path.is_dir() and not is_zarr(LocalPath(path)):
             raise ValueError("it is a folder; name a file in it, or use `ndwire job submit`")
-        if format_of(path) == ".json":
-            if name is None:
-                return _read_json(path)
-            shards = weight_map(path)
-            if name not in shards:
-                raise ValueError(unknown("tensor", name, shards))
-            path = shards[name]
-    with file_errors("read", path):
-        return read_entry(_pick(tensors_in(path, sparse_parts=name is not None), name))
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        value = json.loads(path.read_bytes())
-    except json.JSONDecodeError as cause:
-        raise ValueError(f"it is not JSON: {cause}") from None
-    if isinstance(value, dict) and "weight_map" in value:
-        raise _ambiguous(list(weight_map(path)))
-    return to_input(value)
-
-
-def _ambiguous(names: list[str]) -> ValueError:
-    return ValueError(f"it holds {len(names)} tensors, {quote(names[:8])}; pick one with FILE:NAME")
-
-
-def _pick(entries: list[Entry], name: str | None) -> Entry:
-    """Returns the entry with that name, or the only entry if no name is given."""
-    if name is None and len(entries) == 1:
-        return entries[0]
-    by_name = {entry.name or "": entry for entry in entries}
-    if name is None:
-        raise _ambiguous(list(by_name))
-    if name not in by_name:
-        raise ValueError(unknown("tensor", name, by_name))
-    return by_name[name]
+        if format_of(path) == ".json" and name is None:
+            try:
+                value = json.loads(path.read_bytes())
+            except json.JSONDecodeError as cause:
+                raise ValueError(f"it is not JSON: {cause}") from None
+            if not (isinstance(value, dict) and "weight_map" in value):
+                return to_input(value)
+    return read_entry(find_tensor(LocalPath(path), name))
 
 
 def read_entry(entry: Entry) -> Array:
-    """Reads an entry's tensor, and raises if it cannot be read."""
-    if isinstance(tensor := entry.read(), InvalidArgument):
-        raise tensor
-    return tensor
+    """Reads a local tensor. A large one is mapped if it can be, so it may be larger than memory."""
+    source, path, shape = entry.source, entry.path, entry.shape or ()
+    if (
+        isinstance(source, Dense)
+        and isinstance(path, LocalPath)
+        and source.region is PLAIN
+        and source.stored.newbyteorder("=") == entry.dtype
+        and prod(shape) * source.stored.itemsize >= _MAPPED_BYTES
+    ):
+        with file_errors("read", path):
+            data = np.memmap(path.path, np.uint8, "r")
+            order: Any = "F" if source.is_fortran else "C"
+            return np.ndarray(shape, source.stored, data, source.offset, order=order)
+    return entry.read()

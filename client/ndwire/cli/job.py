@@ -11,11 +11,11 @@ import numpy as np
 import typer
 
 import ndwire
+from ndwire._formats.diagnosis import ARCHIVES, format_of
 from ndwire._jobs.published import find_function
 from ndwire.cli import writers
 from ndwire.cli.call import Device, OutputNames, split_names
 from ndwire.cli.connecting import Connect, with_connection
-from ndwire.cli.formats import ARCHIVES, format_of
 from ndwire.cli.inputs import is_file, read_input, split_file
 from ndwire.cli.items import files_by_key, read_items
 from ndwire.cli.literals import read_attribute

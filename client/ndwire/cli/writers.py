@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 import safetensors.numpy
 
-from ndwire.cli.formats import ARCHIVES, FORMATS, file_errors, format_of
+from ndwire._formats.diagnosis import ARCHIVES, FORMATS, file_errors, format_of
 from ndwire.errors import quote
 from ndwire.ops.dtypes import BFLOAT16, kind
 from ndwire.wire.tensors import Array

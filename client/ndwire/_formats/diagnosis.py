@@ -5,22 +5,25 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path, PurePath
 
 from safetensors import SafetensorError
 
-from ndwire.errors import Error, InvalidArgument, quote
+from ndwire._formats.paths import FileChanged, FilePath, LocalPath, read_bytes
+from ndwire.errors import Error, error, quote
 
 ARCHIVES = (".npz", ".safetensors")
 BINARY = (".npy", *ARCHIVES)
 FORMATS = (*BINARY, ".json")
+ZARR = ".zarr"
 UNSUPPORTED = (
     *(".bin", ".ckpt", ".gguf", ".h5", ".hdf5", ".joblib", ".keras", ".mat", ".msgpack", ".onnx"),
     *(".parquet", ".pickle", ".pkl", ".pt", ".pth"),
 )
 """Suffixes of files that hold tensors in formats that are not read."""
 
+TRUNCATED = "it is truncated, as an incomplete download is; copy or download it again"
 CONVERT_TORCH = "load it with torch.load, and save its tensors with safetensors.torch.save_file"
 
 _FILE_ERRORS = (
@@ -76,22 +79,32 @@ _SIGNATURES = {
 }
 
 
-def format_of(path: Path) -> str:
-    return path.suffix.lower()
+def suffix_of(name: str) -> str:
+    """Gives a file name's last suffix, in lower case."""
+    dot = name.rfind(".")
+    return name[dot:].lower() if 0 < dot < len(name) - 1 else ""
 
 
-def identify(path: Path) -> str | None:
+def format_of(path: FilePath | PurePath) -> str:
+    return suffix_of(path.name)
+
+
+def looks_like_tensors(name: str) -> bool:
+    """Returns whether a name suggests tensors, as `a.pt`, `a.npy.gz` or `a.safetensors.part` do."""
+    return suffix_of(name) in UNSUPPORTED or suffix_of(name.rpartition(".")[0]) in BINARY
+
+
+def identify(path: FilePath) -> str | None:
     """Diagnoses a file that is not what its suffix says, from its first bytes.
 
     Returns what the file is and what to do with it, or None if nothing is known to be wrong.
     """
     head = None
-    with suppress(OSError, ValueError):
-        if path.is_symlink() and not path.exists():
-            return f"it links to {str(path.readlink())!r}, which is missing; download it again"
-        if path.is_file():
-            with path.open("rb") as file:
-                head = file.read(_HEAD_BYTES)
+    with suppress(OSError, ValueError, Error):
+        if isinstance(path, LocalPath) and path.path.is_symlink() and not path.path.exists():
+            return f"it links to {str(path.path.readlink())!r}, which is missing; download it again"
+        with closing(path.open()) as file:
+            head = read_bytes(file, 0, _HEAD_BYTES)
     if head is None:
         return None
     for suffix, signature in _OWN_SIGNATURES.items():
@@ -112,15 +125,18 @@ def identify(path: Path) -> str | None:
 
 
 @contextmanager
-def file_errors(verb: str, path: Path) -> Iterator[None]:
+def file_errors(verb: str, path: FilePath | Path) -> Iterator[None]:
     """Turns a failure to read or write a file into one line that names the file and the cause."""
     try:
         yield
     except Error:
         raise
+    except FileChanged as cause:
+        raise error("FILE_CHANGED", f"cannot {verb} {str(path)!r}: {cause}") from None
     except _FILE_ERRORS as cause:
         why = getattr(cause, "strerror", None) or str(cause)
         if isinstance(cause, zipfile.BadZipFile | zlib.error):
             why = f"it is damaged ({why}); copy or download it again"
-        why = (verb == "read" and identify(path)) or why
-        raise InvalidArgument(f"cannot {verb} {str(path)!r}: {' '.join(why.split())}") from None
+        if verb == "read":
+            why = identify(LocalPath(path) if isinstance(path, Path) else path) or why
+        raise error("BAD_FILE", f"cannot {verb} {str(path)!r}: {' '.join(why.split())}") from None
