@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests need and it does not find. It needs Debian, root for
-# Debian's packages, and micromamba for grpcurl, which Debian lacks.
+# Debian's packages, and micromamba for grpcurl and MinIO, which Debian lacks.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:$PWD/.tools/bin
@@ -27,13 +27,13 @@ if ((${#packages[@]})); then
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${packages[@]}"
 fi
 
-if ! has grpcurl; then
+if ! { has grpcurl && has minio; }; then
     if ! has micromamba; then
-        echo "Put grpcurl on PATH, or micromamba, with which this script installs it." >&2
+        echo "Put grpcurl and minio on PATH, or micromamba, with which this installs them." >&2
         exit 1
     fi
     micromamba create --quiet --yes --prefix "$PWD/.tools" --override-channels \
-        --channel conda-forge grpcurl=1.9.3
+        --channel conda-forge grpcurl=1.9.3 minio-server=2025.01.20.14.49.07
 fi
 
 cd tests/system/node

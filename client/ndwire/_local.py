@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Mapping
 from contextlib import ExitStack
 
 from ndwire._client import Client
@@ -26,6 +27,7 @@ _IGNORED_VARIABLES = (
     "NDWIRE_CLUSTER",
     "NDWIRE_LANE_LISTEN",
     "NDWIRE_QUOTAS",
+    "NDWIRE_MOUNT",
 )
 
 
@@ -50,6 +52,8 @@ def local(
     devices: str | None = None,
     memory_limit: int | str | None = None,
     gpu_memory_limit: int | str | None = None,
+    mounts: Mapping[str, str | os.PathLike[str]] | None = None,
+    writable_mounts: Mapping[str, str | os.PathLike[str]] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     shared_memory: bool = True,
 ) -> Client:
@@ -61,6 +65,8 @@ def local(
         devices: The devices to use, such as "cpu,cuda:0". By default, all that are found.
         memory_limit: The host memory for tensors, in bytes or as text such as "8GiB".
         gpu_memory_limit: The same for each GPU.
+        mounts: Folders or `s3://` prefixes by name, whose files `client.files` and jobs can read.
+        writable_mounts: The same, for those that jobs may also write to.
 
     Example:
         with ndwire.local(devices="cpu") as private:
@@ -75,6 +81,8 @@ def local(
     command = [sys.executable, "-P", "-m", "ndwire.cli", "serve", "--listen=127.0.0.1:0", "--child"]
     command += ["--http=off", "--log-level=warning", "--drain-timeout=0"]
     command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    for flag, named in (("mount", mounts), ("mount-rw", writable_mounts)):
+        command += [f"--{flag}={name}={os.fspath(path)}" for name, path in (named or {}).items()]
     env = {
         name: value for name, value in os.environ.items() if not name.startswith(_IGNORED_VARIABLES)
     }

@@ -35,6 +35,7 @@ from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.store import StoreService
 from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
 from ndwire_server.storage.blobs import Blobs
+from ndwire_server.storage.mounts.mounts import Mounts
 from ndwire_server.storage.names import Names
 from ndwire_server.storage.sqlite.database import SqliteDatabase
 
@@ -90,6 +91,8 @@ class Server:
         path = settings.data_dir or cleanup.enter_context(
             TemporaryDirectory(prefix="ndwire-", ignore_cleanup_errors=True)
         )
+        mounts = cleanup.enter_context(closing(Mounts(settings.mounts)))
+        mounts.check(Path(path))
         database = cleanup.enter_context(closing(SqliteDatabase(Path(path), settings.recover)))
         blobs = Blobs(database, memory, settings.disk_limit, quotas)
         self._scheduler = scheduler = assemble(settings, memory, blobs, quotas, cleanup)
@@ -104,6 +107,7 @@ class Server:
             blobs=blobs,
             names=Names(database, blobs),
             functions=Functions(database, blobs),
+            mounts=mounts,
             memory_wait_seconds=settings.memory_wait_seconds,
         )
         inference = GRPCInferenceService(resources, self._stopping)

@@ -59,6 +59,13 @@ LogLevel = Annotated[
 ClusterCa = Annotated[Path | None, file_option("CLUSTER_CA", "For tls://, the cluster's CA.")]
 ClusterCert = Annotated[Path | None, file_option("CLUSTER_CERT", "For tls://, a certificate.")]
 ClusterKey = Annotated[Path | None, file_option("CLUSTER_KEY", "For tls://, its private key.")]
+Mount = Annotated[
+    list[str] | None,
+    option("MOUNT", "NAME=PATH_OR_URL", "Offer a folder or an s3:// prefix. It may be repeated."),
+]
+MountRw = Annotated[
+    list[str] | None, option("MOUNT_RW", "NAME=PATH_OR_URL", "The same, and jobs may write there.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 

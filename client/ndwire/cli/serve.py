@@ -20,6 +20,8 @@ from ndwire.cli.options import (
     GpuMemoryLimit,
     LogFormat,
     LogLevel,
+    Mount,
+    MountRw,
     Tf32,
     file_option,
     option,
@@ -137,6 +139,12 @@ def serve(
         str | None,
         option("DISK_LIMIT", "SIZE", "The most that they may take. By default, no limit."),
     ] = None,
+    mount: Mount = None,
+    mount_rw: MountRw = None,
+    mount_tenants: Annotated[
+        list[str] | None,
+        option("MOUNT_TENANTS", "NAME=TENANT,...", "Who may use that mount. By default, all."),
+    ] = None,
     job_retention: Annotated[
         str, option("JOB_RETENTION", "TIME", "How long a finished job is kept.")
     ] = "30d",
@@ -169,6 +177,7 @@ def serve(
     """Run a server."""
     from ndwire_server.base import logs
     from ndwire_server.base.machine import on_reload_signal, on_stop_signal
+    from ndwire_server.base.mounting import parse_mounts
     from ndwire_server.base.settings import Settings
     from ndwire_server.server import Server
 
@@ -207,6 +216,7 @@ def serve(
             lease_seconds=_lease(lease),
             data_dir=None if child else folder,
             recover=recover,
+            mounts=parse_mounts(mount, mount_rw, mount_tenants),
             disk_limit=parse_size(disk_limit, "--disk-limit"),
             retention_seconds=parse_time(job_retention, "--job-retention"),
             submission_seconds=parse_time(submission_timeout, "--submission-timeout"),

@@ -12,6 +12,8 @@ from ndwire.cli.options import (
     GpuMemoryLimit,
     LogFormat,
     LogLevel,
+    Mount,
+    MountRw,
     Tf32,
     option,
     parse_size,
@@ -39,6 +41,8 @@ def worker(
     ] = None,
     gpu_memory_limit: GpuMemoryLimit = None,
     tf32: Tf32 = False,
+    mount: Mount = None,
+    mount_rw: MountRw = None,
     host: Annotated[
         str | None,
         option("HOST", "HOST", "Where to listen. By default, the address facing the scheduler."),
@@ -53,6 +57,7 @@ def worker(
     require_dask()
     from ndwire_server.backends.dask.processes import Credentials, WorkerGroup, run_workers
     from ndwire_server.base import logs
+    from ndwire_server.base.mounting import parse_mounts
 
     logs.configure(log_level, log_format == "json")
     group = WorkerGroup(
@@ -62,6 +67,7 @@ def worker(
         memory_limit=parse_size(memory_limit, "--memory-limit"),
         gpu_memory_limit=parse_size(gpu_memory_limit, "--gpu-memory-limit"),
         tf32=tf32,
+        mounts=parse_mounts(mount, mount_rw),
     )
     run_workers(
         address, group, Credentials(ca=cluster_ca, cert=cluster_cert, key=cluster_key), host

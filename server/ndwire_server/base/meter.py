@@ -1,7 +1,7 @@
 """The process's running totals, which metrics and the dashboard are read from.
 
 They are plain numbers, since a labelled Prometheus counter takes several times as long to add to.
-Every key comes from a fixed set: methods, statuses, reasons, catalogued ops and kinds of device.
+Every key comes from a fixed set: methods, statuses, reasons, ops, mounts and kinds of device.
 """
 
 import threading
@@ -53,6 +53,8 @@ class Totals:
         self.op_seconds: dict[tuple[str, str], float] = defaultdict(float)
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.bytes = {"received": 0, "sent": 0}
+        self.mount_bytes: dict[tuple[str, str], int] = defaultdict(int)
+        """By mount, and whether they were read or written."""
         self.refusals: dict[str, int] = defaultdict(int)
         self.retries = dict.fromkeys(RETRIES, 0)
         self.items = {"succeeded": 0, "failed": 0}
@@ -86,6 +88,10 @@ class Meter:
             with self._lock:
                 self._totals.bytes[direction] += size
                 self._totals.seconds["transfer"] += seconds
+
+    def mounted(self, mount: str, direction: Literal["read", "written"], size: int) -> None:
+        with self._lock:
+            self._totals.mount_bytes[mount, direction] += size
 
     def spent(self, phase: Literal["queue", "transfer"], seconds: float) -> None:
         if self.is_on:
@@ -159,19 +165,23 @@ class Meter:
         return copy
 
     def drain(self) -> list[Any]:
-        """Returns and resets a cluster worker's op counts and times, for a server's `merge`."""
+        """Returns and resets a cluster worker's counts and times, for a server's `merge`."""
         self._add_up()
         totals = self._totals
         with self._lock:
             ops = [(*key, count, totals.op_seconds[key]) for key, count in totals.ops.items()]
             seconds, totals.seconds = totals.seconds, dict.fromkeys(PHASES, 0.0)
+            mounted = [(*key, size) for key, size in totals.mount_bytes.items() if size]
+            totals.mount_bytes.clear()
             totals.ops.clear()
             totals.op_seconds.clear()
-        return [ops, seconds]
+        return [ops, seconds, mounted]
 
     def merge(self, counted: list[Any]) -> None:
-        ops, seconds = counted
+        ops, seconds, mounted = counted
         with self._lock:
+            for mount, direction, size in mounted:
+                self._totals.mount_bytes[mount, direction] += size
             for op, device, count, op_seconds in ops:
                 self._totals.ops[op, device] += count
                 self._totals.op_seconds[op, device] += op_seconds

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ndwire.wire.address import unix_path
 from ndwire.wire.handshake import HAS_SOCKET_LANES
+from ndwire_server.base.mounting import MountSetting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class Settings:
     data_dir: Path | None
     """None is a temporary one."""
     recover: bool
+    mounts: tuple[MountSetting, ...]
 
     tokens: Path | None
     tls_cert: Path | None

@@ -62,6 +62,8 @@ def _activity(totals: Totals) -> Iterator[Metric]:
     yield _family(Counter, "phase_seconds", text, totals.seconds, ["phase"])
     yield _family(Counter, "received_bytes", "Messages from clients.", totals.bytes["received"])
     yield _family(Counter, "sent_bytes", "Messages to clients.", totals.bytes["sent"])
+    text, labels = "Bytes of mounts' files, with those of workers.", ["mount", "direction"]
+    yield _family(Counter, "mount_bytes", text, totals.mount_bytes, labels)
     text = "Requests refused for a limit or for their credentials."
     yield _family(Counter, "refusals", text, _REFUSALS | totals.refusals, ["reason"])
     text = "Repeats of a request by the SDK, of a job's unit, or of a cluster's task."

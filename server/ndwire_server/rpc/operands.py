@@ -16,6 +16,7 @@ from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.registry import Sessions
 from ndwire_server.sessions.session import Session
 from ndwire_server.storage.blobs import Blob, Blobs
+from ndwire_server.storage.mounts.mounts import Mounts
 from ndwire_server.storage.names import Names
 
 
@@ -27,6 +28,7 @@ class Resources(NamedTuple):
     blobs: Blobs
     names: Names
     functions: Functions
+    mounts: Mounts
     memory_wait_seconds: float
 
 

@@ -6,17 +6,17 @@ from typing import cast
 from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire_server.base.tensor import Tensor
-from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.lazy import LazyTensor
 
 # A result's spec, handle and framing take less than this, besides its name and elements.
 _ENTRY_BYTES = 512
 
 
 def pack_results(
-    values: Sequence[Tensor | Blob],
+    values: Sequence[Tensor | LazyTensor],
     form: run_pb2.ResultForm.ValueType,
     name_bytes: int,
-    handle: Callable[[int, Tensor | Blob], tensor_pb2.Handle],
+    handle: Callable[[int, Tensor | LazyTensor], tensor_pb2.Handle],
 ) -> list[wire.Array | tensor_pb2.Result]:
     """For each value, its array if that goes inline as bytes, and otherwise its message.
 
@@ -31,7 +31,7 @@ def pack_results(
     if not form and len(arrays) == len(values) and size <= room:
         return arrays
     as_numbers = form == run_pb2.RESULT_FORM_NUMBERS
-    specs = [x.spec if isinstance(x, Blob) else wire.spec_of(x.array) for x in values]
+    specs = [x.spec if isinstance(x, LazyTensor) else wire.spec_of(x.array) for x in values]
     packed: dict[int, wire.Array | tensor_pb2.Result] = {}
     # Smallest first, so that the fewest results need a download.
     for index in sorted(range(len(values)), key=lambda index: specs[index].nbytes):

@@ -17,7 +17,7 @@ from ndwire_server.rpc.results import pack_results
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.dataflow import Dataflow
 from ndwire_server.sessions.session import Session, Slot
-from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.lazy import LazyTensor
 
 # Each keeps its tensors alive until its answer has been sent.
 _MAX_FETCHES = 4096
@@ -162,7 +162,7 @@ class SessionStream:
         def handle(index: int, value: object) -> tensor_pb2.Handle:
             return tensor_pb2.Handle(session_id=self._session.id, id=fetch.ids[index])
 
-        values = [cast(Tensor | Blob, slot.value) for slot in slots]
+        values = [cast(Tensor | LazyTensor, slot.value) for slot in slots]
         for result in pack_results(values, run_pb2.RESULT_FORM_UNSPECIFIED, 0, handle):
             if isinstance(result, tensor_pb2.Result):
                 fetched.results.append(result)

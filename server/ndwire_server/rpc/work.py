@@ -23,7 +23,7 @@ from ndwire_server.rpc.operands import Operands
 from ndwire_server.rpc.results import pack_results
 from ndwire_server.scheduler.calls import call
 from ndwire_server.sessions.session import Session
-from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.lazy import LazyTensor
 
 _FORMS = frozenset(run_pb2.ResultForm.values())
 
@@ -197,7 +197,7 @@ class Work(Operands):
         operands.clear()
         return tensors, tuple(forms)
 
-    def _hold(self, index: int, value: Tensor | Blob) -> tensor_pb2.Handle:
+    def _hold(self, index: int, value: Tensor | LazyTensor) -> tensor_pb2.Handle:
         assert isinstance(value, Tensor)
         self._session = session = self._session or self.resources.sessions.open(self.tenant)
         self.resources.scheduler.memory.charge(value.array, self.tenant)

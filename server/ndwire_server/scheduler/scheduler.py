@@ -23,6 +23,7 @@ from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.scheduler.placement import place, working
 from ndwire_server.scheduler.transfers import Transfers
 from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
 
@@ -134,15 +135,15 @@ class Scheduler:
         """An array that a client has sent, in the form in which a session keeps it."""
         return self._adopted(array, tenant) or Tensor(array)
 
-    def open(self, value: Tensor | Blob, context: RunContext) -> Tensor:
-        """The value as a tensor that a plan can read. A blob is loaded if need be."""
-        if not isinstance(value, Blob):
+    def open(self, value: Tensor | LazyTensor, context: RunContext) -> Tensor:
+        """The value as a tensor that a plan can read. A lazy one is loaded, with no turn."""
+        if not isinstance(value, LazyTensor):
             return value
         return self._adopted(value, context.tenant) or Tensor(value.load(context))
 
-    def is_on_host(self, blob: Blob, tenant: str) -> bool:
+    def is_on_host(self, lazy: LazyTensor, tenant: str) -> bool:
         """Whether `open` gives it in host memory at once."""
-        return blob.is_resident and not self._adopted(blob, tenant)
+        return lazy.is_resident and not self._adopted(lazy, tenant)
 
     def blob_of(self, tensor: Tensor) -> Blob | None:
         """A blob that has the tensor's elements already."""
@@ -161,7 +162,9 @@ class Scheduler:
             self.memory.charge(copy, context.tenant)
         return copy
 
-    def _adopted(self, value: Array | Blob, tenant: str) -> Tensor | None:
+    def _adopted(self, value: Array | LazyTensor, tenant: str) -> Tensor | None:
+        if isinstance(value, LazyTensor) and not isinstance(value, Blob):
+            return None
         for backend in self._others:
             if tensor := backend.adopt(value, tenant):
                 return tensor

@@ -20,7 +20,7 @@ from ndwire_server.scheduler.donation import donated
 from ndwire_server.scheduler.partial import run_what_can_be
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.session import Run, Session, Slot
-from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
 
@@ -177,7 +177,11 @@ class Dataflow:
         for value, slot in zip(run.program.tensors, slots, strict=True):
             if value in run.program.unread:
                 continue
-            each = self._open(slot.value, context) if isinstance(slot.value, Blob) else slot.value
+            each = (
+                self._open(slot.value, context)
+                if isinstance(slot.value, LazyTensor)
+                else slot.value
+            )
             if isinstance(each, Error):
                 work.failures[value] = each
             elif each:
@@ -196,15 +200,15 @@ class Dataflow:
         except Exception as cause:
             return [_failure_of(cause)] * len(outputs)
 
-    def _open(self, blob: Blob, context: RunContext) -> Tensor | Error:
+    def _open(self, lazy: LazyTensor, context: RunContext) -> Tensor | Error:
         try:
-            return self._scheduler.open(blob, context)
+            return self._scheduler.open(lazy, context)
         except MemoryError:
             return out_of_memory()
         except Error as cause:
             return within("", cause)
 
     def _is_on_host(self, slot: Slot, tenant: str) -> bool:
-        if isinstance(slot.value, Blob):
+        if isinstance(slot.value, LazyTensor):
             return self._scheduler.is_on_host(slot.value, tenant)
         return isinstance(slot.value, Tensor) and not slot.value.location

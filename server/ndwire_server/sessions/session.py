@@ -15,7 +15,7 @@ from ndwire_server.base import logs
 from ndwire_server.base.memory import footprint
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.compiler.executable import Executable
-from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.lazy import LazyTensor
 
 _FIRST_SERVER_ID = 2**63
 
@@ -25,7 +25,7 @@ class Slot:
 
     __slots__ = ("producer", "value", "waiters")
 
-    def __init__(self, value: Tensor | Blob | Error | None = None) -> None:
+    def __init__(self, value: Tensor | LazyTensor | Error | None = None) -> None:
         self.value = value
         self.producer: Run | None = None
         self.waiters: list[Callable[[], None]] = []
@@ -114,14 +114,14 @@ class Session:
             raise error("BAD_MESSAGE", f"handle_id must be 0, or at least 2^63 + 2^62: {key}")
         self.free([key])
 
-    def hold(self, tensor: Tensor | Blob, key: int = 0) -> int:
+    def hold(self, tensor: Tensor | LazyTensor, key: int = 0) -> int:
         """Keeps a tensor under a vacated id, or else one that this session has never used."""
         self.require_open()
         key = key or next(self._server_ids)
         self._slots[key] = Slot(tensor)
         return key
 
-    def borrow(self, tensor: Tensor | Blob, loan: Hashable, key: int = 0) -> int:
+    def borrow(self, tensor: Tensor | LazyTensor, loan: Hashable, key: int = 0) -> int:
         """Holds a part of something that another tenant shares, until `end_loan`."""
         with self.lock:
             key = self.hold(tensor, key)
@@ -156,7 +156,7 @@ class Session:
             error("NO_SUCH_HANDLE", f"the session holds no tensor {key}; was it freed?")
         )
 
-    def get(self, key: int) -> Tensor | Blob:
+    def get(self, key: int) -> Tensor | LazyTensor:
         value = self.slot(key).value
         if value is None:
             raise error("NO_SUCH_HANDLE", f"the tensor {key} is not computed yet; fetch it first")

@@ -26,6 +26,7 @@ from ndwire_server.storage.blob_store import BlobStore
 from ndwire_server.storage.database import Database
 from ndwire_server.storage.disk import disk_failure
 from ndwire_server.storage.disk_quota import DiskQuota
+from ndwire_server.storage.lazy import LazyTensor
 from ndwire_server.storage.tables import NO_TENANT, BlobRow
 from ndwire_server.storage.tensor_cache import TensorCache
 
@@ -40,7 +41,7 @@ def _spec_checksum(spec: Spec) -> int:
     return zlib.crc32(f"{spec.dtype}{list(spec.shape)}".encode())
 
 
-class Blob:
+class Blob(LazyTensor):
     """A tensor on disk. It can be read for as long as this object lives, even with no row."""
 
     def __init__(self, row: BlobRow, store: BlobStore, cache: TensorCache) -> None:
@@ -69,10 +70,6 @@ class Blob:
         return self.data is None and self._cache.is_large(self.spec)
 
     def load(self, context: RunContext, own: Iterable[Array] = ()) -> Array:
-        """Gives its elements, as an array that all callers share.
-
-        `own` is as in `HostMemory.reserve`.
-        """
         with self._loading:
             array = self._cache.get(self.key)
             if array is None:

@@ -38,6 +38,7 @@ def join(settings: Settings, cleanup: ExitStack) -> Members:
             devices=settings.devices,
             gpu_memory_limit=settings.gpu_memory_limit,
             tf32=settings.tf32,
+            mounts=settings.mounts,
         )
     )
     cleanup.callback(local.close)

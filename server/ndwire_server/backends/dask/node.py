@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 from copy import copy
 from functools import partial
+from itertools import starmap
 from typing import Any, cast
 
 import dask
@@ -30,6 +31,7 @@ from ndwire_server.base.logs import trace
 from ndwire_server.base.machine import usable_memory
 from ndwire_server.base.memory import HostMemory, out_of_memory
 from ndwire_server.base.meter import METER
+from ndwire_server.base.mounting import MountSetting
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.plan import Plan
@@ -37,6 +39,7 @@ from ndwire_server.scheduler.batching import run_portions
 from ndwire_server.scheduler.calls import plan_for
 from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.scheduler.scheduler import Scheduler
+from ndwire_server.storage.mounts.mounts import Mounts
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +69,7 @@ class _Node:
         gpu_limit = dask.config.get("ndwire.gpu-memory-limit", None)
         tf32 = bool(dask.config.get("ndwire.tf32", False))
         gpus = start_gpus(named, gpu_limit, memory.pool, most=1, tf32=tf32)
+        self.mounts = Mounts(starmap(MountSetting, dask.config.get("ndwire.mounts", ())))
         self._weights: dict[str, float] = {}
         self._flows = Counter[int]()
         """How many tasks of each flow have been started here, and have not ended."""

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from ndwire.wire.address import split_address
 from ndwire_server.backends.cuda.discovery import find_gpus, parse_devices
 from ndwire_server.backends.dask.internals import local_ip
 from ndwire_server.base.machine import on_stop_signal, usable_cores, usable_memory
+from ndwire_server.base.mounting import MountSetting
+from ndwire_server.storage.mounts.mounts import Mounts
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class WorkerGroup(NamedTuple):
     memory_limit: int | None = None
     gpu_memory_limit: int | None = None
     tf32: bool = False
+    mounts: Sequence[MountSetting] = ()
 
 
 def security(address: str, role: str, given: Credentials) -> Any:
@@ -102,12 +105,13 @@ def _nannies(group: WorkerGroup) -> list[dict[str, Any]]:
     if memory < _LEAST_MEMORY:
         each, least = format_size(memory), format_size(_LEAST_MEMORY)
         raise InvalidArgument(f"each worker would have {each} of memory, but needs {least}")
+    config = {"gpu-memory-limit": group.gpu_memory_limit, "tf32": group.tf32}
     return [
         {
             "nthreads": threads,
             "memory_limit": memory,
             "env": {"NDWIRE_DEVICES": device},
-            "config": {"ndwire": {"gpu-memory-limit": group.gpu_memory_limit, "tf32": group.tf32}},
+            "config": {"ndwire": config | {"mounts": list(map(list, group.mounts))}},
             "dashboard": False,
             "dashboard_address": _HTTP,
             "silence_logs": logging.WARNING,
@@ -161,6 +165,8 @@ def run_workers(
     address: str, group: WorkerGroup, credentials: Credentials, host: str | None
 ) -> None:
     """Runs this machine's workers for the scheduler at `address`, until SIGTERM or Ctrl-C."""
+    with closing(Mounts(group.mounts)) as mounts:
+        mounts.check()
     extra = {"security": security(address, "worker", credentials), "host": host}
     if not host:
         # Left to itself, a worker would listen on every interface.
