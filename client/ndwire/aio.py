@@ -178,6 +178,10 @@ class Job:
                 yield item
             start = items[-1].index + 1
 
+    async def retry(self) -> "Job":
+        """Starts a new job of this one's failed items, like `Job.retry`."""
+        return Job(await self._run(self._blocking.retry), self._run)
+
     async def cancel(self) -> Self:
         """Stops the job, keeps the results that it has, and returns the job."""
         await self._run(self._blocking.cancel)

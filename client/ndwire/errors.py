@@ -118,6 +118,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "UNSUPPORTED_MODEL": (InvalidArgument, "A model has ops, dtypes or opsets that ndwire lacks."),
     "BAD_FILE": (InvalidArgument, "A file is damaged, unreadable or in no format that is read."),
     "FILE_CHANGED": (InvalidArgument, "A file has changed since it was opened. Open it again."),
+    "NOT_RETRIABLE": (InvalidArgument, "The job has not ended, or has not kept its failed items."),
     "NO_GRADIENT": (InvalidArgument, "A gradient was asked for that does not exist."),
     "NO_SUCH_DEVICE": (InvalidArgument, "The server has no such device."),
     "MISSING_EXTRA": (InvalidArgument, "The server was installed without an extra that it needs."),

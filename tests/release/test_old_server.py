@@ -42,3 +42,5 @@ def test_published_functions_need_a_newer_server(release, serve, monkeypatch):
     assert client.tensors.list(shared=True) == []
     with pytest.raises(ndwire.Error, match="is too old for"):
         client.tensors.share("w", "*")
+    with pytest.raises(ndwire.Error, match="is too old for retrying jobs; upgrade"):
+        client.jobs.submit("negative", ["x"]).wait(progress=False).retry()

@@ -21,6 +21,7 @@ from ndwire._jobs.function import JobFunction, OpFunction, PythonFunction
 from ndwire._jobs.progress import progress_bar
 from ndwire._jobs.published import Mapped, find_function
 from ndwire._jobs.results import ItemResult, read_batch
+from ndwire._jobs.retry import submit_retry
 from ndwire._jobs.submission import Submission, keyed_items
 from ndwire._store.tensors import Tensors
 from ndwire._store.text import check_text
@@ -204,6 +205,21 @@ class Job:
             if items or self.info.state in FINAL:
                 return items
             self._raise_obstacle()
+
+    def retry(self) -> "Job":
+        """Starts a new job of this one's failed items, and returns it. Nothing is sent again.
+
+        The items keep their keys and their order, and have new indices from 0. The function, shared
+        values, name, priority and device are the same. With no failures, the new job is empty.
+
+        Example:
+            job = client.jobs.submit("inv", {"good": np.eye(2), "bad": np.zeros((2, 2))})
+            again = job.wait(progress=False).retry()
+            assert [(r.index, r.key) for r in again.results()] == [(0, "bad")]
+
+        A job that has not ended, or was cancelled, raises `InvalidArgument`.
+        """
+        return Job(self._connection, submit_retry(self._connection.transfers, self.id))
 
     def cancel(self) -> Self:
         """Stops the job, keeps the results that it has, and returns the job."""

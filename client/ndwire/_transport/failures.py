@@ -43,7 +43,7 @@ _PROXY_ANSWERS: dict[int, tuple[type[errors.Error], str, str]] = {
 }
 _OTHER_ANSWER = errors.Error, "did not pass this request on", "see its log and its gRPC settings"
 # What each RPC that the first release lacks is for.
-_LATER_FEATURES = {"ShareTensor": "shared tensors"} | {
+_LATER_FEATURES = {"ShareTensor": "shared tensors", "RetryJob": "retrying jobs"} | {
     method.name: "published functions" for method in SERVICES["FunctionService"].methods
 }
 

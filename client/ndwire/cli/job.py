@@ -29,6 +29,7 @@ from ndwire.wire.tensors import Array, spec_of
 app = group("Run an op or a published function over many tensors, durably.")
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for the job, with a progress bar.")]
 
 _LINES = ".jsonl"
 _SHOWN_ELEMENTS = 8
@@ -56,6 +57,18 @@ def _exit_if_failed(job: ndwire.JobInfo) -> None:
     """Exits with status 1 if items failed, or if the job was cancelled or is held up."""
     if job.failed or job.state == "cancelled" or job.obstacle:
         raise typer.Exit(1)
+
+
+def _follow(job: ndwire.Job, wait: bool, as_json: bool) -> None:
+    """Prints a new job's id, and waits for it if that was asked for."""
+    if not as_json:
+        print(job.id, flush=True)
+    if wait:
+        job.wait()
+    if as_json:
+        print_json(job.info)
+    if wait:
+        _exit_if_failed(job.info)
 
 
 def _parse(
@@ -115,9 +128,7 @@ def submit(
     request_id: Annotated[
         str | None, typer.Option(help="Submitting again with it resumes, or gives the same job.")
     ] = None,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Wait for the job, with a progress bar.")
-    ] = False,
+    wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
     """Make a job with an item for each tensor, and print its id."""
@@ -143,14 +154,15 @@ def submit(
             request_id=request_id,
             progress=sys.stderr.isatty(),
         )
-        if not as_json:
-            print(job.id, flush=True)
-        if wait:
-            job.wait()
-    if as_json:
-        print_json(job.info)
-    if wait:
-        _exit_if_failed(job.info)
+        _follow(job, wait, as_json)
+
+
+@app.command()
+@with_connection
+def retry(connect: Connect, job_id: JobId, wait: Wait = False, as_json: AsJson = False) -> None:
+    """Make a new job of the items that failed, and print its id."""
+    with connect() as client:
+        _follow(client.jobs.get(job_id).retry(), wait, as_json)
 
 
 @app.command("list")

@@ -148,9 +148,13 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RetryJob(self, request, context):
-        """Makes a new job of a final one's failed items.
+        """Makes a new job of a final one's failed items, in their order and with their keys. It has the
+        same graphs, shared values and settings, and is on disk when this returns.
 
-        A repeat with the same `request_id` gives the same job.
+        A repeat with the same `request_id` gives the same job, and finishes making it if need be.
+
+        Fails with INVALID_ARGUMENT if the job is not final, was cancelled or no longer has those items,
+        and RESOURCE_EXHAUSTED if the disk or its quota is full. The new job is then removed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

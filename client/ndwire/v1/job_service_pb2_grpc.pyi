@@ -88,9 +88,13 @@ class JobServiceStub:
         ndwire.v1.job_pb2.RetryJobRequest,
         ndwire.v1.job_pb2.RetryJobResponse,
     ]
-    """Makes a new job of a final one's failed items.
+    """Makes a new job of a final one's failed items, in their order and with their keys. It has the
+    same graphs, shared values and settings, and is on disk when this returns.
 
-    A repeat with the same `request_id` gives the same job.
+    A repeat with the same `request_id` gives the same job, and finishes making it if need be.
+
+    Fails with INVALID_ARGUMENT if the job is not final, was cancelled or no longer has those items,
+    and RESOURCE_EXHAUSTED if the disk or its quota is full. The new job is then removed.
     """
 
     DeleteJob: grpc.UnaryUnaryMultiCallable[
@@ -172,9 +176,13 @@ class JobServiceAsyncStub:
         ndwire.v1.job_pb2.RetryJobRequest,
         ndwire.v1.job_pb2.RetryJobResponse,
     ]
-    """Makes a new job of a final one's failed items.
+    """Makes a new job of a final one's failed items, in their order and with their keys. It has the
+    same graphs, shared values and settings, and is on disk when this returns.
 
-    A repeat with the same `request_id` gives the same job.
+    A repeat with the same `request_id` gives the same job, and finishes making it if need be.
+
+    Fails with INVALID_ARGUMENT if the job is not final, was cancelled or no longer has those items,
+    and RESOURCE_EXHAUSTED if the disk or its quota is full. The new job is then removed.
     """
 
     DeleteJob: grpc.aio.UnaryUnaryMultiCallable[
@@ -270,9 +278,13 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request: ndwire.v1.job_pb2.RetryJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[ndwire.v1.job_pb2.RetryJobResponse, collections.abc.Awaitable[ndwire.v1.job_pb2.RetryJobResponse]]:
-        """Makes a new job of a final one's failed items.
+        """Makes a new job of a final one's failed items, in their order and with their keys. It has the
+        same graphs, shared values and settings, and is on disk when this returns.
 
-        A repeat with the same `request_id` gives the same job.
+        A repeat with the same `request_id` gives the same job, and finishes making it if need be.
+
+        Fails with INVALID_ARGUMENT if the job is not final, was cancelled or no longer has those items,
+        and RESOURCE_EXHAUSTED if the disk or its quota is full. The new job is then removed.
         """
 
     @abc.abstractmethod

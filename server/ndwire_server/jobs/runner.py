@@ -15,10 +15,11 @@ from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import MAX_TEXT_BYTES
 from ndwire_server.base.context import RunContext
 from ndwire_server.jobs.batch import Input, read_inputs
+from ndwire_server.jobs.failed import keep_failed
 from ndwire_server.jobs.group import GROUP_SECONDS, Group, JobFunction
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
 from ndwire_server.jobs.results import MAX_MESSAGE_BYTES, Results
-from ndwire_server.jobs.store import JobStore
+from ndwire_server.jobs.store import JobBlobs, JobStore
 from ndwire_server.scheduler.batching import TRANSIENT, UNIT_RESULT_BYTES, run_portions
 from ndwire_server.scheduler.scheduler import Scheduler
 
@@ -77,12 +78,18 @@ class Runner:
             stored = self._job_store.blobs.write(
                 results.message.SerializeToString(), unit.job.tenant
             )
-            self._queue.complete(unit, stored, results.job_blobs, len(results.message.failures))
+            job_blobs = {**results.job_blobs, **self._keep_failed(unit, results.message)}
+            self._queue.complete(unit, stored, job_blobs, len(results.message.failures))
         except Error as cause:
             self._queue.put_back(unit, within("", cause))
         except Exception:
             log.exception("the results of job %s could not be stored", unit.job.id)
             self._queue.put_back(unit, error("INTERNAL", "storing failed: see the server's log"))
+
+    def _keep_failed(self, unit: Unit, results: job_pb2.ResultBatch) -> JobBlobs:
+        batch, start = partial(self._batch, unit.batch), unit.first - unit.batch_first
+        blobs = self._job_store.blobs
+        return keep_failed(blobs, unit.job.tenant, lambda: batch().message, start, results)
 
     def _results(self, unit: Unit) -> Results:
         keys = [str(index) for index in range(unit.first, unit.first + unit.items)]

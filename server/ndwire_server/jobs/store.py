@@ -15,11 +15,12 @@ from ndwire_server.storage.database import Database
 from ndwire_server.storage.tables import FinishedUnit, Job, JobOptions, UnitRow
 
 JobBlobs: TypeAlias = Mapping[tuple[str, str], Blob]
-"""Blobs by role and name. The roles are graph, shared, scalar, input and result."""
+"""Blobs by role and name. `docs/data-directory.md` lists the roles."""
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
+_PAGE_ROWS = 1024
 # One transaction drops at most this many of a job's rows, so that it fits in the disk's reserve.
 _PURGE_BLOBS, _PURGE_UNITS = 256, 16384
 
@@ -47,8 +48,9 @@ def lost_submission() -> Error:
 class JobStore:
     """Submits, finds, ends and removes jobs. `Queue` decides when their units run.
 
-    A job that ends keeps only its results, and one that is removed keeps nothing. Dropping the
-    other rows is called purging, and may take several transactions.
+    A job that ends keeps its results, and what a retry needs if it completed with failures. One
+    that is removed keeps nothing. Dropping the other rows is called purging, and may take several
+    transactions.
     """
 
     def __init__(self, database: Database, blobs: Blobs) -> None:
@@ -89,6 +91,12 @@ class JobStore:
     def find_blob(self, seq: int, role: str, name: str) -> int | None:
         """The key of the blob that a job has under a role and name, if any."""
         return self.database.job_blobs.get(seq, role, name)
+
+    def blobs_in_role(self, seq: int, role: str, after: str = "") -> Iterator[tuple[str, int]]:
+        """Yields the name and key of each blob that a job has in a role, by name, after `after`."""
+        while page := self.database.job_blobs.page(seq, role, after, _PAGE_ROWS):
+            yield from page
+            after = page[-1][0]
 
     def results(self, job: Job, start: int, count: int) -> list[FinishedUnit]:
         """Lists up to `count` units, from the one with item `start` until one is not done."""
@@ -225,10 +233,11 @@ class JobStore:
     def _purge_some(self, seq: int, tenant: str) -> None:
         """Purges as much of a job as fits in the current transaction, which must be durable."""
         database = self.database
-        is_removed = database.jobs.by_seq(seq) is None
-        keys = database.job_blobs.delete_some(seq, _PURGE_BLOBS, keep_results=not is_removed)
+        keys = database.job_blobs.delete_unneeded(seq, _PURGE_BLOBS)
         self.blobs.release(keys, tenant)
-        units = database.units.delete_some(seq, _PURGE_UNITS) if is_removed else 0
+        units = (
+            database.units.delete_some(seq, _PURGE_UNITS) if not database.jobs.by_seq(seq) else 0
+        )
         if len(keys) == _PURGE_BLOBS or units == _PURGE_UNITS:
             database.after_commit(lambda: self._unpurged.setdefault(seq, tenant))
         else:

@@ -15,7 +15,7 @@ from ndwire_server.rpc.concurrency import ConcurrencyLimit
 from ndwire_server.rpc.context import Cancellable, Route, RpcContext
 
 _KINDS = {
-    **dict.fromkeys(("Call", "Run", "SaveTensor", "SubmitJob"), "requests"),
+    **dict.fromkeys(("Call", "Run", "SaveTensor", "SubmitJob", "RetryJob"), "requests"),
     **dict.fromkeys(("CallFunction", "ExpandFunction", "PublishFunction"), "requests"),
     **dict.fromkeys(("Upload", "Download"), "transfers"),
     **dict.fromkeys(("WaitJob", "ListJobResults"), "waits"),

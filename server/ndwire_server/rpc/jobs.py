@@ -12,6 +12,7 @@ from ndwire.wire.tensors import MAX_REPLY_BYTES
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.results import Results
+from ndwire_server.jobs.retry import retry
 from ndwire_server.jobs.store import JobStore, lost_submission
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
@@ -155,6 +156,15 @@ class JobService:
         job = self._job_store.cancel(rpc.tenant, request.id)
         self._queue.retry_now()
         return job_pb2.CancelJobResponse(job=self._describe(job))
+
+    def RetryJob(
+        self, request: job_pb2.RetryJobRequest, rpc: RpcContext
+    ) -> job_pb2.RetryJobResponse:
+        check_text("request_id", request.request_id)
+        job = retry(
+            self._job_store, rpc.tenant, request.id, request.request_id, rpc.cancelled.is_set
+        )
+        return job_pb2.RetryJobResponse(job=self._describe(job))
 
     def DeleteJob(
         self, request: job_pb2.DeleteJobRequest, rpc: RpcContext

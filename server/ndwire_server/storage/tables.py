@@ -198,12 +198,19 @@ class JobBlobTable(ABC):
     def delete(self, seq: int, role: str, name: str) -> None: ...
 
     @abstractmethod
+    def page(self, seq: int, role: str, after: str, count: int) -> list[tuple[str, int]]:
+        """Lists, in order, up to `count` names of a role that come after `after`, with blobs."""
+
+    @abstractmethod
     def delete_inputs(self, seq: int, batch_first: int) -> list[int]:
         """Deletes the rows for one batch's inputs, and returns their blobs."""
 
     @abstractmethod
-    def delete_some(self, seq: int, limit: int, keep_results: bool) -> list[int]:
-        """Deletes up to `limit` of a job's rows, and returns their blobs."""
+    def delete_unneeded(self, seq: int, limit: int) -> list[int]:
+        """Deletes up to `limit` rows of a final or removed job, and returns their blobs.
+
+        A final job needs its results. One that completed with failures needs all but its `input`.
+        """
 
 
 class UnitRow(NamedTuple):

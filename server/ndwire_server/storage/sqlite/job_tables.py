@@ -22,6 +22,10 @@ _SELECT_JOBS = "SELECT *, coalesce((SELECT folder FROM outputs WHERE job = seq),
 _FINISHED_COLUMNS = "first, count, blob, coalesce(size, 0)"
 # Where the unit that holds item ?2 of job ?1 begins.
 _FIRST_OF_ITEM = "coalesce((SELECT max(first) FROM units WHERE job = ?1 AND first <= ?2), 0)"
+# Whether a row of `job_blobs` is of no more use to its job, which is final or has no `state`.
+_IS_UNNEEDED = (
+    "(state IS NULL OR role = 'input' OR (role != 'result' AND state != 'completed_with_failures'))"
+)
 
 
 def _placeholders(values: Sized) -> str:
@@ -80,7 +84,7 @@ class SqliteJobTable(SqliteTable, JobTable):
         rows = self._query(
             "SELECT job, coalesce(owner, ?) FROM ("
             "SELECT job FROM units UNION SELECT job FROM job_blobs EXCEPT SELECT seq FROM jobs "
-            "UNION SELECT job FROM job_blobs WHERE role != 'result'"
+            f"UNION SELECT job FROM job_blobs JOIN jobs ON job = seq WHERE {_IS_UNNEEDED}"
             ") LEFT JOIN jobs ON job = seq "
             f"WHERE seq IS NULL OR state IN ({_placeholders(FINAL)})",
             *(NO_TENANT, *FINAL),
@@ -124,6 +128,13 @@ class SqliteJobBlobTable(SqliteTable, JobBlobTable):
         sql = "DELETE FROM job_blobs WHERE job = ? AND role = ? AND name = ?"
         self._query(sql, seq, role, name)
 
+    def page(self, seq: int, role: str, after: str, count: int) -> list[tuple[str, int]]:
+        return self._query(
+            "SELECT name, blob FROM job_blobs WHERE job = ? AND role = ? AND name > ? "
+            "ORDER BY name LIMIT ?",
+            *(seq, role, after, count),
+        )
+
     def delete_inputs(self, seq: int, batch_first: int) -> list[int]:
         # Their names are BATCH_FIRST/BLOB, and "0" is the character after "/".
         rows = self._query(
@@ -133,11 +144,11 @@ class SqliteJobBlobTable(SqliteTable, JobBlobTable):
         )
         return [key for (key,) in rows]
 
-    def delete_some(self, seq: int, limit: int, keep_results: bool) -> list[int]:
-        condition = "role != 'result'" if keep_results else "TRUE"
+    def delete_unneeded(self, seq: int, limit: int) -> list[int]:
         rows = self._query(
-            "DELETE FROM job_blobs WHERE job = ?1 AND (role, name) IN (SELECT role, name "
-            f"FROM job_blobs WHERE job = ?1 AND {condition} LIMIT ?2) RETURNING blob",
+            "DELETE FROM job_blobs WHERE job = ?1 AND (role, name) IN (SELECT role, job_blobs.name "
+            f"FROM job_blobs LEFT JOIN jobs ON job = seq WHERE job = ?1 AND {_IS_UNNEEDED} "
+            "LIMIT ?2) RETURNING blob",
             *(seq, limit),
         )
         return [key for (key,) in rows]
