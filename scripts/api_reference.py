@@ -22,6 +22,7 @@ from ndwire import aio
 from ndwire._admin import Admin
 from ndwire._functions.functions import Functions
 from ndwire._jobs.jobs import Jobs
+from ndwire._store.files import MountedFiles
 from ndwire._store.tensors import Tensors
 
 INTRO = """\
@@ -32,6 +33,7 @@ This is every public name of the SDK. For an introduction, start with [the SDK](
 
 ```python
 import asyncio
+import tempfile
 
 import numpy as np
 import ndwire
@@ -51,10 +53,12 @@ PUBLIC: dict[str, Any] = {
     **{f"aio.{name}": getattr(aio, name) for name in aio.__all__},
     # Programs reach these through a client's attributes, and never import them.
     "Tensors": Tensors,
+    "MountedFiles": MountedFiles,
     "Functions": Functions,
     "Jobs": Jobs,
     "Admin": Admin,
     "aio.Client.tensors": aio._Tensors,
+    "aio.Client.files": aio._Files,
     "aio.Client.functions": aio._Functions,
     "aio.Client.jobs": aio._Jobs,
 }
@@ -66,6 +70,7 @@ SECTIONS = {
     "Batches and Jacobians": ["vmap", "jvp", "vjp", "jacobian", "hessian"],
     "Loops and branches": ["fori_loop", "while_loop", "scan", "cond"],
     "Named tensors": ["Tensors", "TensorInfo"],
+    "Files": ["MountedFiles", "FileInfo", "MountInfo"],
     "Published functions": ["Functions", "Function", "FunctionInfo", "PortInfo"],
     "Batch jobs": ["Jobs", "Item", "Job", "JobInfo", "ItemResult"],
     "Server information": ["ServerInfo", "WorkerInfo", "Stats", "Admin", "Usage", "SessionUsage"],
@@ -73,6 +78,7 @@ SECTIONS = {
         "aio.connect",
         "aio.Client",
         "aio.Client.tensors",
+        "aio.Client.files",
         "aio.Client.functions",
         "aio.Function",
         "aio.Client.jobs",

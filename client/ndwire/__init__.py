@@ -15,6 +15,7 @@ from ndwire._jobs.jobs import Job, JobInfo
 from ndwire._jobs.results import ItemResult
 from ndwire._jobs.submission import Item
 from ndwire._local import local
+from ndwire._store.files import FileInfo, MountInfo
 from ndwire._store.tensors import TensorInfo
 from ndwire._strict import FallbackWarning, strict
 from ndwire._transforms.control_flow import cond, fori_loop, scan, while_loop
@@ -47,6 +48,7 @@ __all__ = [
     "DeadlineExceeded",
     "Error",
     "FallbackWarning",
+    "FileInfo",
     "Function",
     "FunctionInfo",
     "Internal",
@@ -55,6 +57,7 @@ __all__ = [
     "ItemResult",
     "Job",
     "JobInfo",
+    "MountInfo",
     "NotFound",
     "PermissionDenied",
     "PortInfo",

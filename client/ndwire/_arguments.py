@@ -1,6 +1,8 @@
 """Converts a caller's Python values to an op's inputs and attributes."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from itertools import islice
 from os import PathLike
 from typing import Any, NamedTuple
@@ -93,6 +95,13 @@ def why_no_array(value: Any) -> str | None:
     if isinstance(value, Iterator | Set):
         return f"it is a {type(value).__name__}; make a list or an array of it"
     return None
+
+
+def check_integer(value: Any, what: str, least: int, most: int) -> int:
+    with suppress(TypeError):
+        if least <= (number := operator.index(value)) <= most:
+            return number
+    raise invalid(f"{what} must be an integer from {least} to {most}, not {quote(value)}")
 
 
 def device_name(device: object) -> str:

@@ -20,6 +20,7 @@ from ndwire._functions.functions import Functions
 from ndwire._info import ServerInfo, Stats, read_info
 from ndwire._jobs.jobs import Jobs
 from ndwire._outputs import pack_outputs
+from ndwire._store.files import MountedFiles
 from ndwire._store.tensors import Tensors
 from ndwire._transport.credentials import TLS, credentials
 from ndwire._transport.transport import DEFAULT_TIMEOUT, Transport
@@ -57,6 +58,8 @@ class Client:
         """The server's named tensors, as a `Tensors`."""
         self.functions = Functions(self._connection)
         """The server's published functions, as a `Functions`."""
+        self.files = MountedFiles(self._connection)
+        """The tensors in the files of the server's mounts, as a `MountedFiles`."""
         self.jobs = Jobs(self._connection)
         """The server's batch jobs, as a `Jobs`."""
         self.admin = Admin(transport)

@@ -22,7 +22,7 @@ from ndwire._functions.info import FunctionInfo
 from ndwire._info import ServerInfo, Stats
 from ndwire._jobs import jobs
 from ndwire._jobs.results import ItemResult
-from ndwire._store import tensors
+from ndwire._store import files, tensors
 from ndwire._transport.credentials import TLS
 from ndwire._transport.transport import DEFAULT_TIMEOUT
 from ndwire.errors import Cancelled
@@ -73,6 +73,25 @@ class _Tensors:
     async def delete(self, name: str) -> None:
         """Removes a named tensor, like `Tensors.delete`."""
         await self._run(partial(self._blocking.delete, name))
+
+
+class _Files:
+    """`MountedFiles` for asyncio. It is the `files` of an `aio.Client`."""
+
+    def __init__(self, blocking: files.MountedFiles, run: _Run) -> None:
+        self._blocking, self._run = blocking, run
+
+    async def mounts(self) -> builtins.list[files.MountInfo]:
+        """Describes the mounts, like `MountedFiles.mounts`."""
+        return await self._run(self._blocking.mounts)
+
+    async def list(self, glob: Any = "**", **filters: Any) -> builtins.list[files.FileInfo]:
+        """Describes the tensors in some files, like `MountedFiles.list`."""
+        return await self._run(partial(self._blocking.list, glob, **filters))
+
+    async def open(self, key: str | os.PathLike[str]) -> RemoteArray:
+        """Returns a file's tensor as a remote array, like `MountedFiles.open`."""
+        return await self._run(partial(self._blocking.open, key))
 
 
 class Function:
@@ -234,6 +253,11 @@ class Client:
     def tensors(self) -> _Tensors:
         """The server's named tensors, with coroutines for methods."""
         return _Tensors(self._blocking.tensors, self._run)
+
+    @property
+    def files(self) -> _Files:
+        """The files of the server's mounts, with coroutines for methods."""
+        return _Files(self._blocking.files, self._run)
 
     @property
     def functions(self) -> _Functions:

@@ -155,6 +155,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "NO_SUCH_JOB": (NotFound, "The job never existed, was deleted or has expired."),
     "NO_SUCH_SERVICE": (NotFound, "A health check names a service that is not there."),
     "NO_SUCH_MOUNT": (NotFound, "The server has no mount of that name that you may use."),
+    "NO_SUCH_FILE": (NotFound, "The mount has no such file, or the file no such tensor."),
     "BAD_PATH": (InvalidArgument, "A path is malformed, or leads out of its mount."),
     "MOUNT_DENIED": (PermissionDenied, "A mount is read-only, or its store refuses the server."),
     "MOUNT_FULL": (ResourceExhausted, "A writable mount's disk is full."),

@@ -26,6 +26,7 @@ from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.runner import Runner
 from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.admin import AdminService
+from ndwire_server.rpc.files import FileService
 from ndwire_server.rpc.functions import FunctionService
 from ndwire_server.rpc.inference.service import GRPCInferenceService
 from ndwire_server.rpc.jobs import JobService
@@ -117,6 +118,7 @@ class Server:
             self._stopping,
             TensorService(resources, self._limits()),
             StoreService(resources, queue),
+            FileService(mounts),
             FunctionService(resources, queue),
             JobService(resources, job_store, queue),
             AdminService(resources, job_store, queue),

@@ -205,7 +205,9 @@ class RemoteArray(ArrayMethods):
 
     def __getitem__(self, key: Any, /) -> "RemoteArray":
         part = RemoteArray(value := indexing.get_item(self._value, key, caller()))
-        if value.like.shape and (value.is_view or value.origin or value is self._value):
+        if value.like.shape and (
+            value.is_view or value.origin or value.file or value is self._value
+        ):
             part._is_slice = True
         if value.origin:
             part._base = getattr(self, "_base", self)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndwire._arguments import to_operand
+from ndwire._arrays import file_rows
 from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder, is_held_by, to_source
 from ndwire._arrays.recording import Recorder, current
@@ -177,6 +178,8 @@ def _window(value: Value, items: tuple[Any, ...]) -> tuple[int, Shape, Shape] | 
 
 def get_item(value: Value, key: Any, label: str = "") -> Value:
     """Records `value[key]`."""
+    if value.file is not None:
+        value, key = file_rows.for_key(value, _normalise_key(key))
     items = key if type(key) is tuple else (key,)
     if not (window := _window(value, items)):
         return _get_selection(value, key)

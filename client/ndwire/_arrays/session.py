@@ -30,7 +30,7 @@ from ndwire._transport.transfers import INLINE_BYTES, Transfers
 from ndwire.errors import InvalidArgument, ResourceExhausted, received, within
 from ndwire.graph.builder import Call
 from ndwire.ops.spec import Spec
-from ndwire.v1 import stream_pb2
+from ndwire.v1 import stream_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
 
 if TYPE_CHECKING:
@@ -131,6 +131,16 @@ class Session:
             return value
         command = stream_pb2.Command()
         wire.write_bytes(command.put.tensor, array)
+        return self._queue_put(value, command)
+
+    def put_file(self, file: tensor_pb2.FileTensor) -> Value:
+        """Makes a value for a tensor in a mount's file, which the server reads when it must."""
+        self.require_alive()
+        value = Value(wire.decode_spec(file.spec), self)
+        value.file = file
+        return self._queue_put(value, stream_pb2.Command(put=stream_pb2.PutCommand(file=file)))
+
+    def _queue_put(self, value: Value, command: stream_pb2.Command) -> Value:
         with self._lock:
             self._queue_frees()
             (command.put.id,) = self._new_ids(1)

@@ -14,6 +14,7 @@ from ndwire.graph.gradient import residuals, varying_outputs
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.record import Layout, Primitive, Step
 from ndwire.ops.spec import Spec
+from ndwire.v1.tensor_pb2 import FileTensor
 from ndwire.wire.graphs import Immediate
 from ndwire.wire.tensors import Array, Number
 
@@ -56,7 +57,7 @@ class Value:
     """
 
     __slots__ = (
-        *("__weakref__", "_spec", "id", "is_view", "like", "local_copy"),
+        *("__weakref__", "_spec", "file", "id", "is_view", "like", "local_copy"),
         *("origin", "place", "session", "tape", "write"),
     )
 
@@ -77,6 +78,8 @@ class Value:
         """Whether the server is known to hold it as a view that may not be row-major."""
         self.local_copy: Array | None = None
         """Its elements, if it is small and has been fetched."""
+        self.file: FileTensor | None = None
+        """Where it lies, if the server reads it from a mount."""
         self.write: UnreadWrite | None = None
         """The write into a slice that made it, until something uses it."""
         self.origin: tuple[weakref.ref[Value], tuple[Any, ...]] | None = None

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ndwire import Error, Internal, __version__
-from ndwire.cli import admin, function, job, tensor
+from ndwire.cli import admin, file, function, job, tensor
 from ndwire.cli.call import call
 from ndwire.cli.inspect import ops, status
 from ndwire.cli.options import group
@@ -24,6 +24,7 @@ app.command(context_settings={"ignore_unknown_options": True})(call)
 app.add_typer(job.app, name="job")
 app.add_typer(function.app, name="function")
 app.add_typer(tensor.app, name="tensor")
+app.add_typer(file.app, name="file")
 app.add_typer(admin.app, name="admin")
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from ndwire._arrays import recording
+from ndwire._arrays import file_rows, recording
 from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder, plain_source
 from ndwire._arrays.recording import TRACES, Recorder, current, record, resolved
@@ -84,6 +84,10 @@ class Cell(ValueHolder):
             and (dtype is spec.dtype or dtype == spec.dtype)
         ):
             return value
+        if value.file and dtype == spec.dtype and is_contiguous(spec.shape, self.strides):
+            part, start = file_rows.for_window(value, offset, shape, strides)
+            if part is not value:
+                return Cell(part, self.strides).operand(start, shape, strides, dtype, label)
         call = _usual_call(spec, self.strides, shape, strides, dtype)
         if call and type(offset) is int and not value.is_view:
             return call, value, offset

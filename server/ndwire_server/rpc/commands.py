@@ -11,14 +11,16 @@ from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import count_nodes, packing
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
+from ndwire_server.base.context import RunContext
 from ndwire_server.base.requests import record_failure
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.function import Function
+from ndwire_server.rpc.operands import Resources
 from ndwire_server.scheduler.limits import WorkLimits
-from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.dataflow import Dataflow, accept, cancel, mismatch, when_ready
 from ndwire_server.sessions.session import Program, Run, Session, Slot
+from ndwire_server.storage.lazy import LazyTensor
 
 # Far above what the SDK keeps open in one session.
 _MAX_RUNS = _MAX_PROGRAMS = 4096
@@ -51,12 +53,14 @@ class Commands:
         self,
         session: Session,
         dataflow: Dataflow,
-        scheduler: Scheduler,
+        resources: Resources,
+        context: RunContext,
         answer: Callable[[stream_pb2.Command, list[Slot]], None],
     ) -> None:
         self._session = session
         self._dataflow = dataflow
-        self._scheduler = scheduler
+        self._resources, self._scheduler = resources, resources.scheduler
+        self._context = context
         self._answer = answer
         self._unstarted: Run | None = None
 
@@ -106,8 +110,10 @@ class Commands:
             self._unstarted = None
             self._dataflow.start(self._session, run)
 
-    def _tensor(self, put: stream_pb2.PutCommand) -> Tensor | Error:
+    def _tensor(self, put: stream_pb2.PutCommand) -> Tensor | LazyTensor | Error:
         try:
+            if put.HasField("file"):
+                return self._resources.file(put.file, self._context)
             array = read_tensor(put.tensor)
             self._scheduler.memory.admit(array, f"a put of {spec_of(array)}", self._session.tenant)
             return self._scheduler.hold(array, self._session.tenant)

@@ -9,6 +9,8 @@ from typing import NamedTuple, Self, cast
 from ndwire.ops.spec import Form, invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
+from ndwire.wire.chunks import pieces
+from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.functions.registry import Functions
 from ndwire_server.rpc.context import RpcContext
@@ -16,7 +18,9 @@ from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.registry import Sessions
 from ndwire_server.sessions.session import Session
 from ndwire_server.storage.blobs import Blob, Blobs
+from ndwire_server.storage.lazy import LazyTensor
 from ndwire_server.storage.mounts.mounts import Mounts
+from ndwire_server.storage.mounts.tensors import MountedTensor
 from ndwire_server.storage.names import Names
 
 
@@ -30,6 +34,9 @@ class Resources(NamedTuple):
     functions: Functions
     mounts: Mounts
     memory_wait_seconds: float
+
+    def file(self, message: tensor_pb2.FileTensor, context: RunContext) -> MountedTensor:
+        return MountedTensor(message, self.mounts, self.blobs.cache, context)
 
 
 def _pinned(sessions: Sequence[Session], waiting: Container[Event]) -> list[Tensor]:
@@ -85,9 +92,15 @@ class Operands:
         """Returns an operand as a blob of the tenant's own, writing it to disk if need be."""
         return self.as_blob(self.find(message))
 
-    def as_blob(self, found: Tensor | Blob, like: Blob | None = None) -> Blob:
+    def as_blob(self, found: Tensor | LazyTensor, like: Blob | None = None) -> Blob:
         """`like` is a blob of the tenant's, which is used again if it has the same elements."""
         scheduler, blobs = self.resources.scheduler, self.resources.blobs
+        if isinstance(found, MountedTensor) and found.spec.nbytes > self._block_bytes:
+            blocks = found.blocks(self.context, self._block_bytes)
+            parts = (piece for block in blocks for piece in pieces(block))
+            return blobs.sync(blobs.spool_pieces(found.spec, parts, self.tenant))
+        if not isinstance(found, Blob):
+            found = scheduler.open(found, self.context)
         blob = found if isinstance(found, Blob) else scheduler.blob_of(found)
         if blob and blob.owner in (None, self.tenant):
             return blobs.sync(blob)
@@ -95,7 +108,13 @@ class Operands:
         array = blob.peek() if blob else scheduler.to_host(cast(Tensor, found), self.context)
         return like if like and like.holds(array) else blobs.write(array, self.tenant)
 
-    def find(self, message: tensor_pb2.Operand) -> Tensor | Blob:
+    @property
+    def _block_bytes(self) -> int:
+        """How much of a file is read at once, to be copied to a blob."""
+        memory = self.resources.scheduler.memory
+        return min(memory.limit, memory.limit_of(self.tenant) or memory.limit) // 8
+
+    def find(self, message: tensor_pb2.Operand) -> Tensor | LazyTensor:
         """Returns an operand as it is, in memory or on disk."""
         match message.WhichOneof("source"):
             case "tensor":
@@ -106,4 +125,8 @@ class Operands:
                 return self.session(message.handle.session_id).get(message.handle.id)
             case "stored":
                 return self.resources.names.find(self.tenant, message.stored)[1]
-        raise invalid("set one of tensor, handle, stored, scalar and, where it is enough, spec")
+            case "file":
+                return self.resources.file(message.file, self.context)
+        raise invalid(
+            "set one of tensor, handle, stored, file, scalar and, where it is enough, spec"
+        )

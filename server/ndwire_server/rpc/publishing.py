@@ -22,6 +22,7 @@ from ndwire_server.rpc.operands import Operands
 from ndwire_server.scheduler.preparing import Preparation
 from ndwire_server.storage.blobs import Blob
 from ndwire_server.storage.function_tables import SOURCE
+from ndwire_server.storage.lazy import LazyTensor
 
 # protobuf reads no longer message.
 _MAX_MODEL_BYTES = 2**31 - 1
@@ -31,8 +32,8 @@ _MODEL_COPIES = 2
 _MAX_PORTS_BYTES = 256 << 10
 
 
-def spec_of_found(found: Tensor | Blob) -> Spec:
-    return found.spec if isinstance(found, Blob) else spec_of(found.array)
+def spec_of_found(found: Tensor | LazyTensor) -> Spec:
+    return found.spec if isinstance(found, LazyTensor) else spec_of(found.array)
 
 
 class Publication(Operands):
@@ -90,7 +91,9 @@ class Publication(Operands):
             blobs = self._store(request.name, structure, tensors)
         return Draft("onnx", request.batched, ports, source, blobs)
 
-    def _tensors(self, operands: Mapping[str, tensor_pb2.Operand]) -> dict[str, Tensor | Blob]:
+    def _tensors(
+        self, operands: Mapping[str, tensor_pb2.Operand]
+    ) -> dict[str, Tensor | LazyTensor]:
         tensors = {}
         for name in sorted(operands):
             check_text("a tensor's name", name)
@@ -100,13 +103,14 @@ class Publication(Operands):
                 raise within(f"tensor {quote(name)}", cause) from None
         return tensors
 
-    def _elements(self, found: Tensor | Blob) -> Array:
+    def _elements(self, found: Tensor | LazyTensor) -> Array:
         if isinstance(found, Blob):
             return found.peek()
-        return self.resources.scheduler.to_host(found, self.context)
+        scheduler = self.resources.scheduler
+        return scheduler.to_host(scheduler.open(found, self.context), self.context)
 
     def _store(
-        self, name: str, source: bytes, tensors: Mapping[str, Tensor | Blob]
+        self, name: str, source: bytes, tensors: Mapping[str, Tensor | LazyTensor]
     ) -> dict[str, Blob]:
         """Makes each a blob. A tensor that is unchanged since the last version is that version's.
 
@@ -127,7 +131,7 @@ class Publication(Operands):
             raise error("CANCELLED", "the call was cancelled, and nothing was published")
 
 
-def _specs(tensors: Mapping[str, Tensor | Blob]) -> dict[str, Spec]:
+def _specs(tensors: Mapping[str, Tensor | LazyTensor]) -> dict[str, Spec]:
     return {name: spec_of_found(found) for name, found in tensors.items()}
 
 

@@ -78,7 +78,7 @@ class TensorService:
         requests = map(stream_pb2.SessionRequest.FromString, stream)
         first = next(requests, stream_pb2.SessionRequest())
         with self._sessions.use(rpc.tenant, first.session_id) as session:
-            serving = SessionStream(session, self._dataflow, self._scheduler, rpc)
+            serving = SessionStream(session, self._dataflow, self._resources, rpc)
             if rpc.when_ended(serving.detach):
                 serving.serve(itertools.chain([first], requests))
 

@@ -13,8 +13,8 @@ from ndwire_server.base.requests import record_failure
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.rpc.commands import Commands
 from ndwire_server.rpc.context import RpcContext
+from ndwire_server.rpc.operands import Resources
 from ndwire_server.rpc.results import pack_results
-from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.dataflow import Dataflow
 from ndwire_server.sessions.session import Session, Slot
 from ndwire_server.storage.lazy import LazyTensor
@@ -30,14 +30,14 @@ class SessionStream:
         self,
         session: Session,
         dataflow: Dataflow,
-        scheduler: Scheduler,
+        resources: Resources,
         rpc: RpcContext,
     ) -> None:
         self._rpc = rpc
         self._writing = threading.Lock()
         self._session = session
         self._dataflow = dataflow
-        self._scheduler = scheduler
+        self._resources, self._scheduler = resources, resources.scheduler
         self._ready: deque[tuple[stream_pb2.Command, list[Slot]]] = deque()
         self._wakeup = threading.Event()
         self._reader: threading.Thread | None = None
@@ -88,7 +88,8 @@ class SessionStream:
 
     def _read(self, requests: Iterable[stream_pb2.SessionRequest]) -> None:
         logs.current.request_id = self._rpc.request_id
-        commands = Commands(self._session, self._dataflow, self._scheduler, self._answer)
+        context = self._rpc.run_context()
+        commands = Commands(self._session, self._dataflow, self._resources, context, self._answer)
         try:
             for request in requests:
                 self._apply(commands, request)

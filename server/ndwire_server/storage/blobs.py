@@ -154,7 +154,7 @@ class Blobs:
         self._database = database
         self._store = database.blob_store
         self._quota = DiskQuota(database, limit, quotas)
-        self._cache = TensorCache(memory)
+        self.cache = TensorCache(memory)
         self._objects = weakref.WeakValueDictionary[int, Blob]()
         self._tenants = database.blobs.shared_with_removed_jobs()
         """The tenants of the blobs that a job which was removed before the start may release."""
@@ -182,10 +182,10 @@ class Blobs:
 
     def is_large(self, spec: Spec) -> bool:
         """Whether a tensor should stay out of the server's memory, unless a client reads it."""
-        return self._cache.is_large(spec)
+        return self.cache.is_large(spec)
 
     def is_resident(self, key: int) -> bool:
-        return key in self._cache
+        return key in self.cache
 
     def get(self, key: int) -> Blob:
         """Finds a blob by key. There is one object for each."""
@@ -194,7 +194,7 @@ class Blobs:
                 return blob
             if not (row := self._database.blobs.get(key)):
                 raise error("DATA_LOSS", f"the stored tensor {key:016x} is missing; {_REMEDY}")
-            blob = self._objects[key] = Blob(row, self._store, self._cache)
+            blob = self._objects[key] = Blob(row, self._store, self.cache)
             return blob
 
     def write(self, value: Array | bytes, tenant: str) -> Blob:
@@ -207,8 +207,8 @@ class Blobs:
         """Writes a new blob without syncing it. The array stays in memory until room is needed."""
         blob = self.spool_pieces(spec_of(array), pieces(array), tenant)
         blob.keep_cached = True
-        self._cache.add(blob.key, array)
-        self._cache.keep(blob.key, array)
+        self.cache.add(blob.key, array)
+        self.cache.keep(blob.key, array)
         return blob
 
     def spool_pieces(self, spec: Spec, parts: Iterable[Array], tenant: str) -> Blob:
@@ -249,7 +249,7 @@ class Blobs:
 
     def _create(self, spec: Spec, parts: Iterable[Array], tenant: str, is_inline: bool) -> Blob:
         row = BlobRow(key=secrets.randbits(63), spec=spec, checksum=_spec_checksum(spec), data=None)
-        blob = Blob(row, self._store, self._cache)
+        blob = Blob(row, self._store, self.cache)
         try:
             self._quota.claim(spec.nbytes, tenant)
             self._remove_with_object(blob, tenant)
@@ -290,7 +290,7 @@ class Blobs:
             self._remove(key, size, tenant)
 
     def _remove(self, key: int, size: int, tenant: str) -> None:
-        self._cache.discard(key)
+        self.cache.discard(key)
         for listener in self.on_remove:
             listener(key)
         self._store.remove(key)

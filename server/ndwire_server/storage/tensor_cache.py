@@ -1,4 +1,4 @@
-"""The blobs that are in memory as arrays, and their eviction when memory is short."""
+"""The lazy tensors that are in memory as arrays, and their eviction when memory is short."""
 
 import weakref
 from collections import OrderedDict
@@ -12,13 +12,13 @@ from ndwire_server.base.memory import HostMemory
 
 
 class TensorCache:
-    """Finds a blob's array, by key, for as long as anything uses that array.
+    """Finds a lazy tensor's array, by key, for as long as anything uses that array.
 
     An array that is *kept* also stays while nothing uses it, until `memory` needs the room.
     """
 
     def __init__(self, memory: HostMemory) -> None:
-        self._memory = memory
+        self.memory = memory
         self._loaded = weakref.WeakValueDictionary[int, Array]()
         self._kept: OrderedDict[int, Array] = OrderedDict()
         """Least recently used first. Each use of it is one atomic call, so it needs no lock."""
@@ -29,14 +29,14 @@ class TensorCache:
 
     def is_large(self, spec: Spec) -> bool:
         """Whether a tensor would take more than a quarter of the server's memory."""
-        return spec.nbytes > self._memory.limit // 4
+        return spec.nbytes > self.memory.limit // 4
 
     def get(self, key: int) -> Array | None:
         return self._loaded.get(key)
 
     def allocate(self, spec: Spec, context: RunContext, own: Iterable[Array]) -> Array:
         """Makes an empty array to load a blob into, within the memory limits."""
-        return self._memory.allocate(spec, f"loading {spec}", context, own)
+        return self.memory.allocate(spec, f"loading {spec}", context, own)
 
     def add(self, key: int, array: Array) -> None:
         """Makes an array findable. It becomes read-only, so that no run takes its memory over."""
@@ -55,9 +55,7 @@ class TensorCache:
     def _evictable(self, tenant: str | None) -> int:
         """The bytes that are kept for a tenant, or for all."""
         arrays = list(self._kept.values())
-        return sum(
-            x.nbytes for x in arrays if tenant is None or self._memory.tenant_of(x) == tenant
-        )
+        return sum(x.nbytes for x in arrays if tenant is None or self.memory.tenant_of(x) == tenant)
 
     def _evict(self, tenant: str | None) -> bool:
         """Discards the least recently used array of a tenant, or of all. False if there is none."""
@@ -65,7 +63,7 @@ class TensorCache:
             with suppress(KeyError):
                 return self._kept.popitem(last=False) is not None
         for key, array in list(self._kept.items()):
-            if self._memory.tenant_of(array) == tenant:
+            if self.memory.tenant_of(array) == tenant:
                 self.discard(key)
                 return True
         return False

@@ -3,13 +3,18 @@
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from ndwire._formats.entry import Entry
+from ndwire._formats.paths import Child, File, FilePath
 from ndwire.errors import InvalidArgument, error, quote, unknown
+from ndwire.v1 import tensor_pb2
 from ndwire_server.base.meter import METER
 from ndwire_server.base.mounting import MountSetting
 from ndwire_server.storage.mounts.folder import IS_SUPPORTED, FolderStore
+from ndwire_server.storage.mounts.headers import Headers
 from ndwire_server.storage.mounts.paths import Mount, MountPath, check_names
 from ndwire_server.storage.mounts.store import Store, StoreDown
 
@@ -17,10 +22,11 @@ log = logging.getLogger(__name__)
 
 
 class Mounts:
-    """Finds paths in mounts. A mount that a tenant may not use is to it as if there were none."""
+    """Finds paths and tensors. A mount that a tenant may not use looks to it like none."""
 
     def __init__(self, settings: Iterable[MountSetting] = ()) -> None:
         self._mounts: dict[str, Mount] = {}
+        self._headers = Headers()
         for each in settings:
             try:
                 self._mounts[each.name] = Mount(each, _store(each.target))
@@ -69,6 +75,42 @@ class Mounts:
             hint = "" if usable else "; the operator adds one with `ndwire serve --mount NAME=PATH`"
             raise error("NO_SUCH_MOUNT", unknown("mount", names[0], usable) + hint)
         return MountPath(self._mounts[names[0]], tuple(names[1:]))
+
+    def root(self, tenant: str) -> FilePath:
+        """Gives the folder that globs and keys start from, which holds the tenant's mounts."""
+        return _Root(self, tenant)
+
+    def entry(self, tenant: str, file: tensor_pb2.FileTensor) -> Entry:
+        """Finds a whole tensor, in the version that is asked for. Its header may be cached."""
+        name = file.name if file.HasField("name") else None
+        return self._headers.entry(self.resolve(tenant, file.path), name, file.version)
+
+
+@dataclass(frozen=True)
+class _Root:
+    mounts: Mounts
+    tenant: str
+    name = ""
+    is_remote = False
+
+    def __str__(self) -> str:
+        return ""
+
+    def __truediv__(self, name: str) -> MountPath:
+        return self.mounts.resolve(self.tenant, name)
+
+    @property
+    def parent(self) -> FilePath:
+        return self
+
+    def is_folder(self) -> bool:
+        return True
+
+    def children(self) -> list[Child]:
+        return [Child(each.name, True) for each in self.mounts.usable_by(self.tenant)]
+
+    def open(self) -> File:
+        raise IsADirectoryError("it is a folder")
 
 
 def _store(target: str) -> Store:
