@@ -37,6 +37,22 @@ with ndwire.local() as client:
         assert "`onnx` extra" in str(cause), cause
     else:
         raise AssertionError("a model was published without the onnx extra")
+
+Path("a.zarr").mkdir(exist_ok=True)
+Path("a.zarr/zarr.json").write_text("{}")
+refusal = subprocess.run([command[0], "call", "negative", "a.zarr"], capture_output=True, text=True)
+(line,) = refusal.stderr.splitlines()
+assert "ndwire[storage]" in line, line
+"""
+
+USE_ZARR = """
+import subprocess, sys, numpy, obstore, zarr, ndwire
+
+zarr.save_array("b.zarr", numpy.array([1, 2]))
+with ndwire.local() as client:
+    command = [sys.executable, "-m", "ndwire.cli", "call", "negative", "b.zarr", "--json"]
+    printed = subprocess.check_output([*command, "--address", client.address], text=True)
+assert printed.strip() == "[-1, -2]", printed
 """
 
 USE_MODEL = """
@@ -68,9 +84,12 @@ def main() -> None:
             run(python, "-c", USE)
             pip("uninstall", "--yes", "ndwire")
             print(f"works when installed from {source}")
-        pip("install", "--no-compile", "--constraint", ROOT / "constraints.txt", f"{wheel}[onnx]")
+        extended = f"{wheel}[onnx,storage]"
+        pip("install", "--no-compile", "--constraint", ROOT / "constraints.txt", extended)
         run(python, "-c", USE_MODEL)
         print("runs a model with the onnx extra")
+        run(python, "-c", USE_ZARR)
+        print("reads Zarr with the storage extra")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,13 @@
 """Lists the tensors of a file in any format, and finds the one that a key names."""
 
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import closing
-from functools import reduce
-from operator import truediv
+from collections.abc import Sequence
+from contextlib import closing, suppress
 
 from ndwire._formats.diagnosis import ARCHIVES, BINARY, UNSUPPORTED, ZARR, file_errors, format_of
 from ndwire._formats.entry import Entry
 from ndwire._formats.numpy_files import npy_entry, npz_entries
-from ndwire._formats.paths import FilePath, exists
+from ndwire._formats.paths import FilePath, exists, join
 from ndwire._formats.safetensors_files import safetensors_entries
 from ndwire._formats.shards import weight_map
 from ndwire.errors import error, quote, unknown
@@ -21,12 +19,12 @@ _SUFFIXES = "|".join(map(re.escape, (*ARCHIVES, ZARR, ".json", *UNSUPPORTED)))
 FILE_AND_NAME = re.compile(f"(.*?(?:{_SUFFIXES}))/?:(.*)", re.IGNORECASE | re.DOTALL)
 
 
-def join(folder: FilePath, parts: Iterable[str]) -> FilePath:
-    return reduce(truediv, parts, folder)
-
-
 def is_zarr(folder: FilePath) -> bool:
-    return any(exists(folder / marker) for marker in ZARR_MARKERS)
+    for marker in ZARR_MARKERS:
+        with suppress(OSError):
+            (folder / marker).open().close()
+            return True
+    return False
 
 
 def tensors_in(path: FilePath, sparse_parts: bool = False) -> list[Entry]:

@@ -5,9 +5,11 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
+from operator import truediv
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
@@ -179,6 +181,17 @@ def read_bytes(file: File, offset: int, count: int) -> bytes:
     if buffer:
         file.read_into(offset, memoryview(buffer))
     return bytes(buffer)
+
+
+def join(folder: FilePath, parts: Iterable[str]) -> FilePath:
+    return reduce(truediv, parts, folder)
+
+
+def open_if_there(path: FilePath) -> File | None:
+    try:
+        return path.open()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def exists(path: FilePath) -> bool:
