@@ -190,9 +190,9 @@ class Job:
         await self._run(partial(self._blocking.wait, timeout, progress))
         return self
 
-    async def results(self, start: int = 0) -> AsyncIterator[ItemResult]:
+    async def results(self, start: int = 0, *, failed: bool = False) -> AsyncIterator[ItemResult]:
         """Yields each item's result to `async for`, like `Job.results`."""
-        while items := await self._run(partial(self._blocking._next_results, start)):
+        while items := await self._run(partial(self._blocking._next_results, start, failed)):
             for item in items:
                 yield item
             start = items[-1].index + 1

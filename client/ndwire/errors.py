@@ -157,6 +157,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     "NO_SUCH_MOUNT": (NotFound, "The server has no mount of that name that you may use."),
     "NO_SUCH_FILE": (NotFound, "The mount has no such file, or the file no such tensor."),
     "BAD_PATH": (InvalidArgument, "A path is malformed, or leads out of its mount."),
+    "FOLDER_TAKEN": (InvalidArgument, "A job's output folder holds other files, or is in use."),
     "MOUNT_DENIED": (PermissionDenied, "A mount is read-only, or its store refuses the server."),
     "MOUNT_FULL": (ResourceExhausted, "A writable mount's disk is full."),
     "MOUNT_FAILED": (Unavailable, "A mount's store is down, throttling or failing. Try again."),

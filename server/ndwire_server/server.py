@@ -22,6 +22,7 @@ from ndwire_server.compiler.executable import drop_oversized
 from ndwire_server.functions.registry import Functions
 from ndwire_server.http.port import HttpPort
 from ndwire_server.http.state import ServerState
+from ndwire_server.jobs.outputs.registry import Outputs
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.runner import Runner
 from ndwire_server.jobs.store import JobStore
@@ -101,6 +102,7 @@ class Server:
         self._sessions = Sessions(settings.max_sessions, settings.lease_seconds, quotas)
         self._job_store = job_store = JobStore(database, blobs)
         self._queue = queue = Queue(job_store)
+        outputs = cleanup.enter_context(closing(Outputs(job_store, queue, mounts)))
         self._runner = Runner(job_store, queue, scheduler)
         resources = Resources(
             scheduler=scheduler,
@@ -120,7 +122,7 @@ class Server:
             StoreService(resources, queue),
             FileService(mounts),
             FunctionService(resources, queue),
-            JobService(resources, job_store, queue),
+            JobService(resources, job_store, queue, outputs),
             AdminService(resources, job_store, queue),
             inference,
         )

@@ -44,3 +44,9 @@ def test_published_functions_need_a_newer_server(release, serve, monkeypatch):
         client.tensors.share("w", "*")
     with pytest.raises(ndwire.Error, match="is too old for retrying jobs; upgrade"):
         client.jobs.submit("negative", ["x"]).wait(progress=False).retry()
+    with pytest.raises(ndwire.InvalidArgument, match="cannot write to an output folder"):
+        client.jobs.submit("negative", [1], output="out/x", name="refused")
+    assert "refused" not in [job.name for job in client.jobs.list()]
+    # Whole replies hold no failure.
+    items = ["x", *[np.ones(100_000)] * 8, "y", np.ones(200_000), np.ones(1)]
+    assert [x.index for x in client.jobs.submit("negative", items).results(failed=True)] == [0, 9]

@@ -20,7 +20,7 @@ from ndwire._jobs.fingerprint import SETTING_PARTS, Fingerprint
 from ndwire._jobs.function import JobFunction, OpFunction, PythonFunction
 from ndwire._jobs.progress import progress_bar
 from ndwire._jobs.published import Mapped, find_function
-from ndwire._jobs.results import ItemResult, read_batch
+from ndwire._jobs.results import ItemResult, read_batch, read_failures
 from ndwire._jobs.retry import submit_retry
 from ndwire._jobs.submission import Submission, keyed_items
 from ndwire._store.tensors import Tensors
@@ -63,6 +63,8 @@ class JobInfo:
     """An estimate from its recent rate, or None if it has no rate yet."""
     obstacle: Error | None
     """What is holding it up, such as a full disk, or None. It goes on by itself when it can."""
+    output: str | None = None
+    """The folder in a mount that its results go to, or None."""
 
 
 def read_job(job: job_pb2.Job) -> JobInfo:
@@ -80,6 +82,7 @@ def read_job(job: job_pb2.Job) -> JobInfo:
         finished=datetime.fromtimestamp(job.finished_time, UTC) if has("finished_time") else None,
         seconds_left=job.seconds_left if has("seconds_left") else None,
         obstacle=received(job.obstacle.reason, job.obstacle.message) if has("obstacle") else None,
+        output=job.output or None,
     )
 
 
@@ -164,11 +167,12 @@ class Job:
                     return self
                 self._raise_obstacle()
 
-    def results(self, start: int = 0) -> Iterator[ItemResult]:
+    def results(self, start: int = 0, *, failed: bool = False) -> Iterator[ItemResult]:
         """Yields an `ItemResult` for each item, in order, and waits for those not yet computed.
 
         Args:
             start: The index of the first item to yield.
+            failed: Whether to yield only the items that failed. The others are not downloaded.
 
         Example:
             job = client.jobs.submit("inv", [np.eye(2), np.zeros((2, 2))])
@@ -179,11 +183,11 @@ class Job:
         The items that a cancelled job did not finish are left out. A restart and a job that is held
         up are handled as in `wait`.
         """
-        while items := self._next_results(start):
+        while items := self._next_results(start, failed):
             yield from items
             start = items[-1].index + 1
 
-    def _next_results(self, start: int) -> list[ItemResult]:
+    def _next_results(self, start: int, failed: bool) -> list[ItemResult]:
         """Waits for more results from `start` on. Returns an empty list when none are left."""
         start, deadline, transfers = (
             _check_integer(start, "start", 0, 2**63 - 1),
@@ -191,26 +195,38 @@ class Job:
             self._connection.transfers,
         )
 
-        def attempt() -> list[ItemResult]:
-            reply = self._rpc("ListJobResults", deadline, start=start, seconds=_POLL_SECONDS)
+        def attempt() -> tuple[list[ItemResult], Sequence[job_pb2.ResultBatch]]:
+            reply = self._rpc(
+                "ListJobResults",
+                deadline,
+                start=start,
+                seconds=_POLL_SECONDS,
+                only_failures=bool(failed),
+            )
             try:
                 receive = partial(transfers.receive, deadline=deadline)
-                return [item for each in reply.batches for item in read_batch(each, start, receive)]
+                read = read_failures if failed else partial(read_batch, receive=receive)
+                return [item for each in reply.batches for item in read(each, start)], reply.batches
             finally:
                 if reply.session_id:
                     transfers.close_session(reply.session_id)
 
         while True:
-            items = retry(attempt, _RETRY_FOREVER, deadline)
-            if items or self.info.state in FINAL:
+            items, batches = retry(attempt, _RETRY_FOREVER, deadline)
+            if items or (self.info.state in FINAL and not batches):
                 return items
-            self._raise_obstacle()
+            if batches:
+                # A server of version 0.1 also sends the items that succeeded.
+                start = batches[-1].first_index + len(batches[-1].keys)
+            else:
+                self._raise_obstacle()
 
     def retry(self) -> "Job":
         """Starts a new job of this one's failed items, and returns it. Nothing is sent again.
 
         The items keep their keys and their order, and have new indices from 0. The function, shared
         values, name, priority and device are the same. With no failures, the new job is empty.
+        Its results are added to this job's `output` folder, which only the latest job there may do.
 
         Example:
             job = client.jobs.submit("inv", {"good": np.eye(2), "bad": np.zeros((2, 2))})
@@ -227,7 +243,7 @@ class Job:
         return self
 
     def delete(self) -> None:
-        """Stops the job, and removes it with its results."""
+        """Stops the job, and removes it with its results. Files in its `output` folder stay."""
         self.refresh()
         request, reply = job_pb2.DeleteJobRequest(id=self.id), job_pb2.DeleteJobResponse
         if not self._connection.transport.remove("DeleteJob", request, reply, existed=True):
@@ -252,6 +268,7 @@ class Jobs:
         attrs: Mapping[str, Any] | None = None,
         outputs: str | Sequence[str] | None = None,
         shared: Mapping[str, Any] | None = None,
+        output: str | None = None,
         name: str = "",
         priority: int = 0,
         device: str | None = None,
@@ -271,6 +288,8 @@ class Jobs:
             outputs: The op's or the published function's outputs, as in `Client.call`.
             shared: Inputs that every item uses, by name, which are sent once. A string names a
                 stored tensor.
+            output: A new or empty folder in a writable mount, such as "out/ranks". The results
+                are written there as .safetensors shards with an index, and stay when the job goes.
             name: A label for the job.
             priority: Among your own jobs, those with a higher priority run first.
             device: Where to run it, such as "cuda:0". By default the server chooses.
@@ -293,6 +312,7 @@ class Jobs:
             name=check_text(name or "", "a job's name"),
             priority=_check_integer(priority, "priority", -(2**31), 2**31 - 1),
             device=device_name(device),
+            output=_check_output(output),
         )
         pairs = keyed_items(items)
         attrs, shared = _check_mapping(attrs, "attrs"), _check_mapping(shared, "shared")
@@ -306,9 +326,9 @@ class Jobs:
             self._make_function, op_or_program, attrs, outputs, shared, fingerprint
         )
         submission = Submission(self._connection.transfers, header, fingerprint)
-        if request_id is not None:
-            submission.look_up()
         try:
+            if request_id is not None or header.output:
+                submission.look_up()
             with progress_bar(progress, len(items) if isinstance(items, Sized) else None) as show:
                 if submission.job.state <= job_pb2.JOB_STATE_SUBMITTING:
                     submission.add_all(make_function(), pairs, lambda: show(submission.job))
@@ -382,3 +402,11 @@ def _check_mapping(given: object, what: str) -> Mapping[str, Any]:
     if given is None or (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
         return given or {}
     raise invalid(f"{what} must be a mapping by name, not {quote(given)}")
+
+
+def _check_output(output: object) -> str:
+    if output is None:
+        return ""
+    if folder := check_text(output, "output").removesuffix("/"):
+        return folder
+    raise invalid(f"output must be a folder in a mount, such as 'out/ranks', not {quote(output)}")

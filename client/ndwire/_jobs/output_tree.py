@@ -15,6 +15,8 @@ from ndwire.ops.spec import invalid
 
 Assemble: TypeAlias = Callable[[Sequence[Any]], Any]
 
+_MAX_PATH = 256
+
 OUTPUT = object()
 """Marks the place of an output array in a tree that is passed to `encode`."""
 
@@ -79,3 +81,32 @@ def _assembler(node: dict[str, Any]) -> Assemble:
         return values if kind == "list" else tuple(values)
 
     return assemble
+
+
+def output_paths(encoded: str, names: Sequence[str]) -> list[str]:
+    """Gives each output's place in the encoded tree, such as `:u` or `:0:name`. A bare one has "".
+
+    Without a tree, several outputs go by their names. Where those are no good as parts of tensors'
+    names, since they repeat, are long or are not printable, they go by their positions.
+    """
+    try:
+        found = dict(_paths(json.loads(encoded), ""))
+        paths = [found[index] for index in range(len(names))]
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        paths = [""] if len(names) == 1 else [f":{name}" for name in names]
+    if len(set(paths)) == len(paths) and all(
+        x.isprintable() and len(x) <= _MAX_PATH for x in paths
+    ):
+        return paths
+    return [f":{index}" for index in range(len(names))]
+
+
+def _paths(node: dict[str, Any], path: str) -> Iterator[tuple[int, str]]:
+    if "output" in node:
+        yield node["output"], path
+    elif "value" not in node:
+        parts = node["dict" if "dict" in node else "list" if "list" in node else "tuple"]
+        for name, part in zip(
+            node.get("keys") or node.get("fields") or count(), parts, strict=False
+        ):
+            yield from _paths(part, f"{path}:{name}"[: _MAX_PATH + 1])

@@ -54,3 +54,17 @@ def read_batch(
                 [x[row, ...] for x in arrays] if group.stacked else arrays
             )
     return items[skipped:]
+
+
+def read_failures(batch: job_pb2.ResultBatch, start: int) -> list[ItemResult]:
+    """Decodes a batch's failed items alone, from the index `start` on."""
+    return [
+        ItemResult(
+            index=batch.first_index + each.position,
+            key=batch.keys[each.position],
+            value=None,
+            error=received(each.failure.reason, each.failure.message),
+        )
+        for each in sorted(batch.failures, key=lambda each: each.position)
+        if batch.first_index + each.position >= start
+    ]

@@ -24,7 +24,7 @@ from ndwire.errors import Error, InvalidArgument, quote, within
 from ndwire.ops.spec import MAX_RANK, Spec, invalid
 from ndwire.v1 import job_pb2, stream_pb2
 from ndwire.wire import tensors as wire
-from ndwire.wire.jobs import MAX_ITEMS
+from ndwire.wire.jobs import MAX_ITEMS, other_output
 
 _GRAPHS_PER_REQUEST = 64
 _FIRST_CONTACT_SECONDS = 5.0
@@ -111,7 +111,7 @@ class Submission:
         self._failures: list[job_pb2.ItemFailure] = []
 
     def look_up(self) -> None:
-        """Asks how far an earlier submission with this request id came."""
+        """Asks how far an earlier submission with this request id came, and claims the output."""
 
         def fill(request: job_pb2.SubmitJobRequest, request_operands: RequestOperands) -> None:
             # This request makes the job if there is none, and so fixes its device.
@@ -119,7 +119,12 @@ class Submission:
 
         self._fingerprint.add("device", self._header.device)
         previous = self._send(fill)
-        self._fingerprint.resume(self.job, previous)
+        if self._header.output and not self.job.output:
+            raise invalid("this server is of version 0.1, which cannot write to an output folder")
+        if self._header.output != self.job.output:
+            raise other_output(self.job.id, self.job.output)
+        if self._fingerprint.is_enabled:
+            self._fingerprint.resume(self.job, previous)
 
     def add_all(
         self,

@@ -49,6 +49,8 @@ def _print_job(job: ndwire.JobInfo, as_json: bool) -> None:
         print_json(job)
         return
     _print_jobs([job])
+    if job.output:
+        print(f"Its results go to {printable(job.output)}")
     if job.obstacle:
         print(f"It is held up: {job.obstacle}")
 
@@ -119,6 +121,10 @@ def submit(
         bool, typer.Option("--split", help="Make an item of each index of the first axis.")
     ] = False,
     outputs: OutputNames = None,
+    output: Annotated[
+        str | None,
+        typer.Option(metavar="MOUNT/FOLDER", help="Have the server write the results there."),
+    ] = None,
     is_function: Annotated[
         bool, typer.Option("--function", help="OP is a published function, not the op so named.")
     ] = False,
@@ -148,6 +154,7 @@ def submit(
             attrs=attrs,
             outputs=names[0] if names and len(names) == 1 else names,
             shared=shared,
+            output=output,
             name=name,
             priority=priority,
             device=device,
@@ -275,6 +282,9 @@ def results(
         typer.Option("--output", "-o", help="Write a .npz, .safetensors or .jsonl file."),
     ] = None,
     start: Annotated[int, typer.Option(min=0, help="The index of the first item.")] = 0,
+    only_failed: Annotated[
+        bool, typer.Option("--failed", help="Only the items that failed.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines, for scripts.")] = False,
 ) -> None:
     """Print or write a job's results, in item order. It follows a job that is running."""
@@ -286,7 +296,7 @@ def results(
 
         def items() -> Iterator[ndwire.ItemResult]:
             nonlocal failed
-            for item in job.results(start):
+            for item in job.results(start, failed=only_failed):
                 failed += item.error is not None
                 yield item
 

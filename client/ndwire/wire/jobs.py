@@ -1,5 +1,6 @@
 """The states and limits of `job.proto`, on which the client and the server must agree."""
 
+from ndwire.errors import Error, error, quote
 from ndwire.v1 import job_pb2
 
 MAX_ITEMS = 4096
@@ -14,3 +15,13 @@ def state_name(state: job_pb2.JobState.ValueType) -> str:
 
 STATES = {state_name(number): number for number in job_pb2.JobState.values() if number}
 FINAL = ("succeeded", "completed_with_failures", "cancelled")
+
+
+def other_output(job_id: str, output: str) -> Error:
+    """The failure of a repeated submission whose output folder is not that of its job."""
+    begun = f"the output {quote(output)}" if output else "no output"
+    return error(
+        "BAD_ARGUMENT",
+        f"job {job_id} has this request_id, but was begun with {begun}. Submit it as it was, or "
+        "delete it",
+    )

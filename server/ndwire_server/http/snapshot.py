@@ -22,7 +22,7 @@ def _jobs(state: ServerState, caller: Caller) -> list[dict[str, Any]]:
     described = []
     for job in jobs:
         seconds_left, obstacle = (None, None) if job.state in FINAL else state.queue.status(job)
-        fields = ("id", "name", "state", "items", "succeeded", "failed", "created")
+        fields = ("id", "name", "state", "items", "succeeded", "failed", "created", "output")
         described.append(
             {field: getattr(job, field) for field in fields}
             | {"owner": job.tenant}

@@ -8,6 +8,7 @@ shares the cores among the units that are running, so the queue knows no weights
 """
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ndwire.errors import Error, error, within
+from ndwire.wire.jobs import FINAL
 from ndwire_server.base.meter import METER
 from ndwire_server.jobs.round_robin import RoundRobin
 from ndwire_server.jobs.store import JobBlobs, JobStore
@@ -77,6 +79,9 @@ class _Progress:
     is_serial: bool = False
     """Its items have been short of memory, so only one unit of them runs at a time."""
     short_of_memory_since: float | None = None
+    pause_at: float = math.inf
+    """Items from this index on wait for the job's results to be written to its output."""
+    output_obstacle: Error | None = None
 
 
 _NOT_STARTED = _Progress()
@@ -179,7 +184,7 @@ class Queue:
             if progress.retry_at > now or (progress.is_serial and own):
                 continue
             row = self._database.units.first_waiting(seq)
-            if row and (job := self._database.jobs.by_seq(seq)):
+            if row and row.first < progress.pause_at and (job := self._database.jobs.by_seq(seq)):
                 return Unit(job=job, **row._asdict())
             if not all(each.is_sized for each in own):
                 # It may be about to have more, which must not lose their place to a later job.
@@ -244,11 +249,16 @@ class Queue:
                 if failed:
                     database.units.set_has_failures(seq, unit.first)
                 database.jobs.add_results(seq, succeeded=unit.items - failed, failed=failed)
-                if done == job.items:
+                # A job with an output is ended by its writer, once the index is there.
+                if done == job.items and not job.output:
                     has_failures = job.failed + failed > 0
                     store.finish(job, "completed_with_failures" if has_failures else "succeeded")
                 elif ends_batch:
                     store.release_batch(job, unit.batch_first)
+            held = (blob for (role, _), blob in job_blobs.items() if role == "result")
+            size = sum(blob.spec.nbytes for blob in (results, *held))
+            for listener in store.on_stored:
+                listener(job, unit.first, unit.items, size)
             METER.finished_items(unit.items - failed, failed)
             progress.samples.append((time.monotonic(), done))
             progress.obstacle, progress.retry_at, progress.short_of_memory_since = None, 0, None
@@ -300,6 +310,15 @@ class Queue:
         progress.obstacle = cause
         progress.samples.clear()
 
+    def pause(self, seq: int, index: int | None, obstacle: Error | None) -> None:
+        """Keeps a job's items from `index` on waiting for its output. None lets them all run."""
+        with self._changed:
+            if (job := self._database.jobs.by_seq(seq)) and job.state not in FINAL:
+                progress = self._progress.setdefault(seq, _Progress())
+                progress.pause_at = math.inf if index is None else index
+                progress.output_obstacle = obstacle
+                self._changed.notify_all()
+
     def retry_now(self) -> None:
         """Lets the jobs that are held up try again at once, as after a delete has made room."""
         with self._changed:
@@ -311,6 +330,8 @@ class Queue:
         """Estimates the time that an unfinished job has left, or says what holds it up."""
         with self._changed:
             progress = self._progress.get(job.seq, _NOT_STARTED)
+            if progress.output_obstacle:
+                return JobStatus(obstacle=progress.output_obstacle)
             if self._concurrency == 0:
                 return JobStatus(obstacle=error("NO_WORKERS", "the cluster has no worker"))
             if len(progress.samples) < 2:
@@ -322,7 +343,7 @@ class Queue:
     def count_held_up(self, unfinished: int) -> int:
         """Counts the jobs that have an obstacle, which is all `unfinished` if none can run."""
         with self._changed:
-            held_up = sum(bool(each.obstacle) for each in self._progress.values())
+            held_up = sum(bool(x.obstacle or x.output_obstacle) for x in self._progress.values())
         return unfinished if self._concurrency == 0 or self._requeue_failure else held_up
 
     def _forget(self, seq: int) -> None:

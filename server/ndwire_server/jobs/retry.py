@@ -11,6 +11,7 @@ from ndwire.errors import Error, error, quote
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import FINAL, MAX_ITEMS
 from ndwire_server.jobs.failed import kept_after, stored_inputs
+from ndwire_server.jobs.outputs.registry import Outputs
 from ndwire_server.jobs.store import JobStore, SubmissionPart, input_name
 from ndwire_server.storage.blobs import Blob
 from ndwire_server.storage.tables import Job, JobOptions
@@ -62,14 +63,19 @@ def _check_retriable(store: JobStore, job: Job) -> None:
 
 
 def retry(
-    store: JobStore, tenant: str, job_id: str, request_id: str, is_cancelled: Callable[[], bool]
+    store: JobStore,
+    outputs: Outputs,
+    tenant: str,
+    job_id: str,
+    request_id: str,
+    is_cancelled: Callable[[], bool],
 ) -> Job:
     """Makes the new job, or finishes making it.
 
     A failure removes what there is of the new job, unless it is that the caller has gone.
     """
     try:
-        return _submit(store, tenant, job_id, request_id, is_cancelled)
+        return _submit(store, outputs, tenant, job_id, request_id, is_cancelled)
     except Error as cause:
         job = store.by_request(tenant, request_id)
         is_own = job and job.state == "submitting" and _is_retry_of(job, job_id)
@@ -79,7 +85,12 @@ def retry(
 
 
 def _submit(
-    store: JobStore, tenant: str, job_id: str, request_id: str, is_cancelled: Callable[[], bool]
+    store: JobStore,
+    outputs: Outputs,
+    tenant: str,
+    job_id: str,
+    request_id: str,
+    is_cancelled: Callable[[], bool],
 ) -> Job:
     job = store.by_request(tenant, request_id)
     place = _place_of(job, job_id)
@@ -87,7 +98,9 @@ def _submit(
         return job
     source = store.get(tenant, job_id)
     _check_retriable(store, source)
-    options = JobOptions(name=source.name, priority=source.priority, device=source.device)
+    # A retry of nothing has nothing to add to the folder.
+    output = source.output if source.failed else ""
+    options = JobOptions(source.name, source.priority, source.device, output)
     while job is None or job.state == "submitting":
         if is_cancelled():
             raise error("CANCELLED", "the retry was cancelled")
@@ -96,7 +109,7 @@ def _submit(
         finally:
             # A deleted job's rows go bit by bit, so what was read of one may be incomplete.
             store.get(tenant, job_id)
-        job = store.submit(tenant, request_id, options, part)
+        job = outputs.submit(tenant, request_id, options, part, retried=source)
         place = _place_of(job, job_id)
     return job
 

@@ -60,6 +60,8 @@ class JobStore:
         """Notified after each transaction that may concern a waiter."""
         self.on_queued: list[Callable[[Job], None]] = []
         """Each is told of each job whose submission is complete."""
+        self.on_stored: list[Callable[[Job, int, int, int], None]] = []
+        """Each is told the job as it was, and the first index, items and bytes of a done unit."""
         self.on_end: list[Callable[[int], None]] = []
         """Each is told the `seq` of each job that becomes final or is removed."""
         self._unpurged = database.jobs.unpurged()
@@ -164,7 +166,7 @@ class JobStore:
             database.units.put(job.seq, unit)
         if not part.is_last:
             database.jobs.set_state(job.seq, "submitting")
-        elif job.items + part.items:
+        elif job.items + part.items or job.output:
             database.jobs.set_state(job.seq, "queued")
             for listener in self.on_queued:
                 database.after_commit(partial(listener, job))

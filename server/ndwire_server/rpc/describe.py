@@ -60,6 +60,7 @@ def describe_job(job: Job, queue: Queue) -> job_pb2.Job:
         created_time=job.created,
         finished_time=job.updated if is_final else None,
         seconds_left=seconds_left,
+        output=job.output,
     )
     if obstacle:
         message.obstacle.reason, message.obstacle.message = obstacle.reason or "", str(obstacle)

@@ -4,38 +4,42 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from ndwire.errors import Error, quote
+from ndwire.errors import quote
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
-from ndwire.wire.jobs import FINAL, STATES
-from ndwire.wire.tensors import MAX_REPLY_BYTES
+from ndwire.wire.jobs import FINAL, STATES, other_output
 from ndwire_server.jobs.batch import check_text
+from ndwire_server.jobs.outputs.registry import Outputs
 from ndwire_server.jobs.queue import Queue
-from ndwire_server.jobs.results import Results
 from ndwire_server.jobs.retry import retry
 from ndwire_server.jobs.store import JobStore, lost_submission
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
+from ndwire_server.rpc.job_results import ResultPage, next_units
 from ndwire_server.rpc.operands import Operands, Resources
+from ndwire_server.rpc.results import check_form
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.submission import read_part
-from ndwire_server.storage.blobs import Blob
 from ndwire_server.storage.tables import FinishedUnit, Job, JobOptions
 
 Found = TypeVar("Found")
 
 _MAX_POLL_SECONDS = 60.0
-_MAX_UNITS = 256
+# A cancel waits this long for the job's output folder to get its index.
+_CANCEL_SECONDS = 20.0
 _LAST_INDEX = 2**63 - 1
 
 
 class JobService:
     """Submits, follows and ends jobs, and returns their results."""
 
-    def __init__(self, resources: Resources, job_store: JobStore, queue: Queue) -> None:
+    def __init__(
+        self, resources: Resources, job_store: JobStore, queue: Queue, outputs: Outputs
+    ) -> None:
         self._resources = resources
         self._job_store = job_store
         self._queue = queue
+        self._outputs = outputs
         self._describe = partial(describe_job, queue=queue)
 
     def _poll(
@@ -66,14 +70,19 @@ class JobService:
             job = self._job_store.by_request(operands.tenant, request.request_id)
             if job is None and request.first_index:
                 raise lost_submission()
+            if job and request.output not in ("", job.output):
+                raise other_output(job.id, job.output)
             if job is None:
                 self._resources.scheduler.check_device(request.device)
             if job is None or (job.state, job.items) == ("submitting", request.first_index):
                 part = read_part(request, job, self._job_store, operands)
                 options = JobOptions(
-                    name=request.name, priority=request.priority, device=request.device
+                    name=request.name,
+                    priority=request.priority,
+                    device=request.device,
+                    output=request.output,
                 )
-                job = self._job_store.submit(operands.tenant, request.request_id, options, part)
+                job = self._outputs.submit(operands.tenant, request.request_id, options, part)
         return job_pb2.SubmitJobResponse(job=self._describe(job), bookmark=job.bookmark)
 
     def GetJob(self, request: job_pb2.GetJobRequest, rpc: RpcContext) -> job_pb2.GetJobResponse:
@@ -106,55 +115,36 @@ class JobService:
     def ListJobResults(
         self, request: job_pb2.ListJobResultsRequest, rpc: RpcContext
     ) -> job_pb2.ListJobResultsResponse:
-        tenant = rpc.tenant
+        check_form(request.result_form)
+        tenant, start = rpc.tenant, min(request.start, _LAST_INDEX)
 
         def check() -> tuple[bool, tuple[Job, list[FinishedUnit]]]:
             job = self._job_store.get(tenant, request.id)
-            units = self._job_store.results(job, min(request.start, _LAST_INDEX), _MAX_UNITS)
+            units = next_units(self._job_store, job, start, request.only_failures)
             return bool(units) or self._is_settled(job), (job, units)
 
-        job, units = self._poll(check, request.seconds, rpc)
-        response = job_pb2.ListJobResultsResponse(job=self._describe(job))
-        room, held = MAX_REPLY_BYTES // 2, list[Blob]()
-        for unit in units:
-            if response.batches and (unit.size > room or held):
+        while True:
+            job, units = self._poll(check, request.seconds, rpc)
+            page = ResultPage(self._job_store, job, Operands(self._resources, rpc))
+            if request.only_failures:
+                page.add_failures(units, start)
+            else:
+                page.add_results(units, start, request.result_form)
+            if page.response.batches or not units:
                 break
-            batch, held = self._read(unit, tenant)
-            room -= batch.ByteSize()
-            response.batches.append(batch)
+            # Those units had no failure from `start` on, and an empty reply would mean the end.
+            start = units[-1].first + units[-1].items
         # If it was deleted meanwhile, its results are missing and not damaged.
         self._job_store.get(tenant, request.id)
-        if held:
-            session = self._resources.sessions.open(tenant)
-            response.session_id = session.id
-            outputs = (each for group in response.batches[-1].groups for each in group.outputs)
-            for result, blob in zip((r for r in outputs if r.HasField("held")), held, strict=True):
-                result.held.handle.session_id, result.held.handle.id = (
-                    session.id,
-                    session.hold(blob),
-                )
-        return response
-
-    def _read(self, unit: FinishedUnit, tenant: str) -> tuple[job_pb2.ResultBatch, list[Blob]]:
-        """A unit's message, and the blob of each output that is not in it."""
-        blobs = self._job_store.blobs
-        try:
-            batch = job_pb2.ResultBatch.FromString(blobs.get(unit.blob).read_bytes())
-            outputs = (each for group in batch.groups for each in group.outputs)
-            return batch, [blobs.get(r.held.handle.id) for r in outputs if r.HasField("held")]
-        except Error as cause:
-            if cause.reason != "DATA_LOSS":
-                raise
-            keys = [str(unit.first + i) for i in range(unit.items)]
-            lost = Results(blobs, tenant, unit.first, keys)
-            lost.fail(range(unit.items), cause)
-            return lost.message, []
+        page.response.job.CopyFrom(self._describe(job))
+        return page.response
 
     def CancelJob(
         self, request: job_pb2.CancelJobRequest, rpc: RpcContext
     ) -> job_pb2.CancelJobResponse:
         job = self._job_store.cancel(rpc.tenant, request.id)
         self._queue.retry_now()
+        self._poll(lambda: (not self._outputs.is_writing(job), None), _CANCEL_SECONDS, rpc)
         return job_pb2.CancelJobResponse(job=self._describe(job))
 
     def RetryJob(
@@ -162,7 +152,12 @@ class JobService:
     ) -> job_pb2.RetryJobResponse:
         check_text("request_id", request.request_id)
         job = retry(
-            self._job_store, rpc.tenant, request.id, request.request_id, rpc.cancelled.is_set
+            self._job_store,
+            self._outputs,
+            rpc.tenant,
+            request.id,
+            request.request_id,
+            rpc.cancelled.is_set,
         )
         return job_pb2.RetryJobResponse(job=self._describe(job))
 

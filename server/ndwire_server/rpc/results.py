@@ -3,13 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
+from ndwire.ops.spec import invalid
 from ndwire.v1 import run_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.storage.lazy import LazyTensor
 
 # A result's spec, handle and framing take less than this, besides its name and elements.
-_ENTRY_BYTES = 512
+ENTRY_BYTES = 512
+_FORMS = frozenset(run_pb2.ResultForm.values())
+
+
+def check_form(form: int) -> None:
+    if form not in _FORMS:
+        raise invalid(f"unknown result_form {form}")
 
 
 def pack_results(
@@ -22,7 +29,7 @@ def pack_results(
 
     `handle` gives the handle of a value at its index, holding its tensor if need be.
     """
-    room = max(wire.MAX_REPLY_BYTES - name_bytes - _ENTRY_BYTES * len(values), 0)
+    room = max(wire.MAX_REPLY_BYTES - name_bytes - ENTRY_BYTES * len(values), 0)
     arrays, size = [], 0
     for value in values:
         if type(value) is Tensor and not value.location:

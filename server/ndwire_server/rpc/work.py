@@ -20,12 +20,10 @@ from ndwire_server.compiler.function import Function
 from ndwire_server.functions.calling import run_function
 from ndwire_server.functions.published import Published
 from ndwire_server.rpc.operands import Operands
-from ndwire_server.rpc.results import pack_results
+from ndwire_server.rpc.results import check_form, pack_results
 from ndwire_server.scheduler.calls import call
 from ndwire_server.sessions.session import Session
 from ndwire_server.storage.lazy import LazyTensor
-
-_FORMS = frozenset(run_pb2.ResultForm.values())
 
 
 class _Translation(NamedTuple):
@@ -170,8 +168,7 @@ class Work(Operands):
         return codec.RESPONSE.encode(head, list(zip(keys, packed, strict=True)))
 
     def _apply(self, options: run_pb2.RunOptions) -> None:
-        if (form := options.result_form) not in _FORMS:
-            raise invalid(f"unknown result_form {form}")
+        check_form(form := options.result_form)
         self._session = self.session(options.session_id) if options.session_id else None
         keep = form == run_pb2.RESULT_FORM_HANDLE
         self.context = self.context._replace(device=options.device, keep=keep)

@@ -177,6 +177,10 @@ class Blobs:
     def free(self) -> int:
         return self._quota.free
 
+    def room(self, tenant: str) -> int:
+        """How many more bytes a tenant may store."""
+        return self._quota.room(tenant)
+
     def used_by_tenant(self) -> dict[str, int]:
         return self._quota.used_by_tenant()
 

@@ -32,6 +32,14 @@ class DiskQuota:
         """What the disk and `limit` have left."""
         return self._within_limit(self._database.blob_store.free_bytes())
 
+    def room(self, tenant: str) -> int:
+        """How many more bytes a tenant may store."""
+        free, used = (
+            self._within_limit(self._room(self._database.blob_store.free_bytes())),
+            self._used_by[tenant],
+        )
+        return int(min(self._quotas.most(self._quotas.of(tenant).disk, used + free) - used, free))
+
     def used_by_tenant(self) -> dict[str, int]:
         """The bytes of each known tenant that has any."""
         counts = self._used_by.copy()

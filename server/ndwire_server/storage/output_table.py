@@ -7,9 +7,12 @@ from typing import NamedTuple
 class OutputRow(NamedTuple):
     seq: int
     folder: str
+    shards: int
+    """How many the folder has, with those of the jobs that this one retries."""
     written: int
     """The results of the items before this index are in shards."""
-    shards: int
+    planned: int
+    """If it is past `written`, where the next shard ends. That one may be in the folder already."""
     closed: bool
     """Its index is written, so the job has no more to do with the folder."""
 
@@ -24,8 +27,10 @@ class OutputTable(ABC):
     def unclosed(self) -> list[OutputRow]: ...
 
     @abstractmethod
-    def add_shard(self, seq: int, written: int) -> None:
-        """Counts one more shard, which ends before the item with the index `written`."""
+    def plan(self, seq: int, planned: int) -> None: ...
+
+    @abstractmethod
+    def advance(self, seq: int, written: int, shards: int) -> None: ...
 
     @abstractmethod
     def close(self, seq: int) -> None: ...

@@ -94,6 +94,8 @@ class JobOptions(NamedTuple):
     priority: int = 0
     device: str = ""
     output: str = ""
+    first_shard: int = 0
+    """How many shards its output folder has already, if it is a retry."""
 
 
 class Job(NamedTuple):

@@ -29,7 +29,7 @@ function fill(row, job, { time, takes_tokens: hasOwners }) {
   if (job.items) fillBar(bar, job.succeeded / job.items, job.failed / job.items);
   else fillBar(bar, Number(job.state === "succeeded"), 0);
   write(find(".items", row), progress(job));
-  write(find(".origin", row), [hasOwners && job.owner, job.id].filter(Boolean).join(" · "));
+  write(find(".origin", row), [hasOwners && job.owner, job.id, job.output && `to ${job.output}`].filter(Boolean).join(" · "));
   find(".origin", row).title = `Submitted ${span(time - job.created)} ago`;
   write(find(".problem", row), job.obstacle ?? "");
 }

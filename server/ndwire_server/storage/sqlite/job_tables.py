@@ -46,7 +46,8 @@ class SqliteJobTable(SqliteTable, JobTable):
         )
         job = Job._make((*row, options.output))
         if job.output:
-            self._query("INSERT INTO outputs (job, folder) VALUES (?, ?)", job.seq, job.output)
+            sql = "INSERT INTO outputs (job, folder, shards) VALUES (?, ?, ?)"
+            self._query(sql, job.seq, job.output, options.first_shard)
         return job
 
     def _find(self, condition: str, *values: object) -> Job | None:

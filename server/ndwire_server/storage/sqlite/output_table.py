@@ -12,9 +12,12 @@ class SqliteOutputTable(SqliteTable, OutputTable):
     def unclosed(self) -> list[OutputRow]:
         return list(map(OutputRow._make, self._query("SELECT * FROM outputs WHERE NOT closed")))
 
-    def add_shard(self, seq: int, written: int) -> None:
-        sql = "UPDATE outputs SET written = ?, shards = shards + 1 WHERE job = ?"
-        self._query(sql, written, seq)
+    def plan(self, seq: int, planned: int) -> None:
+        self._query("UPDATE outputs SET planned = ? WHERE job = ?", planned, seq)
+
+    def advance(self, seq: int, written: int, shards: int) -> None:
+        sql = "UPDATE outputs SET written = ?, shards = ? WHERE job = ?"
+        self._query(sql, written, shards, seq)
 
     def close(self, seq: int) -> None:
         self._query("UPDATE outputs SET closed = 1 WHERE job = ?", seq)

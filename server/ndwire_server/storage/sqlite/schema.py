@@ -58,8 +58,9 @@ MIGRATIONS = (
     CREATE TABLE failed_units (job INTEGER, first INTEGER, PRIMARY KEY (job, first)) WITHOUT ROWID;
     {SUSPECT_ALL_UNITS};
     CREATE TABLE outputs (
-        job INTEGER PRIMARY KEY, folder TEXT NOT NULL, written INTEGER NOT NULL DEFAULT 0,
-        shards INTEGER NOT NULL DEFAULT 0, closed INTEGER NOT NULL DEFAULT 0
+        job INTEGER PRIMARY KEY, folder TEXT NOT NULL, shards INTEGER NOT NULL,
+        written INTEGER NOT NULL DEFAULT 0, planned INTEGER NOT NULL DEFAULT 0,
+        closed INTEGER NOT NULL DEFAULT 0
     );
     """,
 )

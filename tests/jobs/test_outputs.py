@@ -1,0 +1,227 @@
+"""Jobs that write their results to a folder of a mount."""
+
+import asyncio
+import json
+import os
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+import ndwire
+from ndwire._jobs.output_tree import output_paths
+from ndwire.ops.dtypes import DTYPES
+from support.numerics import assert_same
+from support.output_folders import INDEX, assert_holds, read_failures, read_shards
+from support.servers import SCRIPTS, Server, command, eventually
+from support.stores import contents
+
+MIB = 1 << 20
+ENDLESS = {"attrs": {"power_iters": 10**12}}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("out")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, root):
+    mounts = f"--mount-rw=out={root}", f"--mount-rw=alias={root}", f"--mount=data={root}"
+    options = {"program": SCRIPTS / "small_shards.py", "env": {"SHARD_TENSORS": "2000"}}
+    with Server(tmp_path_factory.mktemp("server"), *mounts, **options) as server:
+        yield server
+
+
+def run(client, *arguments, **options):
+    return client.jobs.submit(*arguments, **options).wait(60, progress=False)
+
+
+def test_many_small_results_go_to_several_shards_and_come_back(server, client, root):
+    items = np.random.default_rng(0).normal(size=(7000, 2, 2))
+    items[[5, 6, 4500]] = 0
+    job = run(client, "inv", items, output="out/many/")
+    assert (job.state, job.info.output) == ("completed_with_failures", "out/many")
+    results = list(job.results())
+    good = {item.key: item.value for item in results if not item.error}
+    np.testing.assert_allclose([*good.values()], np.linalg.inv(np.delete(items, [5, 6, 4500], 0)))
+    metadata = assert_holds(root / "many", good)
+    assert (metadata["job"], metadata["failed"], metadata["shards"] > 1) == (job.id, 3, True)
+    failed = [(x.index, x.key, x.error.reason, str(x.error)) for x in results if x.error]
+    assert [tuple(each.values()) for each in read_failures(root / "many")] == failed
+    assert [item.index for item in job.results(failed=True)] == [5, 6, 4500]
+    status = command("job", "status", job.id, f"--address={server.address}")
+    assert "Its results go to out/many\n" in status.stdout
+    before = contents(root / "many")
+    job.delete()
+    assert contents(root / "many") == before
+
+
+def test_every_dtype_and_size_is_aligned_and_reads_back(client, root):
+    shapes = (), (0, 2), (3,)
+    items = {
+        f"{name}{shape}": np.arange(1, 1 + np.prod(shape)).reshape(shape).astype(dtype)
+        for name, dtype in DTYPES.items()
+        for shape in shapes
+    }
+    items |= {"large": np.arange(300_000.0), "large pairs": np.arange(100_000) * (1 + 2j)}
+    job = run(client, lambda x: x[...], items, output="out/dtypes")
+    pairs = [key for key, x in items.items() if x.dtype == np.complex128]
+    split = {key: np.stack([items[key].real, items[key].imag], -1) for key in pairs}
+    assert_holds(root / "dtypes", items | split)
+    marked = []
+    for path in (root / "dtypes").glob("*.safetensors"):
+        marked += json.loads((safe_open(path, "np").metadata() or {}).get("complex128", "[]"))
+        data = path.read_bytes()
+        start = 8 + int.from_bytes(data[:8], "little")
+        for name, fields in json.loads(data[8:start]).items():
+            assert (
+                name not in items
+                or (start + fields["data_offsets"][0]) % 8 % min(items[name].itemsize, 8) == 0
+            )
+    assert sorted(marked) == sorted(pairs)
+    for item in job.results():
+        assert_same(item.value, items[item.key])
+
+
+def test_nested_outputs_are_named_by_their_paths(client, root):
+    pair, x = namedtuple("Pair", "low high"), np.arange(3.0)
+
+    def f(x):
+        return {"range": pair(x.min(), x.max()), "all": [x + 1, "text", x + 2]}
+
+    (item,) = run(client, f, {"k": x}, output="out/nested").results()
+    expected = {"k:range:low": x[0], "k:range:high": x[2], "k:all:0": x + 1, "k:all:2": x + 2}
+    assert_holds(root / "nested", {name: np.asarray(y) for name, y in expected.items()})
+    assert (item.value["range"].high, item.value["all"][1]) == (2, "text")
+
+
+@pytest.mark.parametrize(
+    ("layout", "names", "paths"),
+    [
+        ("", ["y"], [""]),
+        ("a note", ["u", "s"], [":u", ":s"]),
+        ("[" * 50_000, ["u", "u"], [":0", ":1"]),
+        ('{"list": [{"output": 0}, {"output": []}]}', ["u", "s"], [":u", ":s"]),
+        ('{"dict": [{"output": 0}, {"output": 1}], "keys": [1, "1"]}', "us", [":0", ":1"]),
+        ('{"dict": [{"output": 0}], "keys": ["\\ud800"]}', ["u"], [":0"]),
+        ('{"dict": [{"output": 0}], "keys": ["%s"]}' % ("k" * 300), ["u"], [":0"]),
+    ],
+    ids=range(7),
+)
+def test_any_layout_gives_distinct_short_paths(layout, names, paths):
+    assert output_paths(layout, names) == paths
+
+
+def test_a_name_that_is_taken_gets_the_items_index(client, root):
+    keys = ["a", "a", "__metadata__", "", "a#5", "a", '../é"\n\0', *map(str, range(4500)), "a"]
+    items = (ndwire.Item(key, np.array(n)) for n, key in enumerate(keys))
+    job = run(client, "positive", items, output="out/repeats")
+    names = ["a", "a#1", "__metadata__#2", "#3", "a#5", "a#5#5", *keys[6:-1], "a#4507"]
+    assert_holds(root / "repeats", {name: np.array(n) for n, name in enumerate(names)})
+    assert [item.key for item in job.results()] == keys
+
+
+@pytest.mark.parametrize("items", [[], [np.zeros((2, 2))]], ids=["no items", "no values"])
+def test_a_job_without_values_has_an_empty_index(client, root, items):
+    run(client, "inv", items, output=f"out/empty{len(items)}")
+    assert assert_holds(root / f"empty{len(items)}", {})["failed"] == len(items)
+
+
+def test_folders_that_cannot_be_had_are_refused_at_submit(client, root):
+    (root / "full").mkdir()
+    (root / "full/notes.txt").write_text("mine")
+    (root / "outside").symlink_to(root.parent)
+    (root / "link").symlink_to("busy")
+    busy = client.jobs.submit("spectral_norm", [np.eye(2)], output="out/busy/in", **ENDLESS)
+    before, jobs = contents(root / "full"), len(client.jobs.list())
+    refusals = {
+        "data/new": "MOUNT_DENIED",
+        "nowhere/new": "NO_SUCH_MOUNT",
+        "": "BAD_ARGUMENT",
+        **dict.fromkeys(("out/../x", str(root), "s3://b/x", "out/outside/x"), "BAD_PATH"),
+        **dict.fromkeys(("out/full/notes.txt", "out/full/notes.txt/x"), "BAD_PATH"),
+        **dict.fromkeys(("out/full", "out/busy/in", "alias/busy/in", "out/busy"), "FOLDER_TAKEN"),
+        **dict.fromkeys(("out/link/in", "out/busy/in/side"), "FOLDER_TAKEN"),
+    }
+    for output, reason in refusals.items():
+        with pytest.raises(ndwire.Error) as caught:
+            client.jobs.submit("inv", [np.eye(2)], output=output)
+        assert caught.value.reason == reason, output
+    assert (contents(root / "full"), len(client.jobs.list())) == (before, jobs)
+    busy.cancel()
+    run(client, "inv", [np.eye(2)], output="out/busy/in")
+    assert_holds(root / "busy/in", {"0": np.eye(2)})
+    with pytest.raises(ndwire.InvalidArgument, match="already holds"):
+        client.jobs.submit("inv", [np.eye(2)], output="out/busy/in")
+
+
+def test_submitting_again_needs_the_same_output(client):
+    job = run(client, "inv", [np.eye(2)], output="out/again", request_id="again")
+    assert run(client, "inv", [np.eye(2)], output="out/again", request_id="again").id == job.id
+    for output in (None, "out/other"):
+        with pytest.raises(ndwire.InvalidArgument, match="begun with the output 'out/again'"):
+            client.jobs.submit("inv", [np.eye(2)], output=output, request_id="again")
+
+
+def test_a_cancel_writes_what_was_done(client, root):
+    def f(x):
+        return ndwire.while_loop(lambda y: y > 0, lambda y: y + 0, x) + 1
+
+    # Items of different shapes are not stacked, and a positive one never ends.
+    items = [np.array(-1.0)] * 5000 + [np.array(1.0, "f4")]
+    job = client.jobs.submit(f, items, output="out/cancelled")
+    eventually(lambda: job.refresh().succeeded >= 4096)
+    done = {item.key: item.value for item in job.cancel().results()}
+    assert len(done) == job.info.succeeded
+    assert assert_holds(root / "cancelled", done)["state"] == "cancelled"
+
+
+def test_results_whose_shard_was_changed_or_removed_are_lost_and_not_wrong(client, root):
+    items = {"small": np.ones(3), "bad": np.array("text"), "large": np.ones(200_000)}
+    job = run(client, "negative", items, output="out/changed")
+    for damage in (lambda x: x.write_bytes(x.read_bytes().replace(b"\xbf", b"\x3f")), os.remove):
+        for path in (root / "changed").glob("*.safetensors"):
+            damage(path)
+        found = {item.key: type(item.error) for item in job.results()}
+        assert found == dict.fromkeys(items, ndwire.DataLoss) | {"bad": ndwire.InvalidArgument}
+
+
+def test_an_index_that_appears_meanwhile_holds_the_job_up_and_is_kept(server, client, root):
+    def items():
+        (root / "foreign" / INDEX).write_text("{}")
+        yield np.eye(2)
+
+    job = client.jobs.submit("inv", items(), output="out/foreign")
+    with pytest.raises(ndwire.InvalidArgument, match=r"held up.*no job wrote"):
+        job.wait(progress=False)
+    assert (job.state, (root / "foreign" / INDEX).read_text()) == ("running", "{}")
+    assert server.metrics()["jobs_held_up",] == 1
+    (root / "foreign" / INDEX).unlink()
+    eventually(lambda: job.state == "succeeded")
+    assert_holds(root / "foreign", {"0": np.eye(2)})
+
+
+def test_the_command_and_asyncio_take_an_output(server, root, tmp_path):
+    np.save(tmp_path / "w.npy", np.eye(3))
+    flags = "--output=out/command", "--wait", f"--address={server.address}"
+    assert command("job", "submit", "det", tmp_path / "w.npy", *flags).returncode == 0
+    assert_holds(root / "command", {"w.npy": np.array(1.0)})
+
+    async def main():
+        async with ndwire.aio.connect(server.address) as client:
+            job = await client.jobs.submit("inv", [np.eye(2), np.zeros((2, 2))], output="out/aio")
+            return [item.key async for item in job.results(failed=True)]
+
+    assert asyncio.run(main()) == ["1"]
+    assert list(read_shards(root / "aio")[0]) == ["0"]
+
+
+def test_an_output_may_be_far_larger_than_the_data_directory(serve, tmp_path):
+    (tmp_path / "out").mkdir()
+    client = serve(f"--mount-rw=out={tmp_path / 'out'}", "--disk-limit=24MiB").client
+    row = np.arange(150_000.0)
+    job = run(client, "add", np.arange(100.0), shared={"x2": row}, output="out")
+    assert_holds(tmp_path / "out", {str(n): row + n for n in range(100)})
+    assert [item.value[0] for item in job.results(90)] == [*range(90, 100)]
