@@ -64,12 +64,15 @@ class Memory:
         self._kept: OrderedDict[tuple[str, str, str], tuple[float, Any]] = OrderedDict()
         self._names = 0
 
-    def recall(self, walk: str, kind: str, path: str, read: Callable[[], _Kept]) -> _Kept:
+    def recall(
+        self, walk: str, kind: str, path: str, read: Callable[[], _Kept], is_slow: bool = False
+    ) -> _Kept:
+        """Returns what `read` gave before, or calls it. What `is_slow` is kept however short."""
         key = walk, kind, path
         with self._lock:
             kept = self._kept.get(key)
         value: _Kept = read() if kept is None else kept[1]
-        if len(value) >= _MIN_NAMES or kind == "remote folder":
+        if len(value) >= _MIN_NAMES or is_slow:
             self._keep(key, value)
         return value
 

@@ -30,6 +30,10 @@ class Region(Protocol):
     @property
     def scratch_bytes(self) -> int: ...
 
+    @property
+    def can_resume(self) -> bool:
+        """Whether a read can go on where the last one stopped, without starting again."""
+
     def is_sequential(self, is_whole: bool) -> bool:
         """Says whether the offsets of the reads must rise, when all or only a part is read."""
 
@@ -40,6 +44,7 @@ class Plain(NamedTuple):
     """A file's own bytes."""
 
     scratch_bytes: int = 0
+    can_resume: bool = True
 
     def is_sequential(self, is_whole: bool) -> bool:
         return False
@@ -59,6 +64,11 @@ class Dense(NamedTuple):
     """May differ from the entry's dtype in byte order, or be a narrower float."""
     is_fortran: bool = False
     region: Region = PLAIN
+
+    @property
+    def suits_blocks(self) -> bool:
+        """Whether reading block after block is as quick, and as well checked, as reading all."""
+        return self.region is PLAIN or (self.region.can_resume and not self.is_fortran)
 
     def scratch_bytes(self, entry: Entry, rows: range) -> int:
         shape = entry.shape or ()

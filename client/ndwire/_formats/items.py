@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ndwire._formats.entry import Entry
+from ndwire._formats.entry import Entry, tensor_error
+
+# A header of a few bytes can describe any number of rows that have no elements.
+_MAX_EMPTY_ITEMS = 1 << 20
 
 
 class Filters(NamedTuple):
@@ -39,6 +42,8 @@ class Filters(NamedTuple):
             yield key, None
             return
         length, step = entry.shape[0], 1 if self.split else self.block_rows
+        if 0 in entry.shape[1:] and length // step > _MAX_EMPTY_ITEMS:
+            raise tensor_error(entry.path, entry.name, "has too many empty rows to cut up")
         for start in range(first, length, step):
             stop = min(start + step, length)
             yield f"{key}[{start}]" if self.split else f"{key}[{start}:{stop}]", range(start, stop)
@@ -47,6 +52,11 @@ class Filters(NamedTuple):
 def fits(text: str, pattern: str) -> bool:
     """Matches a pattern, or a name that happens to have a pattern's signs, such as `w[0]`."""
     return text == pattern or fnmatchcase(text, pattern)
+
+
+def is_one_name(pattern: str) -> bool:
+    """Says whether a pattern is surely a name, so that it is an error if nothing fits it."""
+    return "*" not in pattern and "?" not in pattern
 
 
 def key_of(path: str, name: str | None) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ndwire._formats.cursors import DONE, Cursor, read_cursor
 from ndwire._formats.entry import Checkpoint, Entry, tensor_error
 from ndwire._formats.files import pick, tensors_in
-from ndwire._formats.items import Filters, fits, key_of
+from ndwire._formats.items import Filters, fits, is_one_name, key_of
 from ndwire._formats.paths import FilePath
 from ndwire._formats.shards import lacks_tensors
 from ndwire._formats.walk import FAULTS, MEMORY, Target, Walk, parse_globs
@@ -119,7 +119,7 @@ def _steps(
             here = start if target.parts == start.parts else done._replace(tensor=0)
             yield from _items(target, entries, filters, here)
             yield done
-            if target.parts != start.parts:
+            if target.parts != start.parts and not target.path.is_remote:
                 MEMORY.forget(start.walk, "header", str(target.path))
 
 
@@ -166,7 +166,7 @@ def _wanted_entries(target: Target) -> list[Entry]:
         for name in filter(None, names - present):
             why = f"cannot read the model in {str(path.parent)!r}: {lacks_tensors(path, [name])}"
             lacking[name] = error("BAD_FILE", why)
-        if want.is_named and want.tensor and not names and not set("*?") & set(want.tensor):
+        if want.is_named and want.tensor and not names and is_one_name(want.tensor):
             try:
                 pick(path, entries, want.tensor)
             except FAULTS as failure:
@@ -178,12 +178,13 @@ def _wanted_entries(target: Target) -> list[Entry]:
 
 def _items(
     target: Target, entries: list[Entry], filters: Filters, start: Cursor
-) -> Iterator[Found]:
+) -> Iterator[Found | Cursor]:
     path = "/".join(target.parts)
     for index in range(start.tensor, len(entries)):
         entry, done = entries[index], Cursor(start.walk, start.parts, index + 1)
         key = key_of(path, entry.name).encode(errors="backslashreplace").decode()
         if not filters.admits(key, entry):
+            yield done
             continue
         try:
             if key != (path if entry.name is None else f"{path}:{entry.name}"):

@@ -5,22 +5,28 @@ All the globs go down the tree together. At each folder, a `Want` is what is lef
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from heapq import merge
+from itertools import chain
 from typing import NamedTuple
 
 from ndwire._formats.cursors import Cursor, Memory
 from ndwire._formats.diagnosis import BINARY, ZARR, file_errors, looks_like_tensors, suffix_of
 from ndwire._formats.files import ZARR_MARKERS, is_zarr, split_key
-from ndwire._formats.items import fits
+from ndwire._formats.items import fits, is_one_name
 from ndwire._formats.paths import Child, FilePath, exists
 from ndwire._formats.shards import gaps_in_numbering, is_index, lacks_shards, shards_of
-from ndwire.errors import Error, InvalidArgument, NotFound, PermissionDenied, error
+from ndwire.errors import Error, InvalidArgument, NotFound, PermissionDenied, error, unknown
 
 FAULTS = (InvalidArgument, NotFound, PermissionDenied)
 """The errors that are one file's. Any other, such as a store that is down, ends the selection."""
 
 _MAX_GLOBS, _MAX_GLOB_LENGTH, _MAX_DEPTH = 1000, 4096, 100
+# No name sorts after this one, so it stands for a folder's end.
+_END = "\U0010ffff" * 2
+_NAMES_BETWEEN_MARKS = 256
 MEMORY = Memory()
 
 
@@ -61,7 +67,8 @@ class _Listing:
 
 def _list(folder: FilePath) -> _Listing:
     with file_errors("read", folder):
-        children = sorted(folder.children())
+        # In S3 an object and a folder may share a name. The folder sorts last, and counts.
+        children = list({child.name: child for child in sorted(folder.children())}.values())
     names = [child.name for child in children if not is_hidden(child.name)]
     indexes = list(filter(is_index, names))
     gaps = {} if indexes else {m[0]: lacks_shards(m, n) for m, n in gaps_in_numbering(names)}
@@ -110,7 +117,7 @@ class Walk:
         """Yields what is wanted of a folder, or of the root if there are no `parts`."""
         wants = set(wants)
         ends = [want for want in wants if not want.steps]
-        listing, kind = None, "remote folder" if parts and folder.is_remote else "folder"
+        listing, is_resumed = None, parts == self._cursor.parts[: len(parts)]
         try:
             if len(parts) > _MAX_DEPTH:
                 raise error("BAD_FILE", f"cannot read {str(folder)!r}: it is nested too deeply")
@@ -118,7 +125,7 @@ class Walk:
             with file_errors("read", folder):
                 is_store = bool(parts) and suffix_of(parts[-1]) == ZARR and is_zarr(folder)
             if not is_store and not all(map(_is_literal, wants)):
-                listing = self._listing(folder, kind)
+                listing = self._listing(folder)
                 is_store = listing.is_zarr
             if is_store and ends:
                 yield Target(parts, folder, ends)
@@ -126,17 +133,23 @@ class Walk:
             if is_store:
                 wants = {want for want in wants if want.steps[0] != "**"}
                 if not all(map(_is_literal, wants)):
-                    listing = listing or self._listing(folder, kind)
+                    listing = listing or self._listing(folder)
         except FAULTS as failure:
+            # A failure at the folder's own place would lie before the cursor, and be lost.
+            if is_resumed and self._cursor.parts[len(parts) :] not in ((), (_END,)):
+                raise
             yield Target(parts, folder, failure=failure)
             return
         yield from self._inside(parts, folder, _past_stars(wants), listing)
-        # The cursor's own folders are kept, since a caller may ask for this page again.
-        if parts != self._cursor.parts[: len(parts)] and kind == "folder":
-            MEMORY.forget(self._cursor.walk, kind, str(folder))
+        if not is_resumed:
+            yield Target((*parts, _END), folder)
+            # A caller may go on from any item that it got, so a remote listing stays.
+            if not folder.is_remote:
+                MEMORY.forget(self._cursor.walk, "folder", str(folder))
 
-    def _listing(self, folder: FilePath, kind: str) -> _Listing:
-        return MEMORY.recall(self._cursor.walk, kind, str(folder), lambda: _list(folder))
+    def _listing(self, folder: FilePath) -> _Listing:
+        walk = self._cursor.walk
+        return MEMORY.recall(walk, "folder", str(folder), partial(_list, folder), folder.is_remote)
 
     def _inside(
         self, parts: tuple[str, ...], folder: FilePath, wants: set[Want], listing: _Listing | None
@@ -153,33 +166,40 @@ class Walk:
         wild = [want for want in wants if not _is_literal(want)]
         has_index = listing is not None and any(name not in failures for name in listing.indexes)
 
-        for name, child in self._names(parts, listing.children if listing else [], literal):
-            below = [*literal.get(name, ())]
+        names = self._names(parts, listing.children if listing else [], literal)
+        for count, (name, child) in enumerate(names, 1):
+            here, below = (*parts, name), [*literal.get(name, ())]
             if child and name not in indexes:
                 below += (step for want in wild for step in _step(want, child, has_index))
-            if not below and name not in failures:
-                continue
-            here, path = (*parts, name), folder
-            try:
-                path = folder / name
-                if name in failures:
-                    raise failures[name]
-                with file_errors("read", path):
-                    is_folder = child.is_folder if child else path.is_folder()
-                    if not is_folder:
-                        below = [w for w in below if w.is_named or (not w.steps and child)] or [
-                            w for w in below if not w.steps and exists(path)
-                        ]
-            except FAULTS as failure:
-                yield Target(here, path, failure=failure)
-                continue
-            if is_folder:
-                yield from self.targets(here, path, below)
-            else:
-                yield from _file_targets(here, path, below)
-        if parts and parts > self._cursor.parts:
-            # No name sorts after this one, so a page may end here, however few files have fitted.
-            yield Target((*parts, "\U0010ffff" * 2), folder)
+            if name in failures:
+                yield Target(here, folder, failure=failures[name])
+            elif below:
+                yield from self._at(here, folder, child, below)
+            elif count % _NAMES_BETWEEN_MARKS == 0:
+                yield Target(here, folder)
+
+    def _at(
+        self, parts: tuple[str, ...], folder: FilePath, child: Child | None, wants: list[Want]
+    ) -> Iterator[Target]:
+        """Yields what is wanted of one name in a folder. `child` is None if no listing has it."""
+        try:
+            with file_errors("read", path := folder / parts[-1]):
+                if child:
+                    is_folder = child.is_folder
+                else:
+                    # Asking would take a request for each file.
+                    is_file = path.is_remote and suffix_of(path.name) in BINARY
+                    is_folder = not is_file and path.is_folder()
+                if not is_folder:
+                    wants = [
+                        w for w in wants if w.is_named or (not w.steps and (child or exists(path)))
+                    ]
+        except FAULTS as failure:
+            yield Target(parts, folder, failure=failure)
+            return
+        yield from (
+            self.targets(parts, path, wants) if is_folder else _file_targets(parts, path, wants)
+        )
 
     def _names(
         self, parts: tuple[str, ...], children: list[Child], literal: Iterable[str]
@@ -213,30 +233,38 @@ class Walk:
             if len(want.steps) > 1:
                 continue
             if _is_literal(want):
-                name = want.steps[0]
-                is_there = suffix_of(name) == ".json" and (want.is_named or exists(folder / name))
-                names = [name] if is_there and not (folder / name).is_folder() else []
+                is_json = suffix_of(name := want.steps[0]) == ".json"
+                names = [name] if is_json and _is_file(folder / name, want) else []
             else:
                 names = listing.indexes if listing else []
                 names = [name for name in names if not want.steps or fits(name, want.steps[0])]
             for name in names:
                 wanted.setdefault(name, set()).add(want.tensor)
         for name, tensors in wanted.items():
+            index = folder / name
             try:
-                shards = self._shards(folder / name)
+                read = partial(shards_of, index)
+                shards = MEMORY.recall(self._cursor.walk, "index", str(index), read, is_slow=True)
+                for tensor in tensors:
+                    fitting = [
+                        Want(shard, tensor, listed, is_named=True)
+                        for shard, listed in shards.items()
+                        if tensor is None or any(fits(each, tensor) for each in listed)
+                    ]
+                    if not fitting and tensor and is_one_name(tensor):
+                        why = unknown("tensor", tensor, chain(*shards.values()))
+                        failures[name] = error("BAD_FILE", f"cannot read {str(index)!r}: {why}")
+                    wants.update(fitting)
             except FAULTS as failure:
                 failures[name] = failure
-                continue
-            for tensor in tensors:
-                for shard, listed in shards.items():
-                    if tensor is None or any(fits(each, tensor) for each in listed):
-                        wants.add(Want(shard, tensor, listed, is_named=True))
         return set(wanted)
 
-    def _shards(self, index: FilePath) -> dict[tuple[str, ...], frozenset[str]]:
-        return MEMORY.recall(
-            self._cursor.walk, "remote folder", str(index), lambda: shards_of(index)
-        )
+
+def _is_file(path: FilePath, want: Want) -> bool:
+    # What is wrong with a path is told when its turn comes.
+    with suppress(OSError, *FAULTS):
+        return not path.is_folder() and (want.is_named or exists(path))
+    return False
 
 
 def _past_stars(wants: set[Want]) -> set[Want]:

@@ -91,7 +91,8 @@ def _layout(fields: dict[str, Any]) -> _Layout:
     if not is_shape(shape):
         raise ValueError("its shape is none that an array can have")
     dtype = _dtype(fields["dtype" if is_v2 else "data_type"], is_v2)
-    metadata, index_bytes = fields | {"attributes": {}}, 0
+    metadata: dict[str, Any] = fields | {"attributes": {}}
+    index_bytes = 0
     if is_v2:
         unit = chunk_shape(fields["chunks"], len(shape))
         codecs = [*(fields.get("filters") or ()), *filter(None, [fields.get("compressor")])]
@@ -156,7 +157,7 @@ class _Chunks(NamedTuple):
         try:
             for piece in _pieces(self._spans(rows), _piece_shape(layout)):
                 checkpoint()
-                place = [slice(s.start - rows.start, s.stop - rows.start) for s in piece[:1]]
+                place: list[Any] = [slice(s.start - rows.start, s.stop - rows.start) for s in piece[:1]]
                 with _as_damage(chunk):
                     out[(*place, *piece[1:], ...)] = array[piece]
         except ValueError:

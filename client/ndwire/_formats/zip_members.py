@@ -95,28 +95,32 @@ def _check_sum(member: zipfile.ZipInfo, position: int, checksum: int) -> None:
         raise zipfile.BadZipFile(f"Bad CRC-32 for file {member.filename!r}")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Stored:
-    """A member that is not compressed. Its checksum is checked when all of it is read."""
+    """A member that is not compressed. Its checksum is checked if all of it is read in order."""
 
     member: zipfile.ZipInfo
     start: int
+    summed: tuple[int, int] = (0, 0)
+    """How many bytes the latest reads have covered from the start, and their checksum."""
     scratch_bytes = 0
+    can_resume = True
 
     def is_sequential(self, is_whole: bool) -> bool:
         return is_whole
 
     def reading(self, file: File, checkpoint: Checkpoint) -> AbstractContextManager[ReadInto]:
-        position = checksum = 0
+        position, checksum = self.summed
 
         def read_into(offset: int, buffer: memoryview) -> None:
             nonlocal position, checksum
             file.read_into(self.start + offset, buffer)
-            # What comes before the first read is most likely the array's header.
-            if position == 0 < offset <= _FIRST_INPUT_BYTES:
+            # So few bytes before a read are most likely the array's header.
+            if position != offset <= _FIRST_INPUT_BYTES:
                 position, checksum = offset, zlib.crc32(read_bytes(file, self.start, offset))
             if offset == position:
                 position, checksum = offset + len(buffer), zlib.crc32(buffer, checksum)
+                self.summed = position, checksum
                 _check_sum(self.member, position, checksum)
 
         return nullcontext(read_into)
@@ -140,9 +144,14 @@ class _Compressed:
     start: int
 
     @property
+    def can_resume(self) -> bool:
+        # Only zlib can copy its state.
+        return self.member.compress_type == zipfile.ZIP_DEFLATED
+
+    @property
     def scratch_bytes(self) -> int:
-        size, is_deflated = self.member.file_size, self.member.compress_type == zipfile.ZIP_DEFLATED
-        state = 1 << 17 if is_deflated else min(_MAX_STATE_BYTES, size + (4 << 20))
+        size = self.member.file_size
+        state = 1 << 17 if self.can_resume else min(_MAX_STATE_BYTES, size + (4 << 20))
         return (
             state + 3 * min(_INPUT_BYTES, self.member.compress_size) + 2 * min(_OUTPUT_BYTES, size)
         )
@@ -167,8 +176,11 @@ class _Compressed:
                 buffer = buffer[len(data) :]
 
         yield read_into
-        is_deflated = self.member.compress_type == zipfile.ZIP_DEFLATED
-        if stream and is_deflated and _FIRST_INPUT_BYTES < stream.position < self.member.file_size:
+        if (
+            stream
+            and self.can_resume
+            and _FIRST_INPUT_BYTES < stream.position < self.member.file_size
+        ):
             consumed = stream.consumed - len(stream.pending)
             _stops.append((self, replace(stream, consumed=consumed, pending=b"")))
 

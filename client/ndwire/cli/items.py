@@ -7,6 +7,7 @@ from math import prod
 from pathlib import Path
 
 from ndwire import Item
+from ndwire._formats.dense import Dense
 from ndwire._formats.entry import Entry
 from ndwire._formats.items import Filters, key_of
 from ndwire.cli.checkpoints import TensorFile, find_files
@@ -71,6 +72,8 @@ def _items(key: str, entry: Entry, filters: Filters) -> Iterator[Item]:
     # A format that needs much scratch memory for a row reads that much in any case.
     read_bytes = max(_READ_BYTES, entry.scratch_bytes(range(min(1, entry.shape[0]))))
     count = min(max(1, read_bytes // max(1, item_bytes)), _MAX_ITEMS_A_READ)
+    if isinstance(entry.source, Dense) and not entry.source.suits_blocks:
+        count = entry.shape[0]
     cuts = ((name, rows) for name, rows in filters.cut(key, entry) if rows is not None)
     while batch := list(islice(cuts, count)):
         first = batch[0][1].start
