@@ -94,7 +94,7 @@ class Server:
             TemporaryDirectory(prefix="ndwire-", ignore_cleanup_errors=True)
         )
         mounts = cleanup.enter_context(closing(Mounts(settings.mounts)))
-        mounts.check(Path(path))
+        mounts.check(settings.data_dir)
         database = cleanup.enter_context(closing(SqliteDatabase(Path(path), settings.recover)))
         blobs = Blobs(database, memory, settings.disk_limit, quotas)
         self._scheduler = scheduler = assemble(settings, memory, blobs, quotas, cleanup)

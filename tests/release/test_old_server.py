@@ -35,6 +35,9 @@ def test_published_functions_need_a_newer_server(release, serve, monkeypatch):
     ):
         with pytest.raises(ndwire.Error, match="is too old for published functions; upgrade"):
             action()
+    for action in (client.files.mounts, client.files.list, lambda: client.files.open("a/b.npy")):
+        with pytest.raises(ndwire.Error, match="is too old for mounts; upgrade"):
+            action()
     with pytest.raises(ndwire.InvalidArgument, match="unknown op 'f'"):
         client.jobs.submit("f", [1])
     assert float(x.sum()) == 1 << 18

@@ -44,7 +44,8 @@ class _Handler(BaseHTTPRequestHandler):
         s3 = self.server.s3
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         s3.requests.append(Request(self.command, self.path, dict(self.headers)))
-        s3.flowing.wait()
+        if "range" in self.headers or not s3.stalls_only_ranges:
+            s3.flowing.wait()
         if s3.is_down:
             self.close_connection = True
         elif s3.take("throttles"):
@@ -142,6 +143,7 @@ class S3:
         """This many of the next replies to GET are cut in mid-body."""
         self.is_down = False
         """Connections are closed without a reply."""
+        self.stalls_only_ranges = False
         self.requests = []
         self.flowing.set()
 

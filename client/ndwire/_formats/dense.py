@@ -95,13 +95,18 @@ class Dense(NamedTuple):
                 if self._is_transposed(entry):
                     self._fill_by_tiles(entry, rows, out, read)
                 else:
-                    self._fill_in_order(rows.start * (out.size // len(rows)), out.reshape(-1), read)
+                    first = rows.start * (out.size // len(rows))
+                    self._fill_in_order(first, out.reshape(-1), read, entry.path.is_remote)
 
     def _is_transposed(self, entry: Entry) -> bool:
         return self.is_fortran and sum(length > 1 for length in entry.shape or ()) > 1
 
-    def _fill_in_order(self, first: int, flat: Array, read: Callable[[int, Array], None]) -> None:
-        step = max(1, PIECE_BYTES // self.stored.itemsize)
+    def _fill_in_order(
+        self, first: int, flat: Array, read: Callable[[int, Array], None], is_remote: bool
+    ) -> None:
+        # A remote file fetches a long read as several ranges at once, and checks for a cancel.
+        is_one_read = is_remote and self.region is PLAIN and self.stored == flat.dtype
+        step = max(1, len(flat) if is_one_read else PIECE_BYTES // self.stored.itemsize)
         scratch = None if self.stored == flat.dtype else np.empty(min(step, len(flat)), self.stored)
         for start in range(0, len(flat), step):
             piece = flat[start : start + step]

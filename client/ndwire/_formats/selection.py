@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from functools import partial
 from typing import NamedTuple
 
@@ -133,7 +134,10 @@ def _with_headers(
         for target in targets:
             header = partial(_header, target, walk)
             is_remote = bool(target.wants) and target.path.is_remote
-            ahead.append((target, pool.submit(header).result if is_remote else header))
+            if is_remote:
+                # The context is how a path learns that its reader was cancelled.
+                header = partial(pool.submit(copy_context().run, header).result)
+            ahead.append((target, header))
             if len(ahead) > _REMOTE_READERS or not (is_remote or len(ahead) > 1):
                 yield ahead.popleft()
         yield from ahead

@@ -74,7 +74,9 @@ class Operands:
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
         """Returns an operand's tensor, loading it if it is on disk."""
-        found = self.find(message)
+        return self.opened(self.find(message))
+
+    def opened(self, found: Tensor | LazyTensor) -> Tensor:
         tensor = self.resources.scheduler.open(found, self.context)
         if tensor is not found:
             self.context = self.context.also_holding([tensor])

@@ -23,6 +23,7 @@ from ndwire_server.scheduler.preparing import Preparation
 from ndwire_server.storage.blobs import Blob
 from ndwire_server.storage.function_tables import SOURCE
 from ndwire_server.storage.lazy import LazyTensor
+from ndwire_server.storage.mounts.tensors import MountedTensor
 
 # protobuf reads no longer message.
 _MAX_MODEL_BYTES = 2**31 - 1
@@ -77,6 +78,8 @@ class Publication(Operands):
                 "its weights apart from it, as external tensors"
             )
         model = np.ascontiguousarray(self._elements(found))
+        # Files are read before the turn is taken, since a mount may be slow.
+        tensors |= {n: self.opened(x) for n, x in tensors.items() if isinstance(x, MountedTensor)}
         memory, size = self.resources.scheduler.memory, _MODEL_COPIES * spec.size
         preparation = Preparation(self.resources.scheduler, self.context)
         with memory.reserve(size, "reading the model", self.context, [model]), closing(preparation):
@@ -106,8 +109,7 @@ class Publication(Operands):
     def _elements(self, found: Tensor | LazyTensor) -> Array:
         if isinstance(found, Blob):
             return found.peek()
-        scheduler = self.resources.scheduler
-        return scheduler.to_host(scheduler.open(found, self.context), self.context)
+        return self.resources.scheduler.to_host(self.opened(found), self.context)
 
     def _store(
         self, name: str, source: bytes, tensors: Mapping[str, Tensor | LazyTensor]

@@ -1,7 +1,7 @@
 """An S3 prefix as a store, through obstore, which the `storage` extra brings.
 
 Requests run on an event loop of the store's own, so that a cancelled reader drops them at once.
-Reads are retried here, since obstore does not retry a listing that is cut in mid-body.
+Failures are worded here, since obstore's own text names the endpoint and the bucket.
 """
 
 import asyncio
@@ -41,6 +41,7 @@ _RANGES_AT_ONCE, _PARTS_AT_ONCE = 8, 2
 # obstore gives the store's answer only as a part of its message, after the escaped URL.
 _STATUS = re.compile(r" - Server returned non-2xx status code: (\d+) ([A-Za-z ]*)")
 _CODE = re.compile(r"<Code>(\w+)</Code>")
+_PASSING_CODES = ("RequestTimeout", "RequestTimeTooSkewed", "ExpiredToken")
 _CREDENTIALS = (
     "AWS_ACCESS_KEY_ID",
     "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -68,9 +69,9 @@ class S3Store:
         self._prefix = tuple(found[2].split("/")[1:])
         try:
             self.reader = _bucket(found[1], {"max_retries": 0})
-            # Only obstore can repeat one part of an upload.
+            # Only obstore can repeat one part of an upload, or one page of a listing.
             limit = timedelta(seconds=_RETRY_SECONDS)
-            self._writer = _bucket(found[1], {"max_retries": _TRIES - 1, "retry_timeout": limit})
+            self._patient = _bucket(found[1], {"max_retries": _TRIES - 1, "retry_timeout": limit})
         except exceptions.BaseError as cause:
             raise InvalidArgument(_first_line(cause)) from None
         self._loop = asyncio.new_event_loop()
@@ -84,7 +85,8 @@ class S3Store:
 
     def children(self, names: Names) -> list[Child]:
         key = self._key(names)
-        found = self.run(retried(lambda: self.reader.list_with_delimiter_async(key)))
+        listing = partial(self._patient.list_with_delimiter_async, key)
+        found = self.run(retried(listing, only_if_cut=True))
         start = len(key) + bool(key)
         # Some tools mark a folder with an empty object of the folder's own name.
         files = [Child(name, False) for x in found["objects"] if (name := x["path"][start:])]
@@ -106,12 +108,16 @@ class S3Store:
             if second is None or not replace:
                 whole = b"".join([first, second or b"", *parts])
                 mode: Any = "overwrite" if replace else "create"
-                self._writer.put(key, whole, mode=mode, use_multipart=False)
+                self._patient.put(key, whole, mode=mode, use_multipart=False)
             else:
                 every = chain([first, second], parts)
-                self._writer.put(key, every, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
+                self._patient.put(
+                    key, every, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
+                )
         except exceptions.BaseError as cause:
             raise _translated(cause) from None
+        except FileNotFoundError:
+            raise StoreDown("its store has lost the bucket, or the upload") from None
 
     def delete(self, names: Names) -> None:
         self.run(retried(lambda: self.reader.delete_async(self._key(names))))
@@ -209,8 +215,11 @@ def _bucket(name: str, retries: "RetryConfig") -> Bucket:
     return Bucket(name, client_options=options, retry_config=retries)
 
 
-async def retried(request: Callable[[], Awaitable[Result]]) -> Result:
-    """Makes a request, and repeats it a few times while the store is down or throttling."""
+async def retried(request: Callable[[], Awaitable[Result]], only_if_cut: bool = False) -> Result:
+    """Makes a request, and repeats it a few times while the store is down or throttling.
+
+    `only_if_cut` is for a listing that obstore retries, which it does not after a page has begun.
+    """
     end, tries = time.monotonic() + _RETRY_SECONDS, 0
     while True:
         try:
@@ -218,18 +227,16 @@ async def retried(request: Callable[[], Awaitable[Result]]) -> Result:
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
         except exceptions.BaseError as cause:
-            tries += 1
-            is_last = tries == _TRIES or time.monotonic() > end
             if not isinstance(_translated(cause), StoreDown):
                 raise _translated(cause) from None
-            if is_last:
+            may_repeat = "ListResponseBody" in str(cause) if only_if_cut else time.monotonic() < end
+            if (tries := tries + 1) == _TRIES or not may_repeat:
                 log.warning("giving up on S3 for now: %s", _first_line(cause))
                 raise _translated(cause) from None
         await asyncio.sleep(_FIRST_PAUSE * 2 ** (tries - 1) * random.uniform(0.5, 1))
 
 
 def _translated(cause: exceptions.BaseError) -> OSError:
-    """Words a failure without obstore's text, which names the endpoint and the bucket."""
     if isinstance(cause, exceptions.AlreadyExistsError):
         return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
     if isinstance(cause, exceptions.PreconditionError):
@@ -241,7 +248,7 @@ def _translated(cause: exceptions.BaseError) -> OSError:
         return StoreDown("its store cannot be reached, or broke the connection")
     number, code = int(status[1]), _CODE.search(text)
     answer = f"its store answered {number} {code[1] if code else status[2]}"
-    if number in (408, 409, 429) or number >= 500:
+    if number in (408, 409, 429) or number >= 500 or (code and code[1] in _PASSING_CODES):
         return StoreDown(answer)
     return PermissionError(answer) if number in (401, 403) else OSError(answer)
 
