@@ -34,6 +34,7 @@ BENCHMARKS = AGAINST_PEERS | {
     "metrics": "costs.metrics",
     "memory": "costs.memory",
     "jobs": "jobs.jobs",
+    "files": "files.files",
     "fairness": "fairness.fairness",
     "cluster": "cluster.speed",
 }

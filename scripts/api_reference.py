@@ -72,7 +72,7 @@ SECTIONS = {
     "Named tensors": ["Tensors", "TensorInfo"],
     "Files": ["MountedFiles", "FileInfo", "MountInfo"],
     "Published functions": ["Functions", "Function", "FunctionInfo", "PortInfo"],
-    "Batch jobs": ["Jobs", "Item", "Job", "JobInfo", "ItemResult"],
+    "Batch jobs": ["Jobs", "Item", "Files", "Job", "JobInfo", "ItemResult"],
     "Server information": ["ServerInfo", "WorkerInfo", "Stats", "Admin", "Usage", "SessionUsage"],
     "asyncio": [
         "aio.connect",
@@ -87,7 +87,7 @@ SECTIONS = {
     "Exceptions": ["Error"],
 }
 # Programs construct these classes, and are handed objects of the others.
-CONSTRUCTED = (ndwire.TLS, ndwire.Item)
+CONSTRUCTED = (ndwire.TLS, ndwire.Item, ndwire.Files)
 
 _SECTION = re.compile(r"^(Args|Example):\n((?:\n*    .*)+)", re.MULTILINE)
 

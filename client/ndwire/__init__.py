@@ -11,6 +11,7 @@ from ndwire._client import Client, connect
 from ndwire._functions.info import FunctionInfo, PortInfo
 from ndwire._functions.published import Function
 from ndwire._info import ServerInfo, Stats, WorkerInfo
+from ndwire._jobs.files import Files
 from ndwire._jobs.jobs import Job, JobInfo
 from ndwire._jobs.results import ItemResult
 from ndwire._jobs.submission import Item
@@ -49,6 +50,7 @@ __all__ = [
     "Error",
     "FallbackWarning",
     "FileInfo",
+    "Files",
     "Function",
     "FunctionInfo",
     "Internal",

@@ -103,7 +103,7 @@ class Server:
         self._job_store = job_store = JobStore(database, blobs)
         self._queue = queue = Queue(job_store)
         outputs = cleanup.enter_context(closing(Outputs(job_store, queue, mounts)))
-        self._runner = Runner(job_store, queue, scheduler)
+        self._runner = Runner(job_store, queue, scheduler, mounts)
         resources = Resources(
             scheduler=scheduler,
             sessions=self._sessions,

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 import sys
 import time
@@ -16,6 +17,7 @@ from typing import NamedTuple, Protocol, Self
 # The clock that Linux stamps files with. Python has no name for it.
 _CLOCK_REALTIME_COARSE = 5
 _LONGEST_TICK_NS = 20_000_000
+_LOCAL_VERSION = re.compile(r"\w+-(?P<shared>\w+-[\w-]+-(?P<ctime>[0-9a-f]+))")
 
 
 class FileChanged(OSError):
@@ -117,6 +119,18 @@ class LocalFile:
 def _stamp(status: os.stat_result) -> tuple[int, int, int, int]:
     # A writer can set mtime back, but not ctime. The device's number differs between machines.
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def is_same_on_another_host(version: str, own: str) -> bool:
+    """Says whether the version that another host gave a file is the one that it has here.
+
+    Hosts may number a shared disk's inodes differently, so its size and times decide. Two files
+    on different disks do not share a ctime, unless that is only to the millisecond or worse.
+    """
+    theirs, ours = _LOCAL_VERSION.fullmatch(version), _LOCAL_VERSION.fullmatch(own)
+    if not (theirs and ours and int(ours["ctime"], 16) % 1_000_000):
+        return version == own
+    return theirs["shared"] == ours["shared"]
 
 
 def _outwait_writes(descriptor: int, status: os.stat_result) -> None:

@@ -157,7 +157,9 @@ class _Chunks(NamedTuple):
         try:
             for piece in _pieces(self._spans(rows), _piece_shape(layout)):
                 checkpoint()
-                place: list[Any] = [slice(s.start - rows.start, s.stop - rows.start) for s in piece[:1]]
+                place: list[Any] = [
+                    slice(s.start - rows.start, s.stop - rows.start) for s in piece[:1]
+                ]
                 with _as_damage(chunk):
                     out[(*place, *piece[1:], ...)] = array[piece]
         except ValueError:

@@ -30,11 +30,12 @@ _MISMATCHES = {
     "attrs": "other attrs",
     "outputs": "other outputs",
     "shared": "other shared values",
+    "files": "other files or filters",
     "keys": "other keys for its first {items} items, or other arguments",
     "items": "other data in its first {items} items",
     "function": "another body of the function, or other values that it closes over",
 }
-SETTING_PARTS = ("device", "op", "attrs", "outputs", "shared")
+SETTING_PARTS = ("device", "op", "attrs", "outputs", "shared", "files")
 """The parts that are known before any item is read."""
 ALL_PARTS = tuple(_MISMATCHES)
 
@@ -59,6 +60,11 @@ class Fingerprint:
         """
         self.stored: dict[Value, str] = {}
         """The stored tensors among the shared values, which are hashed by name and not by value."""
+        self.probe = ""
+        """For a job over files, the first spec that gave a graph. Only that graph is hashed.
+
+        A client that resumes sees none of the earlier items, but can trace this one again.
+        """
         self._digests = {part: hashlib.sha256() for part in _MISMATCHES}
         self._job = job_pb2.Job()
         self._previous: dict[str, str] = {}
@@ -66,7 +72,8 @@ class Fingerprint:
     def encode(self, parts: Iterable[str] = ALL_PARTS) -> str:
         """Returns the hashes so far, as the text of a request's `bookmark`."""
         digests = {part: self._digests[part].hexdigest() for part in parts}
-        return json.dumps(digests | {"suffix": self.suffix}) if self.is_enabled else ""
+        notes = {"suffix": self.suffix} | ({"probe": self.probe} if self.probe else {})
+        return json.dumps(digests | notes) if self.is_enabled else ""
 
     def resume(self, job: job_pb2.Job, text: str) -> None:
         """Loads the bookmark of an earlier submission, for `check` to compare with."""
@@ -78,6 +85,10 @@ class Fingerprint:
             self._previous = {"keys": text} if job.items else {}
         if job.items:
             self.suffix = self._previous.get("suffix", "")
+
+    @property
+    def earlier_probe(self) -> str:
+        return self._previous.get("probe", "")
 
     def has(self, part: str) -> bool:
         """Returns whether the earlier submission left a hash of the part."""
@@ -94,7 +105,7 @@ class Fingerprint:
                 )
 
     def add(self, part: str, data: str | bytes) -> None:
-        if self.is_enabled:
+        if self.is_enabled and not self.probe:
             encoded = data.encode(errors="backslashreplace") if isinstance(data, str) else data
             self._digests[part].update(encoded)
 
@@ -119,7 +130,7 @@ class Fingerprint:
 
         A stored tensor, or one of a published function's, is hashed by its name instead.
         """
-        if not self.is_enabled:
+        if not self.is_enabled or self.probe:
             return
         if isinstance(value, Operand):
             self.add(part, "weak" * value.spec.weak)

@@ -2,7 +2,6 @@
 
 import builtins
 import math
-import operator
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -11,11 +10,12 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Self
 
-from ndwire._arguments import device_name
+from ndwire._arguments import check_integer, device_name
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.connection import Connection
 from ndwire._deadline import Deadline
 from ndwire._functions.published import Function
+from ndwire._jobs.files import Files, FileSubmission
 from ndwire._jobs.fingerprint import SETTING_PARTS, Fingerprint
 from ndwire._jobs.function import JobFunction, OpFunction, PythonFunction
 from ndwire._jobs.progress import progress_bar
@@ -84,13 +84,6 @@ def read_job(job: job_pb2.Job) -> JobInfo:
         obstacle=received(job.obstacle.reason, job.obstacle.message) if has("obstacle") else None,
         output=job.output or None,
     )
-
-
-def _check_integer(value: Any, what: str, least: int, most: int) -> int:
-    with suppress(TypeError):
-        if least <= (number := operator.index(value)) <= most:
-            return number
-    raise invalid(f"{what} must be an integer from {least} to {most}, not {quote(value)}")
 
 
 class Job:
@@ -190,7 +183,7 @@ class Job:
     def _next_results(self, start: int, failed: bool) -> list[ItemResult]:
         """Waits for more results from `start` on. Returns an empty list when none are left."""
         start, deadline, transfers = (
-            _check_integer(start, "start", 0, 2**63 - 1),
+            check_integer(start, "start", 0, 2**63 - 1),
             Deadline(),
             self._connection.transfers,
         )
@@ -263,7 +256,7 @@ class Jobs:
     def submit(
         self,
         op_or_program: str | Callable[..., Any],
-        items: Iterable[Any] | Mapping[Any, Any],
+        items: Iterable[Any] | Mapping[Any, Any] | Files,
         *,
         attrs: Mapping[str, Any] | None = None,
         outputs: str | Sequence[str] | None = None,
@@ -283,7 +276,7 @@ class Jobs:
             op_or_program: An op's name, a published function or its name, or a function that
                 `program` could trace. That is called as `f(*item, **shared, **attrs)`.
             items: An iterable, which is read lazily, or a mapping from keys to items. Each item is
-                an array, a tuple of inputs or an `Item`.
+                an array, a tuple of inputs or an `Item`. `Files` gives tensors on the server.
             attrs: The op's attributes, or keyword arguments for the function.
             outputs: The op's or the published function's outputs, as in `Client.call`.
             shared: Inputs that every item uses, by name, which are sent once. A string names a
@@ -310,11 +303,11 @@ class Jobs:
             if request_id is None
             else check_text(request_id, "request_id"),
             name=check_text(name or "", "a job's name"),
-            priority=_check_integer(priority, "priority", -(2**31), 2**31 - 1),
+            priority=check_integer(priority, "priority", -(2**31), 2**31 - 1),
             device=device_name(device),
             output=_check_output(output),
         )
-        pairs = keyed_items(items)
+        pairs = keyed_items(() if isinstance(items, Files) else items)
         attrs, shared = _check_mapping(attrs, "attrs"), _check_mapping(shared, "shared")
         if isinstance(op_or_program, str):
             op_or_program = find_function(self._connection, op_or_program) or op_or_program
@@ -325,7 +318,8 @@ class Jobs:
         make_function = partial(
             self._make_function, op_or_program, attrs, outputs, shared, fingerprint
         )
-        submission = Submission(self._connection.transfers, header, fingerprint)
+        start = partial(FileSubmission, items) if isinstance(items, Files) else Submission
+        submission = start(self._connection.transfers, header, fingerprint)
         try:
             if request_id is not None or header.output:
                 submission.look_up()

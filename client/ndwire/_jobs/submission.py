@@ -58,7 +58,7 @@ def keyed_items(items: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
     if isinstance(items, str | PathLike):
         raise invalid(
             f"items must be arrays, not the text {quote(str(items))}; load a file with numpy.load, "
-            "or give files and folders to `ndwire job submit`"
+            "name the server's files with ndwire.Files, or give yours to `ndwire job submit`"
         )
     if is_sparse(items):
         raise invalid(f"items: {why_no_array(items)}")
@@ -118,7 +118,7 @@ class Submission:
             request.bookmark = self._fingerprint.encode(["device"])
 
         self._fingerprint.add("device", self._header.device)
-        previous = self._send(fill)
+        previous = self._send(fill).bookmark
         if self._header.output and not self.job.output:
             raise invalid("this server is of version 0.1, which cannot write to an output folder")
         if self._header.output != self.job.output:
@@ -183,9 +183,7 @@ class Submission:
         return [sendable(x, f"input {i}", self._deadline) for i, x in enumerate(inputs)]
 
     def _add_failure(self, position: int, cause: Error) -> None:
-        failure = stream_pb2.Failure(
-            reason=cause.reason or "BAD_ARGUMENT", message=_printable(cause)
-        )
+        failure = failure_of(cause)
         self._failures.append(job_pb2.ItemFailure(position=position, failure=failure))
         self._bytes += len(failure.message)
 
@@ -221,9 +219,9 @@ class Submission:
             column.append(array.tobytes())
         self._bytes += stack.nbytes
 
-    def _flush(self, last: bool) -> None:
-        """Sends the current batch, with the graphs and shared values that are new."""
-        function, first, fingerprint = self._function, self.job.items, self._fingerprint.encode()
+    def _send_surplus(self) -> None:
+        """Sends the new graphs and shared values that would not fit in the next request."""
+        function = self._function
         # Large shared values go one at a time, since the server holds each in memory meanwhile.
         for name in [
             name for name, x in function.shared.items() if x.spec.nbytes > _MAX_STACKED_BYTES
@@ -234,12 +232,18 @@ class Submission:
             self._send(partial(self._write_definitions, some))
             function.shared.clear()
 
+    def _flush(self, last: bool) -> None:
+        """Sends the current batch, with the graphs and shared values that are new."""
+        function, first, fingerprint = self._function, self.job.items, self._fingerprint.encode()
+        self._send_surplus()
+
         def fill(request: job_pb2.SubmitJobRequest, request_operands: RequestOperands) -> None:
             self._write_definitions(function.graphs, request, request_operands)
             self._write_batch(request.batch, request_operands)
             request.last, request.bookmark = last, fingerprint
 
-        is_added = self._send(fill) == fingerprint and self.job.items == first + len(self._keys)
+        bookmark = self._send(fill).bookmark
+        is_added = bookmark == fingerprint and self.job.items == first + len(self._keys)
         if self.job.state == job_pb2.JOB_STATE_SUBMITTING and (last or not is_added):
             raise invalid("another submission with this request_id is under way")
         function.shared.clear()
@@ -270,8 +274,10 @@ class Submission:
             for value in values:
                 request_operands.write(group.inputs.add(), value)
 
-    def _send(self, fill: Callable[[job_pb2.SubmitJobRequest, RequestOperands], None]) -> str:
-        """Sends the request that `fill` writes, with retries, and returns the server's bookmark."""
+    def _send(
+        self, fill: Callable[[job_pb2.SubmitJobRequest, RequestOperands], None]
+    ) -> job_pb2.SubmitJobResponse:
+        """Sends the request that `fill` writes, with retries, and returns the reply."""
         transport = self._transfers.transport
 
         def attempt() -> job_pb2.SubmitJobResponse:
@@ -289,7 +295,7 @@ class Submission:
         )
         reply = retry(attempt, through_restarts(seconds), self._deadline)
         self.job = reply.job
-        return reply.bookmark
+        return reply
 
 
 def _write_shared(
@@ -301,5 +307,7 @@ def _write_shared(
         request_operands.write(request.shared[name], value)
 
 
-def _printable(cause: Error) -> str:
-    return str(cause)[:1000].encode(errors="backslashreplace").decode()
+def failure_of(cause: Error) -> stream_pb2.Failure:
+    """Writes the error that an item is to fail with."""
+    message = str(cause)[:1000].encode(errors="backslashreplace").decode()
+    return stream_pb2.Failure(reason=cause.reason or "BAD_ARGUMENT", message=message)

@@ -74,17 +74,16 @@ def _follow(job: ndwire.Job, wait: bool, as_json: bool) -> None:
 
 
 def _parse(
-    op: str, input_names: Sequence[str], arguments: list[str]
-) -> tuple[list[Path], dict[str, Any], dict[str, Any]]:
+    op: str, input_names: Sequence[str], arguments: list[str], on_server: bool
+) -> tuple[list[str], dict[str, Any], dict[str, Any]]:
     """Sorts `submit`'s arguments into files, attributes and shared inputs."""
     paths, attrs, shared = [], dict[str, Any](), dict[str, Any]()
     for text in arguments:
         name, equals, value = text.partition("=")
-        if not (equals and (name.isidentifier() or name in input_names)) or is_file(text):
-            path, tensor = split_file(text)
-            if tensor is not None:
-                raise InvalidArgument(f"give {str(path)!r} alone, with --match {quote(tensor)}")
-            paths.append(path)
+        if not (equals and (name.isidentifier() or name in input_names)) or (
+            not on_server and is_file(text)
+        ):
+            paths.append(text)
         elif name in attrs or name in shared:
             raise InvalidArgument(f"{op}: {name} is given twice")
         elif name in input_names:
@@ -94,6 +93,13 @@ def _parse(
     if not paths:
         raise InvalidArgument("name at least one file or folder of tensors")
     return paths, attrs, shared
+
+
+def _local_path(text: str) -> Path:
+    path, tensor = split_file(text)
+    if tensor is not None:
+        raise InvalidArgument(f"give {str(path)!r} alone, with --match {quote(tensor)}")
+    return path
 
 
 @app.command()
@@ -120,6 +126,13 @@ def submit(
     split: Annotated[
         bool, typer.Option("--split", help="Make an item of each index of the first axis.")
     ] = False,
+    block_rows: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Make an item of each block of N rows.")
+    ] = None,
+    on_server: Annotated[
+        bool,
+        typer.Option("--on-server", help="Each FILE is a glob in the server's mounts. Quote it."),
+    ] = False,
     outputs: OutputNames = None,
     output: Annotated[
         str | None,
@@ -139,6 +152,8 @@ def submit(
 ) -> None:
     """Make a job with an item for each tensor, and print its id."""
     names = split_names(outputs) or None
+    if split and block_rows:
+        raise InvalidArgument("choose --split or --block-rows, not both")
     with connect() as client:
         function = (
             client.functions.get(op) if is_function else find_function(client._connection, op)
@@ -147,10 +162,16 @@ def submit(
             input_names: Sequence[str] = [port.name for port in function.info.inputs]
         else:
             input_names = find_op(op).taking(len(arguments) + 1).input_names
-        paths, attrs, shared = _parse(op, input_names, arguments)
+        paths, attrs, shared = _parse(op, input_names, arguments, on_server)
+        items: ndwire.Files | Iterator[ndwire.Item]
+        if on_server:
+            items = ndwire.Files(paths, match=match, ndim=ndim, split=split, block_rows=block_rows)
+        else:
+            files = files_by_key(list(map(_local_path, paths)))
+            items = read_items(files, match or (), ndim, split, block_rows or 0)
         job = client.jobs.submit(
             function or op,
-            read_items(files_by_key(paths), patterns=match or (), ndim=ndim, split=split),
+            items,
             attrs=attrs,
             outputs=names[0] if names and len(names) == 1 else names,
             shared=shared,

@@ -94,6 +94,10 @@ class JobServiceServicer(object):
         job that has had its last batch is returned as it is. So to resume, send the `request_id` alone,
         and go on from `items`.
 
+        With `files`, each request adds the next page whatever its `first_index`, so repeat it until the
+        job is no longer submitting. Files that give no item at all are INVALID_ARGUMENT, and the job
+        is then removed.
+
         Fails with INVALID_ARGUMENT for an unknown op, device, graph or shared value or a malformed
         batch, NOT_FOUND if the submission was removed meanwhile, and RESOURCE_EXHAUSTED if the disk or
         its quota is full. A request that fails changes nothing.

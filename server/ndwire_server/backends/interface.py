@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from ndwire.errors import Error
 from ndwire.wire.tensors import Array
@@ -13,6 +13,7 @@ from ndwire_server.base.tensor import Location, Tensor, Tensors
 from ndwire_server.compiler.executable import Executable
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.file_input import FileInput
 
 
 class BackendFailure(Exception):
@@ -43,10 +44,21 @@ class Portion(NamedTuple):
 
     executable: Executable
     """It is for one item."""
-    inputs: Sequence[Array | Blob]
+    inputs: Sequence[Array | Blob | FileInput]
+    """Those in files are read by `scheduler/reading.py`, on the server or on a worker."""
     stacked: tuple[int, ...]
     """The positions of the inputs that have a row for each item. All items share the others."""
     rows: range
+
+    def only(self, rows: range) -> "Portion":
+        """Gives a portion whose inputs have only those rows, which then count from 0."""
+        inputs = list(self.inputs)
+        for position in self.stacked:
+            if isinstance(value := inputs[position], FileInput):
+                inputs[position] = value.take(rows)
+            else:
+                inputs[position] = cast(Array, value)[rows.start : rows.stop]
+        return self._replace(inputs=inputs, rows=range(len(rows)))
 
 
 class Outcome(NamedTuple):
@@ -55,6 +67,10 @@ class Outcome(NamedTuple):
     rows: range
     result: Sequence[Array] | Error
     """Each output with a first axis for the rows, or their failure."""
+
+
+ReadHere: TypeAlias = Callable[[Sequence[Portion], int], list[list[Outcome]]]
+"""Has the server read portions' files, in loads of up to so many bytes, and run each load."""
 
 
 class Turn(ABC):
@@ -142,6 +158,12 @@ class Backend(Location, ABC):
         self, portions: Sequence[Portion], context: RunContext
     ) -> list[list[Outcome]] | None:
         """Runs a job's unit as a whole, or returns None to have its plans placed one by one."""
+        return None
+
+    def run_files(
+        self, portions: Sequence[Portion], context: RunContext, read_here: ReadHere
+    ) -> list[list[Outcome]] | None:
+        """Runs a unit that has inputs in files, or returns None to have the server read them."""
         return None
 
     def close(self) -> None:

@@ -3,10 +3,12 @@
 import ctypes
 import math
 import os
+import platform
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -37,6 +39,14 @@ def usable_memory(root: Path = Path("/")) -> int:
         if word.isdigit()
     ]
     return min([psutil.virtual_memory().total, *limits])
+
+
+@cache
+def host_id() -> str:
+    """A text that is equal for processes under one kernel, even in different containers."""
+    if sys.platform == "linux":
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return platform.node()
 
 
 def release_freed_memory() -> None:

@@ -13,6 +13,7 @@ from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.function import Function
 from ndwire_server.jobs.batch import Input, description_bytes
 from ndwire_server.scheduler.batching import UNIT_RESULT_BYTES
+from ndwire_server.storage.file_input import FileInput
 
 # A unit ends once it has this much memory, or its time or its results' size. So a cancel is soon
 # obeyed, other jobs soon run, and the results fit in one reply.
@@ -60,6 +61,7 @@ class Group:
             )
         self.job = job
         self._item_bytes = sum(each.spec.nbytes for each in inputs)
+        self.files = [each.value for each in inputs if isinstance(each.value, FileInput)]
         self._values = [each.value for each in (*inputs, *shared)]
         self._stacked = tuple(range(len(inputs))) if is_stacked else ()
         forms = tuple([each.spec.form for each in (*inputs, *shared)])
@@ -70,8 +72,8 @@ class Group:
             executable=self._executable, inputs=self._values, stacked=self._stacked, rows=rows
         )
 
-    def share(self, unit_seconds: float) -> float:
-        """The part of a unit that one of its items takes."""
+    def share(self, unit_seconds: float, read_seconds: float) -> float:
+        """The part of a unit that one of its items takes, with that long to read its files."""
         if not (plan := self._executable.plan):
             return 1.0
         stacks = self._executable.can_stack(self._stacked)
@@ -82,11 +84,13 @@ class Group:
             launches = sum(each.launches for step, each in steps if runs_by_item(step))
             cost = cost._replace(launches=launches / 2)
             peak_bytes = max(peak_bytes, pair.peak_bytes // 2)
-        seconds = one_core_seconds(cost)
+        seconds = one_core_seconds(cost) + read_seconds
+        # Items in files are read and computed a load at a time, which bounds their memory.
+        held_bytes = 0 if self.files else peak_bytes + self._item_bytes
         result_bytes = sum(spec.nbytes + 64 * (not stacks) for spec in self._executable.outputs)
         return max(
             (seconds + _RUN_SECONDS * (not stacks)) / unit_seconds,
-            (peak_bytes + self._item_bytes) / _UNIT_PEAK_BYTES,
+            held_bytes / _UNIT_PEAK_BYTES,
             result_bytes / UNIT_RESULT_BYTES,
             plan.is_open_ended / _OPEN_ENDED_ITEMS,
         )

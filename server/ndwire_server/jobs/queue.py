@@ -53,6 +53,8 @@ class Unit:
     """How many crashes came while its first item ran alone."""
     is_sized: bool = False
     """The items that do not fit in one unit have been split off."""
+    reads_ahead: bool = False
+    """It reads files before it computes, so two such units keep one core busy."""
     started: float = 0
     """When it was claimed, by `time.monotonic`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -169,7 +171,8 @@ class Queue:
             running.setdefault(each.job.tenant, []).append(each)
         for tenant in self._order.tenants():
             own = running.get(tenant, [])
-            if len(own) < self._concurrency and not any(each.alone for each in own):
+            places = sum(0.5 if each.reads_ahead else 1 for each in own)
+            if places < self._concurrency and not any(each.alone for each in own):
                 unit = self._next_of(tenant, own)
                 if unit and not (unit.alone and own):
                     return unit

@@ -14,14 +14,16 @@ from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import MAX_TEXT_BYTES
 from ndwire_server.base.context import RunContext
-from ndwire_server.jobs.batch import Input, read_inputs
+from ndwire_server.jobs.batch import Input, StoredGroup, read_groups, read_inputs
 from ndwire_server.jobs.failed import keep_failed
 from ndwire_server.jobs.group import GROUP_SECONDS, Group, JobFunction
 from ndwire_server.jobs.queue import MAX_CRASHES, Queue, Unit
 from ndwire_server.jobs.results import MAX_MESSAGE_BYTES, Results
 from ndwire_server.jobs.store import JobBlobs, JobStore
-from ndwire_server.scheduler.batching import TRANSIENT, UNIT_RESULT_BYTES, run_portions
+from ndwire_server.scheduler.batching import TRANSIENT, UNIT_RESULT_BYTES
+from ndwire_server.scheduler.reading import FileReader, run_unit
 from ndwire_server.scheduler.scheduler import Scheduler
+from ndwire_server.storage.mounts.mounts import Mounts
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ _OUTPUT_BYTES = 400
 class _Batch(NamedTuple):
     message: job_pb2.ItemBatch
     keys: list[str]
+    groups: list[StoredGroup]
     members: list[int | Error]
     """For each position, the index of its group, or its failure."""
 
@@ -47,10 +50,13 @@ class _Batch(NamedTuple):
 class Runner:
     """Runs jobs, from the first call of `resize` until the queue closes."""
 
-    def __init__(self, job_store: JobStore, queue: Queue, scheduler: Scheduler) -> None:
+    def __init__(
+        self, job_store: JobStore, queue: Queue, scheduler: Scheduler, mounts: Mounts
+    ) -> None:
         self._job_store = job_store
         self._queue = queue
         self._scheduler = scheduler
+        self._reader = FileReader(mounts, scheduler.memory, scheduler.cpu.slots)
         self._unit_seconds = max(backend.unit_seconds for backend in scheduler.job_backends)
         # A batch is read once for all of the units that it is split into.
         self._batches = SizedCache[int, _Batch](_CACHE_BYTES)
@@ -117,7 +123,12 @@ class Runner:
 
     def _compute(self, unit: Unit, batch: _Batch, start: int) -> Results:
         groups: dict[int, Group | Error] = {}
-        self._queue.shorten(unit, sum(1 for _ in self._fitting(unit, batch, start, groups)))
+        items = sum(1 for _ in self._fitting(unit, batch, start, groups))
+        # A cluster has a second unit waiting at each core in any case.
+        unit.reads_ahead = self._scheduler.job_backends[0].slots > 0 and any(
+            isinstance(each, Group) and each.files for each in groups.values()
+        )
+        self._queue.shorten(unit, items)
         stop = start + unit.items
         results = Results(
             self._job_store.blobs, unit.job.tenant, unit.first, batch.keys[start:stop]
@@ -130,7 +141,7 @@ class Runner:
         )
         portions, members = [], []
         for index, group in groups.items():
-            message = batch.message.groups[index]
+            message = batch.groups[index]
             positions = [position - start for position in message.positions]
             rows = range(bisect_left(positions, 0), bisect_left(positions, unit.items))
             if rows and isinstance(group, Error):
@@ -138,7 +149,7 @@ class Runner:
             elif rows and isinstance(group, Group):
                 portions.append(group.portion(rows))
                 members.append((message.graph, group.job, positions))
-        computed = run_portions(self._scheduler, portions, context) if portions else []
+        computed = run_unit(self._scheduler, self._reader, portions, context) if portions else []
         for (name, job, positions), outcomes in zip(members, computed, strict=True):
             for done, result in outcomes:
                 places = positions[done.start : done.stop]
@@ -158,14 +169,17 @@ class Runner:
             member = batch.members[position]
             if isinstance(member, int):
                 if member not in groups:
-                    group = groups[member] = self._prepare(unit, batch.message.groups[member])
+                    group = groups[member] = self._prepare(unit, batch.groups[member])
                     total += GROUP_SECONDS / self._unit_seconds
                     shares[member] = 0, 0
                     if isinstance(group, Group):
                         text += group.job.description_bytes
                         # Failures between its items may leave each with a message of its own.
                         outputs = _OUTPUT_BYTES * len(group.job.description.outputs)
-                        shares[member] = group.share(self._unit_seconds), outputs
+                        reading = sum(
+                            self._reader.item_seconds(each, unit.job.tenant) for each in group.files
+                        )
+                        shares[member] = group.share(self._unit_seconds, reading), outputs
                 total += shares[member][0]
                 text += shares[member][1]
             text += 4 * len(batch.keys[position]) + _FAILURE_BYTES
@@ -173,7 +187,7 @@ class Runner:
                 return
             yield position
 
-    def _prepare(self, unit: Unit, message: job_pb2.ItemGroup) -> Group | Error:
+    def _prepare(self, unit: Unit, message: StoredGroup) -> Group | Error:
         seq = unit.job.seq
         try:
             job = self._function(seq, message.graph)
@@ -207,11 +221,12 @@ class Runner:
         data = self._job_store.blobs.get(key).read_bytes()
         message = job_pb2.ItemBatch.FromString(data)
         members: list[int | Error] = [0] * len(message.keys)
-        for index, group in enumerate(message.groups):
+        groups = read_groups(message)
+        for index, group in enumerate(groups):
             for position in group.positions:
                 members[position] = index
         for each in message.failures:
             members[each.position] = received(each.failure.reason, each.failure.message)
-        batch = _Batch(message, list(message.keys), members)
+        batch = _Batch(message, list(message.keys), groups, members)
         self._batches.put(key, batch, 2 * len(data) + _ITEM_BYTES * len(members))
         return batch

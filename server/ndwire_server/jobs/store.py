@@ -34,6 +34,8 @@ class SubmissionPart(NamedTuple):
     job_blobs: JobBlobs
     is_last: bool
     bookmark: str = ""
+    replaced: JobBlobs | None = None
+    """For a page of a job's files, what takes the place of the last page's blobs."""
 
 
 def input_name(batch_first: int, blob: Blob) -> tuple[str, str]:
@@ -152,13 +154,22 @@ class JobStore:
                 )
             if job.state == "submitting" and job.items == part.first:
                 self._add(job, part)
+            elif job.state == "submitting" and part.replaced is not None:
+                # Another request listed this page meanwhile, but this one's graphs are not resent.
+                self.attach(job, part.job_blobs)
         return self.get(tenant, job.id)
 
     def _add(self, job: Job, part: SubmissionPart) -> None:
         database = self.database
         self.attach(job, part.job_blobs)
-        if batch := part.batch:
+        for role, name in part.replaced or ():
+            if key := self.find_blob(job.seq, role, name):
+                database.job_blobs.delete(job.seq, role, name)
+                self.blobs.release([key], job.tenant)
+        self.attach(job, part.replaced or {})
+        if part.batch or part.replaced:
             database.jobs.add_items(job.seq, part.items, part.bookmark)
+        if batch := part.batch:
             self.attach(job, {input_name(part.first, batch): batch})
             unit = UnitRow(
                 first=part.first, items=part.items, batch_first=part.first, batch=batch.key

@@ -5,9 +5,10 @@ from functools import partial
 from typing import TypeVar
 
 from ndwire.errors import quote
-from ndwire.ops.spec import invalid
+from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import FINAL, STATES, other_output
+from ndwire.wire.tensors import encode_spec
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.outputs.registry import Outputs
 from ndwire_server.jobs.queue import Queue
@@ -15,6 +16,7 @@ from ndwire_server.jobs.retry import retry
 from ndwire_server.jobs.store import JobStore, lost_submission
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
+from ndwire_server.rpc.file_submission import read_page
 from ndwire_server.rpc.job_results import ResultPage, next_units
 from ndwire_server.rpc.operands import Operands, Resources
 from ndwire_server.rpc.results import check_form
@@ -74,8 +76,16 @@ class JobService:
                 raise other_output(job.id, job.output)
             if job is None:
                 self._resources.scheduler.check_device(request.device)
-            if job is None or (job.state, job.items) == ("submitting", request.first_index):
-                part = read_part(request, job, self._job_store, operands)
+            needed: list[Spec] = []
+            # The server knows where a listing stands, so such a request is never out of turn.
+            lists = request.HasField("files")
+            if job is None or (
+                job.state == "submitting" and (lists or job.items == request.first_index)
+            ):
+                if lists:
+                    part, needed = read_page(request, job, self._job_store, operands)
+                else:
+                    part = read_part(request, job, self._job_store, operands)
                 options = JobOptions(
                     name=request.name,
                     priority=request.priority,
@@ -83,7 +93,9 @@ class JobService:
                     output=request.output,
                 )
                 job = self._outputs.submit(operands.tenant, request.request_id, options, part)
-        return job_pb2.SubmitJobResponse(job=self._describe(job), bookmark=job.bookmark)
+        return job_pb2.SubmitJobResponse(
+            job=self._describe(job), bookmark=job.bookmark, needed=map(encode_spec, needed)
+        )
 
     def GetJob(self, request: job_pb2.GetJobRequest, rpc: RpcContext) -> job_pb2.GetJobResponse:
         job = self._job_store.get(rpc.tenant, request.id)

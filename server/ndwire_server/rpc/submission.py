@@ -13,6 +13,7 @@ from ndwire_server.jobs.store import JobStore, SubmissionPart, input_name
 from ndwire_server.rpc.operands import Operands
 from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.storage.blobs import Blob
+from ndwire_server.storage.mounts.tensors import MountedTensor
 from ndwire_server.storage.tables import Job
 
 _MAX_DESCRIPTION_BYTES = 64 << 10
@@ -70,8 +71,12 @@ def read_part(
     for name in {group.graph for group in batch.groups}:
         require("graph", name, "graph")
     for operand in (each for group in batch.groups for each in group.inputs):
-        if operand.WhichOneof("source") not in ("tensor", "scalar"):
-            blob = operands.blob(operand)
+        if operand.WhichOneof("source") in ("tensor", "scalar"):
+            continue
+        if isinstance(found := operands.find(operand), MountedTensor):
+            operand.file.CopyFrom(found.describe(operands.context))
+        else:
+            blob = operands.as_blob(found)
             operand.stored = str(blob.key)
             job_blobs[input_name(request.first_index, blob)] = blob
     stored = (

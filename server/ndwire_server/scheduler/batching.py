@@ -25,6 +25,8 @@ TRANSIENT = (
     "DISK_FULL",
     "DISK_LIMIT",
     "DISK_FAILED",
+    "NO_SUCH_MOUNT",
+    "MOUNT_FAILED",
     "NO_SUCH_DEVICE",
     "DEVICE_FAILED",
     "NO_WORKERS",

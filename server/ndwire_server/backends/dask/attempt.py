@@ -177,6 +177,7 @@ class Attempt(ExitStack):
         Unless the task is marked `spread`, Dask may run it elsewhere.
         """
         members = self._await_members(submission.task.device)
+        members = [each for each in members if each.reads(submission.mounts)] or members
         members = _with_room(members, submission) or [max(members, key=_memory)]
         held = dict.fromkeys((member.address for member in members), 0)
         for lineage in submission.lineages:

@@ -18,7 +18,7 @@ from ndwire_server.backends.dask.dispatch import Cluster
 from ndwire_server.backends.dask.lineage import ClusterArray, Submission
 from ndwire_server.backends.dask.members import Members
 from ndwire_server.backends.dask.task import Invocation, Task
-from ndwire_server.backends.interface import Backend, Outcome, Portion, Status, Turn
+from ndwire_server.backends.interface import Backend, Outcome, Portion, ReadHere, Status, Turn
 from ndwire_server.base.context import Failures, RunContext
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.settings import Settings
@@ -102,7 +102,12 @@ class DaskBackend(Backend):
         return self._cluster.fetch(array.lineage, context)
 
     def run_portions(self, portions: Sequence[Portion], context: RunContext) -> list[list[Outcome]]:
-        return items.run(self._cluster, portions, self._task(context), context)
+        return items.run(self._cluster, portions, self._task(context), context)[0]
+
+    def run_files(
+        self, portions: Sequence[Portion], context: RunContext, read_here: ReadHere
+    ) -> list[list[Outcome]]:
+        return items.run_files(self._cluster, portions, self._task(context), context, read_here)
 
     def run(
         self, plan: Plan, inputs: Tensors, context: RunContext, turn: Turn | None

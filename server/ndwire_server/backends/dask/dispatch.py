@@ -57,8 +57,9 @@ class TaskReply(NamedTuple):
     tensors: list[Tensor | None]
     """The kept ones, and then those that came to the server."""
     notes: Any
-    """Which results failed, as `_run_once` or `_run_items` in `node.py` gives that."""
+    """Which results failed, as `_run_once` or `_flattened` in `node.py` gives that."""
     device: str
+    address: str
 
 
 class _LacksInput(RetryableLoss):
@@ -154,7 +155,7 @@ class Cluster:
             for tensor in filter(None, payload.tensors):
                 self._memory.charge(tensor.array, context.tenant)
             tensors = [*(Tensor(remote, self._location) for remote in kept), *payload.tensors]
-            return TaskReply(tensors=tensors, notes=report["notes"], device=report["device"])
+            return TaskReply(tensors, report["notes"], report["device"], report["address"])
 
         kept_bytes = sum(spec.nbytes for spec in submission.kept)
         reserve = partial(self._memory.reserve, returned_bytes, what, context, (), kept_bytes)

@@ -52,6 +52,8 @@ class Submission:
     spread: bool = False
     """It goes to the least busy worker. Dask would consider only those that hold its inputs, and
     does not count jobs' tasks as load."""
+    mounts: frozenset[str] = frozenset()
+    """Those that its worker should have."""
     replicas: Sequence[weakref.ref[Replica]] = ()
 
     @property

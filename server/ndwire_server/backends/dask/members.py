@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import math
 import operator
 import pkgutil
 import threading
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import dask
@@ -41,6 +43,12 @@ class Member:
     stored_bytes: int = 0
     backlog_seconds: float = 0
     """Of the work that this server expects to run there."""
+    mounts: dict[str, float] = field(default_factory=dict)
+    """For each of its mounts, when it may next be asked to read it, by `time.monotonic`."""
+
+    def reads(self, mounts: Iterable[str]) -> bool:
+        now = time.monotonic()
+        return all(self.mounts.get(name, math.inf) <= now for name in mounts)
 
     @property
     def address(self) -> str:
@@ -197,6 +205,7 @@ class Members:
                     status=Status(**found["status"]),
                     speed=Speed(*found["speed"]),
                     concurrency=found["concurrency"],
+                    mounts=dict.fromkeys(found["mounts"], -math.inf),
                 )
                 self._publish(self.ready | {address: member})
                 status = member.status

@@ -22,10 +22,11 @@ from ndwire.v1 import tensor_pb2
 from ndwire.wire.tensors import read_tensor, spec_of
 from ndwire_server.backends.cpu.backend import CpuBackend
 from ndwire_server.backends.cuda.discovery import parse_devices, start_gpus
+from ndwire_server.backends.dask.files import WorkerReader
 from ndwire_server.backends.dask.internals import DaskWorker
 from ndwire_server.backends.dask.payload import TaskPayload, on_host
 from ndwire_server.backends.dask.task import STATUS, Invocation, Task, resource
-from ndwire_server.backends.interface import Portion
+from ndwire_server.backends.interface import Outcome, Portion
 from ndwire_server.base.context import Failures, RunContext
 from ndwire_server.base.logs import trace
 from ndwire_server.base.machine import usable_memory
@@ -38,7 +39,9 @@ from ndwire_server.compiler.plan import Plan
 from ndwire_server.scheduler.batching import run_portions
 from ndwire_server.scheduler.calls import plan_for
 from ndwire_server.scheduler.limits import WorkLimits
+from ndwire_server.scheduler.reading import LOAD_BYTES
 from ndwire_server.scheduler.scheduler import Scheduler
+from ndwire_server.storage.file_input import FileInput
 from ndwire_server.storage.mounts.mounts import Mounts
 
 log = logging.getLogger(__name__)
@@ -77,8 +80,8 @@ class _Node:
         backends = [CpuBackend(worker.threads, memory), *gpus]
         self.scheduler = Scheduler(backends, memory, WorkLimits(), self._weight_of, _THREADS)
         self.main = backends[-1]
-        self._unit_places: dict[str, threading.Semaphore] = {}
-        """Each tenant runs a unit for each slot, and its others wait to follow them."""
+        self._unit_places: dict[str, tuple[threading.Semaphore, threading.Semaphore]] = {}
+        """Each tenant runs a unit for each slot, and reads the files of as many more."""
         self.device = self.main.device
         # dask-cuda gives each worker its GPU by listing that one first.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0]
@@ -150,15 +153,38 @@ class _Node:
             try:
                 if not task.is_job:
                     return _run_once(scheduler, task, inputs, context)
-                places = threading.Semaphore(self.main.concurrency)
-                with self._unit_places.setdefault(task.tenant, places):
-                    return _run_items(scheduler, task.invocations, inputs, context)
+                portions = _portions(task.invocations, inputs)
+                return _flattened(self._run_unit(scheduler, task, portions, context))
             except Error as cause:
                 if cause.reason not in ("MEMORY_BUSY", "MEMORY_LIMIT"):
                     raise
                 refusal = error(cause.reason, f"on the worker {self.worker.address}: {cause}")
             if not (refusal.reason == "MEMORY_BUSY" and self.worker.spill()):
                 raise refusal
+
+    def _run_unit(
+        self, scheduler: Scheduler, task: Task, portions: Sequence[Portion], context: RunContext
+    ) -> list[list[Outcome]]:
+        """Runs a job's items. Those in files are read while an earlier unit has the slot."""
+        slots = self.main.concurrency
+        computing, reading = self._unit_places.setdefault(
+            task.tenant, (threading.Semaphore(slots), threading.Semaphore(2 * slots))
+        )
+
+        def compute(some: Sequence[Portion]) -> list[list[Outcome]]:
+            with computing:
+                return run_portions(scheduler, some, context)
+
+        if not task.host:
+            return compute(portions)
+        reader = WorkerReader(self.mounts, scheduler.memory, slots, task.host)
+        try:
+            with reading:
+                return reader.run(portions, compute, context, LOAD_BYTES)
+        except Error as cause:
+            if cause.reason not in ("NO_SUCH_MOUNT", "MOUNT_FAILED"):
+                raise
+            return [[Outcome(each.rows, reader.blame(cause))] for each in portions]
 
     def _tensor(self, operand: bytes | TaskPayload, context: RunContext) -> Tensor:
         """A task's input. One that belongs on a GPU goes back there, if it fits."""
@@ -185,7 +211,7 @@ def _run_once(
     (invocation,) = task.invocations
     executable = compile(invocation.function, invocation.forms)
     pairs = zip(executable.inputs, invocation.operands, strict=True)
-    given = {value: inputs[position] for value, position in pairs if position is not None}
+    given = {value: inputs[position] for value, position in pairs if isinstance(position, int)}
     failures: Failures = {}
     results = scheduler.run(
         plan_for(executable, given), given, context._replace(failures=failures)
@@ -199,28 +225,25 @@ def _run_once(
     return tensors, [_failure(failures.get(value)) for value in executable.outputs]
 
 
-def _run_items(
-    scheduler: Scheduler,
-    invocations: Sequence[Invocation],
-    inputs: Sequence[Tensor],
-    context: RunContext,
-) -> tuple[list[Tensor], Any]:
-    """Runs a job's items.
-
-    Returns the arrays of all outcomes, and for each invocation their rows and failures.
-    """
-    portions = [
+def _portions(invocations: Sequence[Invocation], inputs: Sequence[Tensor]) -> list[Portion]:
+    return [
         Portion(
             executable=compile(each.function, each.forms),
-            inputs=[inputs[cast(int, position)].array for position in each.operands],
+            inputs=[
+                x if isinstance(x, FileInput) else inputs[cast(int, x)].array for x in each.operands
+            ],
             stacked=each.stacked,
             rows=range(each.rows),
         )
         for each in invocations
     ]
+
+
+def _flattened(by_portion: Sequence[Sequence[Outcome]]) -> tuple[list[Tensor], Any]:
+    """Returns the arrays of all outcomes, and for each portion their rows and failures."""
     tensors: list[Tensor] = []
     notes: list[list[object]] = []
-    for outcomes in run_portions(scheduler, portions, context):
+    for outcomes in by_portion:
         notes.append([])
         for rows, result in outcomes:
             if isinstance(result, Error):
@@ -253,6 +276,7 @@ async def enrol(dask_worker: Any) -> dict[str, Any]:
         "speed": list(node.main.estimator.measured),
         "concurrency": node.main.concurrency,
         "status": node.status(),
+        "mounts": [each.name for each in node.mounts.usable_by("")],
     }
 
 

@@ -6,6 +6,7 @@ from ndwire._version import __version__
 from ndwire.ops.spec import Form
 from ndwire_server.compiler.function import Function
 from ndwire_server.scheduler.limits import WorkLimits
+from ndwire_server.storage.file_input import FileInput
 
 STATUS = "ndwire_status"
 """The name of the request for a worker's status."""
@@ -21,8 +22,11 @@ class Invocation(NamedTuple):
 
     function: Function
     forms: tuple[Form, ...]
-    operands: tuple[int | None, ...]
-    """For each of its inputs, the position among the task's, or None if it needs only the form."""
+    operands: tuple[int | FileInput | None, ...]
+    """For each of its inputs, the position among the task's, or None if it needs only the form.
+
+    The worker reads those of a job's that are in files.
+    """
     stacked: tuple[int, ...] = ()
     """As in `Portion`."""
     rows: int = 0
@@ -44,3 +48,5 @@ class Task(NamedTuple):
     is_job: bool
     kept: int = 0
     """How many of its first results stay on the cluster."""
+    host: str = ""
+    """The server's `host_id`, if the worker is to read files."""

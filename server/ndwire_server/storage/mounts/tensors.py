@@ -9,7 +9,7 @@ from ndwire._formats.entry import Entry
 from ndwire.errors import Error, error, quote
 from ndwire.ops.spec import invalid
 from ndwire.v1 import tensor_pb2
-from ndwire.wire.tensors import Array, decode_spec
+from ndwire.wire.tensors import Array, decode_spec, encode_spec
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
@@ -71,6 +71,18 @@ class MountedTensor(LazyTensor):
                 return array
             finally:
                 self._loading.release()
+
+    def describe(self, context: RunContext) -> tensor_pb2.FileTensor:
+        """Gives a message with its spec and version, which names the same elements later."""
+        if not self._message.version:
+            with cancelled_by(context.cancelled):
+                self._checked_entry()
+        if self._rows is not None and self.spec.shape[:1] != (len(self._rows),):
+            raise invalid(
+                f"{self.spec} is not {len(self._rows)} rows of {quote(self._message.path)}"
+            )
+        self._message.spec.CopyFrom(encode_spec(self.spec))
+        return self._message
 
     def blocks(self, context: RunContext, size: int) -> Iterator[Array]:
         """Yields its rows in arrays of about `size` bytes, so that it need not fit in memory."""

@@ -1,0 +1,35 @@
+"""How a worker reads a job's files for itself, and leaves to the server those that it cannot.
+
+Only the server's own reading can fail an item, since a worker's mount may hold other files.
+"""
+
+from ndwire._formats.entry import Entry
+from ndwire._formats.paths import is_same_on_another_host
+from ndwire.errors import Error, error, quote
+from ndwire_server.base.machine import host_id
+from ndwire_server.base.memory import HostMemory
+from ndwire_server.scheduler.reading import FileReader
+from ndwire_server.storage.file_input import Extent
+from ndwire_server.storage.mounts.mounts import Mounts
+
+UNREAD = "MOUNT_FAILED"
+"""The reason of an outcome whose items the worker did not read. No item can fail with it."""
+
+
+class WorkerReader(FileReader):
+    """Reads from a worker's mounts the files that a server on the host `server_host` listed."""
+
+    def __init__(self, mounts: Mounts, memory: HostMemory, cores: int, server_host: str) -> None:
+        super().__init__(mounts, memory, cores)
+        self._is_elsewhere = server_host != host_id()
+
+    def find(self, extent: Extent, tenant: str) -> Entry:
+        if not self._is_elsewhere:
+            return super().find(extent, tenant)
+        entry = super().find(extent._replace(version=""), tenant)
+        if not is_same_on_another_host(extent.version, entry.version):
+            raise error("FILE_CHANGED", f"{quote(extent.path)} is not the file that was listed")
+        return entry
+
+    def blame(self, cause: Error) -> Error:
+        return error(UNREAD, str(cause))

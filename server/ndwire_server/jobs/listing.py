@@ -1,0 +1,157 @@
+"""Lists the next page of a job's files, as a batch whose items say where their elements lie.
+
+The job keeps its selection and its cursor under the role `files`, and the graph for each spec of
+item under the role `choice`.
+"""
+
+import json
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ndwire._formats.items import Filters
+from ndwire._formats.selection import Found, select_page
+from ndwire.errors import Error, error, quote
+from ndwire.ops.spec import Form, Spec
+from ndwire.v1 import file_pb2, job_pb2, stream_pb2, tensor_pb2
+from ndwire.wire.jobs import MAX_ITEMS, MAX_TEXT_BYTES
+from ndwire.wire.tensors import encode_spec
+from ndwire_server.jobs.results import MAX_MESSAGE_BYTES
+from ndwire_server.storage.mounts.mounts import Mounts
+from ndwire_server.storage.mounts.store import cancelled_by, checkpoint
+
+SELECTION, PLACE = ("files", "selection"), ("files", "place")
+
+# A page ends early after this long, so that a client sees progress and no proxy gives up.
+_PAGE_SECONDS = 2.0
+
+
+class Place(NamedTuple):
+    """Where a job's listing goes on."""
+
+    cursor: str = ""
+    tensor: str = ""
+    """The key of the last tensor that was listed, which may have more blocks."""
+    version: str = ""
+    """Its version, which those blocks get even if the file has changed between the pages."""
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Place":
+        return cls(*json.loads(data))
+
+
+class Page(NamedTuple):
+    batch: job_pb2.ItemBatch
+    place: Place | None
+    """None after the last page."""
+    needed: list[Spec]
+    """The specs that have no choice of graph. The batch ends before the first such item."""
+
+
+def choice_name(spec: Spec) -> tuple[str, str]:
+    """The role and name under which a job holds the `GraphChoice` for a spec."""
+    return "choice", str(spec)
+
+
+def next_page(
+    mounts: Mounts,
+    tenant: str,
+    selection: file_pb2.FileSelection,
+    place: Place,
+    choose: Callable[[Spec], job_pb2.GraphChoice | None],
+    cancelled: threading.Event,
+) -> Page:
+    """Lists the items after a place. It reads headers, and no elements."""
+    ndim = selection.ndim if selection.HasField("ndim") else None
+    filters = Filters(list(selection.match), ndim, selection.split, selection.block_rows)
+    root, globs = mounts.root(tenant), list(selection.globs)
+    with cancelled_by(cancelled):
+        found, cursor = select_page(
+            root, globs, filters, place.cursor, MAX_ITEMS, _PAGE_SECONDS, checkpoint
+        )
+    specs = {each.spec.form: each.spec for each in found if each.spec}
+    choices = {form: choose(spec) for form, spec in specs.items()}
+    if needed := [specs[form] for form, choice in choices.items() if not choice]:
+        count = next(i for i, each in enumerate(found) if each.spec and not choices[each.spec.form])
+        found, cursor = found[:count], found[count - 1].cursor if count else place.cursor
+    writer = _BatchWriter(place, selection.split, choices)
+    for each in found:
+        writer.add(each)
+    after = writer.place._replace(cursor=cursor)
+    return Page(writer.batch, after if cursor or needed else None, needed)
+
+
+class _BatchWriter:
+    """Writes items. A tensor's consecutive rows are one stacked group, and other items one each."""
+
+    def __init__(
+        self, place: Place, is_split: bool, choices: dict[Form, job_pb2.GraphChoice | None]
+    ) -> None:
+        self.batch = job_pb2.ItemBatch()
+        self.place = place
+        self._is_split = is_split
+        self._choices = choices
+        self._previous: Found | None = None
+        """The last item, if the next row of its tensor could join its group."""
+
+    def add(self, found: Found) -> None:
+        position, key = len(self.batch.keys), found.key
+        previous, self._previous = self._previous, None
+        if len(data := key.encode()) > MAX_TEXT_BYTES:
+            self.batch.keys.append(data[:MAX_TEXT_BYTES].decode(errors="ignore"))
+            why = f"the key {quote(key)} has over {MAX_TEXT_BYTES} bytes; give it a shorter name"
+            self._fail(position, _failure(error("BAD_ARGUMENT", why)))
+            return
+        self.batch.keys.append(key)
+        if found.failure or not found.spec:
+            assert found.failure
+            file = self._fail(position, _failure(found.failure)).file
+            path = "/".join(found.place.parts)
+            # A path that is not UTF-8 is escaped in the key, and no message could carry it.
+            if key.startswith(path):
+                file.path = path
+                if key != path:
+                    file.name = key[len(path) + 1 :]
+            return
+        choice = self._choices[found.spec.form]
+        assert choice
+        if choice.HasField("failure"):
+            self._write_file(self._fail(position, choice.failure).file, found)
+            return
+        is_row = self._is_split and found.rows is not None
+        if previous and previous.entry is found.entry:
+            group = self.batch.groups[-1]
+            file = group.inputs[0].file
+            file.rows.stop += 1
+            file.spec.shape[0] += 1
+        else:
+            group = self.batch.groups.add(graph=choice.graph, stacked=is_row)
+            self._write_file(group.inputs.add().file, found)
+        group.positions.append(position)
+        self._previous = found if is_row else None
+
+    def _fail(self, position: int, failure: stream_pb2.Failure) -> job_pb2.ItemFailure:
+        return self.batch.failures.add(position=position, failure=failure)
+
+    def _write_file(self, file: tensor_pb2.FileTensor, found: Found) -> None:
+        entry, rows, spec = found.entry, found.rows, found.spec
+        assert entry
+        assert spec
+        if (key := entry.key) != self.place.tensor:
+            self.place = Place(tensor=key, version=entry.version)
+        file.path, file.version = str(entry.path), self.place.version
+        file.spec.CopyFrom(encode_spec(spec))
+        if entry.name is not None:
+            file.name = entry.name
+        if rows is not None:
+            file.rows.start, file.rows.stop = rows.start, rows.stop
+            if self._is_split:
+                file.spec.shape.insert(0, 1)
+
+
+def _failure(cause: Error) -> stream_pb2.Failure:
+    text = str(cause).encode(errors="backslashreplace")[:MAX_MESSAGE_BYTES]
+    return stream_pb2.Failure(reason=cause.reason, message=text.decode(errors="ignore"))
