@@ -14,7 +14,7 @@ import ndwire
 from ndwire.wire.tensors import Array
 from peers.dask_futures import local_client
 from serving import started
-from timing import Row, duel, duration
+from timing import Row, duel, duration, medians
 
 ITEMS = 20_000
 MATRICES = np.random.default_rng(0).standard_normal((ITEMS, 8, 8), dtype=np.float32)
@@ -42,16 +42,16 @@ def _against_dask(client: ndwire.Client) -> Row:
 
 def _scaling() -> Iterator[Row]:
     with started() as (client, server):
-        _ranks(client)
-        times, peaks = [], []
+
+        def run(count: int) -> None:
+            assert len(_ranks(client, count)) == count * ITEMS
+
+        peaks = []
         for count in (1, 10):
-            samples = []
             for _ in range(3):
-                start = time.perf_counter()
-                assert len(_ranks(client, count)) == count * ITEMS
-                samples.append(time.perf_counter() - start)
-            times.append(statistics.median(samples))
+                run(count)
             peaks.append(server.memory_info().rss / 2**20)
+        times = medians([partial(run, 1), partial(run, 10)], rounds=7, repeat=1)
     ratio, fewer = times[1] / times[0], f"{ITEMS:,} items"
     work = f"The same with {10 * ITEMS:,} items"
     yield Row(

@@ -192,10 +192,10 @@ class Job:
 
     async def results(self, start: int = 0, *, failed: bool = False) -> AsyncIterator[ItemResult]:
         """Yields each item's result to `async for`, like `Job.results`."""
-        while items := await self._run(partial(self._blocking._next_results, start, failed)):
+        while page := await self._run(partial(self._blocking._next_results, start, failed)):
+            items, start = page
             for item in items:
                 yield item
-            start = items[-1].index + 1
 
     async def retry(self) -> "Job":
         """Starts a new job of this one's failed items, like `Job.retry`."""

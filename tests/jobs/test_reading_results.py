@@ -1,5 +1,6 @@
 """`ListJobResults` with only the failures, and in each form."""
 
+import gc
 import json
 
 import numpy as np
@@ -105,3 +106,12 @@ def test_results_come_in_the_form_that_is_asked_for(client, raw, form):
 def test_an_unknown_form_is_refused(raw, mixed):
     with fails("INVALID_ARGUMENT", "BAD_ARGUMENT", "unknown result_form 99"):
         next(replies(raw, mixed[0], result_form=99))
+
+
+def test_results_are_made_as_they_are_read(client):
+    """Otherwise a long job's would outlive the young collections, and set off full ones."""
+    results = client.jobs.submit("negative", np.arange(3000)).wait(progress=False).results(5)
+    before = len(gc.get_objects())
+    first = next(results)
+    assert len(gc.get_objects()) - before < 1000
+    assert [item.value for item in (first, *results)] == [-n for n in range(5, 3000)]

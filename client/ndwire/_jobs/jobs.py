@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Self
+from itertools import chain
+from typing import Any, Self, TypeAlias
 
 from ndwire._arguments import check_integer, device_name
 from ndwire._arrays.array import RemoteArray
@@ -35,6 +36,9 @@ _POLL_SECONDS = 20.0
 _RETRY_FOREVER = through_restarts(math.inf)
 _REDRAW_SECONDS = 0.25
 _CLEANUP_SECONDS = 5.0
+
+_Page: TypeAlias = tuple[Iterator[ItemResult], int]
+"""Some results, and the index at which the next ones start."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,19 +180,19 @@ class Job:
         The items that a cancelled job did not finish are left out. A restart and a job that is held
         up are handled as in `wait`.
         """
-        while items := self._next_results(start, failed):
+        while page := self._next_results(start, failed):
+            items, start = page
             yield from items
-            start = items[-1].index + 1
 
-    def _next_results(self, start: int, failed: bool) -> list[ItemResult]:
-        """Waits for more results from `start` on. Returns an empty list when none are left."""
+    def _next_results(self, start: int, failed: bool) -> _Page | None:
+        """Waits for more results from `start` on. Returns None when none are left."""
         start, deadline, transfers = (
             check_integer(start, "start", 0, 2**63 - 1),
             Deadline(),
             self._connection.transfers,
         )
 
-        def attempt() -> tuple[list[ItemResult], Sequence[job_pb2.ResultBatch]]:
+        def attempt() -> _Page | None:
             reply = self._rpc(
                 "ListJobResults",
                 deadline,
@@ -199,20 +203,18 @@ class Job:
             try:
                 receive = partial(transfers.receive, deadline=deadline)
                 read = read_failures if failed else partial(read_batch, receive=receive)
-                return [item for each in reply.batches for item in read(each, start)], reply.batches
+                items = chain.from_iterable([read(each, start) for each in reply.batches])
+                ends = [each.first_index + len(each.keys) for each in reply.batches]
+                return (items, ends[-1]) if ends else None
             finally:
                 if reply.session_id:
                     transfers.close_session(reply.session_id)
 
         while True:
-            items, batches = retry(attempt, _RETRY_FOREVER, deadline)
-            if items or (self.info.state in FINAL and not batches):
-                return items
-            if batches:
-                # A server of version 0.1 also sends the items that succeeded.
-                start = batches[-1].first_index + len(batches[-1].keys)
-            else:
-                self._raise_obstacle()
+            page = retry(attempt, _RETRY_FOREVER, deadline)
+            if page or self.info.state in FINAL:
+                return page
+            self._raise_obstacle()
 
     def retry(self) -> "Job":
         """Starts a new job of this one's failed items, and returns it. Nothing is sent again.

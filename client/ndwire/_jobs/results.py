@@ -1,7 +1,10 @@
 """A job's results, from their messages."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import count, repeat
 from typing import Any
 
 from ndwire._jobs.output_tree import assembler
@@ -26,34 +29,41 @@ class ItemResult:
 
 def read_batch(
     batch: job_pb2.ResultBatch, start: int, receive: Callable[[tensor_pb2.Result], Array]
-) -> list[ItemResult]:
+) -> Iterator[ItemResult]:
     """Decodes a batch's results, from the item with the index `start` on.
 
-    `receive` turns a result message into an array, and downloads it if it is large.
+    `receive` turns a result message into an array, and downloads it if it is large. That is all
+    done before this returns.
     """
     first, skipped = batch.first_index, max(start - batch.first_index, 0)
-    items = [
-        ItemResult(index=index, key=key, value=None, error=None)
-        for index, key in enumerate(batch.keys, first)
-    ]
-    for each in batch.failures:
-        items[each.position].error = received(each.failure.reason, each.failure.message)
+    errors = {x.position: received(x.failure.reason, x.failure.message) for x in batch.failures}
+    sources: list[Iterator[Any]] = [repeat(None)] * len(batch.keys)
     for group in batch.groups:
-        if group.positions[-1] < skipped:
+        positions = list(group.positions)
+        if not (rows := range(bisect_left(positions, skipped), len(positions))):
             continue
         graph = batch.graphs[group.graph]
-        assemble = assembler(graph.layout, graph.outputs)
         try:
             arrays = [receive(result) for result in group.outputs]
         except DataLoss as cause:
-            for position in group.positions:
-                items[position].error = within("", cause)
+            errors |= {position: within("", cause) for position in positions}
             continue
-        for row, position in enumerate(group.positions):
-            items[position].value = assemble(
-                [x[row, ...] for x in arrays] if group.stacked else arrays
-            )
-    return items[skipped:]
+        items = map(partial(_row, arrays), rows) if group.stacked else [arrays]
+        values = map(assembler(graph.layout, graph.outputs), items)
+        for position in positions:
+            sources[position] = values
+    # Each is made when it is asked for. Thousands that were alive at once would reach the garbage
+    # collector's oldest generation, and a long job would pay for passes over the program's heap.
+    return (
+        ItemResult(index=index, key=key, value=next(values), error=errors.get(index - first))
+        for index, key, values in zip(
+            count(first + skipped), batch.keys[skipped:], sources[skipped:]
+        )
+    )
+
+
+def _row(arrays: Sequence[Array], row: int) -> list[Array]:
+    return [x[row, ...] for x in arrays]
 
 
 def read_failures(batch: job_pb2.ResultBatch, start: int) -> list[ItemResult]:
