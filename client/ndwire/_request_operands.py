@@ -7,6 +7,7 @@ from ndwire._arrays import recording
 from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.values import Value
 from ndwire._deadline import Deadline
+from ndwire._transport.finding import find_stored
 from ndwire._transport.transfers import INLINE_BYTES, Transfers
 from ndwire.v1 import tensor_pb2
 from ndwire.wire import tensors as wire
@@ -25,10 +26,13 @@ class RequestOperands:
     """Places one request's operands, inline while there is room and by upload after that.
 
     Uploads and large results need a session. One is opened when it is first needed, and closed at
-    the end of the `with` block.
+    the end of the `with` block. With `may_be_stored`, an array that the server has is not uploaded.
     """
 
-    def __init__(self, transfers: Transfers, deadline: Deadline) -> None:
+    def __init__(
+        self, transfers: Transfers, deadline: Deadline, may_be_stored: bool = False
+    ) -> None:
+        self._may_be_stored = may_be_stored
         self.session_id = ""
         self._transfers = transfers
         self._deadline = deadline
@@ -77,6 +81,9 @@ class RequestOperands:
     def _upload(self, array: wire.Array) -> tensor_pb2.Handle:
         self.session_id = self.session_id or self._transfers.open_session(self._deadline).session_id
         if id(array) not in self._uploads:
-            handle = self._transfers.upload(self.session_id, array, self._deadline)
+            handle, transport = None, self._transfers.transport
+            if self._may_be_stored and array.nbytes >= wire.MIN_FOUND_BYTES:
+                handle = find_stored(transport, self.session_id, array, self._deadline)
+            handle = handle or self._transfers.upload(self.session_id, array, self._deadline)
             self._uploads[id(array)] = array, handle
         return self._uploads[id(array)][1]

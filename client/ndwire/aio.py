@@ -56,6 +56,10 @@ class _Tensors:
         """Saves an array under a name, like `Tensors.put`."""
         return await self._run(partial(self._blocking.put, name, array))
 
+    async def append(self, name: str, rows: Any) -> tensors.TensorInfo:
+        """Adds rows to a named tensor, like `Tensors.append`."""
+        return await self._run(partial(self._blocking.append, name, rows))
+
     async def get(self, name: str) -> RemoteArray:
         """Returns a named tensor as a remote array, like `Tensors.get`."""
         return await self._run(partial(self._blocking.get, name))

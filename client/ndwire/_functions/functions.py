@@ -82,7 +82,9 @@ class Functions:
             recording.export(remote).wait(remote, deadline)
 
         def attempt() -> function_pb2.PublishFunctionResponse:
-            with RequestOperands(self._connection.transfers, deadline) as operands:
+            with RequestOperands(
+                self._connection.transfers, deadline, may_be_stored=True
+            ) as operands:
                 if isinstance(draft.source, bytes):
                     model = to_operand(np.frombuffer(draft.source, np.uint8), "the model")
                     operands.write(request.onnx, model)

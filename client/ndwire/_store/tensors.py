@@ -1,6 +1,7 @@
 """Tensors that a server keeps under names."""
 
 import builtins
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -76,17 +77,38 @@ class Tensors:
         """Saves a local or remote array under a name, and returns its `TensorInfo`.
 
         It is on disk when this returns, and has replaced any tensor of that name. A name is any
-        text of 1 to 1,024 bytes.
+        text of 1 to 1,024 bytes. A large array that you have stored before is not sent again.
         """
         deadline = Deadline()
         name, value = check_text(name, "a tensor's name"), sendable(array, "put", deadline)
 
         def attempt() -> store_pb2.SaveTensorResponse:
             request = store_pb2.SaveTensorRequest(name=name)
-            with RequestOperands(self._connection.transfers, deadline) as request_operands:
-                request_operands.write(request.value, value)
+            with RequestOperands(
+                self._connection.transfers, deadline, may_be_stored=True
+            ) as operands:
+                operands.write(request.value, value)
                 reply = store_pb2.SaveTensorResponse
                 return self._connection.transport.unary("SaveTensor", request, reply, deadline)
+
+        return _info(retry(attempt, _BUDGET, deadline).tensor)
+
+    def append(self, name: str, rows: Any) -> TensorInfo:
+        """Adds rows to the end of a named tensor, in time that depends on them alone.
+
+        `rows` is a local or remote array of the tensor's dtype, and of its shape but for the first
+        size. They are on disk when this returns, and are the last rows of the `TensorInfo` that it
+        gives. An unknown name raises `NotFound`, so `put` it first, with no rows if need be.
+        """
+        deadline, request_id = Deadline(), secrets.token_hex(16)
+        name, value = check_text(name, "a tensor's name"), sendable(rows, "append", deadline)
+
+        def attempt() -> store_pb2.AppendTensorResponse:
+            request = store_pb2.AppendTensorRequest(name=name, request_id=request_id)
+            with RequestOperands(self._connection.transfers, deadline) as operands:
+                operands.write(request.rows, value)
+                reply = store_pb2.AppendTensorResponse
+                return self._connection.transport.unary("AppendTensor", request, reply, deadline)
 
         return _info(retry(attempt, _BUDGET, deadline).tensor)
 

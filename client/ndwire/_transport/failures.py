@@ -43,7 +43,11 @@ _PROXY_ANSWERS: dict[int, tuple[type[errors.Error], str, str]] = {
 }
 _OTHER_ANSWER = errors.Error, "did not pass this request on", "see its log and its gRPC settings"
 # What each RPC that the first release lacks is for.
-_LATER_FEATURES = {"ShareTensor": "shared tensors", "RetryJob": "retrying jobs"} | {
+_LATER_FEATURES = {
+    "ShareTensor": "shared tensors",
+    "RetryJob": "retrying jobs",
+    "AppendTensor": "appending to tensors",
+} | {
     method.name: feature
     for service, feature in (("FunctionService", "published functions"), ("FileService", "mounts"))
     for method in SERVICES[service].methods

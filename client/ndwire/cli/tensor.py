@@ -64,6 +64,26 @@ def put(
 
 @app.command()
 @with_connection
+def append(
+    connect: Connect,
+    name: Name,
+    argument: Annotated[
+        str, typer.Argument(metavar="ROWS", help="As for `put`, and of the tensor's dtype.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Add rows to the end of a tensor."""
+    rows = read_input(argument)
+    with connect() as client:
+        info = client.tensors.append(name, rows)
+    if as_json:
+        print_json(info)
+    else:
+        _print_tensors([info])
+
+
+@app.command()
+@with_connection
 def get(
     connect: Connect,
     name: Name,

@@ -70,6 +70,8 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     FRAME_KIND_LIST_MOUNTS: _FrameKind.ValueType  # 38
     FRAME_KIND_LIST_FILES: _FrameKind.ValueType  # 39
     FRAME_KIND_OPEN_FILE: _FrameKind.ValueType  # 40
+    FRAME_KIND_APPEND_TENSOR: _FrameKind.ValueType  # 41
+    FRAME_KIND_FIND_TENSOR: _FrameKind.ValueType  # 42
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
     """A frame on a lane is 16 little-endian bytes and then a message. They are: this kind (uint16),
@@ -131,6 +133,8 @@ FRAME_KIND_RETRY_JOB: FrameKind.ValueType  # 37
 FRAME_KIND_LIST_MOUNTS: FrameKind.ValueType  # 38
 FRAME_KIND_LIST_FILES: FrameKind.ValueType  # 39
 FRAME_KIND_OPEN_FILE: FrameKind.ValueType  # 40
+FRAME_KIND_APPEND_TENSOR: FrameKind.ValueType  # 41
+FRAME_KIND_FIND_TENSOR: FrameKind.ValueType  # 42
 global___FrameKind = FrameKind
 
 @typing.final

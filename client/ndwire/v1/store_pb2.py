@@ -26,7 +26,7 @@ from ndwire.v1 import function_pb2 as ndwire_dot_v1_dot_function__pb2
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15ndwire/v1/store.proto\x12\tndwire.v1\x1a\x18ndwire/v1/function.proto\x1a\x16ndwire/v1/tensor.proto\"\x91\x01\n\x0cStoredTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x12\n\nsaved_time\x18\x03 \x01(\x01\x12\x10\n\x08resident\x18\x04 \x01(\x08\x12(\n\x0bshared_with\x18\x05 \x01(\x0b\x32\x13.ndwire.v1.Audience\"D\n\x11SaveTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand\"=\n\x12SaveTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\"G\n\x10GetTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x11\n\thandle_id\x18\x03 \x01(\x04\"_\n\x11GetTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\x12!\n\x06handle\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Handle\"[\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x0e\n\x06shared\x18\x04 \x01(\x08\"h\n\x13ListTensorsResponse\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.ndwire.v1.StoredTensor\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0e\n\x06shared\x18\x03 \x01(\x08\"#\n\x13\x44\x65leteTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\'\n\x14\x44\x65leteTensorResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08\"I\n\x12ShareTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x08\x61udience\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.Audience\"\x15\n\x13ShareTensorResponseB-\n\tndwire.v1B\nStoreProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15ndwire/v1/store.proto\x12\tndwire.v1\x1a\x18ndwire/v1/function.proto\x1a\x16ndwire/v1/tensor.proto\"\x91\x01\n\x0cStoredTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x12\n\nsaved_time\x18\x03 \x01(\x01\x12\x10\n\x08resident\x18\x04 \x01(\x08\x12(\n\x0bshared_with\x18\x05 \x01(\x0b\x32\x13.ndwire.v1.Audience\"D\n\x11SaveTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand\"=\n\x12SaveTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\"Y\n\x13\x41ppendTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04rows\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"?\n\x14\x41ppendTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\"x\n\x11\x46indTensorRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x0c\n\x04head\x18\x02 \x01(\x0c\x12\x12\n\x05\x63rc32\x18\x03 \x01(\x07H\x00\x88\x01\x01\x12\x12\n\nsession_id\x18\x04 \x01(\tB\x08\n\x06_crc32\"\\\n\x12\x46indTensorResponse\x12\x13\n\x0bis_possible\x18\x01 \x01(\x08\x12\x0e\n\x06sha256\x18\x02 \x01(\x0c\x12!\n\x06handle\x18\x03 \x01(\x0b\x32\x11.ndwire.v1.Handle\"G\n\x10GetTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x11\n\thandle_id\x18\x03 \x01(\x04\"_\n\x11GetTensorResponse\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.StoredTensor\x12!\n\x06handle\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Handle\"[\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x0e\n\x06shared\x18\x04 \x01(\x08\"h\n\x13ListTensorsResponse\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.ndwire.v1.StoredTensor\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0e\n\x06shared\x18\x03 \x01(\x08\"#\n\x13\x44\x65leteTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\'\n\x14\x44\x65leteTensorResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08\"I\n\x12ShareTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x08\x61udience\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.Audience\"\x15\n\x13ShareTensorResponseB-\n\tndwire.v1B\nStoreProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,20 +40,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAVETENSORREQUEST']._serialized_end=302
   _globals['_SAVETENSORRESPONSE']._serialized_start=304
   _globals['_SAVETENSORRESPONSE']._serialized_end=365
-  _globals['_GETTENSORREQUEST']._serialized_start=367
-  _globals['_GETTENSORREQUEST']._serialized_end=438
-  _globals['_GETTENSORRESPONSE']._serialized_start=440
-  _globals['_GETTENSORRESPONSE']._serialized_end=535
-  _globals['_LISTTENSORSREQUEST']._serialized_start=537
-  _globals['_LISTTENSORSREQUEST']._serialized_end=628
-  _globals['_LISTTENSORSRESPONSE']._serialized_start=630
-  _globals['_LISTTENSORSRESPONSE']._serialized_end=734
-  _globals['_DELETETENSORREQUEST']._serialized_start=736
-  _globals['_DELETETENSORREQUEST']._serialized_end=771
-  _globals['_DELETETENSORRESPONSE']._serialized_start=773
-  _globals['_DELETETENSORRESPONSE']._serialized_end=812
-  _globals['_SHARETENSORREQUEST']._serialized_start=814
-  _globals['_SHARETENSORREQUEST']._serialized_end=887
-  _globals['_SHARETENSORRESPONSE']._serialized_start=889
-  _globals['_SHARETENSORRESPONSE']._serialized_end=910
+  _globals['_APPENDTENSORREQUEST']._serialized_start=367
+  _globals['_APPENDTENSORREQUEST']._serialized_end=456
+  _globals['_APPENDTENSORRESPONSE']._serialized_start=458
+  _globals['_APPENDTENSORRESPONSE']._serialized_end=521
+  _globals['_FINDTENSORREQUEST']._serialized_start=523
+  _globals['_FINDTENSORREQUEST']._serialized_end=643
+  _globals['_FINDTENSORRESPONSE']._serialized_start=645
+  _globals['_FINDTENSORRESPONSE']._serialized_end=737
+  _globals['_GETTENSORREQUEST']._serialized_start=739
+  _globals['_GETTENSORREQUEST']._serialized_end=810
+  _globals['_GETTENSORRESPONSE']._serialized_start=812
+  _globals['_GETTENSORRESPONSE']._serialized_end=907
+  _globals['_LISTTENSORSREQUEST']._serialized_start=909
+  _globals['_LISTTENSORSREQUEST']._serialized_end=1000
+  _globals['_LISTTENSORSRESPONSE']._serialized_start=1002
+  _globals['_LISTTENSORSRESPONSE']._serialized_end=1106
+  _globals['_DELETETENSORREQUEST']._serialized_start=1108
+  _globals['_DELETETENSORREQUEST']._serialized_end=1143
+  _globals['_DELETETENSORRESPONSE']._serialized_start=1145
+  _globals['_DELETETENSORRESPONSE']._serialized_end=1184
+  _globals['_SHARETENSORREQUEST']._serialized_start=1186
+  _globals['_SHARETENSORREQUEST']._serialized_end=1259
+  _globals['_SHARETENSORRESPONSE']._serialized_start=1261
+  _globals['_SHARETENSORRESPONSE']._serialized_end=1282
 # @@protoc_insertion_point(module_scope)

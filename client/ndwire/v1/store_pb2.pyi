@@ -91,6 +91,108 @@ class SaveTensorResponse(google.protobuf.message.Message):
 global___SaveTensorResponse = SaveTensorResponse
 
 @typing.final
+class AppendTensorRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    request_id: builtins.str
+    """Text of up to 1,024 bytes that is new for each append to this name. It may be empty."""
+    @property
+    def rows(self) -> ndwire.v1.tensor_pb2.Operand:
+        """Of the tensor's dtype, and of its shape but for the first size. `Upload` a large one first."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        rows: ndwire.v1.tensor_pb2.Operand | None = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["rows", b"rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "request_id", b"request_id", "rows", b"rows"]) -> None: ...
+
+global___AppendTensorRequest = AppendTensorRequest
+
+@typing.final
+class AppendTensorResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENSOR_FIELD_NUMBER: builtins.int
+    @property
+    def tensor(self) -> global___StoredTensor:
+        """As this append left it, so the new rows are its last."""
+
+    def __init__(
+        self,
+        *,
+        tensor: global___StoredTensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["tensor", b"tensor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["tensor", b"tensor"]) -> None: ...
+
+global___AppendTensorResponse = AppendTensorResponse
+
+@typing.final
+class FindTensorRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: builtins.int
+    HEAD_FIELD_NUMBER: builtins.int
+    CRC32_FIELD_NUMBER: builtins.int
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    head: builtins.bytes
+    """Up to 1,024 of its first bytes, little-endian and row-major. Only used without `crc32`."""
+    crc32: builtins.int
+    """Of all its bytes, as zlib computes it. Without it, only `is_possible` is answered."""
+    session_id: builtins.str
+    """Needed with `crc32`. This session gets the handle."""
+    @property
+    def spec(self) -> ndwire.v1.tensor_pb2.TensorSpec: ...
+    def __init__(
+        self,
+        *,
+        spec: ndwire.v1.tensor_pb2.TensorSpec | None = ...,
+        head: builtins.bytes = ...,
+        crc32: builtins.int | None = ...,
+        session_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_crc32", b"_crc32", "crc32", b"crc32", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_crc32", b"_crc32", "crc32", b"crc32", "head", b"head", "session_id", b"session_id", "spec", b"spec"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_crc32", b"_crc32"]) -> typing.Literal["crc32"] | None: ...
+
+global___FindTensorRequest = FindTensorRequest
+
+@typing.final
+class FindTensorResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_POSSIBLE_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    HANDLE_FIELD_NUMBER: builtins.int
+    is_possible: builtins.bool
+    """False if the caller has stored no such tensor."""
+    sha256: builtins.bytes
+    """Of the bytes of the tensor that was found, which the server has just read and checked."""
+    @property
+    def handle(self) -> ndwire.v1.tensor_pb2.Handle:
+        """That tensor. Use it in place of an upload only if `sha256` is that of your own bytes."""
+
+    def __init__(
+        self,
+        *,
+        is_possible: builtins.bool = ...,
+        sha256: builtins.bytes = ...,
+        handle: ndwire.v1.tensor_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["handle", b"handle"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["handle", b"handle", "is_possible", b"is_possible", "sha256", b"sha256"]) -> None: ...
+
+global___FindTensorResponse = FindTensorResponse
+
+@typing.final
 class GetTensorRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

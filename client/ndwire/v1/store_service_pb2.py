@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ndwire.v1 import store_pb2 as ndwire_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dndwire/v1/store_service.proto\x12\tndwire.v1\x1a\x15ndwire/v1/store.proto2\x8e\x03\n\x0cStoreService\x12I\n\nSaveTensor\x12\x1c.ndwire.v1.SaveTensorRequest\x1a\x1d.ndwire.v1.SaveTensorResponse\x12\x46\n\tGetTensor\x12\x1b.ndwire.v1.GetTensorRequest\x1a\x1c.ndwire.v1.GetTensorResponse\x12L\n\x0bListTensors\x12\x1d.ndwire.v1.ListTensorsRequest\x1a\x1e.ndwire.v1.ListTensorsResponse\x12O\n\x0c\x44\x65leteTensor\x12\x1e.ndwire.v1.DeleteTensorRequest\x1a\x1f.ndwire.v1.DeleteTensorResponse\x12L\n\x0bShareTensor\x12\x1d.ndwire.v1.ShareTensorRequest\x1a\x1e.ndwire.v1.ShareTensorResponseB4\n\tndwire.v1B\x11StoreServiceProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dndwire/v1/store_service.proto\x12\tndwire.v1\x1a\x15ndwire/v1/store.proto2\xaa\x04\n\x0cStoreService\x12I\n\nSaveTensor\x12\x1c.ndwire.v1.SaveTensorRequest\x1a\x1d.ndwire.v1.SaveTensorResponse\x12\x46\n\tGetTensor\x12\x1b.ndwire.v1.GetTensorRequest\x1a\x1c.ndwire.v1.GetTensorResponse\x12L\n\x0bListTensors\x12\x1d.ndwire.v1.ListTensorsRequest\x1a\x1e.ndwire.v1.ListTensorsResponse\x12O\n\x0c\x44\x65leteTensor\x12\x1e.ndwire.v1.DeleteTensorRequest\x1a\x1f.ndwire.v1.DeleteTensorResponse\x12L\n\x0bShareTensor\x12\x1d.ndwire.v1.ShareTensorRequest\x1a\x1e.ndwire.v1.ShareTensorResponse\x12O\n\x0c\x41ppendTensor\x12\x1e.ndwire.v1.AppendTensorRequest\x1a\x1f.ndwire.v1.AppendTensorResponse\x12I\n\nFindTensor\x12\x1c.ndwire.v1.FindTensorRequest\x1a\x1d.ndwire.v1.FindTensorResponseB4\n\tndwire.v1B\x11StoreServiceProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,5 +34,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\tndwire.v1B\021StoreServiceProtoP\001Z\022ndwire/v1;ndwirev1'
   _globals['_STORESERVICE']._serialized_start=68
-  _globals['_STORESERVICE']._serialized_end=466
+  _globals['_STORESERVICE']._serialized_end=622
 # @@protoc_insertion_point(module_scope)

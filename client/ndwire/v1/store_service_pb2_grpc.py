@@ -63,6 +63,16 @@ class StoreServiceStub(object):
                 request_serializer=ndwire_dot_v1_dot_store__pb2.ShareTensorRequest.SerializeToString,
                 response_deserializer=ndwire_dot_v1_dot_store__pb2.ShareTensorResponse.FromString,
                 _registered_method=True)
+        self.AppendTensor = channel.unary_unary(
+                '/ndwire.v1.StoreService/AppendTensor',
+                request_serializer=ndwire_dot_v1_dot_store__pb2.AppendTensorRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_store__pb2.AppendTensorResponse.FromString,
+                _registered_method=True)
+        self.FindTensor = channel.unary_unary(
+                '/ndwire.v1.StoreService/FindTensor',
+                request_serializer=ndwire_dot_v1_dot_store__pb2.FindTensorRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_store__pb2.FindTensorResponse.FromString,
+                _registered_method=True)
 
 
 class StoreServiceServicer(object):
@@ -120,6 +130,27 @@ class StoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AppendTensor(self, request, context):
+        """Adds rows to one of the caller's tensors, durably, and all of them or none. Work under way
+        keeps the old value.
+
+        A repeat within an hour adds nothing and gets the first answer, if it has the same
+        `request_id`. Fails with NOT_FOUND for an unknown name, and otherwise as `SaveTensor` does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindTensor(self, request, context):
+        """Looks for a tensor of more than 1 MiB among those that the caller has stored, by its contents,
+        so that it need not be uploaded again. What other tenants store or share is never found.
+
+        A repeat is harmless, and gives another handle.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -147,6 +178,16 @@ def add_StoreServiceServicer_to_server(servicer, server):
                     servicer.ShareTensor,
                     request_deserializer=ndwire_dot_v1_dot_store__pb2.ShareTensorRequest.FromString,
                     response_serializer=ndwire_dot_v1_dot_store__pb2.ShareTensorResponse.SerializeToString,
+            ),
+            'AppendTensor': grpc.unary_unary_rpc_method_handler(
+                    servicer.AppendTensor,
+                    request_deserializer=ndwire_dot_v1_dot_store__pb2.AppendTensorRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_store__pb2.AppendTensorResponse.SerializeToString,
+            ),
+            'FindTensor': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindTensor,
+                    request_deserializer=ndwire_dot_v1_dot_store__pb2.FindTensorRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_store__pb2.FindTensorResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -288,6 +329,60 @@ class StoreService(object):
             '/ndwire.v1.StoreService/ShareTensor',
             ndwire_dot_v1_dot_store__pb2.ShareTensorRequest.SerializeToString,
             ndwire_dot_v1_dot_store__pb2.ShareTensorResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AppendTensor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.StoreService/AppendTensor',
+            ndwire_dot_v1_dot_store__pb2.AppendTensorRequest.SerializeToString,
+            ndwire_dot_v1_dot_store__pb2.AppendTensorResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindTensor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.StoreService/FindTensor',
+            ndwire_dot_v1_dot_store__pb2.FindTensorRequest.SerializeToString,
+            ndwire_dot_v1_dot_store__pb2.FindTensorResponse.FromString,
             options,
             channel_credentials,
             insecure,

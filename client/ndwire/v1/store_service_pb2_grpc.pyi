@@ -73,6 +73,27 @@ class StoreServiceStub:
     A repeat is harmless. Fails with NOT_FOUND for an unknown name.
     """
 
+    AppendTensor: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.store_pb2.AppendTensorRequest,
+        ndwire.v1.store_pb2.AppendTensorResponse,
+    ]
+    """Adds rows to one of the caller's tensors, durably, and all of them or none. Work under way
+    keeps the old value.
+
+    A repeat within an hour adds nothing and gets the first answer, if it has the same
+    `request_id`. Fails with NOT_FOUND for an unknown name, and otherwise as `SaveTensor` does.
+    """
+
+    FindTensor: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.store_pb2.FindTensorRequest,
+        ndwire.v1.store_pb2.FindTensorResponse,
+    ]
+    """Looks for a tensor of more than 1 MiB among those that the caller has stored, by its contents,
+    so that it need not be uploaded again. What other tenants store or share is never found.
+
+    A repeat is harmless, and gives another handle.
+    """
+
 class StoreServiceAsyncStub:
     """Keeps tensors on disk under names, which `Operand.stored` then refers to.
 
@@ -126,6 +147,27 @@ class StoreServiceAsyncStub:
     out also loses its handles to the tensor.
 
     A repeat is harmless. Fails with NOT_FOUND for an unknown name.
+    """
+
+    AppendTensor: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.store_pb2.AppendTensorRequest,
+        ndwire.v1.store_pb2.AppendTensorResponse,
+    ]
+    """Adds rows to one of the caller's tensors, durably, and all of them or none. Work under way
+    keeps the old value.
+
+    A repeat within an hour adds nothing and gets the first answer, if it has the same
+    `request_id`. Fails with NOT_FOUND for an unknown name, and otherwise as `SaveTensor` does.
+    """
+
+    FindTensor: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.store_pb2.FindTensorRequest,
+        ndwire.v1.store_pb2.FindTensorResponse,
+    ]
+    """Looks for a tensor of more than 1 MiB among those that the caller has stored, by its contents,
+    so that it need not be uploaded again. What other tenants store or share is never found.
+
+    A repeat is harmless, and gives another handle.
     """
 
 class StoreServiceServicer(metaclass=abc.ABCMeta):
@@ -191,6 +233,31 @@ class StoreServiceServicer(metaclass=abc.ABCMeta):
         out also loses its handles to the tensor.
 
         A repeat is harmless. Fails with NOT_FOUND for an unknown name.
+        """
+
+    @abc.abstractmethod
+    def AppendTensor(
+        self,
+        request: ndwire.v1.store_pb2.AppendTensorRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.store_pb2.AppendTensorResponse, collections.abc.Awaitable[ndwire.v1.store_pb2.AppendTensorResponse]]:
+        """Adds rows to one of the caller's tensors, durably, and all of them or none. Work under way
+        keeps the old value.
+
+        A repeat within an hour adds nothing and gets the first answer, if it has the same
+        `request_id`. Fails with NOT_FOUND for an unknown name, and otherwise as `SaveTensor` does.
+        """
+
+    @abc.abstractmethod
+    def FindTensor(
+        self,
+        request: ndwire.v1.store_pb2.FindTensorRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.store_pb2.FindTensorResponse, collections.abc.Awaitable[ndwire.v1.store_pb2.FindTensorResponse]]:
+        """Looks for a tensor of more than 1 MiB among those that the caller has stored, by its contents,
+        so that it need not be uploaded again. What other tenants store or share is never found.
+
+        A repeat is harmless, and gives another handle.
         """
 
 def add_StoreServiceServicer_to_server(servicer: StoreServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -23,6 +23,11 @@ _CODES = {dtype: tensor_pb2.Dtype.Value(f"DTYPE_{name.upper()}") for name, dtype
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LISTS = {"values": FLOAT64, "int_values": INT64, "uint_values": UINT64}
 
+MIN_FOUND_BYTES = (1 << 20) + 1
+"""`FindTensor` finds no smaller tensor, since sending one is as quick."""
+HEAD_BYTES = 1024
+"""How many of a tensor's first bytes `FindTensor` compares."""
+
 
 def _native(dtype: Dtype) -> Dtype:
     return dtype if dtype.isnative else dtype.newbyteorder()

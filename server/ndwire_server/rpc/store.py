@@ -1,7 +1,7 @@
 """`StoreService`. The contract of each method is in `protos/ndwire/v1/store_service.proto`."""
 
 from ndwire.v1 import store_pb2
-from ndwire.wire.tensors import encode_spec
+from ndwire.wire.tensors import HEAD_BYTES, Array, decode_spec, encode_spec
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.rpc.context import RpcContext
@@ -40,6 +40,37 @@ class StoreService:
             blob = operands.blob(request.value)
             entry = self._resources.names.save(operands.tenant, request.name, blob)
         return store_pb2.SaveTensorResponse(tensor=self._with_audience(rpc.tenant, entry))
+
+    def AppendTensor(
+        self, request: store_pb2.AppendTensorRequest, rpc: RpcContext
+    ) -> store_pb2.AppendTensorResponse:
+        check_text("a tensor's name", request.name)
+        check_text("a request's id", request.request_id, may_be_empty=True)
+        with Operands(self._resources, rpc) as operands:
+
+            def rows() -> Array:
+                tensor = operands.tensor(request.rows)
+                return self._resources.scheduler.to_host(tensor, operands.context)
+
+            entry = self._resources.names.append(rpc.tenant, request.name, rows, request.request_id)
+        return store_pb2.AppendTensorResponse(tensor=self._with_audience(rpc.tenant, entry))
+
+    def FindTensor(
+        self, request: store_pb2.FindTensorRequest, rpc: RpcContext
+    ) -> store_pb2.FindTensorResponse:
+        blobs, spec = self._resources.blobs, decode_spec(request.spec)
+        if not request.HasField("crc32"):
+            is_possible = blobs.may_have(rpc.tenant, spec, request.head[:HEAD_BYTES])
+            return store_pb2.FindTensorResponse(is_possible=is_possible)
+        response = store_pb2.FindTensorResponse()
+        with Operands(self._resources, rpc) as operands:
+            session = operands.session(request.session_id)
+            for blob in blobs.with_crc(rpc.tenant, spec, request.crc32):
+                if digest := blob.sha256(operands.context):
+                    response.is_possible, response.sha256 = True, digest
+                    response.handle.session_id, response.handle.id = session.id, session.hold(blob)
+                    break
+        return response
 
     def GetTensor(
         self, request: store_pb2.GetTensorRequest, rpc: RpcContext

@@ -1,7 +1,8 @@
 """The blob store of a data directory: a file for each blob, and an empty file for each mark."""
 
+import os
 import shutil
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Hashable, Iterable, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,6 +48,24 @@ class BlobFiles(BlobStore):
             for part in parts:
                 file.write(part.data)
 
+    def link(self, old: int, key: int) -> None:
+        self._touch_mark(key)
+        self.path(key).hardlink_to(self.path(old))
+
+    def links(self, key: int) -> tuple[Hashable, int]:
+        status = self.path(key).stat()
+        return (status.st_dev, status.st_ino), status.st_nlink
+
+    def write_at(self, key: int, start: int, parts: Iterable[Array]) -> None:
+        self.truncate(key, start)
+        with self.path(key).open("ab") as file:
+            for part in parts:
+                file.write(part.data)
+
+    def truncate(self, key: int, size: int) -> None:
+        if (path := self.path(key)).stat().st_size > size:
+            os.truncate(path, size)
+
     def sync(self, key: int) -> None:
         sync_file(self.path(key))
         sync_folder(self.folder)
@@ -55,8 +74,9 @@ class BlobFiles(BlobStore):
         path = self.path(key)
         return path.stat().st_size if path.exists() else None
 
-    def read_into(self, key: int, flat: Array) -> int:
+    def read_into(self, key: int, flat: Array, start: int = 0) -> int:
         with self.path(key).open("rb") as file:
+            file.seek(start)
             return file.readinto(flat.data)
 
     def map(self, key: int, size: int) -> Array:

@@ -6,13 +6,16 @@ its row and may be the only copy of its tensor.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Hashable, Iterable, Set
 
 from ndwire.wire.tensors import Array
 
 
 class BlobStore(ABC):
-    """Immutable bytes by key, as flat uint8 arrays. A failure is raised as an `OSError`."""
+    """Bytes by key, as flat uint8 arrays. A failure is raised as an `OSError`.
+
+    A blob's own bytes never change, but those of a longer blob that shares them may follow.
+    """
 
     @property
     @abstractmethod
@@ -31,6 +34,22 @@ class BlobStore(ABC):
         """Marks a new blob as pending and writes it. It is not durable until `sync`."""
 
     @abstractmethod
+    def link(self, old: int, key: int) -> None:
+        """Marks a new blob as pending, and has it share its bytes with an old one, uncopied."""
+
+    @abstractmethod
+    def links(self, key: int) -> tuple[Hashable, int]:
+        """A value that is equal for blobs that share their bytes, and how many share this one's."""
+
+    @abstractmethod
+    def write_at(self, key: int, start: int, parts: Iterable[Array]) -> None:
+        """Replaces all that follows the first `start` bytes. It is not durable until `sync`."""
+
+    @abstractmethod
+    def truncate(self, key: int, size: int) -> None:
+        """Drops all that follows the first `size` bytes."""
+
+    @abstractmethod
     def sync(self, key: int) -> None:
         """Makes a blob survive a power cut."""
 
@@ -39,8 +58,8 @@ class BlobStore(ABC):
         """A blob's length, or None if it is missing."""
 
     @abstractmethod
-    def read_into(self, key: int, flat: Array) -> int:
-        """Fills an array from a blob, and returns how many bytes there were for it."""
+    def read_into(self, key: int, flat: Array, start: int = 0) -> int:
+        """Fills an array from a place in a blob, and returns how many bytes there were for it."""
 
     @abstractmethod
     def map(self, key: int, size: int) -> Array:

@@ -4,142 +4,40 @@ A small blob's bytes are in its row of the database, and a large one's are in th
 blob has no row, and is deleted along with its object unless a transaction keeps it.
 """
 
-import errno
 import logging
 import secrets
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
-from ndwire.errors import Error, error, quote
+from ndwire.errors import error, quote
 from ndwire.ops.spec import Spec
 from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of
-from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.quotas import Quotas
-from ndwire_server.storage.blob_store import BlobStore
+from ndwire_server.storage.blob import REMEDY, Blob
+from ndwire_server.storage.checksums import spec_checksum, toggle_spec
+from ndwire_server.storage.contents import Contents
 from ndwire_server.storage.database import Database
 from ndwire_server.storage.disk import disk_failure
 from ndwire_server.storage.disk_quota import DiskQuota
-from ndwire_server.storage.lazy import LazyTensor
+from ndwire_server.storage.series import SeriesTable
 from ndwire_server.storage.tables import NO_TENANT, BlobRow
 from ndwire_server.storage.tensor_cache import TensorCache
+
+__all__ = ["Blob", "Blobs"]
 
 log = logging.getLogger(__name__)
 
 _INLINE_BYTES = 256 << 10
-_REMEDY = "restore it from a backup, or save or submit it again"
-
-
-def _spec_checksum(spec: Spec) -> int:
-    """The CRC-32 of a dtype and shape, from which a blob's goes on over its bytes."""
-    return zlib.crc32(f"{spec.dtype}{list(spec.shape)}".encode())
-
-
-class Blob(LazyTensor):
-    """A tensor on disk. It can be read for as long as this object lives, even with no row."""
-
-    def __init__(self, row: BlobRow, store: BlobStore, cache: TensorCache) -> None:
-        self.key, self.spec, self.checksum, self.data = row
-        self.keep_cached = False
-        """Whether it stays in memory after it is used, until room is needed."""
-        self.is_synced = True
-        """Whether it would survive the machine's death. A spooled one need not."""
-        self.removal: weakref.finalize[[int, int, str], Blob] | None = None
-        """Deletes it along with this object, while it has no row."""
-        self.charged_to = NO_TENANT
-        """The tenant that it counts against, while it has no row."""
-        self.owner: str | None = None
-        """The tenant whose name or function it was found by, since others may be reading it."""
-        self._store = store
-        self._cache = cache
-        self._loading = threading.Lock()
-
-    @property
-    def is_resident(self) -> bool:
-        return self.key in self._cache
-
-    @property
-    def is_large(self) -> bool:
-        """Whether it is better mapped than loaded."""
-        return self.data is None and self._cache.is_large(self.spec)
-
-    def load(self, context: RunContext, own: Iterable[Array] = ()) -> Array:
-        with self._loading:
-            array = self._cache.get(self.key)
-            if array is None:
-                array = self._cache.allocate(self.spec, context, own)
-                self._read_into(array)
-                self._cache.add(self.key, array)
-            if self.keep_cached:
-                self._cache.keep(self.key, array)
-            return array
-
-    def map(self) -> Array:
-        """Gives its elements as an array that the system pages in, outside the memory limits."""
-        try:
-            flat = self._store.map(self.key, self.spec.nbytes)
-        except OSError:
-            raise self._damaged("cannot be read") from None
-        self._verify(flat)
-        return flat.view(self.spec.dtype).reshape(self.spec.shape)
-
-    def peek(self) -> Array:
-        """Gives its elements without taking memory that counts against the limits."""
-        array = self._cache.get(self.key)
-        return self._from_disk() if array is None else array
-
-    def holds(self, array: Array) -> bool:
-        """Whether it is sound on the disk, and has the array's dtype, shape and bytes."""
-        if spec_of(array).form != self.spec.form:
-            return False
-        try:
-            own = self._from_disk().reshape(-1).view(np.uint8)
-        except Error:
-            return False
-        end = 0
-        for piece in pieces(array):
-            start, end = end, end + piece.nbytes
-            if not np.array_equal(own[start:end], piece):
-                return False
-        return True
-
-    def read_bytes(self) -> bytes:
-        """Reads a stored message, which is short, outside the memory limits."""
-        array = np.empty(self.spec.shape, self.spec.dtype)
-        self._read_into(array)
-        return array.tobytes()
-
-    def _from_disk(self) -> Array:
-        if self.data is None and self.spec.size:
-            return self.map()
-        return np.frombuffer(self.read_bytes(), self.spec.dtype).reshape(self.spec.shape)
-
-    def _read_into(self, array: Array) -> None:
-        flat = array.reshape(-1).view(np.uint8)
-        if self.data is None:
-            try:
-                size = self._store.read_into(self.key, flat)
-            except OSError as cause:
-                if cause.errno not in (errno.ENOENT, errno.EIO):
-                    raise disk_failure(cause) from None
-                raise self._damaged(f"cannot be read: {cause.strerror}") from None
-        elif (size := len(self.data)) == len(flat):
-            flat[:] = np.frombuffer(self.data, np.uint8)
-        self._verify(flat, is_whole=size == len(flat))
-
-    def _verify(self, flat: Array, is_whole: bool = True) -> None:
-        if not is_whole or zlib.crc32(flat.data, _spec_checksum(self.spec)) != self.checksum:
-            raise self._damaged("is damaged: its checksum does not match")
-
-    def _damaged(self, how: str) -> Error:
-        where = f"blobs/{self.key:016x}" if self.data is None else f"{self.key:016x}"
-        return error("DATA_LOSS", f"the server's stored tensor {where} {how}; {_REMEDY}")
+# A search reads the first bytes of at most so many blobs, and all the bytes of at most so many.
+_MAX_HEADS, _MAX_CANDIDATES = 256, 4
 
 
 class Blobs:
@@ -155,13 +53,15 @@ class Blobs:
         self._store = database.blob_store
         self._quota = DiskQuota(database, limit, quotas)
         self.cache = TensorCache(memory)
+        self._series = SeriesTable(self._store, self._quota)
+        self._contents = Contents(database.blobs.in_store_by_tenant())
         self._objects = weakref.WeakValueDictionary[int, Blob]()
         self._tenants = database.blobs.shared_with_removed_jobs()
         """The tenants of the blobs that a job which was removed before the start may release."""
         self.on_remove: list[Callable[[int], object]] = []
         """Each is told the key of a blob that is gone, perhaps by a finalizer."""
         try:
-            _open_store(database)
+            _open_store(database, self._series)
         except OSError as cause:
             raise disk_failure(cause) from None
 
@@ -197,9 +97,54 @@ class Blobs:
             if blob := self._objects.get(key):
                 return blob
             if not (row := self._database.blobs.get(key)):
-                raise error("DATA_LOSS", f"the stored tensor {key:016x} is missing; {_REMEDY}")
+                raise error("DATA_LOSS", f"the stored tensor {key:016x} is missing; {REMEDY}")
             blob = self._objects[key] = Blob(row, self._store, self.cache)
+            blob.series = self._series.get(key)
             return blob
+
+    def may_have(self, tenant: str, spec: Spec, head: bytes) -> bool:
+        """Whether the tenant may have a large blob of this form that starts with these bytes."""
+        with self._database.lock:
+            keys = self._contents.checksums(tenant, spec)
+            if len(keys) > _MAX_HEADS:
+                return True
+            blobs = list(map(self.get, keys))
+        return any(blob.starts_with(head) for blob in blobs)
+
+    def with_crc(self, tenant: str, spec: Spec, crc: int) -> list[Blob]:
+        """Finds some of the tenant's large blobs of this form whose bytes had that CRC-32."""
+        wanted = toggle_spec(crc, spec)
+        with self._database.lock:
+            checksums = self._contents.checksums(tenant, spec)
+            keys = [key for key, checksum in checksums.items() if checksum == wanted]
+            return list(map(self.get, keys[: -_MAX_CANDIDATES - 1 : -1]))
+
+    def append(self, old: Blob, rows: Array, tenant: str) -> Blob:
+        """Writes a new blob of an old one's rows and some more, ready for a transaction to keep.
+
+        The two share the old bytes, unless those are few or another blob already goes on from them.
+        """
+        spec = Spec(old.spec.dtype, (old.spec.shape[0] + len(rows), *old.spec.shape[1:]))
+        old.require_whole()
+        if old.data is None and (blob := self._extend(old, spec, rows, tenant)):
+            return self.sync(blob)
+        parts = chain(map(np.copy, old.pieces()), pieces(rows))
+        return self.sync(self._create(spec, parts, tenant, spec.nbytes <= _INLINE_BYTES))
+
+    def _extend(self, old: Blob, spec: Spec, rows: Array, tenant: str) -> Blob | None:
+        size, crc = old.spec.nbytes, toggle_spec(old.checksum, old.spec)
+        row = BlobRow(key=secrets.randbits(63), spec=spec, checksum=crc, data=None)
+        blob = Blob(row, self._store, self.cache)
+        with _removed_on_failure(blob):
+            if not (series := self._series.extend(old.key, size, blob.key, spec.nbytes, tenant)):
+                return None
+            self._remove_with_object(blob, tenant)
+            self._store.write_at(blob.key, size, _checksummed(pieces(rows), blob))
+        blob.checksum, blob.is_synced = toggle_spec(blob.checksum, spec), False
+        old.series = blob.series = series
+        old.share_memory()
+        self._objects[blob.key] = blob
+        return blob
 
     def write(self, value: Array | bytes, tenant: str) -> Blob:
         """Writes a new blob, ready for a transaction to keep."""
@@ -239,6 +184,9 @@ class Blobs:
                 BlobRow(key=blob.key, spec=blob.spec, checksum=blob.checksum, data=blob.data)
             )
             self._database.after_commit(partial(self._cancel_removal, blob))
+            self._database.after_commit(
+                partial(self._contents.add, tenant, blob.key, blob.spec, blob.checksum)
+            )
 
     def release(self, keys: Iterable[int], tenant: str) -> None:
         """Deletes those of a tenant's blobs that nothing refers to, in a durable transaction."""
@@ -247,27 +195,21 @@ class Blobs:
             if deleted := self._database.blobs.delete_if_unused(key):
                 if deleted.is_in_store:
                     in_store.append(key)
+                    self._database.after_commit(partial(self._contents.discard, key))
                 remove = partial(self._remove_when_unused, key, deleted.size, tenant)
                 self._database.after_commit(remove)
         self._store.mark(in_store)
 
     def _create(self, spec: Spec, parts: Iterable[Array], tenant: str, is_inline: bool) -> Blob:
-        row = BlobRow(key=secrets.randbits(63), spec=spec, checksum=_spec_checksum(spec), data=None)
+        row = BlobRow(key=secrets.randbits(63), spec=spec, checksum=spec_checksum(spec), data=None)
         blob = Blob(row, self._store, self.cache)
-        try:
+        with _removed_on_failure(blob):
             self._quota.claim(spec.nbytes, tenant)
             self._remove_with_object(blob, tenant)
             if is_inline:
                 blob.data = b"".join(part.data for part in _checksummed(parts, blob))
             else:
                 self._store.write(blob.key, _checksummed(parts, blob))
-        except BaseException as cause:
-            # The traceback would keep the object, and so its space, for as long as it lasts.
-            if blob.removal:
-                blob.removal()
-            if isinstance(cause, OSError):
-                raise disk_failure(cause) from None
-            raise
         blob.is_synced = is_inline
         self._objects[blob.key] = blob
         return blob
@@ -297,8 +239,25 @@ class Blobs:
         self.cache.discard(key)
         for listener in self.on_remove:
             listener(key)
-        self._store.remove(key)
-        self._quota.release(size, tenant)
+        if series := self._series.remove(key):
+            if not series.sizes:
+                self.cache.discard(series.key)
+        else:
+            self._store.remove(key)
+            self._quota.release(size, tenant)
+
+
+@contextmanager
+def _removed_on_failure(blob: Blob) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as cause:
+        # The traceback would keep the object, and so its space, for as long as it lasts.
+        if blob.removal:
+            blob.removal()
+        if isinstance(cause, OSError):
+            raise disk_failure(cause) from None
+        raise
 
 
 def _checksummed(parts: Iterable[Array], blob: Blob) -> Iterator[Array]:
@@ -308,17 +267,18 @@ def _checksummed(parts: Iterable[Array], blob: Blob) -> Iterator[Array]:
         yield part
 
 
-def _open_store(database: Database) -> None:
+def _open_store(database: Database, series: SeriesTable) -> None:
     """Opens the blob store, sweeps up after a crash, and logs where it does not match the rows."""
     store, sizes = database.blob_store, database.blobs.sizes_in_store()
+    referrers = database.blobs.referrers
     store.open()
-    store.sweep(sizes.keys())
+    series.restore(sizes, lambda key: next((x.tenant for x in referrers(key)), NO_TENANT))
     for key, size in sizes.items():
         if (found := store.size(key)) is None or found < size:
-            for kind, name, tenant in database.blobs.referrers(key):
+            for kind, name, tenant in referrers(key):
                 log.error(
                     "the %s %s of %s is damaged: blobs/%016x is missing or cut short; %s",
-                    *(kind, quote(name), quote(tenant), key, _REMEDY),
+                    *(kind, quote(name), quote(tenant), key, REMEDY),
                 )
     if orphans := store.orphans(sizes.keys()):
         log.warning(

@@ -9,7 +9,14 @@ from typing import TypeVar
 from ndwire_server.storage.blob_store import BlobStore
 from ndwire_server.storage.function_tables import FunctionTable, ShareTable
 from ndwire_server.storage.output_table import OutputTable
-from ndwire_server.storage.tables import BlobTable, JobBlobTable, JobTable, NameTable, UnitTable
+from ndwire_server.storage.tables import (
+    AppendTable,
+    BlobTable,
+    JobBlobTable,
+    JobTable,
+    NameTable,
+    UnitTable,
+)
 
 T = TypeVar("T")
 
@@ -21,6 +28,7 @@ class Database(ABC):
     """Keeps several reads consistent with each other. A transaction holds it too."""
     blobs: BlobTable
     names: NameTable
+    appends: AppendTable
     functions: FunctionTable
     shares: ShareTable
     jobs: JobTable

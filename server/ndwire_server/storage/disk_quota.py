@@ -25,7 +25,7 @@ class DiskQuota:
         self._used_by = defaultdict(int, database.blobs.bytes_by_tenant())
         self.used = sum(self._used_by.values())
         # Reentrant, because a blob's finalizer may run in the middle of anything.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     @property
     def free(self) -> int:
@@ -49,7 +49,7 @@ class DiskQuota:
         """Counts bytes that are about to be written, or raises DISK_LIMIT or DISK_FULL."""
         free = self._database.blob_store.free_bytes()
         room = self._room(free)
-        with self._lock:
+        with self.lock:
             if self.limit is not None and self.used + size > self.limit:
                 raise error(
                     "DISK_LIMIT",
@@ -70,14 +70,18 @@ class DiskQuota:
     def transfer(self, size: int, giver: str, taker: str) -> None:
         """Counts bytes that are on the disk against another tenant, or raises DISK_LIMIT."""
         room = self._room(self._database.blob_store.free_bytes())
-        with self._lock:
+        with self.lock:
             self._check_tenant(size, taker, self._within_limit(room) + size)
             self._used_by[giver] -= size
             self._used_by[taker] += size
 
+    def count(self, size: int, tenant: str) -> None:
+        """Counts bytes that are on the disk already, whatever the limits."""
+        self.release(-size, tenant)
+
     def release(self, size: int, tenant: str) -> None:
         """Stops counting the bytes of a blob that is gone."""
-        with self._lock:
+        with self.lock:
             self.used -= size
             self._used_by[tenant] -= size
 

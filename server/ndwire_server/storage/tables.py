@@ -52,6 +52,10 @@ class BlobTable(ABC):
         """The size of each blob whose bytes are in the blob store, by key."""
 
     @abstractmethod
+    def in_store_by_tenant(self) -> list[tuple[str, int, Spec, int]]:
+        """The tenant, key, spec and checksum of each blob in the blob store that is referred to."""
+
+    @abstractmethod
     def referrers(self, key: int) -> list[Referrer]: ...
 
     @abstractmethod
@@ -85,6 +89,21 @@ class NameTable(ABC):
     @abstractmethod
     def delete(self, tenant: str, name: str) -> int | None:
         """Deletes a name. Returns the blob that it had, if it existed."""
+
+
+class AppendTable(ABC):
+    """The appends that were made lately, so that a repeat of one adds nothing."""
+
+    @abstractmethod
+    def insert(self, tenant: str, request: bytes, saved: float, spec: Spec) -> None: ...
+
+    @abstractmethod
+    def get(self, tenant: str, request: bytes) -> tuple[float, Spec] | None:
+        """When that append was made, and the dtype and shape that it gave its tensor."""
+
+    @abstractmethod
+    def delete_before(self, saved: float) -> None:
+        """Forgets a few of the oldest appends, if they were made before that time."""
 
 
 class JobOptions(NamedTuple):

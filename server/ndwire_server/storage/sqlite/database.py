@@ -33,7 +33,7 @@ from ndwire_server.storage.sqlite.schema import (
     SELECT_COMMITS,
     SET_COMMITS,
 )
-from ndwire_server.storage.sqlite.tables import SqliteBlobTable, SqliteNameTable
+from ndwire_server.storage.sqlite.tables import SqliteAppendTable, SqliteBlobTable, SqliteNameTable
 from ndwire_server.storage.sqlite.wal import PAGE_BYTES
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,7 @@ class SqliteDatabase(Database):
         self.blobs = SqliteBlobTable(self.query)
         self.names = SqliteNameTable(self.query, self.after_commit, self._manifest)
         self.functions = SqliteFunctionTable(self.query, self.after_commit, self._manifest)
+        self.appends = SqliteAppendTable(self.query)
         self.shares = SqliteShareTable(self.query)
         self.jobs = SqliteJobTable(self.query)
         self.job_blobs = SqliteJobBlobTable(self.query)

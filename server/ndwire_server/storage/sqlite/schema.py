@@ -55,6 +55,11 @@ MIGRATIONS = (
         kind TEXT, owner TEXT, name TEXT, reader TEXT, PRIMARY KEY (kind, owner, name, reader)
     ) WITHOUT ROWID;
     CREATE INDEX shares_by_reader ON shares (kind, reader, owner || '/' || name);
+    CREATE TABLE appends (
+        owner TEXT, request BLOB, saved REAL NOT NULL, dtype TEXT NOT NULL, shape TEXT NOT NULL,
+        PRIMARY KEY (owner, request)
+    ) WITHOUT ROWID;
+    CREATE INDEX appends_by_time ON appends (saved);
     CREATE TABLE failed_units (job INTEGER, first INTEGER, PRIMARY KEY (job, first)) WITHOUT ROWID;
     {SUSPECT_ALL_UNITS};
     CREATE TABLE outputs (

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from ndwire_server.storage.sqlite.manifest import SELECT_RECORDS, Manifest, Name
 from ndwire_server.storage.sqlite.schema import REFERRING_TABLES
 from ndwire_server.storage.tables import (
     NO_TENANT,
+    AppendTable,
     BlobRow,
     BlobTable,
     DeletedBlob,
@@ -95,6 +97,17 @@ class SqliteBlobTable(SqliteTable, BlobTable):
     def sizes_in_store(self) -> dict[int, int]:
         return dict(self._query("SELECT id, size FROM blobs WHERE typeof(data) = 'null'"))
 
+    def in_store_by_tenant(self) -> list[tuple[str, int, Spec, int]]:
+        found = []
+        for tenant, key, dtype, shape, checksum in self._query(
+            f"SELECT owner, id, dtype, shape, checksum FROM ({_SELECT_TENANTS}) "
+            "JOIN blobs ON blob = id WHERE typeof(data) = 'null'"
+        ):
+            # A damaged row is reported when its tensor is read.
+            with suppress(Error):
+                found.append((tenant, key, _read_spec(dtype, shape), checksum))
+        return found
+
     def referrers(self, key: int) -> list[Referrer]:
         rows = self._query(
             "SELECT 'tensor', name, owner FROM names WHERE blob = ?1 UNION "
@@ -159,3 +172,21 @@ class SqliteNameTable(RecordedTable, NameTable):
         sql = "DELETE FROM names WHERE owner = ? AND name = ? RETURNING blob"
         key: int | None = self._value(sql, tenant, name)
         return key
+
+
+class SqliteAppendTable(SqliteTable, AppendTable):
+    def insert(self, tenant: str, request: bytes, saved: float, spec: Spec) -> None:
+        values = tenant, request, saved, spec.dtype.name, json.dumps(spec.shape)
+        self._query("INSERT INTO appends VALUES (?, ?, ?, ?, ?)", *values)
+
+    def get(self, tenant: str, request: bytes) -> tuple[float, Spec] | None:
+        sql = "SELECT saved, dtype, shape FROM appends WHERE owner = ? AND request = ?"
+        row = self._row(sql, tenant, request)
+        return (row[0], _read_spec(*row[1:])) if row else None
+
+    def delete_before(self, saved: float) -> None:
+        self._query(
+            "DELETE FROM appends WHERE (owner, request) IN "
+            "(SELECT owner, request FROM appends WHERE saved < ? ORDER BY saved LIMIT 8)",
+            saved,
+        )
