@@ -66,6 +66,11 @@ def put_tensors(client, direct, x):
     return [client.tensors.put(name, value).shape for name, value in given.items()]
 
 
+def append_rows(client, direct, x):
+    direct.tensors.put("w", x)
+    return [client.tensors.append("w", x + step).shape for step in range(2)]
+
+
 def get_tensor(client, direct, x):
     direct.tensors.put("w", x)
     return client.tensors.get("w").numpy()
@@ -117,6 +122,7 @@ WITH_INPUTS = {
     "put": lambda c, d, x: (c.put(x, device="cpu") * 2).numpy(),
     "get": lambda c, d, x: c.get(c.put(x) + 1, c.put(SMALL)),
     "tensors.put": put_tensors,
+    "tensors.append": append_rows,
     "tensors.get": get_tensor,
     "jobs.submit": submit,
     "job.results": lambda c, d, x: results(c.jobs.get(finished(d, x))),

@@ -117,8 +117,8 @@ def test_a_call_does_not_retry_while_its_own_session_is_in_the_way(own):
 
 
 def test_named_tensors_that_do_not_fit_together(patient, own):
-    for name in "ab":
-        own.tensors.put(name, block(40))
+    for value, name in enumerate("ab"):
+        own.tensors.put(name, block(40, value))
     inputs = {"x1": {"stored": "a"}, "x2": {"stored": "b"}}
     with ThreadPoolExecutor(1) as thread, fails("RESOURCE_EXHAUSTED", "MEMORY_LIMIT", "40 MiB"):
         thread.submit(patient.raw.call, "add", inputs=inputs).result(SECONDS)
