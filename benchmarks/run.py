@@ -35,6 +35,7 @@ BENCHMARKS = AGAINST_PEERS | {
     "memory": "costs.memory",
     "jobs": "jobs.jobs",
     "files": "files.files",
+    "storing": "storing.storing",
     "fairness": "fairness.fairness",
     "cluster": "cluster.speed",
 }

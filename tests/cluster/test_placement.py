@@ -215,3 +215,15 @@ def test_metrics_cover_the_workers_and_their_ops(join):
     used = [metrics["worker_memory_used_bytes", "cpu", worker.name] for worker in workers]
     assert max(used) >= held.nbytes == metrics["resident_bytes", "workers"]
     assert metrics["ops_total", "cpu", "add"] == 1
+
+
+def test_workers_run_a_job_whose_shapes_depend_on_elements(join):
+    server, items = join(), [X[0], -abs(X[1]), X[2], X[:3]]
+    job = server.client.jobs.submit(lambda x: (x[x > 0], x[x > 0].max()), items)
+    for item, x in zip(job.results(), items, strict=True):
+        if item.index == 1:
+            assert isinstance(item.error, ndwire.InvalidArgument)
+        else:
+            assert_array_equal(item.value[0], x[x > 0])
+            assert item.value[1] == x.max()
+    assert sum(worker.completed for worker in server.client.info().workers[1:])

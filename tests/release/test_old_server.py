@@ -41,6 +41,10 @@ def test_published_functions_need_a_newer_server(release, serve, monkeypatch):
     with pytest.raises(ndwire.InvalidArgument, match="unknown op 'f'"):
         client.jobs.submit("f", [1])
     assert float(x.sum()) == 1 << 18
+    for _ in range(2):
+        assert client.tensors.put("large", np.ones(1 << 18)).nbytes == 2 << 20
+    with pytest.raises(ndwire.Error, match="is too old for appending"):
+        client.tensors.append("large", np.ones(1))
     client.tensors.put("w", [1])
     assert client.tensors.list(shared=True) == []
     with pytest.raises(ndwire.Error, match="is too old for"):

@@ -195,9 +195,12 @@ class RemoteArray(ArrayMethods):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a 0-d array has no length")
+        if recording.TRACES:
+            recording.require_sized(self._value)
         return self.shape[0]
 
     def __iter__(self) -> Iterator["RemoteArray"]:
+        recording.require_sized(self._value, even_for_us=True)
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: object) -> bool:

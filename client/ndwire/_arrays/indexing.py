@@ -12,7 +12,8 @@ from ndwire._arguments import to_operand
 from ndwire._arrays import file_rows
 from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder, is_held_by, to_source
-from ndwire._arrays.recording import Recorder, current
+from ndwire._arrays.ragged import Ragged
+from ndwire._arrays.recording import Recorder, Trace, current, ragged
 from ndwire._arrays.values import LOCAL_COPY_BYTES, Value
 from ndwire._arrays.windows import basic_index, dense_strides, read_window, write_window
 from ndwire.errors import Error, quote, within
@@ -147,6 +148,10 @@ def _select(recorder: Recorder, shape: Shape, items: tuple[Any, ...]) -> _Select
     )
 
 
+def _positions(mask: Term) -> Term:
+    return mask.op("nonzero").flatten() if ragged() else true_positions(mask)
+
+
 def _arrange(view: Term, selection: _Selection) -> tuple[list[int], list[Term], int]:
     """Plans the gather for a selection's advanced indices.
 
@@ -154,7 +159,7 @@ def _arrange(view: Term, selection: _Selection) -> tuple[list[int], list[Term], 
     first indexed axis after that permutation.
     """
     axes = list(selection.indices)
-    indices = [true_positions(i) if i.dtype.kind == "b" else i for i in selection.indices.values()]
+    indices = [_positions(i) if i.dtype.kind == "b" else i for i in selection.indices.values()]
     if selection.separated:
         return [*axes, *(axis for axis in range(view.ndim) if axis not in axes)], indices, 0
     return list(range(view.ndim)), indices, axes[0]
@@ -194,9 +199,25 @@ def _with_origin(part: Value, value: Value, items: tuple[Any, ...]) -> Value:
     return part
 
 
+def _slice_unsized(
+    value: Value, items: tuple[Any, ...], trace: Trace, sizes: Ragged
+) -> tuple[Value, tuple[Any, ...]]:
+    """Applies a key's slices of axes of unknown size, and returns what is left of the key."""
+    rest, axis = [], 0
+    for item, lengths in _with_axis_sizes(items, value.spec.shape):
+        if isinstance(item, slice) and axis in sizes.unknown_axes(value.spec):
+            step = sizes.slice_step(value.spec, axis, item, caller())
+            (value,), item = trace.append(step, [value], value.session), slice(None)
+        rest.append(item)
+        axis += len(lengths)
+    return value, tuple(rest[: len(items)])
+
+
 def _get_selection(value: Value, key: Any) -> Value:
-    recorder = Recorder(value.session)
-    x, items = recorder.term(value), _normalise_key(key)
+    recorder, items = Recorder(value.session), _normalise_key(key)
+    if (trace := current.trace) and trace.ragged and trace.ragged.unknown_axes(value.spec):
+        value, items = _slice_unsized(value, items, trace, trace.ragged)
+    x = recorder.term(value)
     selection = _select(recorder, x.shape, items)
     view = x.sliced(selection.slices).reshape(selection.shape)
     if selection.indices:

@@ -57,6 +57,8 @@ class ArrayMethods(ValueHolder):
     @property
     def shape(self) -> Shape:
         """The size of each axis, as a tuple."""
+        if recording.TRACES:
+            recording.require_sized(self._value)
         return self._value.like.shape
 
     @property
@@ -72,6 +74,8 @@ class ArrayMethods(ValueHolder):
     @property
     def size(self) -> int:
         """The number of elements."""
+        if recording.TRACES:
+            recording.require_sized(self._value)
         return self._value.like.size
 
     @property

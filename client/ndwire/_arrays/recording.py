@@ -4,6 +4,7 @@ An op goes on the session's tape, or on a program's `Trace` while that is being 
 shown to each gradient that is being taken.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
@@ -13,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from ndwire._arrays.expansions import Expansion, expansion
-from ndwire._arrays.labels import caller
+from ndwire._arrays.labels import caller, users_frame
+from ndwire._arrays.ragged import Ragged
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import (
     NUMBER_FORMS,
@@ -29,7 +31,7 @@ from ndwire._deadline import Deadline
 from ndwire.errors import InvalidArgument, error
 from ndwire.graph.builder import Builder, Call, check_call, label_within, no_sizes
 from ndwire.ops import CATALOGUE, find_op
-from ndwire.ops.record import Op, Primitive, Reads, Step
+from ndwire.ops.record import Composite, Op, Primitive, Reads, Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire.ops.term import Operand, Term
 from ndwire.wire.tensors import Array
@@ -57,6 +59,8 @@ class Trace:
         """Whether it is of the function that `vmap` is given."""
         self.enclosing: tuple[Trace, ...] = ()
         """The traces that it is inside, and whose values it may read."""
+        self.ragged: Ragged | None = None
+        """Set if elements may decide shapes, since the server will check it as it runs."""
         self.uploaded_bytes = 0
         self.versions: dict[Any, int] = {}
         """The `version` of each cell of `ndwire.numpy` that it read from outside."""
@@ -68,7 +72,7 @@ class Trace:
         for source in inputs:
             if source and source.tape is not self:
                 self.sources[source.spec] = source
-        self.steps.append(step)
+        self.steps.append(self.ragged.generalised(step) if self.ragged else step)
         values = [Value(spec, session, self) for spec in step.outputs]
         if step.op.is_view:
             values[0].is_view = is_strided_view(step.op, inputs[0])
@@ -86,6 +90,26 @@ class _ThreadState(threading.local):
 current = _ThreadState()
 TRACES: list[Trace] = []
 """Those of every thread. While it is empty, `current.trace`, which is slower to read, is None."""
+
+
+def ragged() -> Ragged | None:
+    """This thread's guess at sizes that elements decide, if its trace allows those."""
+    return trace.ragged if TRACES and (trace := current.trace) else None
+
+
+def is_unsized(value: Value) -> bool:
+    """Says whether a value that is being traced has a size that elements decide."""
+    sizes = value.tape.ragged if isinstance(value.tape, Trace) else None
+    return bool(sizes and sizes.unknown_axes(value.spec))
+
+
+def require_sized(value: Value, even_for_us: bool = False) -> None:
+    """Raises if the user's code has called this one's caller, to ask for a size that is a guess."""
+    if is_unsized(value) and (even_for_us or users_frame(asker := sys._getframe(2)) is asker):
+        raise InvalidArgument(
+            f"{caller()}: this array's size depends on elements, so Python cannot know it while "
+            "the function is traced; count with `mask.sum()`, or return the array and measure it"
+        )
 
 
 class scope:
@@ -136,6 +160,15 @@ class Recorder(Builder):
             # gets a value of its own, even from an op that changes nothing.
             return self.value(term.op("reshape", shape=term.shape))
         return strong(source, self.session)
+
+    def add(
+        self, op: Op, inputs: Sequence[Spec | None], given: Mapping[str, object]
+    ) -> Sequence[Spec]:
+        if isinstance(op, Composite) and ragged():
+            sources = [self._sources[spec] if spec else None for spec in inputs]
+            if values := _record_whole(self.session, op, sources, given, self.label):
+                return [self.term(value).value for value in values]
+        return super().add(op, inputs, given)
 
     def expand(
         self, op: Op, inputs: Sequence[Source | None], attrs: Mapping[str, object]
@@ -217,13 +250,35 @@ def apply(
     """
     label = label or caller(2)
     if not isinstance(op, Primitive):
-        if known := expansion(op, list(map(form_of, inputs)), attrs):
+        if not ragged() and (known := expansion(op, list(map(form_of, inputs)), attrs)):
             return _replay(session, known, inputs, label_within(label, op))
         recorder = Recorder(session, label=label)
         return recorder.expand(op, list(map(as_source, inputs)), attrs)
     if op.has_shape_inputs and any(x is not None for x in inputs[1:]):
-        inputs, attrs = _with_shape_attributes(session, op, list(map(as_source, inputs)), attrs)
+        sources = list(map(as_source, inputs))
+        may_wait = ragged() and all(port.reads is not Reads.SIZES for port in op.inputs)
+        if may_wait and (values := _record_whole(session, op, sources, attrs, label)):
+            return values
+        inputs, attrs = _with_shape_attributes(session, op, sources, attrs)
     return record(session, prepare(op, inputs, attrs), inputs, label)
+
+
+def _record_whole(
+    session: Session,
+    op: Op,
+    inputs: Sequence[Source | None],
+    attrs: Mapping[str, object],
+    label: str,
+) -> list[Value]:
+    """Leaves an op for the server to expand, if elements decide its shapes. Otherwise gives []."""
+    trace = current.trace
+    if not (trace and trace.ragged) or session.gradient_tapes:
+        return []
+    for x in inputs:
+        if type(x) is Value:
+            check_usable(x, session)
+    step = trace.ragged.whole_step(op, [x.spec if x else None for x in inputs], attrs, label)
+    return trace.append(step, inputs, session) if step else []
 
 
 def prepare(op: Primitive, inputs: Sequence[Input], attrs: Mapping[str, object]) -> Call:

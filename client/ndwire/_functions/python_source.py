@@ -13,8 +13,8 @@ from ndwire._arrays.values import Scalar, Source, Value
 from ndwire._functions.binding import detached
 from ndwire._functions.draft import Draft, split_example
 from ndwire._transforms.bindings import array_maker
+from ndwire._transforms.ragged import trace_ragged
 from ndwire._transforms.signatures import is_run_time
-from ndwire._transforms.tracing import trace
 from ndwire._transforms.trees import flatten
 from ndwire.errors import quote
 from ndwire.ops.spec import Spec, invalid
@@ -33,12 +33,12 @@ def trace_function(f: Callable[..., Any], example: Any, session: Session) -> Dra
     def flat(**arrays: Any) -> list[ValueHolder]:
         result = call_by_name(f, arrays, len(positional))
         results = list(name_results(result))
-        output_names.extend(name for name, _ in results)
+        output_names[:] = [name for name, _ in results]
         return [_as_remote(name, x, session) for name, x in results]
 
     leaves: list[Any] = []
     structure = flatten(((), {name: make(value) for name, value in values.items()}), leaves)
-    traced = trace(flat, session, structure, leaves, list(values.values()))
+    traced = trace_ragged(flat, session, structure, leaves, list(values.values()))
     if not output_names:
         raise invalid("a published function must return at least one array")
     message = traced.definition.message

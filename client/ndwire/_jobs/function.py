@@ -16,8 +16,9 @@ from ndwire._jobs.fingerprint import Fingerprint, legacy_structure
 from ndwire._outputs import named_outputs
 from ndwire._request_operands import sendable
 from ndwire._transforms.bindings import array_maker
+from ndwire._transforms.ragged import trace_ragged
 from ndwire._transforms.signatures import is_run_time
-from ndwire._transforms.tracing import Output, stand_in, trace
+from ndwire._transforms.tracing import Output, stand_in
 from ndwire._transforms.trees import flatten, unflatten
 from ndwire.errors import Error, InvalidArgument, within
 from ndwire.graph.function import check_names
@@ -207,7 +208,7 @@ class PythonFunction(JobFunction):
         structure = flatten((tuple(item), self._keywords), leaves)
         sources = [leaf._value for leaf in leaves if isinstance(leaf, ValueHolder)]
         try:
-            traced = trace(
+            traced = trace_ragged(
                 self._f, self._session, structure=structure, leaves=leaves, sources=sources
             )
         except Error:

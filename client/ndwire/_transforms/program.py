@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
@@ -109,6 +110,13 @@ class _Program(Transformed):
             flat = FlatArguments((args, kwargs), Static.RECORDS)
         if self._static.size and (static := self._static.get(flat.type_key)):
             flat = FlatArguments(flat.arguments, static)
+        if sizes := recording.ragged():
+            # Its own trace cannot hold a size that elements decide, but the enclosing one can.
+            held = (x._storage._value.spec for x in flat.inputs if isinstance(x, ValueHolder))
+            if sizes.values.isdisjoint(held):
+                with suppress(InvalidArgument, IndexError):
+                    return self._run(flat)
+            return self.f(*args, **kwargs)
         return self._run(flat)
 
     def _run(self, flat: FlatArguments, type_key: Hashable = None) -> Any:

@@ -9,6 +9,7 @@ from ndwire._arrays import recording
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.definitions import Definition, define
 from ndwire._arrays.operands import ValueHolder
+from ndwire._arrays.ragged import Ragged
 from ndwire._arrays.recording import Trace
 from ndwire._arrays.session import Session
 from ndwire._arrays.values import Source, Value
@@ -76,6 +77,7 @@ def trace(
     sources: Sequence[Source],
     record_filter: RecordFilter | None = None,
     objects: Sequence[Any] | None = None,
+    ragged: Ragged | None = None,
 ) -> Traced:
     """Calls f with a placeholder for each run-time input, and returns what it recorded.
 
@@ -84,6 +86,7 @@ def trace(
     those objects, and in the objects that it returns.
     """
     tape, outer = Trace(), recording.current.trace
+    tape.ragged = ragged
     if outer and any(each.is_mapped for each in (*outer.enclosing, outer)):
         tape.enclosing = *outer.enclosing, outer
     inputs = [Value(copy(source.spec), session, tape) for source in sources]

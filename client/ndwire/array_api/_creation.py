@@ -7,6 +7,7 @@ from ndwire._arguments import to_operand
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.device import placed, session_on
 from ndwire._arrays.operands import session_for
+from ndwire._arrays.recording import is_unsized
 from ndwire._deadline import Deadline
 from ndwire.array_api._dispatch import DeviceLike, call, documented, to_remote
 from ndwire.errors import quote
@@ -148,6 +149,8 @@ def _like(name: str, x: Any, *fill: Any, dtype: Any, device: DeviceLike) -> Remo
     spec = x._value.spec if isinstance(x, RemoteArray) else to_operand(x, "x").spec
     device = x.device if device is None and isinstance(x, RemoteArray) else device
     dtype = spec.dtype if dtype is None else dtype
+    if isinstance(x, RemoteArray) and is_unsized(x._value):
+        return call("expand_as", call(name, *fill, shape=(), dtype=dtype, device=device), x)
     values = [_check_fill(value, dtype) for value in fill]
     return call(name, *values, shape=spec.shape, dtype=dtype, device=device)
 

@@ -149,6 +149,8 @@ class ndarray(Operators, metaclass=_ArrayType):
 
     @property
     def shape(self) -> Shape:
+        if recording.TRACES:
+            recording.require_sized(self._cell._value)
         return self._shape
 
     @shape.setter
@@ -174,6 +176,8 @@ class ndarray(Operators, metaclass=_ArrayType):
 
     @property
     def size(self) -> int:
+        if recording.TRACES:
+            recording.require_sized(self._cell._value)
         return math.prod(self._shape)
 
     @property
@@ -232,7 +236,8 @@ class ndarray(Operators, metaclass=_ArrayType):
 
     def __getitem__(self, key: Any) -> Any:
         items = key if type(key) is tuple else (key,)
-        if (found := basic_index(self._shape, self._strides, items)) is None:
+        found = basic_index(self._shape, self._strides, items)
+        if found is None or (recording.TRACES and recording.is_unsized(self._cell._value)):
             return SERVER[np.ndarray.__getitem__](self, items)
         moved, shape, strides = found
         if shape or ... in items:
@@ -252,11 +257,14 @@ class ndarray(Operators, metaclass=_ArrayType):
     def __len__(self) -> int:
         if not self._shape:
             raise TypeError("len() of unsized object")
+        if recording.TRACES:
+            recording.require_sized(self._cell._value)
         return self._shape[0]
 
     def __iter__(self) -> Iterator[Any]:
         if not self._shape:
             raise TypeError("iteration over a 0-d array")
+        recording.require_sized(self._cell._value, even_for_us=True)
         if len(self._shape) > 1 or current.trace or self._cell._value.session.gradient_tapes:
             return map(self.__getitem__, range(len(self)))
         return self._numbers()

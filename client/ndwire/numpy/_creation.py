@@ -26,6 +26,7 @@ from ndwire.numpy._convert import (
 from ndwire.numpy._dispatch import implements, is_foreign, to_local
 from ndwire.numpy._indexing import assign
 from ndwire.numpy._layout import chosen_order, column_major, is_contiguous, to_shape
+from ndwire.numpy._ragged import is_ragged
 from ndwire.numpy._registry import NotNumeric
 from ndwire.numpy._scalar import scalar
 from ndwire.ops import CATALOGUE
@@ -234,6 +235,9 @@ def full_like(
     device: Any = None,
 ) -> Any:
     model = as_array(a) if holds_remote(a) else np.asarray(a)
+    if shape is None and isinstance(model, ndarray) and is_ragged(model):
+        one = full((), fill_value, model.dtype if dtype is None else dtype)
+        return op("expand_as", one, model).copy()
     shape = model.shape if shape is None else to_shape(shape)
     if len(shape) == model.ndim:
         strides = tuple(stride // (model.itemsize or 1) for stride in model.strides)

@@ -17,6 +17,7 @@ from ndwire.numpy._cell import WRITING, Offset, added, number_source
 from ndwire.numpy._convert import apply, as_array, holds_remote, known, op
 from ndwire.numpy._dispatch import stand_in
 from ndwire.numpy._layout import basic_index, memory_order
+from ndwire.numpy._ragged import is_ragged
 from ndwire.numpy._registry import SERVER
 from ndwire.numpy._scalar import scalar
 from ndwire.ops.spec import Shape
@@ -178,6 +179,11 @@ def _get(array: ndarray, key: tuple[Any, ...]) -> Any:
         items = tuple(map(_item, key))
         is_element = not any(item is ... for item in items)
         if not any(map(_is_array, items)):
+            if is_ragged(array):
+                # A view's offset and strides would hold the size, so this is a copy.
+                part = ndarray._of(indexing.get_item(array._value, items))
+                part._writeable = False
+                return part[()] if is_element and not part._shape else part
             view = _view(array, items)
             return view[()] if is_element and not view._shape else view
         try:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ndwire._arrays import recording
+from ndwire.numpy import _ragged as ragged
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import as_array, holds_remote, is_tracing, known, op, result
 from ndwire.numpy._dispatch import implements
@@ -72,6 +74,8 @@ def flatnonzero(a: Any) -> Any:
     if (local := known(a)) is not None and local.dtype.kind == "b":
         return as_array(np.flatnonzero(local))
     a = as_array(a)
+    if local is None and recording.ragged():
+        return ragged.flatnonzero(a)
     mask = a.astype(bool, copy=False)
     count = int(op("count_nonzero", mask) if local is None else np.count_nonzero(local))
     return true_positions(mask, count)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from ndwire.numpy import _ragged as ragged
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import as_array, op, result
 from ndwire.numpy._dispatch import implements
@@ -105,6 +106,8 @@ def median(
     a: Any, axis: Any = None, out: Any = None, overwrite_input: Any = False, keepdims: Any = False
 ) -> Any:
     a = as_array(a)
+    if axis is out is None and not keepdims and ragged.is_ragged(a):
+        return ragged.median(a)
     reduction = _Reduction.of(a, axis, keepdims)
     if not a.size:
         return _no_elements(a, reduction, out)

@@ -2,11 +2,14 @@
 
 import math
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ndwire._arrays import recording
+from ndwire.numpy import _ragged as ragged
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import as_array, is_tracing, op
 from ndwire.numpy._dispatch import implements
@@ -54,6 +57,10 @@ def unique(
     sorted: Any = True,
 ) -> Any:
     ar = as_array(ar)
+    if axis is None and recording.ragged():
+        wanted = True, return_index, return_inverse, return_counts
+        found = list(compress(ragged.unique(ar, equal_nan), wanted))
+        return found[0] if len(found) == 1 else tuple(found)
     axis = None if axis is None else normalize_axis_index(axis, ar.ndim)
     items = _flat(ar) if axis is None else np.moveaxis(ar, axis, 0)
     count = len(items)

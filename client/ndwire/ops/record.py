@@ -312,6 +312,7 @@ class Composite(Op):
     expand: Callable[..., Term | tuple[Term, ...]]
     """`expand(*inputs, **attrs)` builds its results from other ops. An op with no inputs is given
     the `Emit` in their place."""
+    is_view = False
 
 
 _NUMBERED_OPS: SizedCache[tuple[object, ...], Op] = SizedCache(1 << 20)

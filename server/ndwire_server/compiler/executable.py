@@ -55,6 +55,29 @@ class Executable:
         inputs = [value for _, value in self.reads]
         return worth_owning(self.plan.steps, inputs, self.plan.targets, COMPILER.compiles_for_cpu)
 
+    @cached_property
+    def largest(self) -> "tuple[Plan, int] | None":
+        """For one with no plan: the plan if each mask selected everything, and the count of masks.
+
+        It is for estimates, and never runs. None if some other kind of value decides a shape.
+        """
+        masks = []
+
+        def read_sizes(steps: Sequence[Step], value: Spec) -> Shape:
+            made = (step for step in reversed(prune(steps, [value], ())[0]) if not step.op.is_view)
+            mask = count.inputs[0] if (count := next(made, None)) and count.inputs else None
+            if value.size != 1 or not mask or mask.dtype.kind != "b":
+                raise NeedsElements
+            masks.append(mask)
+            return (mask.size,)
+
+        graph, function = Graph(read_sizes), self.function
+        try:
+            outputs = build(graph, function.nodes(), function.signature, self.inputs)
+        except (Error, NeedsElements):
+            return None
+        return Plan(prune(graph.steps, [*outputs, *masks], ())[0], set(outputs), ()), len(masks)
+
     def plan_owning(self, donated: frozenset[Spec]) -> Plan:
         """A plan that overwrites no input but these, and as many of them as is worth planning."""
         assert self.plan

@@ -22,6 +22,8 @@ _UNIT_PEAK_BYTES = 64 << 20
 _OPEN_ENDED_ITEMS = 32
 # What the server spends on each run of a plan, and on each group.
 _RUN_SECONDS = 1e-4
+# What it spends on each size that elements decide, after which it checks and plans anew.
+_STAGE_SECONDS = 5e-4
 GROUP_SECONDS = 2e-4
 
 
@@ -74,8 +76,10 @@ class Group:
 
     def share(self, unit_seconds: float, read_seconds: float) -> float:
         """The part of a unit that one of its items takes, with that long to read its files."""
-        if not (plan := self._executable.plan):
+        executable = self._executable
+        if not (found := (executable.plan, 0) if executable.plan else executable.largest):
             return 1.0
+        plan, stages = found
         stacks = self._executable.can_stack(self._stacked)
         cost, peak_bytes = plan.cost, plan.peak_bytes
         if stacks and (pair := self._executable.stacked(self._stacked, 2).plan):
@@ -84,10 +88,11 @@ class Group:
             launches = sum(each.launches for step, each in steps if runs_by_item(step))
             cost = cost._replace(launches=launches / 2)
             peak_bytes = max(peak_bytes, pair.peak_bytes // 2)
-        seconds = one_core_seconds(cost) + read_seconds
+        seconds = one_core_seconds(cost) + read_seconds + _STAGE_SECONDS * stages
         # Items in files are read and computed a load at a time, which bounds their memory.
         held_bytes = 0 if self.files else peak_bytes + self._item_bytes
-        result_bytes = sum(spec.nbytes + 64 * (not stacks) for spec in self._executable.outputs)
+        outputs = executable.outputs or plan.targets
+        result_bytes = sum(spec.nbytes + 64 * (not stacks) for spec in outputs)
         return max(
             (seconds + _RUN_SECONDS * (not stacks)) / unit_seconds,
             held_bytes / _UNIT_PEAK_BYTES,
