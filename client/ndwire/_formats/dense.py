@@ -22,6 +22,8 @@ _LOCAL_GAP, _REMOTE_GAP = 16 << 10, 1 << 20
 # A tile of Fortran's order has at least so many columns, so that it fills whole cache lines.
 _TILE_COLUMNS = 32
 _MAX_TILE_COLUMNS = 1 << 16
+# NumPy widens each index of a look-up to eight bytes first.
+_LOOK_UPS = 1 << 15
 
 
 class Region(Protocol):
@@ -61,7 +63,7 @@ class Dense(NamedTuple):
 
     offset: int
     stored: Dtype
-    """May differ from the entry's dtype in byte order, or be a narrower float."""
+    """May differ from the entry's dtype in byte order, or be fp8."""
     is_fortran: bool = False
     region: Region = PLAIN
 
@@ -77,6 +79,7 @@ class Dense(NamedTuple):
             own = 2 * min(PIECE_BYTES, math.prod(shape) * max(self.stored.itemsize, 32))
         elif self.stored != entry.dtype:
             own = min(PIECE_BYTES, len(rows) * math.prod(shape[1:]) * self.stored.itemsize)
+            own += 8 * min(own, _LOOK_UPS)
         else:
             own = 0
         return own + self.region.scratch_bytes
@@ -114,7 +117,7 @@ class Dense(NamedTuple):
                 read(first + start, piece)
             else:
                 read(first + start, scratch[: len(piece)])
-                piece[:] = scratch[: len(piece)]
+                _convert(scratch[: len(piece)], piece)
 
     def _fill_by_tiles(
         self, entry: Entry, rows: range, out: Array, read: Callable[[int, Array], None]
@@ -146,6 +149,19 @@ class Dense(NamedTuple):
                 for column, stretch in enumerate(tile, left):
                     read(column * length + rows.start + top, stretch)
                 matrix[top : top + height, places] = tile.T
+
+
+def _convert(stored: Array, out: Array) -> None:
+    if stored.itemsize == out.itemsize:
+        out[:] = stored
+        return
+    # A table of fp8's values is several times as quick as the cast, and frees the GIL.
+    codes, bits = stored.view(np.uint8), out.view(np.uint16)
+    with np.errstate(invalid="ignore"):
+        table = np.arange(256, dtype=np.uint8).view(stored.dtype).astype(out.dtype).view(np.uint16)
+    for start in range(0, len(codes), _LOOK_UPS):
+        part = slice(start, start + _LOOK_UPS)
+        table.take(codes[part], out=bits[part], mode="clip")
 
 
 def _in_c_order(indices: Array, shape: list[int]) -> Array:
