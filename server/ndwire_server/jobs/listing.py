@@ -154,4 +154,4 @@ class _BatchWriter:
 
 def _failure(cause: Error) -> stream_pb2.Failure:
     text = str(cause).encode(errors="backslashreplace")[:MAX_MESSAGE_BYTES]
-    return stream_pb2.Failure(reason=cause.reason, message=text.decode(errors="ignore"))
+    return stream_pb2.Failure(reason=cause.reason or "", message=text.decode(errors="ignore"))

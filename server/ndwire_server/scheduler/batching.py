@@ -96,7 +96,7 @@ def _compute(
     loaded: list[Array] = []
     for position, _ in executable.reads:
         value = portion.inputs[position]
-        array = value.load(context, loaded) if isinstance(value, Blob) else value
+        array = value.load(context, loaded) if isinstance(value, Blob) else cast(Array, value)
         loaded.append(array)
         if position in portion.stacked:
             array = array[slice(rows.start, rows.stop) if is_stack else rows.start, ...]
