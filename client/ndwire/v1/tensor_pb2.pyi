@@ -273,6 +273,7 @@ class FileTensor(google.protobuf.message.Message):
     ROWS_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
     path: builtins.str
     """The mount's name, and then the path inside it, as in "data/model.safetensors"."""
     name: builtins.str
@@ -291,6 +292,10 @@ class FileTensor(google.protobuf.message.Message):
         has others.
         """
 
+    @property
+    def offset(self) -> global___FileOffset:
+        """The server's own note in a job's items, which it ignores in a request."""
+
     def __init__(
         self,
         *,
@@ -299,12 +304,33 @@ class FileTensor(google.protobuf.message.Message):
         rows: global___RowRange | None = ...,
         version: builtins.str = ...,
         spec: global___TensorSpec | None = ...,
+        offset: global___FileOffset | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "rows", b"rows", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "path", b"path", "rows", b"rows", "spec", b"spec", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "offset", b"offset", "rows", b"rows", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "offset", b"offset", "path", b"path", "rows", b"rows", "spec", b"spec", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
 
 global___FileTensor = FileTensor
+
+@typing.final
+class FileOffset(google.protobuf.message.Message):
+    """Where a tensor's elements start in one version of its file, if they lie there as in memory."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BYTES_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    bytes: builtins.int
+    version: builtins.str
+    def __init__(
+        self,
+        *,
+        bytes: builtins.int = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "version", b"version"]) -> None: ...
+
+global___FileOffset = FileOffset
 
 @typing.final
 class Operand(google.protobuf.message.Message):

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ndwire._formats.dense import Dense
 from ndwire._formats.items import Filters
 from ndwire._formats.selection import Found, select_page
 from ndwire.errors import Error, error, quote
@@ -144,6 +145,8 @@ class _BatchWriter:
             self.place = Place(tensor=key, version=entry.version)
         file.path, file.version = str(entry.path), self.place.version
         file.spec.CopyFrom(encode_spec(spec))
+        if isinstance(source := entry.source, Dense) and source == Dense(source.offset, spec.dtype):
+            file.offset.bytes, file.offset.version = source.offset, entry.version
         if entry.name is not None:
             file.name = entry.name
         if rows is not None:

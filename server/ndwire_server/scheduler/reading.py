@@ -6,10 +6,12 @@ unit's thread has no turn while it reads, so another unit computes meanwhile.
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
 from typing import TypeAlias
 
+from ndwire._formats.dense import Dense
 from ndwire._formats.entry import Entry
 from ndwire.errors import Error, quote, within
 from ndwire.ops.spec import Spec, invalid
@@ -74,14 +76,30 @@ class FileReader:
                 outcomes[index].append(outcome)
         return [sorted(each, key=lambda outcome: outcome.rows.start) for each in outcomes]
 
-    def find(self, extent: Extent, tenant: str) -> Entry:
-        """Finds an extent's tensor, in the version that was listed."""
-        file = tensor_pb2.FileTensor(path=extent.path, name=extent.name, version=extent.version)
-        return self.mounts.entry(tenant, file)
+    def version_here(self, extent: Extent, tenant: str) -> str:
+        """Gives the version that the file which was listed has in these mounts."""
+        return extent.version
 
     def blame(self, cause: Error) -> Error:
         """Gives the failure of the items whose extent cannot be read."""
         return within("", cause)
+
+    def _find(self, extent: Extent, out: Array, tenant: str) -> Entry:
+        """Finds an extent's tensor. Its header is read only if the listing could not say enough."""
+        version, rows = self.version_here(extent, tenant), extent.rows
+        if extent.offset is None:
+            file = tensor_pb2.FileTensor(path=extent.path, name=extent.name, version=version)
+            return self.mounts.entry(tenant, file)
+        path, source = self.mounts.resolve(tenant, extent.path), Dense(extent.offset, out.dtype)
+        shape = (rows.stop, out.size // len(rows)) if rows else out.shape
+        return Entry(path, extent.name, out.dtype, shape, version, source)
+
+    def _reserve(
+        self, scratch: int, entry: Entry, part: "_Part", context: RunContext
+    ) -> AbstractContextManager[None]:
+        if not scratch:
+            return nullcontext()
+        return self._memory.reserve(scratch, f"reading {quote(entry.key)}", context, part.arrays)
 
     def _is_remote(self, files: FileInput, tenant: str) -> bool:
         return self.mounts.resolve(tenant, files.mount).is_remote
@@ -143,12 +161,11 @@ class FileReader:
     ) -> None:
         try:
             with cancelled_by(context.cancelled):
-                entry = self.find(extent, context.tenant)
-                spec = entry.spec(extent.rows)
+                entry = self._find(extent, out, context.tenant)
+                spec, scratch = entry.spec(extent.rows), entry.scratch_bytes(extent.rows)
                 if (spec.dtype, spec.size) != (out.dtype, out.size):
                     raise invalid(f"{quote(entry.key)} is {spec}, which does not fit its item")
-                scratch, what = entry.scratch_bytes(extent.rows), f"reading {quote(entry.key)}"
-                with self._memory.reserve(scratch, what, context, part.arrays):
+                with self._reserve(scratch, entry, part, context):
                     entry.read(extent.rows, out.reshape(spec.shape), checkpoint)
         except (Error, MemoryError) as cause:
             part.failures.append((rows, self.blame(_own_failure(cause))))

@@ -16,12 +16,16 @@ class Extent(NamedTuple):
     version: str
     rows: range | None
     items: int
+    offset: int | None = None
+    """Where the tensor starts in the file, if its elements can be read without its header."""
 
     @classmethod
     def of(cls, file: tensor_pb2.FileTensor, items: int) -> "Extent":
         rows = range(file.rows.start, file.rows.stop) if file.HasField("rows") else None
         name = file.name if file.HasField("name") else None
-        return cls(file.path, name, file.version, rows, items)
+        version, start = file.version, file.offset
+        offset = start.bytes if version and start.version == version else None
+        return cls(file.path, name, version, rows, items, offset)
 
     @property
     def mount(self) -> str:

@@ -3,13 +3,13 @@
 Only the server's own reading can fail an item, since a worker's mount may hold other files.
 """
 
-from ndwire._formats.entry import Entry
 from ndwire._formats.paths import is_same_on_another_host
-from ndwire.errors import Error, error, quote
+from ndwire.errors import Error, error
 from ndwire_server.base.machine import host_id
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.scheduler.reading import FileReader
 from ndwire_server.storage.file_input import Extent
+from ndwire_server.storage.mounts.headers import current_version
 from ndwire_server.storage.mounts.mounts import Mounts
 
 UNREAD = "MOUNT_FAILED"
@@ -23,13 +23,11 @@ class WorkerReader(FileReader):
         super().__init__(mounts, memory, cores)
         self._is_elsewhere = server_host != host_id()
 
-    def find(self, extent: Extent, tenant: str) -> Entry:
+    def version_here(self, extent: Extent, tenant: str) -> str:
         if not self._is_elsewhere:
-            return super().find(extent, tenant)
-        entry = super().find(extent._replace(version=""), tenant)
-        if not is_same_on_another_host(extent.version, entry.version):
-            raise error("FILE_CHANGED", f"{quote(extent.path)} is not the file that was listed")
-        return entry
+            return extent.version
+        own = current_version(self.mounts.resolve(tenant, extent.path))
+        return own if own and is_same_on_another_host(extent.version, own) else extent.version
 
     def blame(self, cause: Error) -> Error:
         return error(UNREAD, str(cause))

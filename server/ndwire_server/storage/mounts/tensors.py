@@ -82,6 +82,7 @@ class MountedTensor(LazyTensor):
                 f"{self.spec} is not {len(self._rows)} rows of {quote(self._message.path)}"
             )
         self._message.spec.CopyFrom(encode_spec(self.spec))
+        self._message.ClearField("offset")
         return self._message
 
     def blocks(self, context: RunContext, size: int) -> Iterator[Array]:
