@@ -138,6 +138,7 @@ def test_the_generated_pages_are_current(tmp_path):
         "docs/transforms.md",
         "docs/array-api.md",
         "docs/jobs.md",
+        "docs/files.md",
         "docs/functions.md",
     ],
 )

@@ -160,6 +160,11 @@ class Access:
         if self.tokens:
             self.quotas.set_tenants(self.tokens.tenants)
             self.quotas.warn_of_unknown()
+        for mount in settings.mounts:
+            if mount.tenants and self.is_open:
+                raise InvalidArgument("--mount-tenants needs --tokens or --tls-client-ca")
+            for name in set(mount.tenants or ()) - self.tokens.tenants if self.tokens else ():
+                log.warning("--mount-tenants names the tenant %r, which has no token", name)
 
     def refresh(self, even_if_unchanged: bool) -> bool:
         """Reads the files that have changed. Returns whether any token has lost its rights."""

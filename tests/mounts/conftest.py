@@ -24,9 +24,7 @@ class Mounted(Server):
         )
 
     def bytes_read(self):
-        text = self.get("/metrics", Authorization="Bearer ada-secret")[1]
-        start = 'ndwire_mount_bytes_total{direction="read",mount="data"} '
-        return int(float(text.partition(start)[2].split()[0]))
+        return self.metrics()["mount_bytes_total", "read", "data"]
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import zarr
 from safetensors.numpy import save_file
 
 import ndwire
@@ -103,6 +104,29 @@ def test_a_shard_index_cannot_lead_out(mounted, here, secret):
         assert all(each.error for each in mounted.client.files.list(key))
 
 
+def test_a_zarr_chunk_cannot_lead_out(mounted, here, secret):
+    zarr.create_array(here / "z.zarr", data=np.ones((2, 3)), chunks=(1, 3), compressors=None)
+    (chunk := secret.with_name("chunk")).write_bytes(SECRET.tobytes())
+    (here / "z.zarr/c/1/0").unlink()
+    (here / "z.zarr/c/1/0").symlink_to(chunk)
+    assert mounted.client.files.open(f"data/{here.name}/z.zarr")[0].tolist() == [1, 1, 1]
+    assert "leads out" in str(refusal(mounted, f"data/{here.name}/z.zarr"))
+
+
+def test_a_mount_whose_folder_is_gone_may_come_back(mounted):
+    folder = mounted.folder / "out"
+    np.save(folder / "w.npy", INSIDE)
+    w = mounted.client.files.open("out/w.npy")
+    folder.rename(away := folder.with_name("away"))
+    try:
+        assert refusal(mounted, "out/w.npy").reason == "MOUNT_FAILED"
+        with pytest.raises(ndwire.Unavailable, match="'out' is unavailable"):
+            mounted.client.files.list("out/*")
+    finally:
+        away.rename(folder)
+    assert w.tolist() == INSIDE.tolist()
+
+
 def test_a_link_that_is_swapped_in_is_never_followed(mounted, here, secret):
     (here / "real").mkdir()
     np.save(here / "real/w.npy", INSIDE)
@@ -159,6 +183,7 @@ def test_a_mount_that_one_may_not_use_looks_like_none(mounted):
     np.save(mounted.folder / "private/v.npy", SECRET)
     w = mounted.client.files.open("private/v.npy")
     assert w.tolist() == SECRET.tolist()
+    assert "private" not in mounted.get("/metrics")[1]
     with as_tenant(mounted, "bob") as bob:
         hidden, absent = (refusal(mounted, f"{name}/v.npy", bob) for name in ("private", "privaty"))
         assert hidden.reason == "NO_SUCH_MOUNT"
@@ -184,6 +209,7 @@ def test_a_mount_that_one_may_not_use_looks_like_none(mounted):
         ("--mount=a=gs://bucket", "a folder or an s3:// URL, and not 'gs://'"),
         ("--mount=a=files --mount-tenants=b=ada", "unknown mount 'b'"),
         ("--mount=a=files --mount-tenants=a=ada,", "a tenant's name is empty"),
+        ("--mount=a=files --mount-tenants=a=ada", "needs --tokens or --tls-client-ca"),
         ("--mount=a=.", "holds or lies in the data directory"),
         ("--mount=a=link", "holds or lies in the data directory"),
     ],
@@ -198,3 +224,9 @@ def test_bad_flags_stop_the_start(tmp_path, flags, cause):
     assert result.returncode == 1
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_worker_checks_its_mounts_before_it_joins(tmp_path):
+    result = command("worker", "tcp://127.0.0.1:1", "--mount=a=gone", cwd=tmp_path)
+    assert result.returncode == 1
+    assert "--mount a: 'gone' cannot be listed" in result.stderr

@@ -9,13 +9,22 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis.extra.numpy import basic_indices
+from onnx import TensorProto, helper
 from safetensors.numpy import save_file
 
 import ndwire
 import ndwire.array_api as xp
 import ndwire.numpy as rnp
-from ndwire.v1 import file_pb2, file_service_pb2_grpc, run_pb2, store_pb2, store_service_pb2_grpc
-from support.servers import array, command, eventually, fails
+from ndwire.v1 import (
+    file_pb2,
+    file_service_pb2_grpc,
+    function_pb2,
+    function_service_pb2_grpc,
+    run_pb2,
+    store_pb2,
+    store_service_pb2_grpc,
+)
+from support.servers import array, command, eventually, fails, operand
 
 W = np.arange(600.0).reshape(20, 30)
 ROW = 1024 * 4
@@ -255,6 +264,22 @@ def test_a_client_with_only_the_stubs(mounted, here):
         negative(path=last.path, name="w1", spec=last.spec)
     with fails("INVALID_ARGUMENT", "FILE_CHANGED"):
         negative(path=last.path, name="w1", version="another")
+
+
+def test_a_models_weights_may_be_a_files(mounted, here):
+    np.save(here / "w.npy", W)
+    weight = TensorProto(name="w", data_type=TensorProto.DOUBLE, dims=W.shape)
+    weight.data_location = TensorProto.EXTERNAL
+    x, y = (helper.make_tensor_value_info(name, TensorProto.DOUBLE, W.shape) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Add", ["x", "w"], ["y"])], "g", [x], [y], [weight])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)])
+    request = function_pb2.PublishFunctionRequest(
+        name="shift",
+        onnx=operand(np.frombuffer(model.SerializeToString(), np.uint8)),
+        tensors={"w": {"file": {"path": key(here / "w.npy")}}},
+    )
+    function_service_pb2_grpc.FunctionServiceStub(mounted.raw.channel).PublishFunction(request)
+    assert (mounted.client.functions.get("shift")(W) == 2 * W).all()
 
 
 def test_asyncio(mounted, here):

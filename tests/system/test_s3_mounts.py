@@ -4,9 +4,11 @@ import io
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 
 import ndwire
 from ndwire_server.base.mounting import MountSetting
@@ -129,13 +131,26 @@ def test_an_outage_is_transient(s3, client, fault, text):
     assert w.tolist() == W.tolist()
 
 
+def test_an_outage_is_not_taken_for_missing_zarr_chunks(s3, client, tmp_path):
+    zarr.create_array(tmp_path / "z", data=W, chunks=(8, 30))
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        s3.store.put(f"in/{file.relative_to(tmp_path)}", file)
+    (found,) = client.files.list("data/z")
+    w = client.files.open(found.key)
+    s3.throttles, s3.drops = 2, 2
+    assert w[7:9].tolist() == W[7:9].tolist()
+    s3.is_down = True
+    with pytest.raises(ndwire.Unavailable):
+        w.numpy()
+
+
 def test_stalled_reads_hold_no_core_and_can_be_cancelled(s3, server, client):
     w, count = client.files.open("data/w.npy"), os.cpu_count() + 1
     s3.reset()
     s3.flowing.clear()
     with ThreadPoolExecutor(count) as threads:
         calls = [threads.submit(client.call, "sum", w[:5], timeout=4) for _ in range(count)]
-        eventually(lambda: len(s3.requests) == count)
+        eventually(lambda: sum("w.npy" in each.path for each in s3.requests) == count)
         assert client.call("matrix_rank", np.eye(400)) == 400
         assert not any(each.done() for each in calls)
         assert server.metrics()["reserved_bytes",] > 0

@@ -85,9 +85,9 @@ class Cell(ValueHolder):
         ):
             return value
         if value.file and dtype == spec.dtype and is_contiguous(spec.shape, self.strides):
-            part, start = file_rows.for_window(value, offset, shape, strides)
-            if part is not value:
-                return Cell(part, self.strides).operand(start, shape, strides, dtype, label)
+            rows, start = file_rows.for_window(value, offset, shape, strides)
+            if rows is not value:
+                return Cell(rows, self.strides).operand(start, shape, strides, dtype, label)
         call = _usual_call(spec, self.strides, shape, strides, dtype)
         if call and type(offset) is int and not value.is_view:
             return call, value, offset

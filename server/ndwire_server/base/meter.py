@@ -181,7 +181,9 @@ class Meter:
         ops, seconds, mounted = counted
         with self._lock:
             for mount, direction, size in mounted:
-                self._totals.mount_bytes[mount, direction] += size
+                # A worker does not know which names the server keeps to itself.
+                is_shown = (mount, direction) in self._totals.mount_bytes
+                self._totals.mount_bytes[mount if is_shown else "", direction] += size
             for op, device, count, op_seconds in ops:
                 self._totals.ops[op, device] += count
                 self._totals.op_seconds[op, device] += op_seconds

@@ -20,6 +20,11 @@ class MountSetting(NamedTuple):
     """Those who may use it. None is everyone."""
 
     @property
+    def label(self) -> str:
+        """Its name in the metrics. Those need no token, so a limited mount has none there."""
+        return self.name if self.tenants is None else ""
+
+    @property
     def flag(self) -> str:
         return f"--mount{'-rw' if self.writable else ''} {self.name}"
 

@@ -32,8 +32,8 @@ class Mounts:
                 self._mounts[each.name] = Mount(each, _store(each.target))
             except InvalidArgument as cause:
                 raise InvalidArgument(f"{each.flag}: {cause}") from None
-            METER.mounted(each.name, "read", 0)
-            METER.mounted(each.name, "written", 0)
+            METER.mounted(each.label, "read", 0)
+            METER.mounted(each.label, "written", 0)
 
     def check(self, data_dir: Path | None = None) -> None:
         """Raises unless each mount can be used. A store that is down may come back, and passes."""

@@ -100,11 +100,12 @@ class MountPath:
             store.delete(self.names)
 
     def _counted(self, pieces: Iterable[Any]) -> Iterator[memoryview]:
-        for view in map(memoryview, pieces):
+        for whole in pieces:
+            view = memoryview(whole)
             for start in range(0, view.nbytes, _PIECE_BYTES):
                 checkpoint()
                 yield (piece := view.cast("B")[start : start + _PIECE_BYTES])
-                METER.mounted(self.mount.setting.name, "written", len(piece))
+                METER.mounted(self.mount.setting.label, "written", len(piece))
 
     @contextmanager
     def _using(self) -> Iterator[Store]:
@@ -161,7 +162,7 @@ class _MountFile:
                 self._file.read_into(offset + start, piece)
             except OSError as cause:
                 raise self._path.reworded(cause) from None
-            METER.mounted(self._path.mount.setting.name, "read", len(piece))
+            METER.mounted(self._path.mount.setting.label, "read", len(piece))
 
     def close(self) -> None:
         self._file.close()

@@ -51,6 +51,10 @@ _CREDENTIALS = (
 )
 
 
+class _OddKey(OSError):
+    """A listing has a key that obstore cannot take for a path."""
+
+
 class S3Store:
     """Its endpoint, region and keys come from the standard `AWS_` variables."""
 
@@ -143,7 +147,10 @@ class S3Store:
         async def first_page() -> bool:
             return bool(await anext(self.reader.list(self._key(names), chunk_size=1), None))
 
-        return self.run(retried(first_page))
+        try:
+            return self.run(retried(first_page))
+        except _OddKey:
+            return True
 
 
 class _Object:
@@ -244,7 +251,7 @@ def _translated(cause: exceptions.BaseError) -> OSError:
     text = str(cause)
     if not (status := _STATUS.search(text)):
         if isinstance(cause, exceptions.InvalidPathError) or "InvalidPath" in text:
-            return OSError("an object's key there has an empty part, or a control character")
+            return _OddKey("an object's key there has an empty part, or a control character")
         return StoreDown("its store cannot be reached, or broke the connection")
     number, code = int(status[1]), _CODE.search(text)
     answer = f"its store answered {number} {code[1] if code else status[2]}"
