@@ -66,6 +66,28 @@ def test_no_link_is_followed_out(out, tmp_path):
     assert (tmp_path / "kept").read_bytes() == b"kept"
 
 
+def test_a_link_that_appears_just_after_the_check_leads_nowhere(out, tmp_path, monkeypatch):
+    (tmp_path / "kept").write_bytes(b"kept")
+    (tmp_path / "out/way").symlink_to("inner")
+    inner, resolve = tmp_path / "out/inner", os.path.realpath
+
+    def resolve_and_swap(path):
+        real = resolve(path)
+        inner.rmdir()
+        inner.symlink_to("..")
+        return real
+
+    path = out / "way" / "kept"
+    for use in (path.open, path.delete, path.parent.children, lambda: path.write([b"x"])):
+        inner.mkdir()
+        with monkeypatch.context() as patch:
+            patch.setattr(os.path, "realpath", resolve_and_swap)
+            with pytest.raises((OSError, ndwire.InvalidArgument), match=r"Not a directory|links"):
+                use()
+        inner.unlink()
+    assert (tmp_path / "kept").read_bytes() == b"kept"
+
+
 def test_a_read_only_mount_refuses(tmp_path):
     (tmp_path / "x").write_bytes(b"kept")
     path = Mounts([MountSetting("data", str(tmp_path))]).resolve("", "data/x")
