@@ -136,6 +136,7 @@ def test_each_fault_is_one_failure_and_the_walk_goes_on():
         f"{FIRST}:b": "lacks 'b'",
         SECOND: "No such file",
         "d/s/p-2-of-3.safetensors": "lacks 2 of its 3 shards",
+        "d/s/p-3-of-3.safetensors": "lacks 2 of its 3 shards",
         "d/s/t/model.safetensors.index.json": "HTML",
     }
     for key, message in messages.items():

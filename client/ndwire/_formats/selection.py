@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from ndwire._formats.cursors import DONE, Cursor, read_cursor
@@ -51,15 +52,18 @@ def select(
     split: bool = False,
     block_rows: int = 0,
     after: str = "",
+    until: tuple[str, ...] = (),
     checkpoint: Checkpoint = lambda: None,
 ) -> Iterator[Found]:
     """Yields the items of the files under `root` that fit the globs, in the order of their paths.
 
     A folder or a shard index stands for its files, and `FILE:NAME` for some of a file's tensors.
     What several globs fit comes once. A file or a tensor that cannot be read is one failure. Only
-    `root / name` is asked of the root, unless a glob starts with a wildcard.
+    `root / name` is asked of the root, unless a glob starts with a wildcard. With `until`, it ends
+    after the file or folder whose path has those parts.
     """
-    with closing(_steps(root, globs, Filters(match, ndim, split, block_rows), after)) as steps:
+    filters = Filters(match, ndim, split, block_rows)
+    with closing(_steps(root, globs, filters, after, until)) as steps:
         for step in steps:
             checkpoint()
             if isinstance(step, Found):
@@ -95,7 +99,7 @@ def select_page(
 
 
 def _steps(
-    root: FilePath, globs: Sequence[str], filters: Filters, after: str
+    root: FilePath, globs: Sequence[str], filters: Filters, after: str, until: tuple[str, ...] = ()
 ) -> Generator[Found | Cursor, None, None]:
     """Yields the items, and between them the places that have been passed."""
     if filters.split and filters.block_rows:
@@ -104,9 +108,10 @@ def _steps(
         why = f"block_rows must not be negative, and match takes at most {_MAX_PATTERNS} patterns"
         raise error("BAD_ARGUMENT", why)
     start = read_cursor(after)
+    walk = Walk(start).targets((), root, parse_globs(root, globs))
     targets = (
         target
-        for target in Walk(start).targets((), root, parse_globs(root, globs))
+        for target in takewhile(lambda each: each.parts[: len(until)] <= until, walk)
         if (target.parts, DONE) > (start.parts, start.tensor)
     )
     with closing(_with_headers(targets, start.walk)) as files:
@@ -118,7 +123,7 @@ def _steps(
                 yield Found(key_of("/".join(target.parts), None), done, failure=within("", failure))
                 continue
             here = start if target.parts == start.parts else done._replace(tensor=0)
-            yield from _items(target, entries, filters, here)
+            yield from items_of(entries, filters, here)
             yield done
             if target.parts != start.parts and not target.path.is_remote:
                 MEMORY.forget(start.walk, "header", str(target.path))
@@ -180,10 +185,9 @@ def _wanted_entries(target: Target) -> list[Entry]:
     ]
 
 
-def _items(
-    target: Target, entries: list[Entry], filters: Filters, start: Cursor
-) -> Iterator[Found | Cursor]:
-    path = "/".join(target.parts)
+def items_of(entries: Sequence[Entry], filters: Filters, start: Cursor) -> Iterator[Found]:
+    """Yields the items of the entries of the cursor's file, from its tensor and row on."""
+    path = "/".join(start.parts)
     for index in range(start.tensor, len(entries)):
         entry, done = entries[index], Cursor(start.walk, start.parts, index + 1)
         key = key_of(path, entry.name).encode(errors="backslashreplace").decode()

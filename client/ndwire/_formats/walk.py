@@ -59,7 +59,7 @@ class _Listing:
     indexes: list[str]
     is_zarr: bool
     gaps: dict[str, str]
-    """For each model that lacks numbered shards, the first missing name and what to say."""
+    """What to say of each numbered shard that a model lacks."""
 
     def __len__(self) -> int:
         return len(self.children)
@@ -71,7 +71,9 @@ def _list(folder: FilePath) -> _Listing:
         children = list({child.name: child for child in sorted(folder.children())}.values())
     names = [child.name for child in children if not is_hidden(child.name)]
     indexes = list(filter(is_index, names))
-    gaps = {} if indexes else {m[0]: lacks_shards(m, n) for m, n in gaps_in_numbering(names)}
+    gaps: dict[str, str] = {}
+    for missing, count in () if indexes else gaps_in_numbering(names):
+        gaps |= dict.fromkeys(missing, lacks_shards(missing, count))
     return _Listing(children, indexes, any(c.name in ZARR_MARKERS for c in children), gaps)
 
 

@@ -100,10 +100,15 @@ class FileSubmission(Submission):
         request.bookmark = self._fingerprint.encode(parts)
 
     def _choose(self, spec: tensor_pb2.TensorSpec) -> job_pb2.GraphChoice:
-        """Traces the function for items of a spec."""
-        try:
-            graph = self._function.graph_for([wire.decode_spec(spec)])
-        except InvalidArgument as cause:
-            return job_pb2.GraphChoice(spec=spec, failure=failure_of(cause))
-        self._fingerprint.probe = self._fingerprint.probe or spec.SerializeToString().hex()
-        return job_pb2.GraphChoice(spec=spec, graph=graph)
+        choice = choose_graph(self._function, spec)
+        if choice.graph:
+            self._fingerprint.probe = self._fingerprint.probe or spec.SerializeToString().hex()
+        return choice
+
+
+def choose_graph(function: JobFunction, spec: tensor_pb2.TensorSpec) -> job_pb2.GraphChoice:
+    """Traces a function for items of a spec."""
+    try:
+        return job_pb2.GraphChoice(spec=spec, graph=function.graph_for([wire.decode_spec(spec)]))
+    except InvalidArgument as cause:
+        return job_pb2.GraphChoice(spec=spec, failure=failure_of(cause))

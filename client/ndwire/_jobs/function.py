@@ -1,9 +1,10 @@
 """Builds a job's graphs from an op or a Python function, as its items need them."""
 
+import copy
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from ndwire._arguments import Operand, name_list, to_operand
 from ndwire._arrays.array import RemoteArray
@@ -60,6 +61,12 @@ class JobFunction(ABC):
                 raise
             self.graphs[self._name(key)] = graph
         return self._names[key]
+
+    def afresh(self) -> Self:
+        """Returns a copy that has made no graph, for a job that has this one's `shared=` values."""
+        other = copy.copy(self)
+        JobFunction.__init__(other, Fingerprint(is_enabled=False))
+        return other
 
     def _name(self, key: Hashable) -> str:
         return self._names.setdefault(key, f"{self._prefix}.{len(self._names)}")
@@ -176,6 +183,7 @@ class PythonFunction(JobFunction):
         fingerprint.add_settings("shared", shared)
         fingerprint.add("keys", repr((name, legacy_structure(keywords))))
         self._f = f
+        self._connection = connection
         self._session = connection.session(Deadline())
         leaves: list[Any] = []
         structure = flatten(keywords, leaves)
@@ -183,6 +191,21 @@ class PythonFunction(JobFunction):
         self._shared_names: dict[Spec, str] = {}
         """For each placeholder among the keywords, the name of its shared value."""
         self._keywords = unflatten(structure, map(self._placeholder, leaves))
+
+    def afresh(self) -> Self:
+        other = super().afresh()
+        # The session that it was first traced in may have ended since.
+        session = other._session = self._connection.session(Deadline())
+        leaves: list[Any] = []
+        structure = flatten(self._keywords, leaves)
+        renewed = (
+            stand_in(None, Value(x._value.spec, session), self._make)
+            if isinstance(x, ValueHolder)
+            else x
+            for x in leaves
+        )
+        other._keywords = unflatten(structure, renewed)
+        return other
 
     def _placeholder(self, leaf: Any) -> Any:
         """Shares an array or a float among the keywords, and returns what f is traced with."""

@@ -4,7 +4,7 @@ import builtins
 import math
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -22,7 +22,7 @@ from ndwire._jobs.function import JobFunction, OpFunction, PythonFunction
 from ndwire._jobs.progress import progress_bar
 from ndwire._jobs.published import Mapped, find_function
 from ndwire._jobs.results import ItemResult, read_batch, read_failures
-from ndwire._jobs.retry import submit_retry
+from ndwire._jobs.retry import RetrySubmission
 from ndwire._jobs.submission import Submission, keyed_items
 from ndwire._store.tensors import Tensors
 from ndwire._store.text import check_text
@@ -96,8 +96,12 @@ class Job:
     The job runs whether or not this object exists.
     """
 
-    def __init__(self, connection: Connection, message: job_pb2.Job) -> None:
+    def __init__(
+        self, connection: Connection, message: job_pb2.Job, function: JobFunction | None = None
+    ) -> None:
         self._connection = connection
+        self._function = function
+        """That of a job over files, which a retry may have to trace for a new shape."""
         self.id = message.id
         """The id by which `Jobs.get` finds the job, in any process."""
         self.info = read_job(message)
@@ -220,7 +224,8 @@ class Job:
         """Starts a new job of this one's failed items, and returns it. Nothing is sent again.
 
         The items keep their keys and their order, and have new indices from 0. The function, shared
-        values, name, priority and device are the same. With no failures, the new job is empty.
+        values, name, priority, device and output are the same. Files in mounts are read as they
+        are now. With no failures, the new job is empty.
         Its results are added to this job's `output` folder, which only the latest job there may do.
 
         Example:
@@ -230,7 +235,10 @@ class Job:
 
         A job that has not ended, or was cancelled, raises `InvalidArgument`.
         """
-        return Job(self._connection, submit_retry(self._connection.transfers, self.id))
+        submission = RetrySubmission(self._connection.transfers, self.id)
+        with _deleted_on_failure(self._connection, submission):
+            submission.submit(self._function)
+        return Job(self._connection, submission.job, self._function)
 
     def cancel(self) -> Self:
         """Stops the job, keeps the results that it has, and returns the job."""
@@ -322,28 +330,21 @@ class Jobs:
         )
         start = partial(FileSubmission, items) if isinstance(items, Files) else Submission
         submission = start(self._connection.transfers, header, fingerprint)
-        try:
+        function = None
+        with _deleted_on_failure(self._connection, submission, is_resumable=request_id is not None):
             if request_id is not None or header.output:
                 submission.look_up()
             with progress_bar(progress, len(items) if isinstance(items, Sized) else None) as show:
                 if submission.job.state <= job_pb2.JOB_STATE_SUBMITTING:
-                    submission.add_all(make_function(), pairs, lambda: show(submission.job))
+                    function = make_function()
+                    submission.add_all(function, pairs, lambda: show(submission.job))
                 elif fingerprint.has("op"):
                     # The job no longer needs its stored tensors, so they may be gone.
                     with suppress(NotFound):
                         make_function()
                         fingerprint.check(SETTING_PARTS)
                 show(job_pb2.Job(state=job_pb2.JOB_STATE_SUBMITTING, items=submission.job.items))
-        except BaseException:
-            # Without a request id nobody can resume the job, and it would take disk until it
-            # expired.
-            if request_id is None and submission.job.state == job_pb2.JOB_STATE_SUBMITTING:
-                with suppress(Error):
-                    Job(self._connection, submission.job)._rpc(
-                        "DeleteJob", Deadline(_CLEANUP_SECONDS, abortable=False)
-                    )
-            raise
-        return Job(self._connection, submission.job)
+        return Job(self._connection, submission.job, function if isinstance(items, Files) else None)
 
     def _make_function(
         self,
@@ -392,6 +393,21 @@ class Jobs:
             request.page_token = page.next_page_token
             if not request.page_token:
                 return found
+
+
+@contextmanager
+def _deleted_on_failure(
+    connection: Connection, submission: Submission, is_resumable: bool = False
+) -> Iterator[None]:
+    """Deletes a submission that fails, or it would take disk until it expired."""
+    try:
+        yield
+    except BaseException:
+        if not is_resumable and submission.job.state == job_pb2.JOB_STATE_SUBMITTING:
+            with suppress(Error):
+                deadline = Deadline(_CLEANUP_SECONDS, abortable=False)
+                Job(connection, submission.job)._rpc("DeleteJob", deadline)
+        raise
 
 
 def _check_mapping(given: object, what: str) -> Mapping[str, Any]:

@@ -755,17 +755,29 @@ class RetryJobRequest(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    WILL_CHOOSE_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """A final job."""
     request_id: builtins.str
     """As in `SubmitJobRequest`."""
+    will_choose: builtins.bool
+    """For a job over files, which may now hold items of a spec that has no choice of graph. If this is
+    set the server answers with `needed`, and otherwise such items fail.
+    """
+    @property
+    def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GraphChoice]:
+        """As in `FileItems`. Send their graphs first, by a `SubmitJob` with the `request_id` and no items."""
+
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         request_id: builtins.str = ...,
+        will_choose: builtins.bool = ...,
+        choices: collections.abc.Iterable[global___GraphChoice] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "id", b"id", "request_id", b"request_id", "will_choose", b"will_choose"]) -> None: ...
 
 global___RetryJobRequest = RetryJobRequest
 
@@ -774,17 +786,23 @@ class RetryJobResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    NEEDED_FIELD_NUMBER: builtins.int
     @property
     def job(self) -> global___Job:
         """A new job, of the items that failed."""
+
+    @property
+    def needed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[ndwire.v1.tensor_pb2.TensorSpec]:
+        """The job is still being submitted. Repeat the request, with choices for these specs."""
 
     def __init__(
         self,
         *,
         job: global___Job | None = ...,
+        needed: collections.abc.Iterable[ndwire.v1.tensor_pb2.TensorSpec] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "needed", b"needed"]) -> None: ...
 
 global___RetryJobResponse = RetryJobResponse
 

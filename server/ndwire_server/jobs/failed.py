@@ -27,6 +27,9 @@ class Kept(NamedTuple):
     def items(self) -> int:
         return int(self.name.partition(":")[2])
 
+    def read(self, blobs: Blobs) -> job_pb2.ItemBatch:
+        return job_pb2.ItemBatch.FromString(blobs.get(self.blob).read_bytes())
+
 
 def kept_after(job_store: JobStore, seq: int, name: str = "") -> Iterator[Kept]:
     """Yields what a job keeps of each unit, in order, from the one after `name`."""

@@ -6,7 +6,8 @@ item under the role `choice`.
 
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from ndwire._formats.dense import Dense
@@ -66,23 +67,38 @@ def next_page(
     cancelled: threading.Event,
 ) -> Page:
     """Lists the items after a place. It reads headers, and no elements."""
-    ndim = selection.ndim if selection.HasField("ndim") else None
-    filters = Filters(list(selection.match), ndim, selection.split, selection.block_rows)
-    root, globs = mounts.root(tenant), list(selection.globs)
+    root, globs, filters = mounts.root(tenant), list(selection.globs), filters_of(selection)
     with cancelled_by(cancelled):
         found, cursor = select_page(
             root, globs, filters, place.cursor, MAX_ITEMS, _PAGE_SECONDS, checkpoint
         )
+    batch, after, needed = write_items(found, place, selection.split, choose)
+    if needed:
+        cursor = found[len(batch.keys) - 1].cursor if batch.keys else place.cursor
+    return Page(batch, after._replace(cursor=cursor) if cursor or needed else None, needed)
+
+
+def filters_of(selection: file_pb2.FileSelection) -> Filters:
+    ndim = selection.ndim if selection.HasField("ndim") else None
+    return Filters(list(selection.match), ndim, selection.split, selection.block_rows)
+
+
+def write_items(
+    found: Sequence[Found],
+    place: Place,
+    is_split: bool,
+    choose: Callable[[Spec], job_pb2.GraphChoice | None],
+) -> tuple[job_pb2.ItemBatch, Place, list[Spec]]:
+    """Makes a batch of items, which ends before the first that has no choice of graph.
+
+    It also returns the place with their last tensor, and the specs that have no choice.
+    """
     specs = {each.spec.form: each.spec for each in found if each.spec}
     choices = {form: choose(spec) for form, spec in specs.items()}
-    if needed := [specs[form] for form, choice in choices.items() if not choice]:
-        count = next(i for i, each in enumerate(found) if each.spec and not choices[each.spec.form])
-        found, cursor = found[:count], found[count - 1].cursor if count else place.cursor
-    writer = _BatchWriter(place, selection.split, choices)
-    for each in found:
+    writer = _BatchWriter(place, is_split, choices)
+    for each in takewhile(lambda each: not each.spec or choices[each.spec.form], found):
         writer.add(each)
-    after = writer.place._replace(cursor=cursor)
-    return Page(writer.batch, after if cursor or needed else None, needed)
+    return writer.batch, writer.place, [specs[form] for form in specs if not choices[form]]
 
 
 class _BatchWriter:
@@ -123,7 +139,7 @@ class _BatchWriter:
             self._write_file(self._fail(position, choice.failure).file, found)
             return
         is_row = self._is_split and found.rows is not None
-        if previous and previous.entry is found.entry:
+        if previous and previous.entry is found.entry and _is_next(previous.rows, found.rows):
             group = self.batch.groups[-1]
             file = group.inputs[0].file
             file.rows.stop += 1
@@ -153,6 +169,10 @@ class _BatchWriter:
             file.rows.start, file.rows.stop = rows.start, rows.stop
             if self._is_split:
                 file.spec.shape.insert(0, 1)
+
+
+def _is_next(rows: range | None, more: range | None) -> bool:
+    return bool(rows and more and rows.stop == more.start)
 
 
 def _failure(cause: Error) -> stream_pb2.Failure:

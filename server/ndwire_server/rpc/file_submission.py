@@ -1,5 +1,6 @@
 """A `SubmitJob` request with `files`, which has the server list the job's next items."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from ndwire.errors import error, quote
@@ -71,9 +72,12 @@ def read_page(
 
 
 def _check(request: job_pb2.SubmitJobRequest) -> None:
-    choices = request.files.choices
     if request.HasField("batch") or request.last:
         raise error("BAD_MESSAGE", "files takes the place of batch and last")
+    check_choices(request.files.choices)
+
+
+def check_choices(choices: Sequence[job_pb2.GraphChoice]) -> None:
     if len(choices) > MAX_ITEMS or not all(
         (each.graph or each.HasField("failure")) and each.ByteSize() <= _MAX_CHOICE_BYTES
         for each in choices

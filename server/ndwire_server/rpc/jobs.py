@@ -12,11 +12,11 @@ from ndwire.wire.tensors import encode_spec
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.outputs.registry import Outputs
 from ndwire_server.jobs.queue import Queue
-from ndwire_server.jobs.retry import retry
+from ndwire_server.jobs.retry import Retry
 from ndwire_server.jobs.store import JobStore, lost_submission
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
-from ndwire_server.rpc.file_submission import read_page
+from ndwire_server.rpc.file_submission import check_choices, read_page
 from ndwire_server.rpc.job_results import ResultPage, next_units
 from ndwire_server.rpc.operands import Operands, Resources
 from ndwire_server.rpc.results import check_form
@@ -163,15 +163,10 @@ class JobService:
         self, request: job_pb2.RetryJobRequest, rpc: RpcContext
     ) -> job_pb2.RetryJobResponse:
         check_text("request_id", request.request_id)
-        job = retry(
-            self._job_store,
-            self._outputs,
-            rpc.tenant,
-            request.id,
-            request.request_id,
-            rpc.cancelled.is_set,
-        )
-        return job_pb2.RetryJobResponse(job=self._describe(job))
+        check_choices(request.choices)
+        retry = Retry(self._job_store, self._resources.mounts, rpc.tenant, request)
+        job, needed = retry.submit(self._outputs, rpc.cancelled)
+        return job_pb2.RetryJobResponse(job=self._describe(job), needed=map(encode_spec, needed))
 
     def DeleteJob(
         self, request: job_pb2.DeleteJobRequest, rpc: RpcContext
