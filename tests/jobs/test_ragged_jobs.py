@@ -100,6 +100,15 @@ def test_a_guess_at_the_size_never_reaches_a_result(client, text):
     assert "depends on elements" in str(item.error)
 
 
+def test_a_real_size_as_large_as_a_guess_stays_known(client):
+    def f(x):
+        centred = x - x[x > 0].mean()
+        return centred / len(centred[0]), x[x[:, 0] > 0][:, :3] @ W
+
+    items = [numpy.tile(SOME[0], 30_000)]
+    assert_like_numpy(client.jobs.submit(f, items), f, items)
+
+
 def test_programs_and_published_functions_may_use_masks_too(client):
     def f(x):
         return x[x > 0] - x[x > 0].mean()

@@ -20,17 +20,29 @@ _END = 2**63 - 1
 
 
 class Ragged:
-    """A trace's guess, and its values that follow from one."""
+    """A trace's guess, and its values that have a size which follows from that."""
 
     def __init__(self, guess: int) -> None:
         self.guess = guess
         self.values: set[Spec] = set()
+        self._real_sizes: set[int] = set()
+        """Those of the other values, which may be as large as a guess."""
 
     def unknown_axes(self, spec: Spec | None) -> list[int]:
         """The axes of a value whose sizes come from the guess."""
         if not spec or spec not in self.values:
             return []
-        return [axis for axis, size in enumerate(spec.shape) if size >= _LEAST_GUESS]
+        return [axis for axis, size in enumerate(spec.shape) if self._is_guess(size)]
+
+    def _is_guess(self, size: int) -> bool:
+        return size >= _LEAST_GUESS and size not in self._real_sizes
+
+    def _note(
+        self, inputs: Sequence[Spec | None], outputs: Sequence[Spec], is_ragged: bool
+    ) -> None:
+        self._real_sizes.update(n for x in inputs if x and x not in self.values for n in x.shape)
+        if is_ragged:
+            self.values.update(x for x in outputs if any(map(self._is_guess, x.shape)))
 
     def whole_step(
         self, op: Op, inputs: Sequence[Spec | None], given: Mapping[str, object], label: str
@@ -48,7 +60,7 @@ class Ragged:
         outputs = tuple(x.twin() for x in Graph(read_sizes).add(op, inputs, given))
         if not is_ragged:
             return None
-        self.values.update(outputs)
+        self._note(inputs, outputs, is_ragged=True)
         # The server needs an input that gives only a shape, so it must not be pruned.
         ports = tuple(replace(port, reads=Reads.ELEMENTS) for port in op.inputs)
         record, wanted = cast(Primitive, replace(op, inputs=ports)), (True,) * len(outputs)
@@ -61,7 +73,7 @@ class Ragged:
         start = first if part.start is None else max(min(part.start, _END), -_END)
         stop = last if part.stop is None else max(min(part.stop, _END), -_END)
         shape = list(x.shape)
-        shape[axis] = size if size >= _LEAST_GUESS else self.guess
+        shape[axis] = size if self._is_guess(size) else self.guess
         attrs = {
             "start": (*[0] * axis, start),
             "stop": (*[_END] * axis, stop),
@@ -72,9 +84,7 @@ class Ragged:
 
     def generalised(self, step: Step) -> Step:
         """Notes a new step, and rewrites it so that it suits any size, where that can be done."""
-        if self.values.isdisjoint(step.inputs):
-            return step
-        self.values.update(step.outputs)
+        self._note(step.inputs, step.outputs, not self.values.isdisjoint(step.inputs))
         x, attrs = step.inputs[0], dict(step.attrs)
         if not x or not (axes := self.unknown_axes(x)) or not isinstance(step.op, Primitive):
             return step

@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ndwire._arrays.device import ClientDevice
 from ndwire._arrays.operands import ValueHolder
+from ndwire._arrays.recording import require_sized
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import as_array, default_session, holds_remote
 from ndwire.numpy._dispatch import on_client, stand_in, to_local
@@ -16,7 +17,7 @@ from ndwire.ops.spec import MAX_RANK
 
 # These look only at their arguments' shapes and dtypes.
 _OF_FORMS = (
-    *("shape", "ndim", "size", "result_type", "can_cast", "promote_types", "common_type"),
+    *("ndim", "result_type", "can_cast", "promote_types", "common_type"),
     *("iscomplexobj", "isrealobj", "isscalar", "issubdtype", "isdtype", "iterable", "mintypecode"),
 )
 # These take a few numbers at most.
@@ -37,6 +38,12 @@ def _form(x: Any) -> Any:
     return stand_in(as_array(x) if isinstance(x, list | tuple) and holds_remote(x) else x)
 
 
+def _sized_form(x: Any) -> Any:
+    if isinstance(x, ValueHolder):
+        require_sized(x._storage._value, even_for_us=True)
+    return _form(x)
+
+
 def _with_arguments(reference: Any, convert: Any) -> None:
     @on_client(reference)
     @wraps(reference)
@@ -46,6 +53,8 @@ def _with_arguments(reference: Any, convert: Any) -> None:
 
 for _name in _OF_FORMS:
     _with_arguments(getattr(np, _name), _form)
+for _name in ("shape", "size"):
+    _with_arguments(getattr(np, _name), _sized_form)
 for _name in _OF_NUMBERS:
     _with_arguments(getattr(np, _name), to_local)
 CLIENT.update((getattr(np, name), getattr(np, name)) for name in _UNCHANGED)

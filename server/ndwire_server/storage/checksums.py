@@ -1,6 +1,7 @@
 """A blob's checksum: the CRC-32 of its dtype and shape, and then of its bytes."""
 
 import zlib
+from functools import cache
 
 from ndwire.ops.spec import Spec
 
@@ -19,12 +20,17 @@ def toggle_spec(checksum: int, spec: Spec) -> int:
     It reads no bytes. A CRC is linear, so the part that the dtype and shape give it is their own
     CRC, times x to the power of the number of bits that follow.
     """
-    part, power, count = spec_checksum(spec), _ONE >> 8, spec.nbytes
-    while count:
-        if count & 1:
-            part = _multiply(part, power)
-        power, count = _multiply(power, power), count >> 1
+    part, count = spec_checksum(spec), spec.nbytes
+    for bit in range(count.bit_length()):
+        if count >> bit & 1:
+            part = _multiply(part, _power(bit))
     return checksum ^ part
+
+
+@cache
+def _power(bit: int) -> int:
+    """x to the power of the number of bits in 2 ** `bit` bytes."""
+    return _multiply(_power(bit - 1), _power(bit - 1)) if bit else _ONE >> 8
 
 
 def _multiply(a: int, b: int) -> int:
