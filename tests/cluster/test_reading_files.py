@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ndwire
-from ndwire._formats.paths import is_same_on_another_host
+from ndwire._formats.paths import without_inode
 from support.clusters import Cluster, await_members
 from support.servers import Server
 
@@ -110,6 +110,6 @@ def test_a_bad_file_fails_alone_and_is_not_held_against_the_worker(server, root)
     ],
 )
 def test_another_host_may_number_inodes_differently(ours, is_same):
-    assert is_same_on_another_host("7-80-5f5e101-5f5e103", ours) == is_same
+    assert (without_inode("7-80-5f5e101-5f5e103") == without_inode(ours)) == is_same
     # Times in whole seconds could be those of two files.
-    assert not is_same_on_another_host("7-80-3b9aca00-3b9aca00", "9-80-3b9aca00-3b9aca00")
+    assert without_inode("7-80-3b9aca00-3b9aca00") != without_inode("9-80-3b9aca00-3b9aca00")

@@ -191,6 +191,30 @@ def test_an_array_that_changes_between_two_pages_gives_no_values(here, monkeypat
 
 
 @pytest.mark.parametrize(
+    ("cut", "layout", "changed"),
+    [
+        ({"split": True}, {"zarr_format": 2}, [2, 3, 8, 9]),
+        ({"block_rows": 1}, {"shards": (4, 4)}, [0, 1, 2, 3, 8, 9]),
+    ],
+)
+def test_rows_of_a_zarr_array_fail_if_their_chunks_change(here, monkeypatch, cut, layout, changed):
+    zarr = pytest.importorskip("zarr")
+    array = zarr.create_array(
+        here.path / "a.zarr", shape=X.shape, chunks=(2, 2), dtype="f8", **layout
+    )
+    array[:8] = X[:8]
+    # Its rows fill the first page, so the submission can be cut off after that.
+    np.save(here.path / "z.npy", np.ones(4096))
+    arguments = "negative", ndwire.Files(here.name, **cut)
+    submit_until(monkeypatch, here.jobs, 1, *arguments, request_id=here.name)
+    array[2, 3] = array[9, 0] = 7
+    items = list(here.jobs.submit(*arguments, request_id=here.name).results())
+    assert [item.index for item in items if item.error] == changed
+    assert {items[row].error.reason for row in changed} == {"FILE_CHANGED"}
+    assert_array_equal([item.value.ravel() for item in items[4:8]], -X[4:8])
+
+
+@pytest.mark.parametrize(
     ("files", "kind", "words"),
     [
         (lambda name: ndwire.Files(f"{name}/*.npz"), ndwire.InvalidArgument, r"gives an item.*npz"),

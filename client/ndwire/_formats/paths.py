@@ -121,16 +121,14 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def is_same_on_another_host(version: str, own: str) -> bool:
-    """Says whether the version that another host gave a file is the one that it has here.
+def without_inode(version: str) -> str:
+    """Gives the part of a file's version on which all hosts agree.
 
     Hosts may number a shared disk's inodes differently, so its size and times decide. Two files
     on different disks do not share a ctime, unless that is only to the millisecond or worse.
     """
-    theirs, ours = _LOCAL_VERSION.fullmatch(version), _LOCAL_VERSION.fullmatch(own)
-    if not (theirs and ours and int(ours["ctime"], 16) % 1_000_000):
-        return version == own
-    return theirs["shared"] == ours["shared"]
+    found = _LOCAL_VERSION.fullmatch(version)
+    return found["shared"] if found and int(found["ctime"], 16) % 1_000_000 else version
 
 
 def _outwait_writes(descriptor: int, status: os.stat_result) -> None:

@@ -57,6 +57,13 @@ class _Layout(NamedTuple):
     """For `zarr`, with only the codecs that are safe."""
 
     @property
+    def file_shape(self) -> Shape:
+        """That of the part which one file holds: a chunk, or a shard of them."""
+        if self.metadata["zarr_format"] == 2:
+            return self.unit
+        return tuple(self.metadata["chunk_grid"]["configuration"]["chunk_shape"])
+
+    @property
     def units_a_piece(self) -> int:
         return max(1, min(_PIECE_BYTES // (self.unit_limit + self.index_bytes), _PIECE_CHUNKS))
 
@@ -146,6 +153,17 @@ class _Chunks(NamedTuple):
 
     def _spans(self, rows: range) -> list[range]:
         return [rows, *map(range, self.layout.shape[1:])] if self.layout.shape else []
+
+    def band(self, rows: range) -> range:
+        height = self.layout.file_shape[0]
+        return range(rows.start - rows.start % height, rows.stop + -rows.stop % height)
+
+    def files(self, band: range) -> Iterator[FilePath]:
+        metadata = self.layout.open(ChunkStore(self.folder, 0)).metadata
+        lengths = list(self.layout.file_shape)
+        for piece in _pieces(self._spans(band), lengths):
+            place = tuple(span.start // n for span, n in zip(piece, lengths, strict=True))
+            yield join(self.folder, metadata.encode_chunk_key(place).split("/"))
 
     def fill(self, entry: Entry, rows: range, out: Array, checkpoint: Checkpoint) -> None:
         layout = self._current_layout(entry)

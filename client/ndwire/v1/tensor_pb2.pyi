@@ -274,6 +274,7 @@ class FileTensor(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    STAMP_FIELD_NUMBER: builtins.int
     path: builtins.str
     """The mount's name, and then the path inside it, as in "data/model.safetensors"."""
     name: builtins.str
@@ -296,6 +297,10 @@ class FileTensor(google.protobuf.message.Message):
     def offset(self) -> global___FileOffset:
         """The server's own note in a job's items, which it ignores in a request."""
 
+    @property
+    def stamp(self) -> global___ChunkStamp:
+        """Another such note."""
+
     def __init__(
         self,
         *,
@@ -305,12 +310,35 @@ class FileTensor(google.protobuf.message.Message):
         version: builtins.str = ...,
         spec: global___TensorSpec | None = ...,
         offset: global___FileOffset | None = ...,
+        stamp: global___ChunkStamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "offset", b"offset", "rows", b"rows", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "offset", b"offset", "path", b"path", "rows", b"rows", "spec", b"spec", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "offset", b"offset", "rows", b"rows", "spec", b"spec", "stamp", b"stamp"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_name", b"_name", "name", b"name", "offset", b"offset", "path", b"path", "rows", b"rows", "spec", b"spec", "stamp", b"stamp", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
 
 global___FileTensor = FileTensor
+
+@typing.final
+class ChunkStamp(google.protobuf.message.Message):
+    """A digest of the versions of the files that hold some rows of a Zarr array."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BAND_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    @property
+    def band(self) -> global___RowRange: ...
+    def __init__(
+        self,
+        *,
+        band: global___RowRange | None = ...,
+        digest: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["band", b"band"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["band", b"band", "digest", b"digest"]) -> None: ...
+
+global___ChunkStamp = ChunkStamp
 
 @typing.final
 class FileOffset(google.protobuf.message.Message):

@@ -5,14 +5,18 @@ item under the role `choice`.
 """
 
 import json
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 from ndwire._formats.dense import Dense
+from ndwire._formats.entry import Entry
 from ndwire._formats.items import Filters
 from ndwire._formats.selection import Found, select_page
+from ndwire._formats.stamps import Chunked, Stamp, stamp
 from ndwire.errors import Error, error, quote
 from ndwire.ops.spec import Form, Spec
 from ndwire.v1 import file_pb2, job_pb2, stream_pb2, tensor_pb2
@@ -72,8 +76,9 @@ def next_page(
         found, cursor = select_page(
             root, globs, filters, place.cursor, MAX_ITEMS, _PAGE_SECONDS, checkpoint
         )
-    batch, after, needed = write_items(found, place, selection.split, choose)
-    if needed:
+        deadline = time.monotonic() + _PAGE_SECONDS
+        batch, after, needed = write_items(found, place, selection.split, choose, deadline)
+    if len(batch.keys) < len(found):
         cursor = found[len(batch.keys) - 1].cursor if batch.keys else place.cursor
     return Page(batch, after._replace(cursor=cursor) if cursor or needed else None, needed)
 
@@ -88,16 +93,20 @@ def write_items(
     place: Place,
     is_split: bool,
     choose: Callable[[Spec], job_pb2.GraphChoice | None],
+    deadline: float = math.inf,
 ) -> tuple[job_pb2.ItemBatch, Place, list[Spec]]:
     """Makes a batch of items, which ends before the first that has no choice of graph.
 
-    It also returns the place with their last tensor, and the specs that have no choice.
+    It also ends at the deadline, since stamping chunks takes time. Beside it come the place with
+    its last tensor, and the specs that have no choice.
     """
     specs = {each.spec.form: each.spec for each in found if each.spec}
     choices = {form: choose(spec) for form, spec in specs.items()}
     writer = _BatchWriter(place, is_split, choices)
     for each in takewhile(lambda each: not each.spec or choices[each.spec.form], found):
         writer.add(each)
+        if time.monotonic() > deadline:
+            break
     return writer.batch, writer.place, [specs[form] for form in specs if not choices[form]]
 
 
@@ -113,6 +122,8 @@ class _BatchWriter:
         self._choices = choices
         self._previous: Found | None = None
         """The last item, if the next row of its tensor could join its group."""
+        self._stamped: tuple[Entry, Stamp] | None = None
+        """The last stamp that was taken, which serves all the rows of its band."""
 
     def add(self, found: Found) -> None:
         position, key = len(self.batch.keys), found.key
@@ -139,7 +150,7 @@ class _BatchWriter:
             self._write_file(self._fail(position, choice.failure).file, found)
             return
         is_row = self._is_split and found.rows is not None
-        if previous and previous.entry is found.entry and _is_next(previous.rows, found.rows):
+        if previous and self._continues(previous, found):
             group = self.batch.groups[-1]
             file = group.inputs[0].file
             file.rows.stop += 1
@@ -169,10 +180,22 @@ class _BatchWriter:
             file.rows.start, file.rows.stop = rows.start, rows.stop
             if self._is_split:
                 file.spec.shape.insert(0, 1)
+            if not isinstance(source, Dense) and isinstance(source, Chunked):
+                band, file.stamp.digest = self._stamp(entry, source, source.band(rows))
+                file.stamp.band.start, file.stamp.band.stop = band.start, band.stop
 
+    def _stamp(self, entry: Entry, source: Chunked, band: range) -> Stamp:
+        if not (self._stamped and self._stamped[0] is entry and self._stamped[1].band == band):
+            self._stamped = entry, stamp(source, band, entry.path.is_remote, checkpoint)
+        return self._stamped[1]
 
-def _is_next(rows: range | None, more: range | None) -> bool:
-    return bool(rows and more and rows.stop == more.start)
+    def _continues(self, previous: Found, found: Found) -> bool:
+        """Whether an item is the row after another, and lies in the same chunks."""
+        entry, rows, before = found.entry, found.rows, previous.rows
+        if not (previous.entry is entry and rows and before and before.stop == rows.start):
+            return False
+        stamped = self._stamped
+        return not stamped or stamped[0] is not entry or rows.start in stamped[1].band
 
 
 def _failure(cause: Error) -> stream_pb2.Failure:

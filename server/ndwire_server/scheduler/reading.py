@@ -13,7 +13,8 @@ from typing import TypeAlias
 
 from ndwire._formats.dense import Dense
 from ndwire._formats.entry import Entry
-from ndwire.errors import Error, quote, within
+from ndwire._formats.stamps import Chunked, Stamp, stamp
+from ndwire.errors import Error, error, quote, within
 from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire.tensors import Array
@@ -167,6 +168,8 @@ class FileReader:
                     raise invalid(f"{quote(entry.key)} is {spec}, which does not fit its item")
                 with self._reserve(scratch, entry, part, context):
                     entry.read(extent.rows, out.reshape(spec.shape), checkpoint)
+                if extent.stamp:
+                    _require_stamp(entry, extent.stamp)
         except (Error, MemoryError) as cause:
             part.failures.append((rows, self.blame(_own_failure(cause))))
 
@@ -186,6 +189,13 @@ def run_unit(
             if (outcomes := backend.run_files(portions, context, read_here)) is not None:
                 return outcomes
     return read_here(portions, LOAD_BYTES)
+
+
+def _require_stamp(entry: Entry, listed: Stamp) -> None:
+    source, is_remote = entry.source, entry.path.is_remote
+    if isinstance(source, Chunked) and stamp(source, listed.band, is_remote, checkpoint) != listed:
+        why = "it has changed since it was listed"
+        raise error("FILE_CHANGED", f"cannot read {quote(entry.key)}: {why}")
 
 
 def _own_failure(cause: Error | MemoryError) -> Error:

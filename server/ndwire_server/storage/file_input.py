@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ndwire._formats.stamps import Stamp
 from ndwire.ops.spec import Spec
 from ndwire.v1 import tensor_pb2
 
@@ -18,6 +19,8 @@ class Extent(NamedTuple):
     items: int
     offset: int | None = None
     """Where the tensor starts in the file, if its elements can be read without its header."""
+    stamp: Stamp | None = None
+    """For rows of a tensor in many files, what those were at the listing."""
 
     @classmethod
     def of(cls, file: tensor_pb2.FileTensor, items: int) -> "Extent":
@@ -25,7 +28,10 @@ class Extent(NamedTuple):
         name = file.name if file.HasField("name") else None
         version, start = file.version, file.offset
         offset = start.bytes if version and start.version == version else None
-        return cls(file.path, name, version, rows, items, offset)
+        stamp = None
+        if file.HasField("stamp"):
+            stamp = Stamp(range(file.stamp.band.start, file.stamp.band.stop), file.stamp.digest)
+        return cls(file.path, name, version, rows, items, offset, stamp)
 
     @property
     def mount(self) -> str:
@@ -41,7 +47,8 @@ class Extent(NamedTuple):
     def is_followed_by(self, other: "Extent") -> bool:
         """Whether the other has the next rows of the same tensor."""
         rows, more = self.rows, other.rows
-        return bool(rows and more and rows.stop == more.start and self[:3] == other[:3])
+        is_alike = self[:3] == other[:3] and self.stamp == other.stamp
+        return bool(rows and more and rows.stop == more.start and is_alike)
 
 
 class FileInput:

@@ -3,7 +3,7 @@
 Only the server's own reading can fail an item, since a worker's mount may hold other files.
 """
 
-from ndwire._formats.paths import is_same_on_another_host
+from ndwire._formats.paths import without_inode
 from ndwire.errors import Error, error
 from ndwire_server.base.machine import host_id
 from ndwire_server.base.memory import HostMemory
@@ -27,7 +27,9 @@ class WorkerReader(FileReader):
         if not self._is_elsewhere:
             return extent.version
         own = current_version(self.mounts.resolve(tenant, extent.path))
-        return own if own and is_same_on_another_host(extent.version, own) else extent.version
+        return (
+            own if own and without_inode(own) == without_inode(extent.version) else extent.version
+        )
 
     def blame(self, cause: Error) -> Error:
         return error(UNREAD, str(cause))

@@ -83,6 +83,7 @@ class MountedTensor(LazyTensor):
             )
         self._message.spec.CopyFrom(encode_spec(self.spec))
         self._message.ClearField("offset")
+        self._message.ClearField("stamp")
         return self._message
 
     def blocks(self, context: RunContext, size: int) -> Iterator[Array]:
