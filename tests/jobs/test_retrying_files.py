@@ -103,6 +103,13 @@ def test_a_file_may_give_more_items_than_fit_in_a_batch(client, folder):
     assert outcomes(job.retry()) == [*rows[0], ("b.npy", "NO_SUCH_FILE"), *rows[1]]
 
 
+def test_a_tensor_that_no_longer_passes_the_filters_is_no_item(client, folder):
+    np.savez(folder / "x.npz", a=ZERO, b=ZERO, c=ZERO)
+    job = client.jobs.submit("inv", files(folder, ndim=2)).wait(30, progress=False)
+    np.savez(folder / "x.npz", a=np.ones(2), b=EYE)
+    assert outcomes(job.retry()) == [("x.npz:b", EYE.tolist()), ("x.npz:c", "NO_SUCH_FILE")]
+
+
 def test_a_file_gives_only_the_tensors_that_its_glob_names(client, folder):
     (folder / "x.npz").write_bytes(b"junk")
     job = client.jobs.submit("sum", files(folder, "x.npz:w*")).wait(30, progress=False)

@@ -185,8 +185,8 @@ def _wanted_entries(target: Target) -> list[Entry]:
     ]
 
 
-def items_of(entries: Sequence[Entry], filters: Filters, start: Cursor) -> Iterator[Found]:
-    """Yields the items of the entries of the cursor's file, from its tensor and row on."""
+def items_of(entries: Sequence[Entry], filters: Filters, start: Cursor) -> Iterator[Found | Cursor]:
+    """Yields the items of a file's entries from a cursor on, and a place for each that has none."""
     path = "/".join(start.parts)
     for index in range(start.tensor, len(entries)):
         entry, done = entries[index], Cursor(start.walk, start.parts, index + 1)

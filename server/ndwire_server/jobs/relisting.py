@@ -68,7 +68,8 @@ class Relisting(NamedTuple):
                 yield from () if after else [self._rows(item, start)]
             elif file.HasField("name") or file.HasField("spec"):
                 entry = self.mounts.entry(self.tenant, _as_it_is(file))
-                yield from items_of([entry], self.filters, start)
+                steps = items_of([entry], self.filters, start)
+                yield from (step for step in steps if isinstance(step, Found))
             else:
                 yield from self._in_path(parts, start, is_begun=bool(after))
         except Error as cause:

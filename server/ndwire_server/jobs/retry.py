@@ -127,8 +127,8 @@ class Retry:
             chosen = self._blobs.write(choice.SerializeToString(), self._tenant)
             job_blobs.setdefault(listing.choice_name(decode_spec(choice.spec)), chosen)
         self._request.ClearField("choices")
-        if key := self._store.find_blob(source.seq, *listing.SELECTION):
-            files = job_pb2.FileItems.FromString(self._blobs.get(key).read_bytes())
+        if selection := self._store.find_blob(source.seq, *listing.SELECTION):
+            files = job_pb2.FileItems.FromString(self._blobs.get(selection).read_bytes())
             choose = partial(self._choose, files, job or source, job_blobs)
             batch, after = self._find_again(source, files, place, choose)
         else:
