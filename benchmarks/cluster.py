@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ndwire
 from ndwire.wire.tensors import Array
+from files import mounted, run_job, write_arrays
 from serving import started
 from timing import Row, Target, close_race, duration, floats, race
 
@@ -54,7 +55,7 @@ def _cpu_seconds(processes: list[psutil.Process], work: Callable[[], object]) ->
 
 
 def costs() -> Iterator[Row]:
-    with started(LOCAL, "--local-work=0", "--local-workers=1") as (client, server):
+    with mounted(LOCAL, "--local-work=0", "--local-workers=1") as (client, server, folder):
         both = [server, server.children()[0]]
 
         def cost(work: str, action: Callable[[], object], count: int, units: float) -> Row:
@@ -77,6 +78,16 @@ def costs() -> Iterator[Row]:
             return client.jobs.submit("negative", [small]).wait(progress=False)
 
         yield cost("CPU time for a job of one unit", unit, 200, 1)
+        write_arrays(folder / "one", 1, 16, 1024, 1024)
+        write_arrays(folder / "many", 2000, 16)
+        for name, work, count, units in (
+            ("one", "a job of one unit, whose 64 MiB a worker reads", 100, 1),
+            ("many", "each small file that a worker reads", 5, 2000),
+        ):
+            sums = partial(run_job, client, "sum", ndwire.Files(f"data/{name}"))
+            paths = sorted((folder / name).iterdir())
+            assert_allclose(sums(), [np.load(path).sum() for path in paths], rtol=1e-4)
+            yield cost(f"CPU time for {work}", sums, count, units)
         yield cost("CPU time for 1 MiB to a worker", lambda: client.call("max", large), 20, 64)
         held = (client.put(large) + 1).wait()
         yield cost("CPU time for 1 MiB from a worker", held.numpy, 20, 64)

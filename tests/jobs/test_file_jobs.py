@@ -1,6 +1,7 @@
 """Jobs whose items the server finds and reads in its mounts."""
 
 import asyncio
+import io
 import json
 import os
 import uuid
@@ -53,6 +54,10 @@ def assert_outcomes(job, folder, expected):
             assert key.partition("[")[0].partition(":")[0] in str(found[key])
         else:
             assert_allclose(found[key], value, atol=1e-12, strict=True)
+
+
+def disk_used(server):
+    return server.metrics()["disk_used_bytes",]
 
 
 def submit_until(monkeypatch, jobs, pages, *arguments, **options):
@@ -130,9 +135,9 @@ def test_a_file_larger_than_memory_runs_in_blocks_and_is_copied_nowhere(here):
     client = here.server.client
     job = here.jobs.submit("sum", ndwire.Files(here.name))
     assert_outcomes(job, here.name, {"large.npy": "MEMORY_LIMIT", "small.npy": X.sum()})
-    before = client.stats()
+    before, used = client.stats(), disk_used(here.server)
     job = here.jobs.submit("sum", ndwire.Files(f"{here.name}/large.npy", block_rows=2))
-    assert here.server.metrics()["disk_used_bytes",] < MIB
+    assert disk_used(here.server) - used < MIB
     assert_array_equal([item.value for item in job.results()], array.reshape(32, -1).sum(1))
     after = client.stats()
     assert after.bytes_sent - before.bytes_sent < 2000
@@ -291,7 +296,7 @@ def test_a_job_is_held_up_while_its_tenant_lacks_the_mount(serve, restart, tmp_p
     (root := tmp_path / "files").mkdir()
     np.save(root / "a.npy", np.stack([np.eye(2) * n for n in range(1, 21)]))
     server = serve(mount := f"--mount=data={root}")
-    attrs = {"power_iters": iterations_for(server, 0.1)}
+    attrs = {"power_iters": iterations_for(server, 0.03)}
     files = ndwire.Files("data", split=True)
     job = server.client.jobs.submit("spectral_norm", files, attrs=attrs, outputs="sigma")
     for flags in ([], [mount, "--mount-tenants=data=another"]):
@@ -309,8 +314,9 @@ def test_opened_files_among_ordinary_items_are_read_when_they_run(here):
     np.savez(here.path / "pair.npz", old=array, new=3 * array)
     old, new = (here.server.client.files.open(f"{here.name}/pair.npz:{n}") for n in ("old", "new"))
     items = [(new, old), (new[1:3], old[:2]), (new[2:4], old[:2]), (new, 1), (old, array[0])]
+    used = disk_used(here.server)
     job = here.jobs.submit(lambda a, b: (a - b).sum(), items)
-    assert here.server.metrics()["disk_used_bytes",] < 2 * MIB
+    assert disk_used(here.server) - used < 2 * MIB
     local = [(3 * array, array), (3 * array[1:3], array[:2]), (3 * array[2:4], array[:2])]
     local += [(3 * array, 1), (array, array[0])]
     assert [item.value for item in job.results()] == [(a - b).sum() for a, b in local]
@@ -336,3 +342,26 @@ def test_the_command_cuts_blocks_from_the_servers_files_or_its_own(here, on_serv
     assert done.returncode == 0, done.stderr
     job = here.jobs.get(json.loads(done.stdout)["id"])
     assert_outcomes(job, here.name, {"a.npy[0:6]": X[:6].sum(0), "a.npy[6:10]": X[6:].sum(0)})
+
+
+@pytest.mark.system
+def test_a_job_waits_for_a_store_that_is_down(serve, tmp_path):
+    from support.s3 import S3
+
+    with S3(tmp_path) as s3:
+        for index in range(40):
+            np.save(content := io.BytesIO(), X + index)
+            s3.store.put(f"in/{index:02}.npy", content.getvalue())
+        server = serve(f"--mount=data={s3.url('in')}", env=s3.env)
+        jobs = server.client.jobs
+        endless = [np.eye(2)] * 2 * len(os.sched_getaffinity(0))
+        attrs = {"power_iters": 2**60}
+        blocker = jobs.submit("spectral_norm", endless, attrs=attrs, priority=1)
+        job = jobs.submit("negative", ndwire.Files("data"))
+        s3.is_down = True
+        blocker.delete()
+        with pytest.raises(ndwire.Unavailable, match=r"held up.*mount 'data'"):
+            job.wait(progress=False)
+        s3.is_down, s3.drops, s3.throttles = False, 2, 2
+        eventually(lambda: job.refresh().succeeded == 40)
+        assert_outcomes(job, "data", {f"{index:02}.npy": -X - index for index in range(40)})
