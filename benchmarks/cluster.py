@@ -10,8 +10,8 @@ import psutil
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ndwire
-from ndwire.wire.tensors import Array
 from files import mounted, run_job, write_arrays
+from ndwire.wire.tensors import Array
 from serving import started
 from timing import Row, Target, close_race, duration, floats, race
 

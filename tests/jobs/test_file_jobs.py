@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 import ndwire
 from ndwire._jobs.submission import Submission
 from ndwire.v1 import job_pb2, job_service_pb2_grpc
-from support.servers import Server, command, eventually, fails, iterations_for
+from support.servers import Server, command, eventually, fails
 
 MIB = 1 << 20
 X = np.random.default_rng(0).standard_normal((10, 4))
@@ -58,6 +58,12 @@ def assert_outcomes(job, folder, expected):
 
 def disk_used(server):
     return server.metrics()["disk_used_bytes",]
+
+
+def fill_every_core(jobs):
+    """Submits a job that keeps later ones from starting until it is ended."""
+    endless = [np.eye(2)] * os.cpu_count()
+    return jobs.submit("spectral_norm", endless, attrs={"power_iters": 2**60}, priority=1)
 
 
 def submit_until(monkeypatch, jobs, pages, *arguments, **options):
@@ -294,19 +300,21 @@ def test_the_server_refuses_a_request_that_does_not_fit_the_listing(here):
 
 def test_a_job_is_held_up_while_its_tenant_lacks_the_mount(serve, restart, tmp_path):
     (root := tmp_path / "files").mkdir()
-    np.save(root / "a.npy", np.stack([np.eye(2) * n for n in range(1, 21)]))
-    server = serve(mount := f"--mount=data={root}")
-    attrs = {"power_iters": iterations_for(server, 0.03)}
-    files = ndwire.Files("data", split=True)
-    job = server.client.jobs.submit("spectral_norm", files, attrs=attrs, outputs="sigma")
-    for flags in ([], [mount, "--mount-tenants=data=another"]):
-        server = restart(server, *flags, signal=15)
+    np.save(root / "a.npy", X)
+    token, mount = "a-token-for-loopback-alone", f"--mount=data={root}"
+    (tmp_path / "tokens").write_text(f"ada:{token}\nbob:another-{token}")
+    tokens = f"--tokens={tmp_path / 'tokens'}"
+    server = serve(tokens, mount, token=token)
+    blocker = fill_every_core(server.client.jobs)
+    job = server.client.jobs.submit("negative", ndwire.Files("data"))
+    for flags in ([], [mount, "--mount-tenants=data=bob"]):
+        server = restart(server, tokens, *flags, signal=15, token=token)
+        server.client.jobs.get(blocker.id).cancel()
+        job = server.client.jobs.get(job.id)
         with pytest.raises(ndwire.NotFound, match=r"held up.*mount 'data'"):
             job.wait(progress=False)
-        assert job.info.failed == 0
-    restart(server, mount, signal=15)
-    eventually(lambda: not job.refresh().obstacle)
-    assert_allclose([item.value for item in job.results()], range(1, 21))
+    job = restart(server, tokens, mount, signal=15, token=token).client.jobs.get(job.id)
+    assert_outcomes(job, "data", {"a.npy": -X})
 
 
 def test_opened_files_among_ordinary_items_are_read_when_they_run(here):
@@ -354,9 +362,7 @@ def test_a_job_waits_for_a_store_that_is_down(serve, tmp_path):
             s3.store.put(f"in/{index:02}.npy", content.getvalue())
         server = serve(f"--mount=data={s3.url('in')}", env=s3.env)
         jobs = server.client.jobs
-        endless = [np.eye(2)] * 2 * len(os.sched_getaffinity(0))
-        attrs = {"power_iters": 2**60}
-        blocker = jobs.submit("spectral_norm", endless, attrs=attrs, priority=1)
+        blocker = fill_every_core(jobs)
         job = jobs.submit("negative", ndwire.Files("data"))
         s3.is_down = True
         blocker.delete()
