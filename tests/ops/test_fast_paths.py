@@ -79,7 +79,7 @@ def test_a_chain_gives_what_its_ops_give_one_by_one(on, seed, shape, dtypes, lay
         fused = random_ops(np.random.default_rng(seed), ndwire.op, [*held], 9, names)
         fused = [fused[index] for index in kept]
         for got, index in zip(fused, kept, strict=True):
-            assert_same(got.numpy(), plain[index], 0 if on.is_numpy else 64)
+            assert_same(got.numpy(), plain[index], 0 if on.device == "cpu" else 64)
 
 
 def test_a_failed_input_spares_the_rest_of_a_chain(on):

@@ -1,7 +1,9 @@
 """Every method of the SDK gives the same result, and leaves the same state, when it is retried."""
 
 import asyncio
+import gc
 import inspect
+import secrets
 from contextlib import closing, suppress
 
 import numpy as np
@@ -37,7 +39,7 @@ class Awaited:
         return [each async for each in results]
 
     def _wrap(self, value):
-        is_aio = type(value).__module__ == "ndwire.aio" or inspect.ismethod(value)
+        is_aio = "aio" in type(value).__module__ or inspect.ismethod(value)
         return Awaited(value) if is_aio else value
 
 
@@ -108,6 +110,21 @@ def end_job(client, direct, x):
     return twice(lambda: client.admin.end_job(deleted, delete=True))
 
 
+def share_tensor(client, direct, x):
+    direct.tensors.put("w", x)
+    client.tensors.share("w", "*")
+    return [each.shared_with for each in direct.tensors.list()]
+
+
+def use_function(client, direct, x):
+    """A publish that is retried makes one version."""
+    name, functions = f"f{secrets.token_hex(4)}", client.functions
+    functions.publish(name, lambda a: a * x, example=(x,))
+    functions.share(name, "*")
+    found = [each.version for each in functions.list()], functions.get(name)(x)
+    return found, twice(lambda: functions.delete(name))
+
+
 def usage(client, direct, x):
     job = direct.jobs.get(endless(direct))
     found = [each.id == job.id for name in client.admin.usage() for each in name.jobs]
@@ -124,6 +141,7 @@ WITH_INPUTS = {
     "tensors.put": put_tensors,
     "tensors.append": append_rows,
     "tensors.get": get_tensor,
+    "functions": use_function,
     "jobs.submit": submit,
     "job.results": lambda c, d, x: results(c.jobs.get(finished(d, x))),
 }
@@ -131,6 +149,7 @@ SCENARIOS = WITH_INPUTS | {
     "info": lambda c, d, x: c.info().version,
     "close": lambda c, d, x: c.get(c.put(x)),
     "tensors.list": list_tensors,
+    "tensors.share": share_tensor,
     "tensors.delete": delete_tensor,
     "jobs.get": lambda c, d, x: c.jobs.get(finished(d)).name,
     "jobs.list": lambda c, d, x: [finished(d)] == [job.id for job in c.jobs.list()],
@@ -167,6 +186,14 @@ def proxy(own):
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr("ndwire._transport.retry._FIRST_PAUSE", 0)
+
+
+@pytest.fixture(autouse=True)
+def _no_collector():
+    """A failed try must not leave a cycle that holds the caller's arrays."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def session_of(array):

@@ -28,8 +28,11 @@ def _translating(channel: Channel, rpc: Rpc) -> Iterator[None]:
         yield
     except grpc.RpcError as cause:
         rpc.deadline.check_abort()
-        failure = channel.translate(cause, rpc.deadline)
-        raise failures.too_old(cause, rpc.method, channel.address) or failure from None
+        # In a variable, the error would make a cycle that keeps the callers' arrays alive.
+        raise (
+            failures.too_old(cause, rpc.method, channel.address)
+            or channel.translate(cause, rpc.deadline)
+        ) from None
     except ValueError:
         # gRPC raises ValueError for a channel that another thread has just closed.
         if not channel.is_closed:
