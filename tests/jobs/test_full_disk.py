@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import ndwire
+from support.output_folders import assert_holds
 from support.servers import SCRIPTS, eventually
 from support.stores import LARGE, TENANT, Store
 
@@ -146,3 +147,25 @@ def test_an_older_format_is_migrated_on_a_full_disk(disk, serve, tmp_path):
     tensors = serve(data=disk.data, **disk.options).client.tensors
     assert tensors.get("in a file").numpy().max() == 6
     tensors.delete("in a file")
+
+
+def test_a_full_mount_holds_a_job_up_until_there_is_room(disk, serve):
+    (disk.root / "out").mkdir()
+    client = serve(f"--mount-rw=out={disk.data.with_name('out')}", **disk.options).client
+    disk.fill()
+    job = client.jobs.submit("negative", [np.ones(LARGE)], output="out")
+    with pytest.raises(ndwire.ResourceExhausted, match=r"held up.*No space left"):
+        job.wait(progress=False)
+    assert (job.state, [*(disk.root / "out").iterdir()]) == ("running", [])
+    disk.empty()
+    eventually(lambda: job.state == "succeeded")
+    assert_holds(disk.root / "out", {"0": -np.ones(LARGE)})
+
+
+def test_an_output_on_a_disk_that_refuses_writes_is_refused_at_submit(disk, serve):
+    client = serve(f"--mount-rw=out={disk.data.parent}", **disk.options).client
+    enter = ["nsenter", "-Um", "--preserve-credentials", "-t", disk.options["env"]["MOUNTS_OF"]]
+    subprocess.run([*enter, "mount", "-o", "remount,ro,bind", disk.data.parent], check=True)
+    with pytest.raises(ndwire.PermissionDenied, match="Read-only file system"):
+        client.jobs.submit("negative", [1], output="out")
+    assert not client.jobs.list()

@@ -13,7 +13,14 @@ import ndwire
 from ndwire._jobs.output_tree import output_paths
 from ndwire.ops.dtypes import DTYPES
 from support.numerics import assert_same
-from support.output_folders import INDEX, assert_holds, read_failures, read_shards
+from support.output_folders import (
+    INDEX,
+    assert_complete,
+    assert_holds,
+    mixed_items,
+    read_failures,
+    read_shards,
+)
 from support.servers import SCRIPTS, Server, command, eventually
 from support.stores import contents
 
@@ -225,3 +232,10 @@ def test_an_output_may_be_far_larger_than_the_data_directory(serve, tmp_path):
     job = run(client, "add", np.arange(100.0), shared={"x2": row}, output="out")
     assert_holds(tmp_path / "out", {str(n): row + n for n in range(100)})
     assert [item.value[0] for item in job.results(90)] == [*range(90, 100)]
+
+
+@pytest.mark.also_on_cluster
+def test_large_results_and_failures_reach_the_folder(serve, tmp_path):
+    (tmp_path / "out").mkdir()
+    client, (items, *outcome) = serve(f"--mount-rw=out={tmp_path / 'out'}").client, mixed_items(12)
+    assert_complete(run(client, "cumulative_sum", items, output="out"), tmp_path / "out", *outcome)
