@@ -103,6 +103,7 @@ class Server:
         self._job_store = job_store = JobStore(database, blobs)
         self._queue = queue = Queue(job_store)
         outputs = cleanup.enter_context(closing(Outputs(job_store, queue, mounts)))
+        self._outputs = outputs
         self._runner = Runner(job_store, queue, scheduler, mounts)
         resources = Resources(
             scheduler=scheduler,
@@ -172,6 +173,7 @@ class Server:
         """Runs jobs and keeps house until `stop`. Raises if a device asked for by name fails."""
         trimmed_at = time.monotonic()
         try:
+            self._outputs.resume()
             while not self._stops:
                 self._runner.resize()
                 self._tick()

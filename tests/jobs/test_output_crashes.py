@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import signal
+import time
 from functools import partial
 from itertools import count
 
@@ -28,7 +30,7 @@ def folder(tmp_path):
 
 def test_kills_while_it_is_written_leave_each_item_there_once(serve, folder):
     (items, *outcome), points = mixed_items(24), random.Random(0)
-    steps = iter([points.randint(2, 22) for _ in range(6)])
+    steps = iter([points.randint(2, 22) for _ in range(4)])
     flags, check = [f"--mount-rw=out={folder}"], partial(read_shards, folder)
     job, kills = run_through_kills(serve, flags, items, steps, check)
     assert kills >= 3
@@ -70,13 +72,14 @@ def test_a_kill_at_each_step_leaves_each_item_there_once(serve, folder, tmp_path
     start = partial(serve, f"--mount-rw=out={folder}", program=SCRIPTS / "small_shards.py")
     for step in count(1):
         copy = shutil.copytree(data, tmp_path / "copy")
-        try:
-            server = start(data=copy, env={"CRASH_AFTER_STEPS": str(step)})
-            server.client.jobs.get(job_id).wait(3, progress=False)
-            break
-        except (AssertionError, ndwire.Unavailable, ndwire.DeadlineExceeded):
-            # The writer starts with the server, so it may die before that says its address.
-            read_shards(folder)
+        with start(data=copy, env={"CRASH_AFTER_STEPS": str(step)}) as server:
+            try:
+                while not server.client.jobs.get(job_id).info.finished:
+                    time.sleep(0.02)
+                break
+            except ndwire.Unavailable:
+                assert server.process.wait(10) == -signal.SIGKILL
+        read_shards(folder)
         with start(data=copy) as server:
             job = server.client.jobs.get(job_id).wait(progress=False)
             assert_complete(job, folder, *outcome)

@@ -35,6 +35,9 @@ class Outputs:
         job_store.on_queued.append(lambda job: self._update(job.seq))
         job_store.on_stored.append(self._add_results)
         job_store.on_end.append(self._update)
+
+    def resume(self) -> None:
+        """Goes on with the folders that the last run left unfinished. Call it before jobs run."""
         with self._changed:
             for row in self._database.outputs.unclosed():
                 self._update(row.seq)
