@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from collections import namedtuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from support.output_folders import (
     read_failures,
     read_shards,
 )
-from support.servers import SCRIPTS, Server, command, eventually
+from support.servers import ROOT, SCRIPTS, Server, command, eventually
 from support.stores import contents
 
 MIB = 1 << 20
@@ -60,6 +61,8 @@ def test_many_small_results_go_to_several_shards_and_come_back(server, client, r
     assert [item.index for item in job.results(failed=True)] == [5, 6, 4500]
     status = command("job", "status", job.id, f"--address={server.address}")
     assert "Its results go to out/many\n" in status.stdout
+    shown = json.loads(server.get("/_dashboard/snapshot")[1])["jobs"]
+    assert [each["output"] for each in shown if each["id"] == job.id] == ["out/many"]
     before = contents(root / "many")
     job.delete()
     assert contents(root / "many") == before
@@ -239,3 +242,41 @@ def test_large_results_and_failures_reach_the_folder(serve, tmp_path):
     (tmp_path / "out").mkdir()
     client, (items, *outcome) = serve(f"--mount-rw=out={tmp_path / 'out'}").client, mixed_items(12)
     assert_complete(run(client, "cumulative_sum", items, output="out"), tmp_path / "out", *outcome)
+
+
+def test_the_example_in_the_docs_reads_an_output_again(client):
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/outputs.md").read_text(), re.S)
+    exec(block, names := {"client": client, "np": np, "ndwire": ndwire})
+    assert_same(names["inverse"].numpy(), np.eye(2) / 2)
+    found = {item.key.rpartition(":")[2]: item.value for item in names["norms"].results()}
+    assert found == pytest.approx({"a": 2**0.5, "b": 0.5**0.5})
+
+
+def test_retries_end_with_every_item_in_the_folder_once(client, root):
+    (inputs := root / "inputs").mkdir()
+    expected = {f"data/inputs/{n}.npy": np.full(2, -float(n)) for n in range(4)}
+
+    def save(*numbers):
+        for n in numbers:
+            np.save(inputs / f"{n}.npy", np.full(2, float(n)))
+
+    save(0, 2)
+    for n in (1, 3):
+        (inputs / f"{n}.npy").write_text("not yet")
+    first = run(client, "negative", ndwire.Files("data/inputs"), output="out/retried")
+    assert [x["key"] for x in read_failures(root / "retried")] == [*expected][1::2]
+    save(1)
+    second = first.retry().wait(progress=False)
+    assert [x["key"] for x in read_failures(root / "retried")] == ["data/inputs/3.npy"]
+    with pytest.raises(ndwire.InvalidArgument, match=f"last written by job '{second.id}'"):
+        first.retry()
+    first.delete()
+    save(3)
+    third = second.retry().wait(progress=False)
+    assert (third.state, third.retry().state) == ("succeeded", "succeeded")
+    metadata = assert_holds(root / "retried", expected)
+    assert (metadata["job"], metadata["shards"], metadata["failed"]) == (third.id, 3, 0)
+    assert not read_failures(root / "retried")
+    assert [item.key for item in second.results() if not item.error] == ["data/inputs/1.npy"]
+    further = run(client, "negative", ndwire.Files("out/retried"))
+    assert [item.value[0] for item in further.results()] == [0, 2, 1, 3]

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 
+import numpy as np
 import pytest
 import trustme
 
@@ -51,6 +52,15 @@ def test_the_readmes_grpcurl_line(server):
     assert "127.0.0.1:50051" in line
     reply = output(*shlex.split(line.replace("127.0.0.1:50051", server.address)))
     assert values(reply) == [19, 22, 43, 50]
+
+
+def test_the_grpcurl_line_for_a_jobs_results(server):
+    job = server.client.jobs.submit("negative", [np.array([1.0, 2]), np.array([3.0, 4])])
+    page = (ROOT / "docs/protocol.md").read_text()
+    line = re.search(r"^grpcurl .*ListJobResults", page, re.MULTILINE)[0]
+    line = line.replace("127.0.0.1:50051", server.address).replace("JOB_ID", job.id)
+    (batch,) = json.loads(output(*shlex.split(line)))["batches"]
+    assert batch["groups"][0]["outputs"][0]["tensor"]["values"] == [-1, -2, -3, -4]
 
 
 def test_grpcurl_lists_and_describes_by_reflection(server):

@@ -416,7 +416,8 @@ class SubmitJobRequest(google.protobuf.message.Message):
     """
     output: builtins.str
     """A folder in a writable mount, as in "out/ranks", for the results as .safetensors shards with
-    an index. It is read from the first request.
+    an index. It must be new or empty. It is read from the first request, and no later
+    one may name another.
     """
     @property
     def shared(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.Operand]:
@@ -673,8 +674,9 @@ class ListJobResultsRequest(google.protobuf.message.Message):
     seconds: builtins.float
     """How long to wait for that item, if it is not done. At most 60."""
     only_failures: builtins.bool
-    """Leaves out the items that succeeded."""
+    """Leaves out the items that succeeded. Each batch is then a run of consecutive failed items."""
     result_form: ndwire.v1.run_pb2.ResultForm.ValueType
+    """As in `RunOptions`. An output that does not fit in the reply comes as a handle."""
     def __init__(
         self,
         *,

@@ -143,7 +143,8 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """Stops a job, and keeps the results that it has.
+        """Stops a job, and keeps the results that it has. It waits up to 20 s for those to be written to
+        the job's output folder, if it has one.
 
         A repeat is harmless: a job that is final is returned as it is.
         """

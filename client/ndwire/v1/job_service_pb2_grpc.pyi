@@ -83,7 +83,8 @@ class JobServiceStub:
         ndwire.v1.job_pb2.CancelJobRequest,
         ndwire.v1.job_pb2.CancelJobResponse,
     ]
-    """Stops a job, and keeps the results that it has.
+    """Stops a job, and keeps the results that it has. It waits up to 20 s for those to be written to
+    the job's output folder, if it has one.
 
     A repeat is harmless: a job that is final is returned as it is.
     """
@@ -175,7 +176,8 @@ class JobServiceAsyncStub:
         ndwire.v1.job_pb2.CancelJobRequest,
         ndwire.v1.job_pb2.CancelJobResponse,
     ]
-    """Stops a job, and keeps the results that it has.
+    """Stops a job, and keeps the results that it has. It waits up to 20 s for those to be written to
+    the job's output folder, if it has one.
 
     A repeat is harmless: a job that is final is returned as it is.
     """
@@ -279,7 +281,8 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request: ndwire.v1.job_pb2.CancelJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[ndwire.v1.job_pb2.CancelJobResponse, collections.abc.Awaitable[ndwire.v1.job_pb2.CancelJobResponse]]:
-        """Stops a job, and keeps the results that it has.
+        """Stops a job, and keeps the results that it has. It waits up to 20 s for those to be written to
+        the job's output folder, if it has one.
 
         A repeat is harmless: a job that is final is returned as it is.
         """

@@ -6,11 +6,14 @@ import sys
 import threading
 
 from ndwire.cli import main
+from ndwire_server.jobs import runner
 from ndwire_server.jobs.outputs import backlog
 from ndwire_server.storage.mounts import paths
 from ndwire_server.storage.sqlite.database import SqliteDatabase
 
 backlog.SHARD_TENSORS, backlog.SHARD_BYTES = int(os.environ.get("SHARD_TENSORS", 8)), 2 << 20
+# Deaths come so fast that an item could be running alone at three, and be failed for them.
+runner.MAX_CRASHES = 1000
 left = int(os.environ.get("CRASH_AFTER_STEPS", -1))
 
 
