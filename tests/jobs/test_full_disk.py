@@ -164,7 +164,14 @@ def test_a_full_mount_holds_a_job_up_until_there_is_room(disk, serve):
 
 def test_an_output_on_a_disk_that_refuses_writes_is_refused_at_submit(disk, serve):
     client = serve(f"--mount-rw=out={disk.data.parent}", **disk.options).client
-    enter = ["nsenter", "-U", "-m", "--preserve-credentials", "-t", disk.options["env"]["MOUNTS_OF"]]
+    enter = [
+        "nsenter",
+        "-U",
+        "-m",
+        "--preserve-credentials",
+        "-t",
+        disk.options["env"]["MOUNTS_OF"],
+    ]
     subprocess.run([*enter, "mount", "-o", "remount,ro,bind", disk.data.parent], check=True)
     with pytest.raises(ndwire.PermissionDenied, match="Read-only file system"):
         client.jobs.submit("negative", [1], output="out")

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections import namedtuple
+from functools import partial
 
 import numpy as np
 import pytest
@@ -228,13 +229,16 @@ def test_the_command_and_asyncio_take_an_output(server, root, tmp_path):
     assert list(read_shards(root / "aio")[0]) == ["0"]
 
 
-def test_an_output_may_be_far_larger_than_the_data_directory(serve, tmp_path):
+def test_outputs_may_be_far_larger_than_the_data_directory(serve, tmp_path):
     (tmp_path / "out").mkdir()
     client = serve(f"--mount-rw=out={tmp_path / 'out'}", "--disk-limit=24MiB").client
     row = np.arange(150_000.0)
-    job = run(client, "add", np.arange(100.0), shared={"x2": row}, output="out")
-    assert_holds(tmp_path / "out", {str(n): row + n for n in range(100)})
-    assert [item.value[0] for item in job.results(90)] == [*range(90, 100)]
+    client.tensors.put("row", row)
+    submit = partial(client.jobs.submit, "add", np.arange(8.0), shared={"x2": "row"})
+    jobs = [submit(output=f"out/{n}") for n in range(12)]
+    for n, job in enumerate(jobs):
+        assert [item.value[0] for item in job.results(6)] == [6, 7]
+        assert_holds(tmp_path / f"out/{n}", {str(n): row + n for n in range(8)})
 
 
 @pytest.mark.also_on_cluster

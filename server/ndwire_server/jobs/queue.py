@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ndwire.errors import Error, error, within
-from ndwire.wire.jobs import FINAL
 from ndwire_server.base.meter import METER
 from ndwire_server.jobs.round_robin import RoundRobin
 from ndwire_server.jobs.store import JobBlobs, JobStore
@@ -314,13 +313,12 @@ class Queue:
         progress.samples.clear()
 
     def pause(self, seq: int, index: int | None, obstacle: Error | None) -> None:
-        """Keeps a job's items from `index` on waiting for its output. None lets them all run."""
+        """Has an unfinished job's items from `index` on wait for its output. None lets all run."""
         with self._changed:
-            if (job := self._database.jobs.by_seq(seq)) and job.state not in FINAL:
-                progress = self._progress.setdefault(seq, _Progress())
-                progress.pause_at = math.inf if index is None else index
-                progress.output_obstacle = obstacle
-                self._changed.notify_all()
+            progress = self._progress.setdefault(seq, _Progress())
+            progress.pause_at = math.inf if index is None else index
+            progress.output_obstacle = obstacle
+            self._changed.notify_all()
 
     def retry_now(self) -> None:
         """Lets the jobs that are held up try again at once, as after a delete has made room."""

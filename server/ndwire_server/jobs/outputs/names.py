@@ -35,7 +35,7 @@ class Names:
         hashes, found = _hashes(names), np.zeros(len(names), bool)
         for run in self._runs:
             found |= run.take(run.searchsorted(hashes), mode="clip") == hashes
-        return {names[place] for place in np.flatnonzero(found)}
+        return {names[place] for place in np.flatnonzero(found).tolist()}
 
     def choose(
         self, first: int, keys: Sequence[str], paths: Sequence[Sequence[str]]

@@ -102,25 +102,30 @@ class Outputs:
         elif job.state != "submitting":
             if seq not in self._writers:
                 self._writers[seq] = Writer(self._store, job, row)
-            is_computed = job.state in FINAL or job.succeeded + job.failed == job.items
-            self._writers[seq].is_computed = is_computed
-            self._wake(self._writers[seq])
+            writer = self._writers[seq]
+            writer.job = job
+            writer.is_computed = job.state in FINAL or job.succeeded + job.failed == job.items
+            if (mount := _mount_of(writer)) not in self._served:
+                name = f"ndwire-output-{mount}"
+                threading.Thread(target=self._serve, args=[mount], name=name, daemon=True).start()
+                self._served.add(mount)
+            self._wake(writer)
 
     def _add_results(self, job: Job, first: int, items: int, size: int) -> None:
         if writer := self._writers.get(job.seq):
             writer.backlog.add(first, items, size)
+            # The unit is stored, so nothing here may fail it.
+            with suppress(Error, OSError):
+                writer.backlog.fit(self._store.blobs.room(job.tenant))
             writer.is_computed = job.succeeded + job.failed + items == job.items
             self._wake(writer)
 
     def _wake(self, writer: Writer) -> None:
         """Tells the queue how far the job may run, and its mount's thread if there is work."""
-        pause_at = 0 if writer.obstacle else writer.backlog.pause_at
-        self._queue.pause(writer.job.seq, pause_at, writer.obstacle)
+        if writer.job.state not in FINAL:
+            pause_at = 0 if writer.obstacle else writer.backlog.pause_at
+            self._queue.pause(writer.job.seq, pause_at, writer.obstacle)
         if writer.has_work:
-            if (mount := _mount_of(writer)) not in self._served:
-                self._served.add(mount)
-                name = f"ndwire-output-{mount}"
-                threading.Thread(target=self._serve, args=[mount], name=name, daemon=True).start()
             self._changed.notify_all()
 
     def _serve(self, mount: str) -> None:

@@ -114,7 +114,7 @@ class Shard:
                 raise LostResults(unit, cause) from None
             raise
 
-    def pieces(self) -> Iterator[bytes | wire.Array]:
+    def pieces(self) -> Iterator[bytes | memoryview]:
         """Yields the file's bytes, and turns the outputs of `units` into references."""
         # With the widest elements first, every tensor is aligned.
         self._blocks.sort(key=lambda block: -block.spec.dtype.itemsize)
@@ -124,18 +124,19 @@ class Shard:
             for block in blocks:
                 checksum = 0
                 for piece in self._elements(unit, groups[block.place[0]].outputs[block.place[1]]):
-                    checksum = zlib.crc32(memoryview(piece), checksum)
+                    checksum = zlib.crc32(piece, checksum)
                     yield piece
                 refer(block.result, self.name, len(header) + block.offset, checksum)
 
     def _elements(
         self, unit: FinishedUnit, result: tensor_pb2.Result
-    ) -> Iterator[bytes | wire.Array]:
+    ) -> Iterator[bytes | memoryview]:
         if not result.HasField("held"):
             yield result.tensor.data
             return
         try:
-            yield from pieces(self._blobs.get(result.held.handle.id).peek())
+            for piece in pieces(self._blobs.get(result.held.handle.id).peek()):
+                yield piece.data
         except Error as cause:
             if cause.reason == "DATA_LOSS":
                 raise LostResults(unit, cause) from None

@@ -34,6 +34,7 @@ class Writer:
 
     def __init__(self, job_store: JobStore, job: Job, row: OutputRow) -> None:
         self.job = job
+        """As it was when it was queued, or when it ended."""
         self.backlog = Backlog(row.written)
         self.is_computed = False
         """No more of its items will be done."""
@@ -49,7 +50,6 @@ class Writer:
             self.backlog.add(unit.first, unit.items, unit.size)
         # The size of large outputs is not known here, so what was left is written at once.
         self._has_leftovers = bool(self._database.units.next_done(job.seq, row.written, 1))
-        self.backlog.fit(job_store.blobs.room(job.tenant))
 
     @property
     def has_work(self) -> bool:
@@ -140,7 +140,6 @@ class Writer:
                 self._replace(*swap)
             outputs.advance(job.seq, end, row.shards + bool(shard.tensors))
             self._database.after_commit(partial(self.backlog.remove_before, end))
-        self.backlog.fit(store.blobs.room(job.tenant))
 
     def _replace(self, unit: FinishedUnit, results: Blob, held: list[int]) -> None:
         """Gives a unit other results in place of its message and `held`, in a transaction."""
