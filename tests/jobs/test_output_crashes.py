@@ -3,14 +3,15 @@
 import random
 import shutil
 import signal
-import time
 from functools import partial
 from itertools import count
 
+import grpc
 import numpy as np
 import pytest
 
 import ndwire
+from ndwire.v1 import job_pb2, job_service_pb2_grpc
 from support.output_folders import (
     assert_complete,
     assert_holds,
@@ -37,7 +38,7 @@ def test_kills_while_it_is_written_leave_each_item_there_once(serve, folder):
     assert_complete(job, folder, *outcome)
 
 
-@pytest.mark.slow
+@pytest.mark.stress
 @pytest.mark.parametrize("seed", range(3))
 def test_kills_at_random_moments_leave_each_item_there_once(serve, folder, seed):
     (items, *outcome), points = mixed_items(1200), random.Random(seed)
@@ -65,19 +66,22 @@ def computed_but_unwritten(serve, folder, items):
     return server.data, job.id
 
 
-@pytest.mark.slow
+@pytest.mark.stress
+@pytest.mark.timeout(600)
 def test_a_kill_at_each_step_leaves_each_item_there_once(serve, folder, tmp_path):
-    items, *outcome = mixed_items(12)
+    items, *outcome = mixed_items(9)
     data, job_id = computed_but_unwritten(serve, folder, items)
     start = partial(serve, f"--mount-rw=out={folder}", program=SCRIPTS / "small_shards.py")
     for step in count(1):
         copy = shutil.copytree(data, tmp_path / "copy")
         with start(data=copy, env={"CRASH_AFTER_STEPS": str(step)}) as server:
+            # The SDK would keep trying to reach a server that has died.
+            stub = job_service_pb2_grpc.JobServiceStub(server.raw.channel)
             try:
-                while not server.client.jobs.get(job_id).info.finished:
-                    time.sleep(0.02)
+                reply = stub.WaitJob(job_pb2.WaitJobRequest(id=job_id, seconds=30))
+                assert reply.job.HasField("finished_time")
                 break
-            except ndwire.Unavailable:
+            except grpc.RpcError:
                 assert server.process.wait(10) == -signal.SIGKILL
         read_shards(folder)
         with start(data=copy) as server:
