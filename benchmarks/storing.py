@@ -1,6 +1,6 @@
 """Named tensors: appending to a large one, and putting bytes that the server has or lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from numpy.testing import assert_array_equal
@@ -43,7 +43,7 @@ def _putting(client: ndwire.Client) -> Iterator[Row]:
         tensors.put("uploaded", client.put(changing))
         tensors.delete("uploaded")
 
-    ours = {
+    ours: dict[str, Callable[[], object]] = {
         "that the server has": partial(tensors.put, "same", same),
         "of new bytes": partial(put_changed, 0),
         "of which only the last row is new": partial(put_changed, -1),

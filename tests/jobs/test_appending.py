@@ -1,8 +1,10 @@
 import asyncio
 import os
 import resource
+import tarfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Event
 
 import numpy as np
@@ -187,6 +189,16 @@ def test_damage_is_not_hidden_and_a_lost_database_is_recovered(store):
         os.truncate(file, ROW)
         with pytest.raises(ndwire.DataLoss):
             append(store, INDEX[:1])
+
+
+def test_a_tensor_that_the_first_release_stored_grows_in_place(tmp_path):
+    with tarfile.open(Path(__file__).with_name("formats") / "v1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with Store(next(tmp_path.rglob("ndwire.db")).parent) as store:
+        used, elements = store.blobs.used, np.arange(100_002) % 7
+        append(store, elements[-2:], "in a file")
+        assert store.get("in a file") == elements.tobytes()
+        assert store.blobs.used == used + 16
 
 
 def test_concurrent_appends_all_land_whole_and_a_repeat_adds_nothing(serve, restart, tmp_path):

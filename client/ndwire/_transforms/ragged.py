@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 from ndwire._arrays import recording
@@ -49,12 +48,10 @@ def _first_difference(first: Traced, second: Traced) -> str | None:
     """Returns the label of the first step that differs, which may be empty. None if none does."""
     pairs = zip(first.captured, second.captured, strict=False)
     changed = {one.spec for one, other in pairs if not _is_same(one, other)}
-    nodes = (each.definition.message.graph.nodes for each in (first, second))
-    for step, one, other in zip_longest(first.steps, *nodes):
-        if not (one and other):
-            return ""
+    ones, others = (each.definition.message.graph.nodes for each in (first, second))
+    for step, one, other in zip(first.steps, ones, others, strict=False):
         if (one.op, one.attributes) != (other.op, other.attributes) or changed & {*step.inputs}:
-            return str(step.label)
+            return step.label
     is_same = first.definition.hash == second.definition.hash and not changed
     return None if is_same and repr(first.leaves) == repr(second.leaves) else ""
 
