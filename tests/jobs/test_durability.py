@@ -7,7 +7,7 @@ import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import numpy as np
 import psutil
@@ -231,10 +231,12 @@ def test_a_directory_in_use_or_of_a_newer_format_is_refused_untouched(serve):
 
 
 def test_a_migration_runs_once_and_whole(tmp_path, monkeypatch):
-    database.SqliteDatabase(tmp_path).close()
-    added = "CREATE TABLE later (x); INSERT INTO later VALUES (1)"
+    with closing(database.SqliteDatabase(tmp_path)) as first, first.transaction():
+        first.query("INSERT INTO shares VALUES ('tensor', 'ada', 'w', 'bob')")
+    added = "CREATE TABLE later (x CONSTRAINT nonsense CHECK (x)); INSERT INTO later VALUES (1)"
+    refused = "INSERT INTO later SELECT 0 FROM shares"
     original = database.MIGRATIONS
-    monkeypatch.setattr(database, "MIGRATIONS", (*original, f"{added}; nonsense"))
+    monkeypatch.setattr(database, "MIGRATIONS", (*original, f"{added}; {refused}"))
     with pytest.raises(ndwire.Unavailable, match="nonsense"):
         database.SqliteDatabase(tmp_path)
     monkeypatch.setattr(database, "MIGRATIONS", (*original, added))
