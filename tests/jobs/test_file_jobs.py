@@ -117,6 +117,8 @@ def test_functions_are_traced_for_each_shape_and_a_wrong_one_fails_alone(here):
     assert isinstance(found.pop("b.npy"), ndwire.InvalidArgument)
     for value, x in zip(found.values(), (X, X[:3], X), strict=True):
         assert_allclose(value, x @ w + 1)
+    job = here.jobs.submit(lambda x: x[x > 0].sum(), ndwire.Files(f"{here.name}/a.npy", split=True))
+    assert_allclose([item.value for item in job.results()], X.clip(0).sum(1))
     here.server.client.functions.publish("dot", lambda row: row @ w, (X[0],), batched=True)
     job = here.jobs.submit("dot", ndwire.Files(f"{here.name}/a.npy", split=True))
     assert_allclose([item.value for item in job.results()], X @ w)
