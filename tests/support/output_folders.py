@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import ndwire
 from support.numerics import assert_same
-from support.servers import SCRIPTS
+from support.servers import SCRIPTS, eventually
 
 INDEX, FAILURES = "model.safetensors.index.json", "failures.jsonl"
 
@@ -100,3 +100,20 @@ def run_through_kills(serve, flags, items, steps, after_kill, env=None, seconds=
                 (server, end), kills = start(listen=server.address, data=server.data), kills + 1
             time.sleep(0.002)
         return server.client.jobs.get(outcome.result()), kills
+
+
+def computed_but_unwritten(serve, folder, items):
+    """Gives the data directory of a job whose items are done, and whose folder is empty."""
+    server = serve(f"--mount-rw=out={folder}")
+
+    def blocking():
+        (folder / "00000-0000000000000000.safetensors").touch()
+        yield from items
+
+    job = server.client.jobs.submit("cumulative_sum", blocking(), output="out")
+    eventually(lambda: job.refresh().obstacle)
+    assert "from another job" in str(job.info.obstacle)
+    server.process.terminate()
+    server.process.wait()
+    next(folder.iterdir()).unlink()
+    return server.data, job.id

@@ -68,3 +68,23 @@ def test_a_store_that_is_down_holds_the_job_up(serve, s3, tmp_path):
     assert [item.value[-1] for item in job.results()] == [-x[-1], -2]
     with pytest.raises(ndwire.InvalidArgument, match="already holds"):
         client.jobs.submit("negative", [1], output="out/results")
+
+
+def test_a_result_that_proves_damaged_in_mid_upload_fails_alone(serve, s3, tmp_path):
+    flag = f"--mount-rw=out={s3.url('damaged')}"
+    server, x = serve(flag, env=s3.env), np.arange(6_000_000.0)
+
+    def items():
+        s3.is_down = True
+        yield from (x, x[:200_000])
+
+    job = server.client.jobs.submit("negative", items(), output="out")
+    eventually(lambda: job.refresh().obstacle, 60)
+    server.process.terminate()
+    server.process.wait()
+    smaller = min((server.data / "blobs").iterdir(), key=lambda path: path.stat().st_size)
+    smaller.write_bytes(smaller.read_bytes()[::-1])
+    s3.is_down = False
+    client = serve(flag, env=s3.env, data=server.data).client
+    client.jobs.get(job.id).wait(60, progress=False)
+    assert assert_holds(download(s3, "damaged", tmp_path), {"0": -x})["failed"] == 1
