@@ -29,8 +29,8 @@ from ndwire_server.storage.mounts.store import cancelled_by, checkpoint
 
 Compute: TypeAlias = Callable[[Sequence[Portion]], list[list[Outcome]]]
 
-LOAD_BYTES = 4 << 20
-"""A load that a core computes is small enough to be still in its caches."""
+LOAD_BYTES = 16 << 20
+"""A load from a folder is large enough to repay the start of a run."""
 FAR_LOAD_BYTES = 32 << 20
 """One that crosses a network is large enough to repay the round trips."""
 # Twice as many units as cores have a load, and together they take a quarter of the memory at most.
