@@ -124,6 +124,13 @@ def test_erf_has_the_same_bits_compiled_and_is_within_three_ulps(client, plain):
         assert_array_equal(other.call("erf", x), got, strict=True)
 
 
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_a_lone_float32_sum_is_rounded_once(client, axis):
+    x = RANDOM.random((1500, 1501), "f4")
+    want = numpy.asarray(x.astype("f8").sum(axis), "f4")
+    assert_array_max_ulp(client.call("sum", x, axis=axis), want, 1)
+
+
 def test_long_sums_do_not_drift_or_overflow(client):
     for dtype in ("f4", "f8"):
         x = np.array(numpy.full(3_000_001, 0.1, dtype))

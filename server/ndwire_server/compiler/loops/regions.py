@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 
 from ndwire.graph.prune import operands, prune
 from ndwire.ops import batching
+from ndwire.ops.dtypes import FLOAT32
 from ndwire.ops.families.matmul import product_factors
 from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
@@ -18,7 +19,7 @@ from ndwire_server.compiler.loops.reductions import adds_floats
 # Starting a region takes about as long as this many small steps, or as moving this many bytes.
 _MIN_STEPS, _MIN_BYTES = 8, 128 << 10
 _MAX_STEPS = 2048
-_LARGE_FACTOR = 1 << 20
+_LARGE_OPERAND = 1 << 20
 # Views of views are followed by recursion, so a longer chain of them is cut.
 _MAX_CHAIN = 100
 
@@ -164,8 +165,15 @@ def _repays(steps: Sequence[Step]) -> bool:
     working = [step for step in steps if not _is_free(step)]
     passes = sum(max(x.nbytes for x in (*operands(step), step.out) if x) for step in working)
     return (len(working) > 1 and (len(steps) >= _MIN_STEPS or passes >= _MIN_BYTES)) or any(
-        step.op.name == "softmax" or _is_thin_product(step) for step in working
+        step.op.name == "softmax" or _is_thin_product(step) or _is_widening_sum(step)
+        for step in working
     )
+
+
+def _is_widening_sum(step: Step) -> bool:
+    """Says whether a step sums many float32s, which NumPy would widen in a pass of their own."""
+    x = step.inputs[0] if step.op.name in ("sum", "mean") else None
+    return bool(x and x.dtype == FLOAT32 and x.size >= _LARGE_OPERAND)
 
 
 def _is_thin_product(step: Step) -> bool:
@@ -178,4 +186,4 @@ def _is_thin_product(step: Step) -> bool:
     x, y = filter(None, step.inputs)
     inner = product_factors(x.shape, y.shape, step.out.shape, step.attrs)[0].columns
     large = max(x.size, y.size)
-    return large >= _LARGE_FACTOR and large < step.out.size * inner <= MAX_ROWS * large
+    return large >= _LARGE_OPERAND and large < step.out.size * inner <= MAX_ROWS * large
