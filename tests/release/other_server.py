@@ -17,6 +17,9 @@ def pytest_sessionstart():
     def for_server(env):
         env = {**os.environ, **env}
         path = [str(root / "client"), str(root / "server"), env["PYTHONPATH"]]
+        if "FAKE_CUPY_DEVICES" in env:
+            # Today's server uses more of CuPy than a release's stand-in has.
+            path.insert(0, str(root / "tests/support/fake_cupy"))
         return env | {"PYTHONPATH": os.pathsep.join(path)}
 
     def start(program, arguments, out, err, env=None, cwd=None):
