@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(BIN)/python $(PIP_INSTALL)
 # Many tests mostly wait, so three run at once, and BLAS threads in the references would only spin.
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 GENERATOR := .venv-protos
 NVRTC := .venv-nvrtc
 CLIENTS := .venv-clients

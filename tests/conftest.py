@@ -1,6 +1,7 @@
 """The fixtures that give a test its server, and the choice of where each test runs."""
 
 import os
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
@@ -30,6 +31,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-dtype", action="store_true", help="run the op table in every dtype on a cluster"
     )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Puts the longest files first, so that no core is left with one of them at the end."""
+    weights = Counter()
+    for item in items:
+        weights[item.path] += 100 if item.get_closest_marker("download") else 1
+    items.sort(key=lambda item: (-weights[item.path], item.path))
 
 
 def pytest_generate_tests(metafunc):
