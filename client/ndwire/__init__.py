@@ -12,7 +12,8 @@ from ndwire._functions.info import FunctionInfo, PortInfo
 from ndwire._functions.published import Function
 from ndwire._info import ServerInfo, Stats, WorkerInfo
 from ndwire._jobs.files import Files
-from ndwire._jobs.jobs import Job, JobInfo
+from ndwire._jobs.info import JobInfo
+from ndwire._jobs.job import Job
 from ndwire._jobs.results import ItemResult
 from ndwire._jobs.submission import Item
 from ndwire._local import local

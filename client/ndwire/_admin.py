@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from ndwire._deadline import Deadline
-from ndwire._jobs.jobs import JobInfo, read_job
+from ndwire._jobs.info import JobInfo, read_job
 from ndwire._store.text import check_text
 from ndwire._transport.transport import Transport
 from ndwire.v1 import admin_pb2

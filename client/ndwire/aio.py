@@ -20,7 +20,8 @@ from ndwire._deadline import ABORT, AbortSignal
 from ndwire._functions import functions, published
 from ndwire._functions.info import FunctionInfo
 from ndwire._info import ServerInfo, Stats
-from ndwire._jobs import jobs
+from ndwire._jobs import job, jobs
+from ndwire._jobs.info import JobInfo
 from ndwire._jobs.results import ItemResult
 from ndwire._store import files, tensors
 from ndwire._transport.credentials import TLS
@@ -168,7 +169,7 @@ class _Functions:
 class Job:
     """A batch job for asyncio, from the `jobs` of an `aio.Client`."""
 
-    def __init__(self, blocking: jobs.Job, run: _Run) -> None:
+    def __init__(self, blocking: job.Job, run: _Run) -> None:
         self._blocking, self._run = blocking, run
         self.id = blocking.id
         """The id by which the job is found again."""
@@ -176,7 +177,7 @@ class Job:
         """The label that the job was submitted with."""
 
     @property
-    def info(self) -> jobs.JobInfo:
+    def info(self) -> JobInfo:
         """The `JobInfo` from the server's latest reply about this job."""
         return self._blocking.info
 
@@ -185,7 +186,7 @@ class Job:
         """The state in `info`. Unlike `Job.state` it never asks the server, so `refresh` first."""
         return self.info.state
 
-    async def refresh(self) -> jobs.JobInfo:
+    async def refresh(self) -> JobInfo:
         """Asks the server for the job's state and progress, and returns the new `info`."""
         return await self._run(self._blocking.refresh)
 

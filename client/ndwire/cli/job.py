@@ -1,38 +1,30 @@
 """`ndwire job`."""
 
-import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 import ndwire
-from ndwire._formats.diagnosis import ARCHIVES, format_of
 from ndwire._jobs.published import find_function
-from ndwire.cli import writers
 from ndwire.cli.call import Device, OutputNames, split_names
 from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.inputs import is_file, read_input, split_file
 from ndwire.cli.items import files_by_key, read_items
+from ndwire.cli.job_results import check_destination, print_results, write_results
 from ndwire.cli.literals import read_attribute
 from ndwire.cli.options import AsJson, group, parse_timeout
-from ndwire.cli.tables import json_default, local_time, print_json, print_table
+from ndwire.cli.tables import local_time, print_json, print_table
 from ndwire.errors import InvalidArgument, printable, quote
 from ndwire.ops import find_op
-from ndwire.ops.dtypes import working_dtype
-from ndwire.wire.tensors import Array, spec_of
 
 app = group("Run an op or a published function over many tensors, durably.")
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for the job, with a progress bar.")]
-
-_LINES = ".jsonl"
-_SHOWN_ELEMENTS = 8
 
 
 def _print_jobs(jobs: Iterable[ndwire.JobInfo]) -> None:
@@ -242,57 +234,6 @@ def wait(
     _exit_if_failed(info)
 
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each leaf of a nested result, with its path, such as `:u` or `:0:name`."""
-    if isinstance(value, dict | list | tuple):
-        names = value if isinstance(value, dict) else getattr(value, "_fields", range(len(value)))
-        for name, part in zip(
-            names, value.values() if isinstance(value, dict) else value, strict=True
-        ):
-            yield from _leaves(part, f"{path}:{name}")
-    else:
-        yield path, value
-
-
-def _brief(value: Any) -> str:
-    """Formats a value for a table's cell. A large array shows only its dtype and shape."""
-    if not isinstance(value, np.ndarray):
-        return repr(value)
-    if value.size > _SHOWN_ELEMENTS:
-        return str(spec_of(value))
-    return " ".join(
-        np.array2string(value.astype(working_dtype(value.dtype)), floatmode="unique").split()
-    )
-
-
-def _cells(item: ndwire.ItemResult) -> tuple[str, str]:
-    if item.error:
-        return item.key, f"failed: {item.error}"
-    parts = (f"{path[1:]}={_brief(x)}" if path else _brief(x) for path, x in _leaves(item.value))
-    return item.key, " ".join(parts)
-
-
-def _line(item: ndwire.ItemResult) -> str:
-    """Formats a result as a line of JSON."""
-
-    def default(value: Any) -> Any:
-        return writers.to_lists(value) if isinstance(value, np.ndarray) else json_default(value)
-
-    value = item.value._asdict() if hasattr(item.value, "_asdict") else item.value
-    fields = {"index": item.index, "key": item.key, "value": value, "error": item.error}
-    return json.dumps(fields, default=default) + "\n"
-
-
-def _arrays(items: Iterable[ndwire.ItemResult]) -> Iterator[tuple[str, Array]]:
-    """Yields the results' arrays with their names in an archive. Failures go to stderr."""
-    for item in items:
-        if item.error:
-            print(printable(f"{item.key} failed: {item.error}"), file=sys.stderr)
-        for path, value in _leaves(item.value):
-            if isinstance(value, np.ndarray | int | float):
-                yield item.key + path, np.asarray(value)
-
-
 @app.command()
 @with_connection
 def results(
@@ -309,8 +250,8 @@ def results(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines, for scripts.")] = False,
 ) -> None:
     """Print or write a job's results, in item order. It follows a job that is running."""
-    if output and format_of(output) not in (*ARCHIVES, _LINES):
-        raise InvalidArgument(f"{quote(str(output))} must end in .npz, .safetensors or {_LINES}")
+    if output:
+        check_destination(output)
     failed = 0
     with connect() as client:
         job = client.jobs.get(job_id)
@@ -321,16 +262,10 @@ def results(
                 failed += item.error is not None
                 yield item
 
-        if output and format_of(output) == _LINES:
-            with writers.atomic_write(output) as temporary, temporary.open("w") as file:
-                file.writelines(map(_line, items()))
-        elif output:
-            writers.write_archive(output, _arrays(items()))
-        elif as_json:
-            sys.stdout.writelines(map(_line, items()))
+        if output:
+            write_results(items(), output)
         else:
-            lookahead = 200 if job.info.finished else 2
-            print_table(("key", "result"), map(_cells, items()), lookahead)
+            print_results(items(), as_json, is_final=job.info.finished is not None)
     if job.info.state == "cancelled":
         sys.exit("ndwire: the job was cancelled, so some items have no result")
     if failed:

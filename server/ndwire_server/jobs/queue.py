@@ -11,12 +11,11 @@ import logging
 import math
 import threading
 import time
-from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ndwire.errors import Error, error, within
 from ndwire_server.base.meter import METER
+from ndwire_server.jobs.progress import RETRY_SECONDS, JobStatus, Progress
 from ndwire_server.jobs.round_robin import RoundRobin
 from ndwire_server.jobs.store import JobBlobs, JobStore
 from ndwire_server.storage.blobs import Blob
@@ -27,14 +26,9 @@ log = logging.getLogger(__name__)
 MAX_CRASHES = 3
 # The square root of the most items in a unit, so that a crash costs this many runs at most.
 _PIECE_ITEMS = 64
-_RETRY_SECONDS = 1.0
 _POLL_SECONDS = 0.25
-# A job is reported as held up once it has been short of memory for this long.
-_MEMORY_WAIT_SECONDS = 60.0
 # A unit that has run for this long keeps no other tenant waiting, since it may never end.
 _EXCLUSIVE_SECONDS = 10.0
-# The estimate of the time left goes by this many of a job's latest units.
-_RECENT_UNITS = 64
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,29 +57,7 @@ class Unit:
         return UnitRow._make(getattr(self, name) for name in UnitRow._fields)
 
 
-class JobStatus(NamedTuple):
-    seconds_left: float | None = None
-    obstacle: Error | None = None
-    """What holds the job up."""
-
-
-@dataclass
-class _Progress:
-    """What is known of a job in this run of the server."""
-
-    samples: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_RECENT_UNITS))
-    """Times, and how many items were done by each."""
-    obstacle: Error | None = None
-    retry_at: float = 0
-    is_serial: bool = False
-    """Its items have been short of memory, so only one unit of them runs at a time."""
-    short_of_memory_since: float | None = None
-    pause_at: float = math.inf
-    """Items from this index on wait for the job's results to be written to its output."""
-    output_obstacle: Error | None = None
-
-
-_NOT_STARTED = _Progress()
+_NOT_STARTED = Progress()
 
 
 def _check_not_cancelled(unit: Unit) -> None:
@@ -102,7 +74,7 @@ class Queue:
         self._changed = job_store.changed
         self._order = RoundRobin(database.jobs.runnable())
         self._running: set[Unit] = set()
-        self._progress: dict[int, _Progress] = {}
+        self._progress: dict[int, Progress] = {}
         self._closed = False
         self._concurrency = -1
         """Negative until the server runs jobs."""
@@ -148,7 +120,7 @@ class Queue:
         with self._changed:
             while not self._closed:
                 if self._requeue_failure:
-                    self._changed.wait(_RETRY_SECONDS)
+                    self._changed.wait(RETRY_SECONDS)
                     if self._requeue_failure and not self._closed:
                         self._requeue()
                     continue
@@ -207,7 +179,7 @@ class Queue:
                 self._split(unit, 1)
         unit.items = 1 if unit.alone else unit.items
         unit.started = time.monotonic()
-        progress = self._progress.setdefault(job.seq, _Progress())
+        progress = self._progress.setdefault(job.seq, Progress())
         if not progress.samples:
             progress.samples.append((unit.started, job.succeeded + job.failed))
         self._running.add(unit)
@@ -262,8 +234,7 @@ class Queue:
             for listener in store.on_stored:
                 listener(job, unit.first, unit.items, size)
             METER.finished_items(unit.items - failed, failed)
-            progress.samples.append((time.monotonic(), done))
-            progress.obstacle, progress.retry_at, progress.short_of_memory_since = None, 0, None
+            progress.advance(done)
             self._running.discard(unit)
 
     def put_back(self, unit: Unit, cause: Error) -> None:
@@ -291,31 +262,21 @@ class Queue:
                             self._database.units.set_state(unit.job.seq, unit.first, "waiting")
                     break
                 except Error:
-                    self._changed.wait(_RETRY_SECONDS)
+                    self._changed.wait(RETRY_SECONDS)
             self._running.discard(unit)
 
     def _hold_up(self, unit: Unit, cause: Error) -> None:
         """Has a unit's job wait before it is tried again, and records why."""
-        progress = self._progress.setdefault(unit.job.seq, _Progress())
-        now = time.monotonic()
-        progress.retry_at = now + _RETRY_SECONDS
-        if cause.reason == "MEMORY_BUSY":
-            running = sum(each.job.seq == unit.job.seq for each in self._running)
-            if running > 1 or not progress.is_serial:
-                progress.is_serial, progress.retry_at = True, 0
-            # Memory usually comes back as other work ends, and nobody needs to act.
-            progress.short_of_memory_since = progress.short_of_memory_since or now
-            if now - progress.short_of_memory_since < _MEMORY_WAIT_SECONDS:
-                return
-        if not progress.obstacle:
+        progress = self._progress.setdefault(unit.job.seq, Progress())
+        was_held_up = progress.obstacle is not None
+        progress.hold_up(cause, sum(each.job.seq == unit.job.seq for each in self._running))
+        if progress.obstacle and not was_held_up:
             log.warning("job %s is held up: %s", unit.job.id, cause)
-        progress.obstacle = cause
-        progress.samples.clear()
 
     def pause(self, seq: int, index: int | None, obstacle: Error | None) -> None:
         """Has an unfinished job's items from `index` on wait for its output. None lets all run."""
         with self._changed:
-            progress = self._progress.setdefault(seq, _Progress())
+            progress = self._progress.setdefault(seq, Progress())
             progress.pause_at = math.inf if index is None else index
             progress.output_obstacle = obstacle
             self._changed.notify_all()
@@ -335,11 +296,9 @@ class Queue:
                 return JobStatus(obstacle=progress.output_obstacle)
             if self._concurrency == 0:
                 return JobStatus(obstacle=error("NO_WORKERS", "the cluster has no worker"))
-            if len(progress.samples) < 2:
+            if (seconds_left := progress.seconds_left(job.items)) is None:
                 return JobStatus(obstacle=progress.obstacle or self._requeue_failure)
-            (began, before), (_, done) = progress.samples[0], progress.samples[-1]
-            item_seconds = (time.monotonic() - began) / (done - before)
-            return JobStatus(seconds_left=(job.items - done) * item_seconds)
+            return JobStatus(seconds_left)
 
     def count_held_up(self, unfinished: int) -> int:
         """Counts the jobs that have an obstacle, which is all `unfinished` if none can run."""
