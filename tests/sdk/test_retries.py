@@ -98,6 +98,24 @@ def submit(client, direct, x):
     return [job.info.items for job in jobs]
 
 
+def retry_job(client, direct, x):
+    """A retry that is itself retried makes one job."""
+    items = {"good": SMALL, "bad": x.astype(bool), "unsent": "text"}
+    first = direct.jobs.submit("negative", items).wait(progress=False)
+    return repr(results(client.jobs.get(first.id).retry()))
+
+
+def use_files(client, direct, x):
+    files, key = client.files, f"data/{x.size}.npy"
+    found = [each.name for each in files.mounts()], [each.key for each in files.list("data")]
+    return found, files.open(key)[-2:].numpy()
+
+
+def submit_files(client, direct, x):
+    files = ndwire.Files("data", block_rows=50_000)
+    return [client.jobs.submit(f, files).info.items for f in ("sum", lambda a: a[0] + x[-1])]
+
+
 def end_session(client, direct, x):
     with ndwire.connect(direct.address) as other:
         session = session_of(other.put(x))
@@ -143,6 +161,8 @@ WITH_INPUTS = {
     "tensors.get": get_tensor,
     "functions": use_function,
     "jobs.submit": submit,
+    "job.retry": retry_job,
+    "files": use_files,
     "job.results": lambda c, d, x: results(c.jobs.get(finished(d, x))),
 }
 SCENARIOS = WITH_INPUTS | {
@@ -151,6 +171,7 @@ SCENARIOS = WITH_INPUTS | {
     "tensors.list": list_tensors,
     "tensors.share": share_tensor,
     "tensors.delete": delete_tensor,
+    "jobs.submit of files": submit_files,
     "jobs.get": lambda c, d, x: c.jobs.get(finished(d)).name,
     "jobs.list": lambda c, d, x: [finished(d)] == [job.id for job in c.jobs.list()],
     "job.state": lambda c, d, x: c.jobs.get(finished(d)).state,
@@ -172,7 +193,10 @@ CONNECT = {
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("retries")) as server:
+    data = tmp_path_factory.mktemp("data")
+    for x in (SMALL, LARGE):
+        np.save(data / f"{x.size}.npy", x)
+    with Server(tmp_path_factory.mktemp("retries"), f"--mount=data={data}") as server:
         yield server
         assert "Traceback" not in server.log
 
