@@ -284,3 +284,42 @@ def test_retries_end_with_every_item_in_the_folder_once(client, root):
     assert [item.key for item in second.results() if not item.error] == ["data/inputs/1.npy"]
     further = run(client, "negative", ndwire.Files("out/retried"))
     assert [item.value[0] for item in further.results()] == [0, 2, 1, 3]
+
+
+@pytest.mark.parametrize("rows", [1000, 5000])
+def test_after_a_retry_is_cancelled_the_job_before_can_be_retried(client, root, rows):
+    def f(x):
+        return ndwire.while_loop(lambda y: y > 0, lambda y: y + 0, x) + 1
+
+    (inputs := root / f"inputs{rows}").mkdir()
+    folder, files = root / f"stopped{rows}", ndwire.Files(f"data/{inputs.name}", split=True)
+    for name in "ab":
+        (inputs / f"{name}.npy").write_text("not yet")
+    first = run(client, f, files, output=f"out/{folder.name}")
+    before = contents(folder)
+    np.save(inputs / "a.npy", np.full(rows, -1.0))
+    # A positive item never ends, and with a dtype of its own it is not stacked with the rest.
+    np.save(inputs / "b.npy", np.ones(1, "f4"))
+    stopped, fills_shard = first.retry(), rows > 2000
+    eventually(lambda: stopped.refresh().succeeded >= rows // 2)
+    eventually(lambda: bool([*folder.glob("*.safetensors")]) == fills_shard)
+    assert [item.value for item in stopped.cancel().results()] == [0] * stopped.info.succeeded
+    np.save(inputs / "b.npy", np.full(1, -1, "f4"))
+    if fills_shard:
+        with pytest.raises(ndwire.InvalidArgument, match=f"{stopped.id}.*retry that was stopped"):
+            first.retry()
+        for path in folder.glob(f"*-{stopped.id}.safetensors"):
+            path.unlink()
+    assert contents(folder) == before
+    assert first.retry().wait(60, progress=False).state == "succeeded"
+    expected = {f"data/{inputs.name}/a.npy[{n}]": np.array(0.0) for n in range(rows)}
+    assert_holds(folder, expected | {f"data/{inputs.name}/b.npy[0]": np.array(0, "f4")})
+
+
+def test_an_output_with_no_values_is_a_folder_of_no_tensors(client):
+    run(client, "inv", [np.zeros((2, 2))], output="out/both/none")
+    run(client, "inv", [np.eye(2)], output="out/both/one")
+    for glob in ("out/both", f"out/both/*/{INDEX}"):
+        assert run(client, "det", ndwire.Files(glob)).info.items == 1
+    with pytest.raises(ndwire.InvalidArgument, match="no tensor file on the server gives an item"):
+        client.jobs.submit("det", ndwire.Files("out/both/none"))

@@ -27,7 +27,7 @@ def weight_map(index: FilePath) -> dict[str, tuple[str, ...]]:
     """
     with file_errors("read", index), closing(index.open()) as file:
         match read_json(file):
-            case {"weight_map": dict(files)} if files and set(map(type, files.values())) == {str}:
+            case {"weight_map": dict(files)} if set(map(type, files.values())) <= {str}:
                 shards = {text: PurePath(text) for text in dict.fromkeys(files.values())}
             case _:
                 raise ValueError("it has no weight_map, so it is no index of a sharded model")

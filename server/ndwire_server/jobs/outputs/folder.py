@@ -96,6 +96,10 @@ class Folder:
         count = metadata.get("shards")
         return len(self.shards(count if isinstance(count, int) else 0))
 
+    def has_index_of_another(self, job_id: str) -> bool:
+        """Whether a different job wrote the index, as one did that this job retries."""
+        return bool(self._metadata().get("job", job_id) != job_id)
+
     def _metadata(self) -> dict[str, Any]:
         """What the index says of the folder. It is empty if no job wrote an index here."""
         with self._reading(INDEX) as path:
@@ -112,7 +116,8 @@ class Folder:
             if name == draft or not (match := _SHARD.fullmatch(name)):
                 continue
             if (number := int(match[1])) >= count or found.setdefault(number, name) != name:
-                raise self.refusal(f"holds {name!r}, from another job; move that away")
+                whose = "from another job or a retry that was stopped"
+                raise self.refusal(f"holds {name!r}, {whose}; move that job's shards away")
         if len(found) < count:
             number = next(n for n in range(count) if n not in found)
             raise error(

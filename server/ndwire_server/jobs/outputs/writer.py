@@ -73,6 +73,9 @@ class Writer:
         """Writes the next shard, or after the last one the index. Returns whether it is done."""
         job, row = self._current()
         is_computed = job.state in FINAL or job.succeeded + job.failed == job.items
+        if job.state == "cancelled" and _leaves_folder_alone(job, folder):
+            self._database.with_reserve(partial(self._end, job.state))
+            return True
         try:
             shard = self._shard = self._shard or self._lay_out(folder, job, row)
             if shard:
@@ -179,12 +182,10 @@ class Writer:
     def _close(self, folder: Folder, job: Job, row: OutputRow) -> None:
         ended = "completed_with_failures" if job.failed else "succeeded"
         state = job.state if job.state in FINAL else ended
-        # A job that was cancelled before it did anything leaves the folder as it found it.
-        if state != "cancelled" or job.succeeded + job.failed:
-            shards = folder.shards(row.shards)
-            folder.check_index_is_ours()
-            folder.write_failures(self._failure_lines() if job.failed else None)
-            folder.write_index(shards, {"job": job.id, "state": state, "failed": job.failed})
+        shards = folder.shards(row.shards)
+        folder.check_index_is_ours()
+        folder.write_failures(self._failure_lines() if job.failed else None)
+        folder.write_index(shards, {"job": job.id, "state": state, "failed": job.failed})
         self._database.with_reserve(partial(self._end, state))
 
     def _end(self, state: str) -> None:
@@ -193,3 +194,12 @@ class Writer:
             self._database.outputs.close(job.seq)
             if job.state not in FINAL:
                 self._store.finish(job, state)
+
+
+def _leaves_folder_alone(job: Job, folder: Folder) -> bool:
+    """Whether a cancelled job writes no more: it did nothing, or it is a retry.
+
+    A retry's index would have the items that it never ran neither as results nor as failures, and
+    no job could run them. The job that it retries still can, while the index is that job's.
+    """
+    return not job.succeeded + job.failed or folder.has_index_of_another(job.id)
