@@ -25,6 +25,7 @@ from support.output_folders import (
 )
 from support.servers import ROOT, SCRIPTS, Server, command, eventually
 from support.stores import contents
+from support.tenants import token_flag
 
 MIB = 1 << 20
 ENDLESS = {"attrs": {"power_iters": 10**12}}
@@ -323,3 +324,24 @@ def test_an_output_with_no_values_is_a_folder_of_no_tensors(client):
         assert run(client, "det", ndwire.Files(glob)).info.items == 1
     with pytest.raises(ndwire.InvalidArgument, match="no tensor file on the server gives an item"):
         client.jobs.submit("det", ndwire.Files("out/both/none"))
+
+
+def test_a_tenant_reaches_neither_anothers_output_nor_its_job(serve, tmp_path):
+    (private := tmp_path / "private").mkdir()
+    flags = f"--mount-rw=own={private}", "--mount-tenants=own=ada", token_flag(tmp_path)
+    server = serve(*flags, token="ada-secret")
+    job = run(server.client, "inv", [np.eye(2), np.zeros((2, 2))], output="own/a")
+    before = contents(private)
+    with ndwire.connect(server.address, token="bob-secret") as bob:
+        for act, reason in [
+            (partial(bob.jobs.submit, "inv", [np.eye(2)], output="own/b"), "NO_SUCH_MOUNT"),
+            (partial(bob.jobs.submit, "inv", ndwire.Files("own/a")), "NO_SUCH_MOUNT"),
+            (partial(bob.jobs.submit, "inv", ndwire.Files("**")), "BAD_ARGUMENT"),
+            (bob.jobs._reference(job.id).retry, "NO_SUCH_JOB"),
+            (lambda: next(bob.jobs._reference(job.id).results(failed=True)), "NO_SUCH_JOB"),
+        ]:
+            with pytest.raises(ndwire.Error) as caught:
+                act()
+            assert caught.value.reason == reason
+        assert not bob.jobs.list()
+    assert contents(private) == before
