@@ -140,6 +140,61 @@ def test_a_sharded_model_ends_up_with_each_tensor_once(client, folder, fault):
     assert good == [(f"{shard}:{name}", 2) for name, shard in shards.items()]
 
 
+@pytest.mark.parametrize(
+    ("globs", "missing"),
+    [
+        (["*index*"], []),
+        (["**/*.json"], ["w2"]),
+        (["model.safetensors.index.json", "model-00001-*"], []),
+        (["*.json", "*.safetensors:w1"], []),
+        (["", "model.safetensors.index.json"], []),
+        ([""], ["w2"]),
+    ],
+)
+@pytest.mark.parametrize("has_variant", [False, True])
+def test_a_mended_index_adds_just_the_tensors_that_were_left_out(
+    client, folder, globs, missing, has_variant
+):
+    shards = {f"w{n}": f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)}
+    index, expected = folder / "model.safetensors.index.json", [*shards]
+    if has_variant:
+        save_file({"half": EYE}, folder / "fp16.safetensors")
+        variant = json.dumps({"weight_map": {"half": "fp16.safetensors"}})
+        (folder / "model.safetensors.index.fp16.json").write_text(variant)
+        expected += ["half"] * (globs[0] != index.name)
+
+    def download(names):
+        for name in names:
+            save_file({name: EYE}, folder / shards[name])
+        index.write_text(json.dumps({"weight_map": shards}))
+
+    download(shards.keys() - missing)
+    cut_short(index)
+    job = client.jobs.submit("sum", files(folder, *globs))
+    first = [key for key, value in outcomes(job) if value == 2]
+    download(missing)
+    again = outcomes(job.retry())
+    assert {value for _, value in again} <= {2}
+    keys = first + [key for key, _ in again]
+    assert sorted(key.partition(":")[2] for key in keys) == sorted(expected)
+
+
+def test_each_name_that_an_index_lacks_fails_alone_and_is_retried_alone(client, folder):
+    index = folder / "model.safetensors.index.json"
+
+    def save(names):
+        for name in names:
+            save_file({name: EYE}, folder / f"{name}.safetensors")
+        index.write_text(json.dumps({"weight_map": {x: f"{x}.safetensors" for x in names}}))
+
+    save("a")
+    job = client.jobs.submit("sum", files(folder, *(f"{index.name}:{x}" for x in "abc")))
+    failed = [(f"{index.name}:{x}", "BAD_FILE") for x in "bc"]
+    assert outcomes(job) == [("a.safetensors:a", 2), *failed]
+    save("ab")
+    assert outcomes(job.retry()) == [(f"{index.name}:b", 2), failed[1]]
+
+
 def test_a_new_shape_is_traced_by_the_job_that_has_the_function(serve, restart, tmp_path):
     (folder := tmp_path / "mount/in").mkdir(parents=True)
     server = serve(flag := f"--mount=m={folder.parent}")

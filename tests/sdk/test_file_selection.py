@@ -73,7 +73,7 @@ def test_globs():
         ("d/none/*.npy", "d/empty"): [],
         ("d/none.npy", "d/none/a.npy", "d/a.npy"): ["d/a.npy", "!d/none/a.npy", "!d/none.npy"],
         ("d/s/t/z.npz:absent",): ["!d/s/t/z.npz:absent"],
-        (f"{INDEX}:absent",): [f"!{INDEX}"],
+        (f"{INDEX}:absent",): [f"!{INDEX}:absent"],
         ("d/m/config.json", "d/m/*.pkl"): ["!d/m/config.json", "!d/m/model.pkl"],
     }.items():
         assert keys(*globs) == wanted, globs

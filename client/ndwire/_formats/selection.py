@@ -154,7 +154,7 @@ def _header(target: Target, walk: str) -> list[Entry]:
     if target.failure:
         raise target.failure
     if not target.wants:
-        return []
+        return list(target.lacking)
     return MEMORY.recall(walk, "header", str(target.path), partial(_wanted_entries, target))
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ndwire._formats.cursors import Cursor, Memory
 from ndwire._formats.diagnosis import BINARY, ZARR, file_errors, looks_like_tensors, suffix_of
+from ndwire._formats.entry import Entry
 from ndwire._formats.files import ZARR_MARKERS, is_zarr, split_key
 from ndwire._formats.items import fits, is_one_name
 from ndwire._formats.paths import Child, FilePath, exists
@@ -49,6 +50,8 @@ class Target(NamedTuple):
     path: FilePath
     wants: Sequence[Want] = ()
     failure: Error | None = None
+    lacking: Sequence[Entry] = ()
+    """For a shard index, the tensors that were asked of it by name, and that it does not have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +75,7 @@ def _list(folder: FilePath) -> _Listing:
     names = [child.name for child in children if not is_hidden(child.name)]
     indexes = list(filter(is_index, names))
     gaps: dict[str, str] = {}
-    for missing, count in () if indexes else gaps_in_numbering(names):
+    for missing, count in gaps_in_numbering(names):
         gaps |= dict.fromkeys(missing, lacks_shards(missing, count))
     return _Listing(children, indexes, any(c.name in ZARR_MARKERS for c in children), gaps)
 
@@ -105,6 +108,19 @@ def parse_globs(root: FilePath, globs: Sequence[str]) -> list[Want]:
             steps = steps[:-1]
         wants.append(Want(steps, tensor, is_named=is_named))
     return wants
+
+
+def depths_reached(want: Want, parts: Sequence[str]) -> set[int]:
+    """Finds how many of a path's first parts a glob's steps can stand for, by their names alone."""
+    depths = {0}
+    for step in want.steps:
+        ahead = set(depths) if step == "**" else set()
+        for depth, name in enumerate(parts):
+            is_here = depth in (ahead if step == "**" else depths)
+            if is_here and (is_hidden(step) or not is_hidden(name)) and fits(name, step):
+                ahead.add(depth + 1)
+        depths = ahead
+    return depths
 
 
 class Walk:
@@ -158,15 +174,19 @@ class Walk:
     ) -> Iterator[Target]:
         failures: dict[str, Error] = {}
         indexes = self._follow_indexes(folder, wants, listing, failures)
-        if listing and any(not want.steps for want in wants):
+        # While an index cannot be read, only the files' own names say what the folder holds.
+        has_index = bool(
+            listing and listing.indexes and failures.keys().isdisjoint(listing.indexes)
+        )
+        if listing and not has_index and any(not want.steps for want in wants):
             for name, why in listing.gaps.items():
                 failures[name] = error("BAD_FILE", f"cannot read {str(folder / name)!r}: {why}")
-        literal: dict[str, list[Want]] = {name: [] for name in failures}
+        lacking = {name: entries for name, entries in indexes.items() if entries}
+        literal: dict[str, list[Want]] = {name: [] for name in (*failures, *lacking)}
         for want in filter(_is_literal, wants):
             if len(want.steps) > 1 or want.steps[0] not in indexes:
                 literal.setdefault(want.steps[0], []).append(want._replace(steps=want.steps[1:]))
         wild = [want for want in wants if not _is_literal(want)]
-        has_index = listing is not None and any(name not in failures for name in listing.indexes)
 
         names = self._names(parts, listing.children if listing else [], literal)
         for count, (name, child) in enumerate(names, 1):
@@ -175,6 +195,8 @@ class Walk:
                 below += (step for want in wild for step in _step(want, child, has_index))
             if name in failures:
                 yield Target(here, folder, failure=failures[name])
+            elif name in lacking:
+                yield Target(here, folder / name, lacking=lacking[name])
             elif below:
                 yield from self._at(here, folder, child, below)
             elif count % _NAMES_BETWEEN_MARKS == 0:
@@ -225,8 +247,8 @@ class Walk:
         wants: set[Want],
         listing: _Listing | None,
         failures: dict[str, Error],
-    ) -> set[str]:
-        """Adds to `wants` the shards of each index that is wanted, and returns the indexes' names.
+    ) -> dict[str, list[Entry]]:
+        """Adds to `wants` the shards of each wanted index, and returns what each lacks, by name.
 
         It comes before the folder's files, since an index's name sorts after those of its shards.
         """
@@ -242,12 +264,13 @@ class Walk:
                 names = [name for name in names if not want.steps or fits(name, want.steps[0])]
             for name in names:
                 wanted.setdefault(name, set()).add(want.tensor)
+        lacking: dict[str, list[Entry]] = {name: [] for name in wanted}
         for name, tensors in wanted.items():
             index = folder / name
             try:
                 read = partial(shards_of, index)
                 shards = MEMORY.recall(self._cursor.walk, "index", str(index), read, is_slow=True)
-                for tensor in tensors:
+                for tensor in sorted(tensors, key=str):
                     fitting = [
                         Want(shard, tensor, listed, is_named=True)
                         for shard, listed in shards.items()
@@ -255,11 +278,12 @@ class Walk:
                     ]
                     if not fitting and tensor and is_one_name(tensor):
                         why = unknown("tensor", tensor, chain(*shards.values()))
-                        failures[name] = error("BAD_FILE", f"cannot read {str(index)!r}: {why}")
+                        cause = error("BAD_FILE", f"cannot read {str(index)!r}: {why}")
+                        lacking[name].append(Entry(index, tensor, None, None, "", cause))
                     wants.update(fitting)
             except FAULTS as failure:
                 failures[name] = failure
-        return set(wanted)
+        return lacking
 
 
 def _is_file(path: FilePath, want: Want) -> bool:

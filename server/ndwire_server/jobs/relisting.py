@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ndwire._formats.cursors import Cursor, read_cursor
-from ndwire._formats.diagnosis import file_errors
-from ndwire._formats.files import split_key
+from ndwire._formats.diagnosis import file_errors, suffix_of
 from ndwire._formats.items import Filters, fits
 from ndwire._formats.paths import exists
 from ndwire._formats.selection import Found, items_of, select
-from ndwire._formats.walk import FAULTS
+from ndwire._formats.walk import FAULTS, Want, depths_reached, parse_globs
 from ndwire.errors import Error, error, quote, received, within
 from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2, stream_pb2, tensor_pb2
@@ -86,11 +85,11 @@ class Relisting(NamedTuple):
     def _in_path(self, parts: tuple[str, ...], start: Cursor, is_begun: bool) -> Iterator[Found]:
         """Yields what the globs select of a file, a folder or a shard index that was unreadable."""
         root, path, globs, until = self.mounts.root(self.tenant), "/".join(parts), self.globs, parts
-        # Shards that the globs reach by any other way than an index have been items already.
+        wants = parse_globs(root, globs)
         if via_index := [
-            path if tensor is None else f"{path}:{tensor}"
-            for steps, tensor in (split_key(root, glob) for glob in globs if ".json" in glob)
-            if steps[-1].endswith(".json") and fits(path, "/".join(steps).replace("**/", "*"))
+            path if want.tensor is None else f"{path}:{want.tensor}"
+            for want in wants
+            if suffix_of(parts[-1]) == ".json" and len(parts) in depths_reached(want, parts)
         ]:
             globs, until, start = via_index, (), start if is_begun else Cursor(self.walk)
         match, ndim, split, block_rows = self.filters
@@ -103,11 +102,23 @@ class Relisting(NamedTuple):
             checkpoint=checkpoint,
         ):
             is_begun = True
-            yield found
+            # Shards that the globs reach by any other way than the index have been items already.
+            if found.place.parts[: len(parts)] == parts or not _is_reached(found, wants):
+                yield found
         with file_errors("read", place := self.mounts.resolve(self.tenant, path)):
             is_gone = not (is_begun or exists(place))
         if is_gone:
             raise error("NO_SUCH_FILE", f"there is no file {quote(path)}")
+
+
+def _is_reached(found: Found, wants: list[Want]) -> bool:
+    """Whether a glob selects an item by naming its file, or a folder above that."""
+    name = found.entry.name if found.entry else None
+    return any(
+        depths_reached(want, found.place.parts)
+        for want in wants
+        if name is None or want.tensor is None or fits(name, want.tensor)
+    )
 
 
 def renew_versions(batch: job_pb2.ItemBatch, mounts: Mounts, tenant: str) -> None:
