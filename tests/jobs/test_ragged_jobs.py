@@ -84,7 +84,7 @@ def test_elements_may_decide_shapes(client, text, np):
 
 
 @pytest.mark.parametrize("np", [xp, ndnp])
-@pytest.mark.parametrize("text", ["len(y)", "y.shape[0]", "y.size", "sum(y)"])
+@pytest.mark.parametrize("text", ["len(y)", "y.shape[0]", "y.size", "sum(y)", "y.nbytes > 8"])
 def test_python_cannot_know_the_size(client, text, np):
     f = function(f"np and x * (lambda y: {text})(x[x > 0])", np)
     (item,) = client.jobs.submit(f, [ONE]).results()
@@ -92,12 +92,51 @@ def test_python_cannot_know_the_size(client, text, np):
 
 
 @pytest.mark.parametrize(
-    "text", ["x * np.size(y)", "np.percentile(y, 30)", "y.mean(dtype='f4')", "np.shape(y), x"]
+    "text",
+    [
+        "x * np.size(y)",
+        "np.percentile(y, 30)",
+        "y.mean(dtype='f4')",
+        "np.shape(y), x",
+        "np.squeeze(y)",
+        "np.array_equal(y, y[:1])",
+        "np.array_equiv(y, y[1:])",
+        "np.broadcast_arrays(y, y[:1])",
+        "np.polyadd(y, y[:1])",
+        "np.delete(y, 2)",
+        "np.insert(y, 2, 7.0)",
+        "np.gradient(y)",
+    ],
 )
 def test_a_guess_at_the_size_never_reaches_a_result(client, text):
     f = function(f"np and (lambda y: ({text}))(x[x > 0])", ndnp)
     (item,) = client.jobs.submit(f, [ONE]).results()
     assert "depends on elements" in str(item.error)
+
+
+@pytest.mark.parametrize("np", [xp, ndnp])
+@pytest.mark.parametrize(
+    ("statement", "works"),
+    [
+        ("y[:] = y[:1] * 2", True),
+        ("y[...] = x[x > 1]", True),
+        ("y *= 2", True),
+        ("y[y > 1] = 0", True),
+        ("y[1::3] = 0", False),
+        ("y[:200_000] = y * 2", False),
+    ],
+)
+def test_a_write_keeps_the_real_size_or_is_refused(client, np, statement, works):
+    def function(np):
+        scope = {"np": np}
+        exec(f"def f(x):\n y = np and x[x > 0]\n {statement}\n return y", scope)
+        return scope["f"]
+
+    job = client.jobs.submit(function(np), ITEMS if works else [ONE])
+    if works:
+        assert_like_numpy(job, function(numpy))
+    else:
+        assert all("depends on elements" in str(item.error) for item in job.results())
 
 
 def test_a_real_size_as_large_as_a_guess_stays_known(client):

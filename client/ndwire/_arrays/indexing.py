@@ -13,7 +13,15 @@ from ndwire._arrays import file_rows
 from ndwire._arrays.labels import caller
 from ndwire._arrays.operands import ValueHolder, is_held_by, to_source
 from ndwire._arrays.ragged import Ragged
-from ndwire._arrays.recording import Recorder, Trace, current, ragged
+from ndwire._arrays.recording import (
+    TRACES,
+    Recorder,
+    Trace,
+    current,
+    is_unsized,
+    ragged,
+    require_sized,
+)
 from ndwire._arrays.values import LOCAL_COPY_BYTES, Value
 from ndwire._arrays.windows import basic_index, dense_strides, read_window, write_window
 from ndwire.errors import Error, quote, within
@@ -253,7 +261,9 @@ def _assign_advanced(view: Term, selection: _Selection, values: Term) -> Term:
 
 def set_item(value: Value, key: Any, argument: Any, label: str = "") -> Value:
     """Records `value[key] = argument`, and returns the result as a new value."""
-    if window := _window(value, key if type(key) is tuple else (key,)):
+    if TRACES and is_unsized(value):
+        _require_whole_axes(value, _normalise_key(key))
+    elif window := _window(value, key if type(key) is tuple else (key,)):
         (offset, shape, strides), dtype = window, value.like.dtype
         if isinstance(argument, ValueHolder):
             new = argument._value
@@ -263,6 +273,16 @@ def set_item(value: Value, key: Any, argument: Any, label: str = "") -> Value:
         if is_ready:
             return write_window(value, offset, shape, strides, new, label or caller())
     return _set_selection(value, key, argument)
+
+
+def _require_whole_axes(value: Value, items: tuple[Any, ...]) -> None:
+    """Refuses a write to an integer or a slice of an axis whose size is a guess."""
+    sizes, axis = ragged(), 0
+    for item, lengths in _with_axis_sizes(items, value.spec.shape):
+        is_part = item != slice(None) if isinstance(item, slice) else type(item) is int
+        if is_part and (not sizes or axis in sizes.unknown_axes(value.spec)):
+            require_sized(value, even_for_us=True)
+        axis += len(lengths)
 
 
 def _set_selection(value: Value, key: Any, argument: Any) -> Value:
@@ -293,6 +313,8 @@ def _set_selection(value: Value, key: Any, argument: Any) -> Value:
                 [1 if n == 1 else next(sizes) for n in region] if values.ndim else ()
             )
         if spans == [*map(range, x.shape)]:
+            if is_unsized(value):
+                return recorder.value(values.astype(x.dtype).op("expand_as", x))
             return recorder.value(values.astype(x.dtype).expand(x.shape))
         return recorder.value(x.op("slice_put", values, **slice_attributes(spans)))
     except Error as cause:

@@ -86,6 +86,8 @@ class ArrayMethods(ValueHolder):
     @property
     def nbytes(self) -> int:
         """The bytes in all of the elements."""
+        if recording.TRACES:
+            recording.require_sized(self._value)
         return self._value.like.nbytes
 
     @property

@@ -14,7 +14,8 @@ from ndwire.ops import CATALOGUE
 from ndwire.ops.record import Layout, Op, Primitive, Reads, Step
 from ndwire.ops.spec import Shape, Spec
 
-GUESSES = 100_003, 120_010
+# They differ by a prime, so no step of a slice leaves both with one remainder.
+GUESSES = 100_003, 120_014
 _LEAST_GUESS = 50_000
 _END = 2**63 - 1
 

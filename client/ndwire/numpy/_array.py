@@ -181,6 +181,12 @@ class ndarray(Operators, metaclass=_ArrayType):
         return math.prod(self._shape)
 
     @property
+    def nbytes(self) -> int:
+        if recording.TRACES:
+            recording.require_sized(self._cell._value)
+        return super().nbytes
+
+    @property
     def T(self) -> Any:
         return self._view(self._shape[::-1], self._strides[::-1])
 
@@ -252,7 +258,10 @@ class ndarray(Operators, metaclass=_ArrayType):
         return scalar._of(cell.read(offset, (), (), self._dtype, caller()))
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        SERVER[_SETITEM](self, key if type(key) is tuple else (key,), values, caller())
+        items = key if type(key) is tuple else (key,)
+        if recording.TRACES and any(type(x) is slice and x != slice(None) for x in items):
+            recording.require_sized(self._cell._value, even_for_us=True)
+        SERVER[_SETITEM](self, items, values, caller())
 
     def __len__(self) -> int:
         if not self._shape:

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import as_array, op, result
 from ndwire.numpy._dispatch import implements
+from ndwire.numpy._ragged import require_sized
 from ndwire.numpy._views import broadcast_to
 from ndwire.ops.spec import invalid, resized
 
@@ -99,6 +100,7 @@ def _derivative(f: ndarray, axis: int, spacing: Any, order: int) -> Any:
 @implements(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     f, spacings = as_array(f), list(map(_as_operand, varargs or [1.0]))
+    require_sized(f)
     axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
     if len(spacings) == 1 and not getattr(spacings[0], "ndim", 0):
         spacings *= len(axes)

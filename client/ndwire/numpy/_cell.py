@@ -22,7 +22,7 @@ from ndwire._deadline import Deadline
 from ndwire.errors import error
 from ndwire.graph.builder import Call, Graph, check_call, no_sizes
 from ndwire.numpy._layout import dense_strides, is_contiguous, memory_order
-from ndwire.ops import find_primitive
+from ndwire.ops import CATALOGUE, find_primitive
 from ndwire.ops.dtypes import Dtype
 from ndwire.ops.families.strided import may_overlap, window_indices
 from ndwire.ops.spec import Shape, Spec
@@ -133,6 +133,13 @@ class Cell(ValueHolder):
                 if type(new) is not Value or new.like.form != (dtype, shape, False):
                     new = _filling(value.session, new, dtype, shape)
                 recording.check_usable(new, value.session)
+                if trace and recording.is_unsized(value):
+                    if shape != value.like.shape:
+                        recording.require_sized(value, even_for_us=True)
+                    # Equal guesses do not make equal sizes.
+                    (new,) = recording.apply(
+                        value.session, CATALOGUE["expand_as"], [new, value], {}, label
+                    )
                 self._value, self.strides = new, strides
             else:
                 new = resolved(new, label)

@@ -9,6 +9,7 @@ from ndwire.numpy._convert import as_array, holds_remote, op, with_order
 from ndwire.numpy._dispatch import implements, to_local
 from ndwire.numpy._grids import linspace
 from ndwire.numpy._layout import chosen_order
+from ndwire.numpy._ragged import require_sized
 from ndwire.numpy._views import moveaxis
 from ndwire.ops.spec import invalid, resized
 
@@ -135,7 +136,7 @@ def _extended(a: ndarray, axis: int, widths: list[int], mode: str, options: Any)
 
 @implements(np.pad)
 def _pad_by_name(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
-    a = as_array(array)
+    require_sized(a := as_array(array))
     widths, order = _widths(pad_width, a.ndim), chosen_order("A", a._shape, a._strides)
     if mode not in _OPTIONS or kwargs.keys() - {_OPTIONS[mode][0]}:
         raise invalid("the mode is unknown, or does not take these arguments")

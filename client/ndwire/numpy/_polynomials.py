@@ -11,6 +11,7 @@ from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import as_array, is_tracing, op
 from ndwire.numpy._decompositions import eigvals, lstsq
 from ndwire.numpy._dispatch import implements
+from ndwire.numpy._ragged import require_sized
 from ndwire.numpy._registry import NotNumeric
 from ndwire.numpy._signals import convolve
 from ndwire.numpy._solvers import inv
@@ -70,6 +71,7 @@ def polyval(p: Any, x: Any) -> Any:
 
 def _termwise(combine: Callable[[Any, Any], Any], a1: Any, a2: Any) -> Any:
     a, b = _coefficients(a1), _coefficients(a2)
+    require_sized(a, b)
     size = max(len(a), len(b))
     return combine(_zero_extended(a, size - len(a)), _zero_extended(b, size - len(b)))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ndwire.numpy._convert import as_array, as_operand, is_tracing, op, result
 from ndwire.numpy._dispatch import implements
+from ndwire.numpy._ragged import require_sized
 from ndwire.numpy._registry import NotNumeric
 from ndwire.ops.spec import invalid
 
@@ -47,6 +48,7 @@ def _comparable(a1: Any, a2: Any) -> tuple[Any, Any]:
 @implements(np.array_equal, folds=True)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     a, b = _comparable(a1, a2)
+    require_sized(a, b)
     if a.shape != b.shape:
         return False
     return _all((a == b) | (np.isnan(a) & np.isnan(b)) if equal_nan else a == b)
@@ -55,6 +57,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
 @implements(np.array_equiv, folds=True)
 def array_equiv(a1: Any, a2: Any) -> Any:
     a, b = _comparable(a1, a2)
+    require_sized(a, b)
     sizes = zip(reversed(a.shape), reversed(b.shape), strict=False)
     return all(m == n or 1 in (m, n) for m, n in sizes) and _all(a == b)
 

@@ -14,6 +14,15 @@ def is_ragged(a: ndarray) -> bool:
     return recording.is_unsized(a._cell._value)
 
 
+def require_sized(*arrays: ndarray) -> None:
+    """Refuses arrays of unknown size, for a function that compares sizes in Python.
+
+    Both guesses would take the same branch there, so tracing twice cannot show it.
+    """
+    for a in arrays:
+        recording.require_sized(a._cell._value, even_for_us=True)
+
+
 def flatnonzero(a: ndarray) -> Any:
     return op("nonzero", a.reshape(-1)).reshape(-1)
 

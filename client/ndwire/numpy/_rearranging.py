@@ -13,6 +13,7 @@ from ndwire.numpy._dispatch import implements, to_local
 from ndwire.numpy._indexing import bounds
 from ndwire.numpy._layout import chosen_order, to_shape
 from ndwire.numpy._positions import as_indices, flatnonzero, true_positions
+from ndwire.numpy._ragged import require_sized
 from ndwire.numpy._selection import along, cycled
 from ndwire.numpy._views import flip, moveaxis, swapaxes
 from ndwire.ops.spec import invalid, resized
@@ -119,6 +120,7 @@ def _counted_from_start(index: int, size: int, last: int, axis: int) -> int:
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     arr, axis = _with_axis(arr, axis)
+    require_sized(arr)
     size = arr.shape[axis]
     if isinstance(obj, slice) and (span := range(size)[obj]).step == 1:
         return _spliced(arr, axis, span.start, span.start + len(span))
@@ -145,6 +147,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
 @implements(np.insert)
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     arr, axis = _with_axis(arr, axis)
+    require_sized(arr)
     size = arr.shape[axis]
     places = _places(obj, size)
     places = flatnonzero(places) if places.dtype == bool else places

@@ -18,6 +18,7 @@ from ndwire.numpy._layout import (
     result_order,
     to_shape,
 )
+from ndwire.numpy._ragged import require_sized
 from ndwire.numpy._registry import Unsupported
 from ndwire.numpy._scalar import scalar
 from ndwire.ops.families.strided import reach
@@ -148,6 +149,7 @@ def fliplr(m: Any) -> Any:
 def squeeze(a: Any, axis: Any = None) -> Any:
     x = as_array(a)
     if axis is None or (not x.ndim and axis in (0, -1)):
+        require_sized(x)
         dropped = tuple(i for i, size in enumerate(x.shape) if size == 1)
     else:
         dropped = normalize_axis_tuple(axis, x.ndim)
@@ -202,6 +204,7 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Any, subok: bool = False) -> Any:
     arrays = list(map(as_array, args))
+    require_sized(*arrays)
     shape = np.broadcast_shapes(*[x.shape for x in arrays])
     return tuple(x if x.shape == shape else _stretched(x, shape, writeable=True) for x in arrays)
 
