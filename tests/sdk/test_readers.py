@@ -244,11 +244,20 @@ def test_a_damaged_member_is_noticed_when_the_command_splits_it(order, monkeypat
     assert "Bad CRC-32" in str(refusal(split))
 
 
-def test_the_command_maps_a_large_tensor(monkeypatch):
-    monkeypatch.setattr(inputs, "_MAPPED_BYTES", NOISE.nbytes)
-    write("npy", NOISE.copy("F"))
+def test_the_commands_large_tensor_is_off_the_heap_and_outlives_its_file(monkeypatch):
+    monkeypatch.setattr(inputs, "_SPOOLED_BYTES", NOISE.nbytes)
+    path = write("npy", NOISE.copy("F")).inner.path
     assert isinstance((read := inputs.read_input("a.npy")).base, np.memmap)
+    path.write_bytes(b"")
     assert np.array_equal(read, NOISE)
+
+
+def test_the_command_says_when_a_large_tensor_has_no_room(tmp_path):
+    with (path := tmp_path / "vast.npy").open("wb") as file:
+        file.write(npy((1 << 40,)))
+        file.truncate(file.tell() + (8 << 40))
+    with pytest.raises(ndwire.InvalidArgument, match="set TMPDIR"):
+        inputs.read_input(str(path))
 
 
 def npy(shape, descr="<f8"):

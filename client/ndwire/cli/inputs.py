@@ -1,23 +1,25 @@
 """An argument that gives one tensor: a file, a tensor in an archive or a model, or a literal."""
 
+import errno
 import json
 import os
+import shutil
+import tempfile
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ndwire._formats.dense import PLAIN, Dense
 from ndwire._formats.diagnosis import FORMATS, UNSUPPORTED, ZARR, file_errors, format_of
-from ndwire._formats.entry import Entry
+from ndwire._formats.entry import Entry, tensor_error
 from ndwire._formats.files import FILE_AND_NAME, find_tensor, is_zarr
 from ndwire._formats.paths import LocalPath
 from ndwire.cli.literals import parse_literal, to_input
 from ndwire.errors import InvalidArgument, quote
 from ndwire.wire.tensors import Array
 
-_MAPPED_BYTES = 256 << 20
+_SPOOLED_BYTES = 256 << 20
 
 
 def to_path(text: str) -> Path:
@@ -66,17 +68,27 @@ def read_input(text: str) -> Any:
 
 
 def read_entry(entry: Entry) -> Array:
-    """Reads a local tensor. A large one is mapped if it can be, so it may be larger than memory."""
-    source, path, shape = entry.source, entry.path, entry.shape or ()
-    if (
-        isinstance(source, Dense)
-        and isinstance(path, LocalPath)
-        and source.region is PLAIN
-        and source.stored.newbyteorder("=") == entry.dtype
-        and prod(shape) * source.stored.itemsize >= _MAPPED_BYTES
-    ):
-        with file_errors("read", path):
-            data = np.memmap(path.path, np.uint8, "r")
-            order: Any = "F" if source.is_fortran else "C"
-            return np.ndarray(shape, source.stored, data, source.offset, order=order)
-    return entry.read()
+    """Reads a local tensor. A large one goes to a temporary file, so it need not fit in memory.
+
+    Mapping the tensor's own file instead would kill the process if that were cut short.
+    """
+    if entry.dtype is None or entry.shape is None:
+        return entry.read()
+    if (size := prod(entry.shape) * entry.dtype.itemsize) < _SPOOLED_BYTES:
+        return entry.read()
+    try:
+        with tempfile.TemporaryFile() as file:
+            if shutil.disk_usage(tempfile.gettempdir()).free < size:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if hasattr(os, "posix_fallocate"):
+                # A write through a mapping cannot report a full disk.
+                os.posix_fallocate(file.fileno(), 0, size)
+            copy = np.memmap(file, np.uint8, "w+", shape=size)
+    except OSError as cause:
+        raise tensor_error(
+            entry.path,
+            entry.name,
+            f"needs a temporary file of {size:,} bytes: {cause.strerror}; set TMPDIR to a folder "
+            "with room, or let the server read it from a mount",
+        ) from None
+    return entry.read(out=np.ndarray(entry.shape, entry.dtype, copy))
