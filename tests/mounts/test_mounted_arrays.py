@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import ml_dtypes
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given
 from hypothesis.extra.numpy import basic_indices
 from onnx import TensorProto, helper
@@ -202,6 +203,21 @@ def test_a_tensor_larger_than_memory_can_be_saved(mounted, terabyte):
     stored = np.fromfile(blob, "f4").reshape(-1, 1024)
     assert stored[:, 0].nonzero()[0].tolist() == stored[1000:1010, -1].tolist()
     client.tensors.delete("large")
+
+
+@pytest.mark.parametrize("value", [0.0, 2.0], ids=["removed", "rewritten"])
+@pytest.mark.parametrize("rows", [320, 3 << 20], ids=["whole", "in blocks"])
+def test_a_zarr_chunk_that_changes_between_two_reads_gives_an_error(mounted, here, rows, value):
+    stored = zarr.create_array(here / "a.zarr", shape=(rows,), chunks=(rows // 16,), dtype="f8")
+    stored[:] = 1
+    w = mounted.client.files.open(key(here / "a.zarr"))
+    mounted.client.tensors.put("zarr", w)
+    mounted.client.tensors.put("zarr", w)
+    stored[: rows // 16] = value
+    with pytest.raises(ndwire.InvalidArgument, match="changed since it was opened"):
+        mounted.client.tensors.put("zarr", w)
+    assert mounted.client.files.open(key(here / "a.zarr"))[0].item() == value
+    mounted.client.tensors.delete("zarr")
 
 
 @pytest.mark.parametrize("change", ["rewritten", "replaced", "cut", "deleted"])

@@ -29,7 +29,7 @@ class Headers:
                 raise error("NO_SUCH_FILE", f"there is no file {quote(str(path))}") from None
             raise
         if version and found.version not in ("", version):
-            raise _changed(path)
+            raise changed(path)
         return found
 
     def _find(self, path: FilePath, name: str | None, version: str) -> Entry:
@@ -47,7 +47,7 @@ class Headers:
         if found := _named(by_name, name):
             return found
         if version and all(entry.version != version for entry in entries):
-            raise _changed(path)
+            raise changed(path)
         if name is None:
             return pick(path, entries, name)
         why = unknown("tensor", name, filter(None, by_name))
@@ -66,10 +66,10 @@ def current_version(path: FilePath) -> str | None:
         return file.version
 
 
-def _changed(path: FilePath) -> Error:
+def changed(path: FilePath) -> Error:
     return error("FILE_CHANGED", f"cannot read {str(path)!r}: {FileChanged()}")
 
 
 def require_unchanged(entry: Entry) -> None:
     if current_version(entry.path) not in (None, entry.version):
-        raise _changed(entry.path)
+        raise changed(entry.path)

@@ -6,15 +6,15 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 from ndwire._formats.entry import Entry
+from ndwire._formats.stamps import Chunked, Stamp, stamp
 from ndwire.errors import Error, error, quote
 from ndwire.ops.spec import invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire.tensors import Array, decode_spec, encode_spec
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
 from ndwire_server.storage.lazy import LazyTensor
-from ndwire_server.storage.mounts.headers import require_unchanged
+from ndwire_server.storage.mounts.headers import changed, require_unchanged
 from ndwire_server.storage.mounts.mounts import Mounts
 from ndwire_server.storage.mounts.store import cancelled_by, checkpoint
 from ndwire_server.storage.tensor_cache import TensorCache
@@ -49,6 +49,7 @@ class MountedTensor(LazyTensor):
             self._rows = range(message.rows.start, message.rows.stop)
         self._mounts, self._cache, self._tenant = mounts, cache, context.tenant
         self._key, self._loading = next(_KEYS), threading.Lock()
+        self._stamp: Stamp | None = None
         if message.HasField("spec"):
             self.spec = decode_spec(message.spec)
         else:
@@ -61,12 +62,14 @@ class MountedTensor(LazyTensor):
             while not self._loading.acquire(timeout=_POLL_SECONDS):
                 checkpoint()
             try:
-                entry = self._checked_entry()
+                entry, was_read = self._checked_entry(), self._stamp is not None
                 if (array := self._cache.get(self._key)) is None:
-                    array = _read(entry, self._rows, self._cache.memory, context, own)
+                    array = self._read(entry, self._rows, context, own)
                     self._cache.add(self._key, array)
                 else:
                     require_unchanged(entry)
+                if was_read:
+                    self._require_same_chunks(entry)
                 self._cache.keep(self._key, array)
                 return array
             finally:
@@ -93,7 +96,9 @@ class MountedTensor(LazyTensor):
         rows = range(self.spec.shape[0]) if self._rows is None else self._rows
         step = max(size * len(rows) // self.spec.nbytes, 1)
         for start in range(0, len(rows), step):
-            yield _read(entry, rows[start : start + step], self._cache.memory, context, ())
+            yield self._read(entry, rows[start : start + step], context, ())
+        with cancelled_by(context.cancelled):
+            self._require_same_chunks(entry)
 
     def _entry(self) -> Entry:
         entry = self._mounts.entry(self._tenant, self._message)
@@ -107,22 +112,33 @@ class MountedTensor(LazyTensor):
             raise invalid(f"{quote(entry.key)} is {found}, and not {self.spec}")
         return entry
 
+    def _require_same_chunks(self, entry: Entry) -> None:
+        """Notes the versions of a Zarr array's chunks, or raises if they are not those noted."""
+        if isinstance(source := entry.source, Chunked) and entry.shape and self.spec.size:
+            band = source.band(self._rows or range(entry.shape[0]))
+            found = stamp(source, band, entry.path.is_remote, checkpoint)
+            self._stamp = self._stamp or found
+            if found != self._stamp:
+                raise changed(entry.path)
 
-def _read(
-    entry: Entry, rows: range | None, memory: HostMemory, context: RunContext, own: Iterable[Array]
-) -> Array:
-    """Reads rows into an array that is charged to the tenant, with room set aside for decoding."""
-    spec = entry.spec(rows)
-    what = f"reading {spec} from {quote(entry.key)}"
-    scratch = entry.scratch_bytes(rows)
-    try:
-        room = memory.reserve(spec.nbytes + scratch, what, context, own)
-    except Error as cause:
-        if cause.reason != "MEMORY_LIMIT":
-            raise
-        hint = "read some rows at a time, as in w[:1000], or run a job with block_rows"
-        raise error("MEMORY_LIMIT", f"{cause}; {hint}") from None
-    with room, cancelled_by(context.cancelled), METER.timing("transfer"):
-        array = entry.read(rows, memory.pool.empty(spec.shape, spec.dtype), checkpoint)
-        memory.charge(array, context.tenant)
-    return array
+    def _read(
+        self, entry: Entry, rows: range | None, context: RunContext, own: Iterable[Array]
+    ) -> Array:
+        """Reads rows into an array that is charged to the tenant, with room kept for decoding."""
+        spec, memory = entry.spec(rows), self._cache.memory
+        what = f"reading {spec} from {quote(entry.key)}"
+        scratch = entry.scratch_bytes(rows)
+        try:
+            room = memory.reserve(spec.nbytes + scratch, what, context, own)
+        except Error as cause:
+            if cause.reason != "MEMORY_LIMIT":
+                raise
+            hint = "read some rows at a time, as in w[:1000], or run a job with block_rows"
+            raise error("MEMORY_LIMIT", f"{cause}; {hint}") from None
+        with room, cancelled_by(context.cancelled), METER.timing("transfer"):
+            # This comes after the reservation, which refuses a vast array at once.
+            if not self._stamp:
+                self._require_same_chunks(entry)
+            array = entry.read(rows, memory.pool.empty(spec.shape, spec.dtype), checkpoint)
+            memory.charge(array, context.tenant)
+        return array
