@@ -39,6 +39,7 @@ np.where(x[x > 0] > 1, x[x > 0], 0.0)
 np.concat([x[x > 0], x[x < 0]])[-1]
 np.ones_like(x[x > 0])
 np.linalg.vector_norm(x[x > 0])
+np.unstack(x[x[:, 0] > 0], axis=1)
 np.nonzero(x > 0)
 x[np.nonzero(x > 0)]
 np.unique_counts(x[x > 0])
@@ -52,6 +53,7 @@ np.argwhere(x > 0)
 np.dot(x[x > 0], x[x > 0])
 x[x > 0].var(ddof=1)
 np.diff(x[x > 0])
+np.array_equal(x[x > 0].sum(), x.sum())
 """.strip().splitlines()
 
 
@@ -84,7 +86,9 @@ def test_elements_may_decide_shapes(client, text, np):
 
 
 @pytest.mark.parametrize("np", [xp, ndnp])
-@pytest.mark.parametrize("text", ["len(y)", "y.shape[0]", "y.size", "sum(y)", "y.nbytes > 8"])
+@pytest.mark.parametrize(
+    "text", ["len(y)", "y.shape[0]", "y.size", "sum(y)", "y.nbytes > 8", "np.unstack(y)[0]"]
+)
 def test_python_cannot_know_the_size(client, text, np):
     f = function(f"np and x * (lambda y: {text})(x[x > 0])", np)
     (item,) = client.jobs.submit(f, [ONE]).results()

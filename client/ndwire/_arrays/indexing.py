@@ -20,7 +20,7 @@ from ndwire._arrays.recording import (
     current,
     is_unsized,
     ragged,
-    require_sized,
+    require_sized_axis,
 )
 from ndwire._arrays.values import LOCAL_COPY_BYTES, Value
 from ndwire._arrays.windows import basic_index, dense_strides, read_window, write_window
@@ -277,11 +277,10 @@ def set_item(value: Value, key: Any, argument: Any, label: str = "") -> Value:
 
 def _require_whole_axes(value: Value, items: tuple[Any, ...]) -> None:
     """Refuses a write to an integer or a slice of an axis whose size is a guess."""
-    sizes, axis = ragged(), 0
+    axis = 0
     for item, lengths in _with_axis_sizes(items, value.spec.shape):
-        is_part = item != slice(None) if isinstance(item, slice) else type(item) is int
-        if is_part and (not sizes or axis in sizes.unknown_axes(value.spec)):
-            require_sized(value, even_for_us=True)
+        if item != slice(None) if isinstance(item, slice) else type(item) is int:
+            require_sized_axis(value, axis)
         axis += len(lengths)
 
 

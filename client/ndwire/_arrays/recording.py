@@ -112,6 +112,13 @@ def require_sized(value: Value, even_for_us: bool = False) -> None:
         )
 
 
+def require_sized_axis(value: Value, axis: int) -> None:
+    """Raises if the size of that axis is a guess."""
+    sizes = value.tape.ragged if isinstance(value.tape, Trace) else None
+    if sizes and axis in sizes.unknown_axes(value.spec):
+        require_sized(value, even_for_us=True)
+
+
 class scope:
     """Sets this thread's session and trace for the length of a `with` block."""
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ndwire._arrays.array import RemoteArray
+from ndwire._arrays.recording import require_sized_axis
 from ndwire.array_api._dispatch import Axes, call, documented, to_remote
 from ndwire.ops.spec import Shape, broadcast_all, normalise_axis
 
@@ -59,6 +60,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[RemoteArray, ...]:
     """Splits an array into its slices along an axis."""
     (array,) = to_remote(x)
     axis = normalise_axis(axis, array._value.spec)
+    require_sized_axis(array._value, axis)
     return tuple(array[*[slice(None)] * axis, index] for index in range(array.shape[axis]))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ndwire._arrays import recording
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import apply, as_array, holds_remote, joined, numeric, result, with_order
 from ndwire.numpy._dispatch import implements
@@ -185,6 +186,8 @@ def unstack(x: Any, /, *, axis: int = 0) -> Any:
     if not (x := as_array(x)).ndim:
         raise invalid("x needs an axis")
     moved = moveaxis(x, axis, 0)
+    if recording.ragged():
+        recording.require_sized_axis(moved._value, 0)
     return tuple(moved[i] for i in range(len(moved)))
 
 

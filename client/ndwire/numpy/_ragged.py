@@ -14,13 +14,14 @@ def is_ragged(a: ndarray) -> bool:
     return recording.is_unsized(a._cell._value)
 
 
-def require_sized(*arrays: ndarray) -> None:
+def require_sized(*arrays: Any) -> None:
     """Refuses arrays of unknown size, for a function that compares sizes in Python.
 
     Both guesses would take the same branch there, so tracing twice cannot show it.
     """
     for a in arrays:
-        recording.require_sized(a._cell._value, even_for_us=True)
+        if isinstance(a, ndarray):
+            recording.require_sized(a._cell._value, even_for_us=True)
 
 
 def flatnonzero(a: ndarray) -> Any:
