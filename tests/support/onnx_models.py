@@ -5,7 +5,7 @@ from itertools import count
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
+import pytest
 
 _NAMES = (f"model{i}" for i in count())
 
@@ -26,6 +26,7 @@ def publish(client, source, **options):
 
 
 def assert_matches_runtime(function, source, *inputs, tolerance=1e-5):
+    onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
     session = onnxruntime.InferenceSession(source.SerializeToString(), options)

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose
@@ -50,6 +49,7 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def best(tokenizer):
     """The indices and scores that ONNX Runtime gives, with each sentence alone and unpadded."""
+    onnxruntime = pytest.importorskip("onnxruntime")
     session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
 
     def embed(text):
