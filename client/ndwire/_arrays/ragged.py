@@ -86,7 +86,7 @@ class Ragged:
     def generalised(self, step: Step) -> Step:
         """Notes a new step, and rewrites it so that it suits any size, where that can be done."""
         self._note(step.inputs, step.outputs, not self.values.isdisjoint(step.inputs))
-        x, attrs = step.inputs[0], dict(step.attrs)
+        x, attrs = next(iter(step.inputs), None), dict(step.attrs)
         if not x or not (axes := self.unknown_axes(x)) or not isinstance(step.op, Primitive):
             return step
         if step.op.layout is Layout.RESHAPE and attrs.get("shape") is not None:
