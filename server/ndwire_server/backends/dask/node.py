@@ -17,7 +17,7 @@ from typing import Any, cast
 import dask
 from distributed import get_worker, secede
 
-from ndwire.errors import Error, error
+from ndwire.errors import Error, error, within
 from ndwire.v1 import tensor_pb2
 from ndwire.wire.tensors import read_tensor, spec_of
 from ndwire_server.backends.cpu.backend import CpuBackend
@@ -160,7 +160,8 @@ class _Node:
                     raise
                 refusal = error(cause.reason, f"on the worker {self.worker.address}: {cause}")
             if not (refusal.reason == "MEMORY_BUSY" and self.worker.spill()):
-                raise refusal
+                # The original would make a cycle with this frame, which holds the inputs.
+                raise within("", refusal)
 
     def _run_unit(
         self, scheduler: Scheduler, task: Task, portions: Sequence[Portion], context: RunContext
