@@ -28,6 +28,10 @@ SUITES = [
 LEFT_OUT = [
     # The worker behind a server is no part of the protocol.
     "fake-gpu",
+    # They take a third of the time, and test the kernels' mathematics and not the protocol.
+    "finite_differences",
+    # It expects the command to refuse fp8, which today's reads.
+    "float8.safetensors",
     # It expects the catalogue to have no op that is newer.
     "test_every_op_has_a_row",
     # It expects a program to refuse a set, which today's takes.
