@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from support.servers import ROOT, fake_gpus
 
 
@@ -14,6 +16,7 @@ def check_gpu(folder, parts, gpus=1, **variables):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_it_installs_nothing_and_goes_on_past_a_failure(tmp_path):
     # The fake lacks what the benchmark needs, so that part fails.
     done = check_gpu(tmp_path, "resident values", PYTEST_ADDOPTS="--collect-only")
@@ -26,6 +29,7 @@ def test_it_installs_nothing_and_goes_on_past_a_failure(tmp_path):
     assert not (tmp_path / "venv").exists()
 
 
+@pytest.mark.slow
 def test_a_part_that_runs_out_of_time_is_stopped_and_reported(tmp_path):
     check_gpu(tmp_path, "gradients --seconds=0.1")
     assert "| gradients | ran out of time |" in (tmp_path / "report.md").read_text()

@@ -88,6 +88,7 @@ def test_an_updated_array_is_computed_again_from_its_old_elements(start, side):
         np.testing.assert_allclose(product.numpy(), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_long_loop_keeps_a_short_history(start):
     cluster, server = start(1)
     x, step = server.client.put(np.zeros(50_000)), server.client.put(np.ones(50_000))
@@ -193,6 +194,7 @@ def test_a_task_left_with_no_worker_runs_on_the_next_to_join(start):
         assert task.result(15) == 3
 
 
+@pytest.mark.slow
 def test_an_item_that_kills_workers_fails_alone(start):
     cluster, server = start(2, program=RIGGED)
     job = server.client.jobs.submit("cumulative_sum", np.arange(660, 670).reshape(-1, 1))

@@ -91,6 +91,7 @@ def test_heavy_branches_run_side_by_side(join):
     )
 
 
+@pytest.mark.slow
 def test_a_session_holds_more_than_the_server_and_the_workers_spill(join):
     server = join("--memory-limit=64MiB")
     client = server.client

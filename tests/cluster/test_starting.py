@@ -18,6 +18,7 @@ def listening(process):
     return {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
 
 
+@pytest.mark.slow
 def test_a_local_cluster_is_on_loopback_heals_and_ends_with_its_server(serve):
     server = serve("--cluster=local", "--local-work=0")
     process = psutil.Process(server.process.pid)
@@ -37,6 +38,7 @@ def test_a_local_cluster_is_on_loopback_heals_and_ends_with_its_server(serve):
     eventually(lambda: all(not p.is_running() or p.status() == "zombie" for p in family), 30)
 
 
+@pytest.mark.slow
 def test_a_machine_lends_its_cpus_and_gpus_over_tls_and_rejoins(serve, tmp_path):
     ca, stranger = trustme.CA(), trustme.CA()
     ca.cert_pem.write_to_path(tmp_path / "ca.pem")

@@ -24,6 +24,7 @@ MIB = 1 << 20
 CRASHING = SCRIPTS / "crashing.py"
 
 
+@pytest.mark.slow
 def test_kills_at_any_step_leave_each_item_exactly_one_result(serve):
     rng = np.random.default_rng(0)
     # Large ones make batches and results that are files, and end their batches.

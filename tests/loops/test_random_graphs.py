@@ -220,6 +220,7 @@ def every_op(server, dtype):
 
 
 @pytest.mark.parametrize("dtype", REAL if GPU_SEEDS > 2 else ["int8", "float32"], ids=str)
+@pytest.mark.slow
 def test_every_elementwise_op_on_a_gpu(gpus, dtype):
     got, want = (every_op(server, dtype) for server in gpus)
     assert len(want) > 40

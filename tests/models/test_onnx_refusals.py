@@ -99,6 +99,7 @@ def test_every_truncation_is_refused():
             prepare(data[:size], {}, {}.__getitem__, Allowance())
 
 
+@pytest.mark.slow
 def test_a_damaged_model_is_refused_or_runs(client):
     data = model(
         f"""g (float[2, 4] x, bool flag) => (float[] y) {{

@@ -86,6 +86,7 @@ def test_einops_knows_our_arrays_whichever_is_imported_first(server, modules):
 @pytest.mark.parametrize(
     "names", [["GaussianMixture"], pytest.param([], marks=pytest.mark.slow)], ids=["one", "all"]
 )
+@pytest.mark.slow
 def test_scikit_learns_estimators_match_numpy(server, names):
     result = subprocess.run(
         [sys.executable, SCRIPTS / "estimators.py", *names],

@@ -159,6 +159,7 @@ def test_values_that_fit(on, index):
 
 
 @cases
+@pytest.mark.slow
 def test_gradients_that_fit(on, index):
     case = CASES[index]
     for dtype, out in itertools.product(dtypes_of(case), range(len(case.degrees))):

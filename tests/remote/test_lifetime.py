@@ -66,6 +66,7 @@ def test_giving_up_cancels_the_work_and_leaves_the_session_usable(server, remote
     assert int(earlier + 1) == 3
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_leaves_the_client_usable(serve):
     server = serve()
     code = """
@@ -125,6 +126,7 @@ def test_ctrl_c_loses_no_answer_that_was_for_another_thread(serve):
         other.result()
 
 
+@pytest.mark.slow
 def test_a_signal_handler_may_close_the_client_at_any_moment(serve):
     code = """
 import faulthandler, random, signal

@@ -40,6 +40,7 @@ def test_children_of_an_idle_or_a_busy_parent_connect_afresh(server):
 
 
 @needs_fork
+@pytest.mark.slow
 def test_children_and_copies_with_tls_and_a_token_and_no_lanes(serve, tmp_path, monkeypatch):
     ca = trustme.CA()
     ca.cert_pem.write_to_path(tmp_path / "ca")

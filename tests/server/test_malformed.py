@@ -1,7 +1,10 @@
+import pytest
+
 from support.fuzzing import FLAGS, Fuzzer
 from support.servers import eventually
 
 
+@pytest.mark.slow
 def test_malformed_requests_are_refused_cleanly(serve):
     server = serve(*FLAGS)
     fuzzer = Fuzzer(server.raw, seed=0)

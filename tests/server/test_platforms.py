@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it imitates the
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_server_starts_stores_recovers_and_stops(serve, platform, stop, lines):
     options = {"program": SCRIPTS / "foreign.py"}
     options["env"] = {"PRETEND_PLATFORM": platform}
