@@ -196,8 +196,9 @@ def test_the_token_file_is_read_again(serve, tmp_path):
         (tmp_path / "draft").replace(path)
         eventually(lambda: "was read again" in server.log)
         assert half_open.code().name == "CANCELLED"
+        # The server ends her streams one after another.
         with pytest.raises(ndwire.Unauthenticated):
-            (hers + 1).numpy()
+            eventually(lambda: (hers + 1).numpy() is None, 5)
         assert (his + 1).sum() == 21
         assert ([each.name for each in new.tensors.list()], len(new.admin.usage())) == (["w"], 2)
         path.unlink()
