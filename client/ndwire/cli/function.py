@@ -10,7 +10,7 @@ from ndwire.cli import writers
 from ndwire.cli.call import Device, Output, OutputNames, Timeout, deliver, parse_inputs, split_names
 from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.inputs import to_path
-from ndwire.cli.options import AsJson, group
+from ndwire.cli.options import AsJson, Audience, group
 from ndwire.cli.tables import local_time, print_json, print_table
 from ndwire.errors import format_size
 
@@ -124,10 +124,7 @@ def call(
 def share(
     connect: Connect,
     name: Name,
-    tenants: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[TENANT]...", help="Or '*' for everyone. None ends the sharing."),
-    ] = None,
+    tenants: Audience = None,
 ) -> None:
     """Say who else may call a function, in place of those who could."""
     with connect() as client:

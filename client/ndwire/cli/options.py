@@ -78,3 +78,9 @@ def group(summary: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+
+
+Audience = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[TENANT]...", help="Or '*' for everyone. None ends the sharing."),
+]

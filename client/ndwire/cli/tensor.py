@@ -10,7 +10,7 @@ from ndwire.cli import writers
 from ndwire.cli.call import show
 from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.inputs import read_input
-from ndwire.cli.options import AsJson, group
+from ndwire.cli.options import AsJson, Audience, group
 from ndwire.cli.tables import local_time, print_json, print_table
 from ndwire.errors import format_size, printable
 
@@ -126,10 +126,7 @@ def list_tensors(
 def share(
     connect: Connect,
     name: Name,
-    tenants: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[TENANT]...", help="Or '*' for everyone. None ends the sharing."),
-    ] = None,
+    tenants: Audience = None,
 ) -> None:
     """Say who else may read a tensor, in place of those who could."""
     with connect() as client:
