@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -12,72 +11,18 @@ import pytest
 from load import HELD_BYTES, mixed_load
 
 import ndwire
+from support.browsers import MARKUP, excuse, expect, from_afar, overflow
 from support.servers import Server, eventually, fake_gpus
 
 pytestmark = pytest.mark.system
 
-# A name for loopback that the browser does not take for a secure context.
-FOREIGN_NAME = "dashboard.test"
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-    f"--host-resolver-rules=MAP {FOREIGN_NAME} 127.0.0.1",
-]
-MARKUP = "<script>window.ran = true</script><img src=x onerror='window.ran = true'>"
 ENDLESS = {"power_iters": 2**62}
-
-
-def expect(target):
-    # `make test` collects this file, and does not install Playwright.
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=15_000)
-    return expect(target)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium")
-    assert chromium, "chromium is not on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
-@pytest.fixture
-def page(browser):
-    """Fails its test on any console error that the test does not take from `page.errors`."""
-    with browser.new_context(viewport={"width": 1280, "height": 600}) as context:
-        page = context.new_page()
-        page.errors, page.urls = [], []
-        page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
-        page.on("request", lambda request: page.urls.append(request.url))
-        yield page
-        assert page.errors == []
-        port = urlsplit(page.url).port
-        own = {("http", f"{host}:{port}") for host in ("127.0.0.1", FOREIGN_NAME)}
-        assert {urlsplit(url)[:2] for url in page.urls} <= own
 
 
 @pytest.fixture(scope="module")
 def idle(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("idle")) as server:
         yield server
-
-
-def excuse(page, pattern):
-    """The browser itself logs each request that fails."""
-    page.errors[:] = [each for each in page.errors if not re.search(pattern, each)]
-
-
-def from_afar(server):
-    return server.http.replace("127.0.0.1", FOREIGN_NAME)
 
 
 def legend(page, key):
@@ -90,14 +35,6 @@ def curves(page, key):
 
 def job_row(page, job):
     return page.locator(f"#jobs li[data-key='{job.id}']")
-
-
-def overflow(page):
-    """The pixels by which the page, or any card, is too wide."""
-    return page.evaluate(
-        "Math.max(...[...document.querySelectorAll('html, .card')]"
-        ".map((each) => each.scrollWidth - each.clientWidth))"
-    )
 
 
 def test_an_idle_server_in_light_and_dark(idle, page):
@@ -280,7 +217,7 @@ def test_a_token_shows_its_owners_jobs(serve, page, tmp_path):
         field.press("Enter")
 
     def forget():
-        page.get_by_role("button", name="Forget token").click()
+        page.get_by_role("button", name="Sign out").click()
         expect(names).to_have_count(0)
         assert page.evaluate("sessionStorage.length") == 0
 

@@ -3,24 +3,41 @@
 import asyncio
 import json
 import mimetypes
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from importlib.resources import files
-from urllib.parse import parse_qs
+from typing import NamedTuple
+from urllib.parse import parse_qsl
 
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from tornado.httputil import HTTPServerRequest
 from tornado.web import HTTPError
 
-from ndwire.errors import Error, Unauthenticated
-from ndwire_server.access import ANONYMOUS, Access, Caller
+from ndwire.errors import Error, error
+from ndwire_server.access import Access
 from ndwire_server.http import metrics
-from ndwire_server.http.handler import JSON, TEXT, Handler, Reply, names_this_machine
+from ndwire_server.http.context import status_of
+from ndwire_server.http.handler import JSON, TEXT, Handler, Reply
 from ndwire_server.http.history import History
 from ndwire_server.http.snapshot import snapshot
 from ndwire_server.http.state import ServerState
+from ndwire_server.http.viewers import Question, Viewers
 
 _THREADS = 4
+
+
+class Route(NamedTuple):
+    """Something that only a known viewer may ask for."""
+
+    answer: Callable[[ServerState, Question], object]
+    """Returns what is sent as JSON. It must itself check whose data the viewer may have."""
+    acts: bool = False
+    """It changes something, so it is asked by POST, and from the dashboard's own page alone."""
+
+
+_ROUTES: dict[str, Route] = {}
+"""By their paths under `/_dashboard/`."""
 
 
 class Pages:
@@ -29,7 +46,8 @@ class Pages:
     def __init__(self, state: ServerState, access: Access, is_insecure: bool) -> None:
         self.history = History(state)
         self.threads = ThreadPoolExecutor(_THREADS, "ndwire-http-page")
-        self._state, self._access, self._is_insecure = state, access, is_insecure
+        self._state, self._access = state, access
+        self._viewers = Viewers(access, is_insecure)
         self._registry = metrics.registry(state)
         self._files = {
             "/" if file.name == "index.html" else f"/_dashboard/{file.name}": Reply(
@@ -41,6 +59,11 @@ class Pages:
         }
 
     async def answer(self, request: HTTPServerRequest) -> Reply:
+        route = _ROUTES.get(request.path.removeprefix("/_dashboard/"))
+        if request.method not in (["POST"] if route and route.acts else ["GET", "HEAD"]):
+            raise HTTPError(HTTPStatus.NOT_IMPLEMENTED)
+        if route:
+            return await asyncio.wrap_future(self.threads.submit(self._follow, route, request))
         if request.path == "/healthz":
             if self._state.stopping.is_set():
                 return Reply(HTTPStatus.SERVICE_UNAVAILABLE, TEXT, b"stopping\n")
@@ -56,17 +79,18 @@ class Pages:
         return Reply(HTTPStatus.OK, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(self._registry))
 
     def _snapshot(self, request: HTTPServerRequest) -> Reply:
-        since = float(parse_qs(request.query).get("since", ["0"])[0])
-        found = snapshot(self._state, self.history, since, self._caller(request))
+        since = float(dict(parse_qsl(request.query)).get("since", 0))
+        found = snapshot(self._state, self.history, since, self._viewers.identify(request.headers))
         found["takes_tokens"] = bool(self._access.tokens)
         return Reply(HTTPStatus.OK, JSON, json.dumps(found).encode())
 
-    def _caller(self, request: HTTPServerRequest) -> Caller | None:
-        access, authorization = self._access, request.headers.get("Authorization")
-        if access.tokens:
-            return access.tokens.identify(authorization) if authorization else None
-        is_direct = self._is_insecure or names_this_machine(request.headers.get("Host", ""))
-        return ANONYMOUS if access.is_open and is_direct else None
+    def _follow(self, route: Route, request: HTTPServerRequest) -> Reply:
+        if route.acts:
+            self._viewers.refuse_other_sites(request.headers)
+        if not (caller := self._viewers.identify(request.headers)):
+            raise error("NO_TOKEN", "the server cannot tell who is asking")
+        found = route.answer(self._state, Question(caller, dict(parse_qsl(request.query))))
+        return Reply(HTTPStatus.OK, JSON, json.dumps(found).encode())
 
 
 class PageHandler(Handler):
@@ -75,19 +99,13 @@ class PageHandler(Handler):
     def initialize(self, pages: Pages) -> None:
         self._pages = pages
 
-    def prepare(self) -> None:
-        if self.request.method not in ("GET", "HEAD"):
-            raise HTTPError(HTTPStatus.NOT_IMPLEMENTED)
-
     async def get(self) -> None:
         try:
             reply = await self._pages.answer(self.request)
-        except Unauthenticated as cause:
-            reply = Reply(HTTPStatus.UNAUTHORIZED, TEXT, f"{cause}\n".encode())
+        except Error as cause:
+            reply = Reply(status_of(cause), TEXT, f"{cause}\n".encode())
         except ValueError:
             reply = Reply(HTTPStatus.BAD_REQUEST, TEXT, b"the address is malformed\n")
-        except Error as cause:
-            reply = Reply(HTTPStatus.SERVICE_UNAVAILABLE, TEXT, f"{cause}\n".encode())
         await self.send(reply)
 
-    head = get
+    head = post = put = patch = delete = options = get

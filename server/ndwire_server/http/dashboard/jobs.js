@@ -37,7 +37,7 @@ function fill(row, job, { time, takes_tokens: hasOwners }) {
 function remark({ caller, jobs, job_counts: counts, takes_tokens: takesTokens }) {
   const total = Object.values(counts).reduce((sum, count) => sum + count, 0);
   if (!total) return "No jobs yet. Submit one with “ndwire job submit”.";
-  if (!caller && takesTokens) return "Only a job’s owner or an admin may see its name and progress.";
+  if (!caller && takesTokens) return "Sign in to see your jobs.";
   if (!caller) return "The server cannot tell who is looking, so jobs are only counted. “ndwire job list” shows yours.";
   if (!jobs.length) return "None of these jobs is yours.";
   return caller.is_admin && total > jobs.length ? `“ndwire job list” shows all ${whole(total)}.` : "";

@@ -33,7 +33,7 @@ export function showStatus(snapshot, failure, hasRestarted) {
   }
   write(find("#status"), found?.status ?? "Serving", found?.tone ?? "good");
   document.title = found ? `${found.status} · ndwire` : "ndwire";
-  find("#version").hidden = Boolean(failure);
+  find("#version").style.visibility = failure ? "hidden" : "";
   find("main").classList.toggle("stale", Boolean(failure));
   list(find("#notices"), "notice", notices, ({ title }) => title, (row, { tone, title, text }) => {
     row.dataset.tone = tone;

@@ -1,0 +1,44 @@
+"""A server as an operator would have it: with tenants, a live cluster and a fake GPU."""
+
+from contextlib import ExitStack
+
+import ndwire
+from support.clusters import Cluster, await_members
+from support.servers import Server, fake_gpus
+
+TOKENS = "ada:ada-secret\nbob:bob-secret\neve:eve-secret\nroot:root-secret:admin\n"
+
+
+class Site(Server):
+    """`client` is the admin `root`, and `clients` has each tenant's.
+
+    Work goes to the two workers of `cluster`, or with `device="cuda:0"` to the server's GPU, which
+    files in `folder` control.
+    """
+
+    def __init__(self, folder, *flags, workers=2):
+        self.folder = folder
+        (folder / "tokens").write_text(TOKENS)
+        with ExitStack() as stack:
+            self.cluster = stack.enter_context(Cluster(folder))
+            self.cluster.add(workers)
+            super().__init__(
+                folder,
+                f"--tokens={folder / 'tokens'}",
+                f"--cluster={self.cluster.address}",
+                "--local-work=0",
+                "--devices=auto",
+                *flags,
+                env=fake_gpus(folder),
+                token="root-secret",
+            )
+            stack.callback(super().__exit__)
+            self.clients = {"root": self.client} | {
+                name: stack.enter_context(ndwire.connect(self.address, token=f"{name}-secret"))
+                for name in ("ada", "bob", "eve")
+            }
+            await_members(self, workers)
+            self._stack = stack.pop_all()
+
+    def __exit__(self, *failure):
+        self._stack.close()

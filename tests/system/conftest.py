@@ -1,0 +1,43 @@
+"""Chromium, and the server that the dashboard's tests share."""
+
+import shutil
+from urllib.parse import urlsplit
+
+import pytest
+
+from support.browsers import FLAGS, FOREIGN_NAME
+from support.sites import Site
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium")
+    assert chromium, "chromium is not on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails its test on any console error that the test does not take from `page.errors`."""
+    with browser.new_context(viewport={"width": 1280, "height": 600}) as context:
+        page = context.new_page()
+        page.errors, page.urls = [], []
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
+        page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
+        page.on("request", lambda request: page.urls.append(request.url))
+        yield page
+        assert page.errors == []
+        port = urlsplit(page.url).port
+        own = {("http", f"{host}:{port}") for host in ("127.0.0.1", FOREIGN_NAME)}
+        assert {urlsplit(url)[:2] for url in page.urls} <= own
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """A `Site` for tests that break nothing. It has other tests' jobs and totals too."""
+    with Site(tmp_path_factory.mktemp("site")) as shared:
+        yield shared
+        assert "Traceback" not in shared.log, shared.log
