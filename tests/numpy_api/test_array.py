@@ -97,6 +97,7 @@ np.array([v, k[:2]])
 np.array(a, ndmin=3), np.array(i, float), np.asarray(a) is a, np.array(a) is a
 np.asfortranarray(a).strides, np.ascontiguousarray(a.T).strides, np.zeros_like(a.T).strides
 np.asarray([1], copy=False)
+np.zeros_like([[1, 2]]), np.ones_like(2.5), np.full_like((1, 2), 7), np.empty_like([1.0]).shape
 a.astype(int), z.astype(float), a.astype(bool), a.astype(float, copy=False) is a
 a.astype(int, casting="safe")
 np.zeros((2, 3), int), np.ones(2, bool), np.full((2, 4), a[0]), np.full(2, 7), np.full_like(i, 1.5)

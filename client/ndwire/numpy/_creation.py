@@ -235,7 +235,7 @@ def full_like(
     device: Any = None,
 ) -> Any:
     model = as_array(a) if holds_remote(a) else np.asarray(a)
-    if shape is None and isinstance(model, ndarray) and is_ragged(model):
+    if shape is None and is_ragged(model):
         one = full((), fill_value, model.dtype if dtype is None else dtype)
         return op("expand_as", one, model).copy()
     shape = model.shape if shape is None else to_shape(shape)

@@ -9,9 +9,10 @@ from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import op
 
 
-def is_ragged(a: ndarray) -> bool:
-    """Says whether an array that is being traced has a size that is not known."""
-    return recording.is_unsized(a._cell._value)
+def is_ragged(a: Any) -> bool:
+    """Says whether it is an array that is being traced, and has a size that is not known."""
+    # NumPy's own arrays are instances of `ndarray` too.
+    return type(a) is ndarray and recording.is_unsized(a._cell._value)
 
 
 def require_sized(*arrays: Any) -> None:
@@ -20,7 +21,7 @@ def require_sized(*arrays: Any) -> None:
     Both guesses would take the same branch there, so tracing twice cannot show it.
     """
     for a in arrays:
-        if isinstance(a, ndarray):
+        if type(a) is ndarray:
             recording.require_sized(a._cell._value, even_for_us=True)
 
 
