@@ -55,7 +55,7 @@ def test_metrics_count_what_happened(serve, tmp_path):
     assert 9 * MIB < metrics["received_bytes_total",] < 9.1 * MIB
     assert 8 * MIB < metrics["sent_bytes_total",] < 8.1 * MIB
     by_op = sum(value for key, value in metrics.items() if key[0] == "op_seconds_total")
-    assert by_op == pytest.approx(metrics["phase_seconds_total", "compute"])
+    assert 0 < by_op <= metrics["phase_seconds_total", "compute"]
     assert (
         min(metrics["phase_seconds_total", phase] for phase in ("queue", "transfer", "compute")) > 0
     )

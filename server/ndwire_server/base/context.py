@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from ndwire.errors import Error
 from ndwire.ops.spec import Spec
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.base.timing import Timing
 
 Failures: TypeAlias = dict[Spec, Error]
 
@@ -39,6 +40,8 @@ class RunContext(NamedTuple):
 
     It then has the place of `tenant` in the queue, and waits for no memory.
     """
+    timing: Timing = Timing()
+    """The record of where its time goes. The default is nobody's, and is never read."""
 
     def also_holding(self, tensors: Iterable[Tensor]) -> "RunContext":
         return self._replace(live_tensors=[*self.live_tensors, *tensors])

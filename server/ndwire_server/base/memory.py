@@ -15,8 +15,8 @@ from ndwire.ops.spec import Spec
 from ndwire.wire.buffers import BufferPool
 from ndwire.wire.tensors import Array
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.base.timing import Span
 
 # Work that has waited this long for running work to end is urgent.
 _URGENT_SECONDS = 1.0
@@ -179,7 +179,7 @@ class HostMemory:
         # A finalizer may want this lock while its thread has any other, so none is taken under it.
         if before_waiting:
             before_waiting()
-        with self._lock:
+        with Span(context.timing, "queue", "memory"), self._lock:
             self._await_room(_Waiter(size, size + elsewhere, context, list(own)), what)
             return self._set_aside(size, {tenant: size + elsewhere})
 
@@ -257,7 +257,6 @@ class HostMemory:
                 self._changed.wait(_POLL_SECONDS)
         finally:
             self._waiters.remove(waiter)
-            METER.spent("queue", time.monotonic() - waiter.began)
 
     def _queued_behind(self, waiter: _Waiter) -> list[_Waiter]:
         """The waiter, and those who cannot run before it could, as they need at least as much."""

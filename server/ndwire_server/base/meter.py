@@ -5,12 +5,12 @@ Every key comes from a fixed set: methods, statuses, reasons, ops, mounts and ki
 """
 
 import threading
-import time
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
+
+from ndwire_server.base.ledger import LEDGER, PHASES
 
 BUCKETS = (5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 15, 60, 300)
 """The upper bounds of request durations, in seconds."""
@@ -23,7 +23,6 @@ BATCH_BUCKETS: dict[str, Sequence[float]] = {
 }
 """The upper bounds of each measure of batched functions."""
 
-PHASES = ("queue", "transfer", "compute")
 REFUSALS = ("RESOURCE_EXHAUSTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
 """The statuses that mean a limit or a check of credentials was doing its work."""
 RETRIES = ("client", "job", "cluster")
@@ -51,7 +50,7 @@ class Totals:
         self.ops: dict[tuple[str, str], int] = defaultdict(int)
         """By op and device."""
         self.op_seconds: dict[tuple[str, str], float] = defaultdict(float)
-        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.seconds: dict[str, float] = dict.fromkeys(PHASES, 0.0)
         self.bytes = {"received": 0, "sent": 0}
         self.mount_bytes: dict[tuple[str, str], int] = defaultdict(int)
         """By mount, and whether they were read or written."""
@@ -70,41 +69,20 @@ class Meter:
     def __init__(self) -> None:
         self.is_on = True
         self._totals = Totals()
-        self._requests: deque[tuple[str, str, float, str, tuple[int, int]]] = deque()
+        self._requests: deque[tuple[str, str, float, str]] = deque()
         self._runs: deque[tuple[Iterable[OpShare], str, float]] = deque()
         self._lock = threading.Lock()
 
-    def request(
-        self, method: str, status: str, seconds: float, refusal: str, moved: tuple[int, int]
-    ) -> None:
-        """Counts a request. `moved` is its bytes, received and sent, not yet counted."""
+    def request(self, method: str, status: str, seconds: float, refusal: str) -> None:
+        """Counts a request."""
         if self.is_on:
-            self._requests.append((method, status, seconds, refusal, moved))
+            self._requests.append((method, status, seconds, refusal))
             if len(self._requests) > _BATCH:
                 self._add_up()
-
-    def moved(self, direction: Literal["received", "sent"], size: int, seconds: float) -> None:
-        if self.is_on:
-            with self._lock:
-                self._totals.bytes[direction] += size
-                self._totals.seconds["transfer"] += seconds
 
     def mounted(self, mount: str, direction: Literal["read", "written"], size: int) -> None:
         with self._lock:
             self._totals.mount_bytes[mount, direction] += size
-
-    def spent(self, phase: Literal["queue", "transfer"], seconds: float) -> None:
-        if self.is_on:
-            with self._lock:
-                self._totals.seconds[phase] += seconds
-
-    @contextmanager
-    def timing(self, phase: Literal["queue", "transfer"]) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self.spent(phase, time.monotonic() - began)
 
     def ran(self, shares: Iterable[OpShare], device: str, seconds: float) -> None:
         """Counts a run of a plan, and splits its time among its ops as their estimates do."""
@@ -117,17 +95,14 @@ class Meter:
         totals = self._totals
         with self._lock:
             for _ in range(len(self._requests)):
-                method, status, seconds, refusal, (received, sent) = self._requests.popleft()
+                method, status, seconds, refusal = self._requests.popleft()
                 totals.requests[method, status] += 1
                 totals.durations[method][bisect_left(BUCKETS, seconds)] += 1
                 totals.request_seconds[method] += seconds
-                totals.bytes["received"] += received
-                totals.bytes["sent"] += sent
                 if refusal:
                     totals.refusals[refusal] += 1
             for _ in range(len(self._runs)):
                 shares, device, seconds = self._runs.popleft()
-                totals.seconds["compute"] += seconds
                 for op, steps, share in shares:
                     totals.ops[op, device] += steps
                     totals.op_seconds[op, device] += seconds * share
@@ -162,6 +137,7 @@ class Meter:
             for name, table in vars(self._totals).items():
                 getattr(copy, name).update(table)
             copy.durations = {method: list(row) for method, row in copy.durations.items()}
+        copy.seconds, copy.bytes = LEDGER.read()
         return copy
 
     def drain(self) -> list[Any]:
@@ -170,15 +146,14 @@ class Meter:
         totals = self._totals
         with self._lock:
             ops = [(*key, count, totals.op_seconds[key]) for key, count in totals.ops.items()]
-            seconds, totals.seconds = totals.seconds, dict.fromkeys(PHASES, 0.0)
             mounted = [(*key, size) for key, size in totals.mount_bytes.items() if size]
             totals.mount_bytes.clear()
             totals.ops.clear()
             totals.op_seconds.clear()
-        return [ops, seconds, mounted]
+        return [ops, mounted]
 
     def merge(self, counted: list[Any]) -> None:
-        ops, seconds, mounted = counted
+        ops, mounted = counted
         with self._lock:
             for mount, direction, size in mounted:
                 # A worker does not know which names the server keeps to itself.
@@ -187,8 +162,6 @@ class Meter:
             for op, device, count, op_seconds in ops:
                 self._totals.ops[op, device] += count
                 self._totals.op_seconds[op, device] += op_seconds
-            for phase in PHASES:
-                self._totals.seconds[phase] += seconds[phase]
 
 
 METER = Meter()

@@ -1,9 +1,12 @@
 """Records each request that ends: in the metrics, and in the log."""
 
 import logging
+import time
 
 from ndwire.errors import Error
+from ndwire_server.base.ledger import LEDGER
 from ndwire_server.base.meter import METER, REFUSALS
+from ndwire_server.base.timing import Timing
 
 log = logging.getLogger(__name__)
 
@@ -12,15 +15,15 @@ HEALTH_METHODS = ("Check", "Watch", "ServerLive", "ServerReady")
 
 
 def record_request(
-    method: str,
-    tenant: str,
-    status: str,
-    reason: str,
-    seconds: float,
-    moved: tuple[int, int] = (0, 0),
+    method: str, timing: Timing, status: str, reason: str, moved: tuple[int, int] = (0, 0)
 ) -> None:
-    """Counts and logs a request. A failure's message is left out, as it may quote the client."""
-    METER.request(method, status, seconds, reason if status in REFUSALS else "", moved)
+    """Counts and logs a request. A failure's message is left out, as it may quote the client.
+
+    `moved` is its bytes, received and sent, that are not counted yet.
+    """
+    tenant, seconds = timing.tenant, time.monotonic() - timing.began
+    METER.request(method, status, seconds, reason if status in REFUSALS else "")
+    LEDGER.moved(tenant, *moved, 0, 1)
     level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
     if log.isEnabledFor(level):
         fields = {"method": method, "name": tenant, "status": status, "reason": reason}
@@ -29,4 +32,4 @@ def record_request(
 
 def record_failure(method: str, tenant: str, cause: Error) -> None:
     """Records a session's command that failed before any work."""
-    record_request(method, tenant, cause.code, cause.reason or "", 0)
+    record_request(method, Timing(tenant), cause.code, cause.reason or "")

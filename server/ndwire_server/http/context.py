@@ -20,7 +20,6 @@ from ndwire.wire.services import MAX_REQUEST_BYTES
 from ndwire.wire.tensors import Array
 from ndwire_server.access import ANONYMOUS, Access, Caller
 from ndwire_server.base import logs
-from ndwire_server.base.meter import METER
 from ndwire_server.base.settings import Settings
 from ndwire_server.http.handler import names_this_machine
 from ndwire_server.rpc.context import Route, RpcContext
@@ -138,7 +137,7 @@ class HttpContext(RpcContext):
             raise self.refusal
 
     def request(self) -> bytes:
-        METER.moved("received", self._size, time.monotonic() - self.began)
+        self.timing.moved("received", self._size, self.began, time.monotonic())
         body, self._chunks = b"".join(self._chunks), []
         encoding = self._headers.get("Content-Encoding", "identity").lower()
         is_encoded = self._reads_body and encoding != "identity"

@@ -8,6 +8,7 @@ from tornado.httputil import HTTPHeaders
 from ndwire.errors import Unauthenticated, error
 from ndwire_server.access import ANONYMOUS, Access, Caller
 from ndwire_server.base.requests import record_request
+from ndwire_server.base.timing import Timing
 from ndwire_server.http.handler import names_this_machine
 
 _PAGE_HEADER = "Ndwire-Page"
@@ -38,7 +39,7 @@ class Viewers:
             return access.tokens.identify(authorization)
         except Unauthenticated as cause:
             seconds = time.monotonic() - began
-            record_request("Dashboard", "", cause.code, cause.reason or "", seconds)
+            record_request("Dashboard", Timing(), cause.code, cause.reason or "")
             raise
 
     def refuse_other_sites(self, headers: HTTPHeaders) -> None:

@@ -14,6 +14,7 @@ from ndwire.ops.spec import Spec
 from ndwire.v1 import job_pb2
 from ndwire.wire.jobs import MAX_TEXT_BYTES
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.timing import Timing
 from ndwire_server.jobs.batch import Input, StoredGroup, read_groups, read_inputs
 from ndwire_server.jobs.failed import keep_failed
 from ndwire_server.jobs.group import GROUP_SECONDS, Group, JobFunction
@@ -137,7 +138,11 @@ class Runner:
             if isinstance(member, Error):
                 results.fail([position], member)
         context = RunContext(
-            unit.cancelled, device=unit.job.device, is_job=True, tenant=unit.job.tenant
+            unit.cancelled,
+            device=unit.job.device,
+            is_job=True,
+            tenant=unit.job.tenant,
+            timing=Timing(unit.job.tenant),
         )
         portions, members = [], []
         for index, group in groups.items():

@@ -22,8 +22,8 @@ from ndwire_server.access import Caller, Tokens
 from ndwire_server.base import logs
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import out_of_memory
-from ndwire_server.base.meter import METER
 from ndwire_server.base.requests import record_request
+from ndwire_server.base.timing import Timing
 from ndwire_server.rpc.concurrency import ConcurrencyLimit
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,9 @@ class Cancellable(ABC):
 
     def __init__(self, method: str, cancelled: threading.Event) -> None:
         self.method = method
-        self.began = time.monotonic()
         self.request_id = f"{_ID_PREFIX}-{next(_NUMBERS):x}"
+        self.timing = Timing("", self.request_id)
+        self.began = self.timing.began
         self.caller = _NOBODY
         self.authorization = ""
         """The header with its token. An RPC on a lane has none, and ends with the lane."""
@@ -149,6 +150,7 @@ class RpcContext(Cancellable):
             tenant=self.caller.tenant,
             deadline=self.deadline,
             wait_seconds=wait_seconds,
+            timing=self.timing,
         )
 
     def refuse_if_draining(self) -> None:
@@ -160,7 +162,7 @@ class RpcContext(Cancellable):
 
     def end_sending(self, size: int) -> None:
         since, self.waiting_since = self.waiting_since, math.inf
-        METER.moved("sent", size, max(time.monotonic() - since, 0))
+        self.timing.moved("sent", size, since, time.monotonic())
 
     def failure(self, cause: Exception) -> Error:
         """Turns an exception into the error that the client gets.
@@ -190,11 +192,11 @@ class RpcContext(Cancellable):
 
     def record(self, failure: Error | None, moved: tuple[int, int] = (0, 0)) -> None:
         """Counts and logs the RPC as it ends."""
-        now = time.monotonic()
         if failure and self.cancelled.is_set():
-            is_late = self.deadline - now < _LATE_SECONDS
+            is_late = self.deadline - time.monotonic() < _LATE_SECONDS
             status, reason = "DEADLINE_EXCEEDED" if is_late else "CANCELLED", ""
         else:
             status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
-        record_request(self.method, self.tenant, status, reason, now - self.began, moved)
+        self.timing.tenant = self.caller.tenant
+        record_request(self.method, self.timing, status, reason, moved)
         logs.current.request_id = ""

@@ -81,6 +81,7 @@ class Dispatcher:
         route, response, failure = rpc.route, b"", None
         try:
             rpc.admit()
+            rpc.timing.tenant = rpc.caller.tenant
             rpc.is_draining = self._stopping.is_set()
             answer = route.serve(
                 rpc.requests() if route.takes_stream else route.parse(rpc.request()), rpc

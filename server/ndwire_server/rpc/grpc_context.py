@@ -81,7 +81,8 @@ class GrpcContext(RpcContext):
             if is_watched:
                 self.waiting_since = since
             if (message := next(self._messages, None)) is not None and self.is_metered:
-                METER.moved("received", len(message), is_watched * (time.monotonic() - since))
+                now = time.monotonic() if is_watched else since
+                self.timing.moved("received", len(message), since, now)
             if is_watched:
                 self.waiting_since, is_watched = math.inf, not self.route.may_idle
             if message is None:
@@ -110,12 +111,11 @@ class GrpcContext(RpcContext):
         if failure:
             self._report(failure)
         self.response, self._is_replying = response, len(response) > _WINDOW_BYTES
-        METER.moved("sent", len(response), 0)
         if self._is_replying:
             self.begin_sending()
         if not self._is_replying or self.cancelled.is_set():
             self.route.limit.leave(self)
-        self.record(failure)
+        self.record(failure, (0, len(response)))
         if self._send:
             self._send(None)
 

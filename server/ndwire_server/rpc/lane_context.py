@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Literal
 
 from ndwire.errors import Error, error
 from ndwire.wire.lane import FAILURE, KINDS, MESSAGE, Lane, frame
@@ -13,6 +12,7 @@ from ndwire.wire.pipes import Broken
 from ndwire.wire.services import MAX_REQUEST_BYTES
 from ndwire.wire.status import write_status
 from ndwire.wire.tensors import Array
+from ndwire_server.base.ledger import Direction
 from ndwire_server.base.meter import METER
 from ndwire_server.rpc.context import Cancellable, Route, RpcContext
 from ndwire_server.rpc.dispatcher import Dispatcher
@@ -75,7 +75,7 @@ class LaneContext(RpcContext):
             kind, message = self._lane.receive(MAX_REQUEST_BYTES)
             if kind != MESSAGE:
                 raise error("BAD_MESSAGE", f"a frame of kind {kind} came within an RPC")
-            METER.moved("received", len(message), 0)
+            self.timing.moved("received", len(message))
             yield message
 
     def fill(self, array: Array, requests: Iterator[bytes]) -> None:
@@ -113,11 +113,11 @@ class LaneContext(RpcContext):
             if not is_short:
                 self.route.limit.leave(self)
 
-    def _move(self, direction: Literal["received", "sent"], sizes: Iterator[int]) -> None:
+    def _move(self, direction: Direction, sizes: Iterator[int]) -> None:
         self.is_moving_elements, self.waiting_since = True, time.monotonic()
         for size in sizes:
             since, self.waiting_since = self.waiting_since, time.monotonic()
-            METER.moved(direction, size, self.waiting_since - since)
+            self.timing.moved(direction, size, since, self.waiting_since)
         self.is_moving_elements, self.waiting_since = False, math.inf
 
 

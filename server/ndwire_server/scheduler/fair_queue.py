@@ -17,7 +17,8 @@ from operator import attrgetter
 from ndwire.errors import error
 from ndwire_server.backends.interface import Turn
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.meter import METER
+from ndwire_server.base.ledger import LEDGER
+from ndwire_server.base.timing import Span
 
 # How far ahead work may get before it has to give way. Idle work starts twice as far behind.
 _QUANTUM_SECONDS = 0.02
@@ -184,6 +185,7 @@ class FairQueue:
                 if len(self._running) >= self._slots and not self._displace_for(turn):
                     break
                 self._start(turn)
+                LEDGER.start(turn, turn.charged_at, None, "cpu", turn.context.timing)
                 borrowed.append(turn)
         return borrowed
 
@@ -193,6 +195,8 @@ class FairQueue:
             if turn in self._running:
                 self._charge()
                 del self._running[turn]
+                if turn.is_borrowed:
+                    LEDGER.stop(turn, turn.charged_at)
                 if self._may_overcommit:
                     self._reprieve()
                 self._dispatch()
@@ -309,7 +313,7 @@ class FairQueue:
         """Waits for the grant. The threads that wait are also the ones that review the shares."""
         if turn.granted.acquire(blocking=False):
             return
-        with METER.timing("queue"):
+        with Span(turn.context.timing, "queue", "a turn"):
             while not turn.granted.acquire(timeout=self._poll_seconds()):
                 with self._lock:
                     if turn not in self._running and turn.context.cancelled.is_set():

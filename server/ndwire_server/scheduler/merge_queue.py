@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ndwire.wire.tensors import Array
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.timing import Span
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.scheduler.stacks import STACK_SECONDS, Sizes
 
@@ -34,6 +35,12 @@ class Call:
         self.is_handed_back = False
         """A batch could not finish its rows, so it must run by itself."""
         self.woken = threading.Event()
+        self.waiting: Span | None = None
+        """Its time in the queue, which ends when its first rows run."""
+
+    def stop_waiting(self) -> None:
+        if self.waiting:
+            self.waiting.end()
 
     @property
     def is_unwanted(self) -> bool:

@@ -15,6 +15,7 @@ from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.meter import METER
+from ndwire_server.base.timing import Span, Timing
 from ndwire_server.scheduler.batching import by_halves
 from ndwire_server.scheduler.merge_queue import Call, MergeQueue, Piece, tenants_of
 from ndwire_server.scheduler.scheduler import Scheduler
@@ -117,6 +118,7 @@ class _Caller:
     def _wait_for_batches(self, sizes: Sizes) -> None:
         """Returns once batches have done the call or handed it back, or it is unwanted."""
         call = self._call
+        call.waiting = Span(call.context.timing, "queue", "a batch")
         with _LOCK:
             if not (queue := _QUEUES.get(self._key)):
                 queue = _QUEUES[self._key] = MergeQueue(self._scheduler)
@@ -134,6 +136,7 @@ class _Caller:
                 else:
                     call.woken.wait(_POLL_SECONDS)
         finally:
+            call.stop_waiting()
             if call.done < call.count:
                 with _LOCK:
                     queue.withdraw(call)
@@ -145,13 +148,18 @@ class _Caller:
 
         def attempt(some: range) -> None:
             members = pieces[some.start : some.stop]
-            self._run_pieces(members, self._joint_context(members))
+            context = self._joint_context(members)
+            try:
+                self._run_pieces(members, context)
+            finally:
+                for call in {piece.call for piece in members}:
+                    call.context.timing.absorb(context.timing)
 
         try:
             for call, rows in pieces:
                 if not rows.start:
                     METER.batched(wait_seconds=now - call.began)
-                    METER.spent("queue", now - call.began)
+                    call.stop_waiting()
             with suppress(Error):
                 for some, result in by_halves(range(len(pieces)), attempt):
                     _settle([unsettled.pop(i) for i in some], not isinstance(result, Error))
@@ -166,12 +174,17 @@ class _Caller:
             counts[piece.call.context.tenant] += piece.size
         total, contexts = counts.total(), [piece.call.context for piece in pieces]
         shares = {name: count / total for name, count in counts.items()}
+        timing = Timing(own.tenant, own.timing.request_id)
+        timing.shares = None if shares.keys() == {own.tenant} else shares
+        if any(each.timing.intervals is not None for each in contexts):
+            timing.intervals = []
         return RunContext(
             _AllSet([each.cancelled for each in contexts]),
             own.tenant,
             own.device,
             deadline=max(each.deadline for each in contexts),
-            shares=None if shares.keys() == {own.tenant} else shares,
+            shares=timing.shares,
+            timing=timing,
         )
 
     def _run_alone(self, sizes: Sizes) -> None:

@@ -1,7 +1,6 @@
 """Starts each of a session's runs when its inputs are ready, whatever order they came in."""
 
 import logging
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -11,9 +10,9 @@ from ndwire.wire.tensors import Array
 from ndwire_server.base import logs
 from ndwire_server.base.context import Failures, RunContext
 from ndwire_server.base.memory import out_of_memory
-from ndwire_server.base.meter import METER
 from ndwire_server.base.requests import record_request
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.base.timing import Span
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.scheduler.calls import plan_for
 from ndwire_server.scheduler.donation import donated
@@ -72,12 +71,14 @@ class _Work:
             wait_seconds=wait_seconds,
             holding=session.pinned,
             live_tensors=self.tensors.values(),
+            timing=run.timing,
         )
 
 
 def accept(session: Session, run: Run) -> None:
     """Makes a run one of the session's, under its lock. `Dataflow.start` must follow."""
     session.runs.add(run)
+    run.timing.tenant = session.tenant
     for slot in run.outputs:
         slot.producer = run
 
@@ -133,22 +134,23 @@ class Dataflow:
             self._hand_over(work)
 
     def _hand_over(self, work: _Work) -> None:
-        self._scheduler.submit(partial(self._dequeue, work, time.monotonic()), work.session.tenant)
+        waiting = Span(work.run.timing, "queue", "a thread")
+        self._scheduler.submit(partial(self._dequeue, work, waiting), work.session.tenant)
 
-    def _dequeue(self, work: _Work, since: float) -> None:
-        METER.spent("queue", time.monotonic() - since)
+    def _dequeue(self, work: _Work, waiting: Span) -> None:
+        waiting.end()
         self._perform(work)
 
     def _perform(self, work: _Work) -> None:
         """Computes a run whose inputs are ready, fills its outputs, and wakes their waiters."""
         session, run = work.session, work.run
-        logs.current.request_id = run.request_id
+        logs.current.request_id = run.timing.request_id
         values = self._compute(work)
         # Inputs that the client has freed go now, before the next run asks for memory.
         work.tensors.clear()
         failure = next((each for each in values if isinstance(each, Error)), None)
         status, reason = (failure.code, failure.reason or "") if failure else ("OK", "")
-        record_request("Session.run", session.tenant, status, reason, time.monotonic() - run.began)
+        record_request("Session.run", run.timing, status, reason)
         with session.lock:
             session.runs.discard(run)
             # By the time that they wake, this thread refers to no output that they could take over.

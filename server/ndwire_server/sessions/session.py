@@ -14,6 +14,7 @@ from ndwire.wire.tensors import FIRST_RANDOM_ID, Array
 from ndwire_server.base import logs
 from ndwire_server.base.memory import footprint
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.base.timing import Timing
 from ndwire_server.compiler.executable import Executable
 from ndwire_server.storage.lazy import LazyTensor
 
@@ -67,8 +68,7 @@ class Run:
         self.outputs = outputs
         self.device = device
         self.cancelled = threading.Event()
-        self.began = time.monotonic()
-        self.request_id = logs.current.request_id
+        self.timing = Timing("", logs.current.request_id)
 
 
 class Stream(Protocol):
@@ -187,7 +187,7 @@ class Session:
         is_settled = self.reader in (None, threading.current_thread())
         slots = list(self._slots.values()) if is_settled else []
         stuck: set[Run] = set()
-        for run in sorted(self.runs, key=attrgetter("began")):
+        for run in sorted(self.runs, key=attrgetter("timing.began")):
             inputs = run.inputs
             if run.cancelled in waiting or any(slot.producer in stuck for slot in inputs):
                 stuck.add(run)

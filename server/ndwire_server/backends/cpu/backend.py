@@ -13,6 +13,7 @@ from ndwire_server.backends.speeds import Speed
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.tensor import Tensor, Tensors
+from ndwire_server.base.timing import Span
 from ndwire_server.compiler.plan import Plan
 
 _ONE_CORE = Speed(
@@ -81,7 +82,12 @@ class CpuBackend(LocalBackend):
             device = CpuDevice(
                 self._cores, 1, self._memory, context.cancelled.is_set, context.tenant
             )
-            results = plan.run(device, arrays, context.failures)
+            # It cannot give way, so it does without the cost of a `with`.
+            computing = Span(context.timing, "compute", "a plan", "cpu")
+            try:
+                results = plan.run(device, arrays, context.failures)
+            finally:
+                computing.end()
         else:
             # A job's units run side by side, so each cuts its work for its share of the cores.
             sharers = max(self.active, 1) if context.is_job else 1
@@ -90,7 +96,8 @@ class CpuBackend(LocalBackend):
             with self._cores.using(turn, context.cancelled) as poll:
                 device = CpuDevice(self._cores, count, self._memory, poll, context.tenant)
                 device.check_work = turn.check_work
-                results = plan.run(device, arrays, context.failures)
+                with Span(context.timing, "compute", "a plan", "cpu"):
+                    results = plan.run(device, arrays, context.failures)
             if self._is_measured and len(results) == len(plan.targets):
                 self.estimator.ran(plan, turn.held_seconds(), was_shared or self.active > 1)
         return "cpu", {value: Tensor(array) for value, array in results.items()}

@@ -23,8 +23,8 @@ from ndwire_server.backends.interface import BackendFailure, LocalBackend, Turn
 from ndwire_server.backends.probes import measure
 from ndwire_server.backends.speeds import Speed
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Tensor, Tensors
+from ndwire_server.base.timing import Span
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.kernels.device import DeviceArray
 
@@ -204,8 +204,9 @@ class CudaBackend(LocalBackend):
         device.checkpoint()
         results: dict[Spec, DeviceArray] = {}
         kept: set[int] = set()
-        with self._reading(inputs, device, kept) as arrays:
-            seconds = self._timed(self._kernels, launch)
+        with self._reading(inputs, device, kept, context) as arrays:
+            with Span(context.timing, "compute", "a plan", self.device):
+                seconds = self._timed(self._kernels, launch)
             if context.keep:
                 kept.update(map(allocation, results.values()))
         if len(results) == len(plan.targets):
@@ -214,7 +215,7 @@ class CudaBackend(LocalBackend):
 
     @contextmanager
     def _reading(
-        self, inputs: Tensors, device: CudaDevice, kept: set[int]
+        self, inputs: Tensors, device: CudaDevice, kept: set[int], context: RunContext
     ) -> Iterator[dict[Spec, DeviceArray]]:
         """Gives a run's inputs on the GPU, and keeps their device copies until it is over."""
         copies = self.memory.copies
@@ -231,7 +232,7 @@ class CudaBackend(LocalBackend):
             # Those that are here come first, so that sending the others cannot evict them.
             for value in inputs.keys() - arrays.keys():
                 take(value, None)
-            with METER.timing("transfer"):
+            with Span(context.timing, "transfer", "to the GPU"):
                 for value in [value for value in inputs if value not in arrays]:
                     arrays[value] = self._kernels.to_device(inputs[value].array, device.checkpoint)
                     take(value, arrays[value])
@@ -261,7 +262,10 @@ class CudaBackend(LocalBackend):
         # The run meets the same fault, if it lasts, and is the one to deal with it.
         with self.memory.in_transit(), suppress(MemoryError, RuntimeError):
             try:
-                with self._copying(self._uploads, malloc):
+                with (
+                    self._copying(self._uploads, malloc),
+                    Span(context.timing, "transfer", "to the GPU"),
+                ):
                     seconds = self._timed(self._uploads, send)
                 self.estimator.copied(sum(array.nbytes for array, _ in sent), seconds)
                 self.transfer_bytes = self.estimator.transfer_bytes
@@ -273,7 +277,10 @@ class CudaBackend(LocalBackend):
     def to_host(self, array: DeviceArray, context: RunContext, turn: Turn | None = None) -> Array:
         def fetch() -> Array:
             out = self._host.empty(array.shape, array.dtype)
-            with self._copying(self._downloads, self.memory.malloc):
+            with (
+                self._copying(self._downloads, self.memory.malloc),
+                Span(context.timing, "transfer", "from the GPU"),
+            ):
                 return self._downloads.to_host(array, out, partial(_checkpoint, context, turn))
 
         return self._guarded(fetch, self._downloads)
@@ -283,7 +290,7 @@ class CudaBackend(LocalBackend):
         """Makes the device, a stream and the pool current on a caller's thread."""
         # Switching back afterwards would open a context on GPU 0.
         self._device.use()
-        with staging.stream, self._cupy.cuda.using_allocator(malloc), METER.timing("transfer"):
+        with staging.stream, self._cupy.cuda.using_allocator(malloc):
             yield
 
     def share_to_send(self, tensor: Tensor) -> float:

@@ -26,8 +26,8 @@ from ndwire_server.backends.dask.payload import TaskPayload
 from ndwire_server.backends.dask.priorities import Priorities
 from ndwire_server.backends.dask.task import resource
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.base.timing import Span
 from ndwire_server.storage.blobs import Blob
 
 NETWORK_BYTES = 3e8
@@ -311,7 +311,7 @@ class Attempt(ExitStack):
             sent = await self._client.scatter({key: payload}, [member.address], direct=True)
             return sent[key]
 
-        with METER.timing("transfer"):
+        with Span(self._context.timing, "transfer", "to a worker"):
             return FutureRef(self._wait(scatter(), [], member.address), member.address)
 
     def _gather(self, copy: FutureRef, inputs: Sequence[FutureRef]) -> TaskPayload:

@@ -153,6 +153,7 @@ class DaskBackend(Backend):
             weight=self._weight_of(context.tenant),
             device=context.device,
             is_job=context.is_job,
+            keeps_intervals=context.timing.intervals is not None,
         )
 
     def _split(self, plan: Plan, context: RunContext) -> list[list[Subgraph]]:

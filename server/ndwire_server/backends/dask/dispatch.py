@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -30,9 +31,11 @@ from ndwire_server.backends.dask.lineage import (
 from ndwire_server.backends.dask.members import Members
 from ndwire_server.backends.dask.priorities import Priorities
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.ledger import LEDGER, PHASES
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Location, Tensor
+from ndwire_server.base.timing import Span, Timing
 from ndwire_server.storage.blobs import Blob, Blobs
 
 log = logging.getLogger(__name__)
@@ -136,12 +139,20 @@ class Cluster:
             self._shorten(submission, context)
 
         def run(attempt: Attempt) -> TaskReply:
+            sent = time.monotonic()
             copies, payload = attempt.run(submission)
             report = json.loads(payload.report)
             if report.get("lacks_input"):
                 _forget_computed(submission.lineages)
                 raise _LacksInput
             METER.merge(report["counted"])
+            timing = Timing.reported(report["timing"], sent, worker=report["address"])
+            timing.device = report["device"]
+            context.timing.absorb(timing)
+            for phase in PHASES:
+                LEDGER.add(phase, getattr(timing, phase))
+            for tenant, seconds in report["usage"].items():
+                LEDGER.charge(tenant, *seconds)
             if failure := report["failure"]:
                 # Dask may have taken the task away, and then asked for it after all.
                 raise RetryableLoss if failure[0] == "CANCELLED" else received(*failure)
@@ -178,7 +189,7 @@ class Cluster:
         otherwise = partial(lost, "workers keep dying as it is computed again")
         size = len(span) * lineage.spec.dtype.itemsize if span else lineage.spec.nbytes
         reserve = partial(self._memory.reserve, size, f"fetching {lineage.spec}", context)
-        with METER.timing("transfer"):
+        with Span(context.timing, "transfer", "from a worker"):
             return self._retry(gather, context, reserve, otherwise)
 
     def _retry(

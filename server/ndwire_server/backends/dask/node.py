@@ -28,12 +28,14 @@ from ndwire_server.backends.dask.payload import TaskPayload, on_host
 from ndwire_server.backends.dask.task import STATUS, Invocation, Task, resource
 from ndwire_server.backends.interface import Outcome, Portion
 from ndwire_server.base.context import Failures, RunContext
+from ndwire_server.base.ledger import LEDGER
 from ndwire_server.base.logs import trace
 from ndwire_server.base.machine import usable_memory
 from ndwire_server.base.memory import HostMemory, out_of_memory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.mounting import MountSetting
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.base.timing import Timing
 from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.scheduler.batching import run_portions
@@ -106,7 +108,7 @@ class _Node:
         return own._asdict()
 
     def perform(
-        self, task: Task, flow: int, operands: Sequence[bytes | TaskPayload]
+        self, task: Task, flow: int, operands: Sequence[bytes | TaskPayload], timing: Timing
     ) -> tuple[Sequence[Tensor | None], Any]:
         """Has the scheduler run a task, while Dask's thread watches over it."""
         self._weights[task.tenant] = task.weight
@@ -116,6 +118,7 @@ class _Node:
             device=self.main.device if task.device.startswith("cuda") else task.device,
             keep=bool(task.kept),
             is_job=task.is_job,
+            timing=timing,
         )
         work = partial(self._run_with_spilling, task, operands, context)
         # It is popped from its list, so that no cycle through an exception keeps tensors alive.
@@ -288,9 +291,11 @@ def perform(pickled: bytes, flow: int, *operands: bytes | TaskPayload) -> TaskPa
     if any(isinstance(each, TaskPayload) and not each.tensors[0] for each in operands):
         return TaskPayload([None], json.dumps(report | {"lacks_input": True}).encode())
     tensors: Sequence[Tensor | None] = ()
-    failure = None
+    failure, task = None, pickle.loads(pickled)
+    timing = Timing(task.tenant)
+    timing.intervals = [] if task.keeps_intervals else None
     try:
-        tensors, report["notes"] = node.perform(pickle.loads(pickled), flow, operands)
+        tensors, report["notes"] = node.perform(task, flow, operands, timing)
     except Error as cause:
         failure = _failure(cause)
     except MemoryError:
@@ -303,6 +308,8 @@ def perform(pickled: bytes, flow: int, *operands: bytes | TaskPayload) -> TaskPa
         # Only a new process has a sound GPU. A nanny starts one, and what was here is rebuilt.
         os._exit(1)
     report["failure"], report["counted"] = failure, METER.drain()
+    report["timing"] = timing.report()
+    report["usage"] = {k: (x.cpu_seconds, x.gpu_seconds) for k, x in LEDGER.take_usage().items()}
     report["on_gpu"] = [bool(tensor and tensor.location) for tensor in tensors]
     return TaskPayload(tensors or [None], json.dumps(report).encode(), any(report["on_gpu"][:1]))
 

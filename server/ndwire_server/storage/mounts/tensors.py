@@ -12,7 +12,7 @@ from ndwire.ops.spec import invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire.tensors import Array, decode_spec, encode_spec
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.meter import METER
+from ndwire_server.base.timing import Span
 from ndwire_server.storage.lazy import LazyTensor
 from ndwire_server.storage.mounts.headers import changed, require_unchanged
 from ndwire_server.storage.mounts.mounts import Mounts
@@ -135,7 +135,7 @@ class MountedTensor(LazyTensor):
                 raise
             hint = "read some rows at a time, as in w[:1000], or run a job with block_rows"
             raise error("MEMORY_LIMIT", f"{cause}; {hint}") from None
-        with room, cancelled_by(context.cancelled), METER.timing("transfer"):
+        with room, cancelled_by(context.cancelled), Span(context.timing, "transfer", "from a file"):
             # This comes after the reservation, which refuses a vast array at once.
             if not self._stamp:
                 self._require_same_chunks(entry)
