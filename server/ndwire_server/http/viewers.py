@@ -1,6 +1,5 @@
 """Who is looking at the dashboard, and whether a request to act really came from its page."""
 
-import time
 from typing import NamedTuple
 
 from tornado.httputil import HTTPHeaders
@@ -29,7 +28,7 @@ class Viewers:
 
     def identify(self, headers: HTTPHeaders) -> Caller | None:
         """Returns the viewer, or None for a stranger. A wrong token is logged, and raises."""
-        access, began = self._access, time.monotonic()
+        access = self._access
         if not access.tokens:
             is_direct = self._is_insecure or names_this_machine(headers.get("Host", ""))
             return ANONYMOUS if access.is_open and is_direct else None
@@ -38,7 +37,6 @@ class Viewers:
         try:
             return access.tokens.identify(authorization)
         except Unauthenticated as cause:
-            seconds = time.monotonic() - began
             record_request("Dashboard", Timing(), cause.code, cause.reason or "")
             raise
 
