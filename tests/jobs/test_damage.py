@@ -104,7 +104,8 @@ def count_on(data):
 
 
 def rename_column(data):
-    overwrite(data / DB, (data / DB).read_bytes().index(b"bookmark"))
+    # A page that was split keeps a stale copy.
+    (data / DB).write_bytes((data / DB).read_bytes().replace(b"bookmark", b"cookmark"))
 
 
 LACKS = "lacks its last"
@@ -143,6 +144,11 @@ DAMAGES = {
     "units": (empty_page("units"), "damaged page", {"job"}),
     "job's count": (lambda d: execute(d, "UPDATE jobs SET items = 3"), "the job", {"job"}),
     "job's state": (lambda d: execute(d, "UPDATE jobs SET state = 'x'"), "the job", {"job"}),
+    "usage": (
+        lambda d: execute(d, "INSERT INTO usage VALUES ('2026-02-30', 'ada', 1, 0, 0, 0, 1)"),
+        "the usage of 'ada'",
+        set(),
+    ),
     "tensor's dtype": (
         lambda d: execute(d, "UPDATE blobs SET dtype = 'int32' WHERE dtype = 'float32'"),
         "the tensor 'early/large'",

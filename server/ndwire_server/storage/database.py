@@ -17,6 +17,7 @@ from ndwire_server.storage.tables import (
     NameTable,
     UnitTable,
 )
+from ndwire_server.storage.usage_table import UsageTable
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class Database(ABC):
     job_blobs: JobBlobTable
     units: UnitTable
     outputs: OutputTable
+    usage: UsageTable
     blob_store: BlobStore
     """Holds the bytes of the blobs that are too large for their rows."""
 

@@ -34,6 +34,7 @@ from ndwire_server.storage.sqlite.schema import (
     SET_COMMITS,
 )
 from ndwire_server.storage.sqlite.tables import SqliteAppendTable, SqliteBlobTable, SqliteNameTable
+from ndwire_server.storage.sqlite.usage_table import SqliteUsageTable
 from ndwire_server.storage.sqlite.wal import PAGE_BYTES
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ class SqliteDatabase(Database):
         self.job_blobs = SqliteJobBlobTable(self.query)
         self.units = SqliteUnitTable(self.query)
         self.outputs = SqliteOutputTable(self.query)
+        self.usage = SqliteUsageTable(self.query)
         self.blob_store = BlobFiles(path)
         self._commits = 0
         """How many durable transactions have changed the database."""

@@ -38,6 +38,12 @@ def _have_type(kind: str, *columns: str) -> str:
 
 IS_SOUND_NAME = f"{_have_type('text', 'owner', 'name')} AND {_have_type('real', 'saved')}"
 IS_SOUND_BLOB = "typeof(size) = 'integer' AND typeof(data) IN ('blob', 'null')"
+IS_SOUND_USAGE = f"""
+    {_have_type("text", "day", "owner")} AND day IS date(day, '+0 days') AND day >= '0001'
+    AND {_have_type("real", "cpu_seconds", "gpu_seconds")}
+    AND {_have_type("integer", "received_bytes", "sent_bytes", "requests")}
+    AND min(cpu_seconds, gpu_seconds, received_bytes, sent_bytes, requests) >= 0
+"""
 SELECT_DAMAGED_JOBS = f"""
     SELECT seq, id FROM jobs WHERE NOT (
         state IN {tuple(STATES)}
@@ -245,6 +251,9 @@ def _row_faults(
     db.execute("SELECT name, device, bookmark FROM jobs").fetchall()
     for _, job_id in db.execute(SELECT_DAMAGED_JOBS):
         yield f"{DATABASE} has damaged rows for the job {quote(job_id)}"
+    for tenant, is_sound in db.execute(f"SELECT DISTINCT owner, {IS_SOUND_USAGE} FROM usage"):
+        if not is_sound:
+            yield f"{DATABASE} has a damaged row for the usage of {quote(tenant)}"
 
 
 def _function_faults(

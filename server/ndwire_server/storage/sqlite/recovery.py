@@ -20,6 +20,7 @@ from ndwire_server.storage.sqlite import schema
 from ndwire_server.storage.sqlite.inspection import (
     IS_SOUND_BLOB,
     IS_SOUND_NAME,
+    IS_SOUND_USAGE,
     SELECT_DAMAGED_FUNCTIONS,
     SELECT_DAMAGED_JOBS,
     SELECT_REFERENCED,
@@ -149,7 +150,7 @@ def _restore_functions(
 
 
 def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
-    """Deletes and logs the names and jobs that lack rows, and then the rows that nothing needs.
+    """Deletes and logs the names, jobs and usage that are not whole, and then the unneeded rows.
 
     A job that has only lost results stays, and those items fail when they are read.
     """
@@ -168,6 +169,10 @@ def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
     for table in ("units", "failed_units", "job_blobs", "outputs"):
         new.execute(f"DELETE FROM {table} WHERE job NOT IN (SELECT seq FROM jobs)")
     new.execute(schema.SUSPECT_ALL_UNITS)
+    for day, tenant in new.execute(
+        f"DELETE FROM usage WHERE NOT ({IS_SOUND_USAGE}) RETURNING day, owner"
+    ):
+        log.error("the usage of %s on %s is lost", quote(tenant), quote(day))
     new.execute(f"DELETE FROM blobs WHERE id NOT IN ({SELECT_REFERENCED})")
 
 

@@ -67,6 +67,11 @@ MIGRATIONS = (
         written INTEGER NOT NULL DEFAULT 0, planned INTEGER NOT NULL DEFAULT 0,
         closed INTEGER NOT NULL DEFAULT 0
     );
+    CREATE TABLE usage (
+        day TEXT, owner TEXT, cpu_seconds REAL NOT NULL, gpu_seconds REAL NOT NULL,
+        received_bytes INTEGER NOT NULL, sent_bytes INTEGER NOT NULL, requests INTEGER NOT NULL,
+        PRIMARY KEY (day, owner)
+    ) WITHOUT ROWID;
     """,
 )
 """Script i takes a directory from version i to i + 1. One that has been released never changes.
