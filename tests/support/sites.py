@@ -12,24 +12,23 @@ TOKENS = "ada:ada-secret\nbob:bob-secret\neve:eve-secret\nroot:root-secret:admin
 class Site(Server):
     """`client` is the admin `root`, and `clients` has each tenant's.
 
-    Work goes to the two workers of `cluster`, or with `device="cuda:0"` to the server's GPU, which
-    files in `folder` control.
+    All work goes to `cluster`, whose first worker has a CPU. Its second has the fake GPU `cuda:0`,
+    which files in `folder` control.
     """
 
-    def __init__(self, folder, *flags, workers=2):
+    def __init__(self, folder, *flags):
         self.folder = folder
         (folder / "tokens").write_text(TOKENS)
         with ExitStack() as stack:
             self.cluster = stack.enter_context(Cluster(folder))
-            self.cluster.add(workers)
+            self.cluster.add()
+            self.cluster.add(env=fake_gpus(folder) | {"NDWIRE_DEVICES": "auto"})
             super().__init__(
                 folder,
                 f"--tokens={folder / 'tokens'}",
                 f"--cluster={self.cluster.address}",
                 "--local-work=0",
-                "--devices=auto",
                 *flags,
-                env=fake_gpus(folder),
                 token="root-secret",
             )
             stack.callback(super().__exit__)
@@ -37,7 +36,7 @@ class Site(Server):
                 name: stack.enter_context(ndwire.connect(self.address, token=f"{name}-secret"))
                 for name in ("ada", "bob", "eve")
             }
-            await_members(self, workers)
+            await_members(self, 2)
             self._stack = stack.pop_all()
 
     def __exit__(self, *failure):
