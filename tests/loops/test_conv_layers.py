@@ -111,7 +111,7 @@ def test_the_native_code_writes_just_its_result_in_registers_of_either_width(mon
         pytest.skip("the code is for processors with AVX2")
     monkeypatch.setattr(COMPILER, "mode", "eager")
     monkeypatch.setattr(native, "has_feature", lambda name: name != "avx512f" or lanes == 16)
-    monkeypatch.setattr(native, "_CODE", native._Code())
+    monkeypatch.setattr(native, "_CODE", native.OnDemand(native._compile))
     for cache in ("_TABLES", "_SCHEDULES"):
         monkeypatch.setattr(native, cache, SizedCache(1 << 20))
     device = SimpleNamespace(
@@ -128,4 +128,4 @@ def test_the_native_code_writes_just_its_result_in_registers_of_either_width(mon
         assert native.convolve(device, ConvLayer(x, weight, *[None] * 4, window, groups), out)
         assert_same(out, want.astype("float32"), ulps=16)
         assert np.isnan(whole).sum() == 64
-    assert native._CODE.lanes == lanes
+    assert native._CODE.get().lanes == lanes

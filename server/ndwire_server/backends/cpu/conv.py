@@ -3,7 +3,6 @@
 import ctypes
 import math
 from array import array
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from ndwire.ops.windows import Window
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.cpu.conv_printer import MAX_BLOCK, TILE_ROWS, Arguments, print_conv
 from ndwire_server.compiler.loops.machine_code import MachineCode, has_feature
-from ndwire_server.compiler.loops.tiering import COMPILER
+from ndwire_server.compiler.loops.tiering import OnDemand
 from ndwire_server.kernels.device import ConvLayer, Device
 from ndwire_server.kernels.tiles import grid, leading_cuts
 
@@ -54,22 +53,20 @@ def _tables(window: Window, sizes: Shape, positions: Shape, lanes: int) -> tuple
 
 
 class _Code:
-    """The compiled function, which is None until the compiler has made it."""
+    """The compiled function, for the widest registers that the processor has."""
 
     def __init__(self) -> None:
-        self.is_requested = False
-        self.lanes = 0
-        self.run: Callable[[int, float, float], None] | None = None
-
-    def compile(self) -> None:
-        if not self.run and has_feature("avx2") and has_feature("fma"):
-            self.lanes = 16 if has_feature("avx512f") else 8
-            self._code = MachineCode(print_conv(self.lanes))
-            signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_float, ctypes.c_float)
-            self.run = signature(self._code.address)
+        self.lanes = 16 if has_feature("avx512f") else 8
+        self._code = MachineCode(print_conv(self.lanes))
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_float, ctypes.c_float)
+        self.run = signature(self._code.address)
 
 
-_CODE = _Code()
+def _compile() -> _Code | None:
+    return _Code() if has_feature("avx2") and has_feature("fma") else None
+
+
+_CODE = OnDemand(_compile)
 
 
 class _Schedule(NamedTuple):
@@ -87,9 +84,9 @@ class _Schedule(NamedTuple):
 _SCHEDULES: SizedCache[tuple[Shape, Shape, Shape, int], _Schedule] = SizedCache(1 << 20)
 
 
-def _schedule(x: Shape, weight: Shape, out: Shape, cores: int) -> _Schedule:
+def _schedule(x: Shape, weight: Shape, out: Shape, cores: int, lanes: int) -> _Schedule:
     """Sizes a layer's blocks for the cache, and cuts it into parts for the cores."""
-    lanes, terms, positions = _CODE.lanes, math.prod(weight[1:]), math.prod(out[2:])
+    terms, positions = math.prod(weight[1:]), math.prod(out[2:])
     groups, vectors = x[1] // weight[1], -(-positions // lanes)
     filters, total = weight[0] // groups, x[0] * vectors
     # The row after each panel keeps them all from the same sets of the cache.
@@ -129,23 +126,21 @@ def _suits(layer: ConvLayer, out: Array) -> bool:
 
 def convolve(device: Device, layer: ConvLayer, out: Array) -> bool:
     """Fills `out` with a layer's result, unless the code is not ready or does not suit it."""
-    if not COMPILER.compiles_for_cpu or not _suits(layer, out):
+    if not _suits(layer, out) or not (code := _CODE.get()):
         return False
-    if not _CODE.is_requested:
-        _CODE.is_requested = COMPILER.submit(_CODE.compile)
     x, weight, bias, residual, low, high, window, _ = layer
     low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
-    if not (run := _CODE.run) or math.isnan(low) or math.isnan(high):
+    if math.isnan(low) or math.isnan(high):
         return False
     if not (tables := _TABLES.get(key := (window, (*x.shape[2:], *out.shape[2:])))):
-        count = window.taps * (math.prod(out.shape[2:]) + _CODE.lanes)
+        count = window.taps * (math.prod(out.shape[2:]) + code.lanes)
         if not (room := device.more_memory(count * _INDEX_BYTES)):
             return False
         with room:
-            tables = _tables(window, x.shape[2:], out.shape[2:], _CODE.lanes)
+            tables = _tables(window, x.shape[2:], out.shape[2:], code.lanes)
         _TABLES.put(key, tables, 1024 + sum(each.nbytes for each in tables))
     if not (schedule := _SCHEDULES.get(forms := (x.shape, weight.shape, out.shape, device.cores))):
-        schedule = _schedule(*forms)
+        schedule = _schedule(*forms, code.lanes)
         _SCHEDULES.put(forms, schedule, 1024 + 256 * len(schedule.parts))
     sizes, parts, scratch, threads = schedule
     arrays = x, weight, bias, residual, out, *tables
@@ -154,7 +149,7 @@ def convolve(device: Device, layer: ConvLayer, out: Array) -> bool:
     def compute(part: tuple[int, ...]) -> None:
         panels = np.empty(scratch, FLOAT32)
         arguments = array("q", Arguments._make((*shared, panels.ctypes.data, *part)))
-        run(arguments.buffer_info()[0], low, high)
+        code.run(arguments.buffer_info()[0], low, high)
 
     device.each(compute, parts, threads)
     return True

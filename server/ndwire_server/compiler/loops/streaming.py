@@ -5,12 +5,12 @@ Memory bounds both. `both` adds up rows that are still cached while it waits for
 """
 
 import ctypes
-from functools import cache
+from functools import partial
 
-from ndwire.ops.dtypes import FLOAT32, Dtype
+from ndwire.ops.dtypes import FLOAT32, FLOAT64, Dtype
 from ndwire.wire.tensors import Array
 from ndwire_server.compiler.loops.machine_code import MachineCode
-from ndwire_server.compiler.loops.tiering import COMPILER
+from ndwire_server.compiler.loops.tiering import OnDemand
 from ndwire_server.kernels.device import StreamingLoops
 
 _LINE_BYTES = 64
@@ -158,21 +158,14 @@ def _print_module(dtype: Dtype) -> str:
 
 
 class _NativeLoops:
-    """`StreamingLoops` for one dtype, which can be called once `is_ready`."""
+    """`StreamingLoops` for one dtype."""
 
     def __init__(self, dtype: Dtype) -> None:
-        self._dtype = dtype
-        self.is_requested = self.is_ready = False
-
-    def compile(self) -> None:
-        if self.is_ready:
-            return
         pointer, count = ctypes.c_void_p, ctypes.c_int64
-        scalar = ctypes.c_float if self._dtype == FLOAT32 else ctypes.c_double
-        self._code = code = MachineCode(_print_module(self._dtype), "both")
+        scalar = ctypes.c_float if dtype == FLOAT32 else ctypes.c_double
+        self._code = code = MachineCode(_print_module(dtype), "both")
         self._both = ctypes.CFUNCTYPE(None, pointer, count, count, *[pointer] * 3)(code.address)
         self._divide = ctypes.CFUNCTYPE(None, pointer, count, scalar, pointer)(code.find("divide"))
-        self.is_ready = True
 
     def both(self, rows: Array, vector: Array, image: Array, total: Array) -> None:
         total.fill(0)
@@ -182,14 +175,9 @@ class _NativeLoops:
         self._divide(x.ctypes.data, x.size, divisor, out.ctypes.data)
 
 
-_loops_for = cache(_NativeLoops)
+_LOOPS = {dtype: OnDemand(partial(_NativeLoops, dtype)) for dtype in (FLOAT32, FLOAT64)}
 
 
 def streaming_loops(dtype: Dtype) -> StreamingLoops | None:
     """Returns the loops for float32 or float64 once they are compiled, which it asks for."""
-    if not COMPILER.compiles_for_cpu:
-        return None
-    loops = _loops_for(dtype)
-    if not loops.is_requested:
-        loops.is_requested = COMPILER.submit(loops.compile)
-    return loops if loops.is_ready else None
+    return _LOOPS[dtype].get()

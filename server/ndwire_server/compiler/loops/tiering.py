@@ -119,6 +119,24 @@ class Compiler:
 COMPILER = Compiler()
 
 
+class OnDemand(Generic[Code]):
+    """Fixed machine code for the CPU, which is compiled once, when it is first wanted."""
+
+    def __init__(self, compile: Callable[[], Code | None]) -> None:
+        self._compile = compile
+        self._code: Code | None = None
+        self._is_requested = False
+
+    def get(self) -> Code | None:
+        """Gives the code if it is ready, and otherwise asks for it."""
+        if not self._is_requested and COMPILER.compiles_for_cpu:
+            self._is_requested = COMPILER.submit(self._install)
+        return self._code
+
+    def _install(self) -> None:
+        self._code = self._code or self._compile()
+
+
 class Tiered(Generic[Code]):
     """The compiled form of some work, which it asks for once the work's runs would repay that.
 
