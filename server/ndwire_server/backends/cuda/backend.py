@@ -346,7 +346,11 @@ class CudaBackend(LocalBackend):
             failure: Exception = refusal.with_traceback(None)
         except Exception as cause:
             failure = self._diagnose(cause, staging)
-        raise failure
+        try:
+            raise failure
+        finally:
+            # This frame would otherwise be in a cycle with it, and keep the task's inputs.
+            del failure
 
     def _diagnose(self, cause: Exception, staging: Staging) -> BackendFailure:
         """Tells a failed GPU from a lack of memory and from a fault in the work alone."""
