@@ -9,6 +9,7 @@ GENERATOR := .venv-protos
 NVRTC := .venv-nvrtc
 CLIENTS := .venv-clients
 CONDA := .tools/conda
+CONDA_SDK_TESTS := $(addprefix tests/sdk/test_,client.py command.py round_trip.py)
 # The extra that the GPU targets install: cuda12 or cuda13. It has an environment of its own, since
 # PyTorch brings CUDA 13 into the main one.
 CUDA ?= cuda12
@@ -46,7 +47,7 @@ test-conda:
 	test -d $(CONDA) || micromamba create --quiet --yes --prefix $(CURDIR)/$(CONDA) \
 		--override-channels --channel conda-forge python
 	$(MAKE) test PYTHON=$(CONDA)/bin/python VENV=.venv-conda \
-		ARGS='$(or $(ARGS),-q tests/test_examples.py tests/server/test_lanes.py tests/sdk)'
+		ARGS='$(or $(ARGS),-q tests/test_examples.py tests/server/test_lanes.py $(CONDA_SDK_TESTS))'
 
 # FAKE_CUPY_SOURCES may name a folder that an earlier run of the tests has filled.
 test-cuda: $(VENV)/.test $(NVRTC)/.ready

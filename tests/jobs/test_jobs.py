@@ -46,9 +46,11 @@ def test_items_of_mixed_shapes_come_back_in_order(client):
 
 
 @pytest.mark.parametrize("row", [r for r in TABLE if r.varying], ids=lambda row: row.op)
-def test_a_stack_gives_what_its_items_give_one_by_one(client, row):
+def test_a_stack_gives_what_its_items_give_one_by_one(client, where, row):
     inputs, op = row.draw(row.dtypes[-1]), find_op(row.op).taking(len(row.inputs))
-    for own in {tuple(row.varying), (row.varying[0],), (row.varying[-1],)}:
+    choices = [tuple(row.varying), (row.varying[0],), (row.varying[-1],)]
+    # A worker stacks as the server does, and each job there takes several tasks.
+    for own in set(choices[-1:] if where == "cluster" else choices):
         calls = [
             [x * scale if i in own and x.dtype.kind in "fc" else x for i, x in enumerate(inputs)]
             for scale in (1, 0.5, 0.75)

@@ -112,6 +112,7 @@ def outcome(on, row, inputs):
         return refusal
 
 
+@pytest.mark.embedded_only(reason="dtypes are checked and promoted before any worker is chosen")
 # What bitcast gives depends on the bits, and not on the values.
 @rows(lambda row: DTYPES != row.dtypes == dtypes_of(row) and row.op != "bitcast")
 def test_other_dtypes_give_the_same_values_or_are_refused_by_name(on, row):
@@ -180,6 +181,7 @@ def test_gradients_match_finite_differences(on, row, dtypes_for_gradients):
                 assert_same(gradients[index], want, ulps * row.slack)
 
 
+@pytest.mark.embedded_only(reason="gradients are derived before any worker is chosen")
 @rows(lambda row: REAL in gradient_dtypes(row))
 def test_second_derivatives_match_finite_differences(client, row, dtypes_for_gradients):
     """Of the first derivative, which the test above has checked."""

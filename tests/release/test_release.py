@@ -30,6 +30,8 @@ LEFT_OUT = [
     "fake-gpu",
     # They take a third of the time, and test the kernels' mathematics and not the protocol.
     "finite_differences",
+    # They are long, and about what one SDK does with signals, whatever its server.
+    "at_any_moment",
     # It expects the command to refuse fp8, which today's reads.
     "float8.safetensors",
     # It expects the catalogue to have no op that is newer.
