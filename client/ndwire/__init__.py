@@ -17,6 +17,7 @@ from ndwire._jobs.job import Job
 from ndwire._jobs.results import ItemResult
 from ndwire._jobs.submission import Item
 from ndwire._local import local
+from ndwire._request_context import request_context
 from ndwire._store.files import FileInfo, MountInfo
 from ndwire._store.tensors import TensorInfo
 from ndwire._strict import FallbackWarning, strict
@@ -87,6 +88,7 @@ __all__ = [
     "local",
     "op",
     "program",
+    "request_context",
     "scan",
     "stop_gradient",
     "strict",

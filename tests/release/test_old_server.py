@@ -41,6 +41,12 @@ def test_published_functions_need_a_newer_server(release, serve, monkeypatch):
     with pytest.raises(ndwire.InvalidArgument, match="unknown op 'f'"):
         client.jobs.submit("f", [1])
     assert float(x.sum()) == 1 << 18
+    # Its lanes would end at a frame of headers, and the call would then be made twice.
+    with ndwire.request_context(x_request_id="mine"):
+        before = client.stats().round_trips
+        assert client.call("negative", 1) == -1
+        assert client.stats().round_trips == before + 1
+        assert float((-x).sum()) == -(1 << 18)
     for _ in range(2):
         assert client.tensors.put("large", np.ones(1 << 18)).nbytes == 2 << 20
     with pytest.raises(ndwire.Error, match="is too old for appending"):

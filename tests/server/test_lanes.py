@@ -380,6 +380,9 @@ def test_bad_frames_get_reasons(own):
     for header, message in (
         (struct.pack("<HHId", 99, 0, 0, 1), "no RPC starts with"),
         (struct.pack("<HHId", lane_pb2.FRAME_KIND_CALL, 0, 2**32 - 1, 1), "is longer than"),
+        (struct.pack("<HHId", lane_pb2.FRAME_KIND_HEADERS, 0, 4097, 1), "headers are longer than"),
+        (struct.pack("<HHId", lane_pb2.FRAME_KIND_HEADERS, 0, 1, 1) + b"\xff", "not a valid"),
+        (struct.pack("<HHId", lane_pb2.FRAME_KIND_HEADERS, 0, 0, 1) * 2, "no RPC starts with"),
     ):
         with ByHand(own) as lane, fails("INVALID_ARGUMENT", "BAD_MESSAGE", message):
             lane.socket.sendall(header)

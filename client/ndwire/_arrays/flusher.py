@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextvars import Context
 from queue import SimpleQueue
 
 _DELAY_SECONDS = 0.05
@@ -21,7 +22,8 @@ class Flusher:
         self.requests: SimpleQueue[object] = SimpleQueue()
         """Putting any object here requests a flush, so its `put` can be a weakref callback."""
         weakref.finalize(owner, self.requests.put, None).atexit = False
-        threading.Thread(target=self._serve, name="ndwire-flusher", daemon=True).start()
+        # A thread may inherit its maker's span, which has nothing to do with later work.
+        threading.Thread(None, Context().run, "ndwire-flusher", [self._serve], daemon=True).start()
 
     def request(self) -> None:
         self.requests.put(None)

@@ -25,6 +25,7 @@ from ndwire._arrays.values import (
     Window,
 )
 from ndwire._deadline import Deadline
+from ndwire._request_context import current_headers
 from ndwire._transport.retry import WHILE_MEMORY_IS_BUSY, retry
 from ndwire._transport.transfers import INLINE_BYTES, Transfers
 from ndwire.errors import InvalidArgument, ResourceExhausted, received, within
@@ -32,6 +33,7 @@ from ndwire.graph.builder import Call
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
+from ndwire.wire.headers import Headers
 
 if TYPE_CHECKING:
     from ndwire._arrays.recording import Trace
@@ -141,6 +143,8 @@ class Session:
         return self._queue_put(value, stream_pb2.Command(put=stream_pb2.PutCommand(file=file)))
 
     def _queue_put(self, value: Value, command: stream_pb2.Command) -> Value:
+        if headers := current_headers():
+            command.headers.CopyFrom(headers.message())
         with self._lock:
             self._queue_frees()
             (command.put.id,) = self._new_ids(1)
@@ -235,6 +239,7 @@ class Session:
                 self._send_tapes_of([value])
 
     def _begin(self, owner: int, tape: Tape) -> Tape:
+        tape.headers = current_headers()
         tape = self._tapes.setdefault(owner, tape)
         self._flusher.request()
         return tape
@@ -279,7 +284,7 @@ class Session:
         with self._lock:
             self._send_tapes_of(inputs)
             self._definitions.ensure(definition)
-            self._queue_run(definition, inputs, numbers, values, device)
+            self._queue_run(definition, inputs, numbers, values, device, current_headers())
             self.stream.hold_last()
         self._flusher.request()
         return values
@@ -329,7 +334,7 @@ class Session:
                 if self._lengths.get(tape) == tape.load:
                     self._send_tape(tape)
                     if rest := tape.rest_of_turn():
-                        self._tapes[owner] = rest
+                        self._tapes[owner], rest.headers = rest, tape.headers
             self._queue_frees()
             self._lengths = {tape: tape.load for tape in self._tapes.values()}
             return self.stream.send_unheld() or bool(self._lengths)
@@ -345,7 +350,8 @@ class Session:
         values = [value for value in filter(None, map(dereference, tape.results)) if value.tape]
         if values:
             definition, inputs, numbers = self._definitions.find(tape, values)
-            self._queue_run(definition, inputs, numbers, values, "")
+            headers = current_headers() or tape.headers
+            self._queue_run(definition, inputs, numbers, values, "", headers)
         self._tapes = {owner: each for owner, each in self._tapes.items() if each is not tape}
         tape.imports.clear()
 
@@ -356,10 +362,13 @@ class Session:
         numbers: Sequence[wire.Number],
         values: list[Value],
         device: str,
+        headers: Headers | None,
     ) -> None:
         """Queues the command that runs a defined graph, to compute `values`."""
         self._queue_frees()
         command = stream_pb2.Command()
+        if headers:
+            command.headers.CopyFrom(headers.message())
         run = command.run
         run.hash, run.device = definition.hash, device
         run.input_ids.extend([value.id for value in inputs])

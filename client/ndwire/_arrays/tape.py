@@ -13,6 +13,7 @@ from weakref import ref
 
 from ndwire._arrays.values import Scalar, Value, is_strided_view
 from ndwire.graph.builder import Call
+from ndwire.wire.headers import Headers
 from ndwire.wire.tensors import Number
 
 if TYPE_CHECKING:
@@ -50,7 +51,18 @@ class Tape:
     refers to is known to be an intermediate, which the server need not keep and may not compute.
     """
 
-    __slots__ = ("code", "imports", "last", "limit", "lines", "load", "loop", "numbers", "results")
+    __slots__ = (
+        "code",
+        "headers",
+        "imports",
+        "last",
+        "limit",
+        "lines",
+        "load",
+        "loop",
+        "numbers",
+        "results",
+    )
 
     def __init__(self, loop: _Loop | None = None) -> None:
         self.code: list[Any] = []
@@ -59,6 +71,8 @@ class Tape:
         self.imports: dict[Value, int] = {}
         """The inputs from outside this tape, with their places, which count down from -1."""
         self.numbers: list[Number] = []
+        self.headers: Headers | None = None
+        """Those that were in force at its first step."""
         self.last = ""
         """The label of the last step."""
         self.load, self.limit = 0, _FULL

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ndwire._deadline import Deadline
+from ndwire.wire.headers import Headers
 from ndwire.wire.pipes import Broken
 from ndwire.wire.tensors import Array
 
@@ -30,6 +31,7 @@ class Rpc:
     deadline: Deadline
     is_repeat: bool = False
     """Whether the server may have seen an earlier try."""
+    headers: Headers | None = None
 
 
 class Duplex(ABC):

@@ -109,4 +109,6 @@ class Channel:
 
     def _call_options(self, rpc: Rpc) -> dict[str, object]:
         metadata = self.credentials.metadata + (("ndwire-retry", "1"),) * rpc.is_repeat
+        if rpc.headers:
+            metadata += rpc.headers.metadata()
         return {"timeout": rpc.deadline.for_grpc(), "metadata": metadata}

@@ -12,7 +12,7 @@ from google.rpc import status_pb2
 from ndwire._deadline import LONGEST_SECONDS, Deadline
 from ndwire._transport.carrier import Carrier, Duplex, Progress, Rpc
 from ndwire.errors import Error, within
-from ndwire.wire.lane import FAILURE, KINDS, MESSAGE, Lane, frame
+from ndwire.wire.lane import FAILURE, HEADERS, KINDS, MESSAGE, Lane, frame
 from ndwire.wire.pipes import Broken
 from ndwire.wire.services import METHODS
 from ndwire.wire.status import read_status
@@ -39,6 +39,8 @@ class LaneCarrier(Carrier):
     It calls `release` after an RPC that leaves the lane reusable, and otherwise closes the lane.
     """
 
+    takes_headers = True
+
     def __init__(self, lane: Lane, release: Callable[["LaneCarrier"], None]) -> None:
         self.lane = lane
         self._release = release
@@ -59,7 +61,10 @@ class LaneCarrier(Carrier):
         try:
             with deadline.on_abort(self.close):
                 pipe.set_deadline(seconds if seconds <= LONGEST_SECONDS else math.inf)
-                pipe.write(frame(KINDS[rpc.method], rpc.request, rpc.is_repeat, seconds))
+                first = frame(KINDS[rpc.method], rpc.request, rpc.is_repeat, seconds)
+                if rpc.headers and self.takes_headers:
+                    first = frame(HEADERS, rpc.headers.message().SerializeToString()) + first
+                pipe.write(first)
                 reply = transfer(self.reply()) if transfer else self.reply()
             self._is_between_rpcs = True
             return reply

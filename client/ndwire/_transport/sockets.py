@@ -162,6 +162,7 @@ class SocketLanes(CarrierProvider):
                         _EVERY_METHOD if offer.carries_every_method else _FIRST_RELEASE
                     )
                     carrier = _SocketCarrier(lane, opener, self._release)
+                    carrier.takes_headers = offer.carries_every_method
                     self._finish_opening(carrier, opened)
                     next(responses, None)
         except Error as cause:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from ndwire._deadline import Deadline, check_timeout
+from ndwire._request_context import current_headers
 from ndwire._transport.affinity import Affinity
 from ndwire._transport.carrier import Carrier, CarrierProvider, Duplex, Refused, Rpc
 from ndwire._transport.channel import Channel
@@ -149,6 +150,7 @@ class Transport:
         Every RPC of the protocol is safe to repeat.
         """
         self.check_process()
+        rpc.headers = current_headers()
         try:
             return retry(partial(self._attempt, rpc, use), self._budget, rpc.deadline)
         except NotFound as failure:

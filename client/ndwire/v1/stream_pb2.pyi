@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import ndwire.v1.graph_pb2
+import ndwire.v1.headers_pb2
 import ndwire.v1.tensor_pb2
 import typing
 
@@ -233,6 +234,7 @@ class Command(google.protobuf.message.Message):
     FETCH_FIELD_NUMBER: builtins.int
     FREE_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
+    HEADERS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 through the whole session, across streams."""
     @property
@@ -247,6 +249,10 @@ class Command(google.protobuf.message.Message):
     def free(self) -> global___FreeCommand: ...
     @property
     def cancel(self) -> global___CancelCommand: ...
+    @property
+    def headers(self) -> ndwire.v1.headers_pb2.Headers:
+        """For the log, and for a run's span."""
+
     def __init__(
         self,
         *,
@@ -257,9 +263,10 @@ class Command(google.protobuf.message.Message):
         fetch: global___FetchCommand | None = ...,
         free: global___FreeCommand | None = ...,
         cancel: global___CancelCommand | None = ...,
+        headers: ndwire.v1.headers_pb2.Headers | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "define", b"define", "fetch", b"fetch", "free", b"free", "put", b"put", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "define", b"define", "fetch", b"fetch", "free", b"free", "number", b"number", "put", b"put", "run", b"run"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "define", b"define", "fetch", b"fetch", "free", b"free", "headers", b"headers", "put", b"put", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "define", b"define", "fetch", b"fetch", "free", b"free", "headers", b"headers", "number", b"number", "put", b"put", "run", b"run"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["action", b"action"]) -> typing.Literal["put", "define", "run", "fetch", "free", "cancel"] | None: ...
 
 global___Command = Command

@@ -18,6 +18,7 @@ from ndwire.wire.services import METHODS
 from ndwire.wire.tensors import Array
 
 MESSAGE, FAILURE = lane_pb2.FRAME_KIND_MESSAGE, lane_pb2.FRAME_KIND_FAILURE
+HEADERS = lane_pb2.FRAME_KIND_HEADERS
 KINDS: dict[str, int] = {
     name: lane_pb2.FrameKind.Value("FRAME_KIND" + re.sub("(?=[A-Z])", "_", name).upper())
     for name in METHODS

@@ -8,6 +8,26 @@ import traceback
 from datetime import UTC, datetime
 
 from ndwire.errors import printable
+from ndwire.wire.headers import Headers
+
+
+class _TaggedId(str):
+    """A request's id that carries its caller's headers, so that they go wherever the id goes."""
+
+    headers: Headers
+
+
+def tagged(request_id: str, headers: Headers | None) -> str:
+    """Returns an equal id, with which every line of the log also gets these headers."""
+    if not headers:
+        return request_id
+    result = _TaggedId(request_id)
+    result.headers = headers
+    return result
+
+
+def headers_of(request_id: str) -> Headers | None:
+    return request_id.headers if isinstance(request_id, _TaggedId) else None
 
 
 class _Current(threading.local):
@@ -36,6 +56,8 @@ class _Formatter(logging.Formatter):
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         head = {"time": moment, "level": record.levelname, "message": record.getMessage()}
         fields = {"request_id": current.request_id, **getattr(record, "fields", {})}
+        if headers := headers_of(fields["request_id"]):
+            fields |= {"x_request_id": headers.x_request_id, "traceparent": headers.traceparent}
         if record.exc_info and (cause := record.exc_info[1]):
             fields["trace"] = trace(cause)
         fields = {key: value for key, value in fields.items() if value != ""}

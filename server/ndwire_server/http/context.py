@@ -16,6 +16,7 @@ from tornado.httputil import HTTPServerRequest
 from tornado.iostream import IOStream
 
 from ndwire.errors import Error, error, format_size, quote
+from ndwire.wire.headers import from_metadata
 from ndwire.wire.services import MAX_REQUEST_BYTES
 from ndwire.wire.tensors import Array
 from ndwire_server.access import ANONYMOUS, Access, Caller
@@ -85,7 +86,7 @@ class HttpContext(RpcContext):
     def __init__(
         self, route: Route, request: HTTPServerRequest, gateway: Gateway, reads_body: bool
     ) -> None:
-        super().__init__(route, math.inf, threading.Event())
+        super().__init__(route, math.inf, threading.Event(), from_metadata(request.headers))
         # The loop's thread goes on to other requests.
         logs.current.request_id = ""
         self.response = b""

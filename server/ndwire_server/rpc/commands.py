@@ -10,7 +10,9 @@ from ndwire.ops.dtypes import FLOAT64, INT64
 from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import stream_pb2
 from ndwire.wire.graphs import count_nodes, packing
+from ndwire.wire.headers import from_message
 from ndwire.wire.tensors import decode_spec, read_scalar, read_tensor, spec_of
+from ndwire_server.base import logs
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.requests import record_failure
 from ndwire_server.base.tensor import Tensor
@@ -63,6 +65,7 @@ class Commands:
         self._context = context
         self._answer = answer
         self._unstarted: Run | None = None
+        self._stream_id = logs.current.request_id
 
     def apply(self, command: stream_pb2.Command) -> None:
         """Applies one command. Call `start_run` after the last one of a message."""
@@ -71,6 +74,10 @@ class Commands:
         # A run starts after the frees that follow it, so that it can take over those inputs.
         if action not in ("free", "define"):
             self.start_run()
+        logs.current.request_id = request_id = self._stream_id
+        if command.HasField("headers"):
+            headers = from_message(command.headers, logs.headers_of(request_id))
+            logs.current.request_id = logs.tagged(request_id, headers)
         # What takes long, or may wait, is done before the lock is taken.
         is_new = command.number > session.received
         limits = self._scheduler.limits

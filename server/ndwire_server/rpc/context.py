@@ -16,6 +16,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from ndwire.errors import Cancelled, Error, Unauthenticated, error, within
+from ndwire.wire.headers import Headers
 from ndwire.wire.pipes import Broken
 from ndwire.wire.tensors import Array
 from ndwire_server.access import Caller, Tokens
@@ -59,9 +60,12 @@ class Route(NamedTuple):
 class Cancellable(ABC):
     """Something that a caller holds open, and that the server may cut off: an RPC or a tunnel."""
 
-    def __init__(self, method: str, cancelled: threading.Event) -> None:
+    def __init__(self, method: str, cancelled: threading.Event, headers: Headers | None) -> None:
         self.method = method
         self.request_id = f"{_ID_PREFIX}-{next(_NUMBERS):x}"
+        self.headers = headers
+        if headers:
+            self.request_id = logs.tagged(self.request_id, headers)
         self.timing = Timing("", self.request_id)
         self.began = self.timing.began
         self.caller = _NOBODY
@@ -108,8 +112,10 @@ class RpcContext(Cancellable):
     responds_at_once = False
     """Whether `respond` is quick enough for the thread that reads requests to call it."""
 
-    def __init__(self, route: Route, seconds: float, cancelled: threading.Event) -> None:
-        super().__init__(route.name, cancelled)
+    def __init__(
+        self, route: Route, seconds: float, cancelled: threading.Event, headers: Headers | None
+    ) -> None:
+        super().__init__(route.name, cancelled, headers)
         self.route = route
         self.deadline = self.began + seconds
         self.is_draining = False

@@ -11,6 +11,7 @@ from grpc_status import rpc_status
 
 from ndwire.errors import Error, error
 from ndwire.wire import chunks
+from ndwire.wire.headers import from_metadata
 from ndwire.wire.pipes import Broken
 from ndwire.wire.status import write_status
 from ndwire.wire.tensors import Array
@@ -39,7 +40,9 @@ class GrpcContext(RpcContext):
     ) -> None:
         # With no deadline, gRPC reports billions of years.
         left = context.time_remaining()
-        super().__init__(route, left if left < 1e9 else math.inf, threading.Event())
+        self._metadata: dict[str, object] = dict(context.invocation_metadata())
+        headers = from_metadata(self._metadata)
+        super().__init__(route, left if left < 1e9 else math.inf, threading.Event(), headers)
         self.context = context
         self.response = b""
         self.is_metered = True
@@ -54,12 +57,9 @@ class GrpcContext(RpcContext):
         return self.context.add_callback(callback)
 
     def admit(self) -> None:
-        access, authorization = self._access, ""
-        for key, value in self.context.invocation_metadata():
-            if key == "authorization":
-                authorization = str(value)
-            elif key == "ndwire-retry":
-                METER.retried("client")
+        access, authorization = self._access, str(self._metadata.get("authorization", ""))
+        if "ndwire-retry" in self._metadata:
+            METER.retried("client")
         if access and access.tokens:
             self.caller, self.authorization = access.tokens.identify(authorization), authorization
         elif access:

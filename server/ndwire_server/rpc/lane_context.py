@@ -6,8 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from google.protobuf.message import DecodeError
+
 from ndwire.errors import Error, error
-from ndwire.wire.lane import FAILURE, KINDS, MESSAGE, Lane, frame
+from ndwire.v1 import headers_pb2
+from ndwire.wire.headers import Headers, from_message
+from ndwire.wire.lane import FAILURE, HEADERS, KINDS, MESSAGE, Lane, frame
 from ndwire.wire.pipes import Broken
 from ndwire.wire.services import MAX_REQUEST_BYTES
 from ndwire.wire.status import write_status
@@ -20,6 +24,7 @@ from ndwire_server.rpc.dispatcher import Dispatcher
 _METHODS = {kind: name for name, kind in KINDS.items()}
 # A reply up to this size leaves its limit before it is sent.
 _SHORT_BYTES = 1 << 14
+_MAX_HEADERS_BYTES = 4096
 
 
 def failure_frame(failure: Error) -> bytes:
@@ -42,9 +47,10 @@ class LaneContext(RpcContext):
         size: int,
         lane: Lane,
         opener: Cancellable,
+        headers: Headers | None,
     ) -> None:
         # The comparison also turns NaN away.
-        super().__init__(route, seconds if seconds >= 0 else 0, cancelled)
+        super().__init__(route, seconds if seconds >= 0 else 0, cancelled, headers)
         self.caller = opener.caller
         self.is_moving_elements = False
         """No frame can be sent meanwhile."""
@@ -121,6 +127,15 @@ class LaneContext(RpcContext):
         self.is_moving_elements, self.waiting_since = False, math.inf
 
 
+def _read_headers(lane: Lane, size: int) -> headers_pb2.Headers:
+    if size > _MAX_HEADERS_BYTES:
+        raise error("BAD_MESSAGE", f"an RPC's headers are longer than {_MAX_HEADERS_BYTES} bytes")
+    try:
+        return headers_pb2.Headers.FromString(lane.read(size))
+    except DecodeError:
+        raise error("BAD_MESSAGE", "an RPC's headers are not a valid Headers message") from None
+
+
 def serve_lane(lane: Lane, opener: Cancellable, dispatcher: Dispatcher) -> None:
     """Serves the lane's RPCs one by one, until it or its opener ends. Raises for a bad frame."""
     cancelled = threading.Event()
@@ -135,6 +150,10 @@ def serve_lane(lane: Lane, opener: Cancellable, dispatcher: Dispatcher) -> None:
             # Each RPC's own event is made while its client is still busy.
             cancelled, opener.waiting_since = threading.Event(), time.monotonic()
             kind, is_repeat, size, seconds = lane.read_header(MAX_REQUEST_BYTES)
+            headers = opener.headers
+            if kind == HEADERS:
+                headers = from_message(_read_headers(lane, size), headers)
+                kind, is_repeat, size, seconds = lane.read_header(MAX_REQUEST_BYTES)
             opener.waiting_since = math.inf
             if opener.cancelled.is_set():
                 return
@@ -143,5 +162,5 @@ def serve_lane(lane: Lane, opener: Cancellable, dispatcher: Dispatcher) -> None:
             if is_repeat:
                 METER.retried("client")
             route = dispatcher.routes[_METHODS[kind]]
-            dispatcher.dispatch(LaneContext(route, seconds, cancelled, size, lane, opener))
+            dispatcher.dispatch(LaneContext(route, seconds, cancelled, size, lane, opener, headers))
             goes_on = not route.may_idle

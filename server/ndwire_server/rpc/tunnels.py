@@ -33,7 +33,7 @@ class _ServerTunnel(Tunnel, Cancellable):
 
     def __init__(self, first: GrpcContext, heartbeat_seconds: float) -> None:
         Tunnel.__init__(self)
-        Cancellable.__init__(self, "Tunnel", threading.Event())
+        Cancellable.__init__(self, "Tunnel", threading.Event(), first.headers)
         self.caller, self.authorization = first.caller, first.authorization
         is_sane = 0 < heartbeat_seconds < _LONGEST_HEARTBEAT
         self._heartbeat_seconds = heartbeat_seconds if is_sane else _LONGEST_HEARTBEAT
@@ -90,7 +90,7 @@ class _ServerTunnel(Tunnel, Cancellable):
         """Makes the stream the tunnel's own, and reads it until it ends or is replaced."""
         with self._lock:
             earlier, self._reader, opened.received = self._reader, stream, self.received
-            self._heard_at = time.monotonic()
+            self._heard_at, self.headers = time.monotonic(), stream.headers
         if earlier:
             earlier.cut()
         try:
