@@ -1,6 +1,6 @@
 """What a client reports about its server and itself."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from ndwire.v1 import server_pb2
 
@@ -61,6 +61,8 @@ class ServerInfo:
     """How many sessions are open, for all clients."""
     disk_used_bytes: int
     """The disk space that jobs, tensors and functions take."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """Why it is degraded, in words, by causes such as "disk_full". It is empty if all is well."""
 
 
 def read_info(message: server_pb2.GetServerInfoResponse) -> ServerInfo:
@@ -68,7 +70,7 @@ def read_info(message: server_pb2.GetServerInfoResponse) -> ServerInfo:
         version=message.version,
         libraries=dict(sorted(message.libraries.items())),
         workers=tuple(
-            WorkerInfo(**{field.name: getattr(worker, field.name) for field in fields(WorkerInfo)})
+            WorkerInfo(**{each.name: getattr(worker, each.name) for each in fields(WorkerInfo)})
             for worker in message.workers
         ),
         limits={
@@ -77,4 +79,5 @@ def read_info(message: server_pb2.GetServerInfoResponse) -> ServerInfo:
         uptime_seconds=message.uptime_seconds,
         sessions=message.sessions,
         disk_used_bytes=message.disk_used_bytes,
+        problems=dict(sorted(message.problems.items())),
     )

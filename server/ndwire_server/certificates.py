@@ -5,6 +5,7 @@ import logging
 import re
 import ssl
 from datetime import UTC, datetime
+from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ log = logging.getLogger(__name__)
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 # DER's tags for a certificate's optional version, and for a time with a two-digit year.
 _VERSION, _UTC_TIME = 0xA0, 0x17
+_EXTENSIONS, _DNS_NAME, _IP_ADDRESS = 0xA3, 0x82, 0x87
+# The object identifier 2.5.29.17.
+_ALTERNATIVE_NAMES = b"\x55\x1d\x11"
 
 
 class Certificate(NamedTuple):
@@ -29,6 +33,8 @@ class Certificate(NamedTuple):
     for_lanes: ssl.SSLContext
     sha256: bytes
     expires: datetime
+    names: tuple[str, ...]
+    """The host names and IP addresses that it is good for."""
 
 
 def _elements(der: bytes) -> list[tuple[int, bytes]]:
@@ -43,11 +49,28 @@ def _elements(der: bytes) -> list[tuple[int, bytes]]:
     return found
 
 
+def _signed_fields(der: bytes) -> list[tuple[int, bytes]]:
+    return _elements(_elements(_elements(der)[0][1])[0][1])
+
+
+def _names(der: bytes) -> tuple[str, ...]:
+    """A certificate's subject alternative names."""
+    extensions = dict(_signed_fields(der)).get(_EXTENSIONS)
+    for _, extension in _elements(_elements(extensions)[0][1]) if extensions else ():
+        (_, identifier), *_, (_, value) = _elements(extension)
+        if identifier == _ALTERNATIVE_NAMES:
+            return tuple(
+                name.decode(errors="replace") if tag == _DNS_NAME else str(ip_address(name))
+                for tag, name in _elements(_elements(value)[0][1])
+                if tag in (_DNS_NAME, _IP_ADDRESS)
+            )
+    return ()
+
+
 def _expiry(der: bytes) -> datetime:
     """A certificate's `notAfter`, which `ssl` tells only of a peer that it has verified."""
-    signed = _elements(_elements(der)[0][1])[0][1]
     _serial, _algorithm, _issuer, validity, *_ = (
-        x for tag, x in _elements(signed) if tag != _VERSION
+        x for tag, x in _signed_fields(der) if tag != _VERSION
     )
     tag, text = _elements(validity)[1]
     century = b"" if tag != _UTC_TIME else b"20" if text < b"50" else b"19"
@@ -89,6 +112,7 @@ def _load(cert: Path, key: Path, client_ca: Path | None) -> Certificate:
             for_lanes=for_lanes,
             sha256=hashlib.sha256(der).digest(),
             expires=_expiry(der),
+            names=_names(der),
         )
     except (OSError, IndexError, ValueError):
         raise InvalidArgument("--tls-cert must hold a plain certificate in PEM") from None

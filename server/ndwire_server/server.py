@@ -20,6 +20,7 @@ from ndwire_server.base.meter import METER
 from ndwire_server.base.settings import Settings
 from ndwire_server.compiler.executable import drop_oversized
 from ndwire_server.functions.registry import Functions
+from ndwire_server.health import Health
 from ndwire_server.http.port import HttpPort
 from ndwire_server.http.state import ServerState
 from ndwire_server.jobs.outputs.registry import Outputs
@@ -114,12 +115,14 @@ class Server:
             mounts=mounts,
             memory_wait_seconds=settings.memory_wait_seconds,
         )
+        certificates = self._access.certificates
+        health = Health(scheduler, self._sessions, database, blobs, queue, certificates)
         inference = GRPCInferenceService(resources, self._stopping)
         self._listener = Listener(
             settings,
             self._access,
             self._stopping,
-            TensorService(resources, self._limits()),
+            TensorService(resources, self._limits(), health),
             StoreService(resources, queue),
             FileService(mounts),
             FunctionService(resources, queue),
@@ -130,12 +133,14 @@ class Server:
         self.address = self._listener.address
         if http:
             state = ServerState(
+                address=self.address,
                 scheduler=scheduler,
                 sessions=self._sessions,
                 job_store=job_store,
                 queue=queue,
                 in_flight=self._listener.dispatcher.in_flight,
-                certificates=self._access.certificates,
+                certificates=certificates,
+                health=health,
                 stopping=self._stopping,
                 started=time.time(),
             )

@@ -1,6 +1,5 @@
 """A small file system that something other than the server has filled to its last byte."""
 
-import errno
 import shutil
 import signal
 import subprocess
@@ -12,50 +11,19 @@ import numpy as np
 import pytest
 
 import ndwire
+from support.disks import small_disk
 from support.output_folders import assert_holds
-from support.servers import SCRIPTS, eventually
+from support.servers import eventually
 from support.stores import LARGE, TENANT, Store
 
 MIB = 1 << 20
 ENDLESS = {"attrs": {"power_iters": 10**12}}
 
 
-class Disk:
-    """A tmpfs in the mount namespace of `holder`."""
-
-    def __init__(self, mount, holder):
-        self.data = mount / "data"
-        self.options = {
-            "program": SCRIPTS / "mounted.py",
-            "env": {"MOUNTS_OF": str(holder.pid)},
-        }
-        self.root = Path(f"/proc/{holder.pid}/root{mount}")
-        self.reserve = self.root / "data/ndwire-reserve"
-
-    def fill(self):
-        with (self.root / "filler").open("ab", 0) as file:
-            try:
-                while True:
-                    file.write(bytes(MIB))
-            except OSError as cause:
-                if cause.errno != errno.ENOSPC:
-                    raise
-
-    def empty(self):
-        (self.root / "filler").unlink()
-
-
 @pytest.fixture
 def disk(tmp_path):
-    (mount := tmp_path / "disk").mkdir()
-    if not shutil.which("unshare"):
-        pytest.skip("mounting a tmpfs needs Linux's unshare")
-    script = 'mount -t tmpfs -o size=64m tmpfs "$0" && echo mounted && cat'
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(["unshare", "-rm", "sh", "-c", script, mount], **pipes) as holder:
-        if (line := holder.stdout.readline().decode().strip()) != "mounted":
-            pytest.skip(f"a tmpfs may not be mounted here: {line}")
-        yield Disk(mount, holder)
+    with small_disk(tmp_path) as made:
+        yield made
 
 
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGTERM])

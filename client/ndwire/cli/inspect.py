@@ -45,7 +45,8 @@ def status(connect: Connect, as_json: AsJson = False) -> None:
     libraries = ", ".join(f"{name} {version}" for name, version in info.libraries.items())
     print(f"ndwire {info.version} at {client.address} ({libraries})")
     uptime, stored = timedelta(seconds=int(info.uptime_seconds)), format_size(info.disk_used_bytes)
-    print(f"up {uptime}, sessions open: {info.sessions}, stored: {stored}")
+    state = f", degraded: {', '.join(info.problems)}" if info.problems else ""
+    print(f"up {uptime}, sessions open: {info.sessions}, stored: {stored}{state}")
     columns = ("worker", "device", "hardware", "state", "memory", "active", "done", "fell back")
     table = Table(*columns, box=None, pad_edge=False)
     for worker in info.workers:
@@ -64,3 +65,6 @@ def status(connect: Connect, as_json: AsJson = False) -> None:
     for worker in info.workers:
         if worker.fault:
             print(f"{worker.name} has failed: {worker.fault}")
+    for cause, problem in info.problems.items():
+        if cause != "worker_failed":
+            print(problem)

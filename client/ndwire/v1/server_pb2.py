@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16ndwire/v1/server.proto\x12\tndwire.v1\"\xdc\x01\n\nWorkerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\r\n\x05\x66\x61ult\x18\x04 \x01(\t\x12\x1a\n\x12memory_limit_bytes\x18\x05 \x01(\x04\x12\x19\n\x11memory_used_bytes\x18\x06 \x01(\x04\x12\x0e\n\x06\x61\x63tive\x18\x07 \x01(\r\x12\x11\n\tcompleted\x18\x08 \x01(\x04\x12\x15\n\rcpu_fallbacks\x18\t \x01(\x04\x12\x1b\n\x13memory_cached_bytes\x18\n \x01(\x04\"\xb0\x02\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x04\x12\x17\n\x0fmax_reply_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cmax_sessions\x18\x03 \x01(\r\x12\x14\n\x0cmax_requests\x18\x04 \x01(\r\x12\x1d\n\x15\x64\x65\x66\x61ult_lease_seconds\x18\x05 \x01(\x01\x12\x19\n\x11max_lease_seconds\x18\x06 \x01(\x01\x12\x13\n\x0bmax_streams\x18\x07 \x01(\r\x12\x11\n\tmax_nodes\x18\x08 \x01(\x04\x12\x18\n\x10max_work_seconds\x18\t \x01(\x01\x12\x17\n\x0fmax_power_iters\x18\n \x01(\x04\x12\x1d\n\x15memory_per_name_bytes\x18\x0b \x01(\x04\x12\x12\n\ndisk_bytes\x18\x0c \x01(\x04\"\x16\n\x14GetServerInfoRequest\"\xbf\x02\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x42\n\tlibraries\x18\x02 \x03(\x0b\x32/.ndwire.v1.GetServerInfoResponse.LibrariesEntry\x12&\n\x07workers\x18\x03 \x03(\x0b\x32\x15.ndwire.v1.WorkerInfo\x12!\n\x06limits\x18\x04 \x01(\x0b\x32\x11.ndwire.v1.Limits\x12\x16\n\x0euptime_seconds\x18\x05 \x01(\x01\x12\x10\n\x08sessions\x18\x06 \x01(\r\x12\x17\n\x0f\x64isk_used_bytes\x18\x07 \x01(\x04\x12\x11\n\tserver_id\x18\x08 \x01(\t\x1a\x30\n\x0eLibrariesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42.\n\tndwire.v1B\x0bServerProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16ndwire/v1/server.proto\x12\tndwire.v1\"\xdc\x01\n\nWorkerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\r\n\x05\x66\x61ult\x18\x04 \x01(\t\x12\x1a\n\x12memory_limit_bytes\x18\x05 \x01(\x04\x12\x19\n\x11memory_used_bytes\x18\x06 \x01(\x04\x12\x0e\n\x06\x61\x63tive\x18\x07 \x01(\r\x12\x11\n\tcompleted\x18\x08 \x01(\x04\x12\x15\n\rcpu_fallbacks\x18\t \x01(\x04\x12\x1b\n\x13memory_cached_bytes\x18\n \x01(\x04\"\xb0\x02\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x04\x12\x17\n\x0fmax_reply_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cmax_sessions\x18\x03 \x01(\r\x12\x14\n\x0cmax_requests\x18\x04 \x01(\r\x12\x1d\n\x15\x64\x65\x66\x61ult_lease_seconds\x18\x05 \x01(\x01\x12\x19\n\x11max_lease_seconds\x18\x06 \x01(\x01\x12\x13\n\x0bmax_streams\x18\x07 \x01(\r\x12\x11\n\tmax_nodes\x18\x08 \x01(\x04\x12\x18\n\x10max_work_seconds\x18\t \x01(\x01\x12\x17\n\x0fmax_power_iters\x18\n \x01(\x04\x12\x1d\n\x15memory_per_name_bytes\x18\x0b \x01(\x04\x12\x12\n\ndisk_bytes\x18\x0c \x01(\x04\"\x16\n\x14GetServerInfoRequest\"\xb2\x03\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x42\n\tlibraries\x18\x02 \x03(\x0b\x32/.ndwire.v1.GetServerInfoResponse.LibrariesEntry\x12&\n\x07workers\x18\x03 \x03(\x0b\x32\x15.ndwire.v1.WorkerInfo\x12!\n\x06limits\x18\x04 \x01(\x0b\x32\x11.ndwire.v1.Limits\x12\x16\n\x0euptime_seconds\x18\x05 \x01(\x01\x12\x10\n\x08sessions\x18\x06 \x01(\r\x12\x17\n\x0f\x64isk_used_bytes\x18\x07 \x01(\x04\x12\x11\n\tserver_id\x18\x08 \x01(\t\x12@\n\x08problems\x18\t \x03(\x0b\x32..ndwire.v1.GetServerInfoResponse.ProblemsEntry\x1a\x30\n\x0eLibrariesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42.\n\tndwire.v1B\x0bServerProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\tndwire.v1B\013ServerProtoP\001Z\022ndwire/v1;ndwirev1'
   _globals['_GETSERVERINFORESPONSE_LIBRARIESENTRY']._loaded_options = None
   _globals['_GETSERVERINFORESPONSE_LIBRARIESENTRY']._serialized_options = b'8\001'
+  _globals['_GETSERVERINFORESPONSE_PROBLEMSENTRY']._loaded_options = None
+  _globals['_GETSERVERINFORESPONSE_PROBLEMSENTRY']._serialized_options = b'8\001'
   _globals['_WORKERINFO']._serialized_start=38
   _globals['_WORKERINFO']._serialized_end=258
   _globals['_LIMITS']._serialized_start=261
@@ -41,7 +43,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSERVERINFOREQUEST']._serialized_start=567
   _globals['_GETSERVERINFOREQUEST']._serialized_end=589
   _globals['_GETSERVERINFORESPONSE']._serialized_start=592
-  _globals['_GETSERVERINFORESPONSE']._serialized_end=911
-  _globals['_GETSERVERINFORESPONSE_LIBRARIESENTRY']._serialized_start=863
-  _globals['_GETSERVERINFORESPONSE_LIBRARIESENTRY']._serialized_end=911
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=1026
+  _globals['_GETSERVERINFORESPONSE_LIBRARIESENTRY']._serialized_start=929
+  _globals['_GETSERVERINFORESPONSE_LIBRARIESENTRY']._serialized_end=977
+  _globals['_GETSERVERINFORESPONSE_PROBLEMSENTRY']._serialized_start=979
+  _globals['_GETSERVERINFORESPONSE_PROBLEMSENTRY']._serialized_end=1026
 # @@protoc_insertion_point(module_scope)

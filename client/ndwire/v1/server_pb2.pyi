@@ -154,6 +154,22 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ProblemsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     VERSION_FIELD_NUMBER: builtins.int
     LIBRARIES_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
@@ -162,6 +178,7 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     SESSIONS_FIELD_NUMBER: builtins.int
     DISK_USED_BYTES_FIELD_NUMBER: builtins.int
     SERVER_ID_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The ndwire version."""
     uptime_seconds: builtins.float
@@ -179,6 +196,10 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]: ...
     @property
     def limits(self) -> global___Limits: ...
+    @property
+    def problems(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Why the server is degraded, in words, by causes such as "disk_full". Empty while all is well."""
+
     def __init__(
         self,
         *,
@@ -190,8 +211,9 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         sessions: builtins.int = ...,
         disk_used_bytes: builtins.int = ...,
         server_id: builtins.str = ...,
+        problems: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["disk_used_bytes", b"disk_used_bytes", "libraries", b"libraries", "limits", b"limits", "server_id", b"server_id", "sessions", b"sessions", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["disk_used_bytes", b"disk_used_bytes", "libraries", b"libraries", "limits", b"limits", "problems", b"problems", "server_id", b"server_id", "sessions", b"sessions", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse

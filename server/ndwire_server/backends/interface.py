@@ -117,6 +117,11 @@ class Backend(Location, ABC):
         """The names of the devices that it has now."""
 
     @property
+    def outage(self) -> str:
+        """Why whatever hands out its work cannot be reached, while it cannot."""
+        return ""
+
+    @property
     def concurrency(self) -> int:
         """How many of a job's units it takes to keep it busy."""
         return self.slots

@@ -1,6 +1,7 @@
 """The server as Prometheus metrics. `docs/operations.md` lists them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -11,8 +12,9 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ndwire._version import __version__
-from ndwire.errors import REASONS
+from ndwire.errors import REASONS, Error
 from ndwire_server.base.meter import BATCH_BUCKETS, BUCKETS, METER, REFUSALS, Totals
+from ndwire_server.health import CAUSES
 from ndwire_server.http.history import WORK
 from ndwire_server.http.state import ServerState
 
@@ -79,6 +81,9 @@ def _activity(totals: Totals) -> Iterator[Metric]:
 
 def _workers(state: ServerState) -> Iterator[Metric]:
     statuses = {(each.name, each.device): each for each in state.scheduler.statuses()}
+    causes = {each.cause for each in state.health.problems(list(statuses.values()))}
+    degraded = {cause: float(cause in causes) for cause in CAUSES}
+    yield _family(Gauge, "degraded", "1 while this cause stops some work.", degraded, ["cause"])
     labels = ["worker", "device"]
     up = {key: float(not each.fault) for key, each in statuses.items()}
     yield _family(Gauge, "worker_up", "Whether a worker takes work.", up, labels)
@@ -103,9 +108,9 @@ def _usage(state: ServerState) -> Iterator[Metric]:
     yield _family(Gauge, "reserved_bytes", "Host memory set aside for work.", memory.reserved)
     yield _family(Gauge, "memory_limit_bytes", "The limit on host memory.", memory.limit)
     yield _family(Gauge, "disk_used_bytes", "What the data directory's blobs take.", blobs.used)
-    yield _family(Gauge, "disk_free_bytes", "What the disk and its quota have left.", blobs.free)
     yield _family(Gauge, "sessions", "Open sessions.", len(state.sessions))
     yield _family(Gauge, "requests_in_flight", "Calls and transfers.", state.in_flight())
+    yield _family(Gauge, "disk_free_bytes", "What the disk and its quota have left.", blobs.free)
     jobs, items = state.job_store.count_by_state()
     yield _family(Gauge, "jobs", "Jobs that are kept.", jobs, ["state"])
     yield _family(Gauge, "job_items", "The items of those jobs.", items, ["state"])
@@ -128,7 +133,9 @@ class _Server(Collector):
         yield _family(Gauge, "certificate_expiry_timestamp_seconds", text, expiry)
         yield from _activity(METER.read())
         yield from _workers(self._state)
-        yield from _usage(self._state)
+        # A failed disk takes its own figures with it, and `degraded` says so.
+        with suppress(Error, OSError):
+            yield from _usage(self._state)
 
 
 def registry(state: ServerState) -> CollectorRegistry:

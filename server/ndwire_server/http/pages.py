@@ -17,6 +17,7 @@ from tornado.web import HTTPError
 from ndwire.errors import Error, error
 from ndwire_server.access import Access
 from ndwire_server.http import metrics
+from ndwire_server.http.connecting import connection
 from ndwire_server.http.context import status_of
 from ndwire_server.http.handler import JSON, TEXT, Handler, Reply
 from ndwire_server.http.history import History
@@ -79,8 +80,10 @@ class Pages:
         return Reply(HTTPStatus.OK, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(self._registry))
 
     def _snapshot(self, request: HTTPServerRequest) -> Reply:
-        since = float(dict(parse_qsl(request.query)).get("since", 0))
+        query = dict(parse_qsl(request.query))
+        since, host = float(query.get("since", 0)), query.get("host", "localhost")
         found = snapshot(self._state, self.history, since, self._viewers.identify(request.headers))
+        found["connection"] = connection(self._state.address, self._access, host)._asdict()
         found["takes_tokens"] = bool(self._access.tokens)
         return Reply(HTTPStatus.OK, JSON, json.dumps(found).encode())
 

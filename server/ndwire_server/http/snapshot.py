@@ -40,6 +40,7 @@ def snapshot(
     """
     totals = METER.read()
     costliest = sorted(totals.ops, key=totals.op_seconds.__getitem__, reverse=True)[:_MAX_OPS]
+    workers = state.scheduler.statuses()
     return {
         "version": __version__,
         "time": time.time(),
@@ -51,7 +52,11 @@ def snapshot(
         "disk_used": state.job_store.blobs.used,
         "sessions": len(state.sessions),
         "in_flight": state.in_flight(),
-        "workers": [status._asdict() for status in state.scheduler.statuses()],
+        "workers": [status._asdict() for status in workers],
+        "problems": [
+            {"summary": each.summary, "detail": caller and each.detail, "remedy": each.remedy}
+            for each in state.health.problems(workers)
+        ],
         "compute_seconds": totals.seconds["compute"],
         "ops": [
             {"op": k[0], "device": k[1], "count": totals.ops[k], "seconds": totals.op_seconds[k]}

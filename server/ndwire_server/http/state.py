@@ -5,6 +5,7 @@ from threading import Event
 from typing import NamedTuple
 
 from ndwire_server.certificates import Certificates
+from ndwire_server.health import Health
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore
 from ndwire_server.scheduler.scheduler import Scheduler
@@ -12,12 +13,15 @@ from ndwire_server.sessions.registry import Sessions
 
 
 class ServerState(NamedTuple):
+    address: str
+    """Where it takes RPCs."""
     scheduler: Scheduler
     sessions: Sessions
     job_store: JobStore
     queue: Queue
     in_flight: Callable[[], int]
     certificates: Certificates | None
+    health: Health
     stopping: Event
     started: float
     """In seconds since 1970."""

@@ -306,6 +306,12 @@ class Queue:
             held_up = sum(bool(x.obstacle or x.output_obstacle) for x in self._progress.values())
         return unfinished if self._concurrency == 0 or self._requeue_failure else held_up
 
+    def obstacles(self) -> set[str]:
+        """The reasons for which jobs are held up, other than a lack of workers. It never waits."""
+        jobs = list(self._progress.values())
+        found = [self._requeue_failure, *(x.output_obstacle or x.obstacle for x in jobs)]
+        return {each.reason or each.code for each in found if each}
+
     def _forget(self, seq: int) -> None:
         self._order.remove(seq)
         self._progress.pop(seq, None)

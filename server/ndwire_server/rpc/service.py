@@ -13,6 +13,7 @@ from ndwire.v1 import catalogue_pb2, server_pb2, session_pb2, stream_pb2, tensor
 from ndwire.wire.services import FEATURE_LEVEL
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
 from ndwire_server.base.context import RunContext
+from ndwire_server.health import Health
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_op
 from ndwire_server.rpc.operands import Resources
@@ -25,9 +26,9 @@ from ndwire_server.sessions.session import Session as ClientSession
 class TensorService:
     """Serves calls, graphs, sessions and transfers, and describes the server."""
 
-    def __init__(self, resources: Resources, limits: server_pb2.Limits) -> None:
+    def __init__(self, resources: Resources, limits: server_pb2.Limits, health: Health) -> None:
         self.limits = limits
-        self._resources = resources
+        self._resources, self._health = resources, health
         self._scheduler, self._sessions = resources.scheduler, resources.sessions
         self._dataflow = Dataflow(resources.scheduler, resources.memory_wait_seconds)
         self._id = secrets.token_hex(8)
@@ -119,12 +120,12 @@ class TensorService:
         limits.CopyFrom(self.limits)
         limits.memory_per_name_bytes = memory or 0
         loaded = [name for name in ("numpy", "scipy", "cupy", "grpc") if name in sys.modules]
+        workers = self._scheduler.statuses()
         return server_pb2.GetServerInfoResponse(
             version=__version__,
             libraries={name: sys.modules[name].__version__ for name in loaded},
-            workers=[
-                server_pb2.WorkerInfo(**each._asdict()) for each in self._scheduler.statuses()
-            ],
+            workers=[server_pb2.WorkerInfo(**each._asdict()) for each in workers],
+            problems={each.cause: str(each) for each in self._health.problems(workers)},
             limits=limits,
             uptime_seconds=time.monotonic() - self._started,
             server_id=self._id,

@@ -77,6 +77,10 @@ class Blobs:
     def free(self) -> int:
         return self._quota.free
 
+    @property
+    def quota(self) -> DiskQuota:
+        return self._quota
+
     def room(self, tenant: str) -> int:
         """How many more bytes a tenant may store."""
         return self._quota.room(tenant)
@@ -135,7 +139,7 @@ class Blobs:
         size, crc = old.spec.nbytes, toggle_spec(old.checksum, old.spec)
         row = BlobRow(key=secrets.randbits(63), spec=spec, checksum=crc, data=None)
         blob = Blob(row, self._store, self.cache)
-        with _removed_on_failure(blob):
+        with _removed_on_failure(blob, self._database):
             if not (series := self._series.extend(old.key, size, blob.key, spec.nbytes, tenant)):
                 return None
             self._remove_with_object(blob, tenant)
@@ -170,7 +174,7 @@ class Blobs:
             try:
                 self._store.sync(blob.key)
             except OSError as cause:
-                raise disk_failure(cause) from None
+                raise self._database.failed(disk_failure(cause)) from None
             blob.is_synced = True
         return blob
 
@@ -203,7 +207,7 @@ class Blobs:
     def _create(self, spec: Spec, parts: Iterable[Array], tenant: str, is_inline: bool) -> Blob:
         row = BlobRow(key=secrets.randbits(63), spec=spec, checksum=spec_checksum(spec), data=None)
         blob = Blob(row, self._store, self.cache)
-        with _removed_on_failure(blob):
+        with _removed_on_failure(blob, self._database):
             self._quota.claim(spec.nbytes, tenant)
             self._remove_with_object(blob, tenant)
             if is_inline:
@@ -248,7 +252,7 @@ class Blobs:
 
 
 @contextmanager
-def _removed_on_failure(blob: Blob) -> Iterator[None]:
+def _removed_on_failure(blob: Blob, database: Database) -> Iterator[None]:
     try:
         yield
     except BaseException as cause:
@@ -256,7 +260,7 @@ def _removed_on_failure(blob: Blob) -> Iterator[None]:
         if blob.removal:
             blob.removal()
         if isinstance(cause, OSError):
-            raise disk_failure(cause) from None
+            raise database.failed(disk_failure(cause)) from None
         raise
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from ndwire.errors import Error, within
 from ndwire_server.storage.blob_store import BlobStore
 from ndwire_server.storage.function_tables import FunctionTable, ShareTable
 from ndwire_server.storage.output_table import OutputTable
@@ -39,6 +40,19 @@ class Database(ABC):
     usage: UsageTable
     blob_store: BlobStore
     """Holds the bytes of the blobs that are too large for their rows."""
+    fault: Error | None = None
+    """Its last failure or its blob store's, until `maintain` finds that both can be written."""
+
+    def failed(self, failure: Error) -> Error:
+        """Records a failure as `fault`, and returns it. Damage lasts until a restart."""
+        if not self.is_damaged:
+            # The failure itself will get a traceback, which holds a request's tensors.
+            self.fault = within("", failure)
+        return failure
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool((fault := self.fault) and fault.reason == "DATA_LOSS")
 
     @abstractmethod
     def transaction(self, durable: bool = True) -> AbstractContextManager[None]:

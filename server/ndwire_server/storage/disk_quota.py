@@ -32,12 +32,19 @@ class DiskQuota:
         """What the disk and `limit` have left."""
         return self._within_limit(self._database.blob_store.free_bytes())
 
+    @property
+    def room_on_disk(self) -> int:
+        """How much of the disk's free space blobs may take, whatever `limit` says."""
+        return max(self._room(self._database.blob_store.free_bytes()), 0)
+
+    def tenants_with_limits(self) -> list[tuple[int, int]]:
+        """The bytes and the limit of each tenant that has both."""
+        pairs = ((size, self._quotas.of(name).disk) for name, size in self.used_by_tenant().items())
+        return [(size, limit) for size, limit in pairs if limit is not None]
+
     def room(self, tenant: str) -> int:
         """How many more bytes a tenant may store."""
-        free, used = (
-            self._within_limit(self._room(self._database.blob_store.free_bytes())),
-            self._used_by[tenant],
-        )
+        free, used = self._within_limit(self.room_on_disk), self._used_by[tenant]
         return int(min(self._quotas.most(self._quotas.of(tenant).disk, used + free) - used, free))
 
     def used_by_tenant(self) -> dict[str, int]:

@@ -60,6 +60,10 @@ class DaskBackend(Backend):
         return sorted({member.status.device for member in self._members.ready.values()})
 
     @property
+    def outage(self) -> str:
+        return self._members.outage
+
+    @property
     def concurrency(self) -> int:
         # A second unit waits at each thread, so that none idles while results travel.
         return 2 * sum(member.concurrency for member in self._members.ready.values())

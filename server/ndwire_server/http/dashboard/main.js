@@ -2,6 +2,7 @@
 
 import { address, go, onAddressChange } from "./address.js";
 import { showCharts } from "./charts.js";
+import { showConnection } from "./connect.js";
 import { find } from "./dom.js";
 import { showJobs } from "./jobs.js";
 import { showOps } from "./ops.js";
@@ -26,6 +27,7 @@ function show() {
   if (!snapshot) return;
   find("main").hidden = false;
   const view = timeline.view(Number(range.value));
+  showConnection(snapshot);
   showFacts(snapshot, view.latest);
   showCharts(view, snapshot);
   showWorkers(snapshot);
@@ -52,4 +54,4 @@ onTokenChange(() => {
 onAddressChange(show);
 find("#range").addEventListener("change", ({ target }) => go({ range: target.value }, { replace: true }));
 show();
-new Feed("snapshot", receive).follow(() => ({ since: timeline.since }));
+new Feed("snapshot", receive).follow(() => ({ since: timeline.since, host: location.hostname }));

@@ -1,32 +1,30 @@
 // The top of the page: whether the server is well, and its headline figures.
 
 import { find, list, write } from "./dom.js";
-import { bytes, clock, counted, percent, span, whole } from "./format.js";
+import { bytes, clock, percent, span, whole } from "./format.js";
 
 const RESTART_NOTICE_SECONDS = 60;
 
-function trouble(snapshot, failure) {
+function troubles(snapshot, failure) {
   if (failure) {
     const age = snapshot ? ` The figures below are from ${clock(snapshot.time)}.` : "";
     const text = `${failure}${age} This page keeps trying.`;
-    return { status: "Unreachable", tone: "bad", title: "The server is unreachable.", text };
+    return [{ status: "Unreachable", tone: "bad", title: "The server is unreachable.", text }];
   }
   if (snapshot.stopping) {
     const text = "Calls under way may finish, and jobs go on at the next start.";
-    return { status: "Stopping", tone: "warn", title: "The server is stopping.", text };
+    return [{ status: "Stopping", tone: "warn", title: "The server is stopping.", text }];
   }
-  const failed = snapshot.workers.filter((worker) => worker.fault).length;
-  if (failed) {
-    const title = `${counted(failed, "worker")} cannot take work.`;
-    return { status: "Degraded", tone: "warn", title, text: "The reason is under Workers." };
-  }
-  return null;
+  return snapshot.problems.map(({ summary, detail, remedy }) => {
+    const text = [detail, remedy].filter(Boolean).join(" ");
+    return { status: "Degraded", tone: "warn", title: summary, text };
+  });
 }
 
 /** `snapshot` is the last that came, if any did. */
 export function showStatus(snapshot, failure, hasRestarted) {
-  const found = trouble(snapshot, failure);
-  const notices = found ? [found] : [];
+  const notices = troubles(snapshot, failure);
+  const [found] = notices;
   if (!failure && hasRestarted && snapshot.time - snapshot.started < RESTART_NOTICE_SECONDS) {
     const title = `The server restarted at ${clock(snapshot.started)}.`;
     notices.push({ tone: "blue", title, text: "Its totals count from then." });

@@ -1,6 +1,7 @@
 """Opens a data directory for one server alone, and runs transactions on its SQLite database."""
 
 import logging
+import secrets
 import sqlite3
 import threading
 import time
@@ -8,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ndwire.errors import Error, Unavailable, error
 from ndwire_server.storage.blob_files import BlobFiles
@@ -43,6 +46,8 @@ _JOURNAL_BYTES = 8 << 20
 _SHRINK_PAGES = 1024
 # After this long with no commit, the log is emptied into the database.
 _IDLE_SECONDS = 10.0
+_PROBE_SECONDS = 1.0
+_PROBE_BYTES = 64 << 10
 
 
 def _is_full(cause: Exception) -> bool:
@@ -73,6 +78,7 @@ class SqliteDatabase(Database):
         self.outputs = SqliteOutputTable(self.query)
         self.usage = SqliteUsageTable(self.query)
         self.blob_store = BlobFiles(path)
+        self._probed_at = 0.0
         self._commits = 0
         """How many durable transactions have changed the database."""
         self._after_commit: list[Callable[[], object]] = []
@@ -167,7 +173,7 @@ class SqliteDatabase(Database):
             with self.lock:
                 return self._db.execute(sql, values).fetchall()
         except sqlite3.DatabaseError as cause:
-            raise database_failure(cause) from None
+            raise self.failed(database_failure(cause)) from None
 
     @contextmanager
     def transaction(self, durable: bool = True) -> Iterator[None]:
@@ -217,6 +223,8 @@ class SqliteDatabase(Database):
     def maintain(self) -> None:
         """Gives some free pages back to the disk, empties an idle log and refills the reserve."""
         with self.lock, suppress(sqlite3.Error, Error):
+            if self.fault and time.monotonic() - self._probed_at > _PROBE_SECONDS:
+                self._probe()
             self._fit_reserve()
             if is_shrinking := self._pragma("freelist_count") > _SHRINK_PAGES:
                 self.with_reserve(self._shrink)
@@ -224,6 +232,22 @@ class SqliteDatabase(Database):
             if is_shrinking or is_idle:
                 # While the disk is short of room, the log keeps its space for the next delete.
                 self._checkpoint("TRUNCATE" if self._reserve.is_whole else "RESTART")
+
+    def _probe(self) -> None:
+        """Ends the fault if a blob and then a page can be written.
+
+        In that order, a full disk loses none of the log's space that deletes need.
+        """
+        self._probed_at, key = time.monotonic(), secrets.randbits(63)
+        if self.is_damaged:
+            return
+        with suppress(OSError, Error):
+            self.blob_store.write(key, [np.zeros(_PROBE_BYTES, np.uint8)])
+            self.blob_store.sync(key)
+            with self.transaction():
+                self.query(f"PRAGMA user_version = {len(MIGRATIONS)}")
+            self.fault = None
+        self.blob_store.remove(key)
 
     def _shrink(self) -> None:
         try:
