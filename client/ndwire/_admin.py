@@ -1,13 +1,18 @@
 """`client.admin`: every tenant's usage, and ending anybody's sessions and jobs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from ndwire._arguments import check_integer
 from ndwire._deadline import Deadline
 from ndwire._jobs.info import JobInfo, read_job
 from ndwire._store.text import check_text
 from ndwire._transport.transport import Transport
-from ndwire.v1 import admin_pb2
+from ndwire.v1 import admin_jobs_pb2, admin_pb2
+from ndwire.wire.jobs import state_numbers
+
+_NO_LIMIT = 2**32 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +77,40 @@ class Admin:
             )
             for each in self._transport.unary("GetUsage", request, reply, Deadline()).names
         ]
+
+    def jobs(
+        self,
+        state: str | Sequence[str] | None = None,
+        *,
+        search: str = "",
+        tenant: str | None = None,
+        limit: int | None = None,
+    ) -> list[JobInfo]:
+        """Returns a list of every tenant's jobs, newest first.
+
+        Args:
+            state: Only jobs in this state, or in one of these.
+            search: Only jobs whose name has this text, or whose id starts with it. Case does not
+                matter, and no character is special.
+            tenant: Only this tenant's jobs.
+            limit: The most jobs to return. By default there is no limit.
+        """
+        request = admin_jobs_pb2.ListAllJobsRequest(
+            states=state_numbers(state),
+            search=check_text(search, "search"),
+            tenant="" if tenant is None else check_text(tenant, "tenant"),
+        )
+        most = _NO_LIMIT if limit is None else check_integer(limit, "limit", 1, _NO_LIMIT)
+        found: list[JobInfo] = []
+        while True:
+            request.page_size = most - len(found)
+            page = self._transport.unary(
+                "ListAllJobs", request, admin_jobs_pb2.ListAllJobsResponse, Deadline()
+            )
+            found += map(read_job, page.jobs)
+            request.page_token = page.next_page_token
+            if not request.page_token or len(found) == most:
+                return found
 
     def end_session(self, id: str) -> None:
         """Stops a session's work, and frees its tensors. Its client then gets `SessionLost`."""

@@ -13,6 +13,7 @@ import pytest
 import ndwire
 from ndwire_server.jobs import store as job_store
 from ndwire_server.storage.sqlite import database, manifest
+from ndwire_server.storage.tables import JobFilter
 from support.numerics import assert_same
 from support.servers import Server, command
 from support.stores import LARGE, TENANT, Store, contents
@@ -172,7 +173,7 @@ def tensors_lost(store):
 
 
 def jobs_lost(store):
-    for job in store.job_store.newest(None, ["succeeded"], 1):
+    for job in store.job_store.newest(JobFilter(None, ["succeeded"]), 1):
         units = list(store.job_store.results(job, 0, 9))
         assert sum(unit.items for unit in units) == len(ITEMS)
         with suppress(ndwire.DataLoss):
@@ -301,7 +302,7 @@ def test_missing_and_cut_files_are_named_at_the_start(data, caplog):
     files[LATE["late/3"].nbytes].unlink()
     os.truncate(files[ITEMS[0].nbytes], 5)
     with Store(data) as store:
-        (job,) = store.job_store.newest(None, ["succeeded"], 1)
+        (job,) = store.job_store.newest(JobFilter(None, ["succeeded"]), 1)
         assert tensors_lost(store) == {"late/3"}
     assert sorted(message.split(" of ")[0] for message in caplog.messages) == [
         f"the job {job.id!r}",

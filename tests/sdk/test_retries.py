@@ -181,6 +181,7 @@ SCENARIOS = WITH_INPUTS | {
     "job.delete": lambda c, d, x: twice(c.jobs.get(finished(d)).delete),
     "admin.usage": usage,
     "admin.end_session": end_session,
+    "admin.jobs": lambda c, d, x: [finished(d)] == [job.id for job in c.admin.jobs()],
     "admin.end_job": end_job,
 }
 EXCUSED = dict.fromkeys(["address", "stats", "job.id", "job.info", "job.name"], "it makes no RPC")

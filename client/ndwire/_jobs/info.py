@@ -36,6 +36,12 @@ class JobInfo:
     """What is holding it up, such as a full disk, or None. It goes on by itself when it can."""
     output: str | None = None
     """The folder in a mount that its results go to, or None."""
+    tenant: str | None = None
+    """Whose it is, or None from a server of version 0.1."""
+    started: datetime | None = None
+    """When its first items began to run, in UTC. None until then, or if version 0.1 ran them."""
+    retry_of: str | None = None
+    """The id of the job whose failed items it has, or None if it is no retry."""
 
 
 def read_job(job: job_pb2.Job) -> JobInfo:
@@ -54,4 +60,7 @@ def read_job(job: job_pb2.Job) -> JobInfo:
         seconds_left=job.seconds_left if has("seconds_left") else None,
         obstacle=received(job.obstacle.reason, job.obstacle.message) if has("obstacle") else None,
         output=job.output or None,
+        tenant=job.tenant or None,
+        started=datetime.fromtimestamp(job.started_time, UTC) if has("started_time") else None,
+        retry_of=job.retry_of or None,
     )

@@ -21,10 +21,10 @@ from ndwire._jobs.published import Mapped, find_function
 from ndwire._jobs.submission import Submission, keyed_items
 from ndwire._store.tensors import Tensors
 from ndwire._store.text import check_text
-from ndwire.errors import NotFound, quote, unknown
+from ndwire.errors import NotFound, quote
 from ndwire.ops.spec import invalid
 from ndwire.v1 import job_pb2
-from ndwire.wire.jobs import STATES
+from ndwire.wire.jobs import state_numbers
 
 
 class Jobs:
@@ -154,11 +154,7 @@ class Jobs:
 
     def list(self, state: str | Sequence[str] | None = None) -> builtins.list[Job]:
         """Returns a list of your jobs, newest first. `state` picks one state or several."""
-        request, found = job_pb2.ListJobsRequest(), []
-        for each in [state] if isinstance(state, str) else state or ():
-            if each not in STATES:
-                raise invalid(unknown("state", str(each), STATES))
-            request.states.append(STATES[each])
+        request, found = job_pb2.ListJobsRequest(states=state_numbers(state)), []
         while True:
             page = self._connection.transport.unary(
                 "ListJobs", request, job_pb2.ListJobsResponse, Deadline()

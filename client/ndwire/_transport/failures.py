@@ -45,6 +45,7 @@ _OTHER_ANSWER = errors.Error, "did not pass this request on", "see its log and i
 # What each RPC that the first release lacks is for.
 _LATER_FEATURES = {
     "ShareTensor": "shared tensors",
+    "ListAllJobs": "listing every tenant's jobs",
     "RetryJob": "retrying jobs",
     "AppendTensor": "appending to tensors",
 } | {

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ndwire.cli.connecting import Connect, with_connection
+from ndwire.cli.job import States, print_jobs
 from ndwire.cli.options import AsJson, group
 from ndwire.cli.tables import local_time, print_json, print_table
 from ndwire.errors import format_size
@@ -49,6 +50,29 @@ def usage(connect: Connect, as_json: AsJson = False) -> None:
     ]:
         print()
         print_table(("job", "name", "state", "done", "label"), jobs)
+
+
+@app.command("jobs")
+@with_connection
+def list_jobs(
+    connect: Connect,
+    state: States = None,
+    search: Annotated[
+        str, typer.Option(metavar="TEXT", help="Only jobs with this in their name, or this id.")
+    ] = "",
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's jobs.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the newest N that fit.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List every tenant's jobs, newest first."""
+    with connect() as client:
+        jobs = client.admin.jobs(state, search=search, tenant=tenant, limit=limit)
+    if as_json:
+        print_json(jobs)
+    else:
+        print_jobs(jobs, with_tenants=True)
 
 
 @app.command()

@@ -24,23 +24,26 @@ from ndwire.ops import find_op
 app = group("Run an op or a published function over many tensors, durably.")
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id.")]
+States = Annotated[list[str] | None, typer.Option(help="Only jobs in this state. It may repeat.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for the job, with a progress bar.")]
 
 
-def _print_jobs(jobs: Iterable[ndwire.JobInfo]) -> None:
+def print_jobs(jobs: Iterable[ndwire.JobInfo], with_tenants: bool = False) -> None:
     def row(job: ndwire.JobInfo) -> tuple[object, ...]:
         left = timedelta(seconds=round(job.seconds_left)) if job.seconds_left else ""
         done = f"{job.succeeded + job.failed}/{job.items}"
-        return job.id, job.state, done, job.failed, left, local_time(job.created), job.name
+        whose = [job.tenant] * with_tenants
+        return job.id, *whose, job.state, done, job.failed, left, local_time(job.created), job.name
 
-    print_table(("id", "state", "done", "failed", "left", "created", "name"), map(row, jobs))
+    header = "id", *["tenant"] * with_tenants, "state", "done", "failed", "left", "created", "name"
+    print_table(header, map(row, jobs))
 
 
 def _print_job(job: ndwire.JobInfo, as_json: bool) -> None:
     if as_json:
         print_json(job)
         return
-    _print_jobs([job])
+    print_jobs([job])
     if job.output:
         print(f"Its results go to {printable(job.output)}")
     if job.obstacle:
@@ -187,17 +190,11 @@ def retry(connect: Connect, job_id: JobId, wait: Wait = False, as_json: AsJson =
 
 @app.command("list")
 @with_connection
-def list_jobs(
-    connect: Connect,
-    state: Annotated[
-        list[str] | None, typer.Option(help="Only jobs in this state. It may repeat.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """List the jobs, newest first."""
+def list_jobs(connect: Connect, state: States = None, as_json: AsJson = False) -> None:
+    """List your jobs, newest first."""
     with connect() as client:
         jobs = [job.info for job in client.jobs.list(state)]
-    (print_json if as_json else _print_jobs)(jobs)
+    (print_json if as_json else print_jobs)(jobs)
 
 
 @app.command()

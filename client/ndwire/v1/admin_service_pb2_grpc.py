@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from ndwire.v1 import admin_jobs_pb2 as ndwire_dot_v1_dot_admin__jobs__pb2
 from ndwire.v1 import admin_pb2 as ndwire_dot_v1_dot_admin__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -48,6 +49,11 @@ class AdminServiceStub(object):
                 request_serializer=ndwire_dot_v1_dot_admin__pb2.EndSessionRequest.SerializeToString,
                 response_deserializer=ndwire_dot_v1_dot_admin__pb2.EndSessionResponse.FromString,
                 _registered_method=True)
+        self.ListAllJobs = channel.unary_unary(
+                '/ndwire.v1.AdminService/ListAllJobs',
+                request_serializer=ndwire_dot_v1_dot_admin__jobs__pb2.ListAllJobsRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_admin__jobs__pb2.ListAllJobsResponse.FromString,
+                _registered_method=True)
         self.EndJob = channel.unary_unary(
                 '/ndwire.v1.AdminService/EndJob',
                 request_serializer=ndwire_dot_v1_dot_admin__pb2.EndJobRequest.SerializeToString,
@@ -78,6 +84,15 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListAllJobs(self, request, context):
+        """Lists every tenant's jobs. Jobs that are submitted meanwhile do not move the later pages.
+
+        It only reads, so a repeat is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def EndJob(self, request, context):
         """Cancels or deletes a job.
 
@@ -99,6 +114,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.EndSession,
                     request_deserializer=ndwire_dot_v1_dot_admin__pb2.EndSessionRequest.FromString,
                     response_serializer=ndwire_dot_v1_dot_admin__pb2.EndSessionResponse.SerializeToString,
+            ),
+            'ListAllJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAllJobs,
+                    request_deserializer=ndwire_dot_v1_dot_admin__jobs__pb2.ListAllJobsRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_admin__jobs__pb2.ListAllJobsResponse.SerializeToString,
             ),
             'EndJob': grpc.unary_unary_rpc_method_handler(
                     servicer.EndJob,
@@ -164,6 +184,33 @@ class AdminService(object):
             '/ndwire.v1.AdminService/EndSession',
             ndwire_dot_v1_dot_admin__pb2.EndSessionRequest.SerializeToString,
             ndwire_dot_v1_dot_admin__pb2.EndSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAllJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.AdminService/ListAllJobs',
+            ndwire_dot_v1_dot_admin__jobs__pb2.ListAllJobsRequest.SerializeToString,
+            ndwire_dot_v1_dot_admin__jobs__pb2.ListAllJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import ndwire.v1.admin_jobs_pb2
 import ndwire.v1.admin_pb2
 import typing
 
@@ -40,6 +41,15 @@ class AdminServiceStub:
     Fails with NOT_FOUND if there is no such session, as a repeat does.
     """
 
+    ListAllJobs: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.admin_jobs_pb2.ListAllJobsRequest,
+        ndwire.v1.admin_jobs_pb2.ListAllJobsResponse,
+    ]
+    """Lists every tenant's jobs. Jobs that are submitted meanwhile do not move the later pages.
+
+    It only reads, so a repeat is harmless.
+    """
+
     EndJob: grpc.UnaryUnaryMultiCallable[
         ndwire.v1.admin_pb2.EndJobRequest,
         ndwire.v1.admin_pb2.EndJobResponse,
@@ -69,6 +79,15 @@ class AdminServiceAsyncStub:
     """Stops a session's runs and drops its tensors.
 
     Fails with NOT_FOUND if there is no such session, as a repeat does.
+    """
+
+    ListAllJobs: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.admin_jobs_pb2.ListAllJobsRequest,
+        ndwire.v1.admin_jobs_pb2.ListAllJobsResponse,
+    ]
+    """Lists every tenant's jobs. Jobs that are submitted meanwhile do not move the later pages.
+
+    It only reads, so a repeat is harmless.
     """
 
     EndJob: grpc.aio.UnaryUnaryMultiCallable[
@@ -104,6 +123,17 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         """Stops a session's runs and drops its tensors.
 
         Fails with NOT_FOUND if there is no such session, as a repeat does.
+        """
+
+    @abc.abstractmethod
+    def ListAllJobs(
+        self,
+        request: ndwire.v1.admin_jobs_pb2.ListAllJobsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.admin_jobs_pb2.ListAllJobsResponse, collections.abc.Awaitable[ndwire.v1.admin_jobs_pb2.ListAllJobsResponse]]:
+        """Lists every tenant's jobs. Jobs that are submitted meanwhile do not move the later pages.
+
+        It only reads, so a repeat is harmless.
         """
 
     @abc.abstractmethod

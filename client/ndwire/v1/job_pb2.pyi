@@ -72,6 +72,9 @@ class Job(google.protobuf.message.Message):
     SECONDS_LEFT_FIELD_NUMBER: builtins.int
     OBSTACLE_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    STARTED_TIME_FIELD_NUMBER: builtins.int
+    RETRY_OF_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -86,6 +89,12 @@ class Job(google.protobuf.message.Message):
     """From its recent rate, once it has one."""
     output: builtins.str
     """The folder that its results go to, if it has one."""
+    tenant: builtins.str
+    """Whose it is."""
+    started_time: builtins.float
+    """When its first items began to run."""
+    retry_of: builtins.str
+    """The id of the job whose failed items it has, if it is a retry."""
     @property
     def obstacle(self) -> ndwire.v1.stream_pb2.Failure:
         """Why it cannot go on just now, such as a full disk. It tries again by itself."""
@@ -105,13 +114,18 @@ class Job(google.protobuf.message.Message):
         seconds_left: builtins.float | None = ...,
         obstacle: ndwire.v1.stream_pb2.Failure | None = ...,
         output: builtins.str = ...,
+        tenant: builtins.str = ...,
+        started_time: builtins.float | None = ...,
+        retry_of: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_finished_time", b"_finished_time", "_seconds_left", b"_seconds_left", "finished_time", b"finished_time", "obstacle", b"obstacle", "seconds_left", b"seconds_left"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished_time", b"_finished_time", "_seconds_left", b"_seconds_left", "created_time", b"created_time", "failed", b"failed", "finished_time", b"finished_time", "id", b"id", "items", b"items", "name", b"name", "obstacle", b"obstacle", "output", b"output", "priority", b"priority", "seconds_left", b"seconds_left", "state", b"state", "succeeded", b"succeeded"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_finished_time", b"_finished_time", "_seconds_left", b"_seconds_left", "_started_time", b"_started_time", "finished_time", b"finished_time", "obstacle", b"obstacle", "seconds_left", b"seconds_left", "started_time", b"started_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_finished_time", b"_finished_time", "_seconds_left", b"_seconds_left", "_started_time", b"_started_time", "created_time", b"created_time", "failed", b"failed", "finished_time", b"finished_time", "id", b"id", "items", b"items", "name", b"name", "obstacle", b"obstacle", "output", b"output", "priority", b"priority", "retry_of", b"retry_of", "seconds_left", b"seconds_left", "started_time", b"started_time", "state", b"state", "succeeded", b"succeeded", "tenant", b"tenant"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished_time", b"_finished_time"]) -> typing.Literal["finished_time"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seconds_left", b"_seconds_left"]) -> typing.Literal["seconds_left"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_started_time", b"_started_time"]) -> typing.Literal["started_time"] | None: ...
 
 global___Job = Job
 

@@ -9,6 +9,7 @@ from ndwire_server.access import Caller
 from ndwire_server.base.meter import METER
 from ndwire_server.http.history import History
 from ndwire_server.http.state import ServerState
+from ndwire_server.storage.tables import JobFilter
 
 _MAX_OPS = 10
 _MAX_JOBS = 12
@@ -16,9 +17,9 @@ _MAX_JOBS = 12
 
 def _jobs(state: ServerState, caller: Caller) -> list[dict[str, Any]]:
     tenant, job_store = None if caller.is_admin else caller.tenant, state.job_store
-    jobs = job_store.newest(tenant, ["running"], _MAX_JOBS)
+    jobs = job_store.newest(JobFilter(tenant, ["running"]), _MAX_JOBS)
     for states in (["queued", "submitting"], FINAL):
-        jobs += job_store.newest(tenant, states, _MAX_JOBS - len(jobs))
+        jobs += job_store.newest(JobFilter(tenant, states), _MAX_JOBS - len(jobs))
     described = []
     for job in jobs:
         seconds_left, obstacle = (None, None) if job.state in FINAL else state.queue.status(job)

@@ -175,6 +175,8 @@ class Queue:
         with self._database.transaction(durable=False):
             self._database.units.set_state(job.seq, unit.first, "running")
             self._database.jobs.set_state(job.seq, "running")
+            if job.state == "queued":
+                self._database.jobs.set_started(job.seq)
             if unit.alone:
                 self._split(unit, 1)
         unit.items = 1 if unit.alone else unit.items

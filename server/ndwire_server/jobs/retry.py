@@ -101,7 +101,9 @@ class Retry:
         _check_retriable(self._store, source)
         # A retry of nothing has nothing to add to the folder.
         output = source.output if source.failed else ""
-        options = JobOptions(source.name, source.priority, source.device, output)
+        options = JobOptions(
+            source.name, source.priority, source.device, output, retry_of=source.id
+        )
         while True:
             checkpoint()
             try:

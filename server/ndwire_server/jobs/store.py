@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -12,7 +12,7 @@ from ndwire.errors import Error, error, quote
 from ndwire.wire.jobs import FINAL, STATES
 from ndwire_server.storage.blobs import Blob, Blobs
 from ndwire_server.storage.database import Database
-from ndwire_server.storage.tables import FinishedUnit, Job, JobOptions, UnitRow
+from ndwire_server.storage.tables import FinishedUnit, Job, JobFilter, JobOptions, UnitRow
 
 JobBlobs: TypeAlias = Mapping[tuple[str, str], Blob]
 """Blobs by role and name. `docs/data-directory.md` lists the roles."""
@@ -86,11 +86,9 @@ class JobStore:
             return job
         raise error("NO_SUCH_JOB", f"there is no job {quote(job_id)}; it may have been deleted")
 
-    def newest(
-        self, tenant: str | None, states: Collection[str], count: int, before: int = 2**63 - 1
-    ) -> list[Job]:
-        """Lists jobs whose `seq` is below `before`, newest first. A tenant of None means any."""
-        return self.database.jobs.newest(tenant, states, count, before)
+    def newest(self, wanted: JobFilter, count: int, before: int = 2**63 - 1) -> list[Job]:
+        """Lists up to `count` jobs whose `seq` is below `before`, newest first."""
+        return self.database.jobs.newest(wanted, count, before)
 
     def find_blob(self, seq: int, role: str, name: str) -> int | None:
         """The key of the blob that a job has under a role and name, if any."""
@@ -178,7 +176,7 @@ class JobStore:
         if not part.is_last:
             database.jobs.set_state(job.seq, "submitting")
         elif job.items + part.items or job.output:
-            database.jobs.set_state(job.seq, "queued")
+            database.jobs.set_queued(job.seq)
             for listener in self.on_queued:
                 database.after_commit(partial(listener, job))
         else:

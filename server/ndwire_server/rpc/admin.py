@@ -3,17 +3,20 @@
 import logging
 
 from ndwire.errors import error
-from ndwire.v1 import admin_pb2
+from ndwire.v1 import admin_jobs_pb2, admin_pb2
+from ndwire.wire.jobs import UNFINISHED
+from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
+from ndwire_server.rpc.jobs import list_page
 from ndwire_server.rpc.operands import Resources
+from ndwire_server.storage.tables import JobFilter
 
 log = logging.getLogger(__name__)
 
 _MAX_JOBS = 1000
-_UNFINISHED = ("submitting", "queued", "running")
 
 
 def _require_admin(rpc: RpcContext) -> None:
@@ -50,7 +53,7 @@ class AdminService:
                 tensors=session.tensor_count,
                 opened_time=session.opened,
             )
-        for job in self._job_store.newest(None, _UNFINISHED, _MAX_JOBS):
+        for job in self._job_store.newest(JobFilter(None, UNFINISHED), _MAX_JOBS):
             of(job.tenant).jobs.append(describe_job(job, self._queue))
         return admin_pb2.GetUsageResponse(
             names=sorted(usages.values(), key=lambda each: (-each.memory_bytes, each.name))
@@ -63,6 +66,16 @@ class AdminService:
         tenant = self._resources.sessions.end(request.session_id)
         log.info("an admin ended a session", extra={"fields": {"name": rpc.tenant, "of": tenant}})
         return admin_pb2.EndSessionResponse()
+
+    def ListAllJobs(
+        self, request: admin_jobs_pb2.ListAllJobsRequest, rpc: RpcContext
+    ) -> admin_jobs_pb2.ListAllJobsResponse:
+        _require_admin(rpc)
+        check_text("search", request.search, may_be_empty=True)
+        jobs, token = list_page(self._job_store, request, request.tenant or None, request.search)
+        return admin_jobs_pb2.ListAllJobsResponse(
+            jobs=[describe_job(job, self._queue) for job in jobs], next_page_token=token
+        )
 
     def EndJob(self, request: admin_pb2.EndJobRequest, rpc: RpcContext) -> admin_pb2.EndJobResponse:
         _require_admin(rpc)

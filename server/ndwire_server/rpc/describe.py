@@ -61,6 +61,9 @@ def describe_job(job: Job, queue: Queue) -> job_pb2.Job:
         finished_time=job.updated if is_final else None,
         seconds_left=seconds_left,
         output=job.output,
+        tenant=job.tenant,
+        started_time=job.started,
+        retry_of=job.retry_of,
     )
     if obstacle:
         message.obstacle.reason, message.obstacle.message = obstacle.reason or "", str(obstacle)

@@ -1,12 +1,13 @@
 """`JobService`. The contract of each method is in `protos/ndwire/v1/job_service.proto`."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from ndwire.errors import quote
 from ndwire.ops.spec import Spec, invalid
-from ndwire.v1 import job_pb2
+from ndwire.v1 import admin_jobs_pb2, job_pb2
 from ndwire.wire.jobs import FINAL, STATES, other_output
 from ndwire.wire.tensors import encode_spec
 from ndwire_server.jobs.batch import check_text
@@ -22,7 +23,7 @@ from ndwire_server.rpc.operands import Operands, Resources
 from ndwire_server.rpc.results import check_form
 from ndwire_server.rpc.store import page_size
 from ndwire_server.rpc.submission import read_part
-from ndwire_server.storage.tables import FinishedUnit, Job, JobOptions
+from ndwire_server.storage.tables import FinishedUnit, Job, JobFilter, JobOptions
 
 Found = TypeVar("Found")
 
@@ -30,6 +31,21 @@ _MAX_POLL_SECONDS = 60.0
 # A cancel waits this long for the job's output folder to get its index.
 _CANCEL_SECONDS = 20.0
 _LAST_INDEX = 2**63 - 1
+
+
+def list_page(
+    job_store: JobStore,
+    request: job_pb2.ListJobsRequest | admin_jobs_pb2.ListAllJobsRequest,
+    tenant: str | None,
+    search: str = "",
+) -> tuple[list[Job], str]:
+    """Returns the jobs of the page that a request asks for, and the next page's token."""
+    token, size = request.page_token, page_size(request.page_size)
+    if token and not (token.isascii() and token.isdigit() and len(token) < 19):
+        raise invalid(f"{quote(token)} is no page token")
+    states = [name for name, n in STATES.items() if n in request.states or not request.states]
+    jobs = job_store.newest(JobFilter(tenant, states, search), size + 1, int(token or _LAST_INDEX))
+    return jobs[:size], str(jobs[size - 1].seq) if len(jobs) > size else ""
 
 
 class JobService:
@@ -62,6 +78,21 @@ class JobService:
         """
         obstacle = self._queue.status(job).obstacle
         return job.state in FINAL or (obstacle is not None and obstacle.reason != "NO_WORKERS")
+
+    def cancel(self, tenant: str, job_id: str) -> Job:
+        """Cancels a tenant's job, for `CancelJob` or the dashboard."""
+        job = self._job_store.cancel(tenant, job_id)
+        self._queue.retry_now()
+        return job
+
+    def retry(
+        self, tenant: str, request: job_pb2.RetryJobRequest, cancelled: threading.Event
+    ) -> tuple[Job, list[Spec]]:
+        """Retries a tenant's job with that tenant's rights, for `RetryJob` or the dashboard."""
+        check_text("request_id", request.request_id)
+        check_choices(request.choices)
+        retry = Retry(self._job_store, self._resources.mounts, tenant, request)
+        return retry.submit(self._outputs, cancelled)
 
     def SubmitJob(
         self, request: job_pb2.SubmitJobRequest, rpc: RpcContext
@@ -113,16 +144,8 @@ class JobService:
     def ListJobs(
         self, request: job_pb2.ListJobsRequest, rpc: RpcContext
     ) -> job_pb2.ListJobsResponse:
-        token, size = request.page_token, page_size(request.page_size)
-        if token and not (token.isascii() and token.isdigit() and len(token) < 19):
-            raise invalid(f"{quote(token)} is no page token")
-        states = [name for name, n in STATES.items() if n in request.states or not request.states]
-        tenant = rpc.tenant
-        jobs = self._job_store.newest(tenant, states, size + 1, int(token or _LAST_INDEX))
-        return job_pb2.ListJobsResponse(
-            jobs=map(self._describe, jobs[:size]),
-            next_page_token=str(jobs[size - 1].seq) if len(jobs) > size else "",
-        )
+        jobs, token = list_page(self._job_store, request, rpc.tenant)
+        return job_pb2.ListJobsResponse(jobs=map(self._describe, jobs), next_page_token=token)
 
     def ListJobResults(
         self, request: job_pb2.ListJobResultsRequest, rpc: RpcContext
@@ -154,18 +177,14 @@ class JobService:
     def CancelJob(
         self, request: job_pb2.CancelJobRequest, rpc: RpcContext
     ) -> job_pb2.CancelJobResponse:
-        job = self._job_store.cancel(rpc.tenant, request.id)
-        self._queue.retry_now()
+        job = self.cancel(rpc.tenant, request.id)
         self._poll(lambda: (not self._outputs.is_writing(job), None), _CANCEL_SECONDS, rpc)
         return job_pb2.CancelJobResponse(job=self._describe(job))
 
     def RetryJob(
         self, request: job_pb2.RetryJobRequest, rpc: RpcContext
     ) -> job_pb2.RetryJobResponse:
-        check_text("request_id", request.request_id)
-        check_choices(request.choices)
-        retry = Retry(self._job_store, self._resources.mounts, rpc.tenant, request)
-        job, needed = retry.submit(self._outputs, rpc.cancelled)
+        job, needed = self.retry(rpc.tenant, request, rpc.cancelled)
         return job_pb2.RetryJobResponse(job=self._describe(job), needed=map(encode_spec, needed))
 
     def DeleteJob(

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ndwire.ops.spec import Spec
+from ndwire.wire.jobs import FINAL
 
 NO_TENANT = ""
 """Stands for the tenant of bytes whose own is not known."""
@@ -115,6 +116,8 @@ class JobOptions(NamedTuple):
     output: str = ""
     first_shard: int = 0
     """How many shards its output folder has already, if it is a retry."""
+    retry_of: str | None = None
+    """The id of the job whose failed items it has."""
 
 
 class Job(NamedTuple):
@@ -138,6 +141,32 @@ class Job(NamedTuple):
     bookmark: str
     output: str
     """The folder in a mount that its results go to, if it has one."""
+    queued: float | None
+    """When its submission was complete. Release 0.1 recorded neither this nor `started`."""
+    started: float | None
+    """When its first items began to run."""
+    retry_of: str | None
+
+    @property
+    def place(self) -> "JobPlace":
+        return JobPlace(self.updated if self.state in FINAL else 0, self.seq)
+
+
+class JobPlace(NamedTuple):
+    """Sorts final jobs by when they ended, and the others by when they were created."""
+
+    ended: float
+    seq: int
+
+
+class JobFilter(NamedTuple):
+    """Which jobs to list."""
+
+    tenant: str | None
+    """None means any."""
+    states: Collection[str]
+    search: str = ""
+    """A part of the name or the start of the id, in either case. No character is special."""
 
 
 class StateTotals(NamedTuple):
@@ -171,10 +200,16 @@ class JobTable(ABC):
         """Finds one job in that state that was last updated before the moment."""
 
     @abstractmethod
-    def newest(
-        self, tenant: str | None, states: Collection[str], count: int, before: int
-    ) -> list[Job]:
-        """Lists jobs whose `seq` is below `before`, newest first. A tenant of None means any."""
+    def newest(self, wanted: JobFilter, count: int, before: int) -> list[Job]:
+        """Lists up to `count` jobs whose `seq` is below `before`, newest first."""
+
+    @abstractmethod
+    def beyond(self, wanted: JobFilter, place: JobPlace, count: int, rising: bool) -> list[Job]:
+        """Lists up to `count` jobs whose places are above `place`, or below it, nearest first."""
+
+    @abstractmethod
+    def retries(self, job_id: str, count: int) -> list[Job]:
+        """Lists up to `count` retries of a job, newest first."""
 
     @abstractmethod
     def runnable(self) -> list[Job]:
@@ -188,11 +223,20 @@ class JobTable(ABC):
         """
 
     @abstractmethod
-    def totals(self) -> list[StateTotals]: ...
+    def totals(self, tenant: str | None = None) -> list[StateTotals]:
+        """Sums a tenant's jobs, or everyone's, in a time that more jobs do not add to."""
 
     @abstractmethod
     def set_state(self, seq: int, state: str) -> None:
         """Sets a job's state, and its `updated` to the present."""
+
+    @abstractmethod
+    def set_queued(self, seq: int) -> None:
+        """Sets a job's state to `queued`, and its `queued` and `updated` to the present."""
+
+    @abstractmethod
+    def set_started(self, seq: int) -> None:
+        """Sets a job's `started` to the present."""
 
     @abstractmethod
     def add_items(self, seq: int, items: int, bookmark: str) -> None: ...
@@ -202,7 +246,7 @@ class JobTable(ABC):
 
     @abstractmethod
     def delete(self, seq: int) -> None:
-        """Deletes a job's own row and its output's, and leaves its units and blobs."""
+        """Deletes a job's own rows and its output's, and leaves its units and blobs."""
 
 
 class JobBlobTable(ABC):

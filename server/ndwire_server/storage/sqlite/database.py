@@ -24,6 +24,7 @@ from ndwire_server.storage.sqlite.job_tables import (
     SqliteJobBlobTable,
     SqliteJobTable,
     SqliteUnitTable,
+    prepare_connection,
 )
 from ndwire_server.storage.sqlite.manifest import Manifest
 from ndwire_server.storage.sqlite.output_table import SqliteOutputTable
@@ -141,6 +142,7 @@ class SqliteDatabase(Database):
                 self._db.rollback()
                 if not (_is_full(cause) and self._reserve.release()):
                     raise
+        prepare_connection(self._db)
         self._start_manifest()
         self._fit_reserve()
 

@@ -1,7 +1,8 @@
 """The SQL for jobs, their blobs and their units."""
 
+import sqlite3
 import time
-from collections.abc import Collection, Sized
+from collections.abc import Sized
 from itertools import takewhile
 
 from ndwire.wire.jobs import FINAL, MAX_ITEMS
@@ -11,14 +12,26 @@ from ndwire_server.storage.tables import (
     FinishedUnit,
     Job,
     JobBlobTable,
+    JobFilter,
     JobOptions,
+    JobPlace,
     JobTable,
     StateTotals,
     UnitRow,
     UnitTable,
 )
 
-_SELECT_JOBS = "SELECT *, coalesce((SELECT folder FROM outputs WHERE job = seq), '') FROM jobs"
+# The casts keep a damaged time, which the check for damage cannot see, from failing a listing.
+_SELECT_JOBS = (
+    "SELECT jobs.*, coalesce((SELECT folder FROM outputs WHERE job = seq), ''), "
+    "CAST(queued AS REAL), CAST(started AS REAL), CAST(retry_of AS TEXT) "
+    "FROM jobs LEFT JOIN job_details ON job = seq"
+)
+# SQLite's `lower` knows only ASCII, but is much faster than a call to Python.
+_FOLDED_NAME = (
+    "CASE length(name) WHEN length(CAST(name AS BLOB)) THEN lower(name) "
+    "ELSE casefold(CAST(name AS BLOB)) END"
+)
 _FINISHED_COLUMNS = "first, count, blob, coalesce(size, 0)"
 # Where the unit that holds item ?2 of job ?1 begins.
 _FIRST_OF_ITEM = "coalesce((SELECT max(first) FROM units WHERE job = ?1 AND first <= ?2), 0)"
@@ -30,6 +43,42 @@ _IS_UNNEEDED = (
 
 def _placeholders(values: Sized) -> str:
     return ", ".join("?" * len(values))
+
+
+def _add_to_totals(row: str, sign: str) -> str:
+    return f"""
+        INSERT INTO job_totals VALUES ({row}.owner, {row}.state, {sign}1,
+            {sign}{row}.items, {sign}{row}.succeeded, {sign}{row}.failed)
+        ON CONFLICT (owner, state) DO UPDATE SET jobs = jobs + excluded.jobs,
+            items = items + excluded.items, succeeded = succeeded + excluded.succeeded,
+            failed = failed + excluded.failed;
+    """
+
+
+def prepare_connection(db: sqlite3.Connection) -> None:
+    """Gives a connection what `SqliteJobTable` needs beyond the format. All of it is in memory.
+
+    Triggers keep the sums of each tenant's jobs, so a transaction that fails undoes those too.
+    """
+    db.create_function("casefold", 1, lambda name: name.decode().casefold(), deterministic=True)
+    add, subtract = _add_to_totals("new", "+"), _add_to_totals("old", "-")
+    db.executescript(f"""
+        CREATE TEMP TABLE job_totals (
+            owner, state, jobs, items, succeeded, failed, PRIMARY KEY (owner, state)
+        ) WITHOUT ROWID;
+        INSERT INTO job_totals SELECT owner, state, count(), sum(items), sum(succeeded), sum(failed)
+            FROM jobs GROUP BY owner, state;
+        CREATE TEMP TRIGGER job_added AFTER INSERT ON jobs BEGIN {add} END;
+        CREATE TEMP TRIGGER job_changed AFTER UPDATE ON jobs BEGIN {subtract} {add} END;
+        CREATE TEMP TRIGGER job_deleted AFTER DELETE ON jobs BEGIN {subtract} END;
+    """)
+
+
+def _matching(search: str) -> tuple[str, list[str]]:
+    """Returns the condition for `JobFilter.search`, and its values."""
+    if not search:
+        return "TRUE", []
+    return f"(instr({_FOLDED_NAME}, ?) OR instr(id, ?) = 1)", [search.casefold()] * 2
 
 
 class SqliteJobTable(SqliteTable, JobTable):
@@ -44,11 +93,20 @@ class SqliteJobTable(SqliteTable, JobTable):
             *(job_id, tenant, request_id, options.name, options.priority, options.device),
             *(now, now, bookmark),
         )
-        job = Job._make((*row, options.output))
+        job = Job._make((*row, options.output, None, None, options.retry_of))
+        if job.retry_of:
+            self._set_detail(job.seq, "retry_of", job.retry_of)
         if job.output:
             sql = "INSERT INTO outputs (job, folder, shards) VALUES (?, ?, ?)"
             self._query(sql, job.seq, job.output, options.first_shard)
         return job
+
+    def _set_detail(self, seq: int, column: str, value: object) -> None:
+        self._query(
+            f"INSERT INTO job_details (job, {column}) VALUES (?1, ?2) "
+            f"ON CONFLICT (job) DO UPDATE SET {column} = ?2",
+            *(seq, value),
+        )
 
     def _find(self, condition: str, *values: object) -> Job | None:
         row = self._row(f"{_SELECT_JOBS} WHERE {condition} LIMIT 1", *values)
@@ -66,16 +124,41 @@ class SqliteJobTable(SqliteTable, JobTable):
     def updated_before(self, state: str, moment: float) -> Job | None:
         return self._find("state = ? AND updated < ?", state, moment)
 
-    def newest(
-        self, tenant: str | None, states: Collection[str], count: int, before: int
-    ) -> list[Job]:
+    def newest(self, wanted: JobFilter, count: int, before: int) -> list[Job]:
+        matches, texts = _matching(wanted.search)
         # A plus keeps SQLite from a column's index, so that it reads by `seq` and need not sort.
         rows = self._query(
             f"{_SELECT_JOBS} WHERE +owner = coalesce(?, owner) "
-            f"AND +state IN ({_placeholders(states)}) AND seq < ? ORDER BY seq DESC LIMIT ?",
-            *(tenant, *states, before, count),
+            f"AND +state IN ({_placeholders(wanted.states)}) AND seq < ? AND {matches} "
+            "ORDER BY seq DESC LIMIT ?",
+            *(wanted.tenant, *wanted.states, before, *texts, count),
         )
         return list(map(Job._make, rows))
+
+    def beyond(self, wanted: JobFilter, place: JobPlace, count: int, rising: bool) -> list[Job]:
+        matches, texts = _matching(wanted.search)
+        owners = [] if wanted.tenant is None else [wanted.tenant]
+        index = "jobs_by_owner WHERE owner = ? AND" if owners else "jobs_by_state WHERE"
+        sign, direction = (">", "ASC") if rising else ("<", "DESC")
+        jobs = list[Job]()
+        # One state's jobs are in an index by when they ended, so only that many are read.
+        for state in wanted.states:
+            columns, start = (["updated", "seq"], place) if state in FINAL else (["seq"], place[1:])
+            order = ", ".join(f"{column} {direction}" for column in columns)
+            rows = self._query(
+                f"{_SELECT_JOBS} WHERE seq IN (SELECT seq FROM jobs INDEXED BY {index} state = ? "
+                f"AND ({', '.join(columns)}) {sign} ({_placeholders(columns)}) AND {matches} "
+                f"ORDER BY {order} LIMIT ?)",
+                *(*owners, state, *start, *texts, count),
+            )
+            jobs += map(Job._make, rows)
+        # A job whose state changed between two queries was found twice.
+        latest = {job.seq: job for job in jobs}.values()
+        return sorted(latest, key=lambda job: job.place, reverse=not rising)[:count]
+
+    def retries(self, job_id: str, count: int) -> list[Job]:
+        sql = f"{_SELECT_JOBS} WHERE retry_of = ? ORDER BY job DESC LIMIT ?"
+        return list(map(Job._make, self._query(sql, job_id, count)))
 
     def runnable(self) -> list[Job]:
         sql = f"{_SELECT_JOBS} WHERE state IN ('queued', 'running') ORDER BY updated, seq"
@@ -92,15 +175,23 @@ class SqliteJobTable(SqliteTable, JobTable):
         )
         return dict(rows)
 
-    def totals(self) -> list[StateTotals]:
+    def totals(self, tenant: str | None = None) -> list[StateTotals]:
         rows = self._query(
-            "SELECT state, count(), sum(items), sum(succeeded), sum(failed) FROM jobs "
-            "GROUP BY state"
+            "SELECT state, sum(jobs), sum(items), sum(succeeded), sum(failed) FROM job_totals "
+            "WHERE owner = coalesce(?, owner) AND jobs GROUP BY state",
+            tenant,
         )
         return list(map(StateTotals._make, rows))
 
     def set_state(self, seq: int, state: str) -> None:
         self._query("UPDATE jobs SET state = ?, updated = ? WHERE seq = ?", state, time.time(), seq)
+
+    def set_queued(self, seq: int) -> None:
+        self.set_state(seq, "queued")
+        self._set_detail(seq, "queued", time.time())
+
+    def set_started(self, seq: int) -> None:
+        self._set_detail(seq, "started", time.time())
 
     def add_items(self, seq: int, items: int, bookmark: str) -> None:
         sql = "UPDATE jobs SET items = items + ?, bookmark = ? WHERE seq = ?"
@@ -112,6 +203,7 @@ class SqliteJobTable(SqliteTable, JobTable):
 
     def delete(self, seq: int) -> None:
         self._query("DELETE FROM jobs WHERE seq = ?", seq)
+        self._query("DELETE FROM job_details WHERE job = ?", seq)
         self._query("DELETE FROM outputs WHERE job = ?", seq)
 
 

@@ -166,7 +166,7 @@ def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
     new.execute(f"DELETE FROM jobs WHERE seq IN (SELECT seq FROM ({SELECT_DAMAGED_JOBS}))")
     for job_id in known - {job_id for (job_id,) in new.execute("SELECT id FROM jobs")}:
         log.error("the job %s is lost; submit it again", quote(job_id))
-    for table in ("units", "failed_units", "job_blobs", "outputs"):
+    for table in ("units", "failed_units", "job_blobs", "job_details", "outputs"):
         new.execute(f"DELETE FROM {table} WHERE job NOT IN (SELECT seq FROM jobs)")
     new.execute(schema.SUSPECT_ALL_UNITS)
     for day, tenant in new.execute(

@@ -62,6 +62,9 @@ MIGRATIONS = (
     CREATE INDEX appends_by_time ON appends (saved);
     CREATE TABLE failed_units (job INTEGER, first INTEGER, PRIMARY KEY (job, first)) WITHOUT ROWID;
     {SUSPECT_ALL_UNITS};
+    CREATE INDEX jobs_by_owner ON jobs (owner, state, updated);
+    CREATE TABLE job_details (job INTEGER PRIMARY KEY, queued REAL, started REAL, retry_of TEXT);
+    CREATE INDEX job_details_by_source ON job_details (retry_of) WHERE retry_of IS NOT NULL;
     CREATE TABLE outputs (
         job INTEGER PRIMARY KEY, folder TEXT NOT NULL, shards INTEGER NOT NULL,
         written INTEGER NOT NULL DEFAULT 0, planned INTEGER NOT NULL DEFAULT 0,
