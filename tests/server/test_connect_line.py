@@ -6,8 +6,7 @@ import re
 import pytest
 import trustme
 
-from ndwire_server.access import Access
-from ndwire_server.base.settings import Settings
+from ndwire_server.certificates import Certificates
 from ndwire_server.http.connecting import connection
 
 
@@ -51,7 +50,7 @@ def test_with_tokens_and_mutual_tls(serve, tmp_path_factory, tokens, monkeypatch
 def test_a_wildcard_becomes_the_pages_host(server, wildcard):
     # No test listens beyond loopback, so only the address is a wildcard's.
     address = server.address.replace("127.0.0.1", wildcard)
-    with run(connection(address, Access(Settings()), "127.0.0.1").line) as client:
+    with run(connection(address, "127.0.0.1", False, None).line) as client:
         assert client.address == server.address
         assert client.call("add", 1, 2) == 3
 
@@ -67,7 +66,7 @@ def test_a_wildcard_becomes_the_pages_host(server, wildcard):
         ("[::1]", ["localhost", "::1"], '"[::1]:7", tls=True'),
     ],
 )
-def test_hosts_and_options_for_a_wildcard(tmp_path, tokens, page_host, names, arguments):
+def test_hosts_and_options_for_a_wildcard(tmp_path, page_host, names, arguments):
     pem = issue(trustme.CA(), tmp_path / "pem", *names) if names else None
-    access = Access(Settings(tokens=tokens, tls_cert=pem, tls_key=pem))
-    assert connection("0.0.0.0:7", access, page_host).line.endswith(f"connect({arguments})")
+    found = connection("0.0.0.0:7", page_host, True, pem and Certificates(pem, pem, None))
+    assert found.line.endswith(f"connect({arguments})")

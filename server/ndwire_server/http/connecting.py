@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ndwire.wire.address import split_address, unix_path
-from ndwire_server.access import Access
+from ndwire_server.certificates import Certificates
 
 
 class Connection(NamedTuple):
@@ -41,9 +41,11 @@ def _certified(host: str, names: tuple[str, ...]) -> str:
     return min(whole, key=lambda name: _is_loopback(name) != _is_loopback(host), default=host)
 
 
-def connection(address: str, access: Access, page_host: str) -> Connection:
+def connection(
+    address: str, page_host: str, takes_tokens: bool, certificates: Certificates | None
+) -> Connection:
     """Describes how to reach the server at `address`, for a viewer who came by `page_host`."""
-    certificate = access.certificates and access.certificates.current
+    certificate = certificates.current if certificates else None
     options, notes = "", []
     if path := unix_path(address):
         address, is_near = f"unix:{path}", True
@@ -58,18 +60,16 @@ def connection(address: str, access: Access, page_host: str) -> Connection:
         elif _is_loopback(host):
             notes.append("It takes clients on its own machine only.")
         host = _certified(host, certificate.names) if certificate else host
-        address, is_near = (
-            f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
-            _is_loopback(host),
-        )
-    if access.tokens:
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        is_near = _is_loopback(host)
+    if takes_tokens:
         notes.append("Set NDWIRE_TOKEN to your token.")
     if certificate:
         options = ", tls=True"
         notes.append("Set NDWIRE_TLS_CA unless its certificate is publicly trusted.")
         if certificate.client_ca:
             notes.append("Set NDWIRE_TLS_CLIENT_CERT and NDWIRE_TLS_CLIENT_KEY to your files.")
-    elif access.tokens and not is_near:
+    elif takes_tokens and not is_near:
         options = ", insecure=True"
         notes.append("It has no TLS, so others on the network could read the token.")
     literal = json.dumps(address, ensure_ascii=False)

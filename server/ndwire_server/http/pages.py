@@ -83,8 +83,9 @@ class Pages:
         query = dict(parse_qsl(request.query))
         since, host = float(query.get("since", 0)), query.get("host", "localhost")
         found = snapshot(self._state, self.history, since, self._viewers.identify(request.headers))
-        found["connection"] = connection(self._state.address, self._access, host)._asdict()
-        found["takes_tokens"] = bool(self._access.tokens)
+        found["takes_tokens"] = takes_tokens = bool(self._access.tokens)
+        address, certificates = self._state.address, self._state.certificates
+        found["connection"] = connection(address, host, takes_tokens, certificates)._asdict()
         return Reply(HTTPStatus.OK, JSON, json.dumps(found).encode())
 
     def _follow(self, route: Route, request: HTTPServerRequest) -> Reply:
