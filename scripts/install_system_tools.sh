@@ -15,6 +15,8 @@ has chromium || packages+=(chromium)
 has docker-compose || packages+=(docker-compose)
 has nginx || packages+=(nginx-light)
 has node || packages+=(nodejs)
+[[ -x /bin/kill ]] || packages+=(procps)
+has systemd-analyze || packages+=(systemd)
 has npm || packages+=(npm)
 
 if ((${#packages[@]})); then

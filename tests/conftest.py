@@ -21,7 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith(("NDWIRE_", "OTEL_"))]:
+for name in [name for name in os.environ if name.startswith(("NDWIRE_", "OTEL_", "NOTIFY_SOCKET"))]:
     del os.environ[name]
 os.environ["NDWIRE_HTTP"] = "off"
 

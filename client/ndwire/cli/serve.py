@@ -176,7 +176,7 @@ def serve(
 ) -> None:
     """Run a server."""
     from ndwire_server.base import logs
-    from ndwire_server.base.machine import on_reload_signal, on_stop_signal
+    from ndwire_server.base.machine import notify_ready, on_reload_signal, on_stop_signal
     from ndwire_server.base.mounting import parse_mounts
     from ndwire_server.base.settings import Settings
     from ndwire_server.server import Server
@@ -250,6 +250,8 @@ def serve(
     gc.freeze()
     gc.set_threshold(_COLLECTED_OBJECTS)
     print(READY + server.address, flush=True)
+    if not child:
+        notify_ready()
     status = 0
     try:
         server.serve()

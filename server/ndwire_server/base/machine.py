@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import signal
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -84,6 +85,15 @@ def on_reload_signal(reload: Callable[[], object]) -> None:
     """Has SIGHUP call `reload`, where there is such a signal."""
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, lambda *_: reload())
+
+
+def notify_ready() -> None:
+    """Tells systemd that the service has started, if its unit has `Type=notify`."""
+    if sys.platform == "linux" and (name := os.environ.pop("NOTIFY_SOCKET", "")):
+        address = "\0" + name[1:] if name.startswith("@") else name
+        # If this fails, systemd reports that the start timed out.
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(b"READY=1", address)
 
 
 def lower_thread_priority() -> None:
