@@ -23,6 +23,12 @@ class Usage:
     sent_bytes: int = 0
     requests: int = 0
 
+    def add(self, device: str, seconds: float) -> None:
+        if device == "cpu":
+            self.cpu_seconds += seconds
+        else:
+            self.gpu_seconds += seconds
+
 
 class Payer:
     """Whom some work counts against."""
@@ -43,9 +49,11 @@ class Ledger:
         """Each clock, with the moment up to which it has been counted."""
         self._lock = threading.Lock()
 
-    def start(self, key: object, now: float, phase: Phase | None, kind: str, payer: Payer) -> None:
-        """Starts a clock for a phase, for the payer's use of a kind of device, or for both."""
-        self._running[key] = now, phase, kind, payer
+    def start(
+        self, key: object, now: float, phase: Phase | None, device: str, payer: Payer
+    ) -> None:
+        """Starts a clock for a phase, for the payer's use of a device, or for both."""
+        self._running[key] = now, phase, device, payer
 
     def stop(self, key: object, now: float) -> None:
         with self._lock:
@@ -57,11 +65,10 @@ class Ledger:
         with self._lock:
             self._seconds[phase] += seconds
 
-    def charge(self, tenant: str, cpu_seconds: float, gpu_seconds: float) -> None:
-        """Counts a tenant's use of another process's devices."""
+    def charge(self, tenant: str, device: str, seconds: float) -> None:
+        """Counts a tenant's use of another process's device."""
         with self._lock:
-            self._usage[tenant].cpu_seconds += cpu_seconds
-            self._usage[tenant].gpu_seconds += gpu_seconds
+            self._usage[tenant].add(device, seconds)
 
     def moved(self, tenant: str, received: int, sent: int, seconds: float, requests: int) -> None:
         """Counts bytes, their time in transfer, and requests that have ended."""
@@ -97,19 +104,16 @@ class Ledger:
                 self._running[key] = now, *clock[1:]
 
     def _count(
-        self, now: float, since: float, phase: Phase | None, kind: str, payer: Payer
+        self, now: float, since: float, phase: Phase | None, device: str, payer: Payer
     ) -> None:
         # A reader may have counted past the moment at which a clock was told to stop.
         if (seconds := now - since) <= 0:
             return
         if phase:
             self._seconds[phase] += seconds
-        if kind:
+        if device:
             for tenant, share in payer.shares.items() if payer.shares else ((payer.tenant, 1.0),):
-                if kind == "cpu":
-                    self._usage[tenant].cpu_seconds += seconds * share
-                else:
-                    self._usage[tenant].gpu_seconds += seconds * share
+                self._usage[tenant].add(device, seconds * share)
 
 
 LEDGER = Ledger()

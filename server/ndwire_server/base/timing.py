@@ -32,6 +32,10 @@ class Timing(Payer):
     """The seconds of each phase so far, without the spans that are still open."""
     device = ""
     """Where it last computed."""
+    worker = ""
+    """The address of the cluster's worker that has that device, if one has."""
+    ledger = LEDGER
+    """Where its time is added up."""
     subject: object = None
     """What it works on, such as a plan. That is described only if somebody asks."""
     intervals: list[Interval] | None = None
@@ -49,7 +53,7 @@ class Timing(Payer):
         """Counts bytes from or to the client, and their time between two moments as transfer."""
         seconds, received = max(now - since, 0), size if direction == "received" else 0
         self.transfer += seconds
-        LEDGER.moved(self.tenant, received, size - received, seconds, 0)
+        self.ledger.moved(self.tenant, received, size - received, seconds, 0)
         if (intervals := self.intervals) is not None and seconds:
             last = intervals[-1] if intervals else None
             if last and last.details.get("what") == direction and since - last.end < _GAP_SECONDS:
@@ -61,7 +65,8 @@ class Timing(Payer):
         self.queue += other.queue
         self.transfer += other.transfer
         self.compute += other.compute
-        self.device = other.device or self.device
+        if other.device:
+            self.device, self.worker = other.device, other.worker
         if self.intervals is not None:
             self.intervals += other.intervals or ()
 
@@ -115,7 +120,7 @@ class Span:
         self._timing, self._phase, self._what, self._device = timing, phase, what, device
         self._began = now = time.monotonic()
         self._since: float | None = now
-        LEDGER.start(self, now, phase, device, timing)
+        timing.ledger.start(self, now, phase, device, timing)
 
     def __enter__(self) -> None:
         outer = self._outer = _current.span
@@ -128,7 +133,7 @@ class Span:
         outer = _current.span = self._outer
         if outer:
             outer._since = now = time.monotonic()
-            LEDGER.start(outer, now, outer._phase, outer._device, outer._timing)
+            outer._timing.ledger.start(outer, now, outer._phase, outer._device, outer._timing)
 
     def end(self) -> None:
         """Ends it. A second call does nothing."""
@@ -141,8 +146,8 @@ class Span:
         since, self._since = self._since, None
         if since is None:
             return False
-        LEDGER.stop(self, now)
         timing = self._timing
+        timing.ledger.stop(self, now)
         if self._phase == "compute":
             timing.compute += now - since
             timing.device = self._device

@@ -16,6 +16,7 @@ from ndwire.wire.tensors import Array
 from ndwire_server.base.allowance import Allowance
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.base.timing import Span
 from ndwire_server.compiler.executable import Executable, compile
 from ndwire_server.compiler.function import Function
 from ndwire_server.functions.ports import count_rows
@@ -144,7 +145,8 @@ def _alone(key: Hashable, context: RunContext) -> Iterator[None]:
     """Lets one thread at a time work on a key. Work on other keys goes on."""
     own = threading.Event()
     while (other := _UNDER_WAY.setdefault(key, own)) is not own:
-        other.wait(_POLL_SECONDS)
+        with Span(context.timing, "queue", "its function to be prepared"):
+            other.wait(_POLL_SECONDS)
         if context.cancelled.is_set():
             raise error("CANCELLED", "the call was cancelled while its function was compiled")
     try:

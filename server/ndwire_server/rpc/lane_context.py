@@ -73,6 +73,8 @@ class LaneContext(RpcContext):
         self.waiting_since, self._unread = self.began, 0
         message = self._lane.read(self._size)
         self.waiting_since = math.inf
+        if self._size > _SHORT_BYTES:
+            self.timing.moved("received", 0, self.began, time.monotonic())
         return message
 
     def requests(self) -> Iterator[bytes]:

@@ -17,7 +17,6 @@ from operator import attrgetter
 from ndwire.errors import error
 from ndwire_server.backends.interface import Turn
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.ledger import LEDGER
 from ndwire_server.base.timing import Span
 
 # How far ahead work may get before it has to give way. Idle work starts twice as far behind.
@@ -185,7 +184,8 @@ class FairQueue:
                 if len(self._running) >= self._slots and not self._displace_for(turn):
                     break
                 self._start(turn)
-                LEDGER.start(turn, turn.charged_at, None, "cpu", turn.context.timing)
+                timing = turn.context.timing
+                timing.ledger.start(turn, turn.charged_at, None, "cpu", timing)
                 borrowed.append(turn)
         return borrowed
 
@@ -196,7 +196,7 @@ class FairQueue:
                 self._charge()
                 del self._running[turn]
                 if turn.is_borrowed:
-                    LEDGER.stop(turn, turn.charged_at)
+                    turn.context.timing.ledger.stop(turn, turn.charged_at)
                 if self._may_overcommit:
                     self._reprieve()
                 self._dispatch()

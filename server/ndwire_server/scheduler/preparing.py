@@ -7,6 +7,7 @@ from ndwire.errors import error
 from ndwire_server.backends.interface import Turn
 from ndwire_server.base.allowance import Allowance
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.timing import Span
 from ndwire_server.scheduler.scheduler import Scheduler
 
 # The queue corrects this guess once work has taken much longer.
@@ -32,7 +33,8 @@ class Preparation(Allowance):
         """Waits for a turn on the CPU, and has it for the block."""
         self._turn = self._scheduler.cpu_turn(self._context, _GUESSED_SECONDS)
         try:
-            yield
+            with Span(self._context.timing, "compute", "preparing a function", "cpu"):
+                yield
         finally:
             self._turn.end()
 

@@ -21,6 +21,7 @@ from ndwire.wire.tensors import Array
 from ndwire_server.backends.interface import Outcome, Portion
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory, out_of_memory
+from ndwire_server.base.timing import Span
 from ndwire_server.scheduler.batching import TRANSIENT, run_portions
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.storage.file_input import Extent, FileInput
@@ -116,15 +117,8 @@ class FileReader:
         """Yields the outcomes of some rows of some portions, each with its portion's index."""
         parts = [_Part(index, portions[index], rows) for index, rows in load]
         reads = [read for part in parts for read in self._plan_reads(part, context)]
-        if is_remote and len(reads) > 1:
-            pool = ThreadPoolExecutor(_REMOTE_READERS, "ndwire-read")
-            try:
-                list(pool.map(lambda read: read(), reads))
-            finally:
-                pool.shutdown(cancel_futures=True)
-        else:
-            for read in reads:
-                read()
+        with Span(context.timing, "transfer", "from files"):
+            _read_all(reads, is_remote)
         ready: list[tuple[_Part, range]] = []
         for part in parts:
             for rows, failure in part.runs():
@@ -189,6 +183,18 @@ def run_unit(
             if (outcomes := backend.run_files(portions, context, read_here)) is not None:
                 return outcomes
     return read_here(portions, LOAD_BYTES)
+
+
+def _read_all(reads: Sequence[Callable[[], None]], is_remote: bool) -> None:
+    if is_remote and len(reads) > 1:
+        pool = ThreadPoolExecutor(_REMOTE_READERS, "ndwire-read")
+        try:
+            list(pool.map(lambda read: read(), reads))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    else:
+        for read in reads:
+            read()
 
 
 def _require_stamp(entry: Entry, listed: Stamp) -> None:

@@ -13,6 +13,7 @@ from ndwire.errors import Error, error
 from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.timing import Span
 from ndwire_server.storage.blob_store import BlobStore
 from ndwire_server.storage.checksums import spec_checksum, toggle_spec
 from ndwire_server.storage.disk import disk_failure
@@ -60,11 +61,12 @@ class Blob(LazyTensor):
         with self._loading:
             array = self._cache.get(self.key)
             if array is None:
-                if self.series:
-                    array = self._load_shared(self.series, context, own)
-                else:
-                    array = self._cache.allocate(self.spec, context, own)
-                    self._read_into(array)
+                with Span(context.timing, "transfer", "from the disk"):
+                    if self.series:
+                        array = self._load_shared(self.series, context, own)
+                    else:
+                        array = self._cache.allocate(self.spec, context, own)
+                        self._read_into(array)
                 self._cache.add(self.key, array)
             if self.keep_cached:
                 self._cache.keep(self.key, array)

@@ -114,6 +114,8 @@ class Attempt(ExitStack):
         self._members, self._priorities = members, priorities
         self._context = context
         self._wait_seconds = wait_seconds
+        self.sent = 0.0
+        """When its task left for the cluster, by `time.monotonic`."""
         self._client: Any = None
         self._copies: dict[Lineage, FutureRef] = {}
         self._rebuilt: dict[Submission, list[FutureRef]] = {}
@@ -123,6 +125,7 @@ class Attempt(ExitStack):
         with self._choose(submission) as member:
             kept, reply = self._submit(submission, member, with_reply=True)
             assert reply
+            self.sent = time.monotonic()
             self.callback(reply.future.release)
             try:
                 inputs = [self._copies[lineage] for lineage in submission.lineages]
@@ -160,7 +163,8 @@ class Attempt(ExitStack):
                 if context.deadline < time.monotonic() + _NOTICE_SECONDS:
                     raise error("DEADLINE_NO_WORKERS", f"the deadline has come, and {why}")
                 raise error("NO_WORKERS", why)
-            time.sleep(_POLL_SECONDS)
+            with Span(context.timing, "queue", "a worker to join"):
+                time.sleep(_POLL_SECONDS)
         self._client = self._client or client
         if self._client is not client:
             raise RetryableLoss

@@ -157,6 +157,7 @@ class DaskBackend(Backend):
             weight=self._weight_of(context.tenant),
             device=context.device,
             is_job=context.is_job,
+            server=self._cluster.members.tally.server,
             keeps_intervals=context.timing.intervals is not None,
         )
 

@@ -31,7 +31,6 @@ from ndwire_server.backends.dask.lineage import (
 from ndwire_server.backends.dask.members import Members
 from ndwire_server.backends.dask.priorities import Priorities
 from ndwire_server.base.context import RunContext
-from ndwire_server.base.ledger import LEDGER, PHASES
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.tensor import Location, Tensor
@@ -139,20 +138,14 @@ class Cluster:
             self._shorten(submission, context)
 
         def run(attempt: Attempt) -> TaskReply:
-            sent = time.monotonic()
             copies, payload = attempt.run(submission)
             report = json.loads(payload.report)
             if report.get("lacks_input"):
                 _forget_computed(submission.lineages)
                 raise _LacksInput
             METER.merge(report["counted"])
-            timing = Timing.reported(report["timing"], sent, worker=report["address"])
-            timing.device = report["device"]
-            context.timing.absorb(timing)
-            for phase in PHASES:
-                LEDGER.add(phase, getattr(timing, phase))
-            for tenant, seconds in report["usage"].items():
-                LEDGER.charge(tenant, *seconds)
+            self.members.tally.count(report["reading"])
+            _take_in(report, attempt.sent, context.timing)
             if failure := report["failure"]:
                 # Dask may have taken the task away, and then asked for it after all.
                 raise RetryableLoss if failure[0] == "CANCELLED" else received(*failure)
@@ -261,6 +254,20 @@ class Cluster:
         # The scheduler remembers the ancestors of a key for as long as it is in use.
         if replica := lineage.replica():
             replica.copy = None
+
+
+def _take_in(report: dict[str, Any], sent: float, timing: Timing) -> None:
+    """Adds a task to its work's record, with the wait before it and its results' way back."""
+    task, now = Timing.reported(report["timing"], sent, worker=report["address"]), time.monotonic()
+    task.device, task.worker = report["device"], report["address"]
+    timing.absorb(task)
+    ended = min(task.began + report["timing"]["seconds"], now)
+    # The ledger has that wait already, from the workers' counts of queued tasks.
+    timing.queue += task.began - sent
+    timing.note("queue", sent, task.began, what="a worker")
+    timing.transfer += now - ended
+    timing.ledger.add("transfer", now - ended)
+    timing.note("transfer", ended, now, what="from a worker")
 
 
 def _forget_computed(lineages: Sequence[Lineage]) -> None:

@@ -81,10 +81,12 @@ async def was_retired(client: Any, address: str) -> bool:
     return any(event.get("expected") for _, event in events if isinstance(event, dict))
 
 
-async def ask_workers(client: Any, request: str, addresses: list[str]) -> dict[str, Any]:
+async def ask_workers(
+    client: Any, request: str, addresses: list[str], **arguments: str
+) -> dict[str, Any]:
     """The answers of those workers that give one. Unlike `Client.run`, it is not logged."""
     answers: dict[str, Any] = await client.scheduler.broadcast(
-        msg={"op": request}, workers=addresses, on_error="ignore"
+        msg={"op": request, **arguments}, workers=addresses, on_error="ignore"
     )
     return answers
 
@@ -110,7 +112,7 @@ class DaskWorker:
         spilled = getattr(self._worker.data, "spilled_total", (0,))[0]
         return int(self._worker.state.nbytes - spilled)
 
-    def answer(self, request: str, handler: Callable[[], Any]) -> None:
+    def answer(self, request: str, handler: Callable[..., Any]) -> None:
         """Has `ask_workers` call the handler."""
         self._worker.handlers[request] = handler
 

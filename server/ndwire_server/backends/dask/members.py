@@ -19,9 +19,11 @@ from distributed import Client
 from ndwire._version import __version__
 from ndwire.errors import quote
 from ndwire_server.backends.dask import internals, node
-from ndwire_server.backends.dask.task import STATUS
+from ndwire_server.backends.dask.tally import Tally
+from ndwire_server.backends.dask.task import STATUS, TIME_SPENT
 from ndwire_server.backends.interface import Status
 from ndwire_server.backends.speeds import Speed
+from ndwire_server.base.ledger import LEDGER
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ _POLL_SECONDS = 0.5
 _SILENCE_SECONDS = 30.0
 _CONNECT_SECONDS = 5.0
 _STATUS_SECONDS = 0.5
+_TALLY_SECONDS = 0.2
 _SUBMISSIONS_PER_CLEANUP = 100
 
 
@@ -84,11 +87,13 @@ class Members:
         self.submitted = 0
         """Graphs and scatters, since the scheduler was last made to forget them."""
         self.polled = threading.Event()
+        self.tally = Tally()
         self._locate = locate
         self._security = security
         self.refused: dict[str, Status] = {}
         self._known: dict[str, tuple[object, asyncio.Task[None]]] = {}
         self._asking: asyncio.Task[None] | None = None
+        self._tallying: asyncio.Task[None] | None = None
         dask.config.set({"distributed.comm.timeouts.connect": _CONNECT_SECONDS})
         # It would repeat, with tracebacks, what is logged here.
         for name in ("asyncio", "distributed", "tornado"):
@@ -158,6 +163,8 @@ class Members:
                 else:
                     self.deaths += 1
             self._update(found)
+            if self.ready and not (self._tallying and not self._tallying.done()):
+                self._tallying = asyncio.create_task(self._count_time(client))
             if all(task.done() for _, task in self._known.values()):
                 self.polled.set()
             if self.submitted > _SUBMISSIONS_PER_CLEANUP:
@@ -167,6 +174,23 @@ class Members:
                     await asyncio.wait_for(internals.empty_our_span(client), _SILENCE_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
         raise ConnectionError("the connection was lost")
+
+    async def _count_time(self, client: Any) -> None:
+        """Counts the time that the workers spend, for as long as they are busy."""
+        is_busy, then = True, time.monotonic()
+        # Whatever goes wrong here, the next poll asks again and nothing is lost.
+        with suppress(Exception):
+            while is_busy and client is self.client and self.ready:
+                asking = internals.ask_workers(
+                    client, TIME_SPENT, list(self.ready), server=self.tally.server
+                )
+                answers = (await asyncio.wait_for(asking, _SILENCE_SECONDS)).values()
+                is_busy = sum(self.tally.count(each["reading"]) for each in answers) > 0
+                # No clock runs for a task that Dask has not started, so those are sampled.
+                now, queued = time.monotonic(), sum(each["queued"] for each in answers)
+                LEDGER.add("queue", queued * min(now - then, _POLL_SECONDS))
+                then = now
+                await asyncio.sleep(_TALLY_SECONDS)
 
     def _update(self, workers: dict[str, internals.ListedWorker]) -> None:
         # A worker that restarts on a fixed port has the same address, but a new folder.

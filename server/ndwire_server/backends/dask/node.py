@@ -6,9 +6,10 @@ import logging
 import os
 import pickle
 import threading
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
+from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from itertools import starmap
@@ -25,17 +26,17 @@ from ndwire_server.backends.cuda.discovery import parse_devices, start_gpus
 from ndwire_server.backends.dask.files import WorkerReader
 from ndwire_server.backends.dask.internals import DaskWorker
 from ndwire_server.backends.dask.payload import TaskPayload, on_host
-from ndwire_server.backends.dask.task import STATUS, Invocation, Task, resource
+from ndwire_server.backends.dask.tally import WorkerLedger
+from ndwire_server.backends.dask.task import STATUS, TIME_SPENT, Invocation, Task, resource
 from ndwire_server.backends.interface import Outcome, Portion
 from ndwire_server.base.context import Failures, RunContext
-from ndwire_server.base.ledger import LEDGER
 from ndwire_server.base.logs import trace
 from ndwire_server.base.machine import usable_memory
 from ndwire_server.base.memory import HostMemory, out_of_memory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.mounting import MountSetting
 from ndwire_server.base.tensor import Tensor
-from ndwire_server.base.timing import Timing
+from ndwire_server.base.timing import Span, Timing
 from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.scheduler.batching import run_portions
@@ -62,6 +63,16 @@ def _failure(cause: Error | None) -> tuple[str | None, str] | None:
     return (cause.reason, str(cause)) if cause else None
 
 
+@contextmanager
+def _place(places: threading.Semaphore, context: RunContext) -> Iterator[None]:
+    with Span(context.timing, "queue", "a turn"):
+        places.acquire()
+    try:
+        yield
+    finally:
+        places.release()
+
+
 class _Node:
     """The scheduler and backends of one Dask worker."""
 
@@ -76,6 +87,8 @@ class _Node:
         gpus = start_gpus(named, gpu_limit, memory.pool, most=1, tf32=tf32)
         self.mounts = Mounts(starmap(MountSetting, dask.config.get("ndwire.mounts", ())))
         self._weights: dict[str, float] = {}
+        self._ledgers: dict[str, WorkerLedger] = defaultdict(WorkerLedger)
+        """By server, since several may share a cluster."""
         self._flows = Counter[int]()
         """How many tasks of each flow have been started here, and have not ended."""
         self._lock = threading.Lock()
@@ -106,6 +119,13 @@ class _Node:
             used = max(own.memory_used_bytes, self.worker.stored_bytes)
             own = own._replace(memory_used_bytes=used)
         return own._asdict()
+
+    def time_spent(self, server: str) -> dict[str, Any]:
+        return {"reading": self.ledger_of(server).reading(), "queued": self.worker.queued}
+
+    def ledger_of(self, server: str) -> WorkerLedger:
+        with self._lock:
+            return self._ledgers[server]
 
     def perform(
         self, task: Task, flow: int, operands: Sequence[bytes | TaskPayload], timing: Timing
@@ -176,14 +196,14 @@ class _Node:
         )
 
         def compute(some: Sequence[Portion]) -> list[list[Outcome]]:
-            with computing:
+            with _place(computing, context):
                 return run_portions(scheduler, some, context)
 
         if not task.host:
             return compute(portions)
         reader = WorkerReader(self.mounts, scheduler.memory, slots, task.host)
         try:
-            with reading:
+            with _place(reading, context):
                 return reader.run(portions, compute, context, LOAD_BYTES)
         except Error as cause:
             if cause.reason not in ("NO_SUCH_MOUNT", "MOUNT_FAILED"):
@@ -274,6 +294,7 @@ async def enrol(dask_worker: Any) -> dict[str, Any]:
     worker = DaskWorker(dask_worker)
     node = await asyncio.to_thread(_start, worker)
     worker.answer(STATUS, node.status)
+    worker.answer(TIME_SPENT, node.time_spent)
     names = {node.device, node.device.partition(":")[0], worker.address}
     await worker.offer({resource(name): _UNLIMITED for name in names})
     return {
@@ -293,6 +314,7 @@ def perform(pickled: bytes, flow: int, *operands: bytes | TaskPayload) -> TaskPa
     tensors: Sequence[Tensor | None] = ()
     failure, task = None, pickle.loads(pickled)
     timing = Timing(task.tenant)
+    timing.ledger = ledger = node.ledger_of(task.server)
     timing.intervals = [] if task.keeps_intervals else None
     try:
         tensors, report["notes"] = node.perform(task, flow, operands, timing)
@@ -309,7 +331,7 @@ def perform(pickled: bytes, flow: int, *operands: bytes | TaskPayload) -> TaskPa
         os._exit(1)
     report["failure"], report["counted"] = failure, METER.drain()
     report["timing"] = timing.report()
-    report["usage"] = {k: (x.cpu_seconds, x.gpu_seconds) for k, x in LEDGER.take_usage().items()}
+    report["reading"] = ledger.reading()
     report["on_gpu"] = [bool(tensor and tensor.location) for tensor in tensors]
     return TaskPayload(tensors or [None], json.dumps(report).encode(), any(report["on_gpu"][:1]))
 

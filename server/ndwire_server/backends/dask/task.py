@@ -10,6 +10,8 @@ from ndwire_server.storage.file_input import FileInput
 
 STATUS = "ndwire_status"
 """The name of the request for a worker's status."""
+TIME_SPENT = "ndwire_time_spent"
+"""The name of the request for a reading of a server's ledger, and how many tasks are queued."""
 
 
 def resource(name: str) -> str:
@@ -46,6 +48,8 @@ class Task(NamedTuple):
     weight: float
     device: str
     is_job: bool
+    server: str
+    """Which server's ledger its time goes in."""
     kept: int = 0
     """How many of its first results stay on the cluster."""
     host: str = ""
