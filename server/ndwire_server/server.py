@@ -18,6 +18,7 @@ from ndwire_server.base.machine import allow_many_files, release_freed_memory, u
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.settings import Settings
+from ndwire_server.base.slow import SLOW
 from ndwire_server.compiler.executable import drop_oversized
 from ndwire_server.functions.registry import Functions
 from ndwire_server.health import Health
@@ -87,6 +88,7 @@ class Server:
 
     def _start(self, http: str | None, cleanup: ExitStack) -> None:
         settings, METER.is_on = self._settings, bool(http)
+        SLOW.log_from(settings.slow_seconds)
         limit = settings.memory_limit or int(usable_memory() * _SHARE_OF_MEMORY)
         quotas = self._access.quotas
         memory = HostMemory(limit, lambda tenant: quotas.of(tenant).memory)

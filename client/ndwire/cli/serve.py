@@ -123,6 +123,9 @@ def serve(
     ] = "25s",
     log_format: LogFormat = "text",
     log_level: LogLevel = "info",
+    log_slow: Annotated[
+        str, option("LOG_SLOW", "TIME", "Log each request that takes this long, and why.")
+    ] = "1s",
     lease: Annotated[
         str, option("LEASE", "TIME", "How long a vanished client's tensors are kept: 1s to 1h.")
     ] = "60s",
@@ -204,6 +207,7 @@ def serve(
             max_sessions=max_sessions,
             queue_depth=queue_depth,
             memory_wait_seconds=parse_time(memory_wait, "--memory-wait", may_be_zero=True),
+            slow_seconds=parse_time(log_slow, "--log-slow", may_be_zero=True),
             stall_seconds=parse_time(stall_timeout, "--stall-timeout"),
             drain_seconds=parse_time(drain_timeout, "--drain-timeout", may_be_zero=True),
             memory_limit=parse_size(memory_limit, "--memory-limit"),

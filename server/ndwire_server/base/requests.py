@@ -6,6 +6,7 @@ import time
 from ndwire.errors import Error
 from ndwire_server.base.ledger import LEDGER
 from ndwire_server.base.meter import METER, REFUSALS
+from ndwire_server.base.slow import SLOW
 from ndwire_server.base.timing import Timing
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ def record_request(
     tenant, seconds = timing.tenant, time.monotonic() - timing.began
     METER.request(method, status, seconds, reason if status in REFUSALS else "")
     LEDGER.moved(tenant, *moved, 0, 1)
+    if seconds >= SLOW.least_seconds:
+        SLOW.add(method, timing, status, reason, seconds)
     level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
     if log.isEnabledFor(level):
         fields = {"method": method, "name": tenant, "status": status, "reason": reason}

@@ -45,6 +45,7 @@ class Settings:
     lease_seconds: float
     memory_wait_seconds: float
     stall_seconds: float
+    slow_seconds: float
     drain_seconds: float
     retention_seconds: float
     submission_seconds: float

@@ -5,9 +5,10 @@ All moments are by `time.monotonic`.
 
 import threading
 import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+from ndwire.ops.spec import Form, Spec
 from ndwire_server.base.ledger import LEDGER, Direction, Payer, Phase
 
 # Chunks that follow one another this closely make one interval.
@@ -25,6 +26,14 @@ class Interval(NamedTuple):
     """Values that JSON can hold. A phase has `what`, and `compute` has `device` too."""
 
 
+class HasOps(Protocol):
+    """A graph that can name its ops."""
+
+    @property
+    def op_names(self) -> Sequence[str]:
+        """The costliest come first."""
+
+
 class Timing(Payer):
     """The record of an RPC, a session's run, a job's unit, a merged batch or a cluster's task."""
 
@@ -36,8 +45,10 @@ class Timing(Payer):
     """The address of the cluster's worker that has that device, if one has."""
     ledger = LEDGER
     """Where its time is added up."""
-    subject: object = None
-    """What it works on, such as a plan. That is described only if somebody asks."""
+    blocked = 0.0
+    """How long a session's run waited for its inputs, which is time that other runs answer for."""
+    subject: tuple[str | HasOps, Sequence[Spec | Form]] = "", ()
+    """Its op, function or graph, and its inputs. `slow.describe` puts them in words."""
     intervals: list[Interval] | None = None
     """Set it to a list to have intervals kept. Each is added as it ends."""
 

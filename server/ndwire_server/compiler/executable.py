@@ -56,6 +56,13 @@ class Executable:
         return worth_owning(self.plan.steps, inputs, self.plan.targets, COMPILER.compiles_for_cpu)
 
     @cached_property
+    def op_names(self) -> list[str]:
+        """The ops in it: the costliest first, or in order if elements decide their costs."""
+        if not self.plan:
+            return list(dict.fromkeys(node.op for node in self.function.nodes()))
+        return [each.op for each in sorted(self.plan.shares, key=lambda each: -each.share)]
+
+    @cached_property
     def largest(self) -> "tuple[Plan, int] | None":
         """For one with no plan: the plan if each mask selected everything, and the count of masks.
 

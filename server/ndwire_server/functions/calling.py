@@ -48,6 +48,7 @@ def run_function(
     context: RunContext,
 ) -> tuple[str, list[Tensor]]:
     """Takes the inputs and then the cotangents, and gives the outputs and then the gradients."""
+    context.timing.subject = published.name, forms
     try:
         forms, arguments = with_port_dtypes(published, names, forms, arguments)
         made, _ = specialise(scheduler, published, names, forms, arguments, context)

@@ -21,6 +21,7 @@ from ndwire_server.http.connecting import connection
 from ndwire_server.http.context import status_of
 from ndwire_server.http.handler import JSON, TEXT, Handler, Reply
 from ndwire_server.http.history import History
+from ndwire_server.http.slow import slowest_requests
 from ndwire_server.http.snapshot import snapshot
 from ndwire_server.http.state import ServerState
 from ndwire_server.http.viewers import Question, Viewers
@@ -37,7 +38,9 @@ class Route(NamedTuple):
     """It changes something, so it is asked by POST, and from the dashboard's own page alone."""
 
 
-_ROUTES: dict[str, Route] = {}
+_ROUTES: dict[str, Route] = {
+    "slow": Route(slowest_requests),
+}
 """By their paths under `/_dashboard/`."""
 
 

@@ -88,6 +88,7 @@ class TensorService:
         if not first.HasField("header"):
             raise error("BAD_MESSAGE", "an upload must start with a header")
         spec = decode_spec(first.header.spec)
+        rpc.timing.subject = "", [spec]
         with self._sessions.use(rpc.tenant, first.header.session_id) as session:
             session.vacate(first.header.handle_id)
             what = f"an upload of {spec}"
@@ -103,8 +104,10 @@ class TensorService:
         with self._sessions.use(rpc.tenant, request.handle.session_id) as session:
             context = self._run_context(rpc, session)
             tensor = self._scheduler.open(session.get(request.handle.id), context)
+            spec = spec_of(tensor.array)
+            rpc.timing.subject = "", [spec]
             array = self._scheduler.to_host(tensor, context)
-            first = session_pb2.DownloadResponse(spec=encode_spec(spec_of(array)))
+            first = session_pb2.DownloadResponse(spec=encode_spec(spec))
             rpc.respond(first.SerializeToString())
             rpc.respond(array)
 

@@ -35,6 +35,8 @@ class _Translation(NamedTuple):
     results: list[Key]
     """What the reply calls each of the function's results."""
     name_bytes: int
+    op: str
+    """A `Call`'s op, as the request names it."""
 
 
 _TRANSLATIONS: SizedCache[Hashable, _Translation] = SizedCache(4 << 20)
@@ -87,7 +89,7 @@ def _translate(
         function = function._replace(signature=function.signature._replace(outputs=()))
     results = [("output", name) for name in names.outputs] + [("gradient", x) for x in names.wrt]
     name_bytes = sum(len(name.encode()) for _, name in results)
-    translation = _Translation(function, names, results, name_bytes)
+    translation = _Translation(function, names, results, name_bytes, getattr(head, "op", ""))
     size = 1024 + 3 * len(outline.head_bytes)
     size += sum(256 + 2 * len(name) for _, name in (*outline.slots, *results))
     # A request that names a session is seldom made twice.
@@ -122,7 +124,7 @@ class Work(Operands):
         published = self.resources.functions.find(self.tenant, head.name, head.version)
         arguments, forms = self._begin(outline, operands)
         key = published.identity, outline.head_bytes, outline.slots
-        _, names, results, name_bytes = _TRANSLATIONS.get(key) or _translate(
+        _, names, results, name_bytes, _ = _TRANSLATIONS.get(key) or _translate(
             key, outline, partial(_published_function, published)
         )
         scheduler = self.resources.scheduler
@@ -132,10 +134,12 @@ class Work(Operands):
     def _answer(self, outline: Outline[Any], operands: list[Any], to_function: Any) -> bytes:
         arguments, forms = self._begin(outline, operands)
         key = to_function, outline.head_bytes, outline.slots
-        function, _, results, name_bytes = _TRANSLATIONS.get(key) or _translate(
+        function, _, results, name_bytes, op = _TRANSLATIONS.get(key) or _translate(
             key, outline, to_function
         )
-        ran = call(self.resources.scheduler, compile(function, forms), arguments, self.context)
+        executable = compile(function, forms)
+        self.context.timing.subject = op or executable, forms
+        ran = call(self.resources.scheduler, executable, arguments, self.context)
         return self._reply(*ran, results, name_bytes)
 
     def _begin(

@@ -1,6 +1,7 @@
 """Starts each of a session's runs when its inputs are ready, whatever order they came in."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -79,6 +80,7 @@ def accept(session: Session, run: Run) -> None:
     """Makes a run one of the session's, under its lock. `Dataflow.start` must follow."""
     session.runs.add(run)
     run.timing.tenant = session.tenant
+    run.timing.subject = run.program.executable, run.program.tensors
     for slot in run.outputs:
         slot.producer = run
 
@@ -125,13 +127,17 @@ class Dataflow:
         work, tenant = _Work(session, run, self._wait_seconds), session.tenant
         with session.lock:
             if run.device or not all(self._is_on_host(slot, tenant) for slot in run.inputs):
-                when_ready(run.inputs, partial(self._hand_over, work))
+                when_ready(run.inputs, partial(self._unblock, work))
                 return
         plan = work.plan = self._prepare(work)
         if isinstance(plan, Error) or self._scheduler.is_inline(plan, work.context):
             self._perform(work)
         else:
             self._hand_over(work)
+
+    def _unblock(self, work: _Work) -> None:
+        work.run.timing.blocked = time.monotonic() - work.run.timing.began
+        self._hand_over(work)
 
     def _hand_over(self, work: _Work) -> None:
         waiting = Span(work.run.timing, "queue", "a thread")

@@ -7,6 +7,7 @@ import { find } from "./dom.js";
 import { showJobs } from "./jobs.js";
 import { showOps } from "./ops.js";
 import { Feed } from "./server.js";
+import { showSlow } from "./slow.js";
 import { showFacts, showStatus } from "./summary.js";
 import { Timeline } from "./timeline.js";
 import { onTokenChange, showToken } from "./token.js";
@@ -33,6 +34,7 @@ function show() {
   showWorkers(snapshot);
   showOps(snapshot);
   showJobs(snapshot);
+  showSlow(snapshot);
   showToken(snapshot);
 }
 
