@@ -25,6 +25,10 @@ CAUSES = {
         "The cluster has no worker.",
         "Jobs and large calls need one. Start one with the command ndwire worker.",
     ),
+    "gpu_lost": (
+        "The cluster has lost a GPU.",
+        "Its worker died, as one does when its GPU fails. See its log, and start it again.",
+    ),
     "worker_failed": ("A worker cannot take work.", "Mend the cause, and restart it."),
     "disk_full": (
         "The disk is full.",
@@ -113,6 +117,8 @@ class Health:
                 yield Problem("scheduler_lost", f"{outage[0].upper()}{outage[1:]}.")
             elif not backend.slots and not backend.devices:
                 yield Problem("no_workers")
+            elif backend.lost_gpus:
+                yield Problem("gpu_lost")
         if failed := [each for each in workers if each.fault]:
             others = f" So have {len(failed) - 1} more." if failed[1:] else ""
             fault = failed[0].fault.rstrip(".")

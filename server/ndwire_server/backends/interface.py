@@ -122,6 +122,11 @@ class Backend(Location, ABC):
         return ""
 
     @property
+    def lost_gpus(self) -> int:
+        """How many of its GPUs have gone with a worker that died, and are not replaced."""
+        return 0
+
+    @property
     def concurrency(self) -> int:
         """How many of a job's units it takes to keep it busy."""
         return self.slots

@@ -64,6 +64,10 @@ class DaskBackend(Backend):
         return self._members.outage
 
     @property
+    def lost_gpus(self) -> int:
+        return self._members.lost_gpus
+
+    @property
     def concurrency(self) -> int:
         # A second unit waits at each thread, so that none idles while results travel.
         return 2 * sum(member.concurrency for member in self._members.ready.values())

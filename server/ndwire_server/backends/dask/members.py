@@ -82,6 +82,8 @@ class Members:
         self.outage = ""
         """Why the scheduler cannot be reached, while it cannot."""
         self.deaths = 0
+        self.lost_gpus = 0
+        """Workers with a GPU that died, less those that have joined since."""
         self.retirements = 0
         """Workers that were retired, and losses of the scheduler."""
         self.submitted = 0
@@ -162,6 +164,7 @@ class Members:
                     self.retirements += 1
                 else:
                     self.deaths += 1
+                    self.lost_gpus += gone in self.ready and self.ready[gone].kind == "cuda"
             self._update(found)
             if self.ready and not (self._tallying and not self._tallying.done()):
                 self._tallying = asyncio.create_task(self._count_time(client))
@@ -232,6 +235,7 @@ class Members:
                     mounts=dict.fromkeys(found["mounts"], -math.inf),
                 )
                 self._publish(self.ready | {address: member})
+                self.lost_gpus = max(self.lost_gpus - (member.kind == "cuda"), 0)
                 status = member.status
                 log.info("worker %s: %s, %s", address, status.device, status.description)
                 return
