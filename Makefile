@@ -155,7 +155,7 @@ docs: $(VENV)/.base
 compile = $(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --python-version 3.11 \
 	--prerelease disallow pyproject.toml
 pins: $(VENV)/.lint
-	$(compile) --extra cluster --extra jit --extra onnx --extra cuda13 \
+	$(compile) --extra cluster --extra jit --extra onnx --extra tracing --extra cuda13 \
 		$(addprefix --group ,test system conformance bench lint) > $(VENV)/pins
 	$(compile) --extra cuda12 | grep '^cupy' >> $(VENV)/pins
 	grep -vE '^(cuda|nvidia)-' $(VENV)/pins | LC_ALL=C sort > constraints.txt
@@ -171,7 +171,7 @@ $(VENV)/pyvenv.cfg $(GENERATOR)/pyvenv.cfg $(NVRTC)/pyvenv.cfg $(GPU)/pyvenv.cfg
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable '.[jit,onnx,storage]'
+	$(INSTALL) --editable '.[jit,onnx,storage,tracing]'
 	@touch $@
 
 $(addprefix $(VENV)/.,test system torch conformance lint bench): $(VENV)/.%: $(VENV)/.base

@@ -32,6 +32,7 @@ BENCHMARKS = AGAINST_PEERS | {
     "delay": "remote_arrays.delay",
     "loops": "remote_arrays.loops",
     "metrics": "costs.metrics",
+    "tracing": "tracing_cost.tracing",
     "memory": "costs.memory",
     "jobs": "jobs.jobs",
     "files": "files.files",

@@ -15,7 +15,7 @@ RUN apt-get update \
     && python3 -m venv /opt/ndwire
 WORKDIR /source
 COPY . .
-RUN /opt/ndwire/bin/pip install --no-cache-dir --constraint constraints.txt '.[cluster,jit,onnx,storage]' \
+RUN /opt/ndwire/bin/pip install --no-cache-dir --constraint constraints.txt '.[cluster,jit,onnx,storage,tracing]' \
     && install --mode=644 docker/healthcheck.py /opt/ndwire/
 
 FROM python

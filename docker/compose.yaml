@@ -28,6 +28,13 @@ x-environment: &environment
   NDWIRE_TLS_CLIENT_CA:
   NDWIRE_LOG_FORMAT:
   NDWIRE_LOG_LEVEL:
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_EXPORTER_OTLP_PROTOCOL:
+  OTEL_EXPORTER_OTLP_HEADERS:
+  OTEL_SERVICE_NAME:
+  OTEL_RESOURCE_ATTRIBUTES:
+  OTEL_TRACES_SAMPLER:
+  OTEL_TRACES_SAMPLER_ARG:
 
 # The folder, since a mounted file stays the old one after an editor replaces it by renaming.
 x-server-secrets: &server-secrets

@@ -29,17 +29,19 @@ INSTALLS = [
     Install("pip install '.[cluster]'", ("cluster",), platforms=_EVERYWHERE, is_pinned=False),
     Install("pip install '.[jit]'", ("jit",), platforms=_EVERYWHERE, is_pinned=False),
     Install(
-        "pip install '.[jit,onnx,storage]'",
-        ("jit", "onnx", "storage"),
+        "pip install '.[jit,onnx,storage,tracing]'",
+        ("jit", "onnx", "storage", "tracing"),
         platforms=_EVERYWHERE,
         is_pinned=False,
     ),
     Install("pip install '.[cuda12]'", ("cuda12",), is_pinned=False),
     Install("pip install '.[cuda13]'", ("cuda13",), is_pinned=False),
-    Install("make test", ("jit", "onnx", "storage"), groups=("test",), platforms=_EVERYWHERE),
+    Install(
+        "make test", ("jit", "onnx", "storage", "tracing"), groups=("test",), platforms=_EVERYWHERE
+    ),
     Install(
         "make test-all, test-system, test-conformance, lint and bench, in one environment",
-        ("jit", "onnx", "storage"),
+        ("jit", "onnx", "storage", "tracing"),
         groups=("test", "torch", "system", "conformance", "lint", "bench"),
     ),
     Install("make check-gpu", ("cuda12",), ("op-tests",)),
@@ -47,8 +49,8 @@ INSTALLS = [
     Install("make test-cuda", groups=("nvrtc",)),
     Install("make test-clients", groups=("clients",), is_pinned=False, has_ndwire=False),
     Install("make protos", groups=("protos",), is_pinned=False),
-    Install("the CPU image", ("cluster", "jit", "onnx", "storage")),
-    Install("the CUDA image", ("cluster", "jit", "onnx", "storage", "cuda12")),
+    Install("the CPU image", ("cluster", "jit", "onnx", "storage", "tracing")),
+    Install("the CUDA image", ("cluster", "jit", "onnx", "storage", "tracing", "cuda12")),
 ]
 
 

@@ -140,6 +140,7 @@ def test_the_generated_pages_are_current(tmp_path):
         "docs/jobs.md",
         "docs/files.md",
         "docs/functions.md",
+        "docs/tracing.md",
     ],
 )
 def test_the_python_in_the_docs_runs(server, tmp_path, page):

@@ -19,6 +19,7 @@ from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.settings import Settings
 from ndwire_server.base.slow import SLOW
+from ndwire_server.base.tracing import traced_requests
 from ndwire_server.compiler.executable import drop_oversized
 from ndwire_server.functions.registry import Functions
 from ndwire_server.health import Health
@@ -71,6 +72,7 @@ class Server:
         self._stopping = Event()
         self._http: HttpPort | None = None
         with ExitStack() as cleanup:
+            cleanup.enter_context(traced_requests())
             self._start(self._http_address(), cleanup)
             self._cleanup = cleanup.pop_all()
 

@@ -15,7 +15,7 @@ from ndwire.v1 import run_pb2, server_pb2, stream_pb2
 from ndwire.wire.headers import parse
 from support.inference import Http
 from support.proxies import cutting_proxy
-from support.servers import Server, eventually
+from support.servers import Server, eventually, iterations_for
 
 TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 PARENT = f"00-{TRACE}-{SPAN}-01"
@@ -24,7 +24,8 @@ SINGULAR = np.zeros((2, 2))
 
 @pytest.fixture(scope="module")
 def logged(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("headers"), "--log-level=debug", "--log-format=json") as it:
+    flags = "--log-level=debug", "--log-format=json", "--log-slow=50ms"
+    with Server(tmp_path_factory.mktemp("headers"), *flags) as it:
         yield it
         assert "Traceback" not in it.log
 
@@ -54,10 +55,20 @@ def refused(server, *metadata):
 
 def test_grpc_metadata(logged, mine):
     request_id = refused(logged, ("traceparent", PARENT), ("x-request-id", mine))
-    (line,) = lines(logged, request_id=request_id)
+    (line,) = lines(logged, message="request", request_id=request_id)
     assert (line["traceparent"], line["x_request_id"]) == (PARENT, mine)
-    (line,) = lines(logged, request_id=refused(logged, ("traceparent", PARENT.upper())))
+    (line,) = lines(
+        logged, message="request", request_id=refused(logged, ("traceparent", PARENT.upper()))
+    )
     assert not {"traceparent", "x_request_id"} & line.keys()
+
+
+def test_the_slow_log_has_them(logged, mine):
+    iterations = iterations_for(logged, 0.3)
+    with ndwire.request_context(x_request_id=mine, traceparent=PARENT):
+        logged.client.call("spectral_norm", np.eye(2), power_iters=iterations)
+    (line,) = lines(logged, message="slow request", x_request_id=mine)
+    assert (line["op"], line["traceparent"]) == ("spectral_norm", PARENT)
 
 
 def test_http_headers(logged, mine):
@@ -100,7 +111,7 @@ def test_a_batch_keeps_its_headers_when_it_is_sent_later(logged, mine):
         y = x + 1
     lines(logged, x_request_id=mine, method="Session.run")
     assert (y * 2).numpy().tolist() == [4, 4, 4]
-    assert len(lines(logged, x_request_id=mine)) == 1
+    assert len(lines(logged, message="request", x_request_id=mine)) == 1
 
 
 def test_each_task_has_its_own(logged, mine):

@@ -350,7 +350,7 @@ class Session:
         values = [value for value in filter(None, map(dereference, tape.results)) if value.tape]
         if values:
             definition, inputs, numbers = self._definitions.find(tape, values)
-            headers = current_headers() or tape.headers
+            headers = now.over(tape.headers) if (now := current_headers()) else tape.headers
             self._queue_run(definition, inputs, numbers, values, "", headers)
         self._tapes = {owner: each for owner, each in self._tapes.items() if each is not tape}
         tape.imports.clear()

@@ -5,10 +5,15 @@ import logging
 import os
 import threading
 import traceback
+from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import ParamSpec, TypeVar
 
 from ndwire.errors import printable
 from ndwire.wire.headers import Headers
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class _TaggedId(str):
@@ -35,6 +40,20 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+def for_this_request(task: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Wraps a task for another thread, so that what it logs has this thread's request id."""
+    request_id = current.request_id
+
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        current.request_id = request_id
+        try:
+            return task(*args, **kwargs)
+        finally:
+            current.request_id = ""
+
+    return run
 
 
 def trace(cause: BaseException) -> str:

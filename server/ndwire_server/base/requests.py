@@ -4,10 +4,12 @@ import logging
 import time
 
 from ndwire.errors import Error
+from ndwire_server.base import logs
 from ndwire_server.base.ledger import LEDGER
 from ndwire_server.base.meter import METER, REFUSALS
 from ndwire_server.base.slow import SLOW
 from ndwire_server.base.timing import Timing
+from ndwire_server.base.tracing import TRACING
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,22 @@ def record_request(
     LEDGER.moved(tenant, *moved, 0, 1)
     if seconds >= SLOW.least_seconds:
         SLOW.add(method, timing, status, reason, seconds)
+    if timing.end_span:
+        timing.end_span(timing, status, reason)
     level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
     if log.isEnabledFor(level):
         fields = {"method": method, "name": tenant, "status": status, "reason": reason}
         log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 6)}})
 
 
+def command_timing(method: str, tenant: str = "") -> Timing:
+    """Starts the record of the session's command that this thread is applying."""
+    timing = Timing(tenant, logs.current.request_id)
+    if tracer := TRACING.tracer:
+        tracer.begin(timing, "ndwire.v1.TensorService/Session", name=method)
+    return timing
+
+
 def record_failure(method: str, tenant: str, cause: Error) -> None:
     """Records a session's command that failed before any work."""
-    record_request(method, Timing(tenant), cause.code, cause.reason or "")
+    record_request(method, command_timing(method, tenant), cause.code, cause.reason or "")

@@ -5,7 +5,7 @@ All moments are by `time.monotonic`.
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ndwire.ops.spec import Form, Spec
@@ -51,6 +51,8 @@ class Timing(Payer):
     """Its op, function or graph, and its inputs. `slow.describe` puts them in words."""
     intervals: list[Interval] | None = None
     """Set it to a list to have intervals kept. Each is added as it ends."""
+    end_span: "Callable[[Timing, str, str], None] | None" = None
+    """If the request is traced, this ends its span, given the record, a status and a reason."""
 
     def __init__(self, tenant: str = "", request_id: str = "") -> None:
         self.tenant, self.request_id, self.began = tenant, request_id, time.monotonic()

@@ -83,6 +83,8 @@ class HttpContext(RpcContext):
     while it is dispatched, and a slow client holds none.
     """
 
+    system = "http"
+
     def __init__(
         self, route: Route, request: HTTPServerRequest, gateway: Gateway, reads_body: bool
     ) -> None:

@@ -25,6 +25,7 @@ from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import out_of_memory
 from ndwire_server.base.requests import record_request
 from ndwire_server.base.timing import Timing
+from ndwire_server.base.tracing import TRACING
 from ndwire_server.rpc.concurrency import ConcurrencyLimit
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class Route(NamedTuple):
     """A servicer's method, and how its RPCs are admitted, parsed and answered."""
 
     name: str
+    service: str
+    """The full name of its service."""
     serve: Callable[[Any, Any], Any]
     """`serve(request, rpc)` returns the response, or sends a stream of them by `rpc.respond`.
 
@@ -111,6 +114,8 @@ class RpcContext(Cancellable):
 
     responds_at_once = False
     """Whether `respond` is quick enough for the thread that reads requests to call it."""
+    system = "grpc"
+    """The protocol that its span names. A lane's RPCs count as gRPC's."""
 
     def __init__(
         self, route: Route, seconds: float, cancelled: threading.Event, headers: Headers | None
@@ -121,6 +126,9 @@ class RpcContext(Cancellable):
         self.is_draining = False
         """The server is stopping, so this may only finish what a session has begun."""
         logs.current.request_id = self.request_id
+        # A stream that may idle only carries requests, which have spans of their own.
+        if TRACING.tracer and route.needs_caller and not route.may_idle:
+            TRACING.tracer.begin(self.timing, f"{route.service}/{route.name}", self.system)
 
     @abstractmethod
     def admit(self) -> None:

@@ -61,6 +61,7 @@ class Dispatcher:
         routes = [
             Route(
                 name=name,
+                service=service.full_name,
                 serve=getattr(servicer, name),
                 limit=self.limits[_KINDS.get(name, _OTHER_KIND)],
                 parse=bytes if name in _SERIALISED else GetMessageClass(each.input_type).FromString,

@@ -157,6 +157,7 @@ class SessionStream:
             for tensor in tensors:
                 self._scheduler.memory.require_sendable(tensor.array.nbytes, "sending the tensor")
         except Error as refusal:
+            logs.current.request_id = self._rpc.request_id
             record_failure("Session.fetch", self._session.tenant, refusal)
             return within("", refusal)
 

@@ -19,6 +19,7 @@ from ndwire.ops.spec import Spec, invalid
 from ndwire.v1 import tensor_pb2
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.interface import Outcome, Portion
+from ndwire_server.base import logs
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.memory import HostMemory, out_of_memory
 from ndwire_server.base.timing import Span
@@ -189,7 +190,7 @@ def _read_all(reads: Sequence[Callable[[], None]], is_remote: bool) -> None:
     if is_remote and len(reads) > 1:
         pool = ThreadPoolExecutor(_REMOTE_READERS, "ndwire-read")
         try:
-            list(pool.map(lambda read: read(), reads))
+            list(pool.map(logs.for_this_request(lambda read: read()), reads))
         finally:
             pool.shutdown(cancel_futures=True)
     else:

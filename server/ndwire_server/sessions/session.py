@@ -11,10 +11,9 @@ from typing import NamedTuple, Protocol
 from ndwire.errors import Error, error, quote, within
 from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import FIRST_RANDOM_ID, Array
-from ndwire_server.base import logs
 from ndwire_server.base.memory import footprint
+from ndwire_server.base.requests import command_timing
 from ndwire_server.base.tensor import Tensor
-from ndwire_server.base.timing import Timing
 from ndwire_server.compiler.executable import Executable
 from ndwire_server.storage.lazy import LazyTensor
 
@@ -68,7 +67,7 @@ class Run:
         self.outputs = outputs
         self.device = device
         self.cancelled = threading.Event()
-        self.timing = Timing("", logs.current.request_id)
+        self.timing = command_timing("Session.run")
 
 
 class Stream(Protocol):

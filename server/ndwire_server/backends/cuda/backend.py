@@ -22,6 +22,7 @@ from ndwire_server.backends.cuda.staging import Staging
 from ndwire_server.backends.interface import BackendFailure, LocalBackend, Turn
 from ndwire_server.backends.probes import measure
 from ndwire_server.backends.speeds import Speed
+from ndwire_server.base import logs
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensor, Tensors
 from ndwire_server.base.timing import Span
@@ -317,7 +318,7 @@ class CudaBackend(LocalBackend):
 
         # Each is popped from its list, so that neither the pool nor an exception keeps it alive.
         tasks = [task]
-        futures = [self._threads.submit(start)]
+        futures = [self._threads.submit(logs.for_this_request(start))]
         return futures.pop().result()
 
     def memory_used(self) -> int:

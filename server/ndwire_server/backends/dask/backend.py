@@ -19,6 +19,7 @@ from ndwire_server.backends.dask.lineage import ClusterArray, Submission
 from ndwire_server.backends.dask.members import Members
 from ndwire_server.backends.dask.task import Invocation, Task
 from ndwire_server.backends.interface import Backend, Outcome, Portion, ReadHere, Status, Turn
+from ndwire_server.base import logs
 from ndwire_server.base.context import Failures, RunContext
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.settings import Settings
@@ -129,8 +130,9 @@ class DaskBackend(Backend):
         device = "cpu"
         for index, wave in enumerate(waves):
             branch = partial(self._send, known, tolerant._replace(keep=True), plan, len(wave) > 1)
+            send = logs.for_this_request(branch)
             with ThreadPoolExecutor(len(wave), "ndwire-branch") as threads:
-                for device, results in list(threads.map(branch, wave)):  # noqa: B007
+                for device, results in list(threads.map(send, wave)):  # noqa: B007
                     known |= results
             later = [part for each in (*waves[index + 1 :], [last]) for part in each]
             read = {v for part in later for step in part.steps for v in step.inputs}
