@@ -75,6 +75,7 @@ SECTIONS = {
     "Batch jobs": ["Jobs", "Item", "Files", "Job", "JobInfo", "ItemResult"],
     "Tracing": ["request_context"],
     "Server information": ["ServerInfo", "WorkerInfo", "Stats", "Admin", "Usage", "SessionUsage"],
+    "Backups": ["BackupInfo", "Damage"],
     "asyncio": [
         "aio.connect",
         "aio.Client",

@@ -7,6 +7,7 @@ messages in `ndwire.v1`. Start with `connect` or `local`, which return a `Client
 from ndwire import aio
 from ndwire._admin import SessionUsage, Usage
 from ndwire._arrays.array import RemoteArray, op
+from ndwire._backup import BackupInfo, Damage
 from ndwire._client import Client, connect
 from ndwire._functions.info import FunctionInfo, PortInfo
 from ndwire._functions.published import Function
@@ -45,8 +46,10 @@ from ndwire.errors import (
 
 __all__ = [
     "TLS",
+    "BackupInfo",
     "Cancelled",
     "Client",
+    "Damage",
     "DataLoss",
     "DeadlineExceeded",
     "Error",

@@ -1,10 +1,13 @@
 """`client.admin`: every tenant's usage, and ending anybody's sessions and jobs."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from ndwire._arguments import check_integer
+from ndwire._backup import BackupInfo, back_up
 from ndwire._deadline import Deadline
 from ndwire._jobs.info import JobInfo, read_job
 from ndwire._store.text import check_text
@@ -111,6 +114,15 @@ class Admin:
             request.page_token = page.next_page_token
             if not request.page_token or len(found) == most:
                 return found
+
+    def backup(self, folder: str | os.PathLike[str]) -> BackupInfo:
+        """Copies every tenant's data, as it is now, to a new or empty folder on this machine.
+
+        The server goes on working, and `ndwire serve --data-dir` starts on the copy. If this
+        raises, the folder is as it was. Damage on the server does not make it raise, so look at
+        the result's `damaged`.
+        """
+        return back_up(self._transport, Path(folder))
 
     def end_session(self, id: str) -> None:
         """Stops a session's work, and frees its tensors. Its client then gets `SessionLost`."""

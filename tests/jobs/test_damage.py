@@ -46,6 +46,8 @@ def killed(tmp_path_factory):
         for name, tensor in LATE.items():
             server.client.tensors.put(name, tensor)
     (server.data / "ndwire-reserve").unlink()
+    # The tests' copies stand for the directory itself.
+    (server.data / "manifest/in-use").unlink()
     return server.data
 
 
@@ -356,7 +358,7 @@ def test_a_kill_at_any_step_raises_no_alarm_and_leaks_nothing(tmp_path, monkeypa
         files = {}
         for folder, _, names in os.walk(data):
             files[folder] = None
-            for name in set(names) - {"ndwire-reserve"}:
+            for name in set(names) - {"ndwire-reserve", "in-use"}:
                 with open(f"{folder}/{name}", "rb") as file:  # noqa: PTH123
                     files[file.name] = file.read()
         states[frozenset(files.items())] = files

@@ -106,6 +106,18 @@ def test_a_job_with_more_rows_than_the_reserve_holds_is_deleted(disk, serve, tmp
     eventually(lambda: (disk.root / "data/ndwire.db").stat().st_size < 5 * MIB)
 
 
+def test_a_server_on_a_full_disk_is_backed_up(disk, serve, tmp_path):
+    client = serve(data=disk.data, **disk.options).client
+    values = {f"{size}": np.arange(size) for size in (3, 30_000, 30_001, LARGE)}
+    for name, value in values.items():
+        client.tensors.put(name, value)
+    disk.fill()
+    assert not client.admin.backup(tmp_path / "backup").damaged
+    client.tensors.delete("3")
+    with Store(tmp_path / "backup") as store:
+        assert all(store.get(name) == value.tobytes() for name, value in values.items())
+
+
 def test_an_older_format_is_migrated_on_a_full_disk(disk, serve, tmp_path):
     with tarfile.open(Path(__file__).with_name("formats") / "v1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")

@@ -61,7 +61,7 @@ def test_a_kill_at_any_step_leaves_whole_versions_and_leaks_nothing(tmp_path, mo
             found = {}
             for folder, _, names in os.walk(data):
                 found[folder] = None
-                for name in set(names) - {"ndwire-reserve"}:
+                for name in set(names) - {"ndwire-reserve", "in-use"}:
                     with open(f"{folder}/{name}", "rb") as file:  # noqa: PTH123
                         found[file.name] = file.read()
             states[frozenset(found.items())] = found

@@ -19,7 +19,7 @@ def new_interpreter(program, arguments, out, err, env):
         return subprocess.Popen(line, stdout=stdout, stderr=stderr, env=os.environ | env)
 
 
-def test_published_functions_need_a_newer_server(release, serve, monkeypatch):
+def test_published_functions_need_a_newer_server(release, serve, monkeypatch, tmp_path):
     # A forked server would have today's modules already.
     monkeypatch.setattr(servers, "Process", new_interpreter)
     folders = [str(release / "client"), str(release / "server")]
@@ -51,6 +51,8 @@ def test_published_functions_need_a_newer_server(release, serve, monkeypatch):
         assert client.tensors.put("large", np.ones(1 << 18)).nbytes == 2 << 20
     with pytest.raises(ndwire.Error, match="is too old for appending"):
         client.tensors.append("large", np.ones(1))
+    with pytest.raises(ndwire.Error, match="is too old for backups"):
+        client.admin.backup(tmp_path / "backup")
     client.tensors.put("w", [1])
     assert client.tensors.list(shared=True) == []
     with pytest.raises(ndwire.Error, match="is too old for"):

@@ -4,12 +4,15 @@ import asyncio
 import gc
 import inspect
 import secrets
+import tempfile
 from contextlib import closing, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ndwire
+from ndwire_server.storage.sqlite.verification import verify
 from support.proxies import LossyProxy
 from support.servers import Server, eventually, fails
 
@@ -143,6 +146,12 @@ def use_function(client, direct, x):
     return found, twice(lambda: functions.delete(name))
 
 
+def backup(client, direct, x):
+    direct.tensors.put("w", x)
+    with tempfile.TemporaryDirectory() as folder:
+        return client.admin.backup(folder).damaged, verify(Path(folder)).faults
+
+
 def usage(client, direct, x):
     job = direct.jobs.get(endless(direct))
     found = [each.id == job.id for name in client.admin.usage() for each in name.jobs]
@@ -183,6 +192,7 @@ SCENARIOS = WITH_INPUTS | {
     "admin.end_session": end_session,
     "admin.jobs": lambda c, d, x: [finished(d)] == [job.id for job in c.admin.jobs()],
     "admin.end_job": end_job,
+    "admin.backup": backup,
 }
 EXCUSED = dict.fromkeys(["address", "stats", "job.id", "job.info", "job.name"], "it makes no RPC")
 EXCUSED |= dict.fromkeys(["tensors", "jobs", "admin"], "its methods have scenarios")

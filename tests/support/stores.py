@@ -75,7 +75,9 @@ class Store(closing):
 
     def copy(self, target):
         """The directory as a kill would leave it now."""
-        return shutil.copytree(self.database.path, target, ignore=lambda *_: ["ndwire-reserve"])
+        # `in-use` would show that it is a copy.
+        ignore = shutil.ignore_patterns("ndwire-reserve", "in-use")
+        return shutil.copytree(self.database.path, target, ignore=ignore)
 
 
 def contents(folder):

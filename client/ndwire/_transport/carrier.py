@@ -4,7 +4,7 @@ There are three: a lane on a socket, a lane in a tunnel, and plain gRPC.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -80,6 +80,10 @@ class Carrier(ABC):
     @abstractmethod
     def download(self, rpc: Rpc, array: Array, progress: Progress) -> bytes:
         """Receives elements into the array, and returns the response that came before them."""
+
+    @abstractmethod
+    def stream(self, rpc: Rpc, read: Callable[[Iterator[bytes]], object]) -> None:
+        """Sends the request, and has `read` take the responses as they come."""
 
     @abstractmethod
     def open_duplex(self, rpc: Rpc) -> Duplex:

@@ -46,6 +46,7 @@ _OTHER_ANSWER = errors.Error, "did not pass this request on", "see its log and i
 _LATER_FEATURES = {
     "ShareTensor": "shared tensors",
     "ListAllJobs": "listing every tenant's jobs",
+    "Backup": "backups",
     "RetryJob": "retrying jobs",
     "AppendTensor": "appending to tensors",
 } | {

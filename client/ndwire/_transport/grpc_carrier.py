@@ -1,7 +1,8 @@
 """RPCs by plain gRPC, for a server or a proxy that takes no tunnels."""
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
@@ -95,6 +96,16 @@ class GrpcCarrier(Carrier, CarrierProvider):
             finally:
                 stream.cancel()
         return first
+
+    def stream(self, rpc: Rpc, read: Callable[[Iterator[bytes]], object]) -> None:
+        with _translating(self._channel, rpc):
+            stream = self._channel.start(rpc, "unary_stream", rpc.request)
+            try:
+                with rpc.deadline.on_abort(stream.cancel):
+                    read(stream)
+                    deque(stream, maxlen=0)
+            finally:
+                stream.cancel()
 
     def open_duplex(self, rpc: Rpc) -> Duplex:
         return _GrpcDuplex(self._channel, rpc)

@@ -3,8 +3,10 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from itertools import chain
 from queue import Empty, SimpleQueue
 
 from google.rpc import status_pb2
@@ -95,6 +97,14 @@ class LaneCarrier(Carrier):
             return first
 
         return self.unary(rpc, receive)
+
+    def stream(self, rpc: Rpc, read: Callable[[Iterator[bytes]], object]) -> None:
+        def receive(first: bytes) -> bytes:
+            read(responses := chain([first], iter(self.reply, b"")) if first else iter(()))
+            deque(responses, maxlen=0)
+            return b""
+
+        self.unary(rpc, receive)
 
     def open_duplex(self, rpc: Rpc) -> Duplex:
         try:

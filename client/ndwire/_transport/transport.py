@@ -1,7 +1,7 @@
 """A client's RPCs, each on the best carrier that will take it, with their retries and counts."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -128,6 +128,23 @@ class Transport:
             return carrier.download(rpc, array, lambda size: self.traffic.count(received=size))
 
         self._perform(Rpc("Download", request, deadline), use)
+
+    def stream(
+        self, name: str, request: bytes, read: Callable[[Iterator[bytes]], Result]
+    ) -> Result:
+        """Makes an RPC with a stream of responses. Each try calls `read` from the first of them."""
+        results: list[Result] = []
+
+        def count(response: bytes) -> bytes:
+            self.traffic.count(received=len(response))
+            return response
+
+        def use(carrier: Carrier, rpc: Rpc) -> bytes:
+            carrier.stream(rpc, lambda responses: results.append(read(map(count, responses))))
+            return b""
+
+        self._perform(Rpc(name, request, Deadline()), use)
+        return results[-1]
 
     def open_session_stream(self, first: bytes) -> Duplex:
         """Starts one `Session` RPC, with no retry. Its later messages are not counted."""

@@ -8,6 +8,7 @@ import typer
 
 from ndwire import Error, Internal, __version__
 from ndwire.cli import admin, file, function, job, tensor
+from ndwire.cli.backups import verify
 from ndwire.cli.call import call
 from ndwire.cli.inspect import ops, status
 from ndwire.cli.options import group
@@ -17,6 +18,7 @@ from ndwire.cli.worker import worker
 app = group("Tensor ops over gRPC.")
 app.command()(serve)
 app.command()(worker)
+app.command()(verify)
 app.command()(ops)
 app.command()(status)
 # A negative number is an input, not an option.

@@ -4,13 +4,15 @@ from typing import Annotated
 
 import typer
 
+from ndwire.cli.backups import backup
 from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.job import States, print_jobs
 from ndwire.cli.options import AsJson, group
 from ndwire.cli.tables import local_time, print_json, print_table
 from ndwire.errors import format_size
 
-app = group("See and end what anybody holds, with an admin token.")
+app = group("See, end and back up what anybody holds, with an admin token.")
+app.command()(backup)
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="From `ndwire admin usage`.")]
 

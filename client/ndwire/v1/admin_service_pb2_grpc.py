@@ -5,6 +5,7 @@ import warnings
 
 from ndwire.v1 import admin_jobs_pb2 as ndwire_dot_v1_dot_admin__jobs__pb2
 from ndwire.v1 import admin_pb2 as ndwire_dot_v1_dot_admin__pb2
+from ndwire.v1 import backup_pb2 as ndwire_dot_v1_dot_backup__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -27,7 +28,7 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """Shows and ends what any name holds. It never gives out a tensor or a result.
+    """Shows and ends what any name holds. Only `Backup` gives out tensors and results.
 
     Each RPC fails with PERMISSION_DENIED without an admin token, unless the server has neither tokens
     nor mutual TLS.
@@ -43,6 +44,11 @@ class AdminServiceStub(object):
                 '/ndwire.v1.AdminService/GetUsage',
                 request_serializer=ndwire_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=ndwire_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/ndwire.v1.AdminService/Backup',
+                request_serializer=ndwire_dot_v1_dot_backup__pb2.BackupRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_backup__pb2.BackupResponse.FromString,
                 _registered_method=True)
         self.EndSession = channel.unary_unary(
                 '/ndwire.v1.AdminService/EndSession',
@@ -62,7 +68,7 @@ class AdminServiceStub(object):
 
 
 class AdminServiceServicer(object):
-    """Shows and ends what any name holds. It never gives out a tensor or a result.
+    """Shows and ends what any name holds. Only `Backup` gives out tensors and results.
 
     Each RPC fails with PERMISSION_DENIED without an admin token, unless the server has neither tokens
     nor mutual TLS.
@@ -70,6 +76,17 @@ class AdminServiceServicer(object):
 
     def GetUsage(self, request, context):
         """It only reads, so a repeat is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """Sends the files of a data directory that has every name's data as it is at this moment. Work
+        goes on meanwhile. The server logs each backup. A repeat starts again, from a later moment.
+
+        Fails with RESOURCE_EXHAUSTED while another backup is sending the database, or if the server's
+        disk has no room for the changes that come while this one is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,6 +127,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=ndwire_dot_v1_dot_admin__pb2.GetUsageRequest.FromString,
                     response_serializer=ndwire_dot_v1_dot_admin__pb2.GetUsageResponse.SerializeToString,
             ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=ndwire_dot_v1_dot_backup__pb2.BackupRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_backup__pb2.BackupResponse.SerializeToString,
+            ),
             'EndSession': grpc.unary_unary_rpc_method_handler(
                     servicer.EndSession,
                     request_deserializer=ndwire_dot_v1_dot_admin__pb2.EndSessionRequest.FromString,
@@ -134,7 +156,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Shows and ends what any name holds. It never gives out a tensor or a result.
+    """Shows and ends what any name holds. Only `Backup` gives out tensors and results.
 
     Each RPC fails with PERMISSION_DENIED without an admin token, unless the server has neither tokens
     nor mutual TLS.
@@ -157,6 +179,33 @@ class AdminService(object):
             '/ndwire.v1.AdminService/GetUsage',
             ndwire_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
             ndwire_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ndwire.v1.AdminService/Backup',
+            ndwire_dot_v1_dot_backup__pb2.BackupRequest.SerializeToString,
+            ndwire_dot_v1_dot_backup__pb2.BackupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,6 +9,7 @@ import grpc
 import grpc.aio
 import ndwire.v1.admin_jobs_pb2
 import ndwire.v1.admin_pb2
+import ndwire.v1.backup_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -19,7 +20,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class AdminServiceStub:
-    """Shows and ends what any name holds. It never gives out a tensor or a result.
+    """Shows and ends what any name holds. Only `Backup` gives out tensors and results.
 
     Each RPC fails with PERMISSION_DENIED without an admin token, unless the server has neither tokens
     nor mutual TLS.
@@ -31,6 +32,17 @@ class AdminServiceStub:
         ndwire.v1.admin_pb2.GetUsageResponse,
     ]
     """It only reads, so a repeat is harmless."""
+
+    Backup: grpc.UnaryStreamMultiCallable[
+        ndwire.v1.backup_pb2.BackupRequest,
+        ndwire.v1.backup_pb2.BackupResponse,
+    ]
+    """Sends the files of a data directory that has every name's data as it is at this moment. Work
+    goes on meanwhile. The server logs each backup. A repeat starts again, from a later moment.
+
+    Fails with RESOURCE_EXHAUSTED while another backup is sending the database, or if the server's
+    disk has no room for the changes that come while this one is.
+    """
 
     EndSession: grpc.UnaryUnaryMultiCallable[
         ndwire.v1.admin_pb2.EndSessionRequest,
@@ -60,7 +72,7 @@ class AdminServiceStub:
     """
 
 class AdminServiceAsyncStub:
-    """Shows and ends what any name holds. It never gives out a tensor or a result.
+    """Shows and ends what any name holds. Only `Backup` gives out tensors and results.
 
     Each RPC fails with PERMISSION_DENIED without an admin token, unless the server has neither tokens
     nor mutual TLS.
@@ -71,6 +83,17 @@ class AdminServiceAsyncStub:
         ndwire.v1.admin_pb2.GetUsageResponse,
     ]
     """It only reads, so a repeat is harmless."""
+
+    Backup: grpc.aio.UnaryStreamMultiCallable[
+        ndwire.v1.backup_pb2.BackupRequest,
+        ndwire.v1.backup_pb2.BackupResponse,
+    ]
+    """Sends the files of a data directory that has every name's data as it is at this moment. Work
+    goes on meanwhile. The server logs each backup. A repeat starts again, from a later moment.
+
+    Fails with RESOURCE_EXHAUSTED while another backup is sending the database, or if the server's
+    disk has no room for the changes that come while this one is.
+    """
 
     EndSession: grpc.aio.UnaryUnaryMultiCallable[
         ndwire.v1.admin_pb2.EndSessionRequest,
@@ -100,7 +123,7 @@ class AdminServiceAsyncStub:
     """
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
-    """Shows and ends what any name holds. It never gives out a tensor or a result.
+    """Shows and ends what any name holds. Only `Backup` gives out tensors and results.
 
     Each RPC fails with PERMISSION_DENIED without an admin token, unless the server has neither tokens
     nor mutual TLS.
@@ -113,6 +136,19 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[ndwire.v1.admin_pb2.GetUsageResponse, collections.abc.Awaitable[ndwire.v1.admin_pb2.GetUsageResponse]]:
         """It only reads, so a repeat is harmless."""
+
+    @abc.abstractmethod
+    def Backup(
+        self,
+        request: ndwire.v1.backup_pb2.BackupRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[ndwire.v1.backup_pb2.BackupResponse], collections.abc.AsyncIterator[ndwire.v1.backup_pb2.BackupResponse]]:
+        """Sends the files of a data directory that has every name's data as it is at this moment. Work
+        goes on meanwhile. The server logs each backup. A repeat starts again, from a later moment.
+
+        Fails with RESOURCE_EXHAUSTED while another backup is sending the database, or if the server's
+        disk has no room for the changes that come while this one is.
+        """
 
     @abc.abstractmethod
     def EndSession(

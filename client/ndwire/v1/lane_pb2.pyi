@@ -73,6 +73,8 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     FRAME_KIND_APPEND_TENSOR: _FrameKind.ValueType  # 41
     FRAME_KIND_FIND_TENSOR: _FrameKind.ValueType  # 42
     FRAME_KIND_LIST_ALL_JOBS: _FrameKind.ValueType  # 43
+    FRAME_KIND_BACKUP: _FrameKind.ValueType  # 48
+    """The server sends the responses, and then an empty message."""
     FRAME_KIND_HEADERS: _FrameKind.ValueType  # 52
     """A `Headers` of at most 4 KiB, for the RPC that the next frame starts."""
 
@@ -139,6 +141,8 @@ FRAME_KIND_OPEN_FILE: FrameKind.ValueType  # 40
 FRAME_KIND_APPEND_TENSOR: FrameKind.ValueType  # 41
 FRAME_KIND_FIND_TENSOR: FrameKind.ValueType  # 42
 FRAME_KIND_LIST_ALL_JOBS: FrameKind.ValueType  # 43
+FRAME_KIND_BACKUP: FrameKind.ValueType  # 48
+"""The server sends the responses, and then an empty message."""
 FRAME_KIND_HEADERS: FrameKind.ValueType  # 52
 """A `Headers` of at most 4 KiB, for the RPC that the next frame starts."""
 global___FrameKind = FrameKind

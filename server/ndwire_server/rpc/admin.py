@@ -3,11 +3,12 @@
 import logging
 
 from ndwire.errors import error
-from ndwire.v1 import admin_jobs_pb2, admin_pb2
+from ndwire.v1 import admin_jobs_pb2, admin_pb2, backup_pb2
 from ndwire.wire.jobs import UNFINISHED
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore
+from ndwire_server.rpc.backup import send_backup
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
 from ndwire_server.rpc.jobs import list_page
@@ -58,6 +59,10 @@ class AdminService:
         return admin_pb2.GetUsageResponse(
             names=sorted(usages.values(), key=lambda each: (-each.memory_bytes, each.name))
         )
+
+    def Backup(self, request: backup_pb2.BackupRequest, rpc: RpcContext) -> None:
+        _require_admin(rpc)
+        send_backup(self._job_store.database, self._resources.blobs, rpc)
 
     def EndSession(
         self, request: admin_pb2.EndSessionRequest, rpc: RpcContext

@@ -17,7 +17,7 @@ from ndwire_server.rpc.context import Cancellable, Route, RpcContext
 _KINDS = {
     **dict.fromkeys(("Call", "Run", "SaveTensor", "SubmitJob", "RetryJob"), "requests"),
     **dict.fromkeys(("CallFunction", "ExpandFunction", "PublishFunction"), "requests"),
-    **dict.fromkeys(("Upload", "Download", "ListFiles", "OpenFile"), "transfers"),
+    **dict.fromkeys(("Upload", "Download", "ListFiles", "OpenFile", "Backup"), "transfers"),
     **dict.fromkeys(("WaitJob", "ListJobResults"), "waits"),
     "Session": "streams",
     "OpenLane": "lanes",

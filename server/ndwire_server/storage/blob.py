@@ -5,7 +5,7 @@ import hashlib
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -155,6 +155,33 @@ class Blob(LazyTensor):
             yield piece
         self._check(crc)
 
+    def find_missing_bytes(self) -> str | None:
+        """Says so if its file is missing or too short. It reads none of it."""
+        size = self._store.size(self.key) if self.data is None else self.spec.nbytes
+        if size is not None and size >= self.spec.nbytes:
+            return None
+        return f"{self._place} is {'missing' if size is None else 'cut short'}"
+
+    def find_damage(self, take: Callable[[Array], object] = len) -> str | None:
+        """Reads it all, and says what is wrong with it. `take` gets each piece that can be read."""
+        try:
+            for piece in self.pieces():
+                take(piece)
+        except Error as failure:
+            if failure.reason == "DISK_FAILED":
+                return f"{self._place} cannot be read ({failure})"
+            if failure.reason != "DATA_LOSS":
+                raise
+            how = "does not match its checksum" if _MISMATCH in str(failure) else "cannot be read"
+            return self.find_missing_bytes() or f"{self._place} {how}"
+        return None
+
+    @property
+    def _place(self) -> str:
+        if self.data is None:
+            return self._store.name(self.key)
+        return f"the blob {self.key:016x} in the database"
+
     def starts_with(self, head: bytes) -> bool:
         """Whether these are its first bytes. False if it cannot be read."""
         try:
@@ -212,5 +239,5 @@ class Blob(LazyTensor):
             raise self._damaged(_MISMATCH)
 
     def _damaged(self, how: str) -> Error:
-        where = f"blobs/{self.key:016x}" if self.data is None else f"{self.key:016x}"
+        where = self._store.name(self.key) if self.data is None else f"{self.key:016x}"
         return error("DATA_LOSS", f"the server's stored tensor {where} {how}; {REMEDY}")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ndwire._syncing import sync_file, sync_folder
 from ndwire.wire.tensors import Array
 from ndwire_server.storage.blob_store import BlobStore
-from ndwire_server.storage.disk import sync_file, sync_folder
 
 _NAME = "[0-7]" + "[0-9a-f]" * 15
 
@@ -34,6 +34,9 @@ class BlobFiles(BlobStore):
     @property
     def location(self) -> str:
         return str(self.folder)
+
+    def name(self, key: int) -> str:
+        return f"{self.folder.name}/{key:016x}"
 
     def open(self) -> None:
         self.folder.mkdir(exist_ok=True)

@@ -23,6 +23,10 @@ class BlobStore(ABC):
         """Where the store is, for an operator to read."""
 
     @abstractmethod
+    def name(self, key: int) -> str:
+        """A blob's path within a data directory, which is also where a backup has it."""
+
+    @abstractmethod
     def open(self) -> None:
         """Creates the store if it does not exist."""
 

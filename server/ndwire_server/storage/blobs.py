@@ -9,13 +9,13 @@ import secrets
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 
 import numpy as np
 
-from ndwire.errors import error, quote
+from ndwire.errors import DataLoss, error, quote
 from ndwire.ops.spec import Spec
 from ndwire.wire.chunks import pieces
 from ndwire.wire.tensors import Array, spec_of
@@ -58,6 +58,7 @@ class Blobs:
         self._objects = weakref.WeakValueDictionary[int, Blob]()
         self._tenants = database.blobs.shared_with_removed_jobs()
         """The tenants of the blobs that a job which was removed before the start may release."""
+        self._holds: dict[object, dict[int, Blob | None]] = {}
         self.on_remove: list[Callable[[int], object]] = []
         """Each is told the key of a blob that is gone, perhaps by a finalizer."""
         try:
@@ -105,6 +106,23 @@ class Blobs:
             blob = self._objects[key] = Blob(row, self._store, self.cache)
             blob.series = self._series.get(key)
             return blob
+
+    @contextmanager
+    def hold_stored(self) -> Iterator[dict[int, Blob | None]]:
+        """Keeps the blobs that are in the store now readable by `get`, even once they are deleted.
+
+        It gives a dict by their keys. Deleting an entry, under the database's lock, lets go of one.
+        """
+        with self._database.lock:
+            hold = self._holds[token := object()] = dict.fromkeys(
+                self._database.blobs.sizes_in_store()
+            )
+        try:
+            yield hold
+        finally:
+            with self._database.lock:
+                del self._holds[token]
+            hold.clear()
 
     def may_have(self, tenant: str, spec: Spec, head: bytes) -> bool:
         """Whether the tenant may have a large blob of this form that starts with these bytes."""
@@ -196,6 +214,11 @@ class Blobs:
         """Deletes those of a tenant's blobs that nothing refers to, in a durable transaction."""
         in_store = []
         for key in keys:
+            for hold in self._holds.values():
+                if key in hold:
+                    # Its object keeps its file. One with a damaged row cannot be read anyway.
+                    with suppress(DataLoss):
+                        hold[key] = self.get(key)
             if deleted := self._database.blobs.delete_if_unused(key):
                 if deleted.is_in_store:
                     in_store.append(key)

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -70,6 +70,14 @@ class Database(ABC):
         """Runs a transaction that must work on a full disk, such as a delete.
 
         `transact` may be called several times, as reserved space is given up.
+        """
+
+    @abstractmethod
+    def snapshot(self) -> AbstractContextManager[dict[str, Iterable[bytes]]]:
+        """Gives the files of a data directory, but for the blob store's, as they are now.
+
+        Each has its path, and its pieces of 1 MiB at most, which a `with` block may read while
+        transactions go on. A server that starts on them takes no running unit for a crash.
         """
 
     @property

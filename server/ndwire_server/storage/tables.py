@@ -4,7 +4,7 @@ An operation that writes belongs in a transaction. `docs/data-directory.md` desc
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ndwire.ops.spec import Spec
@@ -51,6 +51,10 @@ class BlobTable(ABC):
     @abstractmethod
     def sizes_in_store(self) -> dict[int, int]:
         """The size of each blob whose bytes are in the blob store, by key."""
+
+    @abstractmethod
+    def keys_with_data(self) -> Iterator[int]:
+        """Yields the keys of the blobs whose bytes are in their rows, a few rows at a time."""
 
     @abstractmethod
     def in_store_by_tenant(self) -> list[tuple[str, int, Spec, int]]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ndwire._formats.paths import Child, LocalFile
-from ndwire_server.storage.disk import sync_descriptor
+from ndwire._syncing import sync_descriptor
 from ndwire_server.storage.mounts.store import LeadsOut, Names, StoreDown
 
 Result = TypeVar("Result")

@@ -5,17 +5,18 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ndwire._syncing import sync_file, sync_folder
 from ndwire.errors import Error, Unavailable, error
 from ndwire_server.storage.blob_files import BlobFiles
 from ndwire_server.storage.database import Database, T
-from ndwire_server.storage.disk import disk_failure, replace_file, sync_file
+from ndwire_server.storage.disk import disk_failure, replace_file
 from ndwire_server.storage.sqlite import recovery
 from ndwire_server.storage.sqlite.errors import database_failure, sqlite_code
 from ndwire_server.storage.sqlite.function_tables import SqliteFunctionTable, SqliteShareTable
@@ -30,6 +31,7 @@ from ndwire_server.storage.sqlite.manifest import Manifest
 from ndwire_server.storage.sqlite.output_table import SqliteOutputTable
 from ndwire_server.storage.sqlite.reserve import Reserve
 from ndwire_server.storage.sqlite.schema import (
+    BACKUP_MARKER,
     DATABASE,
     LOG,
     MARKER,
@@ -37,14 +39,18 @@ from ndwire_server.storage.sqlite.schema import (
     SELECT_COMMITS,
     SET_COMMITS,
 )
+from ndwire_server.storage.sqlite.snapshot import DatabaseFile
 from ndwire_server.storage.sqlite.tables import SqliteAppendTable, SqliteBlobTable, SqliteNameTable
 from ndwire_server.storage.sqlite.usage_table import SqliteUsageTable
+from ndwire_server.storage.sqlite.verification import LIVE_COPY, find_copy_faults
 from ndwire_server.storage.sqlite.wal import PAGE_BYTES
 
 log = logging.getLogger(__name__)
 
 _JOURNAL_BYTES = 8 << 20
 _SHRINK_PAGES = 1024
+# The log is emptied into the database once it has so many pages, which is SQLite's default.
+_CHECKPOINT_PAGES = 1000
 # After this long with no commit, the log is emptied into the database.
 _IDLE_SECONDS = 10.0
 _PROBE_SECONDS = 1.0
@@ -68,6 +74,7 @@ class SqliteDatabase(Database):
         self.lock = threading.RLock()
         self._manifest = Manifest(path)
         self._reserve = Reserve(path)
+        self._file = DatabaseFile(path, self.lock)
         self.blobs = SqliteBlobTable(self.query)
         self.names = SqliteNameTable(self.query, self.after_commit, self._manifest)
         self.functions = SqliteFunctionTable(self.query, self.after_commit, self._manifest)
@@ -109,6 +116,22 @@ class SqliteDatabase(Database):
                 )
             log.warning("%s", summary)
             recovery.recover(self.path)
+        elif self._manifest.is_of_live_copy():
+            self._check_copy(recover)
+
+    def _check_copy(self, recover: bool) -> None:
+        """Refuses a copy whose database and files are of different moments."""
+        summary = f"{str(self.path)!r} {LIVE_COPY}"
+        if (faults := find_copy_faults(self.path)) and not recover:
+            raise error(
+                "DATA_LOSS",
+                f"{summary}, and is not whole: {faults[0]}. Nothing in it was changed, and `ndwire "
+                "verify` lists all that is lost. Restore a copy that `ndwire admin backup` made, "
+                "or start with --recover to go on with what is left",
+            )
+        log.warning("%s, so it may lack changes; `ndwire admin backup` makes a safe copy", summary)
+        for fault in faults:
+            log.error("%s", fault)
 
     def _open(self, undo: ExitStack) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -143,6 +166,7 @@ class SqliteDatabase(Database):
                 if not (_is_full(cause) and self._reserve.release()):
                     raise
         prepare_connection(self._db)
+        self._finish_restoring()
         self._start_manifest()
         self._fit_reserve()
 
@@ -153,6 +177,13 @@ class SqliteDatabase(Database):
         version = self._pragma("user_version")
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+
+    def _finish_restoring(self) -> None:
+        """Puts back the units that were running when a backup was taken, which was no crash."""
+        if (marker := self.path / BACKUP_MARKER).exists():
+            self.with_reserve(self.units.requeue_running)
+            marker.unlink()
+            sync_folder(self.path)
 
     def _start_manifest(self) -> None:
         (self._commits,) = self._db.execute(SELECT_COMMITS).fetchone()
@@ -218,6 +249,30 @@ class SqliteDatabase(Database):
                 is_first = False
                 self._checkpoint("RESTART")
 
+    @contextmanager
+    def snapshot(self) -> Iterator[dict[str, Iterable[bytes]]]:
+        with self.lock:
+            if self._file.is_in_snapshot:
+                raise error("SERVER_BUSY", "another backup is copying the database; try again")
+            self.with_reserve(lambda: self.query("PRAGMA wal_checkpoint(RESTART)"))
+            files = {
+                MARKER: [b"%d\n" % len(MIGRATIONS)],
+                BACKUP_MARKER: [time.strftime("%Y-%m-%dT%H:%M:%SZ\n", time.gmtime()).encode()],
+                DATABASE: self._file.freeze(),
+                **self._manifest.snapshot(self._commits),
+            }
+            self.query("PRAGMA wal_autocheckpoint = 0")
+        try:
+            yield files
+        finally:
+            with self.lock:
+                self._file.is_in_snapshot = False
+                self._resume_checkpoints()
+
+    def _resume_checkpoints(self) -> None:
+        with suppress(sqlite3.Error):
+            self._pragma(f"wal_autocheckpoint = {_CHECKPOINT_PAGES}")
+
     @property
     def reserved_bytes(self) -> int:
         return self._reserve.size
@@ -228,6 +283,10 @@ class SqliteDatabase(Database):
             if self.fault and time.monotonic() - self._probed_at > _PROBE_SECONDS:
                 self._probe()
             self._fit_reserve()
+            if self._file.is_frozen:
+                if self._file.is_crowding_the_disk():
+                    self._checkpoint("TRUNCATE")
+                return
             if is_shrinking := self._pragma("freelist_count") > _SHRINK_PAGES:
                 self.with_reserve(self._shrink)
             is_idle = self._written_at and time.monotonic() - self._written_at > _IDLE_SECONDS
@@ -259,6 +318,10 @@ class SqliteDatabase(Database):
             raise database_failure(cause) from None
 
     def _checkpoint(self, mode: str) -> None:
+        # The server's own work comes before a backup.
+        if self._file.is_frozen:
+            self._file.give_up()
+            self._resume_checkpoints()
         self._written_at = time.monotonic()
         with suppress(sqlite3.Error):
             self._pragma(f"wal_checkpoint({mode})")
@@ -269,6 +332,8 @@ class SqliteDatabase(Database):
 
     def close(self) -> None:
         with self.lock:
+            self._manifest.stop()
             self._db.close()
+            self._file.close()
             # The log is gone now, and with it any space that it took from the reserve.
             self._reserve.refill()

@@ -4,11 +4,13 @@ import os
 import sqlite3
 import sys
 import urllib.parse
-from collections.abc import Container, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ndwire.errors import quote
+from ndwire.wire.backups import is_unfinished_backup
 from ndwire.wire.jobs import STATES
 from ndwire_server.storage.blob_files import BlobFiles
 from ndwire_server.storage.sqlite.errors import sqlite_code
@@ -16,7 +18,6 @@ from ndwire_server.storage.sqlite.manifest import (
     SELECT_RECORDS,
     Manifest,
     NameRecord,
-    Query,
     function_record,
 )
 from ndwire_server.storage.sqlite.schema import (
@@ -26,7 +27,7 @@ from ndwire_server.storage.sqlite.schema import (
     REFERRING_TABLES,
     SELECT_COMMITS,
 )
-from ndwire_server.storage.sqlite.wal import PAGE_BYTES, read_log
+from ndwire_server.storage.sqlite.wal import PAGE_BYTES, WalContents, read_log
 
 LOCK_SECONDS = 2.0
 """How long to wait for the lock: enough for a server that was just killed to be gone."""
@@ -101,7 +102,7 @@ def connect_read_only(database: Path, options: str) -> sqlite3.Connection:
     return db
 
 
-def query_of(db: sqlite3.Connection) -> Query:
+def query_of(db: sqlite3.Connection) -> Callable[..., list[Any]]:
     return lambda sql, *values: db.execute(sql, values).fetchall()
 
 
@@ -141,29 +142,28 @@ def is_damage(cause: Exception) -> bool:
 def find_damage(path: Path, migrations: Sequence[str]) -> str | None:
     """Describes the first damage to the database. Blobs' bytes are checked as they are read.
 
-    Raises if another server has the directory, or its format is newer than `migrations`.
+    Raises if another server has the directory, it is an unfinished backup, or its format is newer
+    than `migrations`.
     """
+    if is_unfinished_backup(path):
+        raise ValueError("it is a backup that was never finished")
     marked, database = read_format(path), path / DATABASE
     if marked and marked > len(migrations):
         raise ValueError(
             f"its format is version {marked}, and this ndwire reads up to {len(migrations)}"
         )
-    # SQLite takes a file of one byte for a new database, and deletes the log beside that.
-    if not database.exists() or database.stat().st_size <= 1:
+    if is_missing_or_empty(database):
         is_new = marked == 0 and not _has_had_tables(path)
         return None if is_new else f"{DATABASE} is missing or empty"
-    _require_unused(database)
+    require_unused(database)
     if marked is None:
         return f"{MARKER} does not hold a number"
     log = read_log(path / LOG)
     # A power cut may leave a gap among commits that were not synced, so a count knows better.
     if log.has_gap and Manifest(path).read_commits() is None:
         return f"{LOG} has a damaged frame, and SQLite would drop the changes after it"
-    # As it closed, an ordinary connection would delete a damaged log. So would a reader that found
-    # nothing to replay, unless it is told to leave the log unopened.
-    options = _WITHOUT_LOCKS if log.has_commits else "immutable=1"
     try:
-        with closing(connect_read_only(database, options)) as db:
+        with closing(_connect_with_log(database, log)) as db:
             return next(_faults(path, db, migrations), None)
     except (sqlite3.DatabaseError, UnicodeDecodeError) as cause:
         if not is_damage(cause):
@@ -171,12 +171,31 @@ def find_damage(path: Path, migrations: Sequence[str]) -> str | None:
         return f"{DATABASE} cannot be read ({quote(str(cause))})"
 
 
+def is_missing_or_empty(database: Path) -> bool:
+    # SQLite takes a file of one byte for a new database, and deletes the log beside that.
+    return not database.exists() or database.stat().st_size <= 1
+
+
+def _connect_with_log(database: Path, log: WalContents) -> sqlite3.Connection:
+    # As it closed, an ordinary connection would delete a damaged log. So would a reader that found
+    # nothing to replay, unless it is told to leave the log unopened.
+    return connect_read_only(database, _WITHOUT_LOCKS if log.has_commits else "immutable=1")
+
+
+@contextmanager
+def read_database(path: Path, migrations: Sequence[str]) -> Iterator[sqlite3.Connection]:
+    """Opens a database in which `find_damage` found none, with the newest format's tables."""
+    with closing(_connect_with_log(path / DATABASE, read_log(path / LOG))) as db:
+        _add_later_tables(db, migrations)
+        yield db
+
+
 def _has_had_tables(path: Path) -> bool:
     """Whether the directory has blobs or a manifest, both of which are made after the tables."""
     return BlobFiles(path).folder.exists() or Manifest(path).read_commits() is not None
 
 
-def _require_unused(database: Path) -> None:
+def require_unused(database: Path) -> None:
     """Raises SQLITE_BUSY if a server has the database open.
 
     A reader waits for that server's lock. If there is none, it fails to take its own before it has

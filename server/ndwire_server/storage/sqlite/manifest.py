@@ -12,10 +12,13 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from ndwire.wire.chunks import CHUNK_BYTES
 from ndwire_server.storage.disk import replace_file
+from ndwire_server.storage.sqlite.schema import MARKER
 
 # The count is overwritten in place, which a full disk allows, so its length never changes.
 _COUNT_WIDTH = 20
@@ -83,6 +86,17 @@ def _encode(text: str) -> bytes:
     return b"\n%08x %s" % (zlib.crc32(text.encode()), text.encode())
 
 
+def _encode_count(count: int) -> bytes:
+    return _encode(str(count).rjust(_COUNT_WIDTH))
+
+
+def _pieces(records: Iterable[object]) -> Iterator[bytes]:
+    """Yields a ledger's file a few lines at a time."""
+    lines = map(_encode, map(json.dumps, records))
+    while text := b"".join(islice(lines, 256)):
+        yield from (text[i : i + CHUNK_BYTES] for i in range(0, len(text), CHUNK_BYTES))
+
+
 def _read(path: Path) -> Iterator[Any]:
     """Yields the JSON value of each line that matches its checksum."""
     with suppress(FileNotFoundError):
@@ -119,6 +133,10 @@ class Ledger(Generic[Record]):
         if self._records or self._path.exists():
             self._rewrite()
 
+    def snapshot(self) -> Iterator[bytes]:
+        """The pieces of a file with the records that it has now."""
+        return _pieces(list(self._records.values()))
+
     def get(self, *key: object) -> Record | None:
         return self._records.get(key)
 
@@ -143,9 +161,7 @@ class Ledger(Generic[Record]):
 
     def _rewrite(self) -> None:
         try:
-            replace_file(
-                self._path, b"".join(map(_encode, map(json.dumps, self._records.values())))
-            )
+            replace_file(self._path, b"".join(self.snapshot()))
             self._lines, self._is_behind = len(self._records), False
         except OSError:
             self._is_behind = True
@@ -157,6 +173,8 @@ class Manifest:
     def __init__(self, directory: Path) -> None:
         self._folder = folder = directory / "manifest"
         self._count = folder / "commits"
+        self._in_use = folder / "in-use"
+        self._marker = directory / MARKER
         self.names = Ledger(folder / "names", NameRecord, 2)
         self.functions = Ledger(folder / "functions", FunctionRecord, 3)
         self.versions = Ledger(folder / "versions", VersionRecord, 2)
@@ -176,9 +194,34 @@ class Manifest:
         with suppress(OSError):
             self._folder.mkdir(exist_ok=True)
         self.write_commits(commits)
+        with suppress(OSError):
+            self._in_use.write_bytes(_encode(json.dumps(self._identity())))
         self.names.start(NameRecord(*row) for row in query(SELECT_RECORDS))
         self.functions.start(function_record(query, x) for x in query("SELECT * FROM functions"))
         self.versions.start(VersionRecord(*row) for row in query("SELECT * FROM function_names"))
+
+    def stop(self) -> None:
+        """Records that no server is using the directory."""
+        with suppress(OSError):
+            self._in_use.unlink()
+
+    def is_of_live_copy(self) -> bool:
+        """Whether it was copied from a directory whose server had not stopped."""
+        return any(self._marker.exists() and x != self._identity() for x in _read(self._in_use))
+
+    def _identity(self) -> list[int]:
+        """What a crash leaves as it was, and no tool can copy."""
+        status = self._marker.stat()
+        return [status.st_ino, status.st_ctime_ns]
+
+    def snapshot(self, commits: int) -> dict[str, Iterable[bytes]]:
+        """The pieces of each file that a backup needs, by its path."""
+        return {
+            "manifest/commits": [_encode_count(commits)],
+            "manifest/names": self.names.snapshot(),
+            "manifest/functions": self.functions.snapshot(),
+            "manifest/versions": self.versions.snapshot(),
+        }
 
     def write_commits(self, count: int) -> None:
         """Records the number of the latest durable commit."""
@@ -189,5 +232,5 @@ class Manifest:
         for ledger in self._ledgers:
             ledger.commit = count
         with suppress(OSError), open(self._count, "wb", opener=open_in_place) as file:
-            file.write(_encode(str(count).rjust(_COUNT_WIDTH)))
+            file.write(_encode_count(count))
             file.truncate()

@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ndwire._syncing import sync_file, sync_folder
 from ndwire.errors import quote
 from ndwire_server.storage.blob_files import BlobFiles
-from ndwire_server.storage.disk import sync_file, sync_folder
 from ndwire_server.storage.sqlite import schema
 from ndwire_server.storage.sqlite.inspection import (
     IS_SOUND_BLOB,
@@ -39,6 +39,17 @@ log = logging.getLogger(__name__)
 # Where the header has the count of pages.
 _LENGTH_OFFSET = 28
 _SELECT_BLOB = f"SELECT * FROM blobs WHERE id = ? AND {IS_SOUND_BLOB}"
+
+
+class Rebuilt(NamedTuple):
+    """What a new database has, and what it lacks."""
+
+    keys: set[int]
+    """Those of its blobs."""
+    losses: list[str]
+    """Describes each tensor, function and job that could not be brought back."""
+    doubts: list[str]
+    """Describes those that are back, but perhaps not as they were."""
 
 
 @contextmanager
@@ -119,7 +130,7 @@ def _restore_version(
 
 
 def _restore_functions(
-    old: sqlite3.Connection, new: sqlite3.Connection, manifest: Manifest
+    old: sqlite3.Connection, new: sqlite3.Connection, manifest: Manifest, result: Rebuilt
 ) -> None:
     """Restores what the manifest records, drops versions that lack rows, and ends all sharing."""
     records = manifest.functions.read()
@@ -127,15 +138,14 @@ def _restore_functions(
         _restore_version(old, new, record)
     for owner, name, version in new.execute(SELECT_DAMAGED_FUNCTIONS).fetchall():
         _delete_version(new, (owner, name, version))
-        log.error(
-            "version %s of the function %s of %s is lost", *map(quote, (version, name, owner))
+        result.losses.append(
+            f"version {quote(version)} of the function {quote(name)} of {quote(owner)} is lost"
         )
     kept = set(new.execute("SELECT owner, name, version FROM functions"))
     for owner, name, version in kept - records.keys():
-        log.warning(
-            "version %d of the function %s of %s is not in the manifest, so it may have been "
-            "deleted since",
-            *(version, quote(name), quote(owner)),
+        result.doubts.append(
+            f"version {version} of the function {quote(name)} of {quote(owner)} is not in the "
+            "manifest, so it may have been deleted since"
         )
     new.execute("DELETE FROM function_names WHERE typeof(last_version) != 'integer'")
     new.executemany(
@@ -146,11 +156,11 @@ def _restore_functions(
     # The change that ended a share may be among those that were lost.
     for kind, owner, name in set(new.execute("DELETE FROM shares RETURNING kind, owner, name")):
         what = "function" if kind == "function" else "tensor"
-        log.warning("the %s %s of %s is no longer shared", what, quote(name), quote(owner))
+        result.doubts.append(f"the {what} {quote(name)} of {quote(owner)} is no longer shared")
 
 
-def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
-    """Deletes and logs the names, jobs and usage that are not whole, and then the unneeded rows.
+def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection, losses: list[str]) -> None:
+    """Deletes and lists the names, jobs and usage that are not whole, and then the unneeded rows.
 
     A job that has only lost results stays, and those items fail when they are read.
     """
@@ -158,21 +168,26 @@ def _drop_incomplete(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
     for tenant, name in new.execute(
         f"DELETE FROM names WHERE {lacks_blob} OR NOT ({IS_SOUND_NAME}) RETURNING owner, name"
     ):
-        log.error("the tensor %s of %s is lost", quote(name), quote(tenant))
+        losses.append(f"the tensor {quote(name)} of {quote(tenant)} is lost")
+    for job_id, tenant in new.execute(
+        f"SELECT DISTINCT id, owner FROM job_blobs JOIN jobs ON job = seq WHERE {lacks_blob}"
+    ):
+        losses.append(f"the job {quote(job_id)} of {quote(tenant)} has lost some of its data")
     new.execute(f"DELETE FROM job_blobs WHERE {lacks_blob}")
-    known = {job_id for (job_id,) in new.execute("SELECT id FROM jobs")}
+    owners = dict(new.execute("SELECT id, owner FROM jobs").fetchall())
     # The index of ids may outlive the table.
-    known.update(job_id for (job_id,) in _rows(old, "SELECT id FROM jobs ORDER BY id"))
+    known = {*owners, *(job_id for (job_id,) in _rows(old, "SELECT id FROM jobs ORDER BY id"))}
     new.execute(f"DELETE FROM jobs WHERE seq IN (SELECT seq FROM ({SELECT_DAMAGED_JOBS}))")
     for job_id in known - {job_id for (job_id,) in new.execute("SELECT id FROM jobs")}:
-        log.error("the job %s is lost; submit it again", quote(job_id))
+        whose = f" of {quote(owners[job_id])}" if job_id in owners else ""
+        losses.append(f"the job {quote(job_id)}{whose} is lost; submit it again")
     for table in ("units", "failed_units", "job_blobs", "job_details", "outputs"):
         new.execute(f"DELETE FROM {table} WHERE job NOT IN (SELECT seq FROM jobs)")
     new.execute(schema.SUSPECT_ALL_UNITS)
     for day, tenant in new.execute(
         f"DELETE FROM usage WHERE NOT ({IS_SOUND_USAGE}) RETURNING day, owner"
     ):
-        log.error("the usage of %s on %s is lost", quote(tenant), quote(day))
+        losses.append(f"the usage of {quote(tenant)} on {quote(day)} is lost")
     new.execute(f"DELETE FROM blobs WHERE id NOT IN ({SELECT_REFERENCED})")
 
 
@@ -243,8 +258,9 @@ def _open_image(image: Path) -> sqlite3.Connection:
     return connect_read_only(image, "immutable=1")
 
 
-def _rebuild(path: Path, draft: Path) -> set[int]:
-    """Writes the new database, and returns the keys of its blobs."""
+def rebuild(path: Path, draft: Path) -> Rebuilt:
+    """Writes a new database at `draft`, and changes nothing outside that file's folder."""
+    result = Rebuilt(set(), [], [])
     manifest, image = Manifest(path), draft.with_name("replayed.db")
     records = manifest.names.read()
     with ExitStack() as stack:
@@ -257,17 +273,17 @@ def _rebuild(path: Path, draft: Path) -> set[int]:
         _copy_rows(old, new)
         for record in records.values():
             _restore_name(old, new, record, commits)
-        _restore_functions(old, new, manifest)
-        _drop_incomplete(old, new)
+        _restore_functions(old, new, manifest, result)
+        _drop_incomplete(old, new, result.losses)
         for tenant, name in set(new.execute("SELECT owner, name FROM names")) - records.keys():
-            log.warning(
-                "the tensor %s of %s is not in the manifest, so it may have been replaced or "
-                "deleted since it had this value",
-                *(quote(name), quote(tenant)),
+            result.doubts.append(
+                f"the tensor {quote(name)} of {quote(tenant)} is not in the manifest, so it may "
+                "have been replaced or deleted since it had this value"
             )
         new.execute(schema.SET_COMMITS, [manifest.read_latest_commit()])
         new.commit()
-        return {key for (key,) in new.execute("SELECT id FROM blobs")}
+        result.keys.update(key for (key,) in new.execute("SELECT id FROM blobs"))
+    return result
 
 
 def recover(path: Path) -> None:
@@ -275,11 +291,15 @@ def recover(path: Path) -> None:
     aside = Path(tempfile.mkdtemp(prefix=time.strftime("damaged-%Y%m%d-%H%M%S-"), dir=path))
     draft, files = aside / "rebuilt.db", BlobFiles(path)
     try:
-        keys = _rebuild(path, draft)
+        keys, losses, doubts = rebuild(path, draft)
         sync_file(draft)
     except BaseException:
         shutil.rmtree(aside)
         raise
+    for loss in losses:
+        log.error("%s", loss)
+    for doubt in doubts:
+        log.warning("%s", doubt)
     # The log goes first, since it must never be replayed over the new database.
     for name in (schema.LOG, schema.DATABASE, *[schema.MARKER] * (read_format(path) is None)):
         if (path / name).exists():

@@ -1,5 +1,7 @@
 """The data directory's format. `docs/data-directory.md` explains it."""
 
+from ndwire.wire import backups
+
 SUSPECT_ALL_UNITS = """
     INSERT OR IGNORE INTO failed_units SELECT job, first FROM units JOIN jobs ON job = seq
     WHERE failed > 0 AND units.state = 'done'
@@ -86,7 +88,9 @@ written again.
 REFERRING_TABLES = ("names", "job_blobs", "function_blobs")
 """The tables whose column `blob` keeps a blob from being deleted."""
 
-DATABASE, LOG, MARKER = "ndwire.db", "ndwire.db-wal", "ndwire-format"
+DATABASE, LOG, MARKER = "ndwire.db", "ndwire.db-wal", backups.MARKER
+BACKUP_MARKER = "ndwire-backup"
+"""A backup has this file until a server first starts on it."""
 
 # SQLite's own table of counters holds the count of durable commits, so that needs no migration.
 SELECT_COMMITS = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'commits'"

@@ -1,7 +1,7 @@
 """The SQL for blobs and names. Jobs and functions have theirs in the files beside this."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -96,6 +96,12 @@ class SqliteBlobTable(SqliteTable, BlobTable):
 
     def sizes_in_store(self) -> dict[int, int]:
         return dict(self._query("SELECT id, size FROM blobs WHERE typeof(data) = 'null'"))
+
+    def keys_with_data(self) -> Iterator[int]:
+        sql, key = "SELECT id, typeof(data) != 'null' FROM blobs WHERE id > ? ORDER BY id", -1
+        while rows := self._query(f"{sql} LIMIT 256", key):
+            yield from (each for each, has_data in rows if has_data)
+            key = rows[-1][0]
 
     def in_store_by_tenant(self) -> list[tuple[str, int, Spec, int]]:
         found = []
