@@ -195,8 +195,8 @@ def executing(sql):
     return damage
 
 
-def replacing(old, new):
-    return lambda data: (data / DB).write_bytes((data / DB).read_bytes().replace(old, new, 1))
+def replacing(old, new, count=1):
+    return lambda data: (data / DB).write_bytes((data / DB).read_bytes().replace(old, new, count))
 
 
 ROWS = "damaged rows for the function 'f'"
@@ -208,7 +208,8 @@ DAMAGES = {
     "tensor's dtype": (executing("UPDATE blobs SET dtype = 'int8' WHERE data IS NULL"), ROWS),
     "count": (executing("UPDATE function_names SET last_version = 3"), ROWS),
     "reader": (replacing(b"anonymousfeve", b"anonymousfeva"), "damaged page"),
-    "schema": (replacing(b"last_version", b"lost_version"), "header or schema"),
+    # The first page keeps stale copies of the rows that have moved off it.
+    "schema": (replacing(b"last_version", b"lost_version", -1), "header or schema"),
 }
 
 
