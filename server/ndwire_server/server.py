@@ -140,6 +140,7 @@ class Server:
                 address=self.address,
                 scheduler=scheduler,
                 sessions=self._sessions,
+                functions=resources.functions,
                 job_store=job_store,
                 queue=queue,
                 in_flight=self._listener.dispatcher.in_flight,

@@ -71,7 +71,7 @@ class Store(closing):
         return self.job_store.submit(tenant, request_id, JobOptions(priority=priority), part)
 
     def complete(self, unit, results=b""):
-        self.queue.complete(unit, self.blobs.write(results, unit.job.tenant), {}, 0)
+        self.queue.complete(unit, self.blobs.write(results, unit.job.tenant), {}, [])
 
     def copy(self, target):
         """The directory as a kill would leave it now."""

@@ -81,7 +81,7 @@ def test_charts_and_ops_match_the_load(serve, page):
 
     runs = server.metrics()["ops_total", "cpu", "matrix_rank"]
     row = page.locator("#ops tbody tr", has_text="matrix_rank")
-    expect(row.locator(".runs")).to_have_text(f"{runs:.0f}")
+    expect(row.locator(".runs")).to_have_text(f"{runs:,.0f}")
     expect(page.locator("#workers .memory")).to_contain_text("of 64 MiB")
     for width in (360, 800, 1240):
         page.set_viewport_size({"width": width, "height": 800})
@@ -93,14 +93,14 @@ def test_ranges_gaps_and_the_keyboard_behind_a_path_prefix(idle, page):
     eventually(lambda: json.loads(server.get("/_dashboard/snapshot")[1])["samples"])
     snapshot = json.loads(server.get("/_dashboard/snapshot")[1])
     # Waiting for a real quarter of an hour would take too long.
-    old = {**snapshot["samples"][0], "requests": 1500, "p50": 0.25}
-    new = {**old, "requests": 30, "p50": None}
+    old = {**snapshot["samples"][0], "seconds": 1, "requests": 1500, "microseconds": [[250, 1]]}
+    new = {**old, "requests": 30, "microseconds": []}
     ages = [*range(800, 400, -1), *range(200, 0, -1)]
     samples = [{**(old if age > 400 else new), "time": snapshot["time"] - age} for age in ages]
 
     def proxy(route):
         if "snapshot" in (url := route.request.url):
-            route.fulfill(json={**snapshot, "samples": samples if url.endswith("=0") else []})
+            route.fulfill(json={**snapshot, "samples": samples if "since=0" in url else []})
         else:
             route.continue_(url=url.replace("/prefix/", "/"))
 
@@ -118,7 +118,7 @@ def test_ranges_gaps_and_the_keyboard_behind_a_path_prefix(idle, page):
     page.locator("#throughput svg").press("ArrowLeft")
     expect(page.locator("#throughput .readout")).to_contain_text("mean of 10 sRequests30/s")
 
-    page.get_by_role("button", name="Requests").click()
+    page.locator("#throughput").get_by_role("button", name="Requests").click()
     expect(curves(page, "requests")).to_have_count(0)
 
 

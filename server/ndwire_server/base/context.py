@@ -40,6 +40,8 @@ class RunContext(NamedTuple):
 
     It then has the place of `tenant` in the queue, and waits for no memory.
     """
+    is_stack: bool = False
+    """It does many items or rows at once, so whoever stacked them counts their ops."""
     timing: Timing = Timing()
     """The record of where its time goes. The default is nobody's, and is never read."""
 

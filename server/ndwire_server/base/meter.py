@@ -6,14 +6,22 @@ Every key comes from a fixed set: methods, statuses, reasons, ops, mounts and ki
 
 import threading
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from ndwire.errors import REASONS
+from ndwire_server.base.distribution import Distribution
 from ndwire_server.base.ledger import LEDGER, PHASES
 
-BUCKETS = (5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 15, 60, 300)
-"""The upper bounds of request durations, in seconds."""
+BUCKETS = (
+    *(float(f"{digits}e{power}") for power in range(-4, 1) for digits in (1, 1.5, 2, 3, 4, 5, 7)),
+    *(10, 15, 20, 30, 45, 60, 90, 120, 180, 300),
+)
+"""The upper bounds of request durations for Prometheus, in seconds."""
+
+WORK = ("Call", "Run", "Session.run", "CallFunction", "ModelInfer")
+"""The methods whose durations say how fast work is. Streams and waits last as long as asked."""
 
 SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
 BATCH_BUCKETS: dict[str, Sequence[float]] = {
@@ -47,6 +55,9 @@ class Totals:
         """By method and status."""
         self.durations: dict[str, list[int]] = defaultdict(lambda: [0] * (len(BUCKETS) + 1))
         self.request_seconds: dict[str, float] = defaultdict(float)
+        self.work_durations = Distribution()
+        self.errors: dict[tuple[str, str], int] = defaultdict(int)
+        """By what failed, a `request` or a job's `item`, and the reason. Refusals are apart."""
         self.ops: dict[tuple[str, str], int] = defaultdict(int)
         """By op and device."""
         self.op_seconds: dict[tuple[str, str], float] = defaultdict(float)
@@ -70,13 +81,13 @@ class Meter:
         self.is_on = True
         self._totals = Totals()
         self._requests: deque[tuple[str, str, float, str]] = deque()
-        self._runs: deque[tuple[Iterable[OpShare], str, float]] = deque()
+        self._runs: deque[tuple[Iterable[OpShare], str, float, int]] = deque()
         self._lock = threading.Lock()
 
-    def request(self, method: str, status: str, seconds: float, refusal: str) -> None:
-        """Counts a request."""
+    def request(self, method: str, status: str, seconds: float, reason: str) -> None:
+        """Counts a request. With a reason, it is an error or a refusal too."""
         if self.is_on:
-            self._requests.append((method, status, seconds, refusal))
+            self._requests.append((method, status, seconds, reason))
             if len(self._requests) > _BATCH:
                 self._add_up()
 
@@ -84,10 +95,10 @@ class Meter:
         with self._lock:
             self._totals.mount_bytes[mount, direction] += size
 
-    def ran(self, shares: Iterable[OpShare], device: str, seconds: float) -> None:
-        """Counts a run of a plan, and splits its time among its ops as their estimates do."""
+    def ran(self, shares: Iterable[OpShare], device: str, seconds: float, runs: int) -> None:
+        """Counts runs of a plan, and splits their time among its ops as their estimates do."""
         if self.is_on:
-            self._runs.append((shares, device, seconds))
+            self._runs.append((shares, device, seconds, runs))
             if len(self._runs) > _BATCH:
                 self._add_up()
 
@@ -95,16 +106,20 @@ class Meter:
         totals = self._totals
         with self._lock:
             for _ in range(len(self._requests)):
-                method, status, seconds, refusal = self._requests.popleft()
+                method, status, seconds, reason = self._requests.popleft()
                 totals.requests[method, status] += 1
                 totals.durations[method][bisect_left(BUCKETS, seconds)] += 1
                 totals.request_seconds[method] += seconds
-                if refusal:
-                    totals.refusals[refusal] += 1
+                if method in WORK:
+                    totals.work_durations.add(seconds)
+                if reason and status in REFUSALS:
+                    totals.refusals[reason] += 1
+                elif reason:
+                    totals.errors["request", reason] += 1
             for _ in range(len(self._runs)):
-                shares, device, seconds = self._runs.popleft()
+                shares, device, seconds, runs = self._runs.popleft()
                 for op, steps, share in shares:
-                    totals.ops[op, device] += steps
+                    totals.ops[op, device] += steps * runs
                     totals.op_seconds[op, device] += seconds * share
 
     def retried(self, kind: Literal["client", "job", "cluster"]) -> None:
@@ -125,10 +140,18 @@ class Meter:
                     self._totals.batches[name, bisect_left(BATCH_BUCKETS[name], value)] += 1
                     self._totals.batch_sums[name] += value
 
-    def finished_items(self, succeeded: int, failed: int) -> None:
+    def finished_items(self, succeeded: int, reasons: Sequence[str]) -> None:
+        """Counts a job's items. There is a reason for each that failed."""
         with self._lock:
             self._totals.items["succeeded"] += succeeded
-            self._totals.items["failed"] += failed
+            self._totals.items["failed"] += len(reasons)
+        for reason, count in Counter(reasons).items():
+            self.failed_items(reason, count)
+
+    def failed_items(self, reason: str, count: int) -> None:
+        with self._lock:
+            # A client may submit an item as failed already, with any text for its reason.
+            self._totals.errors["item", reason if reason in REASONS else "UNKNOWN"] += count
 
     def read(self) -> Totals:
         self._add_up()

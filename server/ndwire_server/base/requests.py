@@ -6,7 +6,7 @@ import time
 from ndwire.errors import Error
 from ndwire_server.base import logs
 from ndwire_server.base.ledger import LEDGER
-from ndwire_server.base.meter import METER, REFUSALS
+from ndwire_server.base.meter import METER
 from ndwire_server.base.slow import SLOW
 from ndwire_server.base.timing import Timing
 from ndwire_server.base.tracing import TRACING
@@ -25,13 +25,15 @@ def record_request(
     `moved` is its bytes, received and sent, that are not counted yet.
     """
     tenant, seconds = timing.tenant, time.monotonic() - timing.began
-    METER.request(method, status, seconds, reason if status in REFUSALS else "")
+    has_failed = status not in ("OK", "CANCELLED")
+    is_error = has_failed and method not in HEALTH_METHODS
+    METER.request(method, status, seconds, (reason or status) if is_error else "")
     LEDGER.moved(tenant, *moved, 0, 1)
     if seconds >= SLOW.least_seconds:
         SLOW.add(method, timing, status, reason, seconds)
     if timing.end_span:
         timing.end_span(timing, status, reason)
-    level = logging.DEBUG if status in ("OK", "CANCELLED") else logging.INFO
+    level = logging.INFO if has_failed else logging.DEBUG
     if log.isEnabledFor(level):
         fields = {"method": method, "name": tenant, "status": status, "reason": reason}
         log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 6)}})

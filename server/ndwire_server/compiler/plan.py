@@ -209,12 +209,17 @@ class Plan:
         return f"{name}, with a result of {largest},"
 
     def run(
-        self, device: Device, arrays: dict[Spec, DeviceArray], failures: Failures | None
+        self,
+        device: Device,
+        arrays: dict[Spec, DeviceArray],
+        failures: Failures | None,
+        is_stack: bool = False,
     ) -> dict[Spec, DeviceArray]:
         """Computes the targets from the inputs in `arrays`, which it uses up.
 
         Without `failures`, the first failure is raised. With it, each goes to the values that
         depend on it, and the others are still computed. A 0-d input may be on the host.
+        The run of a stack is timed, but its ops are left for `count_items` to count.
         """
         run, room = self._prepare(device)
         began = perf_counter()
@@ -225,8 +230,13 @@ class Plan:
             return {value: arrays[value] for value in self.targets if value in arrays}
         finally:
             if self.steps:
-                METER.ran(self.shares, device.kind, seconds := perf_counter() - began)
+                seconds = perf_counter() - began
+                METER.ran(self.shares, device.kind, seconds, 0 if is_stack else 1)
                 self._count(device, seconds)
+
+    def count_items(self, device: str, count: int) -> None:
+        """Counts its ops once for each item that a stack has done in its place."""
+        METER.ran(self.shares, device.partition(":")[0], 0, count)
 
     @contextmanager
     def nested(self, device: Device) -> Iterator[Callable[[dict[Spec, DeviceArray]], None]]:

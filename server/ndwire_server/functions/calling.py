@@ -1,5 +1,6 @@
 """Runs a published function on some tensors, for `CallFunction` and the inference protocol."""
 
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
@@ -12,6 +13,7 @@ from ndwire.ops.dtypes import promote
 from ndwire.ops.spec import Form, invalid
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.functions.activity import ACTIVITY
 from ndwire_server.functions.published import Published
 from ndwire_server.functions.specialising import Specialisation, specialise
 from ndwire_server.scheduler.calls import call
@@ -48,18 +50,28 @@ def run_function(
     context: RunContext,
 ) -> tuple[str, list[Tensor]]:
     """Takes the inputs and then the cotangents, and gives the outputs and then the gradients."""
-    context.timing.subject = published.name, forms
+    key, timing = (published.owner, published.name), context.timing
+    timing.subject = published.name, forms
+    before, rows, ran = timing.compute, 0, None
     try:
         forms, arguments = with_port_dtypes(published, names, forms, arguments)
         made, _ = specialise(scheduler, published, names, forms, arguments, context)
         if published.batched:
-            return _call_rows(scheduler, published, made, arguments, context)
+            ran = _call_rows(scheduler, published, made, arguments, context)
+            rows = len(ran[1][0].array)
+            return ran
         values, context = _load(scheduler, published, made, context)
         for position, index in made.given:
             values[position] = arguments[index]
-        return call(scheduler, made.executable, values, context)
+        ran = call(scheduler, made.executable, values, context)
+        return ran
     except Error as cause:
         raise within(published.name, cause) from None
+    finally:
+        ACTIVITY.called(key, time.monotonic() - timing.began, rows, has_failed=not ran)
+        # Each merged call's record has the whole batch's time, so batches count their own.
+        if not published.batched:
+            ACTIVITY.computed(key, timing.compute - before)
 
 
 def _load(
@@ -89,7 +101,8 @@ def _call_rows(
         raise invalid("each input is only a spec, but the elements of one are needed")
     # Each call holds `made` for as long as it waits, so no other object can have its id.
     positions, load = tuple(given), partial(_load, scheduler, published, made)
-    function = RowFunction((id(made), positions), made.executable, positions, load)
+    computed = partial(ACTIVITY.computed, (published.owner, published.name))
+    function = RowFunction((id(made), positions), made.executable, positions, load, computed)
     rows = [scheduler.to_host(tensor, context) for tensor in given.values()]
     device, outputs = call_rows(scheduler, function, rows, context)
     return device, list(map(Tensor, outputs))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ndwire._cache import SizedCache
 from ndwire.errors import Error, error, quote
 from ndwire.ops.spec import invalid
+from ndwire_server.functions.activity import ACTIVITY
 from ndwire_server.functions.ports import Ports
 from ndwire_server.functions.published import Body, Published
 from ndwire_server.functions.source import Source
@@ -189,6 +190,7 @@ class Functions:
                 keys |= self._database.functions.delete(*key, each)
             if len(doomed) == len(head.versions):
                 self._database.shares.put("function", key, NOBODY)
+                ACTIVITY.forget(key)
             self._blobs.release(keys, tenant)
         return doomed
 

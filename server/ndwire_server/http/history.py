@@ -1,45 +1,41 @@
 """The last quarter of an hour, second by second, so that the dashboard opens with full charts."""
 
 import time
-from collections import deque
+from collections import Counter, deque
+from math import ceil
 from typing import Any
 
-from ndwire_server.base.meter import BUCKETS, METER, Totals
+from ndwire_server.base.meter import METER, Totals
 from ndwire_server.base.requests import HEALTH_METHODS
 from ndwire_server.http.state import ServerState
 
 _SECONDS = 900
-WORK = ("Call", "Run", "Session.run", "CallFunction", "ModelInfer")
-"""The methods whose durations say how fast work is. Streams and waits last as long as asked."""
 
 
-def _percentile(counts: list[int], share: float) -> float | None:
-    """Estimates a percentile from a histogram, evenly within a bucket, as Prometheus does."""
-    rank, below = share * sum(counts), 0
-    for count, low, high in zip(counts, (0, *BUCKETS), (*BUCKETS, BUCKETS[-1]), strict=True):
-        if count and below + count >= rank:
-            return low + (high - low) * (rank - below) / count
-        below += count
-    return None
-
-
-def _rates(totals: Totals) -> dict[str, float]:
-    requests = {k: n for k, n in totals.requests.items() if k[0] not in HEALTH_METHODS}
-    refused = sum(totals.refusals.values())
-    failed = sum(n for (_, status), n in requests.items() if status not in ("OK", "CANCELLED"))
+def _counts(totals: Totals) -> dict[str, float]:
+    errors = totals.errors.items()
     return {
-        "requests": sum(requests.values()),
+        "requests": sum(n for key, n in totals.requests.items() if key[0] not in HEALTH_METHODS),
         "ops": sum(totals.ops.values()),
         "items": sum(totals.items.values()),
-        "errors": failed - refused,
-        "refusals": refused,
+        "errors": sum(n for (source, _), n in errors if source == "request"),
+        "failed_items": sum(n for (source, _), n in errors if source == "item"),
+        "refusals": sum(totals.refusals.values()),
         **totals.bytes,
         **totals.seconds,
     }
 
 
+def _reasons(totals: Totals) -> Counter[tuple[str, str]]:
+    return Counter(totals.errors | {("refusal", k): n for k, n in totals.refusals.items()})
+
+
 class History:
-    """The samples behind the dashboard's charts, one for each second."""
+    """The samples behind the dashboard's charts, one for each second.
+
+    A sample has rates over its `seconds`, the durations of work as pairs of a length and a count,
+    the counts of errors and refusals by reason, and the memory in use at its end.
+    """
 
     def __init__(self, state: ServerState) -> None:
         self._state = state
@@ -56,17 +52,17 @@ class History:
             return
         totals = METER.read()
         self._last = now, totals
-        old = _rates(before)
-        counts = [0] * (len(BUCKETS) + 1)
-        for sign, each in ((1, totals), (-1, before)):
-            for row in filter(None, map(each.durations.get, WORK)):
-                counts = [total + sign * count for total, count in zip(counts, row, strict=True)]
+        old, seconds = _counts(before), round(now - then, 3)
+        durations = totals.work_durations.since(before.work_durations)
         memory = self._state.scheduler.memory
         self._samples.append(
             {
                 "time": round(time.time(), 3),
-                **{k: round((v - old[k]) / (now - then), 4) for k, v in _rates(totals).items()},
-                **{f"p{p}": _percentile(counts, p / 100) for p in (50, 95, 99)},
+                "seconds": seconds,
+                **{k: round((v - old[k]) / seconds, 6) for k, v in _counts(totals).items()},
+                # Percentiles cannot be joined, so the page works them out for each of its points.
+                "microseconds": [(ceil(1e6 * mean), count) for mean, count in durations],
+                "reasons": [(*k, n) for k, n in (_reasons(totals) - _reasons(before)).items()],
                 "held": memory.held,
                 "reserved": memory.reserved,
                 "held_elsewhere": memory.held_elsewhere,

@@ -13,14 +13,17 @@ from prometheus_client.registry import Collector
 
 from ndwire._version import __version__
 from ndwire.errors import REASONS, Error
-from ndwire_server.base.meter import BATCH_BUCKETS, BUCKETS, METER, REFUSALS, Totals
+from ndwire_server.base.meter import BATCH_BUCKETS, BUCKETS, METER, REFUSALS, WORK, Totals
+from ndwire_server.functions.activity import ACTIVITY
 from ndwire_server.health import CAUSES
-from ndwire_server.http.history import WORK
 from ndwire_server.http.state import ServerState
 
 # Series that exist from the start, so that their first rise shows in `rate` and in alerts.
 _REFUSALS = {reason: 0 for reason, (kind, _) in REASONS.items() if kind.code in REFUSALS}
 _REQUESTS = {(m, s): 0 for m in WORK for s in ("OK", "INTERNAL")}
+_ERRORS = {("item", reason): 0 for reason in REASONS} | {
+    ("request", reason): 0 for reason in REASONS if reason not in _REFUSALS
+}
 
 
 def _family(
@@ -68,6 +71,8 @@ def _activity(totals: Totals) -> Iterator[Metric]:
     yield _family(Counter, "mount_bytes", text, totals.mount_bytes, labels)
     text = "Requests refused for a limit or for their credentials."
     yield _family(Counter, "refusals", text, _REFUSALS | totals.refusals, ["reason"])
+    text = "Requests and jobs' items that have failed, without refusals."
+    yield _family(Counter, "errors", text, _ERRORS | totals.errors, ["source", "reason"])
     text = "Repeats of a request by the SDK, of a job's unit, or of a cluster's task."
     yield _family(Counter, "retries", text, totals.retries, ["kind"])
     text = "Items that have got their result."
@@ -77,6 +82,18 @@ def _activity(totals: Totals) -> Iterator[Metric]:
     )
     yield _family(Counter, "jit_seconds", "The time that it took.", totals.jit["seconds"])
     yield _family(Counter, "jit_runs", "Runs that used compiled loops.", totals.jit["runs"])
+
+
+def _functions() -> Iterator[Metric]:
+    """Has no labels, since this page needs no token and functions' names are tenants' own."""
+    totals = ACTIVITY.totals()
+    for name, key, text in (
+        ("calls", "calls", "Calls of published functions."),
+        ("errors", "errors", "Those calls that gave no result."),
+        ("rows", "rows", "The rows that batched functions have answered."),
+        ("compute_seconds", "compute", "The compute time of published functions."),
+    ):
+        yield _family(Counter, f"function_{name}", text, totals[key])
 
 
 def _workers(state: ServerState) -> Iterator[Metric]:
@@ -132,6 +149,7 @@ class _Server(Collector):
         expiry = {(): certificates.current.expires.timestamp()} if certificates else {}
         yield _family(Gauge, "certificate_expiry_timestamp_seconds", text, expiry)
         yield from _activity(METER.read())
+        yield from _functions()
         yield from _workers(self._state)
         # A failed disk takes its own figures with it, and `degraded` says so.
         with suppress(Error, OSError):

@@ -19,6 +19,7 @@ from ndwire_server.access import Access
 from ndwire_server.http import metrics
 from ndwire_server.http.connecting import connection
 from ndwire_server.http.context import status_of
+from ndwire_server.http.functions import list_functions
 from ndwire_server.http.handler import JSON, TEXT, Handler, Reply
 from ndwire_server.http.history import History
 from ndwire_server.http.slow import slowest_requests
@@ -40,6 +41,7 @@ class Route(NamedTuple):
 
 _ROUTES: dict[str, Route] = {
     "slow": Route(slowest_requests),
+    "functions": Route(list_functions),
 }
 """By their paths under `/_dashboard/`."""
 

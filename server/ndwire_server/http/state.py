@@ -5,6 +5,7 @@ from threading import Event
 from typing import NamedTuple
 
 from ndwire_server.certificates import Certificates
+from ndwire_server.functions.registry import Functions
 from ndwire_server.health import Health
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore
@@ -17,6 +18,7 @@ class ServerState(NamedTuple):
     """Where it takes RPCs."""
     scheduler: Scheduler
     sessions: Sessions
+    functions: Functions
     job_store: JobStore
     queue: Queue
     in_flight: Callable[[], int]

@@ -206,11 +206,12 @@ class Queue:
             unit.is_sized = True
             self._changed.notify_all()
 
-    def complete(self, unit: Unit, results: Blob, job_blobs: JobBlobs, failed: int) -> None:
+    def complete(self, unit: Unit, results: Blob, job_blobs: JobBlobs, reasons: list[str]) -> None:
         """Stores a unit's results, and ends its job if they are the last.
 
-        `job_blobs` are the outputs that `results` refers to, and `failed` counts its failed items.
+        `job_blobs` are the outputs that `results` refers to, and `reasons` are its failed items'.
         """
+        failed = len(reasons)
         store, database, seq = self._store, self._database, unit.job.seq
         with self._changed:
             _check_not_cancelled(unit)
@@ -235,7 +236,7 @@ class Queue:
             size = sum(blob.spec.nbytes for blob in (results, *held))
             for listener in store.on_stored:
                 listener(job, unit.first, unit.items, size)
-            METER.finished_items(unit.items - failed, failed)
+            METER.finished_items(unit.items - failed, reasons)
             progress.advance(done)
             self._running.discard(unit)
 

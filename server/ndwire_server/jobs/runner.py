@@ -86,7 +86,8 @@ class Runner:
                 results.message.SerializeToString(), unit.job.tenant
             )
             job_blobs = {**results.job_blobs, **self._keep_failed(unit, results.message)}
-            self._queue.complete(unit, stored, job_blobs, len(results.message.failures))
+            reasons = [each.failure.reason for each in results.message.failures]
+            self._queue.complete(unit, stored, job_blobs, reasons)
         except Error as cause:
             self._queue.put_back(unit, within("", cause))
         except Exception:

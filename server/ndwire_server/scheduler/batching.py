@@ -101,10 +101,13 @@ def _compute(
         if position in portion.stacked:
             array = array[slice(rows.start, rows.stop) if is_stack else rows.start, ...]
         arguments[position] = Tensor(array)
-    if is_stack:
-        executable = executable.stacked(portion.stacked, len(rows))
-    results = call(scheduler, executable, arguments, context)[1]
-    return [tensor.array if is_stack else tensor.array[None] for tensor in results]
+    if not is_stack:
+        return [x.array[None] for x in call(scheduler, executable, arguments, context)[1]]
+    stacked = executable.stacked(portion.stacked, len(rows))
+    device, results = call(scheduler, stacked, arguments, context._replace(is_stack=True))
+    assert executable.plan
+    executable.plan.count_items(device, len(rows))
+    return [tensor.array for tensor in results]
 
 
 def _detach(arrays: Sequence[Array]) -> Sequence[Array]:

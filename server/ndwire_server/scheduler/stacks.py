@@ -71,6 +71,8 @@ class RowFunction(NamedTuple):
     """The inputs that have a row for each item."""
     load: Callable[[RunContext], tuple[list[Tensor | None], RunContext]]
     """Gives the arguments, with None at `positions`, and a context that holds them."""
+    computed: Callable[[float], None]
+    """Is told the compute time of each run."""
 
     @property
     def plan(self) -> Plan:
@@ -121,6 +123,12 @@ class RowFunction(NamedTuple):
                 np.concatenate(arrays, out=stack)
             arguments[position] = Tensor(stack if size > 1 else stack[0, ...])
         executable = self.executable.stacked(self.positions, size) if size > 1 else self.executable
-        device, results = call(scheduler, executable, arguments, context._replace(keep=False))
+        context, before = context._replace(keep=False, is_stack=size > 1), context.timing.compute
+        try:
+            device, results = call(scheduler, executable, arguments, context)
+        finally:
+            self.computed(context.timing.compute - before)
+        if size > 1:
+            self.plan.count_items(device, count)
         outputs = [scheduler.to_host(x, context) if x.location else x.array for x in results]
         return device, outputs if size > 1 else [x[None] for x in outputs]

@@ -85,7 +85,7 @@ class CpuBackend(LocalBackend):
             # It cannot give way, so it does without the cost of a `with`.
             computing = Span(context.timing, "compute", "a plan", "cpu")
             try:
-                results = plan.run(device, arrays, context.failures)
+                results = plan.run(device, arrays, context.failures, context.is_stack)
             finally:
                 computing.end()
         else:
@@ -97,7 +97,7 @@ class CpuBackend(LocalBackend):
                 device = CpuDevice(self._cores, count, self._memory, poll, context.tenant)
                 device.check_work = turn.check_work
                 with Span(context.timing, "compute", "a plan", "cpu"):
-                    results = plan.run(device, arrays, context.failures)
+                    results = plan.run(device, arrays, context.failures, context.is_stack)
             if self._is_measured and len(results) == len(plan.targets):
                 self.estimator.ran(plan, turn.held_seconds(), was_shared or self.active > 1)
         return "cpu", {value: Tensor(array) for value, array in results.items()}

@@ -190,7 +190,7 @@ class CudaBackend(LocalBackend):
             return context.cancelled.is_set()
 
         def launch() -> None:
-            results.update(plan.run(device, arrays, context.failures))
+            results.update(plan.run(device, arrays, context.failures, context.is_stack))
             if not context.keep:
                 # A download then needs neither a kernel nor memory.
                 for value, array in results.items():

@@ -164,6 +164,7 @@ class DaskBackend(Backend):
             device=context.device,
             is_job=context.is_job,
             server=self._cluster.members.tally.server,
+            is_stack=context.is_stack,
             keeps_intervals=context.timing.intervals is not None,
         )
 

@@ -138,6 +138,7 @@ class _Node:
             device=self.main.device if task.device.startswith("cuda") else task.device,
             keep=bool(task.kept),
             is_job=task.is_job,
+            is_stack=task.is_stack,
             timing=timing,
         )
         work = partial(self._run_with_spilling, task, operands, context)

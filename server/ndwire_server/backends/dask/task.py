@@ -54,5 +54,6 @@ class Task(NamedTuple):
     """How many of its first results stay on the cluster."""
     host: str = ""
     """The server's `host_id`, if the worker is to read files."""
+    is_stack: bool = False
     keeps_intervals: bool = False
     """Whether its report is to have the intervals of its `Timing`."""

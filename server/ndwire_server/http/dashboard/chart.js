@@ -8,8 +8,6 @@ const TICK_SECONDS = [15, 20, 30, 60, 120, 300, 600];
 const TICK_PIXELS = 64;
 const SNAP_PIXELS = 16;
 
-const mean = (values) => values.reduce((sum, value) => sum + value) / values.length;
-
 /** Splits points wherever a series has no data. */
 function runs(points, key) {
   const found = [];
@@ -72,8 +70,8 @@ export class Chart {
   }
 
   #draw() {
-    const { series, scale, quiet = "", showsWorst } = this.#spec;
-    const { end, seconds, latest } = this.#view;
+    const { series, scale, quiet = "" } = this.#spec;
+    const { points, end, seconds, latest } = this.#view;
     list(find(".legend", this.element), "legend-entry", series, ({ key }) => key, (button, each) => {
       button.setAttribute("aria-pressed", !this.#hidden.has(each.key));
       write(find(".key", button), each.label, each.tone);
@@ -81,15 +79,6 @@ export class Chart {
     });
 
     const shown = series.filter(({ key }) => !this.#hidden.has(key));
-    const points = this.#view.points.map(({ time, stretch, samples }) => {
-      const point = { time, stretch };
-      for (const { key } of shown) {
-        const values = samples.map((sample) => sample[key]).filter((value) => value !== null);
-        if (!values.length) point[key] = null;
-        else point[key] = showsWorst ? Math.max(...values) : mean(values);
-      }
-      return point;
-    });
     const values = shown.flatMap(({ key }) => points.map((point) => point[key])).filter(Boolean);
     write(find(".quiet", this.element), values.length || this.#hidden.size ? "" : quiet);
 
@@ -143,7 +132,7 @@ export class Chart {
         continue;
       }
       // On a logarithmic axis, an area would mean nothing.
-      if (!this.#spec.showsWorst) {
+      if (!this.#spec.isPercentile) {
         const base = [run.at(-1), run[0]].map((point) => `${x(point.time)},${bottom}`);
         group.append(shape("polygon", { points: [...corners, ...base].join(" ") }));
       }
@@ -185,7 +174,7 @@ export class Chart {
       marks.append(shape("circle", { "data-tone": tone, cx: at, cy: y(point[key]), r: 4 }));
     }
     const { step } = this.#view;
-    const merged = step > 1 ? ` · ${this.#spec.showsWorst ? "worst" : "mean"} of ${step} s` : "";
+    const merged = step > 1 ? ` · ${this.#spec.isPercentile ? "all calls" : "mean"} of ${Math.round(point.seconds)} s` : "";
     write(find("p", readout), clock(point.time) + merged);
     list(find("dl", readout), "readout-entry", shown, ({ key }) => key, (row, { key, label, tone }) => {
       write(find("dt", row), label, tone);

@@ -1,4 +1,4 @@
-// What each chart shows. A series' key is a field of the timeline's samples.
+// What each chart shows. A series' key is a field of the timeline's points.
 
 import { Chart } from "./chart.js";
 import { find } from "./dom.js";
@@ -31,16 +31,16 @@ const SPECS = [
     ],
     format: seconds,
     scale: logarithmic,
-    // Percentiles cannot be averaged.
-    showsWorst: true,
+    isPercentile: true,
     quiet: "No calls",
   },
   {
     id: "errors",
     title: "Errors",
-    caption: () => "requests per second",
+    caption: () => "per second",
     series: [
-      { key: "errors", label: "Failed", tone: "bad" },
+      { key: "errors", label: "Requests", tone: "bad" },
+      { key: "failed_items", label: "Job items", tone: "violet" },
       { key: "refusals", label: "Refused", tone: "amber" },
     ],
     format: number,

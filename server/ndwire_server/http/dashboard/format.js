@@ -12,11 +12,15 @@ export const counted = (value, noun) => `${whole(value)} ${noun}${value === 1 ? 
 
 export const number = (value) => scaled(Number(value.toFixed(value < 1 ? 3 : 1)), 1000, ["", "k", "M", "G", "T"]);
 
+/** A count, which is exact until it is too long to read. */
+export const tally = (value) => (value < 1e6 ? whole(Math.round(value)) : number(value));
+
 export const bytes = (value) => scaled(value, 1024, [" B", " KiB", " MiB", " GiB", " TiB", " PiB"]);
 
 export const percent = (share) => (share > 0 && share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`);
 
 export function seconds(value) {
+  if (value === null) return "–";
   if (value >= 3600) return `${short(value / 3600)} h`;
   return value ? scaled(value * 1e6, 1000, [" µs", " ms", " s"]) : "0 s";
 }

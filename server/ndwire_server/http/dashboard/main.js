@@ -4,6 +4,7 @@ import { address, go, onAddressChange } from "./address.js";
 import { showCharts } from "./charts.js";
 import { showConnection } from "./connect.js";
 import { find } from "./dom.js";
+import { showFunctions } from "./functions.js";
 import { showJobs } from "./jobs.js";
 import { showOps } from "./ops.js";
 import { Feed } from "./server.js";
@@ -11,6 +12,7 @@ import { showSlow } from "./slow.js";
 import { showFacts, showStatus } from "./summary.js";
 import { Timeline } from "./timeline.js";
 import { onTokenChange, showToken } from "./token.js";
+import { showTotals } from "./totals.js";
 import { showWorkers } from "./workers.js";
 
 const RANGES = [...document.querySelectorAll("#range input")];
@@ -31,6 +33,8 @@ function show() {
   showConnection(snapshot);
   showFacts(snapshot, view.latest);
   showCharts(view, snapshot);
+  showTotals(view);
+  showFunctions(snapshot);
   showWorkers(snapshot);
   showOps(snapshot);
   showJobs(snapshot);

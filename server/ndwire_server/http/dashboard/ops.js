@@ -1,12 +1,12 @@
 import { fillBar, find, list, write } from "./dom.js";
-import { number, percent, seconds } from "./format.js";
+import { percent, seconds, tally } from "./format.js";
 
 export function showOps({ ops, compute_seconds: total }) {
   list(find("#ops tbody"), "op", ops, ({ op, device }) => `${op} ${device}`, (row, each) => {
     const share = total ? each.seconds / total : 0;
     write(find(".name", row), each.op);
     write(find(".device", row), each.device);
-    write(find(".runs", row), number(each.count));
+    write(find(".runs", row), tally(each.count));
     write(find(".each", row), each.count ? seconds(each.seconds / each.count) : "–");
     write(find(".total", row), seconds(each.seconds));
     write(find(".share span", row), percent(share));

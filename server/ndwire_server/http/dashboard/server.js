@@ -37,7 +37,8 @@ export class Feed {
 
   constructor(route, receive, seconds = 1) {
     Object.assign(this, { route, receive, seconds });
-    onTokenChange(() => this.refresh());
+    // Cards hear of it first, so that one which needs a viewer can stop its feed.
+    onTokenChange(() => queueMicrotask(() => this.refresh()));
     // A hidden tab's timers may run only once a minute.
     document.addEventListener("visibilitychange", () => document.hidden || this.refresh());
   }

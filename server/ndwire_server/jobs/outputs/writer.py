@@ -13,6 +13,7 @@ from functools import partial
 
 from ndwire.errors import Error, error
 from ndwire.wire.jobs import FINAL
+from ndwire_server.base.meter import METER
 from ndwire_server.jobs.outputs import backlog as limits
 from ndwire_server.jobs.outputs.backlog import Backlog
 from ndwire_server.jobs.outputs.folder import Folder, shard_name
@@ -167,6 +168,7 @@ class Writer:
             # If the message itself is lost, so is the count of those that had failed already.
             count = min(sum(len(x.positions) for x in old.groups) or unit.items, job.succeeded)
             self._database.jobs.add_results(job.seq, succeeded=-count, failed=count)
+        METER.failed_items(cause.reason or "", count)
 
     def _failure_lines(self) -> Iterator[bytes]:
         start = 0
