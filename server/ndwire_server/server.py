@@ -25,6 +25,7 @@ from ndwire_server.functions.registry import Functions
 from ndwire_server.health import Health
 from ndwire_server.http.port import HttpPort
 from ndwire_server.http.state import ServerState
+from ndwire_server.jobs.failure_summary import FailureSummaries
 from ndwire_server.jobs.outputs.registry import Outputs
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.runner import Runner
@@ -122,6 +123,7 @@ class Server:
         certificates = self._access.certificates
         health = Health(scheduler, self._sessions, database, blobs, queue, certificates)
         inference = GRPCInferenceService(resources, self._stopping)
+        jobs = JobService(resources, job_store, queue, outputs)
         self._listener = Listener(
             settings,
             self._access,
@@ -130,7 +132,7 @@ class Server:
             StoreService(resources, queue),
             FileService(mounts),
             FunctionService(resources, queue),
-            JobService(resources, job_store, queue, outputs),
+            jobs,
             AdminService(resources, job_store, queue),
             inference,
         )
@@ -143,6 +145,8 @@ class Server:
                 functions=resources.functions,
                 job_store=job_store,
                 queue=queue,
+                jobs=jobs,
+                failures=FailureSummaries(job_store),
                 in_flight=self._listener.dispatcher.in_flight,
                 certificates=certificates,
                 health=health,

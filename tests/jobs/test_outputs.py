@@ -63,8 +63,8 @@ def test_many_small_results_go_to_several_shards_and_come_back(server, client, r
     assert [item.index for item in job.results(failed=True)] == [5, 6, 4500]
     status = command("job", "status", job.id, f"--address={server.address}")
     assert "Its results go to out/many\n" in status.stdout
-    shown = json.loads(server.get("/_dashboard/snapshot")[1])["jobs"]
-    assert [each["output"] for each in shown if each["id"] == job.id] == ["out/many"]
+    shown = json.loads(server.get(f"/_dashboard/job?id={job.id}")[1])
+    assert (shown["output"], shown["reasons"][0]["indices"]) == ("out/many", [5, 6, 4500])
     before = contents(root / "many")
     job.delete()
     assert contents(root / "many") == before

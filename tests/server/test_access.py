@@ -119,17 +119,16 @@ def test_jobs_and_named_tensors_belong_to_their_owner(guarded):
         assert [item.value for item in job.results()] == [-1]
     for name, sees in (("ada", True), ("root", True), ("bob", False), (None, False)):
         headers = {"Authorization": f"Bearer {name}-secret"} if name else {}
-        pages = [
-            guarded.get(path, **headers)[1] for path in ("/_dashboard/snapshot", "/metrics", "/")
-        ]
+        paths = "/_dashboard/snapshot", "/_dashboard/jobs", "/metrics", "/"
+        pages = [guarded.get(path, **headers)[1] for path in paths]
         assert [job.id in "".join(pages), "private plan" in "".join(pages)] == [sees, sees]
     assert guarded.get("/_dashboard/snapshot", Authorization="Bearer wrong")[0] == 401
 
 
 def test_a_page_from_elsewhere_gets_no_job_names(server):
     server.client.jobs.submit("negative", [1], name="private plan")
-    assert "private plan" in server.get("/_dashboard/snapshot")[1]
-    assert "private plan" not in server.get("/_dashboard/snapshot", Host="example.invalid")[1]
+    assert "private plan" in server.get("/_dashboard/jobs?search=private+plan")[1]
+    assert "private plan" not in server.get("/_dashboard/jobs", Host="example.invalid")[1]
 
 
 def test_an_admin_sees_who_holds_what_and_ends_it(guarded):

@@ -83,7 +83,7 @@ def test_mutual_tls_names_its_clients(serve, pki):
         with pytest.raises(ndwire.PermissionDenied):
             ada.admin.usage()
     assert "name=ada " in server.log
-    assert "private plan" not in server.get("/_dashboard/snapshot")[1]
+    assert "private plan" not in server.get("/_dashboard/jobs")[1]
     for name in (None, "stranger"):
         with connect(server, pki, name) as client, pytest.raises(ndwire.Unavailable):
             client.call("negative", 1, timeout=0.3)

@@ -237,7 +237,7 @@ def test_a_token_shows_its_owners_jobs(serve, page, tmp_path):
     assert page.evaluate("localStorage.length + document.cookie.length") == 0
     forget()
     enter("secret-e")
-    expect(page.get_by_text("None of these jobs is yours")).to_be_visible()
+    expect(page.get_by_text("You have no jobs")).to_be_visible()
     forget()
     enter("secret-r")
     expect(names).to_have_text(["of bob", "of ada"])

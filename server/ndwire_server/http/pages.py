@@ -16,7 +16,7 @@ from tornado.web import HTTPError
 
 from ndwire.errors import Error, error
 from ndwire_server.access import Access
-from ndwire_server.http import metrics
+from ndwire_server.http import jobs, metrics
 from ndwire_server.http.connecting import connection
 from ndwire_server.http.context import status_of
 from ndwire_server.http.functions import list_functions
@@ -42,6 +42,10 @@ class Route(NamedTuple):
 _ROUTES: dict[str, Route] = {
     "slow": Route(slowest_requests),
     "functions": Route(list_functions),
+    "jobs": Route(jobs.list_jobs),
+    "job": Route(jobs.show_job),
+    "job/cancel": Route(jobs.cancel_job, acts=True),
+    "job/retry": Route(jobs.retry_job, acts=True),
 }
 """By their paths under `/_dashboard/`."""
 

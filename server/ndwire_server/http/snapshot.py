@@ -4,32 +4,13 @@ import time
 from typing import Any
 
 from ndwire._version import __version__
-from ndwire.wire.jobs import FINAL
 from ndwire_server.access import Caller
 from ndwire_server.base.meter import METER
 from ndwire_server.http.history import History
+from ndwire_server.http.jobs import job_counts
 from ndwire_server.http.state import ServerState
-from ndwire_server.storage.tables import JobFilter
 
 _MAX_OPS = 10
-_MAX_JOBS = 12
-
-
-def _jobs(state: ServerState, caller: Caller) -> list[dict[str, Any]]:
-    tenant, job_store = None if caller.is_admin else caller.tenant, state.job_store
-    jobs = job_store.newest(JobFilter(tenant, ["running"]), _MAX_JOBS)
-    for states in (["queued", "submitting"], FINAL):
-        jobs += job_store.newest(JobFilter(tenant, states), _MAX_JOBS - len(jobs))
-    described = []
-    for job in jobs:
-        seconds_left, obstacle = (None, None) if job.state in FINAL else state.queue.status(job)
-        fields = ("id", "name", "state", "items", "succeeded", "failed", "created", "output")
-        described.append(
-            {field: getattr(job, field) for field in fields}
-            | {"owner": job.tenant}
-            | {"seconds_left": seconds_left, "obstacle": obstacle and str(obstacle)}
-        )
-    return described
 
 
 def snapshot(
@@ -63,6 +44,6 @@ def snapshot(
             {"op": k[0], "device": k[1], "count": totals.ops[k], "seconds": totals.op_seconds[k]}
             for k in costliest
         ],
-        "job_counts": state.job_store.count_by_state()[0],
-        "jobs": _jobs(state, caller) if caller else [],
+        "job_counts": job_counts(state, None),
+        "own_job_counts": job_counts(state, caller) if caller else None,
     }

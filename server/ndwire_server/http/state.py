@@ -7,8 +7,10 @@ from typing import NamedTuple
 from ndwire_server.certificates import Certificates
 from ndwire_server.functions.registry import Functions
 from ndwire_server.health import Health
+from ndwire_server.jobs.failure_summary import FailureSummaries
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore
+from ndwire_server.rpc.jobs import JobService
 from ndwire_server.scheduler.scheduler import Scheduler
 from ndwire_server.sessions.registry import Sessions
 
@@ -21,6 +23,8 @@ class ServerState(NamedTuple):
     functions: Functions
     job_store: JobStore
     queue: Queue
+    jobs: JobService
+    failures: FailureSummaries
     in_flight: Callable[[], int]
     certificates: Certificates | None
     health: Health

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ndwire.errors import Error
 from ndwire.v1 import job_pb2, stream_pb2, tensor_pb2
 from ndwire.wire import tensors as wire
+from ndwire_server.jobs.store import JobStore
 from ndwire_server.scheduler.batching import UNIT_RESULT_BYTES
 from ndwire_server.storage.blobs import Blob, Blobs
-from ndwire_server.storage.tables import FinishedUnit
+from ndwire_server.storage.tables import FinishedUnit, Job
 
 MAX_MESSAGE_BYTES = 1000
 
@@ -96,9 +97,11 @@ class FailedItem(NamedTuple):
     failure: stream_pb2.Failure
 
 
-def failures_of(blobs: Blobs, unit: FinishedUnit) -> list[FailedItem]:
+def failures_of(job_store: JobStore, job: Job, unit: FinishedUnit) -> list[FailedItem]:
     """Lists a unit's failed items, in order."""
-    batch = stored_results(blobs, unit)
+    # Under the lock, an output's writer cannot swap the unit's results meanwhile.
+    with job_store.changed:
+        batch = stored_results(job_store.blobs, job_store.latest(job, unit))
     return [
         FailedItem(unit.first + each.position, batch.keys[each.position], each.failure)
         for each in sorted(batch.failures, key=lambda each: each.position)

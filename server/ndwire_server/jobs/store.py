@@ -104,6 +104,10 @@ class JobStore:
         """Lists up to `count` units, from the one with item `start` until one is not done."""
         return self.database.units.finished(job.seq, start, count)
 
+    def latest(self, job: Job, unit: FinishedUnit) -> FinishedUnit:
+        """Finds a unit again, since its results are replaced as they go to an output folder."""
+        return next(iter(self.results(job, unit.first, 1)), unit)
+
     def count_by_state(self) -> tuple[dict[str, int], dict[str, int]]:
         """Counts the jobs by state, and their items by state."""
         with self.changed:

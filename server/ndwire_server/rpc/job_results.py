@@ -63,9 +63,7 @@ class ResultPage:
     def add_failures(self, units: Sequence[FinishedUnit], start: int) -> None:
         """Adds a batch for each run of consecutive failed items."""
         for unit in units:
-            # Under the lock, an output's writer cannot swap the unit's results meanwhile.
-            with self._store.changed:
-                failures = failures_of(self._store.blobs, self._latest(unit))
+            failures = failures_of(self._store, self._job, unit)
             wanted = enumerate(each for each in failures if each.item >= start)
             for _, run in groupby(wanted, lambda pair: pair[1].item - pair[0]):
                 batch = job_pb2.ResultBatch()
@@ -100,9 +98,6 @@ class ResultPage:
             else:
                 return
 
-    def _latest(self, unit: FinishedUnit) -> FinishedUnit:
-        return next(iter(self._store.results(self._job, unit.first, 1)), unit)
-
     def _read(self, unit: FinishedUnit) -> _Unit:
         blobs = self._store.blobs
         try:
@@ -115,7 +110,7 @@ class ResultPage:
             if cause.reason != "DATA_LOSS":
                 raise
             # Its results may have gone to the output folder since it was listed.
-            if (latest := self._latest(unit)) != unit:
+            if (latest := self._store.latest(self._job, unit)) != unit:
                 return self._read(latest)
             return _Unit(lost_results(blobs, unit, cause), [])
 

@@ -42,3 +42,7 @@ export function span(value) {
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
 
 export const clock = (time) => CLOCK.format(time * 1000);
+
+const MOMENT = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "medium" });
+
+export const moment = (time) => MOMENT.format(time * 1000);

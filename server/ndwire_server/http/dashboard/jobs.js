@@ -1,55 +1,114 @@
-import { fillBar, find, list, write } from "./dom.js";
-import { counted, span, whole } from "./format.js";
+// The card that lists jobs. Its search, filters and pages are kept in the address.
 
-const STATES = {
-  running: ["Running", "blue"],
-  queued: ["Queued", "plain"],
-  submitting: ["Submitting", "plain"],
-  succeeded: ["Succeeded", "good"],
-  completed_with_failures: ["With failures", "warn"],
-  cancelled: ["Cancelled", "plain"],
-};
+import { address, go, link } from "./address.js";
+import { find, list, write } from "./dom.js";
+import { span, whole } from "./format.js";
+import { STATES, fillJob, nameOf, strangerRemark } from "./job-row.js";
+import { Feed } from "./server.js";
+import { onTokenChange } from "./token.js";
 
-function progress({ state, items, succeeded, failed, seconds_left: left }) {
-  if (state === "submitting") return `${counted(items, "item")} so far`;
-  const parts = [`${whole(succeeded + failed)} of ${counted(items, "item")}`];
-  if (failed) parts.push(`${whole(failed)} failed`);
-  if (left !== null) parts.push(`${span(Math.max(left, 1))} left`);
-  return parts.join(" · ");
+const FILTERS = ["search", "state", "tenant"];
+const LISTS = ["unfinished", "ended"];
+const FIRST_PAGES = { unfinished: null, ended: null };
+const NO_PAGE = { jobs: [], previous: null, next: null };
+const TYPING_MS = 200;
+// A search may read every job's name.
+const SEARCH_SECONDS = 3;
+
+const [search, stateFilter] = [find("#job-search"), find("#job-state")];
+let snapshot = null;
+let answer = {};
+let typing = null;
+
+const feed = new Feed("jobs", (latest) => {
+  // The header reports a server that is away, and its last jobs stay in sight.
+  if (latest.found || latest.status) answer = latest;
+  draw();
+});
+
+const countsOf = ({ caller, job_counts: all, own_job_counts: own }) => (caller ? own : all);
+
+const hasJobs = () => Object.values(countsOf(snapshot)).some(Boolean);
+
+function fill(row, job) {
+  fillJob(row, job);
+  Object.assign(find(".name", row), { href: link({ job: job.id }), title: nameOf(job) });
+  const tenant = find(".tenant", row);
+  tenant.hidden = !(snapshot.takes_tokens && snapshot.caller.is_admin);
+  tenant.href = link({ tenant: job.tenant, ...FIRST_PAGES });
+  write(tenant, job.tenant);
+  const age = `${job.ended ? "ended" : "created"} ${span(snapshot.time - (job.ended ?? job.created))} ago`;
+  write(find(".id", row), job.id);
+  write(find(".age", row), age);
 }
 
-function fill(row, job, { time, takes_tokens: hasOwners }) {
-  const [name, bar] = [job.name || "Unnamed", find(".bar", row)];
-  const [label, tone] = job.obstacle ? ["Held up", "warn"] : STATES[job.state];
-  write(find(".name", row), name);
-  find(".name", row).title = name;
-  write(find(".badge", row), label, tone);
-  bar.setAttribute("aria-label", name);
-  bar.dataset.tone = job.state === "completed_with_failures" ? "good" : tone;
-  if (job.items) fillBar(bar, job.succeeded / job.items, job.failed / job.items);
-  else fillBar(bar, Number(job.state === "succeeded"), 0);
-  write(find(".items", row), progress(job));
-  write(find(".origin", row), [hasOwners && job.owner, job.id, job.output && `to ${job.output}`].filter(Boolean).join(" · "));
-  find(".origin", row).title = `Submitted ${span(time - job.created)} ago`;
-  write(find(".problem", row), job.obstacle ?? "");
+function drawList(name, page) {
+  const part = find(`#${name}-jobs`);
+  part.hidden = !page.jobs.length && page.previous === null;
+  list(find(".rows", part), "job", page.jobs, ({ id }) => id, fill);
+  find("nav", part).hidden = page.previous === null && page.next === null;
+  for (const button of part.querySelectorAll("nav button")) {
+    const cursor = { ...page, first: page.previous === null ? null : "" }[button.name];
+    button.disabled = cursor === null;
+    button.onclick = () => go({ [name]: cursor });
+  }
 }
 
-function remark({ caller, jobs, job_counts: counts, takes_tokens: takesTokens }) {
-  const total = Object.values(counts).reduce((sum, count) => sum + count, 0);
-  if (!total) return "No jobs yet. Submit one with “ndwire job submit”.";
-  if (!caller && takesTokens) return "Sign in to see your jobs.";
-  if (!caller) return "The server cannot tell who is looking, so jobs are only counted. “ndwire job list” shows yours.";
-  if (!jobs.length) return "None of these jobs is yours.";
-  return caller.is_admin && total > jobs.length ? `“ndwire job list” shows all ${whole(total)}.` : "";
+function remark(pages) {
+  const { caller } = snapshot;
+  if (!hasJobs()) {
+    const none = caller && !caller.is_admin ? "You have no jobs" : "No jobs yet";
+    return `${none}. Submit one with “ndwire job submit”.`;
+  }
+  if (!caller) return strangerRemark(snapshot);
+  if (!answer.found) return answer.why ?? "";
+  if (pages.some(({ jobs }) => jobs.length)) return "";
+  return LISTS.some(address) ? "No jobs are left on this page." : "No job matches.";
 }
 
-export function showJobs(snapshot) {
-  const { jobs, job_counts: counts } = snapshot;
+function drawCounts({ caller, takes_tokens: takesTokens }) {
+  const counts = countsOf(snapshot);
   const states = Object.keys(STATES).filter((state) => counts[state]);
   list(find("#job-counts"), "job-count", states, String, (row, state) => {
     const [label, tone] = STATES[state];
     write(row, `${whole(counts[state])} ${label.toLowerCase()}`, tone);
   });
-  list(find("#jobs .rows"), "job", jobs, ({ id }) => id, (row, job) => fill(row, job, snapshot));
-  write(find("#jobs .empty"), remark(snapshot));
+  const whose = caller && !caller.is_admin ? "yours" : "of every tenant";
+  write(find("#job-scope"), takesTokens && states.length ? whose : "");
 }
+
+function draw() {
+  const { caller } = snapshot;
+  const pages = LISTS.map((name) => (caller && answer.found?.[name]) || NO_PAGE);
+  drawCounts(snapshot);
+  LISTS.forEach((name, index) => drawList(name, pages[index]));
+  write(find("#jobs .empty"), remark(pages));
+
+  find("#job-filters").hidden = !caller || !hasJobs();
+  if (typing === null && search.value.trim() !== address("search")) search.value = address("search");
+  if (stateFilter.value !== address("state")) stateFilter.value = address("state");
+  find("#job-tenant").hidden = !(caller?.is_admin && address("tenant"));
+  write(find("#job-tenant bdi"), address("tenant"));
+}
+
+export function showJobs(latest) {
+  snapshot = latest;
+  const query = Object.fromEntries([...FILTERS, ...LISTS].map((key) => [key, address(key)]));
+  feed.seconds = query.search ? SEARCH_SECONDS : 1;
+  feed.follow(snapshot.caller && !address("job") ? query : null);
+  draw();
+}
+
+onTokenChange(() => {
+  answer = {};
+});
+stateFilter.append(...Object.entries(STATES).map(([state, [label]]) => new Option(label, state)));
+stateFilter.addEventListener("change", () => go({ state: stateFilter.value, ...FIRST_PAGES }));
+find("#job-tenant").addEventListener("click", () => go({ tenant: null, ...FIRST_PAGES }));
+search.addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(() => {
+    typing = null;
+    go({ search: search.value.trim(), ...FIRST_PAGES }, { replace: true });
+  }, TYPING_MS);
+});

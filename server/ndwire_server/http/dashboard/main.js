@@ -5,6 +5,7 @@ import { showCharts } from "./charts.js";
 import { showConnection } from "./connect.js";
 import { find } from "./dom.js";
 import { showFunctions } from "./functions.js";
+import { showJobView } from "./job-view.js";
 import { showJobs } from "./jobs.js";
 import { showOps } from "./ops.js";
 import { Feed } from "./server.js";
@@ -29,6 +30,7 @@ function show() {
   showStatus(snapshot, failure, hasRestarted);
   if (!snapshot) return;
   find("main").hidden = false;
+  showJobView(snapshot);
   const view = timeline.view(Number(range.value));
   showConnection(snapshot);
   showFacts(snapshot, view.latest);
@@ -54,7 +56,7 @@ function receive({ found, why = null }) {
 
 // The last viewer's data goes at once, even if the server cannot be reached.
 onTokenChange(() => {
-  snapshot &&= { ...snapshot, caller: null, jobs: [] };
+  snapshot &&= { ...snapshot, caller: null };
   show();
 });
 onAddressChange(show);

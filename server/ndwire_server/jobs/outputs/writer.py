@@ -176,7 +176,7 @@ class Writer:
             for unit in units:
                 records = (
                     {"index": index, "key": key, "reason": cause.reason, "message": cause.message}
-                    for index, key, cause in failures_of(self._store.blobs, unit)
+                    for index, key, cause in failures_of(self._store, self.job, unit)
                 )
                 yield "".join(f"{json.dumps(record)}\n" for record in records).encode()
             start = units[-1].first + units[-1].items
