@@ -8,6 +8,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer Prometheus."
 
+      - alert: NdwireDegraded
+        # The causes that are left out have alerts of their own.
+        expr: ndwire_degraded{cause!~"worker_failed|jobs_held_up"} == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is degraded: {{ $labels.cause }}. `ndwire status` says what to do."
+
       - alert: NdwireRestarting
         expr: changes(ndwire_process_start_time_seconds[30m]) >= 3
         labels: {severity: warning}

@@ -19,6 +19,24 @@ tests:
             exp_annotations:
               summary: "ill does not answer Prometheus."
 
+  - name: NdwireDegraded
+    interval: 1m
+    input_series:
+      - series: ndwire_degraded{job="ndwire",instance="ill",cause="no_workers"}
+        values: 1x30
+      - series: ndwire_degraded{job="ndwire",instance="ill",cause="jobs_held_up"}
+        values: 1x30
+      - series: ndwire_degraded{job="ndwire",instance="well",cause="no_workers"}
+        values: 0 1 0x28
+    alert_rule_test:
+      - {alertname: NdwireDegraded, eval_time: 1m, exp_alerts: []}
+      - alertname: NdwireDegraded
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: ndwire, instance: ill, cause: no_workers, severity: warning}
+            exp_annotations:
+              summary: "ill is degraded: no_workers. `ndwire status` says what to do."
+
   - name: NdwireRestarting
     interval: 1m
     input_series:

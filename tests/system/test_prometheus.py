@@ -87,6 +87,8 @@ def load(server):
     (held @ held).numpy()
     client.tensors.put("w", matrix)
     client.jobs.submit("matrix_rank", [matrix] * 8).wait()
+    client.jobs.submit("cholesky", [-matrix]).wait()
+    client.functions.publish("double", lambda x: x + x, (matrix[0],), batched=True)(matrix)
     nodes = [("add", ["x", "x"], [f"y{i}"]) for i in range(1025)]
     with fails("RESOURCE_EXHAUSTED", "GRAPH_LIMIT"):
         server.raw.run(nodes, {"x": matrix}, outputs=["y0"])
@@ -102,6 +104,8 @@ def loaded(tmp_path_factory):
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     flags = "--devices=auto", "--max-nodes=1024", f"--tls-cert={pem}", f"--tls-key={pem}"
+    (folder / "files").mkdir()
+    flags += (f"--mount=files={folder / 'files'}",)
     with Server(folder, *flags, env=fake_gpus(folder, 2), ca=ca) as server:
         (folder / "poison-1").touch()
         load(server)
@@ -134,10 +138,20 @@ def test_each_query_of_a_panel_returns_data(prometheus, title):
 
 
 @pytest.mark.parametrize(
-    "title", ["Latency", "Errors by status", "CPU fallbacks", "GPU compute by op", "Items finished"]
+    "title",
+    [
+        *("Latency", "Errors by status", "CPU fallbacks", "GPU compute by op", "Items finished"),
+        *("Degraded", "Failed items by reason", "Function calls", "Function compute", "Batch size"),
+    ],
 )
 def test_the_load_shows(prometheus, title):
     assert max(prometheus.values(expanded(PANELS[title]["targets"][0]["expr"]))) > 0
+
+
+def test_each_metric_is_on_a_panel(loaded):
+    names = set(re.findall(r"^# TYPE (ndwire_(?!process_)\w+)", loaded.get("/metrics")[1], re.M))
+    queries = " ".join(each["expr"] for panel in PANELS.values() for each in panel["targets"])
+    assert names - set(re.findall(r"(ndwire_\w+?)(?:_bucket|_sum|_count)?\{", queries)) == set()
 
 
 @pytest.mark.parametrize("name", ALERTS)

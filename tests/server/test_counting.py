@@ -1,7 +1,10 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 from ndwire_server.base.distribution import Distribution
+from ndwire_server.base.meter import BUCKETS, Meter
 from ndwire_server.functions.activity import MAX_FUNCTIONS, Activity
 
 
@@ -28,6 +31,18 @@ def test_what_is_new_is_not_coloured_by_what_came_before():
     earlier, later = distribution_of([5.29, 0.001]), distribution_of([5.29, 0.001, 5.3, 0, 0])
     assert later.since(earlier) == [(0, 2), (pytest.approx(5.3), 1)]
     assert Distribution().percentile(50) is None
+
+
+def test_the_released_bounds_are_kept():
+    released = {5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 15, 60, 300}
+    assert released <= set(BUCKETS)
+    assert all(1 < high / low < 1.7 for low, high in pairwise(BUCKETS))
+
+
+def test_an_items_made_up_reason_is_no_label():
+    meter = Meter()
+    meter.finished_items(1, ["BAD_VALUE", "my own", "", "BAD_VALUE"])
+    assert meter.read().errors == {("item", "BAD_VALUE"): 2, ("item", "UNKNOWN"): 2}
 
 
 def test_the_function_that_is_longest_unused_makes_room():
