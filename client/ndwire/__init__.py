@@ -28,6 +28,7 @@ from ndwire._transforms.jacobians import hessian, jacobian, jvp, vjp
 from ndwire._transforms.program import program
 from ndwire._transforms.vmap import vmap
 from ndwire._transport.credentials import TLS
+from ndwire._usage import DailyUsage, DiskItem, DiskPage, Quota, UsageTotals
 from ndwire._version import __version__
 from ndwire.errors import (
     Cancelled,
@@ -49,9 +50,12 @@ __all__ = [
     "BackupInfo",
     "Cancelled",
     "Client",
+    "DailyUsage",
     "Damage",
     "DataLoss",
     "DeadlineExceeded",
+    "DiskItem",
+    "DiskPage",
     "Error",
     "FallbackWarning",
     "FileInfo",
@@ -68,6 +72,7 @@ __all__ = [
     "NotFound",
     "PermissionDenied",
     "PortInfo",
+    "Quota",
     "RemoteArray",
     "ResourceExhausted",
     "ServerInfo",
@@ -78,6 +83,7 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Usage",
+    "UsageTotals",
     "WorkerInfo",
     "__version__",
     "aio",

@@ -14,6 +14,7 @@ from ndwire.wire.tensors import MAX_REPLY_BYTES
 from ndwire_server.access import Access
 from ndwire_server.assembly import assemble
 from ndwire_server.backends.cuda.discovery import parse_devices
+from ndwire_server.base.ledger import LEDGER
 from ndwire_server.base.machine import allow_many_files, release_freed_memory, usable_memory
 from ndwire_server.base.memory import HostMemory
 from ndwire_server.base.meter import METER
@@ -31,6 +32,7 @@ from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.runner import Runner
 from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.admin import AdminService
+from ndwire_server.rpc.disks import Disks
 from ndwire_server.rpc.files import FileService
 from ndwire_server.rpc.functions import FunctionService
 from ndwire_server.rpc.inference.service import GRPCInferenceService
@@ -41,6 +43,7 @@ from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.store import StoreService
 from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
 from ndwire_server.storage.blobs import Blobs
+from ndwire_server.storage.daily_usage import DailyUsage
 from ndwire_server.storage.mounts.mounts import Mounts
 from ndwire_server.storage.names import Names
 from ndwire_server.storage.sqlite.database import SqliteDatabase
@@ -102,6 +105,7 @@ class Server:
         mounts = cleanup.enter_context(closing(Mounts(settings.mounts)))
         mounts.check(settings.data_dir)
         database = cleanup.enter_context(closing(SqliteDatabase(Path(path), settings.recover)))
+        self._usage = usage = cleanup.enter_context(closing(DailyUsage(database, LEDGER)))
         blobs = Blobs(database, memory, settings.disk_limit, quotas)
         self._scheduler = scheduler = assemble(settings, memory, blobs, quotas, cleanup)
         self.local_backends = scheduler.local
@@ -124,16 +128,18 @@ class Server:
         health = Health(scheduler, self._sessions, database, blobs, queue, certificates)
         inference = GRPCInferenceService(resources, self._stopping)
         jobs = JobService(resources, job_store, queue, outputs)
+        store, functions = StoreService(resources, queue), FunctionService(resources, queue)
+        disks = Disks(resources, store, functions, job_store, queue)
         self._listener = Listener(
             settings,
             self._access,
             self._stopping,
             TensorService(resources, self._limits(), health),
-            StoreService(resources, queue),
+            store,
             FileService(mounts),
-            FunctionService(resources, queue),
+            functions,
             jobs,
-            AdminService(resources, job_store, queue),
+            AdminService(resources, job_store, queue, usage, quotas, disks),
             inference,
         )
         self.address = self._listener.address
@@ -147,6 +153,9 @@ class Server:
                 queue=queue,
                 jobs=jobs,
                 failures=FailureSummaries(job_store),
+                daily_usage=usage,
+                quotas=quotas,
+                disks=disks,
                 in_flight=self._listener.dispatcher.in_flight,
                 certificates=certificates,
                 health=health,
@@ -211,6 +220,7 @@ class Server:
         self._sessions.expire()
         self._listener.drop_stalled(self._settings.stall_seconds)
         self._refresh_access()
+        self._usage.tick()
         if self._http:
             self._http.history.tick()
 

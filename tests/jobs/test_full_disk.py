@@ -69,6 +69,22 @@ def test_a_server_starts_reads_and_deletes_on_a_full_disk(disk, serve, restart, 
     assert server.log.count("WARNING") + server.log.count("ERROR") == 0
 
 
+def test_usage_is_kept_and_an_admin_deletes_on_a_full_disk(disk, serve, restart):
+    server = serve(data=disk.data, **disk.options)
+    client = server.client
+    client.tensors.put("large", np.ones(MIB))
+    disk.fill()
+    assert [each.name for each in client.admin.disk(TENANT).items] == ["large"]
+    client.admin.delete(TENANT, "tensor", "large")
+    disk.fill()
+    client.call("sum", np.ones(MIB))
+    server.process.terminate()
+    server.process.wait()
+    restart(server, **disk.options)
+    (usage,) = client.admin.usage(days=2)
+    assert (usage.disk_bytes, usage.total.received_bytes >> 20) == (0, 16)
+
+
 def test_with_no_reserve_left_a_server_reads_and_waits_for_room(disk, serve, restart):
     server = serve(data=disk.data, **disk.options)
     client = server.client

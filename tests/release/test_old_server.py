@@ -54,6 +54,15 @@ def test_published_functions_need_a_newer_server(release, serve, monkeypatch, tm
     with pytest.raises(ndwire.Error, match="is too old for backups"):
         client.admin.backup(tmp_path / "backup")
     client.tensors.put("w", [1])
+    for action in (
+        lambda: client.admin.usage(days=1),
+        lambda: client.admin.disk("anonymous"),
+        lambda: client.admin.delete("anonymous", "tensor", "w"),
+    ):
+        with pytest.raises(ndwire.Error, match="is too old for"):
+            action()
+    shown = servers.command("admin", "usage", f"--address={client.address}")
+    assert ("anonymous" in shown.stdout, "too old for usage by day" in shown.stderr) == (True, True)
     assert client.tensors.list(shared=True) == []
     with pytest.raises(ndwire.Error, match="is too old for"):
         client.tensors.share("w", "*")

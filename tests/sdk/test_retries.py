@@ -131,6 +131,12 @@ def end_job(client, direct, x):
     return twice(lambda: client.admin.end_job(deleted, delete=True))
 
 
+def free_disk(client, direct, x):
+    direct.tensors.put("doomed", x)
+    found = [each.name for each in client.admin.disk("anonymous").items].count("doomed")
+    return found, twice(lambda: client.admin.delete("anonymous", "tensor", "doomed"))
+
+
 def share_tensor(client, direct, x):
     direct.tensors.put("w", x)
     client.tensors.share("w", "*")
@@ -154,7 +160,7 @@ def backup(client, direct, x):
 
 def usage(client, direct, x):
     job = direct.jobs.get(endless(direct))
-    found = [each.id == job.id for name in client.admin.usage() for each in name.jobs]
+    found = [each.id == job.id for name in client.admin.usage(days=1) for each in name.jobs]
     job.cancel()
     return found
 
@@ -189,12 +195,14 @@ SCENARIOS = WITH_INPUTS | {
     "job.cancel": lambda c, d, x: c.jobs.get(endless(d)).cancel().state,
     "job.delete": lambda c, d, x: twice(c.jobs.get(finished(d)).delete),
     "admin.usage": usage,
+    "admin.delete": free_disk,
     "admin.end_session": end_session,
     "admin.jobs": lambda c, d, x: [finished(d)] == [job.id for job in c.admin.jobs()],
     "admin.end_job": end_job,
     "admin.backup": backup,
 }
 EXCUSED = dict.fromkeys(["address", "stats", "job.id", "job.info", "job.name"], "it makes no RPC")
+EXCUSED["admin.disk"] = "the scenario of admin.delete has it"
 EXCUSED |= dict.fromkeys(["tensors", "jobs", "admin"], "its methods have scenarios")
 CONNECT = {
     "blocking": ndwire.connect,

@@ -45,6 +45,9 @@ _OTHER_ANSWER = errors.Error, "did not pass this request on", "see its log and i
 # What each RPC that the first release lacks is for.
 _LATER_FEATURES = {
     "ShareTensor": "shared tensors",
+    "ListDailyUsage": "usage by day",
+    "ListDiskItems": "listing a tenant's disk",
+    "DeleteDiskItem": "deleting from a tenant's disk",
     "ListAllJobs": "listing every tenant's jobs",
     "Backup": "backups",
     "RetryJob": "retrying jobs",

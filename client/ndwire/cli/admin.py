@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
+from ndwire.cli import usage
 from ndwire.cli.backups import backup
 from ndwire.cli.connecting import Connect, with_connection
 from ndwire.cli.job import States, print_jobs
 from ndwire.cli.options import AsJson, group
-from ndwire.cli.tables import local_time, print_json, print_table
-from ndwire.errors import format_size
+from ndwire.cli.tables import print_json
 
 app = group("See, end and back up what anybody holds, with an admin token.")
 app.command()(backup)
@@ -17,41 +17,8 @@ app.command()(backup)
 Id = Annotated[str, typer.Argument(metavar="ID", help="From `ndwire admin usage`.")]
 
 
-@app.command()
-@with_connection
-def usage(connect: Connect, as_json: AsJson = False) -> None:
-    """Show each name's memory, disk, sessions and unfinished jobs."""
-    with connect() as client:
-        names = client.admin.usage()
-    if as_json:
-        print_json(names)
-        return
-    print_table(
-        ("name", "memory", "disk", "sessions", "jobs"),
-        (
-            (
-                n.name,
-                *map(format_size, (n.memory_bytes, n.disk_bytes)),
-                len(n.sessions),
-                len(n.jobs),
-            )
-            for n in names
-        ),
-    )
-    if sessions := [
-        (each.id, n.name, format_size(each.memory_bytes), each.tensors, local_time(each.opened))
-        for n in names
-        for each in n.sessions
-    ]:
-        print()
-        print_table(("session", "name", "memory", "tensors", "opened"), sessions)
-    if jobs := [
-        (job.id, n.name, job.state, f"{job.succeeded + job.failed}/{job.items}", job.name)
-        for n in names
-        for job in n.jobs
-    ]:
-        print()
-        print_table(("job", "name", "state", "done", "label"), jobs)
+for command in (usage.usage, usage.disk, usage.delete):
+    app.command()(command)
 
 
 @app.command("jobs")

@@ -25,9 +25,10 @@ _sym_db = _symbol_database.Default()
 from ndwire.v1 import admin_pb2 as ndwire_dot_v1_dot_admin__pb2
 from ndwire.v1 import admin_jobs_pb2 as ndwire_dot_v1_dot_admin__jobs__pb2
 from ndwire.v1 import backup_pb2 as ndwire_dot_v1_dot_backup__pb2
+from ndwire.v1 import usage_pb2 as ndwire_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dndwire/v1/admin_service.proto\x12\tndwire.v1\x1a\x15ndwire/v1/admin.proto\x1a\x1andwire/v1/admin_jobs.proto\x1a\x16ndwire/v1/backup.proto2\xec\x02\n\x0c\x41\x64minService\x12\x43\n\x08GetUsage\x12\x1a.ndwire.v1.GetUsageRequest\x1a\x1b.ndwire.v1.GetUsageResponse\x12?\n\x06\x42\x61\x63kup\x12\x18.ndwire.v1.BackupRequest\x1a\x19.ndwire.v1.BackupResponse0\x01\x12I\n\nEndSession\x12\x1c.ndwire.v1.EndSessionRequest\x1a\x1d.ndwire.v1.EndSessionResponse\x12L\n\x0bListAllJobs\x12\x1d.ndwire.v1.ListAllJobsRequest\x1a\x1e.ndwire.v1.ListAllJobsResponse\x12=\n\x06\x45ndJob\x12\x18.ndwire.v1.EndJobRequest\x1a\x19.ndwire.v1.EndJobResponseB4\n\tndwire.v1B\x11\x41\x64minServiceProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dndwire/v1/admin_service.proto\x12\tndwire.v1\x1a\x15ndwire/v1/admin.proto\x1a\x1andwire/v1/admin_jobs.proto\x1a\x16ndwire/v1/backup.proto\x1a\x15ndwire/v1/usage.proto2\xee\x04\n\x0c\x41\x64minService\x12\x43\n\x08GetUsage\x12\x1a.ndwire.v1.GetUsageRequest\x1a\x1b.ndwire.v1.GetUsageResponse\x12?\n\x06\x42\x61\x63kup\x12\x18.ndwire.v1.BackupRequest\x1a\x19.ndwire.v1.BackupResponse0\x01\x12U\n\x0eListDailyUsage\x12 .ndwire.v1.ListDailyUsageRequest\x1a!.ndwire.v1.ListDailyUsageResponse\x12R\n\rListDiskItems\x12\x1f.ndwire.v1.ListDiskItemsRequest\x1a .ndwire.v1.ListDiskItemsResponse\x12U\n\x0e\x44\x65leteDiskItem\x12 .ndwire.v1.DeleteDiskItemRequest\x1a!.ndwire.v1.DeleteDiskItemResponse\x12I\n\nEndSession\x12\x1c.ndwire.v1.EndSessionRequest\x1a\x1d.ndwire.v1.EndSessionResponse\x12L\n\x0bListAllJobs\x12\x1d.ndwire.v1.ListAllJobsRequest\x1a\x1e.ndwire.v1.ListAllJobsResponse\x12=\n\x06\x45ndJob\x12\x18.ndwire.v1.EndJobRequest\x1a\x19.ndwire.v1.EndJobResponseB4\n\tndwire.v1B\x11\x41\x64minServiceProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +36,6 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ndwire.v1.admin_service_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\tndwire.v1B\021AdminServiceProtoP\001Z\022ndwire/v1;ndwirev1'
-  _globals['_ADMINSERVICE']._serialized_start=120
-  _globals['_ADMINSERVICE']._serialized_end=484
+  _globals['_ADMINSERVICE']._serialized_start=143
+  _globals['_ADMINSERVICE']._serialized_end=765
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ import warnings
 from ndwire.v1 import admin_jobs_pb2 as ndwire_dot_v1_dot_admin__jobs__pb2
 from ndwire.v1 import admin_pb2 as ndwire_dot_v1_dot_admin__pb2
 from ndwire.v1 import backup_pb2 as ndwire_dot_v1_dot_backup__pb2
+from ndwire.v1 import usage_pb2 as ndwire_dot_v1_dot_usage__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -50,6 +51,21 @@ class AdminServiceStub(object):
                 request_serializer=ndwire_dot_v1_dot_backup__pb2.BackupRequest.SerializeToString,
                 response_deserializer=ndwire_dot_v1_dot_backup__pb2.BackupResponse.FromString,
                 _registered_method=True)
+        self.ListDailyUsage = channel.unary_unary(
+                '/ndwire.v1.AdminService/ListDailyUsage',
+                request_serializer=ndwire_dot_v1_dot_usage__pb2.ListDailyUsageRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_usage__pb2.ListDailyUsageResponse.FromString,
+                _registered_method=True)
+        self.ListDiskItems = channel.unary_unary(
+                '/ndwire.v1.AdminService/ListDiskItems',
+                request_serializer=ndwire_dot_v1_dot_usage__pb2.ListDiskItemsRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_usage__pb2.ListDiskItemsResponse.FromString,
+                _registered_method=True)
+        self.DeleteDiskItem = channel.unary_unary(
+                '/ndwire.v1.AdminService/DeleteDiskItem',
+                request_serializer=ndwire_dot_v1_dot_usage__pb2.DeleteDiskItemRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_usage__pb2.DeleteDiskItemResponse.FromString,
+                _registered_method=True)
         self.EndSession = channel.unary_unary(
                 '/ndwire.v1.AdminService/EndSession',
                 request_serializer=ndwire_dot_v1_dot_admin__pb2.EndSessionRequest.SerializeToString,
@@ -87,6 +103,30 @@ class AdminServiceServicer(object):
 
         Fails with RESOURCE_EXHAUSTED while another backup is sending the database, or if the server's
         disk has no room for the changes that come while this one is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListDailyUsage(self, request, context):
+        """Gives what each tenant used on each day, up to this moment, and its quota. It only reads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListDiskItems(self, request, context):
+        """Lists what counts against a tenant's disk quota. It only reads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteDiskItem(self, request, context):
+        """Deletes a tenant's tensor, function or job as its owner would, or ends a session. It works on
+        a full disk.
+
+        Fails with NOT_FOUND if there is no such item, as a repeat does.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,6 +171,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Backup,
                     request_deserializer=ndwire_dot_v1_dot_backup__pb2.BackupRequest.FromString,
                     response_serializer=ndwire_dot_v1_dot_backup__pb2.BackupResponse.SerializeToString,
+            ),
+            'ListDailyUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListDailyUsage,
+                    request_deserializer=ndwire_dot_v1_dot_usage__pb2.ListDailyUsageRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_usage__pb2.ListDailyUsageResponse.SerializeToString,
+            ),
+            'ListDiskItems': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListDiskItems,
+                    request_deserializer=ndwire_dot_v1_dot_usage__pb2.ListDiskItemsRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_usage__pb2.ListDiskItemsResponse.SerializeToString,
+            ),
+            'DeleteDiskItem': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteDiskItem,
+                    request_deserializer=ndwire_dot_v1_dot_usage__pb2.DeleteDiskItemRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_usage__pb2.DeleteDiskItemResponse.SerializeToString,
             ),
             'EndSession': grpc.unary_unary_rpc_method_handler(
                     servicer.EndSession,
@@ -206,6 +261,87 @@ class AdminService(object):
             '/ndwire.v1.AdminService/Backup',
             ndwire_dot_v1_dot_backup__pb2.BackupRequest.SerializeToString,
             ndwire_dot_v1_dot_backup__pb2.BackupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListDailyUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.AdminService/ListDailyUsage',
+            ndwire_dot_v1_dot_usage__pb2.ListDailyUsageRequest.SerializeToString,
+            ndwire_dot_v1_dot_usage__pb2.ListDailyUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListDiskItems(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.AdminService/ListDiskItems',
+            ndwire_dot_v1_dot_usage__pb2.ListDiskItemsRequest.SerializeToString,
+            ndwire_dot_v1_dot_usage__pb2.ListDiskItemsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteDiskItem(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.AdminService/DeleteDiskItem',
+            ndwire_dot_v1_dot_usage__pb2.DeleteDiskItemRequest.SerializeToString,
+            ndwire_dot_v1_dot_usage__pb2.DeleteDiskItemResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -10,6 +10,7 @@ import grpc.aio
 import ndwire.v1.admin_jobs_pb2
 import ndwire.v1.admin_pb2
 import ndwire.v1.backup_pb2
+import ndwire.v1.usage_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -42,6 +43,28 @@ class AdminServiceStub:
 
     Fails with RESOURCE_EXHAUSTED while another backup is sending the database, or if the server's
     disk has no room for the changes that come while this one is.
+    """
+
+    ListDailyUsage: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.usage_pb2.ListDailyUsageRequest,
+        ndwire.v1.usage_pb2.ListDailyUsageResponse,
+    ]
+    """Gives what each tenant used on each day, up to this moment, and its quota. It only reads."""
+
+    ListDiskItems: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.usage_pb2.ListDiskItemsRequest,
+        ndwire.v1.usage_pb2.ListDiskItemsResponse,
+    ]
+    """Lists what counts against a tenant's disk quota. It only reads."""
+
+    DeleteDiskItem: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.usage_pb2.DeleteDiskItemRequest,
+        ndwire.v1.usage_pb2.DeleteDiskItemResponse,
+    ]
+    """Deletes a tenant's tensor, function or job as its owner would, or ends a session. It works on
+    a full disk.
+
+    Fails with NOT_FOUND if there is no such item, as a repeat does.
     """
 
     EndSession: grpc.UnaryUnaryMultiCallable[
@@ -93,6 +116,28 @@ class AdminServiceAsyncStub:
 
     Fails with RESOURCE_EXHAUSTED while another backup is sending the database, or if the server's
     disk has no room for the changes that come while this one is.
+    """
+
+    ListDailyUsage: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.usage_pb2.ListDailyUsageRequest,
+        ndwire.v1.usage_pb2.ListDailyUsageResponse,
+    ]
+    """Gives what each tenant used on each day, up to this moment, and its quota. It only reads."""
+
+    ListDiskItems: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.usage_pb2.ListDiskItemsRequest,
+        ndwire.v1.usage_pb2.ListDiskItemsResponse,
+    ]
+    """Lists what counts against a tenant's disk quota. It only reads."""
+
+    DeleteDiskItem: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.usage_pb2.DeleteDiskItemRequest,
+        ndwire.v1.usage_pb2.DeleteDiskItemResponse,
+    ]
+    """Deletes a tenant's tensor, function or job as its owner would, or ends a session. It works on
+    a full disk.
+
+    Fails with NOT_FOUND if there is no such item, as a repeat does.
     """
 
     EndSession: grpc.aio.UnaryUnaryMultiCallable[
@@ -148,6 +193,34 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
 
         Fails with RESOURCE_EXHAUSTED while another backup is sending the database, or if the server's
         disk has no room for the changes that come while this one is.
+        """
+
+    @abc.abstractmethod
+    def ListDailyUsage(
+        self,
+        request: ndwire.v1.usage_pb2.ListDailyUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.usage_pb2.ListDailyUsageResponse, collections.abc.Awaitable[ndwire.v1.usage_pb2.ListDailyUsageResponse]]:
+        """Gives what each tenant used on each day, up to this moment, and its quota. It only reads."""
+
+    @abc.abstractmethod
+    def ListDiskItems(
+        self,
+        request: ndwire.v1.usage_pb2.ListDiskItemsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.usage_pb2.ListDiskItemsResponse, collections.abc.Awaitable[ndwire.v1.usage_pb2.ListDiskItemsResponse]]:
+        """Lists what counts against a tenant's disk quota. It only reads."""
+
+    @abc.abstractmethod
+    def DeleteDiskItem(
+        self,
+        request: ndwire.v1.usage_pb2.DeleteDiskItemRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.usage_pb2.DeleteDiskItemResponse, collections.abc.Awaitable[ndwire.v1.usage_pb2.DeleteDiskItemResponse]]:
+        """Deletes a tenant's tensor, function or job as its owner would, or ends a session. It works on
+        a full disk.
+
+        Fails with NOT_FOUND if there is no such item, as a repeat does.
         """
 
     @abc.abstractmethod

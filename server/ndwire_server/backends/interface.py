@@ -164,6 +164,10 @@ class Backend(Location, ABC):
         """A blob that already has the elements of one of its arrays."""
         return None
 
+    def blobs_kept_by(self, arrays: Iterable[Any]) -> set[Blob]:
+        """The blobs that stay on the disk for as long as these arrays of its own do."""
+        return set()
+
     def run_portions(
         self, portions: Sequence[Portion], context: RunContext
     ) -> list[list[Outcome]] | None:

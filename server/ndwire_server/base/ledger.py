@@ -4,7 +4,8 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from operator import add
 from typing import Literal, TypeAlias
 
 Phase: TypeAlias = Literal["queue", "transfer", "compute"]
@@ -28,6 +29,9 @@ class Usage:
             self.cpu_seconds += seconds
         else:
             self.gpu_seconds += seconds
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(add, astuple(self), astuple(other)))
 
 
 class Payer:

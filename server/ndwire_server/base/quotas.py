@@ -94,6 +94,11 @@ class Quotas:
     def of(self, tenant: str) -> Quota:
         return self._named.get(tenant, self._default)
 
+    @property
+    def tenants(self) -> set[str]:
+        """Those that have a token, that have called, or that the file names."""
+        return self._tenants | self._named.keys()
+
     def set_tenants(self, tenants: Iterable[str]) -> None:
         self._tenants = set(tenants)
         self.is_shared = len(self._tenants) > 1

@@ -3,16 +3,21 @@
 import logging
 
 from ndwire.errors import error
-from ndwire.v1 import admin_jobs_pb2, admin_pb2, backup_pb2
+from ndwire.v1 import admin_jobs_pb2, admin_pb2, backup_pb2, usage_pb2
 from ndwire.wire.jobs import UNFINISHED
+from ndwire_server.base.quotas import Quotas
 from ndwire_server.jobs.batch import check_text
 from ndwire_server.jobs.queue import Queue
 from ndwire_server.jobs.store import JobStore
 from ndwire_server.rpc.backup import send_backup
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.rpc.describe import describe_job
+from ndwire_server.rpc.disks import Disks
 from ndwire_server.rpc.jobs import list_page
 from ndwire_server.rpc.operands import Resources
+from ndwire_server.rpc.store import page_size
+from ndwire_server.rpc.usage import describe_disk, list_daily_usage
+from ndwire_server.storage.daily_usage import DailyUsage
 from ndwire_server.storage.tables import JobFilter
 
 log = logging.getLogger(__name__)
@@ -26,12 +31,23 @@ def _require_admin(rpc: RpcContext) -> None:
 
 
 class AdminService:
-    """Shows admins each tenant's usage, and lets them end any session or job."""
+    """Shows admins each tenant's usage, and lets them end or delete what any tenant holds."""
 
-    def __init__(self, resources: Resources, job_store: JobStore, queue: Queue) -> None:
+    def __init__(
+        self,
+        resources: Resources,
+        job_store: JobStore,
+        queue: Queue,
+        daily_usage: DailyUsage,
+        quotas: Quotas,
+        disks: Disks,
+    ) -> None:
         self._resources = resources
         self._job_store = job_store
         self._queue = queue
+        self._daily_usage = daily_usage
+        self._quotas = quotas
+        self._disks = disks
 
     def GetUsage(
         self, request: admin_pb2.GetUsageRequest, rpc: RpcContext
@@ -63,6 +79,31 @@ class AdminService:
     def Backup(self, request: backup_pb2.BackupRequest, rpc: RpcContext) -> None:
         _require_admin(rpc)
         send_backup(self._job_store.database, self._resources.blobs, rpc)
+
+    def ListDailyUsage(
+        self, request: usage_pb2.ListDailyUsageRequest, rpc: RpcContext
+    ) -> usage_pb2.ListDailyUsageResponse:
+        _require_admin(rpc)
+        return list_daily_usage(request, self._daily_usage, self._quotas, self._resources.blobs)
+
+    def ListDiskItems(
+        self, request: usage_pb2.ListDiskItemsRequest, rpc: RpcContext
+    ) -> usage_pb2.ListDiskItemsResponse:
+        _require_admin(rpc)
+        count = page_size(request.page_size)
+        page = self._disks.page(rpc.tenant, request.tenant, request.page_token, count)
+        return describe_disk(page)
+
+    def DeleteDiskItem(
+        self, request: usage_pb2.DeleteDiskItemRequest, rpc: RpcContext
+    ) -> usage_pb2.DeleteDiskItemResponse:
+        _require_admin(rpc)
+        item = request.tenant, request.kind, request.name, request.version
+        if request.validate_only:
+            self._disks.check(*item)
+        else:
+            self._disks.delete(rpc.tenant, *item)
+        return usage_pb2.DeleteDiskItemResponse()
 
     def EndSession(
         self, request: admin_pb2.EndSessionRequest, rpc: RpcContext

@@ -91,10 +91,8 @@ class FunctionService:
     def DeleteFunction(
         self, request: function_pb2.DeleteFunctionRequest, rpc: RpcContext
     ) -> function_pb2.DeleteFunctionResponse:
-        deleted = self._functions.delete(rpc.tenant, request.name, request.version)
-        self._end_loans(*split_name(rpc.tenant, request.name), deleted)
-        self._queue.retry_now()
-        return function_pb2.DeleteFunctionResponse(existed=bool(deleted))
+        existed = self.delete(rpc.tenant, request.name, request.version)
+        return function_pb2.DeleteFunctionResponse(existed=existed)
 
     def ShareFunction(
         self, request: function_pb2.ShareFunctionRequest, rpc: RpcContext
@@ -140,6 +138,13 @@ class FunctionService:
                     "the function has tensors, so session_id must name a session for them"
                 )
         return response
+
+    def delete(self, tenant: str, name: str, version: int) -> bool:
+        """Deletes a version, or for 0 all, and readers' handles. Returns whether there was any."""
+        deleted = self._functions.delete(tenant, name, version)
+        self._end_loans(*split_name(tenant, name), deleted)
+        self._queue.retry_now()
+        return bool(deleted)
 
     def _lend(
         self,

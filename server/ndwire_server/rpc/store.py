@@ -110,10 +110,7 @@ class StoreService:
     def DeleteTensor(
         self, request: store_pb2.DeleteTensorRequest, rpc: RpcContext
     ) -> store_pb2.DeleteTensorResponse:
-        existed = self._resources.names.delete(rpc.tenant, request.name)
-        self._end_loans(rpc.tenant, request.name)
-        self._queue.retry_now()
-        return store_pb2.DeleteTensorResponse(existed=existed)
+        return store_pb2.DeleteTensorResponse(existed=self.delete(rpc.tenant, request.name))
 
     def ShareTensor(
         self, request: store_pb2.ShareTensorRequest, rpc: RpcContext
@@ -121,6 +118,13 @@ class StoreService:
         self._resources.names.share(rpc.tenant, request.name, read_audience(request.audience))
         self._end_loans(rpc.tenant, request.name)
         return store_pb2.ShareTensorResponse()
+
+    def delete(self, tenant: str, name: str) -> bool:
+        """Deletes a name and its readers' handles, and returns whether it existed."""
+        existed = self._resources.names.delete(tenant, name)
+        self._end_loans(tenant, name)
+        self._queue.retry_now()
+        return existed
 
     def _with_audience(self, tenant: str, entry: NamedTensor) -> store_pb2.StoredTensor:
         message = _describe(entry)

@@ -149,6 +149,14 @@ class Scheduler:
         """A blob that has the tensor's elements already."""
         return cast(Backend, tensor.location).blob_of(tensor.array) if tensor.location else None
 
+    def blobs_kept_by(self, tensors: Sequence[Tensor]) -> set[Blob]:
+        """The blobs that stay on the disk for as long as these tensors do."""
+        return {
+            blob
+            for backend in self.backends
+            for blob in backend.blobs_kept_by(x.array for x in tensors if x.location is backend)
+        }
+
     def to_host(self, tensor: Tensor, context: RunContext) -> Array:
         array: Array = tensor.array
         self.memory.require_sendable(array.nbytes, "sending the tensor")

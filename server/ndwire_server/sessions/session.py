@@ -163,6 +163,9 @@ class Session:
             raise within("", value)
         return value
 
+    def values(self) -> list[Tensor | LazyTensor | Error | None]:
+        return [slot.value for slot in list(self._slots.values())]
+
     def host_arrays(self) -> Iterator[Array]:
         for slot in list(self._slots.values()):
             if isinstance(slot.value, Tensor) and not slot.value.location:

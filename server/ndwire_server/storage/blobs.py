@@ -8,7 +8,7 @@ import logging
 import secrets
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
@@ -26,9 +26,10 @@ from ndwire_server.storage.checksums import spec_checksum, toggle_spec
 from ndwire_server.storage.contents import Contents
 from ndwire_server.storage.database import Database
 from ndwire_server.storage.disk import disk_failure
+from ndwire_server.storage.disk_items import DiskItem, apportion
 from ndwire_server.storage.disk_quota import DiskQuota
 from ndwire_server.storage.series import SeriesTable
-from ndwire_server.storage.tables import NO_TENANT, BlobRow
+from ndwire_server.storage.tables import NO_TENANT, BlobRow, Holder, Holding
 from ndwire_server.storage.tensor_cache import TensorCache
 
 __all__ = ["Blob", "Blobs"]
@@ -88,6 +89,21 @@ class Blobs:
 
     def used_by_tenant(self) -> dict[str, int]:
         return self._quota.used_by_tenant()
+
+    def itemise(
+        self, tenant: str, held: Mapping[Holder, Iterable[Blob]]
+    ) -> tuple[int, list[DiskItem]]:
+        """A tenant's bytes, and what holds them. `held` has the blobs of holders without rows."""
+        with self._database.lock:
+            stored = self._database.blobs.holdings(tenant)
+            unstored = [
+                Holding(holder, blob.key, blob.spec.nbytes)
+                for holder, blobs in held.items()
+                for blob in blobs
+                if blob.removal and blob.charged_to == tenant
+            ]
+            used, files = self.used_by_tenant().get(tenant, 0), self._series.keys()
+        return used, apportion(chain(stored, unstored), files, used)
 
     def is_large(self, spec: Spec) -> bool:
         """Whether a tensor should stay out of the server's memory, unless a client reads it."""

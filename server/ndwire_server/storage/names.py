@@ -127,6 +127,9 @@ class Names:
         blob.keep_cached, blob.owner = True, owner
         return self._describe(row._replace(name=name), blob.spec), blob
 
+    def owns(self, tenant: str, name: str) -> bool:
+        return bool(self._database.names.get(tenant, name))
+
     def audience(self, owner: str, name: str) -> Audience:
         return self._database.shares.get("tensor", SharedName(owner, name))
 

@@ -66,6 +66,10 @@ class SeriesTable:
     def get(self, key: int) -> Series | None:
         return self._by_key.get(key)
 
+    def keys(self) -> dict[int, int]:
+        """For the key of each blob that is in a series, that series' own."""
+        return {key: series.key for key, series in self._by_key.copy().items()}
+
     def restore(self, sizes: Mapping[int, int], tenant_of: Callable[[int], str]) -> None:
         """Finds the series among the blobs that have rows, and sweeps up after a crash."""
         groups, links = defaultdict[object, dict[int, int]](dict), {}

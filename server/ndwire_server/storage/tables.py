@@ -36,6 +36,25 @@ class Referrer(NamedTuple):
     tenant: str
 
 
+class Holder(NamedTuple):
+    """Something that keeps blobs on the disk, such as one version of a function."""
+
+    kind: str
+    name: str
+    """For a job or a session, its id."""
+    version: int = 0
+    label: str = ""
+    """A job's name, or a session's tenant."""
+    time: float = 0.0
+    """When it was made, in seconds since 1970."""
+
+
+class Holding(NamedTuple):
+    holder: Holder
+    key: int
+    size: int
+
+
 class BlobTable(ABC):
     @abstractmethod
     def insert(self, row: BlobRow) -> None:
@@ -62,6 +81,10 @@ class BlobTable(ABC):
 
     @abstractmethod
     def referrers(self, key: int) -> list[Referrer]: ...
+
+    @abstractmethod
+    def holdings(self, tenant: str) -> Iterator[Holding]:
+        """Each blob of each of a tenant's names, versions and jobs, as they are at the call."""
 
     @abstractmethod
     def bytes_by_tenant(self) -> dict[str, int]:

@@ -2,21 +2,9 @@
 
 from abc import ABC, abstractmethod
 from datetime import date
-from operator import add
 from typing import NamedTuple
 
-
-class Used(NamedTuple):
-    """What a tenant has used in some span of time."""
-
-    cpu_seconds: float = 0.0
-    gpu_seconds: float = 0.0
-    received_bytes: int = 0
-    sent_bytes: int = 0
-    requests: int = 0
-
-    def plus(self, other: "Used") -> "Used":
-        return Used._make(map(add, self, other))
+from ndwire_server.base.ledger import Usage
 
 
 class TenantDay(NamedTuple):
@@ -27,13 +15,18 @@ class TenantDay(NamedTuple):
 
 class UsageTable(ABC):
     @abstractmethod
-    def add(self, key: TenantDay, used: Used) -> None:
+    def add(self, key: TenantDay, usage: Usage) -> None:
         """Adds to a row, and never sets it, so that several servers can count into one."""
 
     @abstractmethod
-    def page(self, start: TenantDay, last: date, count: int) -> dict[TenantDay, Used]:
-        """Reads up to `count` rows in order, from `start` to the end of the day `last`."""
+    def page(
+        self, start: TenantDay, last: date, count: int, tenant: str | None
+    ) -> dict[TenantDay, Usage]:
+        """Reads up to `count` rows in order, from `start` to the end of the day `last`.
+
+        A tenant of None means any.
+        """
 
     @abstractmethod
-    def totals(self, first: date, last: date) -> dict[str, Used]:
-        """Each tenant's sum over these days and those between."""
+    def totals(self, first: date, last: date) -> dict[str, Usage]:
+        """Each tenant's sum over these two days and those between."""

@@ -1,7 +1,7 @@
 """The backend of a server with `--cluster`. It claims all but small work, and all large tensors."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,7 +15,7 @@ from ndwire_server.backends.dask import items
 from ndwire_server.backends.dask.attempt import NETWORK_BYTES, eligible
 from ndwire_server.backends.dask.branches import Subgraph, split
 from ndwire_server.backends.dask.dispatch import Cluster
-from ndwire_server.backends.dask.lineage import ClusterArray, Submission
+from ndwire_server.backends.dask.lineage import ClusterArray, Submission, source_blobs
 from ndwire_server.backends.dask.members import Members
 from ndwire_server.backends.dask.task import Invocation, Task
 from ndwire_server.backends.interface import Backend, Outcome, Portion, ReadHere, Status, Turn
@@ -106,6 +106,9 @@ class DaskBackend(Backend):
 
     def blob_of(self, array: ClusterArray) -> Blob | None:
         return array.blob
+
+    def blobs_kept_by(self, arrays: Iterable[ClusterArray]) -> set[Blob]:
+        return source_blobs(array.lineage for array in arrays)
 
     def to_host(self, array: ClusterArray, context: RunContext) -> Array:
         return self._cluster.fetch(array.lineage, context)

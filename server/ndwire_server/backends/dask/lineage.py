@@ -6,7 +6,7 @@ restarts. So the server remembers the spooled tensors and the tasks that each va
 
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -99,6 +99,19 @@ class Lineage:
         self.origin = origin
         self.replica = weakref.ref(replica)
         self.on_gpu = False
+
+
+def source_blobs(lineages: Iterable[Lineage]) -> set[Blob]:
+    """The blobs from which these values would be made again."""
+    stack, found, seen = list(lineages), set[Blob](), set[Submission]()
+    while stack:
+        origin = stack.pop().origin
+        if isinstance(origin, Blob):
+            found.add(origin)
+        elif isinstance(origin, TaskOutput) and origin.submission not in seen:
+            seen.add(origin.submission)
+            stack += origin.submission.lineages
+    return found
 
 
 class ClusterArray:

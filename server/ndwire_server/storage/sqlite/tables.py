@@ -18,6 +18,8 @@ from ndwire_server.storage.tables import (
     BlobRow,
     BlobTable,
     DeletedBlob,
+    Holder,
+    Holding,
     NameRow,
     NameTable,
     Referrer,
@@ -27,6 +29,15 @@ _SELECT_TENANTS = (
     "SELECT blob, owner FROM names UNION SELECT blob, owner FROM function_blobs "
     "UNION SELECT blob, owner FROM job_blobs JOIN jobs ON job = seq"
 )
+_SELECT_HOLDINGS = """
+    SELECT 'tensor', name, 0, '', saved, blob, size
+        FROM names JOIN blobs ON blob = id WHERE owner = ?1
+    UNION ALL SELECT 'function', name, version, '', published, blob, blobs.size
+        FROM functions JOIN function_blobs USING (owner, name, version) JOIN blobs ON blob = id
+        WHERE owner = ?1
+    UNION ALL SELECT 'job', jobs.id, 0, jobs.name, created, blob, size
+        FROM jobs JOIN job_blobs ON job = seq JOIN blobs ON blob = blobs.id WHERE owner = ?1
+"""
 _IS_UNUSED = " AND ".join(
     f"NOT EXISTS (SELECT 1 FROM {table} WHERE blob = ?1)" for table in REFERRING_TABLES
 )
@@ -122,6 +133,10 @@ class SqliteBlobTable(SqliteTable, BlobTable):
             key,
         )
         return list(map(Referrer._make, rows))
+
+    def holdings(self, tenant: str) -> Iterator[Holding]:
+        rows = self._query(_SELECT_HOLDINGS, tenant)
+        return (Holding(Holder._make(row[:-2]), *row[-2:]) for row in rows)
 
     def bytes_by_tenant(self) -> dict[str, int]:
         sizes = dict(

@@ -1,33 +1,38 @@
 """The SQL for usage by tenant and day."""
 
+from dataclasses import astuple, fields
 from datetime import date
 
+from ndwire_server.base.ledger import Usage
 from ndwire_server.storage.sqlite.tables import SqliteTable
-from ndwire_server.storage.usage_table import TenantDay, UsageTable, Used
+from ndwire_server.storage.usage_table import TenantDay, UsageTable
 
-_INCREMENTS = ", ".join(f"{column} = {column} + excluded.{column}" for column in Used._fields)
-_SUMS = ", ".join(f"sum({column})" for column in Used._fields)
+_COLUMNS = [field.name for field in fields(Usage)]
+_INCREMENTS = ", ".join(f"{column} = {column} + excluded.{column}" for column in _COLUMNS)
+_SUMS = ", ".join(f"sum({column})" for column in _COLUMNS)
 
 
 class SqliteUsageTable(SqliteTable, UsageTable):
-    def add(self, key: TenantDay, used: Used) -> None:
+    def add(self, key: TenantDay, usage: Usage) -> None:
         self._query(
             "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) "
             f"ON CONFLICT (day, owner) DO UPDATE SET {_INCREMENTS}",
-            *(key.day.isoformat(), key.tenant, *used),
+            *(key.day.isoformat(), key.tenant, *astuple(usage)),
         )
 
-    def page(self, start: TenantDay, last: date, count: int) -> dict[TenantDay, Used]:
+    def page(
+        self, start: TenantDay, last: date, count: int, tenant: str | None
+    ) -> dict[TenantDay, Usage]:
         rows = self._query(
             "SELECT * FROM usage WHERE (day, owner) >= (?, ?) AND day <= ? "
-            "ORDER BY day, owner LIMIT ?",
-            *(start.day.isoformat(), start.tenant, last.isoformat(), count),
+            "AND owner = coalesce(?, owner) ORDER BY day, owner LIMIT ?",
+            *(start.day.isoformat(), start.tenant, last.isoformat(), tenant, count),
         )
         return {
-            TenantDay(date.fromisoformat(day), tenant): Used(*used) for day, tenant, *used in rows
+            TenantDay(date.fromisoformat(day), owner): Usage(*rest) for day, owner, *rest in rows
         }
 
-    def totals(self, first: date, last: date) -> dict[str, Used]:
+    def totals(self, first: date, last: date) -> dict[str, Usage]:
         sql = f"SELECT owner, {_SUMS} FROM usage WHERE day BETWEEN ? AND ? GROUP BY owner"
         rows = self._query(sql, first.isoformat(), last.isoformat())
-        return {tenant: Used(*used) for tenant, *used in rows}
+        return {tenant: Usage(*rest) for tenant, *rest in rows}
