@@ -131,7 +131,9 @@ def test_failures_are_read_a_little_at_a_time_and_their_groups_are_bounded(tmp_p
                 failure = results.message.failures.add(position=n).failure
                 failure.reason, failure.message = f"R{n % 25}", f"item {unit.first + n}"
             blob = store.blobs.write(results.message.SerializeToString(), job.tenant)
-            store.queue.complete(unit, blob, {}, 100)
+            store.queue.complete(
+                unit, blob, {}, [x.failure.reason for x in results.message.failures]
+            )
         summaries = failure_summary.FailureSummaries(store.job_store)
         found = [summaries.of(store.job_store.get(None, job.id)) for _ in range(4)]
     assert [each.count for each in found] == [100, 200, 300, 300]
