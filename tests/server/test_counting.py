@@ -29,7 +29,7 @@ def test_percentiles_are_near_the_true_ones_and_among_what_was_seen(count):
 
 def test_what_is_new_is_not_coloured_by_what_came_before():
     earlier, later = distribution_of([5.29, 0.001]), distribution_of([5.29, 0.001, 5.3, 0, 0])
-    assert later.since(earlier) == [(0, 2), (pytest.approx(5.3), 1)]
+    assert [each[1:] for each in sorted(later.since(earlier))] == [(2, 0), (1, pytest.approx(5.3))]
     assert Distribution().percentile(50) is None
 
 

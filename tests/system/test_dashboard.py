@@ -93,8 +93,8 @@ def test_ranges_gaps_and_the_keyboard_behind_a_path_prefix(idle, page):
     eventually(lambda: json.loads(server.get("/_dashboard/snapshot")[1])["samples"])
     snapshot = json.loads(server.get("/_dashboard/snapshot")[1])
     # Waiting for a real quarter of an hour would take too long.
-    old = {**snapshot["samples"][0], "seconds": 1, "requests": 1500, "microseconds": [[250, 1]]}
-    new = {**old, "requests": 30, "microseconds": []}
+    old = {**snapshot["samples"][0], "seconds": 1, "requests": 1500, "durations": [[0, 1, 250]]}
+    new = {**old, "requests": 30, "durations": []}
     ages = [*range(800, 400, -1), *range(200, 0, -1)]
     samples = [{**(old if age > 400 else new), "time": snapshot["time"] - age} for age in ages]
 

@@ -97,10 +97,10 @@ def test_a_long_range_joins_its_seconds_truly(site, page):
     snapshot = snapshot_of(site)
     # Waiting for a real quarter of an hour would take too long.
     now = snapshot["time"] // 10 * 10 + 1.5
-    quiet = {**snapshot["samples"][0], "seconds": 1, "requests": 0, "microseconds": []}
+    quiet = {**snapshot["samples"][0], "seconds": 1, "requests": 0, "durations": []}
     # Every tenth second has 98 quick calls, and the next two slow ones. The newest slot has begun.
-    busy = {0: {"requests": 98, "microseconds": [[1000, 98]]}}
-    busy[1] = {"requests": 2, "microseconds": [[5_300_000, 2]]}
+    busy = {0: {"requests": 98, "durations": [[-177, 98, 98_000]]}}
+    busy[1] = {"requests": 2, "durations": [[42, 2, 10_600_000]]}
     moments = [now - age for age in range(599, -1, -1)]
     samples = [quiet | {"time": at} | busy.get(int(at) % 10, {}) for at in moments]
 

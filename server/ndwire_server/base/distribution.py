@@ -29,11 +29,11 @@ class Distribution:
             self._counts[bucket] += count
             self._sums[bucket] += other._sums[bucket]
 
-    def since(self, earlier: "Distribution") -> list[tuple[float, int]]:
-        """Lists what has been added since a copy was made: each bucket's mean and its count."""
+    def since(self, earlier: "Distribution") -> list[tuple[int, int, float]]:
+        """Lists what has been added since a copy was made: each bucket, its count and its sum."""
         return [
-            ((self._sums[bucket] - earlier._sums.get(bucket, 0)) / count, count)
-            for bucket, total in sorted(self._counts.items())
+            (bucket, count, self._sums[bucket] - earlier._sums.get(bucket, 0))
+            for bucket, total in self._counts.items()
             if (count := total - earlier._counts.get(bucket, 0))
         ]
 

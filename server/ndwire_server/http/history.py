@@ -33,8 +33,8 @@ def _reasons(totals: Totals) -> Counter[tuple[str, str]]:
 class History:
     """The samples behind the dashboard's charts, one for each second.
 
-    A sample has rates over its `seconds`, the durations of work as pairs of a length and a count,
-    the counts of errors and refusals by reason, and the memory in use at its end.
+    A sample has rates over its `seconds`, the buckets of work's durations with their sums in
+    microseconds, the counts of errors and refusals by reason, and the memory in use at its end.
     """
 
     def __init__(self, state: ServerState) -> None:
@@ -61,7 +61,7 @@ class History:
                 "seconds": seconds,
                 **{k: round((v - old[k]) / seconds, 6) for k, v in _counts(totals).items()},
                 # Percentiles cannot be joined, so the page works them out for each of its points.
-                "microseconds": [(ceil(1e6 * mean), count) for mean, count in durations],
+                "durations": [(bucket, n, ceil(1e6 * total)) for bucket, n, total in durations],
                 "reasons": [(*k, n) for k, n in (_reasons(totals) - _reasons(before)).items()],
                 "held": memory.held,
                 "reserved": memory.reserved,

@@ -18,12 +18,21 @@ const duration = (samples) => sum(samples, ({ seconds }) => seconds);
 
 /** Each is the least duration that so many calls in a hundred did not exceed, or null with no calls. */
 function percentiles(samples) {
-  const pairs = samples.flatMap(({ microseconds }) => microseconds).sort(([a], [b]) => a - b);
-  const calls = sum(pairs, ([, count]) => count);
+  const joined = new Map();
+  for (const { durations } of samples) {
+    for (const [index, count, microseconds] of durations) {
+      if (!joined.has(index)) joined.set(index, { index, count: 0, microseconds: 0 });
+      const bucket = joined.get(index);
+      bucket.count += count;
+      bucket.microseconds += microseconds;
+    }
+  }
+  const buckets = [...joined.values()].sort((a, b) => a.index - b.index);
+  const calls = sum(buckets, ({ count }) => count);
   const at = (percent) => {
     let below = 0;
-    const pair = pairs.find(([, count]) => 100 * (below += count) >= percent * calls);
-    return pair ? pair[0] / 1e6 : null;
+    const bucket = buckets.find(({ count }) => 100 * (below += count) >= percent * calls);
+    return bucket ? bucket.microseconds / bucket.count / 1e6 : null;
   };
   return { p50: at(50), p95: at(95), p99: at(99) };
 }

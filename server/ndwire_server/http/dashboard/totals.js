@@ -3,7 +3,12 @@
 import { find, list, write } from "./dom.js";
 import { bytes, clock, seconds, span, tally } from "./format.js";
 
-const SOURCES = { request: "failed requests", item: "failed job items", refusal: "refused requests" };
+// The tones are those of the chart of errors.
+const SOURCES = {
+  request: ["failed requests", "bad"],
+  item: ["failed job items", "violet"],
+  refusal: ["refused requests", "amber"],
+};
 
 export function showTotals(view) {
   const { totals } = view;
@@ -23,7 +28,7 @@ export function showTotals(view) {
 
   list(find("#reasons tbody"), "reason", totals.reasons, ({ key }) => key, (row, each) => {
     write(find(".name", row), each.reason);
-    write(find(".source", row), SOURCES[each.source], each.source === "refusal" ? "amber" : "bad");
+    write(find(".source", row), ...SOURCES[each.source]);
     write(find(".count", row), tally(each.count));
     write(find(".last", row), clock(each.time));
   });
