@@ -8,7 +8,8 @@ import pytest
 import ndwire
 from support.browsers import excuse, expect, from_afar, overflow, sign_in
 from support.disks import small_disk
-from support.servers import fake_gpus
+from support.nginx import Nginx
+from support.servers import SCRIPTS, eventually, fake_gpus
 from support.sites import Site
 
 pytestmark = pytest.mark.system
@@ -60,6 +61,36 @@ def test_a_full_disk(serve, page, tmp_path):
         expect_status(page, "The disk is full.")
         disk.empty()
         expect_status(page)
+
+
+def test_a_database_that_cannot_be_read(serve, page):
+    server = serve(program=SCRIPTS / "damaged_counts.py")
+    page.goto(server.http)
+    expect_status(page, "The database is damaged.")
+    expect(page.locator("#jobs .empty")).to_have_text("Jobs cannot be read.")
+    assert server.metrics()["degraded", "database_damaged"] == 1
+    excuse(page, "status of 5")
+
+
+def test_a_page_acts_behind_a_proxy_but_not_under_a_foreign_name(serve, page, tmp_path):
+    """With `--insecure` any name may read, so only the guard stops a name that was rebound."""
+    server = serve("--insecure")
+    job = server.client.jobs.submit("spectral_norm", [np.eye(8)], attrs={"power_iters": 2**62})
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.goto(f"{from_afar(server)}/#job={job.id}")
+    page.get_by_role("button", name="Cancel job").click()
+    expect(page.locator("#job-view")).to_contain_text("open this page as localhost")
+    assert job.state != "cancelled"
+
+    route = f"location /tools/ndwire/ {{ proxy_pass {server.http}/; }}"
+    with Nginx(tmp_path, f"server {{ listen 127.0.0.1:PORT; {route} }}") as proxy:
+        page.goto("about:blank")
+        page.urls.clear()
+        page.goto(f"http://{proxy.address}/tools/ndwire/#job={job.id}")
+        page.get_by_role("button", name="Cancel job").click()
+        eventually(lambda: job.state == "cancelled")
+        page.close()
+    excuse(page, "403")
 
 
 def test_a_wrong_token_is_logged_and_counted_once(site, page):

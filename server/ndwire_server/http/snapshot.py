@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from ndwire._version import __version__
+from ndwire.errors import Error
 from ndwire_server.access import Caller
 from ndwire_server.base.meter import METER
 from ndwire_server.http.history import History
@@ -13,16 +14,24 @@ from ndwire_server.http.state import ServerState
 _MAX_OPS = 10
 
 
+def _job_counts(state: ServerState, caller: Caller | None) -> dict[str, int] | None:
+    """Gives None if the database fails, so that the page still loads and says why."""
+    try:
+        return job_counts(state, caller)
+    except Error:
+        return None
+
+
 def snapshot(
     state: ServerState, history: History, since: float, caller: Caller | None
 ) -> dict[str, Any]:
     """Collects what the dashboard shows, with the samples taken after `since`.
 
-    Without a caller, it has nothing that `/metrics` lacks.
+    Without a caller, it has no tenant's name or text.
     """
     totals = METER.read()
     costliest = sorted(totals.ops, key=totals.op_seconds.__getitem__, reverse=True)[:_MAX_OPS]
-    workers = state.scheduler.statuses()
+    workers, counts = state.scheduler.statuses(), _job_counts(state, None)
     return {
         "version": __version__,
         "time": time.time(),
@@ -44,6 +53,6 @@ def snapshot(
             {"op": k[0], "device": k[1], "count": totals.ops[k], "seconds": totals.op_seconds[k]}
             for k in costliest
         ],
-        "job_counts": job_counts(state, None),
-        "own_job_counts": job_counts(state, caller) if caller else None,
+        "job_counts": counts,
+        "own_job_counts": _job_counts(state, caller) if caller else None,
     }

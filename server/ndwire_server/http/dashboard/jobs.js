@@ -26,7 +26,7 @@ const feed = new Feed("jobs", (latest) => {
   draw();
 });
 
-const countsOf = ({ caller, job_counts: all, own_job_counts: own }) => (caller ? own : all);
+const countsOf = ({ caller, job_counts: all, own_job_counts: own }) => (caller ? own : all) ?? {};
 
 const hasJobs = () => Object.values(countsOf(snapshot)).some(Boolean);
 
@@ -56,6 +56,7 @@ function drawList(name, page) {
 
 function remark(pages) {
   const { caller } = snapshot;
+  if (!snapshot.job_counts) return "Jobs cannot be read.";
   if (!hasJobs()) {
     const none = caller && !caller.is_admin ? "You have no jobs" : "No jobs yet";
     return `${none}. Submit one with “ndwire job submit”.`;

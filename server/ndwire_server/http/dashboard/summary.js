@@ -46,7 +46,7 @@ export function showFacts(snapshot, latest) {
     ["In flight", whole(snapshot.in_flight), snapshot.in_flight === 1 ? "request" : "requests"],
     ["Sessions", whole(snapshot.sessions), "open"],
     ["Workers", whole(workers.filter((worker) => !worker.fault).length), `of ${whole(workers.length)} up`],
-    ["Jobs", whole(jobs.running), `running, ${whole(jobs.queued)} queued`],
+    jobs ? ["Jobs", whole(jobs.running), `running, ${whole(jobs.queued)} queued`] : ["Jobs", "–", ""],
     ["Host memory", latest ? percent(latest.used / limit) : "–", `of ${bytes(limit)}`],
     ["Disk", ...bytes(snapshot.disk_used).split(" ")],
   ];
