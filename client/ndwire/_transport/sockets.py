@@ -29,7 +29,7 @@ _CONNECT_SECONDS = 0.2
 # After a server has given no lane, it is not asked again for this long.
 _REFUSAL_SECONDS = 60.0
 # These RPCs gain so much from a lane that they wait this long for one to open.
-_METHODS_THAT_WAIT, _WAIT_SECONDS = frozenset(("Upload", "Download", "Session")), 2.0
+_METHODS_THAT_WAIT, _WAIT_SECONDS = frozenset(("Upload", "Download", "Session", "Backup")), 2.0
 _POLL_SECONDS = 0.05
 # What a server's lanes take, as the highest kind of frame and the longest request. The first
 # release took only some methods.
