@@ -161,6 +161,7 @@ def assert_whole(client):
         assert_same(client.tensors.get(name).numpy(), tensor)
     jobs = {job.name: job for job in client.jobs.list()}
 
+    assert [job.id for job in client.admin.jobs(search="DONE")] == [jobs["done"].id]
     first, bad, last = jobs["done"].results()
     assert (bad.key, type(bad.error)) == ("bad", ndwire.InvalidArgument)
     for item in (first, last):

@@ -55,6 +55,7 @@ def test_published_functions_need_a_newer_server(release, serve, monkeypatch, tm
         client.admin.backup(tmp_path / "backup")
     client.tensors.put("w", [1])
     for action in (
+        client.admin.jobs,
         lambda: client.admin.usage(days=1),
         lambda: client.admin.disk("anonymous"),
         lambda: client.admin.delete("anonymous", "tensor", "w"),

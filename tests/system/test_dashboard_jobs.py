@@ -167,6 +167,20 @@ def test_an_owner_or_an_admin_cancels_and_retries(site, failing, submit, page, v
         )
 
 
+def test_a_count_that_is_partial_says_so(site, failing, page):
+    """A job that takes the server several requests to read would take too long to run."""
+
+    def enlarge(route):
+        route.fulfill(json=route.fetch().json() | {"items": 10**6, "failed": 10**6 - 1})
+
+    visit(page, site, "bob", f"job={failing.id}")
+    heading = page.locator("#job-failures header")
+    expect(heading).to_have_text("Failures by reason")
+    page.route(re.compile(r"/job\?"), enlarge)
+    expect(heading).to_contain_text("3 of 999,999 so far")
+    page.unroute_all(behavior="wait")
+
+
 def test_another_sites_page_cannot_cancel_or_retry(serve, browser, page, tmp_path):
     """The server has no tokens, so only the guard stands in the way."""
     server, folder = serve(), tmp_path / "other"

@@ -63,7 +63,7 @@ def describe_job(job: Job, queue: Queue) -> job_pb2.Job:
         output=job.output,
         tenant=job.tenant,
         started_time=job.started,
-        retry_of=job.retry_of,
+        retry_of=job.retry_of or "",
     )
     if obstacle:
         message.obstacle.reason, message.obstacle.message = obstacle.reason or "", str(obstacle)

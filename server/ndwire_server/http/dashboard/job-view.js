@@ -7,6 +7,9 @@ import { fillJob, nameOf, strangerRemark } from "./job-row.js";
 import { Feed, ask } from "./server.js";
 import { onTokenChange } from "./token.js";
 
+// The server counts more of a large job's failures with each request.
+const COUNTING_SECONDS = 0.1;
+
 const view = find("#job-view");
 let snapshot = null;
 let id = "";
@@ -15,6 +18,9 @@ let answer = {};
 let retryKey = "";
 
 const feed = new Feed("job", (latest) => {
+  const read = latest.found?.failures_read;
+  const isCounting = latest.found?.ended && read < latest.found.failed && read !== answer.found?.failures_read;
+  feed.seconds = isCounting ? COUNTING_SECONDS : 1;
   if (latest.found || latest.status) answer = latest;
   draw();
 });
@@ -46,7 +52,8 @@ function drawDetails(job) {
     ["Retry of", job.retry_of, job.retry_of],
     ...job.retries.map((retry) => ["Retried as", retry, retry]),
   ].filter(([, text]) => text);
-  list(find("dl", view), "job-detail", details, ([label, , target]) => `${label}${target ?? ""}`, (row, [label, text, target]) => {
+  const keyOf = ([label, , target = ""]) => label + target;
+  list(find("dl", view), "job-detail", details, keyOf, (row, [label, text, target]) => {
     write(find("dt", row), label);
     write(find("a", row), text);
     if (target) find("a", row).href = link({ job: target });
