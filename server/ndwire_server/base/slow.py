@@ -131,6 +131,7 @@ class SlowRequests:
 
 def _log(request: SlowRequest) -> None:
     fields = {
+        "request_id": request.request_id,
         "method": request.method,
         "name": request.tenant,
         "status": request.status,
