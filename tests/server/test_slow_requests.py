@@ -136,9 +136,8 @@ def test_a_batch_names_its_costliest_ops_and_those_that_wait_for_it_are_not_slow
     with gate(server, "hold-kernels-0"):
         x = server.ada.put(np.ones((300, 300), np.float32), device="cuda")
         y = xp.cos(x @ x)
-        server.ada.flush()
+        await_seconds(server, "compute", HELD)
         z = xp.sin(y[0, 0])
-        server.ada.flush()
         await_seconds(server, "compute", 4 * HELD)
     float(z)
     lines = slow_lines(server, method="Session.run", name="ada")

@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 from support.servers import eventually
 
@@ -29,4 +30,5 @@ def await_seconds(server, name, seconds):
 
 def used(server, name):
     """A tenant's totals so far. The server's own client must be an admin."""
-    return next(each.total for each in server.client.admin.usage() if each.name == name)
+    totals = {each.name: each.total for each in server.client.admin.usage(days=2)}
+    return totals.get(name) or SimpleNamespace(cpu_seconds=0, gpu_seconds=0)
