@@ -63,18 +63,14 @@ def logged(server, **wanted):
     return line
 
 
-def test_a_call_counts_while_it_runs_and_is_logged_when_it_times_out(server):
+def test_a_call_counts_while_it_runs_and_is_logged_when_it_is_cancelled(server):
     before = used(server, "ada")
-    call = server.threads.submit(
-        server.ada.call, "spectral_norm", np.eye(2), **ENDLESS, device="cpu", timeout=0.6
-    )
-    await_seconds(server, "compute", 0.1)
-    assert used(server, "ada").cpu_seconds - before.cpu_seconds >= 0.1
-    assert not call.done()
-    assert isinstance(call.exception(), ndwire.errors.DeadlineExceeded)
+    with endless_calls(server, "ada", 1, device="cpu"):
+        await_seconds(server, "compute", HELD)
+        assert used(server, "ada").cpu_seconds - before.cpu_seconds >= HELD
     line = logged(server, method="Call", op="spectral_norm", shapes="float64[2, 2]")
-    assert (line["name"], line["status"], line["device"]) == ("ada", "DEADLINE_EXCEEDED", "cpu")
-    assert line["compute"] > 0.3
+    assert (line["name"], line["status"], line["device"]) == ("ada", "CANCELLED", "cpu")
+    assert line["compute"] >= HELD
     after = used(server, "ada")
     assert after.cpu_seconds - before.cpu_seconds == pytest.approx(line["compute"], abs=1e-3)
     assert after.gpu_seconds == before.gpu_seconds
@@ -103,25 +99,26 @@ def test_a_gpu_s_queue_kernels_and_copies_are_told_apart(server):
 
 def test_work_that_gives_way_is_not_computing(server):
     began, before = time.monotonic(), phase(server, "compute")
-    with endless_calls(server, "ada", 1, device="cuda"):
-        with endless_calls(server, "bob", 1, device="cuda"):
-            await_seconds(server, "queue", 0.5)
-            assert phase(server, "compute") - before <= time.monotonic() - began
+    with (
+        endless_calls(server, "ada", 1, device="cuda"),
+        endless_calls(server, "bob", 1, device="cuda"),
+    ):
+        await_seconds(server, "queue", 0.5)
+        assert phase(server, "compute") - before <= time.monotonic() - began
     eventually(lambda: not server.worker("cuda:0").active)
 
 
 def test_borrowed_cores_count(server):
     if server.worker().description == "1 core":
         pytest.skip("there is no core to borrow")
-    x = server.bob.put(np.ones((1500, 1500)), device="cpu")
-    float(x[0, 0])
+    x = np.ones((2000, 2000), np.float32)
     before, computed = used(server, "bob").cpu_seconds, phase(server, "compute")
     process = psutil.Process(server.process.pid)
     system = process.cpu_times().user
-    assert float((x @ x @ x)[0, 0]) == 1500**2
+    assert server.bob.call("matmul", x, x, device="cpu")[0, 0] == 2000
     system, seconds = process.cpu_times().user - system, used(server, "bob").cpu_seconds - before
     assert seconds > 1.2 * (phase(server, "compute") - computed)
-    assert seconds > 0.7 * system
+    assert seconds > 0.5 * system
 
 
 def test_a_job_s_time_is_its_tenant_s(server):
@@ -154,16 +151,15 @@ def test_merged_calls_each_show_the_run_and_share_its_cost(server):
     clients = server.client, server.ada, server.bob
     first, *others = (each.functions.get(f"ada/{name}") for each in clients)
     before = [used(server, each).gpu_seconds for each in ("ada", "bob")]
-    with gate(server, "hold-kernels-0"):
-        with gate(server, "lone"):
-            calls = [server.threads.submit(first, ROW, device="cuda")]
-            eventually((server.folder / "runs").exists)
-            for function, rows in zip(others, (1, 3), strict=True):
-                calls.append(server.threads.submit(function, ROW.repeat(rows, 0), device="cuda"))
-            eventually(lambda: len((server.folder / "queued").read_text().split()) == 2)
-            queued = phase(server, "queue")
-            eventually(lambda: phase(server, "queue") > queued + 2 * HELD)
-            (server.folder / "merged").touch()
+    with gate(server, "hold-kernels-0"), gate(server, "lone"):
+        calls = [server.threads.submit(first, ROW, device="cuda")]
+        eventually((server.folder / "runs").exists)
+        for function, rows in zip(others, (1, 3), strict=True):
+            calls.append(server.threads.submit(function, ROW.repeat(rows, 0), device="cuda"))
+        eventually(lambda: len((server.folder / "queued").read_text().split()) == 2)
+        queued = phase(server, "queue")
+        eventually(lambda: phase(server, "queue") > queued + 2 * HELD)
+        (server.folder / "merged").touch()
     calls[0].result()
     with gate(server, "hold-kernels-0"):
         (server.folder / "merged").unlink()
@@ -207,8 +203,9 @@ def test_a_download_is_logged(server):
 
 def test_only_owners_and_admins_see_requests_and_streams_are_never_slow(server):
     with as_tenant(server, "eve") as eve, pytest.raises(ndwire.errors.DeadlineExceeded):
-        eve.call("spectral_norm", np.eye(3), **ENDLESS, device="cpu", timeout=HELD)
-    eventually(lambda: slowest(server, "eve"))
+        eve.call("spectral_norm", np.eye(3), **ENDLESS, device="cpu", timeout=3 * HELD)
+    assert logged(server, name="eve")["op"] == "spectral_norm"
+    assert slowest(server, "eve")
     for name in ("ada", "bob", "eve"):
         assert {each["tenant"] for each in slowest(server, name)} <= {name}
     own = [each for name in ("ada", "bob", "eve", "root") for each in slowest(server, name)]

@@ -31,6 +31,8 @@ SERVER_DEFAULTS = {
     "NDWIRE_DEVICES": "cpu",
     "NDWIRE_HTTP": "127.0.0.1:0",
     "NDWIRE_JIT": os.environ.get("TEST_JIT", "auto"),
+    # Otherwise the machine's load would decide what is in a log.
+    "NDWIRE_LOG_SLOW": "1d",
     # Tests keep workers busy with work that never ends.
     "NDWIRE_MAX_POWER_ITERS": str(2**63 - 1),
     "NDWIRE_MAX_WORK": f"{10**20}d",

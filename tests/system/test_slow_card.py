@@ -26,13 +26,13 @@ def test_a_slow_call_on_a_worker_s_gpu(site, page):
             first = threads.submit(function, x, device="cuda")
             await_seconds(site, "compute", 0.5)
             assert used(site, "eve").gpu_seconds >= before + 0.5
-            second = threads.submit(site.clients["eve"].call, "cumsum", x, axis=0, device="cuda")
+            second = threads.submit(site.clients["eve"].call, "tanh", x, device="cuda")
             await_seconds(site, "queue", 0.5)
         finally:
             hold.unlink()
         first.result(), second.result()
     found = {each["op"]: each for each in slowest(site, "eve")}
-    held, queued = found[LONG_NAME], found["cumsum"]
+    held, queued = found[LONG_NAME], found["tanh"]
     assert held["seconds"] >= held["compute"] >= 0.7
     assert queued["seconds"] >= queued["queue"] >= 0.2
     spent = used(site, "eve").gpu_seconds - before
@@ -66,3 +66,7 @@ def test_cancelled_work_on_a_worker_counts_for_its_tenant(site):
         await_seconds(site, "compute", 0.5)
     eventually(lambda: not any(each.active for each in site.client.info().workers))
     assert used(site, "eve").cpu_seconds >= before + 0.5
+    (cancelled,) = (each for each in slowest(site, "eve") if each["op"] == "spectral_norm")
+    assert (cancelled["status"], cancelled["device"]) == ("CANCELLED", "cpu")
+    assert cancelled["seconds"] >= cancelled["compute"] >= 0.5
+    assert cancelled["worker"] in [each.address for each in site.cluster.workers]

@@ -114,6 +114,7 @@ class Attempt(ExitStack):
         self._members, self._priorities = members, priorities
         self._context = context
         self._wait_seconds = wait_seconds
+        self._task_id = secrets.token_hex(8)
         self.sent = 0.0
         """When its task left for the cluster, by `time.monotonic`."""
         self._client: Any = None
@@ -129,7 +130,8 @@ class Attempt(ExitStack):
             self.callback(reply.future.release)
             try:
                 inputs = [self._copies[lineage] for lineage in submission.lineages]
-                return kept, self._gather(reply, inputs)
+                with self._members.tally.watching(self._task_id, self._context.timing):
+                    return kept, self._gather(reply, inputs)
             except BaseException:
                 for copy in kept:
                     copy.future.release()
@@ -225,11 +227,12 @@ class Attempt(ExitStack):
         # Dask learns how long tasks take by their names, so a name says about how long.
         size = "abcdefgh"[min(int(seconds * 100).bit_length() // 2, 7)]
         main = f"ndwire_{size}", token, flow
+        task = submission.task._replace(id=self._task_id if with_reply else "")
         graph: dict[Any, Any] = {
             main: _task(
                 main,
                 "perform",
-                _Unhashed(pickle.dumps(submission.task)),
+                _Unhashed(pickle.dumps(task)),
                 flow,
                 *(
                     TaskRef(x.future.key) if isinstance(x, FutureRef) else _Unhashed(x)

@@ -187,10 +187,13 @@ class Members:
                 asking = internals.ask_workers(
                     client, TIME_SPENT, list(self.ready), server=self.tally.server
                 )
-                answers = (await asyncio.wait_for(asking, _SILENCE_SECONDS)).values()
-                is_busy = sum(self.tally.count(each["reading"]) for each in answers) > 0
+                is_busy, queued = False, 0
+                for address, each in (await asyncio.wait_for(asking, _SILENCE_SECONDS)).items():
+                    is_busy |= self.tally.count(each["reading"])
+                    self.tally.hear(address, each["device"], each["progress"])
+                    queued += each["queued"]
                 # No clock runs for a task that Dask has not started, so those are sampled.
-                now, queued = time.monotonic(), sum(each["queued"] for each in answers)
+                now = time.monotonic()
                 LEDGER.add("queue", queued * min(now - then, _POLL_SECONDS))
                 then = now
                 await asyncio.sleep(_TALLY_SECONDS)

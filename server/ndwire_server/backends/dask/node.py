@@ -121,7 +121,13 @@ class _Node:
         return own._asdict()
 
     def time_spent(self, server: str) -> dict[str, Any]:
-        return {"reading": self.ledger_of(server).reading(), "queued": self.worker.queued}
+        ledger = self.ledger_of(server)
+        return {
+            "reading": ledger.reading(),
+            "progress": ledger.progress(),
+            "device": self.device,
+            "queued": self.worker.queued,
+        }
 
     def ledger_of(self, server: str) -> WorkerLedger:
         with self._lock:
@@ -315,10 +321,11 @@ def perform(pickled: bytes, flow: int, *operands: bytes | TaskPayload) -> TaskPa
     tensors: Sequence[Tensor | None] = ()
     failure, task = None, pickle.loads(pickled)
     timing = Timing(task.tenant)
-    timing.ledger = ledger = node.ledger_of(task.server)
+    ledger = node.ledger_of(task.server)
     timing.intervals = [] if task.keeps_intervals else None
     try:
-        tensors, report["notes"] = node.perform(task, flow, operands, timing)
+        with ledger.running(task.id, timing):
+            tensors, report["notes"] = node.perform(task, flow, operands, timing)
     except Error as cause:
         failure = _failure(cause)
     except MemoryError:

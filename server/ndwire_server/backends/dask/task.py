@@ -11,7 +11,7 @@ from ndwire_server.storage.file_input import FileInput
 STATUS = "ndwire_status"
 """The name of the request for a worker's status."""
 TIME_SPENT = "ndwire_time_spent"
-"""The name of the request for a reading of a server's ledger, and how many tasks are queued."""
+"""The name of the request for a reading of a server's ledger, and for its tasks' progress."""
 
 
 def resource(name: str) -> str:
@@ -50,6 +50,8 @@ class Task(NamedTuple):
     is_job: bool
     server: str
     """Which server's ledger its time goes in."""
+    id: str = ""
+    """What its worker calls it when asked how far it is, if the server waits for its report."""
     kept: int = 0
     """How many of its first results stay on the cluster."""
     host: str = ""
