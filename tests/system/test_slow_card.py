@@ -19,13 +19,13 @@ LONG_NAME = "a-function-with-a-long-name-" * 4
 def test_a_slow_call_on_a_worker_s_gpu(site, page):
     x, hold = np.ones((7, 9), np.float32), site.folder / "hold-kernels-0"
     function = site.clients["eve"].functions.publish(LONG_NAME, lambda x: x @ x.T, example=(x,))
-    before = used(site, "eve").gpu_seconds
+    before = used(site, "eve")
     with ThreadPoolExecutor(2) as threads:
         hold.touch()
         try:
             first = threads.submit(function, x, device="cuda")
             await_seconds(site, "compute", 0.5)
-            assert used(site, "eve").gpu_seconds >= before + 0.5
+            assert used(site, "eve").gpu_seconds >= before.gpu_seconds + 0.5
             second = threads.submit(site.clients["eve"].call, "tanh", x, device="cuda")
             await_seconds(site, "queue", 0.5)
         finally:
@@ -35,7 +35,9 @@ def test_a_slow_call_on_a_worker_s_gpu(site, page):
     held, queued = found[LONG_NAME], found["tanh"]
     assert held["seconds"] >= held["compute"] >= 0.7
     assert queued["seconds"] >= queued["queue"] >= 0.2
-    spent = used(site, "eve").gpu_seconds - before
+    after = used(site, "eve")
+    # The server itself prepared the function.
+    spent = after.gpu_seconds + after.cpu_seconds - before.gpu_seconds - before.cpu_seconds
     assert spent == pytest.approx(held["compute"] + queued["compute"], abs=1e-3)
 
     page.goto(site.http)
