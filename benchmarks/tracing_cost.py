@@ -100,9 +100,9 @@ def _on() -> Row:
         return b""
 
     service = "opentelemetry.proto.collector.trace.v1.TraceService"
-    methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}
+    handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_unary_rpc_method_handler(export)
     receiver = grpc.server(
-        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(service, methods)]
+        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(service, {"Export": handler})]
     )
     endpoint = f"http://127.0.0.1:{receiver.add_insecure_port('127.0.0.1:0')}"
     receiver.start()
