@@ -20,10 +20,11 @@ def new_interpreter(program, arguments, out, err, env):
 
 
 def test_published_functions_need_a_newer_server(release, serve, monkeypatch, tmp_path):
-    # A forked server would have today's modules already.
-    monkeypatch.setattr(servers, "Process", new_interpreter)
     folders = [str(release / "client"), str(release / "server")]
-    client = serve(env={"PYTHONPATH": os.pathsep.join(folders)}).client
+    with monkeypatch.context() as patch:
+        # A forked server would have today's modules already.
+        patch.setattr(servers, "Process", new_interpreter)
+        client = serve(env={"PYTHONPATH": os.pathsep.join(folders)}).client
     # This opens a lane, on which the newer RPCs must not be sent.
     x = client.put(np.ones(1 << 18))
     for action in (
