@@ -73,6 +73,7 @@ SECTIONS = {
     "Files": ["MountedFiles", "FileInfo", "MountInfo"],
     "Published functions": ["Functions", "Function", "FunctionInfo", "PortInfo"],
     "Batch jobs": ["Jobs", "Item", "Files", "Job", "JobInfo", "ItemResult"],
+    "Profiles": ["profile", "Profile", "ProfileRow"],
     "Tracing": ["request_context"],
     "Server information": [
         "ServerInfo",

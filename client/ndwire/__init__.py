@@ -18,6 +18,8 @@ from ndwire._jobs.job import Job
 from ndwire._jobs.results import ItemResult
 from ndwire._jobs.submission import Item
 from ndwire._local import local
+from ndwire._profile.profile import Profile, profile
+from ndwire._profile.rows import ProfileRow
 from ndwire._request_context import request_context
 from ndwire._store.files import FileInfo, MountInfo
 from ndwire._store.tensors import TensorInfo
@@ -72,6 +74,8 @@ __all__ = [
     "NotFound",
     "PermissionDenied",
     "PortInfo",
+    "Profile",
+    "ProfileRow",
     "Quota",
     "RemoteArray",
     "ResourceExhausted",
@@ -96,6 +100,7 @@ __all__ = [
     "jvp",
     "local",
     "op",
+    "profile",
     "program",
     "request_context",
     "scan",

@@ -20,6 +20,7 @@ from ndwire._functions.functions import Functions
 from ndwire._info import ServerInfo, Stats, read_info
 from ndwire._jobs.jobs import Jobs
 from ndwire._outputs import pack_outputs
+from ndwire._profile.profile import Profile
 from ndwire._store.files import MountedFiles
 from ndwire._store.tensors import Tensors
 from ndwire._transport.credentials import TLS, credentials
@@ -228,6 +229,17 @@ class Client:
     def stats(self) -> Stats:
         """Returns this client's round trips and bytes so far, as a `Stats`."""
         return self._transport.traffic.stats()
+
+    def profile(self) -> Profile:
+        """Returns a `Profile`, which measures this client's work during a `with` block.
+
+        Example:
+            x = client.put(np.ones((200, 200)))
+            with client.profile() as profile:
+                total = float((x @ x).sum())
+            print(profile)
+        """
+        return Profile(self._connection)
 
     def close(self) -> None:
         """Disconnects, cancels the calls under way, and frees this client's remote arrays.

@@ -128,6 +128,9 @@ def _exchange(call: Call, transfers: Transfers, deadline: Deadline) -> Arrays:
             # Messages that are joined are merged.
             options = run_pb2.RunOptions(session_id=request_operands.session_id)
             head += run_pb2.CallRequest(options=options).SerializeToString()
+        if probe := transfers.transport.probe:
+            options = run_pb2.RunOptions(profile=probe.tag())
+            head += run_pb2.CallRequest(options=options).SerializeToString()
         request = codec.CALL_REQUEST.encode(head, values)
         reply = transfers.transport.exchange("Call", request, deadline)
         outline, results = codec.RESPONSE.decode(reply)

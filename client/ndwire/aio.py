@@ -16,6 +16,7 @@ from typing import Any, Protocol, Self, TypeVar
 from ndwire import _client
 from ndwire._arrays.array import RemoteArray
 from ndwire._arrays.connection import pop_default, push_default
+from ndwire._arrays.labels import caller
 from ndwire._deadline import ABORT, AbortSignal
 from ndwire._functions import functions, published
 from ndwire._functions.info import FunctionInfo
@@ -23,6 +24,7 @@ from ndwire._info import ServerInfo, Stats
 from ndwire._jobs import job, jobs
 from ndwire._jobs.info import JobInfo
 from ndwire._jobs.results import ItemResult
+from ndwire._profile.profile import ASKING_LINE, Profile
 from ndwire._store import files, tensors
 from ndwire._transport.credentials import TLS
 from ndwire._transport.transport import DEFAULT_TIMEOUT
@@ -303,6 +305,10 @@ class Client:
         """Returns this client's round trips and bytes so far, like `Client.stats`."""
         return self._blocking.stats()
 
+    def profile(self) -> Profile:
+        """Returns a `Profile` for an `async with` block, like `Client.profile`."""
+        return self._blocking.profile()
+
     async def close(self) -> None:
         """Disconnects and cancels the calls under way, like `Client.close`."""
         threads, self._threads = self._threads, None
@@ -327,6 +333,8 @@ class Client:
             self._threads, self._pid = _new_threads(), os.getpid()
         abort, context = AbortSignal(), contextvars.copy_context()
         context.run(ABORT.set, abort)
+        if self._blocking._transport.probe:
+            context.run(ASKING_LINE.set, caller())
         try:
             return await asyncio.wrap_future(self._threads.submit(context.run, task))
         except asyncio.CancelledError:

@@ -150,6 +150,7 @@ REASONS: dict[str, tuple[type[Error], str]] = {
     ),
     "NO_SUCH_HANDLE": (NotFound, "The session holds no tensor with that id."),
     "NO_SUCH_GRAPH": (NotFound, "The session holds no graph with that hash."),
+    "NO_SUCH_PROFILE": (NotFound, "The server has no open profile with that id."),
     "NO_SUCH_TENSOR": (NotFound, "No tensor is stored under that name."),
     "NO_SUCH_FUNCTION": (NotFound, "No such function or version is published, or shared with you."),
     "NO_SUCH_JOB": (NotFound, "The job never existed, was deleted or has expired."),

@@ -41,6 +41,7 @@ from ndwire_server.rpc.listener import Listener
 from ndwire_server.rpc.operands import Resources
 from ndwire_server.rpc.service import TensorService
 from ndwire_server.rpc.store import StoreService
+from ndwire_server.sessions.profiles import Profiles
 from ndwire_server.sessions.registry import MAX_LEASE_SECONDS, Sessions
 from ndwire_server.storage.blobs import Blobs
 from ndwire_server.storage.daily_usage import DailyUsage
@@ -122,6 +123,7 @@ class Server:
             names=Names(database, blobs),
             functions=Functions(database, blobs),
             mounts=mounts,
+            profiles=Profiles(),
             memory_wait_seconds=settings.memory_wait_seconds,
         )
         certificates = self._access.certificates

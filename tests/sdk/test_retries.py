@@ -180,7 +180,14 @@ WITH_INPUTS = {
     "files": use_files,
     "job.results": lambda c, d, x: results(c.jobs.get(finished(d, x))),
 }
+def profiled(c, d, x):
+    with (c._target._blocking if isinstance(c, Awaited) else c).profile() as profile:
+        c.call("negative", x)
+    return profile.notes, {row.names for row in profile.rows if row.compute_seconds}
+
+
 SCENARIOS = WITH_INPUTS | {
+    "profile": profiled,
     "info": lambda c, d, x: c.info().version,
     "close": lambda c, d, x: c.get(c.put(x)),
     "tensors.list": list_tensors,

@@ -37,6 +37,11 @@ class Connection:
                 self._session = Session(self.transfers, deadline, self.session)
             return self._session
 
+    def flush(self, deadline: Deadline | None = None) -> None:
+        """Sends all recorded work, if there is any. With a deadline, it waits for that to end."""
+        if self._session and not self._session.stream.ended:
+            self._session.flush_all(deadline)
+
     def close(self) -> None:
         if self._session:
             self._session.stream.close()

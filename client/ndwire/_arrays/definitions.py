@@ -3,6 +3,7 @@
 import hashlib
 import marshal
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from struct import Struct
 from typing import Any, NamedTuple
 
@@ -12,12 +13,14 @@ from ndwire._arrays.stream import CommandStream
 from ndwire._arrays.tape import Tape, entries
 from ndwire._arrays.values import Value
 from ndwire._cache import SizedCache
+from ndwire._transport.probe import Probe
 from ndwire.graph.builder import representative
 from ndwire.graph.prune import prune
 from ndwire.graph.size import graph_bytes
 from ndwire.ops.record import Layout, Step
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2
+from ndwire.v1.profile_pb2 import ProfileTag
 from ndwire.wire.graphs import Immediate, packing, write_definition
 from ndwire.wire.tensors import Number
 
@@ -142,7 +145,7 @@ class DefinitionCache:
         """The hashes of recent graphs, evicted or not, which show when a graph recurs."""
 
     def find(
-        self, tape: Tape, outputs: Sequence[Value]
+        self, tape: Tape, outputs: Sequence[Value], probe: Probe | None
     ) -> tuple[Definition, list[Value], list[Number]]:
         """Returns the definition that computes some of a tape's results, and what to run it on.
 
@@ -152,22 +155,24 @@ class DefinitionCache:
         places = tuple([value.place for value in outputs])
         structure = (places, *tape.code)
         batch = self._by_structure.get(structure)
+        labels = probe.recorded(label for _, label, _ in entries(tape.code)) if probe else ()
         if not (batch and batch.suits(tape.numbers)):
-            batch, size = _batch(tape, places, batch)
+            with probe.span("compile", "define", labels) if probe else nullcontext():
+                batch, size = _batch(tape, places, batch)
             self._grow_if_repeated(self._by_structure, batch.definition, size)
             self._by_structure.put(structure, batch, size)
-        self.ensure(batch.definition)
+        self.ensure(batch.definition, probe.batch_tag if probe else None)
         imports = list(tape.imports)
         inputs = [imports[index] for index in batch.imports]
         return batch.definition, inputs, list(map(tape.numbers.__getitem__, batch.numbers))
 
-    def ensure(self, definition: Definition) -> None:
+    def ensure(self, definition: Definition, tag: ProfileTag | None) -> None:
         """Sends the definition if the server lacks it, and evicts the least recently used."""
         if self._on_server.get(definition.hash):
             return
         self._grow_if_repeated(self._on_server, definition, definition.size)
         # Send first and record second, so that Ctrl-C cannot leave an unsent graph in the cache.
-        self._stream.add(stream_pb2.Command(define=definition.message))
+        self._stream.add(stream_pb2.Command(define=definition.message, profile=tag))
         self._sent.put(definition.hash, True, definition.size)
         if evicted := self._on_server.put(definition.hash, definition, definition.size):
             free = stream_pb2.FreeCommand(hashes=[old.hash for old in evicted])

@@ -11,6 +11,7 @@ _LABELS: dict[int, str] = {}
 # Their code, which is kept so that no address is used again.
 _LABELLED: list[CodeType] = []
 _MAX_LABELS = 1 << 15
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def caller(own_frames: int = 1) -> str:
@@ -59,6 +60,15 @@ def _line(frame: FrameType) -> str:
 
 def _is_ours(frame: FrameType) -> bool:
     return bool(frame.f_globals.get("__name__", "")[:7] == "ndwire.")
+
+
+def source_files() -> dict[str, set[str]]:
+    """Returns the paths of the files that each name in the labels may stand for."""
+    paths: dict[str, set[str]] = {}
+    for path in {code.co_filename for code in _LABELLED.copy()}:
+        if not path.startswith(_PACKAGE):
+            paths.setdefault(Path(path).name, set()).add(path)
+    return paths
 
 
 def users_frame(frame: FrameType) -> FrameType:

@@ -32,6 +32,7 @@ from ndwire.errors import InvalidArgument, ResourceExhausted, received, within
 from ndwire.graph.builder import Call
 from ndwire.ops.spec import Spec
 from ndwire.v1 import stream_pb2, tensor_pb2
+from ndwire.v1.profile_pb2 import ProfileTag
 from ndwire.wire import tensors as wire
 from ndwire.wire.headers import Headers
 
@@ -256,17 +257,29 @@ class Session:
             self._queue_frees()
         self.stream.send()
 
+    def flush_all(self, deadline: Deadline | None = None) -> None:
+        """Sends every thread's tape. With a deadline, it waits until the server has done it all."""
+        # Other threads' runs wait for the lock, so that they cannot keep the server busy for ever.
+        with self._lock:
+            for tape in list(self._tapes.values()):
+                self._send_tape(tape)
+            self._queue_frees()
+            self.stream.send()
+            if deadline:
+                self.stream.drain(deadline)
+
     def run(
         self,
         definition: Definition,
         sources: Sequence[Source],
         outputs: Sequence[Spec],
         device: str = "",
+        is_own: bool = True,
     ) -> list[Value]:
         """Queues a run of a graph that is already defined, such as a program's.
 
         Returns its outputs at once. The command goes with the next read, or the next background
-        flush.
+        flush. `is_own` says that the graph's labels are lines of this program.
         """
         self.require_alive()
         # Waiting sends the previous run, so the frees of its inputs are queued first.
@@ -281,10 +294,12 @@ class Session:
             value.is_view = is_view
         inputs = [source for source in sources if type(source) is Value]
         numbers = [source.number for source in sources if type(source) is Scalar]
+        probe = self.transfers.transport.probe
+        tag = probe.tag(omit_labels=not is_own) if probe else None
         with self._lock:
             self._send_tapes_of(inputs)
-            self._definitions.ensure(definition)
-            self._queue_run(definition, inputs, numbers, values, device, current_headers())
+            self._definitions.ensure(definition, tag)
+            self._queue_run(definition, inputs, numbers, values, device, current_headers(), tag)
             self.stream.hold_last()
         self._flusher.request()
         return values
@@ -349,9 +364,11 @@ class Session:
         tape.load = CLOSED
         values = [value for value in filter(None, map(dereference, tape.results)) if value.tape]
         if values:
-            definition, inputs, numbers = self._definitions.find(tape, values)
+            probe = self.transfers.transport.probe
+            definition, inputs, numbers = self._definitions.find(tape, values, probe)
+            tag = probe.batch_tag if probe else None
             headers = now.over(tape.headers) if (now := current_headers()) else tape.headers
-            self._queue_run(definition, inputs, numbers, values, "", headers)
+            self._queue_run(definition, inputs, numbers, values, "", headers, tag)
         self._tapes = {owner: each for owner, each in self._tapes.items() if each is not tape}
         tape.imports.clear()
 
@@ -363,10 +380,13 @@ class Session:
         values: list[Value],
         device: str,
         headers: Headers | None,
+        tag: ProfileTag | None,
     ) -> None:
         """Queues the command that runs a defined graph, to compute `values`."""
         self._queue_frees()
         command = stream_pb2.Command()
+        if tag is not None:
+            command.profile.CopyFrom(tag)
         if headers:
             command.headers.CopyFrom(headers.message())
         run = command.run

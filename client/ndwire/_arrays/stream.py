@@ -87,6 +87,10 @@ class CommandStream:
             command.number = self._last_number = self._last_number + 1
             self._unsent.append(command)
             self._unsent_bytes += command.ByteSize()
+            if probe := self._transport.probe:
+                is_put = command.HasField("put")
+                name, labels = ("put", None) if is_put else ("commands", ())
+                probe.count(name, labels, count=int(is_put), sent=command.ByteSize())
             if self._unsent_bytes > _MESSAGE_BYTES:
                 self.send()
 
@@ -130,7 +134,10 @@ class CommandStream:
             with self._lock:
                 self.add(command)
                 self._fetches[command.number] = command
-            self._wait(lambda: command.number in self._fetched, deadline)
+            what = "wait" if wait_only else "read"
+            self._wait(lambda: command.number in self._fetched, deadline, what)
+            if probe := self._transport.probe:
+                probe.count(what, received=self._fetched[command.number].ByteSize())
             return self._fetched[command.number]
         except (KeyboardInterrupt, Cancelled, DeadlineExceeded) as cause:
             # A timeout while disconnected cancels nothing, since the server may yet finish the
@@ -147,16 +154,16 @@ class CommandStream:
     def throttle(self) -> None:
         """Waits for the server to catch up, if too many commands are unfinished."""
         if self._backlog() > _MAX_BACKLOG:
-            self._wait(lambda: self._backlog() <= _MAX_BACKLOG // 2, Deadline())
+            self._wait(lambda: self._backlog() <= _MAX_BACKLOG // 2, Deadline(), "backlog")
 
     def drain(self, deadline: Deadline) -> None:
         """Waits until the server has done everything so far."""
-        self._wait(lambda: not self._backlog(), deadline)
+        self._wait(lambda: not self._backlog(), deadline, "backlog")
 
     def is_alive(self, deadline: Deadline) -> bool:
         """Returns whether the session is alive. While disconnected, it waits to find out."""
         if self._disconnection and not self.ended:
-            self._wait(lambda: bool(self.ended or not self._disconnection), deadline)
+            self._wait(lambda: bool(self.ended or not self._disconnection), deadline, "reconnect")
         return not self.ended
 
     def close_nowait(self) -> None:
@@ -185,8 +192,8 @@ class CommandStream:
         with self._lock:
             return len(self._unsent) + len(self._unacknowledged) + self._unfinished_runs
 
-    def _wait(self, done: Callable[[], bool], deadline: Deadline) -> None:
-        """Sends what is queued, and blocks until `done()` is true.
+    def _wait(self, done: Callable[[], bool], deadline: Deadline, what: str) -> None:
+        """Sends what is queued, and blocks until `done()` is true. A profile calls that `what`.
 
         The thread first reads responses itself, which saves a hand-off from the background thread.
         If none comes soon, it sleeps until that thread wakes it.
@@ -197,7 +204,8 @@ class CommandStream:
         began = time.monotonic()
         wait_seconds = min(self._transport.timeout, _RECONNECT_WAIT_SECONDS)
         waiter: SimpleQueue[None] = SimpleQueue()
-        is_direct = True
+        is_direct, probe = True, self._transport.probe
+        span = probe.span("wait", what) if probe else None
         try:
             self._waiters.add(waiter)
             self.send()
@@ -229,6 +237,9 @@ class CommandStream:
                         )
         finally:
             self._waiters.discard(waiter)
+            if span:
+                span.round_trips = 1
+                span.end()
 
     def _notify(self) -> None:
         for waiter in tuple(self._waiters):

@@ -53,6 +53,9 @@ def _exchange(
             # Messages that are joined are merged.
             options = run_pb2.RunOptions(session_id=operands.session_id)
             head += function_pb2.CallFunctionRequest(options=options).SerializeToString()
+        if probe := transfers.transport.probe:
+            options = run_pb2.RunOptions(profile=probe.tag(omit_labels=True))
+            head += function_pb2.CallFunctionRequest(options=options).SerializeToString()
         reply = transfers.transport.exchange(
             "CallFunction", FUNCTION_REQUEST.encode(head, values), deadline
         )

@@ -84,7 +84,7 @@ class Expander:
             return [recorder.value(Term(recorder, spec)) for spec in results]
         if recording.current.trace or session.gradient_tapes:
             return replay(graph, session, sources)
-        return session.run(graph.definition, sources, graph.outputs, bound.device)
+        return session.run(graph.definition, sources, graph.outputs, bound.device, is_own=False)
 
     def _find(
         self, inputs: Mapping[str, Any], outputs: tuple[str, ...], deadline: Deadline
@@ -123,10 +123,12 @@ class Expander:
     def _request(
         self, inputs: Mapping[str, Any], whole: set[str], deadline: Deadline
     ) -> function_pb2.ExpandFunctionResponse:
+        probe = self._transport.probe
         request = function_pb2.ExpandFunctionRequest(
             name=self.info.name,
             version=self.info.version,
             session_id=self.session.stream.session_id,
+            profile=probe.tag(omit_labels=True) if probe else None,
         )
         for name, x in inputs.items():
             if name in whole:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
@@ -175,15 +175,17 @@ class _Program(Transformed):
         self._forget_unusable()
         reached = [each for snapshot in flat.snapshots for each in snapshot.objects]
         bindings = Bindings([self.f, *flat.objects, *reached])
-        traced = trace(
-            self.f,
-            session,
-            structure=flat.structure,
-            leaves=flat.leaves,
-            sources=sources,
-            record_filter=flat.record_filter,
-            objects=flat.objects,
-        )
+        probe = session.transfers.transport.probe
+        with probe.span("compile", "trace") if probe else nullcontext():
+            traced = trace(
+                self.f,
+                session,
+                structure=flat.structure,
+                leaves=flat.leaves,
+                sources=sources,
+                record_filter=flat.record_filter,
+                objects=flat.objects,
+            )
         # A captured value that is being differentiated is new in each call. A cached trace would
         # keep the old one, and give a gradient of zero.
         captured = [source.spec for source in traced.captured]

@@ -51,6 +51,7 @@ _LATER_FEATURES = {
     "ListAllJobs": "listing every tenant's jobs",
     "Backup": "backups",
     "RetryJob": "retrying jobs",
+    "ReadProfile": "profiles",
     "AppendTensor": "appending to tensors",
 } | {
     method.name: feature

@@ -14,6 +14,7 @@ from ndwire._transport.carrier import Carrier, CarrierProvider, Duplex, Refused,
 from ndwire._transport.channel import Channel
 from ndwire._transport.credentials import Credentials
 from ndwire._transport.grpc_carrier import GrpcCarrier
+from ndwire._transport.probe import Probe
 from ndwire._transport.retry import RECONNECT_SECONDS, Result, RetryBudget, Transient, retry
 from ndwire._transport.sockets import SocketLanes
 from ndwire._transport.traffic import Traffic
@@ -47,6 +48,8 @@ class Transport:
         self.address = address
         self.timeout = check_timeout(timeout)
         self.traffic = Traffic()
+        self.probe: Probe | None = None
+        """Set while a profile is being taken."""
         self._channel = channel = Channel(address, self.timeout, credentials)
         self._affinity = Affinity(address)
         self._grpc = GrpcCarrier(channel)
@@ -119,7 +122,7 @@ class Transport:
         def use(carrier: Carrier, rpc: Rpc) -> bytes:
             return carrier.upload(rpc, array, lambda size: self.traffic.count(sent=size))
 
-        return self._perform(Rpc("Upload", header, deadline), use)
+        return self._perform(Rpc("Upload", header, deadline), use, sent=array.nbytes)
 
     def download(self, request: bytes, array: Array, deadline: Deadline) -> None:
         """Makes a `Download` RPC, and writes the elements into the array."""
@@ -127,7 +130,7 @@ class Transport:
         def use(carrier: Carrier, rpc: Rpc) -> bytes:
             return carrier.download(rpc, array, lambda size: self.traffic.count(received=size))
 
-        self._perform(Rpc("Download", request, deadline), use)
+        self._perform(Rpc("Download", request, deadline), use, received=array.nbytes)
 
     def stream(
         self, name: str, request: bytes, read: Callable[[Iterator[bytes]], Result]
@@ -161,14 +164,23 @@ class Transport:
         if (info := GetServerInfoResponse.FromString(reply)).server_id:
             self._affinity.observe(info.server_id, info.uptime_seconds)
 
-    def _perform(self, rpc: Rpc, use: Callable[[Carrier, Rpc], bytes]) -> bytes:
+    def _perform(
+        self, rpc: Rpc, use: Callable[[Carrier, Rpc], bytes], sent: int = 0, received: int = 0
+    ) -> bytes:
         """Makes an RPC with `use`, and retries it while the server is unreachable or busy.
 
-        Every RPC of the protocol is safe to repeat.
+        Every RPC of the protocol is safe to repeat. `sent` and `received` are the bytes of the
+        elements that it moves outside its messages.
         """
         self.check_process()
         rpc.headers = current_headers()
         try:
+            if (probe := self.probe) and rpc.method != "ReadProfile":
+                with probe.span("wait", rpc.method) as span:
+                    span.round_trips, span.sent = 1, len(rpc.request) + sent
+                    reply = retry(partial(self._attempt, rpc, use), self._budget, rpc.deadline)
+                    span.received = len(reply) + received
+                    return reply
             return retry(partial(self._attempt, rpc, use), self._budget, rpc.deadline)
         except NotFound as failure:
             if better := self._affinity.explain(failure, self._probe):

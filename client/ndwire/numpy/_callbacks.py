@@ -1,15 +1,15 @@
 """Functions that apply one of the program's own functions to parts of an array."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ndwire._strict import fall_back
 from ndwire.numpy._array import ndarray
 from ndwire.numpy._convert import holds_remote
 from ndwire.numpy._creation import array, asanyarray, asarray, zeros_like
-from ndwire.numpy._dispatch import implements, to_local, to_remote
+from ndwire.numpy._dispatch import falling_back, implements, to_local, to_remote
 from ndwire.numpy._registry import SERVER
 from ndwire.numpy._views import expand_dims, moveaxis
 
@@ -75,9 +75,10 @@ class vectorize(np.vectorize):
         if not callable(self.pyfunc):
             # As a decorator with options, it is first called with the function.
             return super().__call__(*args, **kwargs)
-        if any(holds_remote(x) and np.ndim(x) for x in (*args, *kwargs.values())):
-            fall_back("numpy.vectorize", "it calls a Python function on each element")
-        return to_remote(super().__call__(*to_local(args), **to_local(kwargs)))
+        has_arrays = any(holds_remote(x) and np.ndim(x) for x in (*args, *kwargs.values()))
+        why = "it calls a Python function on each element"
+        with falling_back("numpy.vectorize", why, args, kwargs) if has_arrays else nullcontext():
+            return to_remote(super().__call__(*to_local(args), **to_local(kwargs)))
 
 
 SERVER[np.vectorize] = vectorize

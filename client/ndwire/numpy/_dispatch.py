@@ -14,6 +14,7 @@ functions, operators or `op`, and ends with `result`, all from `_convert.py`. It
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from importlib import import_module
 from types import ModuleType, NoneType
@@ -22,6 +23,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ndwire._arrays.connection import any_connection
 from ndwire._arrays.operands import ValueHolder
 from ndwire._arrays.recording import current
 from ndwire._strict import fall_back
@@ -135,6 +137,14 @@ def name_of(reference: Any) -> str:
     return name if is_anonymous else f"{module or 'numpy'}.{name}"
 
 
+def falling_back(name: str, why: str, args: Any, kwargs: Any) -> AbstractContextManager[object]:
+    """Warns of a fallback, and returns the context to run it in, so that a profile shows it."""
+    fall_back(name, why)
+    session = _session_in((*args, *kwargs.values())) or current.session
+    probe = (session or any_connection()).transfers.transport.probe
+    return probe.span("fallback", name) if probe else nullcontext()
+
+
 def recover(reference: Callable[..., Any], args: Any, kwargs: Any, cause: Exception) -> Any:
     """Finishes a call whose implementation raised one of `RECOVERABLE`."""
     if _state.is_inside or getattr(cause, "reason", "BAD_ARGUMENT") != "BAD_ARGUMENT":
@@ -153,8 +163,8 @@ def recover(reference: Callable[..., Any], args: Any, kwargs: Any, cause: Except
             raise objection from None
         if current.trace or isinstance(cause, IndexError) or "different clients" in str(cause):
             raise cause
-    fall_back(name_of(reference), str(cause))
-    return run_locally(reference, args, kwargs, uploads=True)
+    with falling_back(name_of(reference), str(cause), args, kwargs):
+        return run_locally(reference, args, kwargs, uploads=True)
 
 
 def call(reference: Any, implementation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -225,7 +235,7 @@ def implements(
             called. `np.prod(shape)` then takes no round trip, and can be read in a program.
         converts: It takes foreign objects, such as pandas', as plain arrays.
         calls_back: It calls a function of the program's, so it is never repeated, and its errors
-            are left alone. It calls `fall_back` itself where it has to.
+            are left alone. It calls `falling_back` itself where it has to.
     """
     reference = references[0]
 
@@ -309,8 +319,8 @@ def fallback(reference: Callable[..., Any]) -> Callable[..., Any]:
         _mapped(found.append, (args, kwargs))
         local = [x for x in found if type(x) is np.ndarray or issubclass(type(x), np.generic)]
         if all(is_supported(x.dtype) for x in local):
-            fall_back(name_of(reference))
-            return run_locally(reference, args, kwargs, uploads=True)
+            with falling_back(name_of(reference), "", args, kwargs):
+                return run_locally(reference, args, kwargs, uploads=True)
         return run_locally(reference, args, kwargs, uploads=False)
 
     _adopt(function, reference)

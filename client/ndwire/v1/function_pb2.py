@@ -23,11 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from ndwire.v1 import graph_pb2 as ndwire_dot_v1_dot_graph__pb2
+from ndwire.v1 import profile_pb2 as ndwire_dot_v1_dot_profile__pb2
 from ndwire.v1 import run_pb2 as ndwire_dot_v1_dot_run__pb2
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18ndwire/v1/function.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x13ndwire/v1/run.proto\x1a\x16ndwire/v1/tensor.proto\"\x88\x01\n\x0c\x46unctionPort\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x05\x64type\x18\x02 \x01(\x0e\x32\x10.ndwire.v1.Dtype\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x12\n\nsize_names\x18\x04 \x03(\t\x12\x14\n\x0cunknown_rank\x18\x05 \x01(\x08\x12\x10\n\x08optional\x18\x06 \x01(\x08\"\x89\x02\n\x0c\x46unctionInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x10\n\x08versions\x18\x03 \x03(\x04\x12\'\n\x06inputs\x18\x04 \x03(\x0b\x32\x17.ndwire.v1.FunctionPort\x12(\n\x07outputs\x18\x05 \x03(\x0b\x32\x17.ndwire.v1.FunctionPort\x12\x0f\n\x07\x62\x61tched\x18\x06 \x01(\x08\x12\x0e\n\x06source\x18\x07 \x01(\t\x12\x16\n\x0epublished_time\x18\x08 \x01(\x01\x12\x12\n\nsize_bytes\x18\t \x01(\x04\x12(\n\x0bshared_with\x18\n \x01(\x0b\x32\x13.ndwire.v1.Audience\"-\n\x08\x41udience\x12\x0f\n\x07tenants\x18\x01 \x03(\t\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\"\xf7\x01\n\x0bGraphSource\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.ndwire.v1.FunctionPort\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x14\n\x0coutput_names\x18\x04 \x03(\t\x12\x34\n\x07scalars\x18\x05 \x03(\x0b\x32#.ndwire.v1.GraphSource.ScalarsEntry\x1a\x41\n\x0cScalarsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Scalar:\x02\x38\x01\"\xa7\x02\n\x16PublishFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05graph\x18\x02 \x01(\x0b\x32\x16.ndwire.v1.GraphSourceH\x00\x12\"\n\x04onnx\x18\x03 \x01(\x0b\x32\x12.ndwire.v1.OperandH\x00\x12?\n\x07tensors\x18\x04 \x03(\x0b\x32..ndwire.v1.PublishFunctionRequest.TensorsEntry\x12\x0f\n\x07\x62\x61tched\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x1a\x42\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x42\x08\n\x06source\"D\n\x17PublishFunctionResponse\x12)\n\x08\x66unction\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.FunctionInfo\"3\n\x12GetFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\"@\n\x13GetFunctionResponse\x12)\n\x08\x66unction\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.FunctionInfo\"=\n\x14ListFunctionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\\\n\x15ListFunctionsResponse\x12*\n\tfunctions\x18\x01 \x03(\x0b\x32\x17.ndwire.v1.FunctionInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"6\n\x15\x44\x65leteFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\")\n\x16\x44\x65leteFunctionResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08\"K\n\x14ShareFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x08\x61udience\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.Audience\"\x17\n\x15ShareFunctionResponse\"\x9a\x02\n\x13\x43\x61llFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12:\n\x06inputs\x18\x02 \x03(\x0b\x32*.ndwire.v1.CallFunctionRequest.InputsEntry\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12,\n\x08gradient\x18\x04 \x01(\x0b\x32\x1a.ndwire.v1.GradientRequest\x12&\n\x07options\x18\x05 \x01(\x0b\x32\x15.ndwire.v1.RunOptions\x12\x0f\n\x07version\x18\x06 \x01(\x04\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\"\xc1\x02\n\x14\x43\x61llFunctionResponse\x12=\n\x07outputs\x18\x01 \x03(\x0b\x32,.ndwire.v1.CallFunctionResponse.OutputsEntry\x12\x41\n\tgradients\x18\x02 \x03(\x0b\x32..ndwire.v1.CallFunctionResponse.GradientsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x04\x1a\x41\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\x1a\x43\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\"\xcb\x01\n\x15\x45xpandFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12<\n\x06inputs\x18\x03 \x03(\x0b\x32,.ndwire.v1.ExpandFunctionRequest.InputsEntry\x12\x12\n\nsession_id\x18\x04 \x01(\t\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\"\x90\x03\n\x16\x45xpandFunctionResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x1f\n\x05graph\x18\x02 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12?\n\x07tensors\x18\x03 \x03(\x0b\x32..ndwire.v1.ExpandFunctionResponse.TensorsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x14\n\x0c\x66ixed_inputs\x18\x05 \x03(\t\x12\x11\n\tconstants\x18\x06 \x03(\t\x12?\n\x07scalars\x18\x07 \x03(\x0b\x32..ndwire.v1.ExpandFunctionResponse.ScalarsEntry\x1a\x45\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.HeldTensor:\x02\x38\x01\x1a\x41\n\x0cScalarsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Scalar:\x02\x38\x01\x42\x30\n\tndwire.v1B\rFunctionProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18ndwire/v1/function.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x17ndwire/v1/profile.proto\x1a\x13ndwire/v1/run.proto\x1a\x16ndwire/v1/tensor.proto\"\x88\x01\n\x0c\x46unctionPort\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x05\x64type\x18\x02 \x01(\x0e\x32\x10.ndwire.v1.Dtype\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x12\n\nsize_names\x18\x04 \x03(\t\x12\x14\n\x0cunknown_rank\x18\x05 \x01(\x08\x12\x10\n\x08optional\x18\x06 \x01(\x08\"\x89\x02\n\x0c\x46unctionInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x10\n\x08versions\x18\x03 \x03(\x04\x12\'\n\x06inputs\x18\x04 \x03(\x0b\x32\x17.ndwire.v1.FunctionPort\x12(\n\x07outputs\x18\x05 \x03(\x0b\x32\x17.ndwire.v1.FunctionPort\x12\x0f\n\x07\x62\x61tched\x18\x06 \x01(\x08\x12\x0e\n\x06source\x18\x07 \x01(\t\x12\x16\n\x0epublished_time\x18\x08 \x01(\x01\x12\x12\n\nsize_bytes\x18\t \x01(\x04\x12(\n\x0bshared_with\x18\n \x01(\x0b\x32\x13.ndwire.v1.Audience\"-\n\x08\x41udience\x12\x0f\n\x07tenants\x18\x01 \x03(\t\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\"\xf7\x01\n\x0bGraphSource\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.ndwire.v1.FunctionPort\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x14\n\x0coutput_names\x18\x04 \x03(\t\x12\x34\n\x07scalars\x18\x05 \x03(\x0b\x32#.ndwire.v1.GraphSource.ScalarsEntry\x1a\x41\n\x0cScalarsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Scalar:\x02\x38\x01\"\xa7\x02\n\x16PublishFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05graph\x18\x02 \x01(\x0b\x32\x16.ndwire.v1.GraphSourceH\x00\x12\"\n\x04onnx\x18\x03 \x01(\x0b\x32\x12.ndwire.v1.OperandH\x00\x12?\n\x07tensors\x18\x04 \x03(\x0b\x32..ndwire.v1.PublishFunctionRequest.TensorsEntry\x12\x0f\n\x07\x62\x61tched\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x1a\x42\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x42\x08\n\x06source\"D\n\x17PublishFunctionResponse\x12)\n\x08\x66unction\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.FunctionInfo\"3\n\x12GetFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\"@\n\x13GetFunctionResponse\x12)\n\x08\x66unction\x18\x01 \x01(\x0b\x32\x17.ndwire.v1.FunctionInfo\"=\n\x14ListFunctionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\\\n\x15ListFunctionsResponse\x12*\n\tfunctions\x18\x01 \x03(\x0b\x32\x17.ndwire.v1.FunctionInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"6\n\x15\x44\x65leteFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\")\n\x16\x44\x65leteFunctionResponse\x12\x0f\n\x07\x65xisted\x18\x01 \x01(\x08\"K\n\x14ShareFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x08\x61udience\x18\x02 \x01(\x0b\x32\x13.ndwire.v1.Audience\"\x17\n\x15ShareFunctionResponse\"\x9a\x02\n\x13\x43\x61llFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12:\n\x06inputs\x18\x02 \x03(\x0b\x32*.ndwire.v1.CallFunctionRequest.InputsEntry\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12,\n\x08gradient\x18\x04 \x01(\x0b\x32\x1a.ndwire.v1.GradientRequest\x12&\n\x07options\x18\x05 \x01(\x0b\x32\x15.ndwire.v1.RunOptions\x12\x0f\n\x07version\x18\x06 \x01(\x04\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\"\xc1\x02\n\x14\x43\x61llFunctionResponse\x12=\n\x07outputs\x18\x01 \x03(\x0b\x32,.ndwire.v1.CallFunctionResponse.OutputsEntry\x12\x41\n\tgradients\x18\x02 \x03(\x0b\x32..ndwire.v1.CallFunctionResponse.GradientsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x04\x1a\x41\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\x1a\x43\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\"\xf3\x01\n\x15\x45xpandFunctionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12<\n\x06inputs\x18\x03 \x03(\x0b\x32,.ndwire.v1.ExpandFunctionRequest.InputsEntry\x12\x12\n\nsession_id\x18\x04 \x01(\t\x12&\n\x07profile\x18\x05 \x01(\x0b\x32\x15.ndwire.v1.ProfileTag\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\"\x90\x03\n\x16\x45xpandFunctionResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x1f\n\x05graph\x18\x02 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12?\n\x07tensors\x18\x03 \x03(\x0b\x32..ndwire.v1.ExpandFunctionResponse.TensorsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x14\n\x0c\x66ixed_inputs\x18\x05 \x03(\t\x12\x11\n\tconstants\x18\x06 \x03(\t\x12?\n\x07scalars\x18\x07 \x03(\x0b\x32..ndwire.v1.ExpandFunctionResponse.ScalarsEntry\x1a\x45\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.HeldTensor:\x02\x38\x01\x1a\x41\n\x0cScalarsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Scalar:\x02\x38\x01\x42\x30\n\tndwire.v1B\rFunctionProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,56 +52,56 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXPANDFUNCTIONRESPONSE_TENSORSENTRY']._serialized_options = b'8\001'
   _globals['_EXPANDFUNCTIONRESPONSE_SCALARSENTRY']._loaded_options = None
   _globals['_EXPANDFUNCTIONRESPONSE_SCALARSENTRY']._serialized_options = b'8\001'
-  _globals['_FUNCTIONPORT']._serialized_start=108
-  _globals['_FUNCTIONPORT']._serialized_end=244
-  _globals['_FUNCTIONINFO']._serialized_start=247
-  _globals['_FUNCTIONINFO']._serialized_end=512
-  _globals['_AUDIENCE']._serialized_start=514
-  _globals['_AUDIENCE']._serialized_end=559
-  _globals['_GRAPHSOURCE']._serialized_start=562
-  _globals['_GRAPHSOURCE']._serialized_end=809
-  _globals['_GRAPHSOURCE_SCALARSENTRY']._serialized_start=744
-  _globals['_GRAPHSOURCE_SCALARSENTRY']._serialized_end=809
-  _globals['_PUBLISHFUNCTIONREQUEST']._serialized_start=812
-  _globals['_PUBLISHFUNCTIONREQUEST']._serialized_end=1107
-  _globals['_PUBLISHFUNCTIONREQUEST_TENSORSENTRY']._serialized_start=1031
-  _globals['_PUBLISHFUNCTIONREQUEST_TENSORSENTRY']._serialized_end=1097
-  _globals['_PUBLISHFUNCTIONRESPONSE']._serialized_start=1109
-  _globals['_PUBLISHFUNCTIONRESPONSE']._serialized_end=1177
-  _globals['_GETFUNCTIONREQUEST']._serialized_start=1179
-  _globals['_GETFUNCTIONREQUEST']._serialized_end=1230
-  _globals['_GETFUNCTIONRESPONSE']._serialized_start=1232
-  _globals['_GETFUNCTIONRESPONSE']._serialized_end=1296
-  _globals['_LISTFUNCTIONSREQUEST']._serialized_start=1298
-  _globals['_LISTFUNCTIONSREQUEST']._serialized_end=1359
-  _globals['_LISTFUNCTIONSRESPONSE']._serialized_start=1361
-  _globals['_LISTFUNCTIONSRESPONSE']._serialized_end=1453
-  _globals['_DELETEFUNCTIONREQUEST']._serialized_start=1455
-  _globals['_DELETEFUNCTIONREQUEST']._serialized_end=1509
-  _globals['_DELETEFUNCTIONRESPONSE']._serialized_start=1511
-  _globals['_DELETEFUNCTIONRESPONSE']._serialized_end=1552
-  _globals['_SHAREFUNCTIONREQUEST']._serialized_start=1554
-  _globals['_SHAREFUNCTIONREQUEST']._serialized_end=1629
-  _globals['_SHAREFUNCTIONRESPONSE']._serialized_start=1631
-  _globals['_SHAREFUNCTIONRESPONSE']._serialized_end=1654
-  _globals['_CALLFUNCTIONREQUEST']._serialized_start=1657
-  _globals['_CALLFUNCTIONREQUEST']._serialized_end=1939
-  _globals['_CALLFUNCTIONREQUEST_INPUTSENTRY']._serialized_start=1874
-  _globals['_CALLFUNCTIONREQUEST_INPUTSENTRY']._serialized_end=1939
-  _globals['_CALLFUNCTIONRESPONSE']._serialized_start=1942
-  _globals['_CALLFUNCTIONRESPONSE']._serialized_end=2263
-  _globals['_CALLFUNCTIONRESPONSE_OUTPUTSENTRY']._serialized_start=2129
-  _globals['_CALLFUNCTIONRESPONSE_OUTPUTSENTRY']._serialized_end=2194
-  _globals['_CALLFUNCTIONRESPONSE_GRADIENTSENTRY']._serialized_start=2196
-  _globals['_CALLFUNCTIONRESPONSE_GRADIENTSENTRY']._serialized_end=2263
-  _globals['_EXPANDFUNCTIONREQUEST']._serialized_start=2266
-  _globals['_EXPANDFUNCTIONREQUEST']._serialized_end=2469
-  _globals['_EXPANDFUNCTIONREQUEST_INPUTSENTRY']._serialized_start=1874
-  _globals['_EXPANDFUNCTIONREQUEST_INPUTSENTRY']._serialized_end=1939
-  _globals['_EXPANDFUNCTIONRESPONSE']._serialized_start=2472
-  _globals['_EXPANDFUNCTIONRESPONSE']._serialized_end=2872
-  _globals['_EXPANDFUNCTIONRESPONSE_TENSORSENTRY']._serialized_start=2736
-  _globals['_EXPANDFUNCTIONRESPONSE_TENSORSENTRY']._serialized_end=2805
-  _globals['_EXPANDFUNCTIONRESPONSE_SCALARSENTRY']._serialized_start=744
-  _globals['_EXPANDFUNCTIONRESPONSE_SCALARSENTRY']._serialized_end=809
+  _globals['_FUNCTIONPORT']._serialized_start=133
+  _globals['_FUNCTIONPORT']._serialized_end=269
+  _globals['_FUNCTIONINFO']._serialized_start=272
+  _globals['_FUNCTIONINFO']._serialized_end=537
+  _globals['_AUDIENCE']._serialized_start=539
+  _globals['_AUDIENCE']._serialized_end=584
+  _globals['_GRAPHSOURCE']._serialized_start=587
+  _globals['_GRAPHSOURCE']._serialized_end=834
+  _globals['_GRAPHSOURCE_SCALARSENTRY']._serialized_start=769
+  _globals['_GRAPHSOURCE_SCALARSENTRY']._serialized_end=834
+  _globals['_PUBLISHFUNCTIONREQUEST']._serialized_start=837
+  _globals['_PUBLISHFUNCTIONREQUEST']._serialized_end=1132
+  _globals['_PUBLISHFUNCTIONREQUEST_TENSORSENTRY']._serialized_start=1056
+  _globals['_PUBLISHFUNCTIONREQUEST_TENSORSENTRY']._serialized_end=1122
+  _globals['_PUBLISHFUNCTIONRESPONSE']._serialized_start=1134
+  _globals['_PUBLISHFUNCTIONRESPONSE']._serialized_end=1202
+  _globals['_GETFUNCTIONREQUEST']._serialized_start=1204
+  _globals['_GETFUNCTIONREQUEST']._serialized_end=1255
+  _globals['_GETFUNCTIONRESPONSE']._serialized_start=1257
+  _globals['_GETFUNCTIONRESPONSE']._serialized_end=1321
+  _globals['_LISTFUNCTIONSREQUEST']._serialized_start=1323
+  _globals['_LISTFUNCTIONSREQUEST']._serialized_end=1384
+  _globals['_LISTFUNCTIONSRESPONSE']._serialized_start=1386
+  _globals['_LISTFUNCTIONSRESPONSE']._serialized_end=1478
+  _globals['_DELETEFUNCTIONREQUEST']._serialized_start=1480
+  _globals['_DELETEFUNCTIONREQUEST']._serialized_end=1534
+  _globals['_DELETEFUNCTIONRESPONSE']._serialized_start=1536
+  _globals['_DELETEFUNCTIONRESPONSE']._serialized_end=1577
+  _globals['_SHAREFUNCTIONREQUEST']._serialized_start=1579
+  _globals['_SHAREFUNCTIONREQUEST']._serialized_end=1654
+  _globals['_SHAREFUNCTIONRESPONSE']._serialized_start=1656
+  _globals['_SHAREFUNCTIONRESPONSE']._serialized_end=1679
+  _globals['_CALLFUNCTIONREQUEST']._serialized_start=1682
+  _globals['_CALLFUNCTIONREQUEST']._serialized_end=1964
+  _globals['_CALLFUNCTIONREQUEST_INPUTSENTRY']._serialized_start=1899
+  _globals['_CALLFUNCTIONREQUEST_INPUTSENTRY']._serialized_end=1964
+  _globals['_CALLFUNCTIONRESPONSE']._serialized_start=1967
+  _globals['_CALLFUNCTIONRESPONSE']._serialized_end=2288
+  _globals['_CALLFUNCTIONRESPONSE_OUTPUTSENTRY']._serialized_start=2154
+  _globals['_CALLFUNCTIONRESPONSE_OUTPUTSENTRY']._serialized_end=2219
+  _globals['_CALLFUNCTIONRESPONSE_GRADIENTSENTRY']._serialized_start=2221
+  _globals['_CALLFUNCTIONRESPONSE_GRADIENTSENTRY']._serialized_end=2288
+  _globals['_EXPANDFUNCTIONREQUEST']._serialized_start=2291
+  _globals['_EXPANDFUNCTIONREQUEST']._serialized_end=2534
+  _globals['_EXPANDFUNCTIONREQUEST_INPUTSENTRY']._serialized_start=1899
+  _globals['_EXPANDFUNCTIONREQUEST_INPUTSENTRY']._serialized_end=1964
+  _globals['_EXPANDFUNCTIONRESPONSE']._serialized_start=2537
+  _globals['_EXPANDFUNCTIONRESPONSE']._serialized_end=2937
+  _globals['_EXPANDFUNCTIONRESPONSE_TENSORSENTRY']._serialized_start=2801
+  _globals['_EXPANDFUNCTIONRESPONSE_TENSORSENTRY']._serialized_end=2870
+  _globals['_EXPANDFUNCTIONRESPONSE_SCALARSENTRY']._serialized_start=769
+  _globals['_EXPANDFUNCTIONRESPONSE_SCALARSENTRY']._serialized_end=834
 # @@protoc_insertion_point(module_scope)

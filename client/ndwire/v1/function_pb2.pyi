@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import ndwire.v1.graph_pb2
+import ndwire.v1.profile_pb2
 import ndwire.v1.run_pb2
 import ndwire.v1.tensor_pb2
 import typing
@@ -573,6 +574,7 @@ class ExpandFunctionRequest(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     name: builtins.str
     version: builtins.int
     """0 is the newest."""
@@ -582,6 +584,8 @@ class ExpandFunctionRequest(google.protobuf.message.Message):
     def inputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, ndwire.v1.tensor_pb2.Operand]:
         """By the function's input names. A spec is enough, unless the input's elements decide a shape."""
 
+    @property
+    def profile(self) -> ndwire.v1.profile_pb2.ProfileTag: ...
     def __init__(
         self,
         *,
@@ -589,8 +593,10 @@ class ExpandFunctionRequest(google.protobuf.message.Message):
         version: builtins.int = ...,
         inputs: collections.abc.Mapping[builtins.str, ndwire.v1.tensor_pb2.Operand] | None = ...,
         session_id: builtins.str = ...,
+        profile: ndwire.v1.profile_pb2.ProfileTag | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "name", b"name", "session_id", b"session_id", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "name", b"name", "profile", b"profile", "session_id", b"session_id", "version", b"version"]) -> None: ...
 
 global___ExpandFunctionRequest = ExpandFunctionRequest
 

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from ndwire.v1 import graph_pb2 as ndwire_dot_v1_dot_graph__pb2
+from ndwire.v1 import profile_pb2 as ndwire_dot_v1_dot_profile__pb2
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13ndwire/v1/run.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x16ndwire/v1/tensor.proto\"\\\n\nRunOptions\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12*\n\x0bresult_form\x18\x02 \x01(\x0e\x32\x15.ndwire.v1.ResultForm\x12\x12\n\nsession_id\x18\x03 \x01(\t\"\xfc\x02\n\x0b\x43\x61llRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12\x32\n\x06inputs\x18\x02 \x03(\x0b\x32\".ndwire.v1.CallRequest.InputsEntry\x12:\n\nattributes\x18\x03 \x03(\x0b\x32&.ndwire.v1.CallRequest.AttributesEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12,\n\x08gradient\x18\x05 \x01(\x0b\x32\x1a.ndwire.v1.GradientRequest\x12&\n\x07options\x18\x06 \x01(\x0b\x32\x15.ndwire.v1.RunOptions\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ndwire.v1.Attribute:\x02\x38\x01\"\x98\x02\n\x0c\x43\x61llResponse\x12\x35\n\x07outputs\x18\x01 \x03(\x0b\x32$.ndwire.v1.CallResponse.OutputsEntry\x12\x39\n\tgradients\x18\x02 \x03(\x0b\x32&.ndwire.v1.CallResponse.GradientsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x1a\x41\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\x1a\x43\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\"\x8a\x02\n\nRunRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\x31\n\x06inputs\x18\x02 \x03(\x0b\x32!.ndwire.v1.RunRequest.InputsEntry\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12,\n\x08gradient\x18\x04 \x01(\x0b\x32\x1a.ndwire.v1.GradientRequest\x12&\n\x07options\x18\x05 \x01(\x0b\x32\x15.ndwire.v1.RunOptions\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\"\x95\x02\n\x0bRunResponse\x12\x34\n\x07outputs\x18\x01 \x03(\x0b\x32#.ndwire.v1.RunResponse.OutputsEntry\x12\x38\n\tgradients\x18\x02 \x03(\x0b\x32%.ndwire.v1.RunResponse.GradientsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x1a\x41\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\x1a\x43\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01*Z\n\nResultForm\x12\x1b\n\x17RESULT_FORM_UNSPECIFIED\x10\x00\x12\x17\n\x13RESULT_FORM_NUMBERS\x10\x01\x12\x16\n\x12RESULT_FORM_HANDLE\x10\x02\x42+\n\tndwire.v1B\x08RunProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13ndwire/v1/run.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x17ndwire/v1/profile.proto\x1a\x16ndwire/v1/tensor.proto\"\x84\x01\n\nRunOptions\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12*\n\x0bresult_form\x18\x02 \x01(\x0e\x32\x15.ndwire.v1.ResultForm\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12&\n\x07profile\x18\x04 \x01(\x0b\x32\x15.ndwire.v1.ProfileTag\"\xfc\x02\n\x0b\x43\x61llRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12\x32\n\x06inputs\x18\x02 \x03(\x0b\x32\".ndwire.v1.CallRequest.InputsEntry\x12:\n\nattributes\x18\x03 \x03(\x0b\x32&.ndwire.v1.CallRequest.AttributesEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12,\n\x08gradient\x18\x05 \x01(\x0b\x32\x1a.ndwire.v1.GradientRequest\x12&\n\x07options\x18\x06 \x01(\x0b\x32\x15.ndwire.v1.RunOptions\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ndwire.v1.Attribute:\x02\x38\x01\"\x98\x02\n\x0c\x43\x61llResponse\x12\x35\n\x07outputs\x18\x01 \x03(\x0b\x32$.ndwire.v1.CallResponse.OutputsEntry\x12\x39\n\tgradients\x18\x02 \x03(\x0b\x32&.ndwire.v1.CallResponse.GradientsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x1a\x41\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\x1a\x43\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\"\x8a\x02\n\nRunRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12\x31\n\x06inputs\x18\x02 \x03(\x0b\x32!.ndwire.v1.RunRequest.InputsEntry\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12,\n\x08gradient\x18\x04 \x01(\x0b\x32\x1a.ndwire.v1.GradientRequest\x12&\n\x07options\x18\x05 \x01(\x0b\x32\x15.ndwire.v1.RunOptions\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ndwire.v1.Operand:\x02\x38\x01\"\x95\x02\n\x0bRunResponse\x12\x34\n\x07outputs\x18\x01 \x03(\x0b\x32#.ndwire.v1.RunResponse.OutputsEntry\x12\x38\n\tgradients\x18\x02 \x03(\x0b\x32%.ndwire.v1.RunResponse.GradientsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x1a\x41\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01\x1a\x43\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Result:\x02\x38\x01*Z\n\nResultForm\x12\x1b\n\x17RESULT_FORM_UNSPECIFIED\x10\x00\x12\x17\n\x13RESULT_FORM_NUMBERS\x10\x01\x12\x16\n\x12RESULT_FORM_HANDLE\x10\x02\x42+\n\tndwire.v1B\x08RunProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,30 +49,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNRESPONSE_OUTPUTSENTRY']._serialized_options = b'8\001'
   _globals['_RUNRESPONSE_GRADIENTSENTRY']._loaded_options = None
   _globals['_RUNRESPONSE_GRADIENTSENTRY']._serialized_options = b'8\001'
-  _globals['_RESULTFORM']._serialized_start=1390
-  _globals['_RESULTFORM']._serialized_end=1480
-  _globals['_RUNOPTIONS']._serialized_start=81
-  _globals['_RUNOPTIONS']._serialized_end=173
-  _globals['_CALLREQUEST']._serialized_start=176
-  _globals['_CALLREQUEST']._serialized_end=556
-  _globals['_CALLREQUEST_INPUTSENTRY']._serialized_start=418
-  _globals['_CALLREQUEST_INPUTSENTRY']._serialized_end=483
-  _globals['_CALLREQUEST_ATTRIBUTESENTRY']._serialized_start=485
-  _globals['_CALLREQUEST_ATTRIBUTESENTRY']._serialized_end=556
-  _globals['_CALLRESPONSE']._serialized_start=559
-  _globals['_CALLRESPONSE']._serialized_end=839
-  _globals['_CALLRESPONSE_OUTPUTSENTRY']._serialized_start=705
-  _globals['_CALLRESPONSE_OUTPUTSENTRY']._serialized_end=770
-  _globals['_CALLRESPONSE_GRADIENTSENTRY']._serialized_start=772
-  _globals['_CALLRESPONSE_GRADIENTSENTRY']._serialized_end=839
-  _globals['_RUNREQUEST']._serialized_start=842
-  _globals['_RUNREQUEST']._serialized_end=1108
-  _globals['_RUNREQUEST_INPUTSENTRY']._serialized_start=418
-  _globals['_RUNREQUEST_INPUTSENTRY']._serialized_end=483
-  _globals['_RUNRESPONSE']._serialized_start=1111
-  _globals['_RUNRESPONSE']._serialized_end=1388
-  _globals['_RUNRESPONSE_OUTPUTSENTRY']._serialized_start=705
-  _globals['_RUNRESPONSE_OUTPUTSENTRY']._serialized_end=770
-  _globals['_RUNRESPONSE_GRADIENTSENTRY']._serialized_start=772
-  _globals['_RUNRESPONSE_GRADIENTSENTRY']._serialized_end=839
+  _globals['_RESULTFORM']._serialized_start=1456
+  _globals['_RESULTFORM']._serialized_end=1546
+  _globals['_RUNOPTIONS']._serialized_start=107
+  _globals['_RUNOPTIONS']._serialized_end=239
+  _globals['_CALLREQUEST']._serialized_start=242
+  _globals['_CALLREQUEST']._serialized_end=622
+  _globals['_CALLREQUEST_INPUTSENTRY']._serialized_start=484
+  _globals['_CALLREQUEST_INPUTSENTRY']._serialized_end=549
+  _globals['_CALLREQUEST_ATTRIBUTESENTRY']._serialized_start=551
+  _globals['_CALLREQUEST_ATTRIBUTESENTRY']._serialized_end=622
+  _globals['_CALLRESPONSE']._serialized_start=625
+  _globals['_CALLRESPONSE']._serialized_end=905
+  _globals['_CALLRESPONSE_OUTPUTSENTRY']._serialized_start=771
+  _globals['_CALLRESPONSE_OUTPUTSENTRY']._serialized_end=836
+  _globals['_CALLRESPONSE_GRADIENTSENTRY']._serialized_start=838
+  _globals['_CALLRESPONSE_GRADIENTSENTRY']._serialized_end=905
+  _globals['_RUNREQUEST']._serialized_start=908
+  _globals['_RUNREQUEST']._serialized_end=1174
+  _globals['_RUNREQUEST_INPUTSENTRY']._serialized_start=484
+  _globals['_RUNREQUEST_INPUTSENTRY']._serialized_end=549
+  _globals['_RUNRESPONSE']._serialized_start=1177
+  _globals['_RUNRESPONSE']._serialized_end=1454
+  _globals['_RUNRESPONSE_OUTPUTSENTRY']._serialized_start=771
+  _globals['_RUNRESPONSE_OUTPUTSENTRY']._serialized_end=836
+  _globals['_RUNRESPONSE_GRADIENTSENTRY']._serialized_start=838
+  _globals['_RUNRESPONSE_GRADIENTSENTRY']._serialized_end=905
 # @@protoc_insertion_point(module_scope)

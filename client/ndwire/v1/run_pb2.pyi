@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import ndwire.v1.graph_pb2
+import ndwire.v1.profile_pb2
 import ndwire.v1.tensor_pb2
 import sys
 import typing
@@ -54,6 +55,7 @@ class RunOptions(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     RESULT_FORM_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     device: builtins.str
     """"cpu", "cuda" or "cuda:1". Empty lets the server choose."""
     result_form: global___ResultForm.ValueType
@@ -61,14 +63,18 @@ class RunOptions(google.protobuf.message.Message):
     """The session for results that come as handles. If it is empty and one is needed, the server
     opens one with the default lease. Close it when done: each handle names it.
     """
+    @property
+    def profile(self) -> ndwire.v1.profile_pb2.ProfileTag: ...
     def __init__(
         self,
         *,
         device: builtins.str = ...,
         result_form: global___ResultForm.ValueType = ...,
         session_id: builtins.str = ...,
+        profile: ndwire.v1.profile_pb2.ProfileTag | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "result_form", b"result_form", "session_id", b"session_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "profile", b"profile", "result_form", b"result_form", "session_id", b"session_id"]) -> None: ...
 
 global___RunOptions = RunOptions
 

@@ -23,13 +23,14 @@ _sym_db = _symbol_database.Default()
 
 
 from ndwire.v1 import catalogue_pb2 as ndwire_dot_v1_dot_catalogue__pb2
+from ndwire.v1 import profile_pb2 as ndwire_dot_v1_dot_profile__pb2
 from ndwire.v1 import run_pb2 as ndwire_dot_v1_dot_run__pb2
 from ndwire.v1 import server_pb2 as ndwire_dot_v1_dot_server__pb2
 from ndwire.v1 import session_pb2 as ndwire_dot_v1_dot_session__pb2
 from ndwire.v1 import stream_pb2 as ndwire_dot_v1_dot_stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17ndwire/v1/service.proto\x12\tndwire.v1\x1a\x19ndwire/v1/catalogue.proto\x1a\x13ndwire/v1/run.proto\x1a\x16ndwire/v1/server.proto\x1a\x17ndwire/v1/session.proto\x1a\x16ndwire/v1/stream.proto2\x8b\x06\n\rTensorService\x12\x37\n\x04\x43\x61ll\x12\x16.ndwire.v1.CallRequest\x1a\x17.ndwire.v1.CallResponse\x12\x34\n\x03Run\x12\x15.ndwire.v1.RunRequest\x1a\x16.ndwire.v1.RunResponse\x12L\n\x0bOpenSession\x12\x1d.ndwire.v1.OpenSessionRequest\x1a\x1e.ndwire.v1.OpenSessionResponse\x12O\n\x0cRenewSession\x12\x1e.ndwire.v1.RenewSessionRequest\x1a\x1f.ndwire.v1.RenewSessionResponse\x12O\n\x0c\x43loseSession\x12\x1e.ndwire.v1.CloseSessionRequest\x1a\x1f.ndwire.v1.CloseSessionResponse\x12\x37\n\x04\x46ree\x12\x16.ndwire.v1.FreeRequest\x1a\x17.ndwire.v1.FreeResponse\x12\x44\n\x07Session\x12\x19.ndwire.v1.SessionRequest\x1a\x1a.ndwire.v1.SessionResponse(\x01\x30\x01\x12?\n\x06Upload\x12\x18.ndwire.v1.UploadRequest\x1a\x19.ndwire.v1.UploadResponse(\x01\x12\x45\n\x08\x44ownload\x12\x1a.ndwire.v1.DownloadRequest\x1a\x1b.ndwire.v1.DownloadResponse0\x01\x12@\n\x07ListOps\x12\x19.ndwire.v1.ListOpsRequest\x1a\x1a.ndwire.v1.ListOpsResponse\x12R\n\rGetServerInfo\x12\x1f.ndwire.v1.GetServerInfoRequest\x1a .ndwire.v1.GetServerInfoResponseB/\n\tndwire.v1B\x0cServiceProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17ndwire/v1/service.proto\x12\tndwire.v1\x1a\x19ndwire/v1/catalogue.proto\x1a\x17ndwire/v1/profile.proto\x1a\x13ndwire/v1/run.proto\x1a\x16ndwire/v1/server.proto\x1a\x17ndwire/v1/session.proto\x1a\x16ndwire/v1/stream.proto2\xd9\x06\n\rTensorService\x12\x37\n\x04\x43\x61ll\x12\x16.ndwire.v1.CallRequest\x1a\x17.ndwire.v1.CallResponse\x12\x34\n\x03Run\x12\x15.ndwire.v1.RunRequest\x1a\x16.ndwire.v1.RunResponse\x12L\n\x0bOpenSession\x12\x1d.ndwire.v1.OpenSessionRequest\x1a\x1e.ndwire.v1.OpenSessionResponse\x12O\n\x0cRenewSession\x12\x1e.ndwire.v1.RenewSessionRequest\x1a\x1f.ndwire.v1.RenewSessionResponse\x12O\n\x0c\x43loseSession\x12\x1e.ndwire.v1.CloseSessionRequest\x1a\x1f.ndwire.v1.CloseSessionResponse\x12\x37\n\x04\x46ree\x12\x16.ndwire.v1.FreeRequest\x1a\x17.ndwire.v1.FreeResponse\x12\x44\n\x07Session\x12\x19.ndwire.v1.SessionRequest\x1a\x1a.ndwire.v1.SessionResponse(\x01\x30\x01\x12?\n\x06Upload\x12\x18.ndwire.v1.UploadRequest\x1a\x19.ndwire.v1.UploadResponse(\x01\x12\x45\n\x08\x44ownload\x12\x1a.ndwire.v1.DownloadRequest\x1a\x1b.ndwire.v1.DownloadResponse0\x01\x12@\n\x07ListOps\x12\x19.ndwire.v1.ListOpsRequest\x1a\x1a.ndwire.v1.ListOpsResponse\x12R\n\rGetServerInfo\x12\x1f.ndwire.v1.GetServerInfoRequest\x1a .ndwire.v1.GetServerInfoResponse\x12L\n\x0bReadProfile\x12\x1d.ndwire.v1.ReadProfileRequest\x1a\x1e.ndwire.v1.ReadProfileResponseB/\n\tndwire.v1B\x0cServiceProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +38,6 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ndwire.v1.service_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\tndwire.v1B\014ServiceProtoP\001Z\022ndwire/v1;ndwirev1'
-  _globals['_TENSORSERVICE']._serialized_start=160
-  _globals['_TENSORSERVICE']._serialized_end=939
+  _globals['_TENSORSERVICE']._serialized_start=185
+  _globals['_TENSORSERVICE']._serialized_end=1042
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from ndwire.v1 import catalogue_pb2 as ndwire_dot_v1_dot_catalogue__pb2
+from ndwire.v1 import profile_pb2 as ndwire_dot_v1_dot_profile__pb2
 from ndwire.v1 import run_pb2 as ndwire_dot_v1_dot_run__pb2
 from ndwire.v1 import server_pb2 as ndwire_dot_v1_dot_server__pb2
 from ndwire.v1 import session_pb2 as ndwire_dot_v1_dot_session__pb2
@@ -100,6 +101,11 @@ class TensorServiceStub(object):
                 '/ndwire.v1.TensorService/GetServerInfo',
                 request_serializer=ndwire_dot_v1_dot_server__pb2.GetServerInfoRequest.SerializeToString,
                 response_deserializer=ndwire_dot_v1_dot_server__pb2.GetServerInfoResponse.FromString,
+                _registered_method=True)
+        self.ReadProfile = channel.unary_unary(
+                '/ndwire.v1.TensorService/ReadProfile',
+                request_serializer=ndwire_dot_v1_dot_profile__pb2.ReadProfileRequest.SerializeToString,
+                response_deserializer=ndwire_dot_v1_dot_profile__pb2.ReadProfileResponse.FromString,
                 _registered_method=True)
 
 
@@ -233,6 +239,16 @@ class TensorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadProfile(self, request, context):
+        """Opens a profile, takes what has been measured of the work with its tag, or closes it.
+
+        A repeat gives the same measurements. Fails with RESOURCE_EXHAUSTED if the tenant has too many
+        open, NOT_FOUND if the profile has ended, and INVALID_ARGUMENT for a number out of turn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TensorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -290,6 +306,11 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     servicer.GetServerInfo,
                     request_deserializer=ndwire_dot_v1_dot_server__pb2.GetServerInfoRequest.FromString,
                     response_serializer=ndwire_dot_v1_dot_server__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'ReadProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadProfile,
+                    request_deserializer=ndwire_dot_v1_dot_profile__pb2.ReadProfileRequest.FromString,
+                    response_serializer=ndwire_dot_v1_dot_profile__pb2.ReadProfileResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -597,6 +618,33 @@ class TensorService(object):
             '/ndwire.v1.TensorService/GetServerInfo',
             ndwire_dot_v1_dot_server__pb2.GetServerInfoRequest.SerializeToString,
             ndwire_dot_v1_dot_server__pb2.GetServerInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ndwire.v1.TensorService/ReadProfile',
+            ndwire_dot_v1_dot_profile__pb2.ReadProfileRequest.SerializeToString,
+            ndwire_dot_v1_dot_profile__pb2.ReadProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import ndwire.v1.catalogue_pb2
+import ndwire.v1.profile_pb2
 import ndwire.v1.run_pb2
 import ndwire.v1.server_pb2
 import ndwire.v1.session_pb2
@@ -152,6 +153,16 @@ class TensorServiceStub:
     It only reads, so a repeat is harmless. It has no failures of its own.
     """
 
+    ReadProfile: grpc.UnaryUnaryMultiCallable[
+        ndwire.v1.profile_pb2.ReadProfileRequest,
+        ndwire.v1.profile_pb2.ReadProfileResponse,
+    ]
+    """Opens a profile, takes what has been measured of the work with its tag, or closes it.
+
+    A repeat gives the same measurements. Fails with RESOURCE_EXHAUSTED if the tenant has too many
+    open, NOT_FOUND if the profile has ended, and INVALID_ARGUMENT for a number out of turn.
+    """
+
 class TensorServiceAsyncStub:
     """Runs tensor ops.
 
@@ -280,6 +291,16 @@ class TensorServiceAsyncStub:
     """Reports versions, workers and limits.
 
     It only reads, so a repeat is harmless. It has no failures of its own.
+    """
+
+    ReadProfile: grpc.aio.UnaryUnaryMultiCallable[
+        ndwire.v1.profile_pb2.ReadProfileRequest,
+        ndwire.v1.profile_pb2.ReadProfileResponse,
+    ]
+    """Opens a profile, takes what has been measured of the work with its tag, or closes it.
+
+    A repeat gives the same measurements. Fails with RESOURCE_EXHAUSTED if the tenant has too many
+    open, NOT_FOUND if the profile has ended, and INVALID_ARGUMENT for a number out of turn.
     """
 
 class TensorServiceServicer(metaclass=abc.ABCMeta):
@@ -432,6 +453,18 @@ class TensorServiceServicer(metaclass=abc.ABCMeta):
         """Reports versions, workers and limits.
 
         It only reads, so a repeat is harmless. It has no failures of its own.
+        """
+
+    @abc.abstractmethod
+    def ReadProfile(
+        self,
+        request: ndwire.v1.profile_pb2.ReadProfileRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ndwire.v1.profile_pb2.ReadProfileResponse, collections.abc.Awaitable[ndwire.v1.profile_pb2.ReadProfileResponse]]:
+        """Opens a profile, takes what has been measured of the work with its tag, or closes it.
+
+        A repeat gives the same measurements. Fails with RESOURCE_EXHAUSTED if the tenant has too many
+        open, NOT_FOUND if the profile has ended, and INVALID_ARGUMENT for a number out of turn.
         """
 
 def add_TensorServiceServicer_to_server(servicer: TensorServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

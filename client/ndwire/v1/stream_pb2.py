@@ -24,10 +24,11 @@ _sym_db = _symbol_database.Default()
 
 from ndwire.v1 import graph_pb2 as ndwire_dot_v1_dot_graph__pb2
 from ndwire.v1 import headers_pb2 as ndwire_dot_v1_dot_headers__pb2
+from ndwire.v1 import profile_pb2 as ndwire_dot_v1_dot_profile__pb2
 from ndwire.v1 import tensor_pb2 as ndwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16ndwire/v1/stream.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x17ndwire/v1/headers.proto\x1a\x16ndwire/v1/tensor.proto\"`\n\nPutCommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12!\n\x06tensor\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Tensor\x12#\n\x04\x66ile\x18\x03 \x01(\x0b\x32\x15.ndwire.v1.FileTensor\"]\n\nGraphInput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x0e\n\x06scalar\x18\x03 \x01(\x08\x12\x0c\n\x04weak\x18\x04 \x01(\x08\"v\n\rDefineCommand\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x1f\n\x05graph\x18\x02 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12%\n\x06inputs\x18\x03 \x03(\x0b\x32\x15.ndwire.v1.GraphInput\x12\x0f\n\x07outputs\x18\x04 \x03(\t\"\x8d\x01\n\nRunCommand\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x11\n\tinput_ids\x18\x02 \x03(\x04\x12\"\n\x07scalars\x18\x03 \x03(\x0b\x32\x11.ndwire.v1.Scalar\x12\x12\n\noutput_ids\x18\x04 \x03(\x04\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x16\n\x0epacked_scalars\x18\x06 \x01(\x0c\".\n\x0c\x46\x65tchCommand\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\x11\n\twait_only\x18\x02 \x01(\x08\"*\n\x0b\x46reeCommand\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\x0e\n\x06hashes\x18\x02 \x03(\x0c\"\x1c\n\rCancelCommand\x12\x0b\n\x03ids\x18\x01 \x03(\x04\"\xbe\x02\n\x07\x43ommand\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12$\n\x03put\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.PutCommandH\x00\x12*\n\x06\x64\x65\x66ine\x18\x03 \x01(\x0b\x32\x18.ndwire.v1.DefineCommandH\x00\x12$\n\x03run\x18\x04 \x01(\x0b\x32\x15.ndwire.v1.RunCommandH\x00\x12(\n\x05\x66\x65tch\x18\x05 \x01(\x0b\x32\x17.ndwire.v1.FetchCommandH\x00\x12&\n\x04\x66ree\x18\x06 \x01(\x0b\x32\x16.ndwire.v1.FreeCommandH\x00\x12*\n\x06\x63\x61ncel\x18\x07 \x01(\x0b\x32\x18.ndwire.v1.CancelCommandH\x00\x12#\n\x07headers\x18\x0f \x01(\x0b\x32\x12.ndwire.v1.HeadersB\x08\n\x06\x61\x63tion\"J\n\x0eSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12$\n\x08\x63ommands\x18\x02 \x03(\x0b\x32\x12.ndwire.v1.Command\">\n\x07\x46\x61ilure\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"b\n\x07\x46\x65tched\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\"\n\x07results\x18\x02 \x03(\x0b\x32\x11.ndwire.v1.Result\x12#\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.ndwire.v1.Failure\"a\n\x0fSessionResponse\x12\x10\n\x08received\x18\x01 \x01(\x04\x12\x17\n\x0funfinished_runs\x18\x02 \x01(\r\x12#\n\x07\x66\x65tched\x18\x03 \x01(\x0b\x32\x12.ndwire.v1.FetchedB.\n\tndwire.v1B\x0bStreamProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16ndwire/v1/stream.proto\x12\tndwire.v1\x1a\x15ndwire/v1/graph.proto\x1a\x17ndwire/v1/headers.proto\x1a\x17ndwire/v1/profile.proto\x1a\x16ndwire/v1/tensor.proto\"`\n\nPutCommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12!\n\x06tensor\x18\x02 \x01(\x0b\x32\x11.ndwire.v1.Tensor\x12#\n\x04\x66ile\x18\x03 \x01(\x0b\x32\x15.ndwire.v1.FileTensor\"]\n\nGraphInput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.TensorSpec\x12\x0e\n\x06scalar\x18\x03 \x01(\x08\x12\x0c\n\x04weak\x18\x04 \x01(\x08\"v\n\rDefineCommand\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x1f\n\x05graph\x18\x02 \x01(\x0b\x32\x10.ndwire.v1.Graph\x12%\n\x06inputs\x18\x03 \x03(\x0b\x32\x15.ndwire.v1.GraphInput\x12\x0f\n\x07outputs\x18\x04 \x03(\t\"\x8d\x01\n\nRunCommand\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x11\n\tinput_ids\x18\x02 \x03(\x04\x12\"\n\x07scalars\x18\x03 \x03(\x0b\x32\x11.ndwire.v1.Scalar\x12\x12\n\noutput_ids\x18\x04 \x03(\x04\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x16\n\x0epacked_scalars\x18\x06 \x01(\x0c\".\n\x0c\x46\x65tchCommand\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\x11\n\twait_only\x18\x02 \x01(\x08\"*\n\x0b\x46reeCommand\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\x0e\n\x06hashes\x18\x02 \x03(\x0c\"\x1c\n\rCancelCommand\x12\x0b\n\x03ids\x18\x01 \x03(\x04\"\xe6\x02\n\x07\x43ommand\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12$\n\x03put\x18\x02 \x01(\x0b\x32\x15.ndwire.v1.PutCommandH\x00\x12*\n\x06\x64\x65\x66ine\x18\x03 \x01(\x0b\x32\x18.ndwire.v1.DefineCommandH\x00\x12$\n\x03run\x18\x04 \x01(\x0b\x32\x15.ndwire.v1.RunCommandH\x00\x12(\n\x05\x66\x65tch\x18\x05 \x01(\x0b\x32\x17.ndwire.v1.FetchCommandH\x00\x12&\n\x04\x66ree\x18\x06 \x01(\x0b\x32\x16.ndwire.v1.FreeCommandH\x00\x12*\n\x06\x63\x61ncel\x18\x07 \x01(\x0b\x32\x18.ndwire.v1.CancelCommandH\x00\x12&\n\x07profile\x18\x08 \x01(\x0b\x32\x15.ndwire.v1.ProfileTag\x12#\n\x07headers\x18\x0f \x01(\x0b\x32\x12.ndwire.v1.HeadersB\x08\n\x06\x61\x63tion\"J\n\x0eSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12$\n\x08\x63ommands\x18\x02 \x03(\x0b\x32\x12.ndwire.v1.Command\">\n\x07\x46\x61ilure\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"b\n\x07\x46\x65tched\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\"\n\x07results\x18\x02 \x03(\x0b\x32\x11.ndwire.v1.Result\x12#\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.ndwire.v1.Failure\"a\n\x0fSessionResponse\x12\x10\n\x08received\x18\x01 \x01(\x04\x12\x17\n\x0funfinished_runs\x18\x02 \x01(\r\x12#\n\x07\x66\x65tched\x18\x03 \x01(\x0b\x32\x12.ndwire.v1.FetchedB.\n\tndwire.v1B\x0bStreamProtoP\x01Z\x12ndwire/v1;ndwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,28 +36,28 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ndwire.v1.stream_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\tndwire.v1B\013StreamProtoP\001Z\022ndwire/v1;ndwirev1'
-  _globals['_PUTCOMMAND']._serialized_start=109
-  _globals['_PUTCOMMAND']._serialized_end=205
-  _globals['_GRAPHINPUT']._serialized_start=207
-  _globals['_GRAPHINPUT']._serialized_end=300
-  _globals['_DEFINECOMMAND']._serialized_start=302
-  _globals['_DEFINECOMMAND']._serialized_end=420
-  _globals['_RUNCOMMAND']._serialized_start=423
-  _globals['_RUNCOMMAND']._serialized_end=564
-  _globals['_FETCHCOMMAND']._serialized_start=566
-  _globals['_FETCHCOMMAND']._serialized_end=612
-  _globals['_FREECOMMAND']._serialized_start=614
-  _globals['_FREECOMMAND']._serialized_end=656
-  _globals['_CANCELCOMMAND']._serialized_start=658
-  _globals['_CANCELCOMMAND']._serialized_end=686
-  _globals['_COMMAND']._serialized_start=689
-  _globals['_COMMAND']._serialized_end=1007
-  _globals['_SESSIONREQUEST']._serialized_start=1009
-  _globals['_SESSIONREQUEST']._serialized_end=1083
-  _globals['_FAILURE']._serialized_start=1085
-  _globals['_FAILURE']._serialized_end=1147
-  _globals['_FETCHED']._serialized_start=1149
-  _globals['_FETCHED']._serialized_end=1247
-  _globals['_SESSIONRESPONSE']._serialized_start=1249
-  _globals['_SESSIONRESPONSE']._serialized_end=1346
+  _globals['_PUTCOMMAND']._serialized_start=134
+  _globals['_PUTCOMMAND']._serialized_end=230
+  _globals['_GRAPHINPUT']._serialized_start=232
+  _globals['_GRAPHINPUT']._serialized_end=325
+  _globals['_DEFINECOMMAND']._serialized_start=327
+  _globals['_DEFINECOMMAND']._serialized_end=445
+  _globals['_RUNCOMMAND']._serialized_start=448
+  _globals['_RUNCOMMAND']._serialized_end=589
+  _globals['_FETCHCOMMAND']._serialized_start=591
+  _globals['_FETCHCOMMAND']._serialized_end=637
+  _globals['_FREECOMMAND']._serialized_start=639
+  _globals['_FREECOMMAND']._serialized_end=681
+  _globals['_CANCELCOMMAND']._serialized_start=683
+  _globals['_CANCELCOMMAND']._serialized_end=711
+  _globals['_COMMAND']._serialized_start=714
+  _globals['_COMMAND']._serialized_end=1072
+  _globals['_SESSIONREQUEST']._serialized_start=1074
+  _globals['_SESSIONREQUEST']._serialized_end=1148
+  _globals['_FAILURE']._serialized_start=1150
+  _globals['_FAILURE']._serialized_end=1212
+  _globals['_FETCHED']._serialized_start=1214
+  _globals['_FETCHED']._serialized_end=1312
+  _globals['_SESSIONRESPONSE']._serialized_start=1314
+  _globals['_SESSIONRESPONSE']._serialized_end=1411
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import ndwire.v1.graph_pb2
 import ndwire.v1.headers_pb2
+import ndwire.v1.profile_pb2
 import ndwire.v1.tensor_pb2
 import typing
 
@@ -234,6 +235,7 @@ class Command(google.protobuf.message.Message):
     FETCH_FIELD_NUMBER: builtins.int
     FREE_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     HEADERS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 through the whole session, across streams."""
@@ -250,6 +252,10 @@ class Command(google.protobuf.message.Message):
     @property
     def cancel(self) -> global___CancelCommand: ...
     @property
+    def profile(self) -> ndwire.v1.profile_pb2.ProfileTag:
+        """For `define` and `run`."""
+
+    @property
     def headers(self) -> ndwire.v1.headers_pb2.Headers:
         """For the log, and for a run's span."""
 
@@ -263,10 +269,11 @@ class Command(google.protobuf.message.Message):
         fetch: global___FetchCommand | None = ...,
         free: global___FreeCommand | None = ...,
         cancel: global___CancelCommand | None = ...,
+        profile: ndwire.v1.profile_pb2.ProfileTag | None = ...,
         headers: ndwire.v1.headers_pb2.Headers | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "define", b"define", "fetch", b"fetch", "free", b"free", "headers", b"headers", "put", b"put", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "define", b"define", "fetch", b"fetch", "free", b"free", "headers", b"headers", "number", b"number", "put", b"put", "run", b"run"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "define", b"define", "fetch", b"fetch", "free", b"free", "headers", b"headers", "profile", b"profile", "put", b"put", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "define", b"define", "fetch", b"fetch", "free", b"free", "headers", b"headers", "number", b"number", "profile", b"profile", "put", b"put", "run", b"run"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["action", b"action"]) -> typing.Literal["put", "define", "run", "fetch", "free", "cancel"] | None: ...
 
 global___Command = Command

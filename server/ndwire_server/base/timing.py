@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ndwire.ops.spec import Form, Spec
 from ndwire_server.base.ledger import LEDGER, Direction, Payer, Phase
+from ndwire_server.base.tally import Tally
 
 # Chunks that follow one another this closely make one interval.
 _GAP_SECONDS = 1e-3
@@ -53,6 +54,8 @@ class Timing(Payer):
     """Set it to a list to have intervals kept. Each is added as it ends."""
     end_span: "Callable[[Timing, str, str], None] | None" = None
     """If the request is traced, this ends its span, given the record, a status and a reason."""
+    tally: Tally | None = None
+    """Set for a profile, to have each step and any compiling measured too."""
 
     def __init__(self, tenant: str = "", request_id: str = "") -> None:
         self.tenant, self.request_id, self.began = tenant, request_id, time.monotonic()
@@ -82,6 +85,8 @@ class Timing(Payer):
             self.device, self.worker = other.device, other.worker
         if self.intervals is not None:
             self.intervals += other.intervals or ()
+        if (tally := self.tally) and other.tally:
+            tally.absorb(other.tally)
 
     def report(self) -> dict[str, Any]:
         """Puts a finished record in a form that JSON can carry to another process."""
@@ -93,6 +98,7 @@ class Timing(Payer):
                 (name, start - self.began, end - self.began, details)
                 for name, start, end, details in self.intervals or ()
             ],
+            "tally": self.tally and self.tally.report(self.began),
         }
 
     @classmethod
@@ -109,6 +115,8 @@ class Timing(Payer):
             Interval(name, began + start, began + end, own | details)
             for name, start, end, own in report["intervals"]
         ]
+        if report["tally"]:
+            timing.tally = Tally.reported(report["tally"], began, details["worker"])
         return timing
 
 

@@ -1,6 +1,7 @@
 """Plans the functions that loops and branches hold, and runs those plans."""
 
 from collections.abc import Collection, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from time import perf_counter
@@ -18,11 +19,13 @@ from ndwire.ops.record import Cost, Layout, Primitive, Step
 from ndwire.ops.spec import Spec
 from ndwire.ops.subgraph import Subgraph
 from ndwire_server.base.meter import METER
+from ndwire_server.base.stopwatch import current
 from ndwire_server.compiler.loops.control import ENDLESS, Turn, with_test
 from ndwire_server.compiler.loops.cuda.numbers import keep_on_host
 from ndwire_server.compiler.loops.lowering import can_hold, can_lower, lower_loop
 from ndwire_server.compiler.loops.program import Program
 from ndwire_server.compiler.loops.tiering import COMPILER, Tiered
+from ndwire_server.compiler.measured import compiled_loop
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from ndwire_server.compiler.passes.liveness import Instruction
 from ndwire_server.kernels.device import Device, DeviceArray
@@ -175,7 +178,7 @@ class Loop:
         self._prologue = planner(prologue, set(self.invariants), ())
         self._stretch = 1
         """The turns that last took a stretch's time."""
-        self._tiered = Tiered(self._compile, len(steps))
+        self._tiered = Tiered(self._compile, steps)
 
     def _compile(self, gpu: object) -> Program | None:
         """Compiles the whole loop for the CPU, if all of its steps allow that."""
@@ -194,7 +197,8 @@ class Loop:
             return False
         bounds = np.array(state.counter, INT64), np.array(state.end, INT64)
         METER.compiled(runs=1)
-        with room:
+        stopwatch = current.stopwatch
+        with room, stopwatch.timing(compiled_loop(self.turn.steps)) if stopwatch else nullcontext():
             inputs = [*bounds, *state.carry, *map(state.invariants.get, self.invariants)]
             state.carry = program.run(device, inputs) or []
         return True

@@ -13,6 +13,7 @@ from ndwire.graph.size import graph_bytes
 from ndwire.graph.stacking import stack
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Form, Shape, Spec
+from ndwire_server.base.stopwatch import compiling
 from ndwire_server.compiler.function import Function
 from ndwire_server.compiler.loops.tiering import COMPILER
 from ndwire_server.compiler.passes.in_place_updates import worth_owning
@@ -95,7 +96,9 @@ class Executable:
         is_worth = self._was_offered or _total_bytes(donated) >= _BYTES_PER_STEP * len(steps)
         self._was_offered = True
         if is_worth and len(self._owning) < _MAX_OWNING_PLANS:
-            return self._owning.setdefault(donated, Plan(steps, targets, self._strided, donated))
+            with compiling("plan", steps):
+                plan = Plan(steps, targets, self._strided, donated)
+            return self._owning.setdefault(donated, plan)
         usable = [owned for owned in list(self._owning) if owned <= donated]
         return self._owning[max(usable, key=_total_bytes)] if usable else self.plan
 
@@ -192,7 +195,9 @@ def drop_oversized() -> None:
 
 def _cached(key: Hashable, make: Callable[[], Executable], is_held: bool = False) -> Executable:
     if not (executable := _CACHE.get(key)):
-        executable = make()
+        with compiling("plan") as steps:
+            executable = make()
+            steps += executable.plan.steps if executable.plan else ()
         size = graph_bytes(executable.plan.steps if executable.plan else (), len(executable.inputs))
         names = sum(len(name) for part in executable.function.signature for name in part)
         if not is_held or size <= _SMALL_BYTES:

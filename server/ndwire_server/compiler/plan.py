@@ -13,12 +13,14 @@ from ndwire.ops.record import Cost, Step
 from ndwire.ops.spec import Shape, Spec
 from ndwire_server.base.context import Failures
 from ndwire_server.base.meter import METER, OpShare
+from ndwire_server.base.stopwatch import Stopwatch, compiling, current
 from ndwire_server.compiler.control_flow import plan_functions
 from ndwire_server.compiler.interpreter import interpret, pass_on
 from ndwire_server.compiler.loops.cuda.numbers import index_on_host, upload_all, with_uploads
 from ndwire_server.compiler.loops.lowering import lower
 from ndwire_server.compiler.loops.regions import REGION, form_regions
 from ndwire_server.compiler.loops.tiering import COMPILER, Tiered
+from ndwire_server.compiler.measured import Measured
 from ndwire_server.compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from ndwire_server.compiler.passes.conv_layers import fuse_conv_layers
 from ndwire_server.compiler.passes.direct_calls import Group, bind_direct_calls
@@ -146,6 +148,8 @@ class Plan:
         self.cost = total_cost([Cost(bytes=2 * copied, launches=0), *self.costs])
         self._instructions = lowered.instructions
         self._groups: dict[type[Device], list[Group]] = {}
+        self._measured: dict[tuple[int, str], tuple[list[Group], Measured]] = {}
+        """For profiles, by the `id` of some groups, which it keeps alive, and a device's name."""
         self._strided_inputs, self.owned = strided, owned
         self._may_compile = optimise and bool(steps)
         self._tiers: dict[KernelCompiler | None, Tiered[_Compiled]] = {}
@@ -258,33 +262,43 @@ class Plan:
         """
         if (tiered := self._tiered(device)) and (compiled := tiered.before_run()):
             if not compiled.groups:
-                compiled.groups[:] = bind_direct_calls(device, *compiled[:2])
+                with compiling("bind", self.steps):
+                    compiled.groups[:] = bind_direct_calls(device, *compiled[:2])
             if room := device.more_memory(compiled.extra_bytes):
                 METER.compiled(runs=1)
                 return self._runner(device, compiled.groups, takes_numbers=True), room
         if (groups := self._groups.get(type(device))) is None:
-            groups = bind_direct_calls(device, self._instructions, self._strided)
+            with compiling("bind", self.steps):
+                groups = bind_direct_calls(device, self._instructions, self._strided)
             self._groups[type(device)] = groups
         return self._runner(device, groups, takes_numbers=False), _NO_MORE_MEMORY
 
     def _runner(self, device: Device, groups: list[Group], takes_numbers: bool) -> _Run:
         """Binds the groups to a device. `takes_numbers` says that they can read from the host."""
+        if stopwatch := current.stopwatch:
+            steps = partial(self._measured_form(groups, stopwatch).run, stopwatch, device)
+        else:
+            steps = partial(interpret, device, groups)
         if device.kind == "cpu":
-            return partial(interpret, device, groups)
+            return steps
 
         def run(arrays: dict[Spec, DeviceArray], failures: Failures | None) -> None:
             upload_all(device, arrays, () if takes_numbers else arrays)
-            interpret(device, groups, arrays, failures)
+            steps(arrays, failures)
             upload_all(device, arrays, self.targets)
 
         return run
 
+    def _measured_form(self, groups: list[Group], stopwatch: Stopwatch) -> Measured:
+        if (key := (id(groups), stopwatch.device)) not in self._measured:
+            with compiling("prepare to measure", self.steps):
+                self._measured[key] = groups, Measured(self.steps, groups, stopwatch.device)
+        return self._measured[key][1]
+
     def _tiered(self, device: Device) -> Tiered[_Compiled] | None:
         gpu = device.kernel_compiler
         if gpu not in self._tiers and self._may_compile and (gpu or COMPILER.compiles_for_cpu):
-            self._tiers.setdefault(
-                gpu, Tiered(self._compile, len(self.steps), self.cost.bytes, gpu)
-            )
+            self._tiers.setdefault(gpu, Tiered(self._compile, self.steps, self.cost.bytes, gpu))
         return self._tiers.get(gpu)
 
     def _count(self, device: Device, seconds: float) -> None:

@@ -15,6 +15,7 @@ from ndwire.wire.graphs import count_nodes, write_nodes
 from ndwire.wire.tensors import Array
 from ndwire_server.base.allowance import Allowance
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.stopwatch import compiling
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.base.timing import Span
 from ndwire_server.compiler.executable import Executable, compile
@@ -93,7 +94,7 @@ def specialise(
         if found := cached():
             return found, rows
         preparation = Preparation(scheduler, context)
-        with closing(preparation), preparation.running():
+        with closing(preparation), preparation.running(), compiling("specialise"):
             found = _make(scheduler, published, names, row_forms, read, preparation)
         size, full_key = _size(found), key
         if found.fixed_inputs:

@@ -1,6 +1,7 @@
 """The commands of a `Session` stream, applied to its session."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -16,11 +17,13 @@ from ndwire_server.base import logs
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.requests import record_failure
 from ndwire_server.base.tensor import Tensor
+from ndwire_server.base.timing import Timing
 from ndwire_server.compiler.executable import compile
 from ndwire_server.compiler.function import Function
 from ndwire_server.rpc.operands import Resources
 from ndwire_server.scheduler.limits import WorkLimits
 from ndwire_server.sessions.dataflow import Dataflow, accept, cancel, mismatch, when_ready
+from ndwire_server.sessions.profiles import Profiled
 from ndwire_server.sessions.session import Program, Run, Session, Slot
 from ndwire_server.storage.lazy import LazyTensor
 
@@ -80,8 +83,7 @@ class Commands:
             logs.current.request_id = logs.tagged(request_id, headers)
         # What takes long, or may wait, is done before the lock is taken.
         is_new = command.number > session.received
-        limits = self._scheduler.limits
-        program = _program(command.define, limits) if is_new and action == "define" else None
+        program = self._define(command) if is_new and action == "define" else None
         tensor = self._tensor(command.put) if is_new and action == "put" else None
         with session.lock:
             session.require_open()
@@ -100,7 +102,7 @@ class Commands:
                 _require_room(len(session.programs), _MAX_PROGRAMS, "graphs are defined")
                 session.programs[command.define.hash] = program
             elif action == "run":
-                self._unstarted = self._submit(command.run)
+                self._unstarted = self._submit(command.run, self._profiled(command))
             elif action == "free":
                 session.free(command.free.ids)
                 for key in command.free.hashes:
@@ -117,6 +119,16 @@ class Commands:
             self._unstarted = None
             self._dataflow.start(self._session, run)
 
+    def _profiled(self, command: stream_pb2.Command) -> Profiled | None:
+        if not command.HasField("profile"):
+            return None
+        return self._resources.profiles.find(self._session.tenant, command.profile)
+
+    def _define(self, command: stream_pb2.Command) -> Program | Error:
+        profiled = self._profiled(command)
+        with profiled.whole(Timing()) if profiled else nullcontext():
+            return _program(command.define, self._scheduler.limits)
+
     def _tensor(self, put: stream_pb2.PutCommand) -> Tensor | LazyTensor | Error:
         try:
             if put.HasField("file"):
@@ -128,7 +140,7 @@ class Commands:
             record_failure("Session.put", self._session.tenant, cause)
             return within("", cause)
 
-    def _submit(self, command: stream_pb2.RunCommand) -> Run | None:
+    def _submit(self, command: stream_pb2.RunCommand, profiled: Profiled | None) -> Run | None:
         session = self._session
         _require_room(len(session.runs), _MAX_RUNS, "runs are unfinished")
         # Looked up first, so that a run cannot wait for its own output.
@@ -141,6 +153,9 @@ class Commands:
             for slot in outputs:
                 slot.value = within("", cause)
             return None
+        if profiled:
+            run.profiled = profiled
+            profiled.begin(run.timing)
         accept(session, run)
         return run
 

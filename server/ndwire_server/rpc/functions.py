@@ -112,6 +112,7 @@ class FunctionService:
         published = self._functions.find(rpc.tenant, request.name, request.version)
         with Operands(self._resources, rpc) as operands:
             session = operands.session(request.session_id) if request.session_id else None
+            operands.profile(request.profile)
             names = tuple(sorted(request.inputs))
             forms, arguments = list[Form](), list[Tensor | None]()
             for name in names:

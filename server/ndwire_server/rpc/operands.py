@@ -8,6 +8,7 @@ from typing import NamedTuple, Self, cast
 
 from ndwire.ops.spec import Form, invalid
 from ndwire.v1 import tensor_pb2
+from ndwire.v1.profile_pb2 import ProfileTag
 from ndwire.wire import tensors as wire
 from ndwire.wire.chunks import pieces
 from ndwire_server.base.context import RunContext
@@ -15,6 +16,7 @@ from ndwire_server.base.tensor import Tensor
 from ndwire_server.functions.registry import Functions
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.scheduler.scheduler import Scheduler
+from ndwire_server.sessions.profiles import Profiles
 from ndwire_server.sessions.registry import Sessions
 from ndwire_server.sessions.session import Session
 from ndwire_server.storage.blobs import Blob, Blobs
@@ -33,6 +35,7 @@ class Resources(NamedTuple):
     names: Names
     functions: Functions
     mounts: Mounts
+    profiles: Profiles
     memory_wait_seconds: float
 
     def file(self, message: tensor_pb2.FileTensor, context: RunContext) -> MountedTensor:
@@ -71,6 +74,12 @@ class Operands:
             self._sessions += (session,)
             self.context = self.context._replace(holding=partial(_pinned, self._sessions))
         return session
+
+    def profile(self, tag: ProfileTag) -> None:
+        """Measures the rest of this request for one of the tenant's profiles, if that is open."""
+        if profiled := self.resources.profiles.find(self.tenant, tag):
+            self._in_use = in_use = self._in_use or ExitStack()
+            in_use.enter_context(profiled.whole(self.context.timing))
 
     def tensor(self, message: tensor_pb2.Operand) -> Tensor:
         """Returns an operand's tensor, loading it if it is on disk."""

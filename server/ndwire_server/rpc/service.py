@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ndwire import __version__
 from ndwire.errors import error
 from ndwire.ops import CATALOGUE
-from ndwire.v1 import catalogue_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
+from ndwire.v1 import catalogue_pb2, profile_pb2, server_pb2, session_pb2, stream_pb2, tensor_pb2
 from ndwire.wire.services import FEATURE_LEVEL
 from ndwire.wire.tensors import decode_spec, encode_spec, spec_of
 from ndwire_server.base.context import RunContext
@@ -115,6 +115,11 @@ class TensorService:
         self, request: catalogue_pb2.ListOpsRequest, rpc: RpcContext
     ) -> catalogue_pb2.ListOpsResponse:
         return catalogue_pb2.ListOpsResponse(ops=map(describe_op, CATALOGUE.values()))
+
+    def ReadProfile(
+        self, request: profile_pb2.ReadProfileRequest, rpc: RpcContext
+    ) -> profile_pb2.ReadProfileResponse:
+        return self._resources.profiles.read(rpc.tenant, request)
 
     def GetServerInfo(
         self, request: server_pb2.GetServerInfoRequest, rpc: RpcContext

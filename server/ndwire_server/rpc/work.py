@@ -177,6 +177,8 @@ class Work(Operands):
         keep = form == run_pb2.RESULT_FORM_HANDLE
         self.context = self.context._replace(device=options.device, keep=keep)
         self._result_form = form
+        if options.HasField("profile"):
+            self.profile(options.profile)
 
     def _resolve(
         self, outline: Outline[Any], operands: list[Any]

@@ -9,6 +9,7 @@ from ndwire.graph.prune import prune
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Shape, Spec, invalid
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.stopwatch import compiling
 from ndwire_server.base.tensor import Tensor, Tensors
 from ndwire_server.compiler.executable import Executable
 from ndwire_server.compiler.plan import Plan
@@ -66,7 +67,8 @@ def _call_in_stages(
         for value in sources - known.keys():
             raise _lacks_elements(executable, executable.inputs.index(value))
         inputs = {value: known[value] for value in sources}
-        plan = Plan(steps, targets, strided(inputs))
+        with compiling("plan", steps):
+            plan = Plan(steps, targets, strided(inputs))
         plan.sizes = sizes
         return scheduler.run(plan, inputs, context._replace(keep=keep))
 

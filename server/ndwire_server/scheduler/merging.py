@@ -15,6 +15,8 @@ from ndwire.ops.spec import Spec
 from ndwire.wire.tensors import Array
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.meter import METER
+from ndwire_server.base.stopwatch import measuring
+from ndwire_server.base.tally import Activity, Tally, on_worker
 from ndwire_server.base.timing import Span, Timing
 from ndwire_server.scheduler.batching import by_halves
 from ndwire_server.scheduler.merge_queue import Call, MergeQueue, Piece, tenants_of
@@ -149,11 +151,17 @@ class _Caller:
         def attempt(some: range) -> None:
             members = pieces[some.start : some.stop]
             context = self._joint_context(members)
+            calls, timing = {piece.call for piece in members}, context.timing
+            # Steps would tell one caller about the rows of others.
+            if len(calls) == 1 and (tally := members[0].call.context.timing.tally):
+                timing.tally = Tally()
+                timing.tally.deliver = tally.deliver
             try:
-                self._run_pieces(members, context)
+                with measuring(timing):
+                    self._run_pieces(members, context)
             finally:
-                for call in {piece.call for piece in members}:
-                    call.context.timing.absorb(context.timing)
+                for call in calls:
+                    _share(timing, call.context.timing)
 
         try:
             for call, rows in pieces:
@@ -214,6 +222,14 @@ class _Caller:
             for output, stack in zip(piece.call.outputs, stacks, strict=True):
                 output[piece.rows] = stack[own]
             piece.call.device = device
+
+
+def _share(run: Timing, call: Timing) -> None:
+    """Gives a call the times of a run that had its rows. To a profile, a merged one is one step."""
+    call.absorb(run)
+    if (tally := call.tally) and not run.tally:
+        step = Activity("step", "merged run", on_worker(run.device, run.worker))
+        tally.add(step, run.began, time.monotonic(), run.compute)
 
 
 def _settle(pieces: Sequence[Piece], succeeded: bool) -> None:

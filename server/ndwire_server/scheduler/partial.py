@@ -8,6 +8,7 @@ from ndwire.graph.prune import operands, prune
 from ndwire.ops.record import Step
 from ndwire.ops.spec import Spec
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.stopwatch import compiling
 from ndwire_server.base.tensor import Tensor, Tensors
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.scheduler.calls import strided
@@ -79,7 +80,9 @@ def _run_part(
     """Adds the targets to `known`, or to the failures. False means that it should be split."""
     steps, sources = prune(part, targets, ())
     given = {value: known[value] for value in sources if value in known}
-    results = _attempt(scheduler, Plan(steps, targets, strided(given), owned), given, context)
+    with compiling("plan", steps):
+        plan = Plan(steps, targets, strided(given), owned)
+    results = _attempt(scheduler, plan, given, context)
     known.update(results or {})
     return results is not None
 

@@ -1,6 +1,7 @@
 """The one path that all work takes: place, queue, admit, run."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,8 @@ from ndwire_server.backends.interface import Backend, BackendFailure, LocalBacke
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.machine import lower_thread_priority
 from ndwire_server.base.memory import HostMemory
+from ndwire_server.base.stopwatch import labels_of
+from ndwire_server.base.tally import Activity
 from ndwire_server.base.tensor import Tensor, Tensors
 from ndwire_server.compiler.plan import Plan
 from ndwire_server.scheduler.fair_queue import FairQueue
@@ -202,6 +205,9 @@ class Scheduler:
                     raise error(failure.reason, str(failure)) from None
                 log.warning("%s; running the work on the CPU instead", str(failure))
         backend.count_fallback()
+        if tally := context.timing.tally:
+            name, now = f"fall back from {backend.device}", time.monotonic()
+            tally.add(Activity("fallback", name, "cpu", (), labels_of(plan.steps)), now, now, 0)
         return None
 
     def _note_inputs(self, plan: Plan, inputs: Tensors) -> None:

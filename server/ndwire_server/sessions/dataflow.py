@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TypeVar
 
 from ndwire.errors import Error, error, within
 from ndwire.ops.spec import Spec
@@ -12,6 +13,7 @@ from ndwire_server.base import logs
 from ndwire_server.base.context import Failures, RunContext
 from ndwire_server.base.memory import out_of_memory
 from ndwire_server.base.requests import record_request
+from ndwire_server.base.stopwatch import measuring
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.base.timing import Span
 from ndwire_server.compiler.plan import Plan
@@ -23,6 +25,8 @@ from ndwire_server.sessions.session import Run, Session, Slot
 from ndwire_server.storage.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 def when_ready(slots: Iterable[Slot], then: Callable[[], None]) -> None:
@@ -74,6 +78,11 @@ class _Work:
             live_tensors=self.tensors.values(),
             timing=run.timing,
         )
+
+
+def _measured(task: Callable[[_Work], Result], work: _Work) -> Result:
+    with measuring(work.run.timing):
+        return task(work)
 
 
 def accept(session: Session, run: Run) -> None:
@@ -129,7 +138,7 @@ class Dataflow:
             if run.device or not all(self._is_on_host(slot, tenant) for slot in run.inputs):
                 when_ready(run.inputs, partial(self._unblock, work))
                 return
-        plan = work.plan = self._prepare(work)
+        plan = work.plan = _measured(self._prepare, work) if run.profiled else self._prepare(work)
         if isinstance(plan, Error) or self._scheduler.is_inline(plan, work.context):
             self._perform(work)
         else:
@@ -151,7 +160,10 @@ class Dataflow:
         """Computes a run whose inputs are ready, fills its outputs, and wakes their waiters."""
         session, run = work.session, work.run
         logs.current.request_id = run.timing.request_id
-        values = self._compute(work)
+        values = _measured(self._compute, work) if run.profiled else self._compute(work)
+        if run.profiled:
+            plan = run.program.executable.plan
+            run.profiled.end(run.timing, plan.steps if plan else ())
         # Inputs that the client has freed go now, before the next run asks for memory.
         work.tensors.clear()
         failure = next((each for each in values if isinstance(each, Error)), None)

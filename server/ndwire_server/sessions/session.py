@@ -15,6 +15,7 @@ from ndwire_server.base.memory import footprint
 from ndwire_server.base.requests import command_timing
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.compiler.executable import Executable
+from ndwire_server.sessions.profiles import Profiled
 from ndwire_server.storage.lazy import LazyTensor
 
 _FIRST_SERVER_ID = 2**63
@@ -51,6 +52,8 @@ class Program(NamedTuple):
 
 class Run:
     """One run of a program, from when it is asked for until it ends."""
+
+    profiled: Profiled | None = None
 
     def __init__(
         self,

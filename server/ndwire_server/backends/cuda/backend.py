@@ -24,6 +24,7 @@ from ndwire_server.backends.probes import measure
 from ndwire_server.backends.speeds import Speed
 from ndwire_server.base import logs
 from ndwire_server.base.context import RunContext
+from ndwire_server.base.stopwatch import measuring
 from ndwire_server.base.tensor import Tensor, Tensors
 from ndwire_server.base.timing import Span
 from ndwire_server.compiler.plan import Plan
@@ -190,7 +191,8 @@ class CudaBackend(LocalBackend):
             return context.cancelled.is_set()
 
         def launch() -> None:
-            results.update(plan.run(device, arrays, context.failures, context.is_stack))
+            with measuring(context.timing, self.device):
+                results.update(plan.run(device, arrays, context.failures, context.is_stack))
             if not context.keep:
                 # A download then needs neither a kernel nor memory.
                 for value, array in results.items():
@@ -211,7 +213,8 @@ class CudaBackend(LocalBackend):
             if context.keep:
                 kept.update(map(allocation, results.values()))
         if len(results) == len(plan.targets):
-            self.estimator.ran(plan, seconds, has_given_way)
+            # A profile's waits slow a run as much as other work would.
+            self.estimator.ran(plan, seconds, has_given_way or bool(context.timing.tally))
         return {value: Tensor(array, self) for value, array in results.items()}
 
     @contextmanager

@@ -169,6 +169,7 @@ class DaskBackend(Backend):
             server=self._cluster.members.tally.server,
             is_stack=context.is_stack,
             keeps_intervals=context.timing.intervals is not None,
+            keeps_tally=context.timing.tally is not None,
         )
 
     def _split(self, plan: Plan, context: RunContext) -> list[list[Subgraph]]:

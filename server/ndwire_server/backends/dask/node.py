@@ -35,6 +35,8 @@ from ndwire_server.base.machine import usable_memory
 from ndwire_server.base.memory import HostMemory, out_of_memory
 from ndwire_server.base.meter import METER
 from ndwire_server.base.mounting import MountSetting
+from ndwire_server.base.stopwatch import measuring
+from ndwire_server.base.tally import Tally
 from ndwire_server.base.tensor import Tensor
 from ndwire_server.base.timing import Span, Timing
 from ndwire_server.compiler.executable import compile
@@ -182,7 +184,8 @@ class _Node:
         while True:
             try:
                 if not task.is_job:
-                    return _run_once(scheduler, task, inputs, context)
+                    with measuring(context.timing):
+                        return _run_once(scheduler, task, inputs, context)
                 portions = _portions(task.invocations, inputs)
                 return _flattened(self._run_unit(scheduler, task, portions, context))
             except Error as cause:
@@ -323,6 +326,7 @@ def perform(pickled: bytes, flow: int, *operands: bytes | TaskPayload) -> TaskPa
     timing = Timing(task.tenant)
     ledger = node.ledger_of(task.server)
     timing.intervals = [] if task.keeps_intervals else None
+    timing.tally = Tally() if task.keeps_tally else None
     try:
         with ledger.running(task.id, timing):
             tensors, report["notes"] = node.perform(task, flow, operands, timing)

@@ -59,3 +59,5 @@ class Task(NamedTuple):
     is_stack: bool = False
     keeps_intervals: bool = False
     """Whether its report is to have the intervals of its `Timing`."""
+    keeps_tally: bool = False
+    """Whether it is to have a tally of its steps too."""

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count
@@ -15,7 +15,10 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from ndwire.errors import Unavailable
+from ndwire.ops.record import Step
 from ndwire_server.base.meter import METER
+from ndwire_server.base.stopwatch import compiling_for, current
+from ndwire_server.base.tally import Tally
 from ndwire_server.compiler.loops.machine_code import TooMuchCode
 from ndwire_server.kernels.device import KernelCompiler, TooManyKernels
 
@@ -146,12 +149,15 @@ class Tiered(Generic[Code]):
     def __init__(
         self,
         compile: Callable[[KernelCompiler | None], Code | None],
-        steps: int,
+        steps: Sequence[Step],
         nbytes: float = 0,
         gpu: KernelCompiler | None = None,
     ) -> None:
         self._compile, self._gpu = weakref.WeakMethod(compile), gpu
-        self._worth = (_GPU_PLAN_SECONDS if gpu else _PLAN_SECONDS) + _STEP_SECONDS * steps
+        self._worth = (_GPU_PLAN_SECONDS if gpu else _PLAN_SECONDS) + _STEP_SECONDS * len(steps)
+        self._steps = steps
+        self._deliver: Callable[[Tally], None] | None = None
+        """Takes the time of compiling, if the run that asked for it was profiled."""
         seconds = nbytes / (_GPU_BYTES_PER_SECOND if gpu else _BYTES_PER_SECOND)
         self._is_long = seconds > self._worth + _FIRST_RUN_SECONDS
         self.last_use = 0
@@ -180,10 +186,15 @@ class Tiered(Generic[Code]):
     def _request(self) -> None:
         # Another thread may come here while an eager compiler is at work.
         self._is_requested = True
+        self._deliver = current.stopwatch.tally.deliver if current.stopwatch else None
         self._is_requested = COMPILER.submit(self._install)
 
     def _install(self) -> None:
-        if (compile := self._compile()) and (code := compile(self._gpu)):
+        deliver, self._deliver = self._deliver, None
+        compile = self._compile()
+        with compiling_for(deliver, "compile loops", self._steps):
+            code = compile(self._gpu) if compile else None
+        if code:
             self._code = code
             # Dropping a GPU's kernels would make no room for the CPU's loops.
             if not self._gpu:

@@ -5,7 +5,7 @@ Each family of kernels lists its direct calls in `DIRECT_CALLS`. This pass looks
 neighbouring ones in a group that the interpreter runs in one tight loop.
 """
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from operator import methodcaller
 from typing import NamedTuple, TypeAlias
@@ -37,6 +37,16 @@ class Group(NamedTuple):
     instructions: list[Instruction]
     calls: list[BoundCall]
     """The same work as the instructions, or empty if that needs a kernel."""
+
+
+def one_by_one(group: Group) -> Iterator[Group]:
+    """Splits a group into one for each instruction, with the conversions that it needs first."""
+    ends = {call[4]: index + 1 for index, call in enumerate(group.calls)}
+    start = 0
+    for instruction in group.instructions:
+        end = ends.get(instruction.step.out, start)
+        yield Group([instruction], group.calls[start:end])
+        start = end
 
 
 def find_direct_call(device: Device, step: Step, strided: Set[Spec | None]) -> DirectCall | None:

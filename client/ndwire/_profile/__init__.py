@@ -1,0 +1,1 @@
+"""Profiles: where a program's time went, by op and by line."""
