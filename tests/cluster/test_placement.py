@@ -9,6 +9,7 @@ import ndwire
 import ndwire.array_api as xp
 from support.clusters import Cluster, await_members, members
 from support.numerics import assert_same
+from support.profiles import here, on, saved, steps
 from support.servers import eventually, fake_gpus
 
 MIB = 1 << 20
@@ -62,6 +63,19 @@ def test_small_work_stays_in_the_server_and_large_tensors_on_the_workers(join):
     chain = large = None
     eventually(lambda: sum(worker.memory_used_bytes for worker in members(server)) < 10_000)
     eventually(lambda: client.info().disk_used_bytes == 0)
+
+
+def test_a_profile_has_a_workers_steps_on_the_clients_clock(join, tmp_path):
+    server = join()
+    client = server.client
+    with client.profile() as profile:
+        _, call = client.call("matmul", X, X), here()
+        _, batch = xp.sort(client.put(X)), here()
+    assert steps(profile) == {("matmul", call): 1, ("sort", batch): 1}
+    assert set(on(profile, call).devices) <= {f"cpu@{each.name}" for each in members(server)}
+    slices = {each["name"]: each for each in saved(profile, tmp_path)}
+    step, wait = slices["matmul"], slices["Call"]
+    assert wait["ts"] < step["ts"] + step["dur"] / 2 < wait["ts"] + wait["dur"]
 
 
 def test_heavy_branches_run_side_by_side(join):

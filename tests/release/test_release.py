@@ -123,3 +123,9 @@ def test_the_releases_tests_pass_with_one_side_from_today(release, released, tmp
     arguments = ["-m", "pytest", "-q", "-p", "other_server", f"--basetemp={tmp_path}", *SUITES]
     arguments += ["-k", " and ".join(f"not {name}" for name in LEFT_OUT)]
     run(arguments, sdk, cwd=release, SDK_ROOT=sdk, SERVER_ROOT=server)
+
+
+def test_a_profile_of_the_releases_server_says_what_is_missing(release, tmp_path):
+    test = shutil.copy(HERE / "profiled.py", release / "tests/profiled.py")
+    arguments = ["-m", "pytest", "-q", "-p", "other_server", f"--basetemp={tmp_path}", test]
+    run(arguments, ROOT, cwd=release, SDK_ROOT=ROOT, SERVER_ROOT=release)

@@ -180,6 +180,8 @@ WITH_INPUTS = {
     "files": use_files,
     "job.results": lambda c, d, x: results(c.jobs.get(finished(d, x))),
 }
+
+
 def profiled(c, d, x):
     with (c._target._blocking if isinstance(c, Awaited) else c).profile() as profile:
         c.call("negative", x)

@@ -16,6 +16,7 @@ from ndwire.v1 import function_pb2, function_service_pb2_grpc, run_pb2
 from ndwire_server.base.context import RunContext
 from ndwire_server.base.machine import usable_cores
 from ndwire_server.scheduler.fair_queue import FairQueue
+from support.profiles import here, steps
 from support.servers import SCRIPTS, Raw, Server, eventually, fake_gpus, operand
 from support.tenants import as_tenant, endless_calls, token_flag
 
@@ -171,6 +172,26 @@ def test_waiting_calls_of_any_tenants_and_lengths_are_one_run(gated):
     assert (rise["batch_calls_count",], rise["batch_calls_sum",]) == (2, 33)
     assert rise["batch_rows_sum",] == 1 + sum(len(ids) for _, ids in calls)
     assert gated.server.worker("cuda:0").completed - completed == 2 * (gated.device == "cuda")
+
+
+def test_a_profile_has_the_steps_of_its_own_runs_alone(gated):
+    function = gated.clients["bob"].functions.get("ada/lookup")
+
+    def call(count):
+        return function(ids_of(count), device=gated.device), here()
+
+    for order in ((0, 1), (1, 0)):
+        starts = lambda: gated.start(call, 1), lambda: gated.queue("ada", "lookup", ids_of(1))
+        with gated.clients["bob"].profile() as merged:
+            with gated.busy("lookup", ids_of(1)):
+                futures = {index: starts[index]() for index in order}
+            line, _ = futures[0].result()[1], futures[1].result()
+        assert gated.runs() == [[1, 1]]
+        assert steps(merged) == {("merged run", line): 1}
+        assert not merged.total.compile_seconds
+    with gated.clients["bob"].profile() as alone:
+        call(3)
+    assert any("tanh" in name for name, *_ in steps(alone))
 
 
 def test_another_version_or_function_is_not_merged_or_held_up(rig):
