@@ -303,15 +303,16 @@ def gpu(tmp_path_factory):
 
 
 def test_a_gpus_kernel_has_its_own_time(gpu):
-    x = gpu.client.put(np.ones((1000, 1000)))
+    x = gpu.client.put(SMALL)
     gpu.lag.touch()
     with gpu.client.profile() as profile:
-        y, product = x @ x, here()
-        _, sliced = y[:2, :2], here()
+        y, first = xp.exp(x), here()
+        _, second = xp.sin(y), here()
     gpu.lag.unlink()
-    # Its launch returns at once, and the fake's model gives its 2e9 operations this long.
-    assert named(profile, "matmul")[0].compute_seconds >= 1000 * 2e9 / 1.3e13
-    assert on(profile, product).devices == on(profile, sliced).devices == ("cuda:0",)
+    # Each launch returns at once.
+    for line in (first, second):
+        assert on(profile, line).compute_seconds >= 0.1
+        assert on(profile, line).devices == ("cuda:0",)
     assert named(profile, "copy to the GPU")[0].transfer_seconds > 0
 
 

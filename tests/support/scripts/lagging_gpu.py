@@ -1,4 +1,4 @@
-"""Like all_on_gpu.py, but once told to lag, a stream makes its host wait for what was launched."""
+"""Like all_on_gpu.py, but once told to lag, whatever was launched takes 0.1 s to wait for."""
 
 import runpy
 import time
@@ -11,8 +11,8 @@ synchronize = cuda.Stream.synchronize
 
 def wait_for_kernels(stream):
     behind, stream.waited = stream.clock - getattr(stream, "waited", 0), stream.clock
-    if cuda.told_to("lag"):
-        time.sleep(1000 * behind)
+    if behind and cuda.told_to("lag"):
+        time.sleep(0.1)
     synchronize(stream)
 
 
