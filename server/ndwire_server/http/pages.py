@@ -25,6 +25,7 @@ from ndwire_server.http.history import History
 from ndwire_server.http.slow import slowest_requests
 from ndwire_server.http.snapshot import snapshot
 from ndwire_server.http.state import ServerState
+from ndwire_server.http.usage import delete_disk_item, disk_items, tenants_usage
 from ndwire_server.http.viewers import Question, Viewers
 
 _THREADS = 4
@@ -41,6 +42,9 @@ class Route(NamedTuple):
 
 _ROUTES: dict[str, Route] = {
     "slow": Route(slowest_requests),
+    "usage": Route(tenants_usage),
+    "disk": Route(disk_items),
+    "disk/delete": Route(delete_disk_item, acts=True),
     "functions": Route(list_functions),
     "jobs": Route(jobs.list_jobs),
     "job": Route(jobs.show_job),

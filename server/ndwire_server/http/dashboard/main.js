@@ -14,6 +14,7 @@ import { showFacts, showStatus } from "./summary.js";
 import { Timeline } from "./timeline.js";
 import { onTokenChange, showToken } from "./token.js";
 import { showTotals } from "./totals.js";
+import { showUsage } from "./usage.js";
 import { showWorkers } from "./workers.js";
 
 const RANGES = [...document.querySelectorAll("#range input")];
@@ -41,6 +42,7 @@ function show() {
   showOps(snapshot);
   showJobs(snapshot);
   showSlow(snapshot);
+  showUsage(snapshot);
   showToken(snapshot);
 }
 
