@@ -14,7 +14,7 @@ from ndwire_server.base.ledger import Ledger, Usage
 from ndwire_server.storage import daily_usage
 from ndwire_server.storage.daily_usage import DailyUsage
 from ndwire_server.storage.usage_table import TenantDay
-from support.servers import Server, command, fails, iterations_for
+from support.servers import Server, command, eventually, fails, iterations_for
 from support.stores import Store, contents
 from support.tenants import as_tenant
 
@@ -54,7 +54,7 @@ def admin_usage(server, *flags):
     return command("admin", "usage", f"--address={server.address}", "--token=root-secret", *flags)
 
 
-def test_work_is_counted_for_its_tenant_and_outlasts_a_stop(tmp_path):
+def test_work_is_counted_for_its_tenant_and_outlasts_a_stop_and_a_kill(tmp_path):
     with start(tmp_path, tmp_path / "data") as server:
         iterations = iterations_for(server, 0.2)
         with as_tenant(server, "ada") as ada, as_tenant(server, "bob") as bob:
@@ -71,10 +71,19 @@ def test_work_is_counted_for_its_tenant_and_outlasts_a_stop(tmp_path):
         server.process.terminate()
         server.process.wait()
     with start(tmp_path, server.data) as server:
-        after = totals(server)
+        log = server.data / "ndwire.db-wal"
+        with as_tenant(server, "bob") as bob:
+            bob.call("tile", np.ones(1, "i1"), repetitions=[MIB])
+        after, size = totals(server), log.stat().st_size
+        server.client.info()
+        eventually(lambda: log.stat().st_size > size)
+        # This waits for the lock, and so for the write to end.
+        totals(server)
+    with Store(server.data) as killed:
+        assert killed.database.usage.totals(DAY, date.max)["bob"].sent_bytes // MIB == 3
     assert (before["eve"].requests, after["eve"].requests // 10) == (0, 1)
     assert after["ada"].cpu_seconds == pytest.approx(before["ada"].cpu_seconds)
-    assert after["bob"].sent_bytes // MIB == 2
+    assert after["bob"].sent_bytes // MIB == 3
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def usage(
     by_day: Annotated[bool, typer.Option("--by-day", help="Show each day too.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what each tenant holds now, what it has used, and its quota. Days are in UTC."""
+    """Show each tenant's holdings, usage and quota. Days are in UTC."""
     first, last = day_range(days or (_DAYS if since is None else None), since, until)
     with connect() as client:
         if by_day or (days, since, until) != (None, None, None):

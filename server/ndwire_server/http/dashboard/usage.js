@@ -86,10 +86,12 @@ export function showUsage({ caller, takes_tokens: takesTokens }) {
   viewer = { caller, takesTokens };
   const days = [...choice.options].some(({ value }) => value === address("days")) ? address("days") : DEFAULT_DAYS;
   const tenant = address("usage");
+  const isNew = tenant !== asked.tenant;
   // One tenant's days must not stand under another's name while the answer is on its way.
-  if (usage && tenant !== asked.tenant) usage.days = null;
+  if (usage && isNew) usage.days = null;
   if (days !== asked.days) choice.value = days;
   asked = { days, tenant };
   feed.follow(caller ? asked : null);
   draw();
+  if (isNew && find("#tenants a:focus")) find("#days h3").scrollIntoView({ block: "center" });
 }
