@@ -142,7 +142,7 @@ def test_functions_have_rows_for_those_who_may_call_them(site, page):
     runs = sum(rise(site, before, "ops_total", kind, "cholesky") for kind in ("cpu", "cuda"))
     assert runs == 48 == rise(site, before, "function_rows_total")
     computed = rise(site, before, "function_compute_seconds_total")
-    assert computed == pytest.approx(rise(site, before, "phase_seconds_total", "compute"), rel=0.1)
+    assert computed == pytest.approx(rise(site, before, "phase_seconds_total", "compute"), rel=0.01)
     with pytest.raises(ndwire.Error, match="positive"):
         factor(-stacks[0])
     computed = rise(site, before, "function_compute_seconds_total")

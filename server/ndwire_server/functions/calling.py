@@ -52,11 +52,13 @@ def run_function(
     """Takes the inputs and then the cotangents, and gives the outputs and then the gradients."""
     key, timing = (published.owner, published.name), context.timing
     timing.subject = published.name, forms
-    before, rows, ran = timing.compute, 0, None
+    before, until, rows, ran = timing.compute, None, 0, None
     try:
         forms, arguments = with_port_dtypes(published, names, forms, arguments)
         made, _ = specialise(scheduler, published, names, forms, arguments, context)
         if published.batched:
+            # A merged call's record gets the whole batch's time, so batches count their own.
+            until = timing.compute
             ran = _call_rows(scheduler, published, made, arguments, context)
             rows = len(ran[1][0].array)
             return ran
@@ -69,9 +71,8 @@ def run_function(
         raise within(published.name, cause) from None
     finally:
         ACTIVITY.called(key, time.monotonic() - timing.began, rows, has_failed=not ran)
-        # Each merged call's record has the whole batch's time, so batches count their own.
-        if not published.batched:
-            ACTIVITY.computed(key, timing.compute - before)
+        if seconds := (timing.compute if until is None else until) - before:
+            ACTIVITY.computed(key, seconds)
 
 
 def _load(
