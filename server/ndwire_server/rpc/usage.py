@@ -28,10 +28,10 @@ def _describe_quota(tenant: str, quotas: Quotas, blobs: Blobs) -> usage_pb2.Tena
     return usage_pb2.TenantQuota(
         tenant=tenant,
         weight=quota.weight,
-        memory_bytes=quota.memory,
-        disk_bytes=quota.disk,
-        sessions=quota.sessions,
-        queue=quota.queue,
+        memory_bytes=quota.memory or 0,
+        disk_bytes=quota.disk or 0,
+        sessions=quota.sessions or 0,
+        queue=quota.queue or 0,
         disk_free_bytes=max(blobs.room(tenant), 0),
     )
 
