@@ -216,6 +216,10 @@ def test_ctrl_c_does_not_wait_for_endless_work(ada):
 def test_asyncio(plain):
     async def main():
         async with ndwire.aio.connect(plain.address, token="ada-secret") as client:
+            cancelled = asyncio.ensure_future(client.profile().__aenter__())
+            await asyncio.sleep(0)
+            cancelled.cancel()
+            await asyncio.wait([cancelled])
             async with client.profile() as profile:
                 _, line = await client.call("negative", SMALL), here()
             return profile, line

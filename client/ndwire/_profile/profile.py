@@ -138,7 +138,15 @@ class Profile:
         self._conclude()
 
     async def __aenter__(self) -> Self:
-        return await asyncio.to_thread(self.__enter__)
+        entering = asyncio.ensure_future(asyncio.to_thread(self.__enter__))
+        try:
+            return await asyncio.shield(entering)
+        except asyncio.CancelledError:
+            # The thread goes on, and would leave the client with a profile that nothing ends.
+            with suppress(Error):
+                await entering
+                await self.__aexit__(asyncio.CancelledError)
+            raise
 
     async def __aexit__(self, kind: type[BaseException] | None, *failure: object) -> None:
         token = ASKING_LINE.set(caller())
