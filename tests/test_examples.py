@@ -18,12 +18,13 @@ from support.servers import ROOT
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def run(script, *arguments, env=None):
+def run(script, *arguments, env=None, cwd=None):
     return subprocess.run(
         [sys.executable, ROOT / script, *arguments],
         capture_output=True,
         text=True,
         env={**os.environ, **(env or {})},
+        cwd=cwd,
     )
 
 
@@ -148,5 +149,5 @@ def test_the_python_in_the_docs_runs(server, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
     (tmp_path / "page.py").write_text("\n".join(blocks))
-    result = run(tmp_path / "page.py", env={"NDWIRE_ADDRESS": server.address})
+    result = run(tmp_path / "page.py", env={"NDWIRE_ADDRESS": server.address}, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
