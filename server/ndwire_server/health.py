@@ -29,7 +29,10 @@ CAUSES = {
         "The cluster has lost a GPU.",
         "Its worker died, as one does when its GPU fails. See its log, and start it again.",
     ),
-    "worker_failed": ("A worker cannot take work.", "Mend the cause, and restart it."),
+    "worker_failed": (
+        "A worker cannot take work.",
+        "The list of workers says why. Mend that, and restart it.",
+    ),
     "disk_full": (
         "The disk is full.",
         f"Saves and jobs are refused. {_MAKE_ROOM}, or other files on that disk.",
