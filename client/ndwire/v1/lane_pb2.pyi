@@ -79,8 +79,8 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     FRAME_KIND_BACKUP: _FrameKind.ValueType  # 48
     """The server sends the responses, and then an empty message."""
     FRAME_KIND_READ_PROFILE: _FrameKind.ValueType  # 49
-    """A `Headers` of at most 4 KiB, for the RPC that the next frame starts."""
     FRAME_KIND_HEADERS: _FrameKind.ValueType  # 52
+    """A `Headers` of at most 4 KiB, for the RPC that the next frame starts."""
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
     """A frame on a lane is 16 little-endian bytes and then a message. They are: this kind (uint16),
@@ -151,8 +151,8 @@ FRAME_KIND_DELETE_DISK_ITEM: FrameKind.ValueType  # 47
 FRAME_KIND_BACKUP: FrameKind.ValueType  # 48
 """The server sends the responses, and then an empty message."""
 FRAME_KIND_READ_PROFILE: FrameKind.ValueType  # 49
-"""A `Headers` of at most 4 KiB, for the RPC that the next frame starts."""
 FRAME_KIND_HEADERS: FrameKind.ValueType  # 52
+"""A `Headers` of at most 4 KiB, for the RPC that the next frame starts."""
 global___FrameKind = FrameKind
 
 @typing.final
