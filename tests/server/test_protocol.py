@@ -42,6 +42,12 @@ def test_the_readmes_grpcurl_line_works_by_reflection_alone(raw):
     assert list(out.tensor.values) == (x @ y).ravel().tolist()
 
 
+def test_the_first_request_in_the_manual_runs(raw):
+    body = re.search(r"-d '(.*?)'", (ROOT / "docs/protocol.md").read_text())[1]
+    reply = raw.stub.Call(json_format.Parse(body, run_pb2.CallRequest()))
+    assert list(reply.outputs["out"].tensor.values) == [11, 22]
+
+
 def test_reflection_finds_a_method_by_name(raw):
     database = ProtoReflectionDescriptorDatabase(raw.channel)
     file = database.FindFileContainingSymbol("ndwire.v1.TensorService.Call")
