@@ -104,12 +104,13 @@ def test_another_tenants_job_is_like_one_that_does_not_exist(own, mixed, route):
     assert (status, theirs) == (404, (404, text.replace("0" * 16, mixed.id)))
 
 
-def test_an_admin_sees_reasons_but_no_keys_or_messages(own, mixed):
-    private = [text for x in mixed.results(failed=True) for text in (x.key, str(x.error))]
-    for name, sees in (("bob", True), ("root", False)):
-        shown = ask(own, name, "job", id=mixed.id)[1]
-        assert [each["count"] for each in shown["reasons"]] == [1, 1]
-        assert {json.dumps(text) in json.dumps(shown) for text in private} == {sees}
+@pytest.mark.parametrize("viewer", ["bob", "root"])
+def test_the_owner_and_an_admin_see_why_items_failed(own, mixed, viewer):
+    reasons = ask(own, viewer, "job", id=mixed.id)[1]["reasons"]
+    assert {each["reason"]: each["messages"] for each in reasons} == {
+        item.error.reason: [{"text": str(item.error), "count": 1, "keys": [item.key]}]
+        for item in mixed.results(failed=True)
+    }
 
 
 def test_an_admins_retry_is_the_owners_and_is_made_once(own, mixed):

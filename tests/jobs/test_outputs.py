@@ -64,7 +64,8 @@ def test_many_small_results_go_to_several_shards_and_come_back(server, client, r
     status = command("job", "status", job.id, f"--address={server.address}")
     assert "Its results go to out/many\n" in status.stdout
     shown = json.loads(server.get(f"/_dashboard/job?id={job.id}")[1])
-    assert (shown["output"], shown["reasons"][0]["indices"]) == ("out/many", [5, 6, 4500])
+    keys = [key for message in shown["reasons"][0]["messages"] for key in message["keys"]]
+    assert (shown["output"], keys) == ("out/many", [key for _, key, *_ in failed])
     before = contents(root / "many")
     job.delete()
     assert contents(root / "many") == before

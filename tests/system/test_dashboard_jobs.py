@@ -80,7 +80,7 @@ def test_a_failed_job_is_found_behind_150_others_and_says_why(site, failing, pag
     expect(reasons.locator(".reason")).to_have_text([errors[x].reason for x in (MARKUP, "flat")])
     expect(reasons.locator(".badge")).to_have_text(["2 items", "1 item"])
     expect(reasons.locator(".message")).to_have_text([str(errors[x]) for x in (MARKUP, "flat")])
-    expect(reasons.locator(".keys").first).to_have_text(f"Items “{MARKUP}”, “negative”")
+    assert reasons.locator(".keys").first.inner_text() == f"Items “{MARKUP}”, “negative”"
     expect(page.locator("main script, main img")).to_have_count(0)
     expect(detail(page, "Device")).to_have_text("cuda:0")
     info = failing.info
@@ -131,12 +131,13 @@ def test_each_viewer_sees_and_counts_only_what_is_theirs(site, failing, submit, 
     page.get_by_role("button", name="Sign out").click()
     sign_in(page, "root")
     expect(page.locator("#ended-jobs .tenant")).to_contain_text(["ada", "bob"])
-    page.get_by_role("link", name="bob", exact=True).last.click()
+    page.locator("#ended-jobs .tenant").last.click()
     expect(page.locator("#ended-jobs .tenant")).to_have_text(["bob"] * 10)
     page.get_by_label("Search jobs").fill(failing.id[:10].upper())
     page.get_by_role("link", name=failing.name).click()
-    expect(page.locator("#job-failures .rest")).to_have_text(["Items 1, 3", "Item 2"])
-    expect(page.locator("#job-failures .message")).to_have_count(0)
+    expect(page.locator("#job-failures bdi")).to_have_text([MARKUP, "negative", "flat"])
+    expect(page.locator("#job-failures .message").first).to_contain_text("positive")
+    expect(page.locator("#job-failures .note")).to_contain_text("for the job")
 
     page.get_by_role("button", name="Sign out").click()
     expect(page.locator("#job-view .empty")).to_contain_text("Sign in")

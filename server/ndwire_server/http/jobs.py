@@ -106,18 +106,15 @@ def _find(state: ServerState, question: Question) -> Job:
     return state.job_store.get(_tenant(question.caller), question.query.get("id", ""))
 
 
-def _reasons(failures: Group, is_owner: bool) -> list[dict[str, Any]]:
-    """Keys and messages are for the owner alone, since they may quote its elements and files."""
+def _reasons(failures: Group) -> list[dict[str, Any]]:
     return [
         {
             "reason": reason,
             "meaning": REASONS[reason][1] if reason in REASONS else "",
             "count": group.count,
-            "indices": [index for index, _ in group.examples],
             "messages": [
-                {"text": text, "count": part.count, "keys": [key for _, key in part.examples]}
+                {"text": text, "count": part.count, "keys": part.keys}
                 for text, part in group.parts.items()
-                if is_owner
             ],
         }
         for reason, group in sorted(failures.parts.items(), key=lambda pair: -pair[1].count)
@@ -126,7 +123,7 @@ def _reasons(failures: Group, is_owner: bool) -> list[dict[str, Any]]:
 
 def show_job(state: ServerState, question: Question) -> dict[str, Any]:
     job = _find(state, question)
-    failures, is_owner = state.failures.of(job), job.tenant == question.caller.tenant
+    failures = state.failures.of(job)
     retries = state.job_store.database.jobs.retries(job.id, _MAX_RETRIES_SHOWN)
     # If it was deleted meanwhile, its failures are missing and not damaged.
     _find(state, question)
@@ -135,9 +132,8 @@ def show_job(state: ServerState, question: Question) -> dict[str, Any]:
         **_describe(state, job),
         **{field: getattr(job, field) for field in details},
         "retries": [each.id for each in retries],
-        "is_owner": is_owner,
         "failures_read": failures.count,
-        "reasons": _reasons(failures, is_owner),
+        "reasons": _reasons(failures),
     }
 
 

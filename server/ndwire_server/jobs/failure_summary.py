@@ -18,7 +18,7 @@ _READ_SECONDS = 0.05
 _PAGE_UNITS = 64
 _MAX_JOBS = 64
 # A client words the failures of the items that it could not send, so even reasons need a bound.
-_MAX_REASONS, _MAX_MESSAGES, _MAX_EXAMPLES = 20, 4, 3
+_MAX_REASONS, _MAX_MESSAGES, _MAX_KEYS = 20, 4, 3
 
 
 @dataclass
@@ -26,15 +26,15 @@ class Group:
     """Failed items that have one reason, or one message of it."""
 
     count: int = 0
-    examples: list[tuple[int, str]] = field(default_factory=list)
-    """The index and key of the first few."""
+    keys: list[str] = field(default_factory=list)
+    """Those of the first few."""
     parts: dict[str, "Group"] = field(default_factory=dict)
     """The first few reasons of a job, or messages of a reason. `count` has the others too."""
 
     def add(self, failed: FailedItem) -> None:
         self.count += 1
-        if len(self.examples) < _MAX_EXAMPLES:
-            self.examples.append((failed.item, failed.key))
+        if len(self.keys) < _MAX_KEYS:
+            self.keys.append(failed.key)
 
     def add_to_part(self, name: str, failed: FailedItem, most: int) -> "Group | None":
         """Adds an item to the part so named and returns that, unless there would be too many."""

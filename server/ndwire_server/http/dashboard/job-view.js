@@ -60,28 +60,26 @@ function drawDetails(job) {
   });
 }
 
-/** Some items' names, and how many more there are. */
-function examples(names, count) {
-  const more = count > names.length ? ` and ${whole(count - names.length)} more` : "";
-  return `${count === 1 ? "Item" : "Items"} ${names.join(", ")}${more}`;
+function fillMessage(row, { text, count, keys }) {
+  write(find(".message", row), text);
+  write(find(".noun", row), count === 1 ? "Item " : "Items ");
+  // Each key has an element of its own, so that its direction of writing cannot move the others.
+  list(find(".examples", row), "job-key", keys, String, (part, key) => write(find("bdi", part), key));
+  write(find(".more", row), count > keys.length ? ` and ${whole(count - keys.length)} more` : "");
 }
 
 const sum = (groups) => groups.reduce((total, { count }) => total + count, 0);
 
-function fillReason(row, { reason, meaning, count, indices, messages }) {
+function fillReason(row, { reason, meaning, count, messages }) {
   write(find(".reason", row), reason || "No reason given");
   write(find(".badge", row), counted(count, "item"), "bad");
   write(find(".meaning", row), meaning);
-  list(find("ul", row), "job-message", messages, ({ text }) => text, (part, message) => {
-    write(find(".message", part), message.text);
-    write(find(".keys", part), examples(message.keys.map((key) => `“${key}”`), message.count));
-  });
+  list(find("ul", row), "job-message", messages, ({ text }) => text, fillMessage);
   const others = count - sum(messages);
-  const rest = others ? `${counted(others, "more item")} with other messages` : "";
-  write(find(".rest", row), messages.length ? rest : examples(indices, count));
+  write(find(".rest", row), others ? `${counted(others, "more item")} with other messages` : "");
 }
 
-function drawFailures({ failed, failures_read: read, reasons, is_owner: isOwner, id: jobId }) {
+function drawFailures({ failed, failures_read: read, reasons, tenant, id: jobId }) {
   const part = find("#job-failures");
   part.hidden = !failed;
   list(find(".rows", part), "job-reason", reasons, ({ reason }) => reason, fillReason);
@@ -89,8 +87,7 @@ function drawFailures({ failed, failures_read: read, reasons, is_owner: isOwner,
   write(find("header p", part), read < failed ? partial : "");
   const notes = [
     read > sum(reasons) && `${counted(read - sum(reasons), "more item")} failed for other reasons.`,
-    !isOwner && "Keys and messages may quote a tenant’s data, so only the job’s owner sees them.",
-    isOwner && `“ndwire job results ${jobId} --failed” lists every one.`,
+    `“ndwire job results ${jobId} --failed” lists every one${tenant === snapshot.caller.name ? "" : ", for the job’s owner"}.`,
   ];
   write(find(".note", part), notes.filter(Boolean).join(" "));
 }
