@@ -41,8 +41,13 @@ def overflow(page):
     )
 
 
+def poll(page):
+    """Has each card ask the server now, as it does when its tab comes back into sight."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
 def sign_in(page, name):
     """Types the token of one of `Site`'s tenants into the page that is open."""
     page.get_by_label("Token").fill(f"{name}-secret")
-    page.get_by_role("button", name="Sign in").click()
+    page.keyboard.press("Enter")
     expect(page.locator("#caller")).to_contain_text(name)

@@ -9,21 +9,32 @@ from support.browsers import FLAGS, FOREIGN_NAME
 from support.sites import Site
 
 
-@pytest.fixture(scope="module")
-def browser():
+def _browser_scope(fixture_name, config):
+    """Playwright keeps an event loop running, beside which other suites' `asyncio.run` fails."""
+    return "session" if config.option.markexpr == "system" else "module"
+
+
+@pytest.fixture(scope=_browser_scope)
+def window():
+    """A window costs Chromium more than a tab does. The dashboard stores nothing beyond its tab."""
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium")
     assert chromium, "chromium is not on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        window = browser.new_context(
+            viewport={"width": 1280, "height": 600}, reduced_motion="reduce"
+        )
+        # It would close with its last tab.
+        window.new_page()
+        yield window
 
 
 @pytest.fixture
-def page(browser):
+def page(window):
     """Fails its test on any console error that the test does not take from `page.errors`."""
-    with browser.new_context(viewport={"width": 1280, "height": 600}) as context:
-        page = context.new_page()
+    with window.new_page() as page:
         page.errors, page.urls = [], []
         page.on("pageerror", lambda error: page.errors.append(str(error)))
         page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))

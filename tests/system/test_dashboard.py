@@ -11,7 +11,7 @@ import pytest
 from load import HELD_BYTES, mixed_load
 
 import ndwire
-from support.browsers import MARKUP, excuse, expect, from_afar, overflow
+from support.browsers import MARKUP, excuse, expect, from_afar, overflow, poll
 from support.servers import Server, eventually, fake_gpus
 
 pytestmark = pytest.mark.system
@@ -105,13 +105,17 @@ def test_ranges_gaps_and_the_keyboard_behind_a_path_prefix(idle, page):
             route.continue_(url=url.replace("/prefix/", "/"))
 
     page.route("**/prefix/**", proxy)
-    page.goto(f"{server.http}/prefix/")
+    page.goto(f"{server.http}/prefix/#range=nonsense")
+    expect(page.get_by_label("1 min", exact=True)).to_be_checked()
     axis = page.locator("#throughput .axes .value")
     expect(axis).to_have_text(["0", "10", "20", "30"])
     expect(curves(page, "requests")).to_have_count(1)
     expect(curves(page, "p50")).to_have_count(0)
 
     page.get_by_label("15 min").check()
+    expect(axis.last).to_have_text("1.5k")
+    page.reload()
+    expect(page.get_by_label("15 min")).to_be_checked()
     expect(axis).to_have_text(["0", "500", "1k", "1.5k"])
     expect(curves(page, "requests")).to_have_count(2)
     expect(curves(page, "p50")).to_have_count(1)
@@ -188,6 +192,7 @@ def test_stopping_then_unreachable_then_back(serve, page):
         finally:
             server.process.kill()
             server.client.close()
+    poll(page)
     expect(notices).to_contain_text("The server is unreachable")
     expect(page).to_have_title("Unreachable · ndwire")
     expect(page.locator("#workers li")).to_be_visible()
@@ -214,7 +219,7 @@ def test_a_token_shows_its_owners_jobs(serve, page, tmp_path):
 
     def enter(token):
         field.fill(token)
-        field.press("Enter")
+        page.get_by_role("button", name="Sign in").click()
 
     def forget():
         page.get_by_role("button", name="Sign out").click()

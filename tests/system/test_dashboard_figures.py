@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ndwire
-from support.browsers import expect, overflow, sign_in
+from support.browsers import expect, overflow, poll, sign_in
 from support.servers import eventually
 
 pytestmark = pytest.mark.system
@@ -166,6 +166,7 @@ def test_functions_have_rows_for_those_who_may_call_them(site, page):
     assert seconds(cells[4]) <= rise(site, before, "request_duration_seconds_sum", "CallFunction")
     assert seconds(cells[5]) == pytest.approx(computed, rel=0.01)
     ada.functions.share("factor", [])
+    poll(page)
     expect(names()).to_have_count(0)
 
     become("ada")
@@ -175,6 +176,7 @@ def test_functions_have_rows_for_those_who_may_call_them(site, page):
     become("root")
     expect(names()).to_have_count(2)
     ada.functions.delete(long_name)
+    poll(page)
     expect(names()).to_have_text(["ada/factor"])
     ada.functions.delete("factor")
 

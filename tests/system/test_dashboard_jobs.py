@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from support.browsers import MARKUP, excuse, expect, overflow, sign_in
+from support.browsers import MARKUP, excuse, expect, overflow, poll, sign_in
 from support.servers import eventually
 
 pytestmark = pytest.mark.system
@@ -115,6 +115,7 @@ def test_pages_hold_still_and_a_long_job_stays_in_sight(site, failing, submit, p
 
     expect(names(page, "unfinished")).to_contain_text(["long"])
     long.cancel()
+    poll(page)
     expect(names(page).first).to_have_text("long")
 
 
@@ -178,11 +179,12 @@ def test_a_count_that_is_partial_says_so(site, failing, page):
     heading = page.locator("#job-failures header")
     expect(heading).to_have_text("Failures by reason")
     page.route(re.compile(r"/job\?"), enlarge)
+    poll(page)
     expect(heading).to_contain_text("3 of 999,999 so far")
     page.unroute_all(behavior="wait")
 
 
-def test_another_sites_page_cannot_cancel_or_retry(serve, browser, page, tmp_path):
+def test_another_sites_page_cannot_cancel_or_retry(serve, window, page, tmp_path):
     """The server has no tokens, so only the guard stands in the way."""
     server, folder = serve(), tmp_path / "other"
     jobs = server.client.jobs
@@ -191,9 +193,8 @@ def test_another_sites_page_cannot_cancel_or_retry(serve, browser, page, tmp_pat
     folder.mkdir()
     (folder / "index.html").write_text("<form method=post></form>")
     handler = partial(SimpleHTTPRequestHandler, directory=folder)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as other, browser.new_context() as context:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as other, window.new_page() as foreign:
         threading.Thread(target=other.serve_forever, args=[0.05], daemon=True).start()
-        foreign = context.new_page()
         for route in (f"cancel?id={endless.id}", f"retry?id={failed.id}&key=k"):
             url = f"{server.http}/_dashboard/job/{route}"
             foreign.goto(f"http://127.0.0.1:{other.server_port}")

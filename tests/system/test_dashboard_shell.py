@@ -1,4 +1,4 @@
-"""The dashboard's frame, in Chromium: its status, its address, signing in and connecting."""
+"""The dashboard's frame, in Chromium: its status, signing in and connecting."""
 
 import re
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ndwire
-from support.browsers import excuse, expect, from_afar, overflow, sign_in
+from support.browsers import excuse, expect, from_afar, overflow, poll, sign_in
 from support.disks import small_disk
 from support.nginx import Nginx
 from support.servers import SCRIPTS, eventually, fake_gpus
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.system
 
 
 def expect_status(page, *summaries):
+    poll(page)
     expect(page.locator("#notices strong")).to_have_text(list(summaries))
     expect(page.locator("#status")).to_have_text("Degraded" if summaries else "Serving")
 
@@ -120,14 +121,6 @@ def test_the_line_is_copied_on_plain_http_and_connects(site, page, monkeypatch):
     exec(page.get_by_label("Token").input_value(), names := {})
     with names["client"] as client:
         assert client.call("add", 1, 2) == 3
-
-
-def test_the_range_outlasts_a_reload(site, page):
-    page.goto(f"{site.http}/#range=nonsense")
-    expect(page.get_by_label("1 min", exact=True)).to_be_checked()
-    page.get_by_label("15 min").check()
-    page.reload()
-    expect(page.get_by_label("15 min")).to_be_checked()
 
 
 def test_long_names_are_whole_on_a_phone(site, page):
