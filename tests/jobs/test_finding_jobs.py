@@ -121,20 +121,42 @@ def test_an_admins_retry_is_the_owners_and_is_made_once(own, mixed):
     assert own.client.jobs.list() == []
 
 
+def claim_hundreds(store, count):
+    store.queue.set_concurrency(count)
+    units = []
+    for _ in range(count):
+        units.append(store.queue.claim())
+        store.queue.shorten(units[-1], 100)
+    return units
+
+
+def fail(store, unit):
+    results = Results(store.blobs, unit.job.tenant, unit.first, ["key"] * 100)
+    for n in range(100):
+        failure = results.message.failures.add(position=n).failure
+        failure.reason, failure.message = f"R{n % 25}", f"item {unit.first + n}"
+    blob = store.blobs.write(results.message.SerializeToString(), unit.job.tenant)
+    store.queue.complete(unit, blob, {}, [x.failure.reason for x in results.message.failures])
+
+
+def test_failures_show_while_an_earlier_item_runs_and_are_counted_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(failure_summary, "_READ_SECONDS", 60)
+    with Store(tmp_path) as store:
+        job, counts = store.submit("r", items=300), []
+        summaries = failure_summary.FailureSummaries(store.job_store)
+        first, second, third = claim_hundreds(store, 3)
+        for unit in (third, first, second):
+            fail(store, unit)
+            counts.append(summaries.of(store.job_store.get(None, job.id)).parts["R1"].count)
+    assert counts == [4, 8, 12]
+
+
 def test_failures_are_read_a_little_at_a_time_and_their_groups_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(failure_summary, "_READ_SECONDS", 0)
     with Store(tmp_path) as store:
         job = store.submit("r", items=300)
-        for _ in range(3):
-            store.queue.shorten(unit := store.queue.claim(), 100)
-            results = Results(store.blobs, job.tenant, unit.first, ["key"] * 100)
-            for n in range(100):
-                failure = results.message.failures.add(position=n).failure
-                failure.reason, failure.message = f"R{n % 25}", f"item {unit.first + n}"
-            blob = store.blobs.write(results.message.SerializeToString(), job.tenant)
-            store.queue.complete(
-                unit, blob, {}, [x.failure.reason for x in results.message.failures]
-            )
+        for unit in claim_hundreds(store, 3):
+            fail(store, unit)
         summaries = failure_summary.FailureSummaries(store.job_store)
         found = [summaries.of(store.job_store.get(None, job.id)) for _ in range(4)]
     assert [each.count for each in found] == [100, 200, 300, 300]

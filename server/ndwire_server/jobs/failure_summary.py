@@ -66,25 +66,30 @@ class FailureSummaries:
         self._lock = threading.Lock()
 
     def of(self, job: Job) -> Group:
-        """Groups a job's failures by reason and then by message, as far as they have been read.
-
-        They are read in item order, and not beyond an item that is yet to be done.
-        """
+        """Groups a job's failures by reason and then by message, as far as they have been read."""
         with self._lock:
             summary = self._summaries[job.seq] = self._summaries.pop(job.seq, _Summary())
             if len(self._summaries) > _MAX_JOBS:
                 self._summaries.popitem(last=False)
         with summary.lock:
-            if summary.failures.count < job.failed:
-                self._read_more(job, summary)
-            return deepcopy(summary.failures)
+            end = time.monotonic() + _READ_SECONDS
+            has_time = self._read_more(job, summary, end, past_gaps=False)
+            shown = _Summary(deepcopy(summary.failures), summary.next_item)
+        # An item that is not done may yet fail, so what lies beyond it is read afresh each time.
+        if has_time:
+            self._read_more(job, shown, end, past_gaps=True)
+        return shown.failures
 
-    def _read_more(self, job: Job, summary: _Summary) -> None:
-        store, end = self._store, time.monotonic() + _READ_SECONDS
-        while units := store.database.units.with_failures(job.seq, summary.next_item, _PAGE_UNITS):
+    def _read_more(self, job: Job, summary: _Summary, end: float, past_gaps: bool) -> bool:
+        """Reads on until the moment `end`, and returns whether it finished before then."""
+        table = self._store.database.units
+        while summary.failures.count < job.failed and (
+            units := table.with_failures(job.seq, summary.next_item, _PAGE_UNITS, past_gaps)
+        ):
             for unit in units:
-                for failed in failures_of(store, job, unit):
+                for failed in failures_of(self._store, job, unit):
                     summary.add(failed)
                 summary.next_item = unit.first + unit.items
                 if time.monotonic() > end:
-                    return
+                    return False
+        return True

@@ -350,8 +350,13 @@ class UnitTable(ABC):
         """Lists up to `count` done units that begin at `start` or later, passing over others."""
 
     @abstractmethod
-    def with_failures(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
-        """Lists those of `finished` that may have failures, in a time that others do not add to."""
+    def with_failures(
+        self, seq: int, start: int, count: int, past_gaps: bool = False
+    ) -> list[FinishedUnit]:
+        """Lists those of `finished` that may have failures, in a time that others do not add to.
+
+        With `past_gaps`, it goes on beyond units that are not done.
+        """
 
     @abstractmethod
     def running_items(self) -> int:

@@ -1,7 +1,7 @@
 // What fills one tenant's disk, for an admin. Each listing is logged, so it is not polled.
 
 import { find, list, write } from "./dom.js";
-import { bytes, whole } from "./format.js";
+import { bytes, quoted, whole } from "./format.js";
 import { ask } from "./server.js";
 
 let tenant = null;
@@ -61,7 +61,7 @@ async function load(wanted, problem) {
 async function remove(item, button) {
   const { kind, name, version } = item;
   const owner = tenant;
-  if (!confirm(`${button.textContent} the ${kind} “${title(item)}” of ${kind === "session" ? item.label : owner}? This cannot be undone.`)) return;
+  if (!confirm(`${button.textContent} the ${kind} ${quoted(title(item))} of ${kind === "session" ? item.label : owner}? This cannot be undone.`)) return;
   button.disabled = true;
   const { why } = await ask("disk/delete", { tenant: owner, kind, name, version }, "POST");
   button.disabled = false;

@@ -10,6 +10,9 @@ export const whole = (value) => value.toLocaleString("en");
 
 export const counted = (value, noun) => `${whole(value)} ${noun}${value === 1 ? "" : "s"}`;
 
+/** A user's text inside a dialog's sentence, isolated so that its direction of writing cannot turn the rest round. */
+export const quoted = (text) => `“\u2068${text}\u2069”`;
+
 export const number = (value) => scaled(Number(value.toFixed(value < 1 ? 3 : 1)), 1000, ["", "k", "M", "G", "T"]);
 
 /** A count, which is exact until it is too long to read. */

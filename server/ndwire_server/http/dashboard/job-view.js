@@ -2,7 +2,7 @@
 
 import { address, go, link } from "./address.js";
 import { find, list, write } from "./dom.js";
-import { counted, moment, seconds, span, whole } from "./format.js";
+import { counted, moment, quoted, seconds, span, whole } from "./format.js";
 import { fillJob, nameOf, strangerRemark } from "./job-row.js";
 import { Feed, ask } from "./server.js";
 import { onTokenChange } from "./token.js";
@@ -83,7 +83,7 @@ function drawFailures({ failed, failures_read: read, reasons, tenant, id: jobId 
   const part = find("#job-failures");
   part.hidden = !failed;
   list(find(".rows", part), "job-reason", reasons, ({ reason }) => reason, fillReason);
-  const partial = `Counted in item order: ${whole(read)} of ${whole(failed)} so far`;
+  const partial = `Counted ${whole(read)} of ${whole(failed)} so far`;
   write(find("header p", part), read < failed ? partial : "");
   const notes = [
     read > sum(reasons) && `${counted(read - sum(reasons), "more item")} failed for other reasons.`,
@@ -124,7 +124,7 @@ async function act(button, query) {
 
 async function press({ target }) {
   if (target.name === "cancel") {
-    const question = `Cancel “${nameOf(answer.found)}”? It keeps its results so far, and cannot be resumed or retried.`;
+    const question = `Cancel ${quoted(nameOf(answer.found))}? It keeps its results so far, and cannot be resumed or retried.`;
     if (confirm(question)) await act(target);
   } else if (target.name === "retry") {
     const retry = await act(target, { key: retryKey });

@@ -12,12 +12,13 @@ const SOURCES = {
 
 export function showTotals(view) {
   const { totals } = view;
+  const ops = tally(totals.ops);
   const facts = [
     ["Requests", tally(totals.requests), `${tally(totals.refusals)} refused`],
     ["Job items", tally(totals.items), `${tally(totals.failed_items)} failed`],
     ["Errors", tally(totals.errors + totals.failed_items), "requests and items"],
     ["Latency", seconds(totals.p50), totals.p50 === null ? "" : `p50, and p99 ${seconds(totals.p99)}`],
-    ["Compute", seconds(totals.compute), `for ${tally(totals.ops)} ops`],
+    ["Compute", seconds(totals.compute), `for ${ops} ${ops === "1" ? "op" : "ops"}`],
     ["Received", bytes(Math.round(totals.received)), `and ${bytes(Math.round(totals.sent))} sent`],
   ];
   list(find("#totals dl"), "fact", facts, ([label]) => label, (row, [label, value, note]) => {

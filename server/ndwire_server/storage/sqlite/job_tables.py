@@ -287,7 +287,9 @@ class SqliteUnitTable(SqliteTable, UnitTable):
         )
         return list(map(FinishedUnit._make, rows))
 
-    def with_failures(self, seq: int, start: int, count: int) -> list[FinishedUnit]:
+    def with_failures(
+        self, seq: int, start: int, count: int, past_gaps: bool = False
+    ) -> list[FinishedUnit]:
         not_done = self._value(
             "SELECT min(first) FROM units INDEXED BY units_by_state "
             f"WHERE state IN ('waiting', 'running') AND job = ?1 AND first >= {_FIRST_OF_ITEM}",
@@ -298,7 +300,7 @@ class SqliteUnitTable(SqliteTable, UnitTable):
             "LEFT JOIN blobs ON blob = id WHERE job = ?1 AND first + count > ?2 "
             f"AND state = 'done' AND first >= {_FIRST_OF_ITEM} AND first < coalesce(?3, 1 << 62) "
             "ORDER BY first LIMIT ?4",
-            *(seq, start, not_done, count),
+            *(seq, start, None if past_gaps else not_done, count),
         )
         return list(map(FinishedUnit._make, rows))
 
