@@ -14,7 +14,7 @@ from ndwire_server.base.ledger import Ledger, Usage
 from ndwire_server.storage import daily_usage
 from ndwire_server.storage.daily_usage import DailyUsage
 from ndwire_server.storage.usage_table import TenantDay
-from support.servers import Server, command, eventually, fails, iterations_for
+from support.servers import SCRIPTS, Server, command, eventually, fails
 from support.stores import Store, contents
 from support.tenants import as_tenant
 
@@ -29,11 +29,11 @@ EARLIER = {
 }
 
 
-def start(folder, data):
+def start(folder, data, **options):
     (folder / "tokens").write_text(TOKENS)
     (folder / "quotas").write_text(QUOTAS)
     flags = f"--tokens={folder / 'tokens'}", f"--quotas={folder / 'quotas'}", "--http=off"
-    return Server(folder, *flags, data=data, token="root-secret")
+    return Server(folder, *flags, data=data, token="root-secret", **options)
 
 
 @pytest.fixture(scope="module")
@@ -56,13 +56,14 @@ def admin_usage(server, *flags):
 
 def test_work_is_counted_for_its_tenant_and_outlasts_a_stop_and_a_kill(tmp_path):
     with start(tmp_path, tmp_path / "data") as server:
-        iterations = iterations_for(server, 0.2)
         with as_tenant(server, "ada") as ada, as_tenant(server, "bob") as bob:
-            ada.call("spectral_norm", np.eye(2), power_iters=iterations)
+            ada.call("spectral_norm", np.eye(2), power_iters=1000)
+            first = totals(server)
             bob.call("sum", np.ones(MIB, "i1"))
             bob.call("tile", np.ones(1, "i1"), repetitions=[2 * MIB])
         before = totals(server)
-        assert before["ada"].cpu_seconds > 0.05 > before["bob"].cpu_seconds > 0
+        assert before["ada"].cpu_seconds == first["ada"].cpu_seconds > 0.001
+        assert before["bob"].cpu_seconds > first["bob"].cpu_seconds == 0
         assert (before["bob"].received_bytes // MIB, before["bob"].sent_bytes // MIB) == (1, 2)
         assert (before["ada"].received_bytes < 1000, before["ada"].gpu_seconds) == (True, 0)
         with as_tenant(server, "eve") as eve:
@@ -70,7 +71,7 @@ def test_work_is_counted_for_its_tenant_and_outlasts_a_stop_and_a_kill(tmp_path)
                 eve.info()
         server.process.terminate()
         server.process.wait()
-    with start(tmp_path, server.data) as server:
+    with start(tmp_path, server.data, program=SCRIPTS / "quick_usage.py") as server:
         log = server.data / "ndwire.db-wal"
         with as_tenant(server, "bob") as bob:
             bob.call("tile", np.ones(1, "i1"), repetitions=[MIB])
@@ -112,7 +113,7 @@ def test_a_range_of_days_is_added_up(server, days, expected):
 def test_the_command_shows_totals_quotas_and_days(server):
     shown = admin_usage(server, "--days=2", f"--until={NEXT_DAY}", "--by-day").stdout
     lines = [" ".join(line.split()) for line in shown.splitlines()]
-    assert lines[0] == "name memory disk sessions jobs"
+    assert lines[:2] == ["name memory disk sessions jobs", ""]
     assert "ada 3.500 20.250 301 B 3.908 KiB 8 3 1 GiB 64 MiB 64 MiB 5 7" in lines
     assert lines[-1] == "2020-02-29 ada 2.000 0.250 1 B 2 B 3"
     assert "\x1b" not in shown

@@ -118,7 +118,7 @@ def usage(
     if as_json:
         print_json(names)
         return
-    _print_holdings(names)
+    _print_holdings([n for n in names if n.memory_bytes or n.disk_bytes or n.sessions or n.jobs])
     if any(each.total for each in names):
         print(f"\nUsed from {first} to {last} (UTC), and quotas now:")
         _print_history(names, by_day)
