@@ -1,6 +1,7 @@
 """A profile puts measured time, traffic and fallbacks on the lines that caused them."""
 
 import asyncio
+import runpy
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,7 +55,8 @@ def test_each_line_has_its_own_work_and_traffic(plain, carrier, tmp_path):
                 after = client.stats()
     assert steps(profile) == {("matmul", product): 1, ("negative", call): 1}
     assert on(profile, product).devices == ("cpu",)
-    assert on(profile, product).compute_seconds > 10 * on(profile, call).compute_seconds
+    assert on(profile, product).compute_seconds > 1e-4
+    assert on(profile, call).compute_seconds < on(profile, call).wait_seconds
     assert [on(profile, x).round_trips for x in (put, product, read, call)] == [1, 0, 2, 1]
     assert 0 <= on(profile, put).bytes_sent - LARGE.nbytes < 200
     assert 0 <= on(profile, read).bytes_received - LARGE.nbytes < 200
@@ -97,7 +99,39 @@ def test_lines_that_share_a_graph_are_told_apart(ada):
     assert on(profile, second).recorded_ops == on(profile, second).round_trips == 3
 
 
-def test_fused_and_merged_steps_are_one_row_with_the_same_result(ada):
+def test_files_of_one_name_are_told_apart(ada, tmp_path):
+    x, functions = ada.put(SMALL), []
+    for folder in ("first", "second"):
+        (path := tmp_path / folder / "namesake.py").parent.mkdir()
+        path.write_text(f"def f({folder}):\n    return -{folder}\n")
+        functions.append(runpy.run_path(str(path))["f"])
+    for name in "gh":
+        exec(compile(f"def {name}(x): return -x", "<stdin>", "exec"), typed := {})
+        functions.append(typed[name])
+    with ada.profile() as profile:
+        for function in functions:
+            function(x).numpy()
+    lines = "namesake.py:2", "second/namesake.py:2", "<stdin g>:1", "<stdin h>:1"
+    assert steps(profile) == {("negative", line): 1 for line in lines}
+    shown = {row.split()[0]: row.split()[-1] for row in str(profile).splitlines() if row}
+    assert [shown[line] for line in lines[:2]] == ["-first", "-second"]
+
+
+def test_a_profiles_own_reads_are_not_the_clients_traffic(ada):
+    ada.info()
+    before = ada.stats()
+    with ada.profile() as profile:
+        ada.call("negative", 1)
+    after, total = ada.stats(), profile.total
+    assert after.round_trips - before.round_trips == total.round_trips == 1
+    assert after.bytes_sent - before.bytes_sent == total.bytes_sent
+    assert after.bytes_received - before.bytes_received == total.bytes_received
+
+
+def test_fused_and_merged_steps_are_one_row_with_the_same_result(ada, monkeypatch):
+    # A pause between two ops would send them apart.
+    monkeypatch.setattr("ndwire._arrays.flusher._DELAY_SECONDS", 5)
+
     def compute(x):
         a, one = x @ x, here()
         b, two = x @ x, here()
@@ -242,6 +276,22 @@ def test_misuse_is_refused(ada, tmp_path):
         profile.__enter__()
     with pytest.raises(ndwire.InvalidArgument, match="limit"):
         profile.table(-1)
+
+
+def test_only_one_of_two_threads_gets_the_profile(ada, monkeypatch):
+    flush, second = ada._connection.flush, ada.profile()
+
+    def overtaken(deadline):
+        monkeypatch.undo()
+        flush(deadline)
+        second.__enter__()
+
+    monkeypatch.setattr(ada._connection, "flush", overtaken)
+    with pytest.raises(ndwire.InvalidArgument, match="one profile"), ada.profile():
+        pass
+    ada.call("negative", 1)
+    second.__exit__(None)
+    assert second.total.round_trips == 1
 
 
 def test_the_protocol_keeps_tenants_apart_and_repeats_a_read(plain):

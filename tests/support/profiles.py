@@ -36,8 +36,10 @@ def saved(profile, folder):
         assert each["ph"] == "X"
         assert min(each["ts"], each["dur"]) >= 0
         each["side"], each["track"] = names[each["pid"], None], names[each["pid"], each["tid"]]
-        start, stack = round(each["ts"] * 1000), stacks[each["pid"], each["tid"]]
-        end = start + round(each["dur"] * 1000)
+        # Perfetto truncates these, which must lose nothing.
+        start, length = each["ts"] * 1000, each["dur"] * 1000
+        assert (start, length) == (int(start), int(length))
+        end, stack = start + length, stacks[each["pid"], each["tid"]]
         while stack and stack[-1] <= start:
             stack.pop()
         assert not stack or end <= stack[-1], "slices of one thread must nest"

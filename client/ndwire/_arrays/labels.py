@@ -11,7 +11,8 @@ _LABELS: dict[int, str] = {}
 # Their code, which is kept so that no address is used again.
 _LABELLED: list[CodeType] = []
 _MAX_LABELS = 1 << 15
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+# The path of the file that each name in a label stands for.
+_PATHS: dict[str, str] = {}
 
 
 def caller(own_frames: int = 1) -> str:
@@ -54,21 +55,30 @@ def _instruction(code: bytes, offset: int) -> int:
 
 
 def _line(frame: FrameType) -> str:
-    name = os.fsencode(Path(frame.f_code.co_filename).name).decode(errors="replace")
-    return f"{name}:{frame.f_lineno}"
+    code = frame.f_code
+    # Before Python 3.13, the prompt numbers each statement's lines from 1.
+    if code.co_filename == "<stdin>" and code.co_name.isidentifier():
+        return f"<stdin {code.co_name}>:{frame.f_lineno}"
+    return f"{_file_name(code.co_filename)}:{frame.f_lineno}"
+
+
+def _file_name(path: str) -> str:
+    """Names a file by the shortest end of its path that no other file has taken."""
+    if len(_PATHS) >= _MAX_LABELS:
+        _PATHS.clear()
+    parts = Path(os.fsencode(path).decode(errors="replace")).parts
+    ends = (Path(*parts[-count:]).as_posix() for count in range(1, len(parts) + 1))
+    free = (end for end in ends if _PATHS.setdefault(end, path) == path)
+    return next(free, "") or f"./{'/'.join(parts)}"
 
 
 def _is_ours(frame: FrameType) -> bool:
     return bool(frame.f_globals.get("__name__", "")[:7] == "ndwire.")
 
 
-def source_files() -> dict[str, set[str]]:
-    """Returns the paths of the files that each name in the labels may stand for."""
-    paths: dict[str, set[str]] = {}
-    for path in {code.co_filename for code in _LABELLED.copy()}:
-        if not path.startswith(_PACKAGE):
-            paths.setdefault(Path(path).name, set()).add(path)
-    return paths
+def source_path(name: str) -> str:
+    """Returns the path of the file that a name in a label stands for, or "" if it is unknown."""
+    return _PATHS.get(name, "")
 
 
 def users_frame(frame: FrameType) -> FrameType:

@@ -26,6 +26,7 @@ ASKING_LINE: ContextVar[str] = ContextVar("ndwire.asking_line", default="")
 
 # The server keeps a bounded number of intervals between two reads.
 _READ_SECONDS = 0.25
+_BEGINNING = threading.Lock()
 
 
 def _locate() -> str:
@@ -102,10 +103,7 @@ class Profile:
     def __enter__(self) -> Self:
         transport = self._connection.transport
         transport.check_process()
-        if self._probe or transport.probe:
-            raise InvalidArgument(
-                "a client takes one profile at a time, and a profile measures one block"
-            )
+        self._require_unused()
         self._connection.flush(Deadline())
         try:
             self._reader = Reader(transport)
@@ -117,10 +115,13 @@ class Profile:
                 "This has only what the client can measure, and not the server's steps, devices, "
                 f"queues or compiling, since {cause}."
             )
-        else:
-            self._thread.start()
         profile_id = self._reader.id if self._reader else 0
-        transport.probe = self._probe = Probe(profile_id, _locate, self._measured.add_event)
+        with _BEGINNING:
+            # Another thread may have begun one meanwhile. The server drops the unread one in time.
+            self._require_unused()
+            transport.probe = self._probe = Probe(profile_id, _locate, self._measured.add_event)
+        if self._reader:
+            self._thread.start()
         self._began = perf_counter()
         return self
 
@@ -206,6 +207,12 @@ class Profile:
         if measured.totals.has_overflowed or measured.server_overflowed:
             self.notes.append('There were too many different rows, so some are under "other".')
         self._zeros = {CLIENT: began, SERVER: began - (self._reader.offset if self._reader else 0)}
+
+    def _require_unused(self) -> None:
+        if self._probe or self._connection.transport.probe:
+            raise InvalidArgument(
+                "a client takes one profile at a time, and a profile measures one block"
+            )
 
     def _require_ended(self) -> None:
         if not self._zeros:

@@ -1,11 +1,11 @@
 """A profile's rows as text."""
 
 import linecache
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
-from ndwire._arrays.labels import source_files
+from ndwire._arrays.labels import source_path
 from ndwire._profile.rows import ProfileRow, joined, split_line
 from ndwire.errors import format_size, printable
 
@@ -45,13 +45,11 @@ def _lines(lines: Sequence[str]) -> str:
     return " ".join(files)
 
 
-def _code(row: ProfileRow, paths: Mapping[str, set[str]]) -> str:
+def _code(row: ProfileRow) -> str:
     """Gives the text of a row's only line, if its file is known, or else what the row did."""
     if len(row.lines) == 1:
         file, number = split_line(row.lines[0])
-        if len(found := list(paths.get(file, ()))) == 1 and (
-            text := linecache.getline(found[0], number).strip()
-        ):
+        if text := linecache.getline(source_path(file), number).strip():
             return text
     return ", ".join(row.names)
 
@@ -92,13 +90,12 @@ def _table(
 
 
 def table_by_line(rows: Sequence[ProfileRow], limit: int) -> str:
-    paths = source_files()
     return _table(
         rows,
         limit,
         [name for name in _COLUMNS if name != "count"],
         ("line", "code"),
-        lambda row: (_lines(row.lines) or "(no line)", _code(row, paths)),
+        lambda row: (_lines(row.lines) or "(no line)", _code(row)),
     )
 
 

@@ -7,6 +7,9 @@ from typing import IO, Any, NamedTuple
 from ndwire._profile.rows import Key
 
 CLIENT, SERVER = "client", "server"
+# Perfetto may truncate a start and a length to nanoseconds separately, and does not nest slices
+# that then overlap by one. Eighths of a microsecond are exact, both as floats and in nanoseconds.
+_TICKS_PER_MICROSECOND = 8
 
 
 class Slice(NamedTuple):
@@ -44,7 +47,7 @@ def _events(slices: Iterable[Slice], zeros: dict[str, float]) -> Iterator[dict[s
     tids: dict[tuple[str, str, int], int] = {}
     for each in sorted(slices, key=lambda each: (each.start, -each.end)):
         side, track, pid = each.side, each.track, pids[each.side]
-        start, end = (max(round((x - zeros[side]) * 1e9), 0) for x in (each.start, each.end))
+        start, end = (_ticks(x - zeros[side]) for x in (each.start, each.end))
         lane = _place(lanes.setdefault((side, track), []), start, end, each.work)
         if not (tid := tids.get((side, track, lane))):
             # A thread whose id is that of a process would be taken for its main thread.
@@ -57,11 +60,15 @@ def _events(slices: Iterable[Slice], zeros: dict[str, float]) -> Iterator[dict[s
             "cat": each.category,
             "pid": pid,
             "tid": tid,
-            "ts": start / 1000,
-            "dur": (end - start) / 1000,
+            "ts": start / _TICKS_PER_MICROSECOND,
+            "dur": (end - start) / _TICKS_PER_MICROSECOND,
             "args": {"lines": ", ".join(each.key.lines)}
             | ({"bytes": each.moved} if each.moved else {}),
         }
+
+
+def _ticks(seconds: float) -> int:
+    return max(round(seconds * 1e6 * _TICKS_PER_MICROSECOND), 0)
 
 
 def _place(lanes: list[list[tuple[int, int]]], start: int, end: int, work: int) -> int:

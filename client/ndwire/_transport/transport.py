@@ -29,6 +29,8 @@ Reply = TypeVar("Reply", bound=Message)
 DEFAULT_TIMEOUT = 30.0
 
 _CLOSE_SECONDS = 0.5
+# A profile's own reads are not the program's traffic.
+_UNCOUNTED = "ReadProfile"
 _PROBE_SECONDS = 2.0
 
 
@@ -175,7 +177,7 @@ class Transport:
         self.check_process()
         rpc.headers = current_headers()
         try:
-            if (probe := self.probe) and rpc.method != "ReadProfile":
+            if (probe := self.probe) and rpc.method != _UNCOUNTED:
                 with probe.span("wait", rpc.method) as span:
                     span.round_trips, span.sent = 1, len(rpc.request) + sent
                     reply = retry(partial(self._attempt, rpc, use), self._budget, rpc.deadline)
@@ -202,5 +204,6 @@ class Transport:
                     continue
                 finally:
                     rpc.is_repeat = rpc.is_repeat or bool(tries)
-                    self.traffic.count(tries, tries * len(rpc.request), received)
+                    if rpc.method != _UNCOUNTED:
+                        self.traffic.count(tries, tries * len(rpc.request), received)
         raise AssertionError("plain gRPC takes every RPC")
