@@ -108,6 +108,9 @@ def test_a_reader_holds_an_old_value_until_the_admin_deletes_the_name(admin, ada
     assert sizes(admin) == {("session", "bob"): (2, 2), ("tensor", "a b\n"): (1, 1)}
     with pytest.raises(ndwire.NotFound, match="'bob' has no tensor"):
         admin.delete("bob", "tensor", "ada/a b\n")
+    session = admin.disk("ada").items[0].name
+    with pytest.raises(ndwire.NotFound, match="'root' has no session"):
+        admin.delete("root", "session", session)
     admin.delete("ada", "tensor", "a b\n")
     assert sizes(admin) == {}
     with pytest.raises(ndwire.NotFound, match="no longer shares"):

@@ -124,8 +124,9 @@ class Disks:
         if kind == "job":
             return partial(self._job_store.delete, tenant, self._job_store.get(tenant, name).id)
         # It may be a reader's, which holds an old value of what the tenant shares.
-        if all(session.id != name for session in resources.sessions.all()):
-            raise error("SESSION_LOST", f"there is no session {quote(name)}")
+        _, items = resources.blobs.itemise(tenant, self._held_by_sessions())
+        if all((each.holder.kind, each.holder.name) != (kind, name) for each in items):
+            raise error("SESSION_LOST", f"{missing} that holds any of its disk")
         return partial(resources.sessions.end, name)
 
     def _held_by_sessions(self) -> dict[Holder, set[Blob]]:
