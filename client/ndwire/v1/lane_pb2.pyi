@@ -73,13 +73,13 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     FRAME_KIND_APPEND_TENSOR: _FrameKind.ValueType  # 41
     FRAME_KIND_FIND_TENSOR: _FrameKind.ValueType  # 42
     FRAME_KIND_LIST_ALL_JOBS: _FrameKind.ValueType  # 43
-    FRAME_KIND_LIST_DAILY_USAGE: _FrameKind.ValueType  # 45
-    FRAME_KIND_LIST_DISK_ITEMS: _FrameKind.ValueType  # 46
-    FRAME_KIND_DELETE_DISK_ITEM: _FrameKind.ValueType  # 47
-    FRAME_KIND_BACKUP: _FrameKind.ValueType  # 48
+    FRAME_KIND_LIST_DAILY_USAGE: _FrameKind.ValueType  # 44
+    FRAME_KIND_LIST_DISK_ITEMS: _FrameKind.ValueType  # 45
+    FRAME_KIND_DELETE_DISK_ITEM: _FrameKind.ValueType  # 46
+    FRAME_KIND_BACKUP: _FrameKind.ValueType  # 47
     """The server sends the responses, and then an empty message."""
-    FRAME_KIND_READ_PROFILE: _FrameKind.ValueType  # 49
-    FRAME_KIND_HEADERS: _FrameKind.ValueType  # 52
+    FRAME_KIND_READ_PROFILE: _FrameKind.ValueType  # 48
+    FRAME_KIND_HEADERS: _FrameKind.ValueType  # 49
     """A `Headers` of at most 4 KiB, for the RPC that the next frame starts."""
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
@@ -145,13 +145,13 @@ FRAME_KIND_OPEN_FILE: FrameKind.ValueType  # 40
 FRAME_KIND_APPEND_TENSOR: FrameKind.ValueType  # 41
 FRAME_KIND_FIND_TENSOR: FrameKind.ValueType  # 42
 FRAME_KIND_LIST_ALL_JOBS: FrameKind.ValueType  # 43
-FRAME_KIND_LIST_DAILY_USAGE: FrameKind.ValueType  # 45
-FRAME_KIND_LIST_DISK_ITEMS: FrameKind.ValueType  # 46
-FRAME_KIND_DELETE_DISK_ITEM: FrameKind.ValueType  # 47
-FRAME_KIND_BACKUP: FrameKind.ValueType  # 48
+FRAME_KIND_LIST_DAILY_USAGE: FrameKind.ValueType  # 44
+FRAME_KIND_LIST_DISK_ITEMS: FrameKind.ValueType  # 45
+FRAME_KIND_DELETE_DISK_ITEM: FrameKind.ValueType  # 46
+FRAME_KIND_BACKUP: FrameKind.ValueType  # 47
 """The server sends the responses, and then an empty message."""
-FRAME_KIND_READ_PROFILE: FrameKind.ValueType  # 49
-FRAME_KIND_HEADERS: FrameKind.ValueType  # 52
+FRAME_KIND_READ_PROFILE: FrameKind.ValueType  # 48
+FRAME_KIND_HEADERS: FrameKind.ValueType  # 49
 """A `Headers` of at most 4 KiB, for the RPC that the next frame starts."""
 global___FrameKind = FrameKind
 
