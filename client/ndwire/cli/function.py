@@ -96,8 +96,8 @@ def call(
         list[str] | None,
         typer.Argument(
             metavar="INPUT...",
-            help="a.npy, a.json, FILE.npz[:NAME], FILE.safetensors[:NAME], INDEX.json:NAME, a "
-            "number or a list. NAME=VALUE gives an input by name.",
+            help="a.npy, a.json, a.zarr, FILE.npz[:NAME], FILE.safetensors[:NAME], "
+            "INDEX.json:NAME, a number or a list. NAME=VALUE gives an input by name.",
         ),
     ] = None,
     version: Version = None,

@@ -108,9 +108,9 @@ def submit(
         list[str],
         typer.Argument(
             metavar="FILE...",
-            help=".npy, .npz and .safetensors files, shard indexes and folders. NAME=VALUE gives "
-            "an attribute, or an input for every item: a file, numbers, or @ and a stored "
-            "tensor's name.",
+            help=".npy, .npz, .safetensors and Zarr files, shard indexes and folders. "
+            "NAME=VALUE gives an attribute, or an input for every item: a file, numbers, or @ and "
+            "a stored tensor's name.",
         ),
     ],
     match: Annotated[

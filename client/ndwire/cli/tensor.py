@@ -46,8 +46,8 @@ def put(
         str,
         typer.Argument(
             metavar="INPUT",
-            help="a.npy, a.json, FILE.npz[:NAME], FILE.safetensors[:NAME], INDEX.json:NAME, a "
-            "number or a list.",
+            help="a.npy, a.json, a.zarr, FILE.npz[:NAME], FILE.safetensors[:NAME], "
+            "INDEX.json:NAME, a number or a list.",
         ),
     ],
     as_json: AsJson = False,
