@@ -141,6 +141,8 @@ def test_the_generated_pages_are_current(tmp_path):
         "docs/jobs.md",
         "docs/files.md",
         "docs/functions.md",
+        "docs/models.md",
+        "docs/batching.md",
         "docs/profiling.md",
         "docs/tracing.md",
     ],

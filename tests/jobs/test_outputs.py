@@ -250,11 +250,13 @@ def test_large_results_and_failures_reach_the_folder(serve, tmp_path):
     assert_complete(run(client, "cumulative_sum", items, output="out"), tmp_path / "out", *outcome)
 
 
-def test_the_example_in_the_docs_reads_an_output_again(client):
+def test_the_example_in_the_docs_reads_an_output_again(client, monkeypatch):
+    monkeypatch.setenv("NDWIRE_ADDRESS", client.address)
     (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/outputs.md").read_text(), re.S)
-    exec(block, names := {"client": client, "np": np, "ndwire": ndwire})
-    assert_same(names["inverse"].numpy(), np.eye(2) / 2)
-    found = {item.key.rpartition(":")[2]: item.value for item in names["norms"].results()}
+    exec(block, names := {})
+    with names["client"]:
+        assert_same(names["inverse"].numpy(), np.eye(2) / 2)
+        found = {item.key.rpartition(":")[2]: item.value for item in names["norms"].results()}
     assert found == pytest.approx({"a": 2**0.5, "b": 0.5**0.5})
 
 
