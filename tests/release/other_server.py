@@ -1,6 +1,7 @@
 """A pytest plugin for a release's own tests: their servers come from `SERVER_ROOT`."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,8 @@ def pytest_sessionstart():
             return subprocess.Popen(line, stdout=stdout, stderr=stderr, env=env, cwd=cwd)
 
     servers.Process = start
+    # A test expects the server to report this.
+    ndwire.__version__ = runpy.run_path(root / "client/ndwire/_version.py")["__version__"]
     # An installed ndwire must not stand in for either side.
     line = [sys.executable, "-c", "import ndwire_server; print(ndwire_server.__file__)"]
     assert Path(subprocess.check_output(line, env=for_server({}), text=True)).is_relative_to(root)

@@ -88,6 +88,12 @@ def test_no_name_argument_flag_op_or_metric_is_gone(released_surface):
     assert breaks(released_surface, surface(ROOT)) == []
 
 
+def test_the_version_is_not_a_releases(release):
+    """A cluster's server would otherwise take that release's workers for its own."""
+    script = ["-c", "import ndwire; print(ndwire.__version__)"]
+    assert run(script, release) != run(script, ROOT)
+
+
 def test_no_rpc_message_or_field_is_gone(release):
     assert proto_breaks(release, ROOT) == ""
 
