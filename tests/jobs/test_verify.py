@@ -149,7 +149,45 @@ def test_a_whole_copy_of_a_live_directory_starts_with_a_warning(tmp_path, caplog
             assert store.get("w") == b"1" * LARGE
     Store(shutil.copytree(tmp_path / "live", tmp_path / "stopped")).database.close()
     (message,) = caplog.messages
-    assert "copy' is a copy of a data directory that a server was using" in message
+    assert "copy' was copied while a server was using it" in message
+
+
+def killed_and_moved(store, target):
+    return shutil.copytree(store.database.path, target, ignore=lambda *_: ["ndwire-reserve"])
+
+
+def test_a_killed_directory_starts_after_a_move_whatever_the_kill_left(tmp_path):
+    with Store(tmp_path / "live") as store:
+        store.put("kept", b"1" * LARGE)
+        store.put("deleted", b"2" * LARGE)
+        held = store.names.find(TENANT, "deleted"), store.blobs.write(b"3" * LARGE, TENANT)
+        store.names.delete(TENANT, "deleted")
+        # A full disk or a power cut leaves a file without its mark.
+        store.database.blob_store.unmark(held[1].key)
+        moved = killed_and_moved(store, tmp_path / "moved")
+    faults, notes, _ = verify(moved)
+    assert (faults, "does not know 1 of the files" in notes[1]) == ([], True)
+    with Store(moved) as store:
+        assert store.get("kept") == b"1" * LARGE
+    assert len(list((moved / "blobs").iterdir())) == 2
+
+
+def test_only_a_new_loss_stops_a_killed_directory_that_was_moved(tmp_path):
+    with Store(tmp_path / "0") as store:
+        store.put("large", b"1" * LARGE)
+        store.put("small", b"abc")
+    next((tmp_path / "0/blobs").iterdir()).unlink()
+    with Store(tmp_path / "0") as store:
+        killed_and_moved(store, tmp_path / "1")
+    with Store(tmp_path / "1") as store:
+        store.database.query("UPDATE blobs SET data = x'010203' WHERE size = 3")
+        killed_and_moved(store, tmp_path / "2")
+    with pytest.raises(ndwire.DataLoss, match="not whole: the tensor 'small'"):
+        Store(tmp_path / "2")
+    with Store(tmp_path / "2", recover=True) as store:
+        killed_and_moved(store, tmp_path / "3")
+    Store(tmp_path / "3").database.close()
+    assert len(verify(tmp_path / "3").faults) == 2
 
 
 def test_a_crash_is_not_taken_for_a_copy(tmp_path, caplog):

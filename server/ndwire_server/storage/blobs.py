@@ -316,13 +316,14 @@ def _open_store(database: Database, series: SeriesTable) -> None:
     referrers = database.blobs.referrers
     store.open()
     series.restore(sizes, lambda key: next((x.tenant for x in referrers(key)), NO_TENANT))
-    for key, size in sizes.items():
-        if (found := store.size(key)) is None or found < size:
-            for kind, name, tenant in referrers(key):
-                log.error(
-                    "the %s %s of %s is damaged: blobs/%016x is missing or cut short; %s",
-                    *(kind, quote(name), quote(tenant), key, REMEDY),
-                )
+    lost = [key for key, size in sizes.items() if (got := store.size(key)) is None or got < size]
+    for key in lost:
+        for kind, name, tenant in referrers(key):
+            log.error(
+                "the %s %s of %s is damaged: blobs/%016x is missing or cut short; %s",
+                *(kind, quote(name), quote(tenant), key, REMEDY),
+            )
+    database.mark_in_use(lost)
     if orphans := store.orphans(sizes.keys()):
         log.warning(
             "the database does not know %d files in %r, such as %016x. They are kept, since it "

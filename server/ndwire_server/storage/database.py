@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -71,6 +71,10 @@ class Database(ABC):
 
         `transact` may be called several times, as reserved space is given up.
         """
+
+    @abstractmethod
+    def mark_in_use(self, lost: Collection[int]) -> None:
+        """Lets a later start tell what a careless copy has lost from these blobs, gone already."""
 
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[dict[str, Iterable[bytes]]]:

@@ -5,7 +5,7 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ from ndwire_server.storage.sqlite.schema import (
 from ndwire_server.storage.sqlite.snapshot import DatabaseFile
 from ndwire_server.storage.sqlite.tables import SqliteAppendTable, SqliteBlobTable, SqliteNameTable
 from ndwire_server.storage.sqlite.usage_table import SqliteUsageTable
-from ndwire_server.storage.sqlite.verification import LIVE_COPY, find_copy_faults
+from ndwire_server.storage.sqlite.verification import LIVE_COPY, find_copy_losses
 from ndwire_server.storage.sqlite.wal import PAGE_BYTES
 
 log = logging.getLogger(__name__)
@@ -87,6 +87,8 @@ class SqliteDatabase(Database):
         self.usage = SqliteUsageTable(self.query)
         self.blob_store = BlobFiles(path)
         self._probed_at = 0.0
+        self._lost: Collection[int] = ()
+        """The keys of the blobs that the check of a copy found damaged."""
         self._commits = 0
         """How many durable transactions have changed the database."""
         self._after_commit: list[Callable[[], object]] = []
@@ -116,20 +118,22 @@ class SqliteDatabase(Database):
                 )
             log.warning("%s", summary)
             recovery.recover(self.path)
-        elif self._manifest.is_of_live_copy():
+        elif self._manifest.may_be_of_live_copy():
             self._check_copy(recover)
 
     def _check_copy(self, recover: bool) -> None:
-        """Refuses a copy whose database and files are of different moments."""
-        summary = f"{str(self.path)!r} {LIVE_COPY}"
-        if (faults := find_copy_faults(self.path)) and not recover:
+        """Refuses a copy that lacks something which its last server had."""
+        summary, earlier = f"{str(self.path)!r} {LIVE_COPY}", self._manifest.read_earlier_losses()
+        losses = find_copy_losses(self.path)
+        self._lost = {key for key, _ in losses}
+        if (faults := [fault for key, fault in losses if key not in earlier]) and not recover:
             raise error(
                 "DATA_LOSS",
-                f"{summary}, and is not whole: {faults[0]}. Nothing in it was changed, and `ndwire "
+                f"{summary}. It is not whole: {faults[0]}. Nothing in it was changed, and `ndwire "
                 "verify` lists all that is lost. Restore a copy that `ndwire admin backup` made, "
                 "or start with --recover to go on with what is left",
             )
-        log.warning("%s, so it may lack changes; `ndwire admin backup` makes a safe copy", summary)
+        log.warning("%s. A copy may lack changes, unless `ndwire admin backup` made it", summary)
         for fault in faults:
             log.error("%s", fault)
 
@@ -248,6 +252,9 @@ class SqliteDatabase(Database):
                         raise
                 is_first = False
                 self._checkpoint("RESTART")
+
+    def mark_in_use(self, lost: Collection[int]) -> None:
+        self._manifest.mark_in_use({*lost, *self._lost})
 
     @contextmanager
     def snapshot(self) -> Iterator[dict[str, Iterable[bytes]]]:

@@ -194,20 +194,30 @@ class Manifest:
         with suppress(OSError):
             self._folder.mkdir(exist_ok=True)
         self.write_commits(commits)
-        with suppress(OSError):
-            self._in_use.write_bytes(_encode(json.dumps(self._identity())))
         self.names.start(NameRecord(*row) for row in query(SELECT_RECORDS))
         self.functions.start(function_record(query, x) for x in query("SELECT * FROM functions"))
         self.versions.start(VersionRecord(*row) for row in query("SELECT * FROM function_names"))
+
+    def mark_in_use(self, lost: Iterable[int]) -> None:
+        """Records that a server is using the directory, and which blobs it already lacks."""
+        with suppress(OSError):
+            self._in_use.write_bytes(_encode(json.dumps([self._identity(), sorted(lost)])))
 
     def stop(self) -> None:
         """Records that no server is using the directory."""
         with suppress(OSError):
             self._in_use.unlink()
 
-    def is_of_live_copy(self) -> bool:
-        """Whether it was copied from a directory whose server had not stopped."""
-        return any(self._marker.exists() and x != self._identity() for x in _read(self._in_use))
+    def may_be_of_live_copy(self) -> bool:
+        """Whether its server had not stopped, and its files have since been copied or changed.
+
+        A kill and then `chown`, or a move to another disk, looks the same.
+        """
+        return any(self._marker.exists() and x != self._identity() for x, _ in _read(self._in_use))
+
+    def read_earlier_losses(self) -> set[int]:
+        """The keys of the blobs that a server which has not stopped began without."""
+        return {key for _, lost in _read(self._in_use) for key in lost}
 
     def _identity(self) -> list[int]:
         """What a crash leaves as it was, and no tool can copy."""

@@ -29,7 +29,7 @@ from ndwire_server.storage.sqlite.schema import DATABASE, LOG, MARKER, MIGRATION
 from ndwire_server.storage.sqlite.tables import SqliteBlobTable
 from ndwire_server.storage.tensor_cache import TensorCache
 
-LIVE_COPY = "is a copy of a data directory that a server was using"
+LIVE_COPY = "was copied while a server was using it, or was moved or chowned after a crash"
 
 _SELECT_WITHOUT_RESULTS = """
     SELECT DISTINCT id, owner FROM units JOIN jobs ON job = seq
@@ -46,8 +46,8 @@ class Verdict(NamedTuple):
     """How many tensors, function versions and jobs were checked."""
 
 
-def _losses(path: Path, db: sqlite3.Connection, reads_files: bool) -> Iterator[str]:
-    """Describes each tensor, function and job that has a blob which is not whole.
+def _losses(path: Path, db: sqlite3.Connection, reads_files: bool) -> Iterator[tuple[int, str]]:
+    """Describes each tensor, function and job that has a blob which is not whole, after its key.
 
     Without `reads_files`, it goes by the sizes of the blobs that are not in the database.
     """
@@ -63,9 +63,7 @@ def _losses(path: Path, db: sqlite3.Connection, reads_files: bool) -> Iterator[s
         except DataLoss as failure:
             problem = str(failure)
         for kind, name, tenant in table.referrers(key) if problem else ():
-            yield f"the {kind} {quote(name)} of {quote(tenant)} is damaged: {problem}"
-    for job_id, tenant in db.execute(_SELECT_WITHOUT_RESULTS):
-        yield f"the job {quote(job_id)} of {quote(tenant)} has lost some results"
+            yield key, f"the {kind} {quote(name)} of {quote(tenant)} is damaged: {problem}"
 
 
 def _unknown_files(path: Path, db: sqlite3.Connection) -> list[str]:
@@ -78,14 +76,19 @@ def _unknown_files(path: Path, db: sqlite3.Connection) -> list[str]:
     ]
 
 
-def find_copy_faults(path: Path) -> list[str]:
-    """Checks that a copy with a sound database has the files of the same moment. It reads none."""
+def find_copy_losses(path: Path) -> list[tuple[int, str]]:
+    """Finds the blobs that a copy with a sound database lacks. It reads no blob's file.
+
+    A file that the database does not know is no loss, since a crash too may leave one.
+    """
     with read_database(path, MIGRATIONS) as db:
-        return [*_losses(path, db, reads_files=False), *_unknown_files(path, db)]
+        return list(_losses(path, db, reads_files=False))
 
 
 def _check_blobs(path: Path, db: sqlite3.Connection, verdict: Verdict) -> None:
-    verdict.faults.extend(_losses(path, db, reads_files=True))
+    verdict.faults.extend(fault for _, fault in _losses(path, db, reads_files=True))
+    for job_id, tenant in db.execute(_SELECT_WITHOUT_RESULTS):
+        verdict.faults.append(f"the job {quote(job_id)} of {quote(tenant)} has lost some results")
     for what, table in (("tensors", "names"), ("function versions", "functions"), ("jobs", "jobs")):
         (verdict.counts[what],) = db.execute(f"SELECT count() FROM {table}").fetchone()
 
@@ -105,8 +108,8 @@ def _check_what_is_left(path: Path, verdict: Verdict) -> None:
 
 def _verify(path: Path) -> Verdict:
     verdict = Verdict([], [], {})
-    if is_copy := Manifest(path).is_of_live_copy():
-        verdict.notes.append(f"it {LIVE_COPY}; `ndwire admin backup` makes a consistent one")
+    if Manifest(path).may_be_of_live_copy():
+        verdict.notes.append(f"it {LIVE_COPY}; `ndwire admin backup` makes a consistent copy")
     if damage := find_damage(path, MIGRATIONS):
         verdict.faults.append(damage)
         _check_what_is_left(path, verdict)
@@ -115,7 +118,7 @@ def _verify(path: Path) -> Verdict:
     else:
         with read_database(path, MIGRATIONS) as db:
             _check_blobs(path, db, verdict)
-            (verdict.faults if is_copy else verdict.notes).extend(_unknown_files(path, db))
+            verdict.notes.extend(_unknown_files(path, db))
         # A server that started meanwhile may have changed what was being read.
         require_unused(path / DATABASE)
     return verdict._replace(faults=list(dict.fromkeys(verdict.faults)))
