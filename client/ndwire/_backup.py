@@ -18,6 +18,7 @@ from ndwire._transport.transport import Transport
 from ndwire.errors import DataLoss, InvalidArgument, quote
 from ndwire.v1.backup_pb2 import BackupResponse
 from ndwire.wire.backups import MARKER, UNFINISHED, is_unfinished_backup
+from ndwire.wire.chunks import view_chunk
 
 _PATH = re.compile(r"ndwire[.-][a-z]{1,32}|manifest/[a-z]{4,32}|blobs/[0-9a-f]{16}")
 _FOLDERS = "blobs", "manifest"
@@ -127,9 +128,9 @@ def _receive(folder: Path, messages: Iterator[bytes]) -> BackupInfo:
     for name in _FOLDERS:
         (folder / name).mkdir(0o700)
     files, nbytes, damaged = 0, 0, dict[Damage, None]()
-    for part in (parts := map(_parse, messages)):
+    for part in map(_parse, messages):
         if part.HasField("path"):
-            nbytes += _receive_file(folder, part.path, parts)
+            nbytes += _receive_file(folder, part.path, messages)
             files += 1
         elif part.HasField("damage"):
             x = part.damage
@@ -143,7 +144,7 @@ def _receive(folder: Path, messages: Iterator[bytes]) -> BackupInfo:
     raise _bad("it ended early")
 
 
-def _receive_file(folder: Path, name: str, parts: Iterator[BackupResponse]) -> int:
+def _receive_file(folder: Path, name: str, messages: Iterator[bytes]) -> int:
     """Writes a file's chunks, checks them, and returns their size."""
     if not _PATH.fullmatch(name):
         raise _bad(f"no data directory has a file {quote(name)}")
@@ -151,8 +152,13 @@ def _receive_file(folder: Path, name: str, parts: Iterator[BackupResponse]) -> i
         raise _bad(f"{name} came twice")
     with _create(path) as file:
         crc = 0
-        while (part := next(parts, BackupResponse())).HasField("chunk"):
-            file.write(chunk := part.chunk)
+        while True:
+            chunk: bytes | memoryview | None = view_chunk(message := next(messages, b""))
+            if chunk is None:
+                if not (part := _parse(message)).HasField("chunk"):
+                    break
+                chunk = part.chunk
+            file.write(chunk)
             crc = zlib.crc32(chunk, crc)
         if not part.HasField("crc32"):
             raise _bad(f"{name} was cut short")

@@ -1,8 +1,8 @@
 """Bulk bytes as a stream of chunks.
 
 protobuf copies a bytes field on every read and write, so chunk messages are framed and parsed
-here instead. They are ordinary protobuf all the same: field 2 of `UploadRequest` and of
-`DownloadResponse`.
+here instead. They are ordinary protobuf all the same: field 2 of `UploadRequest`, of
+`DownloadResponse` and of `BackupResponse`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -54,17 +54,28 @@ def field_prefix(number: int, length: int) -> bytes:
     return bytes(prefix)
 
 
+def chunk_message(piece: bytes | memoryview) -> bytes:
+    """Serialises a chunk."""
+    return b"".join((field_prefix(_CHUNK, len(piece)), piece))
+
+
 def frames(array: Array) -> Iterator[bytes]:
     """Yields the serialised chunk messages that carry an array."""
     for piece in pieces(array):
-        yield b"".join((field_prefix(_CHUNK, len(piece)), piece.data))
+        yield chunk_message(piece.data)
 
 
-def _payload(frame: bytes) -> bytes | memoryview:
-    """Returns the data in a serialised chunk message, without a copy if `frames` wrote it."""
+def view_chunk(frame: bytes) -> memoryview | None:
+    """Views the data in a serialised message, if `chunk_message` wrote that."""
     for start in range(2, min(len(frame), 6) + 1):
         if frame[:start] == field_prefix(_CHUNK, len(frame) - start):
             return memoryview(frame)[start:]
+    return None
+
+
+def _payload(frame: bytes) -> bytes | memoryview:
+    if (view := view_chunk(frame)) is not None:
+        return view
     # Another encoder may pad the length, or add fields from a later schema.
     message = session_pb2.UploadRequest.FromString(frame)
     if not message.HasField("chunk"):

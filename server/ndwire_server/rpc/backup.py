@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ndwire.errors import error, quote
 from ndwire.v1.backup_pb2 import BackupDamage, BackupResponse
-from ndwire.wire.chunks import field_prefix
+from ndwire.wire.chunks import chunk_message
 from ndwire_server.rpc.context import RpcContext
 from ndwire_server.storage.backup import Write, back_up
 from ndwire_server.storage.blobs import Blobs
@@ -36,8 +36,7 @@ class _Stream:
     def _write(self, piece: bytes | memoryview) -> None:
         if self._rpc.cancelled.is_set():
             raise error("CANCELLED", "the backup was cancelled")
-        prefix = field_prefix(BackupResponse.CHUNK_FIELD_NUMBER, len(piece))
-        self._rpc.respond(b"".join((prefix, piece)))
+        self._rpc.respond(chunk_message(piece))
         self._crc = zlib.crc32(piece, self._crc)
         self.size += len(piece)
 
