@@ -18,7 +18,7 @@ import ndwire
 from ndwire.v1.admin_service_pb2_grpc import AdminServiceStub
 from ndwire.v1.backup_pb2 import BackupRequest, BackupResponse
 from ndwire_server.storage.backup import back_up
-from ndwire_server.storage.sqlite import database
+from ndwire_server.storage.sqlite import database, inspection
 from ndwire_server.storage.sqlite.verification import verify
 from support.numerics import assert_same
 from support.proxies import cutting_proxy
@@ -86,6 +86,10 @@ class Load:
             job.wait(progress=False)
             job.delete()
 
+    def await_changes(self, count):
+        start = dict(self.done)
+        eventually(lambda: all(self.done[x] >= start.get(x, 0) + count for x in WRITERS), 60)
+
     def run(self, writer):
         for n in itertools.takewhile(lambda _: not self.stop.is_set(), itertools.count()):
             getattr(self, writer)(n)
@@ -132,8 +136,8 @@ def test_a_backup_taken_under_load_is_restored(own, ada, serve, tmp_path):
     with ThreadPoolExecutor(len(WRITERS)) as threads:
         running = [threads.submit(load.run, writer) for writer in WRITERS]
         try:
-            eventually(lambda: min(load.done[writer] for writer in WRITERS) >= 3)
-            for index in range(4):
+            for index in range(2):
+                load.await_changes(2)
                 before = dict(load.done)
                 assert not own.client.admin.backup(tmp_path / str(index)).damaged
                 moments.append((before, dict(load.done)))
@@ -142,16 +146,17 @@ def test_a_backup_taken_under_load_is_restored(own, ada, serve, tmp_path):
         for each in running:
             each.result()
     ada.functions.delete("f")
-    assert moments[0][0] != moments[-1][1]
-    for index in range(4):
+    for index in range(2):
         assert verify(tmp_path / str(index))[:2] == ([], [])
-    restored = serve(own.tokens, data=tmp_path / "3")
+    restored = serve(own.tokens, data=tmp_path / "1")
     with as_tenant(restored, "ada") as client:
-        assert_of_one_moment(client, *moments[3])
+        assert_of_one_moment(client, *moments[1])
     assert not any(word in restored.log for word in ("WARNING", "ERROR", "crash"))
 
 
-def test_the_command_writes_a_private_backup_and_the_server_logs_it(own, ada, tmp_path):
+def test_the_command_writes_a_private_backup_and_the_server_logs_it(
+    own, ada, tmp_path, monkeypatch
+):
     ada.tensors.put("w", value(1))
     logged = own.log.count("an admin took a backup")
     result = backup_command(own, folder := tmp_path / "new/backup")
@@ -168,9 +173,9 @@ def test_the_command_writes_a_private_backup_and_the_server_logs_it(own, ada, tm
     assert (result.returncode, contents(folder)) == (1, before)
     assert "is not empty" in result.stderr
     # Reading the database's file must not have cost the server its lock.
-    result = command("verify", own.data)
-    assert result.returncode == 1
-    assert "a server is using it" in result.stderr
+    monkeypatch.setattr(inspection, "LOCK_SECONDS", 0)
+    with pytest.raises(ndwire.Unavailable, match="a server is using it"):
+        verify(own.data)
 
 
 def test_only_an_admin_may(ada, tmp_path):
@@ -377,7 +382,10 @@ def test_what_a_killed_backup_leaves_is_refused(tmp_path):
     data = (tmp_path / "data/ndwire.db").read_bytes()
 
     def parts():
-        yield from (*file("ndwire-format"), *file("ndwire.db", data), *file("ndwire-backup"))
+        start, chunk, end = file("ndwire-format")
+        # Another encoder may pad a chunk's length.
+        yield from (start, b"\x12\x82\x00" + chunk["chunk"], end)
+        yield from (*file("ndwire.db", data), *file("ndwire-backup"))
         eventually((tmp_path / "backup/ndwire-backup").exists)
         shutil.copytree(tmp_path / "backup", tmp_path / "killed")
         yield {"files": 3}

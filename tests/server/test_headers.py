@@ -3,8 +3,6 @@
 import asyncio
 import json
 import secrets
-import subprocess
-import sys
 
 import grpc
 import numpy as np
@@ -15,7 +13,7 @@ from ndwire.v1 import run_pb2, server_pb2, stream_pb2
 from ndwire.wire.headers import parse
 from support.inference import Http
 from support.proxies import cutting_proxy
-from support.servers import Server, eventually, iterations_for
+from support.servers import Server, eventually, run_script
 
 TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 PARENT = f"00-{TRACE}-{SPAN}-01"
@@ -24,7 +22,7 @@ SINGULAR = np.zeros((2, 2))
 
 @pytest.fixture(scope="module")
 def logged(tmp_path_factory):
-    flags = "--log-level=debug", "--log-format=json", "--log-slow=50ms"
+    flags = "--log-level=debug", "--log-format=json", "--log-slow=0"
     with Server(tmp_path_factory.mktemp("headers"), *flags) as it:
         yield it
         assert "Traceback" not in it.log
@@ -36,10 +34,12 @@ def mine():
 
 
 def lines(server, **fields):
-    """Waits for the log's lines with these fields."""
+    """Waits for the log's lines with these fields. Slow requests' come only if asked for."""
+    is_slow = fields.get("message") == "slow request"
 
     def matching():
         every = map(json.loads, server.log.rpartition("\n")[0].splitlines())
+        every = [line for line in every if (line["message"] == "slow request") == is_slow]
         return [line for line in every if fields.items() <= line.items()]
 
     eventually(matching)
@@ -64,9 +64,8 @@ def test_grpc_metadata(logged, mine):
 
 
 def test_the_slow_log_has_them(logged, mine):
-    iterations = iterations_for(logged, 0.3)
     with ndwire.request_context(x_request_id=mine, traceparent=PARENT):
-        logged.client.call("spectral_norm", np.eye(2), power_iters=iterations)
+        logged.client.call("spectral_norm", np.eye(2))
     (line,) = lines(logged, message="slow request", x_request_id=mine)
     assert (line["op"], line["traceparent"]) == ("spectral_norm", PARENT)
 
@@ -181,11 +180,11 @@ def test_headers_must_be_text():
         pass
 
 
-def test_the_sdk_does_not_import_opentelemetry(logged):
-    program = f"""if True:
+def test_the_sdk_does_not_import_opentelemetry(logged, tmp_path):
+    program = f"""
         import sys, ndwire
         with ndwire.connect({logged.address!r}) as client, ndwire.request_context(x_request_id="a"):
             assert client.call("negative", 1) == float(-client.put(1.0)) == -1
         assert "opentelemetry" not in sys.modules
     """
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+    run_script(tmp_path, program)

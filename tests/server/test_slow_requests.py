@@ -9,7 +9,6 @@ import numpy as np
 import psutil
 import pytest
 
-import ndwire
 import ndwire.array_api as xp
 from ndwire.v1 import session_pb2
 from ndwire_server.base import slow
@@ -17,7 +16,7 @@ from ndwire_server.base.timing import Timing
 from support.inference import Http, tensor
 from support.servers import SCRIPTS, Server, command, eventually, fake_gpus
 from support.sites import TOKENS
-from support.tenants import ENDLESS, as_tenant, endless_calls
+from support.tenants import as_tenant, endless_calls
 from support.timings import await_seconds, phase, slowest, used
 
 HELD = 0.15
@@ -103,7 +102,7 @@ def test_work_that_gives_way_is_not_computing(server):
         endless_calls(server, "ada", 1, device="cuda"),
         endless_calls(server, "bob", 1, device="cuda"),
     ):
-        await_seconds(server, "queue", 0.5)
+        await_seconds(server, "queue", 2 * HELD)
         assert phase(server, "compute") - before <= time.monotonic() - began
     eventually(lambda: not server.worker("cuda:0").active)
 
@@ -140,7 +139,7 @@ def test_a_batch_names_its_costliest_ops_and_those_that_wait_for_it_are_not_slow
     lines = slow_lines(server, method="Session.run", name="ada")
     assert (lines[0]["op"], lines[0]["shapes"]) == ("matmul, cos", "float32[300, 300]")
     assert lines[0]["compute"] >= 4 * HELD
-    assert all(each["seconds"] < 4 * HELD for each in lines[1:])
+    assert all(each["seconds"] - each["compute"] < 4 * HELD for each in lines[1:])
 
 
 def test_merged_calls_each_show_the_run_and_share_its_cost(server):
@@ -177,17 +176,25 @@ def test_a_slow_client_s_time_is_transfer(server):
     server.ada.functions.publish("echo", lambda x: x + 1, example=(ROW,))
     body = json.dumps({"inputs": [tensor(ROW)]}).encode()
 
-    def trickle(first, last):
-        yield first
+    def post():
+        # The sockets cannot hold this, so the server is reading before the pause.
+        yield b" " * (16 << 20)
+        time.sleep(HELD)
+        yield body
+
+    def upload(header):
+        before = server.metrics()["received_bytes_total",]
+        yield from (header, session_pb2.UploadRequest(chunk=b"12"))
+        eventually(lambda: server.metrics()["received_bytes_total",] > before)
         time.sleep(2 * HELD)
-        yield last
+        yield session_pb2.UploadRequest(chunk=b"34")
 
     with Http(server, "ada-secret") as http:
-        assert http("/v2/models/echo/infer", trickle(body[:9], body[9:])).status == 200
+        assert http("/v2/models/echo/infer", post()).status == 200
     line = logged(server, method="ModelInfer", op="echo", shapes="float32[1, 3]")
     assert line["transfer"] >= HELD
     header = server.raw.header(server.raw.open(), np.uint8, [4])
-    server.raw.stub.Upload(trickle(header, session_pb2.UploadRequest(chunk=b"1234")))
+    server.raw.stub.Upload(upload(header))
     assert logged(server, method="Upload", shapes="uint8[4]")["transfer"] >= HELD
 
 
@@ -202,8 +209,8 @@ def test_a_download_is_logged(server):
 
 
 def test_only_owners_and_admins_see_requests_and_streams_are_never_slow(server):
-    with as_tenant(server, "eve") as eve, pytest.raises(ndwire.errors.DeadlineExceeded):
-        eve.call("spectral_norm", np.eye(3), **ENDLESS, device="cpu", timeout=3 * HELD)
+    with endless_calls(server, "eve", 1, device="cpu"):
+        await_seconds(server, "compute", HELD)
     assert logged(server, name="eve")["op"] == "spectral_norm"
     assert slowest(server, "eve")
     for name in ("ada", "bob", "eve"):

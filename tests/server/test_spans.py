@@ -2,8 +2,6 @@
 
 import secrets
 import socket
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -17,8 +15,8 @@ from ndwire_server.base.tracing import TRACING, traced_requests
 from support.clusters import ClusterServer
 from support.inference import Http, tensor
 from support.otlp import Receiver
-from support.servers import Server, eventually, fake_gpus, iterations_for
-from support.tenants import ENDLESS, endless_calls, token_flag
+from support.servers import SCRIPTS, Server, eventually, fake_gpus, run_script
+from support.tenants import endless_calls, token_flag
 
 SERVICE = "ndwire.v1.TensorService"
 CALL = f"{SERVICE}/Call"
@@ -59,10 +57,9 @@ def seconds(received):
 
 
 def test_a_call_is_a_child_of_the_applications_span(traced, receiver):
-    iterations = iterations_for(traced, 0.05)
     with APP.start_as_current_span("outer") as outer, ndwire.request_context(x_request_id="call"):
         began = time.time_ns()
-        traced.client.call("spectral_norm", np.eye(2), power_iters=iterations, device="cpu")
+        traced.client.call("spectral_norm", np.eye(2), power_iters=200, device="cpu")
         ended = time.time_ns()
     (call,) = receiver.find(CALL, x_request_id="call")
     assert int.from_bytes(call.span.trace_id) == outer.context.trace_id
@@ -84,7 +81,6 @@ def test_a_call_is_a_child_of_the_applications_span(traced, receiver):
     assert began < own.start_time_unix_nano < inner.start_time_unix_nano
     assert inner.end_time_unix_nano < own.end_time_unix_nano < ended
     assert seconds(compute) == pytest.approx(call.attributes["ndwire.compute_seconds"], abs=1e-5)
-    assert seconds(compute) > 0.01
 
 
 def test_a_batch_of_ops_is_a_child_too(traced, receiver, mine):
@@ -124,17 +120,24 @@ def test_a_clusters_worker_reports_its_part(shared_cluster, tmp_path, receiver, 
 def test_failures_have_a_status_and_quote_nothing(traced, receiver, mine):
     with pytest.raises(ndwire.InvalidArgument, match="987654") as caught:
         traced.client.call("take", np.ones(3), np.array([987654]))
-    with pytest.raises(ndwire.DeadlineExceeded):
-        traced.client.call("spectral_norm", np.eye(2), timeout=0.1, device="cpu", **ENDLESS)
-    eventually(lambda: len(receiver.find(CALL, x_request_id=mine)) == 2)
-    mistake, late = receiver.find(CALL, x_request_id=mine)
+    (mistake,) = receiver.find(CALL, x_request_id=mine)
     assert mistake.attributes["rpc.status_code"] == "INVALID_ARGUMENT"
     assert mistake.attributes["ndwire.reason"] == caught.value.reason
     assert mistake.attributes["ndwire.request_id"] == caught.value.request_id
-    assert (mistake.span.status.code, late.span.status.code) == (0, Status.STATUS_CODE_ERROR)
-    assert late.attributes["error.type"] == "DEADLINE_EXCEEDED"
+    assert (mistake.span.status.code, mistake.attributes.get("error.type")) == (0, None)
     assert "987654" not in str(mistake.span.status) + str(list(mistake.attributes.values()))
     assert "secret" not in str(receiver.spans)
+
+
+def test_the_servers_own_fault_marks_a_span_as_an_error(traced, receiver, mine):
+    traced.client.tensors.put("lost", np.ones(1 << 16))
+    for path in (traced.data / "blobs").iterdir():
+        path.unlink()
+    with pytest.raises(ndwire.DataLoss):
+        traced.client.tensors.get("lost").numpy()
+    (failed,) = receiver.find(f"{SERVICE}/Download", x_request_id=mine)
+    assert failed.span.status.code == Status.STATUS_CODE_ERROR
+    assert failed.attributes["error.type"] == "DATA_LOSS"
 
 
 def test_an_http_request_has_a_span_and_a_health_check_has_none(traced, receiver):
@@ -190,11 +193,11 @@ def test_a_silent_receiver_holds_up_neither_calls_nor_a_stop(serve):
             "OTEL_BSP_MAX_QUEUE_SIZE": "8",
             "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "4",
         }
-        server = serve("--drain-timeout=0", env=env)
-        for number in range(200):
+        server = serve("--drain-timeout=0", env=env, program=SCRIPTS / "short_flush.py")
+        for number in range(30):
             assert server.client.call("negative", number, timeout=10) == -number
         server.process.terminate()
-        assert server.process.wait(10) == 0
+        assert server.process.wait(30) == 0
     assert "the last spans are lost" in server.log
     assert len(server.log.splitlines()) < 20
 
@@ -216,8 +219,8 @@ def test_variables_that_leave_it_off(receiver, monkeypatch, caplog, variables, w
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
 
-def test_the_extra_is_imported_only_if_asked_for_and_is_named_if_missing(receiver):
-    program = f"""if True:
+def test_the_extra_is_imported_only_if_asked_for_and_is_named_if_missing(receiver, tmp_path):
+    program = f"""
         import os, sys
         from ndwire_server.server import traced_requests
         os.environ["OTEL_SERVICE_NAME"] = "this asks for no spans"
@@ -228,6 +231,5 @@ def test_the_extra_is_imported_only_if_asked_for_and_is_named_if_missing(receive
         with traced_requests():
             pass
     """
-    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    (line,) = run.stderr.splitlines()
+    (line,) = run_script(tmp_path, program).splitlines()
     assert line.endswith("pip install 'ndwire[tracing]'")

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import urllib.request
 from contextlib import contextmanager
@@ -48,6 +49,14 @@ def command(*arguments, env=None, cwd=None):
         out, err = Path(folder, "out"), Path(folder, "err")
         status = Process(NDWIRE, arguments, out, err, env, cwd).wait()
         return subprocess.CompletedProcess(arguments, status, out.read_text(), err.read_text())
+
+
+def run_script(folder, text):
+    """Runs Python in a process that has imported ndwire but no test, and returns its stderr."""
+    (script := folder / "script.py").write_text(textwrap.dedent(text))
+    status = Process(script, [], folder / "out", err := folder / "err").wait()
+    assert status == 0, err.read_text()
+    return err.read_text()
 
 
 def fake_gpus(folder, count=1):
