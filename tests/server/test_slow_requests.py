@@ -209,9 +209,12 @@ def test_a_download_is_logged(server):
 
 
 def test_only_owners_and_admins_see_requests_and_streams_are_never_slow(server):
-    with endless_calls(server, "eve", 1, device="cpu"):
-        await_seconds(server, "compute", HELD)
-    assert logged(server, name="eve")["op"] == "spectral_norm"
+    with as_tenant(server, "eve") as eve:
+        with gate(server, "hold-kernels-0"):
+            call = server.threads.submit(eve.call, "sinh", ROW, device="cuda")
+            await_seconds(server, "compute", HELD)
+        call.result()
+    assert logged(server, name="eve")["op"] == "sinh"
     assert slowest(server, "eve")
     for name in ("ada", "bob", "eve"):
         assert {each["tenant"] for each in slowest(server, name)} <= {name}
