@@ -151,7 +151,8 @@ def test_jobs_show_progress_and_their_names_as_text(serve, page):
     assert overflow(page) == 0
 
     endless.delete()
-    slow = jobs.submit("spectral_norm", [np.eye(8)] * 300, attrs={"power_iters": 2000})
+    # It must outlast several polls, on a fast machine too.
+    slow = jobs.submit("spectral_norm", [np.eye(8)] * 1500, attrs={"power_iters": 2000})
     bar = job_row(page, slow).get_by_role("progressbar")
     expect(bar).to_have_attribute("aria-valuenow", re.compile(r"^[1-9]\d?$"))
     expect(job_row(page, slow)).to_contain_text("left")
