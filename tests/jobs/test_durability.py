@@ -5,7 +5,6 @@ import resource
 import signal
 import sqlite3
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -39,11 +38,9 @@ def test_kills_at_any_step_leave_each_item_exactly_one_result(serve):
 
     first = server = start()
     client = ndwire.connect(first.address)
-    submitted = threading.Event()
 
     def user():
         job = client.jobs.submit("cumulative_sum", items, request_id="once")
-        submitted.set()
         return job.wait(progress=False), list(job.results())
 
     with ThreadPoolExecutor(1) as thread, client:
@@ -51,7 +48,8 @@ def test_kills_at_any_step_leave_each_item_exactly_one_result(serve):
         while not outcome.done():
             eventually(lambda server=server: outcome.done() or server.process.poll(), seconds=60)
             if server.process.poll():
-                kills.append(submitted.is_set())
+                # The client may hear of the submission's end only after many more kills.
+                kills.append(any(kills) or "an item is running" in server.log)
                 server = start(listen=first.address, data=first.data)
         job, results = outcome.result()
     assert min(kills.count(False), kills.count(True)) >= 5, kills

@@ -28,9 +28,11 @@ def counted(function, counts=lambda *args: True):
 
 
 def poisoned(kernel):
-    return lambda device, step, x, *rest: (
-        die() if (x == 666).any() else kernel(device, step, x, *rest)
-    )
+    def run(device, step, x, *rest):
+        os.write(2, b"an item is running\n")
+        return die() if (x == 666).any() else kernel(device, step, x, *rest)
+
+    return run
 
 
 SqliteDatabase.query = counted(
