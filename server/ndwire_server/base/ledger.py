@@ -115,9 +115,11 @@ class Ledger:
             return
         if phase:
             self._seconds[phase] += seconds
-        if device:
-            for tenant, share in payer.shares.items() if payer.shares else ((payer.tenant, 1.0),):
+        if device and payer.shares:
+            for tenant, share in payer.shares.items():
                 self._usage[tenant].add(device, seconds * share)
+        elif device:
+            self._usage[payer.tenant].add(device, seconds)
 
 
 LEDGER = Ledger()

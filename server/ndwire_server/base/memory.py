@@ -351,9 +351,12 @@ class HostMemory:
         )
 
     def uncharged_bytes(self, arrays: Iterable[Array]) -> int:
-        charged = self._charged
-        roots = [_root(x) for x in arrays if id(x.base) not in charged]
-        return sum(root.nbytes for root in roots if id(root) not in charged)
+        charged, total = self._charged, 0
+        for array in arrays:
+            if id(base := array.base) not in charged:
+                root = array if base is None else _root(array)
+                total += 0 if id(root) in charged else root.nbytes
+        return total
 
     def charge(self, array: Any, tenant: str) -> None:
         """Counts an array's buffer, on any device, against a tenant until its last view goes.

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import lru_cache
 
 from ndwire.wire.tensors import Array
 from ndwire_server.backends.cpu.cores import Cores, ignore_float_errors
@@ -26,7 +27,8 @@ _ONE_CORE = Speed(
 )
 _TINY_SECONDS = 1e-3
 
-one_core_seconds = _ONE_CORE.seconds
+# Each small call asks twice.
+one_core_seconds = lru_cache(1024)(_ONE_CORE.seconds)
 
 
 def is_tiny(plan: Plan) -> bool:
