@@ -40,7 +40,7 @@ test-all: $(VENV)/.test $(VENV)/.torch
 	$(PYTEST) -m 'not system and not release and not stress and not nvrtc and not clients' $(ARGS)
 
 test-release: $(VENV)/.test $(VENV)/.lint
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -m release --numprocesses 3 --maxschedchunk 1 tests/release $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -m release tests/release $(ARGS)
 
 # conda's Python lacks some system calls that other builds have, and its newest is ahead of theirs.
 test-conda:

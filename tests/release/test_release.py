@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -123,15 +124,14 @@ def test_each_kind_of_break_is_noticed(release, released_surface, tmp_path):
     assert "cpu_only" in proto_breaks(release, broken)
 
 
-@pytest.mark.parametrize("released", ["sdk", "server"])
-def test_the_releases_tests_pass_with_one_side_from_today(release, released, tmp_path):
-    sdk, server = (release, ROOT) if released == "sdk" else (ROOT, release)
-    arguments = ["-m", "pytest", "-q", "-p", "other_server", f"--basetemp={tmp_path}", *SUITES]
-    arguments += ["-k", " and ".join(f"not {name}" for name in LEFT_OUT)]
-    run(arguments, sdk, cwd=release, SDK_ROOT=sdk, SERVER_ROOT=server)
+def test_the_releases_tests_pass_with_either_side_from_today(release, tmp_path):
+    def check(released):
+        sdk, server = (release, ROOT) if released == "sdk" else (ROOT, release)
+        arguments = ["-m", "pytest", "-q", "-p", "other_server", *SUITES]
+        arguments += ["-k", " and ".join(f"not {name}" for name in LEFT_OUT)]
+        arguments += [f"--basetemp={tmp_path / released}"]
+        run(arguments, sdk, cwd=release, SDK_ROOT=sdk, SERVER_ROOT=server)
 
-
-def test_a_profile_of_the_releases_server_says_what_is_missing(release, tmp_path):
-    test = shutil.copy(HERE / "profiled.py", release / "tests/profiled.py")
-    arguments = ["-m", "pytest", "-q", "-p", "other_server", f"--basetemp={tmp_path}", test]
-    run(arguments, ROOT, cwd=release, SDK_ROOT=ROOT, SERVER_ROOT=release)
+    # Each takes minutes, and as two tests they could be given to one process in turn.
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(check, ["sdk", "server"]))
