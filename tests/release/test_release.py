@@ -29,8 +29,9 @@ SUITES = [
 LEFT_OUT = [
     # The worker behind a server is no part of the protocol.
     "fake-gpu",
-    # They take a third of the time, and test the kernels' mathematics and not the protocol.
+    # They are long, and test the kernels' mathematics and not the protocol.
     "finite_differences",
+    "test_a_stack_gives_what_its_items_give_one_by_one",
     # They are long, and about what one SDK does with signals, whatever its server.
     "at_any_moment",
     # It expects the command to refuse fp8, which today's reads.
